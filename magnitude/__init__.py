@@ -1,0 +1,1 @@
+"""Magnitude runs open-weight language models on kernels tuned for this computer."""

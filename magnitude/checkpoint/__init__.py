@@ -1,0 +1,1 @@
+"""Reading checkpoints: GGUF files, safetensors folders and hub repositories."""

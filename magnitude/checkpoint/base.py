@@ -1,0 +1,47 @@
+"""What every container is read into."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from attrs import field, frozen
+
+from magnitude.weights.tensor import RowReader
+
+if TYPE_CHECKING:
+    from magnitude.checkpoint.tokenizer import Tokenizer
+
+
+@frozen(eq=False)
+class StoredTensor:
+    """A tensor as its header describes it, already checked to lie within its file."""
+
+    name: str
+    shape: tuple[int, ...]
+    """PyTorch order."""
+    type: str
+    """The container's own name for the type, upper case."""
+    read: RowReader = field(repr=False)
+
+
+@frozen(eq=False)
+class Checkpoint:
+    """A model's headers. Opening one reads no weights and builds no tokenizer."""
+
+    name: str
+    """What to call the model: the hub id, or the file or folder name."""
+    container: Literal["gguf", "safetensors"]
+    family: str
+    """GGUF's `general.architecture`, or `model_type` from config.json."""
+    config: Mapping[str, Any] = field(repr=False)
+    """GGUF metadata under its full keys, or config.json. Unvalidated: read it through `Config`."""
+    tensors: Mapping[str, StoredTensor] = field(repr=False)
+    files: tuple[Path, ...]
+    fingerprint: str
+    """Changes whenever the weights may have."""
+    load_tokenizer: Callable[[], "Tokenizer | None"] = field(repr=False)
+    chat_template: str | None = field(repr=False)
+    stop_tokens: frozenset[int]
+    """Every end-of-sequence or end-of-turn id that the checkpoint's settings declare."""
+    sampling: Mapping[str, float]
+    """The publisher's defaults, keyed by the field names of `Sampling`."""

@@ -1,0 +1,1 @@
+"""Scheduling, state, sampling and the engine thread."""

@@ -1,0 +1,1 @@
+"""The model graph: ops, declared state, and the planning that backends share."""

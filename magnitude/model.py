@@ -1,0 +1,36 @@
+"""A model that is ready to serve."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+from attrs import frozen
+
+from magnitude.plan import Plan
+
+if TYPE_CHECKING:
+    from magnitude.checkpoint.tokenizer import Tokenizer
+
+
+@frozen(eq=False, repr=False)
+class LoadedModel:
+    name: str
+    plan: Plan
+    vocabulary: int
+    """Columns of the logits. The tokenizer may know fewer tokens."""
+    context: int
+    """The longest sequence granted. One sequence of this length always fits `state_budget`."""
+    state_budget: int
+    """Bytes that all pages together may take."""
+    tokenizer: "Tokenizer | None"
+    chat_template: str | None
+    stop_tokens: frozenset[int]
+    sampling: Mapping[str, float]
+    """The publisher's defaults, keyed by the field names of `Sampling`."""
+    settings: Mapping[str, str | int]
+    """What the options resolved to: backend, device, kv, quantize, threads."""
+    active_weight_bytes: int
+    """Bytes of weights that one decode step reads."""
+    measure_bandwidth: Callable[[], float]
+    """Measures the device's read bandwidth, in bytes a second. Takes about a second."""
+    close: Callable[[], None]
+    """Frees the plan and the weights."""

@@ -1,0 +1,49 @@
+"""The engine options shared by `magnitude.load` and every command."""
+
+import re
+from typing import Any
+
+from attrs import Attribute, field, frozen
+
+from magnitude.errors import OptionError
+
+MAX_THREADS = 256
+_SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+
+
+def parse_size(size: int | str | None) -> int | None:
+    """Bytes from `8GB` (powers of 1000), `1.5GiB` (powers of 1024) or a plain count."""
+    if size is None:
+        return None
+    match = _SIZE.fullmatch(str(size).strip())
+    if not match:
+        raise OptionError(f"memory must be a size such as 8GB or 1.5GiB, not {size!r}")
+    number, prefix, binary = match.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return int(float(number) * (1024 if binary else 1000) ** power)
+
+
+def _count(_: object, option: "Attribute[Any]", value: object) -> None:
+    if value is None:
+        return
+    low, high = option.metadata["range"]
+    if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
+        raise OptionError(f"{option.name} must be a whole number from {low} to {high}: {value!r}")
+
+
+def _name(value: str) -> str:
+    return str(value).strip().lower()
+
+
+@frozen(kw_only=True)
+class EngineOptions:
+    """Names are checked against the installed plugins when a model loads."""
+
+    backend: str = field(default="auto", converter=_name)
+    kv: str = field(default="auto", converter=_name)
+    quantize: str = field(default="auto", converter=_name)
+    context: int | None = field(default=None, validator=_count, metadata={"range": (2, 2**30)})
+    threads: int | None = field(
+        default=None, validator=_count, metadata={"range": (1, MAX_THREADS)}
+    )
+    memory: int | None = field(default=None, converter=parse_size)

@@ -1,0 +1,1 @@
+"""Tensors and the formats that store them."""

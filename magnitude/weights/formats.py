@@ -1,0 +1,164 @@
+"""Storage formats, described as data.
+
+A quantizer plugin says where a format keeps each bit; it writes no decoder. `decode` interprets a
+description with numpy, and a backend compiles the same description into a native repacker.
+"""
+
+from collections.abc import Callable
+from typing import Literal
+
+import numpy as np
+from attrs import frozen
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+Floats = NDArray[np.float32]
+FloatKind = Literal["f32", "f16", "bf16"]
+FLOAT_BYTES: dict[FloatKind, int] = {"f32": 4, "f16": 2, "bf16": 2}
+
+
+@frozen
+class FloatFormat:
+    """Plain little-endian floats."""
+
+    name: str
+    kind: FloatKind
+
+    @property
+    def block(self) -> int:
+        return 1
+
+    @property
+    def block_bytes(self) -> int:
+        return FLOAT_BYTES[self.kind]
+
+    def decode(self, raw: Bytes) -> Floats:
+        """[rows, row bytes] -> [rows, columns]."""
+        return _floats(raw, self.kind)
+
+
+@frozen
+class Run:
+    """For i < count, `width` bits of byte `byte + i`, from bit `shift` up, are bits `into` and up
+    of element `first + i`."""
+
+    first: int
+    count: int
+    byte: int
+    shift: int
+    width: int
+    into: int = 0
+
+
+@frozen
+class Field:
+    """Small integers scattered over a block: each is (its gathered bits XOR `flip`) - `zero`.
+
+    Two's complement bytes are `flip=128, zero=128`.
+    """
+
+    runs: tuple[Run, ...]
+    zero: int = 0
+    flip: int = 0
+
+    @property
+    def bits(self) -> int:
+        return max(run.into + run.width for run in self.runs)
+
+    @property
+    def count(self) -> int:
+        return max(run.first + run.count for run in self.runs)
+
+    def gather(self, blocks: Bytes) -> NDArray[np.int16]:
+        """[blocks, block bytes] -> [blocks, count]."""
+        bits = np.zeros((len(blocks), self.count), np.uint8)
+        for run in self.runs:
+            part = blocks[:, run.byte : run.byte + run.count] >> run.shift & (1 << run.width) - 1
+            bits[:, run.first : run.first + run.count] |= part << run.into
+        return (bits ^ self.flip).astype(np.int16) - np.int16(self.zero)
+
+
+@frozen
+class Factor:
+    """One float at `byte` of each block, times an integer for each group if `groups` is given."""
+
+    byte: int
+    kind: FloatKind = "f16"
+    groups: Field | None = None
+    sign: int = 1
+
+    def gather(self, blocks: Bytes) -> Floats:
+        """[blocks, block bytes] -> [blocks, groups or 1]."""
+        value = _floats(blocks[:, self.byte : self.byte + FLOAT_BYTES[self.kind]], self.kind)
+        value = value * np.float32(self.sign)
+        return value if self.groups is None else value * self.groups.gather(blocks)
+
+
+@frozen
+class BlockFormat:
+    """Blocks of integer codes along a row: value = scale * code + minimum."""
+
+    name: str
+    block_bytes: int
+    codes: Field
+    scale: Factor
+    minimum: Factor | None = None
+
+    @property
+    def block(self) -> int:
+        """Values in a block."""
+        return self.codes.count
+
+    @property
+    def group(self) -> int:
+        """Consecutive values that share a scale and a minimum."""
+        return self.block // (self.scale.groups.count if self.scale.groups else 1)
+
+    def decode(self, raw: Bytes) -> Floats:
+        """[rows, row bytes] -> [rows, columns]."""
+        blocks = raw.reshape(-1, self.block_bytes)
+        codes = self.codes.gather(blocks).reshape(len(blocks), self.block // self.group, self.group)
+        values = codes * self.scale.gather(blocks)[..., None]
+        if self.minimum:
+            values += self.minimum.gather(blocks)[..., None]
+        return values.reshape(len(raw), raw.shape[1] // self.block_bytes * self.block)
+
+
+Format = FloatFormat | BlockFormat
+
+
+@frozen
+class Encoder:
+    """Makes a format from floats: [rows, columns] -> [rows, row bytes]."""
+
+    format: BlockFormat
+    encode: Callable[[Floats], Bytes]
+    version: int = 1
+    """Raise it when `encode` changes, so that cached results are made again."""
+
+
+@frozen
+class Recipe:
+    """A value of `--quantize`."""
+
+    name: str
+    choose: Callable[[int, bool], Encoder | None]
+    """(columns, whether the matrix is sensitive) -> its encoder, or None to leave it as it is."""
+    automatic: bool = False
+    """Whether `--quantize auto` picks this recipe."""
+
+
+@frozen
+class Quantizer:
+    """What a quantizer plugin contributes: formats it can read, and recipes it can write."""
+
+    name: str
+    formats: tuple[Format, ...] = ()
+    recipes: tuple[Recipe, ...] = ()
+
+
+def _floats(raw: Bytes, kind: FloatKind) -> Floats:
+    raw = np.ascontiguousarray(raw)
+    if kind == "bf16":
+        return (raw.view("<u2").astype(np.uint32) << np.uint32(16)).view(np.float32)
+    return raw.view("<f2" if kind == "f16" else "<f4").astype(np.float32)

@@ -1,0 +1,1 @@
+"""Backends: each runs graphs on one kind of device."""
