@@ -1,0 +1,25 @@
+"""Refuses text that is far too long before it is tokenized whole."""
+
+from typing import TYPE_CHECKING
+
+from magnitude.errors import ContextOverflowError
+
+if TYPE_CHECKING:
+    from magnitude.checkpoint.tokenizer import Tokenizer
+
+_PIECE = 2**17
+
+
+def refuse_far_too_long(text: str, tokenizer: "Tokenizer", context: int) -> None:
+    """A tokenizer takes hundreds of bytes for each character, so long text is counted in pieces.
+
+    Each cut can add a token to the count. The engine judges anything close to the limit exactly.
+    """
+    if len(text) <= _PIECE:
+        return
+    count = sum(
+        len(tokenizer.encode(text[start : start + _PIECE], add_special=False))
+        for start in range(0, len(text), _PIECE)
+    )
+    if count > 2 * context:
+        raise ContextOverflowError(count, context - 1)
