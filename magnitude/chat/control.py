@@ -92,7 +92,7 @@ def _any_of(words: Collection[str], branchings: int = _MAX_BRANCHINGS) -> str:
         return "(?!)"
     if len(words) == 1 or not branchings:
         return "|".join(map(re.escape, sorted(words, key=len, reverse=True)))
-    prefix = commonprefix(list(words))
+    prefix = commonprefix(list(words))  # noqa: RUF071 (these are not paths)
     tails = sorted((word[len(prefix) :] for word in words), reverse=True)
     branches = (
         _any_of(list(group), branchings - 1) for _, group in groupby(tails, lambda t: t[:1])

@@ -12,31 +12,32 @@ from magnitude.model import LoadedModel
 
 
 class ChatFormat:
-    """One model's way of writing a conversation. Keep it: making one scans the vocabulary."""
+    """One model's way of writing a conversation. Keep it: only its first use is slow."""
 
     def __init__(self, model: LoadedModel) -> None:
-        if model.tokenizer is None:
+        self._model = model
+        self._template = ChatTemplate(model.chat_template) if model.chat_template else None
+        self._control: ControlTokens | None = None
+
+    def encode(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        """The prompt for the assistant's next turn. Safe to call from several threads."""
+        model, tokenizer = self._model, self._model.tokenizer
+        if tokenizer is None:
             raise RequestError(f"{model.name} has no tokenizer: use completions, with token ids")
-        if not model.chat_template:
+        if self._template is None:
             raise RequestError(
                 f"{model.name} has no chat template: use completions (/v1/completions, or "
                 "`generate` in Python), or an instruction-tuned model"
             )
-        self._tokenizer = model.tokenizer
-        self._context = model.context
-        self._template = ChatTemplate(model.chat_template)
-        self._control = ControlTokens(model.tokenizer, model.chat_template)
-        named = {"bos_token": model.tokenizer.bos_token, "eos_token": model.tokenizer.eos_token}
-        self._named_tokens = {name: text for name, text in named.items() if text is not None}
-
-    def encode(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        """The prompt for the assistant's next turn. Safe to call from several threads."""
+        if self._control is None:
+            self._control = ControlTokens(tokenizer, self._template.source)
+        named_tokens = {"bos_token": tokenizer.bos_token, "eos_token": tokenizer.eos_token}
         rendered = self._template.render(
             messages=[self._control.hide(message) for message in read_messages(messages)],
             tools=None,
             documents=None,
             add_generation_prompt=True,
-            **self._named_tokens,
+            **{name: text for name, text in named_tokens.items() if text is not None},
         )
-        refuse_far_too_long(self._control.reveal(rendered), self._tokenizer, self._context)
+        refuse_far_too_long(self._control.reveal(rendered), tokenizer, model.context)
         return self._control.encode(rendered)

@@ -30,7 +30,7 @@ class ChatTemplate:
     """Safe to share between threads. Its process starts on first use, and again after a kill."""
 
     def __init__(self, source: str) -> None:
-        self._source = source
+        self.source = source
         self._lock = threading.Lock()
         self._renderer: _Renderer | None = None
 
@@ -38,7 +38,7 @@ class ChatTemplate:
         with self._lock:
             if self._renderer is None or not self._renderer.alive:
                 self._renderer = _Renderer()
-            reply = self._renderer.ask({"source": self._source, "variables": variables})
+            reply = self._renderer.ask({"source": self.source, "variables": variables})
         if "text" in reply:
             return reply["text"]
         if "refused" in reply:
