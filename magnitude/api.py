@@ -1,0 +1,120 @@
+"""The plugin API: all that a plugin may import from Magnitude. Built-in plugins use nothing else.
+
+Version 0 is provisional: it may change in any release until it reaches 1.
+"""
+
+from magnitude.architecture import Architecture
+from magnitude.backend import Backend, Device, Footprint, KVFormat, Resident
+from magnitude.checkpoint.base import Checkpoint
+from magnitude.config import Config
+from magnitude.errors import (
+    CheckpointError,
+    InsufficientMemoryError,
+    MagnitudeError,
+    OptionError,
+    UnsupportedError,
+)
+from magnitude.graph import fusion, ops
+from magnitude.graph.buffers import share_buffers
+from magnitude.graph.builder import activate, attention, cache_write, embed, linear, rms_norm, rope
+from magnitude.graph.graph import Graph
+from magnitude.graph.ops import Value
+from magnitude.graph.rotary import Rotary, scaled_rotary
+from magnitude.graph.state import PAGE_ENTRIES, KVCache, Paged, Recurrent, Retention, State, Window
+from magnitude.hooks import Drafter, hookimpl
+from magnitude.host import available_memory, usable_cores
+from magnitude.plan import PagePool, PageTable, Plan, Span
+from magnitude.report import notice, progress, size_text
+from magnitude.storage import cache_folder, digest, replacing
+from magnitude.tuning.contract import Choice, Trial, Tunable, Tuned, Tuner
+from magnitude.weights.formats import (
+    FLOAT_BYTES,
+    BlockFormat,
+    Bytes,
+    Encoder,
+    Factor,
+    Field,
+    FloatFormat,
+    FloatKind,
+    Floats,
+    Format,
+    Quantizer,
+    Recipe,
+    Run,
+)
+from magnitude.weights.source import Weights
+from magnitude.weights.tensor import Tensor
+
+API_VERSION = 0
+
+__all__ = [
+    "API_VERSION",
+    "FLOAT_BYTES",
+    "PAGE_ENTRIES",
+    "Architecture",
+    "Backend",
+    "BlockFormat",
+    "Bytes",
+    "Checkpoint",
+    "CheckpointError",
+    "Choice",
+    "Config",
+    "Device",
+    "Drafter",
+    "Encoder",
+    "Factor",
+    "Field",
+    "FloatFormat",
+    "FloatKind",
+    "Floats",
+    "Footprint",
+    "Format",
+    "Graph",
+    "InsufficientMemoryError",
+    "KVCache",
+    "KVFormat",
+    "MagnitudeError",
+    "OptionError",
+    "PagePool",
+    "PageTable",
+    "Paged",
+    "Plan",
+    "Quantizer",
+    "Recipe",
+    "Recurrent",
+    "Resident",
+    "Retention",
+    "Rotary",
+    "Run",
+    "Span",
+    "State",
+    "Tensor",
+    "Trial",
+    "Tunable",
+    "Tuned",
+    "Tuner",
+    "UnsupportedError",
+    "Value",
+    "Weights",
+    "Window",
+    "activate",
+    "attention",
+    "available_memory",
+    "cache_folder",
+    "cache_write",
+    "digest",
+    "embed",
+    "fusion",
+    "hookimpl",
+    "linear",
+    "notice",
+    "ops",
+    "progress",
+    "replacing",
+    "rms_norm",
+    "rope",
+    "scaled_rotary",
+    "share_buffers",
+    "size_text",
+    "usable_cores",
+]

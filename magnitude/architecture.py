@@ -1,0 +1,21 @@
+"""What an architecture plugin contributes."""
+
+from collections.abc import Callable
+
+from attrs import frozen
+
+from magnitude.checkpoint.base import Checkpoint
+from magnitude.graph.graph import Graph
+from magnitude.weights.source import Weights
+
+
+@frozen(kw_only=True)
+class Architecture:
+    name: str
+    families: tuple[str, ...]
+    """The values of `Checkpoint.family` that it builds."""
+    build: Callable[[Checkpoint, Weights], Graph]
+    stop_tokens: tuple[str, ...] = ()
+    """Control tokens that end a turn, even where a checkpoint forgets to say so."""
+    ignored_tensors: tuple[str, ...] = ()
+    """Shell patterns of tensors that the graph may leave unused."""

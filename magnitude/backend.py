@@ -1,0 +1,75 @@
+"""What a backend plugin contributes: `Backend` -> `Device` -> `Resident` weights -> `Plan`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
+
+from attrs import frozen
+
+from magnitude.graph.graph import Graph
+from magnitude.graph.state import Retention
+from magnitude.plan import Plan
+from magnitude.tuning.contract import Choice, Tunable
+
+
+@frozen
+class KVFormat:
+    """Bits for each cached value. From 16 up they are floats. Below that, each head is rotated by
+    a Hadamard transform and stored as integers with one scale."""
+
+    name: str
+    key_bits: int
+    value_bits: int
+
+
+@frozen
+class Footprint:
+    """The device memory that a graph needs, in bytes."""
+
+    weights: int
+    workspace: int
+    pages: Sequence[tuple[Retention, int]]
+    """The size of a page in each state group."""
+    max_rows: int
+
+
+class Resident(Protocol):
+    """A graph's weights on a device. Any number of plans share them."""
+
+    def tunables(self, kv: KVFormat, memory: int) -> Sequence[Tunable]:
+        """The kernels that a plan would use. A trial may take up to `memory` bytes of state."""
+
+    def plan(self, kv: KVFormat, choices: Mapping[str, Choice]) -> Plan:
+        """Compile a plan. `choices` is keyed by `Tunable.key`; other kernels use their defaults."""
+
+    def close(self) -> None: ...
+
+
+class Device(Protocol):
+    @property
+    def name(self) -> str:
+        """For people, such as `AMD EPYC (avx512)`."""
+
+    @property
+    def threads(self) -> int: ...
+
+    @property
+    def kv_formats(self) -> Sequence[KVFormat]:
+        """The first is what `--kv auto` starts from."""
+
+    def available_memory(self) -> int: ...
+
+    def footprint(self, graph: Graph, kv: KVFormat) -> Footprint: ...
+
+    def load(self, graph: Graph) -> Resident: ...
+
+    def measure_bandwidth(self) -> float:
+        """Bytes a second when reading memory."""
+
+
+@frozen(kw_only=True)
+class Backend:
+    name: str
+    open: Callable[[int | None], Device]
+    """Takes `--threads`. Raises `UnsupportedError` if it cannot run here. Heavy imports go inside."""
+    priority: int | None = None
+    """`--backend auto` takes the highest that opens. None means only when named."""

@@ -1,0 +1,78 @@
+"""Typed access to a checkpoint's settings, so that only checked numbers get any further."""
+
+import math
+import reprlib
+from collections.abc import Mapping
+from numbers import Integral, Real
+from typing import Any
+
+from magnitude.errors import CheckpointError
+
+MAX_COUNT = 2**31 - 1
+
+
+class Config:
+    """Each getter takes alternative spellings of one key, and treats null as absent. Without a
+    `default`, an absent key is an error."""
+
+    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
+        self._values = values
+        self._prefix = prefix
+
+    def __contains__(self, key: str) -> bool:
+        return self._values.get(self._prefix + key) is not None
+
+    def count(self, *keys: str, default: int | None = None, least: int = 1) -> int:
+        key, value = self._find(keys, default)
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
+        if not _is(value, Integral) or not least <= value <= MAX_COUNT:
+            raise _wrong(key, value, f"a whole number from {least} to {MAX_COUNT}")
+        return int(value)
+
+    def number(self, *keys: str, default: float | None = None) -> float:
+        key, value = self._find(keys, default)
+        if not _is(value, Real) or not abs(value) < 1e38 or math.isnan(value):
+            raise _wrong(key, value, "a finite number")
+        return float(value)
+
+    def positive(self, *keys: str, default: float | None = None) -> float:
+        value = self.number(*keys, default=default)
+        if value < 1e-38:
+            raise _wrong(self._find(keys, default)[0], value, "above zero")
+        return value
+
+    def flag(self, *keys: str, default: bool | None = None) -> bool:
+        key, value = self._find(keys, default)
+        if not isinstance(value, bool):
+            raise _wrong(key, value, "true or false")
+        return value
+
+    def text(self, *keys: str, default: str | None = None) -> str:
+        key, value = self._find(keys, default)
+        if not isinstance(value, str):
+            raise _wrong(key, value, "text")
+        return value
+
+    def section(self, *keys: str) -> "Config":
+        """A nested object; empty if absent."""
+        key, value = self._find(keys, {})
+        if not isinstance(value, Mapping):
+            raise _wrong(key, value, "an object")
+        return Config(value)
+
+    def _find(self, keys: tuple[str, ...], default: object) -> tuple[str, Any]:
+        for key in keys:
+            if key in self:
+                return self._prefix + key, self._values[self._prefix + key]
+        if default is None:
+            raise CheckpointError(f"the model's settings lack {self._prefix + keys[0]}")
+        return self._prefix + keys[0], default
+
+
+def _is(value: Any, kind: type) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
+
+
+def _wrong(key: str, value: object, expected: str) -> CheckpointError:
+    return CheckpointError(f"the model's {key} must be {expected}, not {reprlib.repr(value)}")

@@ -1,0 +1,23 @@
+"""Assigns a plan's values to as few buffers as their lifetimes allow."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from magnitude.graph.fusion import Step
+from magnitude.graph.ops import Value
+
+
+def share_buffers(steps: Sequence[Step], keep: Collection[Value]) -> dict[Value, Value]:
+    """Map each value to the first value that used its buffer. Only values of one shape share, and a
+    step never writes a buffer that it reads. Values in `keep` stay readable after the last step."""
+    last_read = {value: index for index, step in enumerate(steps) for value in step.reads}
+    free: dict[tuple[int, bool], list[Value]] = defaultdict(list)
+    owners: dict[Value, Value] = {}
+    for index, step in enumerate(steps):
+        for value in step.writes:
+            spare = free[value.width, value.selected]
+            owners[value] = spare.pop() if spare else value
+        for value in dict.fromkeys(step.reads):
+            if last_read[value] == index and value not in keep:
+                free[value.width, value.selected].append(owners[value])
+    return owners

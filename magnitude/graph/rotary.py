@@ -1,0 +1,80 @@
+"""Rotary position embeddings, and the ways that checkpoints stretch them."""
+
+import math
+
+import numpy as np
+from attrs import frozen
+from numpy.typing import NDArray
+
+from magnitude.config import Config
+from magnitude.errors import CheckpointError, UnsupportedError
+
+
+@frozen
+class Rotary:
+    """Pair i of a head turns by position * frequencies[i]; values past the pairs stay as they are."""
+
+    head_dim: int
+    frequencies: tuple[float, ...]
+    adjacent: bool = False
+    """Pair i is (2i, 2i + 1), rather than (i, i + number of pairs)."""
+    magnitude: float = 1.0
+
+
+def scaled_rotary(
+    head_dim: int, rotated: int, base: float, scaling: Config, adjacent: bool = False
+) -> Rotary:
+    """Rotate the first `rotated` values of each head. `scaling` has transformers' keys."""
+    if rotated % 2 or not 0 < rotated <= head_dim:
+        raise CheckpointError(f"RoPE cannot rotate {rotated} values of a head of {head_dim}")
+    frequencies = base ** -(np.arange(0, rotated, 2) / rotated)
+    magnitude = 1.0
+    kind = scaling.text("rope_type", "type", default="default")
+    if kind == "linear":
+        frequencies /= scaling.positive("factor")
+    elif kind == "llama3":
+        frequencies = _stretch_slow_pairs(frequencies, scaling)
+    elif kind == "yarn":
+        frequencies, magnitude = _yarn(frequencies, base, scaling)
+    elif kind not in ("default", "none"):
+        raise UnsupportedError(f"RoPE scaling {kind!r} is not supported")
+    return Rotary(head_dim, tuple(frequencies.tolist()), adjacent, magnitude)
+
+
+def _blend(
+    frequencies: NDArray[np.float64], factor: float, kept: NDArray[np.float64]
+) -> NDArray[np.float64]:
+    kept = np.clip(kept, 0, 1)
+    return frequencies * (kept + (1 - kept) / factor)
+
+
+def _stretch_slow_pairs(frequencies: NDArray[np.float64], scaling: Config) -> NDArray[np.float64]:
+    turns = scaling.count("original_max_position_embeddings") * frequencies / math.tau
+    low, high = scaling.positive("low_freq_factor"), scaling.positive("high_freq_factor")
+    return _blend(frequencies, scaling.positive("factor"), (turns - low) / max(high - low, 1e-9))
+
+
+def _yarn(
+    frequencies: NDArray[np.float64], base: float, scaling: Config
+) -> tuple[NDArray[np.float64], float]:
+    factor, trained = scaling.positive("factor"), scaling.count("original_max_position_embeddings")
+    if base <= 1:
+        raise CheckpointError(f"YaRN needs a RoPE base above 1, not {base}")
+
+    def pair_that_turns(times: float) -> float:
+        return len(frequencies) * math.log(trained / (times * math.tau)) / math.log(base)
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    first = pair_that_turns(scaling.positive("beta_fast", default=32))
+    last = pair_that_turns(scaling.positive("beta_slow", default=1))
+    if scaling.flag("truncate", default=True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * len(frequencies) - 1)
+    kept = 1 - (np.arange(len(frequencies)) - first) / max(last - first, 1e-3)
+    some, every = scaling.number("mscale", default=0), scaling.number("mscale_all_dim", default=0)
+    magnitude = gain(some) / gain(every) if some > 0 and every > 0 else gain(1)
+    return _blend(frequencies, factor, kept), scaling.positive(
+        "attention_factor", default=magnitude
+    )

@@ -1,0 +1,50 @@
+"""The pluggy hooks. Each passes `register`, to call once for each thing that the plugin provides.
+
+A hook runs whenever Magnitude starts, so it must not import anything heavy.
+"""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import pluggy
+
+from magnitude.architecture import Architecture
+from magnitude.backend import Backend
+from magnitude.tuning.contract import Tuner
+from magnitude.weights.formats import Quantizer
+
+PROJECT = "magnitude"
+hookspec = pluggy.HookspecMarker(PROJECT)
+hookimpl = pluggy.HookimplMarker(PROJECT)
+
+
+class Drafter(Protocol):
+    """Proposes tokens for speculative decoding. Drafters are listed, but the engine runs none yet."""
+
+    @property
+    def name(self) -> str: ...
+
+
+@hookspec
+def register_architectures(register: Callable[[Architecture], None]) -> None:
+    """Model families: each builds a graph from a checkpoint."""
+
+
+@hookspec
+def register_backends(register: Callable[[Backend], None]) -> None:
+    """Ways to run a graph on a device."""
+
+
+@hookspec
+def register_drafters(register: Callable[[Drafter], None]) -> None:
+    """Sources of draft tokens."""
+
+
+@hookspec
+def register_quantizers(register: Callable[[Quantizer], None]) -> None:
+    """Weight formats, and recipes for `--quantize`."""
+
+
+@hookspec
+def register_tuners(register: Callable[[Tuner], None]) -> None:
+    """Searches over kernel parameters."""

@@ -1,0 +1,114 @@
+"""Finds plugins, and collects what they provide."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from importlib.metadata import entry_points
+from typing import Any
+
+import pluggy
+from attrs import frozen
+
+from magnitude import hooks
+from magnitude.architecture import Architecture
+from magnitude.backend import Backend
+from magnitude.report import notice
+from magnitude.tuning.contract import Tuner
+from magnitude.weights.formats import Format, Quantizer, Recipe
+
+_KINDS: dict[str, type | None] = {
+    "architectures": Architecture,
+    "backends": Backend,
+    "drafters": None,
+    "quantizers": Quantizer,
+    "tuners": Tuner,
+}
+
+
+@frozen
+class Plugin:
+    name: str
+    distribution: str | None
+    version: str | None
+    provides: Mapping[str, Sequence[str]]
+    error: str | None = None
+
+
+class Registry:
+    """Where two plugins provide the same name, the one added later wins."""
+
+    def __init__(self) -> None:
+        self.plugins: list[Plugin] = []
+        self._provided: dict[str, list[Any]] = {kind: [] for kind in _KINDS}
+
+    def add(
+        self,
+        name: str,
+        load: Callable[[], object],
+        distribution: str | None = None,
+        version: str | None = None,
+    ) -> None:
+        """Add all that a plugin provides or, if it fails, report it and add nothing."""
+        try:
+            provided = _collect(load())
+            names = {kind: [item.name for item in items] for kind, items in provided.items()}
+        except (Exception, SystemExit) as error:
+            cause = f"{type(error).__name__}: {error}"
+            notice(f"Skipped the plugin {name}: {cause}")
+            self.plugins.append(Plugin(name, distribution, version, {}, cause))
+            return
+        for kind, items in provided.items():
+            self._provided[kind] += items
+        self.plugins.append(Plugin(name, distribution, version, names))
+
+    @property
+    def architectures(self) -> dict[str, Architecture]:
+        """By checkpoint family."""
+        return {family: a for a in self._provided["architectures"] for family in a.families}
+
+    @property
+    def backends(self) -> dict[str, Backend]:
+        return {backend.name: backend for backend in self._provided["backends"]}
+
+    @property
+    def formats(self) -> dict[str, Format]:
+        return {f.name: f for quantizer in self._provided["quantizers"] for f in quantizer.formats}
+
+    @property
+    def recipes(self) -> dict[str, Recipe]:
+        return {r.name: r for quantizer in self._provided["quantizers"] for r in quantizer.recipes}
+
+    @property
+    def tuner(self) -> Tuner | None:
+        tuners: list[Tuner] = self._provided["tuners"]
+        return max(reversed(tuners), key=lambda tuner: tuner.priority, default=None)
+
+
+@cache
+def installed() -> Registry:
+    """Every plugin in the `magnitude` entry-point group, built-in ones first."""
+    registry = Registry()
+    points = entry_points(group=hooks.PROJECT)
+    for point in sorted(
+        points, key=lambda p: (not p.module.startswith("magnitude_plugins."), p.name)
+    ):
+        origin = (point.dist.name, point.dist.version) if point.dist else ()
+        registry.add(point.name, point.load, *origin)
+    return registry
+
+
+def _collect(plugin: object) -> dict[str, list[Any]]:
+    # A manager for each plugin keeps one plugin's failure from interrupting the others' hooks.
+    manager = pluggy.PluginManager(hooks.PROJECT)
+    manager.add_hookspecs(hooks)
+    manager.register(plugin)
+    manager.check_pending()
+    provided = {}
+    for kind, expected in _KINDS.items():
+        items: list[Any] = []
+        getattr(manager.hook, f"register_{kind}")(register=items.append)
+        for item in items:
+            if expected and not isinstance(item, expected):
+                raise TypeError(f"register_{kind} takes {expected.__name__}, not {item!r}")
+        if items:
+            provided[kind] = items
+    return provided

@@ -1,0 +1,21 @@
+"""Llama and the families that share its layers: Mistral and SmolLM2."""
+
+from collections.abc import Callable
+
+from magnitude.api import Architecture, hookimpl
+
+from .model import build
+
+
+@hookimpl
+def register_architectures(register: Callable[[Architecture], None]) -> None:
+    register(
+        Architecture(
+            name="llama",
+            families=("llama", "mistral"),
+            build=build,
+            stop_tokens=("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>"),
+            # Old checkpoints saved RoPE's frequencies.
+            ignored_tensors=("*.rotary_emb.inv_freq",),
+        )
+    )

@@ -1,0 +1,173 @@
+"""Reads a Llama's settings and tensor names from either container."""
+
+import numpy as np
+from attrs import evolve, frozen
+
+from magnitude.api import (
+    Checkpoint,
+    CheckpointError,
+    Config,
+    Paged,
+    Rotary,
+    UnsupportedError,
+    Weights,
+    Window,
+    scaled_rotary,
+)
+
+MAX_HEAD_DIM = 1024
+
+
+@frozen
+class Names:
+    embedding: str
+    layer: str
+    attention_norm: str
+    query: str
+    key: str
+    value: str
+    attention_output: str
+    mlp_norm: str
+    gate: str
+    up: str
+    down: str
+    final_norm: str
+    head: str
+
+
+SAFETENSORS_NAMES = Names(
+    embedding="model.embed_tokens",
+    layer="model.layers",
+    attention_norm="input_layernorm",
+    query="self_attn.q_proj",
+    key="self_attn.k_proj",
+    value="self_attn.v_proj",
+    attention_output="self_attn.o_proj",
+    mlp_norm="post_attention_layernorm",
+    gate="mlp.gate_proj",
+    up="mlp.up_proj",
+    down="mlp.down_proj",
+    final_norm="model.norm",
+    head="lm_head",
+)
+GGUF_NAMES = Names(
+    embedding="token_embd",
+    layer="blk",
+    attention_norm="attn_norm",
+    query="attn_q",
+    key="attn_k",
+    value="attn_v",
+    attention_output="attn_output",
+    mlp_norm="ffn_norm",
+    gate="ffn_gate",
+    up="ffn_up",
+    down="ffn_down",
+    final_norm="output_norm",
+    head="output",
+)
+
+
+@frozen(kw_only=True)
+class Settings:
+    names: Names
+    vocabulary: int
+    context: int
+    layers: int
+    width: int
+    mlp_width: int
+    heads: int
+    kv_heads: int
+    epsilon: float
+    rotary: Rotary
+    retention: Paged | Window
+    tied: bool
+
+
+def read_settings(checkpoint: Checkpoint, weights: Weights) -> Settings:
+    if checkpoint.container == "gguf":
+        settings = _from_gguf(Config(checkpoint.config, f"{checkpoint.family}."), weights)
+    else:
+        settings = _from_transformers(Config(checkpoint.config), checkpoint.family, weights)
+    if settings.heads % settings.kv_heads:
+        raise CheckpointError(
+            f"{settings.heads} attention heads cannot share {settings.kv_heads} key-value heads"
+        )
+    return settings
+
+
+def _from_transformers(config: Config, family: str, weights: Weights) -> Settings:
+    if (activation := config.text("hidden_act", default="silu")) not in ("silu", "swish"):
+        raise UnsupportedError(f"the activation {activation!r} is not supported in a Llama")
+    if "quantization_config" in config:
+        method = config.section("quantization_config").text("quant_method", default="affine")
+        raise UnsupportedError(f"safetensors quantized with {method!r} are not supported")
+    width, heads = config.count("hidden_size"), config.count("num_attention_heads")
+    head_dim = _head_dim(config, "head_dim", width // heads)
+    scaling = config.section("rope_scaling", "rope_parameters")
+    base = scaling.positive("rope_theta", default=config.positive("rope_theta", default=1e4))
+    windowed = family == "mistral" and "sliding_window" in config
+    tied = config.flag("tie_word_embeddings", default=False)
+    return Settings(
+        names=SAFETENSORS_NAMES,
+        vocabulary=config.count("vocab_size"),
+        context=config.count("max_position_embeddings", least=2),
+        layers=config.count("num_hidden_layers"),
+        width=width,
+        mlp_width=config.count("intermediate_size"),
+        heads=heads,
+        kv_heads=config.count("num_key_value_heads", default=heads),
+        epsilon=config.positive("rms_norm_eps", default=1e-6),
+        rotary=scaled_rotary(head_dim, head_dim, base, scaling),
+        retention=Window(config.count("sliding_window")) if windowed else Paged(),
+        tied=tied and "lm_head.weight" not in weights,
+    )
+
+
+def _from_gguf(config: Config, weights: Weights) -> Settings:
+    if config.count("expert_count", default=0, least=0):
+        raise UnsupportedError("Llama models with experts (Mixtral) are not supported")
+    width, heads = config.count("embedding_length"), config.count("attention.head_count")
+    head_dim = _head_dim(config, "attention.key_length", width // heads)
+    window = config.count("attention.sliding_window", default=0, least=0)
+    return Settings(
+        names=GGUF_NAMES,
+        vocabulary=weights.shape("token_embd.weight")[0],
+        context=config.count("context_length", least=2),
+        layers=config.count("block_count"),
+        width=width,
+        mlp_width=config.count("feed_forward_length"),
+        heads=heads,
+        kv_heads=config.count("attention.head_count_kv", default=heads),
+        epsilon=config.positive("attention.layer_norm_rms_epsilon"),
+        rotary=_gguf_rotary(config, head_dim, weights),
+        retention=Window(window) if window else Paged(),
+        tied="output.weight" not in weights,
+    )
+
+
+def _head_dim(config: Config, key: str, default: int) -> int:
+    head_dim = config.count(key, default=default)
+    if head_dim > MAX_HEAD_DIM:
+        raise CheckpointError(f"a head of {head_dim} values exceeds the limit of {MAX_HEAD_DIM}")
+    return head_dim
+
+
+def _gguf_rotary(config: Config, head_dim: int, weights: Weights) -> Rotary:
+    factor = config.number("rope.scaling.factor", "rope.scale_linear", default=0) or 1.0
+    scaling = {
+        "rope_type": config.text("rope.scaling.type", default="linear"),
+        "factor": factor,
+        "original_max_position_embeddings": config.count(
+            "rope.scaling.original_context_length", "context_length"
+        ),
+    }
+    rotated = config.count("rope.dimension_count", default=head_dim)
+    base = config.positive("rope.freq_base", default=1e4)
+    # The converter reorders the rows of Q and K so that each pair is adjacent.
+    rotary = scaled_rotary(head_dim, rotated, base, Config(scaling), adjacent=True)
+    if stretch := weights.optional("rope_freqs.weight", rotated // 2):
+        divisors = stretch.floats()
+        if not (divisors > 0).all():
+            raise CheckpointError("rope_freqs.weight holds values that are not positive")
+        return evolve(rotary, frequencies=tuple(np.divide(rotary.frequencies, divisors).tolist()))
+    return rotary

@@ -1,0 +1,63 @@
+"""The reference device: every weight decoded to float32 in host memory."""
+
+import time
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from magnitude.api import Choice, Footprint, Graph, KVFormat, Plan, Tunable, available_memory
+
+from .cache import page_floats
+from .plan import MAX_ROWS, ReferencePlan
+
+
+class ReferenceDevice:
+    name = "CPU (PyTorch)"
+    kv_formats = (
+        KVFormat("f16", 16, 16),
+        KVFormat("f32", 32, 32),
+        KVFormat("k8v4", 8, 4),
+        KVFormat("k8v8", 8, 8),
+    )
+
+    def __init__(self, threads: int | None) -> None:
+        if threads:
+            torch.set_num_threads(threads)
+        self.threads = torch.get_num_threads()
+
+    def available_memory(self) -> int:
+        return available_memory()
+
+    def footprint(self, graph: Graph, kv: KVFormat) -> Footprint:
+        return Footprint(
+            weights=sum(4 * tensor.rows * tensor.columns for tensor in graph.tensors),
+            workspace=2 * 4 * MAX_ROWS * max(value.width for value in graph.values),
+            pages=[(kind, 4 * page_floats(states)) for kind, states in graph.state_groups.items()],
+            max_rows=MAX_ROWS,
+        )
+
+    def load(self, graph: Graph) -> "ReferenceWeights":
+        return ReferenceWeights(graph)
+
+    def measure_bandwidth(self) -> float:
+        data, fastest = torch.ones(2**26), float("inf")
+        for _ in range(5):
+            start = time.perf_counter()
+            data.sum()
+            fastest = min(fastest, time.perf_counter() - start)
+        return data.nbytes / fastest
+
+
+class ReferenceWeights:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._weights = {tensor: torch.from_numpy(tensor.floats()) for tensor in graph.tensors}
+
+    def tunables(self, kv: KVFormat, memory: int) -> Sequence[Tunable]:
+        return ()
+
+    def plan(self, kv: KVFormat, choices: Mapping[str, Choice]) -> Plan:
+        return ReferencePlan(self._graph, self._weights, kv)
+
+    def close(self) -> None:
+        self._weights.clear()
