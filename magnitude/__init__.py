@@ -1,1 +1,75 @@
 """Magnitude runs open-weight language models on kernels tuned for this computer."""
+
+import os
+from typing import TYPE_CHECKING
+
+from magnitude.errors import (
+    CheckpointError,
+    ContextOverflowError,
+    InsufficientMemoryError,
+    MagnitudeError,
+    OptionError,
+    RequestError,
+    UnsupportedError,
+)
+
+if TYPE_CHECKING:
+    from magnitude.engine.engine import Completion, Engine
+    from magnitude.engine.request import BusyError
+
+__all__ = [
+    "BusyError",
+    "CheckpointError",
+    "Completion",
+    "ContextOverflowError",
+    "Engine",
+    "InsufficientMemoryError",
+    "MagnitudeError",
+    "OptionError",
+    "RequestError",
+    "UnsupportedError",
+    "load",
+]
+
+# Imported on first use, so that commands and plugins that need none of them start quickly.
+_DEFERRED = {
+    "BusyError": "magnitude.engine.request",
+    "Completion": "magnitude.engine.engine",
+    "Engine": "magnitude.engine.engine",
+}
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    backend: str = "auto",
+    kv: str = "auto",
+    quantize: str = "auto",
+    context: int | None = None,
+    threads: int | None = None,
+    memory: int | str | None = None,
+) -> "Engine":
+    """Load a hub repository (`owner/name[:quant]`), a GGUF file or a safetensors folder.
+
+    The options are those of the command line. Close the engine, or use it in a `with` block.
+    """
+    from magnitude.engine.engine import Engine
+    from magnitude.loading import load_model
+    from magnitude.options import EngineOptions
+
+    options = EngineOptions(
+        backend=backend, kv=kv, quantize=quantize, context=context, threads=threads, memory=memory
+    )
+    return Engine(load_model(os.fspath(model), options))
+
+
+def __getattr__(name: str) -> object:
+    if name not in _DEFERRED:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from importlib import import_module
+
+    return getattr(import_module(_DEFERRED[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,42 +1,147 @@
 """What is asked of the engine, and what it streams back."""
 
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal
+from numbers import Integral, Real
+from typing import Any, Literal
 
-from attrs import field, frozen
+import numpy as np
+from attrs import Attribute, field, frozen
 
-from magnitude.errors import MagnitudeError
+from magnitude.errors import MagnitudeError, RequestError
 
 FinishReason = Literal["stop", "length"]
+
+MAX_LOGPROBS = 20
+MAX_STOP_STRINGS = 32
+MAX_STOP_LENGTH = 1024
+MAX_BIAS = 100
+
+_Validator = Callable[[object, "Attribute[Any]", Any], None]
+
+
+class BusyError(MagnitudeError):
+    """The queue is full. The same request may succeed later."""
+
+
+def _is_whole(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def _invalid(param: str, expected: str, value: object) -> RequestError:
+    # Python refuses to print integers of thousands of digits.
+    huge = isinstance(value, int) and value.bit_length() > 128
+    shown = "a number that large" if huge else reprlib.repr(value)
+    return RequestError(f"{param} must be {expected}, not {shown}", param)
+
+
+def _number(low: float, high: float) -> _Validator:
+    def check(_: object, attribute: "Attribute[Any]", value: Any) -> None:
+        if not (_is_number(value) and low <= value <= high):  # NaN fails every comparison.
+            raise _invalid(attribute.name, f"a number from {low} to {high}", value)
+
+    return check
+
+
+def _whole(low: int, high: int | None = None, *, optional: bool = False) -> _Validator:
+    def check(_: object, attribute: "Attribute[Any]", value: Any) -> None:
+        if optional and value is None:
+            return
+        if not (_is_whole(value) and low <= value and (high is None or value <= high)):
+            bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
+            raise _invalid(attribute.name, f"a whole number {bounds}", value)
+
+    return check
+
+
+def _logit_bias(biases: Mapping[int, float]) -> Mapping[int, float]:
+    if not isinstance(biases, Mapping):
+        raise _invalid("logit_bias", "a mapping from token ids to numbers", biases)
+    for token, bias in biases.items():
+        if not _is_whole(token):
+            raise _invalid("logit_bias", "keyed by token ids", token)
+        if not (_is_number(bias) and -MAX_BIAS <= bias <= MAX_BIAS):
+            raise _invalid("logit_bias", f"made of numbers from -{MAX_BIAS} to {MAX_BIAS}", bias)
+    return {int(token): float(bias) for token, bias in biases.items()}
+
+
+def _stop_strings(stop: str | Sequence[str]) -> Sequence[str]:
+    strings = (stop,) if isinstance(stop, str) else stop
+    if not isinstance(strings, Sequence) or len(strings) > MAX_STOP_STRINGS:
+        raise _invalid("stop", f"a string or a list of at most {MAX_STOP_STRINGS}", stop)
+    for string in strings:
+        if not isinstance(string, str) or not 0 < len(string) <= MAX_STOP_LENGTH:
+            raise _invalid("stop", f"made of strings of 1 to {MAX_STOP_LENGTH} characters", string)
+    return tuple(strings)
+
+
+def token_ids(tokens: Sequence[int], param: str = "prompt") -> Sequence[int]:
+    """A private copy of a caller's token ids, as plain integers."""
+    given: Any = tokens.tolist() if isinstance(tokens, np.ndarray) else tokens
+    if isinstance(given, str | bytes) or not isinstance(given, Sequence):
+        raise _invalid(param, "a list of token ids", given)
+    if not given:
+        raise RequestError(f"{param} must hold at least one token", param)
+    if set(map(type, given)) == {int}:
+        return tuple(given)
+    for token in given:
+        if not _is_whole(token):
+            raise _invalid(param, "made of token ids", token)
+    return tuple(map(int, given))
+
+
+def check_vocabulary(tokens: Sequence[int], vocabulary: int, param: str) -> None:
+    for token in (min(tokens, default=0), max(tokens, default=0)):
+        if not 0 <= token < vocabulary:
+            raise _invalid(param, f"made of token ids from 0 to {vocabulary - 1}", token)
+
+
+def _prompt(tokens: Sequence[int]) -> Sequence[int]:
+    return token_ids(tokens)
+
+
+def _flag(_: object, attribute: "Attribute[Any]", value: object) -> None:
+    if not isinstance(value, bool):
+        raise _invalid(attribute.name, "true or false", value)
 
 
 @frozen(kw_only=True)
 class Sampling:
-    """How to choose tokens. Construction raises `RequestError`, naming the field, on a bad value."""
+    """How to choose tokens. A bad value raises `RequestError`, naming the field."""
 
-    temperature: float = 1.0
+    temperature: float = field(default=1.0, validator=_number(0, 100))
     """0 is greedy."""
-    top_k: int = 0
+    top_k: int = field(default=0, validator=_whole(0))
     """0 is off."""
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = field(factory=dict)
-    seed: int | None = None
+    top_p: float = field(default=1.0, validator=_number(0, 1))
+    min_p: float = field(default=0.0, validator=_number(0, 1))
+    repetition_penalty: float = field(default=1.0, validator=_number(0.01, 100))
+    """Counts the prompt and the output. The other two penalties count only the output."""
+    presence_penalty: float = field(default=0.0, validator=_number(-2, 2))
+    frequency_penalty: float = field(default=0.0, validator=_number(-2, 2))
+    logit_bias: Mapping[int, float] = field(factory=dict, converter=_logit_bias)
+    seed: int | None = field(default=None, validator=_whole(-(2**63), 2**64 - 1, optional=True))
 
 
 @frozen(kw_only=True)
 class Request:
-    prompt: Sequence[int]
+    """Checked on construction, except for what depends on the model: `Runner.submit` does that."""
+
+    prompt: Sequence[int] = field(converter=_prompt)
     sampling: Sampling = Sampling()
-    max_tokens: int | None = None
+    max_tokens: int | None = field(default=None, validator=_whole(1, optional=True))
     """Clamped to the room left in the context, which is also the default."""
-    stop: Sequence[str] = ()
-    logprobs: int | None = None
+    stop: Sequence[str] = field(default=(), converter=_stop_strings)
+    logprobs: int | None = field(default=None, validator=_whole(0, MAX_LOGPROBS, optional=True))
     """None for no log-probabilities, else how many alternatives to list for each token."""
-    ignore_eos: bool = False
+    ignore_eos: bool = field(default=False, validator=_flag)
+    continues_text: bool = field(default=True, validator=_flag)
+    """False if the output starts a text of its own, as a chat reply does. It then loses the space
+    that some tokenizers put before a text's first word."""
 
 
 @frozen

@@ -1,0 +1,160 @@
+"""The Python interface. Everything here without an underscore is kept working for good."""
+
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack, overload
+
+from attrs import frozen
+
+from magnitude.engine.request import Delta, FinishReason, Request, TokenLogprob
+from magnitude.engine.runner import Runner
+from magnitude.errors import RequestError
+from magnitude.model import LoadedModel
+from magnitude.weights.formats import Floats
+
+if TYPE_CHECKING:
+    from magnitude.chat import ChatFormat
+
+_Prompt = str | Sequence[int]
+_Messages = Sequence[Mapping[str, Any]]
+
+
+class _Options(TypedDict, total=False):
+    max_tokens: int | None
+    stop: str | Sequence[str] | None
+    logprobs: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+
+
+@frozen(kw_only=True)
+class Completion:
+    text: str
+    """Without special tokens or the stop string. Empty if the model has no tokenizer."""
+    tokens: list[int]
+    """Every generated token, including the one that ended the output."""
+    finish_reason: FinishReason
+    prompt_tokens: int
+    logprobs: list[TokenLogprob] | None
+    """One for each token, if they were asked for."""
+
+
+class Engine:
+    """A loaded model. Calls from several threads run together in one batch."""
+
+    def __init__(self, model: LoadedModel) -> None:
+        self._runner = Runner(model)
+        # An engine that is dropped without `close` still gives its memory back.
+        weakref.finalize(self, self._runner.close)
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a prompt and its output can have together."""
+        return self._runner.model.context
+
+    @overload
+    def generate(
+        self, prompt: _Prompt, *, stream: Literal[False] = False, **options: Unpack[_Options]
+    ) -> Completion: ...
+
+    @overload
+    def generate(
+        self, prompt: _Prompt, *, stream: Literal[True], **options: Unpack[_Options]
+    ) -> Iterator[Delta]: ...
+
+    def generate(
+        self, prompt: _Prompt, *, stream: bool = False, **options: Unpack[_Options]
+    ) -> Completion | Iterator[Delta]:
+        """Continue a text, or a list of token ids.
+
+        Options: `max_tokens`, `stop`, `logprobs`, `temperature`, `top_k`, `top_p`, `min_p`,
+        `repetition_penalty`, `presence_penalty`, `frequency_penalty`, `logit_bias` and `seed`.
+        Sampling options that are left out take the values that the model's publisher recommends.
+        """
+        tokens = self._encode(prompt) if isinstance(prompt, str) else prompt
+        return self._run(tokens, options, stream=stream, continues_text=True)
+
+    @overload
+    def chat(
+        self, messages: _Messages, *, stream: Literal[False] = False, **options: Unpack[_Options]
+    ) -> Completion: ...
+
+    @overload
+    def chat(
+        self, messages: _Messages, *, stream: Literal[True], **options: Unpack[_Options]
+    ) -> Iterator[Delta]: ...
+
+    def chat(
+        self, messages: _Messages, *, stream: bool = False, **options: Unpack[_Options]
+    ) -> Completion | Iterator[Delta]:
+        """Answer messages such as `{"role": "user", "content": "Hi"}`. Options as in `generate`."""
+        tokens = self._chat_format.encode(messages)
+        return self._run(tokens, options, stream=stream, continues_text=False)
+
+    def logits(self, token_ids: Sequence[int]) -> Floats:
+        """Float32 `[tokens, vocabulary]`. Row i scores the token that follows `token_ids[i]`."""
+        return self._runner.logits(token_ids)
+
+    def close(self) -> None:
+        """Fail unfinished requests and free the model."""
+        self._runner.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @cached_property
+    def _chat_format(self) -> "ChatFormat":
+        from magnitude.chat import ChatFormat
+
+        return ChatFormat(self._runner.model)
+
+    def _encode(self, text: str) -> Sequence[int]:
+        model = self._runner.model
+        if model.tokenizer is None:
+            raise RequestError(f"{model.name} has no tokenizer: give token ids", "prompt")
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise RequestError("prompt holds an unpaired surrogate", "prompt") from None
+        return model.tokenizer.encode(text)
+
+    def _run(
+        self, prompt: Sequence[int], options: _Options, *, stream: bool, continues_text: bool
+    ) -> Completion | Iterator[Delta]:
+        max_tokens = options.pop("max_tokens", None)
+        stop = options.pop("stop", None)
+        logprobs = options.pop("logprobs", None)
+        request = Request(
+            prompt=prompt,
+            sampling=self._runner.sampling(**options),
+            max_tokens=max_tokens,
+            stop=() if stop is None else stop,
+            logprobs=logprobs,
+            continues_text=continues_text,
+        )
+        if stream:
+            iterator = self._runner.stream(request)
+            iterator.owner = self
+            return iterator
+        deltas = self._runner.complete(request)
+        reason = deltas[-1].finish_reason
+        assert reason is not None
+        scores = [score for delta in deltas for score in delta.logprobs]
+        return Completion(
+            text="".join(delta.text for delta in deltas),
+            tokens=[token for delta in deltas for token in delta.tokens],
+            finish_reason=reason,
+            prompt_tokens=len(request.prompt),
+            logprobs=None if logprobs is None else scores,
+        )

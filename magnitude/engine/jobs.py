@@ -1,0 +1,164 @@
+"""What becomes of a task's logits: generated tokens, or the logits themselves."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from attrs import frozen
+
+from magnitude.engine.request import Delta, FinishReason, Listener, Request, check_vocabulary
+from magnitude.engine.sampler import Sampler, log_softmax, token_logprob
+from magnitude.engine.scheduler import Task
+from magnitude.engine.state import Snapshot
+from magnitude.engine.text import TextStream
+from magnitude.errors import ContextOverflowError, MagnitudeError, RequestError
+from magnitude.model import LoadedModel
+from magnitude.report import log
+from magnitude.weights.formats import Floats
+
+
+@frozen(eq=False)
+class Prefix:
+    """Tokens with their computed state. Holds its pages until `Runner.release`."""
+
+    tokens: Sequence[int]
+    snapshot: Snapshot
+
+
+class Job(ABC):
+    """Built and checked on the caller's thread. After that, only `cancel` is for other threads."""
+
+    def __init__(self, task: Task, on_error: Callable[[MagnitudeError], None]) -> None:
+        self.task = task
+        self.cancelled = False
+        self._on_error = on_error
+
+    def cancel(self) -> None:
+        """Stop reporting, and free the job's pages before the next step. Harmless once done."""
+        self.cancelled = True
+
+    @abstractmethod
+    def advance(self, logits: Floats) -> bool:
+        """Take this job's rows of one step. Returns whether it is finished."""
+
+    @abstractmethod
+    def report(self) -> None:
+        """Pass on what `advance` produced. A finished job's pages are free by now."""
+
+    def fail(self, error: MagnitudeError) -> None:
+        self._tell(self._on_error, error)
+
+    def _tell(self, listener: Callable[..., None], event: object) -> None:
+        if self.cancelled:
+            return
+        try:
+            listener(event)
+        except Exception as error:
+            log.warning("cancelled a request whose listener raised %r", error)
+            self.cancel()
+
+
+class Generation(Job):
+    """Generates at most `max_tokens`, all but the last of which enter the state.
+
+    With `origin`, the part of the prompt that it covers is not computed again. With `keep_prefix`,
+    `prefix` is set before the last delta, and whoever asked for it must release it.
+    """
+
+    def __init__(
+        self,
+        model: LoadedModel,
+        request: Request,
+        listener: Listener,
+        max_tokens: int,
+        *,
+        origin: Prefix | None = None,
+        keep_prefix: bool = False,
+    ) -> None:
+        prompt = request.prompt
+        if len(prompt) + max_tokens - 1 > model.context:
+            raise ContextOverflowError(len(prompt), model.context - max_tokens + 1)
+        check_vocabulary(prompt, model.vocabulary, "prompt")
+        check_vocabulary(list(request.sampling.logit_bias), model.vocabulary, "logit_bias")
+        if request.stop and model.tokenizer is None:
+            raise RequestError(f"stop strings need a tokenizer, and {model.name} has none", "stop")
+        if origin and tuple(origin.tokens) != tuple(prompt[:-1][: len(origin.tokens)]):
+            raise ValueError("the prompt must continue its origin by at least one token")
+        task = Task(list(prompt), len(prompt) - 1, origin.snapshot if origin else None)
+        super().__init__(task, listener)
+        self.prefix: Prefix | None = None
+        self._keep_prefix = keep_prefix
+        self._listener = listener
+        self._end = len(prompt) + max_tokens
+        self._alternatives = request.logprobs
+        self._stop_tokens = frozenset() if request.ignore_eos else model.stop_tokens
+        self._sampler = Sampler(request.sampling, prompt)
+        self._text = None
+        if model.tokenizer is not None:
+            self._text = TextStream(model.tokenizer, request.stop, request.continues_text)
+        self._delta: Delta | None = None
+
+    def advance(self, logits: Floats) -> bool:
+        tokens, row = self.task.tokens, logits[0]
+        if self._alternatives is None:
+            token = self._sampler.choose(row, len(tokens))
+            logprobs = []
+        else:
+            unadjusted = log_softmax(row)
+            token = self._sampler.choose(row, len(tokens))
+            logprobs = [token_logprob(unadjusted, token, self._alternatives)]
+        self._sampler.accept(token)
+        tokens.append(token)
+
+        text, reason = self._read(token)
+        if reason and self._keep_prefix and not self.cancelled:
+            assert self.task.state is not None
+            self.prefix = Prefix(tuple(tokens[:-1]), self.task.state.snapshot())
+        self._delta = Delta(
+            tokens=(token,), text=text, logprobs=tuple(logprobs), finish_reason=reason
+        )
+        return reason is not None
+
+    def report(self) -> None:
+        self._tell(self._listener, self._delta)
+
+    def _read(self, token: int) -> tuple[str, FinishReason | None]:
+        """The text that the token releases, and why it is the last, if it is."""
+        reason: FinishReason | None = None
+        if token in self._stop_tokens:
+            reason = "stop"
+        elif len(self.task.tokens) == self._end:
+            reason = "length"
+        if self._text is None:
+            return "", reason
+        text = "" if reason == "stop" else self._text.push(token)
+        if reason:
+            text += self._text.flush()
+        return text, "stop" if self._text.stopped else reason
+
+
+class Scoring(Job):
+    """Collects the logits after every token."""
+
+    def __init__(
+        self,
+        model: LoadedModel,
+        tokens: Sequence[int],
+        listener: Callable[[Floats | MagnitudeError], None],
+    ) -> None:
+        if len(tokens) > model.context:
+            raise ContextOverflowError(len(tokens), model.context)
+        check_vocabulary(tokens, model.vocabulary, "token_ids")
+        super().__init__(Task(list(tokens), 0), listener)
+        self._listener = listener
+        self._logits = np.empty((len(tokens), model.vocabulary), np.float32)
+        self._filled = 0
+
+    def advance(self, logits: Floats) -> bool:
+        self._logits[self._filled : self._filled + len(logits)] = logits
+        self._filled += len(logits)
+        return self._filled == len(self._logits)
+
+    def report(self) -> None:
+        if self._filled == len(self._logits):
+            self._tell(self._listener, self._logits)

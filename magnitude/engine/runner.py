@@ -1,0 +1,227 @@
+"""The engine thread: the only user of a model's plan and pages."""
+
+import atexit
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, Self
+
+from attrs import evolve, fields_dict
+
+from magnitude.engine.jobs import Generation, Job, Prefix, Scoring
+from magnitude.engine.request import BusyError, Delta, Listener, Request, Sampling, token_ids
+from magnitude.engine.scheduler import Scheduler, Task
+from magnitude.engine.state import PageStore
+from magnitude.engine.waiting import Stream, receive
+from magnitude.errors import ContextOverflowError, MagnitudeError, RequestError
+from magnitude.model import LoadedModel
+from magnitude.report import log, notice
+from magnitude.weights.formats import Floats
+
+__all__ = ["MAX_REQUESTS", "Job", "Runner"]
+
+MAX_REQUESTS = 256
+"""Requests that may be unfinished at once, running or queued."""
+
+
+class Runner:
+    """Serves one model, which it owns from now on. Every method is safe on any thread."""
+
+    def __init__(self, model: LoadedModel, *, max_requests: int = MAX_REQUESTS) -> None:
+        self.model = model
+        self.max_requests = max_requests
+        plan = model.plan
+        self._scheduler = Scheduler(
+            PageStore(plan.pools, model.state_budget), plan.max_rows, plan.max_outputs
+        )
+        self._defaults = _publisher_sampling(model)
+        self._jobs: dict[Task, Job] = {}
+        """Those that the scheduler has. Only for the engine thread, like the scheduler."""
+        self._unfinished: set[Job] = set()
+        """Also those still in the inbox. Guarded by the lock."""
+        self._lock = threading.Lock()
+        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._closing = False
+        # Python joins other threads before it runs exit handlers, so this must be a daemon; the
+        # handler then stops it before the memory that its kernels use is torn down.
+        self._thread = threading.Thread(target=self._serve, name="magnitude-engine", daemon=True)
+        self._thread.start()
+        atexit.register(self.close)
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive() and not self._closing
+
+    def sampling(self, **overrides: Any) -> Sampling:
+        """The publisher's defaults, with those overrides that are not None."""
+        known = fields_dict(Sampling)
+        for name in overrides:
+            if name not in known:
+                raise RequestError(f"unknown option {name}; sampling has {', '.join(known)}", name)
+        given = {name: value for name, value in overrides.items() if value is not None}
+        return evolve(self._defaults, **given)
+
+    def submit(self, request: Request, listener: Listener) -> Job:
+        """Queue a request, or raise `RequestError`, `ContextOverflowError` or `BusyError`."""
+        job = self._generation(request, listener)
+        self.start([job])
+        return job
+
+    def stream(self, request: Request) -> Stream:
+        """Submit a request, and iterate over its deltas as they come."""
+        return Stream(partial(self.submit, request))
+
+    def complete(self, request: Request) -> list[Delta]:
+        """All of a request's deltas. The caller sleeps throughout, leaving its core to kernels."""
+        deltas: list[Delta] = []
+        ended: SimpleQueue[Delta | MagnitudeError] = SimpleQueue()
+
+        def collect(event: Delta | MagnitudeError) -> None:
+            if isinstance(event, MagnitudeError) or event.finish_reason:
+                ended.put(event)
+            else:
+                deltas.append(event)
+
+        job = self._generation(request, collect)
+        try:
+            self.start([job])
+            last = receive(ended)
+        finally:
+            job.cancel()
+        return [*deltas, last]
+
+    def logits(self, ids: Sequence[int]) -> Floats:
+        """The logits after each token, one row a token."""
+        result: SimpleQueue[Floats | MagnitudeError] = SimpleQueue()
+        job = Scoring(self.model, token_ids(ids, "token_ids"), result.put)
+        try:
+            self.start([job])
+            return receive(result)
+        finally:
+            job.cancel()
+
+    def start(self, jobs: Sequence[Job]) -> None:
+        """Queue all of the jobs before one step, or none of them."""
+        with self._lock:
+            if not self.alive:
+                raise MagnitudeError("the engine is closed")
+            if len(self._unfinished) + len(jobs) > self.max_requests:
+                raise BusyError(
+                    f"the engine is busy: it takes {self.max_requests} requests at a time"
+                )
+            self._unfinished.update(jobs)
+            self._inbox.put(partial(self._enter, tuple(jobs)))
+
+    def release(self, prefix: Prefix) -> None:
+        """Free a prefix's pages before any job started after this call runs."""
+        self._inbox.put(prefix.snapshot.release)
+
+    def close(self) -> None:
+        """Finish the current step, fail the unfinished requests and free the model."""
+        # A finalizer may call this at any point on any thread, so it takes no lock.
+        self._closing = True
+        self._inbox.put(lambda: None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _generation(self, request: Request, listener: Listener) -> Generation:
+        room = self.model.context - len(request.prompt)
+        if room < 1:
+            raise ContextOverflowError(len(request.prompt), self.model.context - 1)
+        return Generation(self.model, request, listener, min(room, request.max_tokens or room))
+
+    def _serve(self) -> None:
+        reason = "the engine was closed before the request finished"
+        try:
+            while not self._closing:
+                if not self._jobs or not self._inbox.empty():
+                    self._inbox.get()()
+                    continue
+                for job in [job for job in self._jobs.values() if job.cancelled]:
+                    self._retire(job)
+                if self._jobs:
+                    self._step()
+        except BaseException as error:
+            # Even cleaning up failed, so the pages can no longer be trusted.
+            reason = f"the engine stopped after {error!r}"
+            log.error("%s", reason)
+            log.debug("the engine thread's failure", exc_info=True)
+        finally:
+            with self._lock:
+                self._closing = True
+                unfinished, self._unfinished = self._unfinished, set()
+            self._jobs.clear()
+            for job in unfinished:
+                job.fail(MagnitudeError(reason))
+            try:
+                self.model.close()
+            finally:
+                atexit.unregister(self.close)
+
+    def _enter(self, jobs: Sequence[Job]) -> None:
+        for job in jobs:
+            self._jobs[job.task] = job
+            self._scheduler.add(job.task)
+
+    def _retire(self, job: Job) -> None:
+        self._scheduler.remove(job.task)
+        del self._jobs[job.task]
+        with self._lock:
+            self._unfinished.remove(job)
+
+    def _step(self) -> None:
+        step = None
+        try:
+            step = self._scheduler.schedule()
+            logits = self.model.plan.run(list(step.values()))["logits"]
+        except Exception as error:
+            self._fail(list(step or self._scheduler.running), error)
+            return
+        end = 0
+        for task, span in step.items():
+            if not span.outputs:
+                continue
+            job = self._jobs[task]
+            end += span.outputs
+            try:
+                finished = job.advance(logits[end - span.outputs : end])
+            except Exception as error:
+                self._fail([task], error)
+                continue
+            if finished:
+                self._retire(job)
+            job.report()
+
+    def _fail(self, tasks: Sequence[Task], cause: Exception) -> None:
+        if not tasks:
+            raise cause  # With no request to drop, the next step would fail in the same way.
+        log.debug("a step failed", exc_info=cause)
+        if isinstance(cause, MagnitudeError):
+            error = cause
+        else:
+            error = MagnitudeError(f"the model failed to run: {cause!r}")
+            error.__cause__ = cause
+        jobs = [self._jobs[task] for task in tasks]
+        for job in jobs:
+            self._retire(job)
+            job.fail(error)
+
+
+def _publisher_sampling(model: LoadedModel) -> Sampling:
+    sampling = Sampling()
+    for name, value in model.sampling.items():
+        # Files may store a count as a float.
+        whole = name == "top_k" and isinstance(value, float) and value.is_integer()
+        change: dict[str, Any] = {name: int(value) if whole else value}
+        try:
+            sampling = evolve(sampling, **change)
+        except RequestError as error:
+            notice(f"ignoring a sampling default of {model.name}: {error}")
+    return sampling

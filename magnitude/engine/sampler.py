@@ -1,0 +1,201 @@
+"""Chooses tokens from logits.
+
+This runs between every two steps, so nothing here sorts a whole vocabulary, and nothing calls
+BLAS, whose threads would compete with a backend's.
+"""
+
+import hashlib
+import math
+import secrets
+import struct
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from magnitude.engine.request import Sampling, TokenLogprob
+from magnitude.errors import MagnitudeError
+from magnitude.weights.formats import Floats
+
+Ids = NDArray[np.intp]
+Mask = NDArray[np.bool_]
+
+GREEDY_BELOW = 1e-6
+_SHORT = 1024
+"""Sorting or accumulating this many values costs a few microseconds."""
+
+
+class Sampler:
+    """One request's choices. Choosing changes nothing; `accept` records a token that was kept."""
+
+    def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
+        self._sampling = sampling
+        self._seed = secrets.randbits(64) if sampling.seed is None else int(sampling.seed) % 2**64
+        self._greedy = sampling.temperature < GREEDY_BELOW
+        self._biased = np.array(list(sampling.logit_bias), np.intp)
+        self._biases = np.array(list(sampling.logit_bias.values()), np.float32)
+        self._seen = _Tally(prompt) if sampling.repetition_penalty != 1 else None
+        penalizes_output = sampling.presence_penalty or sampling.frequency_penalty
+        self._generated = _Tally(()) if penalizes_output else None
+
+    def choose(self, logits: Floats, position: int, mask: Mask | None = None) -> int:
+        """The token for `position`, among those that `mask` allows. Overwrites `logits`."""
+        if self._greedy:
+            return self._adjust(logits, mask)
+        tokens, weights = self.distribution(logits, mask)
+        index = _draw(weights, uniform(self._seed, position))
+        return index if tokens is None else int(tokens[index])
+
+    def distribution(self, logits: Floats, mask: Mask | None = None) -> tuple[Ids | None, Floats]:
+        """The candidates in order of id (None for every token) and their relative weights.
+        Overwrites `logits`."""
+        best = self._adjust(logits, mask)
+        if self._greedy:
+            return np.array([best], np.intp), np.ones(1, np.float32)
+        sampling, highest = self._sampling, logits[best]
+        tokens = None
+        if 0 < sampling.top_k < len(logits):
+            tokens = _top(logits, sampling.top_k)
+            logits = logits[tokens]
+        with np.errstate(over="ignore", under="ignore"):
+            logits -= highest
+            if sampling.temperature != 1:
+                logits *= np.float32(1 / sampling.temperature)
+            weights = np.exp(logits, out=logits)
+        # The best token weighs 1, so both filters are a floor on the weight.
+        floor = float(sampling.min_p)
+        if sampling.top_p < 1:
+            floor = max(floor, _nucleus_floor(weights, float(sampling.top_p)))
+        if not floor:
+            return tokens, weights
+        kept = np.flatnonzero(weights >= floor)
+        return kept if tokens is None else tokens[kept], weights[kept]
+
+    def accept(self, token: int) -> None:
+        if self._seen:
+            self._seen.add(token)
+        if self._generated:
+            self._generated.add(token)
+
+    def _adjust(self, logits: Floats, mask: Mask | None) -> int:
+        """Apply bias, penalties and the mask. Returns the best token."""
+        best = best_token(logits)
+        if not (len(self._biased) or self._seen or self._generated or mask is not None):
+            return best
+        sampling = self._sampling
+        logits[self._biased] += self._biases
+        if self._seen:
+            values, penalty = logits[self._seen.tokens], float(sampling.repetition_penalty)
+            logits[self._seen.tokens] = np.where(values > 0, values / penalty, values * penalty)
+        if self._generated:
+            frequency = self._generated.counts * float(sampling.frequency_penalty)
+            logits[self._generated.tokens] -= frequency + float(sampling.presence_penalty)
+        if mask is not None:
+            np.putmask(logits, ~mask, -np.inf)
+            if logits.max() == -np.inf:
+                raise MagnitudeError("the request's constraints allow no token here")
+        return best_token(logits)
+
+
+class _Tally:
+    """Distinct tokens and how often each was added, as arrays that can index logits."""
+
+    def __init__(self, tokens: Sequence[int]) -> None:
+        self._slots = {token: slot for slot, token in enumerate(set(tokens))}
+        self.tokens = np.array(list(self._slots), np.intp)
+        self.counts = np.zeros(len(self._slots), np.float32)
+
+    def add(self, token: int) -> None:
+        slot = self._slots.setdefault(token, len(self._slots))
+        if slot == len(self.tokens):
+            self.tokens = np.append(self.tokens, token)
+            self.counts = np.append(self.counts, np.float32(0))
+        self.counts[slot] += 1
+
+
+def uniform(seed: int, position: int) -> float:
+    """A number in [0, 1) that depends on nothing else, such as batching or earlier draws."""
+    digest = hashlib.blake2b(struct.pack("<QQ", seed, position), digest_size=8).digest()
+    return (int.from_bytes(digest, "little") >> 11) / 2**53
+
+
+def best_token(logits: Floats) -> int:
+    best = int(logits.argmax())  # Finds a NaN first, if there is one.
+    if not math.isfinite(logits[best]):
+        raise MagnitudeError(
+            f"the model computed a logit of {logits[best]}: its weights may be damaged, or a "
+            "value overflowed"
+        )
+    return best
+
+
+def log_softmax(logits: Floats) -> Floats:
+    with np.errstate(over="ignore", under="ignore"):
+        shifted: Floats = logits - logits[best_token(logits)]
+        shifted -= np.log(np.exp(shifted).sum())
+    return shifted
+
+
+def token_logprob(logprobs: Floats, token: int, alternatives: int) -> TokenLogprob:
+    top = []
+    if alternatives:
+        tokens = _top(logprobs, min(alternatives, len(logprobs)))
+        tokens = tokens[np.argsort(-logprobs[tokens], kind="stable")[:alternatives]]
+        top = [(int(each), float(logprobs[each])) for each in tokens if logprobs[each] > -np.inf]
+    return TokenLogprob(token, float(logprobs[token]), tuple(top))
+
+
+def _top(values: Floats, count: int) -> Ids:
+    """The indices of the `count` largest values, and of any that tie with the last, ascending."""
+    if 4 * count > _SHORT or len(values) < 4 * _SHORT:
+        return np.flatnonzero(values >= np.partition(values, -count)[-count])
+    # The count-th largest column maximum is a bound that few other values pass.
+    maxima = values[: len(values) // _SHORT * _SHORT].reshape(-1, _SHORT).max(axis=0)
+    indices = np.flatnonzero(values >= np.partition(maxima, -count)[-count])
+    passed = values[indices]
+    top: Ids = indices[passed >= np.partition(passed, -count)[-count]]
+    return top
+
+
+def _nucleus_floor(weights: Floats, share: float) -> float:
+    """The lightest weight in the smallest set of heaviest weights that holds `share` of the sum."""
+    total = float(weights.sum())
+    missing = share * total
+    # Split at the mean until few are undecided. A peaked distribution needs one or two rounds.
+    while len(weights) > _SHORT:
+        is_heavy = weights > total / len(weights)
+        heavy = weights.compress(is_heavy)
+        if len(heavy) in (0, len(weights)):
+            return float(weights.min())  # They are equal to within rounding.
+        heavy_total = float(heavy.sum())
+        if heavy_total >= missing:
+            weights, total = heavy, heavy_total
+        else:
+            missing -= heavy_total
+            weights = weights.compress(~is_heavy)
+            total = float(weights.sum())
+    ordered = np.sort(weights)[::-1]
+    last = int(ordered.cumsum(dtype=np.float64).searchsorted(missing))
+    return float(ordered[min(last, len(ordered) - 1)])
+
+
+def _draw(weights: Floats, fraction: float) -> int:
+    """The index at which the running sum passes `fraction` of the total."""
+    offset = 0
+    if len(weights) > _SHORT:
+        # Sums are vectorized and running sums are not, so find the block first.
+        sums = np.add.reduceat(weights, np.arange(0, len(weights), _SHORT))
+        block, fraction = _locate(sums, fraction)
+        offset = block * _SHORT
+        weights = weights[offset : offset + _SHORT]
+    return offset + _locate(weights, fraction)[0]
+
+
+def _locate(weights: Floats, fraction: float) -> tuple[int, float]:
+    """Also returns how far into that index's weight the point lies. Never picks a zero weight."""
+    ends = weights.cumsum(dtype=np.float64)
+    total = float(ends[-1])
+    point = min(fraction * total, math.nextafter(total, 0))
+    index = int(ends.searchsorted(point, side="right"))
+    start = float(ends[index - 1]) if index else 0.0
+    return index, (point - start) / (float(ends[index]) - start)

@@ -1,0 +1,69 @@
+"""Turns tokens into text as they arrive."""
+
+import codecs
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from magnitude.checkpoint.tokenizer import Tokenizer
+
+
+class TextStream:
+    """Holds back only an incomplete character, and text that could still become a stop string.
+
+    The joined pieces depend on the bytes alone, not on where the tokens divide them.
+    """
+
+    def __init__(self, tokenizer: "Tokenizer", stop: Sequence[str], continues_text: bool) -> None:
+        self.stopped = False
+        """A stop string appeared. Neither it nor anything after it is returned."""
+        self._tokenizer = tokenizer
+        self._stop = stop
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._strip_space = tokenizer.strips_leading_space and not continues_text
+        self._held = ""
+
+    def push(self, token: int) -> str:
+        # A model's vocabulary may be padded beyond its tokenizer's.
+        if self.stopped or token >= self._tokenizer.size:
+            return ""
+        data = self._tokenizer.token_bytes(token)
+        if self._tokenizer.is_special(token):
+            # It adds no text, but callers do name such tokens as stop strings.
+            if data.decode(errors="replace") not in self._stop:
+                return ""
+            text = self.flush()
+            self.stopped = True
+            return text
+        if self._strip_space and data:
+            self._strip_space = False
+            data = data.removeprefix(b" ")
+        text = self._decoder.decode(data)
+        return self._release(text) if self._stop else text
+
+    def flush(self) -> str:
+        """What is still held when the output ends."""
+        if self.stopped:
+            return ""
+        text = self._release(self._decoder.decode(b"", final=True))
+        text, self._held = text + self._held, ""
+        return text
+
+    def _release(self, new: str) -> str:
+        text = self._held + new
+        matches = [(at + len(stop), at) for stop in self._stop if (at := text.find(stop)) >= 0]
+        if matches:
+            # The first to end is the one that a stream of single characters would have met.
+            self.stopped, self._held = True, ""
+            return text[: min(matches)[1]]
+        safe = min((_partial_match(text, stop) for stop in self._stop), default=len(text))
+        self._held = text[safe:]
+        return text[:safe]
+
+
+def _partial_match(text: str, stop: str) -> int:
+    """Where the longest ending of `text` that begins `stop` starts; `len(text)` if none does."""
+    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return at if at >= 0 else len(text)
