@@ -53,6 +53,11 @@ class Runner:
     def alive(self) -> bool:
         return self._thread.is_alive() and not self._closing
 
+    @property
+    def preemptions(self) -> int:
+        """How many times a request lost its pages to an older one."""
+        return self._scheduler.preemptions
+
     def sampling(self, **overrides: Any) -> Sampling:
         """The publisher's defaults, with those overrides that are not None."""
         known = fields_dict(Sampling)

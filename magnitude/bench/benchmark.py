@@ -1,0 +1,192 @@
+"""Times prefill and decode on random tokens, each on top of `depth` cached ones."""
+
+import random
+import statistics
+import time
+from collections.abc import Sequence
+from importlib.metadata import version
+from queue import SimpleQueue
+
+from magnitude.bench.memory import peak_memory_bytes
+from magnitude.bench.result import BenchResult
+from magnitude.engine.jobs import Generation, Prefix
+from magnitude.engine.request import Delta, Request, Sampling
+from magnitude.engine.runner import Runner
+from magnitude.engine.state import sequence_bytes
+from magnitude.engine.waiting import receive
+from magnitude.errors import InsufficientMemoryError, MagnitudeError, OptionError
+from magnitude.graph.state import Recurrent, Window
+from magnitude.model import LoadedModel
+from magnitude.report import progress, size_text
+
+WARM_UP_STEPS = 4
+
+
+def run_benchmark(
+    runner: Runner,
+    *,
+    prompt: int = 512,
+    generate: int = 64,
+    depth: int = 0,
+    parallel: int = 1,
+    repeat: int = 3,
+) -> BenchResult:
+    """Measure an otherwise idle runner. A `prompt` or `generate` of 0 skips that test."""
+    _check_counts(0, prompt=prompt, generate=generate, depth=depth)
+    _check_counts(1, parallel=parallel, repeat=repeat)
+    if not (prompt or generate):
+        raise OptionError("prompt and generate are both 0, which leaves nothing to measure")
+    _check_fit(runner, depth, max(prompt, generate), parallel)
+
+    model = runner.model
+    prefill: list[float] = []
+    decode: list[float] = []
+    sequences = _Sequences(runner, parallel)
+    try:
+        sequences.deepen(depth)
+        if prompt:
+            sequences.time(min(prompt, model.plan.max_rows), 1)
+            prefill = [parallel * prompt / sequences.time(prompt, 1) for _ in range(repeat)]
+        if generate:
+            sequences.time(1, min(generate, WARM_UP_STEPS))
+            decode = [parallel * generate / sequences.time(1, generate) for _ in range(repeat)]
+    finally:
+        sequences.release()
+
+    peak = peak_memory_bytes()  # First, because measuring bandwidth takes a large buffer.
+    decode_rate = bandwidth = share = None
+    if decode:
+        decode_rate = statistics.median(decode)
+        bandwidth = model.measure_bandwidth()
+        state = _state_bytes_read(model, depth + (generate + 1) / 2)
+        step_bytes = model.active_weight_bytes + parallel * state
+        share = step_bytes * (decode_rate / parallel) / bandwidth
+    return BenchResult(
+        version=version("magnitude-engine"),
+        model=model.name,
+        settings=dict(model.settings),
+        prompt=prompt,
+        generate=generate,
+        depth=depth,
+        parallel=parallel,
+        repeat=repeat,
+        prefill_tok_s=statistics.median(prefill) if prefill else None,
+        decode_tok_s=decode_rate,
+        prefill_samples=prefill,
+        decode_samples=decode,
+        peak_memory_bytes=peak,
+        bandwidth_bytes_s=bandwidth,
+        bandwidth_share=share,
+    )
+
+
+class _Sequences:
+    """Parallel sequences, each with its own cached prefix that every run starts from."""
+
+    def __init__(self, runner: Runner, count: int) -> None:
+        self._runner = runner
+        self._prefixes: list[Prefix | None] = [None] * count
+        self._random = random.Random(0)
+
+    def deepen(self, depth: int) -> None:
+        if not depth:
+            return
+        rows = self._runner.model.plan.max_rows
+        chunks = [min(rows, depth - start) for start in range(0, depth, rows)]
+        with progress(f"Caching {depth} tokens", depth * len(self._prefixes)) as advance:
+            for index in range(len(self._prefixes)):
+                for chunk in chunks:
+                    shorter = self._prefixes[index]
+                    _, (job,) = self._run([shorter], chunk, 1, keep_prefix=True)
+                    self._prefixes[index] = job.prefix
+                    if shorter:
+                        self._runner.release(shorter)
+                    advance(chunk)
+
+    def time(self, new_tokens: int, steps: int) -> float:
+        """Seconds for all sequences to read `new_tokens` and sample `steps` tokens."""
+        preemptions = self._runner.preemptions
+        seconds, _ = self._run(self._prefixes, new_tokens, steps)
+        if self._runner.preemptions != preemptions:
+            raise InsufficientMemoryError("memory ran out: lower depth or parallel")
+        return seconds
+
+    def release(self) -> None:
+        for prefix in filter(None, self._prefixes):
+            self._runner.release(prefix)
+
+    def _run(
+        self,
+        origins: Sequence[Prefix | None],
+        new_tokens: int,
+        steps: int,
+        keep_prefix: bool = False,
+    ) -> tuple[float, list[Generation]]:
+        model = self._runner.model
+        ended: SimpleQueue[float | MagnitudeError] = SimpleQueue()
+
+        def listen(event: Delta | MagnitudeError) -> None:
+            if isinstance(event, MagnitudeError):
+                ended.put(event)
+            elif event.finish_reason:
+                ended.put(time.perf_counter())
+
+        jobs = []
+        for origin in origins:
+            new = self._random.choices(range(model.vocabulary), k=new_tokens)
+            request = Request(
+                prompt=[*origin.tokens, *new] if origin else new,
+                sampling=Sampling(temperature=0),
+                ignore_eos=True,
+            )
+            jobs.append(
+                Generation(model, request, listen, steps, origin=origin, keep_prefix=keep_prefix)
+            )
+        try:
+            started = time.perf_counter()
+            self._runner.start(jobs)
+            return max(receive(ended) for _ in jobs) - started, jobs
+        finally:
+            for job in jobs:
+                job.cancel()
+
+
+def _check_counts(low: int, **counts: int) -> None:
+    for name, count in counts.items():
+        if isinstance(count, bool) or not isinstance(count, int) or count < low:
+            raise OptionError(f"{name} must be a whole number of at least {low}, not {count!r}")
+
+
+def _check_fit(runner: Runner, depth: int, added: int, parallel: int) -> None:
+    model = runner.model
+    plan = model.plan
+    if depth + added > model.context:
+        raise OptionError(
+            f"a depth of {depth} and {added} more tokens do not fit the context of {model.context}"
+        )
+    most = min(plan.max_rows, plan.max_outputs, runner.max_requests)
+    if parallel > most:
+        raise OptionError(f"parallel is {parallel}, but at most {most} sequences run in one step")
+    groups = [(pool.retention, pool.page_bytes) for pool in plan.pools]
+    needed = parallel * (
+        sequence_bytes(groups, depth, plan.max_rows)
+        + sequence_bytes(groups, depth + added, plan.max_rows, shared=depth)
+    )
+    if needed > model.state_budget:
+        raise InsufficientMemoryError(
+            f"{parallel} x {depth + added} tokens need {size_text(needed)} of cache, but "
+            f"{size_text(model.state_budget)} is available: lower depth or parallel"
+        )
+
+
+def _state_bytes_read(model: LoadedModel, tokens: float) -> float:
+    """By one decode step of one sequence that has this many tokens."""
+    total = 0.0
+    for pool in model.plan.pools:
+        retention = pool.retention
+        if isinstance(retention, Recurrent):
+            total += pool.page_bytes
+        else:
+            visible = min(tokens, retention.tokens) if isinstance(retention, Window) else tokens
+            total += pool.page_bytes * visible / retention.page_tokens
+    return total
