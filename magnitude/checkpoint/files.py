@@ -1,0 +1,180 @@
+"""Reading files that may be missing, damaged, or not what their names say."""
+
+import json
+import os
+import reprlib
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from io import FileIO
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from attrs import frozen
+
+from magnitude.checkpoint.base import StoredTensor
+from magnitude.errors import CheckpointError
+from magnitude.report import size_text
+from magnitude.storage import digest
+from magnitude.weights.formats import Bytes
+from magnitude.weights.tensor import RowReader
+
+MAX_HEADER_BYTES = 200_000_000
+MAX_ELEMENTS = 1 << 48
+_IMPOSTORS = {
+    b"version https://git-lfs": "a Git LFS pointer, not the file itself: run `git lfs pull`",
+    b"<!doctype": "a web page, not the file itself: download it from the page's download link",
+    b"<html": "a web page, not the file itself: download it from the page's download link",
+    b"pk\x03\x04": "a ZIP archive or a PyTorch pickle; only GGUF and safetensors files are read",
+}
+_brief = reprlib.Repr()
+_brief.maxstring = 120
+
+
+def quoted(value: object) -> str:
+    """A value from a file, made short and printable for a message."""
+    return _brief.repr(value)
+
+
+@frozen
+class DataFile:
+    """A file as it was when first seen.
+
+    Every read opens the file anew. Threads then share no file position on any system, and a model
+    of hundreds of shards holds no descriptors.
+    """
+
+    path: Path
+    size: int
+    modified: int
+    changed: int
+
+    @classmethod
+    def at(cls, path: Path) -> "DataFile":
+        with os_errors(path):
+            status = path.stat()
+        if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for ever
+            raise CheckpointError(f"{path} is not a regular file")
+        return cls(path.absolute(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+    def read(self, offset: int, count: int) -> Bytes:
+        if offset + count > self.size:
+            raise self.truncated(offset + count)
+        data = np.empty(count, np.uint8)
+        rest = data.data
+        with os_errors(self.path), FileIO(self.path) as file:
+            file.seek(offset)
+            while rest and (done := file.readinto(rest)):
+                rest = rest[done:]
+            status = os.fstat(file.fileno())
+        if rest or (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
+            raise CheckpointError(f"{self.path} was changed or truncated while in use")
+        return data
+
+    def rows(self, offset: int, rows: int, row_bytes: int) -> RowReader:
+        def read(start: int, stop: int) -> Bytes:
+            if not 0 <= start <= stop <= rows:
+                raise IndexError(f"rows {start} to {stop} of {rows}")
+            data = self.read(offset + start * row_bytes, (stop - start) * row_bytes)
+            return data.reshape(stop - start, row_bytes)
+
+        return read
+
+    def refuse_impostor(self) -> None:
+        """Name the usual results of a download gone wrong."""
+        if not self.size:
+            raise CheckpointError(f"{self.path} is empty: download it again")
+        start = self.read(0, min(self.size, 256)).tobytes()
+        start = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+        for signature, what in _IMPOSTORS.items():
+            if start.startswith(signature):
+                raise CheckpointError(f"{self.path} is {what}")
+
+    def damaged(self, problem: str) -> CheckpointError:
+        return CheckpointError(f"{self.path} is damaged: {problem}")
+
+    def truncated(self, needed: int) -> CheckpointError:
+        return CheckpointError(
+            f"{self.path} is truncated or damaged: it has {self.size:,} bytes, "
+            f"but its header needs at least {needed:,}. Download it again."
+        )
+
+
+@frozen
+class Extent:
+    """Where a header says that a tensor lies."""
+
+    name: str
+    shape: tuple[int, ...]
+    type: str
+    offset: int
+    size: int
+
+
+def check_shape(file: DataFile, name: str, shape: tuple[int, ...]) -> None:
+    if prod(max(length, 1) for length in shape) > MAX_ELEMENTS:
+        raise file.damaged(f"tensor {quoted(name)} has the impossible shape {quoted(shape)}")
+
+
+def add_tensors(tensors: dict[str, StoredTensor], file: DataFile, extents: list[Extent]) -> None:
+    """Add one file's tensors, once they are known to be distinct and within the file."""
+    needed = max((extent.offset + extent.size for extent in extents), default=0)
+    if needed > file.size:
+        raise file.truncated(needed)
+    end, previous = 0, ""
+    for extent in sorted(extents, key=lambda extent: extent.offset):
+        name = extent.name
+        if not name.isprintable():
+            raise file.damaged(f"a tensor is named {quoted(name)}")
+        if name in tensors:
+            raise file.damaged(f"the model has two tensors named {quoted(name)}")
+        if extent.size:
+            if extent.offset < end:
+                raise file.damaged(f"tensors {quoted(previous)} and {quoted(name)} overlap")
+            end, previous = extent.offset + extent.size, name
+        rows = prod(extent.shape[:-1])
+        read = file.rows(extent.offset, rows, extent.size // max(rows, 1))
+        tensors[name] = StoredTensor(name, extent.shape, extent.type, read)
+
+
+def fingerprint(files: Iterable[DataFile]) -> str:
+    return digest(*((str(f.path.resolve()), f.size, f.modified, f.changed) for f in files))
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, or the UTF-16 and byte order marks that Windows editors write."""
+    file = DataFile.at(path)
+    if file.size > MAX_HEADER_BYTES:
+        raise file.damaged(f"{size_text(file.size)} is too large for a file of settings")
+    file.refuse_impostor()
+    data = file.read(0, file.size).tobytes()
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise CheckpointError(
+            f"{path} is not UTF-8 or UTF-16 text (byte {error.start}): save it as UTF-8"
+        ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} must hold a JSON object, not {quoted(content)}")
+    return content
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if os.path.lexists(path) else {}
+
+
+@contextmanager
+def os_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror or error}") from error

@@ -1,0 +1,98 @@
+"""A GGUF file, or a set of shards, as a checkpoint."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from magnitude.checkpoint.base import Checkpoint, StoredTensor
+from magnitude.checkpoint.defaults import sampling_defaults, token_ids
+from magnitude.checkpoint.files import DataFile, add_tensors, fingerprint, quoted
+from magnitude.checkpoint.gguf_header import Header, read_header
+from magnitude.checkpoint.layout import shard_names
+from magnitude.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from magnitude.checkpoint.tokenizer import Tokenizer
+
+_STOP_KEYS = [f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom")]
+_SAMPLING_KEYS = {
+    "temperature": "general.sampling.temp",
+    "top_k": "general.sampling.top_k",
+    "top_p": "general.sampling.top_p",
+    "min_p": "general.sampling.min_p",
+    "repetition_penalty": "general.sampling.penalty_repeat",
+}
+
+
+def open_gguf(path: Path, name: str) -> Checkpoint:
+    headers = _read_shards(path)
+    first, metadata = headers[0].file, headers[0].metadata
+    tensors: dict[str, StoredTensor] = {}
+    for header in headers:
+        add_tensors(tensors, header.file, header.extents)
+    expected = metadata.get("split.tensors.count", len(tensors))
+    if len(headers) > 1 and expected != len(tensors):
+        raise CheckpointError(
+            f"the shards of {first.path} hold {len(tensors)} tensors, not {quoted(expected)}: "
+            "they come from different models or conversions"
+        )
+    family = metadata.get("general.architecture")
+    if not isinstance(family, str) or not family.isprintable():
+        raise first.damaged("general.architecture is missing or is not a name")
+    if metadata.get("general.type") in ("adapter", "mmproj", "imatrix"):
+        raise CheckpointError(
+            f"{first.path} is a companion file ({metadata['general.type']}), not a model"
+        )
+    template = metadata.get("tokenizer.chat_template")
+    if not isinstance(template, str | None):
+        raise first.damaged("tokenizer.chat_template is not text")
+    sampling = {field: metadata.get(key) for field, key in _SAMPLING_KEYS.items()}
+    return Checkpoint(
+        name=name,
+        container="gguf",
+        family=family,
+        config=metadata,
+        tensors=tensors,
+        files=tuple(header.file.path for header in headers),
+        fingerprint=fingerprint(header.file for header in headers),
+        load_tokenizer=lambda: _load_tokenizer(metadata, first.path),
+        chat_template=template or None,
+        stop_tokens=frozenset(
+            token for key in _STOP_KEYS for token in token_ids(metadata, key, first.path)
+        ),
+        sampling=sampling_defaults(sampling, first.path),
+    )
+
+
+def _read_shards(path: Path) -> list[Header]:
+    given = read_header(DataFile.at(path))
+    count = given.metadata.get("split.count", 1)
+    if count in (0, 1):  # merging shards leaves a count of 0
+        return [given]
+    names = shard_names(path.name)
+    if len(names) != count:
+        raise CheckpointError(
+            f"{path} is one of {quoted(count)} shards, which are found by their original names, "
+            "such as NAME-00001-of-00002.gguf"
+        )
+    headers = []
+    for index, name in enumerate(names):
+        shard = path.with_name(name)
+        if not os.path.exists(shard):
+            raise CheckpointError(f"shard {index + 1} of {count} is missing: {shard}")
+        header = given if name == path.name else read_header(DataFile.at(shard))
+        claimed = [header.metadata.get(f"split.{key}") for key in ("no", "count", "tensors.count")]
+        if claimed != [index, count, given.metadata.get("split.tensors.count")]:
+            raise CheckpointError(
+                f"{shard} is not shard {index + 1} of {count} of this model: "
+                "it was renamed, or comes from another model or conversion"
+            )
+        headers.append(header)
+    return headers
+
+
+def _load_tokenizer(metadata: Mapping[str, Any], path: Path) -> "Tokenizer | None":
+    from magnitude.checkpoint.gguf_tokenizer import build_tokenizer
+
+    return build_tokenizer(metadata, path)

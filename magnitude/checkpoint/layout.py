@@ -1,0 +1,102 @@
+"""Which files of a folder or repository make up a model. Decided from their names alone."""
+
+import re
+from collections.abc import Collection
+
+from magnitude.errors import CheckpointError
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+SETTINGS = (
+    CONFIG,
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+OTHER_TOKENIZERS = ("tokenizer.model", "tekken.json", "vocab.json")
+_SHARD = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.\w+)")
+_COMPANION = re.compile(r"^(mtp|dspark)[-_.]|(^|[-_.])mmproj[-_.]|(^|[-_.])imatrix[^-]*$", re.I)
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt")
+
+
+def shard_names(name: str) -> list[str]:
+    """Every file of the set that `name` belongs to, in order."""
+    match = _SHARD.fullmatch(name)
+    if not match or not 1 <= int(match[2]) <= int(match[3]):
+        return [name]
+    stem, _, count, suffix = match.groups()
+    return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
+
+
+def model_stem(name: str) -> str:
+    """A file's name without its shard number and suffix."""
+    match = _SHARD.fullmatch(name)
+    return match[1] if match else re.sub(r"\.(gguf|safetensors)$", "", name, flags=re.I)
+
+
+def gguf_models(names: Collection[str]) -> list[str]:
+    """One file, the first present, of each GGUF model."""
+    return _one_of_each(
+        [name for name in _with_suffix(names, ".gguf") if not _COMPANION.search(_leaf(name))]
+    )
+
+
+def safetensors_entry(names: Collection[str], where: object) -> str | None:
+    """The index, or a file of the weights. Subfolders hold other things, such as exports."""
+    for usual in (WEIGHTS, INDEX):
+        if usual in names:
+            return usual
+    files = [name for name in _with_suffix(names, ".safetensors") if "/" not in name]
+    models = _one_of_each([name for name in files if not name.startswith("adapter_")])
+    # `consolidated` files repeat the weights under other tensor names.
+    models = [name for name in models if not name.startswith("consolidated")] or models
+    if len(models) > 1:
+        raise CheckpointError(f"{where} holds several sets of weights: {listing(models)}")
+    return models[0] if models else None
+
+
+def no_model(names: Collection[str], where: object) -> CheckpointError:
+    """Say what is there instead."""
+    if "adapter_config.json" in names:
+        found = "only an adapter: merge it into its base model first"
+    elif _with_suffix(names, ".gguf"):
+        found = f"only companion files, not a model: {listing(_with_suffix(names, '.gguf'))}"
+    elif any(name.endswith(_PICKLES) for name in names):
+        found = (
+            "only pickled weights, which can run code and are never loaded. "
+            "Use a safetensors or GGUF version of the model."
+        )
+    else:
+        found = "no GGUF or safetensors weights"
+    return CheckpointError(f"{where} holds {found}")
+
+
+def stays_inside(name: str) -> bool:
+    """Whether a name, joined to a folder on any system, is still within it."""
+    parts = name.split("/")
+    return name.isprintable() and all(p.strip(". ") and not set(p) & set("\\:") for p in parts)
+
+
+def listing(names: Collection[str], limit: int = 40) -> str:
+    shown = ", ".join(list(names)[:limit])
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
+
+
+def _leaf(name: str) -> str:
+    return name.rpartition("/")[2]
+
+
+def _with_suffix(names: Collection[str], suffix: str) -> list[str]:
+    # macOS leaves a hidden `._NAME` beside each file on foreign disks.
+    return sorted(n for n in names if n.lower().endswith(suffix) and not _leaf(n).startswith("."))
+
+
+def _one_of_each(names: list[str]) -> list[str]:
+    first: dict[str, str] = {}
+    for name in names:
+        first.setdefault(_SHARD.sub(r"\1-of-\3\4", name), name)
+    return list(first.values())
