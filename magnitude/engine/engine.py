@@ -123,10 +123,6 @@ class Engine:
         model = self._runner.model
         if model.tokenizer is None:
             raise RequestError(f"{model.name} has no tokenizer: give token ids", "prompt")
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise RequestError("prompt holds an unpaired surrogate", "prompt") from None
         return model.tokenizer.encode(text)
 
     def _run(

@@ -53,7 +53,7 @@ class Job(ABC):
             return
         try:
             listener(event)
-        except Exception as error:
+        except BaseException as error:  # Such as asyncio's CancelledError.
             log.warning("cancelled a request whose listener raised %r", error)
             self.cancel()
 

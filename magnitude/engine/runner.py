@@ -146,13 +146,10 @@ class Runner:
         reason = "the engine was closed before the request finished"
         try:
             while not self._closing:
-                if not self._jobs or not self._inbox.empty():
-                    self._inbox.get()()
-                    continue
-                for job in [job for job in self._jobs.values() if job.cancelled]:
-                    self._retire(job)
-                if self._jobs:
+                if self._jobs and self._inbox.empty():
                     self._step()
+                else:
+                    self._inbox.get()()  # Sleeps while there is nothing to do.
         except BaseException as error:
             # Even cleaning up failed, so the pages can no longer be trusted.
             reason = f"the engine stopped after {error!r}"
@@ -182,6 +179,10 @@ class Runner:
             self._unfinished.remove(job)
 
     def _step(self) -> None:
+        for job in [job for job in self._jobs.values() if job.cancelled]:
+            self._retire(job)
+        if not self._jobs:
+            return
         step = None
         try:
             step = self._scheduler.schedule()

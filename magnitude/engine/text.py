@@ -24,8 +24,7 @@ class TextStream:
         self._held = ""
 
     def push(self, token: int) -> str:
-        # A model's vocabulary may be padded beyond its tokenizer's.
-        if self.stopped or token >= self._tokenizer.size:
+        if self.stopped:
             return ""
         data = self._tokenizer.token_bytes(token)
         if self._tokenizer.is_special(token):

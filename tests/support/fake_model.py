@@ -15,6 +15,7 @@ from magnitude.model import LoadedModel
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 END_OF_TEXT, IM_START, IM_END = 256, 257, 258
 VOCABULARY = 264  # Padded beyond the tokenizer, as real ones often are.
+PLAIN = (Paged(),)
 ALL_RETENTIONS = (Paged(), Paged(every=2), Window(70), Recurrent())
 CHATML = (
     "{% for message in messages %}"
@@ -48,7 +49,7 @@ class FakeTokenizer:
         ]
 
     def token_bytes(self, token):
-        return self._bytes[token]
+        return self._bytes[token] if 0 <= token < self.size else b""
 
     def is_special(self, token):
         return END_OF_TEXT <= token <= IM_END
@@ -58,6 +59,7 @@ class FakeTokenizer:
         return self._bytes.index(data) if data in self._bytes else None
 
     def decode(self, tokens):
+        """Keeps special tokens, unlike the real one, so that tests can read whole prompts."""
         return b"".join(map(self.token_bytes, tokens)).decode(errors="replace")
 
 
@@ -89,7 +91,7 @@ class FakePool:
 
 
 class FakePlan:
-    def __init__(self, retentions=(Paged(),), max_rows=32, max_outputs=8, script=None):  # noqa: B008
+    def __init__(self, retentions=PLAIN, max_rows=32, max_outputs=8, script=None):
         self.pools = [FakePool(each, 1000 + 100 * index) for index, each in enumerate(retentions)]
         self.max_rows = max_rows
         self.max_outputs = max_outputs
@@ -204,7 +206,7 @@ def _hashed_logits(views):
 def fake_model(
     reply=None,
     *,
-    retentions=(Paged(),),  # noqa: B008
+    retentions=PLAIN,
     context=1024,
     state_budget=10**9,
     max_rows=32,

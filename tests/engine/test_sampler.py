@@ -1,0 +1,147 @@
+import numpy as np
+import pytest
+
+from magnitude.engine import sampler as sampler_module
+from magnitude.engine.request import Sampling
+from magnitude.engine.sampler import Sampler, log_softmax, token_logprob
+from magnitude.errors import MagnitudeError
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+SETTINGS = [
+    {},
+    {"temperature": 0.3},
+    {"top_k": 1},
+    {"top_k": 40},
+    {"top_k": 3000},
+    {"top_k": 10**9},
+    {"top_p": 0.0},
+    {"top_p": 0.3},
+    {"top_p": 0.95, "temperature": 1.7},
+    {"min_p": 0.05},
+    {"min_p": 1.0},
+    {"repetition_penalty": 1.5, "logit_bias": {3: 9.0, 4: -100.0}},
+    {"temperature": 0.7, "top_k": 200, "top_p": 0.9, "min_p": 0.02, "repetition_penalty": 0.8},
+]
+
+
+def random_logits(size, spread=3.0):
+    return np.random.default_rng(size).standard_normal(size, np.float32) * np.float32(spread)
+
+
+def probabilities(sampler, logits, mask=None):
+    tokens, weights = sampler.distribution(logits.copy(), mask)
+    full = np.zeros(len(logits))
+    full[slice(None) if tokens is None else tokens] = weights
+    return full / full.sum()
+
+
+def transformers_probabilities(sampling, history, logits):
+    import torch
+    from transformers.generation import logits_process as oracle
+
+    steps = [
+        oracle.RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty)),
+        oracle.TemperatureLogitsWarper(float(sampling.temperature)),
+        oracle.TopKLogitsWarper(sampling.top_k or len(logits)),
+        oracle.TopPLogitsWarper(sampling.top_p),
+        oracle.MinPLogitsWarper(sampling.min_p),
+    ]
+    if sampling.logit_bias:
+        biases = {(token,): bias for token, bias in sampling.logit_bias.items()}
+        steps.insert(0, oracle.SequenceBiasLogitsProcessor(biases))
+    scores = torch.tensor(logits[None], dtype=torch.float64)
+    for step in steps:
+        scores = step(torch.tensor([history]), scores)
+    return scores.softmax(-1)[0].numpy()
+
+
+@pytest.mark.parametrize("settings", SETTINGS, ids=str)
+def test_distributions_match_transformers(settings):
+    sampling = Sampling(**settings)
+    for size, spread in [(50, 3), (20_011, 3), (20_011, 0.3)]:
+        logits = random_logits(size, spread)
+        prompt, output = [3, 7, 7, int(logits.argmax())], [7, 9]
+        sampler = Sampler(sampling, prompt)
+        for token in output:
+            sampler.accept(token)
+        expected = transformers_probabilities(sampling, prompt + output, logits)
+        actual = probabilities(sampler, logits)
+        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-30)
+
+
+@pytest.mark.parametrize("settings", [{}, {"top_p": 0.8}, {"top_k": 6, "temperature": 2}], ids=str)
+@pytest.mark.parametrize("varied", ["position", "seed"])
+def test_draws_follow_the_distribution(settings, varied):
+    logits = np.full(3000, -np.inf, np.float32)
+    logits[[0, 5, 1023, 1024, 1500, 2047, 2048, 2999]] = np.linspace(0, 2, 8)
+    draws = 2000
+    counts = np.zeros(len(logits))
+    for index in range(draws):
+        seed, position = (index, 0) if varied == "seed" else (0, index)
+        counts[Sampler(Sampling(seed=seed, **settings), []).choose(logits.copy(), position)] += 1
+    expected = draws * transformers_probabilities(Sampling(**settings), [0], logits)
+    possible = expected > 0
+    assert not counts[~possible].any()
+    chi_square = ((counts - expected)[possible] ** 2 / expected[possible]).sum()
+    assert chi_square < 24.3  # p = 0.001 at seven degrees of freedom
+
+
+@pytest.mark.parametrize(("fraction", "token"), [(0.0, 1500), (1 - 2**-53, 2500)])
+def test_extreme_random_numbers_never_pick_a_masked_token(monkeypatch, fraction, token):
+    monkeypatch.setattr(sampler_module, "uniform", lambda seed, position: fraction)
+    mask = np.isin(np.arange(5000), [1500, 2000, 2500])
+    assert Sampler(Sampling(), []).choose(random_logits(5000), 0, mask) == token
+
+
+def test_a_draw_depends_only_on_seed_and_position():
+    def draws(seed, positions):
+        sampler = Sampler(Sampling(seed=seed), [])
+        return {at: sampler.choose(np.zeros(1000, np.float32), at) for at in positions}
+
+    assert draws(-1, range(10)) == draws(-1, reversed(range(10))) != draws(1, range(10))
+    assert draws(None, range(10)) != draws(None, range(10))
+
+
+def test_presence_and_frequency_penalties_count_only_the_output():
+    sampler = Sampler(Sampling(presence_penalty=0.5, frequency_penalty=0.25), [0, 0, 1])
+    for token in (1, 2, 2, 2):
+        sampler.accept(token)
+    expected = np.exp([0, -0.75, -1.25, 0])
+    actual = probabilities(sampler, np.zeros(4, np.float32))
+    np.testing.assert_allclose(actual, expected / expected.sum(), rtol=1e-6)
+
+
+@pytest.mark.parametrize("temperature", [0, 1e-40, 1e-5])
+def test_low_temperatures_pick_the_best_allowed_token(temperature):
+    logits = np.array([1, 5, 3, 2, -3e38], np.float32)
+    sampler = Sampler(Sampling(temperature=temperature, logit_bias={3: 1.5}), [])
+    assert sampler.choose(logits.copy(), 0) == 1
+    assert sampler.choose(logits.copy(), 0, np.arange(5) != 1) == 3
+    with pytest.raises(MagnitudeError, match="allow no token"):
+        sampler.choose(logits.copy(), 0, np.zeros(5, bool))
+
+
+def test_tokens_that_tie_at_a_cutoff_are_all_kept():
+    for sampling in (Sampling(top_k=5), Sampling(top_p=0.1)):
+        actual = probabilities(Sampler(sampling, []), np.ones(5000, np.float32))
+        np.testing.assert_allclose(actual, 1 / 5000)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_logits_that_are_not_numbers_are_an_error(value, temperature):
+    logits = random_logits(5000)
+    logits[4321] = value
+    with pytest.raises(MagnitudeError, match=f"logit of {value}"):
+        Sampler(Sampling(temperature=temperature), []).choose(logits, 0)
+
+
+@pytest.mark.parametrize("size", [3, 20_011])
+def test_logprobs_list_the_likeliest_tokens_in_order(size):
+    logits = random_logits(size)
+    expected = logits - np.logaddexp.reduce(logits.astype(np.float64))
+    entry = token_logprob(log_softmax(logits), 2, 20)
+    tokens, values = zip(*entry.top, strict=True)
+    assert list(tokens) == np.argsort(-logits)[:20].tolist()
+    np.testing.assert_allclose([entry.logprob, *values], expected[[2, *tokens]], atol=1e-5)

@@ -1,0 +1,153 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from magnitude.engine.scheduler import Scheduler, Task
+from magnitude.engine.state import PageStore, sequence_bytes
+from magnitude.errors import InsufficientMemoryError
+from tests.engine.audit import audit
+from tests.support.fake_model import ALL_RETENTIONS, PLAIN, FakePlan
+
+
+class Driver:
+    """Decodes greedily, and checks every output against the plan's page-free answer."""
+
+    def __init__(self, retentions=PLAIN, rows=32, outputs=8, fits=10**6):
+        self.plan = FakePlan(retentions, rows, outputs)
+        groups = [(pool.retention, pool.page_bytes) for pool in self.plan.pools]
+        self.store = PageStore(self.plan.pools, sequence_bytes(groups, fits, rows))
+        self.scheduler = Scheduler(self.store, rows, outputs)
+        self.owed = {}
+        """For each task, the positions whose outputs have not come yet."""
+
+    def add(self, prompt, generate=1, wanted=None, origin=None):
+        task = Task(list(prompt), len(prompt) - 1 if wanted is None else wanted, origin)
+        self.owed[task] = list(range(task.wanted, len(prompt) + generate - 1))
+        self.scheduler.add(task)
+        return task
+
+    def remove(self, task):
+        self.scheduler.remove(task)
+        del self.owed[task]
+
+    def step(self):
+        step = self.scheduler.schedule()
+        rows = iter(self.plan.run(list(step.values()))["logits"])
+        for task, span in step.items():
+            end = span.start + len(span.tokens)
+            for position in range(end - span.outputs, end):
+                row = next(rows)
+                assert position == self.owed[task].pop(0)
+                assert np.array_equal(row, self.plan.expected_logits(task.tokens[: position + 1]))
+            if not self.owed[task]:
+                self.remove(task)
+            elif end == len(task.tokens):
+                task.tokens.append(int(row.argmax()))
+        return {task: len(span.tokens) for task, span in step.items()}
+
+    def finish(self):
+        while self.owed:
+            self.step()
+
+
+@given(
+    st.sampled_from([PLAIN, ALL_RETENTIONS, ALL_RETENTIONS[2:]]),
+    st.sampled_from([(3, 8), (16, 1), (32, 4), (100, 8)]),
+    st.sampled_from([160, 260, 10**6]),
+    st.randoms(use_true_random=True),
+)
+def test_any_workload_finishes_in_order_with_the_right_outputs(retentions, limits, fits, random):
+    driver = Driver(retentions, *limits, fits)
+    scheduler = driver.scheduler
+    arrivals = 6
+    while arrivals or driver.owed:
+        if arrivals and (not driver.owed or random.random() < 0.4):
+            arrivals -= 1
+            prompt = random.choices(range(256), k=random.choice([1, 20, 55, 60, 64, 125]))
+            wanted = random.choice([None, None, max(0, len(prompt) - 20)])
+            driver.add(prompt, random.randint(1, 15), wanted)
+        elif random.random() < 0.01:
+            driver.remove(random.choice(list(driver.owed)))
+        else:
+            oldest = next(iter(driver.owed))
+            held = oldest.state
+            decoding = [
+                task
+                for task, state in scheduler.running.items()
+                if len(task.tokens) == state.length + 1
+            ]
+            step = driver.step()
+            assert oldest in step
+            assert held is None or oldest.state is held or oldest not in driver.owed
+            assert all(task in step or task in scheduler.waiting for task in decoding)
+        assert [*scheduler.running, *scheduler.waiting] == list(driver.owed)
+        audit(driver.store, scheduler.running.values())
+    assert driver.plan.committed_bytes == 0
+
+
+def test_a_prompt_takes_smaller_chunks_only_while_another_decodes():
+    driver = Driver(rows=256)
+    talker = driver.add([1], generate=3)
+    driver.step()
+    reader = driver.add([2] * 400)
+    assert [driver.step() for _ in range(4)] == [
+        {talker: 1, reader: 32},
+        {talker: 1, reader: 32},
+        {reader: 256},
+        {reader: 80},
+    ]
+
+
+def test_the_youngest_is_preempted_once_and_recomputed():
+    driver = Driver(rows=128, fits=128)
+    older, younger = driver.add([1] * 60, 40), driver.add([2] * 60, 40)
+    assert [driver.step() for _ in range(6)][-2:] == [{older: 1, younger: 1}, {older: 1}]
+    driver.finish()
+    assert driver.scheduler.preemptions == 1
+    assert len(younger.tokens) == 99
+
+
+def test_a_device_that_fills_before_the_budget_does_not_cause_thrashing():
+    driver = Driver(rows=64)
+    pool = driver.plan.pools[0]
+    commit = pool.commit
+
+    def commit_two(page):
+        if page >= 2:
+            raise InsufficientMemoryError("the device is full")
+        commit(page)
+
+    pool.commit = commit_two
+    driver.add([1] * 70, 50)
+    driver.add([2] * 70, 50)
+    driver.finish()
+    assert driver.scheduler.preemptions == 1
+
+
+def test_a_small_request_does_not_overtake_one_that_waits_for_memory():
+    driver = Driver(fits=192)
+    first = driver.add([1] * 10, 5)
+    driver.add([2] * 150)
+    driver.add([3])
+    assert [set(driver.step()) for _ in range(5)] == [{first}] * 5
+
+
+def test_a_task_that_cannot_fit_alone_is_an_error():
+    driver = Driver(fits=64)
+    driver.add([1] * 65)
+    with pytest.raises(InsufficientMemoryError):
+        driver.finish()
+
+
+@pytest.mark.parametrize(("released", "computed"), [(False, 5), (True, 25)])
+def test_an_origin_is_used_only_while_it_lives(released, computed):
+    driver = Driver(ALL_RETENTIONS)
+    source = driver.store.sequence()
+    driver.plan.run([source.extend(list(range(20)))])
+    origin = source.snapshot()
+    source.release()
+    task = driver.add(range(25), origin=origin)
+    if released:
+        origin.release()
+    assert driver.step() == {task: computed}
