@@ -36,16 +36,16 @@ class ControlTokens:
             for tag in set(_TAG.findall(template)) - special
             if (token := tokenizer.token_id(tag)) is not None
         }
-        self._spellings = sorted({*special, *self._tags.values()})
+        spellings = sorted({*special, *self._tags.values()})
         self._special = re.compile(_any_of(special))
-        self._control = re.compile(f"({_any_of(self._spellings)})")
+        self._control = re.compile(f"({_any_of(spellings)})")
         # Digits survive whatever a template does to text: trimming, changing case, JSON.
         mark = f"9{secrets.randbelow(10**20):020d}"
-        self._placeholder = re.compile(rf"{mark}(\d{{{_INDEX_DIGITS}}})")
+        self._placeholder = re.compile(f"{mark}[0-9]{{{_INDEX_DIGITS}}}")
         self._placeholders = {
-            spelling: f"{mark}{index:0{_INDEX_DIGITS}d}"
-            for index, spelling in enumerate(self._spellings)
+            spelling: f"{mark}{index:0{_INDEX_DIGITS}d}" for index, spelling in enumerate(spellings)
         }
+        self._spellings = {hidden: spelling for spelling, hidden in self._placeholders.items()}
 
     def hide(self, message: Message) -> Message:
         # Tags in the model's own replies are real: templates look for them to drop old reasoning.
@@ -56,7 +56,7 @@ class ControlTokens:
         }
 
     def reveal(self, text: str) -> str:
-        return self._placeholder.sub(lambda match: self._spellings[int(match[1])], text)
+        return self._placeholder.sub(lambda match: self._spellings.get(match[0], match[0]), text)
 
     def encode(self, rendered: str) -> list[int]:
         """The template decides where a BOS goes, so the tokenizer adds none."""

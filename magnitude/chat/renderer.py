@@ -41,7 +41,7 @@ def tojson(
 
 @cache
 def compile_template(source: str) -> "Template":
-    from jinja2 import ext, nodes, parser, sandbox, utils
+    from jinja2 import exceptions, ext, nodes, parser, sandbox, utils
 
     class GenerationTag(ext.Extension):
         """Marks the assistant's text for training. Here it only opens a scope."""
@@ -62,7 +62,7 @@ def compile_template(source: str) -> "Template":
 
         def __setitem__(self, name: str, value: Any) -> None:
             if str(name).startswith("_"):
-                raise sandbox.SecurityError(f"a namespace may not hold {name!r}")
+                raise exceptions.SecurityError(f"a namespace may not hold {name!r}")
             super().__setitem__(name, value)
 
     environment = sandbox.ImmutableSandboxedEnvironment(
