@@ -1,0 +1,5 @@
+"""The HTTP server: one adapter a protocol, over the protocol-neutral requests of `service`."""
+
+from magnitude.server.host import Server
+
+__all__ = ["Server"]

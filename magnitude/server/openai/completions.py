@@ -1,0 +1,81 @@
+"""POST /v1/completions"""
+
+import codecs
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from magnitude.engine.request import Delta, TokenLogprob
+from magnitude.server.delivery import Reply
+from magnitude.server.fields import Fields
+from magnitude.server.openai.decoding import TOP_LOGPROBS, read_decoding
+from magnitude.server.openai.reply import OpenAIReply, finite
+from magnitude.server.service import ServedModel, TextRequest
+
+DEFAULT_MAX_TOKENS = 16
+"""OpenAI's default. A base model may never stop by itself."""
+
+
+def read_completion(body: Fields, served: ServedModel) -> tuple[TextRequest, Reply]:
+    logprobs = None if body.get("logprobs") is False else body.integer("logprobs", TOP_LOGPROBS)
+    request = TextRequest(_prompts(body), read_decoding(body, logprobs, DEFAULT_MAX_TOKENS))
+    return request, CompletionReply(body, served, with_logprobs=logprobs is not None)
+
+
+def _prompts(body: Fields) -> Sequence[str | Sequence[int]]:
+    prompt = body.get("prompt")
+    if _is_prompt(prompt):
+        return [prompt]
+    if isinstance(prompt, list) and prompt and all(map(_is_prompt, prompt)):
+        return prompt
+    raise body.error("prompt", "must be a string, a list of token ids, or a list of those")
+
+
+def _is_prompt(value: object) -> bool:
+    if isinstance(value, list):
+        return bool(value) and all(type(token) is int for token in value)
+    return isinstance(value, str)
+
+
+class CompletionReply(OpenAIReply):
+    ID_PREFIX = "cmpl"
+    OBJECT = CHUNK_OBJECT = "text_completion"
+
+    def __init__(self, body: Fields, served: ServedModel, with_logprobs: bool) -> None:
+        super().__init__(body, served)
+        self._with_logprobs = with_logprobs
+        self._offsets: defaultdict[int, _Offsets] = defaultdict(_Offsets)
+
+    def _content(self, choice: int, output: Delta) -> dict[str, Any]:
+        logprobs = self._logprobs(choice, output.logprobs) if self._with_logprobs else None
+        return {"text": output.text, "logprobs": logprobs}
+
+    def _logprobs(self, choice: int, entries: Sequence[TokenLogprob]) -> dict[str, Any]:
+        offsets, spell = self._offsets[choice], self._served.token_bytes
+        return {
+            "tokens": [self._name(entry.token) for entry in entries],
+            "token_logprobs": [finite(entry.logprob) for entry in entries],
+            "top_logprobs": [self._top(entry) for entry in entries],
+            "text_offset": [offsets.place(spell(entry.token)) for entry in entries],
+        }
+
+    def _top(self, entry: TokenLogprob) -> dict[str, float]:
+        """This API lists the chosen token even when it is not among the likeliest."""
+        ranked = [*entry.top, (entry.token, entry.logprob)]
+        return {self._name(token): finite(logprob) for token, logprob in ranked}
+
+    def _name(self, token: int) -> str:
+        return self._served.token_bytes(token).decode(errors="backslashreplace")
+
+
+class _Offsets:
+    """Where each token starts in a choice's text, in characters, which may span tokens."""
+
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._length = 0
+
+    def place(self, spelling: bytes) -> int:
+        start = self._length
+        self._length += len(self._decoder.decode(spelling))
+        return start

@@ -1,0 +1,84 @@
+import logging
+
+import pytest
+
+from magnitude.errors import OptionError
+from magnitude.server import Server
+from tests.server.conftest import CHAT, Site, eventually
+from tests.support.fake_model import fake_model
+
+
+@pytest.fixture(scope="module")
+def locked():
+    with Site(fake_model("ok"), api_key="secret") as site:
+        yield site
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({}, 401),
+        ({"authorization": "Bearer secre"}, 401),
+        ({"authorization": "Basic secret"}, 401),
+        ({"authorization": b"Bearer \xff"}, 401),
+        ({"authorization": "bearer secret"}, 200),
+        ({"x-api-key": "secret"}, 200),
+        ({"x-api-key": "secret", "host": "box.example"}, 200),
+        ({"x-api-key": "secret", "host": "box.example", "origin": "https://box.example"}, 200),
+        ({"x-api-key": "secret", "origin": "https://other.example"}, 403),
+    ],
+)
+def test_the_key(locked, headers, status):
+    assert locked.http.get("/v1/models", headers=headers).status_code == status
+
+
+def test_the_key_guards_everything_but_health(locked):
+    assert locked.http.get("/health").json() == {"status": "ok"}
+    assert locked.http.get("/unknown").status_code == 401
+    assert locked.http.post(CHAT).json()["error"]["code"] == "invalid_api_key"
+    assert locked.chat().choices[0].message.content == "ok"
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"host": "LOCALHOST:1"}, 200),
+        ({"host": "[::1]:1"}, 200),
+        ({"host": "rebound.example"}, 403),
+        ({"host": "localhost.example"}, 403),
+        ({"host": "[broken"}, 403),
+        ({"origin": "http://localhost:3000"}, 200),
+        ({"origin": "https://other.example"}, 403),
+        ({"origin": "null"}, 403),
+    ],
+)
+def test_web_pages_are_kept_out(scripted, headers, status):
+    assert scripted.http.get("/v1/models", headers=headers).status_code == status
+
+
+def test_an_open_address_needs_a_key():
+    with pytest.raises(OptionError, match="needs --api-key"):
+        Server("0.0.0.0", 0)
+
+
+@pytest.mark.parametrize("key", ["", "two words", "é"])
+def test_a_key_that_no_client_could_send_is_refused(key):
+    with pytest.raises(OptionError, match="API key must be"):
+        Server("127.0.0.1", 0, key)
+
+
+def test_each_request_logs_one_line_without_its_text(serve, caplog):
+    refusing = "{{ raise_exception(messages[0].content) if messages[1] else 'hi' }}"
+    site = serve(fake_model("private", chat_template=refusing))
+    message = {"role": "user", "content": "private"}
+    with caplog.at_level(logging.INFO, "magnitude"):
+        site.http.get("/health")
+        site.http.post(f"{CHAT}?private", json={"messages": [message], "stream": True})
+        site.http.post(CHAT, json={"messages": [message, message]})
+        site.http.get("/a%0Ab")
+        assert eventually(lambda: "404" in caplog.text)
+    served, refused, unknown = (r.getMessage() for r in caplog.records if r.name == "magnitude")
+    assert served.startswith(f"POST {CHAT} 200") and "2 prompt + 8 generated tokens" in served
+    assert refused.startswith(f"POST {CHAT} 400")
+    assert unknown.startswith("GET /a%0Ab 404")
+    assert "private" not in served + refused

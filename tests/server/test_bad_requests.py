@@ -1,0 +1,153 @@
+import json
+import socket
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from magnitude.server.body import MAX_BODY_BYTES, MAX_NESTING
+from tests.server.conftest import CHAT, COMPLETIONS, HELLO
+
+VALID = {"messages": HELLO, "prompt": "Once", "max_tokens": 2}
+
+
+def error_of(response, status=400):
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert error.keys() == {"message", "type", "param", "code"}
+    assert error["type"] == "invalid_request_error"
+    assert 0 < len(error["message"]) < 400 and "\n" not in error["message"]
+    return error
+
+
+def nested(levels):
+    return b'{"prompt":"a","x":' + b"[" * (levels - 1) + b"]" * (levels - 1) + b"}"
+
+
+@pytest.mark.parametrize(
+    ("body", "complaint"),
+    [
+        (b"", "not valid JSON"),
+        (b'{"prompt": ', "not valid JSON"),
+        (b"[]", "must be a JSON object"),
+        (b'{"prompt": "\xff"}', "not valid UTF-8"),
+        (b'{"prompt": "\\ud800"}', "surrogate"),
+        (b'{"\\udc00": 1}', "surrogate"),
+        (b'{"top_p": NaN}', "NaN"),
+        (b'{"top_p": 1e999}', "infinite"),
+        pytest.param(b'{"seed": ' + b"9" * 5000 + b"}", "too many digits", id="digits"),
+        pytest.param(nested(MAX_NESTING + 1), "nested", id="deep"),
+        pytest.param(nested(200_000), "nested", id="very deep"),
+    ],
+)
+def test_a_malformed_body(babbling, body, complaint):
+    assert complaint in error_of(babbling.http.post(COMPLETIONS, content=body))["message"]
+
+
+def test_a_body_at_the_limits_is_served(babbling):
+    body = nested(MAX_NESTING).ljust(MAX_BODY_BYTES)
+    assert babbling.http.post(COMPLETIONS, content=body).status_code == 200
+
+
+def test_an_oversized_body_is_refused_before_it_is_sent(babbling):
+    head = (
+        f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {MAX_BODY_BYTES + 1}\r\n\r\n"
+    )
+    with socket.create_connection(babbling.address, timeout=30) as connection:
+        connection.sendall(head.encode())
+        assert connection.recv(12) == b"HTTP/1.1 413"
+
+
+def test_an_oversized_chunked_body_is_refused(babbling):
+    response = babbling.http.post(CHAT, content=(b" " * 2**20 for _ in range(9)))
+    assert "8 MiB" in error_of(response, 413)["message"]
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("temperature", "hot"),
+        ("temperature", -1),
+        pytest.param("temperature", 10**400, id="temperature-huge"),
+        ("top_p", 2),
+        ("top_k", 1.5),
+        ("seed", True),
+        ("seed", 2**64),
+        ("n", 0),
+        ("n", 65),
+        ("max_tokens", 0),
+        ("stream", "yes"),
+        ("stream_options", []),
+        ("stop", [1]),
+        ("stop", ["x"] * 33),
+        ("logprobs", 21),
+        ("logit_bias", {"x": 1}),
+        ("logit_bias", {"1": "x"}),
+        ("logit_bias", {"9999": 1}),
+        ("tools", [{"type": "function", "function": {"name": "f"}}]),
+        ("tool_choice", "required"),
+        ("response_format", {"type": "json_object"}),
+        ("suffix", "end"),
+        ("echo", True),
+        ("best_of", 2),
+    ],
+)
+def test_a_bad_or_unsupported_field_is_named(babbling, path, name, value):
+    error = error_of(babbling.http.post(path, json={**VALID, name: value}))
+    assert error["param"] == name
+    # Agents take these words for an overflow, and start compacting.
+    for words in ("max_tokens", "context window", "token limit", "context length"):
+        assert words not in error["message"]
+
+
+@pytest.mark.parametrize(
+    "prompt", [None, "", [], [[]], 3, [1, "a"], [True], [-1], [264], ["a"] * 65]
+)
+def test_a_bad_prompt(babbling, prompt):
+    assert error_of(babbling.http.post(COMPLETIONS, json={"prompt": prompt}))["param"] == "prompt"
+
+
+def test_alternatives_need_logprobs(babbling):
+    response = babbling.http.post(CHAT, json={**VALID, "top_logprobs": 1})
+    assert error_of(response)["param"] == "top_logprobs"
+
+
+def test_unknown_paths_and_methods(babbling):
+    assert error_of(babbling.http.get("/api/tags"), 404)["message"] == "not found"
+    response = babbling.http.get(CHAT)
+    assert error_of(response, 405) and response.headers["allow"] == "POST"
+
+
+FIELDS = """messages prompt model temperature top_k top_p min_p repetition_penalty presence_penalty
+frequency_penalty logit_bias seed stop logprobs top_logprobs max_tokens max_completion_tokens n
+best_of stream stream_options ignore_eos tools response_format""".split()  # noqa: SIM905
+WORDS = st.sampled_from(["role", "content", "type", "text", "user", "name", "include_usage", "7"])
+TEXT = WORDS | st.text(st.characters(exclude_categories=()), max_size=8)
+NUMBERS = st.integers(-2, 5) | st.integers() | st.floats() | st.floats(0, 1) | st.just(10**400)
+VALUES = st.recursive(
+    st.none() | st.booleans() | NUMBERS | TEXT,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TEXT, inner, max_size=3),
+    max_leaves=5,
+)
+MESSAGES = st.fixed_dictionaries({"role": st.just("user") | VALUES, "content": VALUES})
+CHANGES = st.dictionaries(st.sampled_from(FIELDS), VALUES, max_size=2) | st.fixed_dictionaries(
+    {"messages": st.lists(MESSAGES, max_size=2)}
+)
+
+
+@settings(max_examples=300)
+@given(path=st.sampled_from([CHAT, COMPLETIONS]), changes=CHANGES)
+def test_any_fields_get_an_answer_or_one_clear_error(babbling, path, changes):
+    response = babbling.http.post(path, content=json.dumps({**VALID, **changes}))
+    if response.status_code == 200:
+        assert '"choices"' in response.text and '"error"' not in response.text
+    else:
+        error_of(response)
+
+
+@given(start=st.integers(0, 90), length=st.integers(0, 3), patch=st.binary(max_size=3))
+def test_a_damaged_body_gets_an_answer_or_one_clear_error(babbling, start, length, patch):
+    body = json.dumps(VALID).encode()
+    response = babbling.http.post(CHAT, content=body[:start] + patch + body[start + length :])
+    assert response.status_code == 200 or error_of(response)
