@@ -1,0 +1,43 @@
+"""The list of commands."""
+
+from typing import Annotated
+
+import typer
+
+from magnitude.cli.bench import bench
+from magnitude.cli.engine_options import with_engine_options
+from magnitude.cli.plugins import plugins
+from magnitude.cli.run import run
+from magnitude.cli.serve import serve
+from magnitude.cli.terminal import write
+from magnitude.cli.tune import tune
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        write(f"magnitude {version('magnitude-engine')}\n")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True),
+    ] = False,
+) -> None:
+    """Run open-weight language models on kernels tuned for this computer."""
+
+
+for command in (serve, run, bench, tune):
+    app.command()(with_engine_options(command))
+app.command()(plugins)

@@ -1,0 +1,58 @@
+"""The model argument and the engine options, declared once for every command that loads a model."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from magnitude.options import EngineOptions
+
+Model = Annotated[
+    str,
+    Argument(
+        metavar="MODEL",
+        help="A hub repository (owner/name[:quant]), a GGUF file or a safetensors folder.",
+    ),
+]
+
+
+def _engine_options(
+    backend: Annotated[
+        str, Option(metavar="NAME", help="Where to run; `magnitude plugins` lists the choices.")
+    ] = "auto",
+    kv: Annotated[
+        str, Option(metavar="FORMAT", help="How to store the KV cache, such as k8v4, k8v8 or f16.")
+    ] = "auto",
+    quantize: Annotated[
+        str, Option(metavar="TYPE", help="What to make of 16-bit weights, such as none or q8_0.")
+    ] = "auto",
+    context: Annotated[
+        int | None,
+        Option(metavar="N", help="The longest sequence, in tokens. Default: the most that fits."),
+    ] = None,
+    threads: Annotated[int | None, Option(metavar="N", help="Threads for the kernels.")] = None,
+    memory: Annotated[
+        str | None, Option(metavar="SIZE", help="The most memory to use, such as 8GB.")
+    ] = None,
+) -> EngineOptions:
+    return EngineOptions(
+        backend=backend, kv=kv, quantize=quantize, context=context, threads=threads, memory=memory
+    )
+
+
+def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows the command's `options` parameter to typer as the flags above."""
+    shared = inspect.signature(_engine_options).parameters
+    own = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]
+    parameters = [*own, *shared.values()]
+
+    @functools.wraps(command)
+    def wrapper(**arguments: Any) -> None:
+        options = _engine_options(**{name: arguments.pop(name) for name in shared})
+        command(options=options, **arguments)
+
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper

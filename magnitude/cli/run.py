@@ -1,0 +1,85 @@
+"""magnitude run"""
+
+import sys
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from magnitude.cli.engine_options import Model
+from magnitude.cli.terminal import show_error, write
+from magnitude.errors import OptionError, RequestError
+from magnitude.options import EngineOptions
+
+if TYPE_CHECKING:
+    from magnitude.cli.conversation import Conversation
+
+
+def run(
+    model: Model,
+    options: EngineOptions,
+    prompt: Annotated[
+        str | None,
+        Argument(metavar="PROMPT", help="Without it: what is piped in, or else a chat."),
+    ] = None,
+    system: Annotated[str | None, Option(metavar="TEXT", help="The system message.")] = None,
+    max_tokens: Annotated[
+        int | None, Option(metavar="N", min=1, help="The longest answer, in tokens.")
+    ] = None,
+    temperature: Annotated[
+        float | None, Option(metavar="T", help="0 is greedy. Default: the publisher's.")
+    ] = None,
+    seed: Annotated[int | None, Option(metavar="N", help="Makes sampling repeatable.")] = None,
+) -> None:
+    """Answer one prompt, or chat."""
+    from magnitude.cli.conversation import Conversation
+    from magnitude.engine.request import Sampling
+    from magnitude.engine.runner import Runner
+    from magnitude.loading import load_model
+
+    # Find what is wrong with the command before spending time on the model.
+    Sampling(temperature=temperature or 0.0, seed=seed)
+    if prompt is None and not (sys.stdin and sys.stdin.isatty()):
+        prompt = _piped_text()
+    if prompt is not None:
+        _check(prompt)
+
+    with Runner(load_model(model, options)) as runner:
+        sampling = runner.sampling(temperature=temperature, seed=seed)
+        conversation = Conversation(runner, sampling, max_tokens, system)
+        if prompt is None:
+            _chat(conversation)
+        else:
+            conversation.answer(prompt)
+
+
+def _piped_text() -> str:
+    return sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if sys.stdin else ""
+
+
+def _check(prompt: str) -> None:
+    if not prompt.strip():
+        raise OptionError("the prompt is empty")
+    try:
+        prompt.encode()
+    except UnicodeEncodeError:
+        raise OptionError("the prompt is not valid UTF-8") from None
+
+
+def _chat(conversation: "Conversation") -> None:
+    with suppress(ImportError):
+        import readline  # noqa: F401 (gives `input` line editing and history)
+    while True:
+        try:
+            prompt = input("> ")
+        except EOFError:
+            write("\n")
+            return
+        if prompt.strip():
+            try:
+                _check(prompt)
+                conversation.answer(prompt)
+            except KeyboardInterrupt:
+                write("\n")
+            except (OptionError, RequestError) as error:
+                show_error(error)

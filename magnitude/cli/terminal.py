@@ -1,0 +1,49 @@
+"""Plain output. Text from a model or a checkpoint must never drive the terminal."""
+
+import io
+import logging
+import sys
+from collections.abc import Sequence
+
+from magnitude.report import log
+
+_CONTROLS = [*range(0x20), *range(0x7F, 0xA0)]
+_VISIBLE = {code: f"\\x{code:02x}" for code in _CONTROLS if chr(code) not in "\n\t"} | {0x0D: ""}
+
+
+class _StderrHandler(logging.Handler):
+    """Looks up `sys.stderr` each time, since a progress bar replaces it while it shows."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            print(self.format(record).translate(_VISIBLE), file=sys.stderr, flush=True)
+        except Exception:
+            self.handleError(record)
+
+
+def set_up() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    if not any(isinstance(handler, _StderrHandler) for handler in log.handlers):
+        log.addHandler(_StderrHandler())
+    log.setLevel(logging.INFO)
+    # Some libraries give the root logger a handler, which would repeat every line.
+    log.propagate = False
+
+
+def write(text: str) -> None:
+    print(text.translate(_VISIBLE), end="", flush=True)
+
+
+def show_error(error: Exception) -> None:
+    log.error("error: %s", " ".join(line.strip() for line in str(error).splitlines()))
+
+
+def write_table(rows: Sequence[Sequence[str]], align: str) -> None:
+    """`align` has a `<` or a `>` for each column."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (
+            f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths, strict=True)
+        )
+        write("  ".join(cells).rstrip() + "\n")

@@ -1,0 +1,45 @@
+"""magnitude tune"""
+
+from magnitude.cli.engine_options import Model
+from magnitude.cli.terminal import write, write_table
+from magnitude.options import EngineOptions
+
+
+def tune(model: Model, options: EngineOptions) -> None:
+    """Tune a model's kernels again, and show the gain."""
+    from magnitude.loading import tune_model
+
+    report = tune_model(model, options)
+    if not report.kernels:
+        write("This backend has no kernels to tune.\n")
+        return
+    kernels = [
+        (
+            kernel.name,
+            f"{kernel.default_seconds * 1e3:.3f}",
+            f"{kernel.tuned_seconds * 1e3:.3f}",
+            _gain(kernel.default_seconds, kernel.tuned_seconds),
+            str(kernel.tried),
+            str(kernel.rejected),
+            " ".join(f"{name}={value}" for name, value in kernel.choice.items()),
+        )
+        for kernel in report.kernels
+    ]
+    heading = ("kernel", "default ms", "tuned ms", "gain", "tried", "rejected", "choice")
+    write_table([heading, *kernels], align="<>>>>><")
+    write("\n")
+    rates = [
+        (
+            rate.name,
+            f"{rate.default_tok_s:.1f}",
+            f"{rate.tuned_tok_s:.1f}",
+            _gain(rate.tuned_tok_s, rate.default_tok_s),
+        )
+        for rate in report.rates
+    ]
+    write_table([("whole model", "default tok/s", "tuned tok/s", "gain"), *rates], align="<>>>")
+    write(f"\nTuned in {report.seconds:.0f} s.\n")
+
+
+def _gain(numerator: float, denominator: float) -> str:
+    return f"{numerator / denominator:.2f}x" if denominator else "-"

@@ -1,0 +1,44 @@
+"""The real command line over fake models, which MODEL names."""
+
+import logging
+import time
+from types import SimpleNamespace
+
+from magnitude import loading
+from magnitude.cli import main
+from magnitude.errors import CheckpointError
+from tests.support.fake_model import fake_model
+
+
+def load_model(name, options):
+    logging.getLogger("magnitude").info("loading with %r", options)
+    if name == "missing":
+        raise CheckpointError("no such\nmodel \x1b[2J")
+    if name == "endless":
+        model = fake_model(context=100_000)
+        model.plan.before_step = lambda spans: time.sleep(0.01)
+        return model
+    return {
+        "echo": fake_model(lambda prompt: prompt.replace("<|", "(").replace("|>", ")")),
+        "base": fake_model(lambda prompt: prompt.upper(), chat_template=None),
+        "unruly": fake_model("[bold]é\x1b[2J\x9b\r\n\t🌍"),
+        "babbling": fake_model(context=options.context or 1024),
+    }[name]
+
+
+def tune_model(name, options):
+    kernel = SimpleNamespace(
+        name="matvec",
+        default_seconds=0.003,
+        tuned_seconds=0.002,
+        choice={"rows": 8},
+        tried=5,
+        rejected=1,
+    )
+    rate = SimpleNamespace(name="decode", default_tok_s=100, tuned_tok_s=125)
+    return SimpleNamespace(kernels=[kernel], rates=[rate], seconds=12.3)
+
+
+if __name__ == "__main__":
+    loading.load_model, loading.tune_model = load_model, tune_model
+    main()

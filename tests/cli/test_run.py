@@ -1,0 +1,78 @@
+import os
+import signal
+
+import pytest
+
+from tests.cli.commands import finish, posix_only, start
+
+
+def test_one_answer():
+    done = finish("run", "echo", "Hi", "--system", "Be brief", stdin=b"unread")
+    turns = "(im_start)system\nBe brief(im_end)\n(im_start)user\nHi(im_end)\n(im_start)assistant\n"
+    assert (done.returncode, done.stdout) == (0, turns)
+
+
+def test_piped_text_is_continued_by_a_model_with_no_template():
+    done = finish("run", "base", stdin="café".encode())
+    assert done.stdout == "CAFÉ\n"
+    assert "no chat template" in done.stderr
+
+
+def test_a_seed_repeats_and_a_full_context_is_reported():
+    first = finish("run", "babbling", "Hi", "--seed", "1", "--max-tokens", "9")
+    second = finish("run", "babbling", "Hi", "--seed", "1", "--context", "40")
+    assert len(first.stdout) == 10 and second.stdout.startswith(first.stdout.strip())
+    assert "filled the context" in second.stderr and "filled" not in first.stderr
+
+
+@pytest.mark.parametrize(
+    ("encoding", "shown"),
+    [("utf-8", "[bold]é\\x1b[2J\\x9b\n\t🌍\n"), ("ascii", "[bold]?\\x1b[2J\\x9b\n\t?\n")],
+)
+def test_model_text_cannot_drive_the_terminal(encoding, shown):
+    assert finish("run", "unruly", "Hi", PYTHONIOENCODING=encoding).stdout == shown
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "complaint"),
+    [
+        (["echo"], b"\n", "the prompt is empty"),
+        (["echo"], b"\xff", "not valid UTF-8"),
+        (["echo", "Hi", "--temperature", "-1"], b"", "temperature must be"),
+    ],
+)
+def test_bad_input_fails_before_loading(arguments, stdin, complaint):
+    done = finish("run", *arguments, stdin=stdin)
+    (line,) = done.stderr.splitlines()
+    assert (done.returncode, done.stdout) == (1, "") and complaint in line
+
+
+@posix_only
+def test_a_chat_remembers_its_turns_and_survives_an_overflow():
+    keyboard, terminal = os.openpty()
+    try:
+        with start("run", "echo", stdin=terminal) as chat:
+            os.write(keyboard, b"one\n" + b"x" * 1000 + b"\n\ntwo\n\x04")
+            output, errors = chat.communicate(timeout=60)
+    finally:
+        os.close(keyboard)
+        os.close(terminal)
+    assert chat.returncode == 0 and "error: prompt is too long" in errors
+    assert output.count("user\none") == 3 and "user\ntwo" in output and "xxx" not in output
+
+
+@posix_only
+def test_ctrl_c_is_quiet():
+    with start("run", "endless", "Hi") as process:
+        process.stdout.read(1)
+        process.send_signal(signal.SIGINT)
+        _, errors = process.communicate(timeout=60)
+    assert (process.returncode, errors.splitlines()[1:]) == (130, [])
+
+
+@posix_only
+def test_a_closed_pipe_is_quiet():
+    with start("run", "endless", "Hi") as process:
+        process.stdout.read(1)
+        process.stdout.close()
+        assert (process.wait(60), process.stderr.readlines()[1:]) == (1, [])
