@@ -14,7 +14,7 @@ _USABLE: dict[str, Callable[[float], bool]] = {
     "top_k": lambda value: -1 <= value < 2**31 and value == int(value),
     "top_p": lambda value: 0 < value <= 1,
     "min_p": lambda value: 0 <= value <= 1,
-    "repetition_penalty": lambda value: 0 < value <= 100,
+    "repetition_penalty": lambda value: 0.01 <= value <= 100,
 }
 
 

@@ -77,7 +77,7 @@ class _Vocabulary:
         """`bos` says whether texts start with one, if the file does not."""
         start, end = self.role("bos"), self.role("eos")
         pieces, added = list(self.tokens), []
-        unusual = [token for token, kind in enumerate(self.kinds) if kind != 1]
+        unusual = [token for token, kind in enumerate(self.kinds) if kind != _Kind.NORMAL]
         for token in sorted({*unusual, *start, *end}):
             kind = self.kinds[token]
             special = kind in (_Kind.CONTROL, _Kind.UNKNOWN) or token in (*start, *end)

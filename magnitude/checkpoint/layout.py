@@ -19,7 +19,7 @@ SETTINGS = (
 )
 OTHER_TOKENIZERS = ("tokenizer.model", "tekken.json", "vocab.json")
 _SHARD = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.\w+)")
-_COMPANION = re.compile(r"^(mtp|dspark)[-_.]|(^|[-_.])mmproj[-_.]|(^|[-_.])imatrix[^-]*$", re.I)
+_COMPANION = re.compile(r"^(mtp|dspark|imatrix)[-_.]|(^|[-_.])mmproj[-_.]|\.imatrix\.gguf$", re.I)
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 
 
@@ -51,9 +51,8 @@ def safetensors_entry(names: Collection[str], where: object) -> str | None:
         if usual in names:
             return usual
     files = [name for name in _with_suffix(names, ".safetensors") if "/" not in name]
-    models = _one_of_each([name for name in files if not name.startswith("adapter_")])
     # `consolidated` files repeat the weights under other tensor names.
-    models = [name for name in models if not name.startswith("consolidated")] or models
+    models = _one_of_each([n for n in files if not n.startswith(("adapter_", "consolidated"))])
     if len(models) > 1:
         raise CheckpointError(f"{where} holds several sets of weights: {listing(models)}")
     return models[0] if models else None
@@ -65,6 +64,8 @@ def no_model(names: Collection[str], where: object) -> CheckpointError:
         found = "only an adapter: merge it into its base model first"
     elif _with_suffix(names, ".gguf"):
         found = f"only companion files, not a model: {listing(_with_suffix(names, '.gguf'))}"
+    elif any(name.startswith("consolidated") for name in _with_suffix(names, ".safetensors")):
+        found = "only `consolidated` weights. Use a transformers or GGUF version of the model."
     elif any(name.endswith(_PICKLES) for name in names):
         found = (
             "only pickled weights, which can run code and are never loaded. "

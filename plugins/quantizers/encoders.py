@@ -17,6 +17,9 @@ from .formats import Q4_K, Q5_0, Q6_K, Q8_0
 # Any larger could overflow a 16-bit scale; trained weights are far smaller.
 _LARGEST_WEIGHT = 2.0**17
 _NEGLIGIBLE = np.float32(1e-30)
+# How far, in steps, a group's lowest and highest weights lie outside a trial grid. Below a half, so
+# that no code needs clipping.
+_OVERHANGS = tuple((below, above) for below in (-0.3, 0.05, 0.4) for above in (-0.3, 0.05, 0.4))
 
 
 def encode_q8_0(weights: Floats) -> Bytes:
@@ -40,8 +43,8 @@ def encode_q4_k(weights: Floats) -> Bytes:
     groups = _columns(weights, Q4_K)
     top = _limits(Q4_K.codes)[1]
     importance = _importance(groups)
-    total, mean = importance.sum(axis=0), _dot(importance, groups)
-    mean = _ratio(mean, total)
+    total = importance.sum(axis=0)
+    mean = _ratio(_dot(importance, groups), total)
     floor = np.minimum(groups.min(axis=0), np.float32(0))  # minimums cannot be positive
     span = groups.max(axis=0) - floor
     unit = (groups - floor) * _ratio(np.float32(1), span)
@@ -72,11 +75,6 @@ def encode_q4_k(weights: Floats) -> Bytes:
     minimum = np.minimum(mean - scale * mean_code, np.float32(0))
     groups -= _store(Q4_K.minimum, minimum, blocks)
     return _finish(Q4_K, groups, scale, blocks, len(weights))
-
-
-# How far, in steps, a group's lowest and highest weights lie outside the grid. Below a half, so
-# that no code needs clipping.
-_OVERHANGS = tuple((below, above) for below in (-0.3, 0.05, 0.4) for above in (-0.3, 0.05, 0.4))
 
 
 def _encode_symmetric(format: BlockFormat, weights: Floats, stretches: Sequence[float]) -> Bytes:
@@ -119,14 +117,14 @@ def _importance(groups: Floats) -> Floats:
 
 
 def _dot(left: Floats, right: Floats) -> Floats:
-    products: Floats = np.einsum("ij,ij->j", left, right)
-    return products
+    sums: Floats = np.einsum("ij,ij->j", left, right)
+    return sums
 
 
 def _ratio(above: Floats | np.float32, below: Floats) -> Floats:
     """above / below, or 0 where below is."""
-    result: Floats = above / np.where(np.abs(below) > _NEGLIGIBLE, below, np.float32(np.inf))
-    return result
+    divisor: Floats = np.where(np.abs(below) > _NEGLIGIBLE, below, np.float32(np.inf))
+    return np.asarray(above / divisor, np.float32)
 
 
 def _limits(field: Field) -> tuple[int, int]:
@@ -176,5 +174,7 @@ def _scatter(field: Field, values: Floats | NDArray[np.int8], blocks: Bytes) -> 
     for run in field.runs:
         part = bits[:, run.first : run.first + run.count]
         if run.width < 8:
-            part = (part >> run.into & (1 << run.width) - 1) << run.shift
+            part = part >> np.uint8(run.into)
+            part &= (1 << run.width) - 1
+            part *= 1 << run.shift
         blocks[:, run.byte : run.byte + run.count] |= part
