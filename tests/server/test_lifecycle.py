@@ -57,6 +57,17 @@ def test_heartbeats_flow_while_the_engine_is_silent(serve, monkeypatch):
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "ok"
 
 
+def test_a_token_is_not_held_back_until_the_next_one(serve):
+    site = serve(fake_model("abcd"))
+    steps = threading.Semaphore(3)
+    site.model.plan.before_step = lambda spans: steps.acquire(timeout=60)
+    site.callback(steps.release, 9)
+    with site.complete(stream=True) as chunks:
+        assert [next(chunks).choices[0].text for _ in range(3)] == ["a", "b", "c"]
+        steps.release()
+        assert next(chunks).choices[0].text == "d"
+
+
 def test_slow_tokenizing_holds_up_nobody_else(serve, monkeypatch):
     site = serve(fake_model())
     held, released = threading.Event(), threading.Event()
