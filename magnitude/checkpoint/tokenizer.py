@@ -125,8 +125,12 @@ class Tokenizer:
 
     @cached_property
     def _literal_backend(self) -> tokenizers.Tokenizer:
-        """A copy, since the library's switch would affect every thread."""
-        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        """A twin that shares the vocabulary, since the library's switch affects every thread."""
+        backend = tokenizers.Tokenizer(self._backend.model)
+        backend.normalizer = self._backend.normalizer
+        backend.pre_tokenizer = self._backend.pre_tokenizer
+        added = self._backend.get_added_tokens_decoder()
+        backend.add_tokens([added[token] for token in sorted(added)])
         backend.encode_special_tokens = True
         return backend
 

@@ -1,0 +1,65 @@
+"""Just enough of the hub's HTTP interface, on this computer, for the real client to download."""
+
+import hashlib
+import json
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+REPO = "owner/name"
+COMMIT = "c0ffee" + "0" * 34
+
+
+class MockHub(ThreadingHTTPServer):
+    def __init__(self, folder):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.folder = folder
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.requests = []
+        self.downloads = []
+        self.refusals = {}
+        """The end of a path -> (status, error code)."""
+
+    def touch(self, *names):
+        for name in names:
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.folder / name).write_text(name)
+
+    def listing(self):
+        files = [
+            {"rfilename": path.relative_to(self.folder).as_posix(), "size": path.stat().st_size}
+            for path in self.folder.rglob("*")
+            if path.is_file()
+        ]
+        return {"id": REPO, "sha": COMMIT, "siblings": files}
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub.requests.append(path)
+        for ending, (status, code) in hub.refusals.items():
+            if path.endswith(ending):
+                return self.reply(status, b"{}", {"X-Error-Code": code})
+        if path == f"/api/models/{REPO}":
+            return self.reply(200, json.dumps(hub.listing()).encode(), {})
+        if not path.startswith(f"/{REPO}/resolve/"):
+            return self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
+        name = path.split("/", 5)[5]
+        if self.command == "GET":
+            hub.downloads.append(name)
+        data = (hub.folder / name).read_bytes()
+        tag = hashlib.sha256(data).hexdigest()
+        return self.reply(200, data, {"X-Repo-Commit": COMMIT, "ETag": f'"{tag}"'})
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body, headers):
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        """Stay quiet."""

@@ -1,0 +1,90 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from magnitude.checkpoint import open_checkpoint
+from tests.checkpoint.samples import holds_the_arrays, refusal, write_folder, write_gguf
+
+
+def test_a_folder_with_one_model_beside_companions(tmp_path):
+    write_gguf(tmp_path / "my modèl.GGUF")
+    for name in ("mmproj-F16.gguf", "mtp-a.gguf", "dspark-a.gguf", "._a.gguf", "config.json"):
+        (tmp_path / name).touch()
+    assert open_checkpoint(tmp_path).name == "my modèl"
+
+
+@pytest.mark.parametrize(
+    ("names", "problem"),
+    [
+        ([], "no GGUF or safetensors weights"),
+        (["a.gguf", "b.gguf"], "name one: a.gguf, b.gguf"),
+        (["mmproj-a.gguf"], "only companion files"),
+        (["config.json", "pytorch_model.bin"], "only pickled weights"),
+        (["adapter_config.json", "adapter_model.safetensors"], "only an adapter"),
+        (["params.json", "consolidated.safetensors"], "only `consolidated` weights"),
+        (["config.json", "a.safetensors", "b.safetensors"], "several sets of weights"),
+        (["model.safetensors"], "has no config.json"),
+    ],
+)
+def test_a_folder_without_one_model_says_what_it_holds(tmp_path, names, problem):
+    for name in names:
+        (tmp_path / name).touch()
+    assert problem in refusal(tmp_path)
+
+
+def test_a_relative_path_wins_over_the_hub_and_survives_a_change_of_folder(tmp_path, monkeypatch):
+    write_folder(tmp_path / "owner/name")
+    monkeypatch.chdir(tmp_path)
+    checkpoint = open_checkpoint("owner/name")
+    monkeypatch.chdir("owner/name")
+    assert holds_the_arrays(checkpoint)
+    assert open_checkpoint(".").name == "name"
+
+
+def test_the_home_folder_is_expanded(tmp_path, monkeypatch):
+    write_gguf(tmp_path / "tiny.gguf")
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    assert holds_the_arrays(open_checkpoint("~/tiny.gguf"))
+
+
+@pytest.mark.parametrize(
+    ("model", "advice"),
+    [
+        ("", "no model was named"),
+        ("smollm", "owner/name[:quant]"),
+        ("models/tiyn.gguf", f"Did you mean {os.path.join('models', 'tiny.gguf')}?"),
+        ("./absent/folder", "no such file or folder"),
+        ("https://huggingface.co/owner/name/tree/main", "without its address: owner/name"),
+        ("a\0b", "no such file or folder"),
+        pytest.param("x" * 5000, "no such file or folder", id="too long"),
+    ],
+)
+def test_mistyped_names_get_advice(tmp_path, monkeypatch, model, advice):
+    write_gguf(tmp_path / "models/tiny.gguf")
+    monkeypatch.chdir(tmp_path)
+    assert advice in refusal(model)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs named pipes and symbolic links")
+def test_pipes_and_broken_links_are_refused(tmp_path):
+    os.mkfifo(tmp_path / "pipe.gguf")
+    (tmp_path / "link.gguf").symlink_to("gone")
+    assert "not a regular file" in refusal(tmp_path / "pipe.gguf")
+    assert "cannot read" in refusal(tmp_path / "link.gguf")
+
+
+def test_opening_a_cached_model_imports_nothing_slow(tmp_path):
+    repository = tmp_path / "models--owner--name"
+    write_gguf(repository / "snapshots/abc123/name-Q8_0.gguf")
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("abc123")
+    script = (
+        "import sys; from magnitude.checkpoint import open_checkpoint;"
+        "open_checkpoint('owner/name:q8_0'); print(*sys.modules)"
+    )
+    environment = os.environ | {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    modules = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert not {"huggingface_hub", "gguf", "tokenizers", "rich"} & set(modules.split())
