@@ -28,7 +28,8 @@ CAP_BYTES = 32 * 10**9
 
 _VERSION = 1
 _SPARE_DISK_BYTES = 10**9
-_CHUNK_VALUES = 1 << 17  # an encoder's scratch arrays then stay in a core's own cache
+_CHUNK_VALUES = 1 << 18  # smaller chunks fight over the GIL; larger ones are no faster
+_MAX_THREADS = 8  # each holds a chunk's scratch arrays, and needs the GIL between numpy calls
 _CHECK_BYTES = 1 << 22
 _ABANDONED_SECONDS = 3600
 
@@ -172,6 +173,10 @@ def _write(path: Path, tensors: Sequence[Tensor], threads: int) -> DataFile:
 
 def _read_in_order(tensors: Sequence[Tensor], threads: int) -> Generator[Bytes, None, None]:
     """Only a few chunks are ever ahead of the consumer, which bounds memory."""
+    # Once it has freed a block this large, glibc reuses smaller ones instead of mapping each
+    # afresh. Page faults on the encoders' scratch arrays otherwise take a third of the time.
+    np.empty(32 * _CHUNK_VALUES, np.uint8)
+    threads = min(threads, _MAX_THREADS)
     with ThreadPoolExecutor(threads, thread_name_prefix="quantize") as pool:
         pending: deque[Future[Bytes]] = deque()
         for tensor in tensors:
