@@ -11,7 +11,7 @@ def tune(model: Model, options: EngineOptions) -> None:
 
     report = tune_model(model, options)
     if not report.kernels:
-        write("This backend has no kernels to tune.\n")
+        write("No kernels were tuned: the backend has none, or tuning is turned off.\n")
         return
     kernels = [
         (

@@ -11,7 +11,10 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
 def test_a_real_model_streams_a_sensible_answer():
-    with start("serve", SMOL, "--port", "0", program=REAL) as server, client_of(server) as client:
+    with (
+        start("serve", SMOL, "--port", "0", program=REAL, MAGNITUDE_TUNE_SECONDS="3") as server,
+        client_of(server) as client,
+    ):
         request = {"model": SMOL, "messages": QUESTION, "temperature": 0, "max_tokens": 100}
         choices = [c.choices[0] for c in client.chat.completions.create(**request, stream=True)]
         whole = client.chat.completions.create(**request).choices[0]
