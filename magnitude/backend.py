@@ -70,6 +70,6 @@ class Device(Protocol):
 class Backend:
     name: str
     open: Callable[[int | None], Device]
-    """Takes `--threads`. Raises `UnsupportedError` if it cannot run here. Heavy imports go inside."""
+    """Takes `--threads`; raises `UnsupportedError` if it cannot run. Heavy imports go inside."""
     priority: int | None = None
     """`--backend auto` takes the highest that opens. None means only when named."""

@@ -19,7 +19,7 @@ hookimpl = pluggy.HookimplMarker(PROJECT)
 
 
 class Drafter(Protocol):
-    """Proposes tokens for speculative decoding. Drafters are listed, but the engine runs none yet."""
+    """Proposes tokens for speculative decoding. Drafters are listed, but none is run yet."""
 
     @property
     def name(self) -> str: ...

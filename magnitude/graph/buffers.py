@@ -14,6 +14,8 @@ def share_buffers(steps: Sequence[Step], keep: Collection[Value]) -> dict[Value,
     free: dict[tuple[int, bool], list[Value]] = defaultdict(list)
     owners: dict[Value, Value] = {}
     for index, step in enumerate(steps):
+        for value in step.reads:
+            owners.setdefault(value, value)  # the input of a part of a graph
         for value in step.writes:
             spare = free[value.width, value.selected]
             owners[value] = spare.pop() if spare else value

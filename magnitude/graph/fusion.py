@@ -11,6 +11,7 @@ from magnitude.graph.graph import Graph, consumers
 from magnitude.graph.ops import Activation, Value
 from magnitude.graph.rotary import Rotary
 from magnitude.graph.state import KVCache
+from magnitude.weights.tensor import Tensor
 
 
 @frozen(eq=False)
@@ -30,6 +31,11 @@ class Projection:
     source: Value
     norm: ops.RMSNorm | None
     products: tuple[Product, ...]
+
+    @property
+    def weights(self) -> tuple[Tensor, ...]:
+        gates = [product.gate[0] for product in self.products if product.gate]
+        return tuple(op.weight for op in gates + [product.linear for product in self.products])
 
     @property
     def reads(self) -> tuple[Value, ...]:

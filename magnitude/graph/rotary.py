@@ -12,7 +12,7 @@ from magnitude.errors import CheckpointError, UnsupportedError
 
 @frozen
 class Rotary:
-    """Pair i of a head turns by position * frequencies[i]; values past the pairs stay as they are."""
+    """Pair i of a head turns by position * frequencies[i]; later values stay as they are."""
 
     head_dim: int
     frequencies: tuple[float, ...]

@@ -54,23 +54,24 @@ class Pool:
 
 
 def rounded(heads: Tensor, bits: int) -> Tensor:
-    """What a cache of `bits` gives back for [..., head]."""
+    """What a cache of `bits` gives back for [..., head]. Scales are bfloat16."""
     if bits >= 16:
         return heads.half().float() if bits == 16 else heads
     x = hadamard(heads)
     peak = x.abs().amax(-1, keepdim=True).clamp(min=1e-30)
     if bits == 8:
-        levels = (x * (127 / peak)).round()
-    else:
-        # Levels -7.5 to 7.5. Clipping the largest values spaces the rest more finely.
-        tries = [(x * (7.5 / (peak * ratio))).floor().clamp(-8, 7) + 0.5 for ratio in CLIP_RATIOS]
-        options = torch.stack(tries)
-        fit = (options * x).sum(-1, keepdim=True) ** 2 / options.square().sum(-1, keepdim=True)
-        levels = options.take_along_dim(fit.argmax(0, keepdim=True), 0)[0]
+        rounded_up = ((peak / 127).view(torch.int32) + 0xFFFF) & ~0xFFFF
+        scale = rounded_up.view(torch.float32)
+        return hadamard((x / scale).round() * scale)
+    # Levels -7.5 to 7.5. Clipping the largest values spaces the rest more finely.
+    tries = [(x * (7.5 / (peak * ratio))).floor().clamp(-8, 7) + 0.5 for ratio in CLIP_RATIOS]
+    options = torch.stack(tries)
+    fit = (options * x).sum(-1, keepdim=True) ** 2 / options.square().sum(-1, keepdim=True)
+    levels = options.take_along_dim(fit.argmax(0, keepdim=True), 0)[0]
     # This scale keeps each head's component along itself, so that errors average out over tokens.
     along = (x * levels).sum(-1, keepdim=True).clamp(min=1e-30)
     scale = x.square().sum(-1, keepdim=True) / along
-    return hadamard(levels * scale)
+    return hadamard(levels * scale.bfloat16().float())
 
 
 def hadamard(heads: Tensor) -> Tensor:

@@ -1,0 +1,45 @@
+"""Divides memory between a model's weights and its state."""
+
+from bisect import bisect_right
+
+from attrs import frozen
+
+from magnitude.backend import Footprint
+from magnitude.engine.state import sequence_bytes
+from magnitude.errors import InsufficientMemoryError, OptionError
+from magnitude.options import EngineOptions
+from magnitude.report import size_text
+
+DEFAULT_SHARE = 0.9
+"""Of the memory available at start-up, when `--memory` is not given."""
+SHORTEST_CONTEXT = 256
+
+
+@frozen
+class Fit:
+    context: int
+    state_budget: int
+
+
+def fit(footprint: Footprint, longest: int, options: EngineOptions, available: int) -> Fit:
+    """`longest` is the model's own limit on context."""
+    if options.context and options.context > longest:
+        raise OptionError(f"context is {options.context}, but this model allows at most {longest}")
+    if options.memory is not None and options.memory <= available:
+        limit, source = options.memory, "--memory allows"
+    else:
+        limit, source = int(available * DEFAULT_SHARE), "there is room for"
+    fixed = footprint.weights + footprint.workspace
+
+    def state_bytes(tokens: int) -> int:
+        return sequence_bytes(footprint.pages, tokens, footprint.max_rows)
+
+    fitting = bisect_right(range(1, longest + 1), limit - fixed, key=state_bytes)
+    wanted = options.context or min(SHORTEST_CONTEXT, longest)
+    if fitting < wanted:
+        advice = f"--context {fitting} would fit" if fitting > 1 else "try a smaller quantization"
+        raise InsufficientMemoryError(
+            f"not enough memory: the model needs {size_text(fixed)} and {wanted} tokens of context "
+            f"{size_text(state_bytes(wanted))} more, but {source} {size_text(limit)}; {advice}"
+        )
+    return Fit(options.context or fitting, limit - fixed)

@@ -1,0 +1,162 @@
+"""From a model's name to a plan: open, build the graph, check memory, load, tune, compile."""
+
+import os
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+from magnitude import choosing
+from magnitude.checkpoint import open_checkpoint
+from magnitude.checkpoint.tokenizer import Tokenizer
+from magnitude.errors import CheckpointError
+from magnitude.fit import Fit, fit
+from magnitude.model import LoadedModel
+from magnitude.options import EngineOptions
+from magnitude.registry import Registry, installed
+from magnitude.report import log, notice, size_text
+from magnitude.tuning.cache_format import choose_format
+from magnitude.tuning.contract import Tunable, Tuned
+from magnitude.tuning.gain import TuneReport, compare
+from magnitude.tuning.kernels import allowed_seconds, stored_choices, tune_kernels
+from magnitude.weights.source import Weights
+
+Model = str | os.PathLike[str]
+_CACHE_CHECK_SHARE = 0.25
+
+
+def load_model(
+    model: Model, options: EngineOptions, registry: Registry | None = None
+) -> LoadedModel:
+    loader = _Loader(model, options, registry or installed(), allowed_seconds())
+    stored = stored_choices(loader.kernels)
+    if untuned := [kernel for kernel in loader.kernels if kernel.key not in stored]:
+        loader.tune(untuned)
+        stored = stored_choices(loader.kernels)
+    plan, checkpoint = loader.resident.plan(loader.kv, stored), loader.checkpoint
+
+    def close() -> None:
+        plan.close()
+        loader.resident.close()
+
+    settings = loader.settings
+    log.info(
+        "Loaded %s: %s on %s, %s threads, %s cache, context %d.",
+        *(checkpoint.name, size_text(loader.weight_bytes), settings["device"]),
+        *(settings["threads"], settings["kv"], loader.fit.context),
+    )
+    return LoadedModel(
+        name=checkpoint.name,
+        plan=plan,
+        vocabulary=loader.graph.outputs["logits"].width,
+        context=loader.fit.context,
+        state_budget=loader.fit.state_budget,
+        tokenizer=loader.tokenizer,
+        chat_template=checkpoint.chat_template,
+        stop_tokens=loader.stop_tokens(),
+        sampling=checkpoint.sampling,
+        settings=settings,
+        active_weight_bytes=loader.graph.active_weight_bytes,
+        measure_bandwidth=loader.device.measure_bandwidth,
+        close=close,
+    )
+
+
+def tune_model(model: Model, options: EngineOptions, seconds: float | None = None) -> TuneReport:
+    """Tune every kernel again, whatever is stored."""
+    loader = _Loader(model, options, installed(), seconds or allowed_seconds())
+    with closing(loader.resident) as resident:
+        results = loader.tune(loader.kernels)
+        elapsed = time.monotonic() - loader.measuring_since
+        if not results:
+            return TuneReport((), (), elapsed)
+        with (
+            closing(resident.plan(loader.kv, {})) as default,
+            closing(resident.plan(loader.kv, stored_choices(loader.kernels))) as tuned,
+        ):
+            return TuneReport(results, compare(default, tuned, loader.graph.token_limit), elapsed)
+
+
+class _Loader:
+    """Brings a model as far as resident weights and a chosen cache format. Everything that can be
+    refused from options or headers is refused before a weight is read."""
+
+    def __init__(
+        self, model: Model, options: EngineOptions, registry: Registry, seconds: float
+    ) -> None:
+        self._options, self._tuner, self._seconds = options, registry.tuner, seconds
+        recipe = choosing.recipe(registry, options.quantize)
+        backend, self.device = choosing.open_device(registry, options)
+        self.kv = choosing.kv_format(self.device, options.kv)
+        self.checkpoint = open_checkpoint(model)
+        self._architecture = choosing.architecture(registry, self.checkpoint)
+        weights = Weights(self.checkpoint, registry.formats, recipe)
+        self.graph = self._architecture.build(self.checkpoint, weights)
+        weights._check_all_taken(self._architecture.ignored_tensors)
+        self._available = self.device.available_memory()
+        self.fit = self._fit()
+
+        quantized = recipe.name if recipe and weights._to_encode else "none"
+        if quantized != "none" and options.quantize == "auto":
+            notice(
+                f"Quantizing the weights to {quantized}; --quantize none keeps them as they are."
+            )
+        elif quantized == "none" and options.quantize not in ("auto", "none"):
+            notice("This model is already quantized, so --quantize changes nothing.")
+        weights._encode(self.device.threads)
+        with ThreadPoolExecutor(1) as beside:
+            tokenizer = beside.submit(self.checkpoint.load_tokenizer)
+            self.resident = self.device.load(self.graph)
+        self.tokenizer = tokenizer.result()
+
+        self.measuring_since = time.monotonic()
+        if options.kv == "auto" and self.tokenizer:
+            self._check_cache_format(self.tokenizer, (backend, quantized))
+        if not options.context and self.fit.context < self.graph.context:
+            notice(f"Memory holds {self.fit.context} of the model's {self.graph.context} tokens.")
+        self.kernels = self.resident.tunables(self.kv, self.fit.state_budget)
+        self.settings: dict[str, str | int] = {
+            "backend": backend,
+            "device": self.device.name,
+            "kv": self.kv.name,
+            "quantize": quantized,
+            "threads": self.device.threads,
+        }
+
+    def tune(self, kernels: Sequence[Tunable]) -> Sequence[Tuned]:
+        left = self._seconds - (time.monotonic() - self.measuring_since)
+        if not (self._tuner and kernels and self._seconds):
+            return ()
+        return tune_kernels(kernels, self._tuner, max(left, 0))
+
+    def stop_tokens(self) -> frozenset[int]:
+        stops = set(self.checkpoint.stop_tokens)
+        if self.tokenizer:
+            found = map(self.tokenizer.token_id, self._architecture.stop_tokens)
+            stops |= {t for t in found if t is not None and self.tokenizer.is_special(t)}
+        return frozenset(stops)
+
+    def _fit(self) -> Fit:
+        footprint = self.device.footprint(self.graph, self.kv)
+        self.weight_bytes = footprint.weights
+        return fit(footprint, self.graph.context, self._options, self._available)
+
+    def _check_cache_format(self, tokenizer: Tokenizer, variant: object) -> None:
+        def encode(text: str) -> list[int]:
+            tokens = tokenizer.encode(text)[: self.graph.context]
+            if not tokens or max(tokens) >= self.graph.token_limit:
+                raise CheckpointError(f"the tokenizer of {self.checkpoint.name} does not fit it")
+            return tokens
+
+        start, self.kv = (
+            self.kv,
+            choose_format(
+                self.device.kv_formats,
+                lambda format: self.resident.plan(format, {}),
+                encode,
+                (self.checkpoint.fingerprint, variant),
+                self._seconds * _CACHE_CHECK_SHARE,
+            ),
+        )
+        if self.kv != start:
+            self.fit = self._fit()

@@ -1,0 +1,16 @@
+"""C kernels, compiled on this computer for its processor and the model's shapes."""
+
+from collections.abc import Callable
+
+from magnitude.api import Backend, Device, hookimpl
+
+
+def _open(threads: int | None) -> Device:
+    from .device import CpuDevice
+
+    return CpuDevice(threads)
+
+
+@hookimpl
+def register_backends(register: Callable[[Backend], None]) -> None:
+    register(Backend(name="cpu", open=_open, priority=0))

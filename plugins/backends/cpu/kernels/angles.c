@@ -1,0 +1,21 @@
+// The cosines and sines of each token's RoPE angles, laid out as rotary.h reads them.
+#include <math.h>
+
+#include "kernel.h"
+
+typedef struct {
+  const float *frequencies;
+  float *turns;
+  int64_t pairs;
+  double magnitude;
+} Args;
+
+EXPORT int64_t tasks(const Args *a, const Batch *batch) { return batch->rows[0]; }
+
+EXPORT void run(const Args *a, const Batch *batch, int64_t row, void *scratch) {
+  float *cosines = a->turns + row * 2 * a->pairs, *sines = cosines + a->pairs;
+  for (int64_t i = 0; i < a->pairs; i++) {
+    const float angle = batch->positions[row] * a->frequencies[i];  // in float32, as in training
+    cosines[i] = a->magnitude * cos(angle), sines[i] = a->magnitude * sin(angle);
+  }
+}

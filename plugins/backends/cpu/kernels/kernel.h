@@ -1,0 +1,34 @@
+// What every kernel is given, and what it exports.
+//
+// A kernel is one C file, compiled once for each set of upper-case parameters that its opening
+// comment lists. It declares `Args`, whose fields are all 8 bytes wide (Python reads the
+// declaration and fills it in by name), and splits its work into independent tasks:
+//
+//   int64_t tasks(const Args *, const Batch *)                            how many there are
+//   void run(const Args *, const Batch *, int64_t task, void *scratch)    does one
+//   int64_t scratch_bytes(void)                                           optional; for one thread
+#pragma once
+#include <stdint.h>
+
+#ifdef _WIN32
+#define EXPORT __declspec(dllexport)
+#else
+#define EXPORT __attribute__((visibility("default")))
+#endif
+
+// The new tokens of one sequence: `count` rows from `row`, at positions from `start`.
+typedef struct { int64_t row, count, start; } Span;
+
+typedef struct {
+  int64_t rows[2];  // of every token, and of those with outputs; Args.selected picks one
+  int64_t span_count, group_count, threads;
+  const int64_t *tokens, *positions;  // [rows[0]]
+  const int64_t *output_rows;         // [rows[1]]
+  const Span *spans;
+  const int64_t *tables;  // [span][group]: where in `pages` that table's page 0 would be
+  const int64_t *pages;   // addresses
+} Batch;
+
+static inline char *page_address(const Batch *batch, int64_t span, int64_t group, int64_t page) {
+  return (char *)(intptr_t)batch->pages[batch->tables[span * batch->group_count + group] + page];
+}

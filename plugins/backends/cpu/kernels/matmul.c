@@ -1,0 +1,159 @@
+// output = activation(input x weights + bias) * factor + residual
+//
+// A *panel* is STRIPS strips (tile.h) multiplied together, by TOKENS tokens at a time, with all
+// sums in registers. A panel's strips lie far apart, evenly spread over the matrix, so that
+// consecutive panels read STRIPS unbroken streams: memory serves several streams faster than one.
+//
+// Parameters: those of tile.h, COLUMNS, STRIPS, TOKENS.
+#include "activations.h"
+#include "kernel.h"
+#include "tile.h"
+
+#define TILES CEIL_DIV(COLUMNS, BLOCK)
+#define CHUNKS CEIL_DIV(COLUMNS, CHUNK)
+#define STRIP_BYTES ((int64_t)sizeof(Tile) * TILES)
+#define CHUNK_BYTES ((int)sizeof(Tile) / (BLOCK / CHUNK))
+
+typedef struct {
+  const Tile *weights;
+  const Activations *input;  // readable for TOKENS rows past the batch's last
+  const float *bias;
+  const float *factor;
+  const float *residual;
+  float *output;
+  int64_t width;
+  int64_t activation;
+  int64_t selected;
+  int64_t task_panels;
+  int64_t task_tokens;  // few enough that their activations stay in the second-level cache
+  int64_t prefetch;     // bytes ahead, when a panel is read only once
+} Args;
+
+typedef struct {
+  const Tile *strips[STRIPS];
+  int64_t ahead, advance;  // the offset in each strip to prefetch, and its growth with each chunk
+} Panel;
+
+INLINE void prefetch_chunk(Panel *panel) {
+  if (TOKENS == 1) {
+    UNROLL for (int s = 0; s < STRIPS; s++)
+      UNROLL for (int at = 0; at < CHUNK_BYTES; at += CACHE_LINE)
+        __builtin_prefetch((const char *)panel->strips[s] + panel->ahead + at);
+    panel->ahead += CHUNK_BYTES;
+    return;
+  }
+  NO_UNROLL for (int64_t at = 0; at < panel->advance; at += CACHE_LINE)
+    UNROLL for (int s = 0; s < STRIPS; s++) __builtin_prefetch((const char *)panel->strips[s] + panel->ahead + at, 0, 2);
+  panel->ahead += panel->advance;
+}
+
+#ifdef FLOAT_KIND
+INLINE void multiply_tiles(vf sums[TOKENS][STRIPS], Panel *panel, int tile, const Activations *x, int tokens) {
+  prefetch_chunk(panel);
+  _Pragma("GCC unroll 4") for (int c = 0; c < BLOCK; c++)
+    UNROLL for (int s = 0; s < STRIPS; s++) {
+      const vf w = load_floats(panel->strips[s][tile].columns[c], FLOAT_KIND);
+      UNROLL for (int t = 0; t < tokens; t++) sums[t][s] += w * x[t * CHUNKS].values[c];
+    }
+}
+
+#else
+// A *part* is the columns that share both a weight scale and an activation scale.
+#define PART MIN(GROUP, CHUNK)
+
+INLINE void multiply_part(vf sums[TOKENS][STRIPS], const Panel *panel, int tile, int chunk, int part,
+                          const vf *scales, const vf *minimums, const Activations *x, int tokens) {
+  Dot dots[TOKENS][STRIPS];
+  UNROLL for (int t = 0; t < tokens; t++)
+    UNROLL for (int s = 0; s < STRIPS; s++) dots[t][s] = dot_start(0);
+  UNROLL for (int step = 0; step < PART / 4; step++) {
+    vu codes[STRIPS];
+    UNROLL for (int s = 0; s < STRIPS; s++) codes[s] = step_codes(panel->strips[s][tile].codes[chunk], part * PART / 4 + step);
+    UNROLL for (int t = 0; t < tokens; t++)
+      UNROLL for (int s = 0; s < STRIPS; s++)
+        dots[t][s] = dot_add(dots[t][s], codes[s], BITS, x[t * CHUNKS].codes + part * PART, step);
+  }
+  UNROLL for (int t = 0; t < tokens; t++) {
+    const Activations *in = &x[t * CHUNKS];
+    const vf sum = splat(PART == CHUNK ? in->sum : in->half_sums[part]), at_zero = sum * (float)-CODE_ZERO;
+    UNROLL for (int s = 0; s < STRIPS; s++) {
+      const vf dot = to_floats(dot_total(dots[t][s], BITS));
+      sums[t][s] += scales[s] * (CODE_ZERO ? dot * in->scale + at_zero : dot * in->scale);
+      if (MINIMUM_SIGN) sums[t][s] += minimums[s] * sum;
+    }
+  }
+}
+
+INLINE void multiply_tiles(vf sums[TOKENS][STRIPS], Panel *panel, int tile, const Activations *x, int tokens) {
+  vf scales[GROUPS][STRIPS], minimums[GROUPS][STRIPS];
+  UNROLL for (int s = 0; s < STRIPS; s++)
+    UNROLL for (int g = 0; g < GROUPS; g++) {
+      scales[g][s] = group_scale(&panel->strips[s][tile], g);
+      minimums[g][s] = group_minimum(&panel->strips[s][tile], g);
+    }
+  NO_UNROLL for (int chunk = 0; chunk < BLOCK / CHUNK; chunk++) {
+    prefetch_chunk(panel);
+    UNROLL for (int part = 0; part < CHUNK / PART; part++) {
+      const int g = (chunk * CHUNK + part * PART) / GROUP;
+      multiply_part(sums, panel, tile, chunk, part, scales[g], minimums[g], x + chunk, tokens);
+    }
+  }
+}
+#endif
+
+INLINE void multiply(vf results[TOKENS][STRIPS], Panel panel, const Activations *x, int tokens) {
+  vf sums[TOKENS][STRIPS];
+  UNROLL for (int t = 0; t < tokens; t++)
+    UNROLL for (int s = 0; s < STRIPS; s++) sums[t][s] = splat(0);
+  NO_UNROLL for (int tile = 0; tile < TILES; tile++) multiply_tiles(sums, &panel, tile, x + tile * (BLOCK / CHUNK), tokens);
+  UNROLL for (int t = 0; t < tokens; t++)
+    UNROLL for (int s = 0; s < STRIPS; s++) results[t][s] = sums[t][s];
+}
+
+// Rounds `tokens` up to one of a few compiled sizes; the surplus results are never stored.
+static __attribute__((noinline)) void multiply_some(vf results[TOKENS][STRIPS], const Panel *panel, const Activations *x, int64_t tokens) {
+  if (TOKENS > 1 && tokens == 1) multiply(results, *panel, x, 1);
+  else if (TOKENS > 2 && tokens == 2) multiply(results, *panel, x, MIN(2, TOKENS));
+  else if (TOKENS > 4 && tokens <= 4) multiply(results, *panel, x, MIN(4, TOKENS));
+  else multiply(results, *panel, x, TOKENS);
+}
+
+INLINE void finish(const Args *a, vf y, int64_t token, int64_t column) {
+  const int64_t left = a->width - column, at = token * a->width + column;
+  if (a->bias) y += load_some(a->bias + column, left);
+  y = activate(y, a->activation);
+  if (a->factor) y *= load_some(a->factor + at, left);
+  if (a->residual) y += load_some(a->residual + at, left);
+  store_some(a->output + at, y, left);
+}
+
+INLINE int64_t panel_count(const Args *a) { return CEIL_DIV(a->width, LANES * STRIPS); }
+
+static void run_panel(const Args *a, int64_t index, int64_t first_token, int64_t end_token) {
+  const int64_t panels = panel_count(a), strips = CEIL_DIV(a->width, LANES);
+  const int64_t passes = CEIL_DIV(end_token - first_token, TOKENS);
+  // Several passes share out the prefetching of the next panel, so that memory never idles.
+  Panel panel = {.ahead = passes == 1 ? a->prefetch : STRIP_BYTES, .advance = CEIL_DIV(CHUNK_BYTES, passes)};
+  UNROLL for (int s = 0; s < STRIPS; s++) panel.strips[s] = a->weights + MIN(index + s * panels, strips - 1) * TILES;
+  for (int64_t token = first_token; token < end_token; token += TOKENS) {
+    const int64_t tokens = MIN(TOKENS, end_token - token);
+    vf results[TOKENS][STRIPS];
+    multiply_some(results, &panel, a->input + token * CHUNKS, tokens);
+    panel.ahead += panel.advance * CHUNKS;
+    for (int64_t t = 0; t < tokens; t++)
+      for (int s = 0; s < STRIPS && index + s * panels < strips; s++)
+        finish(a, results[t][s], token + t, (index + s * panels) * LANES);
+  }
+}
+
+EXPORT int64_t tasks(const Args *a, const Batch *batch) {
+  return CEIL_DIV(panel_count(a), a->task_panels) * CEIL_DIV(batch->rows[a->selected], a->task_tokens);
+}
+
+EXPORT void run(const Args *a, const Batch *batch, int64_t task, void *scratch) {
+  const int64_t rows = batch->rows[a->selected], panels = panel_count(a), down = CEIL_DIV(panels, a->task_panels);
+  const int64_t blocks = CEIL_DIV(rows, a->task_tokens), block = task / down, passes = CEIL_DIV(rows, TOKENS);
+  const int64_t first_token = passes * block / blocks * TOKENS, end_token = MIN(passes * (block + 1) / blocks * TOKENS, rows);
+  const int64_t first = task % down * a->task_panels;
+  for (int64_t index = first; index < MIN(first + a->task_panels, panels); index++) run_panel(a, index, first_token, end_token);
+}

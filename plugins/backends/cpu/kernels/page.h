@@ -1,0 +1,83 @@
+// One head's share of a cache page, and what writing and reading it have in common.
+//
+// Parameters: PAGE (tokens), HEADS, KEY_DIM, VALUE_DIM, VALUE_BITS (16: keys and values are halves;
+// 8 or 4: keys have 8 bits), and for RoPE, PAIRS (0 if none) and ADJACENT.
+#pragma once
+#include "kernel.h"
+#include "rotary.h"
+#include "vector.h"
+
+// Heads are padded with zeros to whole vectors on any instruction set.
+#define KEY_SIZE ROUND_UP(KEY_DIM, 16)
+#define VALUE_SIZE ROUND_UP(VALUE_DIM, 16)
+#define QUANTIZED (VALUE_BITS < 16)
+
+#if QUANTIZED
+// Both are laid out for dot_add, four terms of a sum to a lane. Scores sum over a key's values, so
+// there a lane is a token; the output sums over tokens, so there a lane is one value of the head.
+// With 4 bits, a byte holds token 8i + j in its low half and token 8i + 4 + j in its high half.
+typedef struct {
+  uint16_t key_scales[PAGE], value_scales[PAGE];  // bfloat16
+  uint8_t keys[KEY_SIZE / 4][PAGE][4];
+  uint8_t values[PAGE * VALUE_BITS / 32][VALUE_SIZE][4];
+} HeadPage;
+#define VALUE_ZERO (VALUE_BITS == 4 ? 7.5f : BYTE_ZERO)
+#else
+typedef struct {
+  uint16_t keys[KEY_SIZE][PAGE];
+  uint16_t values[PAGE][VALUE_SIZE];
+} HeadPage;
+#endif
+
+// Spreads outliers over the head, so that one scale suits all of it. The transform is orthogonal
+// and its own inverse, and works on the largest power-of-two blocks that divide `dim`.
+INLINE void hadamard(float *x, int dim) {
+  const int block = dim & -dim;
+  const float norm = 1 / __builtin_sqrtf(block);
+#define BUTTERFLY(distance) \
+  if (distance < MIN(block, LANES)) v = SWAP_LANES(v, distance) + (vf)((vu)v ^ ((vu)((LANE_NUMBERS & distance) != 0) << 31));
+  for (int i = 0; i < dim; i += LANES) {
+    vf v = load(x + i) * norm;
+    BUTTERFLY(1) BUTTERFLY(2) BUTTERFLY(4) BUTTERFLY(8)
+    store(x + i, v);
+  }
+  UNROLL for (int distance = LANES; distance < block; distance *= 2)
+    for (int i = 0; i < dim; i += LANES) {
+      if (i & distance) continue;
+      const vf low = load(x + i), high = load(x + i + distance);
+      store(x + i, low + high), store(x + i + distance, low - high);
+    }
+}
+
+// A key or a query, turned to its position and into the basis that keys are stored in.
+INLINE void read_rotated(float y[KEY_SIZE], const float *x, const float *turns, int64_t row) {
+  rotate(y, x, KEY_DIM, PAIRS ? turns + row * 2 * PAIRS : x, PAIRS, ADJACENT);
+  for (int i = KEY_DIM; i < KEY_SIZE; i++) y[i] = 0;
+  if (QUANTIZED) hadamard(y, KEY_DIM);
+}
+
+INLINE float peak_of(const float *x, int size) {
+  vf peak = splat(1e-20f);
+  for (int i = 0; i < size; i += LANES) peak = larger(peak, absolute(load(x + i)));
+  return max_across(peak)[0];
+}
+
+// Spans are cut into pieces of up to `size` rows; if `aligned`, at multiples of `size` in position.
+typedef struct { int64_t span, row, count, start; } Piece;
+
+INLINE int64_t pieces_of(const Span *span, int64_t size, int aligned) {
+  return CEIL_DIV((aligned ? span->start % size : 0) + span->count, size);
+}
+
+INLINE int64_t piece_count(const Batch *batch, int64_t size, int aligned) {
+  int64_t count = 0;
+  for (int64_t s = 0; s < batch->span_count; s++) count += pieces_of(&batch->spans[s], size, aligned);
+  return count;
+}
+
+INLINE Piece find_piece(const Batch *batch, int64_t index, int64_t size, int aligned) {
+  const Span *span = batch->spans;
+  while (index >= pieces_of(span, size, aligned)) index -= pieces_of(span++, size, aligned);
+  const int64_t cut = index * size - (aligned ? span->start % size : 0), from = MAX(cut, 0);
+  return (Piece){span - batch->spans, span->row + from, MIN(cut + size, span->count) - from, span->start + from};
+}

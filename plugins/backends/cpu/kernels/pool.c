@@ -1,0 +1,180 @@
+// Runs a whole step, a list of jobs, on persistent threads.
+//
+// Jobs form phases. A phase starts when every task before it is complete, so nobody waits for a
+// thread that holds no task: one that the system has put aside delays nothing. Each thread has its
+// own contiguous share of a phase, which keeps its memory streams long, and then helps with the
+// others' shares. Tasks are numbered across phases and steps, so no counter is ever reset.
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "kernel.h"
+#include "threads.h"
+
+// Long enough to bridge the sampling between two steps; an idle engine uses no processor time.
+#define SPIN_MICROSECONDS 1000
+
+enum {
+  NEW_PHASE,   // waits for all earlier jobs
+  SAME_PHASE,  // is independent of the job before it
+  SAME_TASKS,  // its task i runs straight after task i of the job before it
+};
+
+typedef struct {
+  int64_t (*tasks)(const void *, const Batch *);
+  void (*run)(const void *, const Batch *, int64_t, void *);
+  const void *args;
+  int64_t link;
+  int64_t end;  // tasks in this step up to and including this job's
+} Job;
+
+// Padded so that no two counters share a cache line, or the pair of lines that is fetched together.
+typedef struct { _Atomic int64_t value; char padding[120]; } Counter;
+
+typedef struct Pool Pool;
+typedef struct { Counter next_task; Pool *pool; int64_t index; Thread thread; char padding[104]; } Worker;
+
+struct Pool {
+  Counter completed;
+  Counter open_step;  // the number of the step that may be joined, or 0
+  Counter inside;     // workers that are reading the step
+  Counter sleepers;
+  _Atomic int closing;
+  int64_t threads, steps, first_task, job_count, scratch_stride;
+  const Job *jobs;
+  char *scratch;
+  Batch batch;
+  Bell bell;
+  Worker workers[];
+};
+
+// Takes the next task of a share, or returns -1.
+static int64_t claim(Counter *next, int64_t begin, int64_t end) {
+  int64_t seen = atomic_load_explicit(&next->value, memory_order_relaxed);
+  for (;;) {
+    const int64_t task = seen > begin ? seen : begin;
+    if (task >= end) return -1;
+    if (atomic_compare_exchange_weak_explicit(&next->value, &seen, task + 1, memory_order_relaxed, memory_order_relaxed))
+      return task;
+  }
+}
+
+static void run_task(Pool *pool, const Job *job, int64_t begin, int64_t task, void *scratch) {
+  while (task >= job->end) begin = job++->end;
+  do job->run(job->args, &pool->batch, task - begin, scratch);
+  while (++job < pool->jobs + pool->job_count && job->link == SAME_TASKS);
+}
+
+static void await_tasks(Pool *pool, int64_t count) {
+  for (int turn = 0; atomic_load_explicit(&pool->completed.value, memory_order_acquire) < count; turn++) spin(turn);
+}
+
+static void work(Pool *pool, int64_t self) {
+  const int64_t threads = pool->threads, base = pool->first_task;
+  const Job *const last = pool->jobs + pool->job_count;
+  void *scratch = pool->scratch + self * pool->scratch_stride;
+  int64_t begin = 0;
+  for (const Job *phase = pool->jobs, *next; phase < last; phase = next) {
+    for (next = phase + 1; next < last && next->link != NEW_PHASE;) next++;
+    const int64_t count = next[-1].end - begin, first = base + begin;
+    if (self < count) {
+      await_tasks(pool, first);
+      const int64_t shares = count < threads ? count : threads;
+      for (int64_t helped = 0; helped < shares; helped++) {
+        const int64_t owner = (self + helped) % shares;
+        const int64_t from = first + count * owner / shares, to = first + count * (owner + 1) / shares;
+        int64_t done = 0;
+        for (int64_t task; (task = claim(&pool->workers[owner].next_task, from, to)) >= 0; done++)
+          run_task(pool, phase, begin, task - base, scratch);
+        const int64_t completed = done + atomic_fetch_add_explicit(&pool->completed.value, done, memory_order_acq_rel);
+        if (completed >= first + count) break;
+      }
+    }
+    begin += count;
+  }
+}
+
+static int has_news(Pool *pool, int64_t joined) { return pool->open_step.value > joined || pool->closing; }
+
+static void await_step(Pool *pool, int64_t joined) {
+  const int64_t deadline = microseconds() + SPIN_MICROSECONDS;
+  for (int turn = 0; turn % 64 || microseconds() < deadline; turn++) {
+    if (has_news(pool, joined)) return;
+    spin(turn);
+  }
+  bell_lock(&pool->bell);
+  pool->sleepers.value++;
+  while (!has_news(pool, joined)) bell_wait(&pool->bell);
+  pool->sleepers.value--;
+  bell_unlock(&pool->bell);
+}
+
+static void wake(Pool *pool) {
+  bell_lock(&pool->bell);
+  bell_ring(&pool->bell);
+  bell_unlock(&pool->bell);
+}
+
+THREAD_FUNCTION(serve, argument) {
+  const Worker *worker = argument;
+  Pool *pool = worker->pool;
+  for (int64_t joined = 0; !pool->closing; await_step(pool, joined)) {
+    pool->inside.value++;  // before looking, so that pool_run cannot return under our feet
+    const int64_t step = pool->open_step.value;
+    if (step > joined) joined = step, work(pool, worker->index);
+    pool->inside.value--;
+  }
+  return 0;
+}
+
+EXPORT void pool_destroy(Pool *pool) {
+  pool->closing = 1;
+  wake(pool);
+  for (int64_t i = 1; i < pool->threads; i++) thread_join(pool->workers[i].thread);
+  bell_destroy(&pool->bell);
+  free(pool);
+}
+
+// The caller of pool_run is thread 0. Returns null if the system refuses a thread.
+EXPORT Pool *pool_create(int64_t threads) {
+  Pool *pool = calloc(1, sizeof(Pool) + threads * sizeof(Worker));
+  if (!pool) return 0;
+  bell_create(&pool->bell);
+  for (pool->threads = 1; pool->threads < threads; pool->threads++) {
+    Worker *worker = &pool->workers[pool->threads];
+    worker->pool = pool, worker->index = pool->threads;
+    if (!thread_start(&worker->thread, serve, worker)) {
+      pool_destroy(pool);
+      return 0;
+    }
+  }
+  return pool;
+}
+
+// `words` holds Batch's first four counts, then its arrays in the order they are declared.
+static Batch read_batch(const int64_t *words, int64_t threads) {
+  Batch batch = {{words[0], words[1]}, words[2], words[3], threads, words + 4};
+  batch.positions = batch.tokens + batch.rows[0];
+  batch.output_rows = batch.positions + batch.rows[0];
+  batch.spans = (const Span *)(batch.output_rows + batch.rows[1]);
+  batch.tables = (const int64_t *)(batch.spans + batch.span_count);
+  batch.pages = batch.tables + batch.span_count * batch.group_count;
+  return batch;
+}
+
+EXPORT void pool_run(Pool *pool, Job *jobs, int64_t job_count, const int64_t *words, char *scratch, int64_t scratch_stride) {
+  pool->batch = read_batch(words, pool->threads);
+  int64_t total = 0;
+  for (Job *job = jobs; job < jobs + job_count; job++) {
+    if (job->link != SAME_TASKS) total += job->tasks(job->args, &pool->batch);
+    if (job->end != total) job->end = total;  // an unchanged job stays in the workers' caches
+  }
+  pool->jobs = jobs, pool->job_count = job_count, pool->first_task = pool->completed.value;
+  pool->scratch = scratch, pool->scratch_stride = scratch_stride;
+
+  pool->open_step.value = ++pool->steps;
+  if (pool->sleepers.value) wake(pool);
+  work(pool, 0);
+  await_tasks(pool, pool->first_task + total);
+  pool->open_step.value = 0;
+  for (int turn = 0; pool->inside.value; turn++) spin(turn);
+}

@@ -1,0 +1,59 @@
+"""Cache pages in host memory."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from magnitude.api import PAGE_ENTRIES, Bytes, KVCache, KVFormat, Retention
+
+from .memory import allocate, round_up
+
+SLAB_BYTES = 16 << 20
+
+
+def head_page_bytes(cache: KVCache, kv: KVFormat) -> int:
+    """The size of `HeadPage` in kernels/page.h."""
+    bits = round_up(cache.key_dim, 16) * kv.key_bits + round_up(cache.value_dim, 16) * kv.value_bits
+    return PAGE_ENTRIES * (bits // 8 + (4 if kv.value_bits < 16 else 0))
+
+
+class Pool:
+    """A page holds its layers one after another. Pages come from slabs, large enough for huge
+    pages, and a slab goes back to the system with its last page."""
+
+    def __init__(self, retention: Retention, caches: Sequence[KVCache], kv: KVFormat) -> None:
+        *starts, self.page_bytes = accumulate(
+            (cache.heads * head_page_bytes(cache, kv) for cache in caches), initial=0
+        )
+        self.retention = retention
+        self.offsets = dict(zip(caches, starts, strict=True))
+        self.addresses: dict[int, int] = {}
+        self._slab_pages = max(1, SLAB_BYTES // self.page_bytes)
+        self._slabs: dict[int, Bytes] = {}
+
+    def commit(self, page: int) -> None:
+        slab = page // self._slab_pages
+        if slab not in self._slabs:
+            self._slabs[slab] = allocate(self._slab_pages * self.page_bytes)
+        self.addresses[page] = self._bytes(page).ctypes.data
+
+    def release(self, page: int) -> None:
+        del self.addresses[page]
+        slab = page // self._slab_pages
+        neighbours = range(slab * self._slab_pages, (slab + 1) * self._slab_pages)
+        if self.addresses.keys().isdisjoint(neighbours):
+            del self._slabs[slab]
+
+    def copy(self, source: int, target: int) -> None:
+        self._bytes(target)[:] = self._bytes(source)
+
+    def read(self, page: int) -> bytes:
+        return self._bytes(page).tobytes()
+
+    def write(self, page: int, data: bytes) -> None:
+        self._bytes(page)[:] = np.frombuffer(data, np.uint8)
+
+    def _bytes(self, page: int) -> Bytes:
+        slab, index = divmod(page, self._slab_pages)
+        return self._slabs[slab][index * self.page_bytes : (index + 1) * self.page_bytes]

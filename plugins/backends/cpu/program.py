@@ -1,0 +1,69 @@
+"""A list of kernel launches, and the thread pool that runs it in one call."""
+
+import weakref
+from array import array
+from collections.abc import Mapping, Sequence
+from ctypes import addressof
+from enum import IntEnum
+
+import numpy as np
+from attrs import frozen
+
+from magnitude.api import MagnitudeError
+
+from .compiler import Source
+from .library import Argument, Libraries
+from .memory import allocate, round_up
+
+POOL = Source("pool")
+
+
+class Link(IntEnum):
+    """How a launch relates to the one before it; see kernels/pool.c."""
+
+    NEW_PHASE = 0
+    SAME_PHASE = 1
+    SAME_TASKS = 2
+
+
+@frozen(eq=False)
+class Launch:
+    source: Source
+    args: Mapping[str, Argument]
+    link: Link = Link.NEW_PHASE
+
+
+class ThreadPool:
+    """Runs one program at a time."""
+
+    def __init__(self, libraries: Libraries, threads: int) -> None:
+        library = libraries[POOL]
+        self.threads = threads
+        self.handle = library.call("pool_create", threads)
+        if not self.handle:
+            raise MagnitudeError(f"the system refused to start {threads} threads")
+        self.run = library.function("pool_run", 6)
+        # Programs keep their pool alive. At exit a step may still be running, so leave it be.
+        weakref.finalize(self, library.call, "pool_destroy", self.handle).atexit = False
+
+
+class Program:
+    def __init__(self, launches: Sequence[Launch], libraries: Libraries, pool: ThreadPool) -> None:
+        libraries.load((launch.source for launch in launches), quiet=True)
+        kernels = [libraries[launch.source] for launch in launches]
+        args = [kernel.args(launch.args) for kernel, launch in zip(kernels, launches, strict=True)]
+        jobs = [
+            (kernel.address("tasks"), kernel.address("run"), addressof(filled), launch.link, 0)
+            for kernel, filled, launch in zip(kernels, args, launches, strict=True)
+        ]
+        table = np.array(jobs, np.int64)
+        stride = round_up(max(kernel.scratch_bytes for kernel in kernels), 4096)
+        scratch = allocate(stride * pool.threads)
+        self._pointed_to = (launches, args, table, scratch)
+        self._pool = pool
+        self._jobs = (table.ctypes.data, len(table))
+        self._scratch = (scratch.ctypes.data, stride)
+
+    def run(self, batch: "array[int]") -> None:
+        """`batch` comes from `encode_batch`."""
+        self._pool.run(self._pool.handle, *self._jobs, batch.buffer_info()[0], *self._scratch)

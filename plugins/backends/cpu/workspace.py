@@ -1,0 +1,52 @@
+"""The buffers that a plan computes in."""
+
+from collections.abc import Collection, Sequence
+
+from magnitude.api import Bytes, FloatFormat, Rotary, Value, fusion, ops, share_buffers
+
+from .batch import MAX_OUTPUTS, MAX_ROWS
+from .layout import activation_bytes
+from .memory import allocate, allocate_floats, round_up
+from .parameters import MAX_TILE_TOKENS
+
+
+class Workspace:
+    """Memory is only taken as it is touched, so making one to learn its size costs nothing."""
+
+    def __init__(self, steps: Sequence[fusion.Step], keep: Collection[Value]) -> None:
+        owners = share_buffers(steps, keep)
+        buffers = {
+            owner: allocate_floats(MAX_OUTPUTS if owner.selected else MAX_ROWS, owner.width)
+            for owner in set(owners.values())
+        }
+        self.values = {value: buffers[owner] for value, owner in owners.items()}
+        self.turns = {
+            r: allocate_floats(MAX_ROWS, 2 * len(r.frequencies)) for r in _rotaries(steps)
+        }
+        widest: dict[bool, int] = {}
+        for weight in (w for s in steps if isinstance(s, fusion.Projection) for w in s.weights):
+            floats = isinstance(weight.format, FloatFormat)
+            widest[floats] = max(widest.get(floats, 0), weight.columns)
+        self.activations = {
+            floats: allocate((MAX_ROWS + MAX_TILE_TOKENS) * activation_bytes(floats, columns))
+            for floats, columns in widest.items()
+        }
+        """The prepared input of a projection, by whether its weights are floats."""
+        held = (*buffers.values(), *self.turns.values(), *self.activations.values())
+        self.nbytes = sum(buffer.nbytes for buffer in held)
+        self._merges: dict[tuple[int, int, int], Bytes] = {}
+
+    def merges(self, tasks: int, queries: int, value_dim: int) -> Bytes:
+        """Room for `Merge` in kernels/attention.c, on the widest vectors."""
+        key = tasks, queries, value_dim
+        if key not in self._merges:
+            self._merges[key] = allocate(
+                tasks * (queries * 4 * (round_up(value_dim, 16) + 48) + 64)
+            )
+        return self._merges[key]
+
+
+def _rotaries(steps: Sequence[fusion.Step]) -> set[Rotary]:
+    fused = {s.rotary for s in steps if isinstance(s, fusion.Store | fusion.Attend) and s.rotary}
+    alone = [s.value.op for s in steps if isinstance(s, fusion.Single)]
+    return fused | {op.rotary for op in alone if isinstance(op, ops.Rope)}
