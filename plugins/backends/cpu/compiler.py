@@ -19,7 +19,7 @@ from attrs import frozen
 
 from magnitude.api import MagnitudeError, UnsupportedError, cache_folder, digest, replacing
 
-from .isa import choose_isa
+from .isa import choose_isa, supported
 
 KERNELS = Path(__file__).parent / "kernels"
 CACHE_VERSION = 1
@@ -68,7 +68,8 @@ class Compiler:
         listing = self._run(["-dM", "-E", "-x", "c", str(KERNELS / "kernel.h")])
         self.macros = frozenset(re.findall(r"^#define (\w+)", listing, re.MULTILINE))
         self.isa = choose_isa(self.macros)
-        self._flags = [*_FLAGS, *self.isa.flags, f"-DISA_{self.isa.name}"]
+        forced = self.isa.only if self.isa is not supported(self.macros)[0] else ()
+        self._flags = [*_FLAGS, *forced, f"-DISA_{self.isa.name}"]
         self.identity = digest(
             sorted(listing.splitlines()), self._command[1:], self._flags, _text()
         )

@@ -70,11 +70,11 @@ class CpuDevice:
         return CpuWeights(graph, Machine(identity, isa, libraries, pool, weights))
 
     def measure_bandwidth(self) -> float:
-        data = allocate(max(min(512, available_memory() >> 22), 1) << 20)
+        data = allocate(max(min(256, available_memory() >> 22), 1) << 20)
         data.fill(1)
         pool, fastest = ThreadPool(self._libraries, self.threads), float("inf")
-        for streams in (1, 2, 4, 8):
-            for prefetch in (512, 1024, 4096):
+        for streams in (1, 2, 4):
+            for prefetch in (1024, 2048, 4096):
                 args = {"data": data, "bytes": len(data), "streams": streams, "prefetch": prefetch}
                 program = Program([Launch(Source("bandwidth"), args)], self._libraries, pool)
                 for _ in range(3):

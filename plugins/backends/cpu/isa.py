@@ -15,8 +15,8 @@ class Isa:
     """What the compiler defines on a processor that has it."""
     lanes: int
     registers: int
-    flags: tuple[str, ...] = ()
-    """Keep a more capable processor to this set, so that forcing it tests the real thing."""
+    only: tuple[str, ...] = ()
+    """Compiler flags that keep a more capable processor to this set, when it is forced."""
 
 
 _AVX2 = frozenset({"__AVX2__", "__FMA__", "__F16C__"})
@@ -24,8 +24,8 @@ _AVX512 = frozenset({"__AVX512F__", "__AVX512BW__", "__AVX512VL__", "__AVX512VNN
 PORTABLE = Isa("portable", frozenset(), lanes=4, registers=16)
 BEST_FIRST = (
     Isa("avx512", _AVX2 | _AVX512, lanes=16, registers=32),
-    Isa("avxvnni", _AVX2 | {"__AVXVNNI__"}, lanes=8, registers=16, flags=("-mno-avx512f",)),
-    Isa("avx2", _AVX2, lanes=8, registers=16, flags=("-mno-avx512f", "-mno-avxvnni")),
+    Isa("avxvnni", _AVX2 | {"__AVXVNNI__"}, lanes=8, registers=16, only=("-march=haswell", "-mavxvnni")),
+    Isa("avx2", _AVX2, lanes=8, registers=16, only=("-march=haswell",)),
     Isa("neon", frozenset({"__aarch64__", "__ARM_FEATURE_DOTPROD"}), lanes=4, registers=32),
     PORTABLE,
 )

@@ -20,14 +20,14 @@ def space(step: fusion.Projection | fusion.Attend, workload: Workload, isa: Isa)
         return _attention(step.queries.width // (cache.heads * cache.key_dim), workload, isa)
     if workload == "decode":
         return {
-            "strips": (4, 2, 1, 3) if isa.registers > 16 else (2, 1, 3, 4),
-            "prefetch": (1024, 512, 2048, 4096),
+            "strips": (1, 2, 4),
+            "prefetch": (1024, 2048, 4096),
             "task_kib": (128, 32, 512),
         }
     roomy = isa.registers > 16
     return {
-        "tokens": (6, 4, 8, MAX_TILE_TOKENS) if roomy else (4, 3, 6, 8),
-        "strips": (2, 3, 4, 1) if roomy else (2, 1, 3),
+        "tokens": (6, 4, 8, MAX_TILE_TOKENS) if roomy else (6, 4, 8),
+        "strips": (2, 3, 4, 1) if roomy else (1, 2),
         "block_kib": (256, 128, 512),
     }
 

@@ -103,7 +103,8 @@ class ReferencePlan:
 
 def _rope(x: Tensor, rotary: Rotary, start: int) -> Tensor:
     heads, pairs = x.unflatten(1, (-1, rotary.head_dim)), len(rotary.frequencies)
-    angles = torch.arange(start, start + len(x))[:, None, None] * torch.tensor(rotary.frequencies)
+    frequencies = torch.tensor(rotary.frequencies, dtype=torch.float32)
+    angles = torch.arange(start, start + len(x))[:, None, None] * frequencies
     cos, sin = angles.cos() * rotary.magnitude, angles.sin() * rotary.magnitude
     first = torch.arange(pairs) * (2 if rotary.adjacent else 1)
     second = first + (1 if rotary.adjacent else pairs)

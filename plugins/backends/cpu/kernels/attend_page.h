@@ -57,7 +57,7 @@ INLINE void weigh(vf scores[PAGE_VECTORS], Query *query, int64_t page_start, int
 
 // Fetches a later page while this one is read: the same bytes, `ahead` further on.
 INLINE vu load_and_prefetch(const void *p, intptr_t ahead, int vector) {
-  if (vector * sizeof(vu) % CACHE_LINE == 0) __builtin_prefetch((const char *)p + ahead);
+  if (vector * sizeof(vu) % CACHE_LINE == 0) prefetch((const char *)p + ahead);
   return load_bits(p);
 }
 
@@ -71,7 +71,7 @@ INLINE void set_query(Query *query, const float *x, float scale) {
 }
 
 INLINE void score(vf scores[QUERIES][PAGE_VECTORS], const Query *queries, const HeadPage *page, intptr_t ahead) {
-  for (size_t at = 0; at < 2 * sizeof page->key_scales; at += CACHE_LINE) __builtin_prefetch((const char *)page + ahead + at);
+  for (size_t at = 0; at < 2 * sizeof page->key_scales; at += CACHE_LINE) prefetch((const char *)page + ahead + at);
   NO_UNROLL for (int first = 0; first < PAGE_VECTORS; first += VECTORS) {
     Dot dots[QUERIES][VECTORS];
     UNROLL for (int q = 0; q < QUERIES; q++)
@@ -151,7 +151,7 @@ INLINE void set_query(Query *query, const float *x, float scale) {
 }
 
 INLINE vf load_halves(const uint16_t *p, intptr_t ahead, int vector) {
-  if (vector * sizeof(vh) % CACHE_LINE == 0) __builtin_prefetch((const char *)p + ahead);
+  if (vector * sizeof(vh) % CACHE_LINE == 0) prefetch((const char *)p + ahead);
   return load_f16(p);
 }
 

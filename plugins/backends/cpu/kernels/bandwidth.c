@@ -21,7 +21,7 @@ EXPORT void run(const Args *a, const Batch *batch, int64_t task, void *scratch) 
     for (int64_t s = 0; s < a->streams; s++) {
       const char *p = a->data + s * (a->bytes / a->streams) + task * length + at;
       UNROLL for (int i = 0; i < 4 * CACHE_LINE; i += sizeof seen) {
-        if (i % CACHE_LINE == 0) __builtin_prefetch(p + i + a->prefetch);
+        if (i % CACHE_LINE == 0) prefetch(p + i + a->prefetch);
         seen |= load_bits(p + i);
       }
     }

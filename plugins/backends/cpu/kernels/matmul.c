@@ -38,12 +38,12 @@ INLINE void prefetch_chunk(Panel *panel) {
   if (TOKENS == 1) {
     UNROLL for (int s = 0; s < STRIPS; s++)
       UNROLL for (int at = 0; at < CHUNK_BYTES; at += CACHE_LINE)
-        __builtin_prefetch((const char *)panel->strips[s] + panel->ahead + at);
+        prefetch((const char *)panel->strips[s] + panel->ahead + at);
     panel->ahead += CHUNK_BYTES;
     return;
   }
   NO_UNROLL for (int64_t at = 0; at < panel->advance; at += CACHE_LINE)
-    UNROLL for (int s = 0; s < STRIPS; s++) __builtin_prefetch((const char *)panel->strips[s] + panel->ahead + at, 0, 2);
+    UNROLL for (int s = 0; s < STRIPS; s++) prefetch((const char *)panel->strips[s] + panel->ahead + at);
   panel->ahead += panel->advance;
 }
 
@@ -84,6 +84,15 @@ INLINE void multiply_part(vf sums[TOKENS][STRIPS], const Panel *panel, int tile,
   }
 }
 
+INLINE void multiply_chunk(vf sums[TOKENS][STRIPS], Panel *panel, int tile, int chunk, const vf scales[GROUPS][STRIPS],
+                           const vf minimums[GROUPS][STRIPS], const Activations *x, int tokens) {
+  prefetch_chunk(panel);
+  UNROLL for (int part = 0; part < CHUNK / PART; part++) {
+    const int g = (chunk * CHUNK + part * PART) / GROUP;
+    multiply_part(sums, panel, tile, chunk, part, scales[g], minimums[g], x + chunk, tokens);
+  }
+}
+
 INLINE void multiply_tiles(vf sums[TOKENS][STRIPS], Panel *panel, int tile, const Activations *x, int tokens) {
   vf scales[GROUPS][STRIPS], minimums[GROUPS][STRIPS];
   UNROLL for (int s = 0; s < STRIPS; s++)
@@ -91,12 +100,10 @@ INLINE void multiply_tiles(vf sums[TOKENS][STRIPS], Panel *panel, int tile, cons
       scales[g][s] = group_scale(&panel->strips[s][tile], g);
       minimums[g][s] = group_minimum(&panel->strips[s][tile], g);
     }
-  NO_UNROLL for (int chunk = 0; chunk < BLOCK / CHUNK; chunk++) {
-    prefetch_chunk(panel);
-    UNROLL for (int part = 0; part < CHUNK / PART; part++) {
-      const int g = (chunk * CHUNK + part * PART) / GROUP;
-      multiply_part(sums, panel, tile, chunk, part, scales[g], minimums[g], x + chunk, tokens);
-    }
+  if (TOKENS == 1) {
+    UNROLL for (int chunk = 0; chunk < BLOCK / CHUNK; chunk++) multiply_chunk(sums, panel, tile, chunk, scales, minimums, x, tokens);
+  } else {  // unrolled, it would overflow the instruction cache
+    NO_UNROLL for (int chunk = 0; chunk < BLOCK / CHUNK; chunk++) multiply_chunk(sums, panel, tile, chunk, scales, minimums, x, tokens);
   }
 }
 #endif

@@ -55,6 +55,9 @@ INLINE vf to_floats(vi v) { return __builtin_convertvector(v, vf); }
 INLINE vu load_u16(const void *p) { vh v; memcpy(&v, p, sizeof v); return __builtin_convertvector(v, vu); }
 INLINE vi splat_four_bytes(const int8_t *p) { int32_t x; memcpy(&x, p, 4); return splat_int(x); }
 
+// Into the second-level cache, which can have more reads in flight than the first.
+INLINE void prefetch(const void *p) { __builtin_prefetch(p, 0, 2); }
+
 #if defined(ISA_avx512)
 #include "isa/avx512.h"
 #elif defined(ISA_avx2) || defined(ISA_avxvnni)
