@@ -15,12 +15,45 @@ from magnitude.errors import (
     UnsupportedError,
 )
 from magnitude.graph import fusion, ops
+from magnitude.graph.blocks import expert_mlp, gated_mlp, layer_norm, softmax, weighted_sum
 from magnitude.graph.buffers import share_buffers
-from magnitude.graph.builder import activate, attention, cache_write, embed, linear, rms_norm, rope
+from magnitude.graph.builder import (
+    attention,
+    cache_write,
+    convolution,
+    embed,
+    gated_delta,
+    linear,
+    rms_norm,
+    rope,
+    stacked_linear,
+    top_entries,
+)
 from magnitude.graph.graph import Graph
-from magnitude.graph.ops import Value
+from magnitude.graph.primitives import (
+    apply,
+    concat,
+    gather,
+    less,
+    maximum,
+    minimum,
+    position,
+    scan,
+    scatter,
+    top_k,
+)
 from magnitude.graph.rotary import Rotary, scaled_rotary
-from magnitude.graph.state import PAGE_ENTRIES, KVCache, Paged, Recurrent, Retention, State, Window
+from magnitude.graph.state import (
+    PAGE_ENTRIES,
+    KVCache,
+    Paged,
+    Recurrent,
+    RecurrentState,
+    Retention,
+    State,
+    Window,
+)
+from magnitude.graph.value import Value, as_value
 from magnitude.hooks import Drafter, hookimpl
 from magnitude.host import available_memory, usable_cores
 from magnitude.plan import PagePool, PageTable, Plan, Span
@@ -82,6 +115,7 @@ __all__ = [
     "Quantizer",
     "Recipe",
     "Recurrent",
+    "RecurrentState",
     "Resident",
     "Retention",
     "Rotary",
@@ -97,24 +131,43 @@ __all__ = [
     "Value",
     "Weights",
     "Window",
-    "activate",
+    "apply",
+    "as_value",
     "attention",
     "available_memory",
     "cache_folder",
     "cache_write",
+    "concat",
+    "convolution",
     "digest",
     "embed",
+    "expert_mlp",
     "fusion",
+    "gated_delta",
+    "gated_mlp",
+    "gather",
     "hookimpl",
+    "layer_norm",
+    "less",
     "linear",
+    "maximum",
+    "minimum",
     "notice",
     "ops",
+    "position",
     "progress",
     "replacing",
     "rms_norm",
     "rope",
     "scaled_rotary",
+    "scan",
+    "scatter",
     "share_buffers",
     "size_text",
+    "softmax",
+    "stacked_linear",
+    "top_entries",
+    "top_k",
     "usable_cores",
+    "weighted_sum",
 ]

@@ -54,6 +54,20 @@ class Config:
             raise _wrong(key, value, "text")
         return value
 
+    def items(self, *keys: str, length: int | None = None) -> list["Config"]:
+        """A list's items, each under the key `item`; empty if absent. With `length`, the list must
+        have at least that many, and a lone value stands for all of them."""
+        key, value = self._find(keys, ())
+        if hasattr(value, "tolist"):
+            value = value.tolist()
+        if not isinstance(value, list | tuple):
+            if length is None:
+                raise _wrong(key, value, "a list")
+            value = [value] * length
+        if value and len(value) < (length or 0):
+            raise _wrong(key, value, f"a list of {length}")
+        return [Config({f"{key} item": item}, f"{key} ") for item in value[:length]]
+
     def section(self, *keys: str) -> "Config":
         """A nested object; empty if absent."""
         key, value = self._find(keys, {})

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from magnitude.graph.fusion import Step
-from magnitude.graph.ops import Value
+from magnitude.graph.value import Value
 
 
 def share_buffers(steps: Sequence[Step], keep: Collection[Value]) -> dict[Value, Value]:

@@ -1,54 +1,124 @@
-"""The functions that architectures build graphs with. Each checks its shapes, so that no backend
-has to."""
+"""The coarse ops, as architectures call them. Each checks its shapes, so that no backend has to."""
+
+import numpy as np
 
 from magnitude.graph import ops
-from magnitude.graph.ops import Activation, Value
 from magnitude.graph.rotary import Rotary
-from magnitude.graph.state import KVCache
+from magnitude.graph.state import KVCache, RecurrentState
+from magnitude.graph.value import Value
 from magnitude.weights.tensor import Tensor
 
 
-def embed(table: Tensor) -> Value:
-    return Value(ops.Embed(table), (), table.columns)
+def embed(table: Tensor, index: Value | None = None) -> Value:
+    """The table's row for each token, or for `index`."""
+    require(len(table.shape) == 2, f"{table.name} is not a table")
+    require(index is None or index.width == 1, "a lookup takes one index")
+    return Value(ops.Embed(table), (index,) if index else (), (table.columns,))
 
 
 def linear(x: Value, weight: Tensor, bias: Tensor | None = None) -> Value:
-    _require(weight.columns == x.width, f"{weight.name} does not take {x.width} values")
-    _require(not bias or bias.shape == (weight.rows,), f"the bias does not fit {weight.name}")
-    return Value(ops.Linear(weight, bias), (x,), weight.rows)
+    require(weight.shape[1:] == (x.width,), f"{weight.name} does not take {x.width} values")
+    require(not bias or bias.shape == (weight.rows,), f"the bias does not fit {weight.name}")
+    return Value(ops.Linear(weight, bias), (x,), (weight.rows,))
 
 
-def rms_norm(x: Value, gain: Tensor, epsilon: float) -> Value:
-    _require(gain.rows == 1 and x.width % gain.columns == 0, f"{gain.name} does not fit its input")
-    return Value(ops.RMSNorm(gain, epsilon), (x,), x.width)
+def stacked_linear(x: Value, weight: Tensor, indices: Value | None = None) -> Value:
+    """Products with a stack of matrices [count, rows, columns], giving [slots, rows].
+
+    With `indices`, each chooses a matrix, as in a mixture of experts; without, every matrix is used
+    in turn, as for heads. `x` is one vector for all slots, or [slots, columns].
+    """
+    require(len(weight.shape) == 3, f"{weight.name} is not a stack of matrices")
+    count, rows, columns = weight.shape
+    slots = indices.width if indices else count
+    require(x.width in (columns, slots * columns), f"{weight.name} does not take {x.shape}")
+    return Value(ops.Linear(weight, slots=slots), (x, indices) if indices else (x,), (slots, rows))
 
 
-def activate(x: Value, function: Activation) -> Value:
-    return Value(ops.Activate(function), (x,), x.width)
+def rms_norm(x: Value, gain: Tensor | int, epsilon: float) -> Value:
+    """Normalizes runs as long as `gain`; pass that length instead for a norm without a gain."""
+    if isinstance(gain, int):
+        gain = Tensor.constant("no gain", np.ones(gain))
+    require(gain.rows == 1 and x.width % gain.columns == 0, f"{gain.name} does not fit its input")
+    return Value(ops.RMSNorm(gain, epsilon), (x,), x.shape)
 
 
 def rope(x: Value, rotary: Rotary) -> Value:
-    _require(x.width % rotary.head_dim == 0, f"{x.width} values are not whole heads")
-    _require(0 < 2 * len(rotary.frequencies) <= rotary.head_dim, "the rotation exceeds its head")
-    return Value(ops.Rope(rotary), (x,), x.width)
+    end = rotary.start + 2 * len(rotary.frequencies)
+    require(x.width % rotary.head_dim == 0, f"{x.width} values are not whole heads")
+    require(0 <= rotary.start < end <= rotary.head_dim, "the rotation exceeds its head")
+    return Value(ops.Rope(rotary), (x,), x.shape)
 
 
-def cache_write(keys: Value, values: Value, cache: KVCache) -> Value:
-    _require(keys.width == cache.heads * cache.key_dim, "the keys do not fit the cache")
-    _require(values.width == cache.heads * cache.value_dim, "the values do not fit the cache")
-    return Value(ops.CacheWrite(cache), (keys, values), 0)
+def cache_write(keys: Value, values: Value | None, cache: KVCache) -> Value:
+    """`values` is None for a latent cache."""
+    require(keys.width == cache.heads * cache.key_dim > 0, "the keys do not fit the cache")
+    if cache.latent:
+        require(values is None, "a latent cache stores no values")
+        require(0 <= cache.value_dim <= cache.key_dim, "a latent's value must lie within its key")
+    else:
+        width = values.width if values else 0
+        require(width == cache.heads * cache.value_dim > 0, "the values do not fit the cache")
+    return Value(ops.CacheWrite(cache), (keys, values) if values else (keys,), (0,))
 
 
-def attention(queries: Value, written: Value, scale: float | None = None) -> Value:
-    """Attend to a `cache_write`, this layer's or an earlier one's."""
-    if not isinstance(written.op, ops.CacheWrite):
-        raise ValueError("attention reads the result of cache_write")
-    cache = written.op.cache
-    _require(queries.width % (cache.heads * cache.key_dim) == 0, "the queries do not fit the cache")
-    op = ops.Attention(cache, cache.key_dim**-0.5 if scale is None else scale)
-    return Value(op, (queries, written), queries.width // cache.key_dim * cache.value_dim)
+def attention(
+    queries: Value,
+    written: Value,
+    scale: float | None = None,
+    *,
+    entries: Value | None = None,
+    log_total: bool = False,
+) -> Value:
+    """Attend to a `cache_write`, this layer's or an earlier one's, giving [heads, value_dim].
+
+    `entries`, from `top_entries`, limits it to those of a latent cache. `log_total` adds a last
+    column with the log of the softmax's denominator, by which sinks and other caches are mixed in.
+    """
+    cache = _cache_of(written)
+    require(queries.width % (cache.heads * cache.key_dim) == 0, "the queries do not fit the cache")
+    require(cache.value_dim > 0, "the cache has no values")
+    require(not entries or cache.latent, "only a latent cache can be attended to sparsely")
+    op = ops.Attention(cache, cache.key_dim**-0.5 if scale is None else scale, log_total)
+    inputs = (queries, written, entries) if entries else (queries, written)
+    return Value(op, inputs, (queries.width // cache.key_dim, cache.value_dim + log_total))
 
 
-def _require(condition: bool, message: str) -> None:
+def top_entries(queries: Value, weights: Value, written: Value, count: int) -> Value:
+    """The `count` entries of a one-head cache with the top sums of weight * relu(query . key)."""
+    cache = _cache_of(written)
+    require(cache.heads == 1 and count > 0, "entries are chosen from a cache with one head")
+    require(queries.width == weights.width * cache.key_dim, "each query needs one weight")
+    return Value(ops.TopEntries(cache, count), (queries, weights, written), (count,))
+
+
+def convolution(x: Value, weight: Tensor) -> Value:
+    """Causal and depthwise over tokens. `weight` is [channels, taps], perhaps with axes of 1."""
+    taps, rest = divmod(weight.rows * weight.columns, x.width)
+    require(weight.shape[0] == x.width and taps > 1 and not rest, f"{weight.name} does not fit")
+    by_tap = weight.computed(lambda w: w.reshape(x.width, taps).T, (taps, x.width))
+    return Value(ops.Convolution(by_tap, RecurrentState((taps - 1) * x.width)), (x,), x.shape)
+
+
+def gated_delta(
+    qkv: Value, log_decay: Value, strength: Value, key_heads: int, key_dim: int, tiled: bool = False
+) -> Value:
+    """The gated delta rule (see `ops.GatedDelta`), giving [value heads, value_dim]."""
+    heads = log_decay.width
+    value_dim, rest = divmod(qkv.width - 2 * key_heads * key_dim, heads)
+    require(value_dim > 0 and not rest, "the queries, keys and values do not fit their heads")
+    require(strength.width == heads and heads % key_heads == 0, "the gates do not fit the heads")
+    state = RecurrentState(heads * key_dim * value_dim)
+    op = ops.GatedDelta(key_heads, heads, key_dim, value_dim, tiled, state)
+    return Value(op, (qkv, log_decay, strength), (heads, value_dim))
+
+
+def require(condition: bool, message: str) -> None:
     if not condition:
         raise ValueError(message)
+
+
+def _cache_of(written: Value) -> KVCache:
+    if not isinstance(written.op, ops.CacheWrite):
+        raise ValueError("a cache is read through the result of cache_write")
+    return written.op.cache

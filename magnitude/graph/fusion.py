@@ -4,13 +4,16 @@ The list is short on purpose: a norm before linears; linears that share an input
 gate or a residual after one; RoPE on the way into the cache or into attention.
 """
 
+from typing import cast, get_args
+
 from attrs import frozen
 
 from magnitude.graph import ops
 from magnitude.graph.graph import Graph, consumers
-from magnitude.graph.ops import Activation, Value
+from magnitude.graph.ops import Activation
 from magnitude.graph.rotary import Rotary
 from magnitude.graph.state import KVCache
+from magnitude.graph.value import Value
 from magnitude.weights.tensor import Tensor
 
 
@@ -26,11 +29,13 @@ class Product:
 
 @frozen(eq=False)
 class Projection:
-    """Products of one input, normalized first if `norm` is given."""
+    """Products of one input, normalized first if `norm` is given. Either none of them is stacked,
+    or all are, with the same slots."""
 
     source: Value
     norm: ops.RMSNorm | None
     products: tuple[Product, ...]
+    indices: Value | None = None
 
     @property
     def weights(self) -> tuple[Tensor, ...]:
@@ -39,7 +44,7 @@ class Projection:
 
     @property
     def reads(self) -> tuple[Value, ...]:
-        return self.source, *(p.residual for p in self.products if p.residual)
+        return self.source, *filter(None, (self.indices, *(p.residual for p in self.products)))
 
     @property
     def writes(self) -> tuple[Value, ...]:
@@ -52,12 +57,12 @@ class Store:
 
     keys: Value
     rotary: Rotary | None
-    values: Value
+    values: Value | None
     cache: KVCache
 
     @property
     def reads(self) -> tuple[Value, ...]:
-        return self.keys, self.values
+        return (self.keys, self.values) if self.values else (self.keys,)
 
     @property
     def writes(self) -> tuple[Value, ...]:
@@ -72,10 +77,11 @@ class Attend:
     rotary: Rotary | None
     op: ops.Attention
     output: Value
+    entries: Value | None = None
 
     @property
     def reads(self) -> tuple[Value, ...]:
-        return (self.queries,)
+        return (self.queries, self.entries) if self.entries else (self.queries,)
 
     @property
     def writes(self) -> tuple[Value, ...]:
@@ -84,13 +90,14 @@ class Attend:
 
 @frozen(eq=False)
 class Single:
-    """An op that runs alone."""
+    """An op that runs alone. A primitive reads its constant inputs straight from their tensors."""
 
     value: Value
 
     @property
     def reads(self) -> tuple[Value, ...]:
-        return self.value.inputs
+        skipped = (ops.CacheWrite, ops.Constant) if _is_primitive(self.value) else ops.CacheWrite
+        return tuple(value for value in self.value.inputs if not isinstance(value.op, skipped))
 
     @property
     def writes(self) -> tuple[Value, ...]:
@@ -116,12 +123,20 @@ class _Fuser:
         for value in self.graph.values:
             op = value.op
             if isinstance(op, ops.Linear) and value not in self.absorbed:
-                fused[value] = self.projection(value)
+                fused[value] = self.projection(value, op)
             elif isinstance(op, ops.CacheWrite):
                 keys, rotary = self.unrotated(value.inputs[0], op.cache)
-                fused[value] = Store(keys, rotary, value.inputs[1], op.cache)
+                values = None if op.cache.latent else value.inputs[1]
+                fused[value] = Store(keys, rotary, values, op.cache)
             elif isinstance(op, ops.Attention):
-                fused[value] = Attend(*self.unrotated(value.inputs[0], op.cache), op, value)
+                queries, rotary = self.unrotated(value.inputs[0], op.cache)
+                fused[value] = Attend(queries, rotary, op, value, *value.inputs[2:])
+            elif (
+                isinstance(op, ops.Constant)
+                and all(map(_is_primitive, self.users[value]))
+                and value not in self.graph.outputs.values()
+            ):
+                self.absorbed.add(value)
         kept = (v for v in self.graph.values if v in fused or v not in self.absorbed)
         return [fused.get(value) or Single(value) for value in kept]
 
@@ -140,9 +155,16 @@ class _Fuser:
             return value.inputs[0], op.rotary
         return value, None
 
-    def projection(self, first: Value) -> Projection:
-        source = first.inputs[0]
-        linears = {u: u.op for u in self.users[source] if isinstance(u.op, ops.Linear)}
+    def projection(self, first: Value, like: ops.Linear) -> Projection:
+        source, *indices = first.inputs
+        linears = {
+            user: user.op
+            for user in self.users[source]
+            if isinstance(user.op, ops.Linear)
+            and user.inputs == first.inputs
+            and (user.op.weight.shape[:-2], user.op.weight.columns)
+            == (like.weight.shape[:-2], like.weight.columns)
+        }
         products = [product for gate in linears if (product := self.gated(gate, linears))]
         for value, op in linears.items():
             if value not in self.absorbed:
@@ -150,39 +172,48 @@ class _Fuser:
         norm = None
         if (
             isinstance(source.op, ops.RMSNorm)
-            and source.op.gain.columns == source.width
+            and source.op.gain.columns == like.weight.columns
             and len(self.users[source]) == len(linears)
             and source not in self.graph.outputs.values()
         ):
             self.absorbed.add(source)
             source, norm = source.inputs[0], source.op
-        return Projection(source, norm, tuple(products))
+        return Projection(source, norm, tuple(products), *indices)
 
     def gated(self, gate: Value, linears: dict[Value, ops.Linear]) -> Product | None:
         activated = self.only_user(gate)
-        if not activated or not isinstance(activated.op, ops.Activate):
+        if gate in self.absorbed or not activated or not isinstance(activated.op, ops.Unary):
             return None
         output = self.only_user(activated)
-        if not output or not isinstance(output.op, ops.Multiply):
+        up = _partner(output, "multiply", activated)
+        if not output or up not in linears or not self.only_user(up):
             return None
-        up = _other_input(output, activated)
-        if up not in linears or not self.only_user(up):
+        if activated.op.function not in get_args(Activation):
             return None
         self.absorbed |= {gate, activated, up, output}
-        return Product(linears[up], output, gate=(linears[gate], activated.op.function))
+        function = cast(Activation, activated.op.function)
+        return Product(linears[up], output, gate=(linears[gate], function))
 
     def plain(self, value: Value, op: ops.Linear, first: Value) -> Product:
         self.absorbed.add(value)
         total = self.only_user(value)
-        if total and isinstance(total.op, ops.Add) and total not in self.absorbed:
-            residual = _other_input(total, value)
-            # The step runs where its first linear stood, so the residual must exist by then.
-            if self.place[residual] < self.place[first]:
-                self.absorbed.add(total)
-                return Product(op, total, residual=residual)
-        return Product(op, value)
+        residual = _partner(total, "add", value)
+        # The step runs where its first linear stood, so the residual must exist by then.
+        if not total or not residual or self.place[residual] >= self.place[first]:
+            return Product(op, value)
+        self.absorbed.add(total)
+        return Product(op, total, residual=residual)
 
 
-def _other_input(value: Value, known: Value) -> Value:
-    left, right = value.inputs
+def _is_primitive(value: Value) -> bool:
+    return isinstance(value.op, ops.Primitive)
+
+
+def _partner(result: Value | None, function: ops.BinaryFunction, known: Value) -> Value | None:
+    """The other operand, if `result` applies `function` to two computed values of its own size."""
+    if not result or not isinstance(result.op, ops.Binary) or result.op.function != function:
+        return None
+    if any(v.width != result.width or isinstance(v.op, ops.Constant) for v in result.inputs):
+        return None
+    left, right = result.inputs
     return right if left is known else left

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from magnitude.graph import ops
-from magnitude.graph.ops import Value
 from magnitude.graph.state import Retention, State
+from magnitude.graph.value import Value
 from magnitude.weights.tensor import Tensor
 
 
@@ -13,6 +13,7 @@ class Graph:
     def __init__(self, outputs: Mapping[str, Value], context: int) -> None:
         """`outputs` of a language model include `logits`; `context` is the longest it allows."""
         self.context = context
+        outputs = {name: value.stored for name, value in outputs.items()}
         self.values, self.outputs = _select_early(_ancestors(outputs.values()), outputs)
 
     @property
@@ -24,20 +25,26 @@ class Graph:
         """The states that share each kind of page, in the order of `Plan.pools`."""
         groups: dict[Retention, list[State]] = defaultdict(list)
         for value in self.values:
-            if isinstance(value.op, ops.CacheWrite):
-                groups[value.op.cache.retention].append(value.op.cache)
+            if state := value.op.written_state:
+                groups[state.retention].append(state)
         return dict(groups)
 
     @property
     def token_limit(self) -> int:
         """Token ids must be below this."""
-        return min(v.op.table.rows for v in self.values if isinstance(v.op, ops.Embed))
+        by_token = [value.op for value in self.values if not value.inputs]
+        return min(op.table.rows for op in by_token if isinstance(op, ops.Embed))
 
     @property
     def active_weight_bytes(self) -> int:
         """What one decode step reads. A table that is only looked up adds next to nothing."""
-        read = {t for v in self.values if not isinstance(v.op, ops.Embed) for t in v.op.tensors}
-        return sum(tensor.nbytes for tensor in read)
+        read: dict[Tensor, int] = {}
+        for op in (value.op for value in self.values):
+            if isinstance(op, ops.Linear) and op.stacked:
+                read[op.weight] = op.weight.nbytes // op.weight.shape[0] * op.slots
+            elif not isinstance(op, ops.Embed):
+                read |= {tensor: tensor.nbytes for tensor in op.tensors}
+        return sum(read.values())
 
 
 def consumers(values: Iterable[Value]) -> dict[Value, list[Value]]:
@@ -72,11 +79,11 @@ def _select_early(
     for value in values:
         if value in late:
             inputs = tuple(selected[source] for source in value.inputs)
-            selected[value] = Value(value.op, inputs, value.width, selected=True)
+            selected[value] = Value(value.op, inputs, value.shape, selected=True)
         else:
             ordered.append(value)
             if value in outputs.values() or any(user in late for user in users[value]):
-                selected[value] = Value(ops.Select(), (value,), value.width, selected=True)
+                selected[value] = Value(ops.Select(), (value,), value.shape, selected=True)
         if value in selected:
             ordered.append(selected[value])
     return ordered, {name: selected[value] for name, value in outputs.items()}

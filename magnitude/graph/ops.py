@@ -1,18 +1,23 @@
-"""The ops that a graph is made of.
+"""The ops that every backend runs: a few coarse ones, and primitives to build any other from.
 
-Every value is a float32 matrix with one row a token. Heads lie side by side along a row.
+To a backend, every value is a float32 matrix with one row a token. An op that cares how a row is
+shaped carries that shape itself. Indices are floats too; one out of range counts as the nearest
+in range.
 """
 
-from itertools import count
 from typing import ClassVar, Literal
 
-from attrs import field, frozen
+from attrs import frozen
 
 from magnitude.graph.rotary import Rotary
-from magnitude.graph.state import KVCache
+from magnitude.graph.state import KVCache, RecurrentState, State
 from magnitude.weights.tensor import Tensor
 
+Shape = tuple[int, ...]
 Activation = Literal["silu", "gelu_tanh", "sigmoid"]
+UnaryFunction = Activation | Literal["gelu", "tanh", "softplus", "exp", "log", "sqrt", "floor"]
+BinaryFunction = Literal["add", "subtract", "multiply", "divide", "maximum", "minimum", "less"]
+MAX_AXES = 4
 
 
 class Op:
@@ -23,10 +28,14 @@ class Op:
     def tensors(self) -> tuple[Tensor, ...]:
         return ()
 
+    @property
+    def written_state(self) -> State | None:
+        return None
+
 
 @frozen(eq=False)
 class Embed(Op):
-    """The row of `table` for each token."""
+    """The row of `table` for each token or, given an input, for that index."""
 
     table: Tensor
 
@@ -36,12 +45,27 @@ class Embed(Op):
 
 
 @frozen(eq=False)
+class Position(Op):
+    """Each token's position in its sequence."""
+
+
+@frozen(eq=False)
 class Linear(Op):
-    """x @ weight.T + bias."""
+    """x @ weight.T + bias.
+
+    A weight of three axes is a stack of matrices, and the result has one product for each *slot*.
+    Slot i uses matrix i or, given a second input, the matrix at that input's index i. x holds one
+    vector for all slots, or one for each.
+    """
 
     rowwise = True
     weight: Tensor
     bias: Tensor | None = None
+    slots: int = 1
+
+    @property
+    def stacked(self) -> bool:
+        return len(self.weight.shape) == 3
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -70,33 +94,87 @@ class Rope(Op):
 
 @frozen(eq=False)
 class CacheWrite(Op):
-    """(keys, values) -> a value of width 0, which attention takes to be ordered after the write."""
+    """(keys, values), or only keys for a latent cache -> a value of width 0, which readers of the
+    cache take so as to be ordered after the write."""
 
     cache: KVCache
+
+    @property
+    def written_state(self) -> State:
+        return self.cache
 
 
 @frozen(eq=False)
 class Attention(Op):
-    """(queries, cache write) -> causal attention. Consecutive query heads share a cache head."""
+    """(queries, cache write, optionally the result of `TopEntries`) -> causal attention.
+
+    Consecutive query heads share a cache head. With `log_total`, each head's output is followed by
+    the log of its softmax's denominator. A query that sees nothing gives zeros, and -1e30 there.
+    """
 
     cache: KVCache
     scale: float
+    log_total: bool = False
 
 
 @frozen(eq=False)
-class Activate(Op):
-    rowwise = True
-    function: Activation
+class TopEntries(Op):
+    """(queries, a weight for each, cache write) -> the `count` visible entries with the highest
+    sum of weight * max(query . key, 0). They come in no order, followed by -1 if too few."""
+
+    cache: KVCache
+    count: int
 
 
 @frozen(eq=False)
-class Add(Op):
-    rowwise = True
+class Convolution(Op):
+    """Causal and depthwise, over tokens. `taps` is [taps, channels], the oldest token first."""
+
+    taps: Tensor
+    state: RecurrentState
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (self.taps,)
+
+    @property
+    def written_state(self) -> State:
+        return self.state
 
 
 @frozen(eq=False)
-class Multiply(Op):
-    rowwise = True
+class GatedDelta(Op):
+    """([queries, keys, values], log decay g, strength b) -> the gated delta rule.
+
+    With q and k scaled to unit length, for each value head: S <- exp(g) S;
+    S <- S + k (b (v - S.T k)).T; output S.T q / sqrt(key_dim).
+    """
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    tiled: bool
+    """Value head h uses key head h % key_heads, rather than consecutive heads sharing one."""
+    state: RecurrentState
+
+    @property
+    def written_state(self) -> State:
+        return self.state
+
+
+@frozen(eq=False)
+class Scan(Op):
+    """(a, b) -> over tokens, s <- a * s + b (`linear`) or s <- max(a + s, b) (`max`), from 0."""
+
+    kind: Literal["linear", "max"]
+    before: bool
+    """Output s as each token finds it, rather than as it leaves it."""
+    state: RecurrentState
+
+    @property
+    def written_state(self) -> State:
+        return self.state
 
 
 @frozen(eq=False)
@@ -104,28 +182,87 @@ class Select(Op):
     """Keeps the rows whose outputs the step asked for. `Graph` inserts it."""
 
 
-_serials = count()
+@frozen(eq=False)
+class Reshape(Op):
+    """Only changes how the builder sees a value; no graph contains one."""
+
+
+class Primitive(Op):
+    rowwise = True
 
 
 @frozen(eq=False)
-class Value:
-    """The result of an op."""
+class Constant(Primitive):
+    """The same row for every token."""
 
-    op: Op
-    inputs: tuple["Value", ...] = field(repr=False)
-    width: int
-    selected: bool = False
-    """Whether it has only the output rows, rather than one row a token."""
-    serial: int = field(factory=lambda: next(_serials), init=False)
-    """Order of creation, which is the order that the architecture's code reads in."""
+    values: Tensor
 
-    def __add__(self, other: "Value") -> "Value":
-        return self._combine(Add(), other)
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (self.values,)
 
-    def __mul__(self, other: "Value") -> "Value":
-        return self._combine(Multiply(), other)
 
-    def _combine(self, op: Op, other: "Value") -> "Value":
-        if self.width != other.width:
-            raise ValueError(f"cannot combine widths {self.width} and {other.width}")
-        return Value(op, (self, other), self.width)
+@frozen(eq=False)
+class Unary(Primitive):
+    function: UnaryFunction
+
+
+@frozen(eq=False)
+class Binary(Primitive):
+    """Each operand is read through its strides, which are 0 along axes that it is repeated on."""
+
+    function: BinaryFunction
+    shape: Shape
+    strides: tuple[Shape, Shape]
+
+
+@frozen(eq=False)
+class Strided(Primitive):
+    """A copy read through strides: a slice, a transposition or a repetition."""
+
+    shape: Shape
+    strides: Shape
+    offset: int
+
+
+@frozen(eq=False)
+class Concat(Primitive):
+    """[outer, m], [outer, n] -> [outer, m + n]."""
+
+    outer: int
+
+
+@frozen(eq=False)
+class Reduce(Primitive):
+    """[outer, size, inner] -> [outer, inner]."""
+
+    function: Literal["sum", "max"]
+    shape: Shape
+
+
+@frozen(eq=False)
+class TopK(Primitive):
+    """[outer, size] -> the indices of the largest, [outer, k], largest first, earliest on a tie."""
+
+    outer: int
+
+
+@frozen(eq=False)
+class Gather(Primitive):
+    """values [outer, size], indices [outer, k] -> [outer, k]."""
+
+    outer: int
+
+
+@frozen(eq=False)
+class Scatter(Primitive):
+    """values [outer, k], indices [outer, k] -> their sums at those indices, [outer, size]."""
+
+    outer: int
+
+
+@frozen(eq=False)
+class Matmul(Primitive):
+    """[batch, m, k], [batch, k, n] -> [batch, m, n]; `shape` is (batch, m, k, n)."""
+
+    shape: Shape

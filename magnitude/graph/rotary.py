@@ -12,13 +12,17 @@ from magnitude.errors import CheckpointError, UnsupportedError
 
 @frozen
 class Rotary:
-    """Pair i of a head turns by position * frequencies[i]; later values stay as they are."""
+    """Pair i of a head turns by position * frequencies[i]; other values stay as they are."""
 
     head_dim: int
     frequencies: tuple[float, ...]
     adjacent: bool = False
     """Pair i is (2i, 2i + 1), rather than (i, i + number of pairs)."""
     magnitude: float = 1.0
+    start: int = 0
+    """Where in the head the pairs begin."""
+    shift: int = 0
+    """Added to every position."""
 
 
 def scaled_rotary(

@@ -48,6 +48,28 @@ class KVCache:
     key_dim: int
     value_dim: int
     retention: Paged | Window = Paged()
+    latent: bool = False
+    """Only keys are stored, and the first `value_dim` values of a key serve as its value."""
+
+    @property
+    def entry_values(self) -> int:
+        return self.heads * (self.key_dim + (0 if self.latent else self.value_dim))
+
+    @property
+    def every(self) -> int:
+        """Entry j is written by position (j + 1) * every - 1, and is visible from there on."""
+        return self.retention.every if isinstance(self.retention, Paged) else 1
 
 
-State = KVCache
+@frozen(eq=False)
+class RecurrentState:
+    """`size` float32 values, in an order that is the backend's own."""
+
+    size: int
+
+    @property
+    def retention(self) -> Recurrent:
+        return Recurrent()
+
+
+State = KVCache | RecurrentState

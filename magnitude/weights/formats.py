@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 FloatKind = Literal["f32", "f16", "bf16"]
-FLOAT_BYTES: dict[FloatKind, int] = {"f32": 4, "f16": 2, "bf16": 2}
+FactorKind = FloatKind | Literal["e8m0"]
+FLOAT_BYTES: dict[FactorKind, int] = {"f32": 4, "f16": 2, "bf16": 2, "e8m0": 1}
 
 
 @frozen
@@ -60,6 +61,8 @@ class Field:
     runs: tuple[Run, ...]
     zero: int = 0
     flip: int = 0
+    table: tuple[int, ...] = ()
+    """For codes of up to 4 bits: each stands for this entry, from -128 to 127."""
 
     @property
     def bits(self) -> int:
@@ -75,7 +78,8 @@ class Field:
         for run in self.runs:
             part = blocks[:, run.byte : run.byte + run.count] >> run.shift & (1 << run.width) - 1
             bits[:, run.first : run.first + run.count] |= part << run.into
-        return (bits ^ self.flip).astype(np.int16) - np.int16(self.zero)
+        values = (bits ^ self.flip).astype(np.int16) - np.int16(self.zero)
+        return np.array(self.table, np.int16)[values] if self.table else values
 
 
 @frozen
@@ -83,15 +87,24 @@ class Factor:
     """One float at `byte` of each block, times an integer for each group if `groups` is given."""
 
     byte: int
-    kind: FloatKind = "f16"
+    kind: FactorKind = "f16"
     groups: Field | None = None
     sign: int = 1
+    exponent: int = 0
+    """The factor is also multiplied by `sign` * 2 ** `exponent`."""
+    e4m3_groups: bool = False
+    """The groups' 7 bits are an E4M3 float without its sign, rather than an integer."""
 
     def gather(self, blocks: Bytes) -> Floats:
         """[blocks, block bytes] -> [blocks, groups or 1]."""
         value = _floats(blocks[:, self.byte : self.byte + FLOAT_BYTES[self.kind]], self.kind)
-        value = value * np.float32(self.sign)
-        return value if self.groups is None else value * self.groups.gather(blocks)
+        value = value * np.float32(self.sign * 2.0**self.exponent)
+        if self.groups is None:
+            return value
+        groups = self.groups.gather(blocks)
+        if self.e4m3_groups:  # the same bits in a half are 2 ** 8 times too small
+            return value * ((groups << 7).view(np.float16).astype(np.float32) * np.float32(256))
+        return value * groups
 
 
 @frozen
@@ -157,8 +170,10 @@ class Quantizer:
     recipes: tuple[Recipe, ...] = ()
 
 
-def _floats(raw: Bytes, kind: FloatKind) -> Floats:
+def _floats(raw: Bytes, kind: FactorKind) -> Floats:
     raw = np.ascontiguousarray(raw)
+    if kind == "e8m0":
+        return np.ldexp(np.float32(1), raw.astype(np.int32) - 127)
     if kind == "bf16":
         return (raw.view("<u2").astype(np.uint32) << np.uint32(16)).view(np.float32)
     return raw.view("<f2" if kind == "f16" else "<f4").astype(np.float32)

@@ -50,16 +50,19 @@ class Weights:
 
     def matrix(self, name: str, rows: int, columns: int, sensitive: bool = False) -> Tensor:
         """A matrix that `--quantize` applies to. Sensitive ones keep more bits."""
-        tensor = self.tensor(name, rows, columns)
+        return self.quantized(self.tensor(name, rows, columns), sensitive)
+
+    def quantized(self, tensor: Tensor, sensitive: bool = False) -> Tensor:
+        """Applies `--quantize` to a matrix, or a stack of them, made from stored tensors."""
         if not self._recipe or not isinstance(tensor.format, FloatFormat):
             return tensor
-        encoder = self._recipe.choose(columns, sensitive)
+        encoder = self._recipe.choose(tensor.columns, sensitive)
         if not encoder:
             return tensor
         index = len(self._to_encode)
         self._to_encode.append((tensor, encoder))
         return Tensor(
-            name, tensor.shape, encoder.format, lambda a, b: self._encoded[index].read(a, b)
+            tensor.name, tensor.shape, encoder.format, lambda a, b: self._encoded[index].read(a, b)
         )
 
     def _check_all_taken(self, ignored: Iterable[str]) -> None:

@@ -1,21 +1,28 @@
 """Lazy tensors: a shape, a format, and a way to read some rows."""
 
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Sequence
 from math import prod
+from typing import Any
 
 import numpy as np
 from attrs import field, frozen
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
+from magnitude.errors import UnsupportedError
 from magnitude.weights.formats import Bytes, FloatFormat, Floats, Format
 
 RowReader = Callable[[int, int], Bytes]
 """(start, stop) -> those rows as stored, [stop - start, row bytes]. Safe from any thread."""
+_FLOAT32 = FloatFormat("F32", "f32")
 
 
 @frozen(eq=False)
 class Tensor:
-    """A weight. Shapes are in PyTorch order; a row runs along the last axis."""
+    """A weight. Shapes are in PyTorch order; a row runs along the last axis.
+
+    The methods that return a tensor read nothing until that tensor is read.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -26,7 +33,27 @@ class Tensor:
     def constant(cls, name: str, values: ArrayLike) -> "Tensor":
         array = np.ascontiguousarray(values, dtype="<f4")
         rows = array.reshape(-1, array.shape[-1]).view(np.uint8)
-        return cls(name, array.shape, FloatFormat("F32", "f32"), lambda a, b: rows[a:b])
+        return cls(name, array.shape, _FLOAT32, lambda a, b: rows[a:b])
+
+    @classmethod
+    def stack(cls, name: str, parts: Sequence["Tensor"]) -> "Tensor":
+        """Matrices of one shape and format, such as experts, along a new first axis."""
+        first = parts[0]
+        if odd := next(
+            (p for p in parts if (p.shape, p.format) != (first.shape, first.format)), None
+        ):
+            raise UnsupportedError(f"{odd.name} and {first.name} differ in shape or type")
+
+        def read(start: int, stop: int) -> Bytes:
+            size = first.rows
+            return np.concatenate(
+                [
+                    parts[i].read(max(start - i * size, 0), min(stop - i * size, size))
+                    for i in range(start // size, -(-stop // size))
+                ]
+            )
+
+        return cls(name, (len(parts), *first.shape), first.format, read)
 
     @property
     def rows(self) -> int:
@@ -34,7 +61,7 @@ class Tensor:
 
     @property
     def columns(self) -> int:
-        return self.shape[-1]
+        return self.shape[-1] if self.shape else 1
 
     @property
     def row_bytes(self) -> int:
@@ -48,11 +75,54 @@ class Tensor:
         """Read and decode all of it."""
         return self.format.decode(self.read(0, self.rows)).reshape(self.shape)
 
-    def row_range(self, start: int, stop: int) -> "Tensor":
-        """Some rows of a matrix, such as one projection out of a fused one."""
-        return Tensor(
-            f"{self.name}[{start}:{stop}]",
-            (stop - start, self.columns),
-            self.format,
-            lambda a, b: self.read(start + a, start + b),
-        )
+    def reshape(self, *shape: int) -> "Tensor":
+        """Regroups the rows; their length cannot change."""
+        if shape[-1] != self.columns or prod(shape[:-1]) != self.rows:
+            raise ValueError(f"cannot regroup the rows of {self.shape} as {shape}")
+        return Tensor(self.name, shape, self.format, self.read)
+
+    def take_rows(self, indices: ArrayLike) -> "Tensor":
+        """Rows by number, counted over all leading axes, in their stored format. The result has
+        the shape of `indices`, then the columns. This splits and untangles fused matrices."""
+        chosen = np.asarray(indices, np.int64)
+        flat = chosen.ravel()
+        if not (len(flat) and flat.min() >= 0 and flat.max() < self.rows):
+            raise ValueError(f"{self.name} has only {self.rows} rows")
+
+        def read(start: int, stop: int) -> Bytes:
+            wanted = flat[start:stop]
+            runs = np.split(wanted, np.flatnonzero(np.diff(wanted) != 1) + 1)
+            return np.concatenate([self.read(int(run[0]), int(run[-1]) + 1) for run in runs])
+
+        name = f"{self.name} (rows {zlib.crc32(flat.tobytes()):08x})"
+        return Tensor(name, (*chosen.shape, self.columns), self.format, read)
+
+    def computed(
+        self, function: Callable[[Floats], NDArray[Any]], shape: tuple[int, ...] | None = None
+    ) -> "Tensor":
+        """A function of all the values, in float32, of `shape` if that differs. For small ones."""
+        result = self.shape if shape is None else shape
+
+        def read(start: int, stop: int) -> Bytes:
+            values = np.ascontiguousarray(function(self.floats()), "<f4")
+            return values.reshape(prod(result[:-1]), -1).view(np.uint8)[start:stop]
+
+        return Tensor(f"{self.name} (computed)", result, _FLOAT32, read)
+
+    def transposed(self) -> "Tensor":
+        """Each matrix transposed. Floats keep their type; codes, grouped by row, become float32."""
+        *leading, rows, columns = self.shape
+        keeps = isinstance(self.format, FloatFormat)
+
+        def one(index: int) -> Bytes:
+            raw = self.read(index * rows, (index + 1) * rows)
+            values = raw if keeps else self.format.decode(raw).view(np.uint8)
+            return values.reshape(rows, columns, -1).swapaxes(0, 1).reshape(columns, -1)
+
+        def read(start: int, stop: int) -> Bytes:
+            first, skipped = divmod(start, columns)
+            matrices = np.concatenate([one(i) for i in range(first, -(-stop // columns))])
+            return matrices[skipped : skipped + stop - start]
+
+        format = self.format if keeps else _FLOAT32
+        return Tensor(f"{self.name} (transposed)", (*leading, columns, rows), format, read)

@@ -8,7 +8,7 @@ from magnitude.api import (
     KVCache,
     Value,
     Weights,
-    activate,
+    apply,
     attention,
     cache_write,
     embed,
@@ -52,7 +52,7 @@ class Layer:
 
     def mlp(self, x: Value) -> Value:
         s = self.settings
-        gate = activate(self.project(x, s.names.gate, s.mlp_width), "silu")
+        gate = apply("silu", self.project(x, s.names.gate, s.mlp_width))
         return self.project(gate * self.project(x, s.names.up, s.mlp_width), s.names.down, s.width)
 
     def norm(self, x: Value, name: str) -> Value:

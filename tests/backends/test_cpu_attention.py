@@ -87,7 +87,9 @@ def test_each_format_on_each_instruction_set(kv, isa):
     [
         {"heads": 3, "share": 1, "key_dim": 128, "value_dim": 128, "adjacent": True},
         {"heads": 1, "share": 7, "key_dim": 100, "value_dim": 40, "window": 70},
-        pytest.param({"heads": 1, "share": 16, "key_dim": 512, "value_dim": 256}, marks=pytest.mark.full),
+        pytest.param(
+            {"heads": 1, "share": 16, "key_dim": 512, "value_dim": 256}, marks=pytest.mark.full
+        ),
         pytest.param({"key_dim": 80, "value_dim": 96, "window": 600}, marks=pytest.mark.full),
         pytest.param({"key_dim": 24, "value_dim": 24, "window": 1}, marks=pytest.mark.full),
     ],
@@ -134,7 +136,11 @@ def test_fork_snapshot_rollback_and_batching(backend, window):
             step((first, one, 8, 7), (second, two, 3, 0))
             first.keep(kept)
             del one[len(one) - 8 + kept :]
-        step((store.restore(snapshot), saved, 5, 0), (first, one, 1, 0), (store.sequence(), [], 90, 0))
+        step(
+            (store.restore(snapshot), saved, 5, 0),
+            (first, one, 1, 0),
+            (store.sequence(), [], 90, 0),
+        )
 
 
 def test_a_page_survives_being_read_out_and_written_back():
@@ -148,6 +154,8 @@ def test_a_page_survives_being_read_out_and_written_back():
         pool.release(0)
         pool.commit(9000)
         pool.write(9000, saved)
-        np.testing.assert_array_equal(plan.run([Span([40], 40, 1, [PageTable([9000])])])["y"][0], want)
+        np.testing.assert_array_equal(
+            plan.run([Span([40], 40, 1, [PageTable([9000])])])["y"][0], want
+        )
         with pytest.raises(ValueError, match="does not cover"):
             plan.run([Span([0], 64, 1, [PageTable([9000])])])

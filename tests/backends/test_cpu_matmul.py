@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from magnitude.api import Graph, Tensor, activate, embed, linear, rms_norm
+from magnitude.api import Graph, Tensor, apply, embed, linear, rms_norm
 from tests.support.graphs import (
     compiled,
     new_store,
@@ -84,7 +84,7 @@ def test_mixed_formats_bias_gate_and_residual_in_one_launch(threads):
     )
     x = embed(inputs)
     outputs = {
-        "gated": activate(linear(x, gate), "silu") * linear(x, up),
+        "gated": apply("silu", linear(x, gate)) * linear(x, up),
         "residual": linear(x, square, bias) + x,
     }
     with compiled("cpu", Graph(outputs, 64), threads=threads) as plan:

@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from attrs import evolve
-from magnitude_plugins.quantizers.recipes import RECIPES
 
 from magnitude.errors import CheckpointError
 from magnitude.weights import cache
 from magnitude.weights.cache import quantize_all
 from magnitude.weights.tensor import Tensor
+from magnitude_plugins.quantizers.recipes import RECIPES
 
 EIGHT, FOUR = (recipe.choose(256, False) for recipe in RECIPES)
 

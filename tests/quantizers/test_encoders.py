@@ -3,9 +3,9 @@ from collections import defaultdict
 import gguf
 import numpy as np
 import pytest
-from magnitude_plugins.quantizers.recipes import RECIPES
 
 from magnitude.errors import CheckpointError
+from magnitude_plugins.quantizers.recipes import RECIPES
 from tests.support.resources import peer_gguf
 
 CHOOSE = {recipe.name: recipe.choose for recipe in RECIPES}

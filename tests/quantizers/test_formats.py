@@ -1,10 +1,10 @@
 import gguf
 import numpy as np
 import pytest
-from magnitude_plugins.quantizers import register_quantizers
-from magnitude_plugins.quantizers.formats import FORMATS
 
 from magnitude.weights.formats import BlockFormat
+from magnitude_plugins.quantizers import register_quantizers
+from magnitude_plugins.quantizers.formats import FORMATS
 
 BLOCK_FORMATS = [format for format in FORMATS if isinstance(format, BlockFormat)]
 

@@ -24,7 +24,13 @@ _AVX512 = frozenset({"__AVX512F__", "__AVX512BW__", "__AVX512VL__", "__AVX512VNN
 PORTABLE = Isa("portable", frozenset(), lanes=4, registers=16)
 BEST_FIRST = (
     Isa("avx512", _AVX2 | _AVX512, lanes=16, registers=32),
-    Isa("avxvnni", _AVX2 | {"__AVXVNNI__"}, lanes=8, registers=16, only=("-march=haswell", "-mavxvnni")),
+    Isa(
+        "avxvnni",
+        _AVX2 | {"__AVXVNNI__"},
+        lanes=8,
+        registers=16,
+        only=("-march=haswell", "-mavxvnni"),
+    ),
     Isa("avx2", _AVX2, lanes=8, registers=16, only=("-march=haswell",)),
     Isa("neon", frozenset({"__aarch64__", "__ARM_FEATURE_DOTPROD"}), lanes=4, registers=32),
     PORTABLE,

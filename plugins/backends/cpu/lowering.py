@@ -30,7 +30,7 @@ from .program import Launch, Link
 from .workspace import Workspace
 
 _ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "sigmoid": 3}
-_ROWWISE: Sequence[type] = (ops.Select, ops.Add, ops.Multiply, ops.Activate, ops.RMSNorm, ops.Rope)
+_ROWWISE: Sequence[type] = (ops.Select, ops.Binary, ops.Binary, ops.Unary, ops.RMSNorm, ops.Rope)
 
 
 class Lowering:
@@ -187,7 +187,7 @@ class Lowering:
         args |= {"op": _ROWWISE.index(type(op)), "width": value.width, "selected": value.selected}
         args |= zip(("input", "other"), (values[source] for source in value.inputs), strict=False)
         match op:
-            case ops.Activate(function):
+            case ops.Unary(function):
                 args["activation"] = _ACTIVATIONS[function]
             case ops.RMSNorm(gain, epsilon):
                 args |= {"other": self._weights[gain], "head": gain.columns, "epsilon": epsilon}

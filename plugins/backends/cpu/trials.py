@@ -133,8 +133,8 @@ def _random_workspace(steps: Sequence[fusion.Step], first: fusion.Step, rows: in
 
 def _filled_pool(caches: Sequence[KVCache], machine: Machine, kv: KVFormat) -> Pool:
     shape = caches[0]
-    keys = Value(ops.Op(), (), shape.heads * shape.key_dim)
-    values = Value(ops.Op(), (), shape.heads * shape.value_dim)
+    keys = Value(ops.Op(), (), (shape.heads, shape.key_dim))
+    values = Value(ops.Op(), (), (shape.heads, shape.value_dim))
     stores = [fusion.Store(keys, None, values, cache) for cache in caches]
     pool = Pool(shape.retention, caches, kv)
     lowering = machine.lowering(_random_workspace(stores, stores[0], PAGE_ENTRIES), [pool], kv)

@@ -5,9 +5,19 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from magnitude.api import Choice, Footprint, Graph, KVFormat, Plan, Tunable, available_memory
+from magnitude.api import (
+    Choice,
+    Footprint,
+    Graph,
+    KVFormat,
+    Plan,
+    Tensor,
+    Tunable,
+    available_memory,
+    ops,
+)
 
-from .cache import page_floats
+from .pages import page_floats
 from .plan import MAX_ROWS, ReferencePlan
 
 
@@ -30,7 +40,7 @@ class ReferenceDevice:
 
     def footprint(self, graph: Graph, kv: KVFormat) -> Footprint:
         return Footprint(
-            weights=sum(4 * tensor.rows * tensor.columns for tensor in graph.tensors),
+            weights=sum(4 * tensor.rows * tensor.columns for tensor in _decoded(graph)),
             workspace=2 * 4 * MAX_ROWS * max(value.width for value in graph.values),
             pages=[(kind, 4 * page_floats(states)) for kind, states in graph.state_groups.items()],
             max_rows=MAX_ROWS,
@@ -51,7 +61,7 @@ class ReferenceDevice:
 class ReferenceWeights:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._weights = {tensor: torch.from_numpy(tensor.floats()) for tensor in graph.tensors}
+        self._weights = {tensor: torch.from_numpy(tensor.floats()) for tensor in _decoded(graph)}
 
     def tunables(self, kv: KVFormat, memory: int) -> Sequence[Tunable]:
         return ()
@@ -61,3 +71,8 @@ class ReferenceWeights:
 
     def close(self) -> None:
         self._weights.clear()
+
+
+def _decoded(graph: Graph) -> set[Tensor]:
+    """Lookup tables can be huge, so their rows are decoded as they are needed."""
+    return {t for v in graph.values if not isinstance(v.op, ops.Embed) for t in v.op.tensors}

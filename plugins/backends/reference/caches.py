@@ -1,0 +1,69 @@
+"""The ops that write and read a key-value cache."""
+
+import torch
+from torch import Tensor
+
+from magnitude.api import PAGE_ENTRIES, KVCache, KVFormat, PageTable, Window, ops
+
+from .pages import Pool
+from .rounding import rounded
+
+NOTHING = -1e30
+
+
+class CacheView:
+    """One layer's cache, as one span sees it."""
+
+    def __init__(self, cache: KVCache, pool: Pool, table: PageTable, positions: Tensor) -> None:
+        self._cache = cache
+        self._positions = positions
+        self._first = table.first * PAGE_ENTRIES
+        self._pages = [pool.view(cache, p).view(PAGE_ENTRIES, cache.heads, -1) for p in table.pages]
+
+    def write(self, kv: KVFormat, keys: Tensor, values: Tensor | None = None) -> Tensor:
+        cache = self._cache
+        keys = keys.unflatten(1, (cache.heads, -1))
+        if values is None:  # a latent's value and the rest of its key are scaled apart
+            parts = keys.split_with_sizes([cache.value_dim, cache.key_dim - cache.value_dim], -1)
+            stored = [rounded(part, kv.key_bits) for part in parts if part.numel()]
+        else:
+            values = values.unflatten(1, (cache.heads, -1))
+            stored = [rounded(keys, kv.key_bits), rounded(values, kv.value_bits)]
+        for position, entry in zip(self._positions.tolist(), torch.cat(stored, -1), strict=True):
+            if (position + 1) % cache.every == 0:
+                page, slot = divmod(position // cache.every - self._first, PAGE_ENTRIES)
+                self._pages[page][slot] = entry
+        return torch.empty(len(keys), 0)
+
+    def attend(self, op: ops.Attention, queries: Tensor, chosen: Tensor | None = None) -> Tensor:
+        cache = self._cache
+        numbers, entries, visible = self._read()
+        if chosen is not None:
+            visible &= (chosen[:, :, None] == numbers).any(1)
+        keys = entries[..., : cache.key_dim]
+        values = keys[..., : cache.value_dim] if cache.latent else entries[..., cache.key_dim :]
+        grouped = queries.unflatten(1, (cache.heads, -1, cache.key_dim)) * op.scale
+        scores = torch.einsum("qhgd,khd->qhgk", grouped, keys)
+        scores = scores.masked_fill(~visible[:, None, None], -torch.inf)
+        log_total = scores.logsumexp(-1, keepdim=True).clamp(min=NOTHING)
+        mixed = torch.einsum("qhgk,khd->qhgd", (scores - log_total).exp(), values)
+        return torch.cat([mixed, log_total], -1) if op.log_total else mixed
+
+    def top_entries(self, count: int, queries: Tensor, weights: Tensor) -> Tensor:
+        numbers, entries, visible = self._read()
+        key_dim = self._cache.key_dim
+        products = queries.unflatten(1, (-1, key_dim)) @ entries[:, 0, :key_dim].T
+        scores = (weights[..., None] * products.relu()).sum(1).masked_fill(~visible, -torch.inf)
+        best = scores.argsort(dim=-1, descending=True, stable=True)[:, :count]
+        result = torch.full((len(queries), count), -1.0)
+        result[:, : best.shape[1]] = torch.where(visible.gather(1, best), numbers[best], -1)
+        return result
+
+    def _read(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The entries that any token sees: their numbers, their contents, and who sees which."""
+        retention, ends = self._cache.retention, (self._positions + 1) // self._cache.every
+        reach = retention.tokens if isinstance(retention, Window) else int(ends[-1])
+        starts = (ends - reach).clamp(min=0)
+        numbers = torch.arange(int(starts[0]), int(ends[-1]))
+        visible = (starts[:, None] <= numbers) & (numbers < ends[:, None])
+        return numbers, torch.cat(self._pages)[numbers - self._first], visible
