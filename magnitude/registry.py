@@ -13,7 +13,7 @@ from magnitude.architecture import Architecture
 from magnitude.backend import Backend
 from magnitude.report import notice
 from magnitude.tuning.contract import Tuner
-from magnitude.weights.formats import Format, Quantizer, Recipe
+from magnitude.weights.formats import Conversion, Format, Quantizer, Recipe
 
 _KINDS: dict[str, type | None] = {
     "architectures": Architecture,
@@ -70,8 +70,10 @@ class Registry:
         return {backend.name: backend for backend in self._provided["backends"]}
 
     @property
-    def formats(self) -> dict[str, Format]:
-        return {f.name: f for quantizer in self._provided["quantizers"] for f in quantizer.formats}
+    def formats(self) -> dict[str, Format | Conversion]:
+        """How to read each stored type."""
+        quantizers: list[Quantizer] = self._provided["quantizers"]
+        return {f.name: f for q in quantizers for kind in (q.conversions, q.formats) for f in kind}
 
     @property
     def recipes(self) -> dict[str, Recipe]:

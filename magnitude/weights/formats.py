@@ -97,8 +97,11 @@ class Factor:
 
     def gather(self, blocks: Bytes) -> Floats:
         """[blocks, block bytes] -> [blocks, groups or 1]."""
-        value = _floats(blocks[:, self.byte : self.byte + FLOAT_BYTES[self.kind]], self.kind)
-        value = value * np.float32(self.sign * 2.0**self.exponent)
+        raw = blocks[:, self.byte : self.byte + FLOAT_BYTES[self.kind]]
+        if self.kind == "e8m0":  # in one step, since 2 ** 128 alone would overflow
+            value = np.ldexp(np.float32(self.sign), raw.astype(np.int32) - 127 + self.exponent)
+        else:
+            value = _floats(raw, self.kind) * np.float32(self.sign * 2.0**self.exponent)
         if self.groups is None:
             return value
         groups = self.groups.gather(blocks)
@@ -151,6 +154,17 @@ class Encoder:
 
 
 @frozen
+class Conversion:
+    """A stored type that is not a `Format`. It becomes one as it loads, so no backend sees it."""
+
+    name: str
+    decode: Callable[[Bytes], Floats]
+    """[rows, row bytes] -> [rows, columns]."""
+    encoder: Encoder | None = None
+    """Without one, or for rows that are not whole blocks of its format, values stay float32."""
+
+
+@frozen
 class Recipe:
     """A value of `--quantize`."""
 
@@ -168,12 +182,11 @@ class Quantizer:
     name: str
     formats: tuple[Format, ...] = ()
     recipes: tuple[Recipe, ...] = ()
+    conversions: tuple[Conversion, ...] = ()
 
 
-def _floats(raw: Bytes, kind: FactorKind) -> Floats:
+def _floats(raw: Bytes, kind: FloatKind) -> Floats:
     raw = np.ascontiguousarray(raw)
-    if kind == "e8m0":
-        return np.ldexp(np.float32(1), raw.astype(np.int32) - 127)
     if kind == "bf16":
         return (raw.view("<u2").astype(np.uint32) << np.uint32(16)).view(np.float32)
     return raw.view("<f2" if kind == "f16" else "<f4").astype(np.float32)

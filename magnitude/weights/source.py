@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
-from magnitude.checkpoint.base import Checkpoint
+import numpy as np
+
+from magnitude.checkpoint.base import Checkpoint, StoredTensor
 from magnitude.errors import CheckpointError, UnsupportedError
-from magnitude.weights.formats import Encoder, FloatFormat, Format, Recipe
+from magnitude.weights.formats import Bytes, Conversion, Encoder, FloatFormat, Format, Recipe
 from magnitude.weights.tensor import Tensor
 
 
@@ -13,12 +15,16 @@ class Weights:
     """Reads no weights itself, so a graph of any size is built in an instant."""
 
     def __init__(
-        self, checkpoint: Checkpoint, formats: Mapping[str, Format], recipe: Recipe | None = None
+        self,
+        checkpoint: Checkpoint,
+        formats: Mapping[str, Format | Conversion],
+        recipe: Recipe | None = None,
     ) -> None:
         self._checkpoint = checkpoint
         self._formats = formats
         self._recipe = recipe
         self._taken: set[str] = set()
+        self._converted: set[str] = set()
         self._to_encode: list[tuple[Tensor, Encoder]] = []
         self._encoded: list[Tensor] = []
 
@@ -31,7 +37,7 @@ class Weights:
         return self._checkpoint.tensors[name].shape
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        """A tensor as it is stored."""
+        """A tensor as it is stored, unless its type has to be converted."""
         if self.shape(name) != shape:
             raise CheckpointError(
                 f"{name} has shape {self.shape(name)}, but the model's settings call for {shape}"
@@ -43,7 +49,14 @@ class Weights:
                 f"(known: {', '.join(self._formats)})"
             )
         self._taken.add(name)
-        return Tensor(name, shape, self._formats[stored.type], stored.read)
+        format = self._formats[stored.type]
+        if not isinstance(format, Conversion):
+            return Tensor(name, shape, format, stored.read)
+        self._converted.add(format.name)
+        tensor = _decoded(stored, format)
+        if format.encoder and tensor.columns % format.encoder.format.block == 0:
+            return self._encoding(tensor, format.encoder)
+        return tensor
 
     def optional(self, name: str, *shape: int) -> Tensor | None:
         return self.tensor(name, *shape) if name in self else None
@@ -56,9 +69,12 @@ class Weights:
         """Applies `--quantize` to a matrix, or a stack of them, made from stored tensors."""
         if not self._recipe or not isinstance(tensor.format, FloatFormat):
             return tensor
-        encoder = self._recipe.choose(tensor.columns, sensitive)
-        if not encoder:
+        if tensor.format.name in self._converted:  # such as integers, which must stay exact
             return tensor
+        encoder = self._recipe.choose(tensor.columns, sensitive)
+        return self._encoding(tensor, encoder) if encoder else tensor
+
+    def _encoding(self, tensor: Tensor, encoder: Encoder) -> Tensor:
         index = len(self._to_encode)
         self._to_encode.append((tensor, encoder))
         return Tensor(
@@ -84,3 +100,14 @@ class Weights:
             from magnitude.weights.cache import quantize_all
 
             self._encoded = quantize_all(self._to_encode, self._checkpoint.fingerprint, threads)
+
+
+def _decoded(stored: StoredTensor, conversion: Conversion) -> Tensor:
+    def read(start: int, stop: int) -> Bytes:
+        raw = stored.read(start, stop)
+        try:
+            return np.ascontiguousarray(conversion.decode(raw), "<f4").view(np.uint8)
+        except CheckpointError as error:
+            raise CheckpointError(f"cannot read {stored.name}: {error}") from error
+
+    return Tensor(stored.name, stored.shape, FloatFormat(conversion.name, "f32"), read)

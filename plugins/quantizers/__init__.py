@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 from magnitude.api import Quantizer, hookimpl
 
+from .conversions import CONVERSIONS
 from .formats import FORMATS
 from .recipes import RECIPES
 
 
 @hookimpl
 def register_quantizers(register: Callable[[Quantizer], None]) -> None:
-    register(Quantizer("ggml", FORMATS, RECIPES))
+    register(Quantizer("ggml", FORMATS, RECIPES, CONVERSIONS))

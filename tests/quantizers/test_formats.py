@@ -2,7 +2,7 @@ import gguf
 import numpy as np
 import pytest
 
-from magnitude.weights.formats import BlockFormat
+from magnitude.weights.formats import FLOAT_BYTES, BlockFormat
 from magnitude_plugins.quantizers import register_quantizers
 from magnitude_plugins.quantizers.formats import FORMATS
 
@@ -26,7 +26,7 @@ def test_every_bit_of_a_block_has_one_meaning(format):
     uses = np.zeros((format.block_bytes, 8), int)
     factors = [factor for factor in (format.scale, format.minimum) if factor]
     for factor in factors:
-        uses[factor.byte : factor.byte + 2] += 1
+        uses[factor.byte : factor.byte + FLOAT_BYTES[factor.kind]] += 1
     for field in [format.codes, *(factor.groups for factor in factors if factor.groups)]:
         for run in field.runs:
             uses[run.byte : run.byte + run.count, run.shift : run.shift + run.width] += 1
