@@ -1,0 +1,31 @@
+"""Gemma 3 and Gemma 4, text only."""
+
+from collections.abc import Callable
+
+from magnitude.api import Architecture, hookimpl
+
+from .model import build
+from .names import OTHER_TOWERS
+
+
+@hookimpl
+def register_architectures(register: Callable[[Architecture], None]) -> None:
+    register(
+        Architecture(
+            name="gemma3",
+            families=("gemma3", "gemma3_text"),
+            build=build,
+            stop_tokens=("<eos>", "<end_of_turn>"),
+            ignored_tensors=OTHER_TOWERS,
+        )
+    )
+    register(
+        Architecture(
+            name="gemma4",
+            families=("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"),
+            build=build,
+            # After a tool call the model opens the response itself. Its `</s>` is only HTML.
+            stop_tokens=("<eos>", "<turn|>", "<|tool_response>"),
+            ignored_tensors=OTHER_TOWERS,
+        )
+    )

@@ -1,0 +1,130 @@
+"""The Gemma decoder: local and global attention, GeGLU, and a norm on both sides of each block.
+
+Gemma 4 normalizes values and scales each layer's output. Its 26B adds experts beside the MLP; its
+E2B and E4B give each layer an input of its own, and let later layers share earlier ones' caches.
+"""
+
+from collections.abc import Hashable
+
+from attrs import frozen
+
+from magnitude.api import (
+    Checkpoint,
+    Graph,
+    KVCache,
+    Tensor,
+    Value,
+    Weights,
+    apply,
+    attention,
+    cache_write,
+    embed,
+    expert_mlp,
+    gated_mlp,
+    gather,
+    linear,
+    rms_norm,
+    rope,
+    softmax,
+    top_k,
+)
+
+from . import from_gguf, from_transformers
+from .names import Names
+from .settings import Experts, LayerSettings, Settings
+from .tensors import Tensors
+
+
+def build(checkpoint: Checkpoint, weights: Weights) -> Graph:
+    names = Names.of(checkpoint)
+    if names.gguf:
+        settings = from_gguf.read_settings(checkpoint, names, weights)
+    else:
+        settings = from_transformers.read_settings(checkpoint, names)
+    return Graph({"logits": decoder(settings, Tensors(settings, names, weights))}, settings.context)
+
+
+def decoder(s: Settings, tensors: Tensors) -> Value:
+    table = tensors.table("embedding", s.width, sensitive=s.tied)
+    embedding = embed(table)
+    inputs = layer_inputs(s, tensors, embedding, table.rows) if s.input_width else None
+    x = embedding * s.width**0.5
+    caches: dict[Hashable, Value] = {}
+    for index, own in enumerate(s.layers):
+        layer = Layer(s, own, tensors.layer(index))
+        x = x + layer.norm(layer.attend(x, caches), "after_attention")
+        x = x + layer.norm(layer.feed_forward(x), "after_feed_forward")
+        if inputs:
+            x = x + layer.norm(layer.admit(x, inputs[index]), "after_input")
+        if s.generation == 4:
+            x = x * layer.tensors.stored("layer_scalar", 1)
+    # cap * tanh(logits / cap), with the division done by the norm.
+    x = rms_norm(x, tensors.gain("final_norm", s.width, 1 / (s.softcap or 1)), s.epsilon)
+    logits = linear(x, tensors.head(table))
+    return apply("tanh", logits) * s.softcap if s.softcap else logits
+
+
+def layer_inputs(s: Settings, tensors: Tensors, embedding: Value, vocabulary: int) -> Value:
+    """[layers, input width]: (a second embedding + a projection of the first) / sqrt(2).
+
+    The projection's factor of 1 / sqrt(width) cancels the embedding's, so neither is applied.
+    """
+    total = len(s.layers) * s.input_width
+    looked_up = embed(tensors.table("input_table", total, vocabulary))
+    projected = linear(embedding, tensors.matrix("input_projection", total, s.width, True))
+    projected = rms_norm(projected, tensors.gain("input_norm", s.input_width, 0.5**0.5), s.epsilon)
+    return (looked_up * (s.input_width / 2) ** 0.5 + projected).reshape(len(s.layers), -1)
+
+
+@frozen
+class Layer:
+    model: Settings
+    own: LayerSettings
+    tensors: Tensors
+
+    def attend(self, x: Value, caches: dict[Hashable, Value]) -> Value:
+        """`caches` holds the latest cache of each kind of layer, and gains this layer's."""
+        own, x = self.own, self.norm(x, "attention_norm")
+        query, *key_and_value = self.tensors.attention_inputs(own)
+        queries = self.norm(linear(x, query), "query_norm", own.head_dim)
+        if not own.shares_cache:
+            caches[own.kind] = self.remember(x, *key_and_value)
+        mixed = attention(rope(queries, own.rotary), caches[own.kind], self.model.score_scale)
+        return linear(mixed, self.tensors.matrix("attention_output", x.width, mixed.width))
+
+    def remember(self, x: Value, key: Tensor, value: Tensor | None = None) -> Value:
+        own = self.own
+        keys = linear(x, key)
+        values = linear(x, value) if value else keys
+        keys = self.norm(keys, "key_norm", own.head_dim)
+        if self.model.generation == 4:
+            values = rms_norm(values, own.head_dim, self.model.epsilon)
+        cache = KVCache(own.kv_heads, own.head_dim, own.head_dim, own.retention)
+        return cache_write(rope(keys, own.rotary), values, cache)
+
+    def feed_forward(self, x: Value) -> Value:
+        gate, up, down = self.tensors.mlp(self.own.mlp_width)
+        dense = gated_mlp(self.norm(x, "mlp_norm"), gate, up, down, "gelu_tanh")
+        if not (experts := self.model.experts):
+            return dense
+        chosen, shares = self.route(x, experts)
+        matrices = self.tensors.experts(experts)
+        sparse = expert_mlp(self.norm(x, "experts_norm"), chosen, shares, matrices, "gelu_tanh")
+        return self.norm(dense, "after_mlp") + self.norm(sparse, "after_experts")
+
+    def route(self, x: Value, experts: Experts) -> tuple[Value, Value]:
+        """A softmax over the chosen experts equals a renormalized one over all."""
+        x = self.norm(x, "router_norm", factor=x.width**-0.5)
+        scores = linear(x, self.tensors.stored("router", experts.count, x.width))
+        chosen = top_k(scores, experts.chosen)
+        scales = gather(self.tensors.stored("expert_scales", experts.count), chosen)
+        return chosen, softmax(gather(scores, chosen)) * scales
+
+    def admit(self, x: Value, own_input: Value) -> Value:
+        """The layer's own input, as far as the residual stream gates it in."""
+        gate = linear(x, self.tensors.matrix("input_gate", own_input.width, x.width))
+        gated = apply("gelu_tanh", gate) * own_input
+        return linear(gated, self.tensors.matrix("input_output", x.width, gated.width))
+
+    def norm(self, x: Value, role: str, size: int | None = None, factor: float = 1) -> Value:
+        return rms_norm(x, self.tensors.gain(role, size or x.width, factor), self.model.epsilon)

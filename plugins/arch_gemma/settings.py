@@ -1,0 +1,95 @@
+"""A Gemma's settings, whichever container they came from."""
+
+from attrs import frozen
+
+from magnitude.api import Checkpoint, CheckpointError, Config, Paged, Rotary, Window
+
+MAX_HEAD_DIM = 1024
+
+
+@frozen(kw_only=True)
+class Experts:
+    count: int
+    chosen: int
+    width: int
+
+    def __attrs_post_init__(self) -> None:
+        if self.chosen > self.count:
+            raise CheckpointError(f"a token cannot use {self.chosen} of {self.count} experts")
+
+
+@frozen(kw_only=True)
+class LayerSettings:
+    heads: int
+    kv_heads: int
+    rotary: Rotary
+    retention: Paged | Window
+    mlp_width: int
+    values_from_keys: bool
+    """The key projection serves as the value projection too."""
+    shares_cache: bool
+    """It writes no cache, but reads that of the last layer of its kind that does."""
+
+    def __attrs_post_init__(self) -> None:
+        if self.heads % self.kv_heads:
+            raise CheckpointError(
+                f"{self.heads} attention heads cannot share {self.kv_heads} key-value heads"
+            )
+
+    @property
+    def head_dim(self) -> int:
+        return self.rotary.head_dim
+
+    @property
+    def kind(self) -> tuple[Paged | Window, int, Rotary]:
+        return self.retention, self.kv_heads, self.rotary
+
+
+@frozen(kw_only=True)
+class Settings:
+    generation: int
+    context: int
+    width: int
+    layers: tuple[LayerSettings, ...]
+    epsilon: float
+    gain_offset: float
+    """What to add to a stored norm gain."""
+    score_scale: float
+    softcap: float | None
+    input_width: int
+    """Of the input that each layer gets straight from the token; 0 if there is none."""
+    experts: Experts | None
+    tied: bool
+
+    def __attrs_post_init__(self) -> None:
+        written = {layer.kind for layer in self.layers if not layer.shares_cache}
+        for index, layer in enumerate(self.layers):
+            if layer.kind not in written:
+                raise CheckpointError(
+                    f"layer {index} shares its keys and values, but no layer of its kind has any"
+                )
+
+
+def layer_count(checkpoint: Checkpoint, config: Config, key: str) -> int:
+    count = config.count(key)
+    if count > len(checkpoint.tensors):
+        raise CheckpointError(
+            f"the model's {key} is {count}, but it has only {len(checkpoint.tensors)} tensors"
+        )
+    return count
+
+
+def head_size(config: Config, *keys: str) -> int:
+    size = config.count(*keys)
+    if size > MAX_HEAD_DIM:
+        raise CheckpointError(f"a head of {size} values exceeds the limit of {MAX_HEAD_DIM}")
+    return size
+
+
+def softcap(config: Config) -> float | None:
+    key = "final_logit_softcapping"
+    return config.positive(key) if config.number(key, default=0) else None
+
+
+def local_except_every(period: int, layers: int) -> list[bool]:
+    return [(index + 1) % period != 0 for index in range(layers)]
