@@ -1,0 +1,99 @@
+"""A quantized model on `cpu` against `reference`, which decodes the same weights exactly.
+
+What differs is that `cpu` rounds each product's input to int8, with one scale for 32 values. The
+step is peak / 127 and the error uniform within it, so its RMS is peak / (127 sqrt(12)). The peak
+of 32 values is about 2.4 times their RMS if they are normal and 3.6 after a gate; taking 3, one
+rounding costs 0.68% of its input. Roundings are independent, so the n on the longest path through
+the graph cost sqrt(n) times that in a model that keeps its signals' size. Peaked attention
+magnifies an error by up to the deviation of its scores, 2, and the worst token of a hundred has up
+to twice the error of a typical one.
+
+That much noise changes some of a router's or indexer's choices. So no token is set aside: the
+reference follows each choice that `cpu` made, having checked that it was the best or nearly tied.
+"""
+
+import copy
+from contextlib import closing
+
+import numpy as np
+import torch
+
+from magnitude.api import BlockFormat, KVFormat, Value, ops
+from magnitude.checkpoint import open_checkpoint
+from magnitude.testing.comparison import row_errors
+from magnitude.testing.schedules import Run, one_pass, token_by_token
+from magnitude_plugins.backends.reference.plan import ReferencePlan
+from tests.support.full_size import build_graph
+from tests.support.graphs import compiled
+from tests.support.near_ties import Calls, deviation
+
+ONE_ROUNDING = 3 / (127 * 12**0.5)
+ATTENTION_GAIN = 2
+WORST_TOKEN = 2
+WORST_SCORE = 4
+"""A gap between two scores, over thousands of choices, in units of the worst token's error."""
+
+
+def rounding_tolerance(graph):
+    depth = {}
+    for value in graph.values:
+        rounds = isinstance(value.op, ops.Linear) and isinstance(
+            value.op.weight.format, BlockFormat
+        )
+        depth[value] = rounds + max((depth[source] for source in value.inputs), default=0)
+    roundings = depth[graph.outputs["logits"]]
+    assert roundings, "nothing in this model is quantized"
+    return ONE_ROUNDING * roundings**0.5 * ATTENTION_GAIN * WORST_TOKEN
+
+
+def check_quantized(checkpoint, quantize="none", length=100):
+    """Compares prefill and decode. Returns the worst error and the tolerance."""
+    graph = _showing_choices(build_graph(open_checkpoint(checkpoint), quantize))
+    tokens = np.random.default_rng(0).integers(0, graph.token_limit, length).tolist()
+    tolerance, worst = rounding_tolerance(graph), 0
+    with compiled("cpu", graph) as plan:
+        for schedule in (one_pass, token_by_token):
+            schedule(fast := Run(plan, tokens))
+            with closing(_Following(graph, fast.outputs, WORST_SCORE * tolerance)) as reference:
+                one_pass(exact := Run(reference, tokens))
+            error = row_errors(fast.outputs["logits"], exact.outputs["logits"]).max()
+            assert error <= tolerance, f"{schedule.__name__}: {error:.3g} exceeds {tolerance:.3g}"
+            worst = max(worst, float(error))
+    return worst, tolerance
+
+
+def _showing_choices(graph):
+    shown = copy.copy(graph)
+    shown.values, shown.outputs = list(graph.values), dict(graph.outputs)
+    for value in graph.values:
+        if isinstance(value.op, ops.TopK | ops.TopEntries):
+            output = value
+            if not value.selected:
+                shown.values.append(output := Value(ops.Select(), (value,), value.shape, True))
+            shown.outputs[f"choice {value.serial}"] = output
+    return shown
+
+
+class _Following(ReferencePlan):
+    def __init__(self, graph, outputs, margin):
+        weights = {tensor: torch.from_numpy(tensor.floats()) for tensor in graph.tensors}
+        super().__init__(graph, weights, KVFormat("f16", 16, 16))
+        self._theirs, self._margin = outputs, margin
+
+    def _evaluate(self, value, inputs, span):
+        if not isinstance(value.op, ops.TopK | ops.TopEntries):
+            return super()._evaluate(value, inputs, span)
+        with Calls("argsort") as calls:
+            ours = super()._evaluate(value, inputs, span).numpy()
+        [((scores,), _)] = calls.seen
+        theirs = self._theirs[f"choice {value.serial}"].reshape(ours.shape)
+        assert np.array_equal((theirs < 0).sum(-1), (ours < 0).sum(-1)), "too few or many choices"
+        if scores.shape[-1]:
+            lost = _weakest(scores.numpy(), ours) - _weakest(scores.numpy(), theirs)
+            assert (lost <= self._margin * deviation(scores)).all(), "a choice was not nearly tied"
+        return torch.from_numpy(theirs)
+
+
+def _weakest(scores, chosen):
+    picked = np.take_along_axis(scores, np.maximum(chosen, 0).astype(int), -1)
+    return np.where(chosen < 0, 1e30, picked).min(-1)
