@@ -1,0 +1,73 @@
+"""The Qwen decoder. Each pre-norm layer mixes tokens by attention or by the gated delta rule
+(Yang et al., "Gated Delta Networks"), then applies SwiGLU or a mixture of experts."""
+
+from magnitude.api import (
+    Checkpoint,
+    Graph,
+    Value,
+    Weights,
+    apply,
+    attention,
+    cache_write,
+    convolution,
+    embed,
+    expert_mlp,
+    gated_delta,
+    gather,
+    rope,
+    softmax,
+    top_k,
+)
+
+from .layouts import Reader
+from .parts import MLP, Attention, DeltaNet, Mixture
+from .settings import read_settings
+
+
+def build(checkpoint: Checkpoint, weights: Weights) -> Graph:
+    settings = read_settings(checkpoint, weights)
+    model = Reader(checkpoint, weights, settings).decoder()
+    x = embed(model.embedding)
+    for layer in model.layers:
+        h = layer.mixer_norm(x)
+        x += attend(h, layer.mixer) if isinstance(layer.mixer, Attention) else recur(h, layer.mixer)
+        h = layer.mlp_norm(x)
+        x += swiglu(h, layer.mlp) if isinstance(layer.mlp, MLP) else mix_experts(h, layer.mlp)
+    return Graph({"logits": model.head(model.final_norm(x))}, settings.context)
+
+
+def attend(x: Value, layer: Attention) -> Value:
+    queries, keys, values = layer.query(x), layer.key(x), layer.value(x)
+    if layer.query_norm and layer.key_norm:
+        queries, keys = layer.query_norm(queries), layer.key_norm(keys)
+    written = cache_write(rope(keys, layer.rotary), values, layer.cache)
+    mixed = attention(rope(queries, layer.rotary), written).reshape(-1)
+    if layer.gate:
+        # A sigmoid, even where the config's `output_gate_type` says swish.
+        mixed *= apply("sigmoid", layer.gate(x))
+    return layer.output(mixed)
+
+
+def recur(x: Value, layer: DeltaNet) -> Value:
+    qkv = apply("silu", convolution(layer.qkv(x), layer.taps))
+    log_decay = apply("softplus", layer.time_step(x)) * layer.decay_rate
+    strength = apply("sigmoid", layer.strength(x))
+    recalled = gated_delta(qkv, log_decay, strength, layer.key_heads, layer.key_dim, layer.tiled)
+    return layer.output(layer.norm(recalled).reshape(-1) * apply("silu", layer.gate(x)))
+
+
+def swiglu(x: Value, layer: MLP) -> Value:
+    return layer.down(apply("silu", layer.gate(x)) * layer.up(x))
+
+
+def mix_experts(x: Value, layer: Mixture) -> Value:
+    scores = layer.router(x)
+    chosen = top_k(scores, layer.active)
+    if layer.renormalized:
+        shares = softmax(gather(scores, chosen))
+    else:
+        shares = gather(softmax(scores), chosen)
+    mixed = expert_mlp(x, chosen, shares, layer.experts, "silu")
+    if layer.shared and layer.shared_gate:
+        mixed += apply("sigmoid", layer.shared_gate(x)) * swiglu(x, layer.shared)
+    return mixed
