@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Sequence
 
-from magnitude.api import PAGE_ENTRIES, Span, Window
+from magnitude.api import PageTable, Recurrent, Retention, Span, Window
 
 from .pages import Pool
 
@@ -21,17 +21,14 @@ def encode_batch(spans: Sequence[Span], pools: Sequence[Pool], token_limit: int)
     pages: list[int] = []
     for span in spans:
         row, count, start = len(tokens), len(span.tokens), span.start
-        if not (count and start >= 0 and 0 <= span.outputs <= count):
-            raise ValueError("a span needs tokens, and no more outputs than tokens")
+        if not (start >= 0 and 0 <= span.outputs <= count and 0 <= span.tentative < count):
+            raise ValueError("a span needs tokens, at least as many as its outputs, one certain")
         tokens += span.tokens
         positions += range(start, start + count)
         output_rows += range(row + count - span.outputs, row + count)
-        extents += row, count, start
+        extents += row, count, start, span.tentative
         for pool, table in zip(pools, span.tables, strict=True):
-            kind = pool.retention
-            oldest = max(start - kind.tokens + 1, 0) if isinstance(kind, Window) else 0
-            end = table.first + len(table.pages)
-            if table.first * PAGE_ENTRIES > oldest or end * PAGE_ENTRIES < start + count:
+            if not _covers(table, pool.retention, span):
                 raise ValueError("a page table does not cover its span")
             tables.append(len(pages) - table.first)
             pages += map(pool.addresses.__getitem__, table.pages)
@@ -41,3 +38,11 @@ def encode_batch(spans: Sequence[Span], pools: Sequence[Pool], token_limit: int)
         raise ValueError(f"token ids must be from 0 to {token_limit - 1}")
     counts = [len(tokens), len(output_rows), len(spans), len(pools)]
     return array("q", counts + tokens + positions + output_rows + extents + tables + pages)
+
+
+def _covers(table: PageTable, kind: Retention, span: Span) -> bool:
+    if isinstance(kind, Recurrent):
+        return table.first == 0 and len(table.pages) > span.tentative
+    oldest = max(span.start - kind.tokens + 1, 0) if isinstance(kind, Window) else 0
+    end = (table.first + len(table.pages)) * kind.page_tokens
+    return table.first * kind.page_tokens <= oldest and span.start + len(span.tokens) <= end

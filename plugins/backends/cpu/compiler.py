@@ -29,7 +29,7 @@ _FLAGS = ("-O3", "-std=gnu11", "-g0", "-ffp-contract=fast", "-fno-math-errno", "
 _SYSTEM_FLAGS = () if _WINDOWS else ("-fPIC", "-pthread", "-lm")
 
 Parameter = int | tuple[tuple[int, ...], ...]
-"""A number, or rows of numbers, which become a list of `RUN(...)`. Text never reaches a kernel."""
+"""A number, or rows of numbers, which become a list of `ROW(...)`. Text never reaches a kernel."""
 
 
 @frozen
@@ -54,7 +54,7 @@ class Source:
 
 def _literal(value: Parameter) -> str:
     if isinstance(value, tuple):
-        return " ".join(f"RUN({','.join(f'{n:d}' for n in row)})" for row in value)
+        return " ".join(f"ROW({','.join(f'{n:d}' for n in row)})" for row in value)
     return f"({value:d})"
 
 

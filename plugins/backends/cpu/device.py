@@ -1,22 +1,20 @@
 """This computer's processor, as a device."""
 
 import platform
-import time
-from array import array
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from numpy.typing import NDArray
+import numpy as np
 
 from magnitude.api import (
+    Bytes,
     Choice,
     Footprint,
     Graph,
     KVFormat,
     Plan,
-    Tensor,
     Tunable,
     available_memory,
     digest,
@@ -24,16 +22,16 @@ from magnitude.api import (
     usable_cores,
 )
 
+from .bandwidth import measure_bandwidth
 from .batch import MAX_ROWS
-from .compiler import Compiler, Source
+from .compiler import Compiler
 from .layout import pack_source
 from .library import Libraries
 from .machine import Machine
-from .memory import allocate
-from .packing import matrices, pack_matrices
+from .packing import pack_matrices, sort_tensors
 from .pages import Pool
 from .plan import CpuPlan
-from .program import POOL, Launch, Program, ThreadPool
+from .program import POOL, ThreadPool
 from .trials import tunables
 from .workspace import Workspace
 
@@ -46,6 +44,7 @@ class CpuDevice:
         self._compiler = Compiler()
         self._libraries = Libraries(self._compiler, self.threads)
         self.name = f"{_processor_name()} ({self._compiler.isa.name})"
+        self._packed: Callable[[], Bytes | None] = lambda: None
 
     def available_memory(self) -> int:
         return available_memory()
@@ -60,28 +59,18 @@ class CpuDevice:
         )
 
     def load(self, graph: Graph) -> "CpuWeights":
-        isa, libraries, packed = self._compiler.isa, self._libraries, matrices(graph)
-        libraries.load([POOL, *map(pack_source, {tensor.format for tensor in packed})])
-        weights: dict[Tensor, NDArray[Any]] = {}
-        weights |= pack_matrices(packed, libraries, isa.lanes, self.threads)
-        weights |= {tensor: tensor.floats() for tensor in graph.tensors if tensor not in weights}
+        isa, libraries = self._compiler.isa, self._libraries
+        matrices, others = sort_tensors(graph)
+        libraries.load([POOL, *map(pack_source, {tensor.format for tensor in matrices})])
+        whole, packed = pack_matrices(matrices, libraries, isa.lanes, self.threads)
+        self._packed = weakref.ref(whole.base)
+        floats = {tensor: np.ascontiguousarray(tensor.floats()) for tensor in others}
         identity = digest(self.name, self._compiler.identity)
         pool = ThreadPool(libraries, self.threads)
-        return CpuWeights(graph, Machine(identity, isa, libraries, pool, weights))
+        return CpuWeights(graph, Machine(identity, isa, libraries, pool, packed, floats))
 
     def measure_bandwidth(self) -> float:
-        data = allocate(max(min(256, available_memory() >> 22), 1) << 20)
-        data.fill(1)
-        pool, fastest = ThreadPool(self._libraries, self.threads), float("inf")
-        for streams in (1, 2, 4):
-            for prefetch in (1024, 2048, 4096):
-                args = {"data": data, "bytes": len(data), "streams": streams, "prefetch": prefetch}
-                program = Program([Launch(Source("bandwidth"), args)], self._libraries, pool)
-                for _ in range(3):
-                    start = time.perf_counter()
-                    program.run(array("q", [0, 0, 0, 0]))
-                    fastest = min(fastest, time.perf_counter() - start)
-        return len(data) / fastest
+        return measure_bandwidth(self._libraries, self.threads, self._packed())
 
 
 class CpuWeights:

@@ -4,13 +4,13 @@ from functools import cache
 
 from attrs import astuple
 
-from magnitude.api import BlockFormat, Factor, Field, FloatFormat, Format, UnsupportedError
+from magnitude.api import BlockFormat, Factor, Field, FloatFormat, Format, Tensor, UnsupportedError
 
 from .compiler import Parameter, Source
 from .memory import round_up
 
 CHUNK = 32
-_KINDS = {"f32": 0, "f16": 1, "bf16": 2}
+_KINDS = {"f32": 0, "f16": 1, "bf16": 2, "e8m0": 3}
 _ABSENT = Factor(byte=0, sign=0)
 
 
@@ -27,12 +27,22 @@ def tile_parameters(format: Format) -> dict[str, Parameter]:
         "BLOCK": format.block,
         "GROUP": format.group,
         "BITS": format.codes.bits,
-        "FILE_CODE_ZERO": format.codes.zero,
+        "LEVEL_BITS": format.codes.bits,
+        "LEVEL_ZERO": format.codes.zero,
     }
+    if table := format.codes.table:
+        lowest = min(table)
+        parameters |= {
+            "TABLE": tuple((level - lowest,) for level in table),
+            "LEVEL_BITS": (max(table) - lowest).bit_length(),
+            "LEVEL_ZERO": -lowest,
+        }
     for name, factor in _factors(format):
         parameters |= {
             f"{name}_KIND": _KINDS[factor.kind],
             f"{name}_SIGN": factor.sign,
+            f"{name}_EXPONENT": factor.exponent,
+            f"{name}_E4M3": factor.e4m3_groups,
             f"{name}_BITS": factor.groups.bits if factor.groups else 0,
             f"{name}_ZERO": factor.groups.zero if factor.groups else 0,
         }
@@ -53,9 +63,14 @@ def tiles_across(format: Format, columns: int) -> int:
     return round_up(columns, width) // width
 
 
-def activation_bytes(floats: bool, columns: int) -> int:
-    """The size of one token's `Activations` in kernels/activations.h."""
-    return round_up(columns, CHUNK) // CHUNK * (4 * CHUNK if floats else CHUNK + 16)
+def takes_floats(weight: Tensor) -> bool:
+    return isinstance(weight.format, FloatFormat)
+
+
+def activation_bytes(weight: Tensor) -> int:
+    """The size of one input vector as `Activations` in kernels/activations.h."""
+    chunks = round_up(weight.columns, CHUNK) // CHUNK
+    return chunks * (4 * CHUNK if takes_floats(weight) else CHUNK + 16)
 
 
 def _factors(format: BlockFormat) -> tuple[tuple[str, Factor], ...]:

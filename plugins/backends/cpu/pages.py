@@ -5,29 +5,37 @@ from itertools import accumulate
 
 import numpy as np
 
-from magnitude.api import PAGE_ENTRIES, Bytes, KVCache, KVFormat, Retention
+from magnitude.api import PAGE_ENTRIES, Bytes, KVCache, KVFormat, Retention, State
 
 from .memory import allocate, round_up
 
 SLAB_BYTES = 16 << 20
 
 
-def head_page_bytes(cache: KVCache, kv: KVFormat) -> int:
-    """The size of `HeadPage` in kernels/page.h."""
-    bits = round_up(cache.key_dim, 16) * kv.key_bits + round_up(cache.value_dim, 16) * kv.value_bits
-    return PAGE_ENTRIES * (bits // 8 + (4 if kv.value_bits < 16 else 0))
+def value_bits(cache: KVCache, kv: KVFormat) -> int:
+    """A latent is a key as well, so it keeps a key's bits."""
+    return kv.key_bits if cache.latent else kv.value_bits
+
+
+def state_bytes(state: State, kv: KVFormat) -> int:
+    """One layer's part of a page. For a cache, that is a `HeadPage` (kernels/page.h) a head."""
+    if not isinstance(state, KVCache):
+        return round_up(4 * state.size, 64)
+    rest = state.key_dim - (state.value_dim if state.latent else 0)
+    bits = round_up(rest, 16) * kv.key_bits + round_up(state.value_dim, 16) * value_bits(state, kv)
+    return state.heads * PAGE_ENTRIES * (bits // 8 + (4 if kv.value_bits < 16 else 0))
 
 
 class Pool:
     """A page holds its layers one after another. Pages come from slabs, large enough for huge
     pages, and a slab goes back to the system with its last page."""
 
-    def __init__(self, retention: Retention, caches: Sequence[KVCache], kv: KVFormat) -> None:
+    def __init__(self, retention: Retention, states: Sequence[State], kv: KVFormat) -> None:
         *starts, self.page_bytes = accumulate(
-            (cache.heads * head_page_bytes(cache, kv) for cache in caches), initial=0
+            (state_bytes(state, kv) for state in states), initial=0
         )
         self.retention = retention
-        self.offsets = dict(zip(caches, starts, strict=True))
+        self.offsets = dict(zip(states, starts, strict=True))
         self.addresses: dict[int, int] = {}
         self._slab_pages = max(1, SLAB_BYTES // self.page_bytes)
         self._slabs: dict[int, Bytes] = {}

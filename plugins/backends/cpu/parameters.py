@@ -11,13 +11,12 @@ from .isa import Isa
 
 Workload = Literal["decode", "prefill"]
 Space = dict[str, Sequence[int]]
-MAX_TILE_TOKENS = 12
+TunedStep = fusion.Projection | fusion.Attend
 
 
-def space(step: fusion.Projection | fusion.Attend, workload: Workload, isa: Isa) -> Space:
+def space(step: TunedStep, workload: Workload, isa: Isa) -> Space:
     if isinstance(step, fusion.Attend):
-        cache = step.op.cache
-        return _attention(step.queries.width // (cache.heads * cache.key_dim), workload, isa)
+        return _attention(query_share(step), workload, isa)
     if workload == "decode":
         return {
             "strips": (1, 2, 4),
@@ -26,17 +25,22 @@ def space(step: fusion.Projection | fusion.Attend, workload: Workload, isa: Isa)
         }
     roomy = isa.registers > 16
     return {
-        "tokens": (6, 4, 8, MAX_TILE_TOKENS) if roomy else (6, 4, 8),
+        "tokens": (6, 4, 8, 12) if roomy else (6, 4, 8),
         "strips": (2, 3, 4, 1) if roomy else (1, 2),
         "block_kib": (256, 128, 512),
     }
+
+
+def query_share(step: fusion.Attend) -> int:
+    """Query heads for each cache head."""
+    return step.queries.width // (step.op.cache.heads * step.op.cache.key_dim)
 
 
 def _attention(share: int, workload: Workload, isa: Isa) -> Space:
     roomy = isa.registers > 16
     vectors = (4, 2) if roomy else (2, 4, 1)
     if workload == "prefill":
-        return {"queries": (4, 6, 3, 2), "vectors": vectors, "rows": (16, 32, 8)}
+        return {"queries": (4, 6, 3, 2), "vectors": vectors, "task_queries": (64, 128, 32)}
     # Take a cache head's queries in equal sets, as large as the registers allow.
     fitting = [size for size in range(1, 7 if roomy else 5) if share % size == 0]
     return {
@@ -47,12 +51,13 @@ def _attention(share: int, workload: Workload, isa: Isa) -> Space:
     }
 
 
-def signature(step: fusion.Projection | fusion.Attend) -> tuple[object, ...]:
+def signature(step: TunedStep) -> tuple[object, ...]:
     """Steps with the same signature share their tuning."""
+    widths = tuple(value.width for value in step.reads + step.writes)
     if isinstance(step, fusion.Attend):
-        return step.queries.width, astuple(step.op.cache, recurse=False)
+        return astuple(step.op.cache, recurse=False), widths
     weights = tuple((weight.format, weight.shape) for weight in step.weights)
-    return weights, tuple((bool(p.gate), bool(p.residual)) for p in step.products)
+    return weights, widths, tuple(bool(product.gate) for product in step.products)
 
 
 def _distinct(values: Iterable[int]) -> tuple[int, ...]:

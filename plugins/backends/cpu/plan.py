@@ -5,10 +5,11 @@ from functools import cache
 
 from magnitude.api import Choice, Floats, Graph, KVFormat, Span, fusion
 
+from . import lowering
 from .batch import MAX_OUTPUTS, MAX_ROWS, encode_batch
 from .machine import Machine
 from .pages import Pool
-from .parameters import Workload, signature, space
+from .parameters import TunedStep, Workload, signature, space
 from .program import Launch
 from .workspace import Workspace
 
@@ -32,10 +33,10 @@ class CpuPlan:
         self.pools = [Pool(kind, states, kv) for kind, states in graph.state_groups.items()]
         self._outputs = {name: workspace.values[value] for name, value in graph.outputs.items()}
         self._token_limit = graph.token_limit
-        lowering = machine.lowering(workspace, self.pools, kv)
+        context = lowering.Context(machine, workspace, self.pools, kv)
         chosen: dict[object, Choice] = {}
 
-        def choice(step: fusion.Projection | fusion.Attend, workload: Workload) -> Choice:
+        def choice(step: TunedStep, workload: Workload) -> Choice:
             alike = signature(step), workload
             if alike not in chosen:
                 default = {name: v[0] for name, v in space(step, workload, machine.isa).items()}
@@ -43,18 +44,20 @@ class CpuPlan:
             return chosen[alike]
 
         @cache
-        def lower(step: fusion.Step, workload: Workload) -> Sequence[Launch]:
-            tuned = isinstance(step, fusion.Projection | fusion.Attend)
-            return lowering.lower(step, choice(step, workload) if tuned else {})
+        def lower(step: fusion.Step, workload: Workload | None) -> Sequence[Launch]:
+            tuned = choice(step, workload) if workload and isinstance(step, TunedStep) else {}
+            return lowering.lower(context, step, tuned)
 
         programs = []
         for projections, attention in _MIXES:
-            launches = list(lowering.angles())
+            launches = list(lowering.angles(context))
+            workloads: dict[type, Workload] = {
+                fusion.Projection: projections,
+                fusion.Attend: attention,
+            }
             for step in steps:
-                launches += lower(
-                    step, attention if isinstance(step, fusion.Attend) else projections
-                )
-            programs.append(launches)
+                launches += lower(step, workloads.get(type(step)))
+            programs.append(lowering.chained(launches))
         machine.libraries.load(launch.source for launches in programs for launch in launches)
         self._programs = [machine.program(launches) for launches in programs]
 

@@ -5,17 +5,19 @@ from array import array
 from collections.abc import Mapping, Sequence
 from ctypes import addressof
 from enum import IntEnum
+from typing import Literal
 
 import numpy as np
 from attrs import frozen
 
-from magnitude.api import MagnitudeError
+from magnitude.api import MagnitudeError, Value
 
 from .compiler import Source
 from .library import Argument, Libraries
 from .memory import allocate, round_up
 
 POOL = Source("pool")
+Rows = Literal["tokens", "outputs"]
 
 
 class Link(IntEnum):
@@ -31,6 +33,12 @@ class Launch:
     source: Source
     args: Mapping[str, Argument]
     link: Link = Link.NEW_PHASE
+    rows: Rows | None = None
+    """Set if task i writes only row i of these, and reads no other of them."""
+
+
+def rows_of(value: Value) -> Rows:
+    return "outputs" if value.selected else "tokens"
 
 
 class ThreadPool:

@@ -19,6 +19,7 @@ from magnitude.api import (
     KVFormat,
     PageTable,
     Span,
+    Tensor,
     Trial,
     Tunable,
     Value,
@@ -26,14 +27,14 @@ from magnitude.api import (
     ops,
 )
 
+from . import lowering
 from .batch import encode_batch
 from .machine import Machine
-from .pages import Pool, head_page_bytes
-from .parameters import Workload, signature, space
+from .pages import Pool, state_bytes
+from .parameters import TunedStep, Workload, signature, space
 from .program import Launch, Program
 from .workspace import Workspace
 
-Tuned = fusion.Projection | fusion.Attend
 # Decoding reads from memory, so a trial must read much more than the processor's caches hold.
 DECODE_BYTES = 128 << 20
 PREFILL_ROWS = 192
@@ -43,9 +44,9 @@ _TABLE = PageTable(range(DEPTH // PAGE_ENTRIES))
 
 
 def tunables(graph: Graph, machine: Machine, kv: KVFormat, memory: int) -> list[Tunable]:
-    alike: dict[tuple[Workload, object], list[Tuned]] = defaultdict(list)
+    alike: dict[tuple[Workload, object], list[TunedStep]] = defaultdict(list)
     for step in fusion.fuse(graph):
-        if isinstance(step, Tuned):
+        if isinstance(step, TunedStep):
             alike["decode", signature(step)].append(step)
             if not step.reads[0].selected:
                 alike["prefill", signature(step)].append(step)
@@ -62,11 +63,12 @@ def tunables(graph: Graph, machine: Machine, kv: KVFormat, memory: int) -> list[
     ]
 
 
-def _describe(step: Tuned, kv: KVFormat) -> str:
+def _describe(step: TunedStep, kv: KVFormat) -> str:
     if isinstance(step, fusion.Attend):
         return f"attention {kv.name}, heads of {step.op.cache.key_dim}"
+    size = sum(_rows_used(step, weight) for weight in step.weights), step.weights[0].columns
     formats = "+".join(dict.fromkeys(weight.format.name for weight in step.weights))
-    return f"matmul {formats} {sum(weight.rows for weight in step.weights)}x{step.source.width}"
+    return f"{'experts' if step.indices else 'matmul'} {formats} {size[0]}x{size[1]}"
 
 
 @frozen
@@ -90,37 +92,41 @@ class _Trial:
 
 @contextmanager
 def _bench(
-    every: Sequence[Tuned], workload: Workload, machine: Machine, kv: KVFormat, memory: int
+    every: Sequence[TunedStep], workload: Workload, machine: Machine, kv: KVFormat, memory: int
 ) -> Iterator[Callable[[Choice], Trial]]:
     """Runs some of `every` one after another, all on the first one's buffers."""
     first, rows = every[0], 1 if workload == "decode" else PREFILL_ROWS
     if isinstance(first, fusion.Attend):
-        layer_bytes = first.op.cache.heads * head_page_bytes(first.op.cache, kv) * len(_TABLE.pages)
+        layer_bytes = state_bytes(first.op.cache, kv) * len(_TABLE.pages)
         count = min(DECODE_BYTES, memory) // layer_bytes if rows == 1 else 1
     elif rows == 1:
-        count = DECODE_BYTES // sum(weight.nbytes for weight in first.weights)
+        count = DECODE_BYTES // sum(w.row_bytes * _rows_used(first, w) for w in first.weights)
     else:
-        count = PREFILL_WEIGHTS // sum(weight.rows * weight.columns for weight in first.weights)
+        count = PREFILL_WEIGHTS // sum(w.columns * _rows_used(first, w) for w in first.weights)
     steps = every[: max(count, 1)]
     caches = list(dict.fromkeys(s.op.cache for s in steps if isinstance(s, fusion.Attend)))
     pools = [_filled_pool(caches, machine, kv)] if caches else []
     workspace = _random_workspace(steps, first, rows)
     buffers = [workspace.values[value] for value in first.reads + first.writes]
     outputs = [workspace.values[value][:rows] for value in first.writes]
-    lowering = machine.lowering(workspace, pools, kv)
+    context = lowering.Context(machine, workspace, pools, kv)
     span = Span([0] * rows, DEPTH - rows, int(rows == 1), [_TABLE] * len(pools))
     batch = encode_batch([span], pools, token_limit=1)
-    if angles := list(lowering.angles()):
+    if angles := list(lowering.angles(context)):
         machine.program(angles).run(batch)
 
     def compile_trial(choice: Choice) -> Trial:
         launches: list[Launch] = []
         for step in steps:
             workspace.values |= zip(step.reads + step.writes, buffers, strict=True)
-            launches += lowering.lower(step, choice)
+            launches += lowering.lower(context, step, choice)
         return _Trial(machine.program(launches), batch, outputs, len(steps) / len(every))
 
     yield compile_trial
+
+
+def _rows_used(step: fusion.Projection, weight: Tensor) -> int:
+    return weight.shape[-2] * step.products[0].linear.slots
 
 
 def _random_workspace(steps: Sequence[fusion.Step], first: fusion.Step, rows: int) -> Workspace:
@@ -128,6 +134,11 @@ def _random_workspace(steps: Sequence[fusion.Step], first: fusion.Step, rows: in
     random = np.random.default_rng(0)
     for value in first.reads:
         random.standard_normal(dtype=np.float32, out=workspace.values[value][:rows])
+    if isinstance(first, fusion.Projection) and first.indices:
+        chosen = workspace.values[first.indices][:rows]
+        chosen[:] = random.integers(0, first.weights[0].shape[0], chosen.shape)
+    if isinstance(first, fusion.Attend) and first.entries:
+        workspace.values[first.entries][:rows] = np.arange(first.entries.width)
     return workspace
 
 
@@ -135,12 +146,15 @@ def _filled_pool(caches: Sequence[KVCache], machine: Machine, kv: KVFormat) -> P
     shape = caches[0]
     keys = Value(ops.Op(), (), (shape.heads, shape.key_dim))
     values = Value(ops.Op(), (), (shape.heads, shape.value_dim))
-    stores = [fusion.Store(keys, None, values, cache) for cache in caches]
+    stores = [fusion.Store(keys, None, None if cache.latent else values, cache) for cache in caches]
     pool = Pool(shape.retention, caches, kv)
-    lowering = machine.lowering(_random_workspace(stores, stores[0], PAGE_ENTRIES), [pool], kv)
+    workspace = _random_workspace(stores, stores[0], PAGE_ENTRIES)
+    context = lowering.Context(machine, workspace, [pool], kv)
     for page in _TABLE.pages:
         pool.commit(page)
-    program = machine.program([launch for step in stores for launch in lowering.lower(step, {})])
+    program = machine.program(
+        [launch for step in stores for launch in lowering.lower(context, step, {})]
+    )
     program.run(encode_batch([Span([0] * PAGE_ENTRIES, 0, 0, [_TABLE])], [pool], token_limit=1))
     for page in _TABLE.pages[1:]:
         pool.copy(0, page)

@@ -2,12 +2,11 @@
 
 from collections.abc import Collection, Sequence
 
-from magnitude.api import Bytes, FloatFormat, Rotary, Value, fusion, ops, share_buffers
+from magnitude.api import Bytes, Rotary, Value, fusion, ops, share_buffers
 
 from .batch import MAX_OUTPUTS, MAX_ROWS
-from .layout import activation_bytes
+from .layout import activation_bytes, takes_floats
 from .memory import allocate, allocate_floats, round_up
-from .parameters import MAX_TILE_TOKENS
 
 
 class Workspace:
@@ -23,15 +22,18 @@ class Workspace:
         self.turns = {
             r: allocate_floats(MAX_ROWS, 2 * len(r.frequencies)) for r in _rotaries(steps)
         }
-        widest: dict[bool, int] = {}
-        for weight in (w for s in steps if isinstance(s, fusion.Projection) for w in s.weights):
-            floats = isinstance(weight.format, FloatFormat)
-            widest[floats] = max(widest.get(floats, 0), weight.columns)
-        self.activations = {
-            floats: allocate((MAX_ROWS + MAX_TILE_TOKENS) * activation_bytes(floats, columns))
-            for floats, columns in widest.items()
-        }
+        projections = [step for step in steps if isinstance(step, fusion.Projection)]
+        row_bytes: dict[bool, int] = {}
+        for step in projections:
+            for weight in step.weights:
+                size = step.source.width // weight.columns * activation_bytes(weight)
+                row_bytes[takes_floats(weight)] = max(row_bytes.get(takes_floats(weight), 0), size)
+        self.activations = {floats: allocate(MAX_ROWS * size) for floats, size in row_bytes.items()}
         """The prepared input of a projection, by whether its weights are floats."""
+        matrices = max((s.weights[0].shape[0] for s in projections if s.indices), default=0)
+        slots = max((s.indices.width for s in projections if s.indices), default=0)
+        self.routing = [allocate(4 * size) for size in (3 * matrices, MAX_ROWS * slots, matrices)]
+        """The three arrays of kernels/route.c."""
         held = (*buffers.values(), *self.turns.values(), *self.activations.values())
         self.nbytes = sum(buffer.nbytes for buffer in held)
         self._merges: dict[tuple[int, int, int], Bytes] = {}

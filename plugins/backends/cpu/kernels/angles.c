@@ -7,6 +7,7 @@ typedef struct {
   const float *frequencies;
   float *turns;
   int64_t pairs;
+  int64_t shift;
   double magnitude;
 } Args;
 
@@ -15,7 +16,7 @@ EXPORT int64_t tasks(const Args *a, const Batch *batch) { return batch->rows[0];
 EXPORT void run(const Args *a, const Batch *batch, int64_t row, void *scratch) {
   float *cosines = a->turns + row * 2 * a->pairs, *sines = cosines + a->pairs;
   for (int64_t i = 0; i < a->pairs; i++) {
-    const float angle = batch->positions[row] * a->frequencies[i];  // in float32, as in training
+    const float angle = (batch->positions[row] + a->shift) * a->frequencies[i];  // in float32, as in training
     cosines[i] = a->magnitude * cos(angle), sines[i] = a->magnitude * sin(angle);
   }
 }

@@ -4,10 +4,15 @@
 // all SHARE query heads of that cache head. When that makes too few tasks for the threads, the pages
 // are split as well, and whichever task finishes last merges the parts, always in the same order.
 //
-// Parameters: those of attend_page.h, SHARE, ROWS.
+// With CHOSEN, each token (ROWS is 1) attends only to that many listed entries of a latent cache.
+// They are gathered, a page's worth at a time, so the cost does not grow with the context.
+//
+// Parameters: those of attend_page.h, SHARE, ROWS, CHOSEN.
+#include <math.h>
 #include <stdatomic.h>
 
 #include "attend_page.h"
+#include "latent.h"
 
 #define MAX_QUERIES ROUND_UP(ROWS * SHARE, QUERIES)
 #define MIN_PART_PAGES 4
@@ -15,9 +20,11 @@
 typedef struct {
   const float *queries;
   const float *turns;
+  const float *entries;  // [row][CHOSEN]
   float *output;
   void *merges;  // Merge[wanted_tasks], zeroed
   double scale;
+  int64_t log_total;  // whether it follows each head's output
   int64_t window;
   int64_t group;
   int64_t offset;        // of this layer in a page
@@ -27,26 +34,71 @@ typedef struct {
 
 typedef struct { Softmax parts[ROWS * SHARE]; _Atomic int64_t finished; } Merge;
 
-EXPORT int64_t scratch_bytes(void) { return MAX_QUERIES * sizeof(Query); }
+typedef struct {
+  Softmax sums[MAX_QUERIES];
+  Values values[LATENT];
+  HeadPage gathered[CHOSEN > 0];
+  Query queries[MAX_QUERIES];
+  Range seen[MAX_QUERIES];
+  int64_t count;
+} Work;
+
+EXPORT int64_t scratch_bytes(void) { return sizeof(Work); }
 
 static int64_t part_count(const Args *a, const Batch *batch, int64_t pieces) {
   int64_t longest = 0;
   for (const Span *span = batch->spans; span < batch->spans + batch->span_count; span++)
-    longest = MAX(longest, MIN(span->start + span->count, a->window));
+    longest = MAX(longest, MIN((span->start + span->count) / EVERY, CHOSEN ? CHOSEN : a->window));
   return MAX(1, MIN(a->wanted_tasks / (pieces * HEADS), longest / (PAGE * MIN_PART_PAGES)));
 }
 
-static void start_queries(const Args *a, Query *queries, Piece piece, int64_t head) {
-  const int64_t count = piece.count * SHARE;
-  for (int64_t i = 0; i < count; i++) {
-    const int64_t row = piece.row + i / SHARE, position = piece.start + i / SHARE;
+// Pads the queries to whole sets of QUERIES by repeating the last.
+static void start_work(const Args *a, Work *work, Piece piece, int64_t head) {
+  work->count = piece.count * SHARE;
+  for (int64_t i = 0; i < ROUND_UP(work->count, QUERIES); i++) {
+    const int64_t real = MIN(i, work->count - 1), row = piece.row + real / SHARE;
     float x[KEY_SIZE];
-    read_rotated(x, a->queries + ((row * HEADS + head) * SHARE + i % SHARE) * KEY_DIM, a->turns, row);
-    set_query(&queries[i], x, a->scale * LOG2_E);
-    queries[i].softmax = (Softmax){.peak = splat(-1e30f)};
-    queries[i].first = MAX(0, position - a->window + 1), queries[i].last = position;
+    read_rotated(x, a->queries + ((row * HEADS + head) * SHARE + real % SHARE) * KEY_DIM, a->turns, row);
+    set_query(&work->queries[i], x, a->scale * LOG2_E);
+    work->sums[i] = (Softmax){.peak = splat(-1e30f)};
+    work->seen[i] = visible_entries(piece.start + real / SHARE, a->window);
   }
-  for (int64_t i = count; i % QUERIES; i++) queries[i] = queries[count - 1];
+}
+
+static void attend_all(Work *work, const HeadPage *page, int64_t page_start, intptr_t ahead) {
+  if (LATENT) values_from_keys(work->values[0], page);
+  for (int64_t i = 0; i < work->count; i += QUERIES)
+    if (work->seen[i].first < page_start + PAGE && work->seen[i + QUERIES - 1].last >= page_start)
+      attend_page(work->queries + i, work->sums + i, work->seen + i, page, LATENT ? work->values[0] : page->values[0], page_start, ahead);
+}
+
+INLINE const HeadPage *head_page(const Args *a, const Batch *batch, Piece piece, int64_t head, int64_t page) {
+  return (const HeadPage *)(page_address(batch, piece.span, a->group, page) + a->offset) + head;
+}
+
+static void attend_to_range(const Args *a, const Batch *batch, Work *work, Piece piece, int64_t head, int64_t part, int64_t parts) {
+  const int64_t first = work->seen[0].first / PAGE, pages = CEIL_DIV(work->seen[work->count - 1].last + 1, PAGE) - first;
+  for (int64_t p = first + pages * part / parts; p < first + pages * (part + 1) / parts; p++) {
+    const HeadPage *page = head_page(a, batch, piece, head, p);
+    const HeadPage *later = head_page(a, batch, piece, head, MIN(p + a->prefetch, first + pages - 1));
+    attend_all(work, page, p * PAGE, (intptr_t)later - (intptr_t)page);
+  }
+}
+
+static void attend_to_chosen(const Args *a, const Batch *batch, Work *work, Piece piece, int64_t head, int64_t part, int64_t parts) {
+  const Range seen = work->seen[0];
+  const float *next = a->entries + piece.row * CHOSEN + CHOSEN * part / parts;
+  const float *end = a->entries + piece.row * CHOSEN + CHOSEN * (part + 1) / parts;
+  while (next < end) {
+    int filled = 0;
+    for (; next < end && filled < PAGE; next++) {
+      const int64_t entry = to_index(*next, INT32_MAX);
+      if (*next == entry && entry >= seen.first && entry <= seen.last)
+        copy_entry(work->gathered, filled++, head_page(a, batch, piece, head, entry / PAGE), entry % PAGE);
+    }
+    for (int64_t i = 0; i < MAX_QUERIES; i++) work->seen[i] = (Range){0, filled - 1};
+    if (filled) attend_all(work, work->gathered, 0, 0);
+  }
 }
 
 static void add_part(Softmax *whole, Softmax *part) {
@@ -56,24 +108,26 @@ static void add_part(Softmax *whole, Softmax *part) {
   whole->total += part->total, whole->weights += part->weights;
 }
 
-// Hands in one part. Returns whether it was the last, in which case `queries` holds the whole.
-static int merge_parts(Merge *merges, int64_t part, int64_t parts, Query *queries, int64_t count) {
-  for (int64_t i = 0; i < count; i++) merges[part].parts[i] = queries[i].softmax;
+// Hands in one part. Returns whether it was the last, in which case `work` holds the whole.
+static int merge_parts(Merge *merges, int64_t part, int64_t parts, Work *work) {
+  memcpy(merges[part].parts, work->sums, work->count * sizeof(Softmax));
   if (atomic_fetch_add(&merges->finished, 1) + 1 < parts) return 0;
   merges->finished = 0;
-  for (int64_t i = 0; i < count; i++) {
-    queries[i].softmax = merges->parts[i];
-    for (int64_t p = 1; p < parts; p++) add_part(&queries[i].softmax, &merges[p].parts[i]);
+  for (int64_t i = 0; i < work->count; i++) {
+    work->sums[i] = merges->parts[i];
+    for (int64_t p = 1; p < parts; p++) add_part(&work->sums[i], &merges[p].parts[i]);
   }
   return 1;
 }
 
-static void write_output(float *output, const Softmax *s) {
-  const vf at_zero = VALUE_ZERO * sum_across(s->weights), inverse = 1 / sum_across(s->total);
+static void write_output(float *output, const Softmax *s, int log_total) {
+  const float total = sum_across(s->total)[0], inverse = total ? 1 / total : 0;
+  const vf at_zero = VALUE_ZERO * sum_across(s->weights);
   float y[VALUE_SIZE];
   for (int v = 0; v < VALUE_SIZE / LANES; v++) store(y + v * LANES, (s->mixed[v] - at_zero) * inverse);
   if (QUANTIZED) hadamard(y, VALUE_DIM);
   memcpy(output, y, VALUE_DIM * sizeof *y);
+  if (log_total) output[VALUE_DIM] = total ? s->peak[0] / LOG2_E + logf(total) : -1e30f;
 }
 
 EXPORT int64_t tasks(const Args *a, const Batch *batch) {
@@ -85,21 +139,12 @@ EXPORT void run(const Args *a, const Batch *batch, int64_t task, void *scratch) 
   const int64_t pieces = piece_count(batch, ROWS, 0), parts = part_count(a, batch, pieces);
   const int64_t part = task % parts, head = task / parts / pieces;
   const Piece piece = find_piece(batch, task / parts % pieces, ROWS, 0);
-  const int64_t count = piece.count * SHARE;
-  Query *queries = scratch;
-  start_queries(a, queries, piece, head);
-
-  const int64_t first = queries[0].first / PAGE, pages = queries[count - 1].last / PAGE + 1 - first;
-  const int64_t end = first + pages * (part + 1) / parts;
-  for (int64_t p = first + pages * part / parts; p < end; p++) {
-    const char *page = page_address(batch, piece.span, a->group, p);
-    const intptr_t ahead = (intptr_t)page_address(batch, piece.span, a->group, MIN(p + a->prefetch, first + pages - 1)) - (intptr_t)page;
-    for (Query *some = queries; some < queries + count; some += QUERIES)
-      if (some[0].first < (p + 1) * PAGE && some[QUERIES - 1].last >= p * PAGE)
-        attend_page(some, (const HeadPage *)(page + a->offset) + head, p * PAGE, ahead);
+  Work *work = scratch;
+  start_work(a, work, piece, head);
+  (CHOSEN ? attend_to_chosen : attend_to_range)(a, batch, work, piece, head, part, parts);
+  if (parts > 1 && !merge_parts((Merge *)a->merges + task - part, part, parts, work)) return;
+  for (int64_t i = 0; i < work->count; i++) {
+    const int64_t query = ((piece.row + i / SHARE) * HEADS + head) * SHARE + i % SHARE;
+    write_output(a->output + query * (VALUE_DIM + a->log_total), &work->sums[i], a->log_total);
   }
-
-  if (parts > 1 && !merge_parts((Merge *)a->merges + task - part, part, parts, queries, count)) return;
-  for (int64_t i = 0; i < count; i++)
-    write_output(a->output + (((piece.row + i / SHARE) * HEADS + head) * SHARE + i % SHARE) * VALUE_DIM, &queries[i].softmax);
 }

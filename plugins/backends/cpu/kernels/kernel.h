@@ -16,12 +16,13 @@
 #define EXPORT __attribute__((visibility("default")))
 #endif
 
-// The new tokens of one sequence: `count` rows from `row`, at positions from `start`.
-typedef struct { int64_t row, count, start; } Span;
+// The new tokens of one sequence: `count` rows from `row`, at positions from `start`. The last
+// `tentative` of them may be taken back.
+typedef struct { int64_t row, count, start, tentative; } Span;
 
 typedef struct {
   int64_t rows[2];  // of every token, and of those with outputs; Args.selected picks one
-  int64_t span_count, group_count, threads;
+  int64_t span_count, group_count;
   const int64_t *tokens, *positions;  // [rows[0]]
   const int64_t *output_rows;         // [rows[1]]
   const Span *spans;

@@ -4,9 +4,13 @@
 // sums in registers. A panel's strips lie far apart, evenly spread over the matrix, so that
 // consecutive panels read STRIPS unbroken streams: memory serves several streams faster than one.
 //
+// Weights may be a stack of matrices. Each row then has `slots` products, by each matrix in turn or,
+// with `routes`, by those that it chose; a plain matrix is a stack of one.
+//
 // Parameters: those of tile.h, COLUMNS, STRIPS, TOKENS.
 #include "activations.h"
 #include "kernel.h"
+#include "routes.h"
 #include "tile.h"
 
 #define TILES CEIL_DIV(COLUMNS, BLOCK)
@@ -16,12 +20,17 @@
 
 typedef struct {
   const Tile *weights;
-  const Activations *input;  // readable for TOKENS rows past the batch's last
+  const Activations *input;
   const float *bias;
   const float *factor;
   const float *residual;
   float *output;
-  int64_t width;
+  const Route *routes;
+  const int32_t *sorted;
+  int64_t matrices;
+  int64_t slots;
+  int64_t slots_an_input;  // 1, or `slots` when they share the row's input
+  int64_t width;           // rows of one matrix
   int64_t activation;
   int64_t selected;
   int64_t task_panels;
@@ -33,6 +42,8 @@ typedef struct {
   const Tile *strips[STRIPS];
   int64_t ahead, advance;  // the offset in each strip to prefetch, and its growth with each chunk
 } Panel;
+
+typedef const Activations *Inputs[TOKENS];
 
 INLINE void prefetch_chunk(Panel *panel) {
   if (TOKENS == 1) {
@@ -48,12 +59,12 @@ INLINE void prefetch_chunk(Panel *panel) {
 }
 
 #ifdef FLOAT_KIND
-INLINE void multiply_tiles(vf sums[TOKENS][STRIPS], Panel *panel, int tile, const Activations *x, int tokens) {
+INLINE void multiply_tiles(vf sums[TOKENS][STRIPS], Panel *panel, int tile, const Inputs x, int tokens) {
   prefetch_chunk(panel);
   _Pragma("GCC unroll 4") for (int c = 0; c < BLOCK; c++)
     UNROLL for (int s = 0; s < STRIPS; s++) {
       const vf w = load_floats(panel->strips[s][tile].columns[c], FLOAT_KIND);
-      UNROLL for (int t = 0; t < tokens; t++) sums[t][s] += w * x[t * CHUNKS].values[c];
+      UNROLL for (int t = 0; t < tokens; t++) sums[t][s] += w * x[t][tile].values[c];
     }
 }
 
@@ -62,38 +73,39 @@ INLINE void multiply_tiles(vf sums[TOKENS][STRIPS], Panel *panel, int tile, cons
 #define PART MIN(GROUP, CHUNK)
 
 INLINE void multiply_part(vf sums[TOKENS][STRIPS], const Panel *panel, int tile, int chunk, int part,
-                          const vf *scales, const vf *minimums, const Activations *x, int tokens) {
+                          const vf *scales, const vf *minimums, const Inputs x, int tokens) {
+  const int at = tile * (BLOCK / CHUNK) + chunk;
   Dot dots[TOKENS][STRIPS];
   UNROLL for (int t = 0; t < tokens; t++)
     UNROLL for (int s = 0; s < STRIPS; s++) dots[t][s] = dot_start(0);
   UNROLL for (int step = 0; step < PART / 4; step++) {
     vu codes[STRIPS];
-    UNROLL for (int s = 0; s < STRIPS; s++) codes[s] = step_codes(panel->strips[s][tile].codes[chunk], part * PART / 4 + step);
+    UNROLL for (int s = 0; s < STRIPS; s++) codes[s] = step_levels(panel->strips[s][tile].codes[chunk], part * PART / 4 + step);
     UNROLL for (int t = 0; t < tokens; t++)
       UNROLL for (int s = 0; s < STRIPS; s++)
-        dots[t][s] = dot_add(dots[t][s], codes[s], BITS, x[t * CHUNKS].codes + part * PART, step);
+        dots[t][s] = dot_add(dots[t][s], codes[s], DOT_BITS, x[t][at].codes + part * PART, step);
   }
   UNROLL for (int t = 0; t < tokens; t++) {
-    const Activations *in = &x[t * CHUNKS];
-    const vf sum = splat(PART == CHUNK ? in->sum : in->half_sums[part]), at_zero = sum * (float)-CODE_ZERO;
+    const Activations *in = &x[t][at];
+    const vf sum = splat(PART == CHUNK ? in->sum : in->half_sums[part]), at_zero = sum * (float)-DOT_ZERO;
     UNROLL for (int s = 0; s < STRIPS; s++) {
-      const vf dot = to_floats(dot_total(dots[t][s], BITS));
-      sums[t][s] += scales[s] * (CODE_ZERO ? dot * in->scale + at_zero : dot * in->scale);
+      const vf dot = to_floats(dot_total(dots[t][s], DOT_BITS));
+      sums[t][s] += scales[s] * (DOT_ZERO ? dot * in->scale + at_zero : dot * in->scale);
       if (MINIMUM_SIGN) sums[t][s] += minimums[s] * sum;
     }
   }
 }
 
 INLINE void multiply_chunk(vf sums[TOKENS][STRIPS], Panel *panel, int tile, int chunk, const vf scales[GROUPS][STRIPS],
-                           const vf minimums[GROUPS][STRIPS], const Activations *x, int tokens) {
+                           const vf minimums[GROUPS][STRIPS], const Inputs x, int tokens) {
   prefetch_chunk(panel);
   UNROLL for (int part = 0; part < CHUNK / PART; part++) {
     const int g = (chunk * CHUNK + part * PART) / GROUP;
-    multiply_part(sums, panel, tile, chunk, part, scales[g], minimums[g], x + chunk, tokens);
+    multiply_part(sums, panel, tile, chunk, part, scales[g], minimums[g], x, tokens);
   }
 }
 
-INLINE void multiply_tiles(vf sums[TOKENS][STRIPS], Panel *panel, int tile, const Activations *x, int tokens) {
+INLINE void multiply_tiles(vf sums[TOKENS][STRIPS], Panel *panel, int tile, const Inputs x, int tokens) {
   vf scales[GROUPS][STRIPS], minimums[GROUPS][STRIPS];
   UNROLL for (int s = 0; s < STRIPS; s++)
     UNROLL for (int g = 0; g < GROUPS; g++) {
@@ -108,25 +120,25 @@ INLINE void multiply_tiles(vf sums[TOKENS][STRIPS], Panel *panel, int tile, cons
 }
 #endif
 
-INLINE void multiply(vf results[TOKENS][STRIPS], Panel panel, const Activations *x, int tokens) {
+INLINE void multiply(vf results[TOKENS][STRIPS], Panel panel, const Inputs x, int tokens) {
   vf sums[TOKENS][STRIPS];
   UNROLL for (int t = 0; t < tokens; t++)
     UNROLL for (int s = 0; s < STRIPS; s++) sums[t][s] = splat(0);
-  NO_UNROLL for (int tile = 0; tile < TILES; tile++) multiply_tiles(sums, &panel, tile, x + tile * (BLOCK / CHUNK), tokens);
+  NO_UNROLL for (int tile = 0; tile < TILES; tile++) multiply_tiles(sums, &panel, tile, x, tokens);
   UNROLL for (int t = 0; t < tokens; t++)
     UNROLL for (int s = 0; s < STRIPS; s++) results[t][s] = sums[t][s];
 }
 
 // Rounds `tokens` up to one of a few compiled sizes; the surplus results are never stored.
-static __attribute__((noinline)) void multiply_some(vf results[TOKENS][STRIPS], const Panel *panel, const Activations *x, int64_t tokens) {
+static __attribute__((noinline)) void multiply_some(vf results[TOKENS][STRIPS], const Panel *panel, const Inputs x, int64_t tokens) {
   if (TOKENS > 1 && tokens == 1) multiply(results, *panel, x, 1);
   else if (TOKENS > 2 && tokens == 2) multiply(results, *panel, x, MIN(2, TOKENS));
   else if (TOKENS > 4 && tokens <= 4) multiply(results, *panel, x, MIN(4, TOKENS));
   else multiply(results, *panel, x, TOKENS);
 }
 
-INLINE void finish(const Args *a, vf y, int64_t token, int64_t column) {
-  const int64_t left = a->width - column, at = token * a->width + column;
+INLINE void finish(const Args *a, vf y, int64_t slot, int64_t column) {
+  const int64_t left = a->width - column, at = slot * a->width + column;
   if (a->bias) y += load_some(a->bias + column, left);
   y = activate(y, a->activation);
   if (a->factor) y *= load_some(a->factor + at, left);
@@ -136,31 +148,49 @@ INLINE void finish(const Args *a, vf y, int64_t token, int64_t column) {
 
 INLINE int64_t panel_count(const Args *a) { return CEIL_DIV(a->width, LANES * STRIPS); }
 
-static void run_panel(const Args *a, int64_t index, int64_t first_token, int64_t end_token) {
-  const int64_t panels = panel_count(a), strips = CEIL_DIV(a->width, LANES);
-  const int64_t passes = CEIL_DIV(end_token - first_token, TOKENS);
+// A route's slots are listed in `sorted`; without routes, `first` and `count` are in rows.
+INLINE int64_t slot_of(const Args *a, Route route, int64_t i) {
+  return a->routes ? a->sorted[route.first + i] : (route.first + i) * a->slots + route.matrix;
+}
+
+static void run_panel(const Args *a, Route route, int64_t index) {
+  const int64_t panels = panel_count(a), strips = CEIL_DIV(a->width, LANES), passes = CEIL_DIV(route.count, TOKENS);
   // Several passes share out the prefetching of the next panel, so that memory never idles.
-  Panel panel = {.ahead = passes == 1 ? a->prefetch : STRIP_BYTES, .advance = CEIL_DIV(CHUNK_BYTES, passes)};
-  UNROLL for (int s = 0; s < STRIPS; s++) panel.strips[s] = a->weights + MIN(index + s * panels, strips - 1) * TILES;
-  for (int64_t token = first_token; token < end_token; token += TOKENS) {
-    const int64_t tokens = MIN(TOKENS, end_token - token);
+  Panel panel = {.ahead = passes == 1 ? a->prefetch : STRIP_BYTES, .advance = CEIL_DIV(CHUNK_BYTES, (int)passes)};
+  UNROLL for (int s = 0; s < STRIPS; s++)
+    panel.strips[s] = a->weights + (route.matrix * strips + MIN(index + s * panels, strips - 1)) * TILES;
+  for (int64_t first = 0; first < route.count; first += TOKENS) {
+    const int64_t tokens = MIN(TOKENS, route.count - first);
+    uint32_t slots[TOKENS];
+    Inputs x;
+    for (int t = 0; t < TOKENS; t++) {
+      slots[t] = slot_of(a, route, first + MIN(t, tokens - 1));
+      x[t] = a->input + (int64_t)(a->slots_an_input == 1 ? slots[t] : slots[t] / (uint32_t)a->slots_an_input) * CHUNKS;
+    }
     vf results[TOKENS][STRIPS];
-    multiply_some(results, &panel, a->input + token * CHUNKS, tokens);
+    multiply_some(results, &panel, x, tokens);
     panel.ahead += panel.advance * CHUNKS;
     for (int64_t t = 0; t < tokens; t++)
-      for (int s = 0; s < STRIPS && index + s * panels < strips; s++)
-        finish(a, results[t][s], token + t, (index + s * panels) * LANES);
+      for (int s = 0; s < STRIPS && index + s * panels < strips; s++) finish(a, results[t][s], slots[t], (index + s * panels) * LANES);
   }
 }
 
+// Without routes, rows are cut into equal blocks of whole passes.
+static Route block_of_rows(const Args *a, int64_t rows, int64_t index) {
+  const int64_t blocks = CEIL_DIV(rows, a->task_tokens), block = index % blocks, passes = CEIL_DIV(rows, TOKENS);
+  const int64_t first = passes * block / blocks * TOKENS, end = MIN(passes * (block + 1) / blocks * TOKENS, rows);
+  return (Route){index / blocks, first, end - first};
+}
+
 EXPORT int64_t tasks(const Args *a, const Batch *batch) {
-  return CEIL_DIV(panel_count(a), a->task_panels) * CEIL_DIV(batch->rows[a->selected], a->task_tokens);
+  const int64_t rows = batch->rows[a->selected];
+  const int64_t routes = a->routes ? MIN(a->matrices, rows * a->slots) : a->matrices * CEIL_DIV(rows, a->task_tokens);
+  return routes * CEIL_DIV(panel_count(a), a->task_panels);
 }
 
 EXPORT void run(const Args *a, const Batch *batch, int64_t task, void *scratch) {
-  const int64_t rows = batch->rows[a->selected], panels = panel_count(a), down = CEIL_DIV(panels, a->task_panels);
-  const int64_t blocks = CEIL_DIV(rows, a->task_tokens), block = task / down, passes = CEIL_DIV(rows, TOKENS);
-  const int64_t first_token = passes * block / blocks * TOKENS, end_token = MIN(passes * (block + 1) / blocks * TOKENS, rows);
-  const int64_t first = task % down * a->task_panels;
-  for (int64_t index = first; index < MIN(first + a->task_panels, panels); index++) run_panel(a, index, first_token, end_token);
+  const int64_t panels = panel_count(a), down = CEIL_DIV(panels, a->task_panels), first = task % down * a->task_panels;
+  const Route route = a->routes ? a->routes[task / down] : block_of_rows(a, batch->rows[a->selected], task / down);
+  if (!route.count) return;
+  for (int64_t index = first; index < MIN(first + a->task_panels, panels); index++) run_panel(a, route, index);
 }

@@ -2,7 +2,7 @@
 //
 // Parameters: those of tile.h, and for integer codes where the file keeps each part of a block:
 // FILE_BLOCK_BYTES, SCALE_BYTE, MINIMUM_BYTE, and for each of CODE, SCALE and MINIMUM a _FLIP_IN_FILE
-// mask and a _RUNS list of RUN(first, count, byte, shift, width, into).
+// mask and a _RUNS list of ROW(first, count, byte, shift, width, into).
 #include "kernel.h"
 #include "tile.h"
 
@@ -17,7 +17,7 @@ INLINE void pack_block(Tile *tile, int lane, const uint8_t *block, int64_t colum
 }
 
 #else
-#define RUN(first, count, byte, shift, width, into) \
+#define ROW(first, count, byte, shift, width, into) \
   for (int i = 0; i < count; i++) field[first + i] |= (block[byte + i] >> shift & ((1 << width) - 1)) << into;
 
 INLINE void append_bits(uint32_t *words, int first_bit, int bits, uint32_t value) {

@@ -1,33 +1,47 @@
 // One head's share of a cache page, and what writing and reading it have in common.
 //
-// Parameters: PAGE (tokens), HEADS, KEY_DIM, VALUE_DIM, VALUE_BITS (16: keys and values are halves;
-// 8 or 4: keys have 8 bits), and for RoPE, PAIRS (0 if none) and ADJACENT.
+// Parameters: PAGE (entries), EVERY (tokens an entry), HEADS, KEY_DIM, VALUE_DIM, LATENT (the value
+// is the start of the key), VALUE_BITS (16: keys and values are halves; 8 or 4: keys have 8 bits),
+// and for RoPE, PAIRS (0 if none), ROPE_START and ADJACENT.
 #pragma once
 #include "kernel.h"
 #include "rotary.h"
 #include "vector.h"
 
-// Heads are padded with zeros to whole vectors on any instruction set.
-#define KEY_SIZE ROUND_UP(KEY_DIM, 16)
+// A key has two parts, each with its own scale: a latent's value (else empty), and the rest. Each is
+// padded with zeros to whole vectors on any instruction set.
 #define VALUE_SIZE ROUND_UP(VALUE_DIM, 16)
+#define REST_DIM (KEY_DIM - LATENT * VALUE_DIM)
+#define KEY_SIZE (LATENT * VALUE_SIZE + ROUND_UP(REST_DIM, 16))
+#define PART_START(part) ((part) == 0 ? 0 : (part) == 1 ? LATENT * VALUE_SIZE : KEY_SIZE)
 #define QUANTIZED (VALUE_BITS < 16)
 
 #if QUANTIZED
 // Both are laid out for dot_add, four terms of a sum to a lane. Scores sum over a key's values, so
 // there a lane is a token; the output sums over tokens, so there a lane is one value of the head.
 // With 4 bits, a byte holds token 8i + j in its low half and token 8i + 4 + j in its high half.
+typedef uint8_t Values[PAGE * VALUE_BITS / 32][VALUE_SIZE][4];
 typedef struct {
   uint16_t key_scales[PAGE], value_scales[PAGE];  // bfloat16
   uint8_t keys[KEY_SIZE / 4][PAGE][4];
-  uint8_t values[PAGE * VALUE_BITS / 32][VALUE_SIZE][4];
+  Values values[!LATENT];
 } HeadPage;
 #define VALUE_ZERO (VALUE_BITS == 4 ? 7.5f : BYTE_ZERO)
 #else
+typedef uint16_t Values[PAGE][VALUE_SIZE];
 typedef struct {
   uint16_t keys[KEY_SIZE][PAGE];
-  uint16_t values[PAGE][VALUE_SIZE];
+  Values values[!LATENT];
 } HeadPage;
+#define VALUE_ZERO 0
 #endif
+
+typedef struct { int64_t first, last; } Range;
+
+INLINE Range visible_entries(int64_t position, int64_t window) {
+  const int64_t written = (position + 1) / EVERY;
+  return (Range){MAX(0, written - window), written - 1};
+}
 
 // Spreads outliers over the head, so that one scale suits all of it. The transform is orthogonal
 // and its own inverse, and works on the largest power-of-two blocks that divide `dim`.
@@ -51,9 +65,15 @@ INLINE void hadamard(float *x, int dim) {
 
 // A key or a query, turned to its position and into the basis that keys are stored in.
 INLINE void read_rotated(float y[KEY_SIZE], const float *x, const float *turns, int64_t row) {
-  rotate(y, x, KEY_DIM, PAIRS ? turns + row * 2 * PAIRS : x, PAIRS, ADJACENT);
-  for (int i = KEY_DIM; i < KEY_SIZE; i++) y[i] = 0;
-  if (QUANTIZED) hadamard(y, KEY_DIM);
+  rotate(y, x, KEY_DIM, PAIRS ? turns + row * 2 * PAIRS : x, ROPE_START, PAIRS, ADJACENT);
+  float *rest = y + PART_START(1);
+  if (LATENT && VALUE_DIM < VALUE_SIZE) {
+    memmove(rest, y + VALUE_DIM, REST_DIM * sizeof *y);
+    for (int i = VALUE_DIM; i < VALUE_SIZE; i++) y[i] = 0;
+  }
+  for (int i = REST_DIM; i % 16; i++) rest[i] = 0;
+  if (QUANTIZED && LATENT) hadamard(y, VALUE_DIM);
+  if (QUANTIZED) hadamard(rest, REST_DIM);
 }
 
 INLINE float peak_of(const float *x, int size) {

@@ -151,8 +151,8 @@ EXPORT Pool *pool_create(int64_t threads) {
 }
 
 // `words` holds Batch's first four counts, then its arrays in the order they are declared.
-static Batch read_batch(const int64_t *words, int64_t threads) {
-  Batch batch = {{words[0], words[1]}, words[2], words[3], threads, words + 4};
+static Batch read_batch(const int64_t *words) {
+  Batch batch = {{words[0], words[1]}, words[2], words[3], words + 4};
   batch.positions = batch.tokens + batch.rows[0];
   batch.output_rows = batch.positions + batch.rows[0];
   batch.spans = (const Span *)(batch.output_rows + batch.rows[1]);
@@ -162,7 +162,7 @@ static Batch read_batch(const int64_t *words, int64_t threads) {
 }
 
 EXPORT void pool_run(Pool *pool, Job *jobs, int64_t job_count, const int64_t *words, char *scratch, int64_t scratch_stride) {
-  pool->batch = read_batch(words, pool->threads);
+  pool->batch = read_batch(words);
   int64_t total = 0;
   for (Job *job = jobs; job < jobs + job_count; job++) {
     if (job->link != SAME_TASKS) total += job->tasks(job->args, &pool->batch);

@@ -7,13 +7,13 @@
 
 #define CHUNKS CEIL_DIV(COLUMNS, 32)
 #define VECTORS (32 / LANES)
-#define TASK_ROWS 2
 
 typedef struct {
   const float *input;
   const float *gain;
   Activations *output;
   double epsilon;
+  int64_t parts;  // vectors of COLUMNS in a row
   int64_t selected;
 } Args;
 
@@ -45,11 +45,10 @@ INLINE void prepare_row(const float *x, const float *gain, float factor, Activat
   }
 }
 
-EXPORT int64_t tasks(const Args *a, const Batch *batch) { return CEIL_DIV(batch->rows[a->selected], TASK_ROWS); }
+EXPORT int64_t tasks(const Args *a, const Batch *batch) { return batch->rows[a->selected]; }
 
 EXPORT void run(const Args *a, const Batch *batch, int64_t task, void *scratch) {
-  const int64_t end = MIN((task + 1) * TASK_ROWS, batch->rows[a->selected]);
-  for (int64_t row = task * TASK_ROWS; row < end; row++) {
+  for (int64_t row = task * a->parts; row < (task + 1) * a->parts; row++) {
     const float *x = a->input + row * COLUMNS;
     if (a->gain) prepare_row(x, a->gain, inverse_rms(x, COLUMNS, a->epsilon), a->output + row * CHUNKS);
     else prepare_row(x, 0, 1, a->output + row * CHUNKS);

@@ -2,9 +2,12 @@
 #pragma once
 #include <stdint.h>
 
-// `turns` holds the cosines of `pairs` angles, then their sines. Values past the pairs are copied.
+// `turns` holds the cosines of `pairs` angles, then their sines. Values outside the pairs are copied.
 static inline void rotate(float *restrict y, const float *restrict x, int64_t size, const float *restrict turns,
-                          int64_t pairs, int adjacent) {
+                          int64_t start, int64_t pairs, int adjacent) {
+  for (int64_t i = 0; i < start; i++) y[i] = x[i];
+  for (int64_t i = start + 2 * pairs; i < size; i++) y[i] = x[i];
+  x += start, y += start;
   const float *cosines = turns, *sines = turns + pairs;
   if (adjacent) {
     for (int64_t i = 0; i < pairs; i++) {
@@ -17,5 +20,4 @@ static inline void rotate(float *restrict y, const float *restrict x, int64_t si
       y[pairs + i] = x[pairs + i] * cosines[i] + x[i] * sines[i];
     }
   }
-  for (int64_t i = 2 * pairs; i < size; i++) y[i] = x[i];
 }

@@ -3,8 +3,8 @@
 // Parameters: those of page.h.
 #include "page.h"
 
-// Tokens that share bytes or cache lines of a page are written by one task.
-#define TASK_TOKENS 16
+// Entries that share bytes or cache lines of a page are written by one task.
+#define TASK_TOKENS (16 * EVERY)
 
 typedef struct {
   const float *keys;
@@ -62,18 +62,18 @@ INLINE uint16_t quantize_nibbles(int8_t *codes, const float *x) {
 
 INLINE void write_token(HeadPage *page, int slot, const float *key, float *value) {
   int8_t codes[MAX(KEY_SIZE, VALUE_SIZE)];
-  page->key_scales[slot] = quantize_bytes(codes, key, KEY_SIZE);
+  if (LATENT) page->value_scales[slot] = quantize_bytes(codes, key, VALUE_SIZE);
+  page->key_scales[slot] = quantize_bytes(codes + PART_START(1), key + PART_START(1), KEY_SIZE - PART_START(1));
   for (int i = 0; i < KEY_SIZE / 4; i++) memcpy(page->keys[i][slot], codes + 4 * i, 4);
+  if (LATENT) return;
 
   hadamard(value, VALUE_DIM);
   page->value_scales[slot] = VALUE_BITS == 8 ? quantize_bytes(codes, value, VALUE_SIZE) : quantize_nibbles(codes, value);
   const int shift = slot % 4 * 8 + (VALUE_BITS == 4 ? slot & 4 : 0);
   const uint32_t mask = ((1u << VALUE_BITS) - 1) << shift;
   for (int i = 0; i < VALUE_SIZE; i += LANES) {
-    uint8_t *lanes = page->values[slot * VALUE_BITS / 32][i];
-    vb some;
-    memcpy(&some, codes + i, sizeof some);
-    store(lanes, (vf)((load_bits(lanes) & ~mask) | (__builtin_convertvector(some, vu) << shift & mask)));
+    uint8_t *lanes = page->values[0][slot * VALUE_BITS / 32][i];
+    store(lanes, (vf)((load_bits(lanes) & ~mask) | (load_u8(codes + i) << shift & mask)));
   }
 }
 
@@ -86,7 +86,7 @@ INLINE void write_token(HeadPage *page, int slot, const float *key, float *value
   uint16_t halves[KEY_SIZE];
   to_halves(halves, key, KEY_SIZE);
   for (int i = 0; i < KEY_SIZE; i++) page->keys[i][slot] = halves[i];
-  to_halves(page->values[slot], value, VALUE_SIZE);
+  if (!LATENT) to_halves(page->values[0][slot], value, VALUE_SIZE);
 }
 #endif
 
@@ -95,12 +95,13 @@ EXPORT int64_t tasks(const Args *a, const Batch *batch) { return HEADS * piece_c
 EXPORT void run(const Args *a, const Batch *batch, int64_t task, void *scratch) {
   const int64_t head = task % HEADS;
   const Piece piece = find_piece(batch, task / HEADS, TASK_TOKENS, 1);
-  HeadPage *page = (HeadPage *)(page_address(batch, piece.span, a->group, piece.start / PAGE) + a->offset) + head;
+  HeadPage *page = (HeadPage *)(page_address(batch, piece.span, a->group, piece.start / EVERY / PAGE) + a->offset) + head;
   for (int64_t i = 0; i < piece.count; i++) {
-    const int64_t row = piece.row + i;
-    float key[KEY_SIZE], value[VALUE_SIZE] = {0};
+    const int64_t row = piece.row + i, position = piece.start + i;
+    if ((position + 1) % EVERY) continue;
+    float key[KEY_SIZE], value[MAX(VALUE_SIZE, 1)] = {0};
     read_rotated(key, a->keys + (row * HEADS + head) * KEY_DIM, a->turns, row);
-    memcpy(value, a->values + (row * HEADS + head) * VALUE_DIM, VALUE_DIM * sizeof(float));
-    write_token(page, (piece.start + i) % PAGE, key, value);
+    if (!LATENT) memcpy(value, a->values + (row * HEADS + head) * VALUE_DIM, VALUE_DIM * sizeof(float));
+    write_token(page, position / EVERY % PAGE, key, value);
   }
 }

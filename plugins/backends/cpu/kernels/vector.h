@@ -5,6 +5,7 @@
 //   BYTE_ZERO        the byte that stands for 0 in 8-bit codes: 128 if they are unsigned, else 0
 //   load_f16, store_f16
 //                    LANES halves as floats
+//   look_up          each byte, from 0 to 15, replaced by that entry of a table
 //   any_greater      whether any lane of a exceeds that of b
 //   Dot, dot_start, dot_add, dot_total
 //                    a running integer dot product in each lane. dot_add multiplies a lane's four
@@ -53,6 +54,7 @@ INLINE vu load_bits(const void *p) { vu v; memcpy(&v, p, sizeof v); return v; }
 INLINE void store(void *p, vf v) { memcpy(p, &v, sizeof v); }
 INLINE vf to_floats(vi v) { return __builtin_convertvector(v, vf); }
 INLINE vu load_u16(const void *p) { vh v; memcpy(&v, p, sizeof v); return __builtin_convertvector(v, vu); }
+INLINE vu load_u8(const void *p) { vb v; memcpy(&v, p, sizeof v); return __builtin_convertvector(v, vu) & 255; }
 INLINE vi splat_four_bytes(const int8_t *p) { int32_t x; memcpy(&x, p, 4); return splat_int(x); }
 
 // Into the second-level cache, which can have more reads in flight than the first.
@@ -68,10 +70,11 @@ INLINE void prefetch(const void *p) { __builtin_prefetch(p, 0, 2); }
 #include "isa/portable.h"
 #endif
 
-enum { F32, F16, BF16 };
-#define FLOAT_BYTES(kind) ((kind) == F32 ? 4 : 2)
+enum { F32, F16, BF16, E8M0 };
+#define FLOAT_BYTES(kind) ((kind) == F32 ? 4 : (kind) == E8M0 ? 1 : 2)
 
 INLINE vf load_floats(const void *p, int kind) {
+  if (kind == E8M0) return (vf)(load_u8(p) << 23);
   return kind == F32 ? load(p) : kind == F16 ? load_f16(p) : (vf)(load_u16(p) << 16);
 }
 
@@ -87,6 +90,9 @@ INLINE void store_some(float *p, vf v, int64_t count) {
   if (count >= LANES) store(p, v);
   else for (int i = 0; i < count; i++) p[i] = v[i];
 }
+
+// Indices are floats, and may be anything when weights are damaged.
+INLINE int64_t to_index(float x, int64_t size) { return x >= size ? size - 1 : x > 0 ? (int64_t)x : 0; }
 
 INLINE vf pick(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask & (vi)no)); }
 INLINE vf larger(vf a, vf b) { return pick(a > b, a, b); }

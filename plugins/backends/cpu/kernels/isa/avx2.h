@@ -3,6 +3,9 @@
 
 INLINE vf load_f16(const void *p) { return (vf)_mm256_cvtph_ps(_mm_loadu_si128(p)); }
 INLINE void store_f16(void *p, vf v) { _mm_storeu_si128(p, _mm256_cvtps_ph((__m256)v, 0)); }
+INLINE vu look_up(const uint8_t *table, vu v) {
+  return (vu)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), (__m256i)v);
+}
 INLINE int any_greater(vf a, vf b) { return _mm256_movemask_ps((__m256)(a > b)); }
 
 #ifdef ISA_avxvnni

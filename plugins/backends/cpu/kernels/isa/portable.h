@@ -18,6 +18,13 @@ INLINE void store_f16(void *p, vf v) {
   memcpy(p, &halves, sizeof halves);
 }
 
+INLINE vu look_up(const uint8_t *table, vu v) {
+  uint8_t bytes[sizeof v];
+  memcpy(bytes, &v, sizeof v);
+  for (size_t i = 0; i < sizeof v; i++) bytes[i] = table[bytes[i]];
+  return load_bits(bytes);
+}
+
 INLINE int any_greater(vf a, vf b) {
   const vi greater = a > b;
   return greater[0] | greater[1] | greater[2] | greater[3];

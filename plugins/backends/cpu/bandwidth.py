@@ -1,0 +1,34 @@
+"""Measures how fast the threads can read memory."""
+
+import time
+from array import array
+from itertools import product
+
+from magnitude.api import Bytes
+
+from .compiler import Source
+from .library import Libraries
+from .memory import HUGE_PAGE, allocate
+from .program import Launch, Program, ThreadPool
+
+LEAST_BYTES = 256 << 20
+MOST_BYTES = 1 << 30
+
+
+def measure_bandwidth(libraries: Libraries, threads: int, resident: Bytes | None) -> float:
+    """Reads `resident` memory if that is large enough to defeat the caches, to take no more."""
+    if resident is not None and len(resident) >= LEAST_BYTES:
+        # Its ends are padding, which was never touched.
+        data = resident[HUGE_PAGE:][: min((len(resident) >> 20 << 20) - 2 * HUGE_PAGE, MOST_BYTES)]
+    else:
+        data = allocate(LEAST_BYTES)
+        data.fill(1)
+    pool, fastest = ThreadPool(libraries, threads), float("inf")
+    for streams, prefetch in product((1, 2, 4), (1024, 2048, 4096)):
+        args = {"bytes": len(data), "streams": streams, "prefetch": prefetch}
+        program = Program([Launch(Source("bandwidth"), {"data": data, **args})], libraries, pool)
+        for _ in range(3):
+            start = time.perf_counter()
+            program.run(array("q", [0, 0, 0, 0]))
+            fastest = min(fastest, time.perf_counter() - start)
+    return len(data) / fastest

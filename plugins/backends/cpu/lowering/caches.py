@@ -1,0 +1,88 @@
+"""Launches that write and read a key-value cache."""
+
+from magnitude.api import PAGE_ENTRIES, Choice, KVCache, Rotary, Value, Window, fusion, ops
+
+from ..compiler import Source
+from ..library import Argument
+from ..pages import value_bits
+from ..parameters import query_share
+from ..program import Launch
+from .context import Context
+
+
+def store(context: Context, step: fusion.Store) -> Launch:
+    values = context.workspace.values
+    args = context.locate(step.cache) | {
+        "keys": values[step.keys],
+        "values": values[step.values] if step.values else None,
+        "turns": _turns(context, step.rotary),
+    }
+    return Launch(_source("store", context, step.cache, step.rotary), args)
+
+
+def attend(context: Context, step: fusion.Attend, choice: Choice) -> Launch:
+    cache, values, share = step.op.cache, context.workspace.values, query_share(step)
+    rows = 1 if step.entries else max(choice.get("task_queries", 1) // share, 1)
+    threads = context.machine.pool.threads
+    tasks = choice.get("tasks_a_thread", 8) * threads if threads > 1 else 1
+    args = _reading(context, cache) | {
+        "queries": values[step.queries],
+        "turns": _turns(context, step.rotary),
+        "entries": values[step.entries] if step.entries else None,
+        "output": values[step.output],
+        "merges": context.workspace.merges(tasks, rows * share, cache.value_dim),
+        "scale": step.op.scale,
+        "log_total": step.op.log_total,
+        "wanted_tasks": tasks,
+        "prefetch": choice.get("prefetch", 1),
+    }
+    source = _source(
+        "attention",
+        context,
+        cache,
+        step.rotary,
+        SHARE=share,
+        ROWS=rows,
+        CHOSEN=step.entries.width if step.entries else 0,
+        QUERIES=choice["queries"],
+        VECTORS=choice["vectors"],
+    )
+    return Launch(source, args)
+
+
+def top_entries(context: Context, value: Value, op: ops.TopEntries) -> Launch:
+    values, (queries, weights, _) = context.workspace.values, value.inputs
+    args = {"queries": values[queries], "weights": values[weights], "output": values[value]}
+    tile = {"QUERIES": min(weights.width, 4), "VECTORS": context.machine.isa.registers // 8}
+    source = _source(
+        "top_entries", context, op.cache, None, SHARE=weights.width, COUNT=op.count, **tile
+    )
+    return Launch(source, _reading(context, op.cache) | args)
+
+
+def _turns(context: Context, rotary: Rotary | None) -> Argument:
+    return context.workspace.turns[rotary] if rotary else None
+
+
+def _reading(context: Context, cache: KVCache) -> dict[str, Argument]:
+    window = cache.retention.tokens if isinstance(cache.retention, Window) else 2**62
+    return context.locate(cache) | {"window": window}
+
+
+def _source(
+    name: str, context: Context, cache: KVCache, rotary: Rotary | None, **parameters: int
+) -> Source:
+    return Source.of(
+        name,
+        PAGE=PAGE_ENTRIES,
+        EVERY=cache.every,
+        HEADS=cache.heads,
+        KEY_DIM=cache.key_dim,
+        VALUE_DIM=cache.value_dim,
+        LATENT=cache.latent,
+        VALUE_BITS=value_bits(cache, context.kv),
+        PAIRS=len(rotary.frequencies) if rotary else 0,
+        ROPE_START=rotary.start if rotary else 0,
+        ADJACENT=bool(rotary and rotary.adjacent),
+        **parameters,
+    )

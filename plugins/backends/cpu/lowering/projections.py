@@ -1,0 +1,95 @@
+"""Launches for matrix products."""
+
+from collections.abc import Iterator
+
+from magnitude.api import Choice, Value, fusion, ops
+
+from ..compiler import Source
+from ..layout import activation_bytes, takes_floats, tile_parameters
+from ..library import Argument
+from ..memory import round_up
+from ..program import Launch, Link, rows_of
+from .context import ACTIVATIONS, Context
+
+
+def lower(context: Context, step: fusion.Projection, choice: Choice) -> list[Launch]:
+    launches = list(_prepare(context, step))
+    like = step.products[0].linear
+    shared = _task_sizes(context, step, choice) | {
+        "selected": step.source.selected,
+        "matrices": like.weight.shape[0] if like.stacked else 1,
+        "slots": like.slots,
+        "slots_an_input": like.slots * like.weight.columns // step.source.width,
+    }
+    if step.indices:
+        routes, ordered, counts = context.workspace.routing
+        shared |= {"routes": routes, "sorted": ordered}
+        args = {
+            name: shared[name] for name in ("routes", "sorted", "matrices", "slots", "selected")
+        }
+        args |= {"indices": context.workspace.values[step.indices], "next": counts}
+        launches.append(Launch(Source("route"), args))
+    return [*launches, *_products(context, step, choice, shared)]
+
+
+def _prepare(context: Context, step: fusion.Projection) -> Iterator[Launch]:
+    columns = step.weights[0].columns
+    for floats in sorted(set(map(takes_floats, step.weights))):
+        args = {
+            "input": context.workspace.values[step.source],
+            "gain": context.machine.floats[step.norm.gain] if step.norm else None,
+            "epsilon": step.norm.epsilon if step.norm else 0,
+            "output": context.workspace.activations[floats],
+            "parts": step.source.width // columns,
+            "selected": step.source.selected,
+        }
+        kind = {"FLOAT_KIND": 0} if floats else {}
+        yield Launch(Source.of("prepare", COLUMNS=columns, **kind), args, rows=rows_of(step.source))
+
+
+def _task_sizes(context: Context, step: fusion.Projection, choice: Choice) -> dict[str, Argument]:
+    """A task should be large enough to hide its overhead, yet leave several for each thread."""
+    panel_rows = choice["strips"] * context.machine.isa.lanes
+    panel_bytes = panel_rows * max(weight.row_bytes for weight in step.weights)
+    panels = sum(product.output.width for product in step.products) // panel_rows
+    wanted = choice.get("task_kib", 64) * 1024 // panel_bytes
+    token_bytes = max(map(activation_bytes, step.weights))
+    block = choice.get("block_kib", 0) * 1024 // token_bytes + 1
+    return {
+        "task_panels": max(min(wanted, panels // (8 * context.machine.pool.threads)), 1),
+        "task_tokens": round_up(block, choice.get("tokens", 1)),
+        "prefetch": choice.get("prefetch", 1024),
+    }
+
+
+def _products(
+    context: Context, step: fusion.Projection, choice: Choice, shared: dict[str, Argument]
+) -> Iterator[Launch]:
+    machine, values = context.machine, context.workspace.values
+
+    def matmul(linear: ops.Linear, output: Value, link: Link, **epilogue: Argument) -> Launch:
+        weight = linear.weight
+        args = {
+            "weights": machine.packed[weight],
+            "input": context.workspace.activations[takes_floats(weight)],
+            "bias": machine.floats[linear.bias] if linear.bias else None,
+            "output": values[output],
+            "width": weight.shape[-2],
+        }
+        source = Source.of(
+            "matmul",
+            COLUMNS=weight.columns,
+            STRIPS=choice["strips"],
+            TOKENS=choice.get("tokens", 1),
+            **tile_parameters(weight.format),
+        )
+        return Launch(source, {**args, **shared, **epilogue}, link)
+
+    for index, product in enumerate(step.products):
+        link, output, factor = Link.SAME_PHASE if index else Link.NEW_PHASE, product.output, None
+        if product.gate:
+            gate, function = product.gate
+            yield matmul(gate, output, link, activation=ACTIVATIONS.index(function))
+            link, factor = Link.SAME_TASKS, values[output]
+        residual = values[product.residual] if product.residual else None
+        yield matmul(product.linear, output, link, factor=factor, residual=residual)
