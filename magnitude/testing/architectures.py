@@ -44,4 +44,6 @@ def check_architecture(
     with closing(load_model(checkpoint, options, tune=False)) as model:
         if not 0 <= min(tokens) <= max(tokens) < model.vocabulary:
             raise ValueError(f"token ids must be from 0 to {model.vocabulary - 1}")
-        return check_schedules(model.plan, tokens, {"logits": logits}, tolerance, skipped)
+        return check_schedules(
+            model.plan, tokens, {"logits": logits}, {"logits": tolerance}, set_aside=skipped
+        )

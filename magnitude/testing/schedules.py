@@ -172,8 +172,10 @@ def check_schedules(
     plan: Plan,
     tokens: Sequence[int],
     expected: Mapping[str, Floats],
-    tolerance: float,
+    tolerances: Mapping[str, float],
+    *,
     set_aside: NDArray[np.bool_] | None = None,
+    typical: bool = False,
 ) -> float:
     """Compare each named output under every schedule. Returns the worst relative error."""
     worst = 0.0
@@ -183,7 +185,8 @@ def check_schedules(
         outputs = run.outputs
         for name, rows in expected.items():
             require(name in outputs, f"the plan has no output named {name}")
-            errors = row_errors(outputs[name], rows[run.positions])
+            errors = row_errors(outputs[name], rows[run.positions], typical)
+            tolerance = tolerances[name]
             if set_aside is not None:
                 errors[set_aside[run.positions]] = 0
             wrong = [run.positions[row] for row in np.flatnonzero(errors > tolerance)]

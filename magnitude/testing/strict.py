@@ -1,0 +1,42 @@
+"""Uses a plan in the least convenient ways that its contract allows."""
+
+from collections.abc import Mapping, Sequence
+
+from magnitude.plan import PagePool, Plan, Span
+from magnitude.testing.comparison import require
+from magnitude.weights.formats import Floats
+
+
+class StrictPlan:
+    def __init__(self, plan: Plan) -> None:
+        self.pools = [_StrictPool(pool) for pool in plan.pools]
+        self.max_rows, self.max_outputs, self.close = plan.max_rows, plan.max_outputs, plan.close
+        self._plan = plan
+
+    def run(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
+        """A caller may overwrite the outputs, so the next step must not depend on them."""
+        outputs = self._plan.run(spans)
+        copies = {name: rows.copy() for name, rows in outputs.items()}
+        for rows in outputs.values():
+            rows.fill(float("nan"))
+        return copies
+
+
+class _StrictPool:
+    def __init__(self, pool: PagePool) -> None:
+        self.retention, self.page_bytes = pool.retention, pool.page_bytes
+        self.release, self.read, self.write = pool.release, pool.read, pool.write
+        self._pool = pool
+
+    def commit(self, page: int) -> None:
+        """A new page may hold anything, and these bytes are NaN in every float type."""
+        self._pool.commit(page)
+        self.write(page, b"\xff" * self.page_bytes)
+
+    def copy(self, source: int, target: int) -> None:
+        """Also sends the copy through `read` and `write`, as saving it to disk would."""
+        self._pool.copy(source, target)
+        data = self.read(target)
+        require(len(data) == self.page_bytes, f"read {len(data)} of {self.page_bytes} page bytes")
+        self.write(target, b"\xff" * self.page_bytes)
+        self.write(target, data)
