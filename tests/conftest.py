@@ -3,6 +3,9 @@ import os
 import pytest
 from hypothesis import settings
 
+# Tests of tuning ask for it themselves.
+os.environ.setdefault("MAGNITUDE_TUNE_SECONDS", "0")
+
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("quick")
 

@@ -1,6 +1,7 @@
 """Things that tests need from outside the repository."""
 
 import os
+import shutil
 import subprocess
 import sys
 from functools import cache
@@ -10,6 +11,8 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 SHARED = Path(os.environ.get("MAGNITUDE_SHARED", ROOT.parent / "shared"))
+TOOLS = Path(os.environ.get("MAGNITUDE_TEST_TOOLS") or Path.home() / ".cache/magnitude-test-tools")
+PEER = Path(os.environ.get("LLAMA_CPP") or TOOLS / "llama-cpp-0.3.38")
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -27,11 +30,14 @@ def hub_folder(repo=SMOL):
 
 
 def peer(name):
-    """A path in the llama.cpp build that LLAMA_CPP names: `bin/` and `llama.cpp/` side by side."""
-    folder = os.environ.get("LLAMA_CPP")
-    if not folder:
-        pytest.skip("needs llama.cpp (set LLAMA_CPP; see docs/development.md)")
-    return Path(folder) / name
+    """A path in llama.cpp's folder, where `bin/` and the source, `llama.cpp/`, are side by side.
+    A program that is not built there is taken from PATH."""
+    if name.startswith("bin/"):
+        program = shutil.which(name[4:], path=PEER / "bin") or shutil.which(name[4:])
+        return Path(program or pytest.skip(f"needs {name[4:]}: scripts/get_llama_cpp.py --build"))
+    if not (PEER / "llama.cpp").exists():
+        pytest.skip("needs llama.cpp's source: scripts/get_llama_cpp.py")
+    return PEER / name
 
 
 def peer_gguf(quant="f16", repo=SMOL):

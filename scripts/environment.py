@@ -1,0 +1,67 @@
+"""The virtual environment in the checkout, and what the set-up scripts share.
+
+Runs on any Python 3, so that one that is too old gets a message rather than a syntax error.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+OLDEST_PYTHON = (3, 11)
+ROOT = Path(__file__).resolve().parents[1]
+VENV = ROOT / ".venv"
+PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+TOOLS = Path(
+    os.environ.get("MAGNITUDE_TEST_TOOLS") or Path.home() / ".cache/magnitude-test-tools"
+).absolute()
+"""What the tests need besides Python packages. Outside the checkout, so that clones share it."""
+
+
+def install(extra: str = "") -> None:
+    """Make the environment hold this checkout, editable, unless it does already."""
+    if sys.version_info < OLDEST_PYTHON:
+        sys.exit(f"Magnitude needs Python 3.11 or newer, and this is {sys.version.split()[0]}.")
+    recipe = (ROOT / "pyproject.toml").read_bytes() + f"{ROOT} {sys.version}".encode()
+    version = hashlib.sha256(recipe).hexdigest()
+    stamp = VENV / "magnitude-installed"
+    installed = stamp.read_text().split() if stamp.exists() and PYTHON.exists() else []
+    if installed[:1] == [version] and (not extra or extra in installed):
+        return
+    say(f"Installing into {VENV} ...")
+    if not installed:
+        run(sys.executable, "-m", "venv", VENV)
+    run(PYTHON, "-m", "pip", "install", "-q", "-e", f".[{extra}]" if extra else ".", cwd=ROOT)
+    stamp.write_text(f"{version} {extra}")
+
+
+def run(*command: str | Path, cwd: Path | None = None) -> None:
+    """End the script if the command fails. Its output goes to standard error."""
+    words = [str(word) for word in command]
+    try:
+        subprocess.run(words, cwd=cwd, stdout=sys.stderr, check=True)
+    except OSError as error:
+        sys.exit(f"Cannot run {words[0]}: {error.strerror}.")
+    except subprocess.CalledProcessError:
+        sys.exit(f"This failed: {' '.join(words)}")
+
+
+def become(module: str, *arguments: str) -> NoReturn:
+    """Hand this process, with its signals and exit status, to a module in the environment."""
+    command = [str(PYTHON), "-m", module, *arguments]
+    if os.name != "nt":
+        os.execv(PYTHON, command)
+    # Windows cannot replace a process. Ctrl-C reaches the child too, and it decides when to end.
+    child = subprocess.Popen(command)
+    while True:
+        with suppress(KeyboardInterrupt):
+            sys.exit(child.wait())
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)

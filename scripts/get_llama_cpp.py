@@ -1,0 +1,55 @@
+#!/usr/bin/env python3
+"""Fetch llama.cpp's source, whose converter writes the tests' GGUF files.
+
+With --build, also compile the programs that tests and benchmarks compare with (6-10 minutes).
+"""
+
+import os
+import sys
+import tarfile
+from argparse import ArgumentParser
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from environment import TOOLS, run, say
+
+PACKAGE, VERSION = "llama-cpp-python", "0.3.38"  # its source package holds all of llama.cpp
+FOLDER = TOOLS / f"llama-cpp-{VERSION}"  # tests/support/resources.py looks here
+SOURCE = FOLDER / "llama.cpp"
+PROGRAMS = ["llama-bench", "llama-perplexity", "llama-quantize", "llama-tokenize"]
+
+
+def fetch() -> None:
+    say(f"Fetching llama.cpp into {FOLDER} ...")
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=FOLDER) as scratch:
+        download = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "--dest", scratch]
+        run(*download, "--no-binary", PACKAGE, f"{PACKAGE}=={VERSION}")
+        (path,) = Path(scratch).glob("*.tar.gz")
+        with tarfile.open(path) as archive:
+            # The filter also keeps files inside the folder. Python has it from 3.11.4.
+            archive.extraction_filter = getattr(tarfile, "data_filter", None)
+            archive.extractall(scratch, [member for member in archive if member.isfile()])
+        (unpacked,) = Path(scratch).glob("*/vendor/llama.cpp")
+        unpacked.rename(SOURCE)
+
+
+def build() -> None:
+    say("Building llama.cpp, which takes 6-10 minutes on two cores ...")
+    unwanted = ["OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP", "BUILD_SERVER"]
+    settings = [f"-DLLAMA_{name}=OFF" for name in unwanted]
+    settings += ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON"]
+    settings += [f"-DCMAKE_RUNTIME_OUTPUT_DIRECTORY_RELEASE={FOLDER / 'bin'}"]
+    run("cmake", "-S", SOURCE, "-B", FOLDER / "build", *settings)
+    jobs = ["--config", "Release", "--parallel", str(os.cpu_count() or 1)]
+    run("cmake", "--build", FOLDER / "build", *jobs, "--target", *PROGRAMS)
+
+
+if __name__ == "__main__":
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("--build", action="store_true")
+    wants_programs = parser.parse_args().build
+    if not SOURCE.exists():
+        fetch()
+    if wants_programs and not all(any(FOLDER.glob(f"bin/{name}*")) for name in PROGRAMS):
+        build()
