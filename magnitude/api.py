@@ -5,7 +5,7 @@ Version 0 is provisional: it may change in any release until it reaches 1.
 
 from magnitude.architecture import Architecture
 from magnitude.backend import Backend, Device, Footprint, KVFormat, Resident
-from magnitude.checkpoint.base import Checkpoint
+from magnitude.checkpoint.base import Checkpoint, StoredTensor
 from magnitude.config import Config
 from magnitude.errors import (
     CheckpointError,
@@ -124,6 +124,7 @@ __all__ = [
     "Run",
     "Span",
     "State",
+    "StoredTensor",
     "Tensor",
     "Trial",
     "Tunable",

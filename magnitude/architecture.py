@@ -16,6 +16,8 @@ class Architecture:
     """The values of `Checkpoint.family` that it builds."""
     build: Callable[[Checkpoint, Weights], Graph]
     stop_tokens: tuple[str, ...] = ()
-    """Control tokens that end a turn, even where a checkpoint forgets to say so."""
+    """Tokens that end a turn, even where a checkpoint forgets to say so or to mark them special."""
+    start_token: str | None = None
+    """A token that every text must start with, whatever the checkpoint's tokenizer says."""
     ignored_tensors: tuple[str, ...] = ()
     """Shell patterns of tensors that the graph may leave unused."""

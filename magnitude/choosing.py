@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from magnitude.architecture import Architecture
 from magnitude.backend import Device, KVFormat
 from magnitude.checkpoint.base import Checkpoint
+from magnitude.config import Config
 from magnitude.errors import OptionError, UnsupportedError
 from magnitude.options import EngineOptions
 from magnitude.registry import Registry
@@ -60,6 +61,23 @@ def architecture(registry: Registry, checkpoint: Checkpoint) -> Architecture:
             f"installed plugin provides (known: {', '.join(sorted(known))})"
         )
     return known[checkpoint.family]
+
+
+def adapted(registry: Registry, checkpoint: Checkpoint) -> Checkpoint:
+    """The checkpoint as architectures see it: one tensor for each weight."""
+    known = [method for quantizer in registry.quantizers for method in quantizer.methods]
+    config = Config(checkpoint.config)
+    for holder in (config, config.section("text_config")):
+        method = holder.section("quantization_config").text("quant_method", default="")
+        if method and method not in known:
+            raise UnsupportedError(
+                f"{checkpoint.name} is quantized with {method[:80]!r}, which no installed plugin "
+                f"reads (known: {', '.join(known)})"
+            )
+    for quantizer in reversed(registry.quantizers):
+        if quantizer.adapt:
+            checkpoint = quantizer.adapt(checkpoint)
+    return checkpoint
 
 
 def _unknown(option: str, value: str, known: Iterable[str]) -> OptionError:

@@ -75,6 +75,10 @@ class Config:
             raise _wrong(key, value, "an object")
         return Config(value)
 
+    def sections(self) -> dict[str, "Config"]:
+        """Every nested object, by its key."""
+        return {k: Config(v) for k, v in self._values.items() if isinstance(v, Mapping)}
+
     def _find(self, keys: tuple[str, ...], default: object) -> tuple[str, Any]:
         for key in keys:
             if key in self:

@@ -19,16 +19,16 @@ from magnitude.tuning.cache_format import choose_format
 from magnitude.tuning.contract import Tunable, Tuned
 from magnitude.tuning.gain import TuneReport, compare
 from magnitude.tuning.kernels import allowed_seconds, stored_choices, tune_kernels
-from magnitude.weights.source import Weights
+from magnitude.weights.source import Weights, is_quantized
 
 Model = str | os.PathLike[str]
 _CACHE_CHECK_SHARE = 0.25
 
 
 def load_model(
-    model: Model, options: EngineOptions, registry: Registry | None = None
+    model: Model, options: EngineOptions, registry: Registry | None = None, tune: bool = True
 ) -> LoadedModel:
-    loader = _Loader(model, options, registry or installed(), allowed_seconds())
+    loader = _Loader(model, options, registry or installed(), allowed_seconds() if tune else 0)
     stored = stored_choices(loader.kernels)
     if untuned := [kernel for kernel in loader.kernels if kernel.key not in stored]:
         loader.tune(untuned)
@@ -59,6 +59,7 @@ def load_model(
         active_weight_bytes=loader.graph.active_weight_bytes,
         measure_bandwidth=loader.device.measure_bandwidth,
         close=close,
+        suppressed_tokens=loader.suppressed_tokens,
     )
 
 
@@ -88,15 +89,18 @@ class _Loader:
         recipe = choosing.recipe(registry, options.quantize)
         backend, self.device = choosing.open_device(registry, options)
         self.kv = choosing.kv_format(self.device, options.kv)
-        self.checkpoint = open_checkpoint(model)
+        self.checkpoint = choosing.adapted(registry, open_checkpoint(model))
         self._architecture = choosing.architecture(registry, self.checkpoint)
+        if options.quantize == "auto" and is_quantized(self.checkpoint, registry.formats):
+            recipe = None
         weights = Weights(self.checkpoint, registry.formats, recipe)
         self.graph = self._architecture.build(self.checkpoint, weights)
         weights._check_all_taken(self._architecture.ignored_tensors)
+        self.suppressed_tokens = self._suppressed_tokens()
         self._available = self.device.available_memory()
         self.fit = self._fit()
 
-        quantized = recipe.name if recipe and weights._to_encode else "none"
+        quantized = recipe.name if recipe and weights._recipe_applied else "none"
         if quantized != "none" and options.quantize == "auto":
             notice(
                 f"Quantizing the weights to {quantized}; --quantize none keeps them as they are."
@@ -108,6 +112,8 @@ class _Loader:
             tokenizer = beside.submit(self.checkpoint.load_tokenizer)
             self.resident = self.device.load(self.graph)
         self.tokenizer = tokenizer.result()
+        if self.tokenizer and self._architecture.start_token:
+            self.tokenizer = self.tokenizer.starting_with(self._architecture.start_token)
 
         self.measuring_since = time.monotonic()
         if options.kv == "auto" and self.tokenizer:
@@ -133,8 +139,15 @@ class _Loader:
         stops = set(self.checkpoint.stop_tokens)
         if self.tokenizer:
             found = map(self.tokenizer.token_id, self._architecture.stop_tokens)
-            stops |= {t for t in found if t is not None and self.tokenizer.is_special(t)}
+            stops |= {token for token in found if token is not None}
         return frozenset(stops)
+
+    def _suppressed_tokens(self) -> tuple[int, ...]:
+        vocabulary = self.graph.outputs["logits"].width
+        tokens = tuple(token for token in self.checkpoint.suppressed_tokens if token < vocabulary)
+        if len(tokens) == vocabulary:
+            raise CheckpointError(f"suppress_tokens of {self.checkpoint.name} lists every token")
+        return tokens
 
     def _fit(self) -> Fit:
         footprint = self.device.footprint(self.graph, self.kv)

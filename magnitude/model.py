@@ -34,3 +34,5 @@ class LoadedModel:
     """Measures the device's read bandwidth, in bytes a second. Takes about a second."""
     close: Callable[[], None]
     """Frees the plan and the weights."""
+    suppressed_tokens: tuple[int, ...] = ()
+    """Never sampled, though their logits are reported as computed."""

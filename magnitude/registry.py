@@ -70,10 +70,14 @@ class Registry:
         return {backend.name: backend for backend in self._provided["backends"]}
 
     @property
+    def quantizers(self) -> list[Quantizer]:
+        return list(self._provided["quantizers"])
+
+    @property
     def formats(self) -> dict[str, Format | Conversion]:
         """How to read each stored type."""
-        quantizers: list[Quantizer] = self._provided["quantizers"]
-        return {f.name: f for q in quantizers for kind in (q.conversions, q.formats) for f in kind}
+        kinds = (kind for q in self.quantizers for kind in (q.conversions, q.formats))
+        return {format.name: format for kind in kinds for format in kind}
 
     @property
     def recipes(self) -> dict[str, Recipe]:

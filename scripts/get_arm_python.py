@@ -51,7 +51,7 @@ def unpack_python(scratch: Path) -> str:
 
 def install_wheels(names: list[str], version: str) -> None:
     target = ["--target", str(FOLDER / "site"), "--python-version", version]
-    target += [f"--platform={name}" for name in PLATFORMS]
+    target += ["--no-warn-conflicts", *(f"--platform={name}" for name in PLATFORMS)]
     run(sys.executable, "-m", "pip", "install", "-q", "--only-binary=:all:", *target, *names)
 
 

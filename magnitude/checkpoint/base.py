@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from attrs import field, frozen
 
+from magnitude.weights.formats import Conversion, Format
 from magnitude.weights.tensor import RowReader
 
 if TYPE_CHECKING:
@@ -22,6 +23,10 @@ class StoredTensor:
     type: str
     """The container's own name for the type, upper case."""
     read: RowReader = field(repr=False)
+    nbytes: int = 0
+    """What it takes in its files."""
+    format: Format | Conversion | None = field(default=None, repr=False)
+    """For one that a quantizer has joined from several: what `read` gives, whatever `type` is."""
 
 
 @frozen(eq=False)
@@ -45,3 +50,5 @@ class Checkpoint:
     """Every end-of-sequence or end-of-turn id that the checkpoint's settings declare."""
     sampling: Mapping[str, float]
     """The publisher's defaults, keyed by the field names of `Sampling`."""
+    suppressed_tokens: frozenset[int] = frozenset()
+    """Ids that the publisher says must never be generated."""

@@ -136,7 +136,7 @@ def add_tensors(tensors: dict[str, StoredTensor], file: DataFile, extents: list[
             end, previous = extent.offset + extent.size, name
         rows = prod(extent.shape[:-1])
         read = file.rows(extent.offset, rows, extent.size // max(rows, 1))
-        tensors[name] = StoredTensor(name, extent.shape, extent.type, read)
+        tensors[name] = StoredTensor(name, extent.shape, extent.type, read, extent.size)
 
 
 def fingerprint(files: Iterable[DataFile]) -> str:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from magnitude.checkpoint.tokenizer import Tokenizer
 
 _STOP_KEYS = [f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom")]
+_SUPPRESS_KEY = "tokenizer.ggml.suppress_tokens"
 _SAMPLING_KEYS = {
     "temperature": "general.sampling.temp",
     "top_k": "general.sampling.top_k",
@@ -25,8 +26,9 @@ _SAMPLING_KEYS = {
 }
 
 
-def open_gguf(path: Path, name: str) -> Checkpoint:
-    headers = _read_shards(path)
+def open_gguf(path: Path, name: str, remote: Mapping[Path, DataFile]) -> Checkpoint:
+    """`remote` stands in for files that are not on this computer."""
+    headers = _read_shards(path, remote)
     first, metadata = headers[0].file, headers[0].metadata
     tensors: dict[str, StoredTensor] = {}
     for header in headers:
@@ -62,11 +64,12 @@ def open_gguf(path: Path, name: str) -> Checkpoint:
             token for key in _STOP_KEYS for token in token_ids(metadata, key, first.path)
         ),
         sampling=sampling_defaults(sampling, first.path),
+        suppressed_tokens=frozenset(token_ids(metadata, _SUPPRESS_KEY, first.path)),
     )
 
 
-def _read_shards(path: Path) -> list[Header]:
-    given = read_header(DataFile.at(path))
+def _read_shards(path: Path, remote: Mapping[Path, DataFile]) -> list[Header]:
+    given = read_header(remote.get(path) or DataFile.at(path))
     count = given.metadata.get("split.count", 1)
     if count in (0, 1):  # merging shards leaves a count of 0
         return [given]
@@ -79,9 +82,10 @@ def _read_shards(path: Path) -> list[Header]:
     headers = []
     for index, name in enumerate(names):
         shard = path.with_name(name)
-        if not os.path.exists(shard):
+        if shard not in remote and not os.path.exists(shard):
             raise CheckpointError(f"shard {index + 1} of {count} is missing: {shard}")
-        header = given if name == path.name else read_header(DataFile.at(shard))
+        file = remote.get(shard) or DataFile.at(shard)
+        header = given if name == path.name else read_header(file)
         claimed = [header.metadata.get(f"split.{key}") for key in ("no", "count", "tensors.count")]
         if claimed != [index, count, given.metadata.get("split.tensors.count")]:
             raise CheckpointError(

@@ -78,10 +78,7 @@ def _read_entry(cursor: "_Cursor") -> Extent:
     check_shape(file, name, shape)
     number, offset = cursor.number("I"), cursor.number("Q")
     if number not in TENSOR_TYPES:
-        raise CheckpointError(
-            f"{file.path}: tensor {quoted(name)} has the unknown GGUF type {number}. "
-            "Choose another quantization of this model."
-        )
+        return Extent(name, shape, f"GGUF_{number}", offset, 0)  # refused later, with any others
     kind = TENSOR_TYPES[number]
     if prod(shape[-1:]) % kind.block:
         raise file.damaged(

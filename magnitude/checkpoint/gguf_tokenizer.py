@@ -74,7 +74,7 @@ class _Vocabulary:
         return ids
 
     def finish(self, backend: tokenizers.Tokenizer, spelling: Spelling, bos: bool) -> Tokenizer:
-        """`bos` says whether texts start with one, if the file does not."""
+        """`bos` says whether texts start with one."""
         start, end = self.role("bos"), self.role("eos")
         pieces, added = list(self.tokens), []
         unusual = [token for token, kind in enumerate(self.kinds) if kind != _Kind.NORMAL]
@@ -91,7 +91,7 @@ class _Vocabulary:
             spelling,
             bos_token=self.tokens[start[0]] if start else None,
             eos_token=self.tokens[end[0]] if end else None,
-            prefix=start if self.value("add_bos_token", bos) else (),
+            prefix=start if bos else (),
             suffix=end if self.value("add_eos_token", False) else (),
             pieces=pieces,
         )
@@ -132,7 +132,8 @@ def _byte_level(vocabulary: _Vocabulary) -> Tokenizer:
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
     to_letters = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_letters])
-    return vocabulary.finish(backend, Spelling(byte_level=True), bos=splitting.adds_bos)
+    bos = vocabulary.value("add_bos_token", splitting.adds_bos)
+    return vocabulary.finish(backend, Spelling(byte_level=True), bos)
 
 
 def _listed_merges(vocabulary: _Vocabulary) -> list[tuple[str, str]]:
@@ -146,22 +147,31 @@ def _listed_merges(vocabulary: _Vocabulary) -> list[tuple[str, str]]:
     return merges
 
 
-def _sentencepiece(vocabulary: _Vocabulary) -> Tokenizer:
+def _scored_pieces(vocabulary: _Vocabulary) -> Tokenizer:
+    return _sentencepiece(
+        vocabulary,
+        _merges_from_scores(vocabulary),
+        prefixed=vocabulary.value("add_space_prefix", True),
+        bos=vocabulary.value("add_bos_token", True),
+    )
+
+
+def _merged_pieces(vocabulary: _Vocabulary) -> Tokenizer:
+    """Early files of this kind deny needing a BOS, but their models talk nonsense without one."""
+    return _sentencepiece(vocabulary, _listed_merges(vocabulary), prefixed=False, bos=True)
+
+
+def _sentencepiece(
+    vocabulary: _Vocabulary, merges: list[tuple[str, str]], prefixed: bool, bos: bool
+) -> Tokenizer:
     kinds = zip(vocabulary.tokens, vocabulary.kinds, strict=True)
     unknown = next((piece for piece, kind in kinds if kind == _Kind.UNKNOWN), None)
-    model = models.BPE(
-        vocabulary.ids,
-        _merges_from_scores(vocabulary),
-        unk_token=unknown,
-        fuse_unk=True,
-        byte_fallback=True,
-    )
+    model = models.BPE(vocabulary.ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     backend = tokenizers.Tokenizer(model)
-    prefixed = vocabulary.value("add_space_prefix", True)
     prefix = [normalizers.Prepend(SPACE_MARK)] if prefixed else []
     backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE_MARK)])
     spelling = Spelling(space_mark=SPACE_MARK, byte_fallback=True, strips_leading_space=prefixed)
-    return vocabulary.finish(backend, spelling, bos=True)
+    return vocabulary.finish(backend, spelling, bos)
 
 
 def _merges_from_scores(vocabulary: _Vocabulary) -> list[tuple[str, str]]:
@@ -169,7 +179,7 @@ def _merges_from_scores(vocabulary: _Vocabulary) -> list[tuple[str, str]]:
     scores = vocabulary.per_token("scores", float, 0.0)
     ids, ranked = vocabulary.ids, []
     for token, piece in enumerate(vocabulary.tokens):
-        if vocabulary.kinds[token] != _Kind.NORMAL:
+        if vocabulary.kinds[token] not in (_Kind.NORMAL, _Kind.USER_DEFINED):
             continue
         # Among equal scores, ids give the order of training. Runs of spaces were added afterwards,
         # and grow from the left: the longest left half goes first.
@@ -182,6 +192,7 @@ def _merges_from_scores(vocabulary: _Vocabulary) -> list[tuple[str, str]]:
 
 _BUILDERS: dict[str, Callable[[_Vocabulary], Tokenizer]] = {
     "gpt2": _byte_level,
-    "llama": _sentencepiece,
+    "llama": _scored_pieces,
+    "gemma4": _merged_pieces,
 }
 """Keyed by `tokenizer.ggml.model`."""

@@ -2,18 +2,22 @@
 
 import errno
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 from magnitude.checkpoint import layout
+from magnitude.checkpoint.files import DataFile
 from magnitude.checkpoint.hub_cache import cache_root, cached_entry, lacks_settings, repo_folder
 from magnitude.checkpoint.hub_choice import choose
+from magnitude.checkpoint.hub_file import HubFile, fetch_range
 from magnitude.checkpoint.safetensors import weight_names
 from magnitude.errors import CheckpointError
 from magnitude.report import notice, size_text
 
 _LISTING_SECONDS = 30
+_CONNECTIONS = 8
 _DISK_ERRORS = (errno.ENOSPC, errno.EACCES, errno.EROFS, errno.ENOTDIR)
 
 
@@ -32,9 +36,26 @@ def fetch(repo: str, quant: str | None) -> Path:
     return entry
 
 
+def peek(repo: str, quant: str | None) -> tuple[Path, Mapping[Path, DataFile]]:
+    """Like `fetch`, but weights that the cache lacks stay on the hub, and come back as files."""
+    if cached_entry(repo, quant):
+        return fetch(repo, quant), {}
+    remote = _Repository(repo, pinned=True)
+    entry, weights = _download_settings(remote, quant)
+    with ThreadPoolExecutor(_CONNECTIONS) as pool:  # a model may have hundreds of shards
+        return entry, {file.path: file for file in pool.map(remote.file, weights)}
+
+
 def _download_model(repo: str, quant: str | None) -> Path:
     remote = _Repository(repo)
-    names = remote.sizes
+    entry, weights = _download_settings(remote, quant)
+    remote.download_weights(weights)
+    return entry
+
+
+def _download_settings(remote: "_Repository", quant: str | None) -> tuple[Path, list[str]]:
+    """The file to open, and the names of the weights."""
+    repo, names = remote.repo, remote.sizes
     models = layout.gguf_models(names)
     wants_gguf = models and (quant or layout.CONFIG not in names)
     entry = None if wants_gguf else layout.safetensors_entry(names, repo)
@@ -42,8 +63,7 @@ def _download_model(repo: str, quant: str | None) -> Path:
         if not models:
             raise layout.no_model(names, repo)
         entry = choose(repo, models, quant)
-        remote.download_weights(layout.shard_names(entry))
-        return remote.snapshot / entry
+        return remote.snapshot / entry, remote.checked(layout.shard_names(entry))
     if quant:
         raise CheckpointError(
             f"{repo} has no GGUF files for :{quant} to choose from. "
@@ -56,19 +76,20 @@ def _download_model(repo: str, quant: str | None) -> Path:
     if "tokenizer.json" not in names:
         settings += layout.OTHER_TOKENIZERS  # so that loading can say what is wrong
     remote.download([name for name in settings if name in names])
-    remote.download_weights(weight_names(remote.snapshot / entry))
-    return remote.snapshot / entry
+    return remote.snapshot / entry, remote.checked(weight_names(remote.snapshot / entry))
 
 
 class _Repository:
     """The newest revision of a repository."""
 
-    def __init__(self, repo: str) -> None:
+    def __init__(self, repo: str, pinned: bool = False) -> None:
+        """With `pinned`, downloads leave the cache's record of the newest revision as it is."""
         from huggingface_hub import HfApi
 
         with _hub_errors(repo):
             info = HfApi().model_info(repo, files_metadata=True, timeout=_LISTING_SECONDS)
         self.repo = repo
+        self._revision = info.sha if pinned else None
         self.snapshot = repo_folder(repo) / "snapshots" / str(info.sha)
         self.sizes = {
             file.rfilename: file.size or 0
@@ -76,9 +97,27 @@ class _Repository:
             if layout.stays_inside(file.rfilename)
         }
 
-    def download_weights(self, names: Sequence[str]) -> None:
-        if absent := [name for name in names if name not in self.sizes]:
+    def checked(self, shards: list[str]) -> list[str]:
+        if absent := [name for name in shards if name not in self.sizes]:
             raise CheckpointError(f"{self.repo} lacks some shards: {layout.listing(absent, 3)}")
+        return shards
+
+    def file(self, name: str) -> DataFile:
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        url = hf_hub_url(self.repo, name, revision=self._revision)
+
+        def fetch(start: int, stop: int) -> bytes:
+            with _hub_errors(self.repo):
+                return fetch_range(url, start, stop)
+
+        with _hub_errors(self.repo):  # some mirrors list no sizes
+            size = self.sizes[name] or get_hf_file_metadata(url).size or 0
+        file = HubFile(self.snapshot / name, size, 0, 0, fetch)
+        file.refuse_impostor()  # which fetches the start of its header
+        return file
+
+    def download_weights(self, names: Sequence[str]) -> None:
         needed = sum(self.sizes[n] for n in names if not os.path.exists(self.snapshot / n))
         if needed:
             notice(f"Downloading {self.repo} ({size_text(needed)}) to {cache_root()}")
@@ -90,7 +129,9 @@ class _Repository:
         for name in names:
             # Asking for the branch, not the commit, is what records the branch in the cache.
             with _hub_errors(self.repo):
-                path = hf_hub_download(self.repo, name, cache_dir=cache_root())
+                path = hf_hub_download(
+                    self.repo, name, revision=self._revision, cache_dir=cache_root()
+                )
             if not os.path.exists(self.snapshot / name):
                 raise CheckpointError(
                     f"{self.repo} changed during the download, which gave {path}. Try again."
@@ -103,6 +144,8 @@ def _hub_errors(repo: str) -> Iterator[None]:
 
     try:
         yield
+    except CheckpointError:
+        raise
     except errors.GatedRepoError as error:
         raise CheckpointError(
             f"{repo} is gated: accept its terms at https://huggingface.co/{repo}, "

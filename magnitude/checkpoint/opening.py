@@ -2,13 +2,14 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from magnitude.checkpoint import layout
 from magnitude.checkpoint.base import Checkpoint
-from magnitude.checkpoint.files import os_errors
+from magnitude.checkpoint.files import DataFile, os_errors
 from magnitude.checkpoint.gguf import open_gguf
-from magnitude.checkpoint.hub import fetch
+from magnitude.checkpoint.hub import fetch, peek
 from magnitude.checkpoint.safetensors import open_safetensors, weight_names
 from magnitude.errors import CheckpointError
 
@@ -17,8 +18,11 @@ _HUB_ADDRESS = re.compile(r"(?:https?://)?(?:huggingface|hf)\.co/([\w.-]+/[\w.-]
 _FORMS = "A model is a GGUF file, a safetensors folder, or a hub repository as owner/name[:quant]."
 
 
-def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
-    """Open a GGUF file, a folder, or a hub repository `owner/name[:quant]`. A path comes first."""
+def open_checkpoint(model: str | os.PathLike[str], download: bool = True) -> Checkpoint:
+    """Open a GGUF file, a folder, or a hub repository `owner/name[:quant]`. A path comes first.
+
+    Without `download`, weights that are not in the cache are read from the hub as needed.
+    """
     text = os.fspath(model)
     if not text.strip():
         raise CheckpointError(f"no model was named. {_FORMS}")
@@ -29,7 +33,8 @@ def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
         return _open_path(path.absolute())
     match = _HUB_ID.fullmatch(text) if isinstance(model, str) else None
     if match and (match[2] or not text.lower().endswith((".gguf", ".safetensors", ".json"))):
-        return _open_entry(fetch(match[1], match[2]), text)
+        entry, remote = (fetch(match[1], match[2]), {}) if download else peek(match[1], match[2])
+        return _open_entry(entry, text, remote)
     raise CheckpointError(f"no such file or folder: {text}. {_advice(text, path)}")
 
 
@@ -43,12 +48,12 @@ def _open_path(path: Path) -> Checkpoint:
     else:
         entry = path
     if _is_safetensors(entry):
-        return _open_entry(entry, entry.parent.resolve().name)
-    return _open_entry(entry, layout.model_stem(entry.name))
+        return _open_entry(entry, entry.parent.resolve().name, {})
+    return _open_entry(entry, layout.model_stem(entry.name), {})
 
 
-def _open_entry(entry: Path, name: str) -> Checkpoint:
-    return open_safetensors(entry, name) if _is_safetensors(entry) else open_gguf(entry, name)
+def _open_entry(entry: Path, name: str, remote: Mapping[Path, DataFile]) -> Checkpoint:
+    return (open_safetensors if _is_safetensors(entry) else open_gguf)(entry, name, remote)
 
 
 def _is_safetensors(path: Path) -> bool:

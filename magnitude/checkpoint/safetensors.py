@@ -1,6 +1,7 @@
 """A folder of safetensors weights and JSON settings as a checkpoint."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,8 +24,8 @@ if TYPE_CHECKING:
     from magnitude.checkpoint.tokenizer import Tokenizer
 
 
-def open_safetensors(entry: Path, name: str) -> Checkpoint:
-    """`entry` is the index, or one file of the weights."""
+def open_safetensors(entry: Path, name: str, remote: Mapping[Path, DataFile]) -> Checkpoint:
+    """`entry` is the index, or one file of the weights. `remote` stands in for absent ones."""
     folder = entry.absolute().parent
     if not os.path.lexists(folder / CONFIG):
         raise CheckpointError(f"{folder} has no {CONFIG}, which safetensors weights need")
@@ -33,7 +34,8 @@ def open_safetensors(entry: Path, name: str) -> Checkpoint:
     if not isinstance(family, str) or not family.isprintable():
         raise CheckpointError(f"{folder / CONFIG}: model_type is missing or is not a name")
 
-    files = [_weight_file(folder / shard) for shard in weight_names(entry)]
+    paths = [folder / shard for shard in weight_names(entry)]
+    files = [remote.get(path) or _weight_file(path) for path in paths]
     tensors: dict[str, StoredTensor] = {}
     for file in files:
         add_tensors(tensors, file, read_extents(file))
@@ -63,6 +65,7 @@ def open_safetensors(entry: Path, name: str) -> Checkpoint:
         chat_template=_chat_template(folder, tokenizer_config),
         stop_tokens=frozenset(stops + _declared_eos(tokenizer_config)),
         sampling=sampling_defaults(generation, generation_path),
+        suppressed_tokens=frozenset(token_ids(generation, "suppress_tokens", generation_path)),
     )
 
 

@@ -1,5 +1,6 @@
 """Text to token ids and back, the same way for every container."""
 
+import copy
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -100,6 +101,13 @@ class Tokenizer:
             ids += self._suffix
         return ids
 
+    def starting_with(self, spelling: str) -> "Tokenizer":
+        """A copy that puts this token before a text, if the vocabulary has it."""
+        twin = copy.copy(self)
+        if (token := self.token_id(spelling)) is not None:
+            twin._prefix, twin.bos_token = [token], spelling
+        return twin
+
     def token_bytes(self, token: int) -> bytes:
         """Exact, so possibly part of a character. Special tokens give their spelling."""
         piece = self._piece(token) if 0 <= token < self.size else None
@@ -111,6 +119,10 @@ class Tokenizer:
 
     def is_special(self, token: int) -> bool:
         return token in self._special
+
+    def is_marker(self, token: int) -> bool:
+        """Special, or else added to the vocabulary whole, as tool-call tags often are."""
+        return token in self._added
 
     def token_id(self, text: str) -> int | None:
         """The token that the vocabulary spells this way, such as `<|im_end|>`."""

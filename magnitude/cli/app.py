@@ -6,6 +6,7 @@ import typer
 
 from magnitude.cli.bench import bench
 from magnitude.cli.engine_options import with_engine_options
+from magnitude.cli.inspect import inspect
 from magnitude.cli.plugins import plugins
 from magnitude.cli.run import run
 from magnitude.cli.serve import serve
@@ -40,4 +41,5 @@ def _root(
 
 for command in (serve, run, bench, tune):
     app.command()(with_engine_options(command))
+app.command()(inspect)
 app.command()(plugins)

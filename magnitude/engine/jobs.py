@@ -92,7 +92,7 @@ class Generation(Job):
         self._end = len(prompt) + max_tokens
         self._alternatives = request.logprobs
         self._stop_tokens = frozenset() if request.ignore_eos else model.stop_tokens
-        self._sampler = Sampler(request.sampling, prompt)
+        self._sampler = Sampler(request.sampling, prompt, model.suppressed_tokens)
         self._text = None
         if model.tokenizer is not None:
             self._text = TextStream(model.tokenizer, request.stop, request.continues_text)

@@ -28,12 +28,15 @@ _SHORT = 1024
 class Sampler:
     """One request's choices. Choosing changes nothing; `accept` records a token that was kept."""
 
-    def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
+    def __init__(
+        self, sampling: Sampling, prompt: Sequence[int], suppressed: Sequence[int] = ()
+    ) -> None:
         self._sampling = sampling
         self._seed = secrets.randbits(64) if sampling.seed is None else int(sampling.seed) % 2**64
         self._greedy = sampling.temperature < GREEDY_BELOW
-        self._biased = np.array(list(sampling.logit_bias), np.intp)
-        self._biases = np.array(list(sampling.logit_bias.values()), np.float32)
+        biases = {**sampling.logit_bias, **dict.fromkeys(suppressed, -math.inf)}
+        self._biased = np.array(list(biases), np.intp)
+        self._biases = np.array(list(biases.values()), np.float32)
         self._seen = _Tally(prompt) if sampling.repetition_penalty != 1 else None
         penalizes_output = sampling.presence_penalty or sampling.frequency_penalty
         self._generated = _Tally(()) if penalizes_output else None

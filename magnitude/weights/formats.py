@@ -5,11 +5,14 @@ description with numpy, and a backend compiles the same description into a nativ
 """
 
 from collections.abc import Callable
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 from attrs import frozen
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from magnitude.checkpoint.base import Checkpoint
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
@@ -98,6 +101,7 @@ class Factor:
     def gather(self, blocks: Bytes) -> Floats:
         """[blocks, block bytes] -> [blocks, groups or 1]."""
         raw = blocks[:, self.byte : self.byte + FLOAT_BYTES[self.kind]]
+        value: Floats
         if self.kind == "e8m0":  # in one step, since 2 ** 128 alone would overflow
             value = np.ldexp(np.float32(self.sign), raw.astype(np.int32) - 127 + self.exponent)
         else:
@@ -107,7 +111,7 @@ class Factor:
         groups = self.groups.gather(blocks)
         if self.e4m3_groups:  # the same bits in a half are 2 ** 8 times too small
             return value * ((groups << 7).view(np.float16).astype(np.float32) * np.float32(256))
-        return value * groups
+        return value * groups.astype(np.float32)
 
 
 @frozen
@@ -183,6 +187,11 @@ class Quantizer:
     formats: tuple[Format, ...] = ()
     recipes: tuple[Recipe, ...] = ()
     conversions: tuple[Conversion, ...] = ()
+    adapt: "Callable[[Checkpoint], Checkpoint] | None" = None
+    """Joins each weight with its companions, such as scales, into one tensor with the weight's
+    usual name and shape. It sees every checkpoint, reads no data, and leaves other tensors be."""
+    methods: tuple[str, ...] = ()
+    """The values of `quant_method` in config.json that `adapt` covers."""
 
 
 def _floats(raw: Bytes, kind: FloatKind) -> Floats:

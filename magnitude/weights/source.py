@@ -1,13 +1,22 @@
 """Hands a checkpoint's tensors to an architecture, checked, and quantized where asked."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
 import numpy as np
 
 from magnitude.checkpoint.base import Checkpoint, StoredTensor
 from magnitude.errors import CheckpointError, UnsupportedError
-from magnitude.weights.formats import Bytes, Conversion, Encoder, FloatFormat, Format, Recipe
+from magnitude.report import notice, size_text
+from magnitude.weights.formats import (
+    BlockFormat,
+    Bytes,
+    Conversion,
+    Encoder,
+    FloatFormat,
+    Format,
+    Recipe,
+)
 from magnitude.weights.tensor import Tensor
 
 
@@ -24,7 +33,9 @@ class Weights:
         self._formats = formats
         self._recipe = recipe
         self._taken: set[str] = set()
-        self._converted: set[str] = set()
+        self._converted: dict[str, Tensor] = {}
+        self._exact: set[Format] = set()
+        self._recipe_applied = False
         self._to_encode: list[tuple[Tensor, Encoder]] = []
         self._encoded: list[Tensor] = []
 
@@ -43,23 +54,35 @@ class Weights:
                 f"{name} has shape {self.shape(name)}, but the model's settings call for {shape}"
             )
         stored = self._checkpoint.tensors[name]
-        if stored.type not in self._formats:
+        format = stored.format or self._formats.get(stored.type)
+        if format is None:
             raise UnsupportedError(
-                f"{name} has the type {stored.type}, which no installed plugin reads "
-                f"(known: {', '.join(self._formats)})"
+                f"{name} has the type {stored.type}, which no installed plugin reads. "
+                "`magnitude inspect` lists all that a model lacks."
             )
         self._taken.add(name)
-        format = self._formats[stored.type]
         if not isinstance(format, Conversion):
             return Tensor(name, shape, format, stored.read)
-        self._converted.add(format.name)
+        if name in self._converted:
+            return self._converted[name]
         tensor = _decoded(stored, format)
-        if format.encoder and tensor.columns % format.encoder.format.block == 0:
-            return self._encoding(tensor, format.encoder)
+        self._exact.add(tensor.format)
+        if format.encoder:
+            if tensor.columns % format.encoder.format.block == 0:
+                tensor = self._encoding(tensor, format.encoder)
+            self._converted[name] = tensor
         return tensor
 
     def optional(self, name: str, *shape: int) -> Tensor | None:
         return self.tensor(name, *shape) if name in self else None
+
+    def skip(self, prefix: str) -> None:
+        """Leave out the tensors whose names start so, where only the settings tell which."""
+        self._taken |= {name for name in self._checkpoint.tensors if name.startswith(prefix)}
+
+    def skip(self, name: str) -> None:
+        """Accounts for a tensor that the model has no use for, if the checkpoint has it."""
+        self._taken.add(name)
 
     def matrix(self, name: str, rows: int, columns: int, sensitive: bool = False) -> Tensor:
         """A matrix that `--quantize` applies to. Sensitive ones keep more bits."""
@@ -69,10 +92,11 @@ class Weights:
         """Applies `--quantize` to a matrix, or a stack of them, made from stored tensors."""
         if not self._recipe or not isinstance(tensor.format, FloatFormat):
             return tensor
-        if tensor.format.name in self._converted:  # such as integers, which must stay exact
-            return tensor
         encoder = self._recipe.choose(tensor.columns, sensitive)
-        return self._encoding(tensor, encoder) if encoder else tensor
+        if not encoder or tensor.format in self._exact:
+            return tensor
+        self._recipe_applied = True
+        return self._encoding(tensor, encoder)
 
     def _encoding(self, tensor: Tensor, encoder: Encoder) -> Tensor:
         index = len(self._to_encode)
@@ -81,25 +105,49 @@ class Weights:
             tensor.name, tensor.shape, encoder.format, lambda a, b: self._encoded[index].read(a, b)
         )
 
-    def _check_all_taken(self, ignored: Iterable[str]) -> None:
-        """A tensor that the graph leaves out would change the answers without a sign."""
-        left = sorted(
+    def _unused(self, ignored: Sequence[str]) -> list[str]:
+        return sorted(
             name
             for name in self._checkpoint.tensors.keys() - self._taken
             if not any(fnmatchcase(name, pattern) for pattern in ignored)
         )
-        if left:
+
+    def _check_all_taken(self, ignored: Sequence[str]) -> None:
+        """A tensor that the graph leaves out would change the answers without a sign."""
+        if left := self._unused(ignored):
             names = ", ".join(left[:3]) + (f" and {len(left) - 3} more" if len(left) > 3 else "")
             raise UnsupportedError(
                 f"{self._checkpoint.name} has tensors that its architecture does not use: {names}"
             )
 
+    def _conversion_cost(self) -> str | None:
+        if not self._converted:
+            return None
+        stored = [self._checkpoint.tensors[name] for name in self._converted]
+        results = self._converted.values()
+        targets = {"float32" if t.format in self._exact else t.format.name for t in results}
+        return (
+            f"{', '.join(sorted({tensor.type for tensor in stored}))} weights run as "
+            f"{' or '.join(sorted(targets))}: {size_text(sum(t.nbytes for t in stored))} on disk "
+            f"take {size_text(sum(t.nbytes for t in results))} of memory."
+        )
+
     def _encode(self, threads: int) -> None:
-        """Make the matrices that are to be quantized readable."""
+        """Make the matrices that are to be quantized or converted readable."""
+        if cost := self._conversion_cost():
+            notice(cost)
         if self._to_encode:
             from magnitude.weights.cache import quantize_all
 
             self._encoded = quantize_all(self._to_encode, self._checkpoint.fingerprint, threads)
+
+
+def is_quantized(checkpoint: Checkpoint, formats: Mapping[str, Format | Conversion]) -> bool:
+    """Whether a publisher has already chosen which tensors to keep as floats."""
+    found = (tensor.format or formats.get(tensor.type) for tensor in checkpoint.tensors.values())
+    return any(
+        isinstance(f, BlockFormat) or (isinstance(f, Conversion) and f.encoder) for f in found
+    )
 
 
 def _decoded(stored: StoredTensor, conversion: Conversion) -> Tensor:

@@ -16,6 +16,7 @@ def register_architectures(register: Callable[[Architecture], None]) -> None:
             families=("gemma3", "gemma3_text"),
             build=build,
             stop_tokens=("<eos>", "<end_of_turn>"),
+            start_token="<bos>",
             ignored_tensors=OTHER_TOWERS,
         )
     )
@@ -26,6 +27,7 @@ def register_architectures(register: Callable[[Architecture], None]) -> None:
             build=build,
             # After a tool call the model opens the response itself. Its `</s>` is only HTML.
             stop_tokens=("<eos>", "<turn|>", "<|tool_response>"),
+            start_token="<bos>",
             ignored_tensors=OTHER_TOWERS,
         )
     )

@@ -43,7 +43,9 @@ def read_settings(checkpoint: Checkpoint, names: Names, weights: Weights) -> Set
     heads = _each_layer(config, count, "attention.head_count")
     kv_heads = _each_layer(config, count, "attention.head_count_kv", "attention.head_count")
     mlp_widths = _each_layer(config, count, "feed_forward_length")
-    local_rotary, global_rotary = _local_rotary(config), _global_rotary(config, weights)
+    local_rotary, global_rotary = _local_rotary(config), _global_rotary(config)
+    if generation == 4:
+        global_rotary = _proportional(global_rotary, weights)
 
     def layer(index: int, local: bool) -> LayerSettings:
         has_values = any(names.layer(index)[r] in weights for r in ("value", "query_key_value"))
@@ -97,7 +99,7 @@ def _local_rotary(config: Config) -> Rotary:
     return scaled_rotary(head_dim, rotated, base, Config({}))
 
 
-def _global_rotary(config: Config, weights: Weights) -> Rotary:
+def _global_rotary(config: Config) -> Rotary:
     kind = config.text("rope.scaling.type", default="linear")
     if kind not in ("linear", "none"):
         raise UnsupportedError(f"RoPE scaling {kind!r} is not supported in a Gemma GGUF")
@@ -105,10 +107,11 @@ def _global_rotary(config: Config, weights: Weights) -> Rotary:
     head_dim = head_size(config, "attention.key_length")
     rotated = config.count("rope.dimension_count", default=head_dim)
     base = config.positive("rope.freq_base", default=1e6)
-    rotary = scaled_rotary(head_dim, rotated, base, Config({"rope_type": kind, "factor": factor}))
-    if not (stretch := weights.optional("rope_freqs.weight", rotated // 2)):
-        return rotary
-    divisors = stretch.floats()
+    return scaled_rotary(head_dim, rotated, base, Config({"rope_type": kind, "factor": factor}))
+
+
+def _proportional(rotary: Rotary, weights: Weights) -> Rotary:
+    divisors = weights.tensor("rope_freqs.weight", len(rotary.frequencies)).floats()
     if not (divisors > 0).all():
         raise CheckpointError("rope_freqs.weight holds values that are not positive")
     frequencies = np.where(divisors < _STANDS_STILL, np.divide(rotary.frequencies, divisors), 0)

@@ -117,8 +117,8 @@ class Layer:
         x = self.norm(x, "router_norm", factor=x.width**-0.5)
         scores = linear(x, self.tensors.stored("router", experts.count, x.width))
         chosen = top_k(scores, experts.chosen)
-        scales = gather(self.tensors.stored("expert_scales", experts.count), chosen)
-        return chosen, softmax(gather(scores, chosen)) * scales
+        shares, scales = softmax(gather(scores, chosen)), self.tensors.expert_scales(experts.count)
+        return chosen, shares * gather(scales, chosen) if scales else shares
 
     def admit(self, x: Value, own_input: Value) -> Value:
         """The layer's own input, as far as the residual stream gates it in."""

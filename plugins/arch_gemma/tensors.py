@@ -57,8 +57,8 @@ class Tensors:
         else:
             parts = [self.stored(roles[i], rows[i], width) for i in range(used)]
         if layer.shares_cache:  # some checkpoints keep what such a layer never reads
-            for role in filter(self._has, ("key", "value", "key_norm")):
-                self.stored(role, *self.weights.shape(self.names[role]))
+            for role in ("key", "value", "key_norm"):
+                self.weights.skip(self.names[role])
         return [self.weights.quantized(p, roles[i] == "value") for i, p in enumerate(parts)]
 
     def mlp(self, inner: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -79,6 +79,12 @@ class Tensors:
             down = self._stack("down", count, width, inner)
         quantized = self.weights.quantized
         return quantized(gate), quantized(up), quantized(down)
+
+    def expert_scales(self, count: int) -> Tensor | None:
+        """In a GGUF they share a name with the scale of NVFP4 weights, and become part of those."""
+        if self.names.gguf and not self._has("expert_scales"):
+            return None
+        return self.stored("expert_scales", count)
 
     def _stack(self, projection: str, count: int, rows: int, columns: int) -> Tensor:
         role = f"experts_{projection}"

@@ -98,9 +98,6 @@ def read_settings(checkpoint: Checkpoint, weights: Weights) -> Settings:
 def _from_transformers(config: Config, family: str, weights: Weights) -> Settings:
     if (activation := config.text("hidden_act", default="silu")) not in ("silu", "swish"):
         raise UnsupportedError(f"the activation {activation!r} is not supported in a Llama")
-    if "quantization_config" in config:
-        method = config.section("quantization_config").text("quant_method", default="affine")
-        raise UnsupportedError(f"safetensors quantized with {method!r} are not supported")
     width, heads = config.count("hidden_size"), config.count("num_attention_heads")
     head_dim = _head_dim(config, "head_dim", width // heads)
     scaling = config.section("rope_scaling", "rope_parameters")

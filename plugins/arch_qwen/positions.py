@@ -26,7 +26,11 @@ def transformers_positions(config: Config, head_dim: int, usual_share: float) ->
 
     rotated = int(head_dim * setting("partial_rotary_factor", usual_share))
     rotary = scaled_rotary(head_dim, rotated, setting("rope_theta", 1e4), scaling)
-    return rotary, _context(config.count("max_position_embeddings", least=2), scaling)
+    context = _context(config.count("max_position_embeddings", least=2), scaling)
+    # The million-token models need dual chunk attention only past the length they were trained on.
+    chunked = config.section("dual_chunk_attention_config")
+    trained = chunked.count("original_max_position_embeddings", default=context, least=2)
+    return rotary, min(context, trained)
 
 
 def gguf_positions(config: Config, head_dim: int) -> tuple[Rotary, int]:

@@ -6,6 +6,7 @@ import numpy as np
 
 from magnitude.api import Bytes, CheckpointError, Conversion, Floats
 
+from . import fp8
 from .recipes import EIGHT_BITS
 
 _EXACT_IN_FLOAT32 = 1 << 24
@@ -39,5 +40,6 @@ CONVERSIONS = (
         for size in (1, 2, 4, 8)
     ),
     Conversion("F64", _doubles),
+    *fp8.UNSCALED,
     *(Conversion(name, partial(_with_gguf, name), EIGHT_BITS) for name in _DECODED_BY_GGUF),
 )

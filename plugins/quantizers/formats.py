@@ -96,11 +96,16 @@ MXFP4 = BlockFormat(
     "MXFP4", 17, Field(_planes(1, 16, 4), table=E2M1_DOUBLED), Factor(0, "e8m0", exponent=-1)
 )
 TQ2_0 = BlockFormat("TQ2_0", 66, Field(stripes(0, 32, 2), zero=1), Factor(64))
+Q2_0 = BlockFormat("Q2_0", 18, Field(packed(2, 64, 2), zero=1), Factor(0))
+Q1_0 = BlockFormat("Q1_0", 18, Field(packed(2, 128, 1), table=(-1, 1)), Factor(0))
 
+FLOATS = {
+    "F32": FloatFormat("F32", "f32"),
+    "F16": FloatFormat("F16", "f16"),
+    "BF16": FloatFormat("BF16", "bf16"),
+}
 FORMATS: tuple[Format, ...] = (
-    FloatFormat("F32", "f32"),
-    FloatFormat("F16", "f16"),
-    FloatFormat("BF16", "bf16"),
+    *FLOATS.values(),
     Q8_0,
     Q4_0,
     Q4_1,
@@ -115,4 +120,6 @@ FORMATS: tuple[Format, ...] = (
     IQ4_XS,
     MXFP4,
     TQ2_0,
+    Q2_0,
+    Q1_0,
 )

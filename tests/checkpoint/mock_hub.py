@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -16,6 +17,9 @@ class MockHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.requests = []
         self.downloads = []
+        self.ranges = []
+        self.honours_ranges = True
+        self.lists_sizes = True
         self.refusals = {}
         """The end of a path -> (status, error code)."""
 
@@ -30,6 +34,8 @@ class MockHub(ThreadingHTTPServer):
             for path in self.folder.rglob("*")
             if path.is_file()
         ]
+        if not self.lists_sizes:
+            files = [{"rfilename": file["rfilename"]} for file in files]
         return {"id": REPO, "sha": COMMIT, "siblings": files}
 
 
@@ -45,9 +51,13 @@ class _Handler(BaseHTTPRequestHandler):
         if not path.startswith(f"/{REPO}/resolve/"):
             return self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
         name = path.split("/", 5)[5]
+        data = (hub.folder / name).read_bytes()
+        if hub.honours_ranges and (wanted := self.headers["Range"]):
+            first, last = map(int, wanted.removeprefix("bytes=").split("-"))
+            hub.ranges.append((name, first, last + 1))
+            return self.reply(206, data[first : last + 1], {})
         if self.command == "GET":
             hub.downloads.append(name)
-        data = (hub.folder / name).read_bytes()
         tag = hashlib.sha256(data).hexdigest()
         return self.reply(200, data, {"X-Repo-Commit": COMMIT, "ETag": f'"{tag}"'})
 
@@ -59,7 +69,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            with suppress(ConnectionError):  # a client that wants only the start hangs up
+                self.wfile.write(body)
 
     def log_message(self, *arguments):
         """Stay quiet."""

@@ -1,16 +1,19 @@
 import io
 import json
 import random
+import re
 import subprocess
+import unicodedata
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import pytest
 import sentencepiece
 import tokenizers
-from tokenizers import decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from magnitude.checkpoint import open_checkpoint
+from magnitude.checkpoint.gguf_splits import SPLITTINGS
 from magnitude.errors import CheckpointError, RequestError, UnsupportedError
 from tests.checkpoint.samples import write_folder, write_gguf, write_json
 from tests.support.resources import ROOT, hub_folder, peer, peer_gguf, shared_file
@@ -27,6 +30,7 @@ AWKWARD = [
     "日本語のテキスト、中文。한국어 ไทย नमस्ते Привет café ǅ",
     "\x01\x04\x1b[0m\x7f\xa0\u2003\u200b\ufeff\ufffd\U0010fffd",
     "a+b<=c^~|$5 <0x41> ...?!--__",
+    "x.y(z) #tag　全角！ＡＢ‘q’ ქართული ꞔʔ 𐐀ÿ × ーゟ龥龦 q\u0301\u20dd.\u20dd \n  ",
 ]
 SPECIAL = "<|im_start|>user\n hi<|im_end|> <|endoftext|><|im_end|>\n<|im_"
 PROSE = (ROOT / "LICENSE").read_text("utf-8")
@@ -157,6 +161,10 @@ def test_real_ids_equal_the_original_in_both_containers():
 
 @pytest.fixture(scope="module")
 def pieces():
+    return trained_pieces()
+
+
+def trained_pieces(**options):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter([*PROSE.splitlines(), *AWKWARD[2:7] * 5]),
@@ -168,18 +176,20 @@ def pieces():
         remove_extra_whitespaces=False,
         allow_whitespace_only_pieces=True,
         minloglevel=2,
+        **options,
     )
     return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
 
 
-def sentencepiece_file(folder, pieces, **keys):
+def sentencepiece_file(folder, pieces, kinds=None, **keys):
     ids = range(pieces.vocab_size())
+    kinds = {"<unk>": 2, "<s>": 3, "</s>": 3} | (kinds or {})
     return vocabulary_file(
         folder,
         model="llama",
         tokens=[pieces.id_to_piece(token) for token in ids],
         scores=[pieces.get_score(token) for token in ids],
-        token_type=[2, 3, 3, *(6 if pieces.is_byte(token) else 1 for token in ids[3:])],
+        token_type=[kinds.get(pieces.id_to_piece(t), 6 if pieces.is_byte(t) else 1) for t in ids],
         bos_token_id=1,
         eos_token_id=2,
         **keys,
@@ -226,15 +236,45 @@ def test_an_unknown_decoder_is_refused_by_name(tmp_path):
 
 
 def check_against_llama_cpp(path, special):
-    text = "".join([*AWKWARD, special, *jumbles(300), PROSE[:3000]])
+    # Where llama.cpp departs from the originals, we do not: it leaves accents uncomposed, and its
+    # character classes never match wide spaces, which only one splitting relies on.
+    text = unicodedata.normalize("NFC", "".join([*AWKWARD, special, *jumbles(300), PROSE[:3000]]))
+    if open_checkpoint(path).config.get("tokenizer.ggml.pre") == "deepseek-llm":
+        text = re.sub("[\u2003\u3000]", " ", text)
     command = [peer("bin/llama-tokenize"), "-m", path, "--stdin", "--ids", "--no-escape"]
     answer = subprocess.run(command, input=text.encode(), capture_output=True, check=True)
     assert tokenizer_of(path).encode(text) == json.loads(answer.stdout)
 
 
-@pytest.mark.parametrize("pre", ["default", "gpt-2", "smollm", "llama-bpe", "qwen2", "tekken"])
+@pytest.mark.parametrize("pre", SPLITTINGS)
 def test_splitting_agrees_with_llama_cpp(pre, tmp_path, unsplit_bpe):
     check_against_llama_cpp(bpe_file(tmp_path, unsplit_bpe, pre=pre), "a</s> <thïnk>b")
+
+
+def test_pieces_with_markers_and_no_space_prefix_agree_with_llama_cpp(tmp_path):
+    """Gemma 3 keeps tags and runs of white space whole."""
+    whole = ["<start_of_turn>", "<b>", *(letter * n for letter in "▁\n" for n in (2, 3, 4))]
+    pieces = trained_pieces(user_defined_symbols=whole, add_dummy_prefix=False)
+    kinds = {"<start_of_turn>": 3} | dict.fromkeys(whole[1:], 4)
+    path = sentencepiece_file(tmp_path, pieces, kinds, add_space_prefix=False)
+    check_against_llama_cpp(path, "<start_of_turn>user\n <b> a</s>b")
+    assert tokenizer_of(path).encode("a   b<b>") == pieces.encode("a   b<b>", add_bos=True)
+
+
+def test_merged_pieces_agree_with_llama_cpp_and_always_start_with_bos(tmp_path):
+    backend = tokenizers.Tokenizer(models.BPE(byte_fallback=True))
+    backend.normalizer = normalizers.Replace(" ", "▁")
+    backend.pre_tokenizer = pre_tokenizers.Split(tokenizers.Regex("\n+"), "isolated")
+    reserved = ["<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    trainer = trainers.BpeTrainer(vocab_size=1200, special_tokens=reserved, show_progress=False)
+    backend.train_from_iterator([PROSE, *AWKWARD[:7] * 20], trainer)
+    backend.add_tokens(["<thïnk>"])
+    kinds = [3, 3, *[6] * 256, *[1] * (backend.get_vocab_size() - 259), 4, 5]
+    path = bpe_file(tmp_path, backend, model="gemma4", token_type=kinds, add_bos_token=False)
+    check_against_llama_cpp(path, "a</s> <thïnk>b")
+    tokenizer = tokenizer_of(path)
+    assert tokenizer.encode("") == [0]
+    assert all(tokenizer.decode(tokenizer.encode(text)) == text for text in AWKWARD)
 
 
 @pytest.fixture(scope="module")
@@ -249,6 +289,9 @@ def unsplit_bpe():
         ("llama-spm", "a</s>b<s> c"),
         ("llama-bpe", "a<|end_of_text|> b"),
         pytest.param("qwen2", SPECIAL, marks=pytest.mark.full),
+        ("qwen35", SPECIAL),
+        ("deepseek-llm", "a<｜end▁of▁sentence｜> b"),
+        ("gemma-4", "<|turn>user\n a<turn|>\n<|tool_response></s><table>"),
         pytest.param("gpt-2", SPECIAL, marks=pytest.mark.full),
     ],
 )
@@ -258,7 +301,7 @@ def test_published_vocabularies_agree_with_llama_cpp(name, special):
     # These ids were recorded from the original tokenizers.
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
     recorded = path.with_suffix(".gguf.out").read_text().splitlines()
-    for text, ids in zip(texts[:-1], recorded, strict=True):
+    for text, ids in zip(texts if texts[-1] else texts[:-1], recorded, strict=True):
         assert tokenizer_of(path).encode(text, add_special=False) == list(map(int, ids.split()))
 
 

@@ -1,0 +1,66 @@
+"""magnitude inspect"""
+
+import json
+from typing import TYPE_CHECKING, Annotated
+
+from attrs import asdict
+from typer import Option
+
+from magnitude.cli.engine_options import Model
+from magnitude.cli.terminal import write, write_table
+from magnitude.report import size_text
+
+if TYPE_CHECKING:
+    from magnitude.inspection import Inspection
+
+
+def inspect(
+    model: Model, as_json: Annotated[bool, Option("--json", help="Print a JSON object.")] = False
+) -> None:
+    """Show what a model holds and needs, without reading or downloading its weights."""
+    from magnitude.inspection import inspect_model
+
+    found = inspect_model(model)
+    if as_json:
+        write(json.dumps(asdict(found), indent=2) + "\n")
+        return
+    write_table(_summary(found), align="<<")
+    write("\n")
+    types = [
+        (name, f"{use.tensors:,}", f"{use.parameters:,}", size_text(use.bytes))
+        for name, use in found.types.items()
+    ]
+    write_table([("type", "tensors", "parameters", "on disk"), *types], align="<>>>")
+    if found.state:
+        write("\n")
+        sizes = [
+            (name, size_text(size.bytes_per_token), size_text(size.bytes_per_sequence))
+            for name, size in found.state.items()
+        ]
+        write_table([("--kv", "each token", "each sequence"), *sizes], align="<>>")
+    write("\nUnsupported:\n" if found.unsupported else "\nNothing is unsupported.\n")
+    for problem in found.unsupported:
+        write(f"- {problem}\n")
+
+
+def _summary(found: "Inspection") -> list[tuple[str, str]]:
+    rows = [
+        ("model", f"{found.name} ({found.container})"),
+        ("family", found.family),
+        ("parameters", f"{found.parameters:,}"),
+    ]
+    if found.weight_bytes is not None:
+        change = "" if found.quantize == "none" else f", quantized to {found.quantize} on load"
+        rows.append(("weights", f"{size_text(found.weight_bytes)} on {found.backend}{change}"))
+    if found.context:
+        rows.append(("context", f"{found.context:,} tokens"))
+    tokenizer = "none that can be used"
+    if facts := found.tokenizer:
+        start = f", starts with {facts.bos}" if facts.adds_bos else ""
+        end = f", ends with {facts.eos}" if facts.eos else ""
+        tokenizer = f"{facts.tokens:,} tokens{start}{end}"
+    return [
+        *rows,
+        ("tokenizer", tokenizer),
+        ("chat template", "yes" if found.chat_template else "no"),
+    ]

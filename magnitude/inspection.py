@@ -1,0 +1,172 @@
+"""What a model holds and needs, from its headers, and all that would keep it from loading."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from math import prod
+
+from attrs import define, field, frozen
+
+from magnitude import choosing
+from magnitude.architecture import Architecture
+from magnitude.backend import Footprint
+from magnitude.checkpoint import open_checkpoint
+from magnitude.checkpoint.base import Checkpoint
+from magnitude.checkpoint.layout import listing
+from magnitude.errors import MagnitudeError
+from magnitude.graph.graph import Graph
+from magnitude.graph.state import Paged, Window
+from magnitude.options import EngineOptions
+from magnitude.registry import Registry, installed
+from magnitude.weights.formats import FloatFormat
+from magnitude.weights.source import Weights, is_quantized
+
+_NAMES_SHOWN = 12
+
+
+@frozen
+class TypeUse:
+    tensors: int
+    parameters: int
+    bytes: int
+
+
+@frozen
+class StateSize:
+    bytes_per_token: float
+    bytes_per_sequence: int
+    """Recurrent state and full windows."""
+
+
+@frozen
+class TokenizerFacts:
+    tokens: int
+    bos: str | None
+    eos: str | None
+    adds_bos: bool
+
+
+@define
+class Inspection:
+    """What could not be worked out is None or empty, and `unsupported` says why."""
+
+    name: str
+    container: str
+    family: str
+    chat_template: bool
+    architecture: str | None = None
+    parameters: int = 0
+    types: Mapping[str, TypeUse] = field(factory=dict)
+    context: int | None = None
+    backend: str | None = None
+    quantize: str = "none"
+    weight_bytes: int | None = None
+    """In memory, with the default options."""
+    state: Mapping[str, StateSize] = field(factory=dict)
+    """By cache format."""
+    tokenizer: TokenizerFacts | None = None
+    unused_tensors: Sequence[str] = ()
+    unsupported: list[str] = field(factory=list)
+
+
+def inspect_model(model: str | os.PathLike[str], registry: Registry | None = None) -> Inspection:
+    """A repository's weights are not downloaded."""
+    registry = registry or installed()
+    stored = open_checkpoint(model, download=False)
+    found = Inspection(stored.name, stored.container, stored.family, bool(stored.chat_template))
+    adapted = architecture = graph = None
+    with _noting(found):
+        architecture = choosing.architecture(registry, stored)
+        found.architecture = architecture.name
+    with _noting(found):
+        adapted = choosing.adapted(registry, stored)
+    found.types = _types(adapted or stored)
+    found.parameters = sum(use.parameters for use in found.types.values())
+    if adapted:
+        formats = registry.formats
+        unknown = Counter(
+            t.type for t in adapted.tensors.values() if not t.format and t.type not in formats
+        )
+        found.unsupported += [
+            f"no installed plugin reads the type {type}, used by {count} of the tensors"
+            for type, count in unknown.items()
+        ]
+        if architecture:
+            with _noting(found):
+                graph = _build(found, adapted, architecture, registry, list(unknown))
+        if graph:
+            with _noting(found):
+                _measure(found, graph, registry, all_types_known=not unknown)
+    with _noting(found):
+        if tokenizer := stored.load_tokenizer():
+            bos = tokenizer.token_id(tokenizer.bos_token) if tokenizer.bos_token else None
+            found.tokenizer = TokenizerFacts(
+                tokenizer.size,
+                tokenizer.bos_token,
+                tokenizer.eos_token,
+                adds_bos=tokenizer.encode("")[:1] == [bos],
+            )
+    return found
+
+
+@contextmanager
+def _noting(found: Inspection) -> Iterator[None]:
+    try:
+        yield
+    except MagnitudeError as error:
+        found.unsupported.append(str(error))
+
+
+def _types(checkpoint: Checkpoint) -> dict[str, TypeUse]:
+    """The largest first."""
+    uses: dict[str, TypeUse] = {}
+    for tensor in checkpoint.tensors.values():
+        use = uses.get(tensor.type, TypeUse(0, 0, 0))
+        uses[tensor.type] = TypeUse(
+            use.tensors + 1, use.parameters + prod(tensor.shape), use.bytes + tensor.nbytes
+        )
+    return dict(sorted(uses.items(), key=lambda item: -item[1].bytes))
+
+
+def _build(
+    found: Inspection,
+    checkpoint: Checkpoint,
+    architecture: Architecture,
+    registry: Registry,
+    unknown_types: Sequence[str],
+) -> Graph:
+    formats = registry.formats
+    recipe = None if is_quantized(checkpoint, formats) else choosing.recipe(registry, "auto")
+    # Stand-ins let the graph be built, so that its own problems show too.
+    formats |= {type: FloatFormat(type, "f16") for type in unknown_types}
+    weights = Weights(checkpoint, formats, recipe)
+    graph = architecture.build(checkpoint, weights)
+    found.context = graph.context
+    if recipe and weights._recipe_applied:
+        found.quantize = recipe.name
+    found.unused_tensors = weights._unused(architecture.ignored_tensors)
+    if found.unused_tensors:
+        names = listing(found.unused_tensors, _NAMES_SHOWN)
+        found.unsupported.append(f"the architecture does not use these tensors: {names}")
+    return graph
+
+
+def _measure(found: Inspection, graph: Graph, registry: Registry, all_types_known: bool) -> None:
+    found.backend, device = choosing.open_device(registry, EngineOptions())
+    footprints = {kv.name: device.footprint(graph, kv) for kv in device.kv_formats}
+    found.state = {name: _state_size(footprint) for name, footprint in footprints.items()}
+    if all_types_known:
+        found.weight_bytes = footprints[device.kv_formats[0].name].weights
+
+
+def _state_size(footprint: Footprint) -> StateSize:
+    token, sequence = 0.0, 0
+    for retention, page_bytes in footprint.pages:
+        if isinstance(retention, Paged):
+            token += page_bytes / retention.page_tokens
+        elif isinstance(retention, Window):
+            sequence += page_bytes * retention.tokens // retention.page_tokens
+        else:
+            sequence += page_bytes
+    return StateSize(token, sequence)

@@ -1,0 +1,128 @@
+"""Finds the tensors that together store one weight, and joins them under that weight's name.
+
+Schemes mix within a checkpoint, so each weight's own type and companions decide.
+"""
+
+from collections.abc import Mapping
+from math import prod
+
+from attrs import evolve
+
+from magnitude.api import (
+    Bytes,
+    Checkpoint,
+    CheckpointError,
+    Config,
+    StoredTensor,
+    UnsupportedError,
+    digest,
+)
+
+from . import fp4, fp8, mlx
+from .scales import EXPONENT_TYPES
+from .settings import check_supported, fp8_tiles, quantization_settings
+
+# `weight_scale_inv` multiplies too: it is the inverse of what the quantizer multiplied by.
+_SCALES = (".weight_scale_inv", ".weight_scale", ".scale", "_scale_inv", "_scale", "_scales")
+# These calibrate low-precision activations and caches, which have their own scales here.
+_INPUT_SCALES = (
+    ".input_scale",
+    ".input_global_scale",
+    ".activation_scale",
+    "_input_scale",
+    "_activation_scale",
+)
+_CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale")
+_CODE_PAIRS = ("U8", "I8", "F4")
+_CODE_TYPES = (*fp8.TYPES, *_CODE_PAIRS, "U32", "NVFP4")
+
+
+def join_companions(checkpoint: Checkpoint) -> Checkpoint:
+    settings = quantization_settings(checkpoint)
+    check_supported(settings)
+    tiles, overrides = fp8_tiles(settings), settings.sections()
+    tensors = dict(checkpoint.tensors)
+    for name, weight in checkpoint.tensors.items():
+        is_matrix = len(weight.shape) > 1 and prod(weight.shape) > 0
+        if not (weight.type in _CODE_TYPES and is_matrix and not weight.format and name in tensors):
+            continue
+        layer = _Layer(weight, checkpoint.tensors)
+        if joined := _join(layer, overrides.get(layer.stem, settings), tiles):
+            for suffix in _INPUT_SCALES:
+                layer.take(suffix)
+            for taken in layer.taken:
+                tensors.pop(taken, None)
+            if joined.name in tensors:
+                raise CheckpointError(f"{checkpoint.name} has both {name} and {joined.name}")
+            tensors[joined.name] = joined
+    if "quant_method" in settings or any(tensor.format for tensor in tensors.values()):
+        tensors = {name: t for name, t in tensors.items() if not name.endswith(_CACHE_SCALES)}
+        return evolve(
+            checkpoint, tensors=tensors, fingerprint=digest(checkpoint.fingerprint, tiles)
+        )
+    return checkpoint
+
+
+class _Layer:
+    """A tensor of codes, and those beside it."""
+
+    def __init__(self, stored: StoredTensor, tensors: Mapping[str, StoredTensor]) -> None:
+        name = stored.name.removesuffix("_packed").removesuffix("_blocks")
+        self.stored = stored
+        self.codes = evolve(stored, name=name)
+        self.taken = [stored.name]
+        self.stem = name.removesuffix(".weight")
+        self._tensors = tensors
+
+    def take(self, *suffixes: str) -> StoredTensor | None:
+        """The first companion that exists."""
+        for suffix in suffixes:
+            if found := self._tensors.get(self.stem + suffix):
+                self.taken.append(found.name)
+                return found
+        return None
+
+
+def _join(layer: _Layer, settings: Config, tiles: list[tuple[int, int]]) -> StoredTensor | None:
+    codes = layer.codes
+    if codes.type == "NVFP4":
+        return fp4.gguf_nvfp4(codes, layer.take(".scale"))
+    if codes.type == "U32":
+        scales = layer.take(".scales")
+        return mlx.joined(codes, scales, layer.take(".biases"), settings) if scales else None
+    scale = layer.take(*_SCALES)
+    if codes.type in fp8.TYPES:
+        if scale:
+            return fp8.scaled(codes, scale, tiles)
+        # GGUF leaves out a scale of 1.
+        return codes if layer.take(".input_scale") else None
+    if scale is None:
+        return None
+    codes = _as_nibbles(layer)
+    if scale.type in EXPONENT_TYPES:
+        return fp4.mxfp4(codes, scale)
+    if scale.type == "F8_E4M3":
+        if divisor := layer.take(".weight_global_scale"):
+            return fp4.nvfp4(codes, scale, divisor, divides=True)
+        if factor := layer.take(".weight_scale_2", "_scale_2"):
+            return fp4.nvfp4(codes, scale, factor)
+        raise CheckpointError(f"{codes.name} is NVFP4, but lacks its weight_scale_2")
+    raise UnsupportedError(
+        f"{codes.name} is quantized as {codes.type} with {scale.type} scales, "
+        "which is not supported"
+    )
+
+
+def _as_nibbles(layer: _Layer) -> StoredTensor:
+    """With a column for each 4-bit code."""
+    codes = layer.codes
+    if codes.type == "F4":
+        return codes
+    if not (layer.stored.name.endswith("_blocks") and len(codes.shape) > 2):
+        return evolve(codes, shape=(*codes.shape[:-1], 2 * codes.shape[-1]))
+    *leading, blocks, block_bytes = codes.shape
+
+    def read(start: int, stop: int) -> Bytes:
+        return codes.read(start * blocks, stop * blocks).reshape(stop - start, -1)
+
+    return evolve(codes, shape=(*leading, 2 * blocks * block_bytes), read=read)
