@@ -77,12 +77,8 @@ class Weights:
         return self.tensor(name, *shape) if name in self else None
 
     def skip(self, prefix: str) -> None:
-        """Leave out the tensors whose names start so, where only the settings tell which."""
+        """Accounts for any tensors whose names start so, where only the settings tell which."""
         self._taken |= {name for name in self._checkpoint.tensors if name.startswith(prefix)}
-
-    def skip(self, name: str) -> None:
-        """Accounts for a tensor that the model has no use for, if the checkpoint has it."""
-        self._taken.add(name)
 
     def matrix(self, name: str, rows: int, columns: int, sensitive: bool = False) -> Tensor:
         """A matrix that `--quantize` applies to. Sensitive ones keep more bits."""
