@@ -12,13 +12,46 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the full matrix")
+    parser.addoption(
+        "--backend",
+        action="append",
+        metavar="NAME",
+        help="check architectures on this backend; repeatable (default: reference and cpu)",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "full_if_native: needs --full, except on reference")
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes `backend` runs on each `--backend`; `native` leaves out `reference`."""
+    backends = list(dict.fromkeys(metafunc.config.getoption("--backend") or ["reference", "cpu"]))
+    for name, values in [("backend", backends), ("native", [b for b in backends if _native(b)])]:
+        if name in metafunc.fixturenames and name not in _parametrized(metafunc.definition):
+            metafunc.parametrize(name, values)
 
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
-        left_out = [item for item in items if item.get_closest_marker("full")]
-        config.hook.pytest_deselected(items=left_out)
-        items[:] = [item for item in items if not item.get_closest_marker("full")]
+        config.hook.pytest_deselected(items=[item for item in items if _needs_full(item)])
+        items[:] = [item for item in items if not _needs_full(item)]
+
+
+def _native(backend):
+    return backend != "reference"
+
+
+def _parametrized(test):
+    for mark in test.iter_markers("parametrize"):
+        names = mark.args[0]
+        yield from names.replace(",", " ").split() if isinstance(names, str) else names
+
+
+def _needs_full(item):
+    if item.get_closest_marker("full"):
+        return True
+    return item.get_closest_marker("full_if_native") and _native(item.callspec.params.get("backend"))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,14 +1,15 @@
 """Tiny random transformers models as oracles for architectures, in both containers.
 
     tiny = tiny_model(LlamaConfig(...), tmp_path)        # tiny.folder, .tokens, .logits, .model
-    check_parity(tiny, "reference")                      # or "cpu"; returns the worst error
+    check_parity(tiny, backend)                          # returns the worst error
     gguf = convert(tiny.folder, "--fuse-qkv")            # llama.cpp's converter, with any flags
-    check_parity(tiny, "cpu", gguf)
-    check_quantized(quantize(gguf, "q4_k_m"))            # cpu against reference on one file
-    check_quantized(tiny.folder, quantize="q8_0")
+    check_parity(tiny, backend, gguf)
+    check_quantized(quantize(gguf, "q4_k_m"), native)    # against reference on the same file
+    check_quantized(tiny.folder, native, quantize="q8_0")
     graph = full_size_graph("Meta-Llama-3.1-8B.json")    # allocates no weights
     assert state_bytes(graph) == (128 * 1024, 0)         # a token, a sequence
 
+`backend` and `native` are test arguments, which follow pytest's `--backend`.
 `tiny_model` picks tokens at which no router or indexer is near a tie, so none is set aside.
 `rewritten` copies a checkpoint with other tensors or settings.
 """
@@ -45,8 +46,6 @@ __all__ = [
 
 LENGTH = 149
 """More than two pages, and a prime, so that no other axis of a model has this size."""
-SETTINGS = {"reference": ("f32", 1e-4), "cpu": ("f16", 1e-2)}
-"""Each backend's cache format and tolerance."""
 
 
 @frozen
@@ -104,7 +103,7 @@ def randomize(model):
 
 def check_parity(tiny, backend, checkpoint=None):
     """`checkpoint` is another form of the same model, such as its GGUF."""
-    kv, tolerance = SETTINGS[backend]
+    kv, tolerance = ("f32", 1e-4) if backend == "reference" else ("f16", 1e-2)
     path = checkpoint or tiny.folder
     return check_architecture(
         path, tiny.tokens, tiny.logits, backend=backend, kv=kv, tolerance=tolerance

@@ -1,6 +1,6 @@
-"""A quantized model on `cpu` against `reference`, which decodes the same weights exactly.
+"""A quantized model on a native backend against `reference`, which decodes the same weights exactly.
 
-What differs is that `cpu` rounds each product's input to int8, with one scale for 32 values. The
+What differs is that it may round each product's input to int8, with one scale for 32 values. The
 step is peak / 127 and the error uniform within it, so its RMS is peak / (127 sqrt(12)). The peak
 of 32 values is about 2.4 times their RMS if they are normal and 3.6 after a gate; taking 3, one
 rounding costs 0.68% of its input. Roundings are independent, so the n on the longest path through
@@ -9,7 +9,7 @@ magnifies an error by up to the deviation of its scores, 2, and the worst token 
 to twice the error of a typical one.
 
 That much noise changes some of a router's or indexer's choices. So no token is set aside: the
-reference follows each choice that `cpu` made, having checked that it was the best or nearly tied.
+reference follows each choice of the backend, having checked that it was the best or nearly tied.
 """
 
 import copy
@@ -46,12 +46,12 @@ def rounding_tolerance(graph):
     return ONE_ROUNDING * roundings**0.5 * ATTENTION_GAIN * WORST_TOKEN
 
 
-def check_quantized(checkpoint, quantize="none", length=100):
+def check_quantized(checkpoint, backend="cpu", *, quantize="none", length=100):
     """Compares prefill and decode. Returns the worst error and the tolerance."""
     graph = _showing_choices(build_graph(open_checkpoint(checkpoint), quantize))
     tokens = np.random.default_rng(0).integers(0, graph.token_limit, length).tolist()
     tolerance, worst = rounding_tolerance(graph), 0
-    with compiled("cpu", graph) as plan:
+    with compiled(backend, graph) as plan:
         for schedule in (one_pass, token_by_token):
             schedule(fast := Run(plan, tokens))
             with closing(_Following(graph, fast.outputs, WORST_SCORE * tolerance)) as reference:
