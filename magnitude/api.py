@@ -42,7 +42,7 @@ from magnitude.graph.primitives import (
     scatter,
     top_k,
 )
-from magnitude.graph.rotary import Rotary, scaled_rotary
+from magnitude.graph.rotary import Rotary, gguf_rotary, scaled_rotary
 from magnitude.graph.state import (
     PAGE_ENTRIES,
     KVCache,
@@ -149,6 +149,7 @@ __all__ = [
     "gated_delta",
     "gated_mlp",
     "gather",
+    "gguf_rotary",
     "hookimpl",
     "layer_norm",
     "less",

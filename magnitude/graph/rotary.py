@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from attrs import frozen
+from attrs import evolve, frozen
 from numpy.typing import NDArray
 
 from magnitude.config import Config
@@ -43,6 +43,32 @@ def scaled_rotary(
     elif kind not in ("default", "none"):
         raise UnsupportedError(f"RoPE scaling {kind!r} is not supported")
     return Rotary(head_dim, tuple(frequencies.tolist()), adjacent, magnitude)
+
+
+def gguf_rotary(head_dim: int, config: Config, adjacent: bool = False) -> Rotary:
+    """From the `rope.*` keys of GGUF metadata. `config` has the family as its prefix."""
+    if config.number("rope.scaling.yarn_ext_factor", default=1) != 1:
+        raise UnsupportedError("YaRN with a yarn_ext_factor other than 1 is not supported")
+    scaling = {
+        "rope_type": config.text("rope.scaling.type", default="linear"),
+        "factor": config.number("rope.scaling.factor", "rope.scale_linear", default=0) or 1.0,
+        "original_max_position_embeddings": config.count(
+            "rope.scaling.original_context_length", "context_length"
+        ),
+        "beta_fast": config.positive("rope.scaling.yarn_beta_fast", default=32),
+        "beta_slow": config.positive("rope.scaling.yarn_beta_slow", default=1),
+        "truncate": config.flag("rope.scaling.yarn_truncate", default=True),
+    }
+    rotated = config.count("rope.dimension_count", default=head_dim)
+    base = config.positive("rope.freq_base", default=1e4)
+    rotary = scaled_rotary(head_dim, rotated, base, Config(scaling), adjacent)
+    magnitude = config.positive("rope.scaling.yarn_attn_factor", default=rotary.magnitude)
+    # That key holds either `attention_factor`, which replaces YaRN's magnitude, or some configs'
+    # `attn_factor`, the magnitude's reciprocal, which transformers and llama.cpp both ignore.
+    if math.isclose(magnitude * rotary.magnitude, 1, rel_tol=1e-5):
+        magnitude = rotary.magnitude
+    magnitude *= config.positive("rope.scaling.attn_factor", default=1)
+    return evolve(rotary, magnitude=magnitude)
 
 
 def _blend(
