@@ -51,7 +51,9 @@ def _parametrized(test):
 def _needs_full(item):
     if item.get_closest_marker("full"):
         return True
-    return item.get_closest_marker("full_if_native") and _native(item.callspec.params.get("backend"))
+    return item.get_closest_marker("full_if_native") and _native(
+        item.callspec.params.get("backend")
+    )
 
 
 @pytest.fixture(scope="session", autouse=True)

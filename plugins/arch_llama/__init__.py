@@ -12,7 +12,7 @@ def register_architectures(register: Callable[[Architecture], None]) -> None:
     register(
         Architecture(
             name="llama",
-            families=("llama", "mistral"),
+            families=("llama", "mistral", "ministral"),
             build=build,
             stop_tokens=("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>"),
             # Old checkpoints saved RoPE's frequencies.

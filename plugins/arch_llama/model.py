@@ -1,13 +1,17 @@
 """The Llama decoder: pre-norm layers of grouped-query attention and SwiGLU."""
 
+from operator import itemgetter
+
 from attrs import frozen
 
 from magnitude.api import (
     Checkpoint,
     Graph,
     KVCache,
+    Paged,
     Value,
     Weights,
+    Window,
     apply,
     attention,
     cache_write,
@@ -24,9 +28,9 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Graph:
     s = read_settings(checkpoint, weights)
     table = weights.matrix(f"{s.names.embedding}.weight", s.vocabulary, s.width, sensitive=s.tied)
     x = embed(table)
-    for index in range(s.layers):
+    for index, retention in enumerate(s.layers):
         layer = Layer(s, weights, f"{s.names.layer}.{index}")
-        x = x + layer.attend(layer.norm(x, s.names.attention_norm))
+        x = x + layer.attend(layer.norm(x, s.names.attention_norm), retention)
         x = x + layer.mlp(layer.norm(x, s.names.mlp_norm))
     x = rms_norm(x, weights.tensor(f"{s.names.final_norm}.weight", s.width), s.epsilon)
     if not s.tied:
@@ -40,15 +44,35 @@ class Layer:
     weights: Weights
     prefix: str
 
-    def attend(self, x: Value) -> Value:
+    def attend(self, x: Value, retention: Paged | Window) -> Value:
         s, head_dim = self.settings, self.settings.rotary.head_dim
-        queries = self.project(x, s.names.query, s.heads * head_dim)
-        keys = self.project(x, s.names.key, s.kv_heads * head_dim)
-        values = self.project(x, s.names.value, s.kv_heads * head_dim, sensitive=True)
-        cache = KVCache(s.kv_heads, head_dim, head_dim, s.retention)
+        queries, keys, values = self.qkv(x, s.heads * head_dim, s.kv_heads * head_dim)
+        cache = KVCache(s.kv_heads, head_dim, head_dim, retention)
         written = cache_write(rope(keys, s.rotary), values, cache)
         mixed = attention(rope(queries, s.rotary), written)
         return self.project(mixed, s.names.attention_output, s.width)
+
+    def qkv(self, x: Value, query_width: int, kv_width: int) -> list[Value]:
+        names, weights = self.settings.names, self.weights
+        parts = [
+            (names.query, 0, query_width, False),
+            (names.key, query_width, kv_width, False),
+            (names.value, query_width + kv_width, kv_width, True),
+        ]
+        fused, total = f"{self.prefix}.attn_qkv", query_width + 2 * kv_width
+        if f"{fused}.weight" not in weights:
+            return [self.project(x, name, width, sensitive) for name, _, width, sensitive in parts]
+        # Split again, so that the graph and its kernels are the same for either layout.
+        matrix = weights.tensor(f"{fused}.weight", total, x.width)
+        bias = weights.optional(f"{fused}.bias", total)
+        return [
+            linear(
+                x,
+                weights.quantized(matrix.take_rows(range(start, start + width)), sensitive),
+                bias and bias.computed(itemgetter(slice(start, start + width)), (width,)),
+            )
+            for _, start, width, sensitive in parts
+        ]
 
     def mlp(self, x: Value) -> Value:
         s = self.settings

@@ -1,5 +1,8 @@
 """Reads a Llama's settings and tensor names from either container."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 from attrs import evolve, frozen
 
@@ -12,10 +15,13 @@ from magnitude.api import (
     UnsupportedError,
     Weights,
     Window,
+    gguf_rotary,
     scaled_rotary,
 )
 
 MAX_HEAD_DIM = 1024
+MAX_LAYERS = 1024
+MISTRAL_WINDOW = 4096
 
 
 @frozen
@@ -72,14 +78,14 @@ class Settings:
     names: Names
     vocabulary: int
     context: int
-    layers: int
+    layers: tuple[Paged | Window, ...]
+    """What each one's cache keeps."""
     width: int
     mlp_width: int
     heads: int
     kv_heads: int
     epsilon: float
     rotary: Rotary
-    retention: Paged | Window
     tied: bool
 
 
@@ -87,7 +93,7 @@ def read_settings(checkpoint: Checkpoint, weights: Weights) -> Settings:
     if checkpoint.container == "gguf":
         settings = _from_gguf(Config(checkpoint.config, f"{checkpoint.family}."), weights)
     else:
-        settings = _from_transformers(Config(checkpoint.config), checkpoint.family, weights)
+        settings = _from_transformers(checkpoint.config, checkpoint.family, weights)
     if settings.heads % settings.kv_heads:
         raise CheckpointError(
             f"{settings.heads} attention heads cannot share {settings.kv_heads} key-value heads"
@@ -95,32 +101,51 @@ def read_settings(checkpoint: Checkpoint, weights: Weights) -> Settings:
     return settings
 
 
-def _from_transformers(config: Config, family: str, weights: Weights) -> Settings:
+def _from_transformers(values: Mapping[str, Any], family: str, weights: Weights) -> Settings:
+    config = Config(values)
     if (activation := config.text("hidden_act", default="silu")) not in ("silu", "swish"):
         raise UnsupportedError(f"the activation {activation!r} is not supported in a Llama")
     width, heads = config.count("hidden_size"), config.count("num_attention_heads")
     head_dim = _head_dim(config, "head_dim", width // heads)
     scaling = config.section("rope_scaling", "rope_parameters")
-    base = scaling.positive("rope_theta", default=config.positive("rope_theta", default=1e4))
-    windowed = family == "mistral" and "sliding_window" in config
+    # Users add `rope_scaling` by hand, even beside the `rope_parameters` that hold the base.
+    holders = (scaling, config.section("rope_parameters"))
+    base = next((h for h in holders if "rope_theta" in h), config).positive(
+        "rope_theta", default=1e4
+    )
+    layers = (Paged(),) * _layer_count(config, "num_hidden_layers")
     tied = config.flag("tie_word_embeddings", default=False)
     return Settings(
         names=SAFETENSORS_NAMES,
         vocabulary=config.count("vocab_size"),
         context=config.count("max_position_embeddings", least=2),
-        layers=config.count("num_hidden_layers"),
+        layers=layers if family == "llama" else _mistral_layers(values, len(layers)),
         width=width,
         mlp_width=config.count("intermediate_size"),
         heads=heads,
         kv_heads=config.count("num_key_value_heads", default=heads),
         epsilon=config.positive("rms_norm_eps", default=1e-6),
         rotary=scaled_rotary(head_dim, head_dim, base, scaling),
-        retention=Window(config.count("sliding_window")) if windowed else Paged(),
         tied=tied and "lm_head.weight" not in weights,
     )
 
 
+def _mistral_layers(values: Mapping[str, Any], count: int) -> tuple[Paged | Window, ...]:
+    # An absent window is the usual one, and a null one is none.
+    config = Config({"sliding_window": MISTRAL_WINDOW, **values})
+    local = Window(config.count("sliding_window")) if "sliding_window" in config else Paged()
+    known: dict[str, Paged | Window] = {"sliding_attention": local, "full_attention": Paged()}
+    kinds = [kind.text("item") for kind in config.items("layer_types", length=count)]
+    if unknown := set(kinds) - known.keys():
+        raise UnsupportedError(
+            f"the layer type {min(unknown)[:80]!r} is not supported in a Mistral"
+        )
+    return tuple(known[kind] for kind in kinds) or (local,) * count
+
+
 def _from_gguf(config: Config, weights: Weights) -> Settings:
+    if not config.flag("attention.causal", default=True):
+        raise UnsupportedError("a Llama without causal attention embeds text, and cannot write it")
     if config.count("expert_count", default=0, least=0):
         raise UnsupportedError("Llama models with experts (Mixtral) are not supported")
     width, heads = config.count("embedding_length"), config.count("attention.head_count")
@@ -130,16 +155,21 @@ def _from_gguf(config: Config, weights: Weights) -> Settings:
         names=GGUF_NAMES,
         vocabulary=weights.shape("token_embd.weight")[0],
         context=config.count("context_length", least=2),
-        layers=config.count("block_count"),
+        layers=(Window(window) if window else Paged(),) * _layer_count(config, "block_count"),
         width=width,
         mlp_width=config.count("feed_forward_length"),
         heads=heads,
         kv_heads=config.count("attention.head_count_kv", default=heads),
         epsilon=config.positive("attention.layer_norm_rms_epsilon"),
         rotary=_gguf_rotary(config, head_dim, weights),
-        retention=Window(window) if window else Paged(),
         tied="output.weight" not in weights,
     )
+
+
+def _layer_count(config: Config, key: str) -> int:
+    if (count := config.count(key)) > MAX_LAYERS:
+        raise CheckpointError(f"a {key} of {count} exceeds the limit of {MAX_LAYERS}")
+    return count
 
 
 def _head_dim(config: Config, key: str, default: int) -> int:
@@ -150,19 +180,9 @@ def _head_dim(config: Config, key: str, default: int) -> int:
 
 
 def _gguf_rotary(config: Config, head_dim: int, weights: Weights) -> Rotary:
-    factor = config.number("rope.scaling.factor", "rope.scale_linear", default=0) or 1.0
-    scaling = {
-        "rope_type": config.text("rope.scaling.type", default="linear"),
-        "factor": factor,
-        "original_max_position_embeddings": config.count(
-            "rope.scaling.original_context_length", "context_length"
-        ),
-    }
-    rotated = config.count("rope.dimension_count", default=head_dim)
-    base = config.positive("rope.freq_base", default=1e4)
     # The converter reorders the rows of Q and K so that each pair is adjacent.
-    rotary = scaled_rotary(head_dim, rotated, base, Config(scaling), adjacent=True)
-    if stretch := weights.optional("rope_freqs.weight", rotated // 2):
+    rotary = gguf_rotary(head_dim, config, adjacent=True)
+    if stretch := weights.optional("rope_freqs.weight", len(rotary.frequencies)):
         divisors = stretch.floats()
         if not (divisors > 0).all():
             raise CheckpointError("rope_freqs.weight holds values that are not positive")

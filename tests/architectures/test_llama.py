@@ -1,0 +1,224 @@
+"""Llama 3, Mistral and SmolLM2 against transformers, from both containers."""
+
+from functools import cache
+
+import pytest
+import torch
+from attrs import evolve
+from transformers import AutoConfig
+
+from magnitude.api import BlockFormat, CheckpointError, Paged, UnsupportedError, Window
+from magnitude.checkpoint import open_checkpoint
+from magnitude.testing import check_architecture
+from tests.support.full_size import build_graph
+from tests.support.parity import (
+    check_parity,
+    check_quantized,
+    convert,
+    full_size_graph,
+    quantize,
+    rewritten,
+    state_bytes,
+    tiny_model,
+)
+
+WINDOW = 37
+HUGE = 2**31 - 1
+SIZES = {
+    "model_type": "llama",
+    "vocab_size": 320,
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "rms_norm_eps": 0.01,  # large enough to matter
+}
+STRETCHED = {"factor": 8.0, "original_max_position_embeddings": 64}
+LLAMA3 = STRETCHED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = STRETCHED | {"rope_type": "yarn", "beta_fast": 4.0, "beta_slow": 0.5}
+MISTRAL = {"model_type": "mistral", "head_dim": 32, "sliding_window": WINDOW}
+VARIANTS = {
+    "llama3": {"rope_parameters": LLAMA3 | {"rope_theta": 5e5}},
+    "mistral": MISTRAL,
+    "smollm2": {
+        "hidden_size": 192,
+        "num_attention_heads": 3,
+        "num_key_value_heads": 1,
+        "tie_word_embeddings": True,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e5},
+    },
+    "biases": {
+        "attention_bias": True,
+        "mlp_bias": True,
+        "rope_parameters": {"rope_type": "linear", "factor": 4.0},
+    },
+    "yarn": {"num_key_value_heads": 4, "rope_parameters": YARN | {"attention_factor": 1.1}},
+    "mistral-unlimited": MISTRAL | {"sliding_window": None},
+    "ministral": MISTRAL
+    | {"model_type": "ministral", "layer_types": ["full_attention", "sliding_attention"]},
+}
+FAMILIES = ["llama3", "mistral", "smollm2"]
+CONVERTIBLE = [name for name in VARIANTS if name != "ministral"]
+
+
+def by_default(chosen, among, mark=pytest.mark.full_if_native):
+    return [name if name in chosen else pytest.param(name, marks=mark) for name in among]
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    @cache
+    def make(name):
+        config = AutoConfig.for_model(**SIZES | VARIANTS[name])
+        return tiny_model(config, tmp_path_factory.mktemp(name))
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def gguf(tiny):
+    return cache(
+        lambda name: convert(tiny(name).folder, prepare=write_window if name == "mistral" else None)
+    )
+
+
+def write_window(conversion):
+    """The converter leaves a Mistral's window out, although GGUF has a key for it."""
+    model = conversion.get_model_class("MistralForCausalLM")
+    original = model.set_gguf_parameters
+
+    def with_window(self):
+        original(self)
+        self.gguf_writer.add_sliding_window(self.hparams["sliding_window"])
+
+    model.set_gguf_parameters = with_window
+
+
+def without(settings, *keys):
+    return {key: value for key, value in settings.items() if key not in keys}
+
+
+def graph_with(path, changes, *absent):
+    checkpoint = open_checkpoint(path)
+    return build_graph(evolve(checkpoint, config=without(checkpoint.config, *absent) | changes))
+
+
+@pytest.mark.parametrize("name", by_default(FAMILIES, VARIANTS))
+def test_safetensors(name, backend, tiny):
+    check_parity(tiny(name), backend)
+
+
+@pytest.mark.parametrize("name", by_default(["llama3"], CONVERTIBLE))
+def test_gguf(name, backend, tiny, gguf):
+    check_parity(tiny(name), backend, gguf(name))
+
+
+@pytest.mark.full_if_native
+@pytest.mark.parametrize("name", ["llama3", "biases"])
+def test_gguf_with_fused_projections(name, backend, tiny):
+    fused = convert(tiny(name).folder, "--fuse-qkv")
+    assert "blk.0.attn_qkv.weight" in open_checkpoint(fused).tensors
+    check_parity(tiny(name), backend, fused)
+
+
+def test_a_mistral_gguf_without_its_window_agrees_within_the_window(tiny):
+    model = tiny("mistral")
+    converted = convert(model.folder)
+    assert list(build_graph(open_checkpoint(converted)).state_groups) == [Paged()]
+    check_architecture(converted, model.tokens[:WINDOW], model.logits[:WINDOW])
+
+
+@pytest.mark.parametrize("name", by_default(["llama3"], FAMILIES, pytest.mark.full))
+@pytest.mark.parametrize("quant", by_default(["q4_k_m"], ["q4_k_m", "q4_0"], pytest.mark.full))
+def test_quantized_by_llama_cpp(name, quant, native, gguf):
+    check_quantized(quantize(gguf(name), quant), native)
+
+
+@pytest.mark.parametrize("name", by_default(["smollm2"], FAMILIES, pytest.mark.full))
+@pytest.mark.parametrize("recipe", by_default(["q8_0"], ["q8_0", "q4_k"], pytest.mark.full))
+def test_quantized_while_loading(name, recipe, native, tiny):
+    check_quantized(tiny(name).folder, native, quantize=recipe)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_quantizing_covers_every_matrix_and_favours_values_and_the_head(fused, tiny):
+    folder = tiny("llama3").folder
+    graph = build_graph(open_checkpoint(convert(folder, "--fuse-qkv") if fused else folder), "q4_k")
+    formats = [tensor.format for tensor in graph.tensors if len(tensor.shape) == 2]
+    assert all(isinstance(format, BlockFormat) for format in formats)
+    assert [format.codes.bits for format in formats] == [4, *[4, 4, 6, 4, 4, 4, 4] * 2, 6]
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_theta": 5e5, "rope_scaling": LLAMA3},
+        {"rope_theta": 500000, "rope_scaling": without(LLAMA3, "rope_type") | {"type": "llama3"}},
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}, "rope_scaling": LLAMA3},
+    ],
+)
+def test_older_checkpoints(rope, tiny, tmp_path):
+    model = tiny("llama3")
+    older = rewritten(
+        model.folder,
+        tmp_path / "older",
+        lambda tensors: tensors | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(32)},
+        lambda config: without(config, "rope_parameters", "head_dim") | rope,
+    )
+    check_parity(model, "reference", older)
+
+
+def test_a_ministral_may_call_itself_mistral(tiny, tmp_path):
+    model, renamed = tiny("ministral"), {"model_type": "mistral"}
+    copy = rewritten(model.folder, tmp_path / "copy", config=lambda config: config | renamed)
+    check_parity(model, "reference", copy)
+
+
+def test_an_absent_window_is_the_one_that_transformers_assumes(tiny):
+    graph = graph_with(tiny("mistral").folder, {}, "sliding_window")
+    assert list(graph.state_groups) == [Window(AutoConfig.for_model("mistral").sliding_window)]
+
+
+def test_llama_3_1_8b_holds_128_kib_a_token():
+    graph = full_size_graph("Meta-Llama-3.1-8B.json")
+    assert state_bytes(graph) == (128 * 1024, 0)
+    assert sum(tensor.rows * tensor.columns for tensor in graph.tensors) == 8_030_261_248
+    assert graph.context == 131072
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "cause"),
+    [
+        ({"hidden_act": "gelu"}, UnsupportedError, "gelu"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, UnsupportedError, "dynamic"),
+        ({"layer_types": ["mamba"] * 2}, UnsupportedError, "mamba"),
+        ({"layer_types": ["full_attention"]}, CheckpointError, "layer_types"),
+        ({"num_hidden_layers": 1}, UnsupportedError, "does not use: model.layers.1"),
+        ({"num_hidden_layers": 3}, CheckpointError, "lacks the tensor model.layers.2"),
+        ({"num_hidden_layers": HUGE}, CheckpointError, "num_hidden_layers"),
+        ({"head_dim": HUGE}, CheckpointError, "a head of"),
+        ({"num_key_value_heads": 3}, CheckpointError, "cannot share"),
+        ({"sliding_window": 0}, CheckpointError, "sliding_window"),
+    ],
+)
+def test_refused_settings(changes, error, cause, tiny):
+    with pytest.raises(error, match=cause):
+        graph_with(tiny("mistral").folder, changes)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "cause"),
+    [
+        ({"llama.expert_count": 8}, UnsupportedError, "Mixtral"),
+        ({"llama.attention.causal": False}, UnsupportedError, "causal"),
+        ({"llama.rope.scaling.type": "longrope"}, UnsupportedError, "longrope"),
+        ({"llama.rope.scaling.yarn_ext_factor": 0.5}, UnsupportedError, "yarn_ext_factor"),
+        ({"llama.rope.dimension_count": HUGE}, CheckpointError, "RoPE"),
+        ({"llama.block_count": HUGE}, CheckpointError, "block_count"),
+    ],
+)
+def test_refused_metadata(changes, error, cause, gguf):
+    with pytest.raises(error, match=cause):
+        graph_with(gguf("llama3"), changes)
