@@ -26,7 +26,7 @@ class StoredTensor:
     nbytes: int = 0
     """What it takes in its files."""
     format: Format | Conversion | None = field(default=None, repr=False)
-    """For one that a quantizer has joined from several: what `read` gives, whatever `type` is."""
+    """For one that a quantizer has adapted: what `read` gives, whatever `type` is."""
 
 
 @frozen(eq=False)

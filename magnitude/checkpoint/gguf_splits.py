@@ -13,8 +13,6 @@ class Splitting:
     """A piece that is in the vocabulary skips merging."""
     adds_bos: bool = False
     """For files that do not say."""
-    nfc: bool = False
-    """Whether the original tokenizer composes accents, which files seldom record."""
 
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -56,10 +54,10 @@ _BY_NAMES = {
     ("default",): Splitting((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
     ("gpt-2",): Splitting((_GPT2,)),
     ("smollm",): Splitting((r"\p{N}", _GPT2)),
-    ("llama-bpe", "llama3", "llama-v3"): Splitting(
+    ("llama-bpe", "llama3", "llama-v3", "falcon3"): Splitting(
         _words(r"\p{N}{1,3}"), whole_words=True, adds_bos=True
     ),
-    ("qwen2", "deepseek-r1-qwen"): Splitting(_words(r"\p{N}"), nfc=True),
+    ("qwen2", "deepseek-r1-qwen"): Splitting(_words(r"\p{N}")),
     ("qwen35",): Splitting(
         _any_of(
             _CONTRACTION,
@@ -68,7 +66,6 @@ _BY_NAMES = {
             r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*",
             _SPACES,
         ),
-        nfc=True,
     ),
     ("deepseek-v3", "joyai-llm"): Splitting(
         (
@@ -91,6 +88,9 @@ _BY_NAMES = {
             _one_of("800-9FA5 AC00-D7FF") + "+",
             r"\p{N}+",
         )
+    ),
+    ("deepseek-coder",): Splitting(
+        (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _one_of("800-9FA5 AC00-D7FF") + "+", r"\p{N}")
     ),
     ("tekken", "pixtral"): Splitting(
         _any_of(_CASED_WORD, r"\p{N}", _MARKS + r"[\r\n/]*", _SPACES),

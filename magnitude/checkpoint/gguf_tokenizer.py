@@ -127,7 +127,7 @@ def _byte_level(vocabulary: _Vocabulary) -> Tokenizer:
         vocabulary.ids, _listed_merges(vocabulary), ignore_merges=splitting.whole_words
     )
     backend = tokenizers.Tokenizer(model)
-    if vocabulary.value("normalizer.nfc", splitting.nfc):
+    if vocabulary.value("normalizer.nfc", False):
         backend.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
     to_letters = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -148,22 +148,21 @@ def _listed_merges(vocabulary: _Vocabulary) -> list[tuple[str, str]]:
 
 
 def _scored_pieces(vocabulary: _Vocabulary) -> Tokenizer:
-    return _sentencepiece(
-        vocabulary,
-        _merges_from_scores(vocabulary),
-        prefixed=vocabulary.value("add_space_prefix", True),
-        bos=vocabulary.value("add_bos_token", True),
-    )
+    prefixed = vocabulary.value("add_space_prefix", True)
+    backend, spelling = _sentencepiece(vocabulary, _merges_from_scores(vocabulary), prefixed)
+    return vocabulary.finish(backend, spelling, vocabulary.value("add_bos_token", True))
 
 
 def _merged_pieces(vocabulary: _Vocabulary) -> Tokenizer:
     """Early files of this kind deny needing a BOS, but their models talk nonsense without one."""
-    return _sentencepiece(vocabulary, _listed_merges(vocabulary), prefixed=False, bos=True)
+    backend, spelling = _sentencepiece(vocabulary, _listed_merges(vocabulary), prefixed=False)
+    backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+"), "isolated")
+    return vocabulary.finish(backend, spelling, bos=True)
 
 
 def _sentencepiece(
-    vocabulary: _Vocabulary, merges: list[tuple[str, str]], prefixed: bool, bos: bool
-) -> Tokenizer:
+    vocabulary: _Vocabulary, merges: list[tuple[str, str]], prefixed: bool
+) -> tuple[tokenizers.Tokenizer, Spelling]:
     kinds = zip(vocabulary.tokens, vocabulary.kinds, strict=True)
     unknown = next((piece for piece, kind in kinds if kind == _Kind.UNKNOWN), None)
     model = models.BPE(vocabulary.ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
@@ -171,7 +170,7 @@ def _sentencepiece(
     prefix = [normalizers.Prepend(SPACE_MARK)] if prefixed else []
     backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE_MARK)])
     spelling = Spelling(space_mark=SPACE_MARK, byte_fallback=True, strips_leading_space=prefixed)
-    return vocabulary.finish(backend, spelling, bos)
+    return backend, spelling
 
 
 def _merges_from_scores(vocabulary: _Vocabulary) -> list[tuple[str, str]]:

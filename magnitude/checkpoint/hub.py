@@ -30,7 +30,7 @@ def fetch(repo: str, quant: str | None) -> Path:
         try:
             entry = _download_model(repo, quant)
         except CheckpointError as error:
-            notice(f"Using the cached copy of {repo}, which may lack tokenizer files: {error}")
+            _notice_incomplete(repo, error)
     if quant is None and entry.suffix.lower() == ".gguf":
         notice(f"Using {entry.name}; {repo}:QUANT chooses another")
     return entry
@@ -38,12 +38,24 @@ def fetch(repo: str, quant: str | None) -> Path:
 
 def peek(repo: str, quant: str | None) -> tuple[Path, Mapping[Path, DataFile]]:
     """Like `fetch`, but weights that the cache lacks stay on the hub, and come back as files."""
-    if cached_entry(repo, quant):
-        return fetch(repo, quant), {}
-    remote = _Repository(repo, pinned=True)
-    entry, weights = _download_settings(remote, quant)
+    cached = cached_entry(repo, quant)
+    if cached and not lacks_settings(cached):
+        return cached, {}
+    try:
+        remote = _Repository(repo, pinned=True)
+        entry, weights = _download_settings(remote, quant)
+    except CheckpointError as error:
+        if cached is None:
+            raise
+        _notice_incomplete(repo, error)
+        return cached, {}
+    absent = [name for name in weights if not os.path.exists(remote.snapshot / name)]
     with ThreadPoolExecutor(_CONNECTIONS) as pool:  # a model may have hundreds of shards
-        return entry, {file.path: file for file in pool.map(remote.file, weights)}
+        return entry, {file.path: file for file in pool.map(remote.file, absent)}
+
+
+def _notice_incomplete(repo: str, error: CheckpointError) -> None:
+    notice(f"Using the cached copy of {repo}, which may lack tokenizer files: {error}")
 
 
 def _download_model(repo: str, quant: str | None) -> Path:

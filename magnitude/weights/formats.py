@@ -188,8 +188,8 @@ class Quantizer:
     recipes: tuple[Recipe, ...] = ()
     conversions: tuple[Conversion, ...] = ()
     adapt: "Callable[[Checkpoint], Checkpoint] | None" = None
-    """Joins each weight with its companions, such as scales, into one tensor with the weight's
-    usual name and shape. It sees every checkpoint, reads no data, and leaves other tensors be."""
+    """Gives a `format` to weights that need rearranging, or joining with companions such as scales,
+    under their usual names and shapes. It sees every checkpoint, and reads no data itself."""
     methods: tuple[str, ...] = ()
     """The values of `quant_method` in config.json that `adapt` covers."""
 

@@ -19,6 +19,8 @@ from magnitude.weights.formats import (
 )
 from magnitude.weights.tensor import Tensor
 
+_NOTABLE_GROWTH = 1.15
+
 
 class Weights:
     """Reads no weights itself, so a graph of any size is built in an instant."""
@@ -34,6 +36,7 @@ class Weights:
         self._recipe = recipe
         self._taken: set[str] = set()
         self._converted: dict[str, Tensor] = {}
+        self._grown: dict[str, Tensor] = {}
         self._exact: set[Format] = set()
         self._recipe_applied = False
         self._to_encode: list[tuple[Tensor, Encoder]] = []
@@ -62,7 +65,10 @@ class Weights:
             )
         self._taken.add(name)
         if not isinstance(format, Conversion):
-            return Tensor(name, shape, format, stored.read)
+            tensor = Tensor(name, shape, format, stored.read)
+            if stored.format and tensor.nbytes > _NOTABLE_GROWTH * stored.nbytes:
+                self._grown[name] = tensor
+            return tensor
         if name in self._converted:
             return self._converted[name]
         tensor = _decoded(stored, format)
@@ -116,22 +122,27 @@ class Weights:
                 f"{self._checkpoint.name} has tensors that its architecture does not use: {names}"
             )
 
-    def _conversion_cost(self) -> str | None:
-        if not self._converted:
-            return None
-        stored = [self._checkpoint.tensors[name] for name in self._converted]
-        results = self._converted.values()
-        targets = {"float32" if t.format in self._exact else t.format.name for t in results}
-        return (
-            f"{', '.join(sorted({tensor.type for tensor in stored}))} weights run as "
-            f"{' or '.join(sorted(targets))}: {size_text(sum(t.nbytes for t in stored))} on disk "
-            f"take {size_text(sum(t.nbytes for t in results))} of memory."
-        )
+    def _changes(self) -> list[str]:
+        """A sentence for each way in which weights will differ from what is stored."""
+        fates: dict[str, dict[str, Tensor]] = {}
+        for name, tensor in (self._grown | self._converted).items():
+            exact = name in self._grown or tensor.format in self._exact
+            fate = "unpacked without loss" if exact else f"rounded to {tensor.format.name}"
+            fates.setdefault(fate, {})[name] = tensor
+        changes = []
+        for fate, tensors in fates.items():
+            stored = [self._checkpoint.tensors[name] for name in tensors]
+            changes.append(
+                f"{', '.join(sorted({tensor.type for tensor in stored}))} weights are {fate}: "
+                f"{size_text(sum(tensor.nbytes for tensor in stored))} on disk take "
+                f"{size_text(sum(tensor.nbytes for tensor in tensors.values()))} of memory."
+            )
+        return changes
 
     def _encode(self, threads: int) -> None:
         """Make the matrices that are to be quantized or converted readable."""
-        if cost := self._conversion_cost():
-            notice(cost)
+        for change in self._changes():
+            notice(change)
         if self._to_encode:
             from magnitude.weights.cache import quantize_all
 

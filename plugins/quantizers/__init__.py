@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from magnitude.api import Quantizer, hookimpl
 
+from .codebooks import expand_codebooks
 from .companions import join_companions
 from .conversions import CONVERSIONS
 from .formats import FORMATS
@@ -13,5 +14,5 @@ from .settings import METHODS
 
 @hookimpl
 def register_quantizers(register: Callable[[Quantizer], None]) -> None:
-    register(Quantizer("ggml", FORMATS, RECIPES, CONVERSIONS))
+    register(Quantizer("ggml", FORMATS, RECIPES, CONVERSIONS, adapt=expand_codebooks))
     register(Quantizer("companions", adapt=join_companions, methods=METHODS))

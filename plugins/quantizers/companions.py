@@ -32,7 +32,8 @@ _INPUT_SCALES = (
     "_input_scale",
     "_activation_scale",
 )
-_CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale")
+_CACHE_SCALES = (".q_scale", ".k_scale", ".v_scale", ".kv_scale")
+_COMPANIONS = (*_SCALES, ".scales")
 _CODE_PAIRS = ("U8", "I8", "F4")
 _CODE_TYPES = (*fp8.TYPES, *_CODE_PAIRS, "U32", "NVFP4")
 
@@ -41,13 +42,16 @@ def join_companions(checkpoint: Checkpoint) -> Checkpoint:
     settings = quantization_settings(checkpoint)
     check_supported(settings)
     tiles, overrides = fp8_tiles(settings), settings.sections()
+    in_gguf = checkpoint.container == "gguf"
+    is_declared = "quant_method" in settings or "bits" in settings
     tensors = dict(checkpoint.tensors)
     for name, weight in checkpoint.tensors.items():
         is_matrix = len(weight.shape) > 1 and prod(weight.shape) > 0
-        if not (weight.type in _CODE_TYPES and is_matrix and not weight.format and name in tensors):
+        is_codes = weight.type in _CODE_TYPES and not name.endswith(_COMPANIONS)
+        if weight.format or not (is_codes and is_matrix):
             continue
         layer = _Layer(weight, checkpoint.tensors)
-        if joined := _join(layer, overrides.get(layer.stem, settings), tiles):
+        if joined := _join(layer, overrides.get(layer.stem, settings), tiles, in_gguf):
             for suffix in _INPUT_SCALES:
                 layer.take(suffix)
             for taken in layer.taken:
@@ -55,7 +59,9 @@ def join_companions(checkpoint: Checkpoint) -> Checkpoint:
             if joined.name in tensors:
                 raise CheckpointError(f"{checkpoint.name} has both {name} and {joined.name}")
             tensors[joined.name] = joined
-    if "quant_method" in settings or any(tensor.format for tensor in tensors.values()):
+        elif is_declared:
+            raise CheckpointError(f"{name} is quantized, but lacks its scale")
+    if is_declared or tensors != checkpoint.tensors:
         tensors = {name: t for name, t in tensors.items() if not name.endswith(_CACHE_SCALES)}
         return evolve(
             checkpoint, tensors=tensors, fingerprint=digest(checkpoint.fingerprint, tiles)
@@ -83,7 +89,9 @@ class _Layer:
         return None
 
 
-def _join(layer: _Layer, settings: Config, tiles: list[tuple[int, int]]) -> StoredTensor | None:
+def _join(
+    layer: _Layer, settings: Config, tiles: list[tuple[int, int]], in_gguf: bool
+) -> StoredTensor | None:
     codes = layer.codes
     if codes.type == "NVFP4":
         return fp4.gguf_nvfp4(codes, layer.take(".scale"))
@@ -95,7 +103,7 @@ def _join(layer: _Layer, settings: Config, tiles: list[tuple[int, int]]) -> Stor
         if scale:
             return fp8.scaled(codes, scale, tiles)
         # GGUF leaves out a scale of 1.
-        return codes if layer.take(".input_scale") else None
+        return codes if in_gguf else None
     if scale is None:
         return None
     codes = _as_nibbles(layer)

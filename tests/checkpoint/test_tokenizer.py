@@ -3,7 +3,6 @@ import json
 import random
 import re
 import subprocess
-import unicodedata
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
@@ -29,6 +28,7 @@ AWKWARD = [
     "👩‍👩‍👧 🇯🇵 🦙🦙!!! ❤️",
     "日本語のテキスト、中文。한국어 ไทย नमस्ते Привет café ǅ",
     "\x01\x04\x1b[0m\x7f\xa0\u2003\u200b\ufeff\ufffd\U0010fffd",
+    "cafe\u0301 A\u030a \u212b \u1112\u1161\u11ab \ufb01 it’s 'ſ 'LL",
     "a+b<=c^~|$5 <0x41> ...?!--__",
     "x.y(z) #tag　全角！ＡＢ‘q’ ქართული ꞔʔ 𐐀ÿ × ーゟ龥龦 q\u0301\u20dd.\u20dd \n  ",
 ]
@@ -236,10 +236,9 @@ def test_an_unknown_decoder_is_refused_by_name(tmp_path):
 
 
 def check_against_llama_cpp(path, special):
-    # Where llama.cpp departs from the originals, we do not: it leaves accents uncomposed, and its
-    # character classes never match wide spaces, which only one splitting relies on.
-    text = unicodedata.normalize("NFC", "".join([*AWKWARD, special, *jumbles(300), PROSE[:3000]]))
-    if open_checkpoint(path).config.get("tokenizer.ggml.pre") == "deepseek-llm":
+    text = "".join([*AWKWARD, special, *jumbles(300), PROSE[:3000]])
+    # Unlike the originals', llama.cpp's character ranges never match wide spaces.
+    if open_checkpoint(path).config.get("tokenizer.ggml.pre") in ("deepseek-llm", "deepseek-coder"):
         text = re.sub("[\u2003\u3000]", " ", text)
     command = [peer("bin/llama-tokenize"), "-m", path, "--stdin", "--ids", "--no-escape"]
     answer = subprocess.run(command, input=text.encode(), capture_output=True, check=True)
@@ -264,10 +263,9 @@ def test_pieces_with_markers_and_no_space_prefix_agree_with_llama_cpp(tmp_path):
 def test_merged_pieces_agree_with_llama_cpp_and_always_start_with_bos(tmp_path):
     backend = tokenizers.Tokenizer(models.BPE(byte_fallback=True))
     backend.normalizer = normalizers.Replace(" ", "▁")
-    backend.pre_tokenizer = pre_tokenizers.Split(tokenizers.Regex("\n+"), "isolated")
     reserved = ["<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
     trainer = trainers.BpeTrainer(vocab_size=1200, special_tokens=reserved, show_progress=False)
-    backend.train_from_iterator([PROSE, *AWKWARD[:7] * 20], trainer)
+    backend.train_from_iterator([*PROSE.splitlines(True), *AWKWARD[:7] * 20], trainer)
     backend.add_tokens(["<thïnk>"])
     kinds = [3, 3, *[6] * 256, *[1] * (backend.get_vocab_size() - 259), 4, 5]
     path = bpe_file(tmp_path, backend, model="gemma4", token_type=kinds, add_bos_token=False)
@@ -291,6 +289,7 @@ def unsplit_bpe():
         pytest.param("qwen2", SPECIAL, marks=pytest.mark.full),
         ("qwen35", SPECIAL),
         ("deepseek-llm", "a<｜end▁of▁sentence｜> b"),
+        pytest.param("deepseek-coder", "a<|EOT|> b", marks=pytest.mark.full),
         ("gemma-4", "<|turn>user\n a<turn|>\n<|tool_response></s><table>"),
         pytest.param("gpt-2", SPECIAL, marks=pytest.mark.full),
     ],
@@ -305,11 +304,13 @@ def test_published_vocabularies_agree_with_llama_cpp(name, special):
         assert tokenizer_of(path).encode(text, add_special=False) == list(map(int, ids.split()))
 
 
-def test_accents_are_composed_where_the_original_does(bpe, tmp_path):
-    composing = tokenizer_of(bpe_file(tmp_path / "a", bpe, pre="qwen2"))
-    plain = tokenizer_of(bpe_file(tmp_path / "b", bpe, pre="llama-bpe"))
-    assert composing.decode(composing.encode("e\u0301")) == "é"
-    assert plain.decode(plain.encode("e\u0301")) == "e\u0301"
+@pytest.mark.parametrize("pre", ["qwen2", "qwen35"])
+def test_accents_are_composed_only_where_the_file_says_so(unsplit_bpe, tmp_path, pre):
+    composing = bpe_file(tmp_path / "a", unsplit_bpe, pre=pre, **{"normalizer.nfc": True})
+    plain = bpe_file(tmp_path / "b", unsplit_bpe, pre=pre)
+    for path, expected in ((composing, "\xe9"), (plain, "e\u0301")):
+        assert tokenizer_of(path).decode(tokenizer_of(path).encode("e\u0301")) == expected
+    check_against_llama_cpp(composing, "e\u0301")
 
 
 def test_an_unnamed_splitting_is_reported(bpe, tmp_path, caplog):

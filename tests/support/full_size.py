@@ -15,6 +15,7 @@ from tests.support.resources import shared_file
 
 def build_graph(checkpoint, quantize="none"):
     registry = installed()
+    checkpoint = choosing.adapted(registry, checkpoint)
     architecture = choosing.architecture(registry, checkpoint)
     weights = Weights(checkpoint, registry.formats, choosing.recipe(registry, quantize))
     graph = architecture.build(checkpoint, weights)
