@@ -15,7 +15,7 @@ def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
     quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
-    if quota and quota[0] > 0:
+    if len(quota) == 2 and min(quota) > 0:
         cores = min(cores, math.floor(quota[0] / quota[1]))
     return max(cores, 1)
 

@@ -33,11 +33,13 @@ def load_model(
     if untuned := [kernel for kernel in loader.kernels if kernel.key not in stored]:
         loader.tune(untuned)
         stored = stored_choices(loader.kernels)
-    plan, checkpoint = loader.resident.plan(loader.kv, stored), loader.checkpoint
+    # Nothing returned may refer to the loader, whose tunables would keep the weights alive.
+    resident, checkpoint = loader.resident, loader.checkpoint
+    plan = resident.plan(loader.kv, stored)
 
     def close() -> None:
         plan.close()
-        loader.resident.close()
+        resident.close()
 
     settings = loader.settings
     log.info(

@@ -115,6 +115,8 @@ def _collect(plugin: object) -> dict[str, list[Any]]:
         for item in items:
             if expected and not isinstance(item, expected):
                 raise TypeError(f"register_{kind} takes {expected.__name__}, not {item!r}")
+            if not isinstance(item.name, str):
+                raise TypeError(f"register_{kind} needs a name that is text, not {item.name!r}")
         if items:
             provided[kind] = items
     return provided

@@ -1,5 +1,6 @@
 """`--kv auto`: keeps the smallest cache format unless the model is measurably harmed by it."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -9,6 +10,7 @@ import numpy as np
 
 from magnitude import storage
 from magnitude.backend import KVFormat
+from magnitude.engine.sampler import log_softmax
 from magnitude.engine.state import PageStore
 from magnitude.plan import Plan
 from magnitude.report import notice, progress
@@ -35,7 +37,7 @@ def choose_format(
         return small
     path = storage.cache_folder("tuning") / f"cache-{storage.digest(identity, small)}.json"
     divergence = (storage.read_record(path, RECORD_VERSION) or {}).get("divergence")
-    if not isinstance(divergence, float):
+    if not (isinstance(divergence, float) and math.isfinite(divergence)):
         if not seconds:
             return small
         deadline = time.monotonic() + seconds
@@ -64,7 +66,7 @@ def _divergence(plan: Plan, exact: Plan, tokens: Sequence[int], deadline: float)
         for start in range(0, len(tokens), size):
             began, step = time.monotonic(), tokens[start : start + size]
             got, want = (
-                _log_softmax(each.run([state.extend(step, len(step))])["logits"])
+                _logprobs(each.run([state.extend(step, len(step))])["logits"])
                 for each, state in runs
             )
             divergences += (np.exp(want) * (want - got)).sum(1).tolist()
@@ -74,7 +76,6 @@ def _divergence(plan: Plan, exact: Plan, tokens: Sequence[int], deadline: float)
     return sum(divergences) / len(divergences)
 
 
-def _log_softmax(logits: Floats) -> Floats:
-    logits -= logits.max(1, keepdims=True)
-    logits -= np.log(np.exp(logits).sum(1, keepdims=True))
-    return logits
+def _logprobs(logits: Floats) -> Floats:
+    """Raises if the model computed no finite best logit. Tokens at minus infinity weigh nothing."""
+    return np.maximum(np.stack([log_softmax(row) for row in logits]), np.float32(-1e4))

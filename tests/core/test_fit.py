@@ -13,9 +13,10 @@ from magnitude_plugins.backends.cpu.device import CpuDevice
 from tests.core.tiny import CONTEXT
 
 PAGE, FIXED, PLENTY = 1000, 1_000_000, 2**50
+PAGED = (Paged(),)
 
 
-def fitted(pages=None, longest=4096, available=PLENTY, kinds=(Paged(),), **options):
+def fitted(pages=None, longest=4096, available=PLENTY, kinds=PAGED, **options):
     """`pages` sets --memory to the fixed cost and that many pages of 64 tokens."""
     footprint = Footprint(FIXED - 100, 100, [(kind, PAGE) for kind in kinds], max_rows=64)
     memory = None if pages is None else FIXED + pages * PAGE

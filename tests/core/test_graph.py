@@ -118,7 +118,9 @@ def run_steps(steps, owners, formula):
                     result = formula("add", result, read(product.residual))
                 buffers[owners[product.output]] = result
         elif isinstance(step, fusion.Store):
-            caches[step.cache] = formula(step.cache, read(step.keys, step.rotary), read(step.values))
+            caches[step.cache] = formula(
+                step.cache, read(step.keys, step.rotary), read(step.values)
+            )
         elif isinstance(step, fusion.Attend):
             result = formula(step.op, read(step.queries, step.rotary), caches[step.op.cache])
             buffers[owners[step.output]] = result

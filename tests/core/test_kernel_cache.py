@@ -103,7 +103,7 @@ def test_only_integers_reach_kernel_source(value):
 
 def test_integers_reach_it_as_digits():
     source = Source.of("matmul", A=np.int64(-3), B=True, C=((1, 2), (3, 4)))
-    assert source.definitions == ["-DA=(-3)", "-DB=(1)", "-DC=RUN(1,2) RUN(3,4)"]
+    assert source.definitions == ["-DA=(-3)", "-DB=(1)", "-DC=ROW(1,2) ROW(3,4)"]
 
 
 @pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")

@@ -52,10 +52,10 @@ def test_an_impossible_size(tiny, tmp_path):
     assert TENSOR in refusal(model)
 
 
-@pytest.mark.parametrize(("number", "name"), [(999, "999"), (15, "Q8_K")])
+@pytest.mark.parametrize(("number", "name"), [(999, "999"), (9, "Q8_1")])
 def test_an_unknown_type(tiny, tmp_path, number, name):
-    shape_and_type = struct.pack("<QQI", 256, 64, number)
-    assert name in refusal(overwritten(tiny, tmp_path, after_name(tiny) + 4, shape_and_type))
+    type_offset = after_name(tiny) + 4 + 16
+    assert name in refusal(overwritten(tiny, tmp_path, type_offset, struct.pack("<I", number)))
 
 
 def test_an_unknown_architecture(tmp_path):
@@ -80,7 +80,9 @@ def test_a_scale_that_is_not_finite(tiny, tmp_path, tensor, scale, tuning):
 
 
 def test_too_little_memory(tiny):
-    assert re.search("not enough memory.*--memory allows 100 kB", refusal(tiny, "--memory", "100kB"))
+    assert re.search(
+        "not enough memory.*--memory allows 100 kB", refusal(tiny, "--memory", "100kB")
+    )
 
 
 def test_a_missing_compiler(tiny):

@@ -61,7 +61,9 @@ def test_a_broken_plugin_is_reported_and_adds_nothing(broken, cause, notices):
 
 def test_the_later_plugin_wins_unless_priorities_differ():
     first, second = backend("same"), backend("same", 1)
-    tuners = [Tuner(name=name, search=None, priority=p) for name, p in zip("abc", (1, 1, 0), strict=True)]
+    tuners = [
+        Tuner(name=name, search=None, priority=p) for name, p in zip("abc", (1, 1, 0), strict=True)
+    ]
     registry = registry_of(plugin(backends=[first], tuners=tuners), plugin(backends=[second]))
     assert (registry.backends["same"], registry.tuner.name) == (second, "b")
 
