@@ -1,7 +1,6 @@
 """What a model holds and needs, from its headers, and all that would keep it from loading."""
 
 import os
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from math import prod
@@ -12,7 +11,7 @@ from magnitude import choosing
 from magnitude.architecture import Architecture
 from magnitude.backend import Footprint
 from magnitude.checkpoint import open_checkpoint
-from magnitude.checkpoint.base import Checkpoint
+from magnitude.checkpoint.base import Checkpoint, StoredTensor
 from magnitude.checkpoint.layout import listing
 from magnitude.errors import MagnitudeError
 from magnitude.graph.graph import Graph
@@ -67,6 +66,8 @@ class Inspection:
     """By cache format."""
     tokenizer: TokenizerFacts | None = None
     unused_tensors: Sequence[str] = ()
+    notices: Sequence[str] = ()
+    """How loading would change the stored weights."""
     unsupported: list[str] = field(factory=list)
 
 
@@ -75,7 +76,7 @@ def inspect_model(model: str | os.PathLike[str], registry: Registry | None = Non
     registry = registry or installed()
     stored = open_checkpoint(model, download=False)
     found = Inspection(stored.name, stored.container, stored.family, bool(stored.chat_template))
-    adapted = architecture = graph = None
+    adapted = architecture = None
     with _noting(found):
         architecture = choosing.architecture(registry, stored)
         found.architecture = architecture.name
@@ -84,22 +85,11 @@ def inspect_model(model: str | os.PathLike[str], registry: Registry | None = Non
     found.types = _types(adapted or stored)
     found.parameters = sum(use.parameters for use in found.types.values())
     if adapted:
-        formats = registry.formats
-        unknown = Counter(
-            t.type for t in adapted.tensors.values() if not t.format and t.type not in formats
-        )
-        found.unsupported += [
-            f"no installed plugin reads the type {type}, used by {count} of the tensors"
-            for type, count in unknown.items()
-        ]
-        if architecture:
-            with _noting(found):
-                graph = _build(found, adapted, architecture, registry, list(unknown))
-        if graph:
-            with _noting(found):
-                _measure(found, graph, registry, all_types_known=not unknown)
+        _try_building(found, adapted, architecture, registry)
     with _noting(found):
         if tokenizer := stored.load_tokenizer():
+            if architecture and architecture.start_token:
+                tokenizer = tokenizer.starting_with(architecture.start_token)
             bos = tokenizer.token_id(tokenizer.bos_token) if tokenizer.bos_token else None
             found.tokenizer = TokenizerFacts(
                 tokenizer.size,
@@ -129,27 +119,37 @@ def _types(checkpoint: Checkpoint) -> dict[str, TypeUse]:
     return dict(sorted(uses.items(), key=lambda item: -item[1].bytes))
 
 
-def _build(
-    found: Inspection,
-    checkpoint: Checkpoint,
-    architecture: Architecture,
-    registry: Registry,
-    unknown_types: Sequence[str],
-) -> Graph:
+def _try_building(
+    found: Inspection, checkpoint: Checkpoint, architecture: Architecture | None, registry: Registry
+) -> None:
     formats = registry.formats
+    unreadable = [t for t in checkpoint.tensors.values() if not t.format and t.type not in formats]
     recipe = None if is_quantized(checkpoint, formats) else choosing.recipe(registry, "auto")
     # Stand-ins let the graph be built, so that its own problems show too.
-    formats |= {type: FloatFormat(type, "f16") for type in unknown_types}
-    weights = Weights(checkpoint, formats, recipe)
-    graph = architecture.build(checkpoint, weights)
-    found.context = graph.context
-    if recipe and weights._recipe_applied:
-        found.quantize = recipe.name
-    found.unused_tensors = weights._unused(architecture.ignored_tensors)
-    if found.unused_tensors:
-        names = listing(found.unused_tensors, _NAMES_SHOWN)
-        found.unsupported.append(f"the architecture does not use these tensors: {names}")
-    return graph
+    stand_ins = {tensor.type: FloatFormat(tensor.type, "f16") for tensor in unreadable}
+    weights = Weights(checkpoint, formats | stand_ins, recipe)
+    if architecture:
+        with _noting(found):
+            graph = architecture.build(checkpoint, weights)
+            unreadable = [tensor for tensor in unreadable if tensor.name in weights._taken]
+            found.context, found.notices = graph.context, weights._changes()
+            if recipe and weights._recipe_applied and not unreadable:
+                found.quantize = recipe.name
+            if unused := weights._unused(architecture.ignored_tensors):
+                found.unused_tensors, names = unused, listing(unused, _NAMES_SHOWN)
+                found.unsupported.append(f"the architecture does not use these tensors: {names}")
+            _measure(found, graph, registry, all_types_known=not unreadable)
+    found.unsupported += _unknown_types(unreadable)
+
+
+def _unknown_types(tensors: Sequence[StoredTensor]) -> list[str]:
+    names: dict[str, list[str]] = {}
+    for tensor in tensors:
+        names.setdefault(tensor.type, []).append(tensor.name)
+    return [
+        f"no installed plugin reads the type {type}, used by {listing(users, 3)}"
+        for type, users in names.items()
+    ]
 
 
 def _measure(found: Inspection, graph: Graph, registry: Registry, all_types_known: bool) -> None:

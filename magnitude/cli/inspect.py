@@ -38,6 +38,8 @@ def inspect(
             for name, size in found.state.items()
         ]
         write_table([("--kv", "each token", "each sequence"), *sizes], align="<>>")
+    for notice in found.notices:
+        write(f"\n{notice}\n")
     write("\nUnsupported:\n" if found.unsupported else "\nNothing is unsupported.\n")
     for problem in found.unsupported:
         write(f"- {problem}\n")

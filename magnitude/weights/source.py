@@ -35,6 +35,7 @@ class Weights:
         self._formats = formats
         self._recipe = recipe
         self._taken: set[str] = set()
+        self._skipped: set[str] = set()
         self._converted: dict[str, Tensor] = {}
         self._grown: dict[str, Tensor] = {}
         self._exact: set[Format] = set()
@@ -84,7 +85,7 @@ class Weights:
 
     def skip(self, prefix: str) -> None:
         """Accounts for any tensors whose names start so, where only the settings tell which."""
-        self._taken |= {name for name in self._checkpoint.tensors if name.startswith(prefix)}
+        self._skipped |= {name for name in self._checkpoint.tensors if name.startswith(prefix)}
 
     def matrix(self, name: str, rows: int, columns: int, sensitive: bool = False) -> Tensor:
         """A matrix that `--quantize` applies to. Sensitive ones keep more bits."""
@@ -110,7 +111,7 @@ class Weights:
     def _unused(self, ignored: Sequence[str]) -> list[str]:
         return sorted(
             name
-            for name in self._checkpoint.tensors.keys() - self._taken
+            for name in self._checkpoint.tensors.keys() - self._taken - self._skipped
             if not any(fnmatchcase(name, pattern) for pattern in ignored)
         )
 

@@ -1,5 +1,4 @@
 import socket
-import threading
 
 import pytest
 from huggingface_hub import constants
@@ -8,29 +7,9 @@ from magnitude.checkpoint import open_checkpoint
 from magnitude.checkpoint.hub_cache import cache_root, repo_folder
 from magnitude.checkpoint.hub_choice import choose
 from magnitude.errors import CheckpointError, UnsupportedError
-from tests.checkpoint.mock_hub import COMMIT, REPO, MockHub
+from tests.checkpoint.mock_hub import COMMIT, REPO, point_client_at
 from tests.checkpoint.samples import holds_the_arrays, refusal, write_folder, write_gguf, write_json
 from tests.support.resources import SMOL, hub_folder
-
-
-def point_client_at(url, monkeypatch):
-    monkeypatch.setattr(constants, "ENDPOINT", url)
-    template = url + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HOME", str(tmp_path))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    with MockHub(tmp_path / "remote") as server:
-        point_client_at(server.url, monkeypatch)
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        yield server
-        server.shutdown()
 
 
 def add_settings(hub):
