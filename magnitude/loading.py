@@ -56,7 +56,7 @@ def load_model(
         tokenizer=loader.tokenizer,
         chat_template=checkpoint.chat_template,
         stop_tokens=loader.stop_tokens(),
-        sampling=checkpoint.sampling,
+        sampling=checkpoint.sampling or loader.architecture.sampling,
         settings=settings,
         active_weight_bytes=loader.graph.active_weight_bytes,
         measure_bandwidth=loader.device.measure_bandwidth,
@@ -92,12 +92,12 @@ class _Loader:
         backend, self.device = choosing.open_device(registry, options)
         self.kv = choosing.kv_format(self.device, options.kv)
         self.checkpoint = choosing.adapted(registry, open_checkpoint(model))
-        self._architecture = choosing.architecture(registry, self.checkpoint)
+        self.architecture = choosing.architecture(registry, self.checkpoint)
         if options.quantize == "auto" and is_quantized(self.checkpoint, registry.formats):
             recipe = None
         weights = Weights(self.checkpoint, registry.formats, recipe)
-        self.graph = self._architecture.build(self.checkpoint, weights)
-        weights._check_all_taken(self._architecture.ignored_tensors)
+        self.graph = self.architecture.build(self.checkpoint, weights)
+        weights._check_all_taken(self.architecture.ignored_tensors)
         self.suppressed_tokens = self._suppressed_tokens()
         self._available = self.device.available_memory()
         self.fit = self._fit()
@@ -114,8 +114,8 @@ class _Loader:
             tokenizer = beside.submit(self.checkpoint.load_tokenizer)
             self.resident = self.device.load(self.graph)
         self.tokenizer = tokenizer.result()
-        if self.tokenizer and self._architecture.start_token:
-            self.tokenizer = self.tokenizer.starting_with(self._architecture.start_token)
+        if self.tokenizer and self.architecture.start_token:
+            self.tokenizer = self.tokenizer.starting_with(self.architecture.start_token)
 
         self.measuring_since = time.monotonic()
         if options.kv == "auto" and self.tokenizer:
@@ -140,7 +140,7 @@ class _Loader:
     def stop_tokens(self) -> frozenset[int]:
         stops = set(self.checkpoint.stop_tokens)
         if self.tokenizer:
-            found = map(self.tokenizer.token_id, self._architecture.stop_tokens)
+            found = map(self.tokenizer.token_id, self.architecture.stop_tokens)
             stops |= {token for token in found if token is not None}
         return frozenset(stops)
 

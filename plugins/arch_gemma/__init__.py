@@ -7,6 +7,8 @@ from magnitude.api import Architecture, hookimpl
 from .model import build
 from .names import OTHER_TOWERS
 
+_SAMPLING = {"temperature": 1.0, "top_p": 0.95, "top_k": 64}
+
 
 @hookimpl
 def register_architectures(register: Callable[[Architecture], None]) -> None:
@@ -17,6 +19,7 @@ def register_architectures(register: Callable[[Architecture], None]) -> None:
             build=build,
             stop_tokens=("<eos>", "<end_of_turn>"),
             start_token="<bos>",
+            sampling=_SAMPLING,
             ignored_tensors=OTHER_TOWERS,
         )
     )
@@ -28,6 +31,7 @@ def register_architectures(register: Callable[[Architecture], None]) -> None:
             # After a tool call the model opens the response itself. Its `</s>` is only HTML.
             stop_tokens=("<eos>", "<turn|>", "<|tool_response>"),
             start_token="<bos>",
+            sampling=_SAMPLING,
             ignored_tensors=OTHER_TOWERS,
         )
     )

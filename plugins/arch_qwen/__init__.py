@@ -8,16 +8,26 @@ from .model import build
 from .names import IGNORED_TENSORS
 from .settings import FAMILIES
 
+_ANSWERING = {"temperature": 0.7, "top_p": 0.8, "top_k": 20}
+_THINKING = {"temperature": 0.6, "top_p": 0.95, "top_k": 20}
+
 
 @hookimpl
 def register_architectures(register: Callable[[Architecture], None]) -> None:
-    register(
-        Architecture(
-            name="qwen",
-            families=tuple(FAMILIES),
-            build=build,
-            # From Qwen3.5 on, config.json leaves out the token that ends a turn.
-            stop_tokens=("<|im_end|>", "<|endoftext|>"),
-            ignored_tensors=IGNORED_TENSORS,
+    later = tuple(family for family in FAMILIES if family != "qwen2")
+    # No header tells whether a Qwen3 thinks, and most do.
+    for name, families, sampling in (
+        ("qwen2", ("qwen2",), _ANSWERING),
+        ("qwen3", later, _THINKING),
+    ):
+        register(
+            Architecture(
+                name=name,
+                families=families,
+                build=build,
+                # From Qwen3.5 on, config.json leaves out the token that ends a turn.
+                stop_tokens=("<|im_end|>", "<|endoftext|>"),
+                sampling=sampling,
+                ignored_tensors=IGNORED_TENSORS,
+            )
         )
-    )
