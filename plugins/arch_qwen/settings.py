@@ -191,8 +191,12 @@ def _from_gguf(checkpoint: Checkpoint, weights: Weights) -> Settings:
     family, config = FAMILIES[checkpoint.family], Config(checkpoint.config, f"{checkpoint.family}.")
     if not config.flag("attention.causal", default=True):
         raise UnsupportedError("a Qwen whose attention is not causal is not supported")
-    blocks = _layer_count(config, "block_count", checkpoint)
     prediction_layers = config.count("nextn_predict_layers", default=0, least=0)
+    if prediction_layers and not any(name.startswith("blk.0.") for name in checkpoint.tensors):
+        raise CheckpointError(
+            f"{checkpoint.name} is a companion file (only the prediction layer), not a model"
+        )
+    blocks = _layer_count(config, "block_count", checkpoint)
     if (layers := blocks - prediction_layers) < 1:
         raise CheckpointError(f"nextn_predict_layers leaves none of the model's {blocks} layers")
     width = config.count("embedding_length")
