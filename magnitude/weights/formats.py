@@ -5,6 +5,7 @@ description with numpy, and a backend compiles the same description into a nativ
 """
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -54,7 +55,7 @@ class Run:
     into: int = 0
 
 
-@frozen
+@frozen(cache_hash=True)  # it may have hundreds of runs, and serve tens of thousands of tensors
 class Field:
     """Small integers scattered over a block: each is (its gathered bits XOR `flip`) - `zero`.
 
@@ -67,11 +68,11 @@ class Field:
     table: tuple[int, ...] = ()
     """For codes of up to 4 bits: each stands for this entry, from -128 to 127."""
 
-    @property
+    @cached_property
     def bits(self) -> int:
         return max(run.into + run.width for run in self.runs)
 
-    @property
+    @cached_property
     def count(self) -> int:
         return max(run.first + run.count for run in self.runs)
 
