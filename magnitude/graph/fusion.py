@@ -169,7 +169,7 @@ class _Fuser:
         for value, op in linears.items():
             if value not in self.absorbed:
                 products.append(self.plain(value, op, first))
-        norm = None
+        norm: ops.RMSNorm | None = None
         if (
             isinstance(source.op, ops.RMSNorm)
             and source.op.gain.columns == like.weight.columns
@@ -177,7 +177,7 @@ class _Fuser:
             and source not in self.graph.outputs.values()
         ):
             self.absorbed.add(source)
-            source, norm = source.inputs[0], source.op
+            norm, source = source.op, source.inputs[0]
         return Projection(source, norm, tuple(products), *indices)
 
     def gated(self, gate: Value, linears: dict[Value, ops.Linear]) -> Product | None:

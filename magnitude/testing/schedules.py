@@ -49,7 +49,8 @@ class Run:
         return len(self.tokens) - state.length
 
     def step(self, *feeds: Feed) -> None:
-        spans, recorded, total = [], [], 0
+        recorded: list[int] = []
+        spans, total = [], 0
         for feed in feeds:
             start, end = feed.state.length, feed.state.length + feed.count
             right = end - feed.wrong

@@ -32,7 +32,7 @@ class TuneReport:
 
 def compare(default: Plan, tuned: Plan, token_limit: int) -> list[Rate]:
     """Medians over alternating runs."""
-    rounds = []
+    rounds: list[list[tuple[float, float]]] = []
     deadline = time.monotonic() + _SECONDS
     while not rounds or (len(rounds) < _ROUNDS and time.monotonic() < deadline):
         rounds.append([_rates(plan, token_limit) for plan in (default, tuned)])

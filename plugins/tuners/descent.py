@@ -101,7 +101,7 @@ def _neighbours(kernel: Tunable, choice: Choice) -> Iterator[Choice]:
 
 def _race(candidate: Trial, leader: Trial, clock: _Clock) -> float:
     """The candidate's time over the leader's."""
-    ratios = []
+    ratios: list[float] = []
     while len(ratios) < ROUNDS:
         ratios.append(candidate.seconds() / leader.seconds())
         if median(ratios) > GIVE_UP.get(len(ratios), float("inf")) or clock.left() <= 0:

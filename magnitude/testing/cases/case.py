@@ -90,7 +90,7 @@ class Data:
 def _stored(values: ArrayLike, kind: FactorKind) -> Bytes:
     floats = np.ascontiguousarray(values, "<f4")
     if kind == "e8m0":
-        return (floats.view("<u4") >> 23).astype(np.uint8)
+        return np.asarray(floats.view("<u4") >> 23, np.uint8)
     if kind == "bf16":
-        return (floats.view("<u4") >> 16).astype("<u2").view(np.uint8)
+        return np.asarray(floats.view("<u4") >> 16, "<u2").view(np.uint8)
     return floats.astype("<f2" if kind == "f16" else "<f4").view(np.uint8)

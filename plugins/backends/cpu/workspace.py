@@ -34,8 +34,8 @@ class Workspace:
         slots = max((s.indices.width for s in projections if s.indices), default=0)
         self.routing = [allocate(4 * size) for size in (3 * matrices, MAX_ROWS * slots, matrices)]
         """The three arrays of kernels/route.c."""
-        held = (*buffers.values(), *self.turns.values(), *self.activations.values())
-        self.nbytes = sum(buffer.nbytes for buffer in held)
+        self.nbytes = sum(buffer.nbytes for buffer in (*buffers.values(), *self.turns.values()))
+        self.nbytes += sum(buffer.nbytes for buffer in self.activations.values())
         self._merges: dict[tuple[int, int, int], Bytes] = {}
 
     def merges(self, tasks: int, queries: int, value_dim: int) -> Bytes:

@@ -22,12 +22,12 @@ class CacheView:
 
     def write(self, kv: KVFormat, keys: Tensor, values: Tensor | None = None) -> Tensor:
         cache = self._cache
-        keys = keys.unflatten(1, (cache.heads, -1))
+        keys = torch.unflatten(keys, 1, (cache.heads, -1))
         if values is None:  # a latent's value and the rest of its key are scaled apart
             parts = keys.split_with_sizes([cache.value_dim, cache.key_dim - cache.value_dim], -1)
             stored = [rounded(part, kv.key_bits) for part in parts if part.numel()]
         else:
-            values = values.unflatten(1, (cache.heads, -1))
+            values = torch.unflatten(values, 1, (cache.heads, -1))
             stored = [rounded(keys, kv.key_bits), rounded(values, kv.value_bits)]
         for position, entry in zip(self._positions.tolist(), torch.cat(stored, -1), strict=True):
             if (position + 1) % cache.every == 0:
@@ -42,7 +42,7 @@ class CacheView:
             visible &= (chosen[:, :, None] == numbers).any(1)
         keys = entries[..., : cache.key_dim]
         values = keys[..., : cache.value_dim] if cache.latent else entries[..., cache.key_dim :]
-        grouped = queries.unflatten(1, (cache.heads, -1, cache.key_dim)) * op.scale
+        grouped = torch.unflatten(queries, 1, (cache.heads, -1, cache.key_dim)) * op.scale
         scores = torch.einsum("qhgd,khd->qhgk", grouped, keys)
         scores = scores.masked_fill(~visible[:, None, None], -torch.inf)
         log_total = scores.logsumexp(-1, keepdim=True).clamp(min=NOTHING)
@@ -52,7 +52,7 @@ class CacheView:
     def top_entries(self, count: int, queries: Tensor, weights: Tensor) -> Tensor:
         numbers, entries, visible = self._read()
         key_dim = self._cache.key_dim
-        products = queries.unflatten(1, (-1, key_dim)) @ entries[:, 0, :key_dim].T
+        products = torch.unflatten(queries, 1, (-1, key_dim)) @ entries[:, 0, :key_dim].T
         scores = (weights[..., None] * products.relu()).sum(1).masked_fill(~visible, -torch.inf)
         best = scores.argsort(dim=-1, descending=True, stable=True)[:, :count]
         result = torch.full((len(queries), count), -1.0)

@@ -33,4 +33,4 @@ def hadamard(heads: Tensor) -> Tensor:
     matrix = torch.ones(1, 1)
     while len(matrix) < block:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
-    return (heads.reshape(-1, block) @ matrix).view(heads.shape) / block**0.5
+    return (heads.reshape(-1, block) @ matrix).view(heads.shape).div(block**0.5)

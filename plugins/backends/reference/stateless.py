@@ -53,7 +53,7 @@ def evaluate(value: Value, inputs: list[Tensor], span: Span, weights: Weights) -
         case ops.Linear(weight, _, slots), [x, *chosen]:
             return _stacked_linear(x, weights[weight], slots, *chosen)
         case ops.RMSNorm(gain, epsilon), [x]:
-            runs = x.unflatten(1, (-1, gain.columns))
+            runs = torch.unflatten(x, 1, (-1, gain.columns))
             return functional.rms_norm(runs, [gain.columns], weights[gain].flatten(), epsilon)
         case ops.Rope(rotary), [x]:
             return _rope(x, rotary, positions)
@@ -66,21 +66,28 @@ def evaluate(value: Value, inputs: list[Tensor], span: Span, weights: Weights) -
         case ops.Strided(shape, strides, offset), [x]:
             return _strided(x, shape, strides, offset)
         case ops.Concat(outer), [x, y]:
-            return torch.cat([x.unflatten(1, (outer, -1)), y.unflatten(1, (outer, -1))], -1)
+            return torch.cat(
+                [torch.unflatten(x, 1, (outer, -1)), torch.unflatten(y, 1, (outer, -1))], -1
+            )
         case ops.Reduce(reduction, shape), [x]:
-            return (torch.sum if reduction == "sum" else torch.amax)(x.unflatten(1, shape), 2)
+            return (torch.sum if reduction == "sum" else torch.amax)(
+                torch.unflatten(x, 1, shape), 2
+            )
         case ops.TopK(outer), [x]:
-            order = x.unflatten(1, (outer, -1)).argsort(dim=-1, descending=True, stable=True)
+            order = torch.unflatten(x, 1, (outer, -1)).argsort(dim=-1, descending=True, stable=True)
             return order[..., : value.width // outer].float()
         case ops.Gather(outer), [x, at]:
-            x = x.unflatten(1, (outer, -1))
-            return x.gather(-1, _indices(at, x.shape[-1]).unflatten(1, (outer, -1)))
+            x = torch.unflatten(x, 1, (outer, -1))
+            return x.gather(-1, torch.unflatten(_indices(at, x.shape[-1]), 1, (outer, -1)))
         case ops.Scatter(outer), [x, at]:
             size = value.width // outer
-            at, x = _indices(at, size).unflatten(1, (outer, -1)), x.unflatten(1, (outer, -1))
+            at, x = (
+                torch.unflatten(_indices(at, size), 1, (outer, -1)),
+                torch.unflatten(x, 1, (outer, -1)),
+            )
             return torch.zeros(len(x), outer, size).scatter_add(-1, at, x)
         case ops.Matmul((batch, m, k, n)), [x, y]:
-            return x.unflatten(1, (batch, m, k)) @ y.unflatten(1, (batch, k, n))
+            return torch.unflatten(x, 1, (batch, m, k)) @ torch.unflatten(y, 1, (batch, k, n))
     raise UnsupportedError(f"the reference backend has no op {type(value.op).__name__}")
 
 
@@ -96,18 +103,18 @@ def _strided(x: Tensor, shape: ops.Shape, strides: ops.Shape, offset: int = 0) -
 
 
 def _stacked_linear(x: Tensor, stack: Tensor, slots: int, chosen: Tensor | None = None) -> Tensor:
-    x = x.unflatten(1, (-1, stack.shape[2])).expand(-1, slots, -1)
+    x = torch.unflatten(x, 1, (-1, stack.shape[2])).expand(-1, slots, -1)
     matrix = (
         torch.arange(slots).expand(len(x), -1) if chosen is None else _indices(chosen, len(stack))
     )
     result = torch.empty(len(x), slots, stack.shape[1])
-    for index in matrix.unique():
+    for index in set(matrix.flatten().tolist()):
         result[matrix == index] = x[matrix == index] @ stack[index].T
     return result
 
 
 def _rope(x: Tensor, rotary: Rotary, positions: Tensor) -> Tensor:
-    heads, pairs = x.unflatten(1, (-1, rotary.head_dim)), len(rotary.frequencies)
+    heads, pairs = torch.unflatten(x, 1, (-1, rotary.head_dim)), len(rotary.frequencies)
     frequencies = torch.tensor(rotary.frequencies, dtype=torch.float32)
     angles = (positions + rotary.shift)[:, None, None] * frequencies
     cos, sin = angles.cos() * rotary.magnitude, angles.sin() * rotary.magnitude
