@@ -1,0 +1,87 @@
+"""V4's attention: one head that is both key and value, over a short window of tokens and, in most
+layers, over compressed entries of all earlier ones. Those, and a sink, share one softmax."""
+
+from attrs import evolve
+
+from magnitude.api import (
+    KVCache,
+    Paged,
+    Rotary,
+    Value,
+    Window,
+    as_value,
+    attention,
+    cache_write,
+    concat,
+    rms_norm,
+    rope,
+    softmax,
+    stacked_linear,
+    top_entries,
+)
+
+from .pooling import Schedules, pool
+from .settings import CompressedAttention, Compression
+from .tensors import Tensors
+
+
+def attend(
+    x: Value, layer: Tensors, s: CompressedAttention, index: int, schedules: Schedules
+) -> Value:
+    kind, size = s.compressions[index], s.head_dim
+    rotary = _at_end(s.compressed_rotary if kind else s.window_rotary, size)
+    source = layer.norm(layer.linear(x, "attn_q_a", s.query_rank), "attn_q_a_norm")
+    queries = rms_norm(layer.linear(source, "attn_q_b", s.heads * size), size, layer.epsilon)
+    token = layer.norm(layer.linear(x, "attn_kv", size, sensitive=True), "attn_kv_a_norm")
+    recent = cache_write(rope(token, rotary), None, KVCache(1, size, size, Window(s.window), True))
+    parts = [attention(rope(queries, rotary), recent, log_total=True)]
+    if kind:
+        earlier, chosen = _compress(x, source, layer, s, kind, schedules)
+        parts.append(attention(rope(queries, rotary), earlier, entries=chosen, log_total=True))
+    mixed = _share_softmax(parts, as_value(layer.stored("attn_sinks", s.heads)))
+
+    # The values were rotated as keys. Turning back by the query's position leaves only distances.
+    mixed = rope(mixed, evolve(rotary, frequencies=tuple(-f for f in rotary.frequencies)))
+    groups = s.output_groups
+    stack = layer.stored("attn_output_a", groups * s.output_rank, mixed.width // groups)
+    stack = layer.weights.quantized(stack.reshape(groups, s.output_rank, stack.columns))
+    return layer.linear(stacked_linear(mixed, stack), "attn_output_b", x.width)
+
+
+def _at_end(rotary: Rotary, head_dim: int) -> Rotary:
+    return evolve(rotary, head_dim=head_dim, start=head_dim - rotary.head_dim)
+
+
+def _compress(
+    x: Value,
+    query_source: Value,
+    layer: Tensors,
+    s: CompressedAttention,
+    kind: Compression,
+    schedules: Schedules,
+) -> tuple[Value, Value | None]:
+    """The write to the compressed cache, and the entries that an indexer chooses from it."""
+
+    def write(entry: Value, value_dim: int) -> Value:
+        # An entry is written by its group's last token, but has the position of the first.
+        rotary = evolve(_at_end(s.compressed_rotary, entry.width), shift=1 - kind.ratio)
+        cache = KVCache(1, entry.width, value_dim, Paged(kind.ratio), latent=True)
+        return cache_write(rope(entry, rotary), None, cache)
+
+    sizes, indexer = {"attn_compressor": s.head_dim}, s.indexer
+    if not kind.indexed:
+        [entry] = pool(x, layer, sizes, kind, schedules)
+        return write(entry, s.head_dim), None
+    entry, key = pool(x, layer, sizes | {"indexer_compressor": indexer.head_dim}, kind, schedules)
+    queries = layer.linear(query_source, "indexer.attn_q_b", indexer.heads * indexer.head_dim)
+    queries = rope(queries, _at_end(s.compressed_rotary, indexer.head_dim))
+    weights = layer.exact_linear(x, "indexer.proj", indexer.heads)
+    return write(entry, s.head_dim), top_entries(queries, weights, write(key, 0), indexer.chosen)
+
+
+def _share_softmax(parts: list[Value], sinks: Value) -> Value:
+    """Attention over several caches, from that over each: [heads, values and the log total]. A
+    sink takes its share of the softmax and gives nothing back."""
+    stacked = concat([part[:, None] for part in parts], axis=1)
+    shares = softmax(concat([stacked[..., -1], sinks[:, None]]))
+    return (shares[:, None, :-1] @ stacked)[:, 0, :-1]

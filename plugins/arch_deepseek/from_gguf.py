@@ -1,0 +1,201 @@
+"""Reads a DeepSeek's settings from GGUF metadata."""
+
+from attrs import evolve
+
+from magnitude.api import Checkpoint, CheckpointError, Config, Rotary, Weights, scaled_rotary
+
+from .settings import (
+    MAX_CHOSEN_ENTRIES,
+    MAX_HEAD_DIM,
+    MAX_PREDICTION_LAYERS,
+    MAX_SINKHORN_ITERATIONS,
+    MAX_STREAMS,
+    CompressedAttention,
+    Experts,
+    Indexer,
+    LatentAttention,
+    Scoring,
+    Settings,
+    Streams,
+    compression,
+    each_layer,
+    layer_count,
+    limited,
+    scale_gain,
+    unsupported,
+)
+
+V2_OR_V3, V32, V4 = FAMILIES = ("deepseek2", "deepseek32", "deepseek4")
+_SCORINGS: dict[int, Scoring] = {0: "softmax", 1: "softmax", 2: "sigmoid", 4: "sqrtsoftplus"}
+# Files from before llama.cpp routed by groups do not mention them. These are the full-size V2 and
+# V3: (residual width, experts, active experts) -> (groups, active groups).
+_UNSTATED_GROUPS = {(5120, 160, 6): (8, 3), (7168, 256, 8): (8, 4)}
+
+
+def read_settings(checkpoint: Checkpoint, weights: Weights) -> Settings:
+    family = checkpoint.family
+    config = Config(checkpoint.config, f"{family}.")
+    _refuse_unimplemented(checkpoint, config)
+    blocks = layer_count(config, "block_count", checkpoint)
+    predictions = limited(config, "nextn_predict_layers", MAX_PREDICTION_LAYERS, 0, least=0)
+    # Some V4 files declare a prediction layer that they neither hold nor count.
+    if family == V4 and f"blk.{blocks - predictions}.nextn.eh_proj.weight" not in weights:
+        predictions = 0
+    if (layers := blocks - predictions) < 1:
+        raise CheckpointError(f"nextn_predict_layers leaves none of the model's {blocks} layers")
+    mlp_widths = config.items("feed_forward_length", length=layers) or [Config({})] * layers
+    has_experts = config.count("expert_count", default=0, least=0) > 0
+    return Settings(
+        vocabulary=next(iter(weights.shape("token_embd.weight")), 1),
+        context=config.count("context_length", least=2),
+        width=config.count("embedding_length"),
+        layers=layers,
+        prediction_layers=predictions,
+        epsilon=config.positive("attention.layer_norm_rms_epsilon"),
+        attention=_compressed(config, layers) if family == V4 else _latent(config, family),
+        mlp_widths=tuple(each.count("item", default=1, least=0) for each in mlp_widths),
+        experts=_experts(config, family, layers) if has_experts else None,
+        may_tie=True,
+    )
+
+
+def _refuse_unimplemented(checkpoint: Checkpoint, config: Config) -> None:
+    if any(key.startswith("prism.hadamard.") for key in checkpoint.config):
+        raise unsupported("rotating activations (prism.hadamard)")
+    if not config.flag("attention.causal", default=True):
+        raise unsupported("turning attention.causal off")
+    if config.flag("hyper_connection.single_pass", default=False):
+        raise unsupported("hyper_connection.single_pass")
+    if "attention.indexer.types" in config:
+        raise unsupported("attention.indexer.types")
+    for key, usual in (
+        ("attention.temperature_scale", 0),
+        ("rope.scaling.yarn_ext_factor", 1),
+        ("rope.scaling.attn_factor", 1),
+    ):
+        if config.number(key, default=usual) != usual:
+            raise unsupported(f"{key} other than {usual}")
+
+
+def _latent(config: Config, family: str) -> LatentAttention:
+    if config.count("attention.sliding_window", default=0, least=0):
+        raise unsupported("a sliding_window over latent attention")
+
+    def head_size(key: str) -> int:
+        """Newer files give the latent's size under the plain key."""
+        return limited(config, f"{key}_mla" if f"{key}_mla" in config else key, MAX_HEAD_DIM)
+
+    scaling, key_dim = _scaling(config), head_size("attention.key_length")
+    rotary = _rotary(config, config.positive("rope.freq_base", default=1e4), scaling)
+    if key_dim <= rotary.head_dim:
+        raise CheckpointError(f"RoPE cannot rotate {rotary.head_dim} values of {key_dim}")
+    magnitude = config.positive("rope.scaling.yarn_attn_factor", default=rotary.magnitude)
+    return LatentAttention(
+        heads=_uniform(config, "attention.head_count"),
+        query_rank=config.count("attention.q_lora_rank", default=0, least=0),
+        rank=limited(config, "attention.kv_lora_rank", MAX_HEAD_DIM),
+        content_dim=key_dim - rotary.head_dim,
+        value_dim=head_size("attention.value_length"),
+        rotary=evolve(rotary, magnitude=magnitude),
+        scale_gain=scale_gain(scaling),
+        indexer=_indexer(config) if family == V32 else None,
+    )
+
+
+def _scaling(config: Config) -> Config:
+    """Under transformers' keys."""
+    # The file's number already includes YaRN's 0.1.
+    weight = 10 * config.number("rope.scaling.yarn_log_multiplier", default=0)
+    trained = config.count("rope.scaling.original_context_length", "context_length")
+    return Config(
+        {
+            "rope_type": config.text("rope.scaling.type", default="linear"),
+            "factor": config.number("rope.scaling.factor", default=0) or 1.0,
+            "original_max_position_embeddings": trained,
+            "beta_fast": config.positive("rope.scaling.yarn_beta_fast", default=32),
+            "beta_slow": config.positive("rope.scaling.yarn_beta_slow", default=1),
+            "truncate": config.flag("rope.scaling.yarn_truncate", default=True),
+            "mscale": weight,
+            "mscale_all_dim": weight,
+        }
+    )
+
+
+def _rotary(config: Config, base: float, scaling: Config) -> Rotary:
+    rotated = limited(config, "rope.dimension_count", MAX_HEAD_DIM)
+    return scaled_rotary(rotated, rotated, base, scaling, adjacent=True)
+
+
+def _indexer(config: Config) -> Indexer:
+    return Indexer(
+        heads=config.count("attention.indexer.head_count"),
+        head_dim=limited(config, "attention.indexer.key_length", MAX_HEAD_DIM),
+        chosen=limited(config, "attention.indexer.top_k", MAX_CHOSEN_ENTRIES),
+    )
+
+
+def _compressed(config: Config, layers: int) -> CompressedAttention:
+    ratios = "attention.compress_ratios"
+    base = config.positive("attention.compress_rope_freq_base")
+    magnitude = config.positive("rope.scaling.yarn_attn_factor", default=1)
+    return CompressedAttention(
+        heads=_uniform(config, "attention.head_count"),
+        head_dim=limited(config, "attention.key_length", MAX_HEAD_DIM),
+        query_rank=config.count("attention.q_lora_rank"),
+        output_groups=config.count("attention.output_group_count"),
+        output_rank=config.count("attention.output_lora_rank"),
+        window=config.count("attention.sliding_window"),
+        compressions=tuple(compression(r, ratios) for r in each_layer(config, ratios, layers)),
+        window_rotary=_rotary(config, config.positive("rope.freq_base", default=1e4), Config({})),
+        compressed_rotary=evolve(_rotary(config, base, _scaling(config)), magnitude=magnitude),
+        indexer=_indexer(config),
+        streams=_streams(config),
+    )
+
+
+def _streams(config: Config) -> Streams:
+    return Streams(
+        count=limited(config, "hyper_connection.count", MAX_STREAMS),
+        iterations=limited(config, "hyper_connection.sinkhorn_iterations", MAX_SINKHORN_ITERATIONS),
+        epsilon=config.positive("hyper_connection.epsilon"),
+    )
+
+
+def _experts(config: Config, family: str, layers: int) -> Experts:
+    gating = config.count("expert_gating_func", default=0 if family == V2_OR_V3 else None, least=0)
+    if gating not in _SCORINGS:
+        raise unsupported(f"the expert_gating_func {gating}")
+    experts = Experts(
+        count=config.count("expert_count"),
+        active=_uniform(config, "expert_used_count"),
+        width=_uniform(config, "expert_feed_forward_length"),
+        shared=config.count("expert_shared_count", default=0, least=0),
+        scoring=_SCORINGS[gating],
+        renormalized=config.flag("expert_weights_norm", default=False),
+        scale=config.number("expert_weights_scale", default=0) or 1.0,
+        biased=family != V2_OR_V3,
+    )
+    if family == V4:
+        routed = each_layer(config, "swiglu_clamp_exp", layers)
+        shared = config.items("swiglu_clamp_shexp", length=layers) or routed
+        limits = zip(routed, shared, strict=True)
+        return evolve(
+            experts,
+            hashed_layers=frozenset(range(min(config.count("hash_layer_count", least=0), layers))),
+            limits=tuple((a.positive("item"), b.positive("item")) for a, b in limits),
+        )
+    sizes = config.count("embedding_length"), experts.count, experts.active
+    groups, active_groups = _UNSTATED_GROUPS.get(sizes, (1, 1))
+    return evolve(
+        experts,
+        groups=config.count("expert_group_count", default=groups, least=0) or 1,
+        active_groups=config.count("expert_group_used_count", default=active_groups, least=0) or 1,
+    )
+
+
+def _uniform(config: Config, key: str) -> int:
+    """A number, which a file may repeat for each layer."""
+    listed = each_layer(config, key, config.count("block_count"))
+    if len(values := {each.count("item") for each in listed}) > 1:
+        raise unsupported(f"{key} that differs between layers")
+    return values.pop()

@@ -1,0 +1,211 @@
+"""Reads a DeepSeek's settings from config.json, as published or as transformers rewrites it."""
+
+from typing import cast, get_args
+
+from attrs import evolve
+
+from magnitude.api import Checkpoint, Config, Rotary, scaled_rotary
+
+from .settings import (
+    MAX_CHOSEN_ENTRIES,
+    MAX_HEAD_DIM,
+    MAX_PREDICTION_LAYERS,
+    MAX_RATIO,
+    MAX_SINKHORN_ITERATIONS,
+    MAX_STREAMS,
+    CompressedAttention,
+    Compression,
+    Experts,
+    Indexer,
+    LatentAttention,
+    Scoring,
+    Settings,
+    Streams,
+    compression,
+    each_layer,
+    layer_count,
+    limited,
+    scale_gain,
+    unsupported,
+)
+
+V2, V3, V32, V4 = FAMILIES = ("deepseek_v2", "deepseek_v3", "deepseek_v32", "deepseek_v4")
+_USUAL_RATIOS = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
+
+
+def read_settings(checkpoint: Checkpoint) -> Settings:
+    config, family = Config(checkpoint.config), checkpoint.family
+    _refuse_unimplemented(config)
+    layers = layer_count(config, "num_hidden_layers", checkpoint)
+    predictions = "num_mtp_layers" if "num_mtp_layers" in config else "num_nextn_predict_layers"
+    return Settings(
+        vocabulary=config.count("vocab_size"),
+        context=config.count("max_position_embeddings", least=2),
+        width=config.count("hidden_size"),
+        layers=layers,
+        prediction_layers=limited(config, predictions, MAX_PREDICTION_LAYERS, 1, least=0),
+        epsilon=config.positive("rms_norm_eps", default=1e-6),
+        attention=_compressed(config, layers) if family == V4 else _latent(config, family),
+        mlp_widths=(config.count("intermediate_size", default=1),) * layers,
+        experts=_experts(config, family, layers) if "n_routed_experts" in config else None,
+        may_tie=config.flag("tie_word_embeddings", default=False),
+    )
+
+
+def _refuse_unimplemented(config: Config) -> None:
+    if (activation := config.text("hidden_act", default="silu")) not in ("silu", "swish"):
+        raise unsupported(f"the hidden_act {activation!r}")
+    for key in ("attention_bias", "mlp_bias", "indexer_rope_interleave"):
+        if config.flag(key, default=False):
+            raise unsupported(key)
+    for key in ("use_mla", "is_causal"):
+        if not config.flag(key, default=True):
+            raise unsupported(f"turning {key} off")
+    if config.count("index_topk_freq", default=1) != 1:
+        raise unsupported("an index_topk_freq other than 1")
+    if "llama_4_scaling" in config:
+        raise unsupported("llama_4_scaling")
+
+
+def _latent(config: Config, family: str) -> LatentAttention:
+    if "sliding_window" in config:
+        raise unsupported("a sliding_window over latent attention")
+    scaling, rotated = _scaling(config), limited(config, "qk_rope_head_dim", MAX_HEAD_DIM)
+    sources = scaling, config.section("rope_parameters")
+    base = next((source for source in sources if "rope_theta" in source), config)
+    adjacent = family != V3 or config.flag("rope_interleave", default=True)
+    return LatentAttention(
+        heads=config.count("num_attention_heads"),
+        query_rank=config.count("q_lora_rank", default=0, least=0),
+        rank=limited(config, "kv_lora_rank", MAX_HEAD_DIM),
+        content_dim=limited(config, "qk_nope_head_dim", MAX_HEAD_DIM),
+        value_dim=limited(config, "v_head_dim", MAX_HEAD_DIM),
+        rotary=scaled_rotary(
+            rotated, rotated, base.positive("rope_theta", default=1e4), scaling, adjacent
+        ),
+        scale_gain=scale_gain(scaling),
+        indexer=_indexer(config) if family == V32 else None,
+    )
+
+
+def _scaling(config: Config) -> Config:
+    return config.section("rope_scaling", "rope_parameters")
+
+
+def _indexer(config: Config) -> Indexer:
+    return Indexer(
+        heads=config.count("index_n_heads"),
+        head_dim=limited(config, "index_head_dim", MAX_HEAD_DIM),
+        chosen=limited(config, "index_topk", MAX_CHOSEN_ENTRIES),
+    )
+
+
+def _compressed(config: Config, layers: int) -> CompressedAttention:
+    if config.count("num_key_value_heads", default=1) != 1:
+        raise unsupported("a num_key_value_heads other than 1")
+    head_dim = limited(config, "head_dim", MAX_HEAD_DIM)
+    window_rotary, compressed_rotary = _rotaries(config, head_dim)
+    return CompressedAttention(
+        heads=config.count("num_attention_heads"),
+        head_dim=head_dim,
+        query_rank=config.count("q_lora_rank"),
+        output_groups=config.count("o_groups"),
+        output_rank=config.count("o_lora_rank"),
+        window=config.count("sliding_window"),
+        compressions=_compressions(config, layers),
+        window_rotary=window_rotary,
+        compressed_rotary=compressed_rotary,
+        indexer=_indexer(config),
+        streams=_streams(config),
+    )
+
+
+def _rotaries(config: Config, head_dim: int) -> tuple[Rotary, Rotary]:
+    """For layers without and with a compressor. As published, YaRN is the latter's alone."""
+    rotated = config.count("qk_rope_head_dim", default=head_dim // 8)
+    usual_share = config.positive("partial_rotary_factor", default=rotated / head_dim)
+
+    def rotary(scaling: Config, base: float) -> Rotary:
+        share = scaling.positive("partial_rotary_factor", default=usual_share)
+        turning = scaled_rotary(head_dim, int(head_dim * share + 1e-6), base, scaling, True)
+        magnitude = scaling.positive("attention_factor", default=1)  # YaRN's own does not apply
+        return evolve(turning, head_dim=2 * len(turning.frequencies), magnitude=magnitude)
+
+    scaling = _scaling(config)
+    if "main" in scaling and "compress" in scaling:
+        main, compress = (scaling.section(key) for key in ("main", "compress"))
+        bases = main.positive("rope_theta"), compress.positive("rope_theta")
+    else:
+        main, compress = Config({}), scaling
+        bases = config.positive("rope_theta", default=1e4), config.positive("compress_rope_theta")
+    return rotary(main, bases[0]), rotary(compress, bases[1])
+
+
+def _compressions(config: Config, layers: int) -> tuple[Compression | None, ...]:
+    ratios = config.section("compress_rates")
+
+    def of_type(kind: str) -> Compression | None:
+        if kind == "sliding_attention":
+            return None
+        if kind not in _USUAL_RATIOS:
+            raise unsupported(f"the layer type {kind!r}")
+        ratio = limited(ratios, kind, MAX_RATIO, _USUAL_RATIOS[kind], least=2)
+        return Compression(ratio, indexed=kind == "compressed_sparse_attention")
+
+    for key in ("compress_rate_csa", "compress_rate_hca"):
+        if key in config:
+            raise unsupported(key)
+    if listed := config.items("layer_types", length=layers):
+        return tuple(of_type(kind.text("item")) for kind in listed)
+    if "compress_rates" in config:
+        raise unsupported("compress_rates without layer_types")
+    # The list goes on past the model's own layers, for those that predict further tokens.
+    listed = each_layer(config, "compress_ratios", layers)
+    return tuple(compression(ratio, "compress_ratios") for ratio in listed)
+
+
+def _streams(config: Config) -> Streams:
+    return Streams(
+        count=limited(config, "hc_mult", MAX_STREAMS),
+        iterations=limited(config, "hc_sinkhorn_iters", MAX_SINKHORN_ITERATIONS),
+        epsilon=config.positive("hc_eps"),
+    )
+
+
+def _experts(config: Config, family: str, layers: int) -> Experts:
+    usual_scoring = {V2: "softmax", V4: "sqrtsoftplus"}.get(family, "sigmoid")
+    if (scoring := config.text("scoring_func", default=usual_scoring)) not in get_args(Scoring):
+        raise unsupported(f"the scoring_func {scoring!r}")
+    method = config.text("topk_method", default="greedy" if family == V2 else "noaux_tc")
+    if method not in ("greedy", "group_limited_greedy", "noaux_tc"):
+        raise unsupported(f"the topk_method {method!r}")
+    renormalized = config.flag("norm_topk_prob", default=family != V2)
+    # Here the publisher's code and transformers give different answers.
+    if (family, renormalized) in ((V2, True), (V4, False)):
+        raise unsupported(f"a norm_topk_prob of {str(renormalized).lower()} in {family}")
+    experts = Experts(
+        count=config.count("n_routed_experts"),
+        active=config.count("num_experts_per_tok"),
+        width=config.count("moe_intermediate_size"),
+        shared=config.count("n_shared_experts", default=0, least=0),
+        scoring=cast(Scoring, scoring),
+        renormalized=renormalized,
+        scale=config.positive("routed_scaling_factor", default=1 if family == V2 else None),
+        biased=method == "noaux_tc",
+    )
+    if family == V4:
+        limit = config.positive("swiglu_limit")
+        hashed = _hashed_layers(config, layers)
+        return evolve(experts, hashed_layers=hashed, limits=((limit, limit),) * layers)
+    if method == "greedy":
+        return experts
+    return evolve(experts, groups=config.count("n_group"), active_groups=config.count("topk_group"))
+
+
+def _hashed_layers(config: Config, layers: int) -> frozenset[int]:
+    kinds = [kind.text("item") for kind in config.items("mlp_layer_types", length=layers)]
+    if odd := [kind for kind in kinds if kind not in ("hash_moe", "moe")]:
+        raise unsupported(f"{odd[0]!r} in mlp_layer_types")
+    if kinds:
+        return frozenset(index for index, kind in enumerate(kinds) if kind == "hash_moe")
+    return frozenset(range(min(config.count("num_hash_layers", least=0), layers)))

@@ -1,0 +1,177 @@
+"""A DeepSeek's settings, in one form whatever the container."""
+
+import math
+from typing import Literal
+
+from attrs import frozen
+
+from magnitude.api import Checkpoint, CheckpointError, Config, Rotary, UnsupportedError
+
+Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
+
+MAX_HEAD_DIM = 1024
+MAX_CHOSEN_ENTRIES = 1 << 16
+MAX_RATIO = 1024
+MAX_STREAMS = 16
+MAX_SINKHORN_ITERATIONS = 100
+MAX_PREDICTION_LAYERS = 16
+MAX_CONTEXT = 1 << 22
+"""Compressors work out their place in a group from the position, as a float32."""
+
+
+@frozen(kw_only=True)
+class Indexer:
+    heads: int
+    head_dim: int
+    chosen: int
+
+
+@frozen(kw_only=True)
+class LatentAttention:
+    """V2 to V3.2."""
+
+    heads: int
+    query_rank: int
+    """0 where queries come straight from the residual."""
+    rank: int
+    content_dim: int
+    """The part of each query and key that is not rotated."""
+    value_dim: int
+    rotary: Rotary
+    """Of the rotated part alone."""
+    scale_gain: float
+    indexer: Indexer | None
+
+    def __attrs_post_init__(self) -> None:
+        if self.indexer and not self.query_rank:
+            raise CheckpointError("an indexer needs a q_lora_rank")
+        if self.indexer:
+            _check_rotation(self.rotary, self.indexer.head_dim)
+
+
+@frozen(kw_only=True)
+class Streams:
+    count: int
+    iterations: int
+    epsilon: float
+
+
+@frozen
+class Compression:
+    ratio: int
+    indexed: bool
+    """Each entry also pools the group before its own, and an indexer chooses among entries."""
+
+
+@frozen(kw_only=True)
+class CompressedAttention:
+    """V4."""
+
+    heads: int
+    head_dim: int
+    query_rank: int
+    output_groups: int
+    output_rank: int
+    window: int
+    compressions: tuple[Compression | None, ...]
+    """One for each layer."""
+    window_rotary: Rotary
+    """Of the rotated part alone, in layers that have nothing but their window."""
+    compressed_rotary: Rotary
+    indexer: Indexer
+    streams: Streams
+    """This attention comes with several residual streams."""
+
+    def __attrs_post_init__(self) -> None:
+        if self.heads * self.head_dim % self.output_groups:
+            raise CheckpointError(
+                f"{self.heads} heads cannot be split into {self.output_groups} output groups"
+            )
+        _check_rotation(self.window_rotary, self.head_dim)
+        _check_rotation(self.compressed_rotary, min(self.head_dim, self.indexer.head_dim))
+
+
+@frozen(kw_only=True)
+class Experts:
+    count: int
+    active: int
+    width: int
+    shared: int
+    scoring: Scoring
+    renormalized: bool
+    scale: float
+    biased: bool
+    """A bias, added to the scores only to choose by, is required rather than merely allowed."""
+    groups: int = 1
+    active_groups: int = 1
+    hashed_layers: frozenset[int] = frozenset()
+    limits: tuple[tuple[float, float], ...] = ()
+    """For each layer, where the routed and the shared experts are clamped; empty if nowhere."""
+
+    def __attrs_post_init__(self) -> None:
+        if self.count % self.groups or self.active_groups > self.groups:
+            raise CheckpointError(
+                f"{self.count} experts cannot form {self.groups} groups, "
+                f"of which a token uses {self.active_groups}"
+            )
+        if self.active > (within_reach := self.count // self.groups * self.active_groups):
+            raise CheckpointError(f"a token cannot use {self.active} of {within_reach} experts")
+
+
+@frozen(kw_only=True)
+class Settings:
+    vocabulary: int
+    context: int
+    width: int
+    layers: int
+    prediction_layers: int
+    """Stored after the model's own layers, and only of use in drafting."""
+    epsilon: float
+    attention: LatentAttention | CompressedAttention
+    mlp_widths: tuple[int, ...]
+    """For each layer, should it be dense."""
+    experts: Experts | None
+    may_tie: bool
+
+
+def limited(config: Config, key: str, most: int, default: int | None = None, least: int = 1) -> int:
+    if (value := config.count(key, default=default, least=least)) > most:
+        raise CheckpointError(f"the model's {key} of {value} exceeds the limit of {most}")
+    return value
+
+
+def layer_count(config: Config, key: str, checkpoint: Checkpoint) -> int:
+    if (layers := config.count(key)) > len(checkpoint.tensors):
+        raise CheckpointError(f"{checkpoint.name} has too few tensors for a {key} of {layers}")
+    return layers
+
+
+def each_layer(config: Config, key: str, layers: int) -> list[Config]:
+    if listed := config.items(key, length=layers):
+        return listed
+    raise CheckpointError(f"the model's settings lack {key}")
+
+
+def compression(ratio: Config, key: str) -> Compression | None:
+    """An item of `compress_ratios`, where the number also names the kind of layer."""
+    kinds = {0: None, 4: Compression(4, indexed=True), 128: Compression(128, indexed=False)}
+    if (value := ratio.count("item", least=0)) not in kinds:
+        raise unsupported(f"{value} in {key}")
+    return kinds[value]
+
+
+def scale_gain(scaling: Config) -> float:
+    """YaRN's m², by which latent attention scales its scores at every length."""
+    weight = scaling.number("mscale_all_dim", default=0)
+    if not weight or scaling.text("rope_type", "type", default="default") in ("default", "none"):
+        return 1.0
+    return (1 + 0.1 * weight * math.log(max(scaling.positive("factor"), 1))) ** 2
+
+
+def unsupported(what: str) -> UnsupportedError:
+    return UnsupportedError(f"{what[:120]} is not supported in a DeepSeek model")
+
+
+def _check_rotation(rotary: Rotary, head_dim: int) -> None:
+    if rotary.head_dim > head_dim:
+        raise CheckpointError(f"RoPE cannot rotate {rotary.head_dim} values of {head_dim}")

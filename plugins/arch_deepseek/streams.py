@@ -1,0 +1,80 @@
+"""V4's residual: several streams, joined by manifold-constrained hyper-connections.
+
+Each block reads a weighted sum of the streams and writes a share of its output to each, while the
+streams are mixed by a doubly stochastic matrix. All three sets of weights depend on the token.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from attrs import frozen
+from numpy.typing import NDArray
+
+from magnitude.api import Floats, Value, apply, linear, rms_norm, softmax, weighted_sum
+
+from .settings import Streams
+from .tensors import Tensors
+
+NEGLIGIBLE = 1.1e-6
+"""Beside a sum near 1, that is about ten roundings of a float32."""
+
+
+@frozen
+class HyperConnections:
+    settings: Streams
+
+    def spread(self, x: Value) -> Value:
+        return x.broadcast_to(self.settings.count, x.width)
+
+    def read(
+        self, streams: Value, layer: Tensors, name: str
+    ) -> tuple[Value, Callable[[Value], Value]]:
+        """A block's input, and the function that gives the new streams from the block's output."""
+        count = self.settings.count
+        gates = np.arange(2 * count).reshape(2, count)
+        # Stored as [from, to], and wanted as [to, from].
+        pairs = 2 * count + np.arange(count * count).reshape(count, count).T.ravel()
+        reading, writing, mixing = _logits(streams, layer, name, [*gates, pairs])
+        shares = 2 * apply("sigmoid", writing)
+        mixed = self._doubly_stochastic(mixing.reshape(count, count)) @ streams
+        return self._collapse(streams, reading), lambda output: mixed + shares[:, None] * output
+
+    def merge(self, streams: Value, model: Tensors) -> Value:
+        [reading] = _logits(streams, model, "output_hc", [np.arange(self.settings.count)])
+        return self._collapse(streams, reading)
+
+    def _collapse(self, streams: Value, logits: Value) -> Value:
+        return weighted_sum(apply("sigmoid", logits) + self.settings.epsilon, streams)
+
+    def _doubly_stochastic(self, logits: Value) -> Value:
+        """Sinkhorn's iteration: rows and columns are scaled in turn to sum to 1."""
+        epsilon, last = self.settings.epsilon, 2 * self.settings.iterations - 1
+        matrix = softmax(logits, axis=0) + epsilon
+        for step in range(1, last + 1):
+            sums = matrix.sum(axis=step % 2, keepdims=True)
+            # Only the first sums can be tiny, and a step undoes the scaling of the one before. So
+            # a negligible epsilon is left out in between, which saves a third of the ops.
+            matrix /= sums + epsilon if step in (1, last) or epsilon > NEGLIGIBLE else sums
+        return matrix
+
+
+def _logits(
+    streams: Value, tensors: Tensors, name: str, parts: Sequence[NDArray[np.int64]]
+) -> list[Value]:
+    """For each part, those rows of `scale * (fn @ normed streams) + base`, as one product."""
+    rows = sum(map(len, parts))
+    matrix = tensors.stored(f"{name}_fn", rows, streams.width)
+    bases, scales = (
+        tensors.stored(f"{name}_base", rows),
+        tensors.stored(f"{name}_scale", len(parts)),
+    )
+    normed = rms_norm(streams.reshape(-1), streams.width, tensors.epsilon)
+
+    def product(index: int, part: NDArray[np.int64]) -> Value:
+        def scaled(values: Floats) -> Floats:
+            return values * np.float32(scales.floats()[index])
+
+        bias = bases.computed(lambda values: values[part], part.shape)
+        return linear(normed, matrix.take_rows(part).computed(scaled), bias)
+
+    return [product(index, part) for index, part in enumerate(parts)]
