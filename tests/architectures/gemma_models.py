@@ -1,13 +1,10 @@
 """Tiny Gemmas, one for each published variant. They share sizes, and so compiled kernels."""
 
 from functools import cache
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import transformers
 
-import magnitude
-from tests.support.graphs import relative_error
+from tests.support.edits import scratch
 from tests.support.parity import convert, tiny_model
 
 LOCAL, GLOBAL = "sliding_attention", "full_attention"
@@ -84,6 +81,9 @@ CONFIGS = {
     "3-1B": lambda: transformers.Gemma3TextConfig(**GEMMA3),
     "3-4B": lambda: gemma3_wrapped(**GEMMA3, rope_scaling={"rope_type": "linear", "factor": 8.0}),
     "4-12B": lambda: gemma4_unified(**LARGE),
+    "4-12B-published-heads": lambda: gemma4_unified(
+        **LARGE | {"head_dim": 256, "global_head_dim": 512}
+    ),
     "4-26B": lambda: gemma4_wrapped(**LARGE, **EXPERTS),
     "4-31B": lambda: gemma4_wrapped(**LARGE),
     "4-E2B": lambda: gemma4_wrapped(**EDGE, use_double_wide_mlp=True),
@@ -106,26 +106,10 @@ def make(config, folder):
 
 
 @cache
-def _scratch():
-    """Removed when the tests end."""
-    return TemporaryDirectory()
-
-
-@cache
 def tiny(name):
-    return make(CONFIGS[name](), Path(_scratch().name) / name)
+    return make(CONFIGS[name](), scratch() / name)
 
 
 @cache
 def gguf(name):
     return convert(tiny(name).folder)
-
-
-def logits(path, tokens):
-    with magnitude.load(path, backend="reference", kv="f32", quantize="none") as engine:
-        return engine.logits(tokens)
-
-
-def check_logits(tiny, path):
-    """In one pass, which is enough where only the loading differs."""
-    assert relative_error(logits(path, tiny.tokens), tiny.logits) <= 1e-4

@@ -1,14 +1,13 @@
 """Tiny models of every Qwen variant. They share their sizes, and so their kernels."""
 
+import re
 from copy import deepcopy
 from functools import cache
 
+import torch
 import transformers
-from attrs import evolve
 
-from magnitude.checkpoint import open_checkpoint
-from tests.support.full_size import build_graph
-from tests.support.graphs import compiled, relative_error, run_chunks
+from tests.support.edits import scratch
 from tests.support.parity import convert, tiny_model
 
 COMMON = {
@@ -76,6 +75,13 @@ VARIANTS = {
         "qwen3_5_text",
         HYBRID | {"linear_key_head_dim": 64, "linear_conv_kernel_dim": 3, "attention_bias": True},
     ),
+    # The heads of the 0.8B: one value head for each key head, and 64 of 256 values rotated.
+    "qwen3.5-published-heads": (
+        "qwen3_5_text",
+        HYBRID
+        | {"head_dim": 256, "linear_num_value_heads": 2}
+        | {"rope_parameters": ROPE | MULTI_AXIS | {"mrope_section": [11, 11, 10]}},
+    ),
     "qwen3.5-moe": (
         "qwen3_5_moe",
         {"text_config": HYBRID | SHARED_EXPERT, "vision_config": VISION},
@@ -89,36 +95,51 @@ WRAPPERS = {
 
 
 @cache
-def tiny_qwen(variant, root):
-    """`root` is pytest's base folder, so that each model is made once for all test files."""
+def tiny_qwen(variant):
     kind, settings = VARIANTS[variant]
     config = transformers.AutoConfig.for_model(kind, **deepcopy(settings))
     wrapper = getattr(transformers, WRAPPERS[kind]) if kind in WRAPPERS else None
-    return tiny_model(config, root / variant, model_class=wrapper)
+    return tiny_model(config, scratch() / variant, model_class=wrapper)
 
 
 @cache
-def converted_qwen(variant, root, *flags, prepare=None):
+def converted_qwen(variant, *flags, prepare=None):
     # The converter expects a hybrid to have a prediction layer, which transformers never saves.
     hybrid = variant.startswith(("qwen3.5", "qwen3-next"))
-    folder = tiny_qwen(variant, root).folder
+    folder = tiny_qwen(variant).folder
     return convert(folder, *flags, *["--no-mtp"] * hybrid, prepare=prepare)
 
 
-def with_settings(path, changes):
-    """Changes the text model's settings. GGUF keys go without their family; None removes a key."""
-    checkpoint = open_checkpoint(path)
-    config = dict(checkpoint.config)
-    if checkpoint.container == "gguf":
-        config |= {f"{checkpoint.family}.{key}": value for key, value in changes.items()}
-    elif "text_config" in config:
-        config["text_config"] = config["text_config"] | changes
-    else:
-        config |= changes
-    return evolve(checkpoint, config=config)
+def fused_experts(tensors):
+    """As Qwen3.5 is published. transformers saves one tensor for each expert."""
+    result = {name: t for name, t in tensors.items() if ".experts." not in name}
+    for layer in {name.split(".experts.")[0] for name in tensors.keys() - result.keys()}:
+        gate, up, down = (
+            torch.stack([tensors[f"{layer}.experts.{i}.{part}_proj.weight"] for i in range(8)])
+            for part in ("gate", "up", "down")
+        )
+        result[f"{layer}.experts.gate_up_proj"] = torch.cat([gate, up], 1)
+        result[f"{layer}.experts.down_proj"] = down
+    return result
 
 
-def assert_same_logits(tiny, checkpoint):
-    """One pass on `reference`: enough for another way to store a model that is checked in full."""
-    with compiled("reference", build_graph(checkpoint), kv="f32") as plan:
-        assert relative_error(run_chunks(plan, tiny.tokens)["logits"], tiny.logits) <= 1e-4
+def as_mlx_converts(tensors):
+    result = {}
+    hybrid = any("linear_attn" in name for name in tensors)
+    wrapped = any("language_model" in name for name in tensors)
+    for name, tensor in fused_experts(tensors).items():
+        if wrapped:
+            name = re.sub(r"^model\.visual", "vision_tower", name)
+            name = re.sub(r"^model\.language_model", "language_model.model", name)
+            name = re.sub(r"^lm_head", "language_model.lm_head", name)
+        if "conv1d" in name:
+            tensor = tensor.transpose(1, 2)
+        elif hybrid and name.endswith("norm.weight") and "linear_attn" not in name:
+            tensor = tensor + 1
+        if name.endswith("experts.gate_up_proj"):
+            for part, half in zip(("gate", "up"), tensor.chunk(2, 1), strict=True):
+                stacked = name.replace("experts.gate_up_proj", f"switch_mlp.{part}_proj.weight")
+                result[stacked] = half
+        else:
+            result[name.replace("experts.down_proj", "switch_mlp.down_proj.weight")] = tensor
+    return result

@@ -12,9 +12,10 @@ import magnitude
 from magnitude import MagnitudeError
 from magnitude.checkpoint import open_checkpoint
 from tests.architectures import gemma_models as gemma
-from tests.architectures.gemma_models import GLOBAL, LOCAL, check_logits
+from tests.architectures.gemma_models import GLOBAL, LOCAL
+from tests.support.edits import assert_same_logits, one_pass_logits
 from tests.support.full_size import build_graph
-from tests.support.parity import convert, rewritten
+from tests.support.parity import convert, rewritten, tiny_model
 
 DECODER = "model.language_model."
 
@@ -104,9 +105,10 @@ FORMS = {
 def test_other_forms_give_the_same_logits(form, tmp_path):
     name, tensors, config = FORMS[form]
     tiny = gemma.tiny(name)
-    check_logits(tiny, rewritten(tiny.folder, tmp_path / "other", tensors, config))
+    assert_same_logits(tiny, rewritten(tiny.folder, tmp_path / "other", tensors, config))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "tensors", "flags", "telltale"),
     [
@@ -120,9 +122,10 @@ def test_other_conversions_give_the_same_logits(name, tensors, flags, telltale, 
     tiny = gemma.tiny(name)
     path = convert(rewritten(tiny.folder, tmp_path / "other", tensors), *flags)
     assert telltale in open_checkpoint(path).tensors
-    check_logits(tiny, path)
+    assert_same_logits(tiny, path)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("wrap", [transformers.Gemma3TextConfig, gemma.gemma3_wrapped])
 def test_a_separate_head_is_used(wrap, tmp_path):
     config = wrap(**gemma.GEMMA3 | {"num_hidden_layers": 1, "tie_word_embeddings": False})
@@ -130,8 +133,28 @@ def test_a_separate_head_is_used(wrap, tmp_path):
     tiny = gemma.make(config, tmp_path / "untied")
     path = convert(tiny.folder)
     assert "output.weight" in open_checkpoint(path).tensors
-    check_logits(tiny, tiny.folder)
-    check_logits(tiny, path)
+    assert_same_logits(tiny, tiny.folder)
+    assert_same_logits(tiny, path)
+
+
+def test_bfloat16_weights_do_not_round_the_embedding_scale(tmp_path):
+    """transformers rounds it only when it also computes in bfloat16, and llama.cpp never does."""
+
+    def round_weights(model):
+        gemma.temper_scores(model)
+        for tensor in model.state_dict().values():
+            tensor.copy_(tensor.bfloat16())
+
+    settings = gemma.LARGE | {"hidden_size": 96, "hidden_size_per_layer_input": 0}
+    config = transformers.Gemma4TextConfig(**settings)
+    tiny = tiny_model(config, tmp_path / "floats", adjust=round_weights)
+    halves = rewritten(
+        tiny.folder,
+        tmp_path / "halves",
+        lambda tensors: {name: tensor.bfloat16() for name, tensor in tensors.items()},
+        lambda config: config | {"dtype": "bfloat16"},
+    )
+    assert_same_logits(tiny, halves)
 
 
 def test_a_gemma_3_gguf_has_only_the_rows_of_its_tokenizer(tmp_path):
@@ -141,7 +164,7 @@ def test_a_gemma_3_gguf_has_only_the_rows_of_its_tokenizer(tmp_path):
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     tokens = [token % size for token in tiny.tokens]
     logits = tiny.model(torch.tensor([tokens])).logits[0, :, :size].detach().numpy()
-    check_logits(evolve(tiny, tokens=tokens, logits=logits), convert(folder))
+    assert_same_logits(evolve(tiny, tokens=tokens, logits=logits), convert(folder))
 
 
 @pytest.mark.parametrize("name", ["4-26B", "4-E2B"])
@@ -167,7 +190,7 @@ def test_mlx_quantized_tables_routers_and_experts_load(name, tmp_path):
     tiny, settings = gemma.tiny(name), {"quantization": {"bits": 8, "group_size": 32}}
     floats = rewritten(tiny.folder, tmp_path / "floats", quantized(decoded=True))
     codes = rewritten(tiny.folder, tmp_path / "mlx", quantized(False), lambda c: c | settings)
-    check_logits(evolve(tiny, logits=gemma.logits(floats, tiny.tokens)), codes)
+    assert_same_logits(evolve(tiny, logits=one_pass_logits(floats, tiny.tokens)), codes)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from magnitude.checkpoint import open_checkpoint
 from magnitude.loading import load_model
 from magnitude.options import EngineOptions
 from tests.architectures import gemma_models as gemma
+from tests.support.edits import assert_same_logits
 from tests.support.parity import convert, rewritten
 
 SIZE = gemma.SIZES["vocab_size"]
@@ -68,6 +69,16 @@ def test_texts_start_with_one_bos_and_turns_end(name, container, stops, tmp_path
         assert model.tokenizer.encode("ab") == model.tokenizer.encode("<bos>ab") == expected
 
 
+@pytest.mark.parametrize("name", MARKERS)
+def test_sampling_defaults_give_way_to_the_checkpoints(name, tmp_path):
+    folder = rewritten(gemma.tiny(name).folder, tmp_path / "model")
+    usual = {"temperature": 1.0, "top_p": 0.95, "top_k": 64}
+    for stated, expected in [({}, usual), ({"top_k": 5}, {"top_k": 5})]:
+        (folder / "generation_config.json").write_text(json.dumps(stated))
+        with closing(load_model(folder, EngineOptions(backend="reference"))) as model:
+            assert model.sampling == expected
+
+
 def suppressing(tokens, folder):
     folder = rewritten(gemma.tiny("4-12B").folder, folder)
     (folder / "generation_config.json").write_text(json.dumps({"suppress_tokens": tokens}))
@@ -81,11 +92,11 @@ def test_suppressed_tokens_keep_their_logits_but_are_never_sampled(container, tm
     suppressed, allowed = ranked[:-5], ranked[-5:]
     path = suppressing([*suppressed, SIZE + 9], tmp_path / "model")
     path = convert(path) if container == "gguf" else path
-    gemma.check_logits(tiny, path)
+    assert_same_logits(tiny, path)
     with magnitude.load(path, backend="reference", kv="f32", quantize="none") as engine:
 
         def generate(**options):
-            return engine.generate(tiny.tokens[:8], ignore_eos=True, **options).tokens
+            return engine.generate(tiny.tokens[:8], **options).tokens
 
         assert generate(temperature=0, max_tokens=1) == allowed[:1]
         favoured = {"logit_bias": {suppressed[0]: 100}, "presence_penalty": 1}

@@ -1,10 +1,11 @@
-"""Every Qwen variant against transformers, from both containers."""
+"""Every Qwen variant against transformers, from both containers, and quantized."""
 
 import pytest
 
 from magnitude.api import BlockFormat, ops
 from magnitude.checkpoint import open_checkpoint
 from tests.architectures.qwen_models import VARIANTS, converted_qwen, tiny_qwen
+from tests.support.edits import assert_same_logits, by_default, synthetic_gguf
 from tests.support.full_size import build_graph
 from tests.support.parity import check_parity, check_quantized, quantize
 
@@ -13,50 +14,52 @@ FAMILIES = ["qwen2", "qwen3", "qwen3-moe", "qwen3-next", "qwen3.5", "qwen3.5-moe
 CONVERTIBLE = [v for v in VARIANTS if v not in ("qwen2-window", "qwen3-moe-partly-dense")]
 
 
-def by_default(chosen, among):
-    return [v if v in chosen else pytest.param(v, marks=pytest.mark.full) for v in among]
-
-
-@pytest.fixture
-def root(tmp_path_factory):
-    return tmp_path_factory.getbasetemp()
-
-
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_safetensors_on_reference(variant, root):
-    check_parity(tiny_qwen(variant, root), "reference")
+def test_safetensors_in_one_pass(variant):
+    assert_same_logits(tiny_qwen(variant), tiny_qwen(variant).folder)
 
 
-@pytest.mark.parametrize("variant", by_default(["qwen3-moe", "qwen3.5"], VARIANTS))
-def test_safetensors_on_cpu(variant, root):
-    check_parity(tiny_qwen(variant, root), "cpu")
+@pytest.mark.parametrize("variant", by_default([*FAMILIES, "qwen3.5-text-yarn"], CONVERTIBLE))
+def test_gguf_in_one_pass(variant):
+    assert_same_logits(tiny_qwen(variant), converted_qwen(variant))
 
 
-@pytest.mark.parametrize("variant", by_default(FAMILIES, CONVERTIBLE))
-def test_gguf_on_reference(variant, root):
-    check_parity(tiny_qwen(variant, root), "reference", converted_qwen(variant, root))
-
-
-@pytest.mark.parametrize("variant", by_default(["qwen3.5-moe"], CONVERTIBLE))
-def test_gguf_on_cpu(variant, root):
-    check_parity(tiny_qwen(variant, root), "cpu", converted_qwen(variant, root))
-
-
-@pytest.mark.parametrize("variant", by_default(["qwen3.5-moe"], FAMILIES))
-def test_quantized_by_llama_cpp(variant, root):
-    check_quantized(quantize(converted_qwen(variant, root), "q4_k_m"))
+@pytest.mark.parametrize("variant", by_default(["qwen3.5-moe"], VARIANTS))
+def test_safetensors_under_every_schedule(variant, backend):
+    check_parity(tiny_qwen(variant), backend)
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("variant", FAMILIES)
-def test_quantized_while_loading(variant, root):
-    check_quantized(tiny_qwen(variant, root).folder, quantize="q8_0")
+def test_gguf_under_every_schedule(variant, backend):
+    check_parity(tiny_qwen(variant), backend, converted_qwen(variant))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("variant", FAMILIES)
+def test_quantized_by_llama_cpp(variant, native):
+    check_quantized(quantize(converted_qwen(variant), "q4_k_m"), native)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("variant", "recipe"), [*((variant, "q8_0") for variant in FAMILIES), ("qwen3.5-moe", "q4_k")]
+)
+def test_quantized_while_loading(variant, recipe, native):
+    check_quantized(tiny_qwen(variant).folder, native, quantize=recipe)
 
 
 @pytest.mark.parametrize("variant", ["qwen3-next", "qwen3.5-moe"])
-def test_quantizing_spares_only_routers_and_tiny_gates(variant, root):
-    graph = build_graph(open_checkpoint(tiny_qwen(variant, root).folder), "q8_0")
+def test_quantizing_spares_only_routers_and_tiny_gates(variant):
+    graph = build_graph(open_checkpoint(tiny_qwen(variant).folder), "q8_0")
     matrices = [value.op.weight for value in graph.values if isinstance(value.op, ops.Linear)]
     spared = sorted(m.rows for m in matrices if not isinstance(m.format, BlockFormat))
     shared_gates, decays_and_strengths, routers = [1] * 3, [6] * 4, [8] * 3
     assert spared == shared_gates + decays_and_strengths + routers
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["Qwen3-0.6B", "Qwen3.5-0.8B", "Qwen3.5-35B-A3B"])
+def test_synthetic_files_with_published_heads(name, native, tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "vocab_size": 320, "num_experts": 16}
+    check_quantized(synthetic_gguf(name, tmp_path, sizes, "--layers", "4"), native, length=70)

@@ -1,7 +1,11 @@
 """Published Qwen configs build their graphs without weights, and hold the expected state."""
 
+from functools import cache
+
 import pytest
 
+from magnitude.api import ops
+from tests.support.edits import by_default, token_bytes
 from tests.support.parity import full_size_graph, state_bytes
 from tests.support.resources import shared_file
 
@@ -28,7 +32,28 @@ def test_every_config_is_covered():
     assert {path.stem for path in shared_file("data/configs").glob("Qwen*.json")} == set(STATE)
 
 
-@pytest.mark.parametrize("name", STATE)
+@cache
+def published(name):
+    return full_size_graph(f"{name}.json")
+
+
+@pytest.mark.parametrize("name", by_default(["Qwen3-8B", "Qwen3.5-0.8B", "Qwen3.8-27B"], STATE))
 def test_state_sizes(name):
-    token, sequence = state_bytes(full_size_graph(f"{name}.json"))
+    token, sequence = state_bytes(published(name))
     assert (token / 2**10, round(sequence / 2**20)) == STATE[name]
+
+
+@pytest.mark.parametrize("name", ["Qwen3-8B", "Qwen3.5-0.8B", "Qwen3.8-27B"])
+def test_the_8_and_4_bit_cache_is_small(name, native):
+    assert token_bytes(published(name), native, "k8v4") <= 0.42 * STATE[name][0] * 2**10
+
+
+def test_the_layers_of_the_27b():
+    every = [value.op for value in published("Qwen3.8-27B").values]
+    mixers = [op for op in every if isinstance(op, ops.Attention | ops.GatedDelta)]
+    assert [isinstance(op, ops.Attention) for op in mixers] == [False, False, False, True] * 16
+    assert (mixers[0].key_heads, mixers[0].value_heads, mixers[0].tiled) == (16, 48, False)
+    assert mixers[3].scale == 256**-0.5
+    [rotary] = {op.rotary for op in every if isinstance(op, ops.Rope)}
+    assert (rotary.head_dim, rotary.start, rotary.adjacent) == (256, 0, False)
+    assert rotary.frequencies == pytest.approx([1e7 ** (-i / 32) for i in range(32)])

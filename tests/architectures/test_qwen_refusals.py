@@ -5,7 +5,8 @@ from attrs import evolve
 
 from magnitude.api import CheckpointError, UnsupportedError
 from magnitude.checkpoint import open_checkpoint
-from tests.architectures.qwen_models import ROPE, converted_qwen, tiny_qwen, with_settings
+from tests.architectures.qwen_models import ROPE, converted_qwen, tiny_qwen
+from tests.support.edits import with_settings
 from tests.support.full_size import build_graph
 from tests.support.parity import rewritten
 
@@ -13,13 +14,13 @@ HUGE = 2**31 - 1
 
 
 @pytest.fixture
-def folder(tmp_path_factory):
-    return tiny_qwen("qwen3.5-moe", tmp_path_factory.getbasetemp()).folder
+def folder():
+    return tiny_qwen("qwen3.5-moe").folder
 
 
 @pytest.fixture
-def gguf(tmp_path_factory):
-    return converted_qwen("qwen3.5-moe", tmp_path_factory.getbasetemp())
+def gguf():
+    return converted_qwen("qwen3.5-moe")
 
 
 @pytest.mark.parametrize(

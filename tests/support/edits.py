@@ -1,0 +1,96 @@
+"""Variations on a checkpoint that is checked in full elsewhere, and quick ways to run them."""
+
+import json
+import re
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import pytest
+from attrs import evolve
+
+from magnitude.api import Paged
+from magnitude.checkpoint import open_checkpoint
+from magnitude.registry import installed
+from tests.support.full_size import build_graph
+from tests.support.graphs import compiled, relative_error, run_chunks
+from tests.support.resources import shared_file
+
+_temporary = cache(TemporaryDirectory)
+
+
+def scratch():
+    """A folder for models that several test files share. It is removed when the tests end."""
+    return Path(_temporary(prefix="magnitude-tests-").name)
+
+
+def by_default(chosen, among, others=pytest.mark.full):
+    """Parameters of which only the chosen run without `--full`."""
+    return [name if name in chosen else pytest.param(name, marks=others) for name in among]
+
+
+def with_settings(path, changes):
+    """Changes the text model's settings. GGUF keys go without their family; None removes a key."""
+    checkpoint = open_checkpoint(path)
+    config = dict(checkpoint.config)
+    if checkpoint.container == "gguf":
+        config |= {f"{checkpoint.family}.{key}": value for key, value in changes.items()}
+    elif "text_config" in config:
+        config["text_config"] = config["text_config"] | changes
+    else:
+        config |= changes
+    return evolve(checkpoint, config=config)
+
+
+def with_values(path, pattern, change):
+    """Applies `change` to each float32 tensor whose name matches."""
+
+    def changed(stored):
+        rows = stored.read(0, int(np.prod(stored.shape[:-1])))
+        values = np.ascontiguousarray(change(rows.view("<f4").reshape(stored.shape)), "<f4")
+        raw = values.view(np.uint8).reshape(rows.shape)
+        return evolve(stored, read=lambda start, stop: raw[start:stop])
+
+    checkpoint = open_checkpoint(path)
+    found = {name: changed(t) for name, t in checkpoint.tensors.items() if re.search(pattern, name)}
+    assert found, f"no tensor matches {pattern}"
+    return evolve(checkpoint, tensors={**checkpoint.tensors, **found})
+
+
+def one_pass_logits(checkpoint, tokens):
+    """On `reference`. `checkpoint` may be a path."""
+    opened = checkpoint if hasattr(checkpoint, "tensors") else open_checkpoint(checkpoint)
+    with compiled("reference", build_graph(opened), kv="f32", threads=None) as plan:
+        return run_chunks(plan, tokens)["logits"]
+
+
+def assert_same_logits(tiny, checkpoint):
+    assert relative_error(one_pass_logits(checkpoint, tiny.tokens), tiny.logits) <= 1e-4
+
+
+def assert_noticed(tiny, checkpoint):
+    """The error is beyond what parity allows on any backend, so this mistake could not pass."""
+    assert relative_error(one_pass_logits(checkpoint, tiny.tokens), tiny.logits) > 2e-2
+
+
+def token_bytes(graph, backend, kv):
+    """What each further token takes on a backend, scales and padding included."""
+    device = installed().backends[backend].open(1)
+    format = next(format for format in device.kv_formats if format.name == kv)
+    pages = device.footprint(graph, format).pages
+    return sum(size / kind.page_tokens for kind, size in pages if isinstance(kind, Paged))
+
+
+def synthetic_gguf(name, folder, sizes, *flags):
+    """A published model's heads with random weights, and with smaller `sizes` elsewhere."""
+    config = json.loads(shared_file(f"data/configs/{name}.json").read_text())
+    text = config.get("text_config", config)
+    text |= {key: size for key, size in sizes.items() if text.get(key)}
+    source, target = folder / "config.json", folder / "synthetic.gguf"
+    source.write_text(json.dumps(config))
+    command = [sys.executable, shared_file("tools/synth_gguf.py"), source, target, *flags]
+    subprocess.run(command, check=True, capture_output=True)
+    return target
