@@ -153,7 +153,7 @@ def _from_gguf(config: Config, weights: Weights) -> Settings:
     window = config.count("attention.sliding_window", default=0, least=0)
     return Settings(
         names=GGUF_NAMES,
-        vocabulary=weights.shape("token_embd.weight")[0],
+        vocabulary=next(iter(weights.shape("token_embd.weight")), 1),
         context=config.count("context_length", least=2),
         layers=(Window(window) if window else Paged(),) * _layer_count(config, "block_count"),
         width=width,
