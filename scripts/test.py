@@ -2,10 +2,19 @@
 """Set up .venv and the test tools, then run the tests: test.py [--full] [options of pytest]."""
 
 import os
+import platform
 import shutil
 import sys
 
 from environment import PYTHON, ROOT, become, install, run, say
+
+
+def linux_distribution() -> str:
+    try:
+        return platform.freedesktop_os_release()["ID"]
+    except OSError:
+        return ""
+
 
 if __name__ == "__main__":
     arguments = sys.argv[1:]
@@ -16,7 +25,8 @@ if __name__ == "__main__":
         if full and not build:
             say("Without cmake, llama.cpp's programs are not built.")
         run(PYTHON, ROOT / "scripts/get_llama_cpp.py", *(["--build"] if build else []))
-    if full and shutil.which("qemu-aarch64") and shutil.which("apt-get"):
+    # Debian's derivatives keep their Arm packages on other servers.
+    if shutil.which("qemu-aarch64") and linux_distribution() == "debian":
         run(PYTHON, ROOT / "scripts/get_arm_python.py")
     os.chdir(ROOT)
     become("pytest", *arguments)
