@@ -8,16 +8,28 @@ from . import from_gguf, from_transformers
 from .model import build
 from .names import IGNORED_TENSORS
 
+_COMPRESSED = (from_transformers.V4, from_gguf.V4)
+_LATENT = tuple(
+    family
+    for family in (*from_transformers.FAMILIES, *from_gguf.FAMILIES)
+    if family not in _COMPRESSED
+)
+
 
 @hookimpl
 def register_architectures(register: Callable[[Architecture], None]) -> None:
-    register(
-        Architecture(
-            name="deepseek",
-            families=(*from_transformers.FAMILIES, *from_gguf.FAMILIES),
-            build=build,
-            stop_tokens=("<｜end▁of▁sentence｜>",),
-            start_token="<｜begin▁of▁sentence｜>",
-            ignored_tensors=IGNORED_TENSORS,
+    for name, families, sampling in (
+        ("deepseek", _LATENT, {"temperature": 0.6, "top_p": 0.95}),
+        ("deepseek4", _COMPRESSED, {"temperature": 1.0, "top_p": 1.0}),
+    ):
+        register(
+            Architecture(
+                name=name,
+                families=families,
+                build=build,
+                stop_tokens=("<｜end▁of▁sentence｜>",),
+                start_token="<｜begin▁of▁sentence｜>",
+                sampling=sampling,
+                ignored_tensors=IGNORED_TENSORS,
+            )
         )
-    )

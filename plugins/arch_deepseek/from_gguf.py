@@ -2,7 +2,7 @@
 
 from attrs import evolve
 
-from magnitude.api import Checkpoint, CheckpointError, Config, Rotary, Weights, scaled_rotary
+from magnitude.api import Checkpoint, CheckpointError, Config, Weights, gguf_rotary, scaled_rotary
 
 from .settings import (
     MAX_CHOSEN_ENTRIES,
@@ -52,7 +52,9 @@ def read_settings(checkpoint: Checkpoint, weights: Weights) -> Settings:
         layers=layers,
         prediction_layers=predictions,
         epsilon=config.positive("attention.layer_norm_rms_epsilon"),
-        attention=_compressed(config, layers) if family == V4 else _latent(config, family),
+        attention=_compressed(checkpoint, config, layers)
+        if family == V4
+        else _latent(config, family),
         mlp_widths=tuple(each.count("item", default=1, least=0) for each in mlp_widths),
         experts=_experts(config, family, layers) if has_experts else None,
         may_tie=True,
@@ -70,7 +72,6 @@ def _refuse_unimplemented(checkpoint: Checkpoint, config: Config) -> None:
         raise unsupported("attention.indexer.types")
     for key, usual in (
         ("attention.temperature_scale", 0),
-        ("rope.scaling.yarn_ext_factor", 1),
         ("rope.scaling.attn_factor", 1),
     ):
         if config.number(key, default=usual) != usual:
@@ -79,51 +80,38 @@ def _refuse_unimplemented(checkpoint: Checkpoint, config: Config) -> None:
 
 def _latent(config: Config, family: str) -> LatentAttention:
     if config.count("attention.sliding_window", default=0, least=0):
-        raise unsupported("a sliding_window over latent attention")
+        raise unsupported("an attention.sliding_window over latent attention")
 
     def head_size(key: str) -> int:
         """Newer files give the latent's size under the plain key."""
         return limited(config, f"{key}_mla" if f"{key}_mla" in config else key, MAX_HEAD_DIM)
 
-    scaling, key_dim = _scaling(config), head_size("attention.key_length")
-    rotary = _rotary(config, config.positive("rope.freq_base", default=1e4), scaling)
-    if key_dim <= rotary.head_dim:
-        raise CheckpointError(f"RoPE cannot rotate {rotary.head_dim} values of {key_dim}")
-    magnitude = config.positive("rope.scaling.yarn_attn_factor", default=rotary.magnitude)
+    key_dim, rotated = head_size("attention.key_length"), _rotated(config)
+    if key_dim <= rotated:
+        raise CheckpointError(f"RoPE cannot rotate {rotated} values of {key_dim}")
+    rotary, gain = gguf_rotary(rotated, config, adjacent=True), 1.0
+    # The number already includes YaRN's 0.1. It scales the scores, in place of cos and sin.
+    if weight := config.number("rope.scaling.yarn_log_multiplier", default=0):
+        rotary = evolve(rotary, magnitude=_stated_magnitude(config))
+        gain = scale_gain(config.number("rope.scaling.factor", default=1), weight)
     return LatentAttention(
         heads=_uniform(config, "attention.head_count"),
         query_rank=config.count("attention.q_lora_rank", default=0, least=0),
         rank=limited(config, "attention.kv_lora_rank", MAX_HEAD_DIM),
-        content_dim=key_dim - rotary.head_dim,
+        content_dim=key_dim - rotated,
         value_dim=head_size("attention.value_length"),
-        rotary=evolve(rotary, magnitude=magnitude),
-        scale_gain=scale_gain(scaling),
+        rotary=rotary,
+        scale_gain=gain,
         indexer=_indexer(config) if family == V32 else None,
     )
 
 
-def _scaling(config: Config) -> Config:
-    """Under transformers' keys."""
-    # The file's number already includes YaRN's 0.1.
-    weight = 10 * config.number("rope.scaling.yarn_log_multiplier", default=0)
-    trained = config.count("rope.scaling.original_context_length", "context_length")
-    return Config(
-        {
-            "rope_type": config.text("rope.scaling.type", default="linear"),
-            "factor": config.number("rope.scaling.factor", default=0) or 1.0,
-            "original_max_position_embeddings": trained,
-            "beta_fast": config.positive("rope.scaling.yarn_beta_fast", default=32),
-            "beta_slow": config.positive("rope.scaling.yarn_beta_slow", default=1),
-            "truncate": config.flag("rope.scaling.yarn_truncate", default=True),
-            "mscale": weight,
-            "mscale_all_dim": weight,
-        }
-    )
+def _rotated(config: Config) -> int:
+    return limited(config, "rope.dimension_count", MAX_HEAD_DIM)
 
 
-def _rotary(config: Config, base: float, scaling: Config) -> Rotary:
-    rotated = limited(config, "rope.dimension_count", MAX_HEAD_DIM)
-    return scaled_rotary(rotated, rotated, base, scaling, adjacent=True)
+def _stated_magnitude(config: Config) -> float:
+    return config.positive("rope.scaling.yarn_attn_factor", default=1)
 
 
 def _indexer(config: Config) -> Indexer:
@@ -134,10 +122,12 @@ def _indexer(config: Config) -> Indexer:
     )
 
 
-def _compressed(config: Config, layers: int) -> CompressedAttention:
-    ratios = "attention.compress_ratios"
-    base = config.positive("attention.compress_rope_freq_base")
-    magnitude = config.positive("rope.scaling.yarn_attn_factor", default=1)
+def _compressed(checkpoint: Checkpoint, config: Config, layers: int) -> CompressedAttention:
+    ratios, rotated = each_layer(config, "attention.compress_ratios", layers), _rotated(config)
+    base = config.positive("rope.freq_base", default=1e4)
+    # The file's scaling belongs with the other base, and to layers with a compressor alone.
+    other = {f"{V4}.rope.freq_base": config.positive("attention.compress_rope_freq_base")}
+    stretched = gguf_rotary(rotated, Config({**checkpoint.config, **other}, f"{V4}."), True)
     return CompressedAttention(
         heads=_uniform(config, "attention.head_count"),
         head_dim=limited(config, "attention.key_length", MAX_HEAD_DIM),
@@ -145,9 +135,9 @@ def _compressed(config: Config, layers: int) -> CompressedAttention:
         output_groups=config.count("attention.output_group_count"),
         output_rank=config.count("attention.output_lora_rank"),
         window=config.count("attention.sliding_window"),
-        compressions=tuple(compression(r, ratios) for r in each_layer(config, ratios, layers)),
-        window_rotary=_rotary(config, config.positive("rope.freq_base", default=1e4), Config({})),
-        compressed_rotary=evolve(_rotary(config, base, _scaling(config)), magnitude=magnitude),
+        compressions=tuple(compression(each.count("item", least=0)) for each in ratios),
+        window_rotary=scaled_rotary(rotated, rotated, base, Config({}), adjacent=True),
+        compressed_rotary=evolve(stretched, magnitude=_stated_magnitude(config)),
         indexer=_indexer(config),
         streams=_streams(config),
     )

@@ -30,7 +30,8 @@ from .settings import (
 )
 
 V2, V3, V32, V4 = FAMILIES = ("deepseek_v2", "deepseek_v3", "deepseek_v32", "deepseek_v4")
-_USUAL_RATIOS = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
+_INDEXED, _DENSE = "compressed_sparse_attention", "heavily_compressed_attention"
+_LAYER_TYPES = {"sliding_attention": 0, _INDEXED: 4, _DENSE: 128}
 
 
 def read_settings(checkpoint: Checkpoint) -> Settings:
@@ -63,8 +64,9 @@ def _refuse_unimplemented(config: Config) -> None:
             raise unsupported(f"turning {key} off")
     if config.count("index_topk_freq", default=1) != 1:
         raise unsupported("an index_topk_freq other than 1")
-    if "llama_4_scaling" in config:
-        raise unsupported("llama_4_scaling")
+    for key in ("llama_4_scaling", "compress_rate_csa", "compress_rate_hca"):
+        if key in config:
+            raise unsupported(key)
 
 
 def _latent(config: Config, family: str) -> LatentAttention:
@@ -73,6 +75,8 @@ def _latent(config: Config, family: str) -> LatentAttention:
     scaling, rotated = _scaling(config), limited(config, "qk_rope_head_dim", MAX_HEAD_DIM)
     sources = scaling, config.section("rope_parameters")
     base = next((source for source in sources if "rope_theta" in source), config)
+    stretched = scaling.text("rope_type", "type", default="default") != "default"
+    factor = scaling.positive("factor", default=1) if stretched else 1
     adjacent = family != V3 or config.flag("rope_interleave", default=True)
     return LatentAttention(
         heads=config.count("num_attention_heads"),
@@ -83,7 +87,7 @@ def _latent(config: Config, family: str) -> LatentAttention:
         rotary=scaled_rotary(
             rotated, rotated, base.positive("rope_theta", default=1e4), scaling, adjacent
         ),
-        scale_gain=scale_gain(scaling),
+        scale_gain=scale_gain(factor, 0.1 * scaling.number("mscale_all_dim", default=0)),
         indexer=_indexer(config) if family == V32 else None,
     )
 
@@ -142,26 +146,21 @@ def _rotaries(config: Config, head_dim: int) -> tuple[Rotary, Rotary]:
 
 
 def _compressions(config: Config, layers: int) -> tuple[Compression | None, ...]:
-    ratios = config.section("compress_rates")
+    def kind_of(name: str) -> int:
+        if name not in _LAYER_TYPES:
+            raise unsupported(f"{name!r} in layer_types")
+        return _LAYER_TYPES[name]
 
-    def of_type(kind: str) -> Compression | None:
-        if kind == "sliding_attention":
-            return None
-        if kind not in _USUAL_RATIOS:
-            raise unsupported(f"the layer type {kind!r}")
-        ratio = limited(ratios, kind, MAX_RATIO, _USUAL_RATIOS[kind], least=2)
-        return Compression(ratio, indexed=kind == "compressed_sparse_attention")
+    def at_stated_ratio(usual: Compression) -> Compression:
+        rates, key = config.section("compress_rates"), _INDEXED if usual.indexed else _DENSE
+        return evolve(usual, ratio=limited(rates, key, MAX_RATIO, usual.ratio, least=2))
 
-    for key in ("compress_rate_csa", "compress_rate_hca"):
-        if key in config:
-            raise unsupported(key)
-    if listed := config.items("layer_types", length=layers):
-        return tuple(of_type(kind.text("item")) for kind in listed)
-    if "compress_rates" in config:
-        raise unsupported("compress_rates without layer_types")
-    # The list goes on past the model's own layers, for those that predict further tokens.
-    listed = each_layer(config, "compress_ratios", layers)
-    return tuple(compression(ratio, "compress_ratios") for ratio in listed)
+    kinds = [kind_of(each.text("item")) for each in config.items("layer_types", length=layers)]
+    # The published list goes on past the model's own layers, for those that predict further tokens.
+    kinds = kinds or [
+        each.count("item", least=0) for each in each_layer(config, "compress_ratios", layers)
+    ]
+    return tuple(usual and at_stated_ratio(usual) for usual in map(compression, kinds))
 
 
 def _streams(config: Config) -> Streams:

@@ -152,20 +152,16 @@ def each_layer(config: Config, key: str, layers: int) -> list[Config]:
     raise CheckpointError(f"the model's settings lack {key}")
 
 
-def compression(ratio: Config, key: str) -> Compression | None:
+def compression(ratio: int) -> Compression | None:
     """An item of `compress_ratios`, where the number also names the kind of layer."""
-    kinds = {0: None, 4: Compression(4, indexed=True), 128: Compression(128, indexed=False)}
-    if (value := ratio.count("item", least=0)) not in kinds:
-        raise unsupported(f"{value} in {key}")
-    return kinds[value]
+    if ratio not in (0, 4, 128):
+        raise unsupported(f"{ratio} in compress_ratios")
+    return Compression(ratio, indexed=ratio == 4) if ratio else None
 
 
-def scale_gain(scaling: Config) -> float:
+def scale_gain(factor: float, weight: float) -> float:
     """YaRN's m², by which latent attention scales its scores at every length."""
-    weight = scaling.number("mscale_all_dim", default=0)
-    if not weight or scaling.text("rope_type", "type", default="default") in ("default", "none"):
-        return 1.0
-    return (1 + 0.1 * weight * math.log(max(scaling.positive("factor"), 1))) ** 2
+    return (1 + weight * math.log(max(factor, 1))) ** 2
 
 
 def unsupported(what: str) -> UnsupportedError:
