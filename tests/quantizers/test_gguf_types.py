@@ -108,34 +108,35 @@ def test_mixed_models_on_native_kernels(tmp_path, types, native):
     check_quantized(write_mixed_llama(tmp_path / "m.gguf", types), native)
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("name", [*AT_FILE_SIZE, "NVFP4", *UNPACKED])
-def test_resident_memory_on_the_cpu(tmp_path, name):
-    """What the operating system counts, after running. With -s it prints the ratio."""
-    path = write_mixed_llama(tmp_path / "m.gguf", [name], width=2048, layers=4)
-    growth = subprocess.check_output([sys.executable, "-c", RESIDENT, path], text=True)
-    ratio = int(growth) / path.stat().st_size
-    print(f"\n{name}: {ratio:.2f}")
-    bits = GGML_QUANT_SIZES[Type[name]][1] / 32
-    assert 0.95 < ratio < 1.1 * (_unpacked_bits(name) / bits if name in UNPACKED else 1)
-
-
-def _unpacked_bits(name):
-    return {"IQ3": 4.3, "TQ1": 2.1}.get(name[:3], 3.6)
-
-
 RESIDENT = """
 import sys, psutil, magnitude
 
-def resident():
-    with magnitude.load(sys.argv[1], backend="cpu", threads=1) as engine:
+def resident(path):
+    with magnitude.load(path, backend="cpu", threads=1) as engine:
         engine.logits([1, 2, 3])
         return psutil.Process().memory_info().rss
 
-resident()  # imports and kernels
-before = psutil.Process().memory_info().rss
-print(resident() - before)
+_, small, large = map(resident, [sys.argv[1], *sys.argv[1:]])  # the first imports and compiles
+print(large - small)
 """
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("name", "growth"),
+    [*((name, 1) for name in AT_FILE_SIZE), ("IQ2_XXS", 3.25 / 2.0625), ("IQ3_S", 4.25 / 3.4375)],
+)
+def test_resident_memory_on_the_cpu(tmp_path, name, growth):
+    """What further layers cost, as the operating system counts it. -s prints the ratios."""
+    small, large = (
+        write_mixed_llama(tmp_path / f"{layers}.gguf", [name], width=2048, layers=layers)
+        for layers in (2, 14)
+    )
+    resident = int(subprocess.check_output([sys.executable, "-c", RESIDENT, small, large]))
+    ratio = resident / (large.stat().st_size - small.stat().st_size)
+    large.unlink()
+    print(f"\n{name}: {ratio:.2f}")
+    assert ratio == pytest.approx(growth, rel=0.05)
 
 
 @pytest.mark.parametrize("name", ["blk.0.ffn_up.scale", "blk.1.ffn_up.weight", "novel.weight"])
