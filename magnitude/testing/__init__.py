@@ -3,5 +3,16 @@
 from magnitude.testing.architectures import check_architecture
 from magnitude.testing.backends import backend_cases, check_backend
 from magnitude.testing.comparison import ConformanceError
+from magnitude.testing.quantizers import check_quantizer
+from magnitude.testing.registration import check_plugin
+from magnitude.testing.tuners import check_tuner
 
-__all__ = ["ConformanceError", "backend_cases", "check_architecture", "check_backend"]
+__all__ = [
+    "ConformanceError",
+    "backend_cases",
+    "check_architecture",
+    "check_backend",
+    "check_plugin",
+    "check_quantizer",
+    "check_tuner",
+]

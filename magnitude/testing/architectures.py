@@ -40,6 +40,8 @@ def check_architecture(
         raise ValueError("expected needs one row for each token, and set_aside one flag")
     if np.count_nonzero(~skipped) < SHORTEST:
         raise ValueError(f"the check needs at least {SHORTEST} tokens to compare")
+    if not (np.isfinite(logits).all() and 0 < tolerance < 1):
+        raise ValueError("expected must be finite, and tolerance between 0 and 1")
     options = EngineOptions(backend=backend, kv=kv, quantize=quantize, context=len(tokens))
     with closing(load_model(checkpoint, options, tune=False)) as model:
         if not 0 <= min(tokens) <= max(tokens) < model.vocabulary:

@@ -1,0 +1,74 @@
+"""`check_architecture`, on the tests' tiny models, catches each usual slip in an architecture."""
+
+import numpy as np
+import pytest
+from attrs import evolve
+from transformers import MistralConfig
+
+from magnitude.api import UnsupportedError, Window
+from magnitude.testing import ConformanceError, check_architecture
+from magnitude_plugins.arch_llama import model
+from tests.support.parity import check_parity, tiny_model
+
+WINDOW = 11
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    sizes = {"vocab_size": 96, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = MistralConfig(**sizes, **heads, sliding_window=WINDOW)
+    return tiny_model(config, tmp_path_factory.mktemp("tiny"), length=40)
+
+
+SLIPS = {
+    "activation": ("apply", lambda right: lambda _, x: right("gelu", x)),
+    "no gains": ("rms_norm", lambda right: lambda x, gain, eps: right(x, gain.columns, eps)),
+    "RoPE pairs": ("rope", lambda right: lambda x, r: right(x, evolve(r, adjacent=True))),
+    "score scale": ("attention", lambda right: lambda q, kv: right(q, kv, 30**-0.5)),
+    "window": ("KVCache", lambda right: lambda *sizes: right(*sizes[:3], Window(WINDOW + 1))),
+}
+
+
+@pytest.mark.full_if_native
+@pytest.mark.parametrize("slip", SLIPS)
+def test_broken_architectures_fail(slip, backend, tiny, monkeypatch):
+    name, spoil = SLIPS[slip]
+    monkeypatch.setattr(model, name, spoil(getattr(model, name)))
+    with pytest.raises(ConformanceError, match="logits, in one pass: relative error"):
+        check_parity(tiny, backend)
+
+
+@pytest.mark.full_if_native
+def test_the_unbroken_architecture_passes(backend, tiny):
+    assert check_parity(tiny, backend) > 0
+
+
+def test_a_forgotten_tensor_is_named(tiny, monkeypatch):
+    monkeypatch.setattr(model.Layer, "norm", lambda self, x, name: x)
+    with pytest.raises(UnsupportedError, match=r"does not use: model\.layers\.0\.input_layernorm"):
+        check_parity(tiny, "reference")
+
+
+def test_one_wrong_token_is_named_unless_it_is_set_aside(tiny):
+    wrong = np.arange(len(tiny.tokens)) == 17
+    expected = tiny.logits * (1 + 0.001 * wrong[:, None])
+    with pytest.raises(ConformanceError, match="in 1 of 40 rows, from position 17"):
+        check_architecture(tiny.folder, tiny.tokens, expected)
+    assert check_architecture(tiny.folder, tiny.tokens, expected, set_aside=wrong) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda tiny: {"expected": tiny.logits[None]}, "one row for each token"),
+        (lambda tiny: {"set_aside": np.ones(40, bool)}, "at least 8 tokens"),
+        (lambda tiny: {"tokens": [96, *tiny.tokens[1:]]}, "from 0 to 95"),
+        (lambda tiny: {"tolerance": float("nan")}, "tolerance"),
+        (lambda tiny: {"expected": tiny.logits * np.nan}, "finite"),
+    ],
+)
+def test_arguments_that_would_prove_nothing_are_refused(change, cause, tiny):
+    arguments = {"tokens": tiny.tokens, "expected": tiny.logits} | change(tiny)
+    with pytest.raises(ValueError, match=cause):
+        check_architecture(tiny.folder, **arguments)
