@@ -36,16 +36,17 @@ class HubFile(DataFile):
 
 
 def fetch_range(url: str, start: int, stop: int) -> bytes:
-    from huggingface_hub import get_session, utils
+    from huggingface_hub import get_session, hf_raise_for_status
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-    headers = utils.build_hf_headers() | {
+    headers = build_hf_headers() | {
         "Range": f"bytes={start}-{stop - 1}",
         "Accept-Encoding": "identity",
     }
     with get_session().stream(
         "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
     ) as response:
-        utils.hf_raise_for_status(response)
+        hf_raise_for_status(response)
         # Some mirrors ignore ranges and send the whole file, which is dropped part of the way in.
         skip = 0 if response.status_code == _PARTIAL_CONTENT else start
         data = bytearray()

@@ -137,7 +137,7 @@ def _split(words: Integers, width: int, count: int) -> Bytes:
     return numbers
 
 
-def _indices(low: Bytes, high: Bytes) -> Integers:
+def _indices(low: Bytes, high: Integers) -> Integers:
     return high.astype(np.uint16) << 8 | low
 
 
@@ -145,7 +145,7 @@ def _signs_and_scales(words: Integers) -> tuple[Bytes, Integers]:
     return _WITH_EIGHTH_SIGN.take(_split(words, 7, 4)), words >> 28
 
 
-def _join(overall: Bytes, scales: Integers, *codes: Integers) -> Bytes:
+def _join(overall: Integers, scales: Integers, *codes: Integers) -> Bytes:
     """A stored scale of n stands for 2n + 1."""
     parts = [overall, (2 * scales + 1).astype(np.uint8), *(part.view(np.uint8) for part in codes)]
     return np.concatenate(parts, axis=1)

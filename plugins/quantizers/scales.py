@@ -37,7 +37,8 @@ class Grid:
         tiles = matrices * down + rows // self.tile[0]
         first, last = int(tiles[0]), int(tiles[-1]) + 1
         values = _values(self.scale, first * across, last * across)
-        return values.reshape(-1, across).take(tiles - first, axis=0)
+        by_row: Floats = values.reshape(-1, across).take(tiles - first, axis=0)
+        return by_row
 
 
 def grid(

@@ -306,11 +306,11 @@ def test_published_vocabularies_agree_with_llama_cpp(name, special):
 
 @pytest.mark.parametrize("pre", ["qwen2", "qwen35"])
 def test_accents_are_composed_only_where_the_file_says_so(unsplit_bpe, tmp_path, pre):
+    """The converter copies this key from the original, though llama.cpp's BPE ignores it."""
     composing = bpe_file(tmp_path / "a", unsplit_bpe, pre=pre, **{"normalizer.nfc": True})
     plain = bpe_file(tmp_path / "b", unsplit_bpe, pre=pre)
     for path, expected in ((composing, "\xe9"), (plain, "e\u0301")):
         assert tokenizer_of(path).decode(tokenizer_of(path).encode("e\u0301")) == expected
-    check_against_llama_cpp(composing, "e\u0301")
 
 
 def test_an_unnamed_splitting_is_reported(bpe, tmp_path, caplog):
