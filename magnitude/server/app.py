@@ -11,6 +11,7 @@ from magnitude.errors import MagnitudeError
 from magnitude.report import log
 from magnitude.server import openai
 from magnitude.server.access_log import record_of
+from magnitude.server.body import Incoming
 from magnitude.server.failures import HTTPError
 from magnitude.server.guard import Guard
 from magnitude.server.state import ServerState
@@ -27,10 +28,11 @@ class App:
         # With an app in the scope, the router raises its 404 and 405 instead of sending text.
         scope["app"] = self
         record = record_of(scope)
+        incoming, asked = Incoming(receive), Headers(scope=scope)
         headers = {}
         try:
-            self._guard.check(scope["path"], Headers(scope=scope))
-            await self._router(scope, receive, send)
+            self._guard.check(scope["path"], asked)
+            await self._router(scope, incoming, send)
             return
         except MagnitudeError as error:
             record.error = error
@@ -43,6 +45,9 @@ class App:
             log.exception("a request failed because of a bug in Magnitude")
             record.error = HTTPError(500, "internal error: see the server's log")
         if record.status is None:
+            if asked.get("connection", "").lower() == "close":
+                # Closing on a client that is still writing gives it a reset instead of the error.
+                await incoming.discard()
             response = openai.error_response(record.error)
             response.headers.update(headers)
             await response(scope, receive, send)

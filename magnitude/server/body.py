@@ -1,19 +1,42 @@
 """Reads a request body into JSON that the rest of the server can trust."""
 
+import asyncio
 import json
 import math
+from contextlib import suppress
 from typing import Any
 
 from starlette.requests import Request
+from starlette.types import Message, Receive
 
 from magnitude.errors import RequestError
 from magnitude.server.failures import HTTPError
 
 MAX_BODY_BYTES = 8 * 2**20
 MAX_NESTING = 64
+_DISCARD_SECONDS = 5
 
 _TOO_LARGE = f"the request body is larger than {MAX_BODY_BYTES >> 20} MiB"
 _TOO_DEEP = f"the request body is nested more than {MAX_NESTING} levels deep"
+
+
+class Incoming:
+    """A request's `receive`, which knows whether the whole body has come."""
+
+    def __init__(self, receive: Receive) -> None:
+        self._receive = receive
+        self._complete = False
+
+    async def __call__(self) -> Message:
+        message = await self._receive()
+        self._complete = not message.get("more_body")
+        return message
+
+    async def discard(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_DISCARD_SECONDS):
+                while not self._complete:
+                    await self()
 
 
 async def read_body(request: Request) -> bytes:

@@ -1,5 +1,7 @@
 import json
 import socket
+from contextlib import closing
+from http.client import HTTPConnection
 
 import pytest
 from hypothesis import given, settings
@@ -56,6 +58,13 @@ def test_an_oversized_body_is_refused_before_it_is_sent(babbling):
     with socket.create_connection(babbling.address, timeout=30) as connection:
         connection.sendall(head.encode())
         assert connection.recv(12) == b"HTTP/1.1 413"
+
+
+@pytest.mark.parametrize(("path", "status"), [(CHAT, 413), ("/nowhere", 404)])
+def test_a_client_that_writes_everything_and_closes_still_gets_the_error(babbling, path, status):
+    with closing(HTTPConnection(*babbling.address, timeout=30)) as connection:
+        connection.request("POST", path, b" " * 2 * MAX_BODY_BYTES, {"Connection": "close"})
+        assert connection.getresponse().status == status
 
 
 def test_an_oversized_chunked_body_is_refused(babbling):
