@@ -135,7 +135,9 @@ class _Loader:
         left = self._seconds - (time.monotonic() - self.measuring_since)
         if not (self._tuner and kernels and self._seconds):
             return ()
-        return tune_kernels(kernels, self._tuner, max(left, 0))
+        # On a slow computer, compiling for the cache check must not use up the tuner's time.
+        own_share = self._seconds * (1 - _CACHE_CHECK_SHARE)
+        return tune_kernels(kernels, self._tuner, max(left, own_share))
 
     def stop_tokens(self) -> frozenset[int]:
         stops = set(self.checkpoint.stop_tokens)

@@ -40,8 +40,8 @@ def choose_format(
     if not (isinstance(divergence, float) and math.isfinite(divergence)):
         if not seconds:
             return small
-        deadline = time.monotonic() + seconds
         with closing(make_plan(small)) as plan, closing(make_plan(larger[-1])) as exact:
+            deadline = time.monotonic() + seconds
             divergence = _divergence(plan, exact, encode(SAMPLE.read_text("utf-8")), deadline)
         storage.write_record(path, RECORD_VERSION, {"divergence": divergence})
     if divergence > DIVERGENCE_LIMIT:

@@ -1,5 +1,7 @@
 """What is measured when a model is first loaded, on the real kernels."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ import magnitude
 from magnitude import loading
 from magnitude.options import EngineOptions
 from magnitude.tuning import cache_format
+from magnitude_plugins.backends.cpu.device import CpuWeights
 from magnitude_plugins.tuners import descent
 from tests.core.tiny import write_tiny
 from tests.support.graphs import relative_error
@@ -71,6 +74,27 @@ def test_auto_keeps_k8v4_for_a_robust_model(chosen_cache, tiny, sensitive, notic
     assert chosen_cache(tiny) == "k8v4"
     assert not any("cache" in said for said in notices)
     assert chosen_cache(sensitive) == "k8v8"
+
+
+def test_slow_compiling_shortens_neither_the_check_nor_tuning(tiny, records, monkeypatch):
+    now, plan, allowed = [0.0], CpuWeights.plan, []
+
+    def slow_plan(*arguments):
+        now[0] += 1000
+        return plan(*arguments)
+
+    def check(plan, exact, tokens, deadline):
+        allowed.append(deadline - now[0])
+        return 0.0
+
+    for module in (loading, cache_format):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(CpuWeights, "plan", slow_plan)
+    monkeypatch.setattr(cache_format, "_divergence", check)
+    monkeypatch.setattr(loading, "tune_kernels", lambda _, __, seconds: allowed.append(seconds))
+    monkeypatch.delenv("MAGNITUDE_TUNE_SECONDS")
+    loading.load_model(tiny, EngineOptions(backend="cpu")).close()
+    assert allowed == [15, 45]
 
 
 @pytest.mark.parametrize("divergence", ['"none"', "NaN", "null", "0.0 cut off"])

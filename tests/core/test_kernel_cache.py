@@ -107,16 +107,10 @@ def test_integers_reach_it_as_digits():
 
 
 @pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
-@pytest.mark.parametrize(
-    "selection",
-    [
-        pytest.param(["-k", "test_mixed_formats or test_a_page_survives"], id="sample"),
-        pytest.param([], id="all", marks=pytest.mark.full),
-    ],
-)
-def test_gcc_builds_kernels_that_pass(selection):
+@pytest.mark.full
+def test_gcc_builds_kernels_that_pass():
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-qpno:cacheprovider", "tests/backends", *selection],
+        [sys.executable, "-m", "pytest", "-qpno:cacheprovider", "tests/backends"],
         cwd=ROOT,
         env=environment(MAGNITUDE_CC="gcc"),
         capture_output=True,
