@@ -32,7 +32,7 @@ def peer_perplexity(model, text, saved):
     ("size", "quant"),
     [
         ("135M", "q4_k_m"),
-        ("135M", "q8_0"),
+        pytest.param("135M", "q8_0", marks=pytest.mark.full),
         pytest.param("360M", "q8_0", marks=pytest.mark.full),
         pytest.param("1.7B", "q4_k_m", marks=pytest.mark.full),
     ],
