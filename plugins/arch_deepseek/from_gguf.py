@@ -7,7 +7,6 @@ from magnitude.api import Checkpoint, CheckpointError, Config, Weights, gguf_rot
 from .settings import (
     MAX_CHOSEN_ENTRIES,
     MAX_HEAD_DIM,
-    MAX_PREDICTION_LAYERS,
     MAX_SINKHORN_ITERATIONS,
     MAX_STREAMS,
     CompressedAttention,
@@ -37,7 +36,7 @@ def read_settings(checkpoint: Checkpoint, weights: Weights) -> Settings:
     config = Config(checkpoint.config, f"{family}.")
     _refuse_unimplemented(checkpoint, config)
     blocks = layer_count(config, "block_count", checkpoint)
-    predictions = limited(config, "nextn_predict_layers", MAX_PREDICTION_LAYERS, 0, least=0)
+    predictions = config.count("nextn_predict_layers", default=0, least=0)
     # Some V4 files declare a prediction layer that they neither hold nor count.
     if family == V4 and f"blk.{blocks - predictions}.nextn.eh_proj.weight" not in weights:
         predictions = 0

@@ -9,7 +9,6 @@ from magnitude.api import Checkpoint, Config, Rotary, scaled_rotary
 from .settings import (
     MAX_CHOSEN_ENTRIES,
     MAX_HEAD_DIM,
-    MAX_PREDICTION_LAYERS,
     MAX_RATIO,
     MAX_SINKHORN_ITERATIONS,
     MAX_STREAMS,
@@ -38,13 +37,16 @@ def read_settings(checkpoint: Checkpoint) -> Settings:
     config, family = Config(checkpoint.config), checkpoint.family
     _refuse_unimplemented(config)
     layers = layer_count(config, "num_hidden_layers", checkpoint)
-    predictions = "num_mtp_layers" if "num_mtp_layers" in config else "num_nextn_predict_layers"
+    # Known by their tensors, since the settings often go on naming one that has been removed.
+    predictions = 0
+    while f"model.layers.{layers + predictions}.eh_proj.weight" in checkpoint.tensors:
+        predictions += 1
     return Settings(
         vocabulary=config.count("vocab_size"),
         context=config.count("max_position_embeddings", least=2),
         width=config.count("hidden_size"),
         layers=layers,
-        prediction_layers=limited(config, predictions, MAX_PREDICTION_LAYERS, 1, least=0),
+        prediction_layers=predictions,
         epsilon=config.positive("rms_norm_eps", default=1e-6),
         attention=_compressed(config, layers) if family == V4 else _latent(config, family),
         mlp_widths=(config.count("intermediate_size", default=1),) * layers,

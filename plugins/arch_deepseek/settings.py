@@ -14,7 +14,6 @@ MAX_CHOSEN_ENTRIES = 1 << 16
 MAX_RATIO = 1024
 MAX_STREAMS = 16
 MAX_SINKHORN_ITERATIONS = 100
-MAX_PREDICTION_LAYERS = 16
 MAX_CONTEXT = 1 << 22
 """Compressors work out their place in a group from the position, as a float32."""
 

@@ -39,8 +39,7 @@ class Tensors:
 
     def skip(self, name: str) -> None:
         for spelling in self._spellings(name):
-            if spelling in self.weights:
-                self.weights.tensor(spelling, *self.weights.shape(spelling))
+            self.weights.skip(spelling)
 
     def linear(self, x: Value, name: str, rows: int, sensitive: bool = False) -> Value:
         return linear(x, self.weights.quantized(self.stored(name, rows, x.width), sensitive))

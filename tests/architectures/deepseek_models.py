@@ -124,6 +124,27 @@ VARIANTS = {
         },
     ),
 }
+# The published sizes of heads, which kernels are compiled for. These indexers keep every entry.
+PUBLISHED_HEADS = {"qk_rope_head_dim": 64, "index_n_heads": 64, "index_head_dim": 128}
+VARIANTS["v3.2-wide"] = (
+    "deepseek_v32",
+    V3
+    | PUBLISHED_HEADS
+    | {"num_attention_heads": 128, "num_key_value_heads": 128, "kv_lora_rank": 512}
+    | {"qk_nope_head_dim": 128, "v_head_dim": 128, "index_topk": 2048, "num_hidden_layers": 1},
+)
+VARIANTS["v4-wide"] = (
+    "deepseek_v4",
+    V4
+    | PUBLISHED_HEADS
+    | {"num_attention_heads": 64, "head_dim": 512, "o_groups": 8, "sliding_window": 128}
+    | {
+        "index_topk": 512,
+        "num_hidden_layers": 2,
+        "compress_ratios": [4, 128],
+        "num_hash_layers": 2,
+    },
+)
 LENGTHS = {"v4-long": 293}
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
@@ -236,7 +257,12 @@ def with_settings(path, changes):
     return evolve(checkpoint, config=dict(checkpoint.config) | changes)
 
 
-def assert_same_logits(tiny, checkpoint):
-    """One pass on `reference`: enough for another way to store a model that is checked in full."""
-    with compiled("reference", build_graph(checkpoint), kv="f32", threads=1) as plan:
-        assert relative_error(run_chunks(plan, tiny.tokens)["logits"], tiny.logits) <= 1e-4
+def error_of(tiny, checkpoint, backend="reference"):
+    kv = "f32" if backend == "reference" else "f16"
+    with compiled(backend, build_graph(checkpoint), kv=kv, threads=1) as plan:
+        return relative_error(run_chunks(plan, tiny.tokens)["logits"], tiny.logits)
+
+
+def assert_same_logits(tiny, checkpoint, backend="reference"):
+    """One pass: enough for another way to store a model that is checked in full."""
+    assert error_of(tiny, checkpoint, backend) <= (1e-4 if backend == "reference" else 1e-2)

@@ -15,6 +15,8 @@ from tests.support.full_size import build_graph
 from tests.support.parity import check_parity, check_quantized, quantize
 
 FULL = pytest.mark.full
+WIDE = ["v3.2-wide", "v4-wide"]
+NARROW = [variant for variant in VARIANTS if variant not in WIDE]
 LATENT = ["v2-lite", "v2", "v3", "v3.2"]
 
 
@@ -27,12 +29,18 @@ def root(tmp_path_factory):
     return tmp_path_factory.getbasetemp()
 
 
-@pytest.mark.parametrize("variant", by_default(["v2-lite", "v3.2", "v4"], VARIANTS))
+@pytest.mark.parametrize("variant", by_default(["v2-lite", "v3.2", "v4"], NARROW))
 def test_safetensors(variant, root, backend):
     check_parity(tiny_deepseek(variant, root), backend)
 
 
-@pytest.mark.parametrize("variant", by_default([*LATENT, "v4"], VARIANTS))
+@FULL
+@pytest.mark.parametrize("variant", WIDE)
+def test_heads_of_the_published_sizes(variant, root, native):
+    check_parity(tiny_deepseek(variant, root), native)
+
+
+@pytest.mark.parametrize("variant", by_default([*LATENT, "v4"], NARROW))
 def test_the_publishers_names_and_settings(variant, root):
     assert_same_logits(tiny_deepseek(variant, root), open_checkpoint(published(variant, root)))
 

@@ -61,7 +61,6 @@ def test_unimplemented_settings(container, variant, key, value, root):
         (published, "v3", {"num_experts_per_tok": 9}, "cannot use 9 of 8 experts"),
         (published, "v3", {"n_routed_experts": 2**30}, "mlp.gate.weight has shape"),
         (published, "v3", {"num_hidden_layers": 10**9}, "too few tensors"),
-        (published, "v3", {"num_nextn_predict_layers": 10**9}, "exceeds the limit"),
         (published, "v3", {"qk_rope_head_dim": 2**30}, "exceeds the limit"),
         (published, "v3", {"qk_rope_head_dim": 31}, "cannot rotate 31"),
         (published, "v3", {"v_head_dim": 64}, "kv_b_proj.weight has shape"),
@@ -92,6 +91,12 @@ def test_a_missing_tensor_is_not_passed_over(name, root):
     rest = {key: tensor for key, tensor in checkpoint.tensors.items() if key != name}
     with pytest.raises(CheckpointError, match=f"lacks the tensor {name}"):
         build_graph(evolve(checkpoint, tensors=rest))
+
+
+def test_an_ordinary_layer_is_not_taken_for_a_prediction_layer(root):
+    changes = {"num_hidden_layers": 1, "num_nextn_predict_layers": 1}
+    with pytest.raises(UnsupportedError, match=r"does not use: model\.layers\.1\."):
+        build_graph(with_settings(published("v2-lite", root), changes))
 
 
 def test_an_indexer_is_not_passed_over(root):
