@@ -85,6 +85,7 @@ class Reader:
         s, names, weights = self._settings, self._names, self._weights
         heads, inner = shape.value_heads, shape.value_heads * shape.value_dim
         qkv, gate = self._delta_inputs(at, shape)
+        channels, taps = qkv.weight.rows, shape.taps
         strength, time_step = (
             self._fused(at, names.fused_ba, (heads, heads))
             or self._fused(at, names.interleaved_ba, (heads, heads), shape.key_heads)
@@ -95,7 +96,9 @@ class Reader:
         gain = weights.tensor(f"{at}{names.delta_norm}.weight", shape.value_dim)
         return DeltaNet(
             qkv=self._quantized(qkv),
-            taps=self._squeezed(f"{at}{names.convolution}.weight", qkv.weight.rows, shape.taps),
+            taps=self._any_shape(
+                at + names.convolution, (channels, taps), (channels, 1, taps), (channels, taps, 1)
+            ),
             time_step=evolve(time_step, bias=weights.tensor(at + names.time_step_bias, heads)),
             decay_rate=decay if self._gguf else decay.computed(lambda log: -np.exp(log)),
             strength=strength,
@@ -134,7 +137,7 @@ class Reader:
         shared = shared_gate = None
         if shape.shared_width:
             shared = self._mlp(at, names.shared_expert, shape.shared_width)
-            row = self._squeezed(f"{at}{names.shared_gate}.weight", width)
+            row = self._any_shape(at + names.shared_gate, (1, width), (width,))
             shared_gate = Linear(row.reshape(1, width))
         return Mixture(
             router=router,
@@ -172,11 +175,10 @@ class Reader:
             gain = gain.computed(lambda w: 1 + w)
         return Norm(gain, self._settings.epsilon)
 
-    def _squeezed(self, name: str, *shape: int) -> Tensor:
-        """A tensor of this shape once axes of 1 are left out, as containers differ in those."""
-        stored = self._weights.shape(name)
-        fits = tuple(size for size in stored if size != 1) == shape
-        return self._weights.tensor(name, *(stored if fits else shape))
+    def _any_shape(self, name: str, *shapes: tuple[int, ...]) -> Tensor:
+        """Containers differ in where they put axes of 1."""
+        stored = self._weights.shape(f"{name}.weight")
+        return self._weights.tensor(f"{name}.weight", *(stored if stored in shapes else shapes[0]))
 
     def _stored(self, name: str, rows: int, columns: int | None = None) -> Linear:
         weight = self._weights.tensor(f"{name}.weight", rows, columns or self._settings.width)

@@ -55,7 +55,7 @@ EXPERTS = {
     "enable_moe_block": True,
     "num_experts": 8,
     "top_k_experts": 3,
-    "moe_intermediate_size": 32,
+    "moe_intermediate_size": 64,
 }
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 VISION = {**TOWER, "num_attention_heads": 2}

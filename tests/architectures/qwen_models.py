@@ -25,7 +25,7 @@ QWEN2 = COMMON | {"intermediate_size": 512, "rope_parameters": ROPE}
 # The heads are together wider than the residual, as in Qwen3-0.6B.
 QWEN3 = QWEN2 | {"num_attention_heads": 8, "head_dim": 64}
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
-SHARED_EXPERT = EXPERTS | {"shared_expert_intermediate_size": 96}
+SHARED_EXPERT = EXPERTS | {"shared_expert_intermediate_size": 192}
 PARTIAL = {"partial_rotary_factor": 0.25}
 MULTI_AXIS = PARTIAL | {"mrope_section": [3, 3, 2], "mrope_interleaved": True}
 HYBRID = QWEN3 | {

@@ -1,12 +1,18 @@
 """Every Gemma variant against transformers, from both containers, and quantized."""
 
+import gguf
 import pytest
 import transformers
 
 from magnitude.api import PAGE_ENTRIES, BlockFormat, Paged, Window
 from magnitude.checkpoint import open_checkpoint
 from tests.architectures import gemma_models as gemma
-from tests.support.edits import assert_same_logits, by_default, synthetic_gguf
+from tests.support.edits import (
+    assert_k8v4_costs_no_more,
+    assert_same_logits,
+    by_default,
+    synthetic_gguf,
+)
 from tests.support.full_size import build_graph
 from tests.support.graphs import compiled, new_store, run_chunks
 from tests.support.parity import check_parity, check_quantized, convert, quantize
@@ -85,4 +91,13 @@ def test_local_layers_hold_only_their_window(backend):
 def test_synthetic_files_with_published_heads(name, native, tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 256, "vocab_size": 320, "num_experts": 16}
     path = synthetic_gguf(name, tmp_path, sizes, "--quant", "q4_0", "--layers", "6")
+    # Its gains of 1 give scores a deviation of 16 or more, and the tolerance is derived for 2.
+    for tensor in gguf.GGUFReader(path, "r+").tensors:
+        if tensor.name.endswith("q_norm.weight"):
+            tensor.data[:] = 2 * len(tensor.data) ** -0.5
     check_quantized(path, native, length=70)
+
+
+@pytest.mark.full
+def test_the_default_cache_with_published_heads(native):
+    assert_k8v4_costs_no_more(gemma.tiny("4-12B-published-heads"), native)

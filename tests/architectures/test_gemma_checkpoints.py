@@ -7,12 +7,14 @@ import pytest
 import torch
 import transformers
 from attrs import evolve
+from safetensors.torch import load_file
 
 import magnitude
 from magnitude import MagnitudeError
 from magnitude.checkpoint import open_checkpoint
 from tests.architectures import gemma_models as gemma
 from tests.architectures.gemma_models import GLOBAL, LOCAL
+from tests.quantizers import exporters
 from tests.support.edits import assert_same_logits, one_pass_logits
 from tests.support.full_size import build_graph
 from tests.support.parity import convert, rewritten, tiny_model
@@ -191,6 +193,27 @@ def test_mlx_quantized_tables_routers_and_experts_load(name, tmp_path):
     floats = rewritten(tiny.folder, tmp_path / "floats", quantized(decoded=True))
     codes = rewritten(tiny.folder, tmp_path / "mlx", quantized(False), lambda c: c | settings)
     assert_same_logits(evolve(tiny, logits=one_pass_logits(floats, tiny.tokens)), codes)
+
+
+@pytest.mark.full
+def test_nvfp4_experts_keep_their_scales_where_the_converter_folds_them_in(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    tiny = gemma.tiny("4-26B")
+    tensors = one_tensor_an_expert(load_file(tiny.folder / "model.safetensors"))
+    export = exporters.compressed(tensors, "NVFP4", r"\.experts\.")
+    floats = rewritten(tiny.folder, tmp_path / "floats", lambda _: export.decoded)
+    stored = {}  # under NVIDIA's names, the only ones that the converter knows for a Gemma
+    for name, tensor in export.stored.items():
+        if name.endswith("weight_global_scale"):
+            stored[name.replace("global_scale", "scale_2")] = 1 / tensor[0]
+        elif not name.endswith("input_global_scale"):
+            stored[name.removesuffix("_packed")] = tensor
+    settings = {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}
+    codes = rewritten(tiny.folder, tmp_path / "codes", lambda _: stored, lambda c: c | settings)
+    decoded, converted = evolve(tiny, logits=one_pass_logits(floats, tiny.tokens)), convert(codes)
+    assert open_checkpoint(converted).tensors["blk.0.ffn_down_exps.weight"].type == "NVFP4"
+    assert_same_logits(decoded, codes)
+    assert_same_logits(decoded, converted)
 
 
 @pytest.mark.parametrize(

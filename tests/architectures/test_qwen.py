@@ -5,7 +5,12 @@ import pytest
 from magnitude.api import BlockFormat, ops
 from magnitude.checkpoint import open_checkpoint
 from tests.architectures.qwen_models import VARIANTS, converted_qwen, tiny_qwen
-from tests.support.edits import assert_same_logits, by_default, synthetic_gguf
+from tests.support.edits import (
+    assert_k8v4_costs_no_more,
+    assert_same_logits,
+    by_default,
+    synthetic_gguf,
+)
 from tests.support.full_size import build_graph
 from tests.support.parity import check_parity, check_quantized, quantize
 
@@ -63,3 +68,8 @@ def test_quantizing_spares_only_routers_and_tiny_gates(variant):
 def test_synthetic_files_with_published_heads(name, native, tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 256, "vocab_size": 320, "num_experts": 16}
     check_quantized(synthetic_gguf(name, tmp_path, sizes, "--layers", "4"), native, length=70)
+
+
+@pytest.mark.full
+def test_the_default_cache_with_published_heads(native):
+    assert_k8v4_costs_no_more(tiny_qwen("qwen3.5-published-heads"), native)

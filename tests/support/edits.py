@@ -76,6 +76,17 @@ def assert_noticed(tiny, checkpoint):
     assert relative_error(one_pass_logits(checkpoint, tiny.tokens), tiny.logits) > 2e-2
 
 
+def assert_k8v4_costs_no_more(tiny, backend):
+    """Than on `reference`. A value near a step's edge rounds either way, so only the errors' sizes
+    can be compared; that of 4-bit values outweighs a backend's rounding of queries and weights."""
+    graph, errors = build_graph(open_checkpoint(tiny.folder)), []
+    for name in (backend, "reference"):
+        with compiled(name, graph, kv="k8v4", threads=None) as plan:
+            logits = run_chunks(plan, tiny.tokens, sizes=(37, 1, 1, 5))["logits"]
+            errors.append(np.linalg.norm(logits - tiny.logits) / np.linalg.norm(tiny.logits))
+    assert errors[0] == pytest.approx(errors[1], rel=0.2)
+
+
 def token_bytes(graph, backend, kv):
     """What each further token takes on a backend, scales and padding included."""
     device = installed().backends[backend].open(1)
