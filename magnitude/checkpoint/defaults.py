@@ -23,6 +23,7 @@ def token_ids(settings: Mapping[str, Any], key: str, source: Path) -> list[int]:
     value = settings.get(key)
     listed = value if isinstance(value, list) else [value]
     ids = [token for token in listed if token is not None and token not in _NO_TOKEN]
+    ids = [int(t) if isinstance(t, float) and t.is_integer() else t for t in ids]
     if not all(type(token) is int and 0 <= token < 2**31 for token in ids):
         raise CheckpointError(f"{source}: {key} must hold token ids, not {quoted(value)}")
     return ids

@@ -90,10 +90,11 @@ def test_type_sizes_agree_with_the_gguf_package():
             assert TENSOR_TYPES[kind] == (kind.name, *sizes)
 
 
-def test_a_type_that_nothing_decodes_still_opens(path):
-    path.write_bytes(raw_gguf(entries=[entry(dimensions=(256, 2), kind=21)]))
+@pytest.mark.parametrize(("number", "name"), [(15, "Q8_K"), (999, "GGUF_999")])
+def test_a_type_that_nothing_decodes_still_opens_so_that_it_can_be_named(path, number, name):
+    path.write_bytes(raw_gguf(entries=[entry(dimensions=(256, 2), kind=number)]))
     tensor = open_checkpoint(path).tensors["t"]
-    assert (tensor.type, tensor.shape, tensor.read(1, 2).shape) == ("IQ3_S", (2, 256), (1, 110))
+    assert (tensor.type, tensor.shape) == (name, (2, 256))
 
 
 def test_any_shard_or_their_folder_opens_the_set(shards):
@@ -158,7 +159,6 @@ DAMAGED = {
     "impossible shape (4294967296,": raw_gguf(entries=[entry(dimensions=(2**32, 2**32))]),
     "impossible shape (0,": raw_gguf(entries=[entry(dimensions=(2**63, 0))]),
     "not whole Q4_K blocks": raw_gguf(entries=[entry(dimensions=(128, 2), kind=12)]),
-    "tensor 't' has the unknown GGUF type 999": raw_gguf(entries=[entry(kind=999)]),
     "not aligned": raw_gguf(entries=[entry(offset=4)]),
     "is truncated": raw_gguf(entries=[entry(offset=2**63)]),
     "'t' and 'u' overlap": raw_gguf(entries=[entry(dimensions=(9,)), entry(b"u", offset=32)]),

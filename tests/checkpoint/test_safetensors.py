@@ -185,6 +185,10 @@ def test_stop_tokens_come_from_every_file(tmp_path):
     assert open_checkpoint(folder).stop_tokens == {1, 2, 3, 4, 5}
 
 
+def test_a_token_id_may_be_written_with_a_point(tmp_path):
+    assert open_checkpoint(write_folder(tmp_path, eos_token_id=2.0)).stop_tokens == {2}
+
+
 def test_unusable_sampling_defaults_are_reported_and_left_out(folder, caplog):
     advice = {"temperature": 0.6, "top_k": 20, "top_p": 7, "min_p": None, "repetition_penalty": "1"}
     write_json(folder / "generation_config.json", advice)
