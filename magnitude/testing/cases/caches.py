@@ -130,4 +130,4 @@ def format_cases(kv: str) -> list[Case]:
     ]
 
 
-CASES = (Case("top_entries", ranking),)
+CASES = (Case("top_entries", ranking), Case("top_entries/long", ranking, length=601))

@@ -24,10 +24,12 @@ def measure_bandwidth(libraries: Libraries, threads: int, resident: Bytes | None
         data = allocate(LEAST_BYTES)
         data.fill(1)
     pool, fastest = ThreadPool(libraries, threads), float("inf")
-    for streams, prefetch in product((1, 2, 4), (1024, 2048, 4096)):
-        args = {"bytes": len(data), "streams": streams, "prefetch": prefetch}
-        program = Program([Launch(Source("bandwidth"), {"data": data, **args})], libraries, pool)
-        for _ in range(3):
+    sources = [Source.of("bandwidth", STREAMS=n, NEAR=near) for n in (1, 2, 4) for near in (0, 1)]
+    libraries.load(sources, quiet=True)
+    for source, prefetch in product(sources, (1024, 4096, 8192)):
+        launch = Launch(source, {"data": data, "bytes": len(data), "prefetch": prefetch})
+        program = Program([launch], libraries, pool)
+        for _ in range(2):
             start = time.perf_counter()
             program.run(array("q", [0, 0, 0, 0]))
             fastest = min(fastest, time.perf_counter() - start)

@@ -41,7 +41,8 @@ class Library:
         return int(self.function(name, len(arguments))(*map(_word, arguments)))
 
     def address(self, name: str) -> int:
-        return ctypes.c_void_p.from_buffer(getattr(self._code, name)).value or 0
+        """Of a function; 0 if the kernel has none of that name."""
+        return ctypes.cast(getattr(self._code, name, 0), ctypes.c_void_p).value or 0
 
     def args(self, values: Mapping[str, Argument]) -> ctypes.Structure:
         """The kernel's `Args`; fields left out are zero. The caller keeps the arrays alive."""

@@ -13,19 +13,23 @@ Workload = Literal["decode", "prefill"]
 Space = dict[str, Sequence[int]]
 TunedStep = fusion.Projection | fusion.Attend
 
+PREFETCH_BYTES = 8192
+"""A core's bandwidth times memory's latency, on a server. Too few cost far more than too many."""
+
 
 def space(step: TunedStep, workload: Workload, isa: Isa) -> Space:
     if isinstance(step, fusion.Attend):
         return _attention(query_share(step), workload, isa)
     if workload == "decode":
         return {
+            "prefetch": (PREFETCH_BYTES, 4096, 2048, 16384, 1024),
+            "task_kib": (32, 128, 512),
+            "near": (1, 0),
             "strips": (1, 2, 4),
-            "prefetch": (1024, 2048, 4096),
-            "task_kib": (128, 32, 512),
         }
     roomy = isa.registers > 16
     return {
-        "tokens": (6, 4, 8, 12) if roomy else (6, 4, 8),
+        "tokens": (8, 5, 6, 4) if roomy else (6, 4, 8),
         "strips": (2, 3, 4, 1) if roomy else (1, 2),
         "block_kib": (256, 128, 512),
     }

@@ -1,12 +1,12 @@
 """The buffers that a plan computes in."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 
 from magnitude.api import Bytes, Rotary, Value, fusion, ops, share_buffers
 
 from .batch import MAX_OUTPUTS, MAX_ROWS
 from .layout import activation_bytes, takes_floats
-from .memory import allocate, allocate_floats, round_up
+from .memory import allocate, allocate_floats
 
 
 class Workspace:
@@ -36,16 +36,13 @@ class Workspace:
         """The three arrays of kernels/route.c."""
         self.nbytes = sum(buffer.nbytes for buffer in (*buffers.values(), *self.turns.values()))
         self.nbytes += sum(buffer.nbytes for buffer in self.activations.values())
-        self._merges: dict[tuple[int, int, int], Bytes] = {}
+        self._zeroed: dict[tuple[Hashable, int], Bytes] = {}
 
-    def merges(self, tasks: int, queries: int, value_dim: int) -> Bytes:
-        """Room for `Merge` in kernels/attention.c, on the widest vectors."""
-        key = tasks, queries, value_dim
-        if key not in self._merges:
-            self._merges[key] = allocate(
-                tasks * (queries * 4 * (round_up(value_dim, 16) + 48) + 64)
-            )
-        return self._merges[key]
+    def zeroed(self, layout: Hashable, size: int) -> Bytes:
+        """Where a kernel's tasks meet. It leaves its counters at 0, so like kernels can share."""
+        if (layout, size) not in self._zeroed:
+            self._zeroed[layout, size] = allocate(size)
+        return self._zeroed[layout, size]
 
 
 def _rotaries(steps: Sequence[fusion.Step]) -> set[Rotary]:

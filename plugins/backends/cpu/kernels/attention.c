@@ -46,9 +46,7 @@ typedef struct {
 EXPORT int64_t scratch_bytes(void) { return sizeof(Work); }
 
 static int64_t part_count(const Args *a, const Batch *batch, int64_t pieces) {
-  int64_t longest = 0;
-  for (const Span *span = batch->spans; span < batch->spans + batch->span_count; span++)
-    longest = MAX(longest, MIN((span->start + span->count) / EVERY, CHOSEN ? CHOSEN : a->window));
+  const int64_t longest = most_entries(batch, CHOSEN ? CHOSEN : a->window);
   return MAX(1, MIN(a->wanted_tasks / (pieces * HEADS), longest / (PAGE * MIN_PART_PAGES)));
 }
 

@@ -7,7 +7,7 @@
 // Weights may be a stack of matrices. Each row then has `slots` products, by each matrix in turn or,
 // with `routes`, by those that it chose; a plain matrix is a stack of one.
 //
-// Parameters: those of tile.h, COLUMNS, STRIPS, TOKENS.
+// Parameters: those of tile.h, COLUMNS, STRIPS, TOKENS, NEAR (prefetch into the first-level cache).
 #include "activations.h"
 #include "kernel.h"
 #include "routes.h"
@@ -49,7 +49,7 @@ INLINE void prefetch_chunk(Panel *panel) {
   if (TOKENS == 1) {
     UNROLL for (int s = 0; s < STRIPS; s++)
       UNROLL for (int at = 0; at < CHUNK_BYTES; at += CACHE_LINE)
-        prefetch((const char *)panel->strips[s] + panel->ahead + at);
+        (NEAR ? prefetch_near : prefetch)((const char *)panel->strips[s] + panel->ahead + at);
     panel->ahead += CHUNK_BYTES;
     return;
   }
@@ -134,6 +134,7 @@ static __attribute__((noinline)) void multiply_some(vf results[TOKENS][STRIPS], 
   if (TOKENS > 1 && tokens == 1) multiply(results, *panel, x, 1);
   else if (TOKENS > 2 && tokens == 2) multiply(results, *panel, x, MIN(2, TOKENS));
   else if (TOKENS > 4 && tokens <= 4) multiply(results, *panel, x, MIN(4, TOKENS));
+  else if (TOKENS > 6 && tokens <= 6) multiply(results, *panel, x, MIN(6, TOKENS));
   else multiply(results, *panel, x, TOKENS);
 }
 
@@ -153,12 +154,18 @@ INLINE int64_t slot_of(const Args *a, Route route, int64_t i) {
   return a->routes ? a->sorted[route.first + i] : (route.first + i) * a->slots + route.matrix;
 }
 
+static Panel find_panel(const Args *a, int64_t matrix, int64_t index) {
+  const int64_t panels = panel_count(a), strips = CEIL_DIV(a->width, LANES);
+  Panel panel = {0};
+  UNROLL for (int s = 0; s < STRIPS; s++) panel.strips[s] = a->weights + (matrix * strips + MIN(index + s * panels, strips - 1)) * TILES;
+  return panel;
+}
+
 static void run_panel(const Args *a, Route route, int64_t index) {
   const int64_t panels = panel_count(a), strips = CEIL_DIV(a->width, LANES), passes = CEIL_DIV(route.count, TOKENS);
+  Panel panel = find_panel(a, route.matrix, index);
   // Several passes share out the prefetching of the next panel, so that memory never idles.
-  Panel panel = {.ahead = passes == 1 ? a->prefetch : STRIP_BYTES, .advance = CEIL_DIV(CHUNK_BYTES, (int)passes)};
-  UNROLL for (int s = 0; s < STRIPS; s++)
-    panel.strips[s] = a->weights + (route.matrix * strips + MIN(index + s * panels, strips - 1)) * TILES;
+  panel.ahead = passes == 1 ? a->prefetch : STRIP_BYTES, panel.advance = CEIL_DIV(CHUNK_BYTES, (int)passes);
   for (int64_t first = 0; first < route.count; first += TOKENS) {
     const int64_t tokens = MIN(TOKENS, route.count - first);
     uint32_t slots[TOKENS];
@@ -186,6 +193,13 @@ EXPORT int64_t tasks(const Args *a, const Batch *batch) {
   const int64_t rows = batch->rows[a->selected];
   const int64_t routes = a->routes ? MIN(a->matrices, rows * a->slots) : a->matrices * CEIL_DIV(rows, a->task_tokens);
   return routes * CEIL_DIV(panel_count(a), a->task_panels);
+}
+
+EXPORT void warm(const Args *a, const Batch *batch, int64_t task, int64_t turn) {
+  if (a->routes) return;  // they are not known yet
+  const int64_t down = CEIL_DIV(panel_count(a), a->task_panels);
+  const Panel panel = find_panel(a, block_of_rows(a, batch->rows[a->selected], task / down).matrix, task % down * a->task_panels);
+  UNROLL for (int s = 0; s < STRIPS; s++) prefetch_bytes((const char *)panel.strips[s] + turn * (WARM_BYTES / STRIPS), WARM_BYTES / STRIPS);
 }
 
 EXPORT void run(const Args *a, const Batch *batch, int64_t task, void *scratch) {

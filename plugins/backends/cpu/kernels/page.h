@@ -43,6 +43,13 @@ INLINE Range visible_entries(int64_t position, int64_t window) {
   return (Range){MAX(0, written - window), written - 1};
 }
 
+// That any token of the step sees.
+INLINE int64_t most_entries(const Batch *batch, int64_t limit) {
+  int64_t most = 0;
+  for (const Span *span = batch->spans; span < batch->spans + batch->span_count; span++) most = MAX(most, (span->start + span->count) / EVERY);
+  return MIN(most, limit);
+}
+
 // Spreads outliers over the head, so that one scale suits all of it. The transform is orthogonal
 // and its own inverse, and works on the largest power-of-two blocks that divide `dim`.
 INLINE void hadamard(float *x, int dim) {

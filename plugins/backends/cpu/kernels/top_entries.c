@@ -1,18 +1,29 @@
 // For each token, the COUNT visible cache entries with the highest sum of weight * relu(query . key).
 //
+// With too few tokens for the threads, the pages are split as well. Whichever task of a token
+// finishes last chooses among the parts' choices.
+//
 // Parameters: those of scores.h, SHARE (queries a token), COUNT.
+#include <stdatomic.h>
+
 #include "scores.h"
+
+// Merging costs as much as scoring the entries, unless a part discards most of them.
+#define MIN_PART_ENTRIES MAX(2 * COUNT, 4 * PAGE)
 
 typedef struct {
   const float *queries;
   const float *weights;
   float *output;
+  void *parts;  // Part[wanted_tasks], zeroed
+  int64_t wanted_tasks;
   int64_t window;
   int64_t group;
   int64_t offset;
 } Args;
 
 typedef struct { float score; int32_t entry; } Candidate;
+typedef struct { _Atomic int64_t finished; int64_t size; Candidate kept[COUNT]; } Part;
 typedef struct { Query queries[ROUND_UP(SHARE, QUERIES)]; Candidate heap[COUNT]; } Scratch;
 
 EXPORT int64_t scratch_bytes(void) { return sizeof(Scratch); }
@@ -48,9 +59,24 @@ static void score_page(float totals[PAGE], const Query *queries, const float *we
   memcpy(totals, sums, sizeof sums);
 }
 
-EXPORT int64_t tasks(const Args *a, const Batch *batch) { return batch->rows[0]; }
+// Hands in one part. Returns the size of the merged heap if it was the last, or else -1.
+static int64_t merge_parts(Part *all, int64_t part, int64_t parts, Candidate *heap, int64_t size) {
+  memcpy(all[part].kept, heap, size * sizeof *heap), all[part].size = size;
+  if (atomic_fetch_add(&all->finished, 1) + 1 < parts) return -1;
+  all->finished = 0, size = 0;
+  for (const Part *each = all; each < all + parts; each++)
+    for (int64_t i = 0; i < each->size; i++) size = offer(heap, size, each->kept[i]);
+  return size;
+}
 
-EXPORT void run(const Args *a, const Batch *batch, int64_t row, void *memory) {
+static int64_t part_count(const Args *a, const Batch *batch) {
+  return MAX(1, MIN(a->wanted_tasks / batch->rows[0], most_entries(batch, a->window) / MIN_PART_ENTRIES));
+}
+
+EXPORT int64_t tasks(const Args *a, const Batch *batch) { return batch->rows[0] * part_count(a, batch); }
+
+EXPORT void run(const Args *a, const Batch *batch, int64_t task, void *memory) {
+  const int64_t parts = part_count(a, batch), row = task / parts, part = task % parts;
   Scratch *scratch = memory;
   for (int i = 0; i < ROUND_UP(SHARE, QUERIES); i++) {
     float x[KEY_SIZE];
@@ -60,7 +86,8 @@ EXPORT void run(const Args *a, const Batch *batch, int64_t row, void *memory) {
   const int64_t span = find_piece(batch, row, 1, 0).span;
   const Range seen = visible_entries(batch->positions[row], a->window);
   int64_t size = 0;
-  for (int64_t p = seen.first / PAGE; p * PAGE <= seen.last; p++) {
+  const int64_t first = seen.first / PAGE, pages = CEIL_DIV(seen.last + 1, PAGE) - first;
+  for (int64_t p = first + pages * part / parts; p < first + pages * (part + 1) / parts; p++) {
     const char *page = page_address(batch, span, a->group, p);
     const char *next = page_address(batch, span, a->group, MIN(p + 1, seen.last / PAGE));
     float totals[PAGE];
@@ -68,5 +95,6 @@ EXPORT void run(const Args *a, const Batch *batch, int64_t row, void *memory) {
     for (int64_t entry = MAX(seen.first, p * PAGE); entry <= MIN(seen.last, p * PAGE + PAGE - 1); entry++)
       size = offer(scratch->heap, size, (Candidate){totals[entry % PAGE], entry});
   }
+  if (parts > 1 && (size = merge_parts((Part *)a->parts + task - part, part, parts, scratch->heap, size)) < 0) return;
   for (int64_t i = 0; i < COUNT; i++) a->output[row * COUNT + i] = i < size ? scratch->heap[i].entry : -1;
 }

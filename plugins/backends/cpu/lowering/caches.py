@@ -4,6 +4,7 @@ from magnitude.api import PAGE_ENTRIES, Choice, KVCache, Rotary, Value, Window, 
 
 from ..compiler import Source
 from ..library import Argument
+from ..memory import round_up
 from ..pages import value_bits
 from ..parameters import query_share
 from ..program import Launch
@@ -30,7 +31,7 @@ def attend(context: Context, step: fusion.Attend, choice: Choice) -> Launch:
         "turns": _turns(context, step.rotary),
         "entries": values[step.entries] if step.entries else None,
         "output": values[step.output],
-        "merges": context.workspace.merges(tasks, rows * share, cache.value_dim),
+        "merges": _merges(context, tasks, rows * share, cache.value_dim),
         "scale": step.op.scale,
         "log_total": step.op.log_total,
         "wanted_tasks": tasks,
@@ -52,12 +53,25 @@ def attend(context: Context, step: fusion.Attend, choice: Choice) -> Launch:
 
 def top_entries(context: Context, value: Value, op: ops.TopEntries) -> Launch:
     values, (queries, weights, _) = context.workspace.values, value.inputs
-    args = {"queries": values[queries], "weights": values[weights], "output": values[value]}
+    threads = context.machine.pool.threads
+    args: dict[str, Argument] = {
+        "queries": values[queries],
+        "weights": values[weights],
+        "output": values[value],
+        "parts": context.workspace.zeroed(op.count, threads * (16 + 8 * op.count)),
+        "wanted_tasks": threads,
+    }
     tile = {"QUERIES": min(weights.width, 4), "VECTORS": context.machine.isa.registers // 8}
     source = _source(
         "top_entries", context, op.cache, None, SHARE=weights.width, COUNT=op.count, **tile
     )
     return Launch(source, _reading(context, op.cache) | args)
+
+
+def _merges(context: Context, tasks: int, queries: int, value_dim: int) -> Argument:
+    """Room for `Merge` in kernels/attention.c, on the widest vectors."""
+    size = queries * 4 * (round_up(value_dim, 16) + 48) + 64
+    return context.workspace.zeroed((queries, value_dim), tasks * size)
 
 
 def _turns(context: Context, rotary: Rotary | None) -> Argument:

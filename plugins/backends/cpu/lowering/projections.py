@@ -8,6 +8,7 @@ from ..compiler import Source
 from ..layout import activation_bytes, takes_floats, tile_parameters
 from ..library import Argument
 from ..memory import round_up
+from ..parameters import PREFETCH_BYTES
 from ..program import Launch, Link, rows_of
 from .context import ACTIVATIONS, Context
 
@@ -58,7 +59,7 @@ def _task_sizes(context: Context, step: fusion.Projection, choice: Choice) -> di
     return {
         "task_panels": max(min(wanted, panels // (8 * context.machine.pool.threads)), 1),
         "task_tokens": round_up(block, choice.get("tokens", 1)),
-        "prefetch": choice.get("prefetch", 1024),
+        "prefetch": choice.get("prefetch", PREFETCH_BYTES // choice["strips"]),
     }
 
 
@@ -79,6 +80,7 @@ def _products(
         source = Source.of(
             "matmul",
             COLUMNS=weight.columns,
+            NEAR=choice.get("near", 0),
             STRIPS=choice["strips"],
             TOKENS=choice.get("tokens", 1),
             **tile_parameters(weight.format),
