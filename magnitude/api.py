@@ -56,7 +56,7 @@ from magnitude.graph.state import (
 from magnitude.graph.value import Value, as_value
 from magnitude.hooks import Drafter, hookimpl
 from magnitude.host import available_memory, usable_cores
-from magnitude.plan import PagePool, PageTable, Plan, Span
+from magnitude.plan import ChoosingPlan, Draw, PagePool, PageTable, Plan, Span, check_spans
 from magnitude.report import notice, progress, size_text
 from magnitude.storage import cache_folder, digest, replacing
 from magnitude.tuning.contract import Choice, Trial, Tunable, Tuned, Tuner
@@ -92,10 +92,12 @@ __all__ = [
     "Checkpoint",
     "CheckpointError",
     "Choice",
+    "ChoosingPlan",
     "Config",
     "Conversion",
     "Device",
     "Drafter",
+    "Draw",
     "Encoder",
     "Factor",
     "Field",
@@ -140,6 +142,7 @@ __all__ = [
     "available_memory",
     "cache_folder",
     "cache_write",
+    "check_spans",
     "concat",
     "convolution",
     "digest",

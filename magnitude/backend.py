@@ -73,3 +73,5 @@ class Backend:
     """Takes `--threads`; raises `UnsupportedError` if it cannot run. Heavy imports go inside."""
     priority: int | None = None
     """`--backend auto` takes the highest that opens. None means only when named."""
+    present: Callable[[], bool] = lambda: True
+    """Whether this computer seems to have the hardware. If not, `auto` passes over it silently."""

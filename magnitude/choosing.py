@@ -20,7 +20,9 @@ def open_device(registry: Registry, options: EngineOptions) -> tuple[str, Device
         if options.backend not in backends:
             raise _unknown("backend", options.backend, backends)
         return options.backend, backends[options.backend].open(options.threads)
-    ranked = [(b.priority, name) for name, b in backends.items() if b.priority is not None]
+    ranked = [
+        (b.priority, n) for n, b in backends.items() if b.priority is not None and b.present()
+    ]
     refusals: list[str] = []
     for _, name in sorted(ranked, reverse=True):
         try:

@@ -1,11 +1,11 @@
 """The contract between the engine and a backend's compiled model."""
 
-from collections.abc import Mapping, Sequence
-from typing import Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol, runtime_checkable
 
 from attrs import frozen
 
-from magnitude.graph.state import Retention
+from magnitude.graph.state import Recurrent, Retention, Window
 from magnitude.weights.formats import Floats
 
 
@@ -80,3 +80,61 @@ class Plan(Protocol):
         order. They are valid until the next call, and the caller may overwrite them."""
 
     def close(self) -> None: ...
+
+
+@frozen(kw_only=True)
+class Draw:
+    """How to choose a token from a row of logits.
+
+    Add `biases`. At a `temperature` of 0, take the first of the best. Otherwise keep the `top_k`
+    best (all if 0) and their ties; of those, the fewest best that hold `top_p` of the weight, and
+    weigh at least `min_p` of the best. Take the token, in order of id, at which their running
+    weight passes `fraction` of their total.
+    """
+
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    fraction: float
+    biases: Mapping[int, float]
+
+
+@runtime_checkable
+class ChoosingPlan(Protocol):
+    """A plan that can also choose tokens, so that its device need not wait between steps."""
+
+    def start(self, spans: Sequence[Span], draws: Sequence[Draw]) -> Callable[[], Sequence[int]]:
+        """Start a step, with a draw for each output row. The result waits for the chosen tokens,
+        which are -1 where the best logit is not finite.
+
+        One more step may start before that call; its token -1 - i is this step's choice i. Pools
+        may be used meanwhile, and act after the steps that have started.
+        """
+
+
+def check_spans(
+    spans: Sequence[Span], pools: Sequence[PagePool], max_rows: int, max_outputs: int, ids: range
+) -> None:
+    """Raise `ValueError` for a step that native code must not see."""
+    rows = outputs = 0
+    for span in spans:
+        count = len(span.tokens)
+        if not (span.start >= 0 and 0 <= span.outputs <= count and 0 <= span.tentative < count):
+            raise ValueError("a span needs tokens, at least as many as its outputs, one certain")
+        if min(span.tokens) < ids.start or max(span.tokens) >= ids.stop:
+            raise ValueError(f"token ids must be from 0 to {ids.stop - 1}")
+        for pool, table in zip(pools, span.tables, strict=True):
+            if not _covers(table, pool.retention, span):
+                raise ValueError("a page table does not cover its span")
+        rows, outputs = rows + count, outputs + span.outputs
+    if not 0 < rows <= max_rows or max(outputs, len(spans)) > max_outputs:
+        raise ValueError(f"a step takes 1 to {max_rows} tokens and up to {max_outputs} outputs")
+
+
+def _covers(table: PageTable, kind: Retention, span: Span) -> bool:
+    if isinstance(kind, Recurrent):
+        return table.first == 0 and len(table.pages) > span.tentative
+    oldest = max(span.start - kind.tokens + 1, 0) if isinstance(kind, Window) else 0
+    end = (table.first + len(table.pages)) * kind.page_tokens
+    return table.first * kind.page_tokens <= oldest and span.start + len(span.tokens) <= end

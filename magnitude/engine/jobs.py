@@ -6,13 +6,21 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from attrs import frozen
 
-from magnitude.engine.request import Delta, FinishReason, Listener, Request, check_vocabulary
-from magnitude.engine.sampler import Sampler, log_softmax, token_logprob
+from magnitude.engine.request import (
+    Delta,
+    FinishReason,
+    Listener,
+    Request,
+    TokenLogprob,
+    check_vocabulary,
+)
+from magnitude.engine.sampler import Sampler, log_softmax, token_logprob, unusable_logit
 from magnitude.engine.scheduler import Task
 from magnitude.engine.state import Snapshot
 from magnitude.engine.text import TextStream
 from magnitude.errors import ContextOverflowError, MagnitudeError, RequestError
 from magnitude.model import LoadedModel
+from magnitude.plan import Draw
 from magnitude.report import log
 from magnitude.weights.formats import Floats
 
@@ -59,7 +67,7 @@ class Job(ABC):
 
 
 class Generation(Job):
-    """Generates at most `max_tokens`, all but the last of which enter the state.
+    """Generates at most `max_tokens`, all but perhaps the last of which enter the state.
 
     With `origin`, the part of the prompt that it covers is not computed again. With `keep_prefix`,
     `prefix` is set before the last delta, and whoever asked for it must release it.
@@ -89,6 +97,8 @@ class Generation(Job):
         self.prefix: Prefix | None = None
         self._keep_prefix = keep_prefix
         self._listener = listener
+        self._known = len(prompt)
+        """How many of the task's tokens are ids. The others stand for tokens being chosen."""
         self._end = len(prompt) + max_tokens
         self._alternatives = request.logprobs
         self._stop_tokens = frozenset() if request.ignore_eos else model.stop_tokens
@@ -97,6 +107,15 @@ class Generation(Job):
         if model.tokenizer is not None:
             self._text = TextStream(model.tokenizer, request.stop, request.continues_text)
         self._delta: Delta | None = None
+
+    @property
+    def needs_logits(self) -> bool:
+        return self._alternatives is not None or self._sampler.remembers
+
+    @property
+    def has_room(self) -> bool:
+        """Whether a token may follow those that are known or being chosen."""
+        return len(self.task.tokens) < self._end
 
     def advance(self, logits: Floats) -> bool:
         tokens, row = self.task.tokens, logits[0]
@@ -107,13 +126,25 @@ class Generation(Job):
             unadjusted = log_softmax(row)
             token = self._sampler.choose(row, len(tokens))
             logprobs = [token_logprob(unadjusted, token, self._alternatives)]
-        self._sampler.accept(token)
         tokens.append(token)
+        return self.receive(token, logprobs)
 
+    def expect(self, output: int) -> Draw:
+        """Leave the next token to a `ChoosingPlan`, as its choice number `output`."""
+        self.task.tokens.append(-1 - output)
+        return self._sampler.draw(len(self.task.tokens) - 1)
+
+    def receive(self, token: int, logprobs: Sequence[TokenLogprob] = ()) -> bool:
+        """Take the first token that is not known yet. Returns whether the job is finished."""
+        if token < 0:
+            raise unusable_logit("that is not a finite number")
+        tokens, state = self.task.tokens, self.task.state
+        tokens[self._known] = token
+        self._known += 1
+        self._sampler.accept(token)
         text, reason = self._read(token)
-        if reason and self._keep_prefix and not self.cancelled:
-            assert self.task.state is not None
-            self.prefix = Prefix(tuple(tokens[:-1]), self.task.state.snapshot())
+        if reason and self._keep_prefix and not self.cancelled and state:
+            self.prefix = Prefix(tuple(tokens[: state.length]), state.snapshot())
         self._delta = Delta(
             tokens=(token,), text=text, logprobs=tuple(logprobs), finish_reason=reason
         )
@@ -127,7 +158,7 @@ class Generation(Job):
         reason: FinishReason | None = None
         if token in self._stop_tokens:
             reason = "stop"
-        elif len(self.task.tokens) == self._end:
+        elif self._known == self._end:
             reason = "length"
         if self._text is None:
             return "", reason

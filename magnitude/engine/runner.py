@@ -5,17 +5,18 @@ import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from attrs import evolve, fields_dict
 
 from magnitude.engine.jobs import Generation, Job, Prefix, Scoring
 from magnitude.engine.request import BusyError, Delta, Listener, Request, Sampling, token_ids
-from magnitude.engine.scheduler import Scheduler, Task
+from magnitude.engine.scheduler import Scheduler, Step, Task
 from magnitude.engine.state import PageStore
 from magnitude.engine.waiting import Stream, receive
 from magnitude.errors import ContextOverflowError, MagnitudeError, RequestError
 from magnitude.model import LoadedModel
+from magnitude.plan import ChoosingPlan
 from magnitude.report import log, notice
 from magnitude.weights.formats import Floats
 
@@ -38,6 +39,9 @@ class Runner:
         self._defaults = _publisher_sampling(model)
         self._jobs: dict[Task, Job] = {}
         """Those that the scheduler has. Only for the engine thread, like the scheduler."""
+        self._choosing = plan if isinstance(plan, ChoosingPlan) else None
+        self._started: tuple[Callable[[], Sequence[int]], list[Generation], Step] | None = None
+        """A step that the plan is still running: what waits for it, and who gets its tokens."""
         self._unfinished: set[Job] = set()
         """Also those still in the inbox. Guarded by the lock."""
         self._lock = threading.Lock()
@@ -146,7 +150,7 @@ class Runner:
         reason = "the engine was closed before the request finished"
         try:
             while not self._closing:
-                if self._jobs and self._inbox.empty():
+                if (self._jobs or self._started) and self._inbox.empty():
                     self._step()
                 else:
                     self._inbox.get()()  # Sleeps while there is nothing to do.
@@ -181,29 +185,68 @@ class Runner:
     def _step(self) -> None:
         for job in [job for job in self._jobs.values() if job.cancelled]:
             self._retire(job)
-        if not self._jobs:
-            return
-        step = None
-        try:
-            step = self._scheduler.schedule()
-            logits = self.model.plan.run(list(step.values()))["logits"]
-        except Exception as error:
-            self._fail(list(step or self._scheduler.running), error)
-            return
-        end = 0
-        for task, span in step.items():
-            if not span.outputs:
-                continue
-            job = self._jobs[task]
-            end += span.outputs
+        drawing = [
+            j for j in self._jobs.values() if isinstance(j, Generation) and not j.needs_logits
+        ]
+        ahead = self._choosing if len(drawing) == len(self._jobs) else None
+        if self._started and not (ahead and drawing and all(job.has_room for job in drawing)):
+            self._collect()
+        elif self._jobs:
+            step = None
             try:
-                finished = job.advance(logits[end - span.outputs : end])
+                step = self._scheduler.schedule()
+                finish = self._start_step(ahead, step) if ahead else self._run_step(step)
             except Exception as error:
-                self._fail([task], error)
-                continue
-            if finished:
-                self._retire(job)
-            job.report()
+                self._fail(list(step or self._scheduler.running), error)
+            else:
+                finish()
+
+    def _run_step(self, step: Step) -> Callable[[], None]:
+        logits = self.model.plan.run(list(step.values()))["logits"]
+
+        def hand_out() -> None:
+            end = 0
+            for task, span in step.items():
+                if span.outputs:
+                    job, end = self._jobs[task], end + span.outputs
+                    self._advance(job, partial(job.advance, logits[end - span.outputs : end]))
+
+        return hand_out
+
+    def _start_step(self, plan: ChoosingPlan, step: Step) -> Callable[[], None]:
+        """The step before is only collected once this one is on its way, so the device stays busy."""
+        jobs = [cast(Generation, self._jobs[task]) for task, span in step.items() if span.outputs]
+        draws = [job.expect(output) for output, job in enumerate(jobs)]
+        started = plan.start(list(step.values()), draws), jobs, step
+
+        def collect_previous() -> None:
+            self._collect()
+            self._started = started
+
+        return collect_previous
+
+    def _collect(self) -> None:
+        if not self._started:
+            return
+        (wait, jobs, step), self._started = self._started, None
+        try:
+            tokens = wait()
+        except Exception as error:
+            self._fail([task for task in step if task in self._jobs], error)
+            return
+        for job, token in zip(jobs, tokens, strict=True):
+            if job.task in self._jobs:  # It may have stopped, failed or been cancelled meanwhile.
+                self._advance(job, partial(job.receive, token))
+
+    def _advance(self, job: Job, advance: Callable[[], bool]) -> None:
+        try:
+            finished = advance()
+        except Exception as error:
+            self._fail([job.task], error)
+            return
+        if finished:
+            self._retire(job)
+        job.report()
 
     def _fail(self, tasks: Sequence[Task], cause: Exception) -> None:
         if not tasks:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from magnitude.engine.request import Sampling, TokenLogprob
 from magnitude.errors import MagnitudeError
+from magnitude.plan import Draw
 from magnitude.weights.formats import Floats
 
 Ids = NDArray[np.intp]
@@ -34,12 +35,29 @@ class Sampler:
         self._sampling = sampling
         self._seed = secrets.randbits(64) if sampling.seed is None else int(sampling.seed) % 2**64
         self._greedy = sampling.temperature < GREEDY_BELOW
-        biases = {**sampling.logit_bias, **dict.fromkeys(suppressed, -math.inf)}
+        biases = self._bias_of = {**sampling.logit_bias, **dict.fromkeys(suppressed, -math.inf)}
         self._biased = np.array(list(biases), np.intp)
         self._biases = np.array(list(biases.values()), np.float32)
         self._seen = _Tally(prompt) if sampling.repetition_penalty != 1 else None
         penalizes_output = sampling.presence_penalty or sampling.frequency_penalty
         self._generated = _Tally(()) if penalizes_output else None
+
+    @property
+    def remembers(self) -> bool:
+        """Whether a choice depends on the tokens before it, which a `Draw` cannot."""
+        return bool(self._seen or self._generated)
+
+    def draw(self, position: int) -> Draw:
+        """What `choose` does, for a plan to do."""
+        sampling = self._sampling
+        return Draw(
+            temperature=0 if self._greedy else sampling.temperature,
+            top_k=sampling.top_k,
+            top_p=sampling.top_p,
+            min_p=sampling.min_p,
+            fraction=0 if self._greedy else uniform(self._seed, position),
+            biases=self._bias_of,
+        )
 
     def choose(self, logits: Floats, position: int, mask: Mask | None = None) -> int:
         """The token for `position`, among those that `mask` allows. Overwrites `logits`."""
@@ -125,11 +143,14 @@ def uniform(seed: int, position: int) -> float:
 def best_token(logits: Floats) -> int:
     best = int(logits.argmax())  # Finds a NaN first, if there is one.
     if not math.isfinite(logits[best]):
-        raise MagnitudeError(
-            f"the model computed a logit of {logits[best]}: its weights may be damaged, or a "
-            "value overflowed"
-        )
+        raise unusable_logit(f"of {logits[best]}")
     return best
+
+
+def unusable_logit(which: str) -> MagnitudeError:
+    return MagnitudeError(
+        f"the model computed a logit {which}: its weights may be damaged, or a value overflowed"
+    )
 
 
 def log_softmax(logits: Floats) -> Floats:

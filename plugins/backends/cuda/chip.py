@@ -1,0 +1,28 @@
+"""What kernels need to know about the GPU that they are made for."""
+
+from attrs import frozen
+
+OLDEST = 80
+
+
+@frozen
+class Chip:
+    capability: int
+    """Such as 89 for compute capability 8.9."""
+    multiprocessors: int
+    shared_bytes: int
+    """The most that one block can have."""
+
+    @property
+    def overlaps_kernels(self) -> bool:
+        """Whether it has programmatic dependent launch."""
+        return self.capability >= 90
+
+    @property
+    def has_wide_products(self) -> bool:
+        """Whether it has `wgmma`, which later chips dropped."""
+        return self.capability == 90
+
+    @property
+    def target(self) -> str:
+        return f"sm_{self.capability}{'a' if self.has_wide_products else ''}"

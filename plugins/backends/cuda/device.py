@@ -1,0 +1,86 @@
+"""An NVIDIA GPU, as a device."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
+
+from magnitude.api import Choice, Footprint, Graph, KVFormat, Plan, Tunable, digest, usable_cores
+
+from .bandwidth import measure_bandwidth
+from .batch import MAX_ROWS
+from .driver import Gpu
+from .library import Library
+from .plan import CudaPlan, Machine, fixed_sizes
+from .program import Programs, tuning_key
+from .trials import Trials
+from .weights import load_weights, weight_sizes
+
+DRIVER_BYTES = 768 << 20
+"""Allowed for the context, kernels, recorded graphs and partly used slabs."""
+
+
+class CudaDevice:
+    kv_formats = (KVFormat("k8v4", 8, 4), KVFormat("k8v8", 8, 8), KVFormat("f16", 16, 16))
+
+    def __init__(self, gpu: Gpu, threads: int | None) -> None:
+        self.name = gpu.name
+        self.threads = threads or usable_cores()
+        self._gpu = gpu
+        self._library = Library(gpu, self.threads)
+        self._programs = lru_cache(3)(lambda graph, kv: Programs(graph, gpu.chip, kv))
+
+    def available_memory(self) -> int:
+        self._gpu.enter()
+        return self._gpu.memory()[0]
+
+    def footprint(self, graph: Graph, kv: KVFormat) -> Footprint:
+        programs = self._programs(graph, kv)
+        return Footprint(
+            weights=sum(weight_sizes(graph).values()),
+            workspace=sum(fixed_sizes(graph, programs).values()) + DRIVER_BYTES,
+            pages=[(group.retention, group.page_bytes) for group in programs.groups],
+            max_rows=MAX_ROWS,
+        )
+
+    def load(self, graph: Graph) -> "CudaWeights":
+        self._gpu.enter()
+        whole, weights = load_weights(graph, self._gpu, self._library, min(self.threads, 8))
+        machine = Machine(self._gpu, self._library, weights)
+        return CudaWeights(graph, machine, whole, partial(self._programs, graph))
+
+    def measure_bandwidth(self) -> float:
+        self._gpu.enter()
+        return measure_bandwidth(self._gpu, self._library)
+
+
+class CudaWeights:
+    def __init__(
+        self, graph: Graph, machine: Machine, whole: int, programs: Callable[[KVFormat], Programs]
+    ) -> None:
+        self._graph, self._machine, self._whole, self._programs = graph, machine, whole, programs
+        gpu = machine.gpu
+        self._identity = digest(gpu.name, gpu.chip, gpu.driver_version, gpu.compiler.identity)
+        self._trials: Trials | None = None
+
+    def tunables(self, kv: KVFormat, memory: int) -> Sequence[Tunable]:
+        self._end_trials()
+        self._trials = Trials(self._graph, self._programs(kv), self._machine, memory)
+        return self._trials.tunables(self._identity)
+
+    def plan(self, kv: KVFormat, choices: Mapping[str, Choice]) -> Plan:
+        self._end_trials()
+        programs = self._programs(kv)
+        sources = {launch.source for program in programs.all for launch in program.defaults}
+        keys = {source: tuning_key(self._identity, source) for source in sources}
+        chosen = {source: choices[key] for source, key in keys.items() if key in choices}
+        return CudaPlan(self._graph, programs, self._machine, chosen)
+
+    def close(self) -> None:
+        self._end_trials()
+        if self._whole:
+            self._machine.gpu.enter()
+            self._machine.gpu.free(self._whole)
+            self._whole = 0
+
+    def _end_trials(self) -> None:
+        if self._trials:
+            self._trials.close()

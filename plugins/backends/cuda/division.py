@@ -1,0 +1,65 @@
+"""Divides a step's attention among blocks, by the lengths that its sequences really have."""
+
+from collections.abc import Sequence
+
+from attrs import frozen
+
+from magnitude.api import PAGE_ENTRIES, Span
+
+from .source import Code, ceil_div, round_up, struct
+
+MAX_SPANS = 32
+
+
+@frozen
+class Division:
+    """See kernels/entry.cuh. Layers with equal divisions share a work list."""
+
+    share: int
+    tile: int
+    every: int
+    window: int
+    chosen: int
+    """How many entries each token chose, or 0 if it sees all."""
+    enough: int
+    """How many items keep the GPU busy."""
+
+    @property
+    def stride(self) -> int:
+        """The queries of a tile see the same entries, so with a choice they are of one token."""
+        return round_up(self.share, self.tile) if self.chosen else self.share
+
+    @property
+    def code(self) -> Code:
+        return struct("Division", share=self.share, stride=self.stride, tile=self.tile)
+
+    def most_items(self, rows: int) -> int:
+        ragged = ceil_div(rows * self.stride, self.tile) + min(rows, MAX_SPANS) - 1
+        return min(ragged, rows * ceil_div(self.stride, self.tile)) - 1 + self.enough
+
+    def work(self, spans: Sequence[Span], at: int) -> list[int]:
+        """The words of a `Work` that will stand `at` words into the batch."""
+        first_tiles, tiles = [0] * MAX_SPANS, []
+        stride, total = self.stride, 0
+        for index, span in enumerate(spans):
+            first_tiles[index], queries = len(tiles), len(span.tokens) * stride
+            for query in range(0, queries, self.tile):
+                last = span.start + (min(query + self.tile, queries) - 1) // stride
+                oldest = span.start + query // stride + 1 - self.window if self.window else 0
+                begin = max(oldest, 0) // PAGE_ENTRIES * PAGE_ENTRIES
+                end = (last + 1) // self.every
+                if self.chosen:
+                    begin, end = 0, self.chosen
+                tiles.append((index, query, begin, end))
+                total += end - begin
+        # Each tile may end in a short item, so aim low enough that all still run at once.
+        items = max(self.enough + 1 - len(tiles), ceil_div(self.enough, 2))
+        length = round_up(max(ceil_div(total, items), 1), PAGE_ENTRIES)
+        first_items: list[int] = []
+        words: list[int] = []
+        for index, query, begin, end in tiles:
+            first_items.append(len(words) // 4)
+            for start in range(begin, max(end, begin + 1), length):
+                words += index, query, start, min(start + length, end)
+        count = len(words) // 4
+        return [count, at + 3 + MAX_SPANS + len(tiles), *first_tiles, *first_items, count, *words]

@@ -1,0 +1,205 @@
+"""All that this backend asks of the CUDA driver. Work runs in order, on one stream."""
+
+import ctypes
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+from numpy.typing import NDArray
+
+from magnitude.api import Bytes, InsufficientMemoryError, MagnitudeError, UnsupportedError
+
+from .chip import OLDEST, Chip
+from .compiler import Compiler
+from .source import Source
+
+Handle = Any
+Call = tuple[Handle, Source, int, Sequence[int]]
+"""A loaded kernel, its source, its blocks, and its arguments as 64-bit words."""
+
+
+def _do(function: Callable[..., Any], *arguments: object) -> Any:
+    status, *results = function(*arguments)
+    if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise InsufficientMemoryError("the GPU is out of memory; another program may be using it")
+    if status != cu.CUresult.CUDA_SUCCESS:
+        raise MagnitudeError(f"the GPU's driver reported {status.name} in {function.__name__}")
+    return results[0] if len(results) == 1 else results
+
+
+class Gpu:
+    """The first GPU that CUDA_VISIBLE_DEVICES leaves. A thread calls `enter` before all else."""
+
+    def __init__(self) -> None:
+        try:
+            _do(cu.cuInit, 0)
+            self._device = _do(cu.cuDeviceGet, 0)
+            self._context = _do(cu.cuDevicePrimaryCtxRetain, self._device)
+        except MagnitudeError as error:
+            raise UnsupportedError(f"no NVIDIA GPU can be used: {error}") from error
+        self.name: str = _do(cu.cuDeviceGetName, 256, self._device).partition(b"\0")[0].decode()
+        major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{n}") for n in ("MAJOR", "MINOR"))
+        self.chip = Chip(
+            10 * major + minor,
+            self._attribute("MULTIPROCESSOR_COUNT"),
+            self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        )
+        if self.chip.capability < OLDEST:
+            raise UnsupportedError(
+                f"{self.name} has compute capability {major}.{minor}, and 8.0 is the least"
+            )
+        self.driver_version: int = _do(cu.cuDriverGetVersion)
+        self.compiler = Compiler(self.chip)
+        if self.driver_version // 1000 < self.compiler.version[0]:
+            raise UnsupportedError(
+                f"the NVIDIA driver is for CUDA {self.driver_version // 1000}, but the cuda extra "
+                f"is for CUDA {self.compiler.version[0]}: update the driver"
+            )
+        self.enter()
+        self._stream = _do(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        self._backing = cu.CUmemAllocationProp()
+        self._backing.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        self._access = cu.CUmemAccessDesc()
+        self._access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        for location in (self._backing.location, self._access.location):
+            location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+            location.id = int(self._device)
+
+    def enter(self) -> None:
+        _do(cu.cuCtxSetCurrent, self._context)
+
+    def memory(self) -> tuple[int, int]:
+        """Free and total bytes."""
+        free, total = _do(cu.cuMemGetInfo)
+        return free, total
+
+    def allocate(self, size: int) -> int:
+        return int(_do(cu.cuMemAlloc, max(size, 1)))
+
+    def free(self, address: int) -> None:
+        _do(cu.cuMemFree, address)
+
+    def allocate_host(self, size: int) -> Bytes:
+        """Memory that copies are fastest with, and that kernels can write at its own address."""
+        address = int(_do(cu.cuMemHostAlloc, size, cu.CU_MEMHOSTALLOC_DEVICEMAP))
+        return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+
+    def free_host(self, memory: Bytes) -> None:
+        _do(cu.cuMemFreeHost, memory.ctypes.data)
+
+    def reserve(self, size: int) -> int:
+        """Addresses with no memory behind them. Sizes, here and below, are multiples of 2 MiB."""
+        return int(_do(cu.cuMemAddressReserve, size, 0, 0, 0))
+
+    def unreserve(self, address: int, size: int) -> None:
+        _do(cu.cuMemAddressFree, address, size)
+
+    def map(self, address: int, size: int) -> None:
+        memory = _do(cu.cuMemCreate, size, self._backing, 0)
+        try:
+            _do(cu.cuMemMap, address, size, 0, memory, 0)
+        finally:
+            _do(cu.cuMemRelease, memory)  # the mapping keeps it
+        try:
+            _do(cu.cuMemSetAccess, address, size, [self._access], 1)
+        except MagnitudeError:
+            self.unmap(address, size)
+            raise
+
+    def unmap(self, address: int, size: int) -> None:
+        _do(cu.cuMemUnmap, address, size)
+
+    def upload(self, address: int, data: NDArray[Any]) -> None:
+        """Memory from `allocate_host` is read when the copy's turn comes, and any other at once."""
+        _do(cu.cuMemcpyHtoDAsync, address, data.ctypes.data, data.nbytes, self._stream)
+
+    def download(self, data: NDArray[Any], address: int) -> None:
+        _do(cu.cuMemcpyDtoHAsync, data.ctypes.data, address, data.nbytes, self._stream)
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        _do(cu.cuMemcpyDtoDAsync, target, source, size, self._stream)
+
+    def synchronize(self) -> None:
+        _do(cu.cuStreamSynchronize, self._stream)
+
+    def load(self, source: Source, code: bytes) -> Handle:
+        module = _do(cu.cuModuleLoadData, code)
+        kernel = _do(cu.cuModuleGetFunction, module, source.name.encode())
+        setting = cu.CUfunction_attribute
+        for name, value in (
+            (setting.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, source.shared_bytes),
+            (setting.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, source.shared_percent),
+        ):
+            _do(cu.cuFuncSetAttribute, kernel, name, value)
+        return kernel
+
+    def launch(self, call: Call, overlapping: bool = False) -> None:
+        kernel, source, blocks, words = call
+        config = cu.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = source.threads, 1, 1
+        config.sharedMemBytes, config.hStream = source.shared_bytes, self._stream
+        if overlapping:
+            early = cu.CUlaunchAttribute()
+            early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            early.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [early], 1
+        arguments = (ctypes.c_uint64 * len(words))(*words)
+        pointer = ctypes.c_void_p(ctypes.addressof(arguments))
+        _do(cu.cuLaunchKernelEx, config, kernel, ctypes.addressof(pointer), 0)
+
+    def record(self, calls: Iterable[Call]) -> Handle:
+        """A graph, to `replay` and at last `discard`."""
+        mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        stream = _do(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        running, self._stream = self._stream, stream
+        try:
+            _do(cu.cuStreamBeginCapture, stream, mode)
+            try:
+                for index, call in enumerate(calls):
+                    self.launch(call, overlapping=index > 0 and self.chip.overlaps_kernels)
+            finally:
+                graph = _do(cu.cuStreamEndCapture, stream)
+        finally:
+            self._stream = running
+            _do(cu.cuStreamDestroy, stream)
+        try:
+            return _do(cu.cuGraphInstantiate, graph, 0)
+        finally:
+            _do(cu.cuGraphDestroy, graph)
+
+    def replay(self, graph: Handle) -> None:
+        _do(cu.cuGraphLaunch, graph, self._stream)
+
+    def discard(self, graph: Handle) -> None:
+        _do(cu.cuGraphExecDestroy, graph)
+
+    def mark(self) -> Handle:
+        """The point after all work so far. It must be passed to `wait` once."""
+        event = _do(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        _do(cu.cuEventRecord, event, self._stream)
+        return event
+
+    def wait(self, mark: Handle) -> None:
+        try:
+            _do(cu.cuEventSynchronize, mark)
+        finally:
+            cu.cuEventDestroy(mark)
+
+    def seconds(self, work: Callable[[], None]) -> float:
+        """How long the GPU takes for what `work` queues."""
+        start, end = (_do(cu.cuEventCreate, 0) for _ in range(2))
+        try:
+            _do(cu.cuEventRecord, start, self._stream)
+            work()
+            _do(cu.cuEventRecord, end, self._stream)
+            _do(cu.cuEventSynchronize, end)
+            return float(_do(cu.cuEventElapsedTime, start, end)) / 1000
+        finally:
+            cu.cuEventDestroy(start)
+            cu.cuEventDestroy(end)
+
+    def _attribute(self, name: str) -> int:
+        which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(_do(cu.cuDeviceGetAttribute, which, self._device))

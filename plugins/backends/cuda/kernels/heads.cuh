@@ -1,0 +1,196 @@
+// The stages (stages.cuh) around attention: RoPE, writing entries and queries (entry.cuh), and
+// merging partial results. A warp holds a head in registers, value i in lane i % 32.
+#pragma once
+#include "entry.cuh"
+#include "stages.cuh"
+
+struct Rotary {
+  int pairs, start, shift;  // no pairs: no rotation
+  bool adjacent;
+};
+
+template <Rotary R> struct Rotation {
+  const float *frequencies;
+  float magnitude;
+  int position;
+
+  INLINE float operator()(const float *head, int i) const {
+    const int within = i - R.start;
+    if (within < 0 || within >= 2 * R.pairs) return head[i];
+    const bool second = R.adjacent ? within % 2 : within >= R.pairs;
+    const int apart = R.adjacent ? 1 : R.pairs, pair = R.adjacent ? within / 2 : within - second * R.pairs;
+    // The fast sine is only exact near zero, so take off whole turns, with 2 pi in two floats.
+    const float angle = __fmul_rn(position + R.shift, frequencies[pair]), turns = rintf(angle * 0.15915494309f);
+    const float near = fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831854820251465f, angle));
+    return magnitude * (head[i] * __cosf(near) + (second ? head[i - apart] : -head[i + apart]) * __sinf(near));
+  }
+};
+
+template <int WIDTH, int DIM> INLINE void rope(auto part, auto out, const float *x, auto rotation) {
+  part.template each<WIDTH>([&](int i) { out.set(i, rotation(x + i / DIM * DIM, i % DIM)); });
+}
+
+template <int DIM> struct Head {
+  static constexpr int OWN = most(1, ceil_div(DIM, 32));
+  float values[OWN];
+
+  template <class F> INLINE void each(F f) {
+    UNROLL for (int j = 0; j < OWN; j++) f(32 * j + lane_index(), values[j]);
+  }
+
+  template <class F> INLINE void fill(F value_at) {
+    each([&](int i, float &x) { x = i < DIM ? value_at(i) : 0; });
+  }
+
+  // Orthogonal and its own inverse, on the largest blocks whose size is a power of two.
+  INLINE void hadamard() {
+    constexpr int BLOCK = DIM & -DIM;
+    UNROLL for (int step = 1; step < least(BLOCK, 32); step *= 2)
+      each([&](int i, float &x) { x = __shfl_xor_sync(ALL_LANES, x, step) + (i & step ? -x : x); });
+    UNROLL for (int step = 1; step < BLOCK / 32; step *= 2)
+      UNROLL for (int j = 0; j < OWN; j++)
+        if (!(j & step)) {
+          const float x = values[j], y = values[j + step];
+          values[j] = x + y, values[j + step] = x - y;
+        }
+    each([&](int, float &x) { x *= rsqrtf(BLOCK); });
+  }
+
+  // Writes BYTES bytes, and returns their scale, which a bfloat16 holds exactly.
+  template <int BITS, int BYTES> INLINE float encode(u8 *to) {
+    constexpr int COUNT = BYTES * 8 / BITS;
+    for (int at = OWN * 4 * BITS + lane_index(); at < BYTES; at += 32) to[at] = 0;
+    if constexpr (BITS == 16) {
+      each([&](int i, float &x) { if (i < COUNT) reinterpret_cast<u16 *>(to)[i] = pair_f16(x, 0); });
+      return 1;
+    }
+    hadamard();
+    float peak = 1e-30f, squares = 0;
+    each([&](int, float &x) { peak = fmaxf(peak, fabsf(x)), squares += x * x; });
+    peak = warp_max(peak), squares = warp_sum(squares);
+    if constexpr (BITS == 8) {
+      const float scale = __uint_as_float((__float_as_uint(peak / 127) + 0xFFFF) & 0xFFFF0000), inverse = 1 / scale;
+      each([&](int i, float &x) { if (i < COUNT) to[i] = int(rintf(x * inverse)); });
+      return squares == squares ? scale : squares;
+    }
+    // Clipping the largest values spaces the rest more finely. Keep the ratio that fits best.
+    const auto level = [](float x, float inverse) { return fminf(fmaxf(floorf(x * inverse), -8), 7) + 0.5f; };
+    float best_fit = -1, best_inverse = 0, best_along = 0;
+    UNROLL for (int attempt = 0; attempt < 6; attempt++) {
+      const float inverse = __fdividef(7.5f, peak * (1 - 0.06f * attempt));
+      float along = 0, size = 0;
+      each([&](int i, float &x) { if (const float l = level(x, inverse); i < DIM) along += l * x, size += l * l; });
+      along = warp_sum(along);
+      if (const float fit = __fdividef(along * along, warp_sum(size)); fit > best_fit) best_fit = fit, best_inverse = inverse, best_along = along;
+    }
+    each([&](int i, float &x) {
+      const int code = level(x, best_inverse) + 7.5f, next = __shfl_xor_sync(ALL_LANES, code, 1);
+      if (i % 2 == 0 && i < COUNT) to[i / 2] = code | next << 4;
+    });
+    // This scale keeps the head's component along itself, so that errors average out over tokens.
+    return from_bf16(pair_bf16(squares / fmaxf(best_along, 1e-30f), 0));
+  }
+};
+
+// Where a token's entry goes, in the first head. Null if it writes none.
+struct Slot {
+  u8 *entry;
+  u16 *scales;
+  int position;
+};
+
+template <Cache C> INLINE Slot slot_of(const Batch &batch, int row, Pages pages) {
+  const Span &span = batch.spans[batch.span_of(row)];
+  const int position = span.start + row - span.first_row, entry = position / C.every;
+  if ((position + 1) % C.every) return {};
+  u8 *page = pages[pages.table(batch, span)[entry / PAGE_ENTRIES]];
+  return {page + entry % PAGE_ENTRIES * C.entry_bytes(), reinterpret_cast<u16 *>(page + C.scales_at()) + entry % PAGE_ENTRIES * 2, position};
+}
+
+// Encodes the key's own part (`value` false) or the value's, from a key or query `head`.
+template <Cache C> INLINE float encode_part(bool value, u8 *to_value, u8 *to_key, const float *head, const float *own_value, auto rotation) {
+  if (value) {
+    Head<C.value_dim> values;
+    values.fill([&](int i) { return C.latent ? rotation(head, i) : own_value[i]; });
+    return C.value_dim ? values.template encode<C.value_bits, C.value_bytes()>(to_value) : 0;
+  }
+  Head<C.own_key_dim()> keys;
+  keys.fill([&](int i) { return rotation(head, C.key_dim - C.own_key_dim() + i); });
+  return C.own_key_dim() ? keys.template encode<C.key_bits, C.key_bytes()>(to_key) : 0;
+}
+
+template <Cache C> INLINE void store(auto part, Slot slot, const float *keys, const float *values, auto rotation) {
+  if (!slot.entry) return;
+  part.template each_by_warp<2 * C.heads>([&](int task) {
+    const int head = task / 2;
+    u8 *entry = slot.entry + head * C.head_bytes();
+    const float scale = encode_part<C>(task % 2, entry, entry + C.value_bytes(), keys + head * C.key_dim, values + head * C.value_dim, rotation);
+    if (C.quantized() && lane_index() == 0) slot.scales[head * C.head_bytes() / 2 + task % 2] = __float_as_uint(scale) >> 16;
+  });
+}
+
+template <Cache C, int HEADS> INLINE void encode_queries(auto part, u8 *queries, int row, const float *x, float factor, auto rotation) {
+  constexpr int PIECES = 1 + C.latent;
+  part.template each_by_warp<PIECES * HEADS>([&](int task) {
+    u8 *query = queries + (u64(row) * HEADS + task / PIECES) * C.query_bytes();
+    const float scale = encode_part<C>(task % PIECES, query, query + C.scored_bytes() - C.key_bytes(), x + task / PIECES * C.key_dim, nullptr, rotation);
+    if (lane_index() == 0) reinterpret_cast<float *>(query + C.scored_bytes())[task % PIECES] = scale * factor;
+  });
+}
+
+// Where a token's queries are in the division of attention.
+struct Claim {
+  const int *first_item;  // of the span's tiles
+  int first_query;
+};
+
+template <Division D> INLINE Claim claim_of(const Batch &batch, int row, int list) {
+  const Work &work = Work::of(batch, list);
+  const int span = batch.span_of(row), first_query = (row - batch.spans[span].first_row) * D.stride;
+  return {work.first_item + work.first_tile[span], first_query};
+}
+
+// With few heads in a part, several warps share one. `scratch` then holds a partial for each warp.
+template <Cache C, Division D, bool LOG_TOTAL, int PARTS>
+INLINE void merge(Part<PARTS> part, auto out, Claim claim, const float *partials, float *scratch) {
+  constexpr int HEADS = C.heads * D.share / PARTS, TEAM = most(1, WARPS / HEADS), FLOATS = C.partial_floats();
+  const int member = warp_index() % TEAM;
+  for (int first = 0; first < HEADS; first += WARPS / TEAM) {
+    const int own = first + warp_index() / TEAM, head = part.index * HEADS + own, query = claim.first_query + head % D.share;
+    Head<C.value_dim> mixed = {};
+    float peak = NOTHING, total = 0;
+    const auto add = [&](const float *partial) {
+      const float log_weight = partial[C.padded_dim()], higher = fmaxf(peak, log_weight);
+      const float kept = fast_exp2(peak - higher), weight = fast_exp2(log_weight - higher);
+      mixed.each([&](int i, float &x) { x = x * kept + (i < C.value_dim ? partial[i] * weight : 0); });
+      peak = higher, total = total * kept + weight;
+    };
+    const auto normalize = [&] {
+      const float inverse = total > 0 ? 1 / total : total;
+      mixed.each([&](int, float &x) { x *= inverse; });
+      return total > 0 ? peak + __log2f(total) : NOTHING;
+    };
+    if (own < HEADS) {
+      const int begin = claim.first_item[query / D.tile], end = claim.first_item[query / D.tile + 1];
+      _Pragma("unroll 4") for (int item = begin + member; item < end; item += TEAM)
+        add(partials + ((u64(item) * C.heads + head / D.share) * D.tile + query % D.tile) * FLOATS);
+    }
+    if constexpr (TEAM > 1) {
+      float *shared = scratch + warp_index() * FLOATS;
+      __syncthreads();
+      if (member) {
+        shared[C.padded_dim()] = normalize();
+        mixed.each([&](int i, float &x) { if (i < C.value_dim) shared[i] = x; });
+      }
+      __syncthreads();
+      if (member == 0 && own < HEADS) {
+        UNROLL for (int other = 1; other < TEAM; other++) add(shared + other * FLOATS);
+      }
+    }
+    if (member || own >= HEADS) continue;
+    const float log_total = normalize();
+    if constexpr (C.quantized()) mixed.hadamard();
+    mixed.each([&](int i, float &x) { if (i < C.value_dim) out.set(head * (C.value_dim + LOG_TOTAL) + i, x); });
+    if (LOG_TOTAL && lane_index() == 0) out.set(head * (C.value_dim + 1) + C.value_dim, log_total > NOTHING ? log_total * 0.69314718056f : NOTHING);
+  }
+}

@@ -1,0 +1,78 @@
+// Repacks rows from a file's format into tiles (tile.cuh). A warp makes one tile.
+#pragma once
+#include "tile.cuh"
+
+// Where a file keeps a field of small integers: for each, `count` pieces of
+// byte << 16 | shift << 8 | width << 4 | into, as in the `Run` of weights/formats.py.
+struct Field {
+  int first, count, flip;
+};
+
+struct FileFormat {
+  Kind floats;  // or none, for codes
+  int block, group, block_bytes, scale_byte, minimum_byte;
+  Field codes, scale, minimum;
+};
+
+template <Field X> INLINE u32 read_field(const u32 *pieces, const u8 *block, int index) {
+  u32 value = 0;
+  UNROLL for (int i = 0; i < X.count; i++) {
+    const u32 piece = pieces[X.first + index * X.count + i];
+    value |= (block[piece >> 16] >> (piece >> 8 & 7) & ((1 << (piece >> 4 & 15)) - 1)) << (piece & 15);
+  }
+  return value ^ X.flip;
+}
+
+// `file` holds whole matrices of `rows` rows, or a part of one that starts a strip.
+template <Format F, FileFormat S>
+INLINE void pack(u8 *tiles, const u8 *file, const u32 *pieces, int tile_count, int rows, int columns) {
+  const int index = blockIdx.x * WARPS + warp_index(), lane = lane_index(), g = lane / 4, t = lane % 4;
+  if (index >= tile_count) return;
+  const int across = ceil_div(columns, TILE_COLUMNS), strips = ceil_div(rows, TILE_ROWS);
+  const int matrix = index / across / strips, first_row = index / across % strips * TILE_ROWS, first_column = index % across * TILE_COLUMNS;
+  u8 *tile = tiles + u64(index) * F.bytes();
+
+  const auto block_of = [&](int half, int column) -> const u8 * {
+    const int row = first_row + g + 8 * half;
+    if (row >= rows || first_column + column >= columns) return nullptr;
+    return file + ((u64(matrix) * rows + row) * (columns / S.block) + (first_column + column) / S.block) * S.block_bytes;
+  };
+  const auto code = [&](int pair, int second) -> u32 {
+    const int column = pair / 2 * 8 + 2 * t + second;
+    const u8 *block = block_of(pair % 2, column);
+    if (!block) return 0;
+    if constexpr (F.floats()) return pair_f16(HEADROOM * as_float<S.floats>(read_bytes<S.block_bytes>(block)), 0);
+    return read_field<S.codes>(pieces, block, (first_column + column) % S.block);
+  };
+  const auto write_plane = [&](int at, int bits, int below) {
+    for (int w = 0; w < 4 * bits; w++) {
+      u32 word = 0;
+      for (int value = w * 32 / bits; value < (w + 1) * 32 / bits; value++)
+        word |= (code(value / 2, value % 2) >> below & ((1 << bits) - 1)) << F.code_bit(bits, value / 2, value % 2) % 32;
+      reinterpret_cast<u32 *>(tile + at)[lane_word(w, lane)] = word;
+    }
+  };
+  write_plane(0, F.main, 0);
+  write_plane(F.rest_at(), F.rest, F.main);
+  if constexpr (!F.floats()) {
+    u16 halves[F.group_halves() + 1] = {};
+    for (int group = 0; group < F.lane_groups(); group++)
+      for (int half = 0; half < 2; half++) {
+        const int column = 64 * t + group * F.group, within = (first_column + column) % S.block / S.group;
+        const u8 *block = block_of(half, column);
+        if (column % F.block == 0) {
+          constexpr int SCALE = bytes_of(F.scale.kind), MINIMUM = bytes_of(F.minimum.kind);
+          const int place = (g * TILE_COLUMNS + column) / F.block * 2 + half;
+          for (int i = 0; i < SCALE; i++) tile[F.scales_at() + place * SCALE + i] = block ? block[S.scale_byte + i] : 0;
+          for (int i = 0; i < MINIMUM; i++) tile[F.minima_at() + place * MINIMUM + i] = block ? block[S.minimum_byte + i] : 0;
+        }
+        if (!block || !F.group_halves()) continue;
+        const u32 both = read_field<S.scale>(pieces, block, within) | read_field<S.minimum>(pieces, block, within) << F.scale.bits;
+        const int bit = F.group_bit(group, half);
+        halves[bit / 16] |= both << bit % 16;
+        halves[bit / 16 + 1] |= both << bit % 16 >> 16;
+      }
+    for (int i = 0; i < F.group_halves(); i++)
+      reinterpret_cast<u16 *>(tile + F.groups_at())[group_half(F.group_halves(), i, lane)] = halves[i];
+  }
+}

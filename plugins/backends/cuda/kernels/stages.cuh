@@ -1,0 +1,98 @@
+// The ops that work within a row. A generated kernel runs a chain of them, one block for each of
+// PARTS equal parts of a row, and keeps what passes between them in shared memory.
+//
+// Inputs and outputs are always indexed from the start of the row, even where only a part is held.
+#pragma once
+#include "product.cuh"
+
+template <int PARTS> struct Part {
+  int index;
+
+  // Calls f(i) for this part's share of COUNT things, a thread for each.
+  template <int COUNT, class F> INLINE void each(F f) const {
+    spread<COUNT / PARTS>([&](int i) { f(index * (COUNT / PARTS) + i); });
+  }
+
+  // The same, with a warp for each.
+  template <int COUNT, class F> INLINE void each_by_warp(F f) const {
+    for (int i = warp_index(); i < COUNT / PARTS; i += WARPS) f(index * (COUNT / PARTS) + i);
+  }
+
+  // Room for this part of a row, `offset` floats into shared memory.
+  template <int WIDTH> INLINE float *room(int offset) const {
+    return reinterpret_cast<float *>(shared_memory()) + offset - index * (WIDTH / PARTS);
+  }
+};
+
+template <int WIDTH> INLINE float *row_of(float *buffer, int row) { return buffer + u64(row) * WIDTH; }
+
+// A result is kept for later stages, written out for later kernels, or both.
+template <bool KEPT, bool WRITTEN> struct Out {
+  float *kept, *written;
+  INLINE void set(int i, float value) const {
+    if constexpr (KEPT) kept[i] = value;
+    if constexpr (WRITTEN) written[i] = value;
+  }
+};
+
+// Starts copying an input into shared memory, so that a chain waits for memory only once.
+template <int WIDTH, int PARTS> INLINE void fetch(Part<PARTS> part, float *to, const float *from) {
+  constexpr int RUN = WIDTH / PARTS % 4 ? 1 : 4;
+  part.template each<WIDTH / RUN>([&](int i) { start_copy<4 * RUN>(to + i * RUN, from + i * RUN); });
+}
+
+INLINE void finish_fetches() {
+  end_copy_group();
+  wait_for_copies<0>();
+  __syncthreads();
+}
+
+// A negative token stands for one that the previous step chose.
+INLINE int token_of(const Batch &batch, int row, const int *chosen) {
+  const int token = batch.words(batch.tokens_at)[row];
+  return token < 0 ? most(chosen[-1 - token], 0) : token;
+}
+
+template <int WIDTH, Format F> INLINE void look_up(auto part, auto out, const u8 *tiles, int index) {
+  const u8 *strip = tiles + u64(index / TILE_ROWS) * ceil_div(WIDTH, TILE_COLUMNS) * F.bytes();
+  part.template each<WIDTH>([&](int i) { out.set(i, tile_value<F>(strip + i / TILE_COLUMNS * F.bytes(), index % TILE_ROWS, i % TILE_COLUMNS)); });
+}
+
+template <int WIDTH, Kind K> INLINE void look_up_floats(auto part, auto out, const u8 *table, int index) {
+  constexpr int BYTES = bytes_of(K);
+  part.template each<WIDTH>([&](int i) { out.set(i, as_float<K>(read_bytes<BYTES>(table + (u64(index) * WIDTH + i) * BYTES))); });
+}
+
+INLINE void scalar(auto, auto out, float value) {
+  if (threadIdx.x == 0) out.set(0, value);
+}
+
+template <int WIDTH, int RUN, int PARTS>
+INLINE void rms_norm(Part<PARTS> part, auto out, const float *x, const float *gain, float epsilon, float *scratch) {
+  constexpr int RUNS = WIDTH / RUN / PARTS;
+  if constexpr (RUN > 512 && RUNS < WARPS) {
+    for (int first = part.index * RUNS * RUN; first < (part.index + 1) * RUNS * RUN; first += RUN) {
+      float squares = 0;
+      spread<RUN>([&](int i) { squares += x[first + i] * x[first + i]; });
+      const float scale = rsqrtf(block_sum(squares, scratch) / RUN + epsilon);
+      spread<RUN>([&](int i) { out.set(first + i, x[first + i] * scale * gain[i]); });
+    }
+  } else {
+    part.template each_by_warp<WIDTH / RUN>([&](int run) {
+      float squares = 0;
+      _Pragma("unroll 8") for (int i = lane_index(); i < RUN; i += 32) squares += x[run * RUN + i] * x[run * RUN + i];
+      const float scale = rsqrtf(warp_sum(squares) / RUN + epsilon);
+      _Pragma("unroll 8") for (int i = lane_index(); i < RUN; i += 32) out.set(run * RUN + i, x[run * RUN + i] * scale * gain[i]);
+    });
+  }
+}
+
+// Makes VECTORS operands (product.cuh) of COLUMNS values each.
+template <int VECTORS, int COLUMNS, bool STREAMED> INLINE void prepare(auto part, u32 *operands, int row, const float *x) {
+  constexpr int PAIRS = round_up(COLUMNS, TILE_COLUMNS) / 2;
+  part.template each<VECTORS * PAIRS>([&](int pair) {
+    const int column = pair % PAIRS * 2, i = pair / PAIRS * COLUMNS + column;
+    operands[u64(row) * VECTORS * PAIRS + operand_place<STREAMED>(2 * pair) / 2] =
+        pair_f16(column < COLUMNS ? x[i] / HEADROOM : 0, column + 1 < COLUMNS ? x[i + 1] / HEADROOM : 0);
+  });
+}

@@ -1,0 +1,117 @@
+// Products with many tokens, which take as long as the tensor cores need.
+//
+// A block multiplies `tokens` inputs by one or two strips for each warp. Weights go from memory
+// straight to the warp's registers and are unpacked there. Inputs pass through shared memory, 64
+// columns to a stage: a row of 128 bytes a token, in which 16-byte piece p is at p ^ token % 8.
+#pragma once
+#include "product.cuh"
+#include "route.cuh"
+
+struct Tiling {
+  int tokens;
+  int strips;  // for each warp; a gated product has one of each matrix
+  bool wide;   // use Hopper's asynchronous products
+};
+
+constexpr int STAGES = 5, STAGES_AHEAD = 3;  // one is being read, and one may still be by wide products
+
+template <Product P, Tiling T>
+INLINE void tiled_matmul(int block, int rows, Operands<P> o, const int *order, const Bundle *bundles) {
+  constexpr int OWN = P.gated() ? 1 : T.strips, SUMS = P.gated() ? 2 : T.strips, BLOCKS = ceil_div(P.strips(), WARPS * OWN);
+  constexpr int STAGE_BYTES = T.tokens * 128, COPIES = T.tokens * 8 / THREADS, QUARTERS = 4 * P.tiles();
+  const int lane = lane_index();
+  u8 *stages = shared_memory();
+  int *vectors = reinterpret_cast<int *>(stages + STAGES * STAGE_BYTES);
+  wait_for_previous();
+  let_next_start();
+
+  // Neighbouring blocks share what is larger: an expert's inputs, or else the weights.
+  const int token_blocks = ceil_div(rows, T.tokens), rest = block / token_blocks, first_row = block % token_blocks * T.tokens;
+  const Bundle bundle = P.routed ? bundles[block / BLOCKS] : Bundle{rest / BLOCKS, 0, least(rows - first_row, T.tokens)};
+  if (bundle.count == 0 || bundle.matrix >= P.matrices) return;
+  const int first_strip = ((P.routed ? block : rest) % BLOCKS * WARPS + warp_index()) * OWN;
+  spread<T.tokens>([&](int token) {
+    const int used = least(token, bundle.count - 1);
+    vectors[token] = P.routed ? order[bundle.first + used] : (first_row + used) * P.slots + bundle.matrix;
+  });
+
+  constexpr Format SECOND = P.gated() ? P.gate : P.up;
+  const u8 *first_tiles = o.up + o.first_tile(bundle.matrix, first_strip) * P.up.bytes();
+  const u8 *second_tiles = (P.gated() ? o.gate : o.up) + o.first_tile(bundle.matrix, first_strip + OWN - 1) * SECOND.bytes();
+  Unpacker<P.up> first;
+  Unpacker<SECOND> second;
+  first.load(first_tiles);
+  if constexpr (SUMS == 2) second.load(second_tiles);
+  __syncthreads();
+
+  const u16 *sources[COPIES];
+  UNROLL for (int c = 0; c < COPIES; c++) sources[c] = o.input_of(vectors[(c * THREADS + threadIdx.x) / 8]) + threadIdx.x % 8 * 8;
+  const int own_piece = (threadIdx.x ^ threadIdx.x / 8 % 8) * 16;
+  const auto fetch = [&](int quarter, int stage) {
+    UNROLL for (int c = 0; c < COPIES; c++)
+      if (quarter < QUARTERS) start_copy<16>(stages + stage * STAGE_BYTES + c * THREADS * 16 + own_piece, sources[c] + quarter * 64);
+    end_copy_group();
+  };
+  UNROLL for (int quarter = 0; quarter < STAGES_AHEAD; quarter++) fetch(quarter, quarter);
+
+  float sums[SUMS][T.tokens / 8][4];
+  const auto each_output = [&](auto f) {
+    UNROLL for (int n = 0; n < T.tokens / 8; n++)
+      UNROLL for (int i = 0; i < 4; i++)
+        UNROLL for (int s = 0; s < OWN; s++)
+          f(8 * n + lane % 4 * 2 + i % 2, (first_strip + s) * TILE_ROWS + lane / 4 + i / 2 * 8, sums[s][n][i], sums[SUMS - 1][n][i]);
+  };
+  each_output([&](int token, int row, float &up, float &gate) {
+    if constexpr (P.gated()) gate = o.gate_start(least(row, P.rows - 1));
+    up = o.up_start(vectors[token], least(row, P.rows - 1));
+  });
+
+  int stage = 0;
+  _Pragma("unroll 1") for (int tile = 0; tile < P.tiles(); tile++) {
+    const int next = least(tile + 1, P.tiles() - 1);
+    UNROLL for (int step = 0; step < 16; step += 2) {
+      u32 a[2][SUMS][4];
+      UNROLL for (int k = 0; k < 2; k++) {
+        first.fragment(a[k][0], step + k, first_tiles + next * P.up.bytes());
+        if constexpr (SUMS == 2) second.fragment(a[k][1], step + k, second_tiles + next * SECOND.bytes());
+      }
+      if (step % 4 == 0) {
+        wait_for_copies<STAGES_AHEAD - 1>();
+#if __CUDA_ARCH__ == 900
+        if constexpr (T.wide) publish_shared();
+#endif
+        __syncthreads();
+        fetch(4 * tile + step / 4 + STAGES_AHEAD, (stage + STAGES_AHEAD) % STAGES);
+      }
+      const u8 *inputs = stages + stage * STAGE_BYTES;
+      if constexpr (T.wide) {
+#if __CUDA_ARCH__ == 900
+        UNROLL for (int i = 0; i < 8 * SUMS; i++) pin(a[i / 4 % 2][i / 8][i % 4]);
+        begin_wide_group();
+        UNROLL for (int k = 0; k < 2; k++)
+          UNROLL for (int s = 0; s < SUMS; s++)
+            UNROLL for (int n = 0; n < T.tokens / 64; n++) start_wide_mma(&sums[s][8 * n], a[k][s], inputs + n * 64 * 128 + (step + k) % 4 * 32);
+        end_wide_group();
+        wait_for_wide<1>();
+#endif
+      } else {
+        UNROLL for (int n = 0; n < T.tokens / 8; n++) {
+          u32 b[4];
+          load_matrices(b, inputs + (8 * n + lane % 8) * 128 + ((step % 4 * 2 + lane / 8) ^ lane % 8) * 16);
+          UNROLL for (int k = 0; k < 2; k++)
+            UNROLL for (int s = 0; s < SUMS; s++) mma_f16(sums[s][n], a[k][s], b[2 * k], b[2 * k + 1]);
+        }
+      }
+      if (step % 4 == 2) stage = (stage + 1) % STAGES;
+    }
+  }
+#if __CUDA_ARCH__ == 900
+  if constexpr (T.wide) {
+    wait_for_wide<0>();
+    each_output([](int, int, float &up, float &gate) { pin(up), pin(gate); });
+  }
+#endif
+  each_output([&](int token, int row, float &up, float &gate) {
+    if (token < bundle.count && row < P.rows) o.template finish<false>(vectors[token], row, up, gate);
+  });
+}

@@ -1,0 +1,139 @@
+"""Translates weight and cache formats into the terms of kernels/tile.cuh and kernels/entry.cuh."""
+
+from functools import cache
+
+from attrs import frozen
+
+from magnitude.api import (
+    FLOAT_BYTES,
+    PAGE_ENTRIES,
+    BlockFormat,
+    Factor,
+    FloatFormat,
+    Format,
+    KVCache,
+    KVFormat,
+    State,
+    Tensor,
+    UnsupportedError,
+    Window,
+)
+
+from .source import Code, ceil_div, member, round_up, struct
+
+TILE_ROWS, TILE_COLUMNS = 16, 256
+
+
+@frozen
+class Tile:
+    code: Code
+    """The `Format` in tile.cuh."""
+    nbytes: int
+
+    @property
+    def registers(self) -> int:
+        """About how many a lane needs to hold one."""
+        return self.nbytes // 128 + 6
+
+
+@cache
+def tile_of(format: Format) -> Tile:
+    if isinstance(format, FloatFormat):
+        code = struct("Format", main=16, block=TILE_COLUMNS, group=64)
+        return Tile(code, 2 * TILE_ROWS * TILE_COLUMNS)
+    block, group = min(format.block, TILE_COLUMNS), min(format.group, 64)
+    factors = [factor for factor in (format.scale, format.minimum) if factor]
+    group_bits = sum(factor.groups.bits for factor in factors if factor.groups)
+    if group < 16 or 64 % group or format.group % group or TILE_COLUMNS % block or (
+        format.block % block or group_bits > 16
+    ):  # fmt: skip
+        raise UnsupportedError(
+            f"the cuda backend has no kernel for {format.name}, "
+            f"with blocks of {format.block} and groups of {format.group}"
+        )
+    bits, levels = _levels(format)
+    main = 1 << bits.bit_length() - 1
+    code = struct(
+        "Format",
+        main=main,
+        rest=bits - main,
+        **levels,
+        block=block,
+        group=group,
+        **dict(zip(("scale", "minimum"), map(_factor, factors), strict=False)),
+    )
+    floats = TILE_ROWS * TILE_COLUMNS // block * sum(FLOAT_BYTES[f.kind] for f in factors)
+    return Tile(code, 512 * bits + 64 * ceil_div(2 * 64 // group * group_bits, 16) + floats)
+
+
+def _levels(format: BlockFormat) -> tuple[int, dict[str, int]]:
+    """The bits that a code takes in a tile, and the fields that say what it stands for."""
+    codes = format.codes
+    bits = 8 if codes.bits == 7 else codes.bits
+    if not (table := codes.table):
+        return bits, {"zero": codes.zero, "step": 1}
+    step = table[1] - table[0]
+    if all(level == table[0] + step * code for code, level in enumerate(table)):
+        return bits, {"zero": -table[0], "step": step}
+    packed = int.from_bytes(bytes(level + 128 for level in table), "little")
+    return 4, {"table_low": packed % 2**64, "table_high": packed >> 64}
+
+
+def _factor(factor: Factor) -> Code:
+    return struct(
+        "Factor",
+        kind=member("Kind", factor.kind),
+        bits=factor.groups.bits if factor.groups else 0,
+        zero=factor.groups.zero if factor.groups else 0,
+        e4m3=factor.e4m3_groups,
+        sign=factor.sign,
+        exponent=factor.exponent,
+    )
+
+
+def strips(weight: Tensor) -> int:
+    """In each of its matrices."""
+    return ceil_div(weight.shape[-2], TILE_ROWS)
+
+
+def tiles_across(weight: Tensor) -> int:
+    return ceil_div(weight.columns, TILE_COLUMNS)
+
+
+def packed_bytes(weight: Tensor) -> int:
+    matrices = weight.rows // weight.shape[-2]
+    return matrices * strips(weight) * tiles_across(weight) * tile_of(weight.format).nbytes
+
+
+class Entries:
+    """A layer's cache in one format."""
+
+    def __init__(self, cache: KVCache, kv: KVFormat) -> None:
+        # A latent is a key as well, so it keeps a key's bits.
+        value_bits = kv.key_bits if cache.latent else kv.value_bits
+        own_key_dim = cache.key_dim - (cache.value_dim if cache.latent else 0)
+        value_bytes = round_up(ceil_div(cache.value_dim * value_bits, 8), 32)
+        key_bytes = round_up(own_key_dim * kv.key_bits // 8, 32)
+        self.window = cache.retention.tokens if isinstance(cache.retention, Window) else 0
+        self.entry_bytes = value_bytes + key_bytes
+        self.head_bytes = PAGE_ENTRIES * (self.entry_bytes + (4 if kv.key_bits < 16 else 0))
+        self.query_bytes = (self.entry_bytes if cache.latent else key_bytes) + 16
+        self.partial_floats = value_bytes * 8 // value_bits + 4
+        self.code = struct(
+            "Cache",
+            heads=cache.heads,
+            key_dim=cache.key_dim,
+            value_dim=cache.value_dim,
+            key_bits=kv.key_bits,
+            value_bits=value_bits,
+            latent=cache.latent,
+            every=cache.every,
+            window=self.window,
+        )
+
+
+def state_bytes(state: State, kv: KVFormat) -> int:
+    """One layer's part of a page."""
+    if isinstance(state, KVCache):
+        return state.heads * Entries(state, kv).head_bytes
+    return round_up(4 * state.size, 128)

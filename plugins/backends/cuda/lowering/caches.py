@@ -1,0 +1,167 @@
+"""Writing a cache, attending to it, and choosing from it."""
+
+from collections.abc import Collection, Hashable, Iterator
+from math import e, log2
+
+from magnitude.api import PAGE_ENTRIES, Choice, KVCache, Rotary, Value, fusion, ops
+
+from ..division import Division
+from ..layout import Entries
+from ..source import BLOCK, Code, KernelWriter, call, ceil_div, instance, round_up, struct
+from .rows import POSITION, rotation, source_of
+from .task import BATCH, PART, ROW, Buffer, Context, Job, Stage, Task
+
+_WIDEST = 256
+"""The values of a head that one warp has registers for."""
+
+
+def store(context: Context, step: fusion.Store) -> Stage:
+    cache, code = step.cache, Entries(step.cache, context.kv).code
+
+    def slot(kernel: KernelWriter) -> Code:
+        return call(instance("slot_of", code), BATCH, ROW, context.pages(kernel, cache))
+
+    return Stage(
+        code=lambda kernel, places, slot: call(
+            instance("store", code),
+            PART,
+            slot,
+            places[0],
+            places[-1],
+            rotation(kernel, step.rotary, Code(f"{slot}.position")),
+        ),
+        header="heads",
+        early=slot,
+        inputs=[source_of(value) for value in step.reads],
+        far_writes=[cache],
+        segments=cache.heads,
+    )
+
+
+def _queries(
+    context: Context, cache: KVCache, queries: Value, rotary: Rotary | None, factor: float
+) -> tuple[Stage, Buffer]:
+    entries, heads = Entries(cache, context.kv), queries.width // cache.key_dim
+    encoded = context.buffer(heads * entries.query_bytes)
+    function = instance("encode_queries", entries.code, heads)
+    stage = Stage(
+        code=lambda kernel, places, at: call(
+            function,
+            PART,
+            kernel.address(encoded),
+            ROW,
+            *places,
+            factor,
+            rotation(kernel, rotary, at),
+        ),
+        header="heads",
+        early=lambda _: POSITION,
+        inputs=[source_of(queries)],
+        far_writes=[encoded],
+        segments=heads,
+    )
+    return stage, encoded
+
+
+def attend(context: Context, step: fusion.Attend) -> Iterator[Task]:
+    cache, chip = step.op.cache, context.chip
+    entries, share = Entries(cache, context.kv), step.queries.width // (cache.heads * cache.key_dim)
+    stage, queries = _queries(context, cache, step.queries, step.rotary, step.op.scale * log2(e))
+    yield stage
+
+    value_warps = ceil_div(cache.value_dim, _WIDEST)
+    staged, part_bytes = entries.entry_bytes + 16, 64 * entries.partial_floats
+    chosen = step.entries.width if step.entries else 0
+    # A prompt's block has a multiprocessor to itself. Two of a decoding step's share one.
+    room = min(chip.shared_bytes, 64 << 10) if context.streams else chip.shared_bytes
+    query_warps, entry_warps = 1, 1
+    if context.streams:
+        while entry_warps * value_warps < 4 and 64 * entry_warps * staged <= room:
+            entry_warps *= 2
+    else:
+        while (
+            2 * query_warps * value_warps <= 8
+            and 32 * (query_warps * entries.query_bytes + staged) <= room
+            and (not chosen or 16 * query_warps < share)
+        ):
+            query_warps *= 2
+    tile, together = 16 * query_warps, 2 if context.streams else 1
+    enough = max(together * chip.multiprocessors // cache.heads, 1)
+    division = Division(share, tile, cache.every, entries.window, chosen, enough)
+    if division not in context.divisions:
+        context.divisions.append(division)
+    work_list = context.divisions.index(division)
+    most = division.most_items(context.mode.rows)
+    partials = Buffer(4 * most * cache.heads * tile * entries.partial_floats)
+
+    def write(kernel: KernelWriter, choice: Choice, unsettled: Collection[Hashable]) -> None:
+        left = room - tile * entries.query_bytes
+        each = min(choice["entries"], PAGE_ENTRIES // entry_warps)
+        while each > 16 and 2 * each * entry_warps * staged > left:
+            each //= 2
+        stage_bytes = each * entry_warps * staged
+        stages = max(min(choice["stages"], left // stage_bytes), 2)
+        kernel.threads = 32 * query_warps * entry_warps * value_warps
+        shape = struct(
+            "Attending",
+            entry_warps=entry_warps,
+            value_warps=value_warps,
+            entries=each,
+            stages=stages,
+            chosen=chosen,
+        )
+        places = map(kernel.address, (queries, step.entries, partials))
+        function = instance("attention", entries.code, division.code, shape)
+        kernel.job(
+            "attention",
+            lambda rows: division.most_items(rows) * cache.heads,
+            call(function, BLOCK, BATCH, work_list, context.pages(kernel, cache), *places),
+            shared_bytes=max(
+                tile * entries.query_bytes + stages * stage_bytes,
+                entry_warps * part_bytes if entry_warps > 1 else 0,
+            ),
+        )
+
+    yield Job(
+        kind="attend",
+        write=write,
+        reads=[queries, cache, *filter(None, [step.entries])],
+        writes=[partials],
+        label=f"{cache.heads}x{cache.key_dim}",
+        space={"stages": (3, 4, 2), "entries": (16,) if context.streams else (64, 32)},
+    )
+    merge = instance("merge", entries.code, division.code, step.op.log_total)
+    yield Stage(
+        code=lambda kernel, places, claim: call(
+            merge, PART, places[0], claim, kernel.address(partials), places[1]
+        ),
+        header="heads",
+        early=lambda _: call(instance("claim_of", division.code), BATCH, ROW, work_list),
+        far_reads=[partials],
+        output=step.output,
+        width=step.output.width,
+        segments=cache.heads * share,
+        scratch=16 * entries.partial_floats,
+    )
+
+
+def top_entries(context: Context, value: Value, op: ops.TopEntries) -> Iterator[Task]:
+    source, weights, _ = value.inputs
+    entries = Entries(op.cache, context.kv)
+    stage, queries = _queries(context, op.cache, source, None, 1.0)
+    yield stage
+    room = 1 << (max(2 * op.count, op.count + PAGE_ENTRIES) - 1).bit_length()
+
+    def write(kernel: KernelWriter, choice: Choice, unsettled: Collection[Hashable]) -> None:
+        kernel.threads = 2 * PAGE_ENTRIES
+        function = instance("top_entries", entries.code, weights.width, op.count, room)
+        places = map(kernel.address, (queries, weights, value))
+        staged = round_up(weights.width, 16) * entries.query_bytes
+        kernel.job(
+            "top_entries",
+            lambda rows: rows,
+            call(function, BLOCK, BATCH, context.pages(kernel, op.cache), *places),
+            shared_bytes=staged + 2 * PAGE_ENTRIES * (entries.entry_bytes + 16) + 8 * room + 8,
+        )
+
+    yield Job(kind="rank_entries", write=write, reads=[queries, weights, op.cache], writes=[value])

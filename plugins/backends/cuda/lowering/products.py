@@ -1,0 +1,220 @@
+"""Projections: a stage that makes the operand, then a job for each product."""
+
+from collections.abc import Collection, Hashable, Iterator
+
+from magnitude.api import Choice, Value, fusion
+
+from ..layout import TILE_COLUMNS, TILE_ROWS, strips, tile_of, tiles_across
+from ..source import BLOCK, Code, KernelWriter, call, ceil_div, instance, member, round_up, struct
+from ..weights import Tiles
+from .rows import norm, source_of
+from .task import PART, ROW, Buffer, Context, Input, Job, Space, Stage, Task
+
+BUNDLE = 64
+"""The tokens of one expert that a tiled product takes at once."""
+_STAGES = 5
+
+
+def projection(context: Context, step: fusion.Projection) -> Iterator[Task]:
+    columns = step.weights[0].columns
+    key = "operand", step.source, step.norm, columns
+    if key not in context.made:
+        context.made[key] = _operand_buffer(context, step.source.width, columns)
+        yield from _prepare(context, step, columns, context.made[key])
+    routes = None
+    if step.indices and not context.streams:
+        matrices = step.weights[0].shape[0]
+        if ("order", step.indices, matrices) not in context.made:
+            yield _route(context, step.indices, matrices)
+        routes = [context.made[part, step.indices, matrices] for part in ("order", "bundles")]
+    for product in step.products:
+        yield _Product(context, step, product, context.made[key], routes or []).job()
+
+
+def _operand_buffer(context: Context, width: int, columns: int) -> Buffer:
+    return context.buffer(width // columns * round_up(columns, TILE_COLUMNS) * 2)
+
+
+def _prepare(
+    context: Context, step: fusion.Projection, columns: int, operand: Buffer
+) -> Iterator[Stage]:
+    width, source = step.source.width, source_of(step.source)
+    if step.norm:
+        source = Input(normed := context.buffer(4 * width), width)
+        yield norm(step.norm, step.source, normed)
+    function = instance("prepare", width // columns, columns, context.streams)
+    yield Stage(
+        code=lambda kernel, places, _: call(function, PART, kernel.address(operand), ROW, *places),
+        inputs=[source],
+        far_writes=[operand],
+        segments=width // (columns if columns % TILE_COLUMNS else 32),
+    )
+
+
+def _bundles(rows: int, slots: int, matrices: int) -> int:
+    return rows * slots // BUNDLE + min(matrices, rows * slots)
+
+
+def _route(context: Context, indices: Value, matrices: int) -> Job:
+    capacity = _bundles(context.mode.rows, indices.width, matrices)
+    order = context.made["order", indices, matrices] = context.buffer(4 * indices.width)
+    bundles = context.made["bundles", indices, matrices] = Buffer(16 * capacity)
+
+    def write(kernel: KernelWriter, choice: Choice, unsettled: Collection[Hashable]) -> None:
+        kernel.threads = 1024
+        vectors = Code(f"batch.rows * {indices.width:d}")
+        places = map(kernel.address, (indices, order, bundles))
+        code = call(instance("route", matrices, BUNDLE), vectors, capacity, *places)
+        kernel.job("route", lambda _: 1, code, shared_bytes=12 * matrices)
+
+    return Job(kind="sort_by_expert", write=write, reads=[indices], writes=[order, bundles])
+
+
+class _Product:
+    def __init__(
+        self,
+        context: Context,
+        step: fusion.Projection,
+        product: fusion.Product,
+        operand: Buffer,
+        routes: list[Buffer],
+    ) -> None:
+        self._context, self._indices, self._routes = context, step.indices, routes
+        self._product, self._operand = product, operand
+        up, gate = product.linear, product.gate[0] if product.gate else None
+        self._up, self._gate, self._slots = up, gate, up.slots
+        self._matrices = up.weight.shape[0] if up.stacked else 1
+        self._strips, self._tiles = strips(up.weight), tiles_across(up.weight)
+        self._registers = sum(tile_of(op.weight.format).registers for op in (up, gate) if op)
+        self._rows = Code("batch.outputs" if product.output.selected else "batch.rows")
+        self._shape = struct(
+            "Product",
+            up=tile_of(up.weight.format).code,
+            gate=tile_of((gate or up).weight.format).code,
+            activation=member("Function", product.gate[1] if product.gate else "none"),
+            rows=up.weight.shape[-2],
+            columns=up.weight.columns,
+            matrices=self._matrices,
+            slots=up.slots,
+            routed=step.indices is not None,
+            input_each=step.source.width > up.weight.columns,
+        )
+        self._output: Value | None = product.output
+        self._output_operand: Buffer | None = None
+        self._feed_next_product()
+
+    def job(self) -> Job:
+        streams = self._context.streams
+        indices = [self._indices] if streams else self._routes
+        return Job(
+            kind="streamed" if streams else "experts" if self._indices else "tiled",
+            write=self._stream if streams else self._tile,
+            reads=[*filter(None, [self._operand, self._product.residual, *indices])],
+            writes=[*filter(None, [self._output, self._output_operand])],
+            space=self._streaming_space() if streams else self._tiling_space(),
+            shares_kernel=True,
+            label=f"{self._up.weight.format.name} {'x'.join(map(str, self._up.weight.shape))}",
+        )
+
+    def _feed_next_product(self) -> None:
+        """Write the operand of the next product directly, where that needs no padding or norm."""
+        context, output = self._context, self._product.output
+        readers = context.readers[output]
+        columns = self._up.weight.shape[-2]
+        direct = [
+            step
+            for step in readers
+            if isinstance(step, fusion.Projection)
+            and step.source is output
+            and step.reads.count(output) == 1
+            and (step.norm, step.weights[0].columns) == (None, columns)
+        ]
+        if direct and columns % TILE_COLUMNS == 0:
+            self._output_operand = _operand_buffer(context, output.width, columns)
+            context.made["operand", output, None, columns] = self._output_operand
+            if len(direct) == len(readers) and output not in context.kept:
+                self._output = None
+
+    def _operands(self, kernel: KernelWriter) -> Code:
+        up, gate = self._up, self._gate
+        return struct(
+            instance("Operands", self._shape),
+            up=kernel.address(Tiles(up.weight)),
+            gate=kernel.address(gate and Tiles(gate.weight)),
+            up_bias=kernel.address(up.bias),
+            gate_bias=kernel.address(gate and gate.bias),
+            input=kernel.address(self._operand),
+            residual=kernel.address(self._product.residual),
+            output=kernel.address(self._output),
+            output_operand=kernel.address(self._output_operand),
+        )
+
+    def _streaming_space(self) -> Space:
+        return {
+            "warps": (8, 4, 16),
+            "fill": (16, 32, 8, 64),
+            "depth": (2, 1, 3),
+            "resident": (16, 24, 32),
+            "ahead": (0, 2, 8),
+        }
+
+    def _stream(
+        self, kernel: KernelWriter, choice: Choice, unsettled: Collection[Hashable]
+    ) -> None:
+        """Strips are split until each multiprocessor has `fill` warps to run, `resident` at once."""
+        context, warps, slots = self._context, choice["warps"], self._slots
+        eights = 1 if self._indices else context.mode.eights
+        split, wanted = 1, choice["fill"] * context.chip.multiprocessors
+        while split < min(warps, self._tiles) and self._strips * slots * split < wanted:
+            split *= 2
+        other_registers = 24 + 16 * eights
+        resident = min(choice["resident"], 2048 // round_up(self._registers + other_registers, 8))
+        together = max(resident // warps, 1)
+        room = min(2048 // (together * warps), 255) - other_registers
+        first = kernel.empty
+        kernel.threads = 32 * warps
+        kernel.blocks_together = together if first else min(kernel.blocks_together, together)
+        streaming = struct(
+            "Streaming",
+            split=split,
+            depth=max(min(choice["depth"], room // self._registers), 1),
+            eights=eights,
+            ahead=choice["ahead"],
+            early_indices=self._indices not in unsettled,
+        )
+        function = instance("stream_matmul", self._shape, streaming)
+        code = call(
+            function, BLOCK, self._rows, self._operands(kernel), kernel.address(self._indices)
+        )
+        across, tokens = ceil_div(self._strips, warps // split), 1 if self._indices else 8 * eights
+        kernel.job(
+            "stream_matmul",
+            lambda rows: across * slots * ceil_div(rows, tokens),
+            code,
+            shared_bytes=4 * warps * (2 if self._gate else 1) * 8 * eights * TILE_ROWS,
+        )
+
+    def _tiling_space(self) -> Space:
+        wide = {"wide": (1, 0)} if self._context.chip.has_wide_products else {}
+        tokens = {} if self._indices else {"tokens": (128, 64)}
+        return {"warps": (4, 8) if self._indices else (8, 4), "strips": (2, 1), **tokens, **wide}
+
+    def _tile(self, kernel: KernelWriter, choice: Choice, unsettled: Collection[Hashable]) -> None:
+        warps, slots, matrices = choice["warps"], self._slots, self._matrices
+        heavy = self._registers > (72 if self._gate else 36)
+        own = 1 if heavy or self._gate or self._strips <= warps else choice["strips"]
+        tokens = BUNDLE if self._indices or (heavy and self._gate) else choice["tokens"]
+        kernel.threads = 32 * warps
+        tiling = struct("Tiling", tokens=tokens, strips=own, wide=bool(choice.get("wide")))
+        routes = map(kernel.address, self._routes or [None, None])
+        function = instance("tiled_matmul", self._shape, tiling)
+        across, routed = ceil_div(self._strips, warps * own), self._indices is not None
+        kernel.job(
+            "tiled_matmul",
+            lambda rows: (
+                across
+                * (_bundles(rows, slots, matrices) if routed else slots * ceil_div(rows, tokens))
+            ),
+            call(function, BLOCK, self._rows, self._operands(kernel), *routes),
+            shared_bytes=tokens * (_STAGES * 128 + 4),
+        )

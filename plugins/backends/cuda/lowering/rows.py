@@ -1,0 +1,173 @@
+"""The ops that are one stage."""
+
+from math import prod
+
+from magnitude.api import FloatFormat, Rotary, Value, ops
+
+from ..layout import tile_of
+from ..source import Argument, Code, KernelWriter, call, instance, member, struct
+from ..weights import AsStored, table_of
+from .task import BATCH, CHOSEN, PART, ROW, Context, Input, Place, Stage
+
+POSITION = Code("batch.position(row)")
+
+
+def source_of(value: Value, aligned: bool = True) -> Input:
+    constant = value.op.values if isinstance(value.op, ops.Constant) else None
+    return Input(constant or value, value.width, aligned)
+
+
+def stage(context: Context, value: Value) -> Stage | None:
+    width, inputs = value.width, value.inputs
+
+    def plain(function: Code, segments: int, *aligned: bool) -> Stage:
+        return Stage(
+            code=lambda _, places, __: call(function, PART, *places),
+            inputs=[source_of(*each) for each in zip(inputs or [value], aligned, strict=True)],
+            output=value,
+            width=width,
+            segments=segments,
+        )
+
+    match value.op:
+        case ops.Embed() as op:
+            return _look_up(context, value, op)
+        case ops.Position():
+            return Stage(
+                code=lambda _, places, found: call("scalar", PART, *places, found),
+                early=lambda _: POSITION,
+                output=value,
+                width=1,
+            )
+        case ops.Select():
+            return _select(value)
+        case ops.RMSNorm() as op:
+            return norm(op, inputs[0], value)
+        case ops.Rope(rotary):
+            function = instance("rope", width, rotary.head_dim)
+            return Stage(
+                code=lambda kernel, places, position: call(
+                    function, PART, *places, rotation(kernel, rotary, position)
+                ),
+                header="heads",
+                early=lambda _: POSITION,
+                inputs=[source_of(inputs[0])],
+                output=value,
+                width=width,
+                segments=width // rotary.head_dim,
+            )
+        case ops.Constant():
+            return plain(_copy(width), width, True)
+        case ops.Unary(name):
+            return plain(instance("unary", width, member("Function", name)), width, True)
+        case ops.Binary(operation, shape, both):
+            views = [_view(shape, strides) for strides in both]
+            aligned = [
+                x.width == width and _contiguous(shape, strides)
+                for x, strides in zip(inputs, both, strict=True)
+            ]
+            function = instance("binary", width, member("Operation", operation), *views)
+            return plain(function, width, *aligned)
+        case ops.Strided(shape, strides, offset):
+            return plain(instance("strided", width, _view(shape, strides, offset)), width, False)
+        case ops.Concat(outer):
+            sizes = (x.width // outer for x in inputs)
+            return plain(instance("concat", outer, *sizes), outer, True, True)
+        case ops.Reduce(reduction, shape):
+            which = member("Operation", "add" if reduction == "sum" else "maximum")
+            return plain(instance("reduce", which, *shape), shape[0], True)
+        case ops.TopK(outer):
+            function = instance("top_k", outer, inputs[0].width // outer, width // outer)
+            return plain(function, outer, True)
+        case ops.Gather(outer):
+            function = instance("gather", outer, inputs[0].width // outer, width // outer)
+            return plain(function, outer, True, True)
+        case ops.Scatter(outer):
+            function = instance("scatter", outer, width // outer, inputs[0].width // outer)
+            return plain(function, outer, True, True)
+        case ops.Matmul(shape):
+            return plain(instance("matmul", *shape), shape[0], True, True)
+    return None
+
+
+def norm(op: ops.RMSNorm, source: Value, output: Place) -> Stage:
+    run = op.gain.columns
+    function = instance("rms_norm", source.width, run)
+    return Stage(
+        code=lambda _, places, __: call(function, PART, *places[:3], float(op.epsilon), places[3]),
+        inputs=[source_of(source), Input(op.gain, run, aligned=False)],
+        output=output,
+        width=source.width,
+        segments=source.width // run,
+        scratch=32,
+    )
+
+
+def rotation(kernel: KernelWriter, rotary: Rotary | None, position: Argument) -> Code:
+    if rotary is None:
+        return struct("Rotation<Rotary{}>")
+    shape = struct(
+        "Rotary",
+        pairs=len(rotary.frequencies),
+        start=rotary.start,
+        shift=rotary.shift,
+        adjacent=rotary.adjacent,
+    )
+    return struct(
+        instance("Rotation", shape),
+        frequencies=kernel.address(rotary),
+        magnitude=float(rotary.magnitude),
+        position=position,
+    )
+
+
+def _look_up(context: Context, value: Value, op: ops.Embed) -> Stage:
+    table, format = table_of(op.table, context.graph), op.table.format
+    if isinstance(table, AsStored) and isinstance(format, FloatFormat):
+        function = instance("look_up_floats", value.width, member("Kind", format.kind))
+    else:
+        function = instance("look_up", value.width, tile_of(format).code)
+
+    def index(kernel: KernelWriter, places: list[Code]) -> Code:
+        if value.inputs:
+            return call("as_index", Code(f"{places[0]}[0]"), op.table.rows)
+        return call("token_of", BATCH, ROW, kernel.address(CHOSEN))
+
+    return Stage(
+        code=lambda kernel, places, _: call(
+            function, PART, places[0], kernel.address(table), index(kernel, list(places[1:]))
+        ),
+        inputs=[source_of(x, aligned=False) for x in value.inputs],
+        output=value,
+        width=value.width,
+        segments=value.width,
+    )
+
+
+def _select(value: Value) -> Stage:
+    row_of = instance("row_of", value.width)
+    return Stage(
+        code=lambda kernel, places, row: call(
+            _copy(value.width), PART, *places, call(row_of, kernel.address(value.inputs[0]), row)
+        ),
+        early=lambda _: Code("batch.output_rows[row]"),
+        output=value,
+        width=value.width,
+        segments=value.width,
+    )
+
+
+def _copy(width: int) -> Code:
+    return instance("unary", width, member("Function", "none"))
+
+
+def _view(shape: ops.Shape, strides: ops.Shape, offset: int = 0) -> Code:
+    padding = ops.MAX_AXES - len(shape)
+    sizes, steps = (1,) * padding + shape, (0,) * padding + strides
+    if _contiguous(shape, strides):
+        sizes, steps = (1, 1, 1, 1), (1, 0, 0, 0)
+    return Code(f"View{{{', '.join(f'{n:d}' for n in (*sizes[1:], *steps, offset))}}}")
+
+
+def _contiguous(shape: ops.Shape, strides: ops.Shape) -> bool:
+    return all(size == 1 or strides[i] == prod(shape[i + 1 :]) for i, size in enumerate(shape))

@@ -1,0 +1,137 @@
+"""The pieces that kernels are made of, and what they are made for."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from functools import cached_property
+
+from attrs import Factory, define, frozen
+
+from magnitude.api import Choice, Graph, KVFormat, State, Tensor, Value, fusion
+
+from ..chip import Chip
+from ..division import Division
+from ..pages import Group
+from ..source import Code, KernelWriter, struct
+
+Space = Mapping[str, Sequence[int]]
+"""The values of each tunable parameter, the default first."""
+CHOSEN = "the tokens that the last step chose"
+
+
+@frozen
+class Mode:
+    """A range of step sizes that share their kernels."""
+
+    rows: int
+    """The most."""
+    eights: int
+    """Streaming products take this many times eight tokens at once; 0 means tiled products."""
+
+
+@frozen(eq=False)
+class Buffer:
+    """A part of the workspace, taken from the first kernel that names it to the last."""
+
+    nbytes: int
+
+
+Place = Buffer | Value
+"""A value's place has a row of floats for each of its rows."""
+
+
+@frozen
+class Input:
+    source: Place | Tensor
+    width: int
+    aligned: bool = True
+    """Whether each part of the output depends on only the same part of this."""
+
+
+@frozen(eq=False, kw_only=True)
+class Stage:
+    """Work within one row (kernels/stages.cuh). Stages that feed each other share a block."""
+
+    code: Callable[[KernelWriter, Sequence[Code], Code], Code]
+    """(kernel, [out if there is an output, *inputs, scratch if any], what `early` found)."""
+    header: str = "primitives"
+    inputs: Sequence[Input] = ()
+    output: Place | None = None
+    width: int = 0
+    segments: int = 1
+    """Any divisor of this many equal parts can be computed apart."""
+    scratch: int = 0
+    """Floats of shared memory."""
+    early: Callable[[KernelWriter], Code] | None = None
+    """Looks something up in the batch, before waiting for the previous kernel."""
+    far_reads: Sequence[Hashable] = ()
+    """What it reads that is not its own row of floats, and so must come from an earlier kernel."""
+    far_writes: Sequence[Hashable] = ()
+
+    @property
+    def reads(self) -> list[Hashable]:
+        return [*(each.source for each in self.inputs), *self.far_reads]
+
+    @property
+    def writes(self) -> list[Hashable]:
+        return [*filter(None, [self.output]), *self.far_writes]
+
+
+@frozen(eq=False, kw_only=True)
+class Job:
+    """Work with blocks of its own. Independent jobs of one kind may share a kernel."""
+
+    kind: str
+    write: Callable[[KernelWriter, Choice, Collection[Hashable]], None]
+    """(kernel, choice, what earlier kernels may still be writing when this one starts)."""
+    reads: Sequence[Hashable]
+    writes: Sequence[Hashable]
+    space: Space = Factory(dict)
+    shares_kernel: bool = False
+    label: str = ""
+    """Tells people which of its kind it is."""
+
+
+Task = Stage | Job
+LIGHT = "rows"
+"""The kind of the jobs that can share a kernel with stages."""
+
+
+@define(slots=False)
+class Context:
+    graph: Graph
+    steps: Sequence[fusion.Step]
+    chip: Chip
+    kv: KVFormat
+    groups: Sequence[Group]
+    mode: Mode
+    kept: Collection[Value]
+    """The values that are read after these steps."""
+    divisions: list[Division] = Factory(list)
+    absorbed: set[Value] = Factory(set)
+    """Values whose step was done as a part of an earlier one."""
+    made: dict[Hashable, Buffer] = Factory(dict)
+    """Operands and routes, which several products may share."""
+
+    @cached_property
+    def readers(self) -> Mapping[Value, list[fusion.Step]]:
+        readers: dict[Value, list[fusion.Step]] = defaultdict(list)
+        for step in self.steps:
+            for value in step.reads:
+                readers[value].append(step)
+        return readers
+
+    @property
+    def streams(self) -> bool:
+        return self.mode.eights > 0
+
+    def buffer(self, row_bytes: int) -> Buffer:
+        return Buffer(self.mode.rows * row_bytes)
+
+    def pages(self, kernel: KernelWriter, state: State) -> Code:
+        group = next(group for group in self.groups if state in group.offsets)
+        return struct(
+            "Pages", first=kernel.address(state), group=group.index, stride=group.page_bytes
+        )
+
+
+BATCH, ROW, PART = Code("batch"), Code("row"), Code("part")

@@ -1,0 +1,114 @@
+"""Cache pages in the GPU's memory.
+
+A pool reserves addresses for all it could ever hold, so recorded graphs stay valid, and maps
+memory behind them a slab at a time.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from magnitude.api import Graph, InsufficientMemoryError, KVFormat, Retention, State
+
+from .driver import Gpu
+from .layout import state_bytes
+from .source import round_up
+
+SLAB_BYTES = 16 << 20
+SPARE_SLABS = 8
+"""Empty slabs kept while a pool is in use, since a window frees pages as fast as it takes them."""
+
+
+class Group:
+    """The layers in a page, one after another."""
+
+    def __init__(self, index: int, retention: Retention, states: Sequence[State], kv: KVFormat):
+        sizes = (state_bytes(state, kv) for state in states)
+        *starts, self.page_bytes = accumulate(sizes, initial=0)
+        self.index = index
+        self.retention = retention
+        self.offsets = dict(zip(states, starts, strict=True))
+
+
+def groups_of(graph: Graph, kv: KVFormat) -> list[Group]:
+    return [Group(i, *group, kv) for i, group in enumerate(graph.state_groups.items())]
+
+
+class Pool:
+    def __init__(self, gpu: Gpu, group: Group) -> None:
+        self.retention, self.page_bytes = group.retention, group.page_bytes
+        self.committed: set[int] = set()
+        self._gpu = gpu
+        self._reserved = round_up(gpu.memory()[1], SLAB_BYTES)
+        self.address = gpu.reserve(self._reserved)
+        self._users: Counter[int] = Counter()
+        """How many pages touch each mapped slab."""
+        self._spare: set[int] = set()
+
+    def commit(self, page: int) -> None:
+        if (page + 1) * self.page_bytes > self._reserved:
+            raise InsufficientMemoryError("the cache is larger than the GPU's memory")
+        slabs = self._slabs(page)
+        self._gpu.enter()
+        try:
+            for slab in slabs:
+                if slab not in self._users:
+                    self._gpu.map(self.address + slab * SLAB_BYTES, SLAB_BYTES)
+                    self._users[slab] = 0
+                    self._spare.add(slab)
+        except InsufficientMemoryError:
+            self._unmap_spare(0)
+            raise
+        self._users.update(slabs)
+        self._spare.difference_update(slabs)
+        self.committed.add(page)
+
+    def release(self, page: int) -> None:
+        self.committed.remove(page)
+        self._users.subtract(self._slabs(page))
+        self._spare.update(slab for slab in self._slabs(page) if not self._users[slab])
+        self._unmap_spare(SPARE_SLABS if self.committed else 0)
+
+    def copy(self, source: int, target: int) -> None:
+        self._gpu.enter()
+        self._gpu.copy(self._at(target), self._at(source), self.page_bytes)
+
+    def read(self, page: int) -> bytes:
+        data = np.empty(self.page_bytes, np.uint8)
+        self._gpu.enter()
+        self._gpu.download(data, self._at(page))
+        self._gpu.synchronize()
+        return data.tobytes()
+
+    def write(self, page: int, data: bytes) -> None:
+        if len(data) != self.page_bytes:
+            raise ValueError(f"a page has {self.page_bytes} bytes, not {len(data)}")
+        self._gpu.enter()
+        self._gpu.upload(self._at(page), np.frombuffer(data, np.uint8))
+
+    def close(self) -> None:
+        self.committed.clear()
+        self._spare = set(self._users)
+        self._unmap_spare(0)
+        self._gpu.unreserve(self.address, self._reserved)
+
+    def _at(self, page: int) -> int:
+        if page not in self.committed:
+            raise ValueError(f"page {page} is not committed")
+        return self.address + page * self.page_bytes
+
+    def _slabs(self, page: int) -> range:
+        start = page * self.page_bytes
+        return range(start // SLAB_BYTES, (start + self.page_bytes - 1) // SLAB_BYTES + 1)
+
+    def _unmap_spare(self, kept: int) -> None:
+        if len(self._spare) <= kept:
+            return
+        self._gpu.enter()
+        self._gpu.synchronize()  # a step that was started ahead may still use them
+        for slab in sorted(self._spare)[kept:]:
+            self._gpu.unmap(self.address + slab * SLAB_BYTES, SLAB_BYTES)
+            self._spare.remove(slab)
+            del self._users[slab]

@@ -1,0 +1,174 @@
+"""Runs a graph's programs: one CUDA graph a step, recorded when a step of its size first comes."""
+
+from array import array
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from itertools import accumulate
+
+import numpy as np
+from attrs import frozen
+
+from magnitude.api import Bytes, Choice, Draw, Floats, Graph, Span
+
+from .batch import MAX_ROWS, BatchWriter
+from .division import MAX_SPANS
+from .driver import Call, Gpu, Handle
+from .library import Library
+from .lowering.task import CHOSEN
+from .pages import Pool
+from .program import Program, Programs
+from .sampling import REPORTED, SUMMARIES, sampling_launches, summaries_bytes
+from .source import Launch, Source, round_up
+from .weights import Weight
+
+BATCH_BYTES = 8 << 20
+
+
+@frozen
+class Machine:
+    """A GPU with a model's weights on it."""
+
+    gpu: Gpu
+    library: Library
+    weights: Mapping[Weight, int]
+
+
+def fixed_sizes(graph: Graph, programs: Programs) -> dict[Hashable, int]:
+    """All that a plan allocates on the GPU, apart from pages."""
+    sizes: dict[Hashable, int] = {
+        "batch": BATCH_BYTES,
+        "workspace": programs.workspace_bytes,
+        CHOSEN: 4 * MAX_SPANS,
+        SUMMARIES: summaries_bytes(graph.outputs["logits"]) if "logits" in graph.outputs else 0,
+    }
+    return {key: round_up(size, 256) for key, size in (*sizes.items(), *programs.kept.items())}
+
+
+class CudaPlan:
+    max_rows = MAX_ROWS
+    max_outputs = MAX_SPANS
+
+    def __init__(
+        self, graph: Graph, programs: Programs, machine: Machine, choices: Mapping[Source, Choice]
+    ) -> None:
+        self._graph, self._programs = graph, programs
+        self._gpu, self._library = gpu, library = machine.gpu, machine.library
+        gpu.enter()
+        logits = graph.outputs.get("logits")
+        self._launches = {program: program.launches(choices) for program in programs.all}
+        self._sampling = sampling_launches(logits) if logits else []
+        everything = (*self._launches.values(), self._sampling)
+        library.load(launch.source for launches in everything for launch in launches)
+        self._recorded: dict[tuple[int, int, int | None], Handle] = {}
+        self._turn = self._chosen = 0
+        self._unfinished = 0
+
+        with ExitStack() as resources:
+
+            def on_host(size: int) -> Bytes:
+                resources.callback(gpu.free_host, memory := gpu.allocate_host(size))
+                return memory
+
+            sizes = fixed_sizes(graph, programs)
+            resources.callback(gpu.free, whole := gpu.allocate(sum(sizes.values())))
+            self._addresses: dict[Hashable, int] = {w: at for w, at in machine.weights.items()}
+            self._addresses |= zip(sizes, accumulate(sizes.values(), initial=whole), strict=False)
+            self.pools: list[Pool] = []
+            for group in programs.groups:
+                resources.callback((pool := Pool(gpu, group)).close)
+                self.pools.append(pool)
+                self._addresses |= {state: pool.address + at for state, at in group.offsets.items()}
+            self._outputs = {
+                name: on_host(programs.kept[value]).view(np.float32).reshape(MAX_SPANS, -1)
+                for name, value in graph.outputs.items()
+            }
+            # Two of each, since a step is described while the one before it runs.
+            self._batches = on_host(2 * BATCH_BYTES).reshape(2, -1)
+            self._reported = on_host(2 * 4 * MAX_SPANS).view(np.int32).reshape(2, -1)
+            self._resources = resources.pop_all()
+        self._writer = BatchWriter(self.pools, graph.token_limit, logits.width if logits else 0)
+
+    def run(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
+        if self._unfinished:
+            raise ValueError("the steps that were started must be finished first")
+        self._chosen = 0
+        count = self._launch(spans, ())
+        outputs = {name: rows[:count] for name, rows in self._outputs.items()}
+        for name, value in self._graph.outputs.items() if count else ():
+            self._gpu.download(outputs[name], self._addresses[value])
+        self._gpu.synchronize()
+        return outputs
+
+    def start(self, spans: Sequence[Span], draws: Sequence[Draw]) -> Callable[[], Sequence[int]]:
+        if self._unfinished == 2 or len(draws) != sum(span.outputs for span in spans):
+            raise ValueError("two steps may be unfinished, each with a draw for every output")
+        self._chosen = self._launch(spans, draws)
+        reported, mark = self._reported[self._turn, : self._chosen], self._gpu.mark()
+        self._unfinished += 1
+
+        def finish() -> Sequence[int]:
+            self._unfinished -= 1
+            self._gpu.wait(mark)
+            tokens: list[int] = reported.tolist()
+            return tokens
+
+        return finish
+
+    def close(self) -> None:
+        self._gpu.enter()
+        try:
+            self._gpu.synchronize()
+            while self._recorded:
+                self._gpu.discard(self._recorded.popitem()[1])
+        finally:
+            self.pools, self._outputs = [], {}
+            self._resources.close()
+
+    def describe(self, words: "array[int]") -> None:
+        """Send a batch to the GPU."""
+        if 4 * len(words) > BATCH_BYTES:
+            raise ValueError("the step's page tables and biases are too large")
+        self._turn = 1 - self._turn
+        batch = self._batches[self._turn, : 4 * len(words)]
+        batch.data[:] = memoryview(words).cast("B")
+        self._gpu.upload(self._addresses["batch"], batch)
+
+    def address_of(self, program: Program | None, place: Hashable) -> int:
+        if program and place in program.workspace[1]:
+            return self._addresses["workspace"] + program.workspace[1][place]
+        if place == REPORTED:
+            return int(self._reported[self._turn].ctypes.data)
+        return self._addresses[place]
+
+    def calls(self, program: Program | None, launches: Iterable[Launch], rows: int) -> list[Call]:
+        calls: list[Call] = []
+        for launch in launches:
+            first_blocks = list(accumulate((blocks(rows) for blocks in launch.jobs), initial=0))
+            addresses = (self.address_of(program, each) for each in ("batch", *launch.addresses))
+            words = [*addresses, *first_blocks]
+            calls.append((self._library[launch.source], launch.source, first_blocks[-1], words))
+        return calls
+
+    def _launch(self, spans: Sequence[Span], draws: Sequence[Draw]) -> int:
+        """Returns the number of outputs."""
+        rows = _bucket(sum(len(span.tokens) for span in spans))
+        body = self._programs.body(rows)
+        words = self._writer.write(spans, body.divisions, draws, self._chosen)
+        self._gpu.enter()
+        self.describe(words)
+        outputs = _bucket(words[1])
+        key = rows, outputs, self._turn if draws else None
+        if key not in self._recorded:
+            calls = self.calls(body, self._launches[body], rows)
+            if outputs:
+                tail = self._programs.tail(outputs)
+                calls += self.calls(tail, self._launches[tail], outputs)
+                calls += self.calls(None, self._sampling if draws else (), outputs)
+            self._recorded[key] = self._gpu.record(calls)
+        self._gpu.replay(self._recorded[key])
+        return words[1]
+
+
+def _bucket(rows: int) -> int:
+    """Steps of about one size share a graph, in which spare blocks end at once."""
+    return rows and 1 << (rows - 1).bit_length()

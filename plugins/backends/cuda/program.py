@@ -1,0 +1,155 @@
+"""A graph as lists of kernel launches. Nothing here needs a GPU."""
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from functools import cached_property
+
+from attrs import frozen
+
+from magnitude.api import Choice, Graph, KVFormat, UnsupportedError, Value, digest, fusion, ops
+
+from .batch import MAX_GROUPS, MAX_ROWS, MAX_WORK_LISTS
+from .chains import chains_of, write_chain
+from .chip import Chip
+from .division import MAX_SPANS
+from .lowering import lower
+from .lowering.task import LIGHT, Buffer, Context, Job, Mode, Space, Stage, Task
+from .pages import groups_of
+from .schedule import is_light, schedule
+from .source import KernelWriter, Launch, Source, round_up
+from .space import Space as Memory
+
+TOKEN_MODES = (Mode(8, 1), Mode(16, 2), Mode(128, 4), Mode(MAX_ROWS, 0))
+OUTPUT_MODES = (Mode(8, 1), Mode(16, 2), Mode(MAX_SPANS, 4))
+# Kernels overlap only if they divide on-chip memory alike between shared memory and L1 cache.
+DECODING_SHARED_PERCENT = 57
+
+
+@frozen(eq=False)
+class Kernel:
+    tasks: Sequence[Task]
+    unsettled: Collection[Hashable]
+    """What earlier kernels may still be writing when it starts."""
+
+    @property
+    def space(self) -> Space:
+        first = self.tasks[0]
+        return first.space if isinstance(first, Job) else {}
+
+    @property
+    def default(self) -> Choice:
+        return {name: values[0] for name, values in self.space.items()}
+
+    @property
+    def label(self) -> str:
+        return " + ".join(task.label for task in self.tasks if isinstance(task, Job))
+
+
+class Program:
+    """The steps for all tokens, or those after them for output rows only, in one mode."""
+
+    def __init__(self, context: Context, selected: bool) -> None:
+        self.mode = context.mode
+        self._context = context
+        self._rows = "batch.outputs" if selected else "batch.rows"
+        tasks = lower(context, context.steps)
+        self.divisions = context.divisions
+        if len(self.divisions) > MAX_WORK_LISTS:
+            raise UnsupportedError(
+                f"the cuda backend runs up to {MAX_WORK_LISTS} kinds of attention"
+            )
+        self._readers: dict[Hashable, list[Task]] = defaultdict(list)
+        for task in tasks:
+            for place in task.reads:
+                self._readers[place].append(task)
+        self.kernels: list[Kernel] = []
+        unsettled: set[Hashable] = set()
+        for group in schedule(tasks):
+            self.kernels.append(Kernel(group, unsettled))
+            # A light kernel lets the next one start at once; the others, only after they waited.
+            earlier = unsettled if is_light(group[0]) else set()
+            unsettled = earlier | {place for task in group for place in task.writes}
+        self.defaults = [self.write(kernel) for kernel in self.kernels]
+
+    def write(self, kernel: Kernel, choice: Choice | None = None) -> Launch:
+        streams, first = self._context.streams, kernel.tasks[0]
+        if isinstance(first, Job) and not is_light(first):
+            writer = KernelWriter(first.kind)
+        else:
+            writer = KernelWriter(LIGHT, *((512, 1) if streams else (256, 2)))
+        choice = choice or kernel.default
+        for job in kernel.tasks:
+            if isinstance(job, Job):
+                job.write(writer, choice, kernel.unsettled)
+        for chain in chains_of([task for task in kernel.tasks if isinstance(task, Stage)]):
+
+            def read_elsewhere(place: Hashable, own: Sequence[Stage] = chain) -> bool:
+                return place in self._context.kept or any(
+                    r not in own for r in self._readers[place]
+                )
+
+            write_chain(writer, chain, self._rows, streams, read_elsewhere)
+        return writer.finish(DECODING_SHARED_PERCENT if streams else -1)
+
+    def launches(self, choices: Mapping[Source, Choice]) -> list[Launch]:
+        """`choices` is keyed by the source that a kernel has by default."""
+        return [
+            self.write(kernel, choices[default.source]) if default.source in choices else default
+            for kernel, default in zip(self.kernels, self.defaults, strict=True)
+        ]
+
+    @cached_property
+    def workspace(self) -> tuple[int, dict[Hashable, int]]:
+        """Its bytes, and the offset of each place that is not kept."""
+        kept = self._context.kept
+        used = [
+            [p for p in launch.addresses if isinstance(p, Buffer | Value) and p not in kept]
+            for launch in self.defaults
+        ]
+        last = {place: index for index, places in enumerate(used) for place in places}
+        memory, offsets = Memory(), dict[Hashable, int]()
+        for index, places in enumerate(used):
+            for place in places:
+                if place not in offsets:
+                    size = place.nbytes if isinstance(place, Buffer) else self._bytes_of(place)
+                    offsets[place] = memory.take(round_up(size, 256)) or 0
+            for place in places:
+                if last[place] == index:
+                    memory.give_back(offsets[place])
+        return memory.peak, offsets
+
+    def _bytes_of(self, value: Value) -> int:
+        return 4 * value.width * self.mode.rows
+
+
+class Programs:
+    """All that a graph needs, for one chip and cache format."""
+
+    def __init__(self, graph: Graph, chip: Chip, kv: KVFormat) -> None:
+        self.groups = groups_of(graph, kv)
+        if len(self.groups) > MAX_GROUPS:
+            raise UnsupportedError(f"the cuda backend holds up to {MAX_GROUPS} kinds of state")
+        selects = [value for value in graph.values if isinstance(value.op, ops.Select)]
+        self.kept = {value.inputs[0]: 4 * value.inputs[0].width * MAX_ROWS for value in selects}
+        """The bytes of each value that outlives its program."""
+        self.kept |= {value: 4 * value.width * MAX_SPANS for value in graph.outputs.values()}
+        steps = fusion.fuse(graph)
+
+        def program(mode: Mode, selected: bool) -> Program:
+            own = [step for step in steps if any(v.selected for v in step.writes) == selected]
+            return Program(Context(graph, own, chip, kv, self.groups, mode, self.kept), selected)
+
+        self.for_tokens = [program(mode, selected=False) for mode in TOKEN_MODES]
+        self.for_outputs = [program(mode, selected=True) for mode in OUTPUT_MODES]
+        self.all = [*self.for_tokens, *self.for_outputs]
+        self.workspace_bytes = max(program.workspace[0] for program in self.all)
+
+    def body(self, rows: int) -> Program:
+        return next(program for program in self.for_tokens if rows <= program.mode.rows)
+
+    def tail(self, outputs: int) -> Program:
+        return next(program for program in self.for_outputs if outputs <= program.mode.rows)
+
+
+def tuning_key(identity: str, default: Source) -> str:
+    return digest(identity, default.text)

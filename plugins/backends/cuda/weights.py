@@ -1,0 +1,209 @@
+"""Streams a graph's weights to the GPU, where they are repacked for the kernels."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from itertools import accumulate
+from typing import TypeVar
+
+import numpy as np
+from attrs import frozen
+from numpy.typing import NDArray
+
+from magnitude.api import (
+    Bytes,
+    CheckpointError,
+    Field,
+    FloatFormat,
+    Format,
+    Graph,
+    Rotary,
+    Tensor,
+    ops,
+    progress,
+)
+
+from .driver import Gpu
+from .layout import TILE_ROWS, packed_bytes, strips, tile_of, tiles_across
+from .library import Library
+from .source import Code, Source, ceil_div, instance, member, round_up, struct
+
+PIECE_BYTES = 16 << 20
+_PACK_THREADS = 128
+_Item = TypeVar("_Item")
+
+
+@frozen
+class Tiles:
+    """A tensor in the layout of kernels/tile.cuh."""
+
+    tensor: Tensor
+
+
+@frozen
+class AsStored:
+    """A table of floats that is only looked up, and so keeps all its precision."""
+
+    tensor: Tensor
+
+
+Weight = Tiles | AsStored | Tensor | Rotary
+"""A tensor itself stands for its values as float32, and a rotary for its frequencies."""
+
+
+def table_of(table: Tensor, graph: Graph) -> Tiles | AsStored:
+    tied = any(isinstance(v.op, ops.Linear) and v.op.weight is table for v in graph.values)
+    return AsStored(table) if isinstance(table.format, FloatFormat) and not tied else Tiles(table)
+
+
+def weight_sizes(graph: Graph) -> dict[Weight, int]:
+    weights: list[Weight] = []
+    for op in (value.op for value in graph.values):
+        if isinstance(op, ops.Linear):
+            weights += Tiles(op.weight), *op.tensors[1:]
+        elif isinstance(op, ops.Embed):
+            weights.append(table_of(op.table, graph))
+        else:
+            weights += (op.rotary,) if isinstance(op, ops.Rope) else op.tensors
+    return {weight: round_up(_size(weight), 256) for weight in weights}
+
+
+def _size(weight: Weight) -> int:
+    match weight:
+        case Tiles(tensor):
+            return packed_bytes(tensor)
+        case AsStored(tensor):
+            return tensor.nbytes
+        case Rotary():
+            return 4 * len(weight.frequencies)
+    return 4 * weight.rows * weight.columns
+
+
+def pack_kernel(format: Format) -> tuple[Source, NDArray[np.uint32]]:
+    """The kernel, and the `pieces` that it reads."""
+    pieces: list[int] = []
+    if isinstance(format, FloatFormat):
+        kind = member("Kind", format.kind)
+        file = struct("FileFormat", floats=kind, block=1, block_bytes=format.block_bytes)
+    else:
+        minimum = format.minimum
+        file = struct(
+            "FileFormat",
+            block=format.block,
+            group=format.group,
+            block_bytes=format.block_bytes,
+            scale_byte=format.scale.byte,
+            minimum_byte=minimum.byte if minimum else 0,
+            codes=_field(format.codes, pieces),
+            scale=_field(format.scale.groups, pieces),
+            minimum=_field(minimum.groups if minimum else None, pieces),
+        )
+    text = f"""constexpr int THREADS = {_PACK_THREADS};
+#include "pack.cuh"
+struct Arguments {{ Address tiles, file, pieces; u64 count, rows, columns; }};
+KERNEL(THREADS, 1) repack(const Arguments a) {{
+  {instance("pack", tile_of(format).code, file)}(
+      a.tiles, a.file, a.pieces, a.count, a.rows, a.columns);
+}}
+"""
+    return Source("repack", text, _PACK_THREADS), np.array(pieces or [0], np.uint32)
+
+
+def _field(field: Field | None, pieces: list[int]) -> Code:
+    if field is None:
+        return struct("Field")
+    each: list[list[int]] = [[] for _ in range(field.count)]
+    for run in field.runs:
+        for i in range(run.count):
+            each[run.first + i].append(
+                (run.byte + i) << 16 | run.shift << 8 | run.width << 4 | run.into
+            )
+    first, count = len(pieces), max(map(len, each))
+    pieces += (piece for own in each for piece in own + [0] * (count - len(own)))
+    return struct("Field", first=first, count=count, flip=field.flip)
+
+
+def load_weights(
+    graph: Graph, gpu: Gpu, library: Library, threads: int
+) -> tuple[int, dict[Weight, int]]:
+    """One allocation, and each weight's address in it."""
+    sizes = weight_sizes(graph)
+    large = [weight for weight in sizes if isinstance(weight, Tiles | AsStored)]
+    formats = {weight.tensor.format for weight in large if isinstance(weight, Tiles)}
+    packers = {format: pack_kernel(format) for format in formats}
+    library.load(source for source, _ in packers.values())
+    with ExitStack() as on_failure, ExitStack() as scratch:
+
+        def borrow(size: int) -> int:
+            scratch.callback(gpu.free, address := gpu.allocate(size))
+            return address
+
+        on_failure.callback(gpu.free, whole := gpu.allocate(sum(sizes.values())))
+        addresses = dict(zip(sizes, accumulate(sizes.values(), initial=whole), strict=False))
+        for weight, address in addresses.items():
+            if isinstance(weight, Tensor | Rotary):
+                values = weight.floats() if isinstance(weight, Tensor) else weight.frequencies
+                gpu.upload(address, np.ascontiguousarray(values, np.float32))
+        tables = {format: borrow(pieces.nbytes) for format, (_, pieces) in packers.items()}
+        for format, table in tables.items():
+            gpu.upload(table, packers[format][1])
+
+        parts = [(weight, *rows) for weight in large for rows in _pieces(weight.tensor)]
+        lengths = [(stop - start) * weight.tensor.row_bytes for weight, start, stop in parts]
+        staging = borrow(max(lengths, default=0))
+        scratch.callback(gpu.synchronize)
+        with progress("Loading weights", sum(lengths)) as advance:
+            for (weight, start, stop), data in _read_ahead(parts, _read, threads):
+                tensor = weight.tensor
+                if isinstance(weight, AsStored):
+                    gpu.upload(addresses[weight] + start * tensor.row_bytes, data)
+                else:
+                    gpu.upload(staging, data)
+                    first, count = _tiles_before(tensor, start), _tiles_before(tensor, stop)
+                    count -= first
+                    target = addresses[weight] + first * tile_of(tensor.format).nbytes
+                    rows, source = min(stop - start, tensor.shape[-2]), packers[tensor.format][0]
+                    words = target, staging, tables[tensor.format], count, rows, tensor.columns
+                    blocks = ceil_div(32 * count, _PACK_THREADS)
+                    gpu.launch((library[source], source, blocks, words))
+                advance(data.nbytes)
+        scratch.close()
+        on_failure.pop_all()
+    return whole, addresses
+
+
+def _pieces(tensor: Tensor) -> Iterator[tuple[int, int]]:
+    """Ranges of rows: whole matrices, or whole strips of one."""
+    height, fitting = tensor.shape[-2], round_up(PIECE_BYTES // tensor.row_bytes + 1, TILE_ROWS)
+    outer = max(fitting // height, 1) * height
+    for first in range(0, tensor.rows, outer):
+        end = min(first + outer, tensor.rows)
+        yield from ((row, min(row + fitting, end)) for row in range(first, end, fitting))
+
+
+def _tiles_before(tensor: Tensor, row: int) -> int:
+    matrix, within = divmod(row, tensor.shape[-2])
+    return (matrix * strips(tensor) + ceil_div(within, TILE_ROWS)) * tiles_across(tensor)
+
+
+def _read(part: tuple[Tiles | AsStored, int, int]) -> Bytes:
+    weight, start, stop = part
+    data = np.ascontiguousarray(weight.tensor.read(start, stop))
+    if data.nbytes != (stop - start) * weight.tensor.row_bytes:
+        raise CheckpointError(f"{weight.tensor.name} does not have the size its shape calls for")
+    return data
+
+
+def _read_ahead(
+    items: Iterable[_Item], read: Callable[[_Item], Bytes], threads: int
+) -> Iterator[tuple[_Item, Bytes]]:
+    """In order, and holding only a few at a time."""
+    pending: deque[tuple[_Item, Future[Bytes]]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for item in items:
+            pending.append((item, pool.submit(read, item)))
+            if len(pending) > threads:
+                oldest, future = pending.popleft()
+                yield oldest, future.result()
+        yield from ((item, future.result()) for item, future in pending)
