@@ -5,6 +5,7 @@ E2B and E4B give each layer an input of its own, and let later layers share earl
 """
 
 from collections.abc import Hashable
+from math import sqrt
 
 from attrs import frozen
 
@@ -48,7 +49,7 @@ def decoder(s: Settings, tensors: Tensors) -> Value:
     table = tensors.table("embedding", s.width, sensitive=s.tied)
     embedding = embed(table)
     inputs = layer_inputs(s, tensors, embedding, table.rows) if s.input_width else None
-    x = embedding * s.width**0.5
+    x = embedding * sqrt(s.width)
     caches: dict[Hashable, Value] = {}
     for index, own in enumerate(s.layers):
         layer = Layer(s, own, tensors.layer(index))
@@ -72,8 +73,8 @@ def layer_inputs(s: Settings, tensors: Tensors, embedding: Value, vocabulary: in
     total = len(s.layers) * s.input_width
     looked_up = embed(tensors.table("input_table", total, vocabulary))
     projected = linear(embedding, tensors.matrix("input_projection", total, s.width, True))
-    projected = rms_norm(projected, tensors.gain("input_norm", s.input_width, 0.5**0.5), s.epsilon)
-    return (looked_up * (s.input_width / 2) ** 0.5 + projected).reshape(len(s.layers), -1)
+    projected = rms_norm(projected, tensors.gain("input_norm", s.input_width, sqrt(0.5)), s.epsilon)
+    return (looked_up * sqrt(s.input_width / 2) + projected).reshape(len(s.layers), -1)
 
 
 @frozen

@@ -61,7 +61,8 @@ def test_split_matrices_stay_quantized_and_run_in_one_step():
     path = quantize(converted_qwen("qwen3.5", "--fuse-qkv"), "q8_0")
     steps = fusion.fuse(build_graph(open_checkpoint(path)))
     widest = [s for s in steps if isinstance(s, fusion.Projection) and len(s.products) == 4]
-    assert len(widest) == 3  # query, key, value and gate; or qkv, a, b and z
+    # Query, key, value and gate; or qkv, a, b and z. The last layer gates only its output rows.
+    assert len(widest) == 2
     assert all(step.norm for step in widest)
     assert {weight.format.name for step in widest for weight in step.weights} == {"Q8_0"}
 
