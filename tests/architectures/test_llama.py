@@ -105,18 +105,19 @@ def graph_with(path, changes, *absent):
     return build_graph(evolve(checkpoint, config=without(checkpoint.config, *absent) | changes))
 
 
-@pytest.mark.parametrize("name", by_default(FAMILIES, VARIANTS))
+@pytest.mark.parametrize("name", by_default(["llama3", "mistral"], VARIANTS))
 def test_safetensors(name, backend, tiny):
     check_parity(tiny(name), backend)
 
 
-@pytest.mark.parametrize("name", by_default(["llama3"], CONVERTIBLE))
+@pytest.mark.full_if_native
+@pytest.mark.parametrize("name", by_default([*FAMILIES, "yarn"], CONVERTIBLE, pytest.mark.full))
 def test_gguf(name, backend, tiny, gguf):
     check_parity(tiny(name), backend, gguf(name))
 
 
 @pytest.mark.full_if_native
-@pytest.mark.parametrize("name", ["llama3", "biases"])
+@pytest.mark.parametrize("name", by_default(["biases"], ["llama3", "biases"], pytest.mark.full))
 def test_gguf_with_fused_projections(name, backend, tiny):
     fused = convert(tiny(name).folder, "--fuse-qkv")
     assert "blk.0.attn_qkv.weight" in open_checkpoint(fused).tensors
@@ -142,7 +143,7 @@ def test_quantized_while_loading(name, recipe, native, tiny):
     check_quantized(tiny(name).folder, native, quantize=recipe)
 
 
-@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("fused", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_quantizing_covers_every_matrix_and_favours_values_and_the_head(fused, tiny):
     folder = tiny("llama3").folder
     graph = build_graph(open_checkpoint(convert(folder, "--fuse-qkv") if fused else folder), "q4_k")

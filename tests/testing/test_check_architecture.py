@@ -28,20 +28,30 @@ SLIPS = {
     "score scale": ("attention", lambda right: lambda q, kv: right(q, kv, 30**-0.5)),
     "window": ("KVCache", lambda right: lambda *sizes: right(*sizes[:3], Window(WINDOW + 1))),
 }
+FIRST_WRONG = {"activation": 0, "no gains": 0, "RoPE pairs": 1, "score scale": 1, "window": WINDOW}
+"""The tutorial tells slips apart by this."""
 
 
-@pytest.mark.full_if_native
+@pytest.mark.full
 @pytest.mark.parametrize("slip", SLIPS)
-def test_broken_architectures_fail(slip, backend, tiny, monkeypatch):
+def test_a_native_backends_tolerance_hides_no_slip(slip, native, tiny, monkeypatch):
     name, spoil = SLIPS[slip]
     monkeypatch.setattr(model, name, spoil(getattr(model, name)))
     with pytest.raises(ConformanceError, match="logits, in one pass: relative error"):
-        check_parity(tiny, backend)
+        check_parity(tiny, native)
 
 
 @pytest.mark.full_if_native
 def test_the_unbroken_architecture_passes(backend, tiny):
     assert check_parity(tiny, backend) > 0
+
+
+@pytest.mark.parametrize("slip", SLIPS)
+def test_each_slip_fails_from_its_own_position(slip, tiny, monkeypatch):
+    name, spoil = SLIPS[slip]
+    monkeypatch.setattr(model, name, spoil(getattr(model, name)))
+    with pytest.raises(ConformanceError, match=f"from position {FIRST_WRONG[slip]}$"):
+        check_parity(tiny, "reference")
 
 
 def test_a_forgotten_tensor_is_named(tiny, monkeypatch):

@@ -92,6 +92,7 @@ def test_older_settings(plugin, tiny, tmp_path):
     check_parity(tiny, "reference", older)
 
 
+@pytest.mark.full
 def test_an_olmo_3_gguf_is_refused(plugin, tiny):
     checkpoint = open_checkpoint(convert(tiny.folder))
     windowed = {**checkpoint.config, "olmo2.attention.sliding_window": 4096}
