@@ -50,7 +50,7 @@ def _attention(share: int, workload: Workload, isa: Isa) -> Space:
     return {
         "queries": _distinct([fitting[-1], min(share, 4), *reversed(fitting)]),
         "vectors": vectors,
-        "prefetch": (1, 2),
+        "prefetch": (2, 1, 3),
         "tasks_a_thread": (8, 4, 16),
     }
 

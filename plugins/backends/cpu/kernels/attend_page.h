@@ -8,6 +8,7 @@
 #include "scores.h"
 
 #define VALUE_VECTORS MIN(VECTORS, (VALUE_SIZE & -VALUE_SIZE) / LANES)
+#define PAGE_FETCHES (SCORE_FETCHES + (QUANTIZED ? 2 * QUERIES : 0) + VALUE_SIZE / LANES / VALUE_VECTORS * PAGE / 16)
 
 // output = (mixed - VALUE_ZERO * sum(weights)) / sum(total), with all three relative to 2^peak.
 typedef struct { vf mixed[VALUE_SIZE / LANES], total, weights, peak; } Softmax;
@@ -56,17 +57,17 @@ INLINE float round_weights(int8_t codes[PAGE], vf weights[PAGE_VECTORS], Softmax
   return scale;
 }
 
-INLINE void mix(const int8_t codes[QUERIES][PAGE], const float *scales, Softmax *sums, const Values values, intptr_t ahead) {
+INLINE void mix(const int8_t codes[QUERIES][PAGE], const float *scales, Softmax *sums, const Values values, Fetch *fetch) {
   NO_UNROLL for (int first = 0; first < VALUE_SIZE / LANES; first += VALUE_VECTORS) {
     Dot dots[QUERIES][VALUE_VECTORS];
     UNROLL for (int q = 0; q < QUERIES; q++)
       UNROLL for (int v = 0; v < VALUE_VECTORS; v++) dots[q][v] = dot_start(0);
     UNROLL for (int step = 0; step < PAGE / 4; step++) {
+      if (step % 4 == 0) fetch_some(fetch);
       vu some[VALUE_VECTORS];
       UNROLL for (int v = 0; v < VALUE_VECTORS; v++) {
-        const uint8_t *lanes = values[step * VALUE_BITS / 8][(first + v) * LANES];
-        if (VALUE_BITS == 8) some[v] = LATENT ? load_bits(lanes) : load_and_prefetch(lanes, ahead, v);
-        else some[v] = (step % 2 ? load_bits(lanes) >> 4 : load_and_prefetch(lanes, ahead, v)) & 0x0f0f0f0f;
+        const vu bytes = load_bits(values[step * VALUE_BITS / 8][(first + v) * LANES]);
+        some[v] = VALUE_BITS == 8 ? bytes : bytes >> step % 2 * 4 & 0x0f0f0f0f;
       }
       UNROLL for (int q = 0; q < QUERIES; q++)
         UNROLL for (int v = 0; v < VALUE_VECTORS; v++) dots[q][v] = dot_add(dots[q][v], some[v], VALUE_BITS, codes[q], step);
@@ -76,44 +77,46 @@ INLINE void mix(const int8_t codes[QUERIES][PAGE], const float *scales, Softmax 
   }
 }
 
-static void attend_page(const Query *queries, Softmax *sums, const Range *seen, const HeadPage *page, const Values values,
-                        int64_t page_start, intptr_t ahead) {
+INLINE void attend_page(const Query *queries, Softmax *sums, const Range *seen, const HeadPage *page, const Values values,
+                        int64_t page_start, Fetch *fetch) {
   vf scores[QUERIES][PAGE_VECTORS];
   int8_t codes[QUERIES][PAGE];
   float scales[QUERIES];
-  score(scores, queries, page, ahead);
+  score(scores, queries, page, fetch);
   if (seen[QUERIES - 1].first > page_start || seen[0].last < page_start + PAGE - 1) {
     NO_UNROLL for (int q = 0; q < QUERIES; q++) {
       weigh(scores[q], &sums[q], seen[q], page_start, 1);
       scales[q] = round_weights(codes[q], scores[q], &sums[q], page, 1);
     }
   } else {
-    UNROLL for (int q = 0; q < QUERIES; q++) weigh(scores[q], &sums[q], seen[q], page_start, 0);
-    UNROLL for (int q = 0; q < QUERIES; q++) scales[q] = round_weights(codes[q], scores[q], &sums[q], page, 0);
+    UNROLL for (int q = 0; q < QUERIES; q++) fetch_some(fetch), weigh(scores[q], &sums[q], seen[q], page_start, 0);
+    UNROLL for (int q = 0; q < QUERIES; q++) fetch_some(fetch), scales[q] = round_weights(codes[q], scores[q], &sums[q], page, 0);
   }
   __asm__("" : : "r"(codes) : "memory");  // broadcasting from memory is cheaper than shuffling registers
-  mix(codes, scales, sums, values, ahead);
+  mix(codes, scales, sums, values, fetch);
 }
 
 #else
-INLINE void mix(const float weights[QUERIES][PAGE], int written, Softmax *sums, const Values values, intptr_t ahead) {
+INLINE void mix(const float weights[QUERIES][PAGE], int written, Softmax *sums, const Values values, Fetch *fetch) {
   for (int first = 0; first < VALUE_SIZE / LANES; first += VALUE_VECTORS) {
     vf mixed[QUERIES][VALUE_VECTORS] = {{{0}}};
-    for (int slot = 0; slot < written; slot++)
+    for (int slot = 0; slot < written; slot++) {
+      if (slot % 16 == 0) fetch_some(fetch);
       UNROLL for (int v = 0; v < VALUE_VECTORS; v++) {
-        const vf some = load_and_prefetch(&values[slot][(first + v) * LANES], LATENT ? 0 : ahead, v);
+        const vf some = load_f16(&values[slot][(first + v) * LANES]);
         UNROLL for (int q = 0; q < QUERIES; q++) mixed[q][v] += some * weights[q][slot];
       }
+    }
     UNROLL for (int q = 0; q < QUERIES; q++)
       UNROLL for (int v = 0; v < VALUE_VECTORS; v++) sums[q].mixed[first + v] += mixed[q][v];
   }
 }
 
-static void attend_page(const Query *queries, Softmax *sums, const Range *seen, const HeadPage *page, const Values values,
-                        int64_t page_start, intptr_t ahead) {
+INLINE void attend_page(const Query *queries, Softmax *sums, const Range *seen, const HeadPage *page, const Values values,
+                        int64_t page_start, Fetch *fetch) {
   union { vf vectors[QUERIES][PAGE_VECTORS]; float values[QUERIES][PAGE]; } scores;
-  score(scores.vectors, queries, page, ahead);
+  score(scores.vectors, queries, page, fetch);
   for (int q = 0; q < QUERIES; q++) weigh(scores.vectors[q], &sums[q], seen[q], page_start, 1);
-  mix(scores.values, MIN(PAGE, seen[QUERIES - 1].last - page_start + 1), sums, values, ahead);
+  mix(scores.values, MIN(PAGE, seen[QUERIES - 1].last - page_start + 1), sums, values, fetch);
 }
 #endif

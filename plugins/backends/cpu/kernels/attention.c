@@ -63,11 +63,12 @@ static void start_work(const Args *a, Work *work, Piece piece, int64_t head) {
   }
 }
 
-static void attend_all(Work *work, const HeadPage *page, int64_t page_start, intptr_t ahead) {
+static void attend_all(Work *work, const HeadPage *page, int64_t page_start, const HeadPage *later) {
+  Fetch fetch = later ? start_fetch(later, CEIL_DIV(work->count, QUERIES) * PAGE_FETCHES) : (Fetch){0};
   if (LATENT) values_from_keys(work->values[0], page);
   for (int64_t i = 0; i < work->count; i += QUERIES)
     if (work->seen[i].first < page_start + PAGE && work->seen[i + QUERIES - 1].last >= page_start)
-      attend_page(work->queries + i, work->sums + i, work->seen + i, page, LATENT ? work->values[0] : page->values[0], page_start, ahead);
+      attend_page(work->queries + i, work->sums + i, work->seen + i, page, LATENT ? work->values[0] : page->values[0], page_start, &fetch);
 }
 
 INLINE const HeadPage *head_page(const Args *a, const Batch *batch, Piece piece, int64_t head, int64_t page) {
@@ -77,9 +78,8 @@ INLINE const HeadPage *head_page(const Args *a, const Batch *batch, Piece piece,
 static void attend_to_range(const Args *a, const Batch *batch, Work *work, Piece piece, int64_t head, int64_t part, int64_t parts) {
   const int64_t first = work->seen[0].first / PAGE, pages = CEIL_DIV(work->seen[work->count - 1].last + 1, PAGE) - first;
   for (int64_t p = first + pages * part / parts; p < first + pages * (part + 1) / parts; p++) {
-    const HeadPage *page = head_page(a, batch, piece, head, p);
-    const HeadPage *later = head_page(a, batch, piece, head, MIN(p + a->prefetch, first + pages - 1));
-    attend_all(work, page, p * PAGE, (intptr_t)later - (intptr_t)page);
+    const HeadPage *later = p + a->prefetch < first + pages ? head_page(a, batch, piece, head, p + a->prefetch) : 0;
+    attend_all(work, head_page(a, batch, piece, head, p), p * PAGE, later);
   }
 }
 

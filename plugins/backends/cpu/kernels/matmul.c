@@ -138,6 +138,11 @@ static __attribute__((noinline)) void multiply_some(vf results[TOKENS][STRIPS], 
   else multiply(results, *panel, x, TOKENS);
 }
 
+INLINE void prefetch_finish(const Args *a, int64_t at) {
+  prefetch(a->output + at);
+  if (a->residual) prefetch(a->residual + at);
+}
+
 INLINE void finish(const Args *a, vf y, int64_t slot, int64_t column) {
   const int64_t left = a->width - column, at = slot * a->width + column;
   if (a->bias) y += load_some(a->bias + column, left);
@@ -174,6 +179,8 @@ static void run_panel(const Args *a, Route route, int64_t index) {
       slots[t] = slot_of(a, route, first + MIN(t, tokens - 1));
       x[t] = a->input + (int64_t)(a->slots_an_input == 1 ? slots[t] : slots[t] / (uint32_t)a->slots_an_input) * CHUNKS;
     }
+    for (int64_t t = 0; t < tokens; t++)
+      UNROLL for (int s = 0; s < STRIPS; s++) prefetch_finish(a, slots[t] * a->width + (index + s * panels) * LANES);
     vf results[TOKENS][STRIPS];
     multiply_some(results, &panel, x, tokens);
     panel.ahead += panel.advance * CHUNKS;

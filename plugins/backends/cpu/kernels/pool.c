@@ -53,14 +53,16 @@ struct Pool {
   Worker workers[];
 };
 
-// Takes the next task of a share, or returns -1.
-static int64_t claim(Counter *next, int64_t begin, int64_t end) {
+// Takes the next tasks of a share, from *first, and returns how many. They are many at first, since
+// a claim waits for the thread's writes to finish, and single at the end, to finish together.
+static int64_t claim(Counter *next, int64_t begin, int64_t end, int64_t *first) {
   int64_t seen = atomic_load_explicit(&next->value, memory_order_relaxed);
   for (;;) {
-    const int64_t task = seen > begin ? seen : begin;
-    if (task >= end) return -1;
-    if (atomic_compare_exchange_weak_explicit(&next->value, &seen, task + 1, memory_order_relaxed, memory_order_relaxed))
-      return task;
+    *first = seen > begin ? seen : begin;
+    if (*first >= end) return 0;
+    const int64_t count = 1 + (end - *first) / 8;
+    if (atomic_compare_exchange_weak_explicit(&next->value, &seen, *first + count, memory_order_relaxed, memory_order_relaxed))
+      return count;
   }
 }
 
@@ -128,8 +130,8 @@ static void work(Pool *pool, int64_t self) {
         const int64_t owner = (self + helped) % shares;
         const int64_t from = first + count * owner / shares, to = first + count * (owner + 1) / shares;
         int64_t done = 0;
-        for (int64_t task; (task = claim(&pool->workers[owner].next_task, from, to)) >= 0; done++)
-          run_task(pool, phase, find_task(phase, task - base), scratch);
+        for (int64_t task, claimed; (claimed = claim(&pool->workers[owner].next_task, from, to, &task)); done += claimed)
+          for (int64_t i = 0; i < claimed; i++) run_task(pool, phase, find_task(phase, task + i - base), scratch);
         const int64_t completed = done + atomic_fetch_add_explicit(&pool->completed.value, done, memory_order_acq_rel);
         if (completed >= first + count) break;
       }

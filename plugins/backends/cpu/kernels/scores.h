@@ -8,6 +8,22 @@
 
 #define PAGE_VECTORS (PAGE / LANES)
 
+// A later page is fetched a little at a time, all through the work on this one. In bursts, memory
+// and arithmetic would take turns.
+typedef struct { const char *next, *end; int64_t step; } Fetch;
+
+INLINE Fetch start_fetch(const HeadPage *page, int64_t calls) {
+  return (Fetch){(const char *)page, (const char *)(page + 1), CEIL_DIV((int64_t)sizeof *page / CACHE_LINE, calls) * CACHE_LINE};
+}
+
+INLINE void fetch_some(Fetch *fetch) {
+  const char *at = fetch->next, *stop = MIN(at + fetch->step, fetch->end);
+  NO_UNROLL for (; at < stop; at += CACHE_LINE) prefetch(at);
+  fetch->next = stop;
+}
+
+#define SCORE_FETCHES (KEY_SIZE / 16 * PAGE_VECTORS / VECTORS)
+
 #if QUANTIZED
 typedef struct {
   int8_t codes[KEY_SIZE];
@@ -26,23 +42,19 @@ INLINE void set_query(Query *query, const float *x, float scale) {
   }
 }
 
-// Fetches a later page while this one is read: the same bytes, `ahead` further on.
-INLINE vu load_and_prefetch(const void *p, intptr_t ahead, int vector) {
-  if (vector * sizeof(vu) % CACHE_LINE == 0) prefetch((const char *)p + ahead);
-  return load_bits(p);
-}
-
-INLINE void score_part(vf scores[QUERIES][PAGE_VECTORS], const Query *queries, const HeadPage *page, intptr_t ahead, int first, int part) {
+INLINE void score_part(vf scores[QUERIES][PAGE_VECTORS], const Query *queries, const HeadPage *page, Fetch *fetch, int first, int part) {
   Dot dots[QUERIES][VECTORS];
   UNROLL for (int q = 0; q < QUERIES; q++)
     UNROLL for (int v = 0; v < VECTORS; v++) dots[q][v] = dot_start(BYTE_ZERO ? queries[q].at_zero[part] : 0);
-  NO_UNROLL for (int i = PART_START(part); i < PART_START(part + 1); i += 16)
+  NO_UNROLL for (int i = PART_START(part); i < PART_START(part + 1); i += 16) {
+    fetch_some(fetch);
     UNROLL for (int step = 0; step < 4; step++) {
       vu keys[VECTORS];
-      UNROLL for (int v = 0; v < VECTORS; v++) keys[v] = load_and_prefetch(page->keys[i / 4 + step][(first + v) * LANES], ahead, v);
+      UNROLL for (int v = 0; v < VECTORS; v++) keys[v] = load_bits(page->keys[i / 4 + step][(first + v) * LANES]);
       UNROLL for (int q = 0; q < QUERIES; q++)
         UNROLL for (int v = 0; v < VECTORS; v++) dots[q][v] = dot_add(dots[q][v], keys[v], 8, queries[q].codes + i, step);
     }
+  }
   UNROLL for (int v = 0; v < VECTORS; v++) {
     const vf scales = load_floats((part ? page->key_scales : page->value_scales) + (first + v) * LANES, BF16);
     UNROLL for (int q = 0; q < QUERIES; q++) {
@@ -52,11 +64,10 @@ INLINE void score_part(vf scores[QUERIES][PAGE_VECTORS], const Query *queries, c
   }
 }
 
-INLINE void score(vf scores[QUERIES][PAGE_VECTORS], const Query *queries, const HeadPage *page, intptr_t ahead) {
-  for (size_t at = 0; at < 2 * sizeof page->key_scales; at += CACHE_LINE) prefetch((const char *)page + ahead + at);
+INLINE void score(vf scores[QUERIES][PAGE_VECTORS], const Query *queries, const HeadPage *page, Fetch *fetch) {
   NO_UNROLL for (int first = 0; first < PAGE_VECTORS; first += VECTORS)
     UNROLL for (int part = 0; part < 2; part++)
-      if (PART_START(part) < PART_START(part + 1)) score_part(scores, queries, page, ahead, first, part);
+      if (PART_START(part) < PART_START(part + 1)) score_part(scores, queries, page, fetch, first, part);
 }
 
 #else
@@ -66,19 +77,16 @@ INLINE void set_query(Query *query, const float *x, float scale) {
   for (int i = 0; i < KEY_SIZE; i++) query->values[i] = x[i] * scale;
 }
 
-INLINE vf load_and_prefetch(const uint16_t *p, intptr_t ahead, int vector) {
-  if (vector * sizeof(vh) % CACHE_LINE == 0) prefetch((const char *)p + ahead);
-  return load_f16(p);
-}
-
-INLINE void score(vf scores[QUERIES][PAGE_VECTORS], const Query *queries, const HeadPage *page, intptr_t ahead) {
+INLINE void score(vf scores[QUERIES][PAGE_VECTORS], const Query *queries, const HeadPage *page, Fetch *fetch) {
   for (int first = 0; first < PAGE_VECTORS; first += VECTORS) {
     vf sums[QUERIES][VECTORS] = {{{0}}};
-    for (int i = 0; i < KEY_SIZE; i++)
+    for (int i = 0; i < KEY_SIZE; i++) {
+      if (i % 16 == 0) fetch_some(fetch);
       UNROLL for (int v = 0; v < VECTORS; v++) {
-        const vf keys = load_and_prefetch(&page->keys[i][(first + v) * LANES], ahead, v);
+        const vf keys = load_f16(&page->keys[i][(first + v) * LANES]);
         UNROLL for (int q = 0; q < QUERIES; q++) sums[q][v] += keys * queries[q].values[i];
       }
+    }
     UNROLL for (int q = 0; q < QUERIES; q++)
       UNROLL for (int v = 0; v < VECTORS; v++) scores[q][first + v] = sums[q][v];
   }

@@ -48,11 +48,12 @@ static int64_t offer(Candidate *heap, int64_t size, Candidate candidate) {
   return size;
 }
 
-static void score_page(float totals[PAGE], const Query *queries, const float *weights, const HeadPage *page, intptr_t ahead) {
+static void score_page(float totals[PAGE], const Query *queries, const float *weights, const HeadPage *page, const HeadPage *later) {
+  Fetch fetch = start_fetch(later, CEIL_DIV(SHARE, QUERIES) * SCORE_FETCHES);
   vf sums[PAGE_VECTORS] = {{0}};
   for (int first = 0; first < SHARE; first += QUERIES) {
     vf scores[QUERIES][PAGE_VECTORS];
-    score(scores, queries + first, page, ahead);
+    score(scores, queries + first, page, &fetch);
     for (int q = 0; q < MIN(QUERIES, SHARE - first); q++)
       for (int v = 0; v < PAGE_VECTORS; v++) sums[v] += weights[first + q] * larger(scores[q][v], splat(0));
   }
@@ -91,7 +92,7 @@ EXPORT void run(const Args *a, const Batch *batch, int64_t task, void *memory) {
     const char *page = page_address(batch, span, a->group, p);
     const char *next = page_address(batch, span, a->group, MIN(p + 1, seen.last / PAGE));
     float totals[PAGE];
-    score_page(totals, scratch->queries, a->weights + row * SHARE, (const HeadPage *)(page + a->offset), (intptr_t)next - (intptr_t)page);
+    score_page(totals, scratch->queries, a->weights + row * SHARE, (const HeadPage *)(page + a->offset), (const HeadPage *)(next + a->offset));
     for (int64_t entry = MAX(seen.first, p * PAGE); entry <= MIN(seen.last, p * PAGE + PAGE - 1); entry++)
       size = offer(scratch->heap, size, (Candidate){totals[entry % PAGE], entry});
   }
