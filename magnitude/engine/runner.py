@@ -214,7 +214,7 @@ class Runner:
         return hand_out
 
     def _start_step(self, plan: ChoosingPlan, step: Step) -> Callable[[], None]:
-        """The step before is only collected once this one is on its way, so the device stays busy."""
+        """The step before is collected only once this one has started, so the device stays busy."""
         jobs = [cast(Generation, self._jobs[task]) for task, span in step.items() if span.outputs]
         draws = [job.expect(output) for output, job in enumerate(jobs)]
         started = plan.start(list(step.values()), draws), jobs, step

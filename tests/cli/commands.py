@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -38,6 +39,8 @@ def finish(*arguments, program=FAKE, stdin=b"", **variables):
 
 @contextmanager
 def start(*arguments, program=FAKE, stdin=subprocess.DEVNULL, **variables):
+    # In a background job SIGINT is ignored, and a child would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with subprocess.Popen(
         [*program, *arguments],
         stdin=stdin,

@@ -16,7 +16,7 @@ from magnitude_plugins.backends.cpu.library import Libraries
 from tests.cli.commands import environment, posix_only
 from tests.support.resources import ROOT
 
-SOURCE = Source("bandwidth")
+SOURCE = Source.of("bandwidth", STREAMS=1, NEAR=0)
 
 
 @pytest.fixture
@@ -54,7 +54,7 @@ def test_a_damaged_library_is_rebuilt(folder, damage):
 def test_other_parameters_source_or_flags_are_another_library(folder, monkeypatch):
     Compiler().build(SOURCE)
     assert Compiler().cached(SOURCE)
-    assert not Compiler().cached(Source.of(SOURCE.name, ROWS=2))
+    assert not Compiler().cached(Source.of(SOURCE.name, STREAMS=2, NEAR=0))
     for name, changed in [("_text", lambda: "edited"), ("_FLAGS", ("-O1",))]:
         with monkeypatch.context() as patch:
             patch.setattr(compiler, name, changed)

@@ -91,6 +91,11 @@ def test_the_heaviest_kernel_comes_first(kernel):
     assert (first.name, first.choice) == ("heavy", BEST)
 
 
+def test_a_light_kernel_starts_from_what_won_for_its_like(kernel):
+    light = kernel("light", cost=lambda choice: 0.001 if choice == BEST else 0.002)
+    assert [result.choice for result in search([light, kernel("heavy")], 600)] == [BEST, BEST]
+
+
 def test_results_are_stored_by_key(kernel, records):
     tune_kernels([kernel("known")], TUNER, 60)
     assert stored_choices([kernel("known"), kernel("new")]) == {"known": BEST}

@@ -39,7 +39,7 @@ def system(request, monkeypatch):
 
 def one_source_of_each_kernel():
     """With parameters that the backend chose for a conformance case. Nothing is compiled."""
-    found = {"bandwidth": Source("bandwidth")}
+    found = {"bandwidth": Source.of("bandwidth", STREAMS=2, NEAR=1)}
 
     def note(source):
         found.setdefault(source.name, source)

@@ -1,4 +1,4 @@
-"""A quantized model on a native backend against `reference`, which decodes the same weights exactly.
+"""A quantized model on a native backend against `reference`, which decodes its weights exactly.
 
 What differs is that it may round each product's input to int8, with one scale for 32 values. The
 step is peak / 127 and the error uniform within it, so its RMS is peak / (127 sqrt(12)). The peak
