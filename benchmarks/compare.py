@@ -31,6 +31,7 @@ def magnitude(args: argparse.Namespace) -> Figures:
     options = [f"--{name}={getattr(args, name)}" for name in counts]
     output, peak = run([sys.executable, "-m", "magnitude", "bench", args.model, "--json", *options])
     result = json.loads(output)
+    print(f"Magnitude ran with {result['settings']}", file=sys.stderr)
     rates = {name: result[f"{name}_tok_s"] for name in ("prefill", "decode")}
     return {name: rate for name, rate in rates.items() if rate} | {"peak MB": peak / 1e6}
 

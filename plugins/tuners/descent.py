@@ -1,7 +1,7 @@
 """Changes one parameter at a time, heaviest kernels first, keeping what wins a race.
 
 Other programs disturb timings, so a candidate is only ever compared with the leader in alternating
-runs, and must win clearly.
+runs, and must win clearly. Like kernels mostly want the same choice, so earlier winners go first.
 """
 
 from collections import defaultdict
@@ -49,16 +49,19 @@ def search(kernels: Sequence[Tunable], seconds: float, tick: Callable[[], None])
         totals[kernel.workload] += cost
     shares = {kernel: cost / totals[kernel.workload] for kernel, cost in costs.items()}
     results = []
+    winners: dict[object, Choice] = {}
     for kernel in sorted(shares, key=shares.__getitem__, reverse=True):
         if (left := clock.left()) <= 0:
             break
         reserved = left * (1 - shares[kernel] / sum(shares.values()))
-        results.append(_descend(kernel, clock, reserved))
+        kind = kernel.workload, *((name, *values) for name, values in kernel.parameters.items())
+        results.append(_descend(kernel, winners.get(kind, kernel.default), clock, reserved))
+        winners[kind] = results[-1].choice
         del shares[kernel]
     return results
 
 
-def _descend(kernel: Tunable, clock: _Clock, reserved: float) -> Tuned:
+def _descend(kernel: Tunable, likely: Choice, clock: _Clock, reserved: float) -> Tuned:
     with kernel.bench() as compile_trial:
         choice = kernel.default
         leader = default = compile_trial(choice)
@@ -66,7 +69,8 @@ def _descend(kernel: Tunable, clock: _Clock, reserved: float) -> Tuned:
         expected = default.result()
         tried, rejected, ratio = [choice], 0, 1.0
         while clock.left() > reserved:
-            candidate = next((c for c in _neighbours(kernel, choice) if c not in tried), None)
+            candidates = likely, *_neighbours(kernel, choice)
+            candidate = next((c for c in candidates if c not in tried), None)
             if candidate is None:
                 break
             tried.append(candidate)

@@ -15,6 +15,11 @@ LEAST_BYTES = 256 << 20
 MOST_BYTES = 1 << 30
 
 
+def reading(data: Bytes, streams: int = 1, near: int = 0, prefetch: int = 4096) -> Launch:
+    source = Source.of("bandwidth", STREAMS=streams, NEAR=near)
+    return Launch(source, {"data": data, "bytes": len(data), "prefetch": prefetch})
+
+
 def measure_bandwidth(libraries: Libraries, threads: int, resident: Bytes | None) -> float:
     """Reads `resident` memory if that is large enough to defeat the caches, to take no more."""
     if resident is not None and len(resident) >= LEAST_BYTES:
@@ -24,10 +29,9 @@ def measure_bandwidth(libraries: Libraries, threads: int, resident: Bytes | None
         data = allocate(LEAST_BYTES)
         data.fill(1)
     pool, fastest = ThreadPool(libraries, threads), float("inf")
-    sources = [Source.of("bandwidth", STREAMS=n, NEAR=near) for n in (1, 2, 4) for near in (0, 1)]
-    libraries.load(sources, quiet=True)
-    for source, prefetch in product(sources, (1024, 4096, 8192)):
-        launch = Launch(source, {"data": data, "bytes": len(data), "prefetch": prefetch})
+    launches = [reading(data, *way) for way in product((1, 2, 4), (0, 1), (1024, 4096, 8192))]
+    libraries.load((launch.source for launch in launches), quiet=True)
+    for launch in launches:
         program = Program([launch], libraries, pool)
         for _ in range(2):
             start = time.perf_counter()

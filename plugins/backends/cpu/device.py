@@ -67,7 +67,7 @@ class CpuDevice:
         floats = {tensor: np.ascontiguousarray(tensor.floats()) for tensor in others}
         identity = digest(self.name, self._compiler.identity)
         pool = ThreadPool(libraries, self.threads)
-        return CpuWeights(graph, Machine(identity, isa, libraries, pool, packed, floats))
+        return CpuWeights(graph, Machine(identity, isa, libraries, pool, whole, packed, floats))
 
     def measure_bandwidth(self) -> float:
         return measure_bandwidth(self._libraries, self.threads, self._packed())

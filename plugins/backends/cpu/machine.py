@@ -18,8 +18,9 @@ class Machine:
     isa: Isa
     libraries: Libraries
     pool: ThreadPool
+    block: Bytes
     packed: Mapping[Tensor, Bytes]
-    """Matrices and tables."""
+    """Matrices and tables, as parts of `block`."""
     floats: Mapping[Tensor, Floats]
     """All other weights."""
 

@@ -28,7 +28,8 @@ from magnitude.api import (
 )
 
 from . import lowering
-from .batch import encode_batch
+from .bandwidth import reading
+from .batch import MAX_ROWS, encode_batch
 from .machine import Machine
 from .pages import Pool, state_bytes
 from .parameters import TunedStep, Workload, signature, space
@@ -78,10 +79,14 @@ class _Trial:
     outputs: Sequence[Floats]
     share: float
     """Of the model's steps of this kind, how many the program runs."""
+    evict: Program | None
+    """Reads other memory, for a decoding trial that is too small to displace itself."""
 
     def seconds(self) -> float:
         for output in self.outputs:
             output.fill(0)  # so that a kernel that skips some cannot pass on an earlier result
+        if self.evict:
+            self.evict.run(self.batch)
         start = time.perf_counter()
         self.program.run(self.batch)
         return (time.perf_counter() - start) / self.share
@@ -96,6 +101,8 @@ def _bench(
 ) -> Iterator[Callable[[Choice], Trial]]:
     """Runs some of `every` one after another, all on the first one's buffers."""
     first, rows = every[0], 1 if workload == "decode" else PREFILL_ROWS
+    if rows > 1 and isinstance(first, fusion.Projection) and first.indices:
+        rows = MAX_ROWS  # each expert gets few of them, and how few decides the best tile
     if isinstance(first, fusion.Attend):
         layer_bytes = state_bytes(first.op.cache, kv) * len(_TABLE.pages)
         count = min(DECODE_BYTES, memory) // layer_bytes if rows == 1 else 1
@@ -104,6 +111,8 @@ def _bench(
     else:
         count = PREFILL_WEIGHTS // sum(w.columns * _rows_used(first, w) for w in first.weights)
     steps = every[: max(count, 1)]
+    small = rows == 1 and count > len(every)
+    evict = machine.program([reading(machine.block[:DECODE_BYTES])]) if small else None
     caches = list(dict.fromkeys(s.op.cache for s in steps if isinstance(s, fusion.Attend)))
     pools = [_filled_pool(caches, machine, kv)] if caches else []
     workspace = _random_workspace(steps, first, rows)
@@ -120,7 +129,7 @@ def _bench(
         for step in steps:
             workspace.values |= zip(step.reads + step.writes, buffers, strict=True)
             launches += lowering.lower(context, step, choice)
-        return _Trial(machine.program(launches), batch, outputs, len(steps) / len(every))
+        return _Trial(machine.program(launches), batch, outputs, len(steps) / len(every), evict)
 
     yield compile_trial
 
