@@ -2,7 +2,8 @@
 
     python benchmarks/compare.py LLAMA_BENCH MODEL.gguf [--prompt 512] [--generate 64] [--depth 0]
 
-llama.cpp runs with flash attention off and on, and its better median counts. Linux and macOS.
+llama.cpp runs with flash attention off and on, and its better median counts. A computer's speed
+drifts, so each ratio is taken within a round. Linux and macOS.
 """
 
 import argparse
@@ -46,6 +47,10 @@ def peer(args: argparse.Namespace, flash: int) -> Figures:
     return rates | {"peak MB": peak / 1e6}
 
 
+def summary(values: list[float], digits: int) -> str:
+    return f"{median(values):.{digits}f} ({min(values):.{digits}f}-{max(values):.{digits}f})"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("llama_bench")
@@ -60,10 +65,11 @@ def main() -> None:
     print(f"{os.path.basename(args.model)}, depth {args.depth}: median (range) of {args.rounds}")
     for name in rounds[0][0]:
         ours, *theirs = ([each[side][name] for each in rounds] for side in range(3))
-        best = (min if name == "peak MB" else max)(map(median, theirs))
-        cells = [f"{median(r):.1f} ({min(r):.1f}-{max(r):.1f})" for r in (ours, *theirs)]
+        best = (min if name == "peak MB" else max)(theirs, key=median)
+        ratios = [mine / other for mine, other in zip(ours, best, strict=True)]
+        cells = [summary(side, 1) for side in (ours, *theirs)]
         print(f"  {name}: Magnitude {cells[0]}; llama.cpp {cells[1]}, with flash attention", end="")
-        print(f" {cells[2]}; ratio {median(ours) / best:.2f}", flush=True)
+        print(f" {cells[2]}; ratio {summary(ratios, 2)}", flush=True)
 
 
 if __name__ == "__main__":

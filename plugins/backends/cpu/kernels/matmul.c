@@ -112,11 +112,8 @@ INLINE void multiply_tiles(vf sums[TOKENS][STRIPS], Panel *panel, int tile, cons
       scales[g][s] = group_scale(&panel->strips[s][tile], g);
       minimums[g][s] = group_minimum(&panel->strips[s][tile], g);
     }
-  if (TOKENS == 1) {
-    UNROLL for (int chunk = 0; chunk < BLOCK / CHUNK; chunk++) multiply_chunk(sums, panel, tile, chunk, scales, minimums, x, tokens);
-  } else {  // unrolled, it would overflow the instruction cache
-    NO_UNROLL for (int chunk = 0; chunk < BLOCK / CHUNK; chunk++) multiply_chunk(sums, panel, tile, chunk, scales, minimums, x, tokens);
-  }
+  // Unrolled, this is slower even for one token: the compiler bunches up the loads and prefetches.
+  NO_UNROLL for (int chunk = 0; chunk < BLOCK / CHUNK; chunk++) multiply_chunk(sums, panel, tile, chunk, scales, minimums, x, tokens);
 }
 #endif
 
