@@ -75,7 +75,9 @@ def run_layer(layer, kv, **options):
         return run_chunks(plan, range(TOKENS), sizes=(1, 64, 1, 2, 37, 1, 9))["y"]
 
 
-@pytest.mark.parametrize("kv", FROM_EXACT)
+@pytest.mark.parametrize(
+    "kv", ["k8v4", *(pytest.param(kv, marks=pytest.mark.full) for kv in ("f16", "k8v8"))]
+)
 def test_each_format_on_each_instruction_set(kv, isa):
     layer = Layer()
     assert relative_error(run_layer(layer, kv), layer.exact(range(TOKENS))) < FROM_EXACT[kv]

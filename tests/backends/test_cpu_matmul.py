@@ -13,9 +13,15 @@ from tests.support.graphs import (
     run_chunks,
 )
 
-SAMPLED = ["BF16", "Q8_0", "Q4_K", "Q6_K"]
-OTHERS = ["F32", "F16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q5_K"]
-FORMATS = [*SAMPLED, *(pytest.param(name, marks=pytest.mark.full) for name in OTHERS)]
+SAMPLED = ["Q8_0", "Q4_K"]
+COMMON = ["BF16", "F32", "F16", "Q4_0", "Q5_0", "Q6_K"]
+
+
+def full(*names):
+    return [pytest.param(name, marks=pytest.mark.full) for name in names]
+
+
+FORMATS = [*SAMPLED, *full(*COMMON, "Q4_1", "Q5_1", "Q5_K", "IQ4_XS")]
 
 
 def exact_inputs(rows, columns):
@@ -43,12 +49,12 @@ def test_format_on_each_instruction_set(name, isa):
     check_format(name)
 
 
-@pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.parametrize("name", COMMON)
 def test_format(name):
     check_format(name)
 
 
-@pytest.mark.parametrize("name", ["Q8_0", "Q5_1", "Q4_K", "Q6_K"])
+@pytest.mark.parametrize("name", [*SAMPLED, *full("Q5_1", "Q6_K")])
 @pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
 def test_extreme_codes_do_not_saturate(name, byte, isa):
     inputs, weight = exact_inputs(8, 512), random_matrix(name, 16, 512)

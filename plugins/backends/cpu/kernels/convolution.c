@@ -18,7 +18,8 @@ typedef struct {
 
 EXPORT int64_t tasks(const Args *a, const Batch *batch) { return batch->span_count * CEIL_DIV(a->width, TASK_CHANNELS); }
 
-// One token's work is too short to hide the fetching of its taps and state, so all start at once.
+// One token's work is too short to hide the fetching of its taps and state, so they are fetched
+// at once, with those of the next task.
 static void prefetch_task(const Args *a, const float *state, int64_t first, int64_t channels) {
   for (int tap = 0; tap < TAPS; tap++) prefetch_bytes(a->taps + tap * a->width + first, channels * sizeof(float));
   for (int tap = 0; tap < TAPS - 1; tap++) prefetch_bytes(state + tap * a->width + first, channels * sizeof(float));
@@ -29,7 +30,7 @@ EXPORT void run(const Args *a, const Batch *batch, int64_t task, void *scratch) 
   const int64_t first = task % across * TASK_CHANNELS, channels = MIN(TASK_CHANNELS, width - first);
   const Span *span = &batch->spans[index];
   const float *before = state_after(batch, index, a->group, a->offset, -1);
-  prefetch_task(a, before, first, channels);
+  prefetch_task(a, before, first, MIN(2 * TASK_CHANNELS, width - first));
   float earlier[TAPS - 1][TASK_CHANNELS];
   const float *recent[TAPS];
   for (int tap = 0; tap < TAPS - 1; tap++) {
