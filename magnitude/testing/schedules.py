@@ -121,6 +121,23 @@ def batched(run: Run) -> None:
         state.release()
 
 
+def long_batches(run: Run) -> None:
+    """Prompts, a decoding sequence and a draft in one step, with an output here and there."""
+    plan, length = run.plan, len(run.tokens)
+    states = [run.store.sequence() for _ in range(min(4, plan.max_outputs, plan.max_rows))]
+    share = plan.max_rows // len(states)
+    for sizes in [(length // 2, 1, length - 20, 37), (length // 2, 70, 1, length // 2)]:
+        feeds = [
+            Feed(state, count, min(count, plan.max_outputs // len(states)), min(index, count - 1))
+            for index, (state, size) in enumerate(zip(states, sizes, strict=False))
+            if (count := min(size, share, run.left(state))) > 0
+        ]
+        if feeds:
+            run.step(*feeds)
+    for state in states:
+        state.release()
+
+
 def forked(run: Run) -> None:
     parent = run.store.sequence()
     run.advance(parent, len(run.tokens) // 2, ODD_SIZES)
@@ -163,6 +180,7 @@ SCHEDULES: Mapping[str, Callable[[Run], None]] = {
     "in odd chunks": odd_chunks,
     "token by token": token_by_token,
     "batched with other sequences": batched,
+    "in long batches": long_batches,
     "after a fork": forked,
     "after a snapshot and restore": restored,
     "after rolling back": rolled_back,

@@ -18,13 +18,12 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import pytest
 
-from magnitude.api import Backend, InsufficientMemoryError, cache_folder, digest, replacing
+from magnitude.api import InsufficientMemoryError, cache_folder, digest, replacing
 
 pytest.importorskip("cuda.bindings")
 
 from magnitude_plugins.backends.cuda.chip import Chip
 from magnitude_plugins.backends.cuda.compiler import headers
-from magnitude_plugins.backends.cuda.device import CudaDevice
 
 HEADERS = headers() | {"ptx.cuh": Path(__file__).with_name("ptx.cuh").read_bytes()}
 FLAGS = ["-std=c++20", "-O1", "-march=native", "-fno-strict-aliasing", "-fcf-protection=none", "-w"]
@@ -147,6 +146,3 @@ class EmulatedGpu:
         """Work is done as soon as it is asked for."""
 
     synchronize = mark = wait = discard = free_host = _nothing
-
-
-EMULATED = Backend(name="emulated", open=lambda threads: CudaDevice(EmulatedGpu(), threads))

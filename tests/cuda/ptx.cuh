@@ -127,6 +127,7 @@ INLINE u32 __ballot_sync(u32, bool x) { return fold_lanes(u32(x) << threadIdx.x 
 INLINE bool __any_sync(u32, bool x) { return __ballot_sync(0, x); }
 INLINE u32 __reduce_max_sync(u32, u32 x) { return fold_lanes(x, [](u32 a, u32 b) { return max(a, b); }); }
 INLINE u32 __reduce_min_sync(u32, u32 x) { return fold_lanes(x, [](u32 a, u32 b) { return min(a, b); }); }
+INLINE void atomicMax(u32 *to, u32 x) { *to = max(*to, x); }
 template <class T> T atomicAdd(T *to, T x) { return (*to += x) - x; }
 
 INLINE float __uint_as_float(u32 x) { return std::bit_cast<float>(x); }
@@ -153,7 +154,6 @@ INLINE u8 *shared_memory() { return emulator::shared; }
 INLINE void let_next_start() {}
 INLINE void wait_for_previous() { emulator::self().waited = true; }
 template <class T> T stream(const T *from) { return emulator::aligned(from, sizeof(T)), *from; }
-INLINE void prefetch(const void *) {}
 
 template <int BYTES> void start_copy(void *to, const void *from, bool wanted = true) {
   emulator::aligned(to, BYTES), emulator::aligned(from, BYTES);
@@ -197,7 +197,6 @@ INLINE float bf16_at(u32 pair, int i) { return __uint_as_float(pair >> 16 * i <<
 INLINE int s8_at(u32 four, int i) { return (signed char)(four >> 8 * i); }
 INLINE u32 fma_f16(u32 x, u32 y, u32 z) { return pair_f16(f16_at(x, 0) * f16_at(y, 0) + f16_at(z, 0), f16_at(x, 1) * f16_at(y, 1) + f16_at(z, 1)); }
 INLINE u32 multiply_f16(u32 x, u32 y) { return fma_f16(x, y, 0); }
-INLINE u32 subtract_f16(u32 x, u32 y) { return fma_f16(y, 0xBC00BC00, x); }
 INLINE u32 subtract_bf16(u32 x, u32 y) { return pair_bf16(bf16_at(x, 0) - bf16_at(y, 0), bf16_at(x, 1) - bf16_at(y, 1)); }
 INLINE u32 masked(u32 x, u32 mask, u32 bits) { return (x & mask) ^ bits; }
 INLINE u32 twice(u32 pair, bool high) { return (high ? pair >> 16 : pair & 0xFFFF) * 0x10001; }

@@ -1,6 +1,6 @@
 """Writes the stages of one kernel as chains (kernels/stages.cuh), each with blocks of its own."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from math import gcd
 
 from magnitude.api import Tensor
@@ -116,7 +116,7 @@ def _parts(chain: Sequence[Stage], narrowest: int) -> int:
 
 
 def _fetched(
-    inputs: Sequence[Input], outputs: set[Hashable], parts: int, constants: bool
+    inputs: Sequence[Input], outputs: Collection[Hashable], parts: int, constants: bool
 ) -> list[Input]:
     """The inputs from outside the chain that are worth copying into shared memory."""
     outside: dict[Hashable, Input] = {}

@@ -39,7 +39,8 @@ class Division:
 
     def work(self, spans: Sequence[Span], at: int) -> list[int]:
         """The words of a `Work` that will stand `at` words into the batch."""
-        first_tiles, tiles = [0] * MAX_SPANS, []
+        first_tiles = [0] * MAX_SPANS
+        tiles: list[tuple[int, int, int, int]] = []
         stride, total = self.stride, 0
         for index, span in enumerate(spans):
             first_tiles[index], queries = len(tiles), len(span.tokens) * stride

@@ -18,6 +18,9 @@ Handle = Any
 Call = tuple[Handle, Source, int, Sequence[int]]
 """A loaded kernel, its source, its blocks, and its arguments as 64-bit words."""
 
+# Kernels overlap only if they divide on-chip memory alike between shared memory and L1 cache.
+OVERLAPPING_SHARED_PERCENT = 72
+
 
 def _do(function: Callable[..., Any], *arguments: object) -> Any:
     status, *results = function(*arguments)
@@ -83,7 +86,7 @@ class Gpu:
     def allocate_host(self, size: int) -> Bytes:
         """Memory that copies are fastest with, and that kernels can write at its own address."""
         address = int(_do(cu.cuMemHostAlloc, size, cu.CU_MEMHOSTALLOC_DEVICEMAP))
-        return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+        return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
 
     def free_host(self, memory: Bytes) -> None:
         _do(cu.cuMemFreeHost, memory.ctypes.data)
@@ -127,20 +130,21 @@ class Gpu:
         module = _do(cu.cuModuleLoadData, code)
         kernel = _do(cu.cuModuleGetFunction, module, source.name.encode())
         setting = cu.CUfunction_attribute
+        share = OVERLAPPING_SHARED_PERCENT if source.overlaps else -1
         for name, value in (
             (setting.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, source.shared_bytes),
-            (setting.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, source.shared_percent),
+            (setting.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, share),
         ):
             _do(cu.cuFuncSetAttribute, kernel, name, value)
         return kernel
 
-    def launch(self, call: Call, overlapping: bool = False) -> None:
+    def launch(self, call: Call, follows_kernel: bool = False) -> None:
         kernel, source, blocks, words = call
         config = cu.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = source.threads, 1, 1
         config.sharedMemBytes, config.hStream = source.shared_bytes, self._stream
-        if overlapping:
+        if follows_kernel and source.overlaps and self.chip.overlaps_kernels:
             early = cu.CUlaunchAttribute()
             early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             early.value.programmaticStreamSerializationAllowed = 1
@@ -158,7 +162,7 @@ class Gpu:
             _do(cu.cuStreamBeginCapture, stream, mode)
             try:
                 for index, call in enumerate(calls):
-                    self.launch(call, overlapping=index > 0 and self.chip.overlaps_kernels)
+                    self.launch(call, follows_kernel=index > 0)
             finally:
                 graph = _do(cu.cuStreamEndCapture, stream)
         finally:

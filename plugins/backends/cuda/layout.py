@@ -76,7 +76,7 @@ def _levels(format: BlockFormat) -> tuple[int, dict[str, int]]:
     if all(level == table[0] + step * code for code, level in enumerate(table)):
         return bits, {"zero": -table[0], "step": step}
     packed = int.from_bytes(bytes(level + 128 for level in table), "little")
-    return 4, {"table_low": packed % 2**64, "table_high": packed >> 64}
+    return 4, {"step": 1, "table_low": packed % 2**64, "table_high": packed >> 64}
 
 
 def _factor(factor: Factor) -> Code:
@@ -100,9 +100,10 @@ def tiles_across(weight: Tensor) -> int:
     return ceil_div(weight.columns, TILE_COLUMNS)
 
 
-def packed_bytes(weight: Tensor) -> int:
-    matrices = weight.rows // weight.shape[-2]
-    return matrices * strips(weight) * tiles_across(weight) * tile_of(weight.format).nbytes
+def packed_bytes(weight: Tensor) -> tuple[int, int]:
+    """Of its tiles, and of the peaks after them."""
+    count = weight.rows // weight.shape[-2] * strips(weight)
+    return count * tiles_across(weight) * tile_of(weight.format).nbytes, count * TILE_ROWS * 4
 
 
 class Entries:

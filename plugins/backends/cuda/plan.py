@@ -71,7 +71,8 @@ class CudaPlan:
 
             sizes = fixed_sizes(graph, programs)
             resources.callback(gpu.free, whole := gpu.allocate(sum(sizes.values())))
-            self._addresses: dict[Hashable, int] = {w: at for w, at in machine.weights.items()}
+            self._addresses: dict[Hashable, int] = {}
+            self._addresses |= machine.weights.items()
             self._addresses |= zip(sizes, accumulate(sizes.values(), initial=whole), strict=False)
             self.pools: list[Pool] = []
             for group in programs.groups:

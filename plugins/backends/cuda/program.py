@@ -21,8 +21,6 @@ from .space import Space as Memory
 
 TOKEN_MODES = (Mode(8, 1), Mode(16, 2), Mode(128, 4), Mode(MAX_ROWS, 0))
 OUTPUT_MODES = (Mode(8, 1), Mode(16, 2), Mode(MAX_SPANS, 4))
-# Kernels overlap only if they divide on-chip memory alike between shared memory and L1 cache.
-DECODING_SHARED_PERCENT = 57
 
 
 @frozen(eq=False)
@@ -30,11 +28,7 @@ class Kernel:
     tasks: Sequence[Task]
     unsettled: Collection[Hashable]
     """What earlier kernels may still be writing when it starts."""
-
-    @property
-    def space(self) -> Space:
-        first = self.tasks[0]
-        return first.space if isinstance(first, Job) else {}
+    space: Space
 
     @property
     def default(self) -> Choice:
@@ -65,7 +59,7 @@ class Program:
         self.kernels: list[Kernel] = []
         unsettled: set[Hashable] = set()
         for group in schedule(tasks):
-            self.kernels.append(Kernel(group, unsettled))
+            self.kernels.append(Kernel(group, unsettled, _space(group, context.chip)))
             # A light kernel lets the next one start at once; the others, only after they waited.
             earlier = unsettled if is_light(group[0]) else set()
             unsettled = earlier | {place for task in group for place in task.writes}
@@ -89,7 +83,7 @@ class Program:
                 )
 
             write_chain(writer, chain, self._rows, streams, read_elsewhere)
-        return writer.finish(DECODING_SHARED_PERCENT if streams else -1)
+        return writer.finish(overlaps=streams)
 
     def launches(self, choices: Mapping[Source, Choice]) -> list[Launch]:
         """`choices` is keyed by the source that a kernel has by default."""
@@ -120,6 +114,14 @@ class Program:
 
     def _bytes_of(self, value: Value) -> int:
         return 4 * value.width * self.mode.rows
+
+
+def _space(tasks: Sequence[Task], chip: Chip) -> Space:
+    jobs = [task for task in tasks if isinstance(task, Job)]
+    if not jobs:
+        return {}
+    small = sum(job.blocks for job in jobs) <= 2 * chip.multiprocessors
+    return {**jobs[0].space, **(jobs[0].one_wave if small else {})}
 
 
 class Programs:

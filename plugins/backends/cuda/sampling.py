@@ -4,7 +4,6 @@ from magnitude.api import Value
 
 from .division import MAX_SPANS
 from .lowering.task import BATCH, CHOSEN
-from .program import DECODING_SHARED_PERCENT
 from .source import BLOCK, KernelWriter, Launch, call, ceil_div, instance, round_up
 
 SUMMARIES = "a summary of each chunk of logits"
@@ -26,4 +25,4 @@ def sampling_launches(logits: Value) -> list[Launch]:
     places = map(second.address, (logits, SUMMARIES, CHOSEN, REPORTED))
     code = call(instance("choose", logits.width), BLOCK, BATCH, *places)
     second.job("sample", lambda rows: rows, code, shared_bytes=2048 + 24 * round_up(chunks, 2))
-    return [kernel.finish(DECODING_SHARED_PERCENT) for kernel in (first, second)]
+    return [kernel.finish(overlaps=True) for kernel in (first, second)]

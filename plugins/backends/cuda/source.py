@@ -32,7 +32,7 @@ def literal(value: Argument) -> str:
         if not math.isfinite(value):
             raise UnsupportedError(f"a setting of the model is {value}")
         return f"float({value.hex()})"
-    return f"{value:d}{'ull' if value >= 2**31 else ''}"
+    return f"{value:d}" + ("ull" if value >= 2**31 else "")
 
 
 def struct(name: str, /, **fields: Argument) -> Code:
@@ -63,8 +63,9 @@ class Source:
     text: str
     threads: int
     shared_bytes: int = 0
-    shared_percent: int = -1
-    """How much of on-chip memory is shared memory, not L1 cache; -1 leaves it to the driver."""
+    overlaps: bool = False
+    """Whether it may start before the previous kernel ends. That hides the wait for a short one,
+    but its blocks crowd onto whichever multiprocessors are free first."""
 
 
 @frozen(eq=False)
@@ -100,7 +101,7 @@ class KernelWriter:
         self._jobs.append((blocks, lines))
         self._shared_bytes = max(self._shared_bytes, shared_bytes)
 
-    def finish(self, shared_percent: int = -1) -> Launch:
+    def finish(self, overlaps: bool) -> Launch:
         lines = [
             f"constexpr int THREADS = {self.threads};",
             *(f'#include "{header}.cuh"' for header in sorted({"batch", *self._headers})),
@@ -115,13 +116,13 @@ class KernelWriter:
         for index, (_, body) in enumerate(self._jobs):
             lines += [
                 f"  if (blockIdx.x < u32(arguments.first_blocks[{index + 1}])) {{",
-                f"    const int block = blockIdx.x - arguments.first_blocks[{index}];",
+                f"    [[maybe_unused]] const int block = blockIdx.x - arguments.first_blocks[{index}];",
                 *(f"    {line};" for line in body),
                 "    return;",
                 "  }",
             ]
         text = "\n".join([*lines, "}", ""])
-        source = Source(self.name, text, self.threads, self._shared_bytes, shared_percent)
+        source = Source(self.name, text, self.threads, self._shared_bytes, overlaps)
         return Launch(source, tuple(self._addresses), [blocks for blocks, _ in self._jobs])
 
 

@@ -72,7 +72,7 @@ def weight_sizes(graph: Graph) -> dict[Weight, int]:
 def _size(weight: Weight) -> int:
     match weight:
         case Tiles(tensor):
-            return packed_bytes(tensor)
+            return sum(packed_bytes(tensor))
         case AsStored(tensor):
             return tensor.nbytes
         case Rotary():
@@ -101,10 +101,10 @@ def pack_kernel(format: Format) -> tuple[Source, NDArray[np.uint32]]:
         )
     text = f"""constexpr int THREADS = {_PACK_THREADS};
 #include "pack.cuh"
-struct Arguments {{ Address tiles, file, pieces; u64 count, rows, columns; }};
+struct Arguments {{ Address tiles, peaks, file, pieces; u64 count, rows, columns; }};
 KERNEL(THREADS, 1) repack(const Arguments a) {{
   {instance("pack", tile_of(format).code, file)}(
-      a.tiles, a.file, a.pieces, a.count, a.rows, a.columns);
+      a.tiles, a.peaks, a.file, a.pieces, a.count, a.rows, a.columns);
 }}
 """
     return Source("repack", text, _PACK_THREADS), np.array(pieces or [0], np.uint32)
@@ -155,18 +155,20 @@ def load_weights(
         scratch.callback(gpu.synchronize)
         with progress("Loading weights", sum(lengths)) as advance:
             for (weight, start, stop), data in _read_ahead(parts, _read, threads):
-                tensor = weight.tensor
+                tensor, address = weight.tensor, addresses[weight]
                 if isinstance(weight, AsStored):
-                    gpu.upload(addresses[weight] + start * tensor.row_bytes, data)
+                    gpu.upload(address + start * tensor.row_bytes, data)
                 else:
+                    source, table = packers[tensor.format][0], tables[tensor.format]
+                    tiles, peaks, count = _place(tensor, start, stop)
                     gpu.upload(staging, data)
-                    first, count = _tiles_before(tensor, start), _tiles_before(tensor, stop)
-                    count -= first
-                    target = addresses[weight] + first * tile_of(tensor.format).nbytes
-                    rows, source = min(stop - start, tensor.shape[-2]), packers[tensor.format][0]
-                    words = target, staging, tables[tensor.format], count, rows, tensor.columns
-                    blocks = ceil_div(32 * count, _PACK_THREADS)
-                    gpu.launch((library[source], source, blocks, words))
+                    gpu.upload(address + peaks, np.zeros(count * TILE_ROWS, np.float32))
+                    count *= tiles_across(tensor)
+                    shape = count, min(stop - start, tensor.shape[-2]), tensor.columns
+                    words = address + tiles, address + peaks, staging, table, *shape
+                    gpu.launch(
+                        (library[source], source, ceil_div(32 * count, _PACK_THREADS), words)
+                    )
                 advance(data.nbytes)
         scratch.close()
         on_failure.pop_all()
@@ -182,9 +184,14 @@ def _pieces(tensor: Tensor) -> Iterator[tuple[int, int]]:
         yield from ((row, min(row + fitting, end)) for row in range(first, end, fitting))
 
 
-def _tiles_before(tensor: Tensor, row: int) -> int:
-    matrix, within = divmod(row, tensor.shape[-2])
-    return (matrix * strips(tensor) + ceil_div(within, TILE_ROWS)) * tiles_across(tensor)
+def _place(tensor: Tensor, start: int, stop: int) -> tuple[int, int, int]:
+    """Where the tiles and the peaks of a range of rows begin, and how many strips it has."""
+    first, end = (
+        row // tensor.shape[-2] * strips(tensor) + ceil_div(row % tensor.shape[-2], TILE_ROWS)
+        for row in (start, stop)
+    )
+    tiles = first * tiles_across(tensor) * tile_of(tensor.format).nbytes
+    return tiles, packed_bytes(tensor)[0] + first * TILE_ROWS * 4, end - first
 
 
 def _read(part: tuple[Tiles | AsStored, int, int]) -> Bytes:

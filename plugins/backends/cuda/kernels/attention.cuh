@@ -145,36 +145,36 @@ INLINE void attention(int block, const Batch &batch, int list, Pages pages, cons
 
   // Each warp's result, as a partial: in its final place, or in shared memory to be joined.
   constexpr int FLOATS = C.partial_floats();
-  float *results = partials + (u64(index) * C.heads + head) * D.tile * FLOATS, *parts = reinterpret_cast<float *>(shared_memory());
-  if constexpr (A.entry_warps > 1) __syncthreads();
+  static_assert(A.entry_warps == 1 || D.tile == 16);
+  float *results = partials + (u64(index) * C.heads + head) * D.tile * FLOATS;
+  const auto part = [](int warp, int query) { return reinterpret_cast<float *>(shared_memory()) + (8 * warp + query % 8) * FLOATS; };
   UNROLL for (int half = 0; half < 2; half++) {
-    const int query = first_query + g + 8 * half;
+    if (!exists(item.first_query + first_query + 8 * half)) return;
+    if constexpr (A.entry_warps > 1) __syncthreads();
     const float sum = warp_sum<4>(total[half]), inverse = sum > 0 ? 1 / sum : sum;
-    if (!exists(item.first_query + query)) continue;
-    float *to = (A.entry_warps > 1 ? parts + entry_warp * D.tile * FLOATS : results) + query * FLOATS;
-    if (t == 0 && first_column == 0) to[C.padded_dim()] = sum > 0 ? peak[half] + __log2f(sum) : NOTHING;
-    UNROLL for (int piece = 0; piece < 2 * OWN_COLUMNS; piece++) {
-      if (COLUMNS % A.value_warps && first_column + piece / 2 >= COLUMNS) break;
-      const auto at = [&](int i) { return mixed[piece][i % FIELDS][2 * half + i / FIELDS] * inverse; };
-      float *run = to + ((2 * first_column + piece) * 8 + 2 * t) * FIELDS;
-      if constexpr (FIELDS == 1) *reinterpret_cast<float2 *>(run) = {at(0), at(1)};
-      UNROLL for (int i = 0; i + 4 <= 2 * FIELDS; i += 4) *reinterpret_cast<float4 *>(run + i) = {at(i), at(i + 1), at(i + 2), at(i + 3)};
+    if (const int query = first_query + g + 8 * half; exists(item.first_query + query)) {
+      float *to = A.entry_warps > 1 ? part(entry_warp, query) : results + query * FLOATS;
+      if (t == 0 && first_column == 0) to[C.padded_dim()] = sum > 0 ? peak[half] + __log2f(sum) : NOTHING;
+      UNROLL for (int piece = 0; piece < 2 * OWN_COLUMNS; piece++) {
+        if (COLUMNS % A.value_warps && first_column + piece / 2 >= COLUMNS) break;
+        const auto at = [&](int i) { return mixed[piece][i % FIELDS][2 * half + i / FIELDS] * inverse; };
+        float *run = to + ((2 * first_column + piece) * 8 + 2 * t) * FIELDS;
+        if constexpr (FIELDS == 1) *reinterpret_cast<float2 *>(run) = {at(0), at(1)};
+        UNROLL for (int i = 0; i + 4 <= 2 * FIELDS; i += 4) *reinterpret_cast<float4 *>(run + i) = {at(i), at(i + 1), at(i + 2), at(i + 3)};
+      }
     }
-  }
-  if constexpr (A.entry_warps > 1) {
-    __syncthreads();
-    for (int query = warp_index(); query < D.tile; query += WARPS) {
-      if (!exists(item.first_query + query)) continue;
-      const auto part = [&](int w) { return parts + (w * D.tile + query) * FLOATS; };
-      float weights[A.entry_warps], highest = NOTHING, sum = 0;
-      UNROLL for (int w = 0; w < A.entry_warps; w++) highest = fmaxf(highest, part(w)[C.padded_dim()]);
-      UNROLL for (int w = 0; w < A.entry_warps; w++) sum += weights[w] = fast_exp2(part(w)[C.padded_dim()] - highest);
-      const float inverse = 1 / sum;
-      if (lane == 0) results[query * FLOATS + C.padded_dim()] = highest + __log2f(sum);
-      _Pragma("unroll 8") for (int i = lane; i < C.padded_dim(); i += 32) {
-        float joined = 0;
-        UNROLL for (int w = 0; w < A.entry_warps; w++) joined += weights[w] * part(w)[i];
-        results[query * FLOATS + i] = joined * inverse;
+    if constexpr (A.entry_warps > 1) {
+      __syncthreads();
+      for (int query = 8 * half + warp_index(); query < 8 * half + 8 && exists(item.first_query + query); query += WARPS) {
+        float weights[A.entry_warps], highest = NOTHING, joined_sum = 0;
+        UNROLL for (int w = 0; w < A.entry_warps; w++) highest = fmaxf(highest, part(w, query)[C.padded_dim()]);
+        UNROLL for (int w = 0; w < A.entry_warps; w++) joined_sum += weights[w] = fast_exp2(part(w, query)[C.padded_dim()] - highest);
+        if (lane == 0) results[query * FLOATS + C.padded_dim()] = highest + __log2f(joined_sum);
+        _Pragma("unroll 8") for (int i = lane; i < C.padded_dim(); i += 32) {
+          float joined = 0;
+          UNROLL for (int w = 0; w < A.entry_warps; w++) joined += weights[w] * part(w, query)[i];
+          results[query * FLOATS + i] = __fdividef(joined, joined_sum);
+        }
       }
     }
   }

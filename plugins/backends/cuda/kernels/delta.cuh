@@ -1,34 +1,41 @@
 // The gated delta rule, token by token, with the state in registers.
 //
 // The state is [value head][value][key]. Its values are independent, so a block takes a few of one
-// head of one span: eight lanes share the keys of `columns` values. Tokens' inputs pass through
-// shared memory, `chunk` at a time, and are normalized on the way.
+// head of one span: eight lanes share the keys of COLUMNS values. Tokens' inputs pass through
+// shared memory, STAGED at a time, and are normalized on the way.
 #pragma once
 #include "recurrences.cuh"
 
 struct Delta {
   int key_heads, value_heads, key_dim, value_dim;
   bool tiled;
-  int columns, chunk;
+
+  constexpr int width() const { return 2 * key_heads * key_dim + value_heads * value_dim; }
+  constexpr int key_head(int head) const { return tiled ? head % key_heads : head / (value_heads / key_heads); }
 };
 
-template <Delta D>
+constexpr int DELTA_CHUNK = 16;
+
+// What chunked_delta.cuh takes. It leaves the last certain token, so it keeps no state but its last.
+INLINE int chunked_tokens(const Span &span) { return (span.count - span.tentative - 1) / DELTA_CHUNK * DELTA_CHUNK; }
+
+template <Delta D, int COLUMNS, int STAGED, bool AFTER_CHUNKS>
 INLINE void gated_delta(int block, const Batch &batch, Pages pages, const float *qkv, const float *log_decay, const float *strength, float *out) {
-  constexpr int VALUES = THREADS / 8 * D.columns, SLICES = ceil_div(D.value_dim, VALUES), RUNS = ceil_div(D.key_dim, 32);
-  constexpr int KEYS = D.key_heads * D.key_dim, WIDTH = 2 * KEYS + D.value_heads * D.value_dim;
+  constexpr int VALUES = THREADS / 8 * COLUMNS, SLICES = ceil_div(D.value_dim, VALUES), RUNS = ceil_div(D.key_dim, 32);
+  constexpr int KEYS = D.key_heads * D.key_dim, WIDTH = D.width();
   struct alignas(16) Token {
     float query[32 * RUNS], key[32 * RUNS], value[VALUES], decay, strength;
   };
   Token *tokens = reinterpret_cast<Token *>(shared_memory());
   const int lane = lane_index(), span = block / SLICES / D.value_heads, head = block / SLICES % D.value_heads;
   if (span >= batch.span_count) return wait_for_previous();
-  const int key_head = D.tiled ? head % D.key_heads : head / (D.value_heads / D.key_heads);
-  const int first_value = block % SLICES * VALUES, own = threadIdx.x / 8 * D.columns;
+  const int key_head = D.key_head(head), done = AFTER_CHUNKS ? chunked_tokens(batch.spans[span]) : 0;
+  const int first_value = block % SLICES * VALUES, own = threadIdx.x / 8 * COLUMNS;
   const History history(batch, batch.spans[span], pages);
 
-  alignas(16) float state[D.columns][RUNS][4] = {};
+  alignas(16) float state[COLUMNS][RUNS][4] = {};
   const auto each_run = [&](float *stored, auto whole, auto single) {
-    UNROLL for (int c = 0; c < D.columns; c++)
+    UNROLL for (int c = 0; c < COLUMNS; c++)
       UNROLL for (int r = 0; r < RUNS; r++) {
         const int value = first_value + own + c, key = 32 * r + lane % 8 * 4;
         float *run = stored + (head * D.value_dim + value) * D.key_dim + key;
@@ -40,13 +47,14 @@ INLINE void gated_delta(int block, const Batch &batch, Pages pages, const float 
         }
       }
   };
-  if (!history.fresh)
+  if (AFTER_CHUNKS) wait_for_previous();
+  if (done || !history.fresh)
     each_run(history.before(), [](float (&s)[4], float4 v) { s[0] = v.x, s[1] = v.y, s[2] = v.z, s[3] = v.w; }, [](float &s, float v) { s = v; });
   wait_for_previous();
   let_next_start();
 
-  for (int first = 0; first < history.count; first += D.chunk) {
-    const int count = least(D.chunk, history.count - first);
+  for (int first = done; first < history.count; first += STAGED) {
+    const int count = least(STAGED, history.count - first);
     __syncthreads();
     for (int i = warp_index(); i < count; i += WARPS) {
       const u64 row = history.first_row + first + i;
@@ -91,13 +99,13 @@ INLINE void gated_delta(int block, const Batch &batch, Pages pages, const float 
         return warp_sum<8>(sums[0] + sums[1]);
       };
       const float decay = token.decay;
-      float change[D.columns], results[D.columns];
-      UNROLL for (int c = 0; c < D.columns; c++) change[c] = token.strength * (token.value[own + c] - decay * recall(c, k));
-      UNROLL for (int c = 0; c < D.columns; c++) {
+      float change[COLUMNS], results[COLUMNS];
+      UNROLL for (int c = 0; c < COLUMNS; c++) change[c] = token.strength * (token.value[own + c] - decay * recall(c, k));
+      UNROLL for (int c = 0; c < COLUMNS; c++) {
         UNROLL for (int j = 0; j < 4 * RUNS; j++) state[c][j / 4][j % 4] = state[c][j / 4][j % 4] * decay + k[j / 4][j % 4] * change[c];
         results[c] = recall(c, q);
       }
-      UNROLL for (int c = 0; c < D.columns; c++)
+      UNROLL for (int c = 0; c < COLUMNS; c++)
         if (const int value = first_value + own + c; lane % 8 == c && value < D.value_dim)
           out[(u64(history.first_row + first + i) * D.value_heads + head) * D.value_dim + value] = results[c];
       if (history.keeps(first + i))

@@ -23,9 +23,9 @@ template <Field X> INLINE u32 read_field(const u32 *pieces, const u8 *block, int
   return value ^ X.flip;
 }
 
-// `file` holds whole matrices of `rows` rows, or a part of one that starts a strip.
+// `file` holds whole matrices of `rows` rows, or a part of one that starts a strip. `peaks` start at 0.
 template <Format F, FileFormat S>
-INLINE void pack(u8 *tiles, const u8 *file, const u32 *pieces, int tile_count, int rows, int columns) {
+INLINE void pack(u8 *tiles, u32 *peaks, const u8 *file, const u32 *pieces, int tile_count, int rows, int columns) {
   const int index = blockIdx.x * WARPS + warp_index(), lane = lane_index(), g = lane / 4, t = lane % 4;
   if (index >= tile_count) return;
   const int across = ceil_div(columns, TILE_COLUMNS), strips = ceil_div(rows, TILE_ROWS);
@@ -38,7 +38,7 @@ INLINE void pack(u8 *tiles, const u8 *file, const u32 *pieces, int tile_count, i
     return file + ((u64(matrix) * rows + row) * (columns / S.block) + (first_column + column) / S.block) * S.block_bytes;
   };
   const auto code = [&](int pair, int second) -> u32 {
-    const int column = pair / 2 * 8 + 2 * t + second;
+    const int column = 64 * t + pair / 2 * 2 + second;
     const u8 *block = block_of(pair % 2, column);
     if (!block) return 0;
     if constexpr (F.floats()) return pair_f16(HEADROOM * as_float<S.floats>(read_bytes<S.block_bytes>(block)), 0);
@@ -55,19 +55,25 @@ INLINE void pack(u8 *tiles, const u8 *file, const u32 *pieces, int tile_count, i
   write_plane(0, F.main, 0);
   write_plane(F.rest_at(), F.rest, F.main);
   if constexpr (!F.floats()) {
+    constexpr int SCALE = bytes_of(F.scale.kind), MINIMUM = bytes_of(F.minimum.kind);
     u16 halves[F.group_halves() + 1] = {};
     for (int group = 0; group < F.lane_groups(); group++)
       for (int half = 0; half < 2; half++) {
         const int column = 64 * t + group * F.group, within = (first_column + column) % S.block / S.group;
         const u8 *block = block_of(half, column);
         if (column % F.block == 0) {
-          constexpr int SCALE = bytes_of(F.scale.kind), MINIMUM = bytes_of(F.minimum.kind);
           const int place = (g * TILE_COLUMNS + column) / F.block * 2 + half;
           for (int i = 0; i < SCALE; i++) tile[F.scales_at() + place * SCALE + i] = block ? block[S.scale_byte + i] : 0;
           for (int i = 0; i < MINIMUM; i++) tile[F.minima_at() + place * MINIMUM + i] = block ? block[S.minimum_byte + i] : 0;
         }
-        if (!block || !F.group_halves()) continue;
-        const u32 both = read_field<S.scale>(pieces, block, within) | read_field<S.minimum>(pieces, block, within) << F.scale.bits;
+        if (!block) continue;
+        const u32 scale = read_field<S.scale>(pieces, block, within), minimum = read_field<S.minimum>(pieces, block, within);
+        float peak = fabsf(F.step * factor_value<F.scale>(read_bytes<SCALE>(block + S.scale_byte), scale));
+        if constexpr (F.has_minimum())
+          peak = fmaxf(peak, fabsf(factor_value<F.minimum>(read_bytes<MINIMUM>(block + S.minimum_byte), minimum)) / 256);
+        atomicMax(&peaks[index / across * TILE_ROWS + g + 8 * half], __float_as_uint(peak));
+        if (!F.group_halves()) continue;
+        const u32 both = scale | minimum << F.scale.bits;
         const int bit = F.group_bit(group, half);
         halves[bit / 16] |= both << bit % 16;
         halves[bit / 16 + 1] |= both << bit % 16 >> 16;

@@ -1,13 +1,22 @@
 // What both matrix kernels compute: activation(gate(x)) * up(x) + residual, for each slot of a row.
 //
 // Their inputs are *operands*: vectors of 16-bit floats, divided by HEADROOM and padded with zeros
-// to whole tiles. For the streaming kernel, each 32 values are in the order that lanes read them.
+// to whole tiles. Each tile's values are in the order that the kernel reads them.
 #pragma once
 #include "batch.cuh"
 #include "unpack.cuh"
 
-template <bool STREAMED> INLINE int operand_place(int column) {
-  return STREAMED ? (column & ~30) | (column & 6) << 2 | (column & 24) >> 2 : column;
+// The streaming kernel's lanes read 8 values at once, and the tiled kernel's 2.
+template <bool STREAMED> constexpr int RUN = STREAMED ? 8 : 2;
+
+template <bool STREAMED> INLINE u32 operand_place(u32 column) {
+  constexpr u32 R = RUN<STREAMED>;
+  return column / TILE_COLUMNS * TILE_COLUMNS + column % 64 / R * 4 * R + column / 64 % 4 * R + column % R;
+}
+
+template <bool STREAMED> INLINE u32 operand_column(u32 place) {
+  constexpr u32 R = RUN<STREAMED>;
+  return place / TILE_COLUMNS * TILE_COLUMNS + place / R % 4 * 64 + place % TILE_COLUMNS / (4 * R) * R + place % R;
 }
 
 struct Product {
@@ -31,7 +40,13 @@ template <Product P> struct Operands {
   float *output;
   u16 *output_operand;
 
-  INLINE static u64 first_tile(int matrix, int strip) { return u64(matrix * P.strips() + least(strip, P.strips() - 1)) * P.tiles(); }
+  // Returns the strip's first tile. A strip past the end is the last one again.
+  template <Format F> INLINE static const u8 *open_strip(Unpacker<F> &unpacker, const u8 *tensor, int matrix, int strip) {
+    constexpr u64 STRIP_BYTES = P.tiles() * F.bytes();
+    const int index = matrix * P.strips() + least(strip, P.strips() - 1);
+    unpacker.begin_strip(reinterpret_cast<const float *>(tensor + P.matrices * P.strips() * STRIP_BYTES) + index * TILE_ROWS);
+    return tensor + index * STRIP_BYTES;
+  }
 
   INLINE const u16 *input_of(int vector) const {
     return input + u64(P.input_each ? vector : vector / P.slots) * (P.tiles() * TILE_COLUMNS);

@@ -36,7 +36,11 @@ INLINE void wait_for_previous() {
 // Loads of data that is used once, and so should be the first to leave the caches.
 INLINE uint4 stream(const uint4 *from) {
   uint4 v;
+  #ifdef NOALLOC
+  asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0,%1,%2,%3}, [%4], %5;" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from), "l"(0x12F0000000000000ull));
+#else
   asm volatile("ld.global.cs.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
+#endif
   return v;
 }
 
@@ -51,8 +55,6 @@ INLINE u32 stream(const u16 *from) {
   asm volatile("ld.global.cs.u16 %0, [%1];" : "=r"(v) : "l"(from));
   return v;
 }
-
-INLINE void prefetch(const void *from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
 INLINE u32 shared_address(const void *pointer) { return __cvta_generic_to_shared(pointer); }
 
@@ -125,7 +127,6 @@ INLINE u32 masked(u32 x, u32 mask, u32 bits) {
   }
 PAIR(pair_f16, "cvt.rn.f16x2.f32 %0, %2, %1;", "f", float x, float y)
 PAIR(pair_bf16, "cvt.rn.bf16x2.f32 %0, %2, %1;", "f", float x, float y)
-PAIR(subtract_f16, "sub.f16x2 %0, %1, %2;", "r", u32 x, u32 y)
 PAIR(multiply_f16, "mul.f16x2 %0, %1, %2;", "r", u32 x, u32 y)
 PAIR(subtract_bf16, "{.reg .b32 m; mov.b32 m, 0xBF80BF80; fma.rn.bf16x2 %0, %2, m, %1;}", "r", u32 x, u32 y)
 

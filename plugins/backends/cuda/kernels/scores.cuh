@@ -13,11 +13,12 @@ template <Cache C> INLINE uint2 tail_of(const u8 *entries, int entry) {
 // Starts copying COUNT entries. `page_of(i)` is the head's page that holds entry i, or null for
 // zeros, and `place_of(i)` its place there. `anywhere` is any valid address.
 template <Cache C, int COUNT> INLINE void stage_entries(u8 *to, const u8 *anywhere, auto page_of, auto place_of) {
-  constexpr int PIECES = C.entry_bytes() / 16;
-  spread<COUNT * PIECES>([&](unsigned i) {
-    const int entry = i / PIECES, at = i % PIECES * 16;
-    const u8 *page = page_of(entry);
-    start_copy<16>(to + entry * STAGED_BYTES<C> + at, page ? page + place_of(entry) * C.entry_bytes() + at : anywhere, page);
+  constexpr int PIECES = C.entry_bytes() / 16, LANES = least(PIECES & -PIECES, 8);
+  spread<COUNT * LANES>([&](unsigned i) {
+    const int entry = i / LANES, at = i % LANES * 16;
+    const u8 *page = page_of(entry), *from = page ? page + place_of(entry) * C.entry_bytes() + at : anywhere;
+    UNROLL for (int more = 0; more < C.entry_bytes(); more += 16 * LANES)
+      start_copy<16>(to + entry * STAGED_BYTES<C> + at + more, page ? from + more : from, page);
   });
   if constexpr (C.quantized())
     spread<COUNT>([&](int entry) {

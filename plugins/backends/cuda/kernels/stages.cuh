@@ -91,8 +91,8 @@ INLINE void rms_norm(Part<PARTS> part, auto out, const float *x, const float *ga
 template <int VECTORS, int COLUMNS, bool STREAMED> INLINE void prepare(auto part, u32 *operands, int row, const float *x) {
   constexpr int PAIRS = round_up(COLUMNS, TILE_COLUMNS) / 2;
   part.template each<VECTORS * PAIRS>([&](int pair) {
-    const int column = pair % PAIRS * 2, i = pair / PAIRS * COLUMNS + column;
-    operands[u64(row) * VECTORS * PAIRS + operand_place<STREAMED>(2 * pair) / 2] =
+    const int column = operand_column<STREAMED>(pair % PAIRS * 2), i = pair / PAIRS * COLUMNS + column;
+    operands[u64(row) * VECTORS * PAIRS + pair] =
         pair_f16(column < COLUMNS ? x[i] / HEADROOM : 0, column + 1 < COLUMNS ? x[i + 1] / HEADROOM : 0);
   });
 }

@@ -9,7 +9,6 @@
 struct Streaming {
   int split, depth;
   int eights;          // a block takes up to this many times eight tokens
-  int ahead;           // further tiles that each warp asks into the L2 cache before it waits
   bool early_indices;  // the indices were complete before the previous kernel let this one start
 };
 
@@ -27,21 +26,19 @@ INLINE void stream_matmul(int block, int rows, Operands<P> o, const float *indic
   constexpr bool WAITS_FIRST = P.routed && !S.early_indices;
   if (WAITS_FIRST) wait_for_previous(), let_next_start();
   const int matrix = P.routed ? as_index(static_cast<const volatile float *>(indices)[job], P.matrices) : slot;
-  const u64 first_tile = o.first_tile(matrix, first_strip + warp / S.split) + own_tile;
   const auto has = [&](int turn) { return turn < TURNS && (P.tiles() % S.split == 0 || own_tile + turn * S.split < P.tiles()); };
-  const auto up_tile = [&](int turn) { return has(turn) ? o.up + (first_tile + turn * S.split) * P.up.bytes() : nullptr; };
-  const auto gate_tile = [&](int turn) { return has(turn) ? o.gate + (first_tile + turn * S.split) * P.gate.bytes() : nullptr; };
-
+  constexpr int UP_STRIDE = S.split * P.up.bytes(), GATE_STRIDE = S.split * P.gate.bytes();
   Unpacker<P.up> up[DEPTH];
   Unpacker<P.gate> gate[DEPTH];
-  UNROLL for (int turn = 0; turn < DEPTH; turn++)
-    if (has(turn)) {
-      up[turn].load(up_tile(turn));
-      if constexpr (P.gated()) gate[turn].load(gate_tile(turn));
+  const u8 *up_tiles, *gate_tiles = nullptr;
+  UNROLL for (int turn = 0; turn < DEPTH; turn++) {
+    const int strip = first_strip + warp / S.split;
+    up_tiles = o.open_strip(up[turn], o.up, matrix, strip) + own_tile * P.up.bytes();
+    if (has(turn)) up[turn].load(up_tiles + turn * UP_STRIDE);
+    if constexpr (P.gated()) {
+      gate_tiles = o.open_strip(gate[turn], o.gate, matrix, strip) + own_tile * P.gate.bytes();
+      if (has(turn)) gate[turn].load(gate_tiles + turn * GATE_STRIDE);
     }
-  for (int turn = DEPTH; turn < DEPTH + S.ahead && has(turn); turn++) {
-    for (int at = lane * 128; at < P.up.bytes(); at += 32 * 128) prefetch(up_tile(turn) + at);
-    for (int at = lane * 128; P.gated() && at < P.gate.bytes(); at += 32 * 128) prefetch(gate_tile(turn) + at);
   }
   if (!WAITS_FIRST) wait_for_previous(), let_next_start();
 
@@ -62,8 +59,7 @@ INLINE void stream_matmul(int block, int rows, Operands<P> o, const float *indic
   _Pragma("unroll 1") for (int round = 0; round < TURNS; round += DEPTH) {
     UNROLL for (int d = 0; d < DEPTH; d++) {
       if (!has(round + d)) break;
-      const u8 *next_up = TURNS > DEPTH ? up_tile(round + d + DEPTH) : nullptr;
-      const u8 *next_gate = TURNS > DEPTH ? gate_tile(round + d + DEPTH) : nullptr;
+      const bool has_next = TURNS > DEPTH && has(round + d + DEPTH);
       uint4 x[S.eights];
       UNROLL for (int step = 0; step < 16; step++) {
         u32 a[4];
@@ -73,13 +69,14 @@ INLINE void stream_matmul(int block, int rows, Operands<P> o, const float *indic
         if (step % 2 == 0) {
           UNROLL for (int e = 0; e < S.eights; e++) x[e] = inputs[e][(round + d) * S.split * 32 + step * 2];
         }
-        up[d].fragment(a, step, next_up);
+        up[d].fragment(a, step, up_tiles + DEPTH * UP_STRIDE, has_next);
         multiply(sums[P.gated() ? 0 : step % SUMS]);
         if constexpr (P.gated()) {
-          gate[d].fragment(a, step, next_gate);
+          gate[d].fragment(a, step, gate_tiles + DEPTH * GATE_STRIDE, has_next);
           multiply(sums[1]);
         }
       }
+      up_tiles += UP_STRIDE, gate_tiles += GATE_STRIDE;
     }
   }
 
@@ -88,8 +85,8 @@ INLINE void stream_matmul(int block, int rows, Operands<P> o, const float *indic
     UNROLL for (int i = 0; i < 4; i++) {
       const int token = 8 * e + lane % 4 * 2 + i % 2, row = lane / 4 + i / 2 * 8;
       if (token >= count) continue;
-      parts[warp][0][token][row] = sums[0][e][i] + (SUMS == 2 && !P.gated() ? sums[SUMS - 1][e][i] : 0);
-      if constexpr (P.gated()) parts[warp][1][token][row] = sums[1][e][i];
+      parts[warp][0][token][row] = (sums[0][e][i] + (SUMS == 2 && !P.gated() ? sums[SUMS - 1][e][i] : 0)) * up[0].to_result(i / 2);
+      if constexpr (P.gated()) parts[warp][1][token][row] = sums[1][e][i] * gate[0].to_result(i / 2);
     }
   __syncthreads();
   for (int output = threadIdx.x; token_of(output) < count; output += THREADS) {

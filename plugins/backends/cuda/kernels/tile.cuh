@@ -1,25 +1,25 @@
 // How weights lie in memory. A matrix is strips of 16 rows, and a strip is tiles of 256 columns,
 // padded with zeros. A tile takes as many bytes as its values do in their file.
 //
-// A tile is 16 steps of 16 columns, and each step is one `a` fragment of ptx.cuh: four pairs of
-// neighbouring values for each lane. So a lane owns 64 pairs, and reads only 16-byte vectors:
+// Lane (g, t) owns rows g and g + 8 of columns 64t to 64t + 63, so it needs no other lane's scales.
+// That is 64 pairs of neighbouring values. Step s of 16 makes one `a` fragment (ptx.cuh) from pairs
+// 4s to 4s + 3: the first two columns of both rows, then the next two. Inputs are reordered to match.
 //
 //   main     [vector][lane]  the low 1, 2, 4, 8 or 16 bits of each code. A pair has the same bits of
 //                            the two halves of a word, so that one mask makes two 16-bit floats.
 //   rest     [vector][lane]  the other 1 or 2 bits, likewise
-//   groups   [word][lane]    the small integers of scales and minima. Lane (g, t) has those of
-//                            columns 64t to 64t + 63, and hands them to its neighbours.
+//   groups   [word][lane]    the small integers of scales and minima
 //   scales   [g][block][2]   the floats of rows g and g + 8
 //   minima   [g][block][2]
 //
-// Codes that index a table are consecutive nibbles instead. Matrices of floats are 16-bit floats.
+// Codes that index a table are consecutive nibbles instead. After a tensor's tiles comes a float for
+// each row, its *peak*: about its largest scale. Matrices of floats are 16-bit floats, times HEADROOM.
 #pragma once
 #include "common.cuh"
 
 constexpr int TILE_ROWS = 16, TILE_COLUMNS = 256;
 
-// Products use weights times this, and inputs divided by it. That centres both in the range of a
-// 16-bit float: inputs may reach a million, and the scales of small weights stay exact.
+// Inputs are divided by this to become 16-bit floats, so they may reach a million.
 constexpr float HEADROOM = 16;
 
 enum class Kind { none, f32, f16, bf16, e8m0 };
@@ -41,8 +41,8 @@ struct Factor {
   int sign, exponent;
 };
 
-template <Factor X> INLINE float factor_value(u32 block, u32 group) {
-  const float value = as_float<X.kind>(block) * (X.sign * __int_as_float((127 + X.exponent) << 23));
+template <Factor X> INLINE float factor_value(u32 block, u32 group, float times = 1) {
+  const float value = as_float<X.kind>(block) * (times * X.sign * __int_as_float((127 + X.exponent) << 23));
   if constexpr (X.e4m3) return value * (from_f16(group << 7) * 256);
   return X.bits ? value * (int(group) - X.zero) : value;
 }
@@ -90,7 +90,7 @@ template <int BYTES> INLINE u32 read_bytes(const u8 *from) {
 
 // One value, for lookups.
 template <Format F> INLINE float tile_value(const u8 *tile, int row, int column) {
-  const int g = row % 8, half = row / 8, lane = 4 * g + column % 8 / 2, pair = column / 8 * 2 + half;
+  const int g = row % 8, half = row / 8, lane = 4 * g + column / 64, pair = column % 64 / 2 * 2 + half;
   const auto plane = [&](int at, int bits) {
     const int bit = F.code_bit(bits, pair, column % 2);
     return reinterpret_cast<const u32 *>(tile + at)[lane_word(bit / 32, lane)] >> bit % 32 & ((1 << bits) - 1);
@@ -102,7 +102,7 @@ template <Format F> INLINE float tile_value(const u8 *tile, int row, int column)
     const u16 *halves = reinterpret_cast<const u16 *>(tile + F.groups_at());
     u32 both = 0;
     for (int i = 0; bits && i < 2 && bit / 16 + i < F.group_halves(); i++)
-      both |= u32(halves[group_half(F.group_halves(), bit / 16 + i, 4 * g + column / 64)]) << 16 * i;
+      both |= u32(halves[group_half(F.group_halves(), bit / 16 + i, lane)]) << 16 * i;
     return both >> bit % 16 & ((1 << bits) - 1);
   };
   const int bit = F.group_bit(column % 64 / F.group, half), index = (g * TILE_COLUMNS + column) / F.block * 2 + half;

@@ -15,6 +15,19 @@ struct Tiling {
 
 constexpr int STAGES = 5, STAGES_AHEAD = 3;  // one is being read, and one may still be by wide products
 
+// One row, for every STEP-th token. Residuals are all asked for before any result is written.
+template <Product P, int STEP, int PITCH, int GATE_AT>
+INLINE void finish_tokens(const Operands<P> &o, int row, const float *results, const int *vectors, int count) {
+  constexpr int TOGETHER = 8;
+  _Pragma("unroll 1") for (int first = threadIdx.x * STEP / THREADS; first < count; first += TOGETHER * STEP) {
+    float starts[TOGETHER];
+    UNROLL for (int i = 0; i < TOGETHER; i++) starts[i] = o.up_start(vectors[first + i * STEP], row);
+    UNROLL for (int i = 0; i < TOGETHER; i++)
+      if (const int token = first + i * STEP; token < count)
+        o.template finish<false>(vectors[token], row, starts[i] + results[token * PITCH], P.gated() ? o.gate_start(row) + results[token * PITCH + GATE_AT] : 0);
+  }
+}
+
 template <Product P, Tiling T>
 INLINE void tiled_matmul(int block, int rows, Operands<P> o, const int *order, const Bundle *bundles) {
   constexpr int OWN = P.gated() ? 1 : T.strips, SUMS = P.gated() ? 2 : T.strips, BLOCKS = ceil_div(P.strips(), WARPS * OWN);
@@ -36,10 +49,10 @@ INLINE void tiled_matmul(int block, int rows, Operands<P> o, const int *order, c
   });
 
   constexpr Format SECOND = P.gated() ? P.gate : P.up;
-  const u8 *first_tiles = o.up + o.first_tile(bundle.matrix, first_strip) * P.up.bytes();
-  const u8 *second_tiles = (P.gated() ? o.gate : o.up) + o.first_tile(bundle.matrix, first_strip + OWN - 1) * SECOND.bytes();
   Unpacker<P.up> first;
   Unpacker<SECOND> second;
+  const u8 *first_tiles = o.open_strip(first, o.up, bundle.matrix, first_strip);
+  const u8 *second_tiles = o.open_strip(second, P.gated() ? o.gate : o.up, bundle.matrix, first_strip + OWN - 1);
   first.load(first_tiles);
   if constexpr (SUMS == 2) second.load(second_tiles);
   __syncthreads();
@@ -54,18 +67,7 @@ INLINE void tiled_matmul(int block, int rows, Operands<P> o, const int *order, c
   };
   UNROLL for (int quarter = 0; quarter < STAGES_AHEAD; quarter++) fetch(quarter, quarter);
 
-  float sums[SUMS][T.tokens / 8][4];
-  const auto each_output = [&](auto f) {
-    UNROLL for (int n = 0; n < T.tokens / 8; n++)
-      UNROLL for (int i = 0; i < 4; i++)
-        UNROLL for (int s = 0; s < OWN; s++)
-          f(8 * n + lane % 4 * 2 + i % 2, (first_strip + s) * TILE_ROWS + lane / 4 + i / 2 * 8, sums[s][n][i], sums[SUMS - 1][n][i]);
-  };
-  each_output([&](int token, int row, float &up, float &gate) {
-    if constexpr (P.gated()) gate = o.gate_start(least(row, P.rows - 1));
-    up = o.up_start(vectors[token], least(row, P.rows - 1));
-  });
-
+  float sums[SUMS][T.tokens / 8][4] = {};
   int stage = 0;
   _Pragma("unroll 1") for (int tile = 0; tile < P.tiles(); tile++) {
     const int next = least(tile + 1, P.tiles() - 1);
@@ -108,10 +110,24 @@ INLINE void tiled_matmul(int block, int rows, Operands<P> o, const int *order, c
 #if __CUDA_ARCH__ == 900
   if constexpr (T.wide) {
     wait_for_wide<0>();
-    each_output([](int, int, float &up, float &gate) { pin(up), pin(gate); });
+    UNROLL for (int i = 0; i < SUMS * T.tokens / 2; i++) pin(sums[i / (T.tokens / 2)][i / 4 % (T.tokens / 8)][i % 4]);
   }
 #endif
-  each_output([&](int token, int row, float &up, float &gate) {
-    if (token < bundle.count && row < P.rows) o.template finish<false>(vectors[token], row, up, gate);
-  });
+
+  // Results pass through shared memory, 32 tokens at a time, so that neighbours write neighbours.
+  constexpr int ROWS = WARPS * OWN * TILE_ROWS, PITCH = WARPS * SUMS * TILE_ROWS + 4;
+  static_assert(32 * PITCH * 4 <= STAGES * STAGE_BYTES);
+  float *results = reinterpret_cast<float *>(stages);
+  const int own = threadIdx.x % ROWS, row = (first_strip - warp_index() * OWN) * TILE_ROWS + own;
+  UNROLL for (int done = 0; done < T.tokens; done += 32) {
+    if (done >= bundle.count) break;
+    __syncthreads();
+    UNROLL for (int i = 0; i < 16 * SUMS; i++) {
+      const int s = i / 16, n = i / 4 % 4, half = i / 2 % 2, strip = P.gated() ? s * WARPS + warp_index() : warp_index() * OWN + s;
+      results[(8 * n + lane % 4 * 2 + i % 2) * PITCH + strip * TILE_ROWS + lane / 4 + 8 * half] =
+          sums[s][done / 8 + n][i % 4] * (s ? second.to_result(half) : first.to_result(half));
+    }
+    __syncthreads();
+    if (row < P.rows) finish_tokens<P, THREADS / ROWS, PITCH, ROWS>(o, row, results + own, vectors + done, least(bundle.count - done, 32));
+  }
 }

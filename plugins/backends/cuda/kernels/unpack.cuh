@@ -1,4 +1,8 @@
 // Turns tiles (tile.cuh) into fragments of 16-bit floats, in registers.
+//
+// Unpacking is most of the arithmetic of decoding, so a pair takes two instructions. A mask leaves
+// its codes as subnormal floats, code * 2 ^ -24, and one multiply-add applies scale and minimum.
+// For that, each row is multiplied by the power of two that takes its peak scale to about 2 ^ -10.
 #pragma once
 #include "tile.cuh"
 
@@ -9,13 +13,7 @@ template <int BITS, int WORDS> INLINE u32 bit_field(const u32 (&words)[WORDS], i
   return BITS == 32 ? value : value & ((1u << BITS % 32) - 1);
 }
 
-// Two 16-bit floats that equal `value`, a whole number below 2,048 in size.
-constexpr u32 whole_pair(int value) {
-  const int size = value < 0 ? -value : value;
-  int exponent = 0;
-  while (size >> (exponent + 1)) exponent++;
-  return size ? ((value < 0) << 15 | (exponent + 15) << 10 | (size << (10 - exponent) & 1023)) * 0x10001u : 0;
-}
+constexpr u32 power_pair(int exponent) { return (exponent + 15) * 0x04000400; }
 
 // A lane's share of one tile. Registers are refilled from a later tile as soon as they are used.
 template <Format F> struct Unpacker {
@@ -25,54 +23,62 @@ template <Format F> struct Unpacker {
   u32 main[4 * F.main], rest[most(1, 4 * F.rest)];
   u32 integers[most(1, ceil_div(HALVES, 2))];
   u32 raw_scales[most(1, BLOCKS * SCALE / 2)], raw_minima[most(1, BLOCKS * MINIMUM / 2)];
-  u32 scales[GROUPS], minima[GROUPS];  // of rows g and g + 8, in the lane's own columns
-  u32 scale, minimum;                  // of the current step
+  u32 scales[GROUPS], minima[GROUPS];  // each for both rows
+  float boost[2] = {HEADROOM, HEADROOM};
+
+  // `peaks` are the strip's.
+  INLINE void begin_strip(const float *peaks) {
+    if constexpr (!F.floats()) {
+      UNROLL for (int half = 0; half < 2; half++) {
+        const int exponent = int(stream(reinterpret_cast<const u32 *>(peaks) + lane_index() / 4 + 8 * half) >> 23) - 127;
+        boost[half] = __int_as_float((127 - 10 - most(least(exponent, 90), -90)) << 23);
+      }
+    }
+  }
+
+  // What turns a row's sum of products into its result.
+  INLINE float to_result(int half) const { return HEADROOM * __int_as_float((254 << 23) - __float_as_uint(boost[half])); }
 
   INLINE void load(const u8 *tile) {
     load_factors(tile);
     UNROLL for (int step = 0; step < 16; step++) refill(step, tile);
   }
 
-  // Steps must come in order, from 0. `next` may be null.
-  INLINE void fragment(u32 (&a)[4], int step, const u8 *next) {
+  // Steps must come in order, from 0.
+  INLINE void fragment(u32 (&a)[4], int step, const u8 *next, bool has_next = true) {
     if constexpr (F.floats()) {
-      UNROLL for (int i = 0; i < 4; i++) a[i] = multiply_f16(main[4 * step + i], whole_pair(1));  // a real copy, so that `main` can be refilled
+      UNROLL for (int i = 0; i < 4; i++) a[i] = multiply_f16(main[4 * step + i], power_pair(0));  // a real copy, so that `main` can be refilled
     } else {
       if (step == 0) {
         decode_factors();
-        if (next) load_factors(next);
-      }
-      if (step * 16 % F.group == 0) {
-        scale = __shfl_sync(ALL_LANES, scales[step % 4 * 16 / F.group], step / 4, 4);
-        if (F.has_minimum()) minimum = __shfl_sync(ALL_LANES, minima[step % 4 * 16 / F.group], step / 4, 4);
+        if (has_next) load_factors(next);
       }
       UNROLL for (int i = 0; i < 4; i++) {
-        const u32 level = levels(4 * step + i), by = twice(scale, i % 2);
-        a[i] = F.has_minimum() ? fma_f16(level, by, twice(minimum, i % 2)) : multiply_f16(level, by);
+        const int pair = 4 * step + i, group = 4 * step / F.group, higher = place(pair) - place(i % 2);
+        const u32 scale = higher ? multiply_f16(scales[group], power_pair(-higher)) : scales[group];
+        a[i] = fma_f16(codes(pair), twice(scale, i % 2), twice(minima[group], i % 2));
       }
     }
-    if (next) refill(step, next);
+    if (has_next) refill(step, next);
   }
 
  private:
-  // A code in the mantissa of a power of two makes a float without a conversion.
-  INLINE u32 levels(int pair) const {
+  // Codes stay where they are within their byte, and so are 2 ^ place times too large.
+  static constexpr int place(int pair) { return F.has_table() ? 0 : pair * F.main % 8; }
+
+  INLINE u32 codes(int pair) const {
     if constexpr (F.has_table()) {
-      const u32 codes = main[pair / 4] >> (pair & 2) * 8, low_three = codes & 0x7777;
+      const u32 indices = main[pair / 4] >> (pair & 2) * 8, low_three = indices & 0x7777;
       const u32 lower = __byte_perm(u32(F.table_low), u32(F.table_low >> 32), low_three);
       const u32 upper = __byte_perm(u32(F.table_high), u32(F.table_high >> 32), low_three);
-      const u32 bytes = __byte_perm(lower, upper, masked(codes >> 1, 0x4444, 0x3210));
-      return subtract_f16(__byte_perm(bytes, 0x64, pair % 2 ? 0x4342 : 0x4140), whole_pair(1024 + 128));
+      return __byte_perm(__byte_perm(lower, upper, masked(indices >> 1, 0x4444, 0x3210)), 0, pair % 2 ? 0x4342 : 0x4140);
     } else {
-      const int bit = pair * F.main % 16, at = bit % 8, power = 1024 >> at;
-      u32 biased = masked(main[pair * F.main / 16] >> (bit - at), (0x10001 << at) * ((1 << F.main) - 1), whole_pair(power));
-      if constexpr (F.rest > 0) {
-        const u32 word = rest[pair * F.rest / 16];
-        const int from = pair * F.rest % 16, to = at + F.main;
-        biased = masked(from > to ? word >> (from - to) : word << (to - from), (0x10001 << to) * ((1 << F.rest) - 1), biased);
-      }
-      if constexpr (F.step == 1) return subtract_f16(biased, whole_pair(power + F.zero));
-      return fma_f16(subtract_f16(biased, whole_pair(power)), whole_pair(F.step), whole_pair(-F.zero));
+      const int at = place(pair);
+      const u32 low = main[pair * F.main / 16] >> (pair * F.main % 16 - at) & (0x10001 << at) * ((1 << F.main) - 1);
+      if constexpr (F.rest == 0) return low;
+      const u32 word = rest[pair * F.rest / 16];
+      const int from = pair * F.rest % 16, to = at + F.main;
+      return masked(from > to ? word >> (from - to) : word << (to - from), (0x10001 << to) * ((1 << F.rest) - 1), low);
     }
   }
 
@@ -91,7 +97,7 @@ template <Format F> struct Unpacker {
   }
 
   template <int BYTES, int WORDS> INLINE static void load_floats(u32 (&words)[WORDS], const u8 *floats) {
-    const u8 *own = floats + lane_index() * 64 / F.block * 2 * BYTES;
+    const u8 *own = floats + u32(lane_index()) * 64 / F.block * 2 * BYTES;
     if constexpr (BLOCKS * BYTES == 1) words[0] = stream(reinterpret_cast<const u16 *>(own));
     UNROLL for (int w = 0; w < BLOCKS * BYTES / 2; w++) words[w] = stream(reinterpret_cast<const u32 *>(own) + w);
   }
@@ -104,19 +110,23 @@ template <Format F> struct Unpacker {
     load_floats<MINIMUM>(raw_minima, tile + F.minima_at());
   }
 
-  template <Factor X, int WORDS> INLINE u32 factor_pair(const u32 (&floats)[WORDS], int group, int skipped_bits) const {
+  template <Factor X, int WORDS> INLINE float factor(const u32 (&floats)[WORDS], int group, int half, int skipped_bits, float times) const {
     constexpr int BITS = 8 * bytes_of(X.kind);
-    float both[2];
-    UNROLL for (int half = 0; half < 2; half++)
-      both[half] = HEADROOM * factor_value<X>(bit_field<BITS>(floats, (group * BLOCKS / GROUPS * 2 + half) * BITS),
-                                              bit_field<X.bits>(integers, F.group_bit(group, half) + skipped_bits));
-    return pair_f16(both[0], both[1]);
+    return factor_value<X>(bit_field<BITS>(floats, (group * BLOCKS / GROUPS * 2 + half) * BITS),
+                           bit_field<X.bits>(integers, F.group_bit(group, half) + skipped_bits), times);
   }
 
   INLINE void decode_factors() {
+    constexpr int ZERO = F.has_table() ? 128 : F.zero;
     UNROLL for (int group = 0; group < GROUPS; group++) {
-      scales[group] = factor_pair<F.scale>(raw_scales, group, 0);
-      if constexpr (F.has_minimum()) minima[group] = factor_pair<F.minimum>(raw_minima, group, F.scale.bits);
+      float scale[2], minimum[2] = {};
+      UNROLL for (int half = 0; half < 2; half++) {
+        const float undo_place = F.step * float(1 << (24 - place(half)));
+        scale[half] = factor<F.scale>(raw_scales, group, half, 0, boost[half] * undo_place);
+        if constexpr (F.has_minimum()) minimum[half] = factor<F.minimum>(raw_minima, group, half, F.scale.bits, boost[half]);
+        if constexpr (ZERO != 0) minimum[half] = fmaf(scale[half], -ZERO / undo_place, minimum[half]);
+      }
+      scales[group] = pair_f16(scale[0], scale[1]), minima[group] = pair_f16(minimum[0], minimum[1]);
     }
   }
 };

@@ -24,7 +24,7 @@ def _tasks(context: Context, step: fusion.Step) -> Iterator[Task]:
             if isinstance(value.op, ops.TopEntries):
                 yield from caches.top_entries(context, value, value.op)
             elif isinstance(value.op, ops.Convolution | ops.Scan | ops.GatedDelta):
-                yield recurrences.recurrence(context, value, value.op)
+                yield from recurrences.recurrence(context, value, value.op)
             elif stage := rows.stage(context, value):
                 yield stage
             else:

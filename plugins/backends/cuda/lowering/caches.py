@@ -11,6 +11,7 @@ from ..source import BLOCK, Code, KernelWriter, call, ceil_div, instance, round_
 from .rows import POSITION, rotation, source_of
 from .task import BATCH, PART, ROW, Buffer, Context, Job, Stage, Task
 
+ROOM, TOGETHER = 81 << 10, 2
 _WIDEST = 256
 """The values of a head that one warp has registers for."""
 
@@ -70,10 +71,10 @@ def attend(context: Context, step: fusion.Attend) -> Iterator[Task]:
     yield stage
 
     value_warps = ceil_div(cache.value_dim, _WIDEST)
-    staged, part_bytes = entries.entry_bytes + 16, 64 * entries.partial_floats
+    staged, part_bytes = entries.entry_bytes + 16, 32 * entries.partial_floats
     chosen = step.entries.width if step.entries else 0
     # A prompt's block has a multiprocessor to itself. Two of a decoding step's share one.
-    room = min(chip.shared_bytes, 64 << 10) if context.streams else chip.shared_bytes
+    room = min(chip.shared_bytes, ROOM) if context.streams else chip.shared_bytes
     query_warps, entry_warps = 1, 1
     if context.streams:
         while entry_warps * value_warps < 4 and 64 * entry_warps * staged <= room:
@@ -85,7 +86,7 @@ def attend(context: Context, step: fusion.Attend) -> Iterator[Task]:
             and (not chosen or 16 * query_warps < share)
         ):
             query_warps *= 2
-    tile, together = 16 * query_warps, 2 if context.streams else 1
+    tile, together = 16 * query_warps, TOGETHER if context.streams else 1
     enough = max(together * chip.multiprocessors // cache.heads, 1)
     division = Division(share, tile, cache.every, entries.window, chosen, enough)
     if division not in context.divisions:

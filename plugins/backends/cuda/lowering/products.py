@@ -47,7 +47,7 @@ def _prepare(
         code=lambda kernel, places, _: call(function, PART, kernel.address(operand), ROW, *places),
         inputs=[source],
         far_writes=[operand],
-        segments=width // (columns if columns % TILE_COLUMNS else 32),
+        segments=width // (columns if columns % TILE_COLUMNS else TILE_COLUMNS),
     )
 
 
@@ -113,6 +113,8 @@ class _Product:
             writes=[*filter(None, [self._output, self._output_operand])],
             space=self._streaming_space() if streams else self._tiling_space(),
             shares_kernel=True,
+            blocks=self._slots * ceil_div(self._strips * min(self._tiles, 8), 8),
+            one_wave={"depth": (2, 1), "resident": (16, 24)} if streams else {},
             label=f"{self._up.weight.format.name} {'x'.join(map(str, self._up.weight.shape))}",
         )
 
@@ -151,23 +153,20 @@ class _Product:
 
     def _streaming_space(self) -> Space:
         return {
-            "warps": (8, 4, 16),
-            "fill": (16, 32, 8, 64),
-            "depth": (2, 1, 3),
-            "resident": (16, 24, 32),
-            "ahead": (0, 2, 8),
+            "warps": (8, 4),
+            "split": (8, 2, 4),
+            "depth": (1, 2),
+            "resident": (24, 16, 20, 32),
         }
 
     def _stream(
         self, kernel: KernelWriter, choice: Choice, unsettled: Collection[Hashable]
     ) -> None:
-        """Strips are split until each multiprocessor has `fill` warps to run, `resident` at once."""
+        """`resident` warps are to fit on a multiprocessor, if the tiles leave registers for it."""
         context, warps, slots = self._context, choice["warps"], self._slots
         eights = 1 if self._indices else context.mode.eights
-        split, wanted = 1, choice["fill"] * context.chip.multiprocessors
-        while split < min(warps, self._tiles) and self._strips * slots * split < wanted:
-            split *= 2
-        other_registers = 24 + 16 * eights
+        split = min(choice["split"], warps, 1 << (self._tiles - 1).bit_length())
+        other_registers = (24 if self._gate else 16) + 16 * eights
         resident = min(choice["resident"], 2048 // round_up(self._registers + other_registers, 8))
         together = max(resident // warps, 1)
         room = min(2048 // (together * warps), 255) - other_registers
@@ -179,7 +178,6 @@ class _Product:
             split=split,
             depth=max(min(choice["depth"], room // self._registers), 1),
             eights=eights,
-            ahead=choice["ahead"],
             early_indices=self._indices not in unsettled,
         )
         function = instance("stream_matmul", self._shape, streaming)
@@ -206,7 +204,7 @@ class _Product:
         tokens = BUNDLE if self._indices or (heavy and self._gate) else choice["tokens"]
         kernel.threads = 32 * warps
         tiling = struct("Tiling", tokens=tokens, strips=own, wide=bool(choice.get("wide")))
-        routes = map(kernel.address, self._routes or [None, None])
+        routes = [kernel.address(route) for route in self._routes] or [None, None]
         function = instance("tiled_matmul", self._shape, tiling)
         across, routed = ceil_div(self._strips, warps * own), self._indices is not None
         kernel.job(

@@ -1,22 +1,27 @@
 """The ops with recurrent state."""
 
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterator
+from math import gcd
 
 from magnitude.api import Choice, Value, fusion, ops
 
 from ..division import MAX_SPANS
-from ..source import BLOCK, KernelWriter, call, ceil_div, instance, member, round_up, struct
-from .task import BATCH, LIGHT, Context, Job
+from ..source import BLOCK, Code, KernelWriter, call, ceil_div, instance, member, round_up, struct
+from .task import BATCH, LIGHT, Buffer, Context, Job
 
+_CHUNK = 16
 _START = "let_next_start()"
 
 
 def recurrence(
     context: Context, value: Value, op: ops.Convolution | ops.Scan | ops.GatedDelta
-) -> Job:
+) -> Iterator[Job]:
     if isinstance(op, ops.Convolution):
-        return _convolution(context, value, op)
-    return _scan(context, value, op) if isinstance(op, ops.Scan) else _delta(context, value, op)
+        yield _convolution(context, value, op)
+    elif isinstance(op, ops.Scan):
+        yield _scan(context, value, op)
+    else:
+        yield from _delta(context, value, op)
 
 
 def _convolution(context: Context, value: Value, op: ops.Convolution) -> Job:
@@ -51,30 +56,32 @@ def _scan(context: Context, value: Value, op: ops.Scan) -> Job:
     return Job(kind=LIGHT, write=write, reads=value.inputs, writes=[value], shares_kernel=True)
 
 
-def _delta(context: Context, value: Value, op: ops.GatedDelta) -> Job:
+def _delta(context: Context, value: Value, op: ops.GatedDelta) -> Iterator[Job]:
+    shape = struct(
+        "Delta",
+        key_heads=op.key_heads,
+        value_heads=op.value_heads,
+        key_dim=op.key_dim,
+        value_dim=op.value_dim,
+        tiled=op.tiled,
+    )
+    chunked = not (context.streams or op.key_dim % 16 or op.value_dim % 16 or op.key_dim > 128)
+    if chunked:
+        yield from _chunked_delta(context, value, op, shape)
+
     def write(kernel: KernelWriter, choice: Choice, unsettled: Collection[Hashable]) -> None:
         kernel.threads = 32 * choice["warps"]
-        values, chunk = 4 * choice["warps"] * choice["columns"], 8 if context.streams else 32
-        shape = struct(
-            "Delta",
-            key_heads=op.key_heads,
-            value_heads=op.value_heads,
-            key_dim=op.key_dim,
-            value_dim=op.value_dim,
-            tiled=op.tiled,
-            columns=choice["columns"],
-            chunk=chunk,
-        )
+        values, staged = 4 * choice["warps"] * choice["columns"], 8 if context.streams else _CHUNK
+        function = instance("gated_delta", shape, choice["columns"], staged, chunked)
         places = map(kernel.address, (*value.inputs, value))
-        pages = context.pages(kernel, op.state)
         kernel.job(
             "delta",
             lambda rows: op.value_heads * ceil_div(op.value_dim, values) * min(rows, MAX_SPANS),
-            call(instance("gated_delta", shape), BLOCK, BATCH, pages, *places),
-            shared_bytes=4 * chunk * (2 * round_up(op.key_dim, 32) + values + 4),
+            call(function, BLOCK, BATCH, context.pages(kernel, op.state), *places),
+            shared_bytes=4 * staged * (2 * round_up(op.key_dim, 32) + values + 4),
         )
 
-    return Job(
+    yield Job(
         kind="delta_rule",
         write=write,
         reads=value.inputs,
@@ -82,3 +89,44 @@ def _delta(context: Context, value: Value, op: ops.GatedDelta) -> Job:
         space={"warps": (4, 8, 2), "columns": (2, 1, 4)},
         label=f"{op.value_heads}x{op.key_dim}x{op.value_dim}",
     )
+
+
+def _chunked_delta(
+    context: Context, value: Value, op: ops.GatedDelta, shape: Code
+) -> Iterator[Job]:
+    """Both run before the job that finishes the output, since jobs keep their order."""
+
+    def split_bytes(columns: int) -> int:
+        return 2 * _CHUNK * (2 * columns + 16)
+
+    keys_bytes, gates_bytes = 2 * split_bytes(op.key_dim), 2 * split_bytes(_CHUNK) + 8 * _CHUNK
+    chunks = ceil_div(context.mode.rows, _CHUNK)
+    prepared = (
+        Buffer(chunks * op.key_heads * keys_bytes),
+        Buffer(chunks * op.value_heads * gates_bytes),
+    )
+
+    def prepare(kernel: KernelWriter, choice: Choice, unsettled: Collection[Hashable]) -> None:
+        places = map(kernel.address, (*value.inputs, *prepared))
+        kernel.threads = _CHUNK**2
+        kernel.job(
+            "chunked_delta",
+            lambda rows: ceil_div(rows, _CHUNK) * op.key_heads,
+            call(instance("prepare_chunk", shape), BLOCK, BATCH, *places),
+            shared_bytes=4 * _CHUNK * (2 * (op.key_dim + 4) + 2 + _CHUNK),
+        )
+
+    def walk(kernel: KernelWriter, choice: Choice, unsettled: Collection[Hashable]) -> None:
+        places = map(kernel.address, (value.inputs[0], *prepared, value))
+        values = gcd(op.value_dim, 64)
+        kernel.threads = 2 * values
+        pages = context.pages(kernel, op.state)
+        kernel.job(
+            "chunked_delta",
+            lambda _: op.value_heads * op.value_dim // values * MAX_SPANS,
+            call(instance("chunked_delta", shape), BLOCK, BATCH, pages, *places),
+            shared_bytes=3 * (keys_bytes + gates_bytes + 4 * _CHUNK * (values + 4)),
+        )
+
+    yield Job(kind="prepare_chunks", write=prepare, reads=value.inputs, writes=prepared)
+    yield Job(kind="walk_chunks", write=walk, reads=prepared, writes=[])

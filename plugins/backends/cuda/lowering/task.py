@@ -87,6 +87,10 @@ class Job:
     writes: Sequence[Hashable]
     space: Space = Factory(dict)
     shares_kernel: bool = False
+    blocks: int = 0
+    """For one row, with 8 warps each, if the best defaults depend on the kernel's total."""
+    one_wave: Space = Factory(dict)
+    """Replaces parts of `space` if two blocks on each multiprocessor hold the whole kernel."""
     label: str = ""
     """Tells people which of its kind it is."""
 

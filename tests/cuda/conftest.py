@@ -1,0 +1,35 @@
+"""Tests that take `gpu` run on the emulator, or, with `--backend cuda`, on a real GPU instead."""
+
+import pytest
+
+from magnitude.api import Backend
+
+
+@pytest.fixture
+def real_gpu(request):
+    if "cuda" not in (request.config.getoption("--backend") or ()):
+        pytest.skip("needs a GPU, and --backend cuda")
+    from magnitude_plugins.backends.cuda.driver import Gpu
+
+    return Gpu()
+
+
+@pytest.fixture
+def gpu(request):
+    if "cuda" in (request.config.getoption("--backend") or ()):
+        return request.getfixturevalue("real_gpu")
+    from tests.cuda.emulator import EmulatedGpu
+
+    return EmulatedGpu()
+
+
+@pytest.fixture
+def device(gpu):
+    from magnitude_plugins.backends.cuda.device import CudaDevice
+
+    return CudaDevice(gpu, None)
+
+
+@pytest.fixture
+def cuda(device):
+    return Backend(name="cuda", open=lambda threads: device)

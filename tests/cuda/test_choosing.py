@@ -1,0 +1,34 @@
+"""What `--backend auto` and `--backend cuda` say on computers with and without an NVIDIA driver."""
+
+import pytest
+
+from magnitude import choosing
+from magnitude.api import UnsupportedError
+from magnitude.options import EngineOptions
+from magnitude.registry import installed
+from magnitude_plugins.backends import cuda
+
+
+def opened(backend="auto"):
+    return choosing.open_device(installed(), EngineOptions(backend=backend))[0]
+
+
+def test_without_a_driver_auto_is_silent_and_asking_for_it_is_refused(monkeypatch, caplog):
+    monkeypatch.setattr(cuda, "_DRIVER", "no-such-driver")
+    assert opened() == "cpu"
+    assert not caplog.records
+    with pytest.raises(UnsupportedError, match="no NVIDIA driver"):
+        opened("cuda")
+
+
+def test_with_a_driver_but_no_extra_auto_says_how_to_get_it(monkeypatch, caplog):
+    import _ctypes
+
+    monkeypatch.setattr(cuda, "_DRIVER", getattr(_ctypes, "__file__", None))  # any that loads
+    monkeypatch.setattr(cuda, "find_spec", lambda name: None)
+    assert opened() == "cpu"
+    assert 'pip install ".[cuda]"' in caplog.text
+
+
+def test_auto_takes_the_gpu(real_gpu):
+    assert opened() == "cuda"

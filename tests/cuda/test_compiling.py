@@ -1,0 +1,114 @@
+"""NVRTC needs no GPU, so every kernel is compiled here for each generation of chip."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from magnitude import api
+from magnitude.testing.cases import all_cases
+from magnitude.testing.cases.case import Data
+from tests.cuda.graphs import K8V4, attention_layer, delta_layer, expert_layer, matrix
+
+pytest.importorskip("cuda.bindings")
+
+from magnitude_plugins.backends.cuda import bandwidth
+from magnitude_plugins.backends.cuda.chip import Chip
+from magnitude_plugins.backends.cuda.compiler import Compiler, headers
+from magnitude_plugins.backends.cuda.program import Programs
+from magnitude_plugins.backends.cuda.sampling import sampling_launches
+from magnitude_plugins.backends.cuda.source import KernelWriter, literal, member
+from magnitude_plugins.backends.cuda.weights import pack_kernel
+from tests.support.full_size import full_size_graph
+
+CHIPS = {
+    80: Chip(80, 108, 163 << 10),
+    89: Chip(89, 128, 99 << 10),
+    90: Chip(90, 132, 227 << 10),
+    120: Chip(120, 170, 99 << 10),
+}
+
+
+def every_op():
+    data = Data(64)
+    x = api.embed(matrix(data, "Q4_K", 64, 256))
+    x = delta_layer(data, expert_layer(data, x, 4, 2, 256), 1, 4, 64)
+    x = attention_layer(data, x, 2, api.KVCache(1, 64, 64))
+    index = api.cache_write(x[:32], None, api.KVCache(1, 32, 0, latent=True))
+    cases = all_cases((), ())
+    parts = [
+        value.reshape(-1)[:1]
+        for name in ("top_k", "indexed", "concat", "strided", "reduce")
+        for value in list(cases[f"primitive/{name}"].build(data).values())[:1]
+    ]
+    rotary = api.Rotary(32, (1.0, 0.5))
+    parts += api.top_entries(x[:64], x[:2], index, 3), api.rope(x, rotary), api.position()
+    parts.append(api.scatter(x[:2], x[2:4], 5))
+    logits = api.scan("linear", 0.5, api.concat([part.reshape(-1) for part in parts]))
+    return api.Graph({"logits": logits}, 64)
+
+
+def sources_for(chip):
+    graph = every_op()
+    programs = Programs(graph, chip, K8V4)
+    used = programs.body(1), programs.body(2048), programs.tail(1)
+    launches = [launch for program in used for launch in program.defaults]
+    launches += sampling_launches(graph.outputs["logits"])
+    formats = {tensor.format for tensor in graph.tensors}
+    packers = [pack_kernel(format)[0] for format in formats]
+    return {*(launch.source for launch in launches), *packers, bandwidth.SOURCE}
+
+
+def test_these_kernels_use_every_template_that_others_do_not():
+    """An entry point is a function that no header calls, so only generated source can."""
+    text = b"".join(headers().values()).decode()
+    defined = re.findall(r"^(?:template <.*> )?INLINE \w+ \*?(\w+)\(", text, re.MULTILINE)
+    entry_points = {name for name in defined if len(re.findall(rf"\b{name}[<(]", text)) == 1}
+    generated = "".join(source.text for source in sources_for(CHIPS[90]))
+    assert len(entry_points) > 25
+    assert {name for name in entry_points if not re.search(rf"\b{name}[<(]", generated)} == set()
+
+
+@pytest.mark.parametrize("capability", CHIPS)
+def test_every_kernel_compiles(capability):
+    compiler = Compiler(CHIPS[capability])
+    with ThreadPoolExecutor(2) as pool:
+        for code, log in pool.map(compiler.compile, sources_for(CHIPS[capability])):
+            assert code.startswith(b"\x7fELF")
+            assert not re.search("warning|serialized", log), log
+
+
+@pytest.mark.parametrize(
+    "config",
+    ["gemma-4-12B-it.json"]
+    + [
+        pytest.param(name, marks=pytest.mark.full)
+        for name in ("Qwen3.5-35B-A3B.json", "DeepSeek-V3.2.json", "DeepSeek-V4-Flash.json")
+    ],
+)
+@pytest.mark.parametrize("kv", [K8V4, api.KVFormat("f16", 16, 16)], ids=lambda kv: kv.name)
+def test_published_shapes_fit_the_shared_memory_of_a_consumer_card(config, kv):
+    programs = Programs(full_size_graph(config), CHIPS[89], kv)
+    largest = max(launch.source.shared_bytes for p in programs.all for launch in p.defaults)
+    assert largest <= CHIPS[89].shared_bytes
+
+
+def test_a_damaged_cached_kernel_is_not_loaded(tmp_path, monkeypatch):
+    monkeypatch.setenv("MAGNITUDE_HOME", str(tmp_path))
+    compiler = Compiler(CHIPS[80])
+    code = compiler.build(bandwidth.SOURCE)
+    assert compiler.cached(bandwidth.SOURCE) == code
+    assert Compiler(CHIPS[89]).cached(bandwidth.SOURCE) is None
+    (path,) = tmp_path.glob("cuda-kernels-*/*.cubin")
+    path.write_bytes(path.read_bytes()[:-9])
+    assert compiler.cached(bandwidth.SOURCE) is None
+
+
+def test_text_from_outside_cannot_become_source():
+    with pytest.raises(ValueError, match="format code"):
+        literal("1); evil(")
+    with pytest.raises(api.UnsupportedError, match="no Function named"):
+        member("Function", "exp>(); evil<0")
+    with pytest.raises(api.UnsupportedError, match="nan"):
+        literal(float("nan"))
+    assert "evil" not in KernelWriter("k").address("evil")

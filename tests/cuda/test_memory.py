@@ -1,0 +1,80 @@
+"""Memory is taken as conversations grow, given back when they end, and may run out."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from magnitude import api
+from magnitude.engine.state import PageStore
+from tests.cuda.graphs import K8V4, small_model
+
+MIB = 1 << 20
+SLACK = 8 * MIB
+"""A real driver takes a little for itself."""
+
+
+def free(gpu):
+    return gpu.memory()[0]
+
+
+def logits_of(plan, tokens):
+    state = PageStore(plan.pools, 2**40).sequence()
+    try:
+        return plan.run([state.extend(tokens)])["logits"].copy()
+    finally:
+        state.release()
+
+
+@pytest.fixture
+def plan(device):
+    with closing(device.load(small_model())) as resident, closing(resident.plan(K8V4, {})) as plan:
+        yield plan
+
+
+def test_pages_come_from_the_driver_and_go_back_under_a_recorded_graph(gpu, plan):
+    before, idle = logits_of(plan, [1, 2, 3]), free(gpu)
+    (pool,) = plan.pools
+    pages = range(400 * MIB // pool.page_bytes)
+    for page in pages:
+        pool.commit(page)
+    assert 400 * MIB <= idle - free(gpu) <= 416 * MIB + SLACK
+    for page in pages[1:]:
+        pool.release(page)
+    assert idle - free(gpu) <= 9 * 16 * MIB + SLACK
+    pool.release(0)
+    assert idle - free(gpu) <= SLACK
+    assert np.array_equal(logits_of(plan, [1, 2, 3]), before)
+
+
+def test_a_full_gpu_fails_one_request_and_one_load_and_then_recovers(gpu, device, plan):
+    before, hogs = logits_of(plan, [4, 5]), []
+    size = free(gpu)
+    while size > MIB:
+        try:
+            hogs.append(gpu.allocate(size))
+        except api.InsufficientMemoryError:
+            size //= 2
+    try:
+        with pytest.raises(api.InsufficientMemoryError, match="GPU is out of memory"):
+            logits_of(plan, [4, 5])
+        with pytest.raises(api.InsufficientMemoryError, match="GPU is out of memory"):
+            device.load(small_model(vocabulary=40_000))
+    finally:
+        for address in hogs:
+            gpu.free(address)
+    assert np.array_equal(logits_of(plan, [4, 5]), before)
+
+
+def test_the_footprint_covers_what_is_taken_and_closing_returns_it(gpu, device):
+    graph, idle = small_model(vocabulary=40_000), free(gpu)
+    footprint = device.footprint(graph, K8V4)
+    with closing(device.load(graph)) as resident, closing(resident.plan(K8V4, {})) as plan:
+        plan.pools[0].commit(0)
+        assert footprint.weights < idle - free(gpu) <= footprint.weights + footprint.workspace
+    assert idle - free(gpu) <= SLACK
+
+
+def test_a_page_without_memory_never_reaches_a_kernel(plan):
+    with pytest.raises(ValueError, match="not committed"):
+        plan.run([api.Span([1], 0, 1, [api.PageTable([3])])])

@@ -1,0 +1,113 @@
+"""A plan that chooses tokens gets its next step before the engine has seen them."""
+
+import random
+
+import pytest
+from attrs import evolve
+
+from magnitude.engine.jobs import Generation
+from magnitude.engine.request import Request, Sampling
+from magnitude.engine.runner import Runner
+from magnitude.errors import MagnitudeError
+from tests.engine.test_runner import Recorder, greedy, start_together, tokens_of
+from tests.support.fake_model import ALL_RETENTIONS, IM_END, FakePlan, fake_model
+
+
+class ChoosingFake(FakePlan):
+    """Greedy only. `ahead` counts the steps that started while another was unfinished."""
+
+    ahead = unfinished = 0
+    chosen = ()
+    spoils = None
+
+    def run(self, spans):
+        assert not self.unfinished
+        self.chosen = ()
+        return super().run(spans)
+
+    def start(self, spans, draws):
+        assert self.unfinished < 2 and len(draws) == sum(span.outputs for span in spans)
+        known = [
+            evolve(s, tokens=[max(self.chosen[-1 - t], 0) if t < 0 else t for t in s.tokens])
+            for s in spans
+        ]
+        logits = super().run(known)["logits"]
+        for row, draw in zip(logits, draws, strict=True):
+            assert draw.temperature == 0
+            row[list(draw.biases)] += list(draw.biases.values())
+        self.chosen = chosen = logits.argmax(1).tolist()
+        if len(self.steps) == self.spoils:
+            chosen[0] = -1
+        self.ahead += self.unfinished
+        self.unfinished += 1
+
+        def finish():
+            self.unfinished -= 1
+            return chosen
+
+        return finish
+
+
+def choosing_model(*reply, **options):
+    model = fake_model(*reply, **options)
+    model.plan.__class__ = ChoosingFake
+    return model
+
+
+def test_every_step_but_the_first_starts_ahead_and_none_is_wasted():
+    with Runner(choosing_model(retentions=ALL_RETENTIONS)) as runner:
+        plan = runner.model.plan
+        assert tokens_of(runner.complete(greedy([1, 2], 30))) == plan.expected_greedy([1, 2], 30)
+        assert (len(plan.steps), plan.ahead, plan.committed_bytes) == (30, 29, 0)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_crowd_gets_the_same_tokens_through_preemption_and_requests_for_logits(seed):
+    chance = random.Random(seed)
+    requests = [
+        greedy(
+            chance.choices(range(256), k=chance.randint(1, 150)),
+            chance.randint(1, 90),
+            logprobs=chance.choice([None] * 6 + [1]),
+        )
+        for _ in range(12)
+    ]
+    with Runner(choosing_model(retentions=ALL_RETENTIONS, state_budget=16_000)) as runner:
+        plan = runner.model.plan
+        for request, recorder in zip(requests, start_together(runner, requests), strict=True):
+            assert recorder.outcome().finish_reason == "length"
+            assert recorder.tokens == plan.expected_greedy(request.prompt, request.max_tokens)
+        assert plan.ahead and runner.preemptions and not plan.committed_bytes
+
+
+def test_a_stop_is_seen_one_step_late_and_its_prefix_stays_true():
+    with Runner(choosing_model("hi")) as runner:
+        recorder = Recorder()
+        job = Generation(runner.model, greedy([1]), recorder, 50, keep_prefix=True)
+        runner.start([job])
+        assert recorder.outcome().finish_reason == "stop"
+        assert recorder.tokens == [*b"hi", IM_END]
+        assert job.prefix.tokens == (1, *b"hi", IM_END)
+        assert job.prefix.snapshot.length == 4
+
+
+def test_biases_reach_the_plan_and_penalties_stay_on_the_host():
+    def tokens(**sampling):
+        request = Request(prompt=[1], sampling=Sampling(temperature=0, **sampling), max_tokens=3)
+        return tokens_of(runner.complete(request))
+
+    with Runner(choosing_model()) as runner:
+        assert tokens(logit_bias={5: 100}) == [5, 5, 5]
+        ahead = runner.model.plan.ahead
+        assert tokens(logit_bias={5: 100}, presence_penalty=1) == [5, 5, 5]
+        assert runner.model.plan.ahead == ahead > 0
+
+
+def test_an_unusable_logit_fails_only_its_own_request():
+    with Runner(choosing_model()) as runner:
+        plan = runner.model.plan
+        plan.spoils = 3
+        spoiled, sound = start_together(runner, [greedy([1], 9), greedy([2], 9)])
+        error = spoiled.outcome()
+        assert isinstance(error, MagnitudeError) and "not a finite number" in str(error)
+        assert sound.outcome().finish_reason and sound.tokens == plan.expected_greedy([2], 9)
