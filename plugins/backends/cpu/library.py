@@ -41,8 +41,7 @@ class Library:
         return int(self.function(name, len(arguments))(*map(_word, arguments)))
 
     def address(self, name: str) -> int:
-        """Of a function; 0 if the kernel has none of that name."""
-        return ctypes.cast(getattr(self._code, name, 0), ctypes.c_void_p).value or 0
+        return ctypes.c_void_p.from_buffer(getattr(self._code, name)).value or 0
 
     def args(self, values: Mapping[str, Argument]) -> ctypes.Structure:
         """The kernel's `Args`; fields left out are zero. The caller keeps the arrays alive."""

@@ -23,7 +23,7 @@ def space(step: TunedStep, workload: Workload, isa: Isa) -> Space:
     if workload == "decode":
         return {
             "prefetch": (PREFETCH_BYTES, 4096, 2048, 16384, 1024),
-            "task_kib": (32, 128, 512),
+            "task_kib": (512, 128, 32),
             "near": (1, 0),
             "strips": (1, 2, 4),
         }

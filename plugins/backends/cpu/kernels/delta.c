@@ -137,11 +137,6 @@ INLINE void advance_band(const Args *a, const Batch *batch, int64_t index, int64
 
 EXPORT int64_t tasks(const Args *a, const Batch *batch) { return batch->span_count * VALUE_HEADS; }
 
-EXPORT void warm(const Args *a, const Batch *batch, int64_t task, int64_t turn) {
-  const float *state = state_after(batch, task / VALUE_HEADS, a->group, a->offset, -1) + task % VALUE_HEADS * VALUE_DIM * KEY_DIM;
-  prefetch_bytes((const char *)state + turn * WARM_BYTES, WARM_BYTES);
-}
-
 EXPORT void run(const Args *a, const Batch *batch, int64_t task, void *scratch) {
   const int64_t index = task / VALUE_HEADS, head = task % VALUE_HEADS;
   const Span *span = &batch->spans[index];

@@ -7,10 +7,6 @@
 //   int64_t tasks(const Args *, const Batch *)                            how many there are
 //   void run(const Args *, const Batch *, int64_t task, void *scratch)    does one
 //   int64_t scratch_bytes(void)                                           optional; for one thread
-//   void warm(const Args *, const Batch *, int64_t task, int64_t turn)    optional; see below
-//
-// A thread that is waiting calls `warm` for the task that it will start with, with turn 0, 1, 2...
-// Each call prefetches the next WARM_BYTES of that task's reading. Earlier kernels are still running.
 #pragma once
 #include <stdint.h>
 
@@ -19,8 +15,6 @@
 #else
 #define EXPORT __attribute__((visibility("default")))
 #endif
-
-#define WARM_BYTES 2048
 
 // The new tokens of one sequence: `count` rows from `row`, at positions from `start`. The last
 // `tentative` of them may be taken back.

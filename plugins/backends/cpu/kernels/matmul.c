@@ -156,18 +156,12 @@ INLINE int64_t slot_of(const Args *a, Route route, int64_t i) {
   return a->routes ? a->sorted[route.first + i] : (route.first + i) * a->slots + route.matrix;
 }
 
-static Panel find_panel(const Args *a, int64_t matrix, int64_t index) {
-  const int64_t panels = panel_count(a), strips = CEIL_DIV(a->width, LANES);
-  Panel panel = {0};
-  UNROLL for (int s = 0; s < STRIPS; s++) panel.strips[s] = a->weights + (matrix * strips + MIN(index + s * panels, strips - 1)) * TILES;
-  return panel;
-}
-
 static void run_panel(const Args *a, Route route, int64_t index) {
   const int64_t panels = panel_count(a), strips = CEIL_DIV(a->width, LANES), passes = CEIL_DIV(route.count, TOKENS);
-  Panel panel = find_panel(a, route.matrix, index);
   // Several passes share out the prefetching of the next panel, so that memory never idles.
-  panel.ahead = passes == 1 ? a->prefetch : STRIP_BYTES, panel.advance = CEIL_DIV(CHUNK_BYTES, (int)passes);
+  Panel panel = {.ahead = passes == 1 ? a->prefetch : STRIP_BYTES, .advance = CEIL_DIV(CHUNK_BYTES, (int)passes)};
+  UNROLL for (int s = 0; s < STRIPS; s++)
+    panel.strips[s] = a->weights + (route.matrix * strips + MIN(index + s * panels, strips - 1)) * TILES;
   for (int64_t first = 0; first < route.count; first += TOKENS) {
     const int64_t tokens = MIN(TOKENS, route.count - first);
     uint32_t slots[TOKENS];
@@ -197,13 +191,6 @@ EXPORT int64_t tasks(const Args *a, const Batch *batch) {
   const int64_t rows = batch->rows[a->selected];
   const int64_t routes = a->routes ? MIN(a->matrices, rows * a->slots) : a->matrices * CEIL_DIV(rows, a->task_tokens);
   return routes * CEIL_DIV(panel_count(a), a->task_panels);
-}
-
-EXPORT void warm(const Args *a, const Batch *batch, int64_t task, int64_t turn) {
-  if (a->routes) return;  // they are not known yet
-  const int64_t down = CEIL_DIV(panel_count(a), a->task_panels);
-  const Panel panel = find_panel(a, block_of_rows(a, batch->rows[a->selected], task / down).matrix, task % down * a->task_panels);
-  UNROLL for (int s = 0; s < STRIPS; s++) prefetch_bytes((const char *)panel.strips[s] + turn * (WARM_BYTES / STRIPS), WARM_BYTES / STRIPS);
 }
 
 EXPORT void run(const Args *a, const Batch *batch, int64_t task, void *scratch) {

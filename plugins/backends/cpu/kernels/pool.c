@@ -4,8 +4,6 @@
 // thread that holds no task: one that the system has put aside delays nothing. Each thread has its
 // own contiguous share of a phase, which keeps its memory streams long, and then helps with the
 // others' shares. Tasks are numbered across phases and steps, so no counter is ever reset.
-//
-// Decoding is bound by memory, so a waiting thread fetches what its next share will read.
 #include <stdatomic.h>
 #include <stdlib.h>
 
@@ -14,9 +12,6 @@
 
 // Long enough to bridge the sampling between two steps; an idle engine uses no processor time.
 #define SPIN_MICROSECONDS 1000
-// What a thread fetches ahead must stay in its second-level cache.
-#define WARM_TURNS ((256 << 10) / WARM_BYTES)
-#define FIRST_TURNS 2  // even for a thread that never waits
 
 enum {
   NEW_PHASE,   // waits for all earlier jobs
@@ -27,7 +22,6 @@ enum {
 typedef struct {
   int64_t (*tasks)(const void *, const Batch *);
   void (*run)(const void *, const Batch *, int64_t, void *);
-  void (*warm)(const void *, const Batch *, int64_t, int64_t);  // or null
   const void *args;
   int64_t link;
   int64_t end;  // tasks in this step up to and including this job's
@@ -66,79 +60,38 @@ static int64_t claim(Counter *next, int64_t begin, int64_t end, int64_t *first) 
   }
 }
 
-// Jobs that start together, and their tasks within the step. The one after the last has no jobs.
-typedef struct { const Job *jobs, *after; int64_t begin, count; } Phase;
-
-static Phase next_phase(const Pool *pool, Phase phase) {
-  const Job *const last = pool->jobs + pool->job_count, *after = phase.after;
-  if (after == last) return (Phase){0};
-  do after++;
-  while (after < last && after->link != NEW_PHASE);
-  const int64_t begin = phase.begin + phase.count;
-  return (Phase){phase.after, after, begin, after[-1].end - begin};
+static void run_task(Pool *pool, const Job *job, int64_t begin, int64_t task, void *scratch) {
+  while (task >= job->end) begin = job++->end;
+  do job->run(job->args, &pool->batch, task - begin, scratch);
+  while (++job < pool->jobs + pool->job_count && job->link == SAME_TASKS);
 }
 
-// A task as the jobs number it: that of `job`, and of the SAME_TASKS jobs that follow.
-typedef struct { const Job *job; int64_t index; } Task;
-
-static Task find_task(Phase phase, int64_t task) {
-  while (task >= phase.jobs->end) phase.begin = phase.jobs++->end;
-  return (Task){phase.jobs, task - phase.begin};
-}
-
-static int continues(Phase phase, const Job *job) { return job < phase.after && job->link == SAME_TASKS; }
-
-static void run_task(Pool *pool, Phase phase, Task task, void *scratch) {
-  do task.job->run(task.job->args, &pool->batch, task.index, scratch);
-  while (continues(phase, ++task.job));
-}
-
-// A thread's first task in the nearest phase that can be warmed.
-typedef struct { Phase phase; Task task; int64_t turn; } Ahead;
-
-static Ahead look_ahead(const Pool *pool, Phase phase, int64_t self) {
-  while (phase.jobs && !(phase.jobs->warm && self < phase.count)) phase = next_phase(pool, phase);
-  if (!phase.jobs) return (Ahead){.turn = WARM_TURNS};
-  const int64_t shares = phase.count < pool->threads ? phase.count : pool->threads;
-  return (Ahead){phase, find_task(phase, phase.begin + phase.count * self / shares)};
-}
-
-static void warm(const Pool *pool, Ahead *ahead) {
-  const Job *job = ahead->task.job;
-  do if (job->warm) job->warm(job->args, &pool->batch, ahead->task.index, ahead->turn);
-  while (continues(ahead->phase, ++job));
-  ahead->turn++;
-}
-
-static void await_tasks(Pool *pool, int64_t count, Ahead *ahead) {
-  for (int turn = 0; atomic_load_explicit(&pool->completed.value, memory_order_acquire) < count;)
-    if (ahead && ahead->turn < WARM_TURNS) warm(pool, ahead);
-    else spin(turn++);
+static void await_tasks(Pool *pool, int64_t count) {
+  for (int turn = 0; atomic_load_explicit(&pool->completed.value, memory_order_acquire) < count; turn++) spin(turn);
 }
 
 static void work(Pool *pool, int64_t self) {
   const int64_t threads = pool->threads, base = pool->first_task;
+  const Job *const last = pool->jobs + pool->job_count;
   void *scratch = pool->scratch + self * pool->scratch_stride;
-  Phase phase = next_phase(pool, (Phase){.after = pool->jobs});
-  Ahead ahead = look_ahead(pool, phase, self);
-  for (; phase.jobs; phase = next_phase(pool, phase)) {
-    const int64_t count = phase.count, first = base + phase.begin;
+  int64_t begin = 0;
+  for (const Job *phase = pool->jobs, *next; phase < last; phase = next) {
+    for (next = phase + 1; next < last && next->link != NEW_PHASE;) next++;
+    const int64_t count = next[-1].end - begin, first = base + begin;
     if (self < count) {
-      await_tasks(pool, first, &ahead);
+      await_tasks(pool, first);
       const int64_t shares = count < threads ? count : threads;
       for (int64_t helped = 0; helped < shares; helped++) {
         const int64_t owner = (self + helped) % shares;
         const int64_t from = first + count * owner / shares, to = first + count * (owner + 1) / shares;
         int64_t done = 0;
         for (int64_t task, claimed; (claimed = claim(&pool->workers[owner].next_task, from, to, &task)); done += claimed)
-          for (int64_t i = 0; i < claimed; i++) run_task(pool, phase, find_task(phase, task + i - base), scratch);
+          for (int64_t i = 0; i < claimed; i++) run_task(pool, phase, begin, task + i - base, scratch);
         const int64_t completed = done + atomic_fetch_add_explicit(&pool->completed.value, done, memory_order_acq_rel);
         if (completed >= first + count) break;
       }
     }
-    if (phase.jobs != ahead.phase.jobs) continue;
-    ahead = look_ahead(pool, next_phase(pool, phase), self);
-    while (ahead.turn < FIRST_TURNS) warm(pool, &ahead);
+    begin += count;
   }
 }
 
@@ -223,7 +176,7 @@ EXPORT void pool_run(Pool *pool, Job *jobs, int64_t job_count, const int64_t *wo
   pool->open_step.value = ++pool->steps;
   if (pool->sleepers.value) wake(pool);
   work(pool, 0);
-  await_tasks(pool, pool->first_task + total, 0);
+  await_tasks(pool, pool->first_task + total);
   pool->open_step.value = 0;
   for (int turn = 0; pool->inside.value; turn++) spin(turn);
 }
