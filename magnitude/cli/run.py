@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from magnitude.cli.engine_options import Model
+from magnitude.cli.prompt import check, piped, typed
 from magnitude.cli.terminal import show_error, write
 from magnitude.errors import OptionError, RequestError
 from magnitude.options import EngineOptions
@@ -40,9 +41,11 @@ def run(
     # Find what is wrong with the command before spending time on the model.
     Sampling(temperature=temperature or 0.0, seed=seed)
     if prompt is None and not (sys.stdin and sys.stdin.isatty()):
-        prompt = _piped_text()
-    if prompt is not None:
-        _check(prompt)
+        prompt = piped()
+    if prompt is not None and not prompt.strip():
+        raise OptionError("the prompt is empty")
+    check(prompt or "")
+    check(system or "", "--system")
 
     with Runner(load_model(model, options)) as runner:
         sampling = runner.sampling(temperature=temperature, seed=seed)
@@ -53,31 +56,18 @@ def run(
             conversation.answer(prompt)
 
 
-def _piped_text() -> str:
-    return sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if sys.stdin else ""
-
-
-def _check(prompt: str) -> None:
-    if not prompt.strip():
-        raise OptionError("the prompt is empty")
-    try:
-        prompt.encode()
-    except UnicodeEncodeError:
-        raise OptionError("the prompt is not valid UTF-8") from None
-
-
 def _chat(conversation: "Conversation") -> None:
     with suppress(ImportError):
         import readline  # noqa: F401 (gives `input` line editing and history)
     while True:
         try:
-            prompt = input("> ")
+            prompt = typed()
         except EOFError:
             write("\n")
             return
         if prompt.strip():
             try:
-                _check(prompt)
+                check(prompt)
                 conversation.answer(prompt)
             except KeyboardInterrupt:
                 write("\n")

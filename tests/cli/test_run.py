@@ -1,8 +1,11 @@
+import io
 import os
 import signal
+import sys
 
 import pytest
 
+from magnitude.cli import prompt
 from tests.cli.commands import finish, posix_only, start
 
 
@@ -16,6 +19,13 @@ def test_piped_text_is_continued_by_a_model_with_no_template():
     done = finish("run", "base", stdin="café".encode())
     assert done.stdout == "CAFÉ\n"
     assert "no chat template" in done.stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_piped_text_as_windows_saves_it(encoding, monkeypatch):
+    saved = io.BytesIO("\ufeffcafé\r\n🌍\r\n".encode(encoding))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(saved))
+    assert prompt.piped() == "café\n🌍\n"
 
 
 def test_a_seed_repeats_and_a_full_context_is_reported():
@@ -38,6 +48,10 @@ def test_model_text_cannot_drive_the_terminal(encoding, shown):
     [
         (["echo"], b"\n", "the prompt is empty"),
         (["echo"], b"\xff", "not valid UTF-8"),
+        (["echo"], b"\xff\xfeH", "not valid UTF-16"),
+        (["echo"], "Hi".encode("utf-16-le"), "NUL bytes"),
+        pytest.param(["echo"], b"y\n" * (2**22 + 1), "larger than 8 MiB", id="too large"),
+        pytest.param(["echo", "Hi", "--system", "\udcff"], b"", "--system", marks=posix_only),
         (["echo", "Hi", "--temperature", "-1"], b"", "temperature must be"),
     ],
 )
@@ -48,16 +62,17 @@ def test_bad_input_fails_before_loading(arguments, stdin, complaint):
 
 
 @posix_only
-def test_a_chat_remembers_its_turns_and_survives_an_overflow():
+def test_a_chat_remembers_its_turns_and_survives_bad_ones():
     keyboard, terminal = os.openpty()
     try:
         with start("run", "echo", stdin=terminal) as chat:
-            os.write(keyboard, b"one\n" + b"x" * 1000 + b"\n\ntwo\n\x04")
+            os.write(keyboard, b"one\n" + b"x" * 1000 + b"\n\ncaf\xe9\ntwo\n\x04")
             output, errors = chat.communicate(timeout=60)
     finally:
         os.close(keyboard)
         os.close(terminal)
     assert chat.returncode == 0 and "error: prompt is too long" in errors
+    assert "error: the prompt is not valid UTF-8" in errors
     assert output.count("user\none") == 3 and "user\ntwo" in output and "xxx" not in output
 
 

@@ -1,0 +1,43 @@
+"""Prompts as people type, pass and pipe them."""
+
+import codecs
+import io
+import sys
+
+from magnitude.errors import OptionError
+
+MAX_PIPED_BYTES = 8 * 2**20
+
+
+def piped() -> str:
+    """The same text however an editor or shell saved it. `check` refuses what does not decode."""
+    try:
+        data = sys.stdin.buffer.read(MAX_PIPED_BYTES + 1) if sys.stdin else b""
+    except OSError as error:
+        raise OptionError(f"cannot read the prompt: {error.strerror or error}") from error
+    if len(data) > MAX_PIPED_BYTES:
+        raise OptionError(f"the prompt is larger than {MAX_PIPED_BYTES >> 20} MiB")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        try:
+            text = data.decode("utf-16")
+        except UnicodeDecodeError:
+            raise OptionError("the prompt is not valid UTF-16") from None
+    else:
+        text = data.decode("utf-8-sig", "surrogateescape")
+    if "\0" in text:
+        raise OptionError("the prompt holds NUL bytes, so it is not text: save it as UTF-8")
+    return text.replace("\r\n", "\n")
+
+
+def typed() -> str:
+    """One line. In most locales `input` would otherwise raise on a byte that does not decode."""
+    if isinstance(sys.stdin, io.TextIOWrapper) and sys.stdin.errors == "strict":
+        sys.stdin.reconfigure(errors="surrogateescape")
+    return input("> ")
+
+
+def check(text: str, name: str = "the prompt") -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise OptionError(f"{name} is not valid UTF-8") from None
