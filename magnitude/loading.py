@@ -2,14 +2,14 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 from magnitude import choosing
 from magnitude.checkpoint import open_checkpoint
 from magnitude.checkpoint.tokenizer import Tokenizer
-from magnitude.errors import CheckpointError
+from magnitude.errors import CheckpointError, InsufficientMemoryError
 from magnitude.fit import Fit, fit
 from magnitude.model import LoadedModel
 from magnitude.options import EngineOptions
@@ -25,6 +25,18 @@ Model = str | os.PathLike[str]
 _CACHE_CHECK_SHARE = 0.25
 
 
+@contextmanager
+def _memory_errors() -> Iterator[None]:
+    """`fit` cannot foresee an address-space limit, or what other programs take meanwhile."""
+    try:
+        yield
+    except MemoryError as error:
+        raise InsufficientMemoryError(
+            "not enough memory: the system refused more while the model was loading"
+        ) from error
+
+
+@_memory_errors()
 def load_model(
     model: Model, options: EngineOptions, registry: Registry | None = None, tune: bool = True
 ) -> LoadedModel:
@@ -65,6 +77,7 @@ def load_model(
     )
 
 
+@_memory_errors()
 def tune_model(model: Model, options: EngineOptions, seconds: float | None = None) -> TuneReport:
     """Tune every kernel again, whatever is stored."""
     loader = _Loader(model, options, installed(), seconds or allowed_seconds())
@@ -93,7 +106,8 @@ class _Loader:
         self.kv = choosing.kv_format(self.device, options.kv)
         self.checkpoint = choosing.adapted(registry, open_checkpoint(model))
         self.architecture = choosing.architecture(registry, self.checkpoint)
-        if options.quantize == "auto" and is_quantized(self.checkpoint, registry.formats):
+        already_quantized = is_quantized(self.checkpoint, registry.formats)
+        if options.quantize == "auto" and already_quantized:
             recipe = None
         weights = Weights(self.checkpoint, registry.formats, recipe)
         self.graph = self.architecture.build(self.checkpoint, weights)
@@ -108,7 +122,8 @@ class _Loader:
                 f"Quantizing the weights to {quantized}; --quantize none keeps them as they are."
             )
         elif quantized == "none" and options.quantize not in ("auto", "none"):
-            notice("This model is already quantized, so --quantize changes nothing.")
+            reason = "is already quantized" if already_quantized else "has no matrix that fits it"
+            notice(f"--quantize {options.quantize} changes nothing: this model {reason}.")
         weights._encode(self.device.threads)
         with ThreadPoolExecutor(1) as beside:
             tokenizer = beside.submit(self.checkpoint.load_tokenizer)

@@ -17,7 +17,7 @@ from magnitude.errors import MagnitudeError
 def home() -> Path:
     chosen = os.environ.get("MAGNITUDE_HOME")
     if chosen:
-        return Path(chosen).expanduser().absolute()
+        return Path(os.path.expanduser(chosen)).absolute()
     return platformdirs.user_cache_path("magnitude", appauthor=False)
 
 

@@ -49,6 +49,8 @@ def run(*command: str | Path, cwd: Path | None = None) -> None:
         sys.exit(f"Cannot run {words[0]}: {error.strerror}.")
     except subprocess.CalledProcessError:
         sys.exit(f"This failed: {' '.join(words)}")
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 def become(module: str, *arguments: str) -> NoReturn:

@@ -14,7 +14,10 @@ from magnitude.checkpoint.safetensors import open_safetensors, weight_names
 from magnitude.errors import CheckpointError
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w./+-]+))?", re.ASCII)
-_HUB_ADDRESS = re.compile(r"(?:https?://)?(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+)")
+_HUB_ADDRESS = re.compile(
+    r"(?:https?://)?(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+)"
+    r"(?::([\w.+-]+)|/(?:blob|resolve)/main/([\w./+-]+\.gguf))?"
+)
 _FORMS = "A model is a GGUF file, a safetensors folder, or a hub repository as owner/name[:quant]."
 
 
@@ -30,7 +33,9 @@ def open_checkpoint(model: str | os.PathLike[str], download: bool = True) -> Che
         raise CheckpointError(f"no such file or folder: {text!r}")
     path = Path(os.path.expanduser(text))
     if os.path.lexists(path):
-        return _open_path(path.absolute())
+        with os_errors(path):  # the current folder may have been deleted
+            path = path.absolute()
+        return _open_path(path)
     match = _HUB_ID.fullmatch(text) if isinstance(model, str) else None
     if match and (match[2] or not text.lower().endswith((".gguf", ".safetensors", ".json"))):
         entry, remote = (fetch(match[1], match[2]), {}) if download else peek(match[1], match[2])
@@ -85,7 +90,8 @@ def _advice(text: str, path: Path) -> str:
     from difflib import get_close_matches
 
     if address := _HUB_ADDRESS.match(text):
-        return f"Name a hub repository without its address: {address[1]}"
+        name = ":".join(filter(None, address.groups()))
+        return f"Name a hub repository without its address: {name}"
     try:
         similar = get_close_matches(path.name, os.listdir(path.parent), n=1, cutoff=0.8)
     except OSError:

@@ -19,5 +19,10 @@ def main() -> None:
     except MagnitudeError as error:
         terminal.show_error(error)
         sys.exit(1)
+    except OSError as error:  # such as output to a full disk
+        terminal.drop_unwritable_output()
+        where = f": {error.filename}" if error.filename else ""
+        terminal.show_error(f"{error.strerror or error}{where}")
+        sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import sys
 from collections.abc import Sequence
 
@@ -35,7 +36,16 @@ def write(text: str) -> None:
     print(text.translate(_VISIBLE), end="", flush=True)
 
 
-def show_error(error: Exception) -> None:
+def drop_unwritable_output() -> None:
+    """Or Python would try it again at exit, report that too, and change the exit status."""
+    try:
+        if sys.stdout:
+            sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def show_error(error: Exception | str) -> None:
     log.error("error: %s", " ".join(line.strip() for line in str(error).splitlines()))
 
 

@@ -58,6 +58,8 @@ def test_the_home_folder_is_expanded(tmp_path, monkeypatch):
         ("models/tiyn.gguf", f"Did you mean {os.path.join('models', 'tiny.gguf')}?"),
         ("./absent/folder", "no such file or folder"),
         ("https://huggingface.co/owner/name/tree/main", "without its address: owner/name"),
+        ("hf.co/owner/name:Q8_0", "its address: owner/name:Q8_0"),
+        ("https://hf.co/owner/name/resolve/main/a.gguf?download=true", ": owner/name:a.gguf"),
         ("a\0b", "no such file or folder"),
         pytest.param("x" * 5000, "no such file or folder", id="too long"),
     ],
@@ -74,6 +76,13 @@ def test_pipes_and_broken_links_are_refused(tmp_path):
     (tmp_path / "link.gguf").symlink_to("gone")
     assert "not a regular file" in refusal(tmp_path / "pipe.gguf")
     assert "cannot read" in refusal(tmp_path / "link.gguf")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="cannot delete the current folder")
+def test_a_current_folder_that_was_deleted(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    assert "cannot read ." in refusal(".")
 
 
 def test_opening_a_cached_model_imports_nothing_slow(tmp_path):

@@ -1,7 +1,11 @@
 import json
+import os
 import re
+import subprocess
 import sys
 from importlib.metadata import version
+
+import pytest
 
 from magnitude.options import EngineOptions
 from tests.cli.commands import REAL, finish
@@ -9,6 +13,14 @@ from tests.cli.commands import REAL, finish
 
 def test_the_version():
     assert finish("--version", program=REAL).stdout == f"magnitude {version('magnitude-engine')}\n"
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+@pytest.mark.parametrize("option", ["--version", "--help"])
+def test_output_to_a_full_disk(option):
+    with open("/dev/full", "w") as full:
+        done = subprocess.run([*REAL, option], stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr) == (1, "error: No space left on device\n")
 
 
 def test_help_imports_nothing_heavy():

@@ -7,6 +7,9 @@ import gguf
 import numpy as np
 import pytest
 
+import magnitude
+from magnitude import storage
+from magnitude_plugins.backends.cpu.device import CpuDevice
 from tests.cli.commands import REAL, finish
 from tests.core.tiny import write_tiny
 
@@ -83,6 +86,17 @@ def test_too_little_memory(tiny):
     assert re.search(
         "not enough memory.*--memory allows 100 kB", refusal(tiny, "--memory", "100kB")
     )
+
+
+def test_memory_that_runs_out_while_loading(tiny, monkeypatch):
+    monkeypatch.setattr(CpuDevice, "load", lambda *_: np.empty(2**62, np.uint8))
+    with pytest.raises(magnitude.InsufficientMemoryError, match="the system refused"):
+        magnitude.load(tiny, backend="cpu")
+
+
+def test_a_home_may_start_with_a_tilde_that_names_no_user(monkeypatch):
+    monkeypatch.setenv("MAGNITUDE_HOME", "~no-such-user")
+    assert storage.home().name == "~no-such-user"
 
 
 def test_a_missing_compiler(tiny):
