@@ -10,6 +10,12 @@ if TYPE_CHECKING:
 _PIECE = 2**17
 
 
+def encode_raw(text: str, tokenizer: "Tokenizer", context: int) -> list[int]:
+    """A prompt that goes through no chat template."""
+    refuse_far_too_long(text, tokenizer, context)
+    return tokenizer.encode(text)
+
+
 def refuse_far_too_long(text: str, tokenizer: "Tokenizer", context: int) -> None:
     """A tokenizer takes hundreds of bytes for each character, so long text is counted in pieces.
 

@@ -3,7 +3,7 @@
 from contextlib import closing
 
 from magnitude.chat import ChatFormat
-from magnitude.chat.length import refuse_far_too_long
+from magnitude.chat.length import encode_raw
 from magnitude.cli.terminal import write
 from magnitude.engine.request import Request, Sampling
 from magnitude.engine.runner import Runner
@@ -32,8 +32,7 @@ class Conversation:
     def answer(self, prompt: str) -> None:
         """Writes the answer as it comes. A turn that fails or is interrupted is forgotten."""
         if self._format is None:
-            refuse_far_too_long(prompt, self._tokenizer, self._runner.model.context)
-            self._stream(self._tokenizer.encode(prompt))
+            self._stream(encode_raw(prompt, self._tokenizer, self._runner.model.context))
             return
         messages = [*self._history, {"role": "user", "content": prompt}]
         answer = self._stream(self._format.encode(messages))

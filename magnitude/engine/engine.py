@@ -120,10 +120,12 @@ class Engine:
         return ChatFormat(self._runner.model)
 
     def _encode(self, text: str) -> Sequence[int]:
+        from magnitude.chat.length import encode_raw
+
         model = self._runner.model
         if model.tokenizer is None:
             raise RequestError(f"{model.name} has no tokenizer: give token ids", "prompt")
-        return model.tokenizer.encode(text)
+        return encode_raw(text, model.tokenizer, model.context)
 
     def _run(
         self, prompt: Sequence[int], options: _Options, *, stream: bool, continues_text: bool

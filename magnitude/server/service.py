@@ -7,7 +7,7 @@ from typing import Any
 from attrs import evolve, frozen
 
 from magnitude.chat import ChatFormat
-from magnitude.chat.length import refuse_far_too_long
+from magnitude.chat.length import encode_raw
 from magnitude.engine.request import Request
 from magnitude.engine.runner import Runner
 from magnitude.errors import ContextOverflowError, RequestError
@@ -97,8 +97,7 @@ class ServedModel:
             return prompt
         if self.model.tokenizer is None:
             raise RequestError(f"{self.model.name} has no tokenizer: send token ids", "prompt")
-        refuse_far_too_long(prompt, self.model.tokenizer, self.model.context)
-        return self.model.tokenizer.encode(prompt)
+        return encode_raw(prompt, self.model.tokenizer, self.model.context)
 
 
 def _seed_of_choice(seed: int | None, choice: int) -> int | None:

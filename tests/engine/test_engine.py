@@ -72,6 +72,20 @@ def test_logits_come_through_the_cache_up_to_the_whole_context():
     assert np.array_equal(logits, [model.plan.expected_logits(tokens[: at + 1]) for at in tokens])
 
 
+def test_a_huge_text_is_refused_without_being_tokenized_whole(monkeypatch):
+    model, lengths = fake_model(), []
+    encode = type(model.tokenizer).encode
+
+    def measuring(self, text, **options):
+        lengths.append(len(text))
+        return encode(self, text, **options)
+
+    monkeypatch.setattr(type(model.tokenizer), "encode", measuring)
+    with Engine(model) as engine, pytest.raises(ContextOverflowError):
+        engine.generate("ab " * 50_000)
+    assert max(lengths) < 150_000
+
+
 def test_logprobs_are_the_models_own():
     model = fake_model()
     with Engine(model) as engine:
