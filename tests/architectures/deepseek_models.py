@@ -6,11 +6,7 @@ from functools import cache
 
 import torch
 import transformers
-from attrs import evolve
 
-from magnitude.checkpoint import open_checkpoint
-from tests.support.full_size import build_graph
-from tests.support.graphs import compiled, relative_error, run_chunks
 from tests.support.parity import LENGTH, convert, rewritten, tiny_model
 
 COMMON = {
@@ -247,22 +243,3 @@ def published(variant, root):
 @cache
 def converted(variant, root):
     return convert(published(variant, root))
-
-
-def with_settings(path, changes):
-    """GGUF keys go without their family; None removes a key."""
-    checkpoint = open_checkpoint(path)
-    prefix = f"{checkpoint.family}." if checkpoint.container == "gguf" else ""
-    changes = {prefix + key: value for key, value in changes.items()}
-    return evolve(checkpoint, config=dict(checkpoint.config) | changes)
-
-
-def error_of(tiny, checkpoint, backend="reference"):
-    kv = "f32" if backend == "reference" else "f16"
-    with compiled(backend, build_graph(checkpoint), kv=kv, threads=1) as plan:
-        return relative_error(run_chunks(plan, tiny.tokens)["logits"], tiny.logits)
-
-
-def assert_same_logits(tiny, checkpoint, backend="reference"):
-    """One pass: enough for another way to store a model that is checked in full."""
-    assert error_of(tiny, checkpoint, backend) <= (1e-4 if backend == "reference" else 1e-2)

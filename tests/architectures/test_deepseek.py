@@ -4,13 +4,8 @@ import pytest
 
 from magnitude.api import BlockFormat, ops
 from magnitude.checkpoint import open_checkpoint
-from tests.architectures.deepseek_models import (
-    VARIANTS,
-    assert_same_logits,
-    converted,
-    published,
-    tiny_deepseek,
-)
+from tests.architectures.deepseek_models import VARIANTS, converted, published, tiny_deepseek
+from tests.support.edits import assert_same_logits, by_default
 from tests.support.full_size import build_graph
 from tests.support.parity import check_parity, check_quantized, quantize
 
@@ -18,10 +13,6 @@ FULL = pytest.mark.full
 WIDE = ["v3.2-wide", "v4-wide"]
 NARROW = [variant for variant in VARIANTS if variant not in WIDE]
 LATENT = ["v2-lite", "v2", "v3", "v3.2"]
-
-
-def by_default(chosen, among):
-    return [v if v in chosen else pytest.param(v, marks=FULL) for v in among]
 
 
 @pytest.fixture

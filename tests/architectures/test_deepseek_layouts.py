@@ -15,14 +15,8 @@ from magnitude.checkpoint import open_checkpoint
 from magnitude.loading import load_model
 from magnitude.options import EngineOptions
 from magnitude_plugins.arch_deepseek import from_gguf
-from tests.architectures.deepseek_models import (
-    assert_same_logits,
-    block_fp8,
-    converted,
-    published,
-    tiny_deepseek,
-    with_settings,
-)
+from tests.architectures.deepseek_models import block_fp8, converted, published, tiny_deepseek
+from tests.support.edits import assert_same_logits, with_settings
 from tests.support.full_size import build_graph
 from tests.support.parity import rewritten
 

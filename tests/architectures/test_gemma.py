@@ -7,12 +7,8 @@ import transformers
 from magnitude.api import PAGE_ENTRIES, BlockFormat, Paged, Window
 from magnitude.checkpoint import open_checkpoint
 from tests.architectures import gemma_models as gemma
-from tests.support.edits import (
-    assert_k8v4_costs_no_more,
-    assert_same_logits,
-    by_default,
-    synthetic_gguf,
-)
+from tests.support.cache_formats import check_cache_format
+from tests.support.edits import assert_same_logits, by_default, synthetic_gguf
 from tests.support.full_size import build_graph
 from tests.support.graphs import compiled, new_store, run_chunks
 from tests.support.parity import check_parity, check_quantized, convert, quantize
@@ -99,5 +95,6 @@ def test_synthetic_files_with_published_heads(name, native, tmp_path):
 
 
 @pytest.mark.full
-def test_the_default_cache_with_published_heads(native):
-    assert_k8v4_costs_no_more(gemma.tiny("4-12B-published-heads"), native)
+@pytest.mark.parametrize("kv", ["k8v4", "k8v8"])
+def test_quantized_caches_with_published_heads(kv, native):
+    check_cache_format(gemma.tiny("4-12B-published-heads"), native, kv)

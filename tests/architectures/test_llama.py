@@ -10,6 +10,7 @@ from transformers import AutoConfig
 from magnitude.api import BlockFormat, CheckpointError, Paged, UnsupportedError, Window
 from magnitude.checkpoint import open_checkpoint
 from magnitude.testing import check_architecture
+from tests.support.edits import by_default
 from tests.support.full_size import build_graph
 from tests.support.parity import (
     check_parity,
@@ -63,10 +64,6 @@ FAMILIES = ["llama3", "mistral", "smollm2"]
 CONVERTIBLE = [name for name in VARIANTS if name != "ministral"]
 
 
-def by_default(chosen, among, mark=pytest.mark.full_if_native):
-    return [name if name in chosen else pytest.param(name, marks=mark) for name in among]
-
-
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     @cache
@@ -105,19 +102,21 @@ def graph_with(path, changes, *absent):
     return build_graph(evolve(checkpoint, config=without(checkpoint.config, *absent) | changes))
 
 
-@pytest.mark.parametrize("name", by_default(["llama3", "mistral"], VARIANTS))
+@pytest.mark.parametrize(
+    "name", by_default(["llama3", "mistral"], VARIANTS, pytest.mark.full_if_native)
+)
 def test_safetensors(name, backend, tiny):
     check_parity(tiny(name), backend)
 
 
 @pytest.mark.full_if_native
-@pytest.mark.parametrize("name", by_default([*FAMILIES, "yarn"], CONVERTIBLE, pytest.mark.full))
+@pytest.mark.parametrize("name", by_default([*FAMILIES, "yarn"], CONVERTIBLE))
 def test_gguf(name, backend, tiny, gguf):
     check_parity(tiny(name), backend, gguf(name))
 
 
 @pytest.mark.full_if_native
-@pytest.mark.parametrize("name", by_default(["biases"], ["llama3", "biases"], pytest.mark.full))
+@pytest.mark.parametrize("name", by_default(["biases"], ["llama3", "biases"]))
 def test_gguf_with_fused_projections(name, backend, tiny):
     fused = convert(tiny(name).folder, "--fuse-qkv")
     assert "blk.0.attn_qkv.weight" in open_checkpoint(fused).tensors
@@ -131,14 +130,14 @@ def test_a_mistral_gguf_without_its_window_agrees_within_the_window(tiny):
     check_architecture(converted, model.tokens[:WINDOW], model.logits[:WINDOW])
 
 
-@pytest.mark.parametrize("name", by_default(["llama3"], FAMILIES, pytest.mark.full))
-@pytest.mark.parametrize("quant", by_default(["q4_k_m"], ["q4_k_m", "q4_0"], pytest.mark.full))
+@pytest.mark.parametrize("name", by_default(["llama3"], FAMILIES))
+@pytest.mark.parametrize("quant", by_default(["q4_k_m"], ["q4_k_m", "q4_0"]))
 def test_quantized_by_llama_cpp(name, quant, native, gguf):
     check_quantized(quantize(gguf(name), quant), native)
 
 
-@pytest.mark.parametrize("name", by_default(["smollm2"], FAMILIES, pytest.mark.full))
-@pytest.mark.parametrize("recipe", by_default(["q8_0"], ["q8_0", "q4_k"], pytest.mark.full))
+@pytest.mark.parametrize("name", by_default(["smollm2"], FAMILIES))
+@pytest.mark.parametrize("recipe", by_default(["q8_0"], ["q8_0", "q4_k"]))
 def test_quantized_while_loading(name, recipe, native, tiny):
     check_quantized(tiny(name).folder, native, quantize=recipe)
 

@@ -5,12 +5,8 @@ import pytest
 from magnitude.api import BlockFormat, ops
 from magnitude.checkpoint import open_checkpoint
 from tests.architectures.qwen_models import VARIANTS, converted_qwen, tiny_qwen
-from tests.support.edits import (
-    assert_k8v4_costs_no_more,
-    assert_same_logits,
-    by_default,
-    synthetic_gguf,
-)
+from tests.support.cache_formats import check_cache_format
+from tests.support.edits import assert_same_logits, by_default, synthetic_gguf
 from tests.support.full_size import build_graph
 from tests.support.parity import check_parity, check_quantized, quantize
 
@@ -71,5 +67,6 @@ def test_synthetic_files_with_published_heads(name, native, tmp_path):
 
 
 @pytest.mark.full
-def test_the_default_cache_with_published_heads(native):
-    assert_k8v4_costs_no_more(tiny_qwen("qwen3.5-published-heads"), native)
+@pytest.mark.parametrize("kv", ["k8v4", "k8v8"])
+def test_quantized_caches_with_published_heads(kv, native):
+    check_cache_format(tiny_qwen("qwen3.5-published-heads"), native, kv)

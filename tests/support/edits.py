@@ -17,6 +17,7 @@ from magnitude.checkpoint import open_checkpoint
 from magnitude.registry import installed
 from tests.support.full_size import build_graph
 from tests.support.graphs import compiled, relative_error, run_chunks
+from tests.support.parity import exactness
 from tests.support.resources import shared_file
 
 _temporary = cache(TemporaryDirectory)
@@ -60,31 +61,25 @@ def with_values(path, pattern, change):
     return evolve(checkpoint, tensors={**checkpoint.tensors, **found})
 
 
-def one_pass_logits(checkpoint, tokens):
-    """On `reference`. `checkpoint` may be a path."""
+def one_pass_logits(checkpoint, tokens, backend="reference"):
+    """`checkpoint` may be a path."""
     opened = checkpoint if hasattr(checkpoint, "tensors") else open_checkpoint(checkpoint)
-    with compiled("reference", build_graph(opened), kv="f32", threads=None) as plan:
+    with compiled(backend, build_graph(opened), kv=exactness(backend)[0], threads=None) as plan:
         return run_chunks(plan, tokens)["logits"]
 
 
-def assert_same_logits(tiny, checkpoint):
-    assert relative_error(one_pass_logits(checkpoint, tiny.tokens), tiny.logits) <= 1e-4
+def assert_same_logits(tiny, checkpoint, backend="reference"):
+    logits = one_pass_logits(checkpoint, tiny.tokens, backend)
+    assert relative_error(logits, tiny.logits) <= exactness(backend)[1]
+
+
+def error_of(tiny, checkpoint):
+    return relative_error(one_pass_logits(checkpoint, tiny.tokens), tiny.logits)
 
 
 def assert_noticed(tiny, checkpoint):
     """The error is beyond what parity allows on any backend, so this mistake could not pass."""
-    assert relative_error(one_pass_logits(checkpoint, tiny.tokens), tiny.logits) > 2e-2
-
-
-def assert_k8v4_costs_no_more(tiny, backend):
-    """Than on `reference`. A value near a step's edge rounds either way, so only the errors' sizes
-    can be compared; that of 4-bit values outweighs a backend's rounding of queries and weights."""
-    graph, errors = build_graph(open_checkpoint(tiny.folder)), []
-    for name in (backend, "reference"):
-        with compiled(name, graph, kv="k8v4", threads=None) as plan:
-            logits = run_chunks(plan, tiny.tokens, sizes=(37, 1, 1, 5))["logits"]
-            errors.append(np.linalg.norm(logits - tiny.logits) / np.linalg.norm(tiny.logits))
-    assert errors[0] == pytest.approx(errors[1], rel=0.2)
+    assert error_of(tiny, checkpoint) > 2e-2
 
 
 def token_bytes(graph, backend, kv):

@@ -35,6 +35,7 @@ __all__ = [
     "check_parity",
     "check_quantized",
     "convert",
+    "exactness",
     "full_size_graph",
     "meta_shapes",
     "quantize",
@@ -101,9 +102,14 @@ def randomize(model):
             tensor.data.add_(0.3 * noise.clamp(-2, 2))
 
 
+def exactness(backend):
+    """The most exact `--kv` that a backend must have, and the relative error allowed with it."""
+    return ("f32", 1e-4) if backend == "reference" else ("f16", 1e-2)
+
+
 def check_parity(tiny, backend, checkpoint=None):
     """`checkpoint` is another form of the same model, such as its GGUF."""
-    kv, tolerance = ("f32", 1e-4) if backend == "reference" else ("f16", 1e-2)
+    kv, tolerance = exactness(backend)
     path = checkpoint or tiny.folder
     return check_architecture(
         path, tiny.tokens, tiny.logits, backend=backend, kv=kv, tolerance=tolerance
