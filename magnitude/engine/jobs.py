@@ -110,7 +110,7 @@ class Generation(Job):
 
     @property
     def needs_logits(self) -> bool:
-        return self._alternatives is not None or self._sampler.remembers
+        return self._alternatives is not None or not self._sampler.can_draw
 
     @property
     def has_room(self) -> bool:

@@ -197,7 +197,12 @@ class Runner:
                 step = self._scheduler.schedule()
                 finish = self._start_step(ahead, step) if ahead else self._run_step(step)
             except Exception as error:
-                self._fail(list(step or self._scheduler.running), error)
+                tasks = list(step or self._scheduler.running)
+                self._collect()  # That step was sound, and may have finished them.
+                if left := [task for task in tasks if task in self._jobs]:
+                    self._fail(left, error)
+                elif not tasks:
+                    raise  # With no request to drop, the next step would fail in the same way.
             else:
                 finish()
 
@@ -249,8 +254,6 @@ class Runner:
         job.report()
 
     def _fail(self, tasks: Sequence[Task], cause: Exception) -> None:
-        if not tasks:
-            raise cause  # With no request to drop, the next step would fail in the same way.
         log.debug("a step failed", exc_info=cause)
         if isinstance(cause, MagnitudeError):
             error = cause

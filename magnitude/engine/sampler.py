@@ -22,6 +22,7 @@ Ids = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 
 GREEDY_BELOW = 1e-6
+MAX_DRAWN_BIASES = 1024
 _SHORT = 1024
 """Sorting or accumulating this many values costs a few microseconds."""
 
@@ -43,9 +44,9 @@ class Sampler:
         self._generated = _Tally(()) if penalizes_output else None
 
     @property
-    def remembers(self) -> bool:
-        """Whether a choice depends on the tokens before it, which a `Draw` cannot."""
-        return bool(self._seen or self._generated)
+    def can_draw(self) -> bool:
+        """A `Draw` cannot depend on the tokens before it, and is sent to the device every step."""
+        return not (self._seen or self._generated) and len(self._biased) <= MAX_DRAWN_BIASES
 
     def draw(self, position: int) -> Draw:
         """What `choose` does, for a plan to do."""

@@ -48,11 +48,15 @@ def every_op():
     return api.Graph({"logits": logits}, 64)
 
 
-def sources_for(chip):
+def sources_for(chip, kv=K8V4, tuned=False):
     graph = every_op()
-    programs = Programs(graph, chip, K8V4)
-    used = programs.body(1), programs.body(2048), programs.tail(1)
-    launches = [launch for program in used for launch in program.defaults]
+    programs = Programs(graph, chip, kv)
+    used = programs.all if tuned else (programs.body(1), programs.body(2048), programs.tail(1))
+    launches = [
+        program.write(kernel, {name: v[-1 if tuned else 0] for name, v in kernel.space.items()})
+        for program in used
+        for kernel in program.kernels
+    ]
     launches += sampling_launches(graph.outputs["logits"])
     formats = {tensor.format for tensor in graph.tensors}
     packers = [pack_kernel(format)[0] for format in formats]
@@ -70,10 +74,19 @@ def test_these_kernels_use_every_template_that_others_do_not():
 
 
 @pytest.mark.parametrize("capability", CHIPS)
-def test_every_kernel_compiles(capability):
+@pytest.mark.parametrize(
+    ("kv", "tuned"),
+    [
+        (K8V4, False),
+        pytest.param(api.KVFormat("k8v8", 8, 8), True, marks=pytest.mark.full),
+        pytest.param(api.KVFormat("f16", 16, 16), True, marks=pytest.mark.full),
+    ],
+    ids=["k8v4", "k8v8, tuned", "f16, tuned"],
+)
+def test_every_kernel_compiles(capability, kv, tuned):
     compiler = Compiler(CHIPS[capability])
     with ThreadPoolExecutor(2) as pool:
-        for code, log in pool.map(compiler.compile, sources_for(CHIPS[capability])):
+        for code, log in pool.map(compiler.compile, sources_for(CHIPS[capability], kv, tuned)):
             assert code.startswith(b"\x7fELF")
             assert not re.search("warning|serialized", log), log
 

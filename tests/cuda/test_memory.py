@@ -1,5 +1,6 @@
 """Memory is taken as conversations grow, given back when they end, and may run out."""
 
+import gc
 from contextlib import closing
 
 import numpy as np
@@ -72,6 +73,16 @@ def test_the_footprint_covers_what_is_taken_and_closing_returns_it(gpu, device):
     with closing(device.load(graph)) as resident, closing(resident.plan(K8V4, {})) as plan:
         plan.pools[0].commit(0)
         assert footprint.weights < idle - free(gpu) <= footprint.weights + footprint.workspace
+    assert idle - free(gpu) <= SLACK
+
+
+def test_a_model_that_is_dropped_without_being_closed_is_freed(gpu, device):
+    idle = free(gpu)
+    plan = device.load(small_model(vocabulary=40_000)).plan(K8V4, {})
+    gc.collect()
+    assert np.isfinite(logits_of(plan, [1])).all()
+    del plan
+    gc.collect()
     assert idle - free(gpu) <= SLACK
 
 

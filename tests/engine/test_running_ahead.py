@@ -5,10 +5,11 @@ import random
 import pytest
 from attrs import evolve
 
+from magnitude.engine import sampler
 from magnitude.engine.jobs import Generation
 from magnitude.engine.request import Request, Sampling
 from magnitude.engine.runner import Runner
-from magnitude.errors import MagnitudeError
+from magnitude.errors import InsufficientMemoryError, MagnitudeError
 from tests.engine.test_runner import Recorder, greedy, start_together, tokens_of
 from tests.support.fake_model import ALL_RETENTIONS, IM_END, FakePlan, fake_model
 
@@ -63,16 +64,18 @@ def test_every_step_but_the_first_starts_ahead_and_none_is_wasted():
 
 @pytest.mark.parametrize("seed", range(8))
 def test_a_crowd_gets_the_same_tokens_through_preemption_and_requests_for_logits(seed):
+    """The first four fit together only at the start, so some are preempted."""
     chance = random.Random(seed)
-    requests = [
+    requests = [greedy([first], 90) for first in range(4)] + [
         greedy(
             chance.choices(range(256), k=chance.randint(1, 150)),
             chance.randint(1, 90),
             logprobs=chance.choice([None] * 6 + [1]),
         )
-        for _ in range(12)
+        for _ in range(8)
     ]
-    with Runner(choosing_model(retentions=ALL_RETENTIONS, state_budget=16_000)) as runner:
+    requests.append(greedy([7], 200))  # outlasts those that need logits
+    with Runner(choosing_model(retentions=ALL_RETENTIONS, state_budget=24_000)) as runner:
         plan = runner.model.plan
         for request, recorder in zip(requests, start_together(runner, requests), strict=True):
             assert recorder.outcome().finish_reason == "length"
@@ -111,3 +114,23 @@ def test_an_unusable_logit_fails_only_its_own_request():
         error = spoiled.outcome()
         assert isinstance(error, MagnitudeError) and "not a finite number" in str(error)
         assert sound.outcome().finish_reason and sound.tokens == plan.expected_greedy([2], 9)
+
+
+def test_a_step_that_cannot_start_does_not_cost_the_token_before_it():
+    def fail_the_fourth(spans):
+        if len(plan.steps) == 3:
+            raise InsufficientMemoryError("no room")
+
+    with Runner(choosing_model("hi")) as runner:
+        plan = runner.model.plan
+        plan.before_step = fail_the_fourth
+        assert tokens_of(runner.complete(greedy([1], 9))) == [*b"hi", IM_END]
+        assert runner.alive
+
+
+def test_very_many_biases_stay_on_the_host(monkeypatch):
+    monkeypatch.setattr(sampler, "MAX_DRAWN_BIASES", 2)
+    sampling = Sampling(temperature=0, logit_bias={1: 1, 2: 1, 5: 100})
+    with Runner(choosing_model()) as runner:
+        request = Request(prompt=[1], sampling=sampling, max_tokens=3)
+        assert (tokens_of(runner.complete(request)), runner.model.plan.ahead) == ([5, 5, 5], 0)

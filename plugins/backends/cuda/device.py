@@ -1,5 +1,6 @@
 """An NVIDIA GPU, as a device."""
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 
@@ -56,8 +57,11 @@ class CudaWeights:
     def __init__(
         self, graph: Graph, machine: Machine, whole: int, programs: Callable[[KVFormat], Programs]
     ) -> None:
-        self._graph, self._machine, self._whole, self._programs = graph, machine, whole, programs
+        self._graph, self._machine, self._programs = graph, machine, programs
         gpu = machine.gpu
+        # Plans hold the machine too. A load that fails half way closes nothing, but drops them all.
+        self._free = weakref.finalize(machine, _free, gpu, whole)
+        self._free.atexit = False
         self._identity = digest(gpu.name, gpu.chip, gpu.driver_version, gpu.compiler.identity)
         self._trials: Trials | None = None
 
@@ -76,11 +80,13 @@ class CudaWeights:
 
     def close(self) -> None:
         self._end_trials()
-        if self._whole:
-            self._machine.gpu.enter()
-            self._machine.gpu.free(self._whole)
-            self._whole = 0
+        self._free()
 
     def _end_trials(self) -> None:
         if self._trials:
             self._trials.close()
+
+
+def _free(gpu: Gpu, address: int) -> None:
+    gpu.enter()
+    gpu.free(address)

@@ -1,6 +1,7 @@
 """All that this backend asks of the CUDA driver. Work runs in order, on one stream."""
 
 import ctypes
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -29,6 +30,16 @@ def _do(function: Callable[..., Any], *arguments: object) -> Any:
     if status != cu.CUresult.CUDA_SUCCESS:
         raise MagnitudeError(f"the GPU's driver reported {status.name} in {function.__name__}")
     return results[0] if len(results) == 1 else results
+
+
+def _let_go(device: Handle, context: Handle, stream: Handle, modules: Iterable[Handle]) -> None:
+    """It may run on any thread, so it leaves that thread's context as it was."""
+    cu.cuCtxPushCurrent(context)
+    cu.cuStreamDestroy(stream)
+    for module in modules:
+        cu.cuModuleUnload(module)
+    cu.cuCtxPopCurrent()
+    cu.cuDevicePrimaryCtxRelease(device)
 
 
 class Gpu:
@@ -61,6 +72,9 @@ class Gpu:
             )
         self.enter()
         self._stream = _do(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        self._modules: list[Handle] = []
+        held = self._device, self._context, self._stream, self._modules
+        weakref.finalize(self, _let_go, *held).atexit = False
         self._backing = cu.CUmemAllocationProp()
         self._backing.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         self._access = cu.CUmemAccessDesc()
@@ -128,6 +142,7 @@ class Gpu:
 
     def load(self, source: Source, code: bytes) -> Handle:
         module = _do(cu.cuModuleLoadData, code)
+        self._modules.append(module)
         kernel = _do(cu.cuModuleGetFunction, module, source.name.encode())
         setting = cu.CUfunction_attribute
         share = OVERLAPPING_SHARED_PERCENT if source.overlaps else -1
@@ -138,12 +153,15 @@ class Gpu:
             _do(cu.cuFuncSetAttribute, kernel, name, value)
         return kernel
 
-    def launch(self, call: Call, follows_kernel: bool = False) -> None:
+    def launch(self, call: Call) -> None:
+        self._launch(call, self._stream, follows_kernel=False)
+
+    def _launch(self, call: Call, stream: Handle, follows_kernel: bool) -> None:
         kernel, source, blocks, words = call
         config = cu.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = source.threads, 1, 1
-        config.sharedMemBytes, config.hStream = source.shared_bytes, self._stream
+        config.sharedMemBytes, config.hStream = source.shared_bytes, stream
         if follows_kernel and source.overlaps and self.chip.overlaps_kernels:
             early = cu.CUlaunchAttribute()
             early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -155,18 +173,16 @@ class Gpu:
 
     def record(self, calls: Iterable[Call]) -> Handle:
         """A graph, to `replay` and at last `discard`."""
-        mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED  # a finalizer may free memory
         stream = _do(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
-        running, self._stream = self._stream, stream
         try:
             _do(cu.cuStreamBeginCapture, stream, mode)
             try:
                 for index, call in enumerate(calls):
-                    self.launch(call, follows_kernel=index > 0)
+                    self._launch(call, stream, follows_kernel=index > 0)
             finally:
                 graph = _do(cu.cuStreamEndCapture, stream)
         finally:
-            self._stream = running
             _do(cu.cuStreamDestroy, stream)
         try:
             return _do(cu.cuGraphInstantiate, graph, 0)

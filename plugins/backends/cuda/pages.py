@@ -37,7 +37,9 @@ def groups_of(graph: Graph, kv: KVFormat) -> list[Group]:
 
 
 class Pool:
-    def __init__(self, gpu: Gpu, group: Group) -> None:
+    def __init__(self, gpu: Gpu, group: Group, neighbours: Sequence["Pool"]) -> None:
+        """`neighbours` are all pools of the plan, which give up spare slabs when memory ends."""
+        self._neighbours = neighbours
         self.retention, self.page_bytes = group.retention, group.page_bytes
         self.committed: set[int] = set()
         self._gpu = gpu
@@ -53,14 +55,11 @@ class Pool:
         slabs = self._slabs(page)
         self._gpu.enter()
         try:
-            for slab in slabs:
-                if slab not in self._users:
-                    self._gpu.map(self.address + slab * SLAB_BYTES, SLAB_BYTES)
-                    self._users[slab] = 0
-                    self._spare.add(slab)
+            self._map(slabs)
         except InsufficientMemoryError:
-            self._unmap_spare(0)
-            raise
+            for pool in self._neighbours:
+                pool._unmap_spare(0)
+            self._map(slabs)
         self._users.update(slabs)
         self._spare.difference_update(slabs)
         self.committed.add(page)
@@ -102,6 +101,13 @@ class Pool:
     def _slabs(self, page: int) -> range:
         start = page * self.page_bytes
         return range(start // SLAB_BYTES, (start + self.page_bytes - 1) // SLAB_BYTES + 1)
+
+    def _map(self, slabs: range) -> None:
+        for slab in slabs:
+            if slab not in self._users:
+                self._gpu.map(self.address + slab * SLAB_BYTES, SLAB_BYTES)
+                self._users[slab] = 0
+                self._spare.add(slab)
 
     def _unmap_spare(self, kept: int) -> None:
         if len(self._spare) <= kept:

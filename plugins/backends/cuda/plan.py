@@ -1,9 +1,11 @@
 """Runs a graph's programs: one CUDA graph a step, recorded when a step of its size first comes."""
 
+import weakref
 from array import array
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 from attrs import frozen
@@ -51,7 +53,7 @@ class CudaPlan:
     def __init__(
         self, graph: Graph, programs: Programs, machine: Machine, choices: Mapping[Source, Choice]
     ) -> None:
-        self._graph, self._programs = graph, programs
+        self._graph, self._programs, self._machine = graph, programs, machine
         self._gpu, self._library = gpu, library = machine.gpu, machine.library
         gpu.enter()
         logits = graph.outputs.get("logits")
@@ -76,7 +78,7 @@ class CudaPlan:
             self._addresses |= zip(sizes, accumulate(sizes.values(), initial=whole), strict=False)
             self.pools: list[Pool] = []
             for group in programs.groups:
-                resources.callback((pool := Pool(gpu, group)).close)
+                resources.callback((pool := Pool(gpu, group, self.pools)).close)
                 self.pools.append(pool)
                 self._addresses |= {state: pool.address + at for state, at in group.offsets.items()}
             self._outputs = {
@@ -86,7 +88,8 @@ class CudaPlan:
             # Two of each, since a step is described while the one before it runs.
             self._batches = on_host(2 * BATCH_BYTES).reshape(2, -1)
             self._reported = on_host(2 * 4 * MAX_SPANS).view(np.int32).reshape(2, -1)
-            self._resources = resources.pop_all()
+            self._free = weakref.finalize(self, _free, gpu, self._recorded, resources.pop_all())
+            self._free.atexit = False
         self._writer = BatchWriter(self.pools, graph.token_limit, logits.width if logits else 0)
 
     def run(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
@@ -116,14 +119,8 @@ class CudaPlan:
         return finish
 
     def close(self) -> None:
-        self._gpu.enter()
-        try:
-            self._gpu.synchronize()
-            while self._recorded:
-                self._gpu.discard(self._recorded.popitem()[1])
-        finally:
-            self.pools, self._outputs = [], {}
-            self._resources.close()
+        self.pools, self._outputs = [], {}
+        self._free()
 
     def describe(self, words: "array[int]") -> None:
         """Send a batch to the GPU."""
@@ -154,6 +151,8 @@ class CudaPlan:
         """Returns the number of outputs."""
         rows = _bucket(sum(len(span.tokens) for span in spans))
         body = self._programs.body(rows)
+        if not self._free.alive:
+            raise ValueError("the plan is closed")
         words = self._writer.write(spans, body.divisions, draws, self._chosen)
         self._gpu.enter()
         self.describe(words)
@@ -168,6 +167,14 @@ class CudaPlan:
             self._recorded[key] = self._gpu.record(calls)
         self._gpu.replay(self._recorded[key])
         return words[1]
+
+
+def _free(gpu: Gpu, recorded: Mapping[Any, Handle], resources: ExitStack) -> None:
+    gpu.enter()
+    with resources:
+        gpu.synchronize()
+        for graph in recorded.values():
+            gpu.discard(graph)
 
 
 def _bucket(rows: int) -> int:

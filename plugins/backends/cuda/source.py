@@ -116,7 +116,8 @@ class KernelWriter:
         for index, (_, body) in enumerate(self._jobs):
             lines += [
                 f"  if (blockIdx.x < u32(arguments.first_blocks[{index + 1}])) {{",
-                f"    [[maybe_unused]] const int block = blockIdx.x - arguments.first_blocks[{index}];",
+                "    [[maybe_unused]] const int block =",
+                f"        blockIdx.x - arguments.first_blocks[{index}];",
                 *(f"    {line};" for line in body),
                 "    return;",
                 "  }",

@@ -15,6 +15,7 @@ from magnitude.api import (
     Choice,
     Floats,
     Graph,
+    Paged,
     PageTable,
     Recurrent,
     Retention,
@@ -114,6 +115,8 @@ class Trials:
         for pool in plan.pools:
             for page in range(_page_count(pool.retention, self._depth + MAX_ROWS, most)):
                 pool.commit(page)
+            if isinstance(kind := pool.retention, Paged) and kind.page_tokens > MAX_ROWS:
+                pool.write(0, bytes(pool.page_bytes))  # the step fills only a part of it
         first = [PageTable(range(len(pool.committed))) for pool in plan.pools]
         tokens = np.random.default_rng(0).integers(self._graph.token_limit, size=MAX_ROWS)
         plan.run([Span(tokens.tolist(), 0, 0, first)])

@@ -50,6 +50,9 @@ INLINE float block_sum(float x, float *scratch) {
   return total;
 }
 
+// Unlike fmaxf, it does not hide a NaN.
+INLINE float maximum(float x, float y) { return x > y || x != x ? x : y; }
+
 INLINE float from_bf16(u32 bits) { return __uint_as_float(bits << 16); }
 
 // Integers that sort as their floats do.

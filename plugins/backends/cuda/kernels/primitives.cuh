@@ -20,7 +20,7 @@ template <Operation O> INLINE float combine(float x, float y) {
   if constexpr (O == Operation::subtract) return x - y;
   if constexpr (O == Operation::multiply) return x * y;
   if constexpr (O == Operation::divide) return x / y;
-  if constexpr (O == Operation::maximum) return x > y || x != x ? x : y;
+  if constexpr (O == Operation::maximum) return maximum(x, y);
   if constexpr (O == Operation::minimum) return x < y || x != x ? x : y;
   return x < y;
 }

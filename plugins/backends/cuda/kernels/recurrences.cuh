@@ -79,7 +79,7 @@ INLINE void scan(int block, const Batch &batch, Pages pages, const float *a, con
     UNROLL for (int i = 0; i < AHEAD; i++) {
       if (first + i >= history.count) break;
       const float found = state;
-      state = MAXIMUM ? fmaxf(as[i] + state, bs[i]) : as[i] * state + bs[i];
+      state = MAXIMUM ? maximum(as[i] + state, bs[i]) : as[i] * state + bs[i];
       out[at(first + i)] = BEFORE ? found : state;
       if (history.keeps(first + i)) history.after(first + i)[channel] = state;
     }

@@ -11,7 +11,8 @@ from ..source import BLOCK, Code, KernelWriter, call, ceil_div, instance, round_
 from .rows import POSITION, rotation, source_of
 from .task import BATCH, PART, ROW, Buffer, Context, Job, Stage, Task
 
-ROOM, TOGETHER = 81 << 10, 2
+_DECODING_ROOM = 156 << 10
+"""Shared memory for all of a multiprocessor's blocks, beside the kernels that they overlap."""
 _WIDEST = 256
 """The values of a head that one warp has registers for."""
 
@@ -73,11 +74,18 @@ def attend(context: Context, step: fusion.Attend) -> Iterator[Task]:
     value_warps = ceil_div(cache.value_dim, _WIDEST)
     staged, part_bytes = entries.entry_bytes + 16, 32 * entries.partial_floats
     chosen = step.entries.width if step.entries else 0
-    # A prompt's block has a multiprocessor to itself. Two of a decoding step's share one.
-    room = min(chip.shared_bytes, ROOM) if context.streams else chip.shared_bytes
+    # Eight warps fill a multiprocessor's registers. Decoding has work for four on each value.
+    together = 2 if context.streams and value_warps == 1 else 1
+    room = (
+        min(chip.shared_bytes, _DECODING_ROOM) if context.streams else chip.shared_bytes
+    ) // together
     query_warps, entry_warps = 1, 1
     if context.streams:
-        while entry_warps * value_warps < 4 and 64 * entry_warps * staged <= room:
+        while (
+            entry_warps < 4
+            and 2 * entry_warps * value_warps <= 8
+            and 64 * entry_warps * staged <= room
+        ):
             entry_warps *= 2
     else:
         while (
@@ -86,7 +94,7 @@ def attend(context: Context, step: fusion.Attend) -> Iterator[Task]:
             and (not chosen or 16 * query_warps < share)
         ):
             query_warps *= 2
-    tile, together = 16 * query_warps, TOGETHER if context.streams else 1
+    tile = 16 * query_warps
     enough = max(together * chip.multiprocessors // cache.heads, 1)
     division = Division(share, tile, cache.every, entries.window, chosen, enough)
     if division not in context.divisions:

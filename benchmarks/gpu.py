@@ -1,0 +1,70 @@
+"""Runs several `magnitude bench` measurements on one loaded model, as docs/cuda.md reports them.
+
+    python benchmarks/gpu.py MODEL decode:0 decode:65536 prefill:0 decode:8192:16 verify:0
+
+Each is WORK:DEPTH[:PARALLEL]. `both` is prefill and decode, on one cache. `verify` is the time of a
+step with 8 tokens and all their logits, over that of a step with one.
+"""
+
+import argparse
+import statistics
+import time
+
+from magnitude.bench import run_benchmark
+from magnitude.engine.request import Sampling
+from magnitude.engine.runner import Runner
+from magnitude.engine.sampler import Sampler
+from magnitude.engine.state import PageStore
+from magnitude.loading import load_model
+from magnitude.model import LoadedModel
+from magnitude.options import EngineOptions
+from magnitude.plan import ChoosingPlan
+
+PROMPT, GENERATE, VERIFIED = 2048, 128, 8
+
+
+def verification_cost(model: LoadedModel, depth: int) -> float:
+    plan, draw = model.plan, Sampler(Sampling(temperature=0), ()).draw(0)
+    assert isinstance(plan, ChoosingPlan)
+    state = PageStore(plan.pools, model.state_budget).sequence()
+    while state.length < depth:
+        plan.run([state.extend(range(min(plan.max_rows, depth - state.length)), 0)])
+    seconds: dict[int, list[float]] = {1: [], VERIFIED: []}
+    for _ in range(GENERATE):
+        for count, samples in seconds.items():
+            started = time.perf_counter()
+            plan.start([state.extend(range(count), count, count - 1)], [draw] * count)()
+            samples.append(time.perf_counter() - started)
+            state.keep(1)
+    state.release()
+    return statistics.median(seconds[VERIFIED]) / statistics.median(seconds[1])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model")
+    parser.add_argument("measurements", nargs="+", metavar="WORK:DEPTH[:PARALLEL]")
+    args = parser.parse_args()
+    started = time.perf_counter()
+    with Runner(load_model(args.model, EngineOptions(backend="cuda"))) as runner:
+        print(f"{runner.model.settings}: ready after {time.perf_counter() - started:.0f} s")
+        for measurement in args.measurements:
+            work, depth, parallel, *_ = *measurement.split(":"), "1"
+            if work == "verify":
+                print(measurement, f"{verification_cost(runner.model, int(depth)):.3f}x")
+                continue
+            result = run_benchmark(
+                runner,
+                prompt=0 if work == "decode" else PROMPT,
+                generate=0 if work == "prefill" else GENERATE,
+                depth=int(depth),
+                parallel=int(parallel),
+            )
+            prefill = f"prefill {result.prefill_tok_s:.0f} tok/s" if result.prefill_tok_s else ""
+            decode = f"decode {result.decode_tok_s:.1f} tok/s" if result.decode_tok_s else ""
+            share = f"{result.bandwidth_share:.0%} of bandwidth" if result.bandwidth_share else ""
+            print(measurement, ", ".join(filter(None, (prefill, decode, share))))
+
+
+if __name__ == "__main__":
+    main()
