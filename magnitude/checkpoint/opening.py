@@ -52,9 +52,9 @@ def _open_path(path: Path) -> Checkpoint:
         entry = _entry_of(path.parent)
     else:
         entry = path
-    if _is_safetensors(entry):
-        return _open_entry(entry, entry.parent.resolve().name, {})
-    return _open_entry(entry, layout.model_stem(entry.name), {})
+    name = entry.parent.resolve().name if _is_safetensors(entry) else layout.model_stem(entry.name)
+    # A file's name need not be Unicode, but a model's goes into JSON.
+    return _open_entry(entry, name.encode(errors="replace").decode(), {})
 
 
 def _open_entry(entry: Path, name: str, remote: Mapping[Path, DataFile]) -> Checkpoint:

@@ -16,6 +16,8 @@ class _StderrHandler(logging.Handler):
     """Looks up `sys.stderr` each time, since a progress bar replaces it while it shows."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        if sys.stderr is None:  # `print` would put the line in the answer instead
+            return
         try:
             print(self.format(record).translate(_VISIBLE), file=sys.stderr, flush=True)
         except Exception:

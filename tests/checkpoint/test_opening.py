@@ -43,6 +43,12 @@ def test_a_relative_path_wins_over_the_hub_and_survives_a_change_of_folder(tmp_p
     assert open_checkpoint(".").name == "name"
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_a_name_that_is_not_unicode(tmp_path):
+    path = write_gguf(tmp_path / "a.gguf").rename(tmp_path / "caf\udce9.gguf")
+    assert open_checkpoint(path).name == "caf?"
+
+
 def test_the_home_folder_is_expanded(tmp_path, monkeypatch):
     write_gguf(tmp_path / "tiny.gguf")
     for variable in ("HOME", "USERPROFILE"):

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from magnitude.cli import prompt
-from tests.cli.commands import finish, posix_only, start
+from tests.cli.commands import FAKE, finish, posix_only, start
 
 
 def test_one_answer():
@@ -83,6 +83,13 @@ def test_ctrl_c_is_quiet():
         process.send_signal(signal.SIGINT)
         _, errors = process.communicate(timeout=60)
     assert (process.returncode, errors.splitlines()[1:]) == (130, [])
+
+
+@posix_only
+def test_notices_stay_out_of_the_answer_when_standard_error_is_closed():
+    assert (
+        finish("run", "base", "hi", program=["sh", "-c", '"$@" 2>&-', "sh", *FAKE]).stdout == "HI\n"
+    )
 
 
 @posix_only
