@@ -59,7 +59,8 @@ def run_chunks(plan, tokens, sizes=(64,), state=None):
     own = state is None
     state, results, done = state or new_store(plan).sequence(), [], 0
     while done < len(tokens):
-        chunk = list(tokens[done : done + sizes[len(results) % len(sizes)]])
+        size = min(sizes[len(results) % len(sizes)], plan.max_outputs)
+        chunk = list(tokens[done : done + size])
         outputs = plan.run([state.extend(chunk, len(chunk))])
         results.append({name: rows.copy() for name, rows in outputs.items()})
         done += len(chunk)

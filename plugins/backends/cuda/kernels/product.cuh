@@ -41,7 +41,7 @@ template <Product P> struct Operands {
   u16 *output_operand;
 
   // Returns the strip's first tile. A strip past the end is the last one again.
-  template <Format F> INLINE static const u8 *open_strip(Unpacker<F> &unpacker, const u8 *tensor, int matrix, int strip) {
+  template <Format F, bool BYPASS> INLINE static const u8 *open_strip(Unpacker<F, BYPASS> &unpacker, const u8 *tensor, int matrix, int strip) {
     constexpr u64 STRIP_BYTES = P.tiles() * F.bytes();
     const int index = matrix * P.strips() + least(strip, P.strips() - 1);
     unpacker.begin_strip(reinterpret_cast<const float *>(tensor + P.matrices * P.strips() * STRIP_BYTES) + index * TILE_ROWS);

@@ -34,13 +34,17 @@ INLINE void wait_for_previous() {
 }
 
 // Loads of data that is used once, and so should be the first to leave the caches.
-INLINE uint4 stream(const uint4 *from) {
+// With BYPASS, they leave nothing in the L1 cache.
+template <bool BYPASS = false> INLINE uint4 stream(const uint4 *from) {
   uint4 v;
-  #ifdef NOALLOC
-  asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0,%1,%2,%3}, [%4], %5;" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from), "l"(0x12F0000000000000ull));
-#else
-  asm volatile("ld.global.cs.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
-#endif
+  if constexpr (BYPASS) {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0,%1,%2,%3}, [%4], %5;"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from), "l"(policy));
+  } else {
+    asm volatile("ld.global.cs.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
+  }
   return v;
 }
 

@@ -9,6 +9,7 @@
 struct Streaming {
   int split, depth;
   int eights;          // a block takes up to this many times eight tokens
+  bool bypass;         // weights leave the L1 cache to the inputs
   bool early_indices;  // the indices were complete before the previous kernel let this one start
 };
 
@@ -28,8 +29,8 @@ INLINE void stream_matmul(int block, int rows, Operands<P> o, const float *indic
   const int matrix = P.routed ? as_index(static_cast<const volatile float *>(indices)[job], P.matrices) : slot;
   const auto has = [&](int turn) { return turn < TURNS && (P.tiles() % S.split == 0 || own_tile + turn * S.split < P.tiles()); };
   constexpr int UP_STRIDE = S.split * P.up.bytes(), GATE_STRIDE = S.split * P.gate.bytes();
-  Unpacker<P.up> up[DEPTH];
-  Unpacker<P.gate> gate[DEPTH];
+  Unpacker<P.up, S.bypass> up[DEPTH];
+  Unpacker<P.gate, S.bypass> gate[DEPTH];
   const u8 *up_tiles, *gate_tiles = nullptr;
   UNROLL for (int turn = 0; turn < DEPTH; turn++) {
     const int strip = first_strip + warp / S.split;

@@ -16,7 +16,7 @@ template <int BITS, int WORDS> INLINE u32 bit_field(const u32 (&words)[WORDS], i
 constexpr u32 power_pair(int exponent) { return (exponent + 15) * 0x04000400; }
 
 // A lane's share of one tile. Registers are refilled from a later tile as soon as they are used.
-template <Format F> struct Unpacker {
+template <Format F, bool BYPASS = false> struct Unpacker {
   static constexpr int GROUPS = F.lane_groups(), BLOCKS = F.lane_blocks(), HALVES = F.group_halves();
   static constexpr int SCALE = bytes_of(F.scale.kind), MINIMUM = bytes_of(F.minimum.kind);
 
@@ -86,7 +86,7 @@ template <Format F> struct Unpacker {
     if constexpr (BITS > 0) {
       if ((step + 1) * BITS % 16) return;
       const int vector = step * BITS / 16;
-      const uint4 v = stream(reinterpret_cast<const uint4 *>(plane) + vector * 32 + lane_index());
+      const uint4 v = stream<BYPASS>(reinterpret_cast<const uint4 *>(plane) + vector * 32 + lane_index());
       words[4 * vector] = v.x, words[4 * vector + 1] = v.y, words[4 * vector + 2] = v.z, words[4 * vector + 3] = v.w;
     }
   }

@@ -153,8 +153,9 @@ class _Product:
 
     def _streaming_space(self) -> Space:
         return {
+            "bypass": (0, 1),
             "warps": (8, 4),
-            "split": (8, 2, 4),
+            "split": (8, 4, 2),
             "depth": (1, 2),
             "resident": (24, 16, 20, 32),
         }
@@ -178,6 +179,7 @@ class _Product:
             split=split,
             depth=max(min(choice["depth"], room // self._registers), 1),
             eights=eights,
+            bypass=bool(choice["bypass"]),
             early_indices=self._indices not in unsettled,
         )
         function = instance("stream_matmul", self._shape, streaming)
