@@ -67,6 +67,12 @@ def test_simultaneous_builds_leave_only_sound_libraries(folder):
     assert set(folder.iterdir()) == built and Compiler().cached(SOURCE) in built
 
 
+def test_a_compiler_command_with_an_open_quote(monkeypatch):
+    monkeypatch.setenv("MAGNITUDE_CC", '"gcc')
+    with pytest.raises(UnsupportedError, match="MAGNITUDE_CC is not a command"):
+        Compiler()
+
+
 def test_no_compiler_anywhere(monkeypatch):
     monkeypatch.delenv("MAGNITUDE_CC", raising=False)
     monkeypatch.setattr(compiler, "find_spec", lambda name: None)

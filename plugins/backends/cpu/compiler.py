@@ -123,7 +123,10 @@ class Compiler:
 
 def find_compiler() -> list[str]:
     if chosen := os.environ.get("MAGNITUDE_CC", "").strip():
-        return [word.strip('"') for word in shlex.split(chosen, posix=not _WINDOWS)]
+        try:
+            return [word.strip('"') for word in shlex.split(chosen, posix=not _WINDOWS)]
+        except ValueError as error:
+            raise UnsupportedError(f"MAGNITUDE_CC is not a command: {error}") from error
     if (package := find_spec("ziglang")) and package.origin:
         return [str(Path(package.origin).with_name("zig.exe" if _WINDOWS else "zig")), "cc"]
     for name in ("clang", "gcc", "cc"):
