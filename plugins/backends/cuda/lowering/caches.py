@@ -84,7 +84,7 @@ def attend(context: Context, step: fusion.Attend) -> Iterator[Task]:
         while (
             entry_warps < 4
             and 2 * entry_warps * value_warps <= 8
-            and 64 * entry_warps * staged <= room
+            and 64 * entry_warps * staged + 16 * entries.query_bytes <= room
         ):
             entry_warps *= 2
     else:
