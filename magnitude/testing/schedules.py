@@ -180,10 +180,10 @@ SCHEDULES: Mapping[str, Callable[[Run], None]] = {
     "in odd chunks": odd_chunks,
     "token by token": token_by_token,
     "batched with other sequences": batched,
-    "in long batches": long_batches,
     "after a fork": forked,
     "after a snapshot and restore": restored,
     "after rolling back": rolled_back,
+    "in long batches": long_batches,
 }
 
 
