@@ -74,6 +74,7 @@ def load_model(
         measure_bandwidth=loader.device.measure_bandwidth,
         close=close,
         suppressed_tokens=loader.suppressed_tokens,
+        architecture=loader.architecture,
     )
 
 

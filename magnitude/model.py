@@ -8,6 +8,7 @@ from attrs import frozen
 from magnitude.plan import Plan
 
 if TYPE_CHECKING:
+    from magnitude.architecture import Architecture
     from magnitude.checkpoint.tokenizer import Tokenizer
 
 
@@ -36,3 +37,6 @@ class LoadedModel:
     """Frees the plan and the weights."""
     suppressed_tokens: tuple[int, ...] = ()
     """Never sampled, though their logits are reported as computed."""
+    identity: str | None = None
+    """Changes with the weights and with the layout of pages. Without it, no page is stored."""
+    architecture: "Architecture | None" = None

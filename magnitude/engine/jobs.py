@@ -12,6 +12,7 @@ from magnitude.engine.request import (
     Listener,
     Request,
     TokenLogprob,
+    Usage,
     check_vocabulary,
 )
 from magnitude.engine.sampler import Sampler, log_softmax, token_logprob, unusable_logit
@@ -38,6 +39,7 @@ class Job(ABC):
 
     def __init__(self, task: Task, on_error: Callable[[MagnitudeError], None]) -> None:
         self.task = task
+        self.usage = Usage()
         self.cancelled = False
         self._on_error = on_error
 
@@ -103,14 +105,17 @@ class Generation(Job):
         self._alternatives = request.logprobs
         self._stop_tokens = frozenset() if request.ignore_eos else model.stop_tokens
         self._sampler = Sampler(request.sampling, prompt, model.suppressed_tokens)
+        self._constraint = request.constraint() if request.constraint else None
         self._text = None
         if model.tokenizer is not None:
-            self._text = TextStream(model.tokenizer, request.stop, request.continues_text)
+            self._text = TextStream(
+                model.tokenizer, request.stop, request.continues_text, request.markers
+            )
         self._delta: Delta | None = None
 
     @property
     def needs_logits(self) -> bool:
-        return self._alternatives is not None or not self._sampler.can_draw
+        return not (self._alternatives is self._constraint is None and self._sampler.can_draw)
 
     @property
     def has_room(self) -> bool:
@@ -119,12 +124,13 @@ class Generation(Job):
 
     def advance(self, logits: Floats) -> bool:
         tokens, row = self.task.tokens, logits[0]
+        mask = self._constraint.mask() if self._constraint else None
         if self._alternatives is None:
-            token = self._sampler.choose(row, len(tokens))
+            token = self._sampler.choose(row, len(tokens), mask)
             logprobs = []
         else:
             unadjusted = log_softmax(row)
-            token = self._sampler.choose(row, len(tokens))
+            token = self._sampler.choose(row, len(tokens), mask)
             logprobs = [token_logprob(unadjusted, token, self._alternatives)]
         tokens.append(token)
         return self.receive(token, logprobs)
@@ -143,6 +149,8 @@ class Generation(Job):
         self._known += 1
         self._sampler.accept(token)
         text, reason = self._read(token)
+        if self._constraint and not reason:
+            self._constraint.accept(token)
         if reason and self._keep_prefix and not self.cancelled and state:
             self.prefix = Prefix(tuple(tokens[: state.length]), state.snapshot())
         self._delta = Delta(
@@ -165,6 +173,7 @@ class Generation(Job):
         text = "" if reason == "stop" else self._text.push(token)
         if reason:
             text += self._text.flush()
+        self.usage.stop_string = self._text.stop_string
         return text, "stop" if self._text.stopped else reason
 
 

@@ -3,10 +3,11 @@
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
-from attrs import Attribute, field, frozen
+from attrs import Attribute, define, field, frozen
+from numpy.typing import NDArray
 
 from magnitude.errors import MagnitudeError, RequestError
 
@@ -127,6 +128,16 @@ class Sampling:
     seed: int | None = field(default=None, validator=_whole(-(2**63), 2**64 - 1, optional=True))
 
 
+class Constraint(Protocol):
+    """Limits one output's tokens, as a grammar does. Used on the engine thread."""
+
+    def mask(self) -> NDArray[np.bool_] | None:
+        """Which columns of the logits may come next. None allows all."""
+
+    def accept(self, token: int) -> None:
+        """Told of every token that is kept, and of no other."""
+
+
 @frozen(kw_only=True)
 class Request:
     """Checked on construction, except for what depends on the model: `Runner.submit` does that."""
@@ -142,6 +153,24 @@ class Request:
     continues_text: bool = field(default=True, validator=_flag)
     """False if the output starts a text of its own, as a chat reply does. It then loses the space
     that some tokenizers put before a text's first word."""
+    markers: frozenset[int] = frozenset()
+    """Special tokens whose spelling stays in the text, for a parser to find."""
+    constraint: Callable[[], Constraint] | None = None
+    """Called once, on the thread that submits the request."""
+    boundaries: Sequence[int] = ()
+    """Lengths of the prompt at which a later prompt is likely to differ: where messages end."""
+
+
+@define
+class Usage:
+    """How a request was served. Other threads may read it once a delta has arrived."""
+
+    cached_tokens: int = 0
+    """How much of the prompt was not computed for this request."""
+    diverged_at: int | None = None
+    """Where the prompt left the most similar cached text, if that text went on differently."""
+    stop_string: str | None = None
+    """The one that ended the output."""
 
 
 @frozen

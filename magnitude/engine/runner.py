@@ -7,7 +7,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, Self, cast
 
-from attrs import evolve, fields_dict
+from attrs import evolve, fields_dict, frozen
 
 from magnitude.engine.jobs import Generation, Job, Prefix, Scoring
 from magnitude.engine.request import BusyError, Delta, Listener, Request, Sampling, token_ids
@@ -26,10 +26,22 @@ MAX_REQUESTS = 256
 """Requests that may be unfinished at once, running or queued."""
 
 
+@frozen(kw_only=True)
+class Stats:
+    running: int
+    waiting: int
+    state_bytes: int
+    """Of all pages, whether requests or the prefix cache hold them."""
+    state_budget: int
+    preemptions: int
+
+
 class Runner:
     """Serves one model, which it owns from now on. Every method is safe on any thread."""
 
-    def __init__(self, model: LoadedModel, *, max_requests: int = MAX_REQUESTS) -> None:
+    def __init__(
+        self, model: LoadedModel, *, max_requests: int = MAX_REQUESTS, disk_bytes: int = 0
+    ) -> None:
         self.model = model
         self.max_requests = max_requests
         plan = model.plan
@@ -61,6 +73,20 @@ class Runner:
     def preemptions(self) -> int:
         """How many times a request lost its pages to an older one."""
         return self._scheduler.preemptions
+
+    def stats(self) -> Stats:
+        scheduler = self._scheduler
+        return Stats(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            state_bytes=scheduler.store.used_bytes,
+            state_budget=scheduler.store.budget.limit,
+            preemptions=scheduler.preemptions,
+        )
+
+    def limit_state(self, size: int) -> None:
+        """Change the budget for pages, and return once they fit it. It must hold one context."""
+        self._scheduler.store.budget.limit = size
 
     def sampling(self, **overrides: Any) -> Sampling:
         """The publisher's defaults, with those overrides that are not None."""
