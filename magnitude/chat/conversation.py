@@ -1,0 +1,81 @@
+"""A chat request and the parts of its reply, in terms that belong to no protocol."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from attrs import field, frozen
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+
+@frozen
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    """JSON text as the client sent it, which a token limit may have cut short."""
+
+
+@frozen
+class Message:
+    role: Role
+    content: str = ""
+    reasoning: str | None = None
+    tool_calls: Sequence[ToolCall] = ()
+    call_id: str | None = None
+    """Of the call that a tool message answers."""
+    name: str | None = None
+
+
+@frozen
+class Tool:
+    name: str
+    description: str = ""
+    parameters: Mapping[str, Any] = field(factory=dict)
+    """A JSON schema."""
+    strict: bool = False
+
+
+@frozen(kw_only=True)
+class Conversation:
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    callable_tools: Sequence[str] | None = None
+    """If given, only these may be called. The prompt still lists all, which keeps its prefix."""
+    parallel_calls: bool = True
+    answer_schema: Mapping[str, Any] | None = None
+    """The JSON schema of the answer. JSON mode is `{"type": "object"}`."""
+    thinking: bool | None = None
+    """None leaves it to the template."""
+    effort: str | None = None
+    template_options: Mapping[str, Any] = field(factory=dict)
+    continues_reply: bool = False
+    """The last message is the start of the assistant's reply, to be continued."""
+
+
+@frozen
+class Reasoning:
+    text: str
+
+
+@frozen
+class Answer:
+    text: str
+
+
+@frozen
+class CallStart:
+    """Ends the call before it. Protocols number calls and give them ids."""
+
+    name: str
+
+
+@frozen
+class CallArguments:
+    """The pieces after one `CallStart` join to a JSON object, unless the output was cut short."""
+
+    text: str
+
+
+Part = Reasoning | Answer | CallStart | CallArguments
