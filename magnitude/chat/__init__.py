@@ -1,5 +1,5 @@
-"""Turns a conversation into the tokens that a model was trained to answer."""
+"""Turns a conversation into the tokens that a model was trained to answer, and reads its reply."""
 
-from magnitude.chat.format import ChatFormat
+from magnitude.chat.format import ChatFormat, Prompt, ReplyParser
 
-__all__ = ["ChatFormat"]
+__all__ = ["ChatFormat", "Prompt", "ReplyParser"]

@@ -11,7 +11,7 @@ from itertools import groupby
 from os.path import commonprefix
 from typing import TYPE_CHECKING
 
-from magnitude.chat.messages import Message
+Message = dict[str, str]
 
 if TYPE_CHECKING:
     from magnitude.checkpoint.tokenizer import Tokenizer

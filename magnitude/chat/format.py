@@ -1,14 +1,39 @@
 """Messages in, prompt tokens out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from attrs import frozen
+
 from magnitude.chat.control import ControlTokens
+from magnitude.chat.conversation import Answer, Conversation, Part
 from magnitude.chat.length import refuse_far_too_long
 from magnitude.chat.messages import read_messages
 from magnitude.chat.template import ChatTemplate
+from magnitude.engine.request import Constraint
 from magnitude.errors import RequestError
 from magnitude.model import LoadedModel
+
+
+class ReplyParser:
+    reasoning = False
+
+    def feed(self, text: str) -> list[Part]:
+        return [Answer(text)] if text else []
+
+    def finish(self, cut_short: bool) -> list[Part]:
+        return []
+
+
+@frozen
+class Prompt:
+    tokens: Sequence[int]
+    boundaries: Sequence[int] = ()
+    markers: frozenset[int] = frozenset()
+    constraint: Callable[[], Constraint] | None = None
+
+    def parser(self) -> ReplyParser:
+        return ReplyParser()
 
 
 class ChatFormat:
@@ -20,6 +45,15 @@ class ChatFormat:
         self._control: ControlTokens | None = None
 
     def encode(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        return self._encode(Conversation(messages=read_messages(messages)))
+
+    def prepare(self, conversation: Conversation) -> Prompt:
+        return Prompt(self._encode(conversation))
+
+    def count(self, conversation: Conversation) -> int:
+        return len(self._encode(conversation))
+
+    def _encode(self, conversation: Conversation) -> list[int]:
         """The prompt for the assistant's next turn. Safe to call from several threads."""
         model, tokenizer = self._model, self._model.tokenizer
         if tokenizer is None:
@@ -33,7 +67,10 @@ class ChatFormat:
             self._control = ControlTokens(tokenizer, self._template.source)
         named_tokens = {"bos_token": tokenizer.bos_token, "eos_token": tokenizer.eos_token}
         rendered = self._template.render(
-            messages=[self._control.hide(message) for message in read_messages(messages)],
+            messages=[
+                self._control.hide({"role": m.role, "content": m.content})
+                for m in conversation.messages
+            ],
             tools=None,
             documents=None,
             add_generation_prompt=True,

@@ -1,45 +1,93 @@
-"""Checks OpenAI-style messages and reduces them to the plain shape that every template reads."""
+"""Checks OpenAI-style messages and tools, and reads them into a conversation's terms."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+from magnitude.chat.conversation import Message, Role, Tool, ToolCall
 from magnitude.errors import RequestError
 
-Message = dict[str, str]
-"""`role` and `content`, and sometimes `name` and `reasoning_content`."""
+_ROLES: dict[str, Role] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+    "function": "tool",
+}
+_MEDIA = ("image", "audio", "video")
 
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+
+def omitted(kind: str) -> str:
+    """What stands in a message for an image, a file or the like."""
+    return f"[{kind} omitted: this model reads only text]"
 
 
 def read_messages(messages: object) -> list[Message]:
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a list of at least one message", "messages")
-    read = [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
-    # Many templates take one opening system message only. Later ones stay where they are.
-    opening = next((i for i, message in enumerate(read) if message["role"] != "system"), len(read))
-    if opening > 1:
-        instructions = "\n\n".join(message["content"] for message in read[:opening])
-        read[:opening] = [{"role": "system", "content": instructions}]
+    return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def read_tools(tools: object) -> list[Tool]:
+    """Tools that a provider would host, such as web search, are left out."""
+    read = []
+    for index, entry in enumerate(_list(tools, "tools")):
+        tool = _object(entry, f"tools[{index}]")
+        if tool.get("type", "function") == "function":
+            read.append(_tool(tool.get("function"), f"tools[{index}].function"))
     return read
 
 
-def _message(message: object, path: str) -> Message:
-    if not isinstance(message, Mapping):
-        raise RequestError(f"{path} must be an object with a role and content", path)
+def _tool(given: object, path: str) -> Tool:
+    function = _object(given, path)
+    parameters = function.get("parameters")
+    return Tool(
+        _name(function, path),
+        _optional_text(function, "description", path) or "",
+        {} if parameters is None else _object(parameters, f"{path}.parameters"),
+        strict=function.get("strict") is True,
+    )
+
+
+def _message(given: object, path: str) -> Message:
+    message = _object(given, path)
     role = message.get("role")
     if not isinstance(role, str) or role not in _ROLES:
         raise RequestError(f"{path}.role must be one of {', '.join(_ROLES)}", f"{path}.role")
-    for key in ("tool_calls", "function_call"):
-        if message.get(key):
-            raise RequestError(f"{path}.{key} is not supported", f"{path}.{key}")
-    read = {"role": _ROLES[role], "content": _content(message.get("content"), f"{path}.content")}
-    for key, alias in (
-        ("name", "name"),
-        ("reasoning_content", "reasoning"),
-        ("reasoning_content", "reasoning_content"),
-    ):
-        if message.get(alias) is not None:
-            read[key] = _text(message[alias], f"{path}.{alias}")
-    return read
+    calls = [
+        _call(call, f"{path}.tool_calls[{index}]")
+        for index, call in enumerate(_list(message.get("tool_calls"), f"{path}.tool_calls"))
+    ]
+    if not calls and message.get("function_call"):
+        calls = [_function("", message["function_call"], f"{path}.function_call")]
+    return Message(
+        _ROLES[role],
+        _content(message.get("content"), f"{path}.content"),
+        reasoning=_optional_text(message, "reasoning_content", path)
+        or _optional_text(message, "reasoning", path),
+        tool_calls=tuple(calls),
+        call_id=_optional_text(message, "tool_call_id", path),
+        name=_optional_text(message, "name", path),
+    )
+
+
+def _call(given: object, path: str) -> ToolCall:
+    call = _object(given, path)
+    call_id = _optional_text(call, "id", path) or ""
+    return _function(call_id, call.get("function"), f"{path}.function")
+
+
+def _function(call_id: str, given: object, path: str) -> ToolCall:
+    function = _object(given, path)
+    arguments = function.get("arguments")
+    if isinstance(arguments, Mapping):
+        try:
+            arguments = json.dumps(dict(arguments), ensure_ascii=False)
+        except (TypeError, ValueError, RecursionError):
+            raise RequestError(f"{path}.arguments must be JSON", f"{path}.arguments") from None
+    text = "{}" if arguments is None else _text(arguments, f"{path}.arguments")
+    return ToolCall(call_id, _text(function.get("name"), f"{path}.name"), text)
 
 
 def _content(content: object, path: str) -> str:
@@ -52,13 +100,36 @@ def _content(content: object, path: str) -> str:
     return "".join(_part(part, f"{path}[{index}]") for index, part in enumerate(content))
 
 
-def _part(part: object, path: str) -> str:
-    if not isinstance(part, Mapping):
-        raise RequestError(f"{path} must be an object with a type and text", path)
-    kind = part.get("type")
-    if kind not in ("text", "refusal"):
-        raise RequestError(f'{path}.type must be "text": no other is supported', f"{path}.type")
-    return _text(part.get(kind), f"{path}.{kind}")
+def _part(given: object, path: str) -> str:
+    part = _object(given, path)
+    kind = _text(part.get("type"), f"{path}.type")
+    if kind == "refusal":
+        return _text(part.get("refusal"), f"{path}.refusal")
+    if kind in ("text", "input_text", "output_text"):
+        return _text(part.get("text"), f"{path}.text")
+    return omitted(next((name for name in _MEDIA if name in kind), "file"))
+
+
+def _name(function: Mapping[str, Any], path: str) -> str:
+    if name := _text(function.get("name"), f"{path}.name"):
+        return name
+    raise RequestError(f"{path}.name must not be empty", f"{path}.name")
+
+
+def _object(value: object, path: str) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise RequestError(f"{path} must be an object", path)
+    return value
+
+
+def _list(value: object, path: str) -> Sequence[object]:
+    if value is not None and not isinstance(value, list | tuple):
+        raise RequestError(f"{path} must be a list", path)
+    return value or ()
+
+
+def _optional_text(holder: Mapping[str, Any], key: str, path: str) -> str | None:
+    return None if holder.get(key) is None else _text(holder[key], f"{path}.{key}")
 
 
 def _text(text: object, path: str) -> str:
