@@ -21,14 +21,18 @@ class Fit:
     state_budget: int
 
 
+def memory_limit(options: EngineOptions, available: int) -> int:
+    if options.memory is not None and options.memory <= available:
+        return options.memory
+    return int(available * DEFAULT_SHARE)
+
+
 def fit(footprint: Footprint, longest: int, options: EngineOptions, available: int) -> Fit:
     """`longest` is the model's own limit on context."""
     if options.context and options.context > longest:
         raise OptionError(f"context is {options.context}, but this model allows at most {longest}")
-    if options.memory is not None and options.memory <= available:
-        limit, source = options.memory, "--memory allows"
-    else:
-        limit, source = int(available * DEFAULT_SHARE), "there is room for"
+    limit = memory_limit(options, available)
+    source = "--memory allows" if limit == options.memory else "there is room for"
     fixed = footprint.weights + footprint.workspace
 
     def state_bytes(tokens: int) -> int:

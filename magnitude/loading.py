@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 
 from magnitude import choosing
 from magnitude.checkpoint import open_checkpoint
+from magnitude.checkpoint.base import Checkpoint
 from magnitude.checkpoint.tokenizer import Tokenizer
 from magnitude.errors import CheckpointError, InsufficientMemoryError
 from magnitude.fit import Fit, fit
@@ -38,7 +39,10 @@ def _memory_errors() -> Iterator[None]:
 
 @_memory_errors()
 def load_model(
-    model: Model, options: EngineOptions, registry: Registry | None = None, tune: bool = True
+    model: Model | Checkpoint,
+    options: EngineOptions,
+    registry: Registry | None = None,
+    tune: bool = True,
 ) -> LoadedModel:
     loader = _Loader(model, options, registry or installed(), allowed_seconds() if tune else 0)
     stored = stored_choices(loader.kernels)
@@ -94,25 +98,36 @@ def tune_model(model: Model, options: EngineOptions, seconds: float | None = Non
             return TuneReport(results, compare(default, tuned, loader.graph.token_limit), elapsed)
 
 
+class Outline:
+    """A model's graph, from its headers alone."""
+
+    def __init__(self, opened: Checkpoint, options: EngineOptions, registry: Registry) -> None:
+        self.recipe = choosing.recipe(registry, options.quantize)
+        self.checkpoint = choosing.adapted(registry, opened)
+        self.architecture = choosing.architecture(registry, self.checkpoint)
+        self.already_quantized = is_quantized(self.checkpoint, registry.formats)
+        if options.quantize == "auto" and self.already_quantized:
+            self.recipe = None
+        self.weights = Weights(self.checkpoint, registry.formats, self.recipe)
+        self.graph = self.architecture.build(self.checkpoint, self.weights)
+        self.weights._check_all_taken(self.architecture.ignored_tensors)
+
+
 class _Loader:
     """Brings a model as far as resident weights and a chosen cache format. Everything that can be
     refused from options or headers is refused before a weight is read."""
 
     def __init__(
-        self, model: Model, options: EngineOptions, registry: Registry, seconds: float
+        self, model: Model | Checkpoint, options: EngineOptions, registry: Registry, seconds: float
     ) -> None:
         self._options, self._tuner, self._seconds = options, registry.tuner, seconds
-        recipe = choosing.recipe(registry, options.quantize)
+        choosing.recipe(registry, options.quantize)  # A wrong name fails before a download.
         backend, self.device = choosing.open_device(registry, options)
         self.kv = choosing.kv_format(self.device, options.kv)
-        self.checkpoint = choosing.adapted(registry, open_checkpoint(model))
-        self.architecture = choosing.architecture(registry, self.checkpoint)
-        already_quantized = is_quantized(self.checkpoint, registry.formats)
-        if options.quantize == "auto" and already_quantized:
-            recipe = None
-        weights = Weights(self.checkpoint, registry.formats, recipe)
-        self.graph = self.architecture.build(self.checkpoint, weights)
-        weights._check_all_taken(self.architecture.ignored_tensors)
+        opened = model if isinstance(model, Checkpoint) else open_checkpoint(model)
+        outline = Outline(opened, options, registry)
+        self.checkpoint, self.architecture = outline.checkpoint, outline.architecture
+        self.graph, weights, recipe = outline.graph, outline.weights, outline.recipe
         self.suppressed_tokens = self._suppressed_tokens()
         self._available = self.device.available_memory()
         self.fit = self._fit()
@@ -123,7 +138,8 @@ class _Loader:
                 f"Quantizing the weights to {quantized}; --quantize none keeps them as they are."
             )
         elif quantized == "none" and options.quantize not in ("auto", "none"):
-            reason = "is already quantized" if already_quantized else "has no matrix that fits it"
+            as_is = outline.already_quantized
+            reason = "is already quantized" if as_is else "has no matrix that fits it"
             notice(f"--quantize {options.quantize} changes nothing: this model {reason}.")
         weights._encode(self.device.threads)
         with ThreadPoolExecutor(1) as beside:

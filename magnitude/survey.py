@@ -1,0 +1,73 @@
+"""What a model will take and grant once it is loaded, known from its headers."""
+
+from collections.abc import Callable
+from functools import partial
+
+from attrs import evolve, frozen
+
+from magnitude import choosing
+from magnitude.backend import KVFormat
+from magnitude.checkpoint import open_checkpoint
+from magnitude.engine.state import sequence_bytes
+from magnitude.fit import fit, memory_limit
+from magnitude.loading import Model, Outline, load_model
+from magnitude.model import LoadedModel
+from magnitude.options import EngineOptions
+from magnitude.registry import installed
+from magnitude.report import notice
+
+
+@frozen(kw_only=True)
+class Survey:
+    name: str
+    context: int
+    fixed_bytes: int
+    """Weights and workspace."""
+    context_bytes: int
+    """The state of one sequence of `context` tokens."""
+    load: Callable[[], LoadedModel]
+    """Reads the files that were surveyed, so it downloads nothing."""
+
+    @property
+    def least_bytes(self) -> int:
+        return self.fixed_bytes + self.context_bytes
+
+
+class Surveyor:
+    """Fits each model, on its own, to the memory that was free when this was made."""
+
+    def __init__(self, options: EngineOptions) -> None:
+        self._registry = installed()
+        choosing.recipe(self._registry, options.quantize)  # A wrong name fails before a download.
+        backend, self._device = choosing.open_device(self._registry, options)
+        self._options = evolve(options, backend=backend)
+        self._kv = self._largest_format()
+        self._available = self._device.available_memory()
+        self.budget = memory_limit(options, self._available)
+
+    def survey(self, model: Model) -> Survey:
+        """Downloads the model if need be."""
+        options, checkpoint = self._options, open_checkpoint(model)
+        graph = Outline(checkpoint, options, self._registry).graph
+        footprint = self._device.footprint(graph, self._kv)
+        context = fit(footprint, graph.context, options, self._available).context
+        if not options.context and context < graph.context:
+            notice(f"Memory holds {context} of the {graph.context} tokens of {checkpoint.name}.")
+        fixed = footprint.weights + footprint.workspace
+        state = sequence_bytes(footprint.pages, context, footprint.max_rows)
+        granted = evolve(options, context=context, memory=fixed + state)
+        return Survey(
+            name=checkpoint.name,
+            context=context,
+            fixed_bytes=fixed,
+            context_bytes=state,
+            load=partial(load_model, checkpoint, granted, self._registry),
+        )
+
+    def _largest_format(self) -> KVFormat:
+        """`--kv auto` may move one format up while loading, and the context must hold even so."""
+        start = choosing.kv_format(self._device, self._options.kv)
+        if self._options.kv != "auto" or start.value_bits >= 16:
+            return start
+        larger = (f for f in self._device.kv_formats if f.value_bits > start.value_bits)
+        return min(larger, key=lambda format: format.key_bits + format.value_bits, default=start)
