@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from functools import partial
 
 from magnitude import choosing
 from magnitude.checkpoint import open_checkpoint
@@ -12,6 +13,7 @@ from magnitude.checkpoint.base import Checkpoint
 from magnitude.checkpoint.tokenizer import Tokenizer
 from magnitude.errors import CheckpointError, InsufficientMemoryError
 from magnitude.fit import Fit, fit
+from magnitude.identity import state_identity
 from magnitude.model import LoadedModel
 from magnitude.options import EngineOptions
 from magnitude.registry import Registry, installed
@@ -57,7 +59,7 @@ def load_model(
         plan.close()
         resident.close()
 
-    settings = loader.settings
+    settings, authors = loader.settings, (loader.architecture.build, type(loader.device))
     log.info(
         "Loaded %s: %s on %s, %s threads, %s cache, context %d.",
         *(checkpoint.name, size_text(loader.weight_bytes), settings["device"]),
@@ -78,6 +80,7 @@ def load_model(
         measure_bandwidth=loader.device.measure_bandwidth,
         close=close,
         suppressed_tokens=loader.suppressed_tokens,
+        identity=partial(state_identity, [checkpoint], settings, authors),
         architecture=loader.architecture,
     )
 

@@ -37,6 +37,6 @@ class LoadedModel:
     """Frees the plan and the weights."""
     suppressed_tokens: tuple[int, ...] = ()
     """Never sampled, though their logits are reported as computed."""
-    identity: str | None = None
-    """Changes with the weights and with the layout of pages. Without it, no page is stored."""
+    identity: Callable[[], str] | None = None
+    """Gives a name that changes whenever a page's content may. Without it, no page is stored."""
     architecture: "Architecture | None" = None

@@ -140,7 +140,12 @@ class _Sequences:
                 ignore_eos=True,
             )
             jobs.append(
-                Generation(model, request, listen, steps, origin=origin, keep_prefix=keep_prefix)
+                Generation(
+                    *(model, request, listen, steps),
+                    isolated=True,
+                    origin=origin,
+                    keep_prefix=keep_prefix,
+                )
             )
         try:
             started = time.perf_counter()

@@ -16,8 +16,8 @@ from magnitude.engine.request import (
     check_vocabulary,
 )
 from magnitude.engine.sampler import Sampler, log_softmax, token_logprob, unusable_logit
-from magnitude.engine.scheduler import Task
 from magnitude.engine.state import Snapshot
+from magnitude.engine.task import Task
 from magnitude.engine.text import TextStream
 from magnitude.errors import ContextOverflowError, MagnitudeError, RequestError
 from magnitude.model import LoadedModel
@@ -71,7 +71,8 @@ class Job(ABC):
 class Generation(Job):
     """Generates at most `max_tokens`, all but perhaps the last of which enter the state.
 
-    With `origin`, the part of the prompt that it covers is not computed again. With `keep_prefix`,
+    A benchmark says exactly what is cached: with `isolated`, the prefix cache plays no part. The
+    start of the prompt that `origin` covers is then not computed again. With `keep_prefix`,
     `prefix` is set before the last delta, and whoever asked for it must release it.
     """
 
@@ -82,6 +83,7 @@ class Generation(Job):
         listener: Listener,
         max_tokens: int,
         *,
+        isolated: bool = False,
         origin: Prefix | None = None,
         keep_prefix: bool = False,
     ) -> None:
@@ -94,7 +96,8 @@ class Generation(Job):
             raise RequestError(f"stop strings need a tokenizer, and {model.name} has none", "stop")
         if origin and tuple(origin.tokens) != tuple(prompt[:-1][: len(origin.tokens)]):
             raise ValueError("the prompt must continue its origin by at least one token")
-        task = Task(list(prompt), len(prompt) - 1, origin.snapshot if origin else None)
+        boundaries = None if isolated or origin else request.boundaries
+        task = Task(list(prompt), len(prompt) - 1, origin.snapshot if origin else None, boundaries)
         super().__init__(task, listener)
         self.prefix: Prefix | None = None
         self._keep_prefix = keep_prefix
@@ -115,7 +118,8 @@ class Generation(Job):
 
     @property
     def needs_logits(self) -> bool:
-        return not (self._alternatives is self._constraint is None and self._sampler.can_draw)
+        on_host = self._alternatives is not None or self._constraint is not None
+        return on_host or not self._sampler.can_draw
 
     @property
     def has_room(self) -> bool:
@@ -147,6 +151,8 @@ class Generation(Job):
         tokens, state = self.task.tokens, self.task.state
         tokens[self._known] = token
         self._known += 1
+        self.usage.cached_tokens = self.task.cached or 0
+        self.usage.diverged_at = self.task.diverged_at
         self._sampler.accept(token)
         text, reason = self._read(token)
         if self._constraint and not reason:

@@ -158,7 +158,7 @@ class Request:
     constraint: Callable[[], Constraint] | None = None
     """Called once, on the thread that submits the request."""
     boundaries: Sequence[int] = ()
-    """Lengths of the prompt at which a later prompt is likely to differ: where messages end."""
+    """The few lengths of the prompt, ascending, after which later prompts are likely to differ."""
 
 
 @define

@@ -2,17 +2,21 @@
 
 import atexit
 import threading
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, Self, cast
 
 from attrs import evolve, fields_dict, frozen
 
 from magnitude.engine.jobs import Generation, Job, Prefix, Scoring
+from magnitude.engine.prefixes.cache import PrefixCache
+from magnitude.engine.prefixes.disk import DiskCache
 from magnitude.engine.request import BusyError, Delta, Listener, Request, Sampling, token_ids
-from magnitude.engine.scheduler import Scheduler, Step, Task
+from magnitude.engine.scheduler import Scheduler, Step
 from magnitude.engine.state import PageStore
+from magnitude.engine.task import Task
 from magnitude.engine.waiting import Stream, receive
 from magnitude.errors import ContextOverflowError, MagnitudeError, RequestError
 from magnitude.model import LoadedModel
@@ -24,6 +28,7 @@ __all__ = ["MAX_REQUESTS", "Job", "Runner"]
 
 MAX_REQUESTS = 256
 """Requests that may be unfinished at once, running or queued."""
+_CHORE_PAUSE_SECONDS = 0.002
 
 
 @frozen(kw_only=True)
@@ -34,6 +39,9 @@ class Stats:
     """Of all pages, whether requests or the prefix cache hold them."""
     state_budget: int
     preemptions: int
+    prefixes: int
+    """Snapshots in memory."""
+    disk_bytes: int
 
 
 class Runner:
@@ -45,9 +53,11 @@ class Runner:
         self.model = model
         self.max_requests = max_requests
         plan = model.plan
-        self._scheduler = Scheduler(
-            PageStore(plan.pools, model.state_budget), plan.max_rows, plan.max_outputs
-        )
+        store = PageStore(plan.pools, model.state_budget)
+        identity = model.identity() if disk_bytes and model.identity else None
+        self._disk = DiskCache(store, identity, disk_bytes) if identity else None
+        self._cache = PrefixCache(store, self._disk)
+        self._scheduler = Scheduler(self._cache, plan.max_rows, plan.max_outputs)
         self._defaults = _publisher_sampling(model)
         self._jobs: dict[Task, Job] = {}
         """Those that the scheduler has. Only for the engine thread, like the scheduler."""
@@ -82,11 +92,22 @@ class Runner:
             state_bytes=scheduler.store.used_bytes,
             state_budget=scheduler.store.budget.limit,
             preemptions=scheduler.preemptions,
+            prefixes=len(self._cache.entries),
+            disk_bytes=self._disk.files.used if self._disk else 0,
         )
 
     def limit_state(self, size: int) -> None:
         """Change the budget for pages, and return once they fit it. It must hold one context."""
-        self._scheduler.store.budget.limit = size
+        done = threading.Event()
+
+        def limit() -> None:
+            self._collect()
+            self._scheduler.limit(size)
+            done.set()
+
+        self._inbox.put(limit)
+        while self._thread.is_alive() and not done.wait(0.1):
+            pass
 
     def sampling(self, **overrides: Any) -> Sampling:
         """The publisher's defaults, with those overrides that are not None."""
@@ -153,7 +174,7 @@ class Runner:
         self._inbox.put(prefix.snapshot.release)
 
     def close(self) -> None:
-        """Finish the current step, fail the unfinished requests and free the model."""
+        """Finish the current step, fail the unfinished requests, save prefixes, free the model."""
         # A finalizer may call this at any point on any thread, so it takes no lock.
         self._closing = True
         self._inbox.put(lambda: None)
@@ -179,7 +200,13 @@ class Runner:
                 if (self._jobs or self._started) and self._inbox.empty():
                     self._step()
                 else:
-                    self._inbox.get()()  # Sleeps while there is nothing to do.
+                    self._wait()
+                self._cache.tidy()
+            self._collect()
+            for job in list(self._jobs.values()):
+                self._retire(job)
+                job.fail(MagnitudeError(reason))
+            self._cache.close()
         except BaseException as error:
             # Even cleaning up failed, so the pages can no longer be trusted.
             reason = f"the engine stopped after {error!r}"
@@ -193,17 +220,29 @@ class Runner:
             for job in unfinished:
                 job.fail(MagnitudeError(reason))
             try:
+                if self._disk:
+                    self._disk.files.close()
                 self.model.close()
             finally:
                 atexit.unregister(self.close)
+
+    def _wait(self) -> None:
+        """Obey the next order, or sleep until the cache has a chore."""
+        due = self._cache.next_chore
+        seconds = None if due is None else max(_CHORE_PAUSE_SECONDS, due - time.monotonic())
+        try:
+            order = self._inbox.get(timeout=seconds)
+        except Empty:
+            return
+        order()
 
     def _enter(self, jobs: Sequence[Job]) -> None:
         for job in jobs:
             self._jobs[job.task] = job
             self._scheduler.add(job.task)
 
-    def _retire(self, job: Job) -> None:
-        self._scheduler.remove(job.task)
+    def _retire(self, job: Job, sound: bool = True) -> None:
+        self._scheduler.remove(job.task, sound=sound)
         del self._jobs[job.task]
         with self._lock:
             self._unfinished.remove(job)
@@ -221,10 +260,13 @@ class Runner:
             step = None
             try:
                 step = self._scheduler.schedule()
-                finish = self._start_step(ahead, step) if ahead else self._run_step(step)
+                if not step:
+                    finish: Callable[[], None] = self._collect
+                else:
+                    finish = self._start_step(ahead, step) if ahead else self._run_step(step)
             except Exception as error:
                 tasks = list(step or self._scheduler.running)
-                self._collect()  # That step was sound, and may have finished them.
+                self._collect(sound=False)  # That step may have finished them.
                 if left := [task for task in tasks if task in self._jobs]:
                     self._fail(left, error)
                 elif not tasks:
@@ -256,7 +298,8 @@ class Runner:
 
         return collect_previous
 
-    def _collect(self) -> None:
+    def _collect(self, sound: bool = True) -> None:
+        """Unless `sound`, states have since been extended for a step that did not run."""
         if not self._started:
             return
         (wait, jobs, step), self._started = self._started, None
@@ -264,19 +307,20 @@ class Runner:
             tokens = wait()
         except Exception as error:
             self._fail([task for task in step if task in self._jobs], error)
+            self._cache.clear()  # Snapshots were taken after that step started.
             return
         for job, token in zip(jobs, tokens, strict=True):
             if job.task in self._jobs:  # It may have stopped, failed or been cancelled meanwhile.
-                self._advance(job, partial(job.receive, token))
+                self._advance(job, partial(job.receive, token), sound)
 
-    def _advance(self, job: Job, advance: Callable[[], bool]) -> None:
+    def _advance(self, job: Job, advance: Callable[[], bool], sound: bool = True) -> None:
         try:
             finished = advance()
         except Exception as error:
             self._fail([job.task], error)
             return
         if finished:
-            self._retire(job)
+            self._retire(job, sound)
         job.report()
 
     def _fail(self, tasks: Sequence[Task], cause: Exception) -> None:
@@ -288,7 +332,7 @@ class Runner:
             error.__cause__ = cause
         jobs = [self._jobs[task] for task in tasks]
         for job in jobs:
-            self._retire(job)
+            self._retire(job, sound=False)
             job.fail(error)
 
 

@@ -2,9 +2,10 @@
 
 from collections import deque
 
-from attrs import define, field
-
+from magnitude.engine.prefixes.cache import Match, PrefixCache
+from magnitude.engine.prefixes.sharing import Sharing
 from magnitude.engine.state import PageStore, SequenceState, Snapshot, sequence_bytes
+from magnitude.engine.task import Task
 from magnitude.errors import InsufficientMemoryError
 from magnitude.plan import Span
 
@@ -13,106 +14,128 @@ SHARED_PREFILL_DIVISOR = 8
 SHARED_PREFILL_MIN_ROWS = 16
 
 
-@define(eq=False)
-class Task:
-    """Tokens to compute. After a step that reaches their end, the owner appends or removes."""
-
-    tokens: list[int]
-    wanted: int
-    """The first position whose output is still needed. Earlier ones only build state."""
-    origin: Snapshot | None = None
-    """State for a prefix of `tokens[:wanted]`. Borrowed: if it was released, it is recomputed."""
-    state: SequenceState | None = field(default=None, init=False)
-    """None while the task waits."""
-
-
 Step = dict[Task, Span]
 
 
 class Scheduler:
     """First come, first served. The oldest task is never preempted, so work always advances."""
 
-    def __init__(self, store: PageStore, max_rows: int, max_outputs: int) -> None:
-        self.store = store
+    def __init__(self, cache: PrefixCache, max_rows: int, max_outputs: int) -> None:
+        self.store: PageStore = cache.store
         self.max_rows = max_rows
         self.max_outputs = max_outputs
         self.max_running = min(max_rows, max_outputs)
         self.running: dict[Task, SequenceState] = {}
-        """Oldest first, and all older than those that wait."""
+        """In the order of their admission."""
         self.waiting: deque[Task] = deque()
         self.preemptions = 0
+        self._sharing = Sharing(cache)
         self._shared_rows = max(SHARED_PREFILL_MIN_ROWS, max_rows // SHARED_PREFILL_DIVISOR)
         self._crowded = False
+        """No task is admitted until one leaves."""
 
     def add(self, task: Task) -> None:
+        self._sharing.arrive(task)
         self.waiting.append(task)
 
-    def remove(self, task: Task) -> None:
-        """Forget a task and free its pages."""
+    def remove(self, task: Task, *, sound: bool = True) -> None:
+        """Forget a task. What it computed goes to the cache, if its last step was `sound`."""
         if task in self.running:
-            self._stop(task)
+            self._stop(task, sound)
         else:
             self.waiting.remove(task)
+        self._sharing.leave(task)
         self._crowded = False
 
+    def limit(self, size: int) -> None:
+        """Change the budget, and evict and preempt until it holds."""
+        self.store.budget.limit = size
+        self._crowded = False
+        while self.store.free_bytes < 0 and self._make_room():
+            pass
+
     def schedule(self) -> Step:
-        """Take the pages for one step, which is empty only if there are no tasks.
+        """Take the pages for one step. It is empty if all tasks are waiting for the disk.
 
         Raises `InsufficientMemoryError` if the only task still running cannot get its pages.
         """
-        decoding = 0
         for task, state in self.running.items():
             state.settle()
             task.wanted = max(task.wanted, state.length)
-            decoding += len(task.tokens) - state.length == 1
-        # Every decode has its row set aside; prompts share what is left in order of arrival.
-        rows = self.max_rows - decoding
+            self._sharing.stepped(task, state)
+        self._sharing.load_more()
+        self._admit()
+
+        left = {task: len(task.tokens) - state.length for task, state in self.running.items()}
+        prompts = {task: count for task, count in left.items() if count > 1}
+        # Every decode has its row and its output set aside.
+        decoding = len(left) - len(prompts)
+        rows = min(self.max_rows - decoding, self._shared_rows if decoding else self.max_rows)
+        shares = self._divide(rows, prompts)
         outputs = self.max_outputs - decoding
-        if decoding:
-            rows = min(rows, self._shared_rows)
 
         step: Step = {}
         for task, state in list(self.running.items()):
-            if task.state is None:
-                break  # Preempted for an older task, as were all after it.
-            if len(task.tokens) - state.length == 1:
+            if task not in prompts:
                 self._extend(step, task, state, 1, 1)
-            elif span := self._extend(step, task, state, rows, outputs):
-                rows -= len(span.tokens)
-                outputs -= span.outputs
-        while self.waiting and rows and outputs and self._can_admit(self.waiting[0]):
-            task = self.waiting.popleft()
-            if span := self._extend(step, task, self._start(task), rows, outputs):
-                rows -= len(span.tokens)
+            elif span := self._extend(step, task, state, shares[task], outputs):
                 outputs -= span.outputs
         return step
 
-    def _can_admit(self, task: Task) -> bool:
-        if not self.running:
-            return True
-        if self._crowded or len(self.running) == self.max_running:
-            return False
-        # Rows are left over, so every running task already has the pages for all of its tokens.
-        shared = task.origin.length if task.origin and not task.origin.released else 0
-        needed = sequence_bytes(self.store.groups, len(task.tokens), self.max_rows, shared=shared)
-        return needed <= self.store.free_bytes
+    def _divide(self, rows: int, prompts: dict[Task, int]) -> dict[Task, int]:
+        """The oldest prompt is sure of half the rows. The rest go to the shortest first, so that
+        an agent's next turn does not wait behind another's whole history."""
+        wishes = {
+            task: self._sharing.next_stop(task) - self.running[task].length for task in prompts
+        }
+        shares = dict.fromkeys(prompts, 0)
+        if oldest := next(iter(prompts), None):
+            shares[oldest] = min(wishes[oldest], rows - rows // 2)
+            rows -= shares[oldest]
+        for task in sorted(prompts, key=prompts.__getitem__):
+            more = min(rows, wishes[task] - shares[task])
+            shares[task] += more
+            rows -= more
+        return shares
 
-    def _start(self, task: Task) -> SequenceState:
-        if task.origin and not task.origin.released:
-            task.state = self.store.restore(task.origin)
+    def _admit(self) -> None:
+        for task in list(self.waiting):
+            if self.running and (self._crowded or len(self.running) == self.max_running):
+                return
+            match = self._sharing.find(task, self.running)
+            if match is None:
+                continue
+            if self.running and not self._fits(task, match):
+                self._crowded = True
+            elif not self._sharing.fetch(task, match):
+                self.waiting.remove(task)
+                task.state = self.running[task] = self._sharing.begin(task, match)
+
+    def _fits(self, task: Task, match: Match) -> bool:
+        """Whether there is room for its prompt and for those that run, with the cache emptied."""
+        origin = match.entry.snapshot if match.entry else task.origin
+        held: list[SequenceState | Snapshot] = list(self.running.values())
+        ahead = [(len(each.tokens), state.length) for each, state in self.running.items()]
+        ahead = [(end, start) for end, start in ahead if end - start > 1]
+        if origin and not origin.released:
+            held.append(origin)
+            ahead.append((len(task.tokens), match.length or origin.length))
         else:
-            task.state = self.store.sequence()
-        self.running[task] = task.state
-        return task.state
+            ahead.append((len(task.tokens), 0))
+        groups, store = self.store.groups, self.store
+        needed = sum(sequence_bytes(groups, end, self.max_rows, shared=n) for end, n in ahead)
+        return needed <= store.free_bytes or needed <= store.budget.limit - store.bytes_held(held)
 
-    def _stop(self, task: Task) -> None:
+    def _stop(self, task: Task, sound: bool = True) -> None:
+        if sound:
+            self._sharing.pause(task)
         task.state = None
         self.running.pop(task).release()
 
     def _extend(
         self, step: Step, task: Task, state: SequenceState, rows: int, outputs: int
     ) -> Span | None:
-        """Add as much of the task to the step as the limits allow, preempting to find pages."""
+        """Add as much of the task to the step as the limits allow, making room for its pages."""
         start = state.length
         end = min(len(task.tokens), start + rows, task.wanted + outputs)
         while end > start and task.state is not None:
@@ -120,15 +143,18 @@ class Scheduler:
                 step[task] = span = state.extend(task.tokens[start:end], max(0, end - task.wanted))
                 return span
             except InsufficientMemoryError:
-                if len(self.running) == 1:
+                if not self._make_room():
                     raise
-                self._preempt_youngest()
         return None
 
-    def _preempt_youngest(self) -> None:
-        task = next(reversed(self.running))
-        self._stop(task)
-        self.waiting.appendleft(task)
+    def _make_room(self) -> bool:
+        if self._sharing.free_some():
+            return True
+        if len(self.running) < 2:
+            return False
+        youngest = next(reversed(self.running))
+        self._stop(youngest)
+        self.waiting.appendleft(youngest)
         self.preemptions += 1
-        # Until some task leaves, admitting it again would only waste its recomputation.
-        self._crowded = True
+        self._crowded = True  # Admitting it again at once would only waste its recomputation.
+        return True

@@ -9,7 +9,7 @@ holder is never written: the writer copies it first.
 from collections.abc import Sequence
 
 from magnitude.engine.pages import Budget, PageAllocator
-from magnitude.graph.state import Recurrent, Retention, Window
+from magnitude.graph.state import Paged, Recurrent, Retention, Window
 from magnitude.plan import PagePool, PageTable, Span
 
 
@@ -41,6 +41,14 @@ def sequence_bytes(
     return total
 
 
+def pages_held(retention: Retention, length: int) -> range:
+    """Which of a sequence's pages, counted from its start, a step after `length` tokens needs."""
+    if isinstance(retention, Recurrent):
+        return range(min(length, 1))
+    oldest = max(0, length - retention.tokens + 1) if isinstance(retention, Window) else 0
+    return range(oldest // retention.page_tokens, _pages_for(length, retention.page_tokens))
+
+
 def _pages_for(tokens: int, page_tokens: int) -> int:
     return -(-tokens // page_tokens)
 
@@ -52,6 +60,7 @@ class PageStore:
         self.budget = Budget(budget_bytes)
         self.allocators = [PageAllocator(pool, self.budget) for pool in pools]
         self.groups = [(pool.retention, pool.page_bytes) for pool in pools]
+        self.cuts_anywhere = all(isinstance(pool.retention, Paged) for pool in pools)
 
     @property
     def used_bytes(self) -> int:
@@ -61,15 +70,42 @@ class PageStore:
     def free_bytes(self) -> int:
         return self.budget.limit - self.budget.used
 
+    def shortest_cut(self, length: int) -> int:
+        """The fewest tokens that the state after `length` can be cut back to."""
+        shortest = 0
+        for retention, _ in self.groups:
+            if isinstance(retention, Recurrent):
+                return length
+            if isinstance(retention, Window) and (first := pages_held(retention, length).start):
+                shortest = max(shortest, first * retention.page_tokens + retention.tokens - 1)
+        return shortest
+
+    def bytes_held(self, holders: Sequence["_Holder"]) -> int:
+        """Counts a page once, however many of them share it."""
+        return sum(
+            page_bytes * len({page for holder in holders for page in holder.tables[index].pages})
+            for index, (_, page_bytes) in enumerate(self.groups)
+        )
+
     def sequence(self) -> "SequenceState":
         return SequenceState(self, 0, (PageTable(()),) * len(self.allocators))
 
-    def restore(self, snapshot: "Snapshot") -> "SequenceState":
-        """A new sequence that continues from the snapshot, which stays valid."""
+    def restore(self, snapshot: "Snapshot", length: int | None = None) -> "SequenceState":
+        """A new sequence that continues from the snapshot, or from its first `length` tokens.
+        The snapshot stays valid."""
         if snapshot.store is not self:
             raise ValueError("the snapshot belongs to another model")
         snapshot.require_live()
-        return SequenceState(self, snapshot.length, snapshot.tables)
+        if length is None or length == snapshot.length:
+            return SequenceState(self, snapshot.length, snapshot.tables)
+        if not self.shortest_cut(snapshot.length) <= length < snapshot.length:
+            raise ValueError(f"the state after {snapshot.length} tokens has none for {length}")
+        tables = []
+        for (retention, _), table in zip(self.groups, snapshot.tables, strict=True):
+            held = pages_held(retention, length)
+            pages = table.pages[held.start - table.first : held.stop - table.first]
+            tables.append(PageTable(pages, held.start))
+        return SequenceState(self, length, tuple(tables))
 
 
 class _Holder:
@@ -206,10 +242,8 @@ def _trim(allocator: PageAllocator, table: PageTable, length: int, accepted: int
     if isinstance(retention, Recurrent):
         low, high = accepted, accepted + 1
     else:
-        size = retention.page_tokens
-        if isinstance(retention, Window):
-            first = max(0, length - retention.tokens + 1) // size
-        low, high = first - table.first, _pages_for(length, size) - table.first
+        held = pages_held(retention, length)
+        first, low, high = held.start, held.start - first, held.stop - first
     if high - low == len(pages):
         return table
     allocator.drop((*pages[:low], *pages[high:]))

@@ -10,3 +10,10 @@ def audit(store, holders):
         assert set(held) == set(allocator.pool.pages)
         used += len(held) * allocator.page_bytes
     assert store.used_bytes == used <= store.budget.limit
+
+
+def assert_only_the_cache_holds_pages(runner):
+    assert runner.stats().running == 0
+    runner.limit_state(0)
+    assert runner.model.plan.committed_bytes == 0
+    runner.limit_state(runner.model.state_budget)

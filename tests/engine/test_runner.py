@@ -14,6 +14,7 @@ from magnitude.errors import (
     MagnitudeError,
     RequestError,
 )
+from tests.engine.audit import assert_only_the_cache_holds_pages
 from tests.support.fake_model import ALL_RETENTIONS, IM_END, VOCABULARY, fake_model
 
 GREEDY = Sampling(temperature=0)
@@ -65,7 +66,7 @@ def start_together(runner, requests):
 
 def assert_still_serves(runner):
     assert tokens_of(runner.complete(greedy([9], 3))) == runner.model.plan.expected_greedy([9], 3)
-    assert runner.model.plan.committed_bytes == 0
+    assert_only_the_cache_holds_pages(runner)
 
 
 def test_seeded_answers_survive_batching_and_preemption():
@@ -248,3 +249,17 @@ def test_sampling_starts_from_the_publishers_usable_defaults(caplog):
     with Runner(fake_model(sampling=defaults)) as runner:
         assert runner.sampling(temperature=None, min_p=0) == Sampling(temperature=0.6, top_k=20)
     assert "top_p must be" in caplog.text
+
+
+def test_a_step_that_failed_leaves_nothing_in_the_prefix_cache():
+    def fail_the_third(spans):
+        if len(plan.steps) == 2:
+            plan.before_step = lambda spans: None
+            raise RuntimeError("broken")
+
+    with Runner(fake_model()) as runner:
+        plan, request = runner.model.plan, greedy(range(200), 3)
+        plan.before_step = fail_the_third
+        with pytest.raises(MagnitudeError, match="broken"):
+            runner.complete(request)
+        assert tokens_of(runner.complete(request)) == plan.expected_greedy(request.prompt, 3)

@@ -10,6 +10,7 @@ from magnitude.engine.jobs import Generation
 from magnitude.engine.request import Request, Sampling
 from magnitude.engine.runner import Runner
 from magnitude.errors import InsufficientMemoryError, MagnitudeError
+from tests.engine.audit import assert_only_the_cache_holds_pages
 from tests.engine.test_runner import Recorder, greedy, start_together, tokens_of
 from tests.support.fake_model import ALL_RETENTIONS, IM_END, FakePlan, fake_model
 
@@ -80,7 +81,8 @@ def test_a_crowd_gets_the_same_tokens_through_preemption_and_requests_for_logits
         for request, recorder in zip(requests, start_together(runner, requests), strict=True):
             assert recorder.outcome().finish_reason == "length"
             assert recorder.tokens == plan.expected_greedy(request.prompt, request.max_tokens)
-        assert plan.ahead and runner.preemptions and not plan.committed_bytes
+        assert plan.ahead and runner.preemptions
+        assert_only_the_cache_holds_pages(runner)
 
 
 def test_a_stop_is_seen_one_step_late_and_its_prefix_stays_true():
@@ -134,3 +136,15 @@ def test_very_many_biases_stay_on_the_host(monkeypatch):
     with Runner(choosing_model()) as runner:
         request = Request(prompt=[1], sampling=sampling, max_tokens=3)
         assert (tokens_of(runner.complete(request)), runner.model.plan.ahead) == ([5, 5, 5], 0)
+
+
+def test_prefixes_kept_while_running_ahead_are_true():
+    with Runner(choosing_model(retentions=ALL_RETENTIONS)) as runner:
+        history = list(range(100))
+        for _ in range(3):
+            recorder = Recorder()
+            job = runner.submit(greedy(history, 9), recorder)
+            recorder.outcome()
+            assert recorder.tokens == runner.model.plan.expected_greedy(history, 9)
+            history += [*recorder.tokens, 7]
+        assert job.usage.cached_tokens == 118

@@ -3,8 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from magnitude.engine.scheduler import Scheduler, Task
+from magnitude.engine.prefixes.cache import PrefixCache
+from magnitude.engine.scheduler import Scheduler
 from magnitude.engine.state import PageStore, sequence_bytes
+from magnitude.engine.task import Task
 from magnitude.errors import InsufficientMemoryError
 from tests.engine.audit import audit
 from tests.support.fake_model import ALL_RETENTIONS, PLAIN, FakePlan
@@ -17,12 +19,16 @@ class Driver:
         self.plan = FakePlan(retentions, rows, outputs)
         groups = [(pool.retention, pool.page_bytes) for pool in self.plan.pools]
         self.store = PageStore(self.plan.pools, sequence_bytes(groups, fits, rows))
-        self.scheduler = Scheduler(self.store, rows, outputs)
+        self.use(PrefixCache(self.store))
         self.owed = {}
         """For each task, the positions whose outputs have not come yet."""
 
-    def add(self, prompt, generate=1, wanted=None, origin=None):
-        task = Task(list(prompt), len(prompt) - 1 if wanted is None else wanted, origin)
+    def use(self, cache):
+        self.cache = cache
+        self.scheduler = Scheduler(cache, self.plan.max_rows, self.plan.max_outputs)
+
+    def add(self, prompt, generate=1, wanted=None, origin=None, boundaries=None):
+        task = Task(list(prompt), len(prompt) - 1 if wanted is None else wanted, origin, boundaries)
         self.owed[task] = list(range(task.wanted, len(prompt) + generate - 1))
         self.scheduler.add(task)
         return task
@@ -33,7 +39,7 @@ class Driver:
 
     def step(self):
         step = self.scheduler.schedule()
-        rows = iter(self.plan.run(list(step.values()))["logits"])
+        rows = iter(self.plan.run(list(step.values()))["logits"] if step else ())
         for task, span in step.items():
             end = span.start + len(span.tokens)
             for position in range(end - span.outputs, end):

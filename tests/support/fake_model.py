@@ -68,8 +68,8 @@ class FakePool:
 
     def __init__(self, retention, page_bytes):
         self.retention = retention
-        self.page_bytes = page_bytes
         self.slots = 1 if isinstance(retention, Recurrent) else retention.page_tokens
+        self.page_bytes = page_bytes
         self.pages = {}
 
     def commit(self, page):
@@ -84,10 +84,10 @@ class FakePool:
         self.pages[target][:] = self.pages[source]
 
     def read(self, page):
-        return self.pages[page].tobytes()
+        return self.pages[page].tobytes().ljust(self.page_bytes, b"\0")
 
     def write(self, page, data):
-        self.pages[page][:] = np.frombuffer(data, np.int64)
+        self.pages[page][:] = np.frombuffer(data, np.int64, self.slots)
 
 
 class FakePlan:
@@ -252,4 +252,5 @@ def fake_model(
         active_weight_bytes=10**6,
         measure_bandwidth=lambda: 1e10,
         close=plan.close,
+        identity=lambda: name,
     )

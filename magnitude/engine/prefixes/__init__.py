@@ -1,0 +1,1 @@
+"""Keeps computed prefixes between requests, in memory and on disk."""

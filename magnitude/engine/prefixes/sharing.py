@@ -1,0 +1,212 @@
+"""Where each task starts from, and at which lengths it leaves snapshots for others."""
+
+from collections.abc import Generator, Iterable, Sequence
+from enum import Enum, auto
+
+from attrs import define, field
+
+from magnitude.engine.prefixes.cache import MIN_TOKENS, SPARE_SPACING, Match, PrefixCache
+from magnitude.engine.prefixes.tree import Tokens, as_tokens, common_length
+from magnitude.engine.state import SequenceState, Snapshot
+from magnitude.engine.task import Task
+from magnitude.errors import InsufficientMemoryError
+
+_LOADED_PER_STEP = 16 << 20
+
+
+class _Stop(Enum):
+    SPARE = auto()
+    BOUNDARY = auto()
+    BRANCH = auto()
+
+
+@define
+class _Notes:
+    prompt: Tokens
+    """The tokens that could come from the cache."""
+    reply_start: int
+    stops: dict[int, _Stop] = field(factory=dict)
+    """The lengths still ahead at which a step must end, for a snapshot."""
+    leader: tuple[Task, int] | None = None
+    """A running task that is computing this one's start, and how much of it."""
+    tried_disk: bool = False
+
+
+class Sharing:
+    """The scheduler's way to the prefix cache. Call it only between steps."""
+
+    def __init__(self, cache: PrefixCache) -> None:
+        self.cache = cache
+        self._store = cache.store
+        self._notes: dict[Task, _Notes] = {}
+        self._loading: tuple[Task, Generator[int, None, Snapshot | None]] | None = None
+        self._next_page_bytes = 0
+
+    def arrive(self, task: Task) -> None:
+        if task.boundaries is not None:
+            prompt = as_tokens(task.tokens[: task.wanted])
+            self._notes[task] = _Notes(prompt, max(task.boundaries, default=task.wanted))
+            self.cache.match(prompt)  # Now its prefix is the last to be evicted while it waits.
+
+    def find(self, task: Task, running: Iterable[Task]) -> Match | None:
+        """The best start for a waiting task, or None while a better one is on its way."""
+        notes = self._notes.get(task)
+        if notes is None:
+            return Match(None, 0, None, 0)
+        if self._loading and self._loading[0] is task:
+            return None
+        if notes.leader:
+            leader, length = notes.leader
+            if leader.state and leader.state.length < length:
+                return None
+            notes.leader = None
+        match = self.cache.match(notes.prompt)
+        for common, other, state in self._alike(notes.prompt, running):
+            if common < match.length + MIN_TOKENS:
+                break
+            if common > state.length:
+                notes.leader = other, self._stop_near(self._notes[other], common, state.length)
+                return None
+            if common >= self._store.shortest_cut(state.length):
+                self._keep(other, _Stop.BRANCH)
+                return self.cache.match(notes.prompt)
+        return match
+
+    def fetch(self, task: Task, match: Match) -> bool:
+        """Whether the task should wait, because the disk has a longer start than `match`."""
+        notes, disk = self._notes.get(task), self.cache.disk
+        if not (notes and disk) or notes.tried_disk:
+            return False
+        length, saved = disk.find(notes.prompt) or (0, notes.prompt)
+        if length < match.length + MIN_TOKENS:
+            return False
+        if not self._loading:
+            notes.tried_disk = True
+            donor = match.nearest.snapshot if match.nearest else None
+            self._loading = task, disk.load(saved, length, donor, match.common)
+            self._next_page_bytes = 0
+            self.load_more()  # At once, while the donor is sure to be alive.
+        return True
+
+    def load_more(self) -> None:
+        if not self._loading:
+            return
+        (task, pages), loaded = self._loading, 0
+        try:
+            while loaded < _LOADED_PER_STEP:
+                while self._store.free_bytes < self._next_page_bytes and self.cache.evict():
+                    pass
+                self._next_page_bytes = next(pages)
+                loaded += self._next_page_bytes
+        except InsufficientMemoryError:
+            self._loading = None
+        except StopIteration as done:
+            self._loading = None
+            if snapshot := done.value:
+                state = self._store.restore(snapshot)
+                self.cache.keep(self._notes[task].prompt[: state.length], state, saved=True)
+                state.release()
+                snapshot.release()
+
+    def free_some(self) -> bool:
+        """Give up pages that no running task needs, unless there are none."""
+        if self.cache.evict():
+            return True
+        loading, self._loading = self._loading, None
+        if loading:
+            loading[1].close()
+        return loading is not None
+
+    def begin(self, task: Task, match: Match) -> SequenceState:
+        """The state that a task starts from."""
+        store, notes = self._store, self._notes.get(task)
+        if match.entry:
+            state = store.restore(match.entry.snapshot, match.length)
+        elif task.origin and not task.origin.released:
+            state = store.restore(task.origin)
+        else:
+            state = store.sequence()
+        if notes:
+            self._plan_stops(task, notes, match)
+        if task.cached is None:
+            task.cached = state.length
+        return state
+
+    def next_stop(self, task: Task) -> int:
+        notes = self._notes.get(task)
+        return min(notes.stops) if notes and notes.stops else len(task.tokens)
+
+    def stepped(self, task: Task, state: SequenceState) -> None:
+        notes = self._notes.get(task)
+        if notes and (stop := notes.stops.pop(state.length, None)):
+            self._keep(task, stop)
+
+    def pause(self, task: Task) -> None:
+        """A running task is about to lose its state, which is sound."""
+        if (notes := self._notes.get(task)) and task.state:
+            self.stepped(task, task.state)
+            computed = as_tokens(task.tokens[: task.state.length])
+            self.cache.keep(computed, task.state, reply_start=notes.reply_start)
+            self.cache.thin(computed, self._boundaries(task, notes))
+            if len(computed) > len(notes.prompt):
+                notes.prompt = computed
+            notes.stops.clear()
+            notes.tried_disk = False
+
+    def leave(self, task: Task) -> None:
+        self._notes.pop(task, None)
+        if self._loading and self._loading[0] is task:
+            self._loading[1].close()
+            self._loading = None
+
+    def _alike(
+        self, prompt: Tokens, running: Iterable[Task]
+    ) -> list[tuple[int, Task, SequenceState]]:
+        found = [
+            (common_length(prompt, self._notes[task].prompt), task, task.state)
+            for task in running
+            if task in self._notes and task.state
+        ]
+        return sorted(found, key=lambda each: -each[0])
+
+    def _plan_stops(self, task: Task, notes: _Notes, match: Match) -> None:
+        start, end, nearest = match.length, len(notes.prompt), match.nearest
+        diverged = nearest is not None and match.common < min(end, len(nearest.tokens))
+        if diverged and task.cached is None:
+            task.diverged_at = match.common
+        # The client rewrote that reply, so no prompt will ever hold it as it was generated.
+        rewritten = diverged and nearest is not None and match.common >= nearest.reply_start
+        if self._store.cuts_anywhere:
+            return
+        if nearest and rewritten:
+            nearest.spare = not nearest.branch
+        for at in self._boundaries(task, notes):
+            if max(start, MIN_TOKENS - 1) < at <= end:
+                notes.stops[at] = _Stop.BOUNDARY
+        if diverged and not rewritten and match.common >= start + MIN_TOKENS:
+            self._stop_near(notes, match.common, start)
+        distance = MIN_TOKENS
+        while (at := notes.reply_start - distance) >= start + MIN_TOKENS:
+            if all(abs(at - stop) >= distance // 2 for stop in notes.stops):
+                notes.stops[at] = _Stop.SPARE
+            distance *= SPARE_SPACING
+
+    def _boundaries(self, task: Task, notes: _Notes) -> Sequence[int]:
+        return task.boundaries or (notes.reply_start,)
+
+    def _stop_near(self, notes: _Notes, length: int, start: int) -> int:
+        """Make a branch at `length`, or of a stop that comes just before it anyway."""
+        near = (at for at in notes.stops if max(start, length - MIN_TOKENS) < at <= length)
+        at = max(near, default=length)
+        notes.stops[at] = _Stop.BRANCH
+        return at
+
+    def _keep(self, task: Task, stop: _Stop) -> None:
+        assert task.state
+        self.cache.keep(
+            as_tokens(task.tokens[: task.state.length]),
+            task.state,
+            spare=stop is _Stop.SPARE,
+            branch=stop is _Stop.BRANCH,
+            reply_start=self._notes[task].reply_start,
+        )

@@ -1,0 +1,41 @@
+"""A name for everything that decides what a model's cache pages hold."""
+
+import hashlib
+import inspect
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from magnitude import storage
+from magnitude.checkpoint.base import Checkpoint
+from magnitude.graph.graph import Graph
+
+
+def state_identity(
+    checkpoints: Sequence[Checkpoint], settings: Mapping[str, str | int], authors: Sequence[object]
+) -> str:
+    """`authors` are the functions and classes of the plugins that build and run the graph. Their
+    source counts, so that a corrected kernel or a new layout never meets pages of the old one."""
+    modules = (inspect.getmodule(author) for author in (Graph, *authors))
+    folders = {Path(module.__file__).parent for module in modules if module and module.__file__}
+    return storage.digest(
+        [(each.fingerprint, _separate_config(each)) for each in checkpoints],
+        sorted((name, value) for name, value in settings.items() if name != "threads"),
+        sorted(map(_source_digest, folders)),
+    )
+
+
+def _separate_config(checkpoint: Checkpoint) -> str:
+    if checkpoint.container == "gguf":
+        return ""  # It is inside the files that the fingerprint covers.
+    return json.dumps(dict(checkpoint.config), sort_keys=True, default=repr)
+
+
+def _source_digest(folder: Path) -> str:
+    # A plugin of one module may lie among all other installed packages.
+    files = folder.rglob("*") if (folder / "__init__.py").exists() else folder.glob("*.py")
+    digest = hashlib.sha256()
+    for path in sorted(files):
+        if path.is_file() and path.suffix != ".pyc":
+            digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,309 @@
+"""The prefix cache, through the scheduler. The driver checks every output row on the way."""
+
+import os
+import stat
+from collections import namedtuple
+from random import Random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from magnitude.engine.prefixes import cache as caching
+from magnitude.engine.prefixes import files
+from magnitude.engine.prefixes.disk import FOLDER, DiskCache
+from magnitude.engine.prefixes.tree import PrefixTree, as_tokens
+from magnitude.graph.state import Paged, Recurrent, Window
+from tests.engine.audit import audit
+from tests.engine.test_scheduler import Driver
+from tests.support.fake_model import ALL_RETENTIONS, PLAIN
+
+HYBRID = (Paged(), Recurrent())
+WINDOWED = (Paged(), Window(200))
+kinds = pytest.mark.parametrize(
+    "kind", [PLAIN, HYBRID, WINDOWED], ids=["plain", "hybrid", "windowed"]
+)
+OPENING = [1, 2, 3, 4]
+"""Stands for what a template puts before a reply."""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("MAGNITUDE_HOME", str(tmp_path))
+    return tmp_path / FOLDER
+
+
+def text(length, seed):
+    return Random(seed).choices(range(5, 256), k=length)
+
+
+class Agents(Driver):
+    def __init__(self, kind, fits=10**6, disk=0, rows=512, identity="model"):
+        super().__init__(kind, rows, 16, fits)
+        self.now = 0
+        self.disk = DiskCache(self.store, identity, disk) if disk else None
+        self.use(caching.PrefixCache(self.store, self.disk, lambda: self.now))
+
+    def ask(self, *messages, generate=5):
+        """The first message is the system's, and the last one is the user's."""
+        prompt = [token for message in messages for token in message]
+        boundaries = sorted({len(messages[0]), len(prompt)})
+        return self.add(prompt + OPENING, generate, boundaries=boundaries)
+
+    def computed(self, *messages, generate=5):
+        """How many prompt tokens ran, and the reply with its opening."""
+        first = len(self.plan.steps)
+        task = self.ask(*messages, generate=generate)
+        self.finish()
+        rows = sum(len(span.tokens) for step in self.plan.steps[first:] for span in step)
+        assert rows == len(task.tokens) - task.cached
+        return rows - (generate - 1), task.tokens[sum(map(len, messages)) :]
+
+    def rest(self, seconds):
+        self.now += seconds
+        while self.cache.next_chore is not None and self.cache.next_chore <= self.now:
+            self.cache.tidy()
+        if self.disk:
+            self.disk.files.flush()
+
+    def close(self):
+        self.cache.close()
+        if self.disk:
+            self.disk.files.close()
+        assert self.plan.committed_bytes == 0
+
+
+@given(st.lists(st.tuples(st.booleans(), st.lists(st.integers(0, 2), min_size=1, max_size=6))))
+def test_the_tree_agrees_with_a_search_of_all_entries(operations):
+    tree, stored = PrefixTree(), set()
+    for removing, tokens in operations:
+        key = tuple(tokens)
+        if removing and key in stored:
+            tree.remove(as_tokens(key))
+            stored.remove(key)
+        elif not removing:
+            tree.put(as_tokens(key), key)
+            stored.add(key)
+        found = list(tree.nearest(as_tokens(key)))
+        expected = {
+            (max(n for n in range(len(key) + 1) if key[:n] == each[:n]), each) for each in stored
+        }
+        assert sorted(found) == sorted(each for each in expected if each[0])
+        assert [shared for shared, _ in found] == sorted((n for n, _ in found), reverse=True)
+
+
+@kinds
+def test_a_turn_appended_to_a_long_conversation_computes_only_itself(kind):
+    agents, history = Agents(kind), [text(3000, 0), text(4000, 1)]
+    _, reply = agents.computed(*history)
+    for turn in range(2, 12):
+        history += [reply, text(90, turn)]
+        computed, reply = agents.computed(*history)
+        assert computed == 90 + len(OPENING)
+    assert len(agents.cache.entries) <= 10
+
+
+@kinds
+def test_a_reply_replayed_without_its_reasoning_loses_only_itself(kind):
+    agents, history = Agents(kind), [text(500, 0), text(6500, 1)]
+    _, reply = agents.computed(*history, generate=300)
+    computed, _ = agents.computed(*history, OPENING, reply[-20:], text(50, 2))
+    assert computed <= len(OPENING) + 20 + 50 + len(OPENING)
+
+
+@kinds
+def test_a_changed_ending_resumes_close_to_the_change_and_then_at_it(kind):
+    agents, opening = Agents(kind), text(5000, 0)
+    costs = [agents.computed(opening + [seed] * 100)[0] for seed in (1, 2, 3, 4)]
+    assert costs[1] <= caching.SPARE_SPACING * 100
+    assert costs[2:] == [100 + len(OPENING)] * 2
+
+
+@kinds
+def test_a_miss_says_where_it_diverged(kind):
+    agents, prompt = Agents(kind), text(900, 0)
+    first = agents.ask(prompt)
+    agents.finish()
+    second = agents.ask([*prompt[:400], 0, *prompt[401:]])
+    agents.finish()
+    assert (first.diverged_at, second.diverged_at) == (None, 400)
+
+
+@kinds
+@pytest.mark.parametrize("steps_apart", [0, 3, 20])
+def test_agents_with_one_prefix_compute_and_hold_it_once(kind, steps_apart):
+    agents, shared = Agents(kind), text(7000, 0)
+    tasks = [agents.ask(shared, text(30, 1), generate=40)]
+    for _ in range(steps_apart):
+        agents.step()
+    tasks += [agents.ask(shared, text(30, seed), generate=10) for seed in range(2, 9)]
+    most = 0
+    while agents.owed:
+        agents.step()
+        most = max(most, len(agents.plan.pools[0].pages))
+    assert [task.cached >= 7000 for task in tasks] == [False] + [True] * 7
+    assert most <= 7000 // 64 + 8 * 4
+
+
+@kinds
+def test_followers_carry_on_when_their_leader_leaves(kind):
+    agents, shared = Agents(kind), text(3000, 0)
+    leader, *followers = [agents.ask(shared, text(30, seed)) for seed in (1, 2, 3)]
+    agents.step()
+    agents.remove(leader)
+    agents.finish()
+    assert [task.cached for task in followers] == [512, 3000]
+
+
+@kinds
+def test_a_side_request_under_pressure_leaves_the_conversation_its_prefix(kind):
+    agents, history = Agents(kind, fits=4600), [text(1000, 0), text(3000, 1)]
+    _, reply = agents.computed(*history)
+    agents.computed(text(150, 2))
+    assert agents.computed(*history, reply, text(20, 3))[0] <= 64
+
+
+def test_a_plain_prefix_is_evicted_from_its_end():
+    agents, long = Agents(PLAIN, fits=4096), text(4000, 0)
+    agents.computed(long)
+    agents.computed(text(500, 1))
+    assert agents.computed(long)[0] <= 500 + 256
+
+
+def test_a_short_turn_does_not_wait_for_a_long_prompt():
+    agents = Agents(HYBRID)
+    long, short = agents.ask(text(6000, 0)), agents.ask(text(100, 1), generate=1)
+    agents.step()
+    agents.step()
+    assert short not in agents.owed
+    assert long.state.length >= 512
+
+
+@kinds
+def test_idle_memory_is_given_back_and_comes_back_from_disk(kind):
+    agents, history = Agents(kind, disk=10**7), [text(700, 0), text(900, 1)]
+    _, reply = agents.computed(*history)
+    agents.rest(caching.IDLE_SECONDS - 1)
+    assert agents.plan.committed_bytes
+    agents.rest(1)
+    assert agents.plan.committed_bytes == 0
+    assert agents.computed(*history, reply, text(10, 2))[0] == 10 + len(OPENING)
+
+
+@kinds
+@pytest.mark.parametrize("ending", ["closed", "killed after a pause"])
+def test_prefixes_survive_a_restart_for_the_same_model_only(kind, ending, folder):
+    first, history = Agents(kind, disk=10**7), [text(700, 0), text(900, 1)]
+    _, reply = first.computed(*history)
+    first.close() if ending == "closed" else first.rest(caching.SAVE_AFTER_SECONDS)
+    for identity, new in [("model", 10), ("another", 1610 + len(reply))]:
+        agents = Agents(kind, disk=10**7, identity=identity)
+        assert agents.computed(*history, reply, text(10, 2))[0] == new + len(OPENING)
+    assert Agents(kind, disk=10**7).computed(history[0], text(10, 3))[0] == 10 + len(OPENING)
+    if os.name == "posix":
+        modes = {stat.S_IMODE(path.stat().st_mode) for path in folder.iterdir()}
+        assert (stat.S_IMODE(folder.stat().st_mode), modes) == (0o700, {0o600})
+
+
+@kinds
+@pytest.mark.parametrize("damage", ["cut short", "changed", "deleted", "swapped"])
+def test_any_damaged_file_costs_only_time(kind, damage, folder):
+    history = [text(130, 0), text(200, 1)]
+    for index in range(0, 14, 2):
+        first = Agents(kind, disk=10**7)
+        _, reply = first.computed(*history)
+        first.close()
+        paths = sorted(folder.iterdir())
+        path, data = paths[index % len(paths)], paths[index % len(paths)].read_bytes()
+        other = paths[index % len(paths) - 1].read_bytes()
+        changed = data[:9] + bytes([data[9] ^ 1]) + data[10:]
+        path.write_bytes({"changed": changed, "swapped": other}.get(damage, data[:50]))
+        if damage == "deleted":
+            path.unlink()
+        second = Agents(kind, disk=10**7)
+        second.computed(*history, reply, text(10, 2))
+        second.close()
+    assert Agents(kind, disk=10**7).computed(*history, reply, text(10, 2))[0] <= 64
+
+
+def test_the_disk_cache_keeps_to_its_cap_and_keeps_the_newest(folder):
+    agents = Agents(PLAIN, disk=200_000)
+    for seed in range(8):
+        agents.computed(text(1000, seed))
+        agents.rest(caching.IDLE_SECONDS)
+        assert 4096 * len(list(folder.iterdir())) <= 200_000
+    assert agents.computed(text(1000, 7))[0] <= len(OPENING)
+    assert agents.computed(text(1000, 0))[0] == 1000 + len(OPENING)
+
+
+@pytest.mark.parametrize("full", ["beforehand", "while writing"])
+def test_a_full_disk_is_reported_once_and_costs_nothing_else(full, monkeypatch, folder):
+    def refuse(*_):
+        raise OSError(28, "No space left on device")
+
+    if full == "beforehand":
+        monkeypatch.setattr(files, "disk_usage", lambda _: namedtuple("Usage", "free")(10**6))
+    else:
+        monkeypatch.setattr(files, "_checksum", refuse)
+    notices = []
+    monkeypatch.setattr(files, "notice", notices.append)
+    agents = Agents(HYBRID, disk=10**7)
+    for _ in range(2):
+        assert agents.computed(text(500, 0))[0] == 500 + len(OPENING)
+        agents.rest(caching.IDLE_SECONDS)
+    assert len(notices) == 1
+    assert not list(folder.iterdir())
+
+
+@kinds
+def test_a_preempted_task_resumes_from_disk(kind):
+    agents = Agents(kind, fits=2300 if kind is PLAIN else 2700, disk=10**7, rows=64)
+    tasks = [agents.ask(text(900, seed), generate=700) for seed in (0, 1)]
+    agents.finish()
+    rows = sum(len(span.tokens) for step in agents.plan.steps for span in step)
+    assert agents.scheduler.preemptions == 1
+    assert rows <= sum(len(task.tokens) for task in tasks) + 64
+
+
+def test_a_lower_budget_evicts_and_then_preempts():
+    agents = Agents(PLAIN)
+    agents.computed(text(1000, 0))
+    for seed in (1, 2):
+        agents.ask(text(500, seed), generate=20)
+    for _ in range(5):
+        agents.step()
+    agents.scheduler.limit(20_000)
+    assert (agents.store.used_bytes <= 20_000, agents.scheduler.preemptions) == (True, 0)
+    agents.scheduler.limit(10_000)
+    assert (agents.store.used_bytes <= 10_000, agents.scheduler.preemptions) == (True, 1)
+    agents.finish()
+
+
+@settings(max_examples=40)
+@given(
+    st.sampled_from([PLAIN, HYBRID, WINDOWED, ALL_RETENTIONS, ALL_RETENTIONS[2:]]),
+    st.sampled_from([1500, 2500, 10**6]),
+    st.sampled_from([0, 100_000, 10**7]),
+    st.integers(0, 10**6),
+)
+def test_any_traffic_gets_the_right_outputs_within_the_budget(kind, fits, disk, seed):
+    random, agents = Random(seed), Agents(kind, fits, disk, rows=128)
+    tasks, arrivals = [], 12
+    while arrivals or agents.owed:
+        chance = random.random()
+        if arrivals and (not agents.owed or chance < 0.15):
+            arrivals -= 1
+            earlier = random.choice(tasks).tokens if tasks and chance > 0.02 else []
+            kept = earlier[: random.choice([1200, random.randrange(1200)])]
+            new = text(random.choice([1, 70, 200]), random.random())
+            tasks.append(agents.ask(kept, new, generate=random.choice([1, 3, 70])))
+        elif chance > 0.99:
+            agents.remove(random.choice(list(agents.owed)))
+        elif chance > 0.96:
+            agents.rest(random.choice([40, 700]))
+        else:
+            agents.step()
+        if not agents.scheduler._sharing._loading:
+            snapshots = [entry.snapshot for entry in agents.cache.entries]
+            audit(agents.store, [*agents.scheduler.running.values(), *snapshots])
+    agents.close()

@@ -1,0 +1,153 @@
+"""The prefix cache over real kernels, on a tiny model of each kind of state.
+
+Each answer is made to follow known tokens, so that transformers can judge all of its logits.
+"""
+
+from random import Random
+
+import numpy as np
+import pytest
+from attrs import evolve
+
+from magnitude.engine.prefixes import disk
+from magnitude.engine.request import MAX_LOGPROBS, Request
+from magnitude.engine.runner import Runner
+from magnitude.engine.state import sequence_bytes
+from magnitude.loading import load_model
+from magnitude.options import EngineOptions
+from tests.architectures import gemma_models
+from tests.architectures.deepseek_models import published
+from tests.architectures.deepseek_models import tiny_deepseek as deepseek
+from tests.architectures.qwen_models import tiny_qwen
+from tests.engine.test_runner import Recorder, greedy, start_together
+from tests.support.parity import exactness, rewritten
+
+KINDS = {
+    "plain": lambda _: tiny_qwen("qwen3"),
+    "hybrid": lambda _: tiny_qwen("qwen3.5-text-yarn"),
+    "windowed": lambda _: gemma_models.tiny("3-1B"),
+    "latent": lambda root: deepseek("v2-lite", root),
+    "compressed": lambda root: evolve(deepseek("v4", root), folder=published("v4", root)),
+}
+SLOW = [pytest.param(kind, marks=pytest.mark.full_if_native) for kind in ("latent", "compressed")]
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(disk, "FOLDER", tmp_path / "prefixes")
+
+
+class Following:
+    def __init__(self, tokens, vocabulary):
+        self._left, self._vocabulary = list(tokens), vocabulary
+
+    def mask(self):
+        return np.arange(self._vocabulary) == self._left[0]
+
+    def accept(self, token):
+        self._left.pop(0)
+
+
+class Judge(Recorder):
+    def __init__(self, tiny, start, end, tolerance):
+        super().__init__()
+        self.request = Request(
+            prompt=tiny.tokens[:start],
+            max_tokens=end - start,
+            logprobs=MAX_LOGPROBS,
+            ignore_eos=True,
+            constraint=lambda: Following(tiny.tokens[start:], tiny.logits.shape[1]),
+        )
+        self._expected = tiny.logits[start - 1 : end - 1].astype(np.float64)
+        self._allowed = 2 * tolerance * np.abs(tiny.logits).max()  # A logit's, and the total's.
+        self._seen = []
+
+    def __call__(self, event):
+        self._seen += getattr(event, "logprobs", ())
+        super().__call__(event)
+
+    def check(self):
+        assert self.outcome().finish_reason == "length"
+        for row, seen in zip(self._expected, self._seen, strict=True):
+            tokens, logprobs = zip(*seen.top, strict=True)
+            expected = row[list(tokens)] - np.log(np.exp(row).sum())
+            assert np.abs(expected - logprobs).max() <= self._allowed
+
+
+@pytest.mark.parametrize("kind", ["plain", "hybrid", "windowed", *SLOW])
+def test_cold_warm_restored_preempted_and_batched_answers_agree(kind, backend, tmp_path_factory):
+    tiny = KINDS[kind](tmp_path_factory.getbasetemp())
+    kv, tolerance = exactness(backend)
+    options = EngineOptions(backend=backend, kv=kv, quantize="none", context=150)
+
+    def cached(runner, start, end):
+        judge = Judge(tiny, start, end, tolerance)
+        job = runner.submit(judge.request, judge)
+        judge.check()
+        return job.usage.cached_tokens
+
+    def together(runner, *starts):
+        judges = [Judge(tiny, start, len(tiny.tokens), tolerance) for start in starts]
+        runner.start([runner._generation(judge.request, judge) for judge in judges])
+        for judge in judges:
+            judge.check()
+
+    with Runner(load_model(tiny.folder, options), disk_bytes=10**9) as runner:
+        assert cached(runner, 80, 100) == 0
+        assert cached(runner, 110, 120) == 99
+        assert cached(runner, 110, 115) == 109
+    with Runner(load_model(tiny.folder, options), disk_bytes=10**9) as runner:
+        assert cached(runner, 130, 140) >= 114
+        together(runner, 135, 140, 141)
+    with Runner(load_model(tiny.folder, options)) as runner:
+        plan = runner.model.plan
+        groups = [(pool.retention, pool.page_bytes) for pool in plan.pools]
+        one, short = (sequence_bytes(groups, length, plan.max_rows) for length in (150, 60))
+        runner.limit_state(max(one, 2 * short))
+        together(runner, 55, 60)
+        assert runner.preemptions
+
+
+def test_saved_pages_serve_only_the_same_weights_settings_and_format(tmp_path):
+    tiny = KINDS["plain"](None)
+    folder = rewritten(tiny.folder, tmp_path / "model")
+
+    def cached(kv="k8v4"):
+        options = EngineOptions(backend="reference", kv=kv)
+        with Runner(load_model(folder, options), disk_bytes=10**9) as runner:
+            recorder = Recorder()
+            job = runner.submit(greedy(tiny.tokens, 1), recorder)
+            recorder.outcome()
+            return bool(job.usage.cached_tokens)
+
+    assert [cached(), cached(), cached("k8v8")] == [False, True, False]
+    config = folder / "config.json"
+    config.write_text(config.read_text().replace("5000.0", "5001.0"))
+    assert [cached(), cached()] == [False, True]
+    weights = folder / "model.safetensors"
+    data = weights.read_bytes()
+    weights.write_bytes(data[:-2] + bytes([data[-2] ^ 1]) + data[-1:])
+    assert not cached()
+
+
+@pytest.mark.parametrize("kind", ["plain", "hybrid", "windowed"])
+def test_eight_agents_on_seven_thousand_tokens(kind, native, tmp_path):
+    longer = {"max_position_embeddings": 8192}
+    folder = rewritten(KINDS[kind](None).folder, tmp_path / "model", config=lambda c: c | longer)
+    random = Random(0)
+    shared = random.choices(range(200), k=7000)
+    prompts = [[*shared, agent, *random.choices(range(200), k=30)] for agent in range(8)]
+    with Runner(load_model(folder, EngineOptions(backend=native, kv="k8v4"))) as runner:
+        requests = [greedy(p, 5, boundaries=[7000, len(p) - 4], ignore_eos=True) for p in prompts]
+        recorders = start_together(runner, requests)
+        for recorder in recorders:
+            recorder.outcome()
+        paged = [
+            a for a in runner._scheduler.store.allocators if not hasattr(a.retention, "tokens")
+        ]
+        assert all(np.count_nonzero(a.references) <= 7000 // 64 + 8 * 3 for a in paged)
+        recorder = Recorder()
+        history = [*prompts[3], *recorders[3].tokens]
+        job = runner.submit(greedy([*history, *range(50)], 1), recorder)
+        recorder.outcome()
+        assert job.usage.cached_tokens >= len(history) - 1
