@@ -1,23 +1,23 @@
 """What a model will take and grant once it is loaded, known from its headers."""
 
 from collections.abc import Callable
-from functools import partial
+from pathlib import Path
 
 from attrs import evolve, frozen
 
 from magnitude import choosing
 from magnitude.backend import KVFormat
-from magnitude.checkpoint import open_checkpoint
+from magnitude.checkpoint.base import Checkpoint
 from magnitude.engine.state import sequence_bytes
 from magnitude.fit import fit, memory_limit
-from magnitude.loading import Model, Outline, load_model
+from magnitude.loading import Outline, load_model
 from magnitude.model import LoadedModel
 from magnitude.options import EngineOptions
 from magnitude.registry import installed
 from magnitude.report import notice
 
 
-@frozen(kw_only=True)
+@frozen(kw_only=True, eq=False)
 class Survey:
     name: str
     context: int
@@ -27,6 +27,7 @@ class Survey:
     """The state of one sequence of `context` tokens."""
     load: Callable[[], LoadedModel]
     """Reads the files that were surveyed, so it downloads nothing."""
+    files: tuple[Path, ...] = ()
 
     @property
     def least_bytes(self) -> int:
@@ -45,23 +46,28 @@ class Surveyor:
         self._available = self._device.available_memory()
         self.budget = memory_limit(options, self._available)
 
-    def survey(self, model: Model) -> Survey:
-        """Downloads the model if need be."""
-        options, checkpoint = self._options, open_checkpoint(model)
+    def survey(self, checkpoint: Checkpoint) -> Survey:
+        options = self._options
         graph = Outline(checkpoint, options, self._registry).graph
         footprint = self._device.footprint(graph, self._kv)
         context = fit(footprint, graph.context, options, self._available).context
-        if not options.context and context < graph.context:
-            notice(f"Memory holds {context} of the {graph.context} tokens of {checkpoint.name}.")
         fixed = footprint.weights + footprint.workspace
         state = sequence_bytes(footprint.pages, context, footprint.max_rows)
         granted = evolve(options, context=context, memory=fixed + state)
+        longest = graph.context
+
+        def load() -> LoadedModel:
+            if not options.context and context < longest:
+                notice(f"Memory holds {context} of the {longest} tokens of {checkpoint.name}.")
+            return load_model(checkpoint, granted, self._registry)
+
         return Survey(
             name=checkpoint.name,
             context=context,
             fixed_bytes=fixed,
             context_bytes=state,
-            load=partial(load_model, checkpoint, granted, self._registry),
+            load=load,
+            files=checkpoint.files,
         )
 
     def _largest_format(self) -> KVFormat:

@@ -1,19 +1,25 @@
 """magnitude serve"""
 
 import signal
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
-from magnitude.cli.engine_options import Model
-from magnitude.options import EngineOptions
-from magnitude.report import log
+from magnitude.errors import OptionError
+from magnitude.options import EngineOptions, parse_size
 
 
 def serve(
-    model: Model,
     options: EngineOptions,
+    models: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[MODEL]...",
+            help="Hub repositories, GGUF files or safetensors folders. The first loads at once.",
+            show_default=False,
+        ),
+    ] = None,
     host: Annotated[
         str, Option(metavar="ADDRESS", help="Where to listen. Beyond loopback needs a key.")
     ] = "127.0.0.1",
@@ -22,21 +28,30 @@ def serve(
         str | None,
         Option(metavar="KEY", envvar="MAGNITUDE_API_KEY", help="The key that clients must send."),
     ] = None,
+    disk_cache: Annotated[
+        str, Option(metavar="SIZE", help="Disk space for computed prompts, or off.")
+    ] = "10GB",
+    unload_after: Annotated[
+        int, Option(metavar="SECONDS", min=0, help="When an idle model leaves memory. 0 is never.")
+    ] = 1800,
 ) -> None:
-    """Serve a model over the OpenAI API."""
+    """Serve models over the OpenAI and Anthropic APIs."""
+    disk_bytes = _disk_bytes(disk_cache)
     for signal_number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(signal_number, signal.default_int_handler)
-    with suppress(KeyboardInterrupt), ExitStack() as stack:
-        from magnitude.server import Server
+    with suppress(KeyboardInterrupt):
+        from magnitude.server import Library, Server
 
         # Listening comes first, so that a busy port fails before a long download.
-        server = stack.enter_context(Server(host, port, api_key))
-        from magnitude.engine.runner import Runner
-        from magnitude.loading import load_model
+        with Server(host, port, api_key) as server:
+            library = Library.open(models or (), options)
+            server.run(library, disk_bytes=disk_bytes, idle_seconds=unload_after)
 
-        runner = stack.enter_context(Runner(load_model(model, options)))
-        # Open requests hear why they are ending before the engine goes.
-        stack.callback(server.close)
-        server.serve(runner)
-        log.info("Serving %s at %s/v1", runner.model.name, server.url)
-        server.wait()
+
+def _disk_bytes(size: str) -> int:
+    try:
+        return 0 if size.strip().lower() == "off" else parse_size(size) or 0
+    except OptionError:
+        raise OptionError(
+            f"--disk-cache must be off or a size such as 10GB, not {size!r}"
+        ) from None

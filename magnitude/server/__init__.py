@@ -1,5 +1,6 @@
 """The HTTP server: one adapter a protocol, over the protocol-neutral requests of `service`."""
 
 from magnitude.server.host import Server
+from magnitude.server.library import Library
 
-__all__ = ["Server"]
+__all__ = ["Library", "Server"]

@@ -2,14 +2,16 @@
 
 import logging
 import time
+from collections.abc import Callable, Iterator
 from urllib.parse import quote
 
 from attrs import define, field
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from magnitude.errors import CheckpointError, MagnitudeError, RequestError
+from magnitude.errors import CheckpointError, MagnitudeError, RequestError, UnsupportedError
 from magnitude.report import log
-from magnitude.server.generation import Generation
+from magnitude.server.failures import status_of
+from magnitude.server.reply import Tally
 
 _KEY = "magnitude.record"
 
@@ -17,26 +19,41 @@ _KEY = "magnitude.record"
 @define
 class Record:
     started: float = field(factory=time.monotonic)
+    route: str = "other"
+    """Its pattern, so that clients cannot make up values of a metric's label."""
     status: int | None = None
-    generation: Generation | None = None
+    tally: Tally | None = None
     error: MagnitudeError | None = None
 
+    @property
+    def outcome(self) -> int | None:
+        """The status, had it been sent last: a stream can fail after its 200."""
+        return status_of(self.error) if self.error else self.status
+
     def describe(self) -> str:
-        now = time.monotonic()
-        parts = [f"{self.status} in {now - self.started:.2f} s"]
-        if generation := self.generation:
-            generated, first = generation.generated_tokens, generation.first_token_time
-            parts.append(f"{generation.prompt_tokens} prompt + {generated} generated tokens")
-            if first is not None and generated:
-                parts.append(f"first after {first - self.started:.2f} s")
-                if generated > 1 and now > first:
-                    parts.append(f"{(generated - 1) / (now - first):.1f} tok/s")
+        parts = [f"{self.outcome} in {time.monotonic() - self.started:.2f} s"]
+        if (tally := self.tally) and tally.prompt:
+            parts += self._describe_work(tally)
         # A refusal or a failing template can quote the request, so only the kind is logged.
-        if isinstance(self.error, RequestError | CheckpointError):
+        if isinstance(self.error, RequestError | CheckpointError | UnsupportedError):
             parts.append(type(self.error).__name__)
         elif self.error:
             parts.append(str(self.error))
         return ", ".join(parts)
+
+    def _describe_work(self, tally: Tally) -> Iterator[str]:
+        yield tally.model
+        if tally.first_token_time is None:
+            yield f"{tally.prompt} prompt tokens"
+            return
+        yield f"{tally.cached} cached + {tally.new} new + {tally.generated} generated tokens"
+        yield f"first after {tally.first_token_time - self.started:.2f} s"
+        if seconds := tally.prefill_seconds:
+            yield f"prefill {tally.new / seconds:.1f} tok/s"
+        if tally.generated > 1 and (seconds := tally.decode_seconds):
+            yield f"decode {(tally.generated - 1) / seconds:.1f} tok/s"
+        if tally.diverged_at is not None:
+            yield f"diverged at token {tally.diverged_at}"
 
 
 def record_of(scope: Scope) -> Record:
@@ -45,8 +62,9 @@ def record_of(scope: Scope) -> Record:
 
 
 class AccessLog:
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, observe: Callable[[Record], None]) -> None:
         self._app = app
+        self._observe = observe
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         record = scope[_KEY] = Record()
@@ -59,6 +77,7 @@ class AccessLog:
         try:
             await self._app(scope, receive, send_noting_status)
         finally:
+            self._observe(record)
             path = quote(scope["path"])[:100]
-            level = logging.DEBUG if path == "/health" else logging.INFO
+            level = logging.DEBUG if path in ("/health", "/metrics") else logging.INFO
             log.log(level, "%s %s %s", scope["method"][:16], path, record.describe())

@@ -4,34 +4,47 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route, Router
+from starlette.routing import Match, Route, Router
 from starlette.types import Receive, Scope, Send
 
 from magnitude.errors import MagnitudeError
-from magnitude.report import log
-from magnitude.server import openai
+from magnitude.server import anthropic, discovery, openai, responses
 from magnitude.server.access_log import record_of
 from magnitude.server.body import Incoming
-from magnitude.server.failures import HTTPError
-from magnitude.server.guard import Guard
+from magnitude.server.failures import HTTPError, disconnected, report_bug, status_of
+from magnitude.server.guard import PROBE_PATHS, Guard
+from magnitude.server.metrics import Metrics
+from magnitude.server.reply import to_json
 from magnitude.server.state import ServerState
+
+_ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
 
 
 class App:
-    def __init__(self, state: ServerState, guard: Guard) -> None:
+    def __init__(self, state: ServerState, guard: Guard, metrics: Metrics) -> None:
         self._state = state
         self._guard = guard
-        routes = [Route("/health", self._health), *openai.routes(state)]
-        self._router = Router(routes, redirect_slashes=False)
+        self._routes = [
+            *openai.routes(state),
+            *responses.routes(state),
+            *anthropic.routes(state),
+            *discovery.routes(state),
+            Route("/health", self._health),
+            Route("/metrics", metrics.respond),
+            *(Route(path, _probe, methods=["HEAD"]) for path in PROBE_PATHS),
+        ]
+        self._router = Router(self._routes, redirect_slashes=False)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # With an app in the scope, the router raises its 404 and 405 instead of sending text.
         scope["app"] = self
         record = record_of(scope)
+        matching = (route.path for route in self._routes if route.matches(scope)[0] != Match.NONE)
+        record.route = next(matching, record.route)
         incoming, asked = Incoming(receive), Headers(scope=scope)
         headers = {}
         try:
-            self._guard.check(scope["path"], asked)
+            self._guard.check(scope["method"], scope["path"], asked)
             await self._router(scope, incoming, send)
             return
         except MagnitudeError as error:
@@ -40,18 +53,22 @@ class App:
             record.error = HTTPError(error.status_code, error.detail.lower())
             headers = dict(error.headers or {})
         except ClientDisconnect:
-            record.error = HTTPError(499, "the client disconnected")
-        except Exception:
-            log.exception("a request failed because of a bug in Magnitude")
-            record.error = HTTPError(500, "internal error: see the server's log")
+            record.error = disconnected()
+        except Exception as error:
+            record.error = report_bug(error)
         if record.status is None:
             if asked.get("connection", "").lower() == "close":
                 # Closing on a client that is still writing gives it a reset instead of the error.
                 await incoming.discard()
-            response = openai.error_response(record.error)
-            response.headers.update(headers)
-            await response(scope, receive, send)
+            protocol = anthropic if anthropic.is_spoken(scope["path"], asked) else openai
+            body, status = to_json(protocol.error_body(record.error)), status_of(record.error)
+            headers |= _ERROR_HEADERS.get(status, {})
+            await Response(body, status, headers, "application/json")(scope, receive, send)
 
     async def _health(self, request: Request) -> Response:
         health = self._state.health
         return JSONResponse({"status": health}, 200 if health == "ok" else 503)
+
+
+async def _probe(request: Request) -> Response:
+    return Response()

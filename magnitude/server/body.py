@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -12,10 +13,15 @@ from starlette.types import Message, Receive
 from magnitude.errors import RequestError
 from magnitude.server.failures import HTTPError
 
-MAX_BODY_BYTES = 8 * 2**20
+MAX_BODY_BYTES = 32 * 2**20
+"""Histories carry screenshots, which are dropped only once they have arrived."""
+MAX_SEPARATORS = 2**21
+"""Commas and opening brackets: each can cost the parser a hundred bytes."""
+UPLOAD_SECONDS = 120
 MAX_NESTING = 64
 _DISCARD_SECONDS = 5
 
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _TOO_LARGE = f"the request body is larger than {MAX_BODY_BYTES >> 20} MiB"
 _TOO_DEEP = f"the request body is nested more than {MAX_NESTING} levels deep"
 
@@ -43,15 +49,21 @@ async def read_body(request: Request) -> bytes:
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise HTTPError(413, _TOO_LARGE)
     body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise HTTPError(413, _TOO_LARGE)
+    try:
+        async with asyncio.timeout(UPLOAD_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MAX_BODY_BYTES:
+                    raise HTTPError(413, _TOO_LARGE)
+    except TimeoutError:
+        raise HTTPError(408, f"the request body took over {UPLOAD_SECONDS} s to arrive") from None
     return bytes(body)
 
 
 def parse_object(body: bytes) -> dict[str, Any]:
     """A JSON object whose strings are all valid Unicode and whose numbers are all finite."""
+    if sum(map(body.count, b",[{")) > MAX_SEPARATORS:
+        raise HTTPError(413, f"the request body has over {MAX_SEPARATORS} commas and brackets")
     try:
         value = json.loads(body.decode("utf-8-sig"))
     except UnicodeDecodeError:
@@ -64,20 +76,20 @@ def parse_object(body: bytes) -> dict[str, Any]:
         raise RequestError(_TOO_DEEP) from None
     if not isinstance(value, dict):
         raise RequestError("the request body must be a JSON object")
-    _check(value, MAX_NESTING)
-    return value
+    checked: dict[str, Any] = _checked(value, MAX_NESTING)
+    return checked
 
 
-def _check(value: object, levels: int) -> None:
+def _checked(value: Any, levels: int) -> Any:
     if isinstance(value, str):
-        try:
-            value.encode()
-        except UnicodeEncodeError:
-            raise RequestError("the request body holds an unpaired surrogate escape") from None
-    elif isinstance(value, float) and not math.isfinite(value):
+        # An agent that cuts an emoji in half replays it for ever, so refusing would stop it.
+        return value if value.isascii() else _SURROGATE.sub("\ufffd", value)
+    if isinstance(value, float) and not math.isfinite(value):
         raise RequestError("the request body holds a number that is NaN or infinite")
-    elif isinstance(value, dict | list):
-        if not levels:
-            raise RequestError(_TOO_DEEP)
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            _check(item, levels - 1)
+    if not isinstance(value, dict | list):
+        return value
+    if not levels:
+        raise RequestError(_TOO_DEEP)
+    if isinstance(value, list):
+        return [_checked(item, levels - 1) for item in value]
+    return {_checked(key, 0): _checked(item, levels - 1) for key, item in value.items()}

@@ -1,130 +1,77 @@
-"""Sends a generation to its client, streamed or whole, in the words of any protocol's `Reply`."""
+"""Answers one request, streamed or whole, in the words of any protocol's `Reply`."""
 
 import asyncio
-import json
-from collections.abc import Iterable, Sequence
-from typing import Any, Protocol
+from contextlib import closing
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from magnitude.engine.request import Delta
 from magnitude.errors import MagnitudeError
 from magnitude.server.access_log import record_of
-from magnitude.server.failures import HTTPError
+from magnitude.server.event_stream import EventStream
+from magnitude.server.failures import report_bug
 from magnitude.server.generation import Generation
-
-HEARTBEAT_SECONDS = 5.0
-
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
-
-to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
-"""ASCII only: some clients split event streams at Unicode line separators."""
+from magnitude.server.reply import Reply, to_json
+from magnitude.server.service import ChatRequest, TextRequest
+from magnitude.server.state import ServerState
 
 
-class Reply(Protocol):
-    """A protocol's wording of one answer. All but `whole` return server-sent events."""
-
-    streamed: bool
-
-    def opening(self) -> str: ...
-    def delta(self, choice: int, delta: Delta) -> str: ...
-    def heartbeat(self, choice: int) -> str: ...
-    def closing(self, prompt_tokens: int, generated_tokens: int) -> str: ...
-    def failure(self, error: MagnitudeError) -> str: ...
-    def whole(self, choices: Sequence[Delta], prompt_tokens: int) -> dict[str, Any]: ...
+def json_response(value: object) -> Response:
+    return Response(to_json(value), media_type="application/json")
 
 
-class Delivery(Response):
-    """Closes the generation however the response ends."""
-
-    def __init__(self, generation: Generation, reply: Reply) -> None:
-        super().__init__()
-        self._generation = generation
+class Delivery:
+    def __init__(
+        self, state: ServerState, request: ChatRequest | TextRequest, reply: Reply
+    ) -> None:
+        self._state = state
+        self._request = request
         self._reply = reply
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         record = record_of(scope)
-        record.generation = self._generation
-        watcher = asyncio.create_task(self._watch_for_disconnect(receive))
-        try:
-            if self._reply.streamed:
-                record.error = await self._stream(send)
-            else:
-                await (await self._whole())(scope, receive, send)
-        finally:
-            watcher.cancel()
-            self._generation.close()
+        record.tally = self._reply.tally
+        if self._reply.streamed:
+            record.error = await self._stream(receive, send)
+        else:
+            await self._state.attend(self._generate(None), receive)
+            # With log-probabilities this can be megabytes of work.
+            response = await asyncio.to_thread(lambda: json_response(self._reply.whole()))
+            await response(scope, receive, send)
 
-    async def _watch_for_disconnect(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._generation.fail(HTTPError(499, "the client disconnected"))
-
-    async def _whole(self) -> Response:
-        generation = self._generation
-        choices: list[list[Delta]] = [[] for _ in generation.unfinished]
-        while generation.unfinished:
-            await generation.wait()
-            for choice, delta in generation.take():
-                choices[choice].append(delta)
-
-        def write() -> str:
-            return to_json(self._reply.whole([*map(_join, choices)], generation.prompt_tokens))
-
-        # With log-probabilities this can be megabytes of work.
-        return Response(await asyncio.to_thread(write), media_type="application/json")
-
-    async def _stream(self, send: Send) -> MagnitudeError | None:
-        """Returns the error that cut the stream short."""
-        generation, reply = self._generation, self._reply
-        silent = True
-
-        async def write(events: Iterable[str], more: bool = True) -> None:
-            nonlocal silent
-            silent = False
-            body = "".join(events).encode()
-            await send({"type": "http.response.body", "body": body, "more_body": more})
-
-        async def beat() -> None:
-            nonlocal silent
-            while True:
-                silent = True
-                await asyncio.sleep(HEARTBEAT_SECONDS)
-                if silent and generation.unfinished:
-                    await write([reply.heartbeat(min(generation.unfinished))])
-
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        await write([reply.opening()])
-        clock = asyncio.create_task(beat())
-        events: list[str] = []
-        failure = None
-        try:
-            while generation.unfinished:
-                await generation.wait()
-                for choice, delta in generation.take():
-                    events.append(reply.delta(choice, delta))
-                if any(events):
-                    await write(events)
-                events.clear()
-            events.append(reply.closing(generation.prompt_tokens, generation.generated_tokens))
-        except MagnitudeError as error:
-            failure = error
-            events.append(reply.failure(error))
-        finally:
-            clock.cancel()
-        await write(events, more=False)
+    async def _stream(self, receive: Receive, send: Send) -> MagnitudeError | None:
+        """Returns the error that ended the stream, or raises one that can still have a status."""
+        reply, failure = self._reply, None
+        with closing(EventStream(send, reply.opening, reply.heartbeat)) as stream:
+            try:
+                await self._state.attend(self._generate(stream), receive)
+                stream.write(reply.closing())
+            except Exception as error:
+                failure = error if isinstance(error, MagnitudeError) else report_bug(error)
+                if not (stream.opened or reply.needs_stream(failure)):
+                    raise failure from None
+                stream.open()
+                stream.write(reply.failure(failure))
+            await stream.end()
         return failure
 
-
-def _join(deltas: Sequence[Delta]) -> Delta:
-    return Delta(
-        tokens=[token for delta in deltas for token in delta.tokens],
-        text="".join(delta.text for delta in deltas),
-        logprobs=[logprob for delta in deltas for logprob in delta.logprobs],
-        finish_reason=deltas[-1].finish_reason,
-    )
+    async def _generate(self, stream: EventStream | None) -> None:
+        state, reply = self._state, self._reply
+        survey = await state.find(reply.asked_model)
+        reply.tally.model = survey.name
+        async with state.lease(survey) as served:
+            reply.token_bytes = served.token_bytes
+            with closing(Generation(served, reply.tally, reply.streamed)) as generation:
+                loop = asyncio.get_running_loop()
+                await loop.run_in_executor(state.preparers, generation.submit, self._request)
+                if stream:
+                    stream.open()  # The engine took the work, so no refusal is left to come.
+                    more = True
+                    while more:
+                        more = await generation.wait()
+                        for choice, output in generation.take():
+                            stream.write(reply.add(choice, output))
+                else:
+                    while await generation.wait():
+                        pass
+                    await asyncio.to_thread(lambda: [reply.add(*new) for new in generation.take()])

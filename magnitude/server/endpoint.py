@@ -1,31 +1,56 @@
-"""The path that every generating route takes, whatever its protocol."""
+"""The paths that a request takes to a model, whatever its protocol."""
 
-from collections.abc import Awaitable, Callable
+import asyncio
+from collections.abc import Callable
+from typing import TypeVar
 
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
+from magnitude.chat.conversation import Conversation
 from magnitude.server.body import parse_object, read_body
-from magnitude.server.delivery import Delivery, Reply
+from magnitude.server.delivery import Delivery, json_response
 from magnitude.server.fields import Fields
-from magnitude.server.service import ChatRequest, ServedModel, TextRequest, Work
+from magnitude.server.reply import Reply
+from magnitude.server.service import ChatRequest, TextRequest
 from magnitude.server.state import ServerState
 
-Adapter = Callable[[Fields, ServedModel], tuple[ChatRequest | TextRequest, Reply]]
+T = TypeVar("T")
+
+Adapter = Callable[[Fields], tuple[ChatRequest | TextRequest, Reply]]
 """Reads a protocol's request body, and chooses the wording of its answer."""
 
 
-def generating(state: ServerState, adapter: Adapter) -> Callable[[Request], Awaitable[Response]]:
-    async def endpoint(http: Request) -> Response:
-        body = await read_body(http)
-        served = await state.served()
+class Generating:
+    def __init__(self, state: ServerState, adapter: Adapter) -> None:
+        self._state = state
+        self._adapter = adapter
 
-        def prepare() -> tuple[Work, Reply]:
-            request, reply = adapter(Fields(parse_object(body)), served)
-            return served.prepare(request), reply
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._state.admit():
+            request, reply = await _read(Request(scope, receive), self._adapter)
+            await Delivery(self._state, request, reply)(scope, receive, send)
 
-        work, reply = await state.off_loop(prepare)
-        # Submitting checks the work, so a refusal still gets its own status rather than a 200.
-        return Delivery(state.start(served, work, streamed=reply.streamed), reply)
 
-    return endpoint
+class Counting:
+    def __init__(self, state: ServerState, read: Callable[[Fields], Conversation]) -> None:
+        self._state = state
+        self._read = read
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._state.admit():
+            name, conversation = await _read(
+                Request(scope, receive), lambda body: (body.text("model"), self._read(body))
+            )
+            count = await self._state.attend(self._count(name, conversation), receive)
+        await json_response({"input_tokens": count})(scope, receive, send)
+
+    async def _count(self, name: str | None, conversation: Conversation) -> int:
+        state, loop = self._state, asyncio.get_running_loop()
+        async with state.lease(await state.find(name)) as served:
+            return await loop.run_in_executor(state.counter, served.count, conversation)
+
+
+async def _read(http: Request, adapter: Callable[[Fields], T]) -> T:
+    body = await read_body(http)
+    return await asyncio.to_thread(lambda: adapter(Fields(parse_object(body))))

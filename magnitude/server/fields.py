@@ -1,9 +1,11 @@
 """Typed access to the fields of a JSON object. Null is the same as absent."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from magnitude.errors import RequestError
+
+T = TypeVar("T")
 
 _LARGEST = 2**64
 
@@ -24,6 +26,31 @@ class Fields:
         if value is not None and not isinstance(value, bool):
             raise self.error(name, "must be true or false")
         return bool(value)
+
+    def switch(self, name: str) -> bool | None:
+        return None if self.get(name) is None else self.flag(name)
+
+    def text(self, name: str) -> str | None:
+        value = self.get(name)
+        if value is not None and not isinstance(value, str):
+            raise self.error(name, "must be a string")
+        return value
+
+    def required_text(self, name: str) -> str:
+        if (value := self.text(name)) is None:
+            raise self.error(name, "must be a string")
+        return value
+
+    def name(self) -> str:
+        if not (value := self.required_text("name")):
+            raise self.error("name", "must not be empty")
+        return value
+
+    def choice(self, name: str, choices: Mapping[str, T]) -> T:
+        value = self.get(name)
+        if not isinstance(value, str) or value not in choices:
+            raise self.error(name, f"must be one of {', '.join(choices)}")
+        return choices[value]
 
     def number(self, name: str) -> float | None:
         value = self.get(name)
@@ -52,6 +79,22 @@ class Fields:
         if value is not None and not isinstance(value, dict):
             raise self.error(name, "must be an object")
         return Fields(value or {}, f"{self._path}{name}.")
+
+    def objects(self, name: str) -> list["Fields"]:
+        value = self.get(name)
+        if value is not None and not isinstance(value, list):
+            raise self.error(name, "must be a list")
+        items = Fields({f"{name}[{n}]": item for n, item in enumerate(value or ())}, self._path)
+        return [items.object(key) for key in items.values]
+
+    def blocks(self, name: str) -> list["Fields"]:
+        """Content, where a string is short for one block of text."""
+        value = self.get(name)
+        if isinstance(value, str):
+            return [Fields({"type": "text", "text": value})]
+        if value is not None and not isinstance(value, list):
+            raise self.error(name, "must be a string or a list")
+        return self.objects(name)
 
 
 def is_whole(value: Any) -> bool:

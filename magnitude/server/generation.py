@@ -3,14 +3,17 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
+from magnitude.chat.conversation import Answer, Part
 from magnitude.engine.request import Delta
-from magnitude.engine.runner import Job, Runner
+from magnitude.engine.runner import Job
 from magnitude.errors import MagnitudeError
-from magnitude.server.service import Work
+from magnitude.server.failures import status_of
+from magnitude.server.reply import Output, Tally
+from magnitude.server.service import ChatRequest, Choice, ServedModel, TextRequest
 
 REST_SECONDS = 0.04
 """The pause after a stream's write. Each waking of the loop stalls a kernel thread, and so all of
@@ -18,69 +21,109 @@ them, for about 0.3 ms: too much to spend on every token of a fast model."""
 
 
 class Generation:
-    """Submits all of the work or, raising the engine's refusal, none of it."""
+    """Made, awaited and closed on the event loop."""
 
-    def __init__(
-        self, runner: Runner, work: Work, streamed: bool, on_close: Callable[["Generation"], None]
-    ) -> None:
-        self.prompt_tokens = work.prompt_tokens
-        self.generated_tokens = 0
-        self.unfinished = set(range(len(work.requests)))
-        self.first_token_time: float | None = None
+    def __init__(self, served: ServedModel, tally: Tally, streamed: bool) -> None:
+        self._served = served
+        self._tally = tally
         self._streamed = streamed
         self._wake_on_token = streamed
-        self._on_close = on_close
         self._loop = asyncio.get_running_loop()
-        self._events: deque[tuple[int, Delta | MagnitudeError]] = deque()
+        self._deltas: deque[tuple[int, Delta]] = deque()
+        self._error: MagnitudeError | None = None
         self._ready = asyncio.Event()
+        self._choices: Sequence[Choice] = ()
+        self._per_prompt = 1
         self._jobs: list[Job] = []
-        try:
-            for choice, request in enumerate(work.requests):
-                self._jobs.append(runner.submit(request, partial(self._listen, choice)))
-        except BaseException:
-            self.close()
-            raise
+        self._finished = 0
+        self._closed = False
 
-    async def wait(self) -> None:
-        """Returns when there may be something to take."""
+    def submit(self, request: ChatRequest | TextRequest) -> None:
+        """For a worker thread. The client may leave meanwhile."""
+        self._choices = self._served.prepare(request)
+        self._per_prompt = request.decoding.choices
+        self._tally.prompt = sum(len(c.request.prompt) for c in self._choices[:: self._per_prompt])
+        self._tally.submitted_time = time.monotonic()
+        for index, choice in enumerate(self._choices):
+            if self._closed:
+                break
+            self._jobs.append(
+                self._served.runner.submit(choice.request, partial(self._listen, index))
+            )
+        if self._closed:
+            self._cancel()
+
+    async def wait(self) -> bool:
+        """Returns, when there may be something to take, whether there will be more after it."""
         await self._ready.wait()
         self._ready.clear()
         if self._streamed:
             self._wake_on_token = False
             self._loop.call_later(REST_SECONDS, self._end_rest)
+        self._count_cached()
+        return self._error is None and self._finished < len(self._jobs)
 
-    def take(self) -> Iterator[tuple[int, Delta]]:
-        """The deltas that have arrived, each with its choice. Raises the error that ended a job."""
-        while self._events:
-            choice, event = self._events.popleft()
-            if isinstance(event, MagnitudeError):
-                raise event
-            self.generated_tokens += len(event.tokens)
-            if event.finish_reason:
-                self.unfinished.discard(choice)
-            yield choice, event
-
-    def fail(self, error: MagnitudeError) -> None:
-        self._events.append((0, error))
-        self._ready.set()
+    def take(self) -> Iterator[tuple[int, Output]]:
+        """What has arrived, by choice. Then raises the error that ended a job, if one did."""
+        while self._deltas:
+            choice, delta = self._deltas.popleft()
+            yield choice, self._parse(choice, delta)
+        if self._error:
+            raise self._error
 
     def close(self) -> None:
-        for choice, job in enumerate(self._jobs):
-            if choice in self.unfinished:
-                job.cancel()
-        self._on_close(self)
+        self._closed = True
+        self._cancel()
+        self._count_cached()
+
+    def _cancel(self) -> None:
+        for job in self._jobs:
+            job.cancel()
+
+    def _parse(self, choice: int, delta: Delta) -> Output:
+        parser, reason = self._choices[choice].parser, delta.finish_reason
+        stop_string = self._jobs[choice].usage.stop_string if reason else None
+        parts: list[Part] = [Answer(delta.text)] if delta.text else []
+        if parser:
+            was_reasoning = parser.reasoning
+            parts = parser.feed(delta.text)
+            if was_reasoning or parser.reasoning:
+                self._tally.reasoning += len(delta.tokens)
+            if reason:
+                parts = [*parts, *parser.finish(reason == "length" or stop_string is not None)]
+        return Output(parts, delta.logprobs, reason, stop_string)
+
+    def _count_cached(self) -> None:
+        """Of a prompt's choices, one computes what the others then find cached."""
+        usages, step = [job.usage for job in self._jobs], self._per_prompt
+        self._tally.cached = sum(
+            min(usage.cached_tokens for usage in usages[start : start + step])
+            for start in range(0, len(usages), step)
+        )
+        self._tally.diverged_at = usages[0].diverged_at if usages else None
 
     def _end_rest(self) -> None:
         # In this order, and the reverse in `_listen`, no token can be missed by both threads.
         self._wake_on_token = True
-        if self._events:
+        if self._deltas:
             self._ready.set()
 
     def _listen(self, choice: int, event: Delta | MagnitudeError) -> None:
         """Runs on the engine thread."""
-        if self.first_token_time is None:
-            self.first_token_time = time.monotonic()
-        self._events.append((choice, event))
-        if self._wake_on_token or isinstance(event, MagnitudeError) or event.finish_reason:
-            with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
-                self._loop.call_soon_threadsafe(self._ready.set)
+        if isinstance(event, MagnitudeError):
+            if self._error is None and status_of(event) == 500:
+                self._served.note_failure()
+            self._error = event
+        else:
+            tally = self._tally
+            tally.generated += len(event.tokens)
+            tally.last_token_time = time.monotonic()
+            tally.first_token_time = tally.first_token_time or tally.last_token_time
+            self._deltas.append((choice, event))
+            if event.finish_reason:
+                self._served.note_success()
+                self._finished += 1
+            elif not self._wake_on_token:
+                return
+        with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
+            self._loop.call_soon_threadsafe(self._ready.set)

@@ -10,7 +10,8 @@ from starlette.datastructures import Headers
 from magnitude.errors import OptionError
 from magnitude.server.failures import HTTPError
 
-_OPEN_PATHS = {"/health"}
+PROBE_PATHS = ("/", "/api/hello")
+"""Claude Code sends HEAD to one of these, without its key, to see that the server is there."""
 
 
 class Guard:
@@ -19,7 +20,7 @@ class Guard:
             raise OptionError("the API key must be printable ASCII, with no spaces, and not empty")
         self._key_digest = None if api_key is None else _digest(api_key)
 
-    def check(self, path: str, headers: Headers) -> None:
+    def check(self, method: str, path: str, headers: Headers) -> None:
         host = headers.get("host")
         # A web page can point its own name at 127.0.0.1. With a key that gains it nothing, and
         # other machines and proxies must be free to use any name for this one.
@@ -28,8 +29,10 @@ class Guard:
         origin = headers.get("origin")
         if origin is not None and not _is_own_origin(origin, host):
             raise HTTPError(403, "requests from other sites' web pages are not allowed")
-        if path not in _OPEN_PATHS and not self._has_key(headers):
-            raise HTTPError(401, "missing or wrong API key: send `Authorization: Bearer KEY`")
+        is_open = path == "/health" or (method == "HEAD" and path in PROBE_PATHS)
+        if not (is_open or self._has_key(headers)):
+            message = "missing or wrong API key: send `Authorization: Bearer KEY`"
+            raise HTTPError(401, message, "invalid_api_key")
 
     def _has_key(self, headers: Headers) -> bool:
         if self._key_digest is None:

@@ -2,24 +2,30 @@
 
 import asyncio
 import threading
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
 from typing import Self
 
 import uvicorn
 
-from magnitude.engine.runner import Runner
 from magnitude.errors import MagnitudeError
+from magnitude.report import log
 from magnitude.server.access_log import AccessLog
 from magnitude.server.app import App
+from magnitude.server.chores import Chores
 from magnitude.server.guard import Guard
+from magnitude.server.library import Library
 from magnitude.server.listener import listen
-from magnitude.server.service import ServedModel
+from magnitude.server.metrics import Metrics
+from magnitude.server.pool import ModelPool
 from magnitude.server.state import ServerState
 
 _GRACE_SECONDS = 1.0
 
 
 class Server:
-    """Listens from construction until `close`. Requests wait for `serve` to supply the model."""
+    """Listens from construction until `close`. Requests wait for `run` to supply models."""
 
     def __init__(self, host: str, port: int, api_key: str | None = None) -> None:
         guard = Guard(api_key)
@@ -27,8 +33,10 @@ class Server:
         address, port = self._listener.getsockname()[:2]
         self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         self._state = ServerState()
+        self._chores = Chores()
+        metrics = Metrics(self._state)
         config = uvicorn.Config(
-            AccessLog(App(self._state, guard)),
+            AccessLog(App(self._state, guard, metrics), metrics.observe),
             interface="asgi3",
             lifespan="off",
             ws="none",
@@ -43,24 +51,36 @@ class Server:
         self._uvicorn = uvicorn.Server(config)
         self._loop = asyncio.new_event_loop()
         self._ended = threading.Event()
-        threading.Thread(target=self._run, name="magnitude-http", daemon=True).start()
+        threading.Thread(target=self._serve_http, name="magnitude-http", daemon=True).start()
 
-    def serve(self, runner: Runner) -> None:
-        self._loop.call_soon_threadsafe(self._state.serve, ServedModel(runner))
+    def run(self, library: Library, *, disk_bytes: int = 0, idle_seconds: float = 0) -> None:
+        """Serves until `close` or a signal. Models load and unload on the calling thread."""
+        pool = ModelPool(library.budget, self._chores, disk_bytes, idle_seconds)
 
-    def wait(self) -> None:
-        """Blocks until a signal handler raises."""
-        # Windows runs signal handlers only between waits.
-        while not self._ended.wait(1):
-            pass
-        raise MagnitudeError("the HTTP server stopped unexpectedly")
+        def announce(started: Future[None]) -> None:
+            if not started.cancelled():
+                started.result()
+                names = ", ".join(survey.name for survey in library.named)
+                log.info("Serving %s at %s/v1", names or "downloaded models", self.url)
+
+        try:
+            starting = asyncio.run_coroutine_threadsafe(
+                self._state.start(library, pool), self._loop
+            )
+            starting.add_done_callback(lambda done: self._chores.post(partial(announce, done)))
+            self._chores.work(until=self._ended)
+            if self._state.health != "stopping":
+                raise MagnitudeError("the HTTP server stopped unexpectedly")
+        finally:
+            # Open requests hear why they are ending before the engines go.
+            self.close()
+            pool.close()
 
     def close(self) -> None:
         """Tells open requests that the server is stopping, and waits for them to end."""
-        if not self._ended.is_set():
+        with suppress(RuntimeError):  # The loop has closed already.
             self._loop.call_soon_threadsafe(self._stop)
-            self._ended.wait()
-        self._loop.close()
+        self._ended.wait()
 
     def __enter__(self) -> Self:
         return self
@@ -68,12 +88,15 @@ class Server:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _run(self) -> None:
+    def _serve_http(self) -> None:
         try:
-            self._loop.run_until_complete(self._uvicorn.serve([self._listener]))
+            # The runner cancels whatever tasks are left, and closes the loop.
+            with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+                runner.run(self._uvicorn.serve([self._listener]))
         finally:
             self._listener.close()
             self._ended.set()
+            self._chores.post(lambda: None)
 
     def _stop(self) -> None:
         self._state.stop()

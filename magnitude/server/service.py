@@ -1,19 +1,21 @@
 """What every protocol asks of the model, in terms that belong to none of them."""
 
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from attrs import evolve, frozen
 
-from magnitude.chat import ChatFormat
+from magnitude.chat import ChatFormat, ReplyParser
+from magnitude.chat.conversation import Conversation
 from magnitude.chat.length import encode_raw
-from magnitude.engine.request import Request
+from magnitude.engine.request import Request, Sampling
 from magnitude.engine.runner import Runner
 from magnitude.errors import ContextOverflowError, RequestError
 
 MAX_CHOICES = 64
 """Sequences that one request may start: its prompts times `n`."""
+MAX_FAILURES = 3
+"""In a row. A device that has been lost fails every step, though its engine lives on."""
 
 
 @frozen(kw_only=True)
@@ -29,7 +31,7 @@ class Decoding:
 
 @frozen
 class ChatRequest:
-    messages: Sequence[Mapping[str, Any]]
+    conversation: Conversation
     decoding: Decoding
 
 
@@ -40,50 +42,62 @@ class TextRequest:
 
 
 @frozen
-class Work:
-    """A tokenized request."""
+class Choice:
+    """One sequence to generate."""
 
-    requests: Sequence[Request]
-    """One for each choice, with the choices of a prompt together."""
-    prompt_tokens: int
-    """Counts each prompt once, however many choices it has."""
+    request: Request
+    parser: ReplyParser | None = None
 
 
 class ServedModel:
+    """`prepare` and `count` can take seconds, so keep them off the event loop."""
+
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
         self.model = runner.model
-        self.created = int(time.time())
+        self._failures = 0
         self._chat = ChatFormat(runner.model)
 
-    def prepare(self, request: ChatRequest | TextRequest) -> Work:
-        """Render and tokenize. This can take seconds, so keep it off the event loop."""
+    @property
+    def healthy(self) -> bool:
+        return self.runner.alive and self._failures < MAX_FAILURES
+
+    def note_failure(self) -> None:
+        self._failures += 1
+
+    def note_success(self) -> None:
+        if self.healthy:  # Or its replacement is already on the way.
+            self._failures = 0
+
+    def count(self, conversation: Conversation) -> int:
+        try:
+            return self._chat.count(conversation)
+        except ContextOverflowError as error:
+            return error.tokens
+
+    def prepare(self, request: ChatRequest | TextRequest) -> list[Choice]:
+        """Render and tokenize. The choices of a prompt come together."""
         decoding = request.decoding
         sampling = self.runner.sampling(**decoding.sampling)
         if isinstance(request, ChatRequest):
-            prompts: list[Sequence[int]] = [self._chat.encode(request.messages)]
-        elif len(request.prompts) * decoding.choices > MAX_CHOICES:
-            raise RequestError(f"prompts times n must be at most {MAX_CHOICES}", "prompt")
-        else:
-            prompts = [self._tokens(prompt) for prompt in request.prompts]
-        # The engine would refuse it too, but only after it had been checked once for each choice.
-        longest = max(map(len, prompts))
-        if longest >= self.model.context:
-            raise ContextOverflowError(longest, self.model.context - 1)
-        requests = [
-            Request(
-                prompt=prompt,
-                sampling=evolve(sampling, seed=_seed_of_choice(sampling.seed, choice)),
-                max_tokens=decoding.max_tokens,
-                stop=decoding.stop,
-                logprobs=decoding.logprobs,
-                ignore_eos=decoding.ignore_eos,
-                continues_text=isinstance(request, TextRequest),
+            prompt = self._chat.prepare(request.conversation)
+            requests = self._requests(
+                prompt.tokens,
+                decoding,
+                sampling,
+                continues_text=request.conversation.continues_reply,
+                markers=prompt.markers,
+                constraint=prompt.constraint,
+                boundaries=prompt.boundaries,
             )
-            for prompt in prompts
-            for choice in range(decoding.choices)
+            return [Choice(each, prompt.parser()) for each in requests]
+        if len(request.prompts) * decoding.choices > MAX_CHOICES:
+            raise RequestError(f"prompts times n must be at most {MAX_CHOICES}", "prompt")
+        return [
+            Choice(each)
+            for text in request.prompts
+            for each in self._requests(self._tokens(text), decoding, sampling)
         ]
-        return Work(requests, sum(map(len, prompts)))
 
     def token_bytes(self, token: int) -> bytes:
         """How log-probabilities name a token, even one that has no text."""
@@ -91,6 +105,25 @@ class ServedModel:
         if tokenizer is None or token >= tokenizer.size:
             return f"token_id:{token}".encode()
         return tokenizer.token_bytes(token)
+
+    def _requests(
+        self, prompt: Sequence[int], decoding: Decoding, sampling: Sampling, **more: Any
+    ) -> list[Request]:
+        # The engine would refuse it too, but only after it had been checked once for each choice.
+        if len(prompt) >= self.model.context:
+            raise ContextOverflowError(len(prompt), self.model.context - 1)
+        return [
+            Request(
+                prompt=prompt,
+                sampling=evolve(sampling, seed=_seed_of_choice(sampling.seed, choice)),
+                max_tokens=decoding.max_tokens,
+                stop=decoding.stop,
+                logprobs=decoding.logprobs,
+                ignore_eos=decoding.ignore_eos,
+                **more,
+            )
+            for choice in range(decoding.choices)
+        ]
 
     def _tokens(self, prompt: str | Sequence[int]) -> Sequence[int]:
         if not isinstance(prompt, str):

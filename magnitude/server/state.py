@@ -1,65 +1,111 @@
-"""Where the server is in its life: loading, serving or stopping. Lives on the event loop."""
+"""Where the server is in its life: starting, serving or stopping. Lives on the event loop."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any, TypeVar
 
-from magnitude.server.failures import HTTPError
-from magnitude.server.generation import Generation
-from magnitude.server.service import ServedModel, Work
+from starlette.types import Receive
+
+from magnitude.server.failures import HTTPError, disconnected
+from magnitude.server.library import Library
+from magnitude.server.pool import ModelPool
+from magnitude.server.service import ServedModel
+from magnitude.survey import Survey
 
 T = TypeVar("T")
 
-_STOPPING = "the server is shutting down"
+MAX_OPEN_REQUESTS = 256
+_SCAN_SECONDS = 2
+"""Claude Code gives the model list three."""
 
 
 class ServerState:
     def __init__(self) -> None:
-        self._served: ServedModel | None = None
-        self._stopping = False
-        self._settled = asyncio.Event()
-        self._generations: set[Generation] = set()
+        self.pool: ModelPool | None = None
+        self.open_requests = 0
         # Two, so that one huge prompt holds nobody up and many cannot exhaust memory.
-        self._workers = ThreadPoolExecutor(2, thread_name_prefix="magnitude-prepare")
+        self.preparers = ThreadPoolExecutor(2, thread_name_prefix="magnitude-prepare")
+        # Counting comes in bursts, which must not delay answers.
+        self.counter = ThreadPoolExecutor(1, thread_name_prefix="magnitude-count")
+        self._library: Library | None = None
+        self._scan: asyncio.Task[None] | None = None
+        self._has_library = asyncio.Event()
+        self._started = False
+        self._stopping = asyncio.Event()
 
     @property
     def health(self) -> str:
-        if self._stopping:
+        if self._stopping.is_set():
             return "stopping"
-        if self._served is None:
+        if not (self._started and self.pool):
             return "loading"
-        return "ok" if self._served.runner.alive else "failed"
+        return "ok" if self.pool.healthy else "failed"
 
-    def serve(self, served: ServedModel) -> None:
-        self._served = served
-        self._settled.set()
+    async def start(self, library: Library, pool: ModelPool) -> None:
+        """Returns once the first named model is loaded."""
+        self._library, self.pool = library, pool
+        self._has_library.set()
+        pool.watch()
+        if library.named:
+            async with pool.lease(library.named[0]):
+                pass
+        self._started = True
 
     def stop(self) -> None:
-        self._stopping = True
-        self._settled.set()
-        self._workers.shutdown(wait=False)
-        for generation in self._generations:
-            generation.fail(HTTPError(503, _STOPPING))
+        self._stopping.set()
 
-    async def served(self) -> ServedModel:
-        """Waits while the model loads."""
-        await self._settled.wait()
-        if self._stopping or self._served is None:
-            raise HTTPError(503, _STOPPING)
-        return self._served
+    @contextmanager
+    def admit(self) -> Iterator[None]:
+        """Bounds the requests that wait for a model, which no engine's queue counts."""
+        if self.open_requests >= MAX_OPEN_REQUESTS:
+            raise HTTPError(
+                503, f"the server is busy: it takes {MAX_OPEN_REQUESTS} requests at once"
+            )
+        self.open_requests += 1
+        try:
+            yield
+        finally:
+            self.open_requests -= 1
 
-    async def off_loop(self, function: Callable[[], T]) -> T:
-        self._refuse_if_stopping()
-        return await asyncio.get_running_loop().run_in_executor(self._workers, function)
+    async def models(self) -> list[Survey]:
+        library = await self._wait_for_library()
+        if self._scan is None or self._scan.done():
+            self._scan = asyncio.create_task(asyncio.to_thread(library.scan))
+        await asyncio.wait([self._scan], timeout=_SCAN_SECONDS)
+        return library.known()
 
-    def start(self, served: ServedModel, work: Work, *, streamed: bool) -> Generation:
-        """The caller must close the generation."""
-        self._refuse_if_stopping()
-        generation = Generation(served.runner, work, streamed, self._generations.discard)
-        self._generations.add(generation)
-        return generation
+    async def find(self, name: str | None) -> Survey:
+        return await asyncio.to_thread((await self._wait_for_library()).find, name)
 
-    def _refuse_if_stopping(self) -> None:
-        if self._stopping:
-            raise HTTPError(503, _STOPPING)
+    @asynccontextmanager
+    async def lease(self, survey: Survey) -> AsyncIterator[ServedModel]:
+        assert self.pool, "a survey comes from the library, which came with the pool"
+        async with self.pool.lease(survey) as served:
+            yield served
+
+    async def attend(self, work: Coroutine[Any, Any, T], receive: Receive) -> T:
+        """Does the work, unless its client leaves or the server stops first."""
+        task = asyncio.create_task(work)
+        left = asyncio.create_task(_disconnect(receive))
+        tasks = [task, left, asyncio.create_task(self._stopping.wait())]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for each in tasks:
+                each.cancel()
+        if task in done:
+            return task.result()
+        await asyncio.gather(task, return_exceptions=True)
+        raise disconnected() if left in done else HTTPError(503, "the server is shutting down")
+
+    async def _wait_for_library(self) -> Library:
+        await self._has_library.wait()
+        assert self._library
+        return self._library
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -1,7 +1,9 @@
 """The real command line over fake models, which MODEL names."""
 
 import logging
+import sys
 import time
+from functools import partial
 from types import SimpleNamespace
 
 from magnitude import loading
@@ -26,6 +28,15 @@ def load_model(name, options):
     }[name]
 
 
+def open_library(names, options):
+    from magnitude.server import Library
+    from magnitude.survey import Survey
+
+    sizes = {"context": 1024, "fixed_bytes": 0, "context_bytes": 10**8}
+    named = [Survey(name=n, **sizes, load=partial(load_model, n, options)) for n in names]
+    return Library(named, 10**9)
+
+
 def tune_model(name, options):
     kernel = SimpleNamespace(
         name="matvec",
@@ -41,4 +52,8 @@ def tune_model(name, options):
 
 if __name__ == "__main__":
     loading.load_model, loading.tune_model = load_model, tune_model
+    if "serve" in sys.argv:
+        from magnitude.server import Library
+
+        Library.open = open_library
     main()

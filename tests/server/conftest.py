@@ -1,13 +1,15 @@
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import anthropic
 import httpx
 import openai
 import pytest
 
-from magnitude.engine.runner import Runner
-from magnitude.server import Server
+from magnitude.server import Library, Server
+from magnitude.survey import Survey
 from tests.support.fake_model import fake_model
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -15,19 +17,33 @@ HELLO_PROMPT = "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n"
 REPLY = "Hi, wörld 🌍!"
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
 # The openai client warns that its completions API is old.
 ALLOW_COMPLETIONS = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 
-class Site(ExitStack):
-    """A real server on a free loopback port, with clients for it."""
+def survey_of(name, load, context=1024, fixed_bytes=0, context_bytes=10**6):
+    return Survey(
+        name=name, context=context, fixed_bytes=fixed_bytes, context_bytes=context_bytes, load=load
+    )
 
-    def __init__(self, model, api_key=None, **runner_options):
+
+class Site(ExitStack):
+    """A real server on a free loopback port, with clients for it. Takes a model or a library."""
+
+    def __init__(self, model, api_key=None, wait=True, **options):
         super().__init__()
-        self.model = model
-        self.runner = self.enter_context(Runner(model, **runner_options))
-        self.server = self.enter_context(Server("127.0.0.1", 0, api_key))
-        self.server.serve(self.runner)
+        self.model = library = model
+        if not isinstance(model, Library):
+            size = model.state_budget
+            library = Library([survey_of(model.name, lambda: model, model.context, 0, size)], size)
+        self.server = Server("127.0.0.1", 0, api_key)
+        running = self.enter_context(ThreadPoolExecutor(1)).submit(
+            self.server.run, library, **options
+        )
+        self.callback(running.result)
+        self.callback(self.server.close)
         self.address = ("127.0.0.1", httpx.URL(self.server.url).port)
         # There is no TLS here, and loading certificates would be most of a test's time.
         options = {"trust_env": False, "verify": False, "timeout": 30}
@@ -40,6 +56,26 @@ class Site(ExitStack):
                 http_client=openai.DefaultHttpxClient(**options),
             )
         )
+        self.claude = self.enter_context(
+            anthropic.Anthropic(
+                base_url=self.server.url,
+                api_key=api_key or "unused",
+                max_retries=0,
+                timeout=30,
+                http_client=anthropic.DefaultHttpxClient(**options),
+            )
+        )
+        if wait:
+            eventually(lambda: self.health == "ok")
+
+    @property
+    def health(self):
+        return self.http.get("/health").json()["status"]
+
+    @property
+    def runner(self):
+        (served,) = self.server._state.pool.loaded
+        return served.runner
 
     def chat(self, **fields):
         return self.client.chat.completions.create(**{"model": "m", "messages": HELLO, **fields})

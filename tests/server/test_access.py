@@ -78,7 +78,7 @@ def test_each_request_logs_one_line_without_its_text(serve, caplog):
         site.http.get("/a%0Ab")
         assert eventually(lambda: "404" in caplog.text)
     served, refused, unknown = (r.getMessage() for r in caplog.records if r.name == "magnitude")
-    assert served.startswith(f"POST {CHAT} 200") and "2 prompt + 8 generated tokens" in served
+    assert served.startswith(f"POST {CHAT} 200") and "0 cached + 2 new + 8 gen" in served
     assert refused.startswith(f"POST {CHAT} 400")
     assert unknown.startswith("GET /a%0Ab 404")
     assert "private" not in served + refused

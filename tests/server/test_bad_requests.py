@@ -33,8 +33,6 @@ def nested(levels):
         (b'{"prompt": ', "not valid JSON"),
         (b"[]", "must be a JSON object"),
         (b'{"prompt": "\xff"}', "not valid UTF-8"),
-        (b'{"prompt": "\\ud800"}', "surrogate"),
-        (b'{"\\udc00": 1}', "surrogate"),
         (b'{"top_p": NaN}', "NaN"),
         (b'{"top_p": 1e999}', "infinite"),
         pytest.param(b'{"seed": ' + b"9" * 5000 + b"}", "too many digits", id="digits"),
@@ -68,8 +66,8 @@ def test_a_client_that_writes_everything_and_closes_still_gets_the_error(babblin
 
 
 def test_an_oversized_chunked_body_is_refused(babbling):
-    response = babbling.http.post(CHAT, content=(b" " * 2**20 for _ in range(9)))
-    assert "8 MiB" in error_of(response, 413)["message"]
+    response = babbling.http.post(CHAT, content=(b" " * 2**20 for _ in range(33)))
+    assert "32 MiB" in error_of(response, 413)["message"]
 
 
 @pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
@@ -94,9 +92,10 @@ def test_an_oversized_chunked_body_is_refused(babbling):
         ("logit_bias", {"x": 1}),
         ("logit_bias", {"1": "x"}),
         ("logit_bias", {"9999": 1}),
-        ("tools", [{"type": "function", "function": {"name": "f"}}]),
-        ("tool_choice", "required"),
-        ("response_format", {"type": "json_object"}),
+        ("tools", "read"),
+        ("tool_choice", "sometimes"),
+        ("response_format", "json"),
+        ("model", 7),
         ("suffix", "end"),
         ("echo", True),
         ("best_of", 2),

@@ -25,7 +25,9 @@ def test_a_whole_answer(scripted):
     assert (answer.object, answer.model) == ("chat.completion", "owner/fake")
     assert (choice.message.role, choice.message.content) == ("assistant", REPLY)
     assert (choice.finish_reason, choice.logprobs) == ("stop", None)
-    assert answer.usage.to_dict() == {
+    assert answer.usage.model_dump(
+        include={"prompt_tokens", "completion_tokens", "total_tokens"}
+    ) == {
         "prompt_tokens": PROMPT_TOKENS,
         "completion_tokens": REPLY_TOKENS,
         "total_tokens": PROMPT_TOKENS + REPLY_TOKENS,

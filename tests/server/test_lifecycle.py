@@ -4,13 +4,11 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import openai
 import pytest
 
-from magnitude.engine.runner import Runner
 from magnitude.errors import OptionError
-from magnitude.server import Server, delivery
+from magnitude.server import Server, event_stream
 from tests.server.conftest import ALLOW_COMPLETIONS, COMPLETIONS, eventually
 from tests.support.fake_model import fake_model
 
@@ -47,7 +45,7 @@ def test_a_disconnect_during_the_upload_is_quiet(serve, caplog):
 
 
 def test_heartbeats_flow_while_the_engine_is_silent(serve, monkeypatch):
-    monkeypatch.setattr(delivery, "HEARTBEAT_SECONDS", 0.01)
+    monkeypatch.setattr(event_stream, "HEARTBEAT_SECONDS", 0.01)
     site = serve(fake_model("ok"))
     _, released = site.hold_engine()
     chunks = site.chat(stream=True)
@@ -99,7 +97,8 @@ def test_concurrent_clients_get_their_own_answers(serve):
 
 
 def test_a_request_that_overfills_the_queue_leaves_nothing_running(serve):
-    site = serve(fake_model(), max_requests=2)
+    site = serve(fake_model())
+    site.runner.max_requests = 2
     _, released = site.hold_engine()
     response = site.http.post(COMPLETIONS, json={"prompt": "a", "n": 3, "max_tokens": 500})
     assert (response.status_code, response.headers["retry-after"]) == (503, "1")
@@ -115,24 +114,6 @@ def test_an_engine_failure_reaches_the_client(serve):
         site.complete()
     with pytest.raises(openai.APIError, match="failed to run"):
         list(site.complete(stream=True))
-    site.runner.close()
-    response = site.http.get("/health")
-    assert (response.status_code, response.json()) == (503, {"status": "failed"})
-
-
-def test_requests_wait_for_the_model_to_load():
-    with (
-        Runner(fake_model("ok")) as runner,
-        Server("127.0.0.1", 0) as server,
-        httpx.Client(base_url=server.url, trust_env=False, timeout=30) as http,
-        ThreadPoolExecutor() as pool,
-    ):
-        waiting = pool.submit(http.post, COMPLETIONS, json={"prompt": "a"})
-        health = http.get("/health")
-        server.serve(runner)
-        assert (health.status_code, health.json()) == (503, {"status": "loading"})
-        assert waiting.result().json()["choices"][0]["text"] == "ok"
-        assert http.get("/health").status_code == 200
 
 
 def test_closing_ends_open_requests_and_frees_the_port(serve, caplog):

@@ -2,24 +2,32 @@
 
 import codecs
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from magnitude.engine.request import Delta, TokenLogprob
-from magnitude.server.delivery import Reply
+from magnitude.chat.conversation import Answer
+from magnitude.engine.request import TokenLogprob
+from magnitude.server.decoding import TOP_LOGPROBS, read_decoding, refuse
 from magnitude.server.fields import Fields
-from magnitude.server.openai.decoding import TOP_LOGPROBS, read_decoding
 from magnitude.server.openai.reply import OpenAIReply, finite
-from magnitude.server.service import ServedModel, TextRequest
+from magnitude.server.reply import Output, Reply
+from magnitude.server.service import TextRequest
 
 DEFAULT_MAX_TOKENS = 16
 """OpenAI's default. A base model may never stop by itself."""
 
+_CHAT_ONLY: Mapping[str, Sequence[object]] = {
+    "tools": [[]],
+    "tool_choice": ["none", "auto"],
+    "response_format": [{"type": "text"}],
+}
 
-def read_completion(body: Fields, served: ServedModel) -> tuple[TextRequest, Reply]:
+
+def read_completion(body: Fields) -> tuple[TextRequest, Reply]:
+    refuse(body, _CHAT_ONLY)
     logprobs = None if body.get("logprobs") is False else body.integer("logprobs", TOP_LOGPROBS)
-    request = TextRequest(_prompts(body), read_decoding(body, logprobs, DEFAULT_MAX_TOKENS))
-    return request, CompletionReply(body, served, with_logprobs=logprobs is not None)
+    decoding = read_decoding(body, logprobs=logprobs, default_limit=DEFAULT_MAX_TOKENS)
+    return TextRequest(_prompts(body), decoding), CompletionReply(body, logprobs is not None)
 
 
 def _prompts(body: Fields) -> Sequence[str | Sequence[int]]:
@@ -41,17 +49,20 @@ class CompletionReply(OpenAIReply):
     ID_PREFIX = "cmpl"
     OBJECT = CHUNK_OBJECT = "text_completion"
 
-    def __init__(self, body: Fields, served: ServedModel, with_logprobs: bool) -> None:
-        super().__init__(body, served)
+    def __init__(self, body: Fields, with_logprobs: bool) -> None:
+        super().__init__(body)
         self._with_logprobs = with_logprobs
         self._offsets: defaultdict[int, _Offsets] = defaultdict(_Offsets)
 
-    def _content(self, choice: int, output: Delta) -> dict[str, Any]:
-        logprobs = self._logprobs(choice, output.logprobs) if self._with_logprobs else None
-        return {"text": output.text, "logprobs": logprobs}
+    def _content(self, choice: int, output: Output) -> dict[str, Any]:
+        return {
+            "text": "".join(part.text for part in output.parts if isinstance(part, Answer)),
+            "logprobs": self._logprobs(choice, output.logprobs) if self._with_logprobs else None,
+            "finish_reason": output.finish_reason,
+        }
 
     def _logprobs(self, choice: int, entries: Sequence[TokenLogprob]) -> dict[str, Any]:
-        offsets, spell = self._offsets[choice], self._served.token_bytes
+        offsets, spell = self._offsets[choice], self.token_bytes
         return {
             "tokens": [self._name(entry.token) for entry in entries],
             "token_logprobs": [finite(entry.logprob) for entry in entries],
@@ -65,7 +76,7 @@ class CompletionReply(OpenAIReply):
         return {self._name(token): finite(logprob) for token, logprob in ranked}
 
     def _name(self, token: int) -> str:
-        return self._served.token_bytes(token).decode(errors="backslashreplace")
+        return self.token_bytes(token).decode(errors="backslashreplace")
 
 
 class _Offsets:

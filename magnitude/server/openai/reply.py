@@ -1,76 +1,84 @@
 """The envelope that chat completions and completions put around their choices."""
 
-import secrets
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from magnitude.engine.request import Delta
 from magnitude.errors import MagnitudeError
-from magnitude.server.delivery import to_json
+from magnitude.server.blocks import new_id
 from magnitude.server.fields import Fields
 from magnitude.server.openai.errors import error_body
-from magnitude.server.service import ServedModel
+from magnitude.server.reply import Output, Reply, to_json
 
 _DONE = "data: [DONE]\n\n"
-_NO_OUTPUT = Delta(tokens=(), text="")
 
 
-class OpenAIReply(ABC):
+class OpenAIReply(Reply):
     ID_PREFIX: ClassVar[str]
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
 
-    def __init__(self, body: Fields, served: ServedModel) -> None:
-        self.streamed = body.flag("stream")
+    def __init__(self, body: Fields) -> None:
+        super().__init__(body)
         self._include_usage = body.object("stream_options").flag("include_usage")
-        self._served = served
+        self._kept: defaultdict[int, list[Output]] = defaultdict(list)
+        self._finished: set[int] = set()
         self._envelope = {
-            "id": f"{self.ID_PREFIX}-{secrets.token_hex(12)}",
+            "id": new_id(f"{self.ID_PREFIX}-"),
             "object": self.CHUNK_OBJECT if self.streamed else self.OBJECT,
             "created": int(time.time()),
-            "model": served.model.name,
         }
 
     @abstractmethod
-    def _content(self, choice: int, output: Delta) -> dict[str, Any]:
-        """The fields of a choice that hold its text and log-probabilities."""
+    def _content(self, choice: int, output: Output) -> dict[str, Any]:
+        """A choice's text, log-probabilities and finish reason."""
 
     def opening(self) -> str:
         return ""
 
-    def delta(self, choice: int, delta: Delta) -> str:
-        if not (delta.text or delta.logprobs or delta.finish_reason):
+    def add(self, choice: int, output: Output) -> str:
+        if not self.streamed:
+            self._kept[choice].append(output)
             return ""
-        return self._chunk([self._choice(choice, delta)])
+        if output.finish_reason:
+            self._finished.add(choice)
+        elif not (output.parts or output.logprobs):
+            return ""
+        return self._chunk([self._choice(choice, output)])
 
-    def heartbeat(self, choice: int) -> str:
-        """An empty chunk: clients that time out on silence do not count comments."""
-        return self._chunk([self._choice(choice, _NO_OUTPUT)])
+    def heartbeat(self) -> str:
+        unfinished = min(set(range(len(self._finished) + 1)) - self._finished)
+        return self._chunk([self._choice(unfinished, Output())])
 
-    def closing(self, prompt_tokens: int, generated_tokens: int) -> str:
-        if not self._include_usage:
-            return _DONE
-        return self._chunk([], _usage(prompt_tokens, generated_tokens)) + _DONE
+    def closing(self) -> str:
+        return self._chunk([], self._usage()) + _DONE if self._include_usage else _DONE
 
     def failure(self, error: MagnitudeError) -> str:
         return _event(error_body(error)) + _DONE
 
-    def whole(self, choices: Sequence[Delta], prompt_tokens: int) -> dict[str, Any]:
-        return {
-            **self._envelope,
-            "choices": [self._choice(choice, output) for choice, output in enumerate(choices)],
-            "usage": _usage(prompt_tokens, sum(len(output.tokens) for output in choices)),
-        }
+    def whole(self) -> dict[str, Any]:
+        choices = [self._choice(choice, _join(self._kept[choice])) for choice in sorted(self._kept)]
+        usage = self._usage()
+        return {**self._envelope, "model": self.tally.model, "choices": choices, "usage": usage}
 
-    def _choice(self, choice: int, output: Delta) -> dict[str, Any]:
-        content = self._content(choice, output)
-        return {"index": choice, **content, "finish_reason": output.finish_reason}
+    def _choice(self, choice: int, output: Output) -> dict[str, Any]:
+        return {"index": choice, **self._content(choice, output)}
 
-    def _chunk(self, choices: list[dict[str, Any]], usage: dict[str, int] | None = None) -> str:
-        chunk = {**self._envelope, "choices": choices}
+    def _chunk(self, choices: list[dict[str, Any]], usage: dict[str, Any] | None = None) -> str:
+        chunk = {**self._envelope, "model": self.tally.model, "choices": choices}
         return _event({**chunk, "usage": usage} if self._include_usage else chunk)
+
+    def _usage(self) -> dict[str, Any]:
+        tally = self.tally
+        return {
+            "prompt_tokens": tally.prompt,
+            "completion_tokens": tally.generated,
+            "total_tokens": tally.prompt + tally.generated,
+            "prompt_tokens_details": {"cached_tokens": tally.cached},
+            "completion_tokens_details": {"reasoning_tokens": tally.reasoning},
+        }
 
 
 def finite(logprob: float) -> float:
@@ -82,9 +90,10 @@ def _event(data: dict[str, Any]) -> str:
     return f"data: {to_json(data)}\n\n"
 
 
-def _usage(prompt_tokens: int, generated_tokens: int) -> dict[str, int]:
-    return {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": generated_tokens,
-        "total_tokens": prompt_tokens + generated_tokens,
-    }
+def _join(outputs: Sequence[Output]) -> Output:
+    return Output(
+        [part for output in outputs for part in output.parts],
+        [logprob for output in outputs for logprob in output.logprobs],
+        outputs[-1].finish_reason,
+        outputs[-1].stop_string,
+    )

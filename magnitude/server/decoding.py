@@ -1,4 +1,4 @@
-"""The request fields that chat completions and completions share."""
+"""Sampling fields and limits. Every protocol takes them all, spelled as OpenAI's chat does."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -18,23 +18,19 @@ _NUMBERS = (
     "presence_penalty",
     "frequency_penalty",
 )
+_LIMITS = ("max_output_tokens", "max_completion_tokens", "max_tokens")
 _TOKEN_ID = re.compile(r"[0-9]{1,10}")
 
 # Ignoring these would give an answer that looks right and is not. Each lists the values, besides
 # null, that ask for nothing. The later ones are other local servers' extensions.
 _UNSUPPORTED: Mapping[str, Sequence[object]] = {
-    "tools": [[]],
-    "tool_choice": ["none", "auto"],
     "functions": [[]],
     "function_call": ["none", "auto"],
-    "response_format": [{"type": "text"}],
     "modalities": [["text"]],
     "audio": [],
     "web_search_options": [],
     "suffix": [""],
     "echo": [False],
-    "add_generation_prompt": [True],
-    "continue_final_message": [False],
     "grammar": [""],
     "json_schema": [],
     "structured_outputs": [],
@@ -48,13 +44,25 @@ _UNSUPPORTED: Mapping[str, Sequence[object]] = {
 }
 
 
-def read_decoding(body: Fields, logprobs: int | None, default_limit: int | None = None) -> Decoding:
-    for name, harmless in _UNSUPPORTED.items():
+def refuse(body: Fields, unsupported: Mapping[str, Sequence[object]]) -> None:
+    for name, harmless in unsupported.items():
         if body.get(name) not in (None, *harmless):
             raise body.error(name, "is not supported")
-    choices = body.integer("n", range(1, MAX_CHOICES + 1)) or 1
+
+
+def read_decoding(
+    body: Fields,
+    *,
+    logprobs: int | None = None,
+    default_limit: int | None = None,
+    most_choices: int = MAX_CHOICES,
+    stop_field: str = "stop",
+) -> Decoding:
+    refuse(body, _UNSUPPORTED)
+    choices = body.integer("n", range(1, most_choices + 1)) or 1
     if body.integer("best_of") not in (None, 1, choices):
         raise body.error("best_of", "is not supported")
+    limits = (_limit(body, name) for name in _LIMITS)
     top_k = body.integer("top_k")
     return Decoding(
         sampling={
@@ -64,10 +72,8 @@ def read_decoding(body: Fields, logprobs: int | None, default_limit: int | None 
             "logit_bias": _logit_bias(body),
         },
         choices=choices,
-        max_tokens=_limit(body, "max_completion_tokens")
-        or _limit(body, "max_tokens")
-        or default_limit,
-        stop=_stop(body),
+        max_tokens=next(filter(None, limits), default_limit),
+        stop=_stop(body, stop_field),
         logprobs=logprobs,
         ignore_eos=body.flag("ignore_eos"),
     )
@@ -83,11 +89,11 @@ def _limit(body: Fields, name: str) -> int | None:
     return int(value)
 
 
-def _stop(body: Fields) -> list[str]:
-    value = body.get("stop")
+def _stop(body: Fields, name: str) -> list[str]:
+    value = body.get(name)
     stops = [] if value is None else value if isinstance(value, list) else [value]
     if not all(isinstance(stop, str) for stop in stops):
-        raise body.error("stop", "must be a string or a list of strings")
+        raise body.error(name, "must be a string or a list of strings")
     return [stop for stop in stops if stop]
 
 

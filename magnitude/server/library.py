@@ -1,0 +1,95 @@
+"""Which models a request may name: the operator's, and those whole in the Hugging Face cache."""
+
+import re
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from attrs import evolve
+
+from magnitude.checkpoint import open_checkpoint
+from magnitude.checkpoint.hub_cache import cache_root, cached_entry
+from magnitude.errors import MagnitudeError, OptionError
+from magnitude.options import EngineOptions
+from magnitude.server.failures import HTTPError
+from magnitude.survey import Survey, Surveyor
+
+_HUB_ID = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::([\w./+-]{1,200}))?", re.ASCII)
+
+
+class Library:
+    """Safe on any thread. Without a surveyor it holds only the named models."""
+
+    def __init__(
+        self,
+        named: Sequence[Survey],
+        budget: int,
+        surveyor: Surveyor | None = None,
+        aliases: Mapping[str, Survey] | None = None,
+    ) -> None:
+        self.named = named
+        self.budget = budget
+        """Bytes that all loaded models together may take."""
+        self._surveyor = surveyor
+        self._by_name = {**(aliases or {}), **{survey.name: survey for survey in named}}
+        self._by_entry: dict[Path, Survey | str] = {}
+        """What the cache has been found to hold: a model, or why it cannot be served."""
+        self._lock = threading.Lock()
+        for survey in named:
+            if self._by_name[survey.name] is not survey:
+                raise OptionError(f"two of the models are called {survey.name}: rename one")
+
+    @classmethod
+    def open(cls, models: Sequence[str], options: EngineOptions) -> Self:
+        """Downloads those of `models` that need it."""
+        surveyor = Surveyor(options)
+        typed = {model: surveyor.survey(open_checkpoint(model)) for model in dict.fromkeys(models)}
+        return cls([*typed.values()], surveyor.budget, surveyor, typed)
+
+    def find(self, name: str | None) -> Survey:
+        if name and (survey := self._by_name.get(name) or self._cached(name)):
+            return survey
+        # Agents send their vendor's model names, and with one model there is no doubt.
+        if len(self.named) == 1 or (self.named and not name):
+            return self.named[0]
+        message = "no such model is served: GET /v1/models lists those that are"
+        raise HTTPError(404, message, "model_not_found")
+
+    def known(self) -> list[Survey]:
+        """The named models, then those that `scan` or a request has found. Never waits."""
+        found = [
+            survey
+            for entry, survey in self._by_entry.copy().items()
+            if isinstance(survey, Survey) and survey.name not in self._by_name and entry.exists()
+        ]
+        return [*self.named, *{survey.name: survey for survey in found}.values()]
+
+    def scan(self) -> None:
+        for folder in sorted(cache_root().glob("models--*")) if self._surveyor else ():
+            with suppress(MagnitudeError):  # The cache also holds models that are not for chat.
+                self._cached(folder.name.removeprefix("models--").replace("--", "/"))
+
+    def _cached(self, name: str) -> Survey | None:
+        """The name only chooses among the cache's files. It is never opened as a path."""
+        match = _HUB_ID.fullmatch(name)
+        entry = cached_entry(match[1], match[2]) if match and self._surveyor else None
+        if not (entry and self._surveyor):
+            return None
+        if entry not in self._by_entry:
+            with self._lock:
+                if entry not in self._by_entry:
+                    self._by_entry[entry] = self._survey(self._surveyor, entry, name)
+        found = self._by_entry[entry]
+        if isinstance(found, str):
+            raise HTTPError(400, found)
+        return found
+
+    def _survey(self, surveyor: Surveyor, entry: Path, name: str) -> Survey | str:
+        try:
+            checkpoint = evolve(open_checkpoint(entry), name=name)
+            same = (survey for survey in self.named if survey.files == checkpoint.files)
+            return next(same, None) or surveyor.survey(checkpoint)
+        except MagnitudeError as error:
+            return f"{name} cannot be served: {error}"

@@ -1,0 +1,70 @@
+"""GET /metrics, for Prometheus."""
+
+import time
+from collections.abc import Iterator
+
+import prometheus_client as prometheus
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from starlette.requests import Request
+from starlette.responses import Response
+
+from magnitude.server.access_log import Record
+from magnitude.server.state import ServerState
+
+_SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+_ENGINE_GAUGES = {
+    "running": ("running_sequences", "Sequences that hold pages"),
+    "waiting": ("waiting_sequences", "Sequences in the engine's queue"),
+    "state_bytes": ("state_bytes", "Pages held by requests and by the prefix cache"),
+    "state_budget": ("state_budget_bytes", "The model's share of the memory for pages"),
+}
+
+
+class Metrics:
+    def __init__(self, state: ServerState) -> None:
+        self._state = state
+        self._registry = registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=registry)
+        registry.register(self)
+        self._requests = prometheus.Counter(
+            "magnitude_requests", "Requests that ended", ["route", "status"], registry=registry
+        )
+        self._tokens = prometheus.Counter(
+            "magnitude_tokens", "Cached, new and generated", ["model", "kind"], registry=registry
+        )
+        self._first_token, self._duration = (
+            prometheus.Histogram(name, text, ["model"], buckets=_SECONDS, registry=registry)
+            for name, text in [
+                ("magnitude_first_token_seconds", "From a request's arrival to its first token"),
+                ("magnitude_request_seconds", "From a request's arrival to its end"),
+            ]
+        )
+
+    def observe(self, record: Record) -> None:
+        self._requests.labels(record.route, record.outcome).inc()
+        if (tally := record.tally) and tally.first_token_time is not None:
+            for kind in ("cached", "new", "generated"):
+                self._tokens.labels(tally.model, kind).inc(getattr(tally, kind))
+            self._first_token.labels(tally.model).observe(tally.first_token_time - record.started)
+            self._duration.labels(tally.model).observe(time.monotonic() - record.started)
+
+    def collect(self) -> Iterator[Metric]:
+        state = self._state
+        yield GaugeMetricFamily("magnitude_open_requests", "Open requests", state.open_requests)
+        loaded = state.pool.loaded if state.pool else []
+        stats = {served.model.name: served.runner.stats() for served in loaded}
+        for field, (name, text) in _ENGINE_GAUGES.items():
+            gauge = GaugeMetricFamily(f"magnitude_{name}", text, labels=["model"])
+            for model, figures in stats.items():
+                gauge.add_metric([model], getattr(figures, field))
+            yield gauge
+        preemptions = CounterMetricFamily(
+            "magnitude_preemptions", "Sequences that lost their pages", labels=["model"]
+        )
+        for model, figures in stats.items():
+            preemptions.add_metric([model], figures.preemptions)
+        yield preemptions
+
+    async def respond(self, request: Request) -> Response:
+        text = prometheus.generate_latest(self._registry)
+        return Response(text, media_type="text/plain; version=0.0.4")
