@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from magnitude.cli.bench import bench
+from magnitude.cli.connect import connect
 from magnitude.cli.engine_options import with_engine_options
 from magnitude.cli.inspect import inspect
 from magnitude.cli.plugins import plugins
@@ -41,5 +42,6 @@ def _root(
 
 for command in (serve, run, bench, tune):
     app.command()(with_engine_options(command))
+app.command()(connect)
 app.command()(inspect)
 app.command()(plugins)

@@ -1,0 +1,66 @@
+"""magnitude connect"""
+
+import os
+from enum import StrEnum
+from typing import Annotated
+
+from typer import Argument, BadParameter, Exit, Option
+
+from magnitude.cli.terminal import write
+from magnitude.report import log
+
+
+class AgentName(StrEnum):
+    pi = "pi"
+    opencode = "opencode"
+    hermes = "hermes"
+    codex = "codex"
+    claude = "claude"
+    cline = "cline"
+
+
+def connect(
+    name: Annotated[
+        AgentName, Argument(metavar="AGENT", case_sensitive=False, help=", ".join(AgentName))
+    ],
+    arguments: Annotated[
+        list[str] | None, Argument(metavar="[-- ARGUMENTS]", help="Passed to the agent.")
+    ] = None,
+    url: Annotated[
+        str, Option("--url", metavar="URL", help="The server. Its key goes in MAGNITUDE_API_KEY.")
+    ] = "http://127.0.0.1:10100",
+    model: Annotated[
+        str | None, Option(metavar="ID", help="One that the server lists, instead of the first.")
+    ] = None,
+    save: Annotated[
+        bool, Option("--save", help="Change the agent's settings instead of starting it.")
+    ] = False,
+    undo: Annotated[bool, Option("--undo", help="Take back what --save changed.")] = False,
+) -> None:
+    """Start a coding agent on the running server's model."""
+    if save + undo + bool(arguments) > 1:
+        raise BadParameter("choose one of --save, --undo and arguments for the agent")
+    from magnitude.connect import launching, saving
+    from magnitude.connect.agents import AGENTS
+    from magnitude.connect.target import KEY_VARIABLE, discover
+
+    agent = AGENTS[name]
+    if undo:
+        for line in saving.undo(agent.name):
+            write(line + "\n")
+        return
+    # Settings also serve an agent that is not on PATH, such as one inside an editor.
+    program = None if save else launching.find(agent)
+    target = discover(url, model, os.environ.get(KEY_VARIABLE) or None)
+    agent.check(target)
+    choice = f"{target.model} at {target.url}, with a context of {target.context:,} tokens"
+    if program:
+        log.info("Starting %s on %s", agent.title, choice)
+        raise Exit(launching.run(agent, program, target, arguments or ()))
+    changes = agent.changes(target)
+    for line in saving.save(agent.name, changes):
+        write(line + "\n")
+    write(f"{agent.title} now uses {choice}.\n")
+    if target.key and not any(change.secret for change in changes):
+        write(f"It reads the key from {KEY_VARIABLE}, so keep that set.\n")
+    write(f"To take this back: magnitude connect {agent.name} --undo\n")

@@ -1,0 +1,51 @@
+"""OpenCode. For one run, settings in a variable outrank its files."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from magnitude.connect.agent import NO_KEY, PROVIDER, Agent, Change, Launch, folder
+from magnitude.connect.documents import Key, parse
+from magnitude.connect.target import KEY_VARIABLE, Target
+
+_INLINE = "OPENCODE_CONFIG_CONTENT"
+
+
+def _settings(target: Target) -> dict[Key, Any]:
+    limit = {"context": target.context, "output": target.max_output}
+    key = f"{{env:{KEY_VARIABLE}}}" if target.key else NO_KEY
+    return {
+        ("model",): f"{PROVIDER}/{target.model}",
+        # It writes titles, so it sees prompts too.
+        ("small_model",): f"{PROVIDER}/{target.model}",
+        ("provider", PROVIDER): {
+            "name": "Magnitude",
+            "npm": "@ai-sdk/openai-compatible",
+            "options": {"baseURL": target.api, "apiKey": key},
+            "models": {target.model: {"limit": limit}},
+        },
+    }
+
+
+def _changes(target: Target) -> list[Change]:
+    home = folder("XDG_CONFIG_HOME", Path.home() / ".config") / "opencode"
+    stronger = home / "opencode.jsonc"
+    return [Change(stronger if stronger.exists() else home / "opencode.json", _settings(target))]
+
+
+def _launch(target: Target, arguments: Sequence[str], scratch: Path) -> Launch:
+    inline = parse(_INLINE, os.environ.get(_INLINE, ""), ".json")
+    for key, value in _settings(target).items():
+        inline.merge(key, value)
+    return Launch(arguments, {_INLINE: inline.text})
+
+
+AGENT = Agent(
+    name="opencode",
+    title="OpenCode",
+    install="npm install -g opencode-ai",
+    min_context=16_000,
+    changes=_changes,
+    launch=_launch,
+)

@@ -1,0 +1,41 @@
+"""Runs an agent against the server, leaving its settings alone."""
+
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from magnitude.connect.agent import Agent
+from magnitude.connect.target import Target
+from magnitude.errors import MagnitudeError
+
+_TO_THE_GROUP = ("SIGINT", "SIGQUIT", "SIGBREAK")
+"""The terminal sends these to the agent as well, and it decides what they mean."""
+_PASSED_ON = ("SIGTERM", "SIGHUP")
+
+
+def find(agent: Agent) -> str:
+    program = shutil.which(agent.name)
+    if program is None:
+        raise MagnitudeError(f"{agent.name} is not on PATH: install it with `{agent.install}`")
+    return program
+
+
+def run(agent: Agent, program: str, target: Target, arguments: Sequence[str]) -> int:
+    """The agent's exit status, as a shell would report it."""
+    with tempfile.TemporaryDirectory(prefix="magnitude-", ignore_cleanup_errors=True) as scratch:
+        launch = agent.launch(target, arguments, Path(scratch))
+        child = subprocess.Popen(
+            [program, *launch.arguments], env={**os.environ, **launch.variables}
+        )
+        for name in _TO_THE_GROUP:
+            if hasattr(signal, name):
+                signal.signal(getattr(signal, name), signal.SIG_IGN)
+        for name in _PASSED_ON:
+            if hasattr(signal, name):
+                signal.signal(getattr(signal, name), lambda number, _: child.send_signal(number))
+        status = child.wait()
+    return status if status >= 0 else 128 - status

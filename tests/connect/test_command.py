@@ -1,0 +1,162 @@
+import json
+import os
+import signal
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+
+from magnitude.cli.connect import AgentName
+from magnitude.connect.agents import AGENTS
+from magnitude.connect.target import Target, discover
+from magnitude.errors import MagnitudeError
+from tests.cli.commands import REAL, finish, start
+from tests.connect.conftest import posix_only
+from tests.connect.test_saving import KEYED, TARGET, contents, own_file, save
+
+REPORTER = """
+import json, os, pathlib, sys
+scratch = {
+    str(path): [path.read_text(), path.stat().st_mode & 0o77]
+    for path in pathlib.Path(os.environ["TMPDIR"]).glob("*/*")
+}
+print(json.dumps({"arguments": sys.argv[1:], "variables": dict(os.environ), "scratch": scratch}))
+sys.exit(7)
+"""
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Puts a Python program on PATH in an agent's place."""
+    for variable in ("PATH", "TMPDIR"):
+        (tmp_path / variable).mkdir()
+        monkeypatch.setenv(variable, str(tmp_path / variable))
+
+    def write(name, source):
+        program = tmp_path / "PATH" / name
+        program.write_text(f"#!{sys.executable}\n{source}")
+        program.chmod(0o755)
+
+    return write
+
+
+def connect(server, agent, *more):
+    key = {"MAGNITUDE_API_KEY": server.key or ""}
+    return finish("connect", agent, "--url", server.url, *more, program=REAL, **key)
+
+
+def test_the_command_lists_every_agent():
+    assert list(AgentName) == list(AGENTS)
+
+
+@posix_only
+@pytest.mark.parametrize("agent", AGENTS)
+def test_a_launch_passes_everything_on_and_leaves_nothing(agent, server, install, home):
+    if agent != "hermes":
+        server.key = KEYED.key
+    install(agent, REPORTER)
+    done = connect(server, agent, "--", "--save", "two words")
+    assert done.returncode == 7, done.stderr
+    seen = json.loads(done.stdout)
+    assert seen["arguments"][-2:] == ["--save", "two words"]
+    assert server.url in done.stdout and "owner/model:q4" in done.stdout
+    assert "100000" in done.stdout or agent == "hermes"  # It asks the server.
+    assert KEYED.key not in " ".join(seen["arguments"]) + done.stderr
+    assert not any(others for _, others in seen["scratch"].values())
+    assert contents(home) == contents(Path(os.environ["TMPDIR"])) == {}
+
+
+@posix_only
+def test_the_agent_decides_about_ctrl_c_and_hears_of_termination(server, install):
+    install("pi", "import time\nprint('ready', flush=True)\ntime.sleep(60)")
+    with start("connect", "pi", "--url", server.url, program=REAL) as process:
+        assert process.stdout.readline() == "ready\n"
+        process.send_signal(signal.SIGINT)
+        process.terminate()
+        assert process.wait(30) == 128 + signal.SIGTERM
+    assert contents(Path(os.environ["TMPDIR"])) == {}
+
+
+def test_saving_needs_no_agent_and_undoing_no_server(server, install, home):
+    assert "100,000 tokens" in connect(server, "codex", "--save").stdout
+    assert "Removed" in connect(server, "codex", "--undo").stdout
+    assert server.paths == ["/v1/models"] and contents(home) == {}
+
+
+def test_refusals_are_one_line(server, install, home):
+    server.models[0]["context_length"] = 8192
+    for arguments, message in [
+        (["codex"], "codex is not on PATH: install it with `npm install -g @openai/codex`"),
+        (["hermes", "--save"], "Hermes needs a context of at least 64,000 tokens"),
+    ]:
+        done = connect(server, *arguments)
+        assert (done.returncode, done.stderr.count("\n")) == (1, 1) and message in done.stderr
+    assert connect(server, "pi", "--save", "--undo").returncode == 2
+    assert contents(home) == {}
+
+
+@pytest.mark.parametrize("form", ["{}", "{}/", "{}/v1", "{}/v1/"])
+@pytest.mark.parametrize("scheme", ["http://", ""])
+def test_an_address_is_taken_as_people_paste_it(form, scheme, server):
+    server.models.append({"id": "second", "max_model_len": 5})
+    address = form.format(server.url.replace("http://", scheme))
+    assert discover(address, "second", None) == Target(server.url, "second", 5)
+
+
+@pytest.mark.parametrize("address", ["", "ftp://h", "http://u:pw@h", "h:99999", "h:x", "h/?a", "["])
+def test_a_malformed_address_is_refused(address):
+    with pytest.raises(MagnitudeError, match="--url must look like"):
+        discover(address, None, None)
+
+
+def test_no_server():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        with pytest.raises(MagnitudeError, match=r"no server at .*magnitude serve"):
+            discover(f"127.0.0.1:{unused.getsockname()[1]}", None, None)
+
+
+@pytest.mark.parametrize(
+    ("setting", "asked", "message"),
+    [
+        ({"key": "k"}, (None, None), "needs a key: put it in MAGNITUDE_API_KEY"),
+        ({"key": "k"}, (None, "wrong"), "refused the key"),
+        ({}, (None, "two\nlines"), "printable ASCII"),
+        ({}, ("third", None), "no model 'third', only owner/model:q4"),
+        ({"status": 302}, (None, "k"), "status 302"),
+        ({"body": b"<html>"}, (None, None), "list of models"),
+        ({"body": b'{"data": ["a"]}'}, (None, None), "list of models"),
+        ({"models": []}, (None, None), "has no model"),
+        ({"models": [{"id": "a"}]}, (None, None), "does not state the context"),
+        ({"models": [{"id": "{file:x}", "context_length": 9}]}, (None, None), "for a command"),
+    ],
+)
+def test_a_server_that_cannot_be_used_is_explained(setting, asked, message, server):
+    vars(server).update(setting)
+    with pytest.raises(MagnitudeError, match=message):
+        discover(server.url, *asked)
+    assert "/elsewhere" not in server.paths
+
+
+@pytest.mark.parametrize(
+    ("config", "variables", "target", "message"),
+    [
+        ("", "", KEYED, "key only through its settings"),
+        ("model: {context_length: 200000}", "", TARGET, "fixes its context at 200000"),
+        ("", "export CUSTOM_BASE_URL=elsewhere\n", TARGET, "another CUSTOM_BASE_URL"),
+    ],
+)
+def test_hermes_is_not_started_where_its_files_would_win(config, variables, target, message, home):
+    own_file("hermes", config).with_name(".env").write_text(variables)
+    with pytest.raises(MagnitudeError, match=f"--save.*{message}"):
+        AGENTS["hermes"].launch(target, [], home)
+    save("hermes", target)
+    assert "custom:magnitude" in AGENTS["hermes"].launch(target, [], home).arguments
+
+
+def test_opencode_keeps_the_users_inline_settings(home, monkeypatch):
+    monkeypatch.setenv("OPENCODE_CONFIG_CONTENT", '{"permission": "ask", "model": "lab/big"}')
+    [inline] = AGENTS["opencode"].launch(TARGET, [], home).variables.values()
+    merged = json.loads(inline)
+    assert (merged["permission"], merged["model"]) == ("ask", "magnitude/owner/model:q4")
