@@ -3,10 +3,11 @@
 Version 0 is provisional: it may change in any release until it reaches 1.
 """
 
-from magnitude.architecture import Architecture
+from magnitude.architecture import Architecture, CallSyntax
 from magnitude.backend import Backend, Device, Footprint, KVFormat, Resident
 from magnitude.checkpoint.base import Checkpoint, StoredTensor
 from magnitude.config import Config
+from magnitude.drafter import Draft, DraftSource, GraphDrafter, Guess, Guesser, TextDrafter
 from magnitude.errors import (
     CheckpointError,
     InsufficientMemoryError,
@@ -19,6 +20,7 @@ from magnitude.graph.blocks import expert_mlp, gated_mlp, layer_norm, softmax, w
 from magnitude.graph.buffers import share_buffers
 from magnitude.graph.builder import (
     attention,
+    cache_read,
     cache_write,
     convolution,
     embed,
@@ -29,8 +31,9 @@ from magnitude.graph.builder import (
     stacked_linear,
     top_entries,
 )
-from magnitude.graph.graph import Graph
+from magnitude.graph.graph import Graph, Taps
 from magnitude.graph.primitives import (
+    Carry,
     apply,
     concat,
     gather,
@@ -38,6 +41,7 @@ from magnitude.graph.primitives import (
     maximum,
     minimum,
     position,
+    previous,
     scan,
     scatter,
     top_k,
@@ -54,9 +58,9 @@ from magnitude.graph.state import (
     Window,
 )
 from magnitude.graph.value import Value, as_value
-from magnitude.hooks import Drafter, hookimpl
+from magnitude.hooks import hookimpl
 from magnitude.host import available_memory, usable_cores
-from magnitude.plan import ChoosingPlan, Draw, PagePool, PageTable, Plan, Span, check_spans
+from magnitude.plan import ChoosingPlan, DraftingPlan, Draw, PagePool, PageTable, Plan, Span, check_spans
 from magnitude.report import notice, progress, size_text
 from magnitude.storage import cache_folder, digest, replacing
 from magnitude.tuning.contract import Choice, Trial, Tunable, Tuned, Tuner
@@ -89,6 +93,7 @@ __all__ = [
     "Backend",
     "BlockFormat",
     "Bytes",
+    "CallSyntax",
     "Checkpoint",
     "CheckpointError",
     "Choice",
@@ -96,7 +101,17 @@ __all__ = [
     "Config",
     "Conversion",
     "Device",
-    "Drafter",
+    "Draft",
+    "DraftSource",
+    "GraphDrafter",
+    "Guess",
+    "Guesser",
+    "TextDrafter",
+    "Taps",
+    "cache_read",
+    "Carry",
+    "previous",
+    "DraftingPlan",
     "Draw",
     "Encoder",
     "Factor",

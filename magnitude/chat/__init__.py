@@ -1,5 +1,6 @@
 """Turns a conversation into the tokens that a model was trained to answer, and reads its reply."""
 
-from magnitude.chat.format import ChatFormat, Prompt, ReplyParser
+from magnitude.chat.format import ChatFormat, Prompt
+from magnitude.chat.parser import ReplyParser
 
 __all__ = ["ChatFormat", "Prompt", "ReplyParser"]

@@ -9,36 +9,47 @@ import secrets
 from collections.abc import Collection
 from itertools import groupby
 from os.path import commonprefix
-from typing import TYPE_CHECKING
-
-Message = dict[str, str]
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from magnitude.checkpoint.tokenizer import Tokenizer
 
-_TAG = re.compile(r"</?[^<>\s]{1,64}>")
+_TAG = re.compile(r"<[^<>\s]+>")
+_BARRED = re.compile(r"<[|｜]\S+>|<\S+[|｜]>|｜\S+｜")
 _INDEX_DIGITS = 7
 _MAX_BRANCHINGS = 16
 
 
 class ControlTokens:
-    """The tokenizer's special tokens, and tags like `</think>` that the template writes as one."""
+    """The tokenizer's special tokens, and its added tags such as `</think>`.
 
-    def __init__(self, tokenizer: "Tokenizer", template: str) -> None:
+    Vocabularies also add tags of HTML, which are ordinary text. So a tag counts only if the
+    template or the reply's syntax writes it, or if it has bars, as no markup does.
+    """
+
+    def __init__(self, tokenizer: "Tokenizer", template: str, reply_syntax: str) -> None:
         self._tokenizer = tokenizer
-        special = {
-            tokenizer.token_bytes(token).decode(errors="replace")
+        added = {
+            token: text
             for token in range(tokenizer.size)
-            if tokenizer.is_special(token)
-        } - {""}
-        self._tags = {
-            token: tag
-            for tag in set(_TAG.findall(template)) - special
-            if (token := tokenizer.token_id(tag)) is not None
+            if tokenizer.is_marker(token)
+            and (text := tokenizer.token_bytes(token).decode(errors="replace"))
         }
-        spellings = sorted({*special, *self._tags.values()})
-        self._special = re.compile(_any_of(special))
-        self._control = re.compile(f"({_any_of(spellings)})")
+        special = {token: text for token, text in added.items() if tokenizer.is_special(token)}
+        written = set(_TAG.findall(template + reply_syntax))
+        self._tags = {
+            token: text
+            for token, text in added.items()
+            if token not in special and (text in written or _BARRED.fullmatch(text))
+        }
+        self.markers = frozenset(token for token, text in special.items() if text in reply_syntax)
+        """The special tokens that a reply's parser must see."""
+        self.dividers = [
+            text for text in special.values() if text in template and self._divides(text)
+        ]
+        """The special tokens before which a text can be cut without changing its tokens."""
+        spellings = ["", *sorted({*special.values(), *self._tags.values()})]
+        self._control = re.compile(f"({any_of(spellings[1:])})")
         # Digits survive whatever a template does to text: trimming, changing case, JSON.
         mark = f"9{secrets.randbelow(10**20):020d}"
         self._placeholder = re.compile(f"{mark}[0-9]{{{_INDEX_DIGITS}}}")
@@ -47,13 +58,21 @@ class ControlTokens:
         }
         self._spellings = {hidden: spelling for spelling, hidden in self._placeholders.items()}
 
-    def hide(self, message: Message) -> Message:
-        # Tags in the model's own replies are real: templates look for them to drop old reasoning.
-        pattern = self._special if message["role"] == "assistant" else self._control
-        return {
-            key: pattern.sub(lambda match: self._placeholders[match[0]], text)
-            for key, text in message.items()
-        }
+    def hide(self, text: str) -> str:
+        return self._control.sub(lambda match: self._placeholders[match[0]], text)
+
+    def hide_name(self, name: str) -> str:
+        """Templates put names and keys between angle brackets, which could complete a token."""
+        hidden, gap = self.hide(name), self._placeholders[""]
+        completes = self._control.search(f"<{hidden}> </{hidden}>")
+        return f"{gap}{hidden}{gap}" if completes else hidden
+
+    def hide_json(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self.hide_name(key): self.hide_json(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.hide_json(item) for item in value]
+        return self.hide(value) if isinstance(value, str) else value
 
     def reveal(self, text: str) -> str:
         return self._placeholder.sub(lambda match: self._spellings.get(match[0], match[0]), text)
@@ -72,6 +91,13 @@ class ControlTokens:
                 tokens += self._tokenizer.encode(text, add_special=False)
         return tokens
 
+    def _divides(self, special: str) -> bool:
+        before, after, whole = (
+            self._tokenizer.encode(text, add_special=False)
+            for text in ("a \n", f"{special} b", f"a \n{special} b")
+        )
+        return before + after == whole
+
     def _encode_quoting(self, text: str) -> list[int]:
         tokens: list[int] = []
         for token in self._encode_plain(text):
@@ -86,7 +112,7 @@ class ControlTokens:
         return self._tokenizer.encode(text, add_special=False, parse_special=False)
 
 
-def _any_of(words: Collection[str], branchings: int = _MAX_BRANCHINGS) -> str:
+def any_of(words: Collection[str], branchings: int = _MAX_BRANCHINGS) -> str:
     """A pattern for the longest of `words`, shaped as a trie: there can be thousands of them."""
     if not words:
         return "(?!)"
@@ -94,7 +120,5 @@ def _any_of(words: Collection[str], branchings: int = _MAX_BRANCHINGS) -> str:
         return "|".join(map(re.escape, sorted(words, key=len, reverse=True)))
     prefix = commonprefix(list(words))  # noqa: RUF071 (these are not paths)
     tails = sorted((word[len(prefix) :] for word in words), reverse=True)
-    branches = (
-        _any_of(list(group), branchings - 1) for _, group in groupby(tails, lambda t: t[:1])
-    )
+    branches = (any_of(list(group), branchings - 1) for _, group in groupby(tails, lambda t: t[:1]))
     return f"{re.escape(prefix)}(?:{'|'.join(branches)})"

@@ -73,7 +73,11 @@ class CallStart:
 
 @frozen
 class CallArguments:
-    """The pieces after one `CallStart` join to a JSON object, unless the output was cut short."""
+    """The pieces after one `CallStart` join to a JSON object.
+
+    The exceptions are an output that was cut short, and one that ended inside a string: a client
+    must not take half a file for the whole.
+    """
 
     text: str
 

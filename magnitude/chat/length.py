@@ -7,7 +7,7 @@ from magnitude.errors import ContextOverflowError
 if TYPE_CHECKING:
     from magnitude.checkpoint.tokenizer import Tokenizer
 
-_PIECE = 2**17
+PIECE = 2**17
 
 
 def encode_raw(text: str, tokenizer: "Tokenizer", context: int) -> list[int]:
@@ -21,11 +21,11 @@ def refuse_far_too_long(text: str, tokenizer: "Tokenizer", context: int) -> None
 
     Each cut can add a token to the count. The engine judges anything close to the limit exactly.
     """
-    if len(text) <= _PIECE:
+    if len(text) <= PIECE:
         return
     count = sum(
-        len(tokenizer.encode(text[start : start + _PIECE], add_special=False))
-        for start in range(0, len(text), _PIECE)
+        len(tokenizer.encode(text[start : start + PIECE], add_special=False))
+        for start in range(0, len(text), PIECE)
     )
     if count > 2 * context:
         raise ContextOverflowError(count, context - 1)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from magnitude.chat.conversation import Message, Role, Tool, ToolCall
+from magnitude.chat.conversation import Conversation, Message, Role, Tool, ToolCall
 from magnitude.errors import RequestError
 
 _ROLES: dict[str, Role] = {
@@ -21,6 +21,23 @@ _MEDIA = ("image", "audio", "video")
 def omitted(kind: str) -> str:
     """What stands in a message for an image, a file or the like."""
     return f"[{kind} omitted: this model reads only text]"
+
+
+def read_conversation(
+    messages: object, *, tools: object, tool_choice: Any, schema: object, thinking: object
+) -> Conversation:
+    """From the arguments of `Engine.chat`."""
+    if tool_choice not in ("auto", "none", "required"):
+        raise RequestError("tool_choice must be auto, none or required", "tool_choice")
+    if thinking is not None and not isinstance(thinking, bool):
+        raise RequestError("thinking must be True, False or None", "thinking")
+    return Conversation(
+        messages=read_messages(messages),
+        tools=read_tools(tools),
+        tool_choice=tool_choice,
+        answer_schema=None if schema is None else _object(schema, "schema"),
+        thinking=thinking,
+    )
 
 
 def read_messages(messages: object) -> list[Message]:

@@ -34,7 +34,7 @@ class ChatTemplate:
         self._lock = threading.Lock()
         self._renderer: _Renderer | None = None
 
-    def render(self, **variables: object) -> str:
+    def render(self, /, **variables: object) -> str:
         with self._lock:
             if self._renderer is None or not self._renderer.alive:
                 self._renderer = _Renderer()

@@ -1,19 +1,29 @@
 """The turns of `magnitude run`."""
 
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 
+from attrs import evolve
+
 from magnitude.chat import ChatFormat
+from magnitude.chat.conversation import Conversation, Message
+from magnitude.chat.deltas import ChatDelta, ChatStream
 from magnitude.chat.length import encode_raw
-from magnitude.cli.terminal import write
-from magnitude.engine.request import Request, Sampling
+from magnitude.cli.terminal import write, write_aside
+from magnitude.engine.request import Delta, Request, Sampling
 from magnitude.engine.runner import Runner
 from magnitude.errors import OptionError, UnsupportedError
 from magnitude.report import notice
 
 
-class Conversation:
+class Dialogue:
     def __init__(
-        self, runner: Runner, sampling: Sampling, max_tokens: int | None, system: str | None
+        self,
+        runner: Runner,
+        sampling: Sampling,
+        max_tokens: int | None,
+        system: str | None,
+        thinking: bool | None,
     ) -> None:
         model = runner.model
         if model.tokenizer is None:
@@ -27,31 +37,42 @@ class Conversation:
         self._format = ChatFormat(model) if model.chat_template else None
         self._sampling = sampling
         self._max_tokens = max_tokens
-        self._history = [] if system is None else [{"role": "system", "content": system}]
+        self._thinking = thinking
+        self._history = [] if system is None else [Message("system", system)]
 
-    def answer(self, prompt: str) -> None:
+    def answer(self, text: str) -> None:
         """Writes the answer as it comes. A turn that fails or is interrupted is forgotten."""
         if self._format is None:
-            self._stream(encode_raw(prompt, self._tokenizer, self._runner.model.context))
+            tokens = encode_raw(text, self._tokenizer, self._runner.model.context)
+            with closing(self._runner.stream(self._request(tokens))) as deltas:
+                self._show(deltas)
             return
-        messages = [*self._history, {"role": "user", "content": prompt}]
-        answer = self._stream(self._format.encode(messages))
-        self._history = [*messages, {"role": "assistant", "content": answer}]
-
-    def _stream(self, prompt: list[int]) -> str:
-        request = Request(
-            prompt=prompt,
-            sampling=self._sampling,
-            max_tokens=self._max_tokens,
-            continues_text=self._format is None,
+        messages = [*self._history, Message("user", text)]
+        prompt = self._format.prepare(Conversation(messages=messages, thinking=self._thinking))
+        request = evolve(
+            self._request(prompt.tokens),
+            continues_text=False,
+            markers=prompt.markers,
+            boundaries=prompt.boundaries,
         )
-        text, generated = "", 0
-        with closing(self._runner.stream(request)) as deltas:
-            for delta in deltas:
-                write(delta.text)
-                text += delta.text
-                generated += len(delta.tokens)
+        with closing(ChatStream(self._runner.stream(request), prompt.parser())) as reply:
+            self._history = [*messages, self._show(reply)]
+
+    def _request(self, prompt: Sequence[int]) -> Request:
+        return Request(prompt=prompt, sampling=self._sampling, max_tokens=self._max_tokens)
+
+    def _show(self, deltas: Iterable[Delta]) -> Message:
+        text, reasoning, generated = "", "", 0
+        for delta in deltas:
+            if isinstance(delta, ChatDelta):
+                write_aside(delta.reasoning)
+                reasoning += delta.reasoning
+            if reasoning and not text and (delta.text or delta.finish_reason):
+                write_aside("\n\n")
+            write(delta.text)
+            text += delta.text
+            generated += len(delta.tokens)
         write("" if text.endswith("\n") else "\n")
         if delta.finish_reason == "length" and generated != self._max_tokens:
             notice(f"the answer filled the context of {self._runner.model.context} tokens")
-        return text
+        return Message("assistant", text, reasoning or None)

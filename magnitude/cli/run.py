@@ -13,7 +13,7 @@ from magnitude.errors import OptionError, RequestError
 from magnitude.options import EngineOptions
 
 if TYPE_CHECKING:
-    from magnitude.cli.conversation import Conversation
+    from magnitude.cli.conversation import Dialogue
 
 
 def run(
@@ -31,9 +31,16 @@ def run(
         float | None, Option(metavar="T", help="0 is greedy. Default: the publisher's.")
     ] = None,
     seed: Annotated[int | None, Option(metavar="N", help="Makes sampling repeatable.")] = None,
+    thinking: Annotated[
+        bool | None,
+        Option(
+            "--thinking/--no-thinking",
+            help="Reason first. Default: as the model's template has it.",
+        ),
+    ] = None,
 ) -> None:
     """Answer one prompt, or chat."""
-    from magnitude.cli.conversation import Conversation
+    from magnitude.cli.conversation import Dialogue
     from magnitude.engine.request import Sampling
     from magnitude.engine.runner import Runner
     from magnitude.loading import load_model
@@ -49,14 +56,14 @@ def run(
 
     with Runner(load_model(model, options)) as runner:
         sampling = runner.sampling(temperature=temperature, seed=seed)
-        conversation = Conversation(runner, sampling, max_tokens, system)
+        dialogue = Dialogue(runner, sampling, max_tokens, system, thinking)
         if prompt is None:
-            _chat(conversation)
+            _chat(dialogue)
         else:
-            conversation.answer(prompt)
+            dialogue.answer(prompt)
 
 
-def _chat(conversation: "Conversation") -> None:
+def _chat(dialogue: "Dialogue") -> None:
     with suppress(ImportError):
         import readline  # noqa: F401 (gives `input` line editing and history)
     while True:
@@ -68,7 +75,7 @@ def _chat(conversation: "Conversation") -> None:
         if prompt.strip():
             try:
                 check(prompt)
-                conversation.answer(prompt)
+                dialogue.answer(prompt)
             except KeyboardInterrupt:
                 write("\n")
             except (OptionError, RequestError) as error:

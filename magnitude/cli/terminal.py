@@ -38,6 +38,14 @@ def write(text: str) -> None:
     print(text.translate(_VISIBLE), end="", flush=True)
 
 
+def write_aside(text: str) -> None:
+    """What is no part of the answer: on standard error, and faint on a terminal."""
+    if text and sys.stderr:
+        faint = sys.stderr.isatty() and os.name == "posix" and not os.environ.get("NO_COLOR")
+        shown = text.translate(_VISIBLE)
+        print(f"\x1b[2m{shown}\x1b[22m" if faint else shown, end="", file=sys.stderr, flush=True)
+
+
 def drop_unwritable_output() -> None:
     """Or Python would try it again at exit, report that too, and change the exit status."""
     try:

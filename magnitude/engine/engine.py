@@ -5,16 +5,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack, overload
 
-from attrs import frozen
+from attrs import evolve, field, frozen
 
 from magnitude.engine.request import Delta, FinishReason, Request, TokenLogprob
 from magnitude.engine.runner import Runner
+from magnitude.engine.waiting import Stream
 from magnitude.errors import RequestError
 from magnitude.model import LoadedModel
 from magnitude.weights.formats import Floats
 
 if TYPE_CHECKING:
     from magnitude.chat import ChatFormat
+    from magnitude.chat.deltas import ChatDelta
 
 _Prompt = str | Sequence[int]
 _Messages = Sequence[Mapping[str, Any]]
@@ -35,6 +37,13 @@ class _Options(TypedDict, total=False):
     seed: int | None
 
 
+class _ChatOptions(_Options, total=False):
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: Literal["auto", "none", "required"]
+    schema: Mapping[str, Any] | None
+    thinking: bool | None
+
+
 @frozen(kw_only=True)
 class Completion:
     text: str
@@ -45,6 +54,10 @@ class Completion:
     prompt_tokens: int
     logprobs: list[TokenLogprob] | None
     """One for each token, if they were asked for."""
+    reasoning: str = ""
+    """What `chat` found before the answer, which `text` then leaves out."""
+    tool_calls: list[dict[str, Any]] = field(factory=list)
+    """Shaped as `messages` takes them back."""
 
 
 class Engine:
@@ -80,24 +93,59 @@ class Engine:
         Sampling options that are left out take the values that the model's publisher recommends.
         """
         tokens = self._encode(prompt) if isinstance(prompt, str) else prompt
-        return self._run(tokens, options, stream=stream, continues_text=True)
+        request = self._request(tokens, options)
+        if stream:
+            return self._stream(request)
+        return _completion(request, self._runner.complete(request))
 
     @overload
     def chat(
-        self, messages: _Messages, *, stream: Literal[False] = False, **options: Unpack[_Options]
+        self,
+        messages: _Messages,
+        *,
+        stream: Literal[False] = False,
+        **options: Unpack[_ChatOptions],
     ) -> Completion: ...
 
     @overload
     def chat(
-        self, messages: _Messages, *, stream: Literal[True], **options: Unpack[_Options]
-    ) -> Iterator[Delta]: ...
+        self, messages: _Messages, *, stream: Literal[True], **options: Unpack[_ChatOptions]
+    ) -> Iterator["ChatDelta"]: ...
 
     def chat(
-        self, messages: _Messages, *, stream: bool = False, **options: Unpack[_Options]
-    ) -> Completion | Iterator[Delta]:
-        """Answer messages such as `{"role": "user", "content": "Hi"}`. Options as in `generate`."""
-        tokens = self._chat_format.encode(messages)
-        return self._run(tokens, options, stream=stream, continues_text=False)
+        self, messages: _Messages, *, stream: bool = False, **options: Unpack[_ChatOptions]
+    ) -> Completion | Iterator["ChatDelta"]:
+        """Answer messages such as `{"role": "user", "content": "Hi"}`.
+
+        Options: those of `generate`; `tools`, shaped as for OpenAI's chat completions;
+        `tool_choice`; `schema`, a JSON schema for the answer; and `thinking`.
+        """
+        from magnitude.chat.deltas import ChatStream, DeltaReader
+        from magnitude.chat.messages import read_conversation
+
+        conversation = read_conversation(
+            messages,
+            tools=options.pop("tools", None),
+            tool_choice=options.pop("tool_choice", "auto"),
+            schema=options.pop("schema", None),
+            thinking=options.pop("thinking", None),
+        )
+        prompt = self._chat_format.prepare(conversation)
+        request = evolve(
+            self._request(prompt.tokens, options),
+            continues_text=False,
+            markers=prompt.markers,
+            constraint=prompt.constraint,
+            boundaries=prompt.boundaries,
+        )
+        if stream:
+            return ChatStream(self._stream(request), prompt.parser())
+        deltas = list(map(DeltaReader(prompt.parser()).read, self._runner.complete(request)))
+        return evolve(
+            _completion(request, deltas),
+            reasoning="".join(delta.reasoning for delta in deltas),
+            tool_calls=list(deltas[-1].tool_calls),
+        )
 
     def logits(self, token_ids: Sequence[int]) -> Floats:
         """Float32 `[tokens, vocabulary]`. Row i scores the token that follows `token_ids[i]`."""
@@ -127,32 +175,32 @@ class Engine:
             raise RequestError(f"{model.name} has no tokenizer: give token ids", "prompt")
         return encode_raw(text, model.tokenizer, model.context)
 
-    def _run(
-        self, prompt: Sequence[int], options: _Options, *, stream: bool, continues_text: bool
-    ) -> Completion | Iterator[Delta]:
+    def _request(self, prompt: Sequence[int], options: _Options) -> Request:
         max_tokens = options.pop("max_tokens", None)
         stop = options.pop("stop", None)
         logprobs = options.pop("logprobs", None)
-        request = Request(
+        return Request(
             prompt=prompt,
             sampling=self._runner.sampling(**options),
             max_tokens=max_tokens,
             stop=() if stop is None else stop,
             logprobs=logprobs,
-            continues_text=continues_text,
         )
-        if stream:
-            iterator = self._runner.stream(request)
-            iterator.owner = self
-            return iterator
-        deltas = self._runner.complete(request)
-        reason = deltas[-1].finish_reason
-        assert reason is not None
-        scores = [score for delta in deltas for score in delta.logprobs]
-        return Completion(
-            text="".join(delta.text for delta in deltas),
-            tokens=[token for delta in deltas for token in delta.tokens],
-            finish_reason=reason,
-            prompt_tokens=len(request.prompt),
-            logprobs=None if logprobs is None else scores,
-        )
+
+    def _stream(self, request: Request) -> Stream:
+        stream = self._runner.stream(request)
+        stream.owner = self
+        return stream
+
+
+def _completion(request: Request, deltas: Sequence[Delta]) -> Completion:
+    reason = deltas[-1].finish_reason
+    assert reason is not None
+    scores = [score for delta in deltas for score in delta.logprobs]
+    return Completion(
+        text="".join(delta.text for delta in deltas),
+        tokens=[token for delta in deltas for token in delta.tokens],
+        finish_reason=reason,
+        prompt_tokens=len(request.prompt),
+        logprobs=None if request.logprobs is None else scores,
+    )

@@ -7,6 +7,7 @@ from magnitude.api import Architecture, hookimpl
 from . import from_gguf, from_transformers
 from .model import build
 from .names import IGNORED_TENSORS
+from .syntax import CALLS, REASONING
 
 _COMPRESSED = (from_transformers.V4, from_gguf.V4)
 _LATENT = tuple(
@@ -31,5 +32,7 @@ def register_architectures(register: Callable[[Architecture], None]) -> None:
                 start_token="<｜begin▁of▁sentence｜>",
                 sampling=sampling,
                 ignored_tensors=IGNORED_TENSORS,
+                reasoning=REASONING,
+                calls=CALLS,
             )
         )

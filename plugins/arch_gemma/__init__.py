@@ -6,6 +6,7 @@ from magnitude.api import Architecture, hookimpl
 
 from .model import build
 from .names import OTHER_TOWERS
+from .syntax import CALLS, REASONING
 
 _SAMPLING = {"temperature": 1.0, "top_p": 0.95, "top_k": 64}
 
@@ -33,5 +34,7 @@ def register_architectures(register: Callable[[Architecture], None]) -> None:
             start_token="<bos>",
             sampling=_SAMPLING,
             ignored_tensors=OTHER_TOWERS,
+            reasoning=REASONING,
+            calls=CALLS,
         )
     )

@@ -7,6 +7,7 @@ from magnitude.api import Architecture, hookimpl
 from .model import build
 from .names import IGNORED_TENSORS
 from .settings import FAMILIES
+from .syntax import CALLS
 
 _ANSWERING = {"temperature": 0.7, "top_p": 0.8, "top_k": 20}
 _THINKING = {"temperature": 0.6, "top_p": 0.95, "top_k": 20}
@@ -29,5 +30,6 @@ def register_architectures(register: Callable[[Architecture], None]) -> None:
                 stop_tokens=("<|im_end|>", "<|endoftext|>"),
                 sampling=sampling,
                 ignored_tensors=IGNORED_TENSORS,
+                calls=CALLS,
             )
         )

@@ -1,156 +1,353 @@
+import json
 import re
-from functools import cache
 
 import pytest
-import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
 from magnitude.chat import ChatFormat
-from magnitude.chat.control import _any_of
+from magnitude.chat.control import any_of
 from magnitude.checkpoint import open_checkpoint
-from magnitude.checkpoint.tokenizer import Spelling, Tokenizer
-from magnitude.errors import RequestError
+from magnitude.errors import ContextOverflowError, RequestError
+from tests.chat.families import (
+    ASK,
+    TEMPLATES,
+    TEXT,
+    TOOLS,
+    WITH_TOOLS,
+    as_written,
+    call,
+    chat_of,
+    conversation,
+    load_theirs,
+    ours_like,
+    parse,
+    prepare,
+    spelled,
+    their_text,
+    tool,
+    turn,
+    widened,
+)
 from tests.support.fake_model import fake_model
-from tests.support.resources import hub_folder, shared_file
-
-TEMPLATES = [
-    "DeepSeek-V3.1",
-    "DeepSeek-V3.2",
-    "DeepSeek-V4",
-    "Llama-3.1",
-    "Qwen2.5",
-    "Qwen3",
-    "Qwen3-Coder",
-    "Qwen3-Instruct-2507",
-    "Qwen3.5-nothink",
-    "Qwen3.5-think",
-    "Qwen3.6",
-    "Qwen3.8",
-    "gemma-3",
-    "gemma-4-31B-it",
-    "gemma-4-edge-unsloth",
-]
-BOS = "<s>"
-TAGS = ["<think>", "</think>"]
-CONTROL_TOKEN = re.compile(r"<\|[\w\"]+\|?>|<\w+\|>|<｜[^｜]+｜>|<\w+_of_turn>")
-
-
-def turn(role, content, **more):
-    return {"role": role, "content": content, **more}
-
+from tests.support.resources import hub_folder
 
 CONVERSATIONS = [
     [turn("user", "Hello")],
     [turn("system", "Be brief.\n"), turn("user", '\n  a < b & "é" 🌍 {{ x }} <b> ')],
-    [turn("user", "1+1?"), turn("assistant", "<think>\nhm\n</think>\n\n2"), turn("user", "Sure?")],
     [turn("user", "1+1?"), turn("assistant", "2", reasoning_content="hm"), turn("user", "")],
+]
+ARGUMENTS = {"path": "a b.py", "text": '  x = "é"\n', "options": {"n": [1, 2.5, True]}}
+TASK = [
+    turn("system", "Be brief."),
+    turn("user", "Read it."),
+    turn("assistant", "", reasoning_content="Look.", tool_calls=[call("read", {"path": "a"})]),
+    turn("tool", "one\ntwo", tool_call_id="c1"),
+    turn("assistant", "Two lines.", reasoning_content="Count."),
+    turn("user", "Edit it."),
+    turn("assistant", "", reasoning_content="So.", tool_calls=[call("edit", ARGUMENTS, "c2")]),
+    turn("tool", "done", tool_call_id="c2"),
 ]
 
 
-def source_of(name):
-    return shared_file(f"data/templates/{name}.jinja").read_text(encoding="utf-8")
+def their_ids(name, messages, tools=None, **options):
+    return their_text(name, messages, tools, tokenize=True, return_dict=False, **options)
 
 
-@cache
-def oracle():
-    return load_theirs()
-
-
-def load_theirs():
-    # AutoTokenizer rebuilds this tokenizer without the digit splitting in its tokenizer.json.
-    from transformers import PreTrainedTokenizerFast
-
-    return PreTrainedTokenizerFast.from_pretrained(hub_folder())
-
-
-@cache
-def widened():
-    """SmolLM2's tokenizer with every family's control tokens: transformers' and ours."""
-    theirs = load_theirs()
-    found = {token for name in TEMPLATES for token in CONTROL_TOKEN.findall(source_of(name))}
-    theirs.add_special_tokens({"bos_token": BOS, "extra_special_tokens": sorted(found)})
-    theirs.add_tokens(TAGS)
-    return theirs, ours_like(theirs)
-
-
-def ours_like(theirs):
-    return Tokenizer(
-        tokenizers.Tokenizer.from_str(theirs.backend_tokenizer.to_str()),
-        Spelling(byte_level=True),
-        bos_token=theirs.bos_token,
-        eos_token=theirs.eos_token,
-        prefix=[theirs.bos_token_id],
-    )
-
-
-def format_of(source, tokenizer):
-    return ChatFormat(fake_model(tokenizer=tokenizer, chat_template=source))
-
-
-def expected_ids(theirs, source, messages):
-    return theirs.apply_chat_template(
-        messages, chat_template=source, add_generation_prompt=True, return_dict=False
-    )
+def text_of(name, messages, tools=None, **fields):
+    return spelled(prepare(name, messages, tools, **fields).tokens)
 
 
 def test_smollm2_gets_the_ids_of_transformers():
-    checkpoint = open_checkpoint(hub_folder())
-    chat = format_of(checkpoint.chat_template, checkpoint.load_tokenizer())
+    checkpoint, theirs = open_checkpoint(hub_folder()), load_theirs()
+    model = fake_model(
+        tokenizer=checkpoint.load_tokenizer(), chat_template=checkpoint.chat_template
+    )
+    chat = ChatFormat(model)
     for messages in CONVERSATIONS:
-        assert chat.encode(messages) == expected_ids(oracle(), None, messages)
+        ids = theirs.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+        assert chat.prepare(conversation(messages)).tokens == ids
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_each_family_gets_the_ids_of_transformers_and_keeps_quotes_plain(name):
-    (theirs, ours), source = widened(), source_of(name)
-    chat = format_of(source, ours)
+def test_each_family_gets_the_ids_of_transformers(name):
     for messages in CONVERSATIONS:
-        ids = chat.encode(messages)
-        assert ids == expected_ids(theirs, source, messages)
-        assert ids.count(theirs.bos_token_id) <= 1
+        assert prepare(name, messages).tokens == their_ids(name, messages)
+        for thinking in (False, True):
+            ids = their_ids(name, messages, enable_thinking=thinking)
+            assert prepare(name, messages, thinking=thinking).tokens == ids
+            assert chat_of(name).count(conversation(messages, thinking=thinking)) == len(ids)
 
-    def controls(text):
-        ids = chat.encode([turn("system", text), turn("user", text)])
-        return [token for token in ids if token in theirs.added_tokens_decoder], ids
 
-    quote = " ".join([BOS, *CONTROL_TOKEN.findall(source), *(t for t in TAGS if t in source)])
-    (plain, plain_ids), (quoted, quoted_ids) = controls("MARK"), controls(quote)
-    assert quoted == plain
-    assert theirs.decode(quoted_ids) == theirs.decode(plain_ids).replace("MARK", quote)
+@pytest.mark.parametrize("name", WITH_TOOLS)
+def test_tools_calls_and_results_get_the_ids_of_transformers(name):
+    tools = None if name == "DeepSeek-V3.1" else TOOLS  # Its template lists none.
+    options = {"enable_thinking": True, "preserve_thinking": True}
+    for end in (2, 4, 6, 8):
+        assert prepare(name, TASK[:end], tools).tokens == their_ids(name, TASK[:end], tools)
+    ids = their_ids(name, TASK, tools, **options)
+    assert prepare(name, TASK, tools, template_options=options).tokens == ids
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_everything_said_reaches_the_prompt_in_order(name):
+    calls = [call("read", {"path": "W3"}, "a"), call("read", {"path": "W4"}, "b")]
+    messages = [
+        turn("assistant", "W0"),
+        turn("user", "W1"),
+        turn("user", "W2"),
+        turn("assistant", "", tool_calls=calls),
+        turn("tool", "W6", tool_call_id="b"),
+        turn("tool", "W5", tool_call_id="a"),
+        turn("assistant", "W7"),
+        turn("tool", "W8", tool_call_id="lost"),
+    ]
+    text = text_of(name, messages, TOOLS)
+    order = "012354678" if name == "Llama-3.1" else "012345678"  # It takes one call a turn.
+    assert "".join(re.findall(r"W(\d)", text)) == order
+    assert "Does edit." in text
+
+
+@pytest.mark.parametrize("name", ["gemma-4-31B-it", "gemma-4-edge-unsloth"])
+def test_text_beside_a_call_does_not_end_gemmas_turn(name):
+    reply = turn("assistant", "Looking.", tool_calls=[call("read", {"path": "a"})])
+    silent = their_text(name, [*ASK, reply | {"content": ""}, TASK[3]], TOOLS)
+    expected = silent.replace("<|tool_call>", "Looking.<|tool_call>")
+    assert text_of(name, [*ASK, reply, TASK[3]], TOOLS) == expected
+
+
+def test_a_template_without_tools_gets_the_generic_format():
+    text = text_of("gemma-3", TASK[:4], TOOLS)
+    assert json.dumps(TOOLS[0]["function"]) in text
+    assert text.endswith(
+        '<start_of_turn>model\n<tool_call>\n{"name": "read", "arguments": {"path": "a"}}\n'
+        "</tool_call><end_of_turn>\n<start_of_turn>user\nTool result:\none\ntwo<end_of_turn>\n"
+        "<start_of_turn>model\n"
+    )
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_leading_system_messages_merge(name):
+    split = [turn("system", "One."), turn("developer", "Two."), *ASK]
+    assert prepare(name, split).tokens == their_ids(name, [turn("system", "One.\n\nTwo."), *ASK])
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("end", [2, 4, 8])
+def test_fault_5_a_late_system_message_stays_in_place(name, end):
+    before = prepare(name, TASK[:end], TOOLS, thinking=True)
+    late = [turn("system", ""), turn("developer", "Reminder.")]
+    after = text_of(name, [*TASK[:end], *late], TOOLS, thinking=True)
+    kept = "".join(spelled(before.tokens).rpartition(TASK[end - 1]["content"][-3:])[:2])
+    assert after.startswith(kept) and "Reminder." in after[len(kept) :]
+
+
+@pytest.mark.parametrize(
+    ("name", "effort", "level"),
+    [
+        ("Qwen3.8", "high", "xhigh"),
+        ("Qwen3.8", "minimal", "low"),
+        ("Qwen3.8", "medium", "medium"),
+        ("Qwen3.8", "unheard of", "xhigh"),
+        ("DeepSeek-V4", "high", "high"),
+    ],
+)
+def test_effort_becomes_the_nearest_level_that_the_template_takes(name, effort, level):
+    ids = their_ids(name, ASK, enable_thinking=True, reasoning_effort=level)
+    assert prepare(name, effort=effort).tokens == ids
+    assert prepare(name, effort="none").tokens == their_ids(name, ASK, enable_thinking=False)
+
+
+def test_options_cannot_replace_the_messages_and_bad_ones_are_the_clients_fault():
+    options = {"messages": [], "add_generation_prompt": False, "self": 1}
+    assert prepare("Qwen3", template_options=options).tokens == their_ids("Qwen3", ASK)
+    for options in ({"namespace": 1}, {"reasoning_effort": "high"}):
+        with pytest.raises(RequestError, match="chat template"):
+            prepare("Qwen3.8", template_options=options)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_reply_is_continued_as_transformers_continues_it(name):
+    messages = [*ASK, turn("assistant", "It is")]
+    ids = their_ids(name, messages, add_generation_prompt=False, continue_final_message=True)
+    prompt = prepare(name, messages, continues_reply=True)
+    assert prompt.tokens == ids
+    assert parse(prompt, [" so."]) == ("", " so.", [])
+
+
+@pytest.mark.parametrize("name", ["Qwen3", "Qwen3.6"])
+def test_reasoning_can_be_continued(name):
+    prompt = prepare(name, [*ASK, turn("assistant", "", reasoning="First,")], continues_reply=True)
+    assert spelled(prompt.tokens).endswith("assistant\n<think>\nFirst,")
+    assert parse(prompt, [" look.\n</think>\n\nYes."]) == (" look.", "Yes.", [])
+
+
+def test_reasoning_that_comes_back_inside_the_text_is_reasoning():
+    for end in (2, 3):
+        messages = [*ASK, turn("assistant", "<think>\nhm\n</think>\n\n2"), *ASK][:end]
+        assert prepare("Qwen3", messages).tokens == their_ids("Qwen3", messages)
+
+
+THOUGHTS = {
+    "Qwen3": "<think>\nHm.\n</think>\n\n",
+    "Qwen3.5-think": "Hm.\n</think>\n\n",
+    "Qwen3.6": "Hm.\n</think>\n\n",
+    "Qwen3.8": "Hm.\n</think>\n\n",
+    "Qwen3.5-nothink": "Hm.\n</think>\n\n",
+    "DeepSeek-V3.2": "Hm.</think>",
+    "DeepSeek-V4": "Hm.</think>",
+    "gemma-4-31B-it": "<|channel>thought\nHm.\n<channel|>",
+    "gemma-4-edge-unsloth": "<|channel>thought\nHm.\n<channel|>",
+}
+
+
+def replay(name, reply, edit=lambda message: message):
+    """The prompt and its reply, as tokens, and the prompt after the client has sent it back."""
+    first = prepare(name, TASK[:2], TOOLS, thinking=name in THOUGHTS)
+    reasoning, text, calls = parse(first, [reply])
+    calls = [call(n, json.dumps(json.loads(a), separators=(",", ":"))) for n, a in calls]
+    message = edit(turn("assistant", text, reasoning_content=reasoning, tool_calls=calls))
+    second = prepare(name, [*TASK[:2], message, TASK[3]], TOOLS, thinking=name in THOUGHTS)
+    return first, widened()[1].encode(reply, add_special=False), second
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_replayed_reply_has_the_tokens_that_were_generated(name):
+    text = "" if name == "Llama-3.1" else "Let me see."
+    written = as_written("Qwen3" if name == "gemma-3" else name, [("edit", ARGUMENTS)], text)
+    if "gemma-4" in name:
+        written = text + as_written(name, [("edit", ARGUMENTS)])
+    first, reply, second = replay(name, THOUGHTS.get(name, "") + written)
+    assert spelled(second.tokens).startswith(spelled([*first.tokens, *reply]))
+    if name != "Llama-3.1":  # Unlike Llama's, this tokenizer cuts a blank line by what follows it.
+        assert second.tokens[: len(first.tokens) + len(reply)] == [*first.tokens, *reply]
+
+
+@pytest.mark.parametrize("name", THOUGHTS)
+def test_fault_3_a_turn_replayed_without_its_reasoning_loses_only_that_turn(name):
+    reply = THOUGHTS[name] + as_written(name, [("edit", ARGUMENTS)])
+    first, _, second = replay(name, reply, lambda message: message | {"reasoning_content": None})
+    kept = first.boundaries[-1]
+    assert second.tokens[:kept] == first.tokens[:kept]
+    assert len(first.tokens) - kept < 10
+
+
+@pytest.mark.parametrize("name", WITH_TOOLS)
+def test_boundaries_end_the_preamble_the_last_question_and_the_last_message(name):
+    prompt = prepare(name, TASK, TOOLS, thinking=True)
+    preamble, question, last = (spelled(prompt.tokens[:at]) for at in prompt.boundaries)
+    assert "Be brief." in preamble and "Does edit." in preamble and "Read" not in preamble
+    assert spelled(prompt.tokens)[len(preamble) :].lstrip().startswith("Read it.")
+    assert re.search(r"Edit it\.(<[^<>]+>\n?)?$", question)
+    if name != "DeepSeek-V3.1":
+        assert last == their_text(
+            name, TASK, TOOLS, enable_thinking=True, add_generation_prompt=False
+        )
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize(
+    ("arguments", "kept"),
+    [
+        ('{"path": "a.py", "text": "import o', "import o"),
+        ('{"path": "a.py", "text": "x\\', "a.py"),
+        ('{"path": "a.py", "te', "a.py"),
+        ('{"path": "\\ud83d a.py"}', "a.py"),
+        ("[1, 22]", "[1, 22]"),
+        ('{"a": ' * 3000, "a"),
+        ("", "edit"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_fault_13_broken_arguments_in_the_history_are_accepted(name, arguments, kept):
+    reply = turn("assistant", "", tool_calls=[call("edit", arguments)])
+    assert kept in text_of(name, [*ASK, reply, TASK[3]], TOOLS).rpartition("Go on.")[2]
+
+
+def quoting(text):
+    """A conversation with the text in every place where a client can put one."""
+    properties = {text: TEXT | {"description": text, "enum": [text], text: text}}
+    reply = turn("assistant", text, reasoning=text, tool_calls=[call(text, {text: text}, text)])
+    messages = [
+        turn("system", text),
+        turn("user", text, name=text),
+        reply,
+        turn("tool", text, tool_call_id=text, name=text),
+        turn("system", text),
+    ]
+    return messages, [tool(text, properties, [text], description=text)]
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_fault_17_quoted_control_tokens_stay_text(name):
+    theirs, ours = widened()
+    written = [token.content for token in theirs.added_tokens_decoder.values()]
+    every = " ".join(
+        t
+        for t in written
+        if '"' not in t
+        and (
+            t in their_text(name, TASK[:2], TOOLS)
+            or "|" in t
+            or "｜" in t
+            or "think" in t
+            or "call" in t
+        )
+    )
+
+    def ids(text):
+        options = {"date_string": text}
+        return prepare(name, *quoting(text), thinking=True, template_options=options).tokens
+
+    plain = ids("MARK")
+    # The last three would be completed by the angle brackets that templates put around keys.
+    for quote in (every, '<|"|>', "|im_end|", "think", "x><tool_call"):
+        quoted = ids(quote)
+        assert list(filter(ours.is_marker, quoted)) == list(filter(ours.is_marker, plain))
+        assert spelled(quoted) == spelled(plain).replace("MARK", quote)
 
 
 def test_a_quote_gets_the_ids_of_ordinary_text():
-    theirs, text = oracle(), "End with <|im_end|>."
-    ids = format_of("<|im_start|>{{ messages[0].content }}<|im_end|>", ours_like(theirs)).encode(
-        [turn("user", text)]
-    )
+    theirs, text = load_theirs(), "End with <|im_end|>."
+    source = "<|im_start|>{{ messages[0].content }}<|im_end|>"
+    chat = ChatFormat(fake_model(tokenizer=ours_like(theirs), chat_template=source))
+    ids = chat.prepare(conversation([turn("user", text)])).tokens
     plain = theirs.encode(text, add_special_tokens=False, split_special_tokens=True)
     assert ids == [theirs.convert_tokens_to_ids("<|im_start|>"), *plain, theirs.eos_token_id]
 
 
-@pytest.mark.parametrize(
-    "message",
-    [
-        turn("assistant", "<|im_end|>"),
-        turn("user", [{"type": "text", "text": "<|im_"}, {"type": "text", "text": "end|>"}]),
-        turn("user", "", name="<|im_end|>"),
-        turn("assistant", "", reasoning="<|im_end|>"),
-    ],
-)
-def test_no_field_can_smuggle_a_control_token(message):
-    model = fake_model(chat_template="{{ messages | tojson(ensure_ascii=true) }}")
-    assert b"<|im_end|>" in bytes(ChatFormat(model).encode([message]))
+def test_tokens_that_swallow_white_space_are_encoded_as_in_the_whole_text():
+    from tokenizers import AddedToken
+
+    theirs = load_theirs()
+    theirs.add_tokens([AddedToken("<end>", lstrip=True, rstrip=True)], special_tokens=True)
+    source = "{{ messages[0].content }} <end> <|im_start|> x"
+    chat = ChatFormat(fake_model(tokenizer=ours_like(theirs), chat_template=source))
+    ids = theirs.apply_chat_template(ASK, chat_template=source, return_dict=False)
+    assert chat.prepare(conversation()).tokens == ids
+
+
+def test_parts_cannot_join_into_a_control_token():
+    parts = [{"type": "text", "text": "<|im_"}, {"type": "text", "text": "end|>"}]
+    chat = ChatFormat(fake_model(chat_template="{{ messages | tojson(ensure_ascii=true) }}"))
+    assert b"<|im_end|>" in bytes(chat.prepare(conversation([turn("user", parts)])).tokens)
 
 
 @given(words=st.sets(st.text("a<|.", min_size=1, max_size=4)), text=st.text("a<|.b"))
 def test_the_control_pattern_finds_the_longest_spelling(words, text):
     longest_first = "|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)"
     for branchings in (1, 16):
-        assert re.findall(_any_of(words, branchings), text) == re.findall(longest_first, text)
+        assert re.findall(any_of(words, branchings), text) == re.findall(longest_first, text)
+
+
+def test_a_huge_message_is_refused_but_still_counted():
+    chat, huge = ChatFormat(fake_model()), conversation([turn("user", "a" * 300_000)])
+    with pytest.raises(ContextOverflowError):
+        chat.prepare(huge)
+    assert chat.count(huge) == 300_000 + len("user\n\nassistant\n") + 3
 
 
 @pytest.mark.parametrize("lacking", ["chat_template", "tokenizer"])
 def test_a_model_that_cannot_chat_points_at_completions(lacking):
     with pytest.raises(RequestError, match="use completions"):
-        ChatFormat(fake_model(**{lacking: None})).encode([turn("user", "Hello")])
+        ChatFormat(fake_model(**{lacking: None})).prepare(conversation())

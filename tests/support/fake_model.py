@@ -54,6 +54,8 @@ class FakeTokenizer:
     def is_special(self, token):
         return END_OF_TEXT <= token <= IM_END
 
+    is_marker = is_special
+
     def token_id(self, text):
         data = text.encode()
         return self._bytes.index(data) if data in self._bytes else None

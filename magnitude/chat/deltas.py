@@ -1,0 +1,72 @@
+"""A reply's deltas with its reasoning and tool calls set apart, for Python and the terminal."""
+
+import secrets
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from attrs import frozen
+
+from magnitude.chat.conversation import Answer, CallStart, Reasoning
+from magnitude.chat.parser import ReplyParser
+from magnitude.engine.request import Delta
+from magnitude.engine.waiting import Stream
+
+
+@frozen(kw_only=True)
+class ChatDelta(Delta):
+    """Its `text` is the answer alone."""
+
+    reasoning: str = ""
+    tool_calls: Sequence[dict[str, Any]] = ()
+    """Whole, on the last delta, and shaped as `messages` takes them back."""
+
+
+class DeltaReader:
+    def __init__(self, parser: ReplyParser) -> None:
+        self._parser = parser
+        self._calls: list[tuple[str, list[str]]] = []
+
+    def read(self, delta: Delta) -> ChatDelta:
+        parts = self._parser.feed(delta.text)
+        if delta.finish_reason:
+            parts += self._parser.finish(cut_short=delta.finish_reason == "length")
+        text = reasoning = ""
+        for part in parts:
+            if isinstance(part, Answer):
+                text += part.text
+            elif isinstance(part, Reasoning):
+                reasoning += part.text
+            elif isinstance(part, CallStart):
+                self._calls.append((part.name, []))
+            else:
+                self._calls[-1][1].append(part.text)
+        calls = [
+            {
+                "id": f"call_{secrets.token_hex(12)}",
+                "type": "function",
+                "function": {"name": name, "arguments": "".join(pieces)},
+            }
+            for name, pieces in (self._calls if delta.finish_reason else ())
+        ]
+        return ChatDelta(
+            tokens=delta.tokens,
+            text=text,
+            logprobs=delta.logprobs,
+            finish_reason=delta.finish_reason,
+            reasoning=reasoning,
+            tool_calls=calls,
+        )
+
+
+class ChatStream(Iterator[ChatDelta]):
+    """Closing, dropping or interrupting it cancels the request."""
+
+    def __init__(self, stream: Stream, parser: ReplyParser) -> None:
+        self._stream = stream
+        self._reader = DeltaReader(parser)
+
+    def __next__(self) -> ChatDelta:
+        return self._reader.read(next(self._stream))
+
+    def close(self) -> None:
+        self._stream.close()

@@ -1,0 +1,124 @@
+"""What a JSON schema says about a value's type. A schema may be malformed, or refer to itself."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from magnitude.errors import RequestError
+
+MAX_NESTING = 100
+_MAX_ALTERNATIVES = 256
+_KINDS = ("null", "boolean", "number", "string", "array", "object")
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+
+Schema = Mapping[str, Any]
+
+
+class Shape:
+    """The alternatives that a schema allows for one value."""
+
+    def __init__(self, root: Schema, nodes: Sequence[object] | None = None) -> None:
+        self._root = root
+        self._nodes: list[Schema] = []
+        pending = [root] if nodes is None else list(nodes)
+        while pending and len(self._nodes) < _MAX_ALTERNATIVES:
+            if isinstance(node := pending.pop(), Mapping):
+                self._nodes.append(node)
+                pending.append(referent(root, node))
+                for key in ("anyOf", "oneOf", "allOf"):
+                    pending += listed(node.get(key))[:_MAX_ALTERNATIVES]
+        self.kinds = frozenset(kind for node in self._nodes for kind in kinds_of(node))
+        """Empty if the schema does not say. An integer counts as a number."""
+
+    def member(self, key: str) -> "Shape":
+        found = [
+            properties_of(node).get(key, node.get("additionalProperties")) for node in self._nodes
+        ]
+        return Shape(self._root, found)
+
+    def item(self, index: int) -> "Shape":
+        found = [
+            first[index] if index < len(first := listed(n.get("prefixItems"))) else n.get("items")
+            for n in self._nodes
+        ]
+        return Shape(self._root, found)
+
+    def convert(self, text: str) -> str:
+        """As JSON: the value that `text` spells if the schema allows its type, or else the text."""
+        spelled = _PYTHON_WORDS.get(text.strip(), text.strip())
+        try:
+            kind = kind_of(json.loads(spelled, parse_constant=int))
+        except (ValueError, RecursionError):
+            kind = "string"
+        if kind != "string" and (kind in self.kinds or not self.kinds):
+            return spelled
+        return json.dumps(text, ensure_ascii=False)
+
+
+def kind_of(value: object) -> str:
+    types = (type(None), bool, int | float, str, list, object)
+    return next(kind for kind, type in zip(_KINDS, types, strict=True) if isinstance(value, type))
+
+
+def types_of(node: Schema) -> list[str]:
+    stated = listed(node.get("type")) or [node.get("type")]
+    types = [kind for kind in (*_KINDS, "integer") if kind in stated]
+    if not types and ("properties" in node or "items" in node):
+        types = ["object" if "properties" in node else "array"]
+    return [*types, "null"] if types and node.get("nullable") is True else types
+
+
+def kinds_of(node: Schema) -> set[str]:
+    stated = {"number" if kind == "integer" else kind for kind in types_of(node)}
+    return stated or {kind_of(value) for value in choices_of(node)}
+
+
+def choices_of(node: Schema) -> list[Any]:
+    return [node["const"]] if "const" in node else listed(node.get("enum"))
+
+
+def properties_of(node: Schema) -> Schema:
+    properties = node.get("properties")
+    return properties if isinstance(properties, Mapping) else {}
+
+
+def listed(value: object) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else []
+
+
+def referent(root: Schema, node: Schema) -> object:
+    """What the node's `$ref` names within the same schema, if anything."""
+    reference = node.get("$ref")
+    if not isinstance(reference, str) or reference.split("/")[0] != "#":
+        return None
+    found: object = root
+    for step in reference.split("/")[1:]:
+        if isinstance(found, list):
+            found = {str(index): item for index, item in enumerate(found)}
+        if not isinstance(found, Mapping):
+            return None
+        found = found.get(step.replace("~1", "/").replace("~0", "~"))
+    return found
+
+
+def plain_json(value: object, param: str) -> Any:
+    """A copy made of JSON's own types and valid Unicode, and shallow enough to recurse over."""
+    try:
+        text = json.dumps(value, ensure_ascii=False, default=_as_dict)
+        copy = json.loads(text.encode(errors="replace"))
+    except (TypeError, ValueError, RecursionError):
+        raise RequestError(f"{param} must be JSON", param) from None
+    level = [copy]
+    for _ in range(MAX_NESTING):
+        inner = (
+            v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)
+        )
+        if not (level := [item for items in inner for item in items]):
+            return copy
+    raise RequestError(f"{param} is nested more than {MAX_NESTING} deep", param)
+
+
+def _as_dict(value: object) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError
+    return dict(value)
