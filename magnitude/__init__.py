@@ -45,6 +45,7 @@ def load(
     backend: str = "auto",
     kv: str = "auto",
     quantize: str = "auto",
+    draft: str | os.PathLike[str] = "auto",
     context: int | None = None,
     threads: int | None = None,
     memory: int | str | None = None,
@@ -58,7 +59,13 @@ def load(
     from magnitude.options import EngineOptions
 
     options = EngineOptions(
-        backend=backend, kv=kv, quantize=quantize, context=context, threads=threads, memory=memory
+        backend=backend,
+        kv=kv,
+        quantize=quantize,
+        draft=os.fspath(draft),
+        context=context,
+        threads=threads,
+        memory=memory,
     )
     return Engine(load_model(os.fspath(model), options))
 

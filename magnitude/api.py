@@ -60,7 +60,16 @@ from magnitude.graph.state import (
 from magnitude.graph.value import Value, as_value
 from magnitude.hooks import hookimpl
 from magnitude.host import available_memory, usable_cores
-from magnitude.plan import ChoosingPlan, DraftingPlan, Draw, PagePool, PageTable, Plan, Span, check_spans
+from magnitude.plan import (
+    ChoosingPlan,
+    DraftingPlan,
+    Draw,
+    PagePool,
+    PageTable,
+    Plan,
+    Span,
+    check_spans,
+)
 from magnitude.report import notice, progress, size_text
 from magnitude.storage import cache_folder, digest, replacing
 from magnitude.tuning.contract import Choice, Trial, Tunable, Tuned, Tuner
@@ -94,6 +103,7 @@ __all__ = [
     "BlockFormat",
     "Bytes",
     "CallSyntax",
+    "Carry",
     "Checkpoint",
     "CheckpointError",
     "Choice",
@@ -103,14 +113,6 @@ __all__ = [
     "Device",
     "Draft",
     "DraftSource",
-    "GraphDrafter",
-    "Guess",
-    "Guesser",
-    "TextDrafter",
-    "Taps",
-    "cache_read",
-    "Carry",
-    "previous",
     "DraftingPlan",
     "Draw",
     "Encoder",
@@ -122,6 +124,9 @@ __all__ = [
     "Footprint",
     "Format",
     "Graph",
+    "GraphDrafter",
+    "Guess",
+    "Guesser",
     "InsufficientMemoryError",
     "KVCache",
     "KVFormat",
@@ -142,7 +147,9 @@ __all__ = [
     "Span",
     "State",
     "StoredTensor",
+    "Taps",
     "Tensor",
+    "TextDrafter",
     "Trial",
     "Tunable",
     "Tuned",
@@ -156,6 +163,7 @@ __all__ = [
     "attention",
     "available_memory",
     "cache_folder",
+    "cache_read",
     "cache_write",
     "check_spans",
     "concat",
@@ -177,6 +185,7 @@ __all__ = [
     "notice",
     "ops",
     "position",
+    "previous",
     "progress",
     "replacing",
     "rms_norm",

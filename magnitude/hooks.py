@@ -4,25 +4,18 @@ A hook runs whenever Magnitude starts, so it must not import anything heavy.
 """
 
 from collections.abc import Callable
-from typing import Protocol
 
 import pluggy
 
 from magnitude.architecture import Architecture
 from magnitude.backend import Backend
+from magnitude.drafter import Drafter
 from magnitude.tuning.contract import Tuner
 from magnitude.weights.formats import Quantizer
 
 PROJECT = "magnitude"
 hookspec = pluggy.HookspecMarker(PROJECT)
 hookimpl = pluggy.HookimplMarker(PROJECT)
-
-
-class Drafter(Protocol):
-    """Proposes tokens for speculative decoding. Drafters are listed, but none is run yet."""
-
-    @property
-    def name(self) -> str: ...
 
 
 @hookspec

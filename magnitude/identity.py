@@ -10,6 +10,9 @@ from magnitude import storage
 from magnitude.checkpoint.base import Checkpoint
 from magnitude.graph.graph import Graph
 
+_HARMLESS = ("threads", "draft")
+"""A drafter that keeps state is among the checkpoints."""
+
 
 def state_identity(
     checkpoints: Sequence[Checkpoint], settings: Mapping[str, str | int], authors: Sequence[object]
@@ -20,7 +23,7 @@ def state_identity(
     folders = {Path(module.__file__).parent for module in modules if module and module.__file__}
     return storage.digest(
         [(each.fingerprint, _separate_config(each)) for each in checkpoints],
-        sorted((name, value) for name, value in settings.items() if name != "threads"),
+        sorted((name, value) for name, value in settings.items() if name not in _HARMLESS),
         sorted(map(_source_digest, folders)),
     )
 

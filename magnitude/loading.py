@@ -11,6 +11,7 @@ from magnitude import choosing
 from magnitude.checkpoint import open_checkpoint
 from magnitude.checkpoint.base import Checkpoint
 from magnitude.checkpoint.tokenizer import Tokenizer
+from magnitude.drafting import add_drafters, join
 from magnitude.errors import CheckpointError, InsufficientMemoryError
 from magnitude.fit import Fit, fit
 from magnitude.identity import state_identity
@@ -45,8 +46,10 @@ def load_model(
     options: EngineOptions,
     registry: Registry | None = None,
     tune: bool = True,
+    draft_scores: bool = False,
 ) -> LoadedModel:
-    loader = _Loader(model, options, registry or installed(), allowed_seconds() if tune else 0)
+    seconds = allowed_seconds() if tune else 0
+    loader = _Loader(model, options, registry or installed(), seconds, draft_scores)
     stored = stored_choices(loader.kernels)
     if untuned := [kernel for kernel in loader.kernels if kernel.key not in stored]:
         loader.tune(untuned)
@@ -59,11 +62,13 @@ def load_model(
         plan.close()
         resident.close()
 
-    settings, authors = loader.settings, (loader.architecture.build, type(loader.device))
+    settings, drafted = loader.settings, loader.drafted
+    sources = [checkpoint, *([drafted.source.checkpoint] if drafted.source else [])]
+    authors = filter(None, (loader.architecture.build, type(loader.device), drafted.build))
     log.info(
-        "Loaded %s: %s on %s, %s threads, %s cache, context %d.",
+        "Loaded %s: %s on %s, %s threads, %s cache, context %d, draft %s.",
         *(checkpoint.name, size_text(loader.weight_bytes), settings["device"]),
-        *(settings["threads"], settings["kv"], loader.fit.context),
+        *(settings["threads"], settings["kv"], loader.fit.context, settings["draft"]),
     )
     return LoadedModel(
         name=checkpoint.name,
@@ -80,8 +85,9 @@ def load_model(
         measure_bandwidth=loader.device.measure_bandwidth,
         close=close,
         suppressed_tokens=loader.suppressed_tokens,
-        identity=partial(state_identity, [checkpoint], settings, authors),
+        identity=partial(state_identity, sources, settings, list(authors)),
         architecture=loader.architecture,
+        drafting=drafted.drafting,
     )
 
 
@@ -112,8 +118,15 @@ class Outline:
         if options.quantize == "auto" and self.already_quantized:
             self.recipe = None
         self.weights = Weights(self.checkpoint, registry.formats, self.recipe)
-        self.graph = self.architecture.build(self.checkpoint, self.weights)
+        self.target = self.architecture.build(self.checkpoint, self.weights)
         self.weights._check_all_taken(self.architecture.ignored_tensors)
+        self.drafted = add_drafters(self.checkpoint, self.weights, self.target, options, registry)
+        self.graph = self.drafted.graph
+
+    def encode_weights(self, threads: int) -> None:
+        source = self.drafted.source
+        for weights in dict.fromkeys([self.weights, source.weights if source else self.weights]):
+            weights._encode(threads)
 
 
 class _Loader:
@@ -121,7 +134,12 @@ class _Loader:
     refused from options or headers is refused before a weight is read."""
 
     def __init__(
-        self, model: Model | Checkpoint, options: EngineOptions, registry: Registry, seconds: float
+        self,
+        model: Model | Checkpoint,
+        options: EngineOptions,
+        registry: Registry,
+        seconds: float,
+        draft_scores: bool = False,
     ) -> None:
         self._options, self._tuner, self._seconds = options, registry.tuner, seconds
         choosing.recipe(registry, options.quantize)  # A wrong name fails before a download.
@@ -131,6 +149,9 @@ class _Loader:
         outline = Outline(opened, options, registry)
         self.checkpoint, self.architecture = outline.checkpoint, outline.architecture
         self.graph, weights, recipe = outline.graph, outline.weights, outline.recipe
+        self.drafted = outline.drafted
+        if draft_scores and self.drafted.draft:
+            self.graph = join(outline.target, self.drafted.draft, scores=True)
         self.suppressed_tokens = self._suppressed_tokens()
         self._available = self.device.available_memory()
         self.fit = self._fit()
@@ -144,7 +165,7 @@ class _Loader:
             as_is = outline.already_quantized
             reason = "is already quantized" if as_is else "has no matrix that fits it"
             notice(f"--quantize {options.quantize} changes nothing: this model {reason}.")
-        weights._encode(self.device.threads)
+        outline.encode_weights(self.device.threads)
         with ThreadPoolExecutor(1) as beside:
             tokenizer = beside.submit(self.checkpoint.load_tokenizer)
             self.resident = self.device.load(self.graph)
@@ -163,6 +184,7 @@ class _Loader:
             "device": self.device.name,
             "kv": self.kv.name,
             "quantize": quantized,
+            "draft": self.drafted.name,
             "threads": self.device.threads,
         }
 

@@ -1,6 +1,6 @@
 """A model that is ready to serve."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from attrs import frozen
@@ -10,6 +10,27 @@ from magnitude.plan import Plan
 if TYPE_CHECKING:
     from magnitude.architecture import Architecture
     from magnitude.checkpoint.tokenizer import Tokenizer
+    from magnitude.drafter import TextDrafter
+    from magnitude.graph.state import Retention
+
+
+@frozen
+class Passes:
+    """How to run a plan's draft graph. `Draft` explains the fields."""
+
+    name: str
+    masks: Sequence[int]
+    skips_first: bool
+    most: int
+    advances: bool
+    written: "frozenset[Retention]"
+    """The groups of state that a pass writes."""
+
+
+@frozen
+class Drafting:
+    texts: "Sequence[TextDrafter]" = ()
+    passes: Passes | None = None
 
 
 @frozen(eq=False, repr=False)
@@ -40,3 +61,4 @@ class LoadedModel:
     identity: Callable[[], str] | None = None
     """Gives a name that changes whenever a page's content may. Without it, no page is stored."""
     architecture: "Architecture | None" = None
+    drafting: Drafting = Drafting()

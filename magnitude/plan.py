@@ -113,6 +113,14 @@ class ChoosingPlan(Protocol):
         """
 
 
+class DraftingPlan(Protocol):
+    """A plan for a graph that has a `draft`."""
+
+    def draft(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
+        """Run the draft graph on the plan's pools, as `run` does the main one. Every row is an
+        output, so there are at most `max_outputs`, and none is tentative."""
+
+
 def check_spans(
     spans: Sequence[Span], pools: Sequence[PagePool], max_rows: int, max_outputs: int, ids: range
 ) -> None:

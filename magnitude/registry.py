@@ -11,16 +11,17 @@ from attrs import frozen
 from magnitude import hooks
 from magnitude.architecture import Architecture
 from magnitude.backend import Backend
+from magnitude.drafter import Drafter, GraphDrafter, TextDrafter
 from magnitude.report import notice
 from magnitude.tuning.contract import Tuner
 from magnitude.weights.formats import Conversion, Format, Quantizer, Recipe
 
-_KINDS: dict[str, type | None] = {
-    "architectures": Architecture,
-    "backends": Backend,
-    "drafters": None,
-    "quantizers": Quantizer,
-    "tuners": Tuner,
+_KINDS: dict[str, tuple[type, ...]] = {
+    "architectures": (Architecture,),
+    "backends": (Backend,),
+    "drafters": (GraphDrafter, TextDrafter),
+    "quantizers": (Quantizer,),
+    "tuners": (Tuner,),
 }
 
 
@@ -70,6 +71,10 @@ class Registry:
         return {backend.name: backend for backend in self._provided["backends"]}
 
     @property
+    def drafters(self) -> list[Drafter]:
+        return list({drafter.name: drafter for drafter in self._provided["drafters"]}.values())
+
+    @property
     def quantizers(self) -> list[Quantizer]:
         return list(self._provided["quantizers"])
 
@@ -113,10 +118,12 @@ def _collect(plugin: object) -> dict[str, list[Any]]:
         items: list[Any] = []
         getattr(manager.hook, f"register_{kind}")(register=items.append)
         for item in items:
-            if expected and not isinstance(item, expected):
-                raise TypeError(f"register_{kind} takes {expected.__name__}, not {item!r}")
-            if not isinstance(item.name, str):
-                raise TypeError(f"register_{kind} needs a name that is text, not {item.name!r}")
+            name = getattr(item, "name", None)
+            if not isinstance(item, expected):
+                names = " or ".join(each.__name__ for each in expected)
+                raise TypeError(f"register_{kind} takes {names}, not {item!r}")
+            if not isinstance(name, str):
+                raise TypeError(f"register_{kind} needs a name that is text, not {name!r}")
         if items:
             provided[kind] = items
     return provided

@@ -41,7 +41,8 @@ def _root(
 
 
 for command in (serve, run, bench, tune):
-    app.command()(with_engine_options(command))
+    defaults = {"draft": "none"} if command is bench else {}
+    app.command()(with_engine_options(command, **defaults))
 app.command()(connect)
 app.command()(inspect)
 app.command()(plugins)

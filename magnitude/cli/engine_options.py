@@ -28,6 +28,10 @@ def _engine_options(
     quantize: Annotated[
         str, Option(metavar="TYPE", help="What to make of 16-bit weights, such as none or q8_0.")
     ] = "auto",
+    draft: Annotated[
+        str,
+        Option(metavar="NAME", help="How to guess tokens ahead: auto, none, suffix or a MODEL."),
+    ] = "auto",
     context: Annotated[
         int | None,
         Option(metavar="N", help="The longest sequence, in tokens. Default: the most that fits."),
@@ -38,13 +42,22 @@ def _engine_options(
     ] = None,
 ) -> EngineOptions:
     return EngineOptions(
-        backend=backend, kv=kv, quantize=quantize, context=context, threads=threads, memory=memory
+        backend=backend,
+        kv=kv,
+        quantize=quantize,
+        draft=draft,
+        context=context,
+        threads=threads,
+        memory=memory,
     )
 
 
-def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
+def with_engine_options(command: Callable[..., None], **defaults: str) -> Callable[..., None]:
     """Shows the command's `options` parameter to typer as the flags above."""
-    shared = inspect.signature(_engine_options).parameters
+    shared = {
+        name: flag.replace(default=defaults.get(name, flag.default))
+        for name, flag in inspect.signature(_engine_options).parameters.items()
+    }
     own = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]
     parameters = [*own, *shared.values()]
 

@@ -14,6 +14,16 @@ class Budget:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.used = 0
+        self.allocators: list[PageAllocator] = []
+
+    def release_spares(self, wanted: int | None = None) -> bool:
+        """All spare pages, or only if they stand in the way of `wanted` more bytes."""
+        spare = sum(len(each.spares) * each.page_bytes for each in self.allocators)
+        if not spare or (wanted is not None and self.used + spare + wanted <= self.limit):
+            return False
+        for allocator in self.allocators:
+            allocator.release_spares()
+        return True
 
     def require(self, count: int) -> None:
         if self.used + count > self.limit:
@@ -24,24 +34,23 @@ class Budget:
 
 
 class PageAllocator:
-    """One pool's pages. A page has memory behind it exactly while something refers to it."""
+    """One pool's pages. A page has memory behind it while something refers to it, or as a spare."""
 
     def __init__(self, pool: PagePool, budget: Budget) -> None:
         self.pool = pool
         self.retention = pool.retention
         self.page_bytes = pool.page_bytes
         self.references: list[int] = []
+        self.spares: list[int] = []
+        """Drafts need large pages for one step each, too often to ask the system every time."""
         self._budget = budget
+        budget.allocators.append(self)
         self._free: list[int] = []
 
     def take(self) -> int:
         """The lowest free page, which keeps the pages in use dense and mostly in runs."""
         self._budget.require(self.page_bytes)
-        if not self._free:
-            self._free.append(len(self.references))
-            self.references.append(0)
-        self.pool.commit(self._free[0])
-        page = heapq.heappop(self._free)
+        page = self.spares.pop() if self.spares else self._commit()
         self.references[page] = 1
         self._budget.used += self.page_bytes
         return page
@@ -50,10 +59,27 @@ class PageAllocator:
         for page in pages:
             self.references[page] += 1
 
-    def drop(self, pages: Iterable[int]) -> None:
+    def drop(self, pages: Iterable[int], spare: bool = False) -> None:
         for page in pages:
             self.references[page] -= 1
             if not self.references[page]:
-                heapq.heappush(self._free, page)
                 self._budget.used -= self.page_bytes
-                self.pool.release(page)
+                (self.spares.append if spare else self._release)(page)
+        if not self._budget.used:
+            self._budget.release_spares()
+
+    def release_spares(self) -> None:
+        while self.spares:
+            self._release(self.spares.pop())
+
+    def _commit(self) -> int:
+        self._budget.release_spares(self.page_bytes)
+        if not self._free:
+            self._free.append(len(self.references))
+            self.references.append(0)
+        self.pool.commit(self._free[0])
+        return heapq.heappop(self._free)
+
+    def _release(self, page: int) -> None:
+        heapq.heappush(self._free, page)
+        self.pool.release(page)

@@ -6,7 +6,8 @@ reference and most decode steps hand the plan the very table it saw last. A page
 holder is never written: the writer copies it first.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from magnitude.engine.pages import Budget, PageAllocator
 from magnitude.graph.state import Paged, Recurrent, Retention, Window
@@ -154,16 +155,38 @@ class SequenceState(_Holder):
         self.settle()
         start = self.length
         end = start + len(tokens)
-        needs = [
-            _needs(allocator, table, start, end, tentative)
-            for allocator, table in zip(self.store.allocators, self.tables, strict=True)
-        ]
+        needs = self._needs(len(tokens), tentative)
         if any(map(any, needs)):
             self._grow(needs)
         self.length = end
         self._step_tokens = len(tokens)
         self._step_tentative = tentative
         return Span(tokens, start, outputs, self.tables, tentative)
+
+    def bytes_needed(self, count: int, tentative: int) -> int:
+        """What `extend` would take."""
+        self.settle()
+        return self._bytes(self._needs(count, tentative))
+
+    @contextmanager
+    def sketch(self, count: int, written: Collection[Retention]) -> Iterator[Sequence[PageTable]]:
+        """Tables for `count` more tokens, which may be written to the groups in `written` and are
+        then forgotten. Entries past a sequence's end are hidden, so only recurrent state is copied.
+        """
+        self.settle()
+        allocators = self.store.allocators
+        recurrent = [isinstance(each.retention, Recurrent) for each in allocators]
+        needs = zip(recurrent, self._needs(count, 0), strict=True)
+        self._grow([(0, 0) if skipped else need for skipped, need in needs])
+        with ExitStack() as undo:
+            undo.callback(self._trim, 0)
+            tables = list(self.tables)
+            for index, allocator in enumerate(allocators):
+                if recurrent[index] and allocator.retention in written:
+                    undo.callback(allocator.drop, [copy := allocator.take()], spare=True)
+                    allocator.pool.copy(tables[index].pages[0], copy)
+                    tables[index] = PageTable((copy,))
+            yield tables
 
     def keep(self, count: int) -> None:
         """Close the last step with only its first `count` tokens. The rest must be tentative."""
@@ -175,12 +198,7 @@ class SequenceState(_Holder):
             )
         self.length -= self._step_tokens - count
         self._step_tokens = self._step_tentative = 0
-        self.tables = tuple(
-            [
-                _trim(allocator, table, self.length, count - certain)
-                for allocator, table in zip(self.store.allocators, self.tables, strict=True)
-            ]
-        )
+        self._trim(count - certain)
 
     def settle(self) -> None:
         """Close the last step with all of its tokens, freeing the pages that only it needed."""
@@ -196,11 +214,27 @@ class SequenceState(_Holder):
         self.settle()
         return Snapshot(self.store, self.length, self.tables)
 
+    def _needs(self, count: int, tentative: int) -> list[tuple[int, int]]:
+        return [
+            _needs(allocator, table, self.length, self.length + count, tentative)
+            for allocator, table in zip(self.store.allocators, self.tables, strict=True)
+        ]
+
+    def _bytes(self, needs: list[tuple[int, int]]) -> int:
+        sizes = (page_bytes for _, page_bytes in self.store.groups)
+        return sum(sum(need) * size for need, size in zip(needs, sizes, strict=True))
+
+    def _trim(self, accepted: int) -> None:
+        self.tables = tuple(
+            [
+                _trim(allocator, table, self.length, accepted)
+                for allocator, table in zip(self.store.allocators, self.tables, strict=True)
+            ]
+        )
+
     def _grow(self, needs: list[tuple[int, int]]) -> None:
         allocators = self.store.allocators
-        self.store.budget.require(
-            sum(sum(need) * each.page_bytes for each, need in zip(allocators, needs, strict=True))
-        )
+        self.store.budget.require(self._bytes(needs))
         taken: list[list[int]] = [[] for _ in allocators]
         groups = list(zip(allocators, self.tables, needs, taken, strict=True))
         try:
@@ -246,5 +280,5 @@ def _trim(allocator: PageAllocator, table: PageTable, length: int, accepted: int
         first, low, high = held.start, held.start - first, held.stop - first
     if high - low == len(pages):
         return table
-    allocator.drop((*pages[:low], *pages[high:]))
+    allocator.drop((*pages[:low], *pages[high:]), spare=isinstance(retention, Recurrent))
     return PageTable(pages[low:high], first)

@@ -62,6 +62,11 @@ def cache_write(keys: Value, values: Value | None, cache: KVCache) -> Value:
     return Value(ops.CacheWrite(cache), (keys, values) if values else (keys,), (0,))
 
 
+def cache_read(cache: KVCache) -> Value:
+    """For a drafter to attend to one of the target's caches without writing to it."""
+    return Value(ops.CacheRead(cache), (), (0,))
+
+
 def attention(
     queries: Value,
     written: Value,
@@ -69,17 +74,23 @@ def attention(
     *,
     entries: Value | None = None,
     log_total: bool = False,
+    reach: ops.Reach = "causal",
+    first: int = 0,
 ) -> Value:
     """Attend to a `cache_write`, this layer's or an earlier one's, giving [heads, value_dim].
 
     `entries`, from `top_entries`, limits it to those of a latent cache. `log_total` adds a last
     column with the log of the softmax's denominator, by which sinks and other caches are mixed in.
+    `reach` and `first` are for drafters: see `ops.Attention`.
     """
     cache = _cache_of(written)
     require(queries.width % (cache.heads * cache.key_dim) == 0, "the queries do not fit the cache")
     require(cache.value_dim > 0, "the cache has no values")
     require(not entries or cache.latent, "only a latent cache can be attended to sparsely")
-    op = ops.Attention(cache, cache.key_dim**-0.5 if scale is None else scale, log_total)
+    plain = cache.every == 1 and not entries
+    require(plain or (reach, first) == ("causal", 0), "only a plain cache has another reach")
+    scale = cache.key_dim**-0.5 if scale is None else scale
+    op = ops.Attention(cache, scale, log_total, reach, first)
     inputs = (queries, written, entries) if entries else (queries, written)
     return Value(op, inputs, (queries.width // cache.key_dim, cache.value_dim + log_total))
 
@@ -119,6 +130,6 @@ def require(condition: bool, message: str) -> None:
 
 
 def _cache_of(written: Value) -> KVCache:
-    if not isinstance(written.op, ops.CacheWrite):
+    if not isinstance(written.op, ops.CacheWrite | ops.CacheRead):
         raise ValueError("a cache is read through the result of cache_write")
     return written.op.cache

@@ -96,7 +96,8 @@ class Single:
 
     @property
     def reads(self) -> tuple[Value, ...]:
-        skipped = (ops.CacheWrite, ops.Constant) if _is_primitive(self.value) else ops.CacheWrite
+        caches = ops.CacheWrite, ops.CacheRead
+        skipped = (*caches, ops.Constant) if _is_primitive(self.value) else caches
         return tuple(value for value in self.value.inputs if not isinstance(value.op, skipped))
 
     @property
@@ -131,7 +132,7 @@ class _Fuser:
             elif isinstance(op, ops.Attention):
                 queries, rotary = self.unrotated(value.inputs[0], op.cache)
                 fused[value] = Attend(queries, rotary, op, value, *value.inputs[2:])
-            elif (
+            elif isinstance(op, ops.CacheRead) or (
                 isinstance(op, ops.Constant)
                 and all(map(_is_primitive, self.users[value]))
                 and value not in self.graph.outputs.values()

@@ -1,7 +1,9 @@
 """A whole model: its values in the order they are computed."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+
+from attrs import frozen
 
 from magnitude.graph import ops
 from magnitude.graph.state import Retention, State
@@ -9,29 +11,73 @@ from magnitude.graph.value import Value
 from magnitude.weights.tensor import Tensor
 
 
+@frozen(kw_only=True)
+class Taps:
+    """The parts of a model that drafters are built on. A value that none uses is not computed."""
+
+    embedding: Tensor
+    embedding_scale: float = 1.0
+    layers: Sequence[Value]
+    """The residual stream as it leaves each layer."""
+    hidden: Value
+    """What the family's own prediction heads take: in most, the result of the final norm."""
+    head: Tensor
+
+
 class Graph:
-    def __init__(self, outputs: Mapping[str, Value], context: int) -> None:
-        """`outputs` of a language model include `logits`; `context` is the longest it allows."""
+    def __init__(
+        self,
+        outputs: Mapping[str, Value],
+        context: int,
+        taps: Taps | None = None,
+        *,
+        writes: Sequence[Value] = (),
+    ) -> None:
+        """`outputs` of a language model include `logits`; `context` is the longest it allows.
+        `writes` of state are made even though no output depends on them."""
         self.context = context
-        outputs = {name: value.stored for name, value in outputs.items()}
-        self.values, self.outputs = _select_early(_ancestors(outputs.values()), outputs)
+        self.taps = taps
+        self.built = {name: value.stored for name, value in outputs.items()}
+        """The outputs as they were given, with a row for every token, to build more on."""
+        needed = _ancestors([*self.built.values(), *(value.stored for value in writes)])
+        self.values, self.outputs = _select_early(needed, self.built)
+        self.draft: Graph | None = None
+        """A second graph over the same weights and state: see `DraftingPlan`."""
+        self._target: Graph | None = None
+
+    def drafted(self, writes: Sequence[Value], draft: "Graph") -> "Graph":
+        graph = Graph(self.built, self.context, writes=writes)
+        graph.draft, graph._target = draft, self
+        used = {value.op.written_state for value in draft.values}
+        used |= {value.op.cache for value in draft.values if isinstance(value.op, ops.CacheRead)}
+        if not used <= {None, *(value.op.written_state for value in graph.values)}:
+            raise ValueError("a drafter's passes use state that its context never writes")
+        return graph
+
+    @property
+    def all_values(self) -> list[Value]:
+        """The draft's too."""
+        return self.values + self.draft.values if self.draft else self.values
 
     @property
     def tensors(self) -> list[Tensor]:
-        return list(dict.fromkeys(t for value in self.values for t in value.op.tensors))
+        return list(dict.fromkeys(t for value in self.all_values for t in value.op.tensors))
 
     @property
     def state_groups(self) -> dict[Retention, list[State]]:
         """The states that share each kind of page, in the order of `Plan.pools`."""
         groups: dict[Retention, list[State]] = defaultdict(list)
-        for value in self.values:
-            if state := value.op.written_state:
+        for state in dict.fromkeys(value.op.written_state for value in self.values):
+            if state:
                 groups[state.retention].append(state)
         return dict(groups)
 
     @property
     def token_limit(self) -> int:
-        """Token ids must be below this."""
+        """Token ids must be below this. A drafter's table may be shorter, and is then read as for
+        any index out of range."""
+        if self._target:
+            return self._target.token_limit
         by_token = [value.op for value in self.values if not value.inputs]
         return min(op.table.rows for op in by_token if isinstance(op, ops.Embed))
 

@@ -17,6 +17,7 @@ Shape = tuple[int, ...]
 Activation = Literal["silu", "gelu_tanh", "sigmoid"]
 UnaryFunction = Activation | Literal["gelu", "tanh", "softplus", "exp", "log", "sqrt", "floor"]
 BinaryFunction = Literal["add", "subtract", "multiply", "divide", "maximum", "minimum", "less"]
+Reach = Literal["causal", "span", "earlier"]
 MAX_AXES = 4
 
 
@@ -47,6 +48,12 @@ class Embed(Op):
 @frozen(eq=False)
 class Position(Op):
     """Each token's position in its sequence."""
+
+
+@frozen(eq=False)
+class Previous(Op):
+    """The row before, in the same span; zeros for a span's first. Only for a drafter's passes,
+    whose spans are never divided."""
 
 
 @frozen(eq=False)
@@ -105,8 +112,15 @@ class CacheWrite(Op):
 
 
 @frozen(eq=False)
+class CacheRead(Op):
+    """Stands for the write to a cache that another graph fills. It computes nothing."""
+
+    cache: KVCache
+
+
+@frozen(eq=False)
 class Attention(Op):
-    """(queries, cache write, optionally the result of `TopEntries`) -> causal attention.
+    """(queries, cache write, optionally the result of `TopEntries`) -> attention.
 
     Consecutive query heads share a cache head. With `log_total`, each head's output is followed by
     the log of its softmax's denominator. A query that sees nothing gives zeros, and -1e30 there.
@@ -115,6 +129,11 @@ class Attention(Op):
     cache: KVCache
     scale: float
     log_total: bool = False
+    reach: Reach = "causal"
+    """A token sees up to itself, up to its span's last token, or only what precedes its span. A
+    window always starts from the token's own position."""
+    first: int = 0
+    """Entries before this one are hidden."""
 
 
 @frozen(eq=False)

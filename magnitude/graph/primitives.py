@@ -10,13 +10,18 @@ import numpy as np
 from magnitude.graph import ops
 from magnitude.graph.builder import require
 from magnitude.graph.ops import UnaryFunction
-from magnitude.graph.state import RecurrentState
+from magnitude.graph.state import Recurrent, RecurrentState
 from magnitude.graph.value import Operand, Value, as_value, binary
 
 
 def position() -> Value:
     """Each token's position in its sequence, as a scalar."""
     return Value(ops.Position(), (), ())
+
+
+def previous(x: Value) -> Value:
+    """In a drafter's block: x of the row before, and zeros in the first row."""
+    return Value(ops.Previous(), (x,), x.shape)
 
 
 def apply(function: UnaryFunction, x: Value) -> Value:
@@ -76,3 +81,23 @@ def scan(kind: Literal["linear", "max"], a: Operand, b: Operand, before: bool = 
     shape = np.broadcast_shapes(*(value.shape for value in operands))
     op = ops.Scan(kind, before, RecurrentState(prod(shape)))
     return Value(op, tuple(value.broadcast_to(*shape) for value in operands), shape)
+
+
+class Carry:
+    """One vector for each sequence, handed from token to token: from the target's last step to a
+    drafter's first pass, and on from pass to pass."""
+
+    def __init__(self, width: int) -> None:
+        self._state = RecurrentState(width, Recurrent("drafter"))
+
+    def swap(self, x: Value) -> Value:
+        """Stores x, and gives what the token before stored."""
+        return self._scan(as_value(0), x.reshape(-1))
+
+    def read(self) -> Value:
+        return self._scan(as_value(1), as_value(0))
+
+    def _scan(self, a: Value, b: Value) -> Value:
+        size = self._state.size
+        inputs = a.broadcast_to(size), b.broadcast_to(size)
+        return Value(ops.Scan("linear", True, self._state), inputs, (size,))

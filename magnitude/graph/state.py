@@ -36,6 +36,9 @@ class Window:
 class Recurrent:
     """One page a sequence, overwritten by every token, and read as zeros at position 0."""
 
+    owner: str = ""
+    """States of different owners have pages of their own, which are copied separately."""
+
 
 Retention = Paged | Window | Recurrent
 
@@ -66,10 +69,7 @@ class RecurrentState:
     """`size` float32 values, in an order that is the backend's own."""
 
     size: int
-
-    @property
-    def retention(self) -> Recurrent:
-        return Recurrent()
+    retention: Recurrent = Recurrent()
 
 
 State = KVCache | RecurrentState

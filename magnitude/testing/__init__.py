@@ -3,6 +3,7 @@
 from magnitude.testing.architectures import check_architecture
 from magnitude.testing.backends import backend_cases, check_backend
 from magnitude.testing.comparison import ConformanceError
+from magnitude.testing.drafters import check_drafter
 from magnitude.testing.quantizers import check_quantizer
 from magnitude.testing.registration import check_plugin
 from magnitude.testing.tuners import check_tuner
@@ -12,6 +13,7 @@ __all__ = [
     "backend_cases",
     "check_architecture",
     "check_backend",
+    "check_drafter",
     "check_plugin",
     "check_quantizer",
     "check_tuner",

@@ -42,7 +42,9 @@ def check_architecture(
         raise ValueError(f"the check needs at least {SHORTEST} tokens to compare")
     if not (np.isfinite(logits).all() and 0 < tolerance < 1):
         raise ValueError("expected must be finite, and tolerance between 0 and 1")
-    options = EngineOptions(backend=backend, kv=kv, quantize=quantize, context=len(tokens))
+    options = EngineOptions(
+        backend=backend, kv=kv, quantize=quantize, draft="none", context=len(tokens)
+    )
     with closing(load_model(checkpoint, options, tune=False)) as model:
         if not 0 <= min(tokens) <= max(tokens) < model.vocabulary:
             raise ValueError(f"token ids must be from 0 to {model.vocabulary - 1}")

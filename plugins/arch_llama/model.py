@@ -9,6 +9,7 @@ from magnitude.api import (
     Graph,
     KVCache,
     Paged,
+    Taps,
     Value,
     Weights,
     Window,
@@ -27,15 +28,17 @@ from .settings import Settings, read_settings
 def build(checkpoint: Checkpoint, weights: Weights) -> Graph:
     s = read_settings(checkpoint, weights)
     table = weights.matrix(f"{s.names.embedding}.weight", s.vocabulary, s.width, sensitive=s.tied)
-    x = embed(table)
+    x, layers, head = embed(table), [], table
     for index, retention in enumerate(s.layers):
         layer = Layer(s, weights, f"{s.names.layer}.{index}")
         x = x + layer.attend(layer.norm(x, s.names.attention_norm), retention)
         x = x + layer.mlp(layer.norm(x, s.names.mlp_norm))
+        layers.append(x)
     x = rms_norm(x, weights.tensor(f"{s.names.final_norm}.weight", s.width), s.epsilon)
     if not s.tied:
-        table = weights.matrix(f"{s.names.head}.weight", s.vocabulary, s.width, sensitive=True)
-    return Graph({"logits": linear(x, table)}, s.context)
+        head = weights.matrix(f"{s.names.head}.weight", s.vocabulary, s.width, sensitive=True)
+    taps = Taps(embedding=table, layers=layers, hidden=x, head=head)
+    return Graph({"logits": linear(x, head)}, s.context, taps)
 
 
 @frozen

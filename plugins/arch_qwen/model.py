@@ -4,6 +4,7 @@
 from magnitude.api import (
     Checkpoint,
     Graph,
+    Taps,
     Value,
     Weights,
     apply,
@@ -27,13 +28,16 @@ from .settings import read_settings
 def build(checkpoint: Checkpoint, weights: Weights) -> Graph:
     settings = read_settings(checkpoint, weights)
     model = Reader(checkpoint, weights, settings).decoder()
-    x = embed(model.embedding)
+    x, layers = embed(model.embedding), []
     for layer in model.layers:
         h = layer.mixer_norm(x)
         x += attend(h, layer.mixer) if isinstance(layer.mixer, Attention) else recur(h, layer.mixer)
         h = layer.mlp_norm(x)
         x += swiglu(h, layer.mlp) if isinstance(layer.mlp, MLP) else mix_experts(h, layer.mlp)
-    return Graph({"logits": model.head(model.final_norm(x))}, settings.context)
+        layers.append(x)
+    x = model.final_norm(x)
+    taps = Taps(embedding=model.embedding, layers=layers, hidden=x, head=model.head.weight)
+    return Graph({"logits": model.head(x)}, settings.context, taps)
 
 
 def attend(x: Value, layer: Attention) -> Value:

@@ -44,7 +44,7 @@ def backend(name, priority=None, refusal=None):
         (lambda: __import__("no_such_library"), "no_such_library"),
         (lambda: sys.exit("no driver"), "no driver"),
         (plugin(backends=[backend("half")], tuners=["nonsense"]), "takes Tuner, not 'nonsense'"),
-        (plugin(drafters=[42]), "name"),
+        (plugin(drafters=[42]), "TextDrafter, not 42"),
         (plugin(backends=[backend(7)]), "name"),
         (plugin(backend=[backend("misspelt hook")]), "register_backend"),
         (SimpleNamespace(register_backends=hookimpl(lambda add: None)), "add"),

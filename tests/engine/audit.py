@@ -7,9 +7,10 @@ def audit(store, holders):
     for index, allocator in enumerate(store.allocators):
         held = Counter(page for holder in holders for page in holder.tables[index].pages)
         assert held == {page: count for page, count in enumerate(allocator.references) if count}
-        assert set(held) == set(allocator.pool.pages)
+        assert {*held, *allocator.spares} == set(allocator.pool.pages)
         used += len(held) * allocator.page_bytes
     assert store.used_bytes == used <= store.budget.limit
+    assert sum(len(a.pool.pages) * a.page_bytes for a in store.allocators) <= store.budget.limit
 
 
 def assert_only_the_cache_holds_pages(runner):

@@ -7,7 +7,7 @@ import pytest
 from magnitude.registry import installed
 from magnitude.testing import ConformanceError, check_plugin
 
-DRAFTER = "SimpleNamespace(name='echo')"
+DRAFTER = "TextDrafter(name='echo', start=print)"
 
 
 def hook(kind, *items, decorator="@hookimpl"):
@@ -56,8 +56,8 @@ def test_a_plugin_that_is_not_installed_fails():
         ("import a_missing_module", "fails to register: ModuleNotFoundError"),
         (hook("drafter", DRAFTER), "unknown hook 'register_drafter'"),
         (hook("drafters", DRAFTER, decorator=""), "provides nothing"),
-        (hook("drafters", "object()"), "no attribute 'name'"),
-        (hook("drafters", "SimpleNamespace(name='')"), "distinct names"),
+        (hook("drafters", "object()"), "takes GraphDrafter or TextDrafter"),
+        (hook("drafters", "TextDrafter(name='', start=print)"), "distinct names"),
         (hook("drafters", DRAFTER, DRAFTER), "distinct names"),
         (hook("tuners", DRAFTER), "takes Tuner"),
         (hook("backends", "Backend(name='NPU', open=print)"), "'NPU' cannot be chosen"),

@@ -11,9 +11,11 @@ MAX_ROWS = 512
 MAX_OUTPUTS = 64
 
 
-def encode_batch(spans: Sequence[Span], pools: Sequence[Pool], token_limit: int) -> "array[int]":
-    """The words that `read_batch` in kernels/pool.c reads; the first two count rows and outputs."""
-    check_spans(spans, pools, MAX_ROWS, MAX_OUTPUTS, range(token_limit))
+def encode_batch(
+    spans: Sequence[Span], pools: Sequence[Pool], token_limit: int, max_rows: int = MAX_ROWS
+) -> "array[int]":
+    """The words that `read_batch` in kernels/pool.c reads; the first count rows, outputs, spans."""
+    check_spans(spans, pools, max_rows, MAX_OUTPUTS, range(token_limit))
     tokens: list[int] = []
     positions: list[int] = []
     output_rows: list[int] = []

@@ -18,7 +18,6 @@ from magnitude.api import (
     Tunable,
     available_memory,
     digest,
-    fusion,
     usable_cores,
 )
 
@@ -30,10 +29,9 @@ from .library import Libraries
 from .machine import Machine
 from .packing import pack_matrices, sort_tensors
 from .pages import Pool
-from .plan import CpuPlan
+from .plan import CpuPlan, workspace_bytes
 from .program import POOL, ThreadPool
 from .trials import tunables
-from .workspace import Workspace
 
 
 class CpuDevice:
@@ -53,7 +51,7 @@ class CpuDevice:
         groups = graph.state_groups.items()
         return Footprint(
             weights=sum(tensor.nbytes for tensor in graph.tensors),
-            workspace=Workspace(fusion.fuse(graph), graph.outputs.values()).nbytes,
+            workspace=workspace_bytes(graph),
             pages=[(kind, Pool(kind, states, kv).page_bytes) for kind, states in groups],
             max_rows=MAX_ROWS,
         )

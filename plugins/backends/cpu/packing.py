@@ -18,7 +18,7 @@ def sort_tensors(graph: Graph) -> tuple[list[Tensor], list[Tensor]]:
     """The tensors that are packed, and those that are kept as floats."""
     packed: list[Tensor] = []
     floats: list[Tensor] = []
-    for op in (value.op for value in graph.values):
+    for op in (value.op for value in graph.all_values):
         count = int(isinstance(op, ops.Embed | ops.Linear))
         packed += op.tensors[:count]
         floats += op.tensors[count:]

@@ -1,5 +1,6 @@
 """A graph as programs for the thread pool."""
 
+from array import array
 from collections.abc import Mapping, Sequence
 from functools import cache
 
@@ -28,12 +29,45 @@ class CpuPlan:
     def __init__(
         self, graph: Graph, machine: Machine, kv: KVFormat, choices: Mapping[str, Choice]
     ) -> None:
-        steps = fusion.fuse(graph)
-        workspace = Workspace(steps, graph.outputs.values())
         self.pools = [Pool(kind, states, kv) for kind, states in graph.state_groups.items()]
-        self._outputs = {name: workspace.values[value] for name, value in graph.outputs.items()}
         self._token_limit = graph.token_limit
-        context = lowering.Context(machine, workspace, self.pools, kv)
+        self._graphs = [
+            _Compiled(each, rows, machine, self.pools, kv, choices) for each, rows in _parts(graph)
+        ]
+
+    def run(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
+        return self._graphs[0].run(encode_batch(spans, self.pools, self._token_limit))
+
+    def draft(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
+        return self._graphs[1].run(encode_batch(spans, self.pools, self._token_limit, MAX_OUTPUTS))
+
+    def close(self) -> None:
+        self.pools, self._graphs = [], []
+
+
+def workspace_bytes(graph: Graph) -> int:
+    return sum(Workspace(fusion.fuse(g), g.outputs.values(), n).nbytes for g, n in _parts(graph))
+
+
+def _parts(graph: Graph) -> list[tuple[Graph, int]]:
+    """Each with the most rows that it runs."""
+    return [(graph, MAX_ROWS), *([(graph.draft, MAX_OUTPUTS)] if graph.draft else [])]
+
+
+class _Compiled:
+    def __init__(
+        self,
+        graph: Graph,
+        rows: int,
+        machine: Machine,
+        pools: Sequence[Pool],
+        kv: KVFormat,
+        choices: Mapping[str, Choice],
+    ) -> None:
+        steps = fusion.fuse(graph)
+        workspace = Workspace(steps, graph.outputs.values(), rows)
+        self._outputs = {name: workspace.values[value] for name, value in graph.outputs.items()}
+        context = lowering.Context(machine, workspace, pools, kv)
         chosen: dict[object, Choice] = {}
 
         def choice(step: TunedStep, workload: Workload) -> Choice:
@@ -61,11 +95,7 @@ class CpuPlan:
         machine.libraries.load(launch.source for launches in programs for launch in launches)
         self._programs = [machine.program(launches) for launches in programs]
 
-    def run(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
-        batch = encode_batch(spans, self.pools, self._token_limit)
-        rows, outputs = batch[0], batch[1]
-        self._programs[0 if rows == 1 else 1 if rows == len(spans) else 2].run(batch)
+    def run(self, batch: "array[int]") -> Mapping[str, Floats]:
+        rows, outputs, spans = batch[:3]
+        self._programs[0 if rows == 1 else 1 if rows == spans else 2].run(batch)
         return {name: buffer[:outputs] for name, buffer in self._outputs.items()}
-
-    def close(self) -> None:
-        self.pools, self._programs, self._outputs = [], [], {}

@@ -12,27 +12,27 @@ from .memory import allocate, allocate_floats
 class Workspace:
     """Memory is only taken as it is touched, so making one to learn its size costs nothing."""
 
-    def __init__(self, steps: Sequence[fusion.Step], keep: Collection[Value]) -> None:
+    def __init__(
+        self, steps: Sequence[fusion.Step], keep: Collection[Value], rows: int = MAX_ROWS
+    ) -> None:
         owners = share_buffers(steps, keep)
         buffers = {
-            owner: allocate_floats(MAX_OUTPUTS if owner.selected else MAX_ROWS, owner.width)
+            owner: allocate_floats(MAX_OUTPUTS if owner.selected else rows, owner.width)
             for owner in set(owners.values())
         }
         self.values = {value: buffers[owner] for value, owner in owners.items()}
-        self.turns = {
-            r: allocate_floats(MAX_ROWS, 2 * len(r.frequencies)) for r in _rotaries(steps)
-        }
+        self.turns = {r: allocate_floats(rows, 2 * len(r.frequencies)) for r in _rotaries(steps)}
         projections = [step for step in steps if isinstance(step, fusion.Projection)]
         row_bytes: dict[bool, int] = {}
         for step in projections:
             for weight in step.weights:
                 size = step.source.width // weight.columns * activation_bytes(weight)
                 row_bytes[takes_floats(weight)] = max(row_bytes.get(takes_floats(weight), 0), size)
-        self.activations = {floats: allocate(MAX_ROWS * size) for floats, size in row_bytes.items()}
+        self.activations = {floats: allocate(rows * size) for floats, size in row_bytes.items()}
         """The prepared input of a projection, by whether its weights are floats."""
         matrices = max((s.weights[0].shape[0] for s in projections if s.indices), default=0)
         slots = max((s.indices.width for s in projections if s.indices), default=0)
-        self.routing = [allocate(4 * size) for size in (3 * matrices, MAX_ROWS * slots, matrices)]
+        self.routing = [allocate(4 * size) for size in (3 * matrices, rows * slots, matrices)]
         """The three arrays of kernels/route.c."""
         self.nbytes = sum(buffer.nbytes for buffer in (*buffers.values(), *self.turns.values()))
         self.nbytes += sum(buffer.nbytes for buffer in self.activations.values())

@@ -37,7 +37,7 @@ class CacheView:
 
     def attend(self, op: ops.Attention, queries: Tensor, chosen: Tensor | None = None) -> Tensor:
         cache = self._cache
-        numbers, entries, visible = self._read()
+        numbers, entries, visible = self._read(op.reach, op.first)
         if chosen is not None:
             visible &= (chosen[:, :, None] == numbers).any(1)
         keys = entries[..., : cache.key_dim]
@@ -59,11 +59,13 @@ class CacheView:
         result[:, : best.shape[1]] = torch.where(visible.gather(1, best), numbers[best], -1)
         return result
 
-    def _read(self) -> tuple[Tensor, Tensor, Tensor]:
+    def _read(self, reach: ops.Reach = "causal", first: int = 0) -> tuple[Tensor, Tensor, Tensor]:
         """The entries that any token sees: their numbers, their contents, and who sees which."""
         retention, ends = self._cache.retention, (self._positions + 1) // self._cache.every
-        reach = retention.tokens if isinstance(retention, Window) else int(ends[-1])
-        starts = (ends - reach).clamp(min=0)
-        numbers = torch.arange(int(starts[0]), int(ends[-1]))
+        width = retention.tokens if isinstance(retention, Window) else int(ends[-1])
+        starts = (ends - width).clamp(min=first)
+        if reach != "causal":
+            ends = torch.full_like(ends, int(ends[-1] if reach == "span" else ends[0] - 1))
+        numbers = torch.arange(min(int(starts[0]), int(ends[-1])), int(ends[-1]))
         visible = (starts[:, None] <= numbers) & (numbers < ends[:, None])
         return numbers, torch.cat(self._pages)[numbers - self._first], visible

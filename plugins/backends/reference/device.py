@@ -41,7 +41,7 @@ class ReferenceDevice:
     def footprint(self, graph: Graph, kv: KVFormat) -> Footprint:
         return Footprint(
             weights=sum(4 * tensor.rows * tensor.columns for tensor in _decoded(graph)),
-            workspace=2 * 4 * MAX_ROWS * max(value.width for value in graph.values),
+            workspace=2 * 4 * MAX_ROWS * max(value.width for value in graph.all_values),
             pages=[(kind, 4 * page_floats(states)) for kind, states in graph.state_groups.items()],
             max_rows=MAX_ROWS,
         )
@@ -75,4 +75,4 @@ class ReferenceWeights:
 
 def _decoded(graph: Graph) -> set[Tensor]:
     """Lookup tables can be huge, so their rows are decoded as they are needed."""
-    return {t for v in graph.values if not isinstance(v.op, ops.Embed) for t in v.op.tensors}
+    return {t for v in graph.all_values if not isinstance(v.op, ops.Embed) for t in v.op.tensors}

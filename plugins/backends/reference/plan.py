@@ -24,27 +24,31 @@ class ReferencePlan:
         self._graph = graph
         self._weights = weights
         self._kv = kv
-        self._last_user = {source: value for value in graph.values for source in value.inputs}
 
     def run(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
-        results = [self._run_span(span) for span in spans]
-        return {
-            name: torch.cat([result[name] for result in results]).numpy()
-            for name in self._graph.outputs
-        }
+        return self._run(self._graph, spans)
+
+    def draft(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
+        assert self._graph.draft
+        return self._run(self._graph.draft, spans)
 
     def close(self) -> None:
         self.pools.clear()
 
-    def _run_span(self, span: Span) -> dict[str, Tensor]:
+    def _run(self, graph: Graph, spans: Sequence[Span]) -> Mapping[str, Floats]:
+        results = [self._run_span(graph, span) for span in spans]
+        return {name: torch.cat([each[name] for each in results]).numpy() for name in graph.outputs}
+
+    def _run_span(self, graph: Graph, span: Span) -> dict[str, Tensor]:
+        last_user = {source: value for value in graph.values for source in value.inputs}
         known: dict[Value, Tensor] = {}
-        for value in self._graph.values:
+        for value in graph.values:
             result = self._evaluate(value, [known[source] for source in value.inputs], span)
             known[value] = result.reshape(len(result), value.width)
             for source in value.inputs:
-                if self._last_user[source] is value and not source.selected:
+                if last_user[source] is value and not source.selected:
                     known.pop(source, None)
-        return {name: known[value] for name, value in self._graph.outputs.items()}
+        return {name: known[value] for name, value in graph.outputs.items()}
 
     def _evaluate(self, value: Value, inputs: list[Tensor], span: Span) -> Tensor:
         op = value.op

@@ -38,8 +38,12 @@ def evaluate(value: Value, inputs: list[Tensor], span: Span, weights: Weights) -
     positions = torch.arange(span.start, span.start + len(span.tokens))
     match value.op, inputs:
         case ops.Embed(table), _:
-            rows = _indices(inputs[0], table.rows).flatten().tolist() if inputs else span.tokens
-            return torch.from_numpy(table.take_rows(rows).floats())
+            rows = _indices(inputs[0] if inputs else torch.tensor(span.tokens), table.rows)
+            return torch.from_numpy(table.take_rows(rows.flatten().tolist()).floats())
+        case ops.Previous(), [x]:
+            return torch.cat([torch.zeros_like(x[:1]), x[:-1]])
+        case ops.CacheRead(), []:
+            return torch.empty(len(positions), 0)
         case ops.Position(), []:
             return positions.float()
         case ops.Constant(values), []:

@@ -1,4 +1,4 @@
-// Causal flash attention over the paged cache.
+// Flash attention over the paged cache.
 //
 // A task takes up to ROWS tokens of one sequence and one cache head, and reads each page once for
 // all SHARE query heads of that cache head. When that makes too few tasks for the threads, the pages
@@ -17,6 +17,8 @@
 #define MAX_QUERIES ROUND_UP(ROWS * SHARE, QUERIES)
 #define MIN_PART_PAGES 4
 
+enum { CAUSAL, WHOLE_SPAN, BEFORE_SPAN };
+
 typedef struct {
   const float *queries;
   const float *turns;
@@ -26,6 +28,8 @@ typedef struct {
   double scale;
   int64_t log_total;  // whether it follows each head's output
   int64_t window;
+  int64_t reach;
+  int64_t first;  // entry that may be seen
   int64_t group;
   int64_t offset;        // of this layer in a page
   int64_t wanted_tasks;  // pages are split to reach this many
@@ -50,8 +54,14 @@ static int64_t part_count(const Args *a, const Batch *batch, int64_t pieces) {
   return MAX(1, MIN(a->wanted_tasks / (pieces * HEADS), longest / (PAGE * MIN_PART_PAGES)));
 }
 
+static Range seen_from(const Args *a, const Span *span, int64_t position) {
+  const Range causal = visible_entries(position, a->window);
+  const int64_t last = a->reach == CAUSAL ? causal.last : span->start - 1 + (a->reach == WHOLE_SPAN ? span->count : 0);
+  return (Range){MAX(causal.first, a->first), last};
+}
+
 // Pads the queries to whole sets of QUERIES by repeating the last.
-static void start_work(const Args *a, Work *work, Piece piece, int64_t head) {
+static void start_work(const Args *a, const Batch *batch, Work *work, Piece piece, int64_t head) {
   work->count = piece.count * SHARE;
   for (int64_t i = 0; i < ROUND_UP(work->count, QUERIES); i++) {
     const int64_t real = MIN(i, work->count - 1), row = piece.row + real / SHARE;
@@ -59,7 +69,7 @@ static void start_work(const Args *a, Work *work, Piece piece, int64_t head) {
     read_rotated(x, a->queries + ((row * HEADS + head) * SHARE + real % SHARE) * KEY_DIM, a->turns, row);
     set_query(&work->queries[i], x, a->scale * LOG2_E);
     work->sums[i] = (Softmax){.peak = splat(-1e30f)};
-    work->seen[i] = visible_entries(piece.start + real / SHARE, a->window);
+    work->seen[i] = seen_from(a, &batch->spans[piece.span], piece.start + real / SHARE);
   }
 }
 
@@ -138,7 +148,7 @@ EXPORT void run(const Args *a, const Batch *batch, int64_t task, void *scratch) 
   const int64_t part = task % parts, head = task / parts / pieces;
   const Piece piece = find_piece(batch, task / parts % pieces, ROWS, 0);
   Work *work = scratch;
-  start_work(a, work, piece, head);
+  start_work(a, batch, work, piece, head);
   (CHOSEN ? attend_to_chosen : attend_to_range)(a, batch, work, piece, head, part, parts);
   if (parts > 1 && !merge_parts((Merge *)a->merges + task - part, part, parts, work)) return;
   for (int64_t i = 0; i < work->count; i++) {

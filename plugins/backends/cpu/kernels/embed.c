@@ -32,7 +32,7 @@ static void unpack_row(float *y, const Tile *tile, int lane, int64_t columns) {
 EXPORT int64_t tasks(const Args *a, const Batch *batch) { return batch->rows[0]; }
 
 EXPORT void run(const Args *a, const Batch *batch, int64_t row, void *scratch) {
-  const int64_t token = a->indices ? to_index(a->indices[row], a->rows) : batch->tokens[row];
+  const int64_t token = a->indices ? to_index(a->indices[row], a->rows) : MIN(batch->tokens[row], a->rows - 1);
   const int64_t across = CEIL_DIV(a->columns, BLOCK);
   const Tile *strip = a->table + token / LANES * across;
   for (int64_t b = 0; b < across; b++)

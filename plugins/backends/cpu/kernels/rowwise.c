@@ -3,7 +3,7 @@
 #include "rotary.h"
 #include "vector.h"
 
-enum { SELECT, POSITION, NORM, ROPE };
+enum { SELECT, POSITION, NORM, ROPE, PREVIOUS };
 
 typedef struct {
   int64_t op;
@@ -32,6 +32,11 @@ EXPORT void run(const Args *a, const Batch *batch, int64_t row, void *scratch) {
   switch (a->op) {
     case SELECT:
       memcpy(y, a->input + batch->output_rows[row] * width, width * sizeof *y);
+      break;
+    case PREVIOUS:
+      memset(y, 0, width * sizeof *y);
+      for (const Span *span = batch->spans; span < batch->spans + batch->span_count; span++)
+        if (row > span->row && row < span->row + span->count) memcpy(y, a->input + (row - 1) * width, width * sizeof *y);
       break;
     case POSITION:
       *y = batch->positions[row];

@@ -1,5 +1,7 @@
 """Launches that write and read a key-value cache."""
 
+from typing import get_args
+
 from magnitude.api import PAGE_ENTRIES, Choice, KVCache, Rotary, Value, Window, fusion, ops
 
 from ..compiler import Source
@@ -34,6 +36,8 @@ def attend(context: Context, step: fusion.Attend, choice: Choice) -> Launch:
         "merges": _merges(context, tasks, rows * share, cache.value_dim),
         "scale": step.op.scale,
         "log_total": step.op.log_total,
+        "reach": get_args(ops.Reach).index(step.op.reach),
+        "first": step.op.first,
         "wanted_tasks": tasks,
         "prefetch": choice.get("prefetch", 1),
     }

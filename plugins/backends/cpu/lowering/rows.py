@@ -13,7 +13,7 @@ from ..program import Launch, rows_of
 from .context import ACTIVATIONS, Context
 
 # Each in the order of its kernel's enum.
-_ROWWISE = (ops.Select, ops.Position, ops.RMSNorm, ops.Rope)
+_ROWWISE = (ops.Select, ops.Position, ops.RMSNorm, ops.Rope, ops.Previous)
 _ARRAYS = (ops.Concat, "sum", "max", ops.TopK, ops.Gather, ops.Scatter, ops.Matmul)
 _ELEMENTWISE = (
     *ACTIVATIONS,
@@ -46,7 +46,8 @@ def lower(context: Context, value: Value) -> Launch:
         source, args = _elementwise(context, value)
     else:
         source, args = _arrays(context, value)
-    return Launch(source, {**args, "output": context.workspace.values[value]}, rows=rows_of(value))
+    rows = None if isinstance(op, ops.Previous) else rows_of(value)
+    return Launch(source, {**args, "output": context.workspace.values[value]}, rows=rows)
 
 
 def _embed(context: Context, value: Value, op: ops.Embed) -> _Call:
