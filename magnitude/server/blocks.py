@@ -38,9 +38,9 @@ class Block:
 def ending_of(output: Output, has_calls: bool) -> Ending | None:
     if output.finish_reason != "stop":
         return output.finish_reason
-    if output.stop_string is not None:  # It may have cut a call short.
-        return "stop_string"
-    return "calls" if has_calls else "stop"
+    if has_calls:
+        return "calls"
+    return "stop" if output.stop_string is None else "stop_string"
 
 
 class BlockReply(Reply):
@@ -65,7 +65,7 @@ class BlockReply(Reply):
         events = "".join(map(self._add_part, output.parts))
         if output.finish_reason:
             self.ending = ending_of(output, any(block.kind == "call" for block in self.blocks))
-            self.stop_string = output.stop_string
+            self.stop_string = output.stop_string if self.ending == "stop_string" else None
             events += self._stop_last()
         return events
 

@@ -17,6 +17,7 @@ _ENGINE_GAUGES = {
     "waiting": ("waiting_sequences", "Sequences in the engine's queue"),
     "state_bytes": ("state_bytes", "Pages held by requests and by the prefix cache"),
     "state_budget": ("state_budget_bytes", "The model's share of the memory for pages"),
+    "disk_bytes": ("disk_cache_bytes", "Prefixes on disk"),
 }
 
 

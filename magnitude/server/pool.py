@@ -4,7 +4,7 @@ import asyncio
 import gc
 import time
 from collections.abc import AsyncIterator, Coroutine, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 
 from magnitude.engine.runner import Runner
@@ -126,7 +126,8 @@ class ModelPool:
             try:
                 async with self.lease(survey):
                     pass
-            except MagnitudeError:
+            except MagnitudeError as error:
+                log.error("%s did not load again: %s", survey.name, error)
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
 
@@ -185,13 +186,13 @@ class ModelPool:
                     await self._chores.run(partial(stay.served.runner.limit_state, size))
 
     def _load(self, survey: Survey) -> ServedModel:
-        runner = Runner(survey.load(), disk_bytes=self._disk_bytes)
+        with ExitStack() as undo:
+            model = survey.load()
+            undo.callback(model.close)
+            runner = Runner(model, disk_bytes=self._disk_bytes)
+            undo.pop_all()
         self._runners.add(runner)
-        try:
-            return ServedModel(runner)
-        except BaseException:
-            self._close(runner)
-            raise
+        return ServedModel(runner)
 
     def _close(self, runner: Runner) -> None:
         runner.close()

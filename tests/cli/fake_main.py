@@ -16,6 +16,8 @@ def load_model(name, options):
     logging.getLogger("magnitude").info("loading with %r", options)
     if name == "missing":
         raise CheckpointError("no such\nmodel \x1b[2J")
+    if name == "stuck":
+        time.sleep(600)
     if name == "endless":
         model = fake_model(context=100_000)
         model.plan.before_step = lambda spans: time.sleep(0.01)

@@ -1,5 +1,6 @@
 import signal
 import socket
+import uuid
 
 import openai
 import pytest
@@ -10,17 +11,35 @@ from tests.support.resources import SMOL
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
-def test_a_real_model_streams_a_sensible_answer():
-    with (
-        start("serve", SMOL, "--port", "0", program=REAL, MAGNITUDE_TUNE_SECONDS="3") as server,
-        client_of(server) as client,
-    ):
-        request = {"model": SMOL, "messages": QUESTION, "temperature": 0, "max_tokens": 100}
-        choices = [c.choices[0] for c in client.chat.completions.create(**request, stream=True)]
-        whole = client.chat.completions.create(**request).choices[0]
-    pieces = [choice.delta.content for choice in choices if choice.delta.content]
-    assert len(pieces) > 1 and "Paris" in "".join(pieces)
-    assert ("".join(pieces), choices[-1].finish_reason) == (whole.message.content, "stop")
+@posix_only
+def test_a_real_models_prefix_survives_a_restart():
+    messages = [{"role": "system", "content": f"{uuid.uuid4()}. Be helpful. " * 4}, *QUESTION]
+    answers = []
+    for size in ("1GB", "1GB", "off"):
+        with (
+            start("serve", SMOL, "--port", "0", "--disk-cache", size, program=REAL) as server,
+            client_of(server) as client,
+        ):
+            request = {"model": SMOL, "messages": messages, "temperature": 0, "max_tokens": 20}
+            answers.append(client.chat.completions.create(**request))
+            server.terminate()
+            assert server.wait(60) == 0
+    assert all("Paris" in answer.choices[0].message.content for answer in answers)
+    cached = [answer.usage.prompt_tokens_details.cached_tokens for answer in answers]
+    assert cached == [0, answers[0].usage.prompt_tokens - 1, 0]
+
+
+@posix_only
+def test_a_signal_interrupts_a_load():
+    with start("serve", "stuck", "--port", "0") as server:
+        assert server.stderr.readline().startswith("loading")
+        server.terminate()
+        assert (server.wait(60), server.stderr.read()) == (0, "")
+
+
+def test_a_bad_disk_cache_size():
+    done = finish("serve", "echo", "--port", "0", "--disk-cache", "lots")
+    assert done.returncode == 1 and "--disk-cache must be off or a size" in done.stderr
 
 
 @posix_only

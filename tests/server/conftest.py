@@ -1,3 +1,6 @@
+import itertools
+import json
+import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +13,7 @@ import pytest
 
 from magnitude.server import Library, Server
 from magnitude.survey import Survey
+from tests.server.talks import TALKS
 from tests.support.fake_model import fake_model
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -19,6 +23,14 @@ CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 RESPONSES = "/v1/responses"
 MESSAGES = "/v1/messages"
+THINKING_TEMPLATE = (
+    "{% if enable_thinking is defined %}thinking={{ enable_thinking }};{% endif %}"
+    "{% if reasoning_effort is defined %}effort={{ reasoning_effort }};{% endif %}{{ mood }}"
+    "{% for m in messages %}<|im_start|>{{ m.role + '\n' }}"
+    "{% if m.reasoning_content %}{{ '<think>\n' + m.reasoning_content + '\n</think>\n\n' }}"
+    "{% endif %}{{ m.content + '<|im_end|>\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
 # The openai client warns that its completions API is old.
 ALLOW_COMPLETIONS = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
@@ -83,12 +95,39 @@ class Site(ExitStack):
     def complete(self, prompt="Once", **fields):
         return self.client.completions.create(model="m", prompt=prompt, **fields)
 
-    def hold_engine(self):
-        """Blocks the engine in its next step. Returns two events: it is there; let it go."""
+    def start_request(self, path, body, missing=0):
+        """A connection on which all but `missing` bytes of a request have been sent."""
+        content = json.dumps(body).encode()
+        length = len(content) + missing
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n"
+        connection = socket.create_connection(self.address, timeout=30)
+        connection.sendall(head.encode() + content)
+        return connection
+
+    def hold_engine(self, at_step=1):
+        """Blocks the engine in a step. Returns two events: it is there; let it go."""
         held, released = threading.Event(), threading.Event()
-        self.model.plan.before_step = lambda spans: (held.set(), released.wait())
+        plan = self.model.plan
+        plan.before_step = lambda _: (
+            len(plan.steps) + 1 >= at_step and (held.set(), released.wait())
+        )
         self.callback(released.set)
         return held, released
+
+
+def body_for(path, text="Hello", **more):
+    messages = [{"role": "user", "content": text}]
+    field = {COMPLETIONS: {"prompt": text}, RESPONSES: {"input": text}}
+    return {**field.get(path, {"messages": messages}), **more}
+
+
+def events_of(lines):
+    """The data of a stream's events, as they come."""
+    return (json.loads(line[6:]) for line in lines if line.startswith("data: {"))
+
+
+def call_text(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
 def eventually(condition):
@@ -116,3 +155,40 @@ def babbling():
     """Writes random letters until it is stopped."""
     with Site(fake_model(context=96, sampling={"temperature": 0.8})) as site:
         yield site
+
+
+class Puppet:
+    """Says `reply`, and keeps the prompts that it was given."""
+
+    def __init__(self):
+        self.reply, self.prompts = "ok", []
+
+    def __call__(self, prompt):
+        self.prompts.append(prompt)
+        return self.reply
+
+
+@pytest.fixture(scope="package")
+def stage():
+    puppet = Puppet()
+    model = fake_model(puppet, context=4096, max_rows=512, chat_template=THINKING_TEMPLATE)
+    with Site(model) as site:
+        site.puppet = puppet
+        yield site
+
+
+@pytest.fixture
+def site(stage):
+    """A thinking model that says what it is told to, with nothing cached."""
+    stage.puppet.reply = "ok"
+    stage.puppet.prompts.clear()
+    stage.runner.limit_state(0)
+    stage.runner.limit_state(stage.model.state_budget)
+    stage.model.plan._rest_of_reply.clear()
+    return stage
+
+
+@pytest.fixture(params=itertools.product(TALKS, ["whole", "streamed"]), ids="-".join)
+def talk_to(request):
+    protocol, manner = request.param
+    return lambda site, **options: TALKS[protocol](site, manner == "streamed", **options)

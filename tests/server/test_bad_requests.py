@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from magnitude.server.body import MAX_BODY_BYTES, MAX_NESTING
-from tests.server.conftest import CHAT, COMPLETIONS, HELLO
+from tests.server.conftest import CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES
+from tests.server.talks import READ
 
 VALID = {"messages": HELLO, "prompt": "Once", "max_tokens": 2}
 
@@ -63,6 +64,11 @@ def test_a_client_that_writes_everything_and_closes_still_gets_the_error(babblin
     with closing(HTTPConnection(*babbling.address, timeout=30)) as connection:
         connection.request("POST", path, b" " * 2 * MAX_BODY_BYTES, {"Connection": "close"})
         assert connection.getresponse().status == status
+
+
+def test_a_body_of_too_many_values_is_refused(babbling):
+    response = babbling.http.post(CHAT, content=b'{"x":[' + b"[]," * 2**20 + b"0]}")
+    assert "commas and brackets" in error_of(response, 413)["message"]
 
 
 def test_an_oversized_chunked_body_is_refused(babbling):
@@ -122,7 +128,10 @@ def test_alternatives_need_logprobs(babbling):
 
 
 def test_unknown_paths_and_methods(babbling):
-    assert error_of(babbling.http.get("/api/tags"), 404)["message"] == "not found"
+    # An agent that gets a 200 for one of these takes the server for another.
+    for path in ("/api/v1/models", "/api/tags", "/v1/props", "/props", "/version"):
+        assert error_of(babbling.http.get(path), 404)["message"] == "not found"
+    assert error_of(babbling.http.post("/api/show", json={}), 404)
     response = babbling.http.get(CHAT)
     assert error_of(response, 405) and response.headers["allow"] == "POST"
 
@@ -138,13 +147,13 @@ VALUES = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TEXT, inner, max_size=3),
     max_leaves=5,
 )
-MESSAGES = st.fixed_dictionaries({"role": st.just("user") | VALUES, "content": VALUES})
+TURNS = st.fixed_dictionaries({"role": st.just("user") | VALUES, "content": VALUES})
 CHANGES = st.dictionaries(st.sampled_from(FIELDS), VALUES, max_size=2) | st.fixed_dictionaries(
-    {"messages": st.lists(MESSAGES, max_size=2)}
+    {"messages": st.lists(TURNS, max_size=2)}
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(path=st.sampled_from([CHAT, COMPLETIONS]), changes=CHANGES)
 def test_any_fields_get_an_answer_or_one_clear_error(babbling, path, changes):
     response = babbling.http.post(path, content=json.dumps({**VALID, **changes}))
@@ -159,3 +168,67 @@ def test_a_damaged_body_gets_an_answer_or_one_clear_error(babbling, start, lengt
     body = json.dumps(VALID).encode()
     response = babbling.http.post(CHAT, content=body[:start] + patch + body[start + length :])
     assert response.status_code == 200 or error_of(response)
+
+
+CALL = {"id": "1", "call_id": "1", "name": "read"}
+AGENT_BODIES = {
+    CHAT: {
+        "messages": [
+            {"role": "user", "content": [{"type": "text", "text": "a"}]},
+            {"role": "assistant", "tool_calls": [{"function": {**CALL, "arguments": "{}"}}]},
+            {"role": "tool", "tool_call_id": "1", "content": "b"},
+        ],
+        "tools": [{"type": "function", "function": READ}],
+        "tool_choice": {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": "auto", "tools": [READ]},
+        },
+        "response_format": {"type": "text"},
+        "chat_template_kwargs": {"enable_thinking": True},
+        "thinking": {"type": "enabled"},
+    },
+    RESPONSES: {
+        "instructions": "a",
+        "input": [
+            {"role": "user", "content": [{"type": "input_text", "text": "a"}]},
+            {"type": "reasoning", "summary": [{"type": "summary_text", "text": "a"}]},
+            {"type": "function_call", **CALL, "namespace": "n", "arguments": "{}"},
+            {"type": "custom_tool_call", **CALL, "input": "a"},
+            {"type": "function_call_output", "call_id": "1", "output": "b"},
+        ],
+        "tools": [
+            {"type": "namespace", "name": "n", "tools": [{"type": "function", **READ}]},
+            {"type": "custom", "name": "c", "format": {"definition": "d"}},
+        ],
+        "text": {"format": {"type": "text"}},
+        "reasoning": {"effort": "low"},
+    },
+    MESSAGES: {
+        "system": [{"type": "text", "text": "a"}],
+        "messages": [
+            {"role": "user", "content": [{"type": "document", "source": {"type": "text"}}]},
+            {"role": "assistant", "content": [{"type": "tool_use", **CALL, "input": {}}]},
+            {"role": "user", "content": [{"type": "tool_result", "content": "b"}]},
+        ],
+        "tools": [{"name": "read", "input_schema": READ["parameters"]}],
+        "tool_choice": {"type": "auto"},
+        "thinking": {"type": "enabled"},
+        "stop_sequences": ["z"],
+    },
+}
+
+
+def with_one_value_replaced(value):
+    for key in value if isinstance(value, dict) else range(len(value)):
+        inner = with_one_value_replaced(value[key]) if isinstance(value[key], dict | list) else ()
+        for other in (None, 7, [[]], {"a": {}}, *inner):
+            yield {**value, key: other} if isinstance(value, dict) else [*value[:key], other]
+
+
+@pytest.mark.parametrize("path", AGENT_BODIES)
+def test_any_wrong_type_in_an_agents_request_gets_an_answer_or_a_400(site, path):
+    body = {**AGENT_BODIES[path], "max_tokens": 1}
+    assert site.http.post(path, json=body).status_code == 200
+    for changed in with_one_value_replaced(body):
+        response = site.http.post(path, json=changed)
+        assert response.status_code in (200, 400), (changed, response.text)

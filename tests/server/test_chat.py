@@ -155,3 +155,30 @@ def test_the_model_list(scripted):
     assert (listed.id, listed.max_model_len, listed.context_length) == ("owner/fake", 1024, 1024)
     assert scripted.client.models.retrieve("owner/fake") == listed
     assert scripted.client.models.retrieve("other") == listed
+    assert [(m.id, m.max_input_tokens) for m in scripted.claude.models.list()] == [
+        (listed.id, 1024)
+    ]
+    assert scripted.http.get("/v1/models?limit=1000").json()["models"] == []
+
+
+@pytest.mark.parametrize(
+    ("fields", "told"),
+    [
+        ({}, ""),
+        ({"reasoning_effort": "high"}, "thinking=True;effort=high;"),
+        ({"reasoning_effort": "none", "think": False}, "thinking=False;"),
+        ({"reasoning": {"enabled": False}}, "thinking=False;"),
+        ({"enable_thinking": True}, "thinking=True;"),
+        ({"thinking": {"type": "disabled"}}, "thinking=False;"),
+        ({"chat_template_kwargs": {"enable_thinking": False, "mood": "shy"}}, "thinking=False;shy"),
+    ],
+)
+def test_every_switch_for_thinking(site, fields, told):
+    site.chat(extra_body=fields)
+    assert site.puppet.prompts == [told + HELLO_PROMPT]
+
+
+def test_half_an_emoji_is_replaced(site):
+    body = b'{"messages": [{"role": "user", "content": "a\\ud83c b"}], "\\udc00": 1}'
+    assert site.http.post(CHAT, content=body).status_code == 200
+    assert "a\ufffd b" in site.puppet.prompts[0]

@@ -56,6 +56,11 @@ def freeform_arguments(text: str) -> str:
 
 def freeform_input(arguments: str) -> str:
     """The text of a call, even one that was cut short or that misnames its one parameter."""
+    # Codex drops an item that holds half of a surrogate pair.
+    return _only_string(arguments).encode(errors="ignore").decode()
+
+
+def _only_string(arguments: str) -> str:
     ends = range(len(arguments), max(0, len(arguments) - _LONGEST_ESCAPE), -1)
     for candidate in (arguments, arguments + "}", *(arguments[:end] + '"}' for end in ends)):
         with suppress(ValueError, RecursionError):
