@@ -1,6 +1,9 @@
 """The DeepSeek decoder: pre-norm layers of attention, then SwiGLU or a mixture of experts."""
 
-from magnitude.api import Checkpoint, Graph, Value, Weights, embed, linear
+from collections.abc import Callable
+from functools import partial
+
+from magnitude.api import Checkpoint, Graph, Taps, Value, Weights, embed, linear
 
 from . import compressed, from_gguf, from_transformers, latent
 from .experts import feed_forward
@@ -18,26 +21,43 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Graph:
     model = Tensors(checkpoint, weights, s.epsilon)
     tied = s.may_tie and "output" not in model
     table = weights.quantized(model.stored("token_embd", s.vocabulary, s.width), sensitive=tied)
-    x = model.norm(_layers(embed(table), model, s), "output_norm")
-    logits = linear(x, table) if tied else model.linear(x, "output", s.vocabulary, sensitive=True)
+    x, layers = embed(table), []
+    if isinstance(s.attention, LatentAttention):
+        for index in range(s.layers):
+            x = latent_layer(x, model.layer(index), s, s.attention, index)
+            layers.append(x)
+        x = hidden = model.norm(x, "output_norm")
+    else:
+        connections, schedules = HyperConnections(s.attention.streams), Schedules()
+        hidden = connections.spread(x)
+        for index in range(s.layers):
+            attend = partial(compressed.attend, s=s.attention, index=index, schedules=schedules)
+            hidden = streams_layer(hidden, model.layer(index), s, connections, index, attend)
+            layers.append(hidden.mean(axis=0))
+        x = model.norm(connections.merge(hidden, model), "output_norm")
+    head = table if tied else weights.quantized(model.stored("output", s.vocabulary, s.width), True)
     for index in range(s.layers, s.layers + s.prediction_layers):
         weights.skip(model.layer(index).prefix)
-    return Graph({"logits": logits}, min(s.context, MAX_CONTEXT))
+    taps = Taps(embedding=table, layers=layers, hidden=hidden, head=head)
+    return Graph({"logits": linear(x, head)}, min(s.context, MAX_CONTEXT), taps)
 
 
-def _layers(x: Value, model: Tensors, s: Settings) -> Value:
-    layers = [model.layer(index) for index in range(s.layers)]
-    if isinstance(s.attention, LatentAttention):
-        for index, layer in enumerate(layers):
-            x += latent.attend(layer.norm(x, "attn_norm"), layer, s.attention)
-            x = feed_forward(layer.norm(x, "ffn_norm"), layer, s, index, residual=x)
-        return x
-    connections, schedules = HyperConnections(s.attention.streams), Schedules()
-    streams = connections.spread(x)
-    for index, layer in enumerate(layers):
-        x, write = connections.read(streams, layer, "hc_attn")
-        x = compressed.attend(layer.norm(x, "attn_norm"), layer, s.attention, index, schedules)
-        streams = write(x)
-        x, write = connections.read(streams, layer, "hc_ffn")
-        streams = write(feed_forward(layer.norm(x, "ffn_norm"), layer, s, index))
-    return connections.merge(streams, model)
+def latent_layer(
+    x: Value, layer: Tensors, s: Settings, shape: LatentAttention, index: int
+) -> Value:
+    x += latent.attend(layer.norm(x, "attn_norm"), layer, shape)
+    return feed_forward(layer.norm(x, "ffn_norm"), layer, s, index, residual=x)
+
+
+def streams_layer(
+    streams: Value,
+    layer: Tensors,
+    s: Settings,
+    connections: HyperConnections,
+    index: int,
+    attend: Callable[[Value, Tensors], Value],
+) -> Value:
+    x, write = connections.read(streams, layer, "hc_attn")
+    streams = write(attend(layer.norm(x, "attn_norm"), layer))
+    x, write = connections.read(streams, layer, "hc_ffn")
+    return write(feed_forward(layer.norm(x, "ffn_norm"), layer, s, index))

@@ -13,6 +13,7 @@ from magnitude.api import (
     Checkpoint,
     Graph,
     KVCache,
+    Taps,
     Tensor,
     Value,
     Weights,
@@ -42,14 +43,14 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Graph:
         settings = from_gguf.read_settings(checkpoint, names, weights)
     else:
         settings = from_transformers.read_settings(checkpoint, names)
-    return Graph({"logits": decoder(settings, Tensors(settings, names, weights))}, settings.context)
+    return decoder(settings, Tensors(settings, names, weights))
 
 
-def decoder(s: Settings, tensors: Tensors) -> Value:
+def decoder(s: Settings, tensors: Tensors) -> Graph:
     table = tensors.table("embedding", s.width, sensitive=s.tied)
-    embedding = embed(table)
+    embedding, scale = embed(table), sqrt(s.width)
     inputs = layer_inputs(s, tensors, embedding, table.rows) if s.input_width else None
-    x = embedding * sqrt(s.width)
+    x, layers = embedding * scale, []
     caches: dict[Hashable, Value] = {}
     for index, own in enumerate(s.layers):
         layer = Layer(s, own, tensors.layer(index))
@@ -59,9 +60,17 @@ def decoder(s: Settings, tensors: Tensors) -> Value:
             x = x + layer.norm(layer.admit(x, inputs[index]), "after_input")
         if s.generation == 4:
             x = x * layer.tensors.stored("layer_scalar", 1)
-    # cap * tanh(logits / cap), with the division done by the norm.
+        layers.append(x)
+    head = tensors.head(table)
+    hidden = rms_norm(x, tensors.gain("final_norm", s.width), s.epsilon)
+    taps = Taps(embedding=table, embedding_scale=scale, layers=layers, hidden=hidden, head=head)
+    return Graph({"logits": capped_logits(s, tensors, x, head)}, s.context, taps)
+
+
+def capped_logits(s: Settings, tensors: Tensors, x: Value, head: Tensor) -> Value:
+    """cap * tanh(logits / cap), with the division done by the final norm."""
     x = rms_norm(x, tensors.gain("final_norm", s.width, 1 / (s.softcap or 1)), s.epsilon)
-    logits = linear(x, tensors.head(table))
+    logits = linear(x, head)
     return apply("tanh", logits) * s.softcap if s.softcap else logits
 
 
