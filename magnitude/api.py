@@ -31,6 +31,7 @@ from magnitude.graph.builder import (
     stacked_linear,
     top_entries,
 )
+from magnitude.graph.draft_heads import block_draft
 from magnitude.graph.graph import Graph, Taps
 from magnitude.graph.primitives import (
     Carry,
@@ -162,6 +163,7 @@ __all__ = [
     "as_value",
     "attention",
     "available_memory",
+    "block_draft",
     "cache_folder",
     "cache_read",
     "cache_write",
