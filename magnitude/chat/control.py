@@ -42,8 +42,10 @@ class ControlTokens:
             for token, text in added.items()
             if token not in special and (text in written or _BARRED.fullmatch(text))
         }
-        self.markers = frozenset(token for token, text in special.items() if text in reply_syntax)
-        """The special tokens that a reply's parser must see."""
+        self.markers = frozenset(
+            token for token, text in (special | self._tags).items() if text in reply_syntax
+        )
+        """The control tokens that a reply may hold, and that its parser must see."""
         self.dividers = [
             text for text in special.values() if text in template and self._divides(text)
         ]

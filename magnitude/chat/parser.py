@@ -86,7 +86,8 @@ class ReplyParser:
     def _last_calls(self, thought: Thought) -> Reading[bool]:
         """Calls inside reasoning are meant only if the model then stops to wait for results."""
         source, expected = self._source, self._expected
-        self._parts = calls = []
+        calls: list[Part] = []
+        self._parts = calls
         with source.keeping() as start:
             meant = False
             with suppress(UnfinishedError):

@@ -20,7 +20,7 @@ class Shape:
     def __init__(self, root: Schema, nodes: Sequence[object] | None = None) -> None:
         self._root = root
         self._nodes: list[Schema] = []
-        pending = [root] if nodes is None else list(nodes)
+        pending: list[object] = [root] if nodes is None else list(nodes)
         while pending and len(self._nodes) < _MAX_ALTERNATIVES:
             if isinstance(node := pending.pop(), Mapping):
                 self._nodes.append(node)

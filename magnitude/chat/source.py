@@ -116,10 +116,12 @@ class Source:
         return end is not None
 
     def take_any_of(self, phrase: Phrase) -> Reading[None]:
-        """Takes whichever words of a closing phrase the model did write."""
+        """Takes whichever words of a closing phrase the model did write, however often."""
         for word in phrase.words:
-            ahead = yield from self.past_space()
-            if (yield from self.sees(word, ahead, or_start=True)):
+            while not (yield from self.only_space_left()):
+                ahead = yield from self.past_space()
+                if not (yield from self.sees(word, ahead, or_start=True)):
+                    break
                 self.pop(ahead + (yield from self.shared(word, ahead)))
 
 

@@ -12,7 +12,7 @@ from llguidance import regex_to_lark
 from magnitude.chat.schema import Schema, choices_of, listed, properties_of, referent, types_of
 from magnitude.chat.syntax import SPACE, Calls, Parameter, to_json, to_quoted
 
-MAX_GRAMMAR_CHARACTERS = 2_000_000
+MAX_GRAMMAR_CHARACTERS = 1_000_000
 MAX_PROPERTIES = 256
 _MAX_DEPTH = 64
 _EVERY_TYPE = ("string", "number", "boolean", "null", "array", "object")

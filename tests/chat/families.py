@@ -143,6 +143,8 @@ def their_text(name, messages, tools=None, **options):
 
 def as_written(name, calls, text=""):
     """A reply that calls tools, as the template itself writes it, without reasoning or ending."""
+    if text and "gemma" in name:  # Its template moves the text after the results.
+        return text + as_written(name, calls)
     reply = turn("assistant", text, tool_calls=[call(*each) for each in calls])
     whole = their_text(name, [*ASK, reply], TOOLS, add_generation_prompt=False)
     written = whole.rpartition(ASK[0]["content"])[2]

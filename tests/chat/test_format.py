@@ -215,8 +215,6 @@ def replay(name, reply, edit=lambda message: message):
 def test_a_replayed_reply_has_the_tokens_that_were_generated(name):
     text = "" if name == "Llama-3.1" else "Let me see."
     written = as_written("Qwen3" if name == "gemma-3" else name, [("edit", ARGUMENTS)], text)
-    if "gemma-4" in name:
-        written = text + as_written(name, [("edit", ARGUMENTS)])
     first, reply, second = replay(name, THOUGHTS.get(name, "") + written)
     assert spelled(second.tokens).startswith(spelled([*first.tokens, *reply]))
     if name != "Llama-3.1":  # Unlike Llama's, this tokenizer cuts a blank line by what follows it.

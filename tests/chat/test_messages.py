@@ -1,5 +1,6 @@
 import pytest
 
+from magnitude.chat.conversation import Message, ToolCall
 from magnitude.chat.messages import read_messages
 from magnitude.errors import RequestError
 
@@ -13,16 +14,19 @@ def test_every_shape_of_content_becomes_text():
             {"role": "assistant", "content": None, "tool_calls": [], "reasoning": "hm"},
         ]
     ) == [
-        {"role": "system", "content": "one two"},
-        {"role": "user", "content": "hi", "name": "ann"},
-        {"role": "assistant", "content": "", "reasoning_content": "hm"},
+        Message("system", "one two"),
+        Message("user", "hi", name="ann"),
+        Message("assistant", reasoning="hm"),
     ]
 
 
-def test_only_the_opening_system_messages_merge():
-    turns = [("system", "a"), ("developer", "b"), ("user", "c"), ("system", "d"), ("system", "e")]
-    read = read_messages([{"role": role, "content": text} for role, text in turns])
-    assert [tuple(message.values()) for message in read] == [("system", "a\n\nb"), *turns[2:]]
+def test_calls_results_and_images_are_read():
+    call = {"id": "a", "function": {"name": "look", "arguments": {"at": "é"}}}
+    result = {"role": "tool", "tool_call_id": "a", "content": [{"type": "image_url"}]}
+    assert read_messages([{"role": "assistant", "tool_calls": [call]}, result]) == [
+        Message("assistant", tool_calls=(ToolCall("a", "look", '{"at": "é"}'),)),
+        Message("tool", "[image omitted: this model reads only text]", call_id="a"),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -34,14 +38,14 @@ def test_only_the_opening_system_messages_merge():
         (["hi"], "messages[0]"),
         ([{"content": "hi"}], "messages[0].role"),
         ([{"role": ["user"]}], "messages[0].role"),
-        ([{"role": "tool", "content": "1"}], "messages[0].role"),
+        ([{"role": "robot", "content": "1"}], "messages[0].role"),
         ([{"role": "user"}, {"role": "user", "content": 3}], "messages[1].content"),
         ([{"role": "user", "content": "\ud800"}], "messages[0].content"),
         ([{"role": "user", "content": ["hi"]}], "messages[0].content[0]"),
         ([{"role": "user", "content": [{"type": "text"}]}], "messages[0].content[0].text"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], "messages[0].content[0].type"),
+        ([{"role": "user", "content": [{"type": 1}]}], "messages[0].content[0].type"),
         ([{"role": "user", "name": 1}], "messages[0].name"),
-        ([{"role": "assistant", "tool_calls": [{}]}], "messages[0].tool_calls"),
+        ([{"role": "assistant", "tool_calls": [{}]}], "messages[0].tool_calls[0].function"),
     ],
 )
 def test_a_fault_is_named(messages, param):

@@ -1,0 +1,38 @@
+"""The program that tries a grammar before the serving process compiles it. See `worker.py`.
+
+llguidance recurses over a schema, and a stack that overflows ends its whole process. This is run by
+path and imports nothing of Magnitude. Each line in is a JSON object of `grammar`; each line out is
+empty, or has the key `broken`.
+"""
+
+import faulthandler
+import json
+import sys
+import threading
+
+ORPHAN_SECONDS = 60
+# Less than Python's threads get on Linux, macOS and Windows, so what compiles here is safe there.
+STACK_BYTES = 2**20
+
+
+def serve() -> None:
+    from llguidance import LLMatcher, LLTokenizer
+
+    tokenizer = LLTokenizer("byte")
+    for line in sys.stdin.buffer:
+        # The parent enforces the limits. This ends a runaway grammar whose parent has died.
+        faulthandler.dump_traceback_later(ORPHAN_SECONDS, exit=True)
+        matcher = LLMatcher(tokenizer, json.loads(line)["grammar"], log_level=0)
+        matcher.compute_bitmask()
+        print(
+            json.dumps({"broken": "it does not compile"} if matcher.is_error() else {}), flush=True
+        )
+        faulthandler.cancel_dump_traceback_later()
+
+
+if __name__ == "__main__":
+    sys.path += sys.argv[1:]
+    threading.stack_size(STACK_BYTES)
+    thread = threading.Thread(target=serve)
+    thread.start()
+    thread.join()

@@ -1,0 +1,63 @@
+"""The forms of a schema to try enforcing, from all of it down to none."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from magnitude.chat.schema import Schema, listed, properties_of
+from magnitude.report import notice
+
+MAX_SCHEMA_CHARACTERS = 200_000
+MAX_BOUND = 4096
+"""Of lengths and counts. The work for a token can grow with them."""
+_BOUNDS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
+_STRUCTURE = ("type", "enum", "const", "required", "$ref", "nullable")
+_SCHEMA_MAPS = ("properties", "$defs", "definitions")
+_SCHEMA_LISTS = ("anyOf", "oneOf", "prefixItems")
+_SCHEMAS = ("items", "additionalProperties")
+_NOTES = ("description", "title", "default", "examples", "$schema", "$comment")
+ANY_OBJECT: Schema = {"type": "object"}
+
+
+def closed(parameters: Schema) -> Schema:
+    """A tool takes an object, and no argument that it does not name."""
+    named = properties_of(parameters)
+    unnamed = any(
+        not isinstance(k, str) or k not in named for k in listed(parameters.get("required"))
+    )
+    if unnamed or parameters.keys() & {"$ref", "anyOf", "oneOf", "allOf", "patternProperties"}:
+        return {**parameters, **ANY_OBJECT}
+    default = (
+        {"additionalProperties": False} if "properties" in parameters or not parameters else {}
+    )
+    return {**default, **parameters, **ANY_OBJECT}
+
+
+def relaxing(schema: Schema, least: Schema) -> Iterator[Schema]:
+    full = _pruned(schema, structure_only=False)
+    if len(json.dumps(full)) <= MAX_SCHEMA_CHARACTERS:
+        yield full
+        yield _pruned(schema, structure_only=True)
+    else:
+        notice(f"a schema of over {MAX_SCHEMA_CHARACTERS} characters is enforced only as JSON")
+    yield least
+
+
+def _pruned(node: Any, structure_only: bool) -> Any:
+    if not isinstance(node, dict):
+        return node
+    kept: dict[str, Any] = {}
+    for key, value in node.items():
+        if key in _SCHEMA_MAPS and isinstance(value, dict):
+            kept[key] = {name: _pruned(inner, structure_only) for name, inner in value.items()}
+        elif isinstance(value, list) and (
+            key in _SCHEMA_LISTS or (key == "allOf" and (len(value) == 1 or not structure_only))
+        ):
+            kept[key] = [_pruned(inner, structure_only) for inner in value]
+        elif key in _SCHEMAS and isinstance(value, dict | bool):
+            kept[key] = _pruned(value, structure_only)
+        elif key in _BOUNDS and not (isinstance(value, int) and 0 <= value <= MAX_BOUND):
+            continue
+        elif key in _STRUCTURE or not (structure_only or key in _NOTES):
+            kept[key] = value
+    return kept

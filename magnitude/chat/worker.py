@@ -1,0 +1,100 @@
+"""Runs a program that others' input could hang, bloat or crash, in a process of its own."""
+
+import json
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+
+from magnitude.report import size_text
+
+_WATCH_SECONDS = 0.02
+
+
+class Worker:
+    """Safe to share between threads. Its process starts on first use, and again after a kill."""
+
+    def __init__(self, program: str, packages: Sequence[str]) -> None:
+        """`program` is a file beside this one that answers each line of JSON with another."""
+        self._program = Path(__file__).with_name(program)
+        self._packages = packages
+        self._lock = threading.Lock()
+        self._child: _Child | None = None
+
+    def ask(self, request: Mapping[str, object], seconds: float, memory: int) -> dict[str, str]:
+        """The program's answer, or else `broken` and the reason that there is none."""
+        with self._lock:
+            if self._child is None or not self._child.alive:
+                self._child = _Child([self._program, *map(_folder_holding, self._packages)])
+            return self._child.ask(request, seconds, memory)
+
+
+class _Child:
+    def __init__(self, arguments: Sequence[Path]) -> None:
+        # On Windows a virtual environment's python is a launcher, whose memory says nothing.
+        python = getattr(sys, "_base_executable", sys.executable)
+        self._process = subprocess.Popen(
+            [python, "-I", "-S", *arguments],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+        )
+        self._stop = weakref.finalize(self, _stop, self._process)
+        self._failure = "its process ended unexpectedly"
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def ask(self, request: Mapping[str, object], seconds: float, memory: int) -> dict[str, str]:
+        assert self._process.stdin and self._process.stdout
+        answered = threading.Event()
+        watcher = threading.Thread(
+            target=self._watch, args=(answered, seconds, memory), daemon=True
+        )
+        watcher.start()
+        line = b""
+        try:
+            with suppress(OSError):
+                self._process.stdin.write(json.dumps(request).encode() + b"\n")
+                self._process.stdin.flush()
+                line = self._process.stdout.readline()
+        finally:
+            answered.set()
+            watcher.join()
+            # Also when interrupted, or the unread reply would answer the next request.
+            if not line.endswith(b"\n"):
+                self._stop()
+        return dict(json.loads(line)) if line.endswith(b"\n") else {"broken": self._failure}
+
+    def _watch(self, answered: threading.Event, seconds: float, memory: int) -> None:
+        deadline = time.monotonic() + seconds
+        with suppress(psutil.Error):
+            while not answered.wait(_WATCH_SECONDS):
+                if time.monotonic() > deadline:
+                    self._failure = f"it ran for more than {seconds:g} s"
+                elif psutil.Process(self._process.pid).memory_info().rss > memory:
+                    self._failure = f"it took more than {size_text(memory)} of memory"
+                else:
+                    continue
+                self._process.kill()
+                return
+
+
+def _stop(process: "subprocess.Popen[bytes]") -> None:
+    with suppress(OSError), process:
+        process.kill()
+
+
+def _folder_holding(package: str) -> Path:
+    spec = find_spec(package)
+    if spec is None or spec.origin is None:
+        raise ModuleNotFoundError(f"No module named {package!r}", name=package)
+    return Path(spec.origin).parents[1]
