@@ -5,7 +5,7 @@
 
 `decode` times a stream in each protocol beside `magnitude bench`, in alternating runs. `soak` runs
 clients that disconnect at random, and fails on an error, another client's text or growing memory.
-The prefix cache grows to its budget, so give `soak` a `--memory` that it fills in the first minutes.
+The prefix cache grows to its budget, so give `soak` a `--memory` that it soon fills.
 """
 
 import argparse
@@ -105,6 +105,7 @@ def summary(values: list[float], digits: int) -> str:
 
 
 def decode(args: argparse.Namespace, options: list[str]) -> None:
+    options = ["--draft=none", *options]  # Or the server would draft, and bench would not.
     with serving(args.model, ["--disk-cache=off", *options]) as (port, _):
         with closing(post(port, CHAT, STORY, 600, max_tokens=8)) as warm_up:
             depth = json.load(warm_up.getresponse())["usage"]["prompt_tokens"]

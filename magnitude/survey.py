@@ -8,6 +8,7 @@ from attrs import evolve, frozen
 from magnitude import choosing
 from magnitude.backend import KVFormat
 from magnitude.checkpoint.base import Checkpoint
+from magnitude.drafter import TextDrafter
 from magnitude.engine.state import sequence_bytes
 from magnitude.fit import fit, memory_limit
 from magnitude.loading import Outline, load_model
@@ -46,8 +47,12 @@ class Surveyor:
         self._available = self._device.available_memory()
         self.budget = memory_limit(options, self._available)
 
-    def survey(self, checkpoint: Checkpoint) -> Survey:
+    def survey(self, checkpoint: Checkpoint, *, first: bool = False) -> Survey:
+        """A drafter with weights of its own suits one model, so only the `first` gets it."""
         options = self._options
+        texts = (d.name for d in self._registry.drafters if isinstance(d, TextDrafter))
+        if not first and options.draft not in ("none", *texts):
+            options = evolve(options, draft="auto")
         graph = Outline(checkpoint, options, self._registry).graph
         footprint = self._device.footprint(graph, self._kv)
         context = fit(footprint, graph.context, options, self._available).context

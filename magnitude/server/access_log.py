@@ -52,6 +52,8 @@ class Record:
             yield f"prefill {tally.new / seconds:.1f} tok/s"
         if tally.generated > 1 and (seconds := tally.decode_seconds):
             yield f"decode {(tally.generated - 1) / seconds:.1f} tok/s"
+        if tally.drafted:
+            yield f"{tally.accepted} of {tally.drafted} drafts accepted"
         if tally.diverged_at is not None:
             yield f"diverged at token {tally.diverged_at}"
 

@@ -71,6 +71,6 @@ class EventStream:
             clock.cancel()
 
     def _beat(self) -> None:
-        if not (self._ending or self._pump.cancelling()):
+        if not (self._written.is_set() or self._pump.cancelling()):
             self.open()
             self.write(self._heartbeat())

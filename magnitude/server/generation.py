@@ -63,7 +63,7 @@ class Generation:
         if self._streamed:
             self._wake_on_token = False
             self._loop.call_later(REST_SECONDS, self._end_rest)
-        self._count_cached()
+        self._count_usage()
         return self._error is None and self._finished < len(self._jobs)
 
     def take(self) -> Iterator[tuple[int, Output]]:
@@ -77,7 +77,7 @@ class Generation:
     def close(self) -> None:
         self._closed = True
         self._cancel()
-        self._count_cached()
+        self._count_usage()
 
     def _cancel(self) -> None:
         for job in self._jobs:
@@ -107,13 +107,15 @@ class Generation:
                 self._arguments[choice].append(part.text)
         return last and choice in self._arguments and not _is_json("".join(self._arguments[choice]))
 
-    def _count_cached(self) -> None:
+    def _count_usage(self) -> None:
         """Of a prompt's choices, one computes what the others then find cached."""
         usages, step = [job.usage for job in self._jobs], self._per_prompt
         self._tally.cached = sum(
             min(usage.cached_tokens for usage in usages[start : start + step])
             for start in range(0, len(usages), step)
         )
+        self._tally.drafted = sum(usage.drafted for usage in usages)
+        self._tally.accepted = sum(usage.accepted for usage in usages)
         self._tally.diverged_at = usages[0].diverged_at if usages else None
 
     def _end_rest(self) -> None:

@@ -45,7 +45,10 @@ class Library:
     def open(cls, models: Sequence[str], options: EngineOptions) -> Self:
         """Downloads those of `models` that need it."""
         surveyor = Surveyor(options)
-        typed = {model: surveyor.survey(open_checkpoint(model)) for model in dict.fromkeys(models)}
+        typed = {
+            model: surveyor.survey(open_checkpoint(model), first=model == models[0])
+            for model in dict.fromkeys(models)
+        }
         return cls([*typed.values()], surveyor.budget, surveyor, typed)
 
     def find(self, name: str | None) -> Survey:

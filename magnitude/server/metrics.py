@@ -31,7 +31,7 @@ class Metrics:
             "magnitude_requests", "Requests that ended", ["route", "status"], registry=registry
         )
         self._tokens = prometheus.Counter(
-            "magnitude_tokens", "Cached, new and generated", ["model", "kind"], registry=registry
+            "magnitude_tokens", "Tokens of ended requests", ["model", "kind"], registry=registry
         )
         self._first_token, self._duration = (
             prometheus.Histogram(name, text, ["model"], buckets=_SECONDS, registry=registry)
@@ -44,7 +44,7 @@ class Metrics:
     def observe(self, record: Record) -> None:
         self._requests.labels(record.route, record.outcome).inc()
         if (tally := record.tally) and tally.first_token_time is not None:
-            for kind in ("cached", "new", "generated"):
+            for kind in ("cached", "new", "generated", "drafted", "accepted"):
                 self._tokens.labels(tally.model, kind).inc(getattr(tally, kind))
             self._first_token.labels(tally.model).observe(tally.first_token_time - record.started)
             self._duration.labels(tally.model).observe(time.monotonic() - record.started)

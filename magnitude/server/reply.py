@@ -35,6 +35,8 @@ class Tally:
     cached: int = 0
     generated: int = 0
     reasoning: int = 0
+    drafted: int = 0
+    accepted: int = 0
     diverged_at: int | None = None
     submitted_time: float = 0
     first_token_time: float | None = None

@@ -82,3 +82,10 @@ def test_a_model_loads_with_the_context_that_was_advertised(cache):
     with Runner(survey.load()) as runner:
         assert runner.model.context == survey.context
         assert runner.model.state_budget == survey.context_bytes
+
+
+def test_a_separate_drafter_goes_to_the_first_model_only(cache):
+    models = ["owner/whole", copy_of_whole(cache, "second")]
+    plain = Library.open(models, OPTIONS).named
+    drafted = Library.open(models, EngineOptions(backend="cpu", draft="owner/whole")).named
+    assert drafted[0].fixed_bytes > plain[0].fixed_bytes == drafted[1].fixed_bytes
