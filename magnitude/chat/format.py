@@ -10,7 +10,7 @@ from attrs import evolve, field, frozen
 from magnitude.chat.constraint import Constraints
 from magnitude.chat.control import ControlTokens
 from magnitude.chat.conversation import Conversation
-from magnitude.chat.dialect import Dialect
+from magnitude.chat.dialect import Dialect, Turn
 from magnitude.chat.encoding import PromptEncoder, shared_length
 from magnitude.chat.history import History
 from magnitude.chat.length import PIECE, refuse_far_too_long
@@ -160,13 +160,19 @@ def _places(history: History, text: str) -> Iterator[int]:
     if not users:
         return
     user = users[-1]
-    if user < len(turns) - 1 or history.begun:
+    if history.begun or 2 * user < len(turns) - 1:
         yield shared_length(text, history.render(turns[: user + 1], open_reply=False))
-    if history.begun:
-        return
-    # What opens the reply depends only on the last turns, and those are quick to render.
-    replies = [i for i in range(user, len(turns)) if turns[i]["role"] == "assistant"]
-    last = [turns[user], *turns[replies[-1] if replies else user + 1 :]]
-    closed, opened = (history.render(last, open_reply=way, bare=True) for way in (False, True))
-    if text.endswith(opening := opened[shared_length(closed, opened) :]):
-        yield len(text) - len(opening)
+    elif user < len(turns) - 1:
+        yield from _counted_back(history, text, turns[user:], 1)
+    if not history.begun:
+        replies = [i for i in range(user, len(turns)) if turns[i]["role"] == "assistant"]
+        last = [turns[user], *turns[replies[-1] if replies else user + 1 :]]
+        yield from _counted_back(history, text, last, len(last))
+
+
+def _counted_back(history: History, text: str, last: Sequence[Turn], count: int) -> Iterator[int]:
+    """Where `count` of the last turns end. Rendering only those is quicker than rendering all."""
+    whole = history.render(last, bare=True)
+    rest = whole[shared_length(history.render(last[:count], open_reply=False, bare=True), whole) :]
+    if text.endswith(rest):
+        yield len(text) - len(rest)

@@ -7,12 +7,13 @@ It is run by path and imports nothing of Magnitude. Each line in is a JSON objec
 import faulthandler
 import json
 import sys
+from collections.abc import Iterator
 from datetime import datetime
 from functools import cache
 from typing import TYPE_CHECKING, Any, NoReturn
 
 if TYPE_CHECKING:
-    from jinja2 import Template
+    from jinja2 import Template, nodes
 
 ORPHAN_SECONDS = 60
 MAX_ADDED_CHARACTERS = 2**20
@@ -39,9 +40,66 @@ def tojson(
     )
 
 
+def shorten_searches(template: "nodes.Template") -> None:
+    """Stock Jinja has no `break`, so a template that searches the messages reads them all. Done for
+    each message, that takes minutes on a long conversation. Two idioms are given their `break`."""
+    from jinja2 import nodes
+
+    for loop in list(template.find_all(nodes.For)):
+        match loop:
+            case nodes.For(target=nodes.Name(name=item), body=[nodes.If() as only], else_=[]):
+                _stop_once_idle(only, item)
+                _search_backwards(loop, only, item)
+
+
+def _stop_once_idle(only: "nodes.If", item: str) -> None:
+    """`if not state.found`, or `if state.found` with nothing to do."""
+    from jinja2 import nodes
+
+    negated = isinstance(only.test, nodes.Not)
+    match only.test.node if isinstance(only.test, nodes.Not) else only.test:
+        case nodes.Getattr(node=nodes.Name(name=holder)) if holder not in (item, "loop"):
+            if negated and not (only.elif_ or only.else_):
+                only.else_ = [nodes.Break()]
+            elif not negated and not only.body:
+                only.body = [nodes.Break()]
+
+
+def _search_backwards(loop: "nodes.For", only: "nodes.If", item: str) -> None:
+    """`if TEST and loop.index0 < END`, then `set state.last = loop.index0`."""
+    from jinja2 import nodes
+
+    index = nodes.Getattr(nodes.Name("loop", "load"), "index0", "load")
+    match only:
+        case nodes.If(
+            test=nodes.And(
+                left=test,
+                right=nodes.Compare(
+                    expr=at, ops=[nodes.Operand(op="lt", expr=nodes.Name() as end)]
+                ),
+            ),
+            body=[nodes.Assign(target=nodes.NSRef(), node=value) as record],
+            elif_=[],
+            else_=[],
+        ) if at == value == index and end.name != item and not loop.test:
+            if not isinstance(test, nodes.Name) and all(
+                name.name == item for name in test.find_all(nodes.Name)
+            ):
+                loop.iter = nodes.Filter(loop.iter, "backwards", [end], [], None, None)
+                names = [nodes.Name("_found_at", "store"), loop.target]
+                loop.target = nodes.Tuple(names, "store")
+                record.node = nodes.Name("_found_at", "load")
+                only.test, only.body = test, [record, nodes.Break()]
+
+
+def backwards(items: Any, end: int) -> Iterator[tuple[int, object]]:
+    listed = items if isinstance(items, list) else list(items)
+    return ((index, listed[index]) for index in reversed(range(min(end, len(listed)))))
+
+
 @cache
 def compile_template(source: str) -> "Template":
-    from jinja2 import exceptions, ext, nodes, parser, sandbox, utils
+    from jinja2 import exceptions, ext, nodes, parser, runtime, sandbox, utils
 
     class GenerationTag(ext.Extension):
         """Marks the assistant's text for training. Here it only opens a scope."""
@@ -65,10 +123,22 @@ def compile_template(source: str) -> "Template":
                 raise exceptions.SecurityError(f"a namespace may not hold {name!r}")
             super().__setitem__(name, value)
 
-    environment = sandbox.ImmutableSandboxedEnvironment(
+    class Environment(sandbox.ImmutableSandboxedEnvironment):
+        def getattr(self, obj: Any, attribute: str) -> Any:
+            """The sandbox's checks are most of a template's time, and plain data needs none."""
+            kind = type(obj)
+            if kind is dict and attribute in obj and not hasattr(dict, attribute):
+                return obj[attribute]
+            if kind is runtime.LoopContext and attribute == "index0":
+                return obj.index0
+            if kind is Namespace and not attribute.startswith("_") and hasattr(obj, attribute):
+                return getattr(obj, attribute)
+            return super().getattr(obj, attribute)
+
+    environment = Environment(
         trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, ext.loopcontrols]
     )
-    environment.filters["tojson"] = tojson
+    environment.filters.update(tojson=tojson, backwards=backwards)
     # Functions, not classes: a class would hand over its methods, such as `dict.update`.
     environment.globals.update(
         dict=lambda *args, **kwargs: dict(*args, **kwargs),
@@ -76,7 +146,9 @@ def compile_template(source: str) -> "Template":
         raise_exception=raise_exception,
         strftime_now=lambda pattern: datetime.now().strftime(pattern),
     )
-    return environment.from_string(source)
+    template = environment.parse(source)
+    shorten_searches(template)
+    return environment.from_string(template.set_lineno(1).set_environment(environment))
 
 
 def answer(line: bytes) -> dict[str, str]:

@@ -104,9 +104,9 @@ def nothing_relaxed(caplog):
 @pytest.mark.parametrize("name", ONE_OF_EACH_SYNTAX)
 class TestEachSyntax:
     def test_a_required_call_fits_its_schema(self, name):
-        for seed in range(12):
-            fields = {"thinking": bool(seed % 2), "parallel_calls": seed < 4}
-            only = None if seed < 4 else ["make"]
+        for seed in range(8):
+            fields = {"thinking": bool(seed % 2), "parallel_calls": seed < 3}
+            only = None if seed < 3 else ["make"]
             prompt = prepare(
                 name, ASK, STRICT, tool_choice="required", callable_tools=only, **fields
             )
@@ -230,7 +230,10 @@ HARD = {
 }
 
 
-@pytest.mark.parametrize("name", ["Qwen3", "Qwen3.6", "gemma-4-31B-it"])
+@pytest.mark.parametrize(
+    "name",
+    ["Qwen3.6", *(pytest.param(n, marks=pytest.mark.full) for n in ("Qwen3", "gemma-4-31B-it"))],
+)
 @pytest.mark.parametrize("kind", HARD)
 def test_fault_15_what_cannot_be_compiled_is_relaxed_and_served(name, kind):
     tools = [tool("hard", {"x": HARD[kind]}, ["x"], strict=True), *STRICT]

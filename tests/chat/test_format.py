@@ -108,6 +108,11 @@ def test_everything_said_reaches_the_prompt_in_order(name):
     assert "Does edit." in text
 
 
+@pytest.mark.parametrize("name", ["DeepSeek-V3.2", "gemma-4-31B-it", "gemma-4-edge-unsloth"])
+def test_templates_that_search_the_history_stay_within_their_limits_on_a_long_one(name):
+    assert text_of(name, TASK[1:2] + TASK[2:4] * 3000, TOOLS).count("one\ntwo") == 3000
+
+
 @pytest.mark.parametrize("name", ["gemma-4-31B-it", "gemma-4-edge-unsloth"])
 def test_text_beside_a_call_does_not_end_gemmas_turn(name):
     reply = turn("assistant", "Looking.", tool_calls=[call("read", {"path": "a"})])
@@ -237,6 +242,8 @@ def test_boundaries_end_the_preamble_the_last_question_and_the_last_message(name
     assert "Be brief." in preamble and "Does edit." in preamble and "Read" not in preamble
     assert spelled(prompt.tokens)[len(preamble) :].lstrip().startswith("Read it.")
     assert re.search(r"Edit it\.(<[^<>]+>\n?)?$", question)
+    early = prepare(name, TASK[:4] + TASK[2:4], TOOLS, thinking=True)
+    assert re.search(r"Read it\.(<[^<>]+>\n?)?$", spelled(early.tokens[: early.boundaries[1]]))
     if name != "DeepSeek-V3.1":
         assert last == their_text(
             name, TASK, TOOLS, enable_thinking=True, add_generation_prompt=False

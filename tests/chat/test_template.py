@@ -2,6 +2,7 @@ import gc
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 
+import jinja2
 import psutil
 import pytest
 
@@ -22,6 +23,36 @@ def test_templates_get_what_transformers_gives_them():
     assert ChatTemplate(source).render(xs=[1, 2, 3, 4, 5]) == expected
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "{% if not ns.done %}{{ x.n }}{% set ns.done = x.done %}{% endif %}",
+        "{% if ns.done %}{% else %}{{ x.n }}{% set ns.done = x.done %}{% endif %}",
+        "{% if not ns.done %}{% set ns.done = x.done %}{% else %}{{ x.n }}{% endif %}",
+        "{% if x.n != 2 and loop.index0 < end %}{% set ns.done = loop.index0 %}{% endif %}",
+        "{% if not ns.done and loop.index0 < end %}{% set ns.done = loop.index0 %}{% endif %}",
+        "{% if not x.done %}{{ x.n }}{% endif %}",
+        "{% if loop.first %}{% else %}{{ x.n }}{% endif %}",
+        "{{ x.items is callable }}{{ x.missing }}{{ ns.missing }}{{ loop.index0 }}",
+    ],
+)
+def test_shortcuts_change_nothing_that_jinja_writes(body):
+    source = f"{{% set ns = namespace(done=false) %}}{{% for x in xs %}}{body}{{% endfor %}}"
+    source += "{{ ns.done }}"
+    xs = [{"n": n, "done": n == 1, "items": 0} for n in range(4)]
+    ours, theirs = ChatTemplate(source), jinja2.Template(source)
+    for end in (-1, 0, 3, 9):
+        assert ours.render(xs=xs, end=end) == theirs.render(xs=xs, end=end)
+
+
+def test_a_loop_ends_once_a_flag_makes_it_idle():
+    source = (
+        "{% set ns = namespace(done=true) %}{% for a in range(99999) %}"
+        "{% for b in range(99999) %}{% if not ns.done %}x{% endif %}{% endfor %}{% endfor %}."
+    )
+    assert ChatTemplate(source).render() == "."
+
+
 def test_a_template_can_refuse_a_conversation():
     with pytest.raises(RequestError, match="roles must alternate") as raised:
         ChatTemplate("{{ raise_exception('roles must\nalternate') }}").render()
@@ -37,6 +68,7 @@ def test_a_template_can_refuse_a_conversation():
         ("{{ ''.__class__.__mro__ }}", "SecurityError"),
         ("{{ raise_exception.__globals__.sys }}", "SecurityError"),
         ("{{ dict.update({}, a=1) }}", "UndefinedError"),
+        ("{{ namespace().__class__.__mro__ }}", "SecurityError"),
         ("{{ namespace(__html__=1) }}", "SecurityError"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "RecursionError"),
         ("{{ 'x' * 5000000 }}", "far more text"),

@@ -9,7 +9,9 @@ from types import SimpleNamespace
 from magnitude import loading
 from magnitude.cli import main
 from magnitude.errors import CheckpointError
-from tests.support.fake_model import fake_model
+from tests.support.fake_model import CHATML, fake_model
+
+_THINKING = CHATML + "{% if enable_thinking is false %}</think>{% endif %}"
 
 
 def load_model(name, options):
@@ -25,6 +27,10 @@ def load_model(name, options):
     return {
         "echo": fake_model(lambda prompt: prompt.replace("<|", "(").replace("|>", ")")),
         "base": fake_model(lambda prompt: prompt.upper(), chat_template=None),
+        "thinking": fake_model(
+            lambda prompt: "No." if "</think>" in prompt else "<think>\nHm.\n</think>\n\nYes.",
+            chat_template=_THINKING,
+        ),
         "unruly": fake_model("[bold]é\x1b[2J\x9b\r\n\t🌍"),
         "babbling": fake_model(context=options.context or 1024),
     }[name]

@@ -15,6 +15,12 @@ def test_one_answer():
     assert (done.returncode, done.stdout) == (0, turns)
 
 
+def test_reasoning_stays_out_of_the_answer_and_can_be_turned_off():
+    done = finish("run", "thinking", "Hi")
+    assert done.stdout == "Yes.\n" and done.stderr.endswith("\nHm.\n\n")
+    assert finish("run", "thinking", "Hi", "--no-thinking").stdout == "No.\n"
+
+
 def test_piped_text_is_continued_by_a_model_with_no_template():
     done = finish("run", "base", stdin="café".encode())
     assert done.stdout == "CAFÉ\n"
