@@ -1,7 +1,7 @@
 """What becomes of a task's logits: generated tokens, or the logits themselves."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from attrs import frozen
@@ -24,6 +24,8 @@ from magnitude.model import LoadedModel
 from magnitude.plan import Draw
 from magnitude.report import log
 from magnitude.weights.formats import Floats
+
+_Chosen = tuple[int, Sequence[TokenLogprob]]
 
 
 @frozen(eq=False)
@@ -102,7 +104,8 @@ class Generation(Job):
         self.prefix: Prefix | None = None
         self._keep_prefix = keep_prefix
         self._listener = listener
-        self._known = len(prompt)
+        self.generated = 0
+        self.known = len(prompt)
         """How many of the task's tokens are ids. The others stand for tokens being chosen."""
         self._end = len(prompt) + max_tokens
         self._alternatives = request.logprobs
@@ -114,7 +117,7 @@ class Generation(Job):
             self._text = TextStream(
                 model.tokenizer, request.stop, request.continues_text, request.markers
             )
-        self._delta: Delta | None = None
+        self._deltas: list[Delta] = []
 
     @property
     def needs_logits(self) -> bool:
@@ -126,53 +129,80 @@ class Generation(Job):
         """Whether a token may follow those that are known or being chosen."""
         return len(self.task.tokens) < self._end
 
+    @property
+    def room(self) -> int:
+        """How many tokens may follow those that are known."""
+        return self._end - self.known
+
     def advance(self, logits: Floats) -> bool:
-        tokens, row = self.task.tokens, logits[0]
+        return self._take_all(self._sample(row) for row in logits)
+
+    def draws(self, count: int) -> list[Draw]:
+        """For a `ChoosingPlan` to choose the next tokens with."""
+        return [self._sampler.draw(len(self.task.tokens) + index) for index in range(count)]
+
+    def expect(self, output: int) -> None:
+        """Let the next step start from the plan's choice number `output`, before it is known."""
+        self.task.tokens.append(-1 - output)
+
+    def receive(self, tokens: Sequence[int]) -> bool:
+        """As `advance`, with the tokens that a plan chose."""
+        return self._take_all((token, ()) for token in tokens)
+
+    def report(self) -> None:
+        deltas, self._deltas = self._deltas, []
+        for delta in deltas:
+            self._tell(self._listener, delta)
+
+    def _sample(self, row: Floats) -> _Chosen:
         mask = self._constraint.mask() if self._constraint else None
         if self._alternatives is None:
-            token = self._sampler.choose(row, len(tokens), mask)
-            logprobs = []
-        else:
-            unadjusted = log_softmax(row)
-            token = self._sampler.choose(row, len(tokens), mask)
-            logprobs = [token_logprob(unadjusted, token, self._alternatives)]
-        tokens.append(token)
-        return self.receive(token, logprobs)
+            return self._sampler.choose(row, self.known, mask), ()
+        unadjusted = log_softmax(row)
+        token = self._sampler.choose(row, self.known, mask)
+        return token, (token_logprob(unadjusted, token, self._alternatives),)
 
-    def expect(self, output: int) -> Draw:
-        """Leave the next token to a `ChoosingPlan`, as its choice number `output`."""
-        self.task.tokens.append(-1 - output)
-        return self._sampler.draw(len(self.task.tokens) - 1)
+    def _take_all(self, chosen: Iterator[_Chosen]) -> bool:
+        """Each token is chosen as if there were no draft, so drafting cannot change the output.
+        The next row is valid only if the draft had that very token."""
+        task, before, finished = self.task, self.known, False
+        draft, task.draft = task.draft, ()
+        for guess in (*draft, None):
+            token, logprobs = next(chosen)
+            finished = self._take(token, logprobs)
+            self.usage.accepted += token == guess
+            if finished or token != guess:
+                break
+        self.usage.drafted += len(draft)
+        if draft and task.state:
+            task.state.keep(self.known - before)
+        if finished and self._keep_prefix and not self.cancelled and task.state:
+            self.prefix = Prefix(tuple(task.tokens[: task.state.length]), task.state.snapshot())
+        return finished
 
-    def receive(self, token: int, logprobs: Sequence[TokenLogprob] = ()) -> bool:
-        """Take the first token that is not known yet. Returns whether the job is finished."""
+    def _take(self, token: int, logprobs: Sequence[TokenLogprob]) -> bool:
         if token < 0:
             raise unusable_logit("that is not a finite number")
-        tokens, state = self.task.tokens, self.task.state
-        tokens[self._known] = token
-        self._known += 1
+        self.task.tokens[self.known : self.known + 1] = [token]
+        self.known += 1
+        self.generated += 1
         self.usage.cached_tokens = self.task.cached or 0
         self.usage.diverged_at = self.task.diverged_at
         self._sampler.accept(token)
         text, reason = self._read(token)
         if self._constraint and not reason:
             self._constraint.accept(token)
-        if reason and self._keep_prefix and not self.cancelled and state:
-            self.prefix = Prefix(tuple(tokens[: state.length]), state.snapshot())
-        self._delta = Delta(
-            tokens=(token,), text=text, logprobs=tuple(logprobs), finish_reason=reason
+        self._deltas.append(
+            Delta(tokens=(token,), text=text, logprobs=logprobs, finish_reason=reason)
         )
         return reason is not None
-
-    def report(self) -> None:
-        self._tell(self._listener, self._delta)
 
     def _read(self, token: int) -> tuple[str, FinishReason | None]:
         """The text that the token releases, and why it is the last, if it is."""
         reason: FinishReason | None = None
         if token in self._stop_tokens:
             reason = "stop"
-        elif self._known == self._end:
+        elif self.known == self._end:
             reason = "length"
         if self._text is None:
             return "", reason

@@ -171,6 +171,9 @@ class Usage:
     """Where the prompt left the most similar cached text, if that text went on differently."""
     stop_string: str | None = None
     """The one that ended the output."""
+    drafted: int = 0
+    """Guessed tokens that were verified."""
+    accepted: int = 0
 
 
 @frozen

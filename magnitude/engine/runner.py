@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any, Self, cast
+from typing import Any, Self
 
 from attrs import evolve, fields_dict, frozen
 
@@ -14,13 +14,11 @@ from magnitude.engine.jobs import Generation, Job, Prefix, Scoring
 from magnitude.engine.prefixes.cache import PrefixCache
 from magnitude.engine.prefixes.disk import DiskCache
 from magnitude.engine.request import BusyError, Delta, Listener, Request, Sampling, token_ids
-from magnitude.engine.scheduler import Scheduler, Step
 from magnitude.engine.state import PageStore
-from magnitude.engine.task import Task
+from magnitude.engine.stepper import Stepper
 from magnitude.engine.waiting import Stream, receive
 from magnitude.errors import ContextOverflowError, MagnitudeError, RequestError
 from magnitude.model import LoadedModel
-from magnitude.plan import ChoosingPlan
 from magnitude.report import log, notice
 from magnitude.weights.formats import Floats
 
@@ -42,6 +40,8 @@ class Stats:
     prefixes: int
     """Snapshots in memory."""
     disk_bytes: int
+    drafted: int
+    accepted: int
 
 
 class Runner:
@@ -52,20 +52,15 @@ class Runner:
     ) -> None:
         self.model = model
         self.max_requests = max_requests
-        plan = model.plan
-        store = PageStore(plan.pools, model.state_budget)
+        store = PageStore(model.plan.pools, model.state_budget)
         identity = model.identity() if disk_bytes and model.identity else None
         self._disk = DiskCache(store, identity, disk_bytes) if identity else None
         self._cache = PrefixCache(store, self._disk)
-        self._scheduler = Scheduler(self._cache, plan.max_rows, plan.max_outputs)
+        self._stepper = Stepper(model, self._cache, self._forget)
+        self._scheduler = self._stepper.scheduler
         self._defaults = _publisher_sampling(model)
-        self._jobs: dict[Task, Job] = {}
-        """Those that the scheduler has. Only for the engine thread, like the scheduler."""
-        self._choosing = plan if isinstance(plan, ChoosingPlan) else None
-        self._started: tuple[Callable[[], Sequence[int]], list[Generation], Step] | None = None
-        """A step that the plan is still running: what waits for it, and who gets its tokens."""
         self._unfinished: set[Job] = set()
-        """Also those still in the inbox. Guarded by the lock."""
+        """Those in the inbox and in the stepper. Guarded by the lock."""
         self._lock = threading.Lock()
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._closing = False
@@ -94,6 +89,8 @@ class Runner:
             preemptions=scheduler.preemptions,
             prefixes=len(self._cache.entries),
             disk_bytes=self._disk.files.used if self._disk else 0,
+            drafted=self._stepper.drafted,
+            accepted=self._stepper.accepted,
         )
 
     def limit_state(self, size: int) -> None:
@@ -101,7 +98,7 @@ class Runner:
         done = threading.Event()
 
         def limit() -> None:
-            self._collect()
+            self._stepper.collect()
             self._scheduler.limit(size)
             done.set()
 
@@ -167,7 +164,7 @@ class Runner:
                     f"the engine is busy: it takes {self.max_requests} requests at a time"
                 )
             self._unfinished.update(jobs)
-            self._inbox.put(partial(self._enter, tuple(jobs)))
+            self._inbox.put(partial(self._stepper.enter, tuple(jobs)))
 
     def release(self, prefix: Prefix) -> None:
         """Free a prefix's pages before any job started after this call runs."""
@@ -197,15 +194,12 @@ class Runner:
         reason = "the engine was closed before the request finished"
         try:
             while not self._closing:
-                if (self._jobs or self._started) and self._inbox.empty():
-                    self._step()
+                if self._stepper.busy and self._inbox.empty():
+                    self._stepper.step()
                 else:
                     self._wait()
                 self._cache.tidy()
-            self._collect()
-            for job in list(self._jobs.values()):
-                self._retire(job)
-                job.fail(MagnitudeError(reason))
+            self._stepper.stop_all(MagnitudeError(reason))
             self._cache.close()
         except BaseException as error:
             # Even cleaning up failed, so the pages can no longer be trusted.
@@ -216,7 +210,7 @@ class Runner:
             with self._lock:
                 self._closing = True
                 unfinished, self._unfinished = self._unfinished, set()
-            self._jobs.clear()
+            self._stepper.jobs.clear()
             for job in unfinished:
                 job.fail(MagnitudeError(reason))
             try:
@@ -236,104 +230,9 @@ class Runner:
             return
         order()
 
-    def _enter(self, jobs: Sequence[Job]) -> None:
-        for job in jobs:
-            self._jobs[job.task] = job
-            self._scheduler.add(job.task)
-
-    def _retire(self, job: Job, sound: bool = True) -> None:
-        self._scheduler.remove(job.task, sound=sound)
-        del self._jobs[job.task]
+    def _forget(self, job: Job) -> None:
         with self._lock:
             self._unfinished.remove(job)
-
-    def _step(self) -> None:
-        for job in [job for job in self._jobs.values() if job.cancelled]:
-            self._retire(job)
-        drawing = [
-            j for j in self._jobs.values() if isinstance(j, Generation) and not j.needs_logits
-        ]
-        ahead = self._choosing if len(drawing) == len(self._jobs) else None
-        if self._started and not (ahead and drawing and all(job.has_room for job in drawing)):
-            self._collect()
-        elif self._jobs:
-            step = None
-            try:
-                step = self._scheduler.schedule()
-                if not step:
-                    finish: Callable[[], None] = self._collect
-                else:
-                    finish = self._start_step(ahead, step) if ahead else self._run_step(step)
-            except Exception as error:
-                tasks = list(step or self._scheduler.running)
-                self._collect(sound=False)  # That step may have finished them.
-                if left := [task for task in tasks if task in self._jobs]:
-                    self._fail(left, error)
-                elif not tasks:
-                    raise  # With no request to drop, the next step would fail in the same way.
-            else:
-                finish()
-
-    def _run_step(self, step: Step) -> Callable[[], None]:
-        logits = self.model.plan.run(list(step.values()))["logits"]
-
-        def hand_out() -> None:
-            end = 0
-            for task, span in step.items():
-                if span.outputs:
-                    job, end = self._jobs[task], end + span.outputs
-                    self._advance(job, partial(job.advance, logits[end - span.outputs : end]))
-
-        return hand_out
-
-    def _start_step(self, plan: ChoosingPlan, step: Step) -> Callable[[], None]:
-        """The step before is collected only once this one has started, so the device stays busy."""
-        jobs = [cast(Generation, self._jobs[task]) for task, span in step.items() if span.outputs]
-        draws = [job.expect(output) for output, job in enumerate(jobs)]
-        started = plan.start(list(step.values()), draws), jobs, step
-
-        def collect_previous() -> None:
-            self._collect()
-            self._started = started
-
-        return collect_previous
-
-    def _collect(self, sound: bool = True) -> None:
-        """Unless `sound`, states have since been extended for a step that did not run."""
-        if not self._started:
-            return
-        (wait, jobs, step), self._started = self._started, None
-        try:
-            tokens = wait()
-        except Exception as error:
-            self._fail([task for task in step if task in self._jobs], error)
-            self._cache.clear()  # Snapshots were taken after that step started.
-            return
-        for job, token in zip(jobs, tokens, strict=True):
-            if job.task in self._jobs:  # It may have stopped, failed or been cancelled meanwhile.
-                self._advance(job, partial(job.receive, token), sound)
-
-    def _advance(self, job: Job, advance: Callable[[], bool], sound: bool = True) -> None:
-        try:
-            finished = advance()
-        except Exception as error:
-            self._fail([job.task], error)
-            return
-        if finished:
-            self._retire(job, sound)
-        job.report()
-
-    def _fail(self, tasks: Sequence[Task], cause: Exception) -> None:
-        log.debug("a step failed", exc_info=cause)
-        if isinstance(cause, MagnitudeError):
-            error = cause
-        else:
-            error = MagnitudeError(f"the model failed to run: {cause!r}")
-            error.__cause__ = cause
-        jobs = [self._jobs[task] for task in tasks]
-        for job in jobs:
-            self._retire(job, sound=False)
-            job.fail(error)
 
 
 def _publisher_sampling(model: LoadedModel) -> Sampling:

@@ -1,6 +1,8 @@
 """Decides which tokens each step computes. Holds only integers and lists."""
 
 from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 
 from magnitude.engine.prefixes.cache import Match, PrefixCache
 from magnitude.engine.prefixes.sharing import Sharing
@@ -15,6 +17,7 @@ SHARED_PREFILL_MIN_ROWS = 16
 
 
 Step = dict[Task, Span]
+Drafts = Mapping[Task, Sequence[int]]
 
 
 class Scheduler:
@@ -45,6 +48,8 @@ class Scheduler:
         else:
             self.waiting.remove(task)
         self._sharing.leave(task)
+        if not self.running:
+            self.store.budget.release_spares()
         self._crowded = False
 
     def limit(self, size: int) -> None:
@@ -53,10 +58,12 @@ class Scheduler:
         self._crowded = False
         while self.store.free_bytes < 0 and self._make_room():
             pass
+        self.store.budget.release_spares()
 
-    def schedule(self) -> Step:
+    def schedule(self, propose: Callable[[], Drafts] | None = None) -> Step:
         """Take the pages for one step. It is empty if all tasks are waiting for the disk.
 
+        `propose` is asked for drafts once it is known which tasks run.
         Raises `InsufficientMemoryError` if the only task still running cannot get its pages.
         """
         for task, state in self.running.items():
@@ -65,6 +72,8 @@ class Scheduler:
             self._sharing.stepped(task, state)
         self._sharing.load_more()
         self._admit()
+        if propose and (drafts := self._affordable(propose())):
+            return self._verifying(drafts)
 
         left = {task: len(task.tokens) - state.length for task, state in self.running.items()}
         prompts = {task: count for task, count in left.items() if count > 1}
@@ -80,6 +89,27 @@ class Scheduler:
                 self._extend(step, task, state, 1, 1)
             elif span := self._extend(step, task, state, shares[task], outputs):
                 outputs -= span.outputs
+        return step
+
+    def _affordable(self, drafts: Drafts) -> Drafts:
+        """Drafts may evict, but never preempt."""
+        while drafts and self.store.free_bytes < sum(
+            state.bytes_needed(1 + len(drafts.get(task, ())), len(drafts.get(task, ())))
+            for task, state in self.running.items()
+        ):
+            if not self._sharing.cache.evict():
+                drafts = {task: d[: len(d) // 2] for task, d in drafts.items() if len(d) > 1}
+        return drafts
+
+    def _verifying(self, drafts: Drafts) -> Step:
+        step: Step = {}
+        for task, state in list(self.running.items()):
+            if task.state and (draft := drafts.get(task)):
+                with suppress(InsufficientMemoryError):  # A device may fill before the budget.
+                    step[task] = state.extend([task.tokens[-1], *draft], 1 + len(draft), len(draft))
+                    task.draft = draft
+            if task not in step:
+                self._extend(step, task, state, 1, 1)
         return step
 
     def _divide(self, rows: int, prompts: dict[Task, int]) -> dict[Task, int]:
@@ -148,7 +178,7 @@ class Scheduler:
         return None
 
     def _make_room(self) -> bool:
-        if self._sharing.free_some():
+        if self.store.budget.release_spares() or self._sharing.free_some():
             return True
         if len(self.running) < 2:
             return False

@@ -20,6 +20,8 @@ class Task:
     """As in `Request`. With None, the task neither uses the prefix cache nor adds to it."""
     state: SequenceState | None = field(default=None, init=False)
     """None while the task waits."""
+    draft: Sequence[int] = field(default=(), init=False)
+    """Guesses that the last step computed after `tokens`, until the owner settles them."""
     cached: int | None = field(default=None, init=False)
     """How many tokens its state held when it first ran."""
     diverged_at: int | None = field(default=None, init=False)

@@ -8,9 +8,10 @@ from magnitude.backend import Backend, Device
 from magnitude.graph.graph import Graph
 from magnitude.options import EngineOptions
 from magnitude.registry import installed
-from magnitude.testing.cases import all_cases
+from magnitude.testing.cases import all_cases, drafts
 from magnitude.testing.cases.case import BYTE_OPERANDS, Case, Data
 from magnitude.testing.comparison import require, row_errors
+from magnitude.testing.draft_passes import check_draft_case
 from magnitude.testing.schedules import Run, check_schedules, one_pass
 from magnitude.testing.strict import StrictPlan
 from magnitude.weights.formats import Floats, Format
@@ -27,14 +28,17 @@ def backend_cases(kv_formats: Iterable[str] = KV_FORMATS) -> list[str]:
     def test_conformance(case):
         check_backend("my_backend", case)
     """
-    return list(_cases(kv_formats))
+    return [*_cases(kv_formats := list(kv_formats)), *_draft_cases(kv_formats)]
 
 
 def check_backend(backend: Backend | str, case: str, *, threads: int | None = None) -> float:
     """Run one case under every schedule that `check_architecture` uses, on pages that start out
     full of NaN. Returns the worst relative error, or raises `ConformanceError`."""
     device = _open(backend, threads) if isinstance(backend, str) else backend.open(threads)
-    cases = _cases(format.name for format in device.kv_formats)
+    kv_formats = [format.name for format in device.kv_formats]
+    if draft := _draft_cases(kv_formats).get(case):
+        return check_draft_case(*draft, device, _open("reference", None))
+    cases = _cases(kv_formats)
     if case not in cases:
         raise ValueError(f"no case is named {case!r} for the cache formats of {device.name}")
     chosen = cases[case]
@@ -62,6 +66,15 @@ def check_backend(backend: Backend | str, case: str, *, threads: int | None = No
 
 def _cases(kv_formats: Iterable[str]) -> dict[str, Case]:
     return all_cases((f for f in installed().formats.values() if isinstance(f, Format)), kv_formats)
+
+
+def _draft_cases(kv_formats: Iterable[str]) -> dict[str, tuple[drafts.DraftCase, str]]:
+    return {
+        f"{name}/{kv}": (case, kv)
+        for kv in kv_formats
+        if kv in ("f16", "k8v8")
+        for name, case in drafts.CASES.items()
+    }
 
 
 def _open(backend: str, threads: int | None) -> Device:

@@ -1,0 +1,216 @@
+"""Chooses, for each step, the drafters and lengths that promise the most tokens a second."""
+
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
+from statistics import median_low
+
+import numpy as np
+from numpy.typing import NDArray
+
+from magnitude.drafter import Guess, Guesser
+from magnitude.engine.jobs import Generation
+from magnitude.engine.speculation.acceptance import Acceptance, Trial
+from magnitude.engine.speculation.costs import KEPT_SAMPLES, Costs, Load, load_of
+from magnitude.engine.speculation.passes import most_tokens, run_passes
+from magnitude.engine.state import PageStore
+from magnitude.errors import InsufficientMemoryError
+from magnitude.graph.state import Recurrent
+from magnitude.model import LoadedModel
+from magnitude.report import log
+
+MAX_DRAFT = 15
+"""With the token before them, 16 rows: what kernels for few rows take at once."""
+LEAST_GAIN = 1.05
+"""A draft must promise this much over a plain step, since both figures are estimates."""
+PROBING_SHARE = 0.005
+"""Of the time, spent on learning whether a drafter that has not been paying does now."""
+TENTATIVE_MEMORY_SHARE = 0.25
+"""Recurrent state is kept after each draft token, in pages that cached prefixes must give up."""
+
+Curve = NDArray[np.float64]
+Drafts = dict[Generation, Sequence[int]]
+
+
+class _Follower:
+    """What the drafters know of one request."""
+
+    def __init__(self, guessers: Sequence[tuple[Guesser, Acceptance]]) -> None:
+        self.guessers = guessers
+        self.told = 0
+        self.trials: dict[Acceptance, Trial] = {}
+        """At most one for each drafter, so that no token counts twice."""
+        self.best: Trial | None = None
+        """Of the text drafters' guesses at what follows all that they were told."""
+
+
+class Policy:
+    def __init__(
+        self, model: LoadedModel, store: PageStore, clock: Callable[[], float] = time.perf_counter
+    ) -> None:
+        self.drafting_seconds = 0.0
+        """Spent in the drafter's graph since the last `timed`."""
+        self._model, self._store, self._clock = model, store, clock
+        self._texts = [(drafter.start(), Acceptance()) for drafter in model.drafting.texts]
+        self._passes, self._record = model.drafting.passes, Acceptance()
+        self._followers: dict[Generation, _Follower] = {}
+        self._costs = Costs()
+        self._pass_seconds: dict[int, deque[float]] = defaultdict(
+            lambda: deque([0.0], KEPT_SAMPLES)
+        )
+        """By the number of sequences. The zero makes the drafter run at first."""
+        self._probing_credit = 0.0
+        self._recurrent_bytes = sum(
+            size for retention, size in store.groups if isinstance(retention, Recurrent)
+        )
+
+    def tempted(self, jobs: Sequence[Generation]) -> bool:
+        """Whether to wait for the running step, so as to draft. Judged without its tokens."""
+        curve = self._curve(jobs)
+        if curve is None:
+            return False
+        lengths, rate = _choose(self._guesses(jobs), curve, len(jobs))
+        return bool(lengths or self._passes_to_run(jobs, curve, rate))
+
+    def propose(self, jobs: Sequence[Generation], make_room: Callable[[], bool]) -> Drafts:
+        """For requests that are all about to decode."""
+        curve = self._curve(jobs)
+        if curve is None:
+            return {}
+        trials = self._guesses(jobs)
+        lengths, rate = _choose(trials, curve, len(jobs))
+        if count := self._passes_to_run(jobs, curve, rate):
+            for job, trial in self._draft(jobs, count, make_room).items():
+                if job not in trials or sum(trial.chances) > sum(trials[job].chances):
+                    trials[job] = trial
+            lengths, _ = _choose(trials, curve + self.drafting_seconds, len(jobs))
+        return {job: trials[job].tokens[:length] for job, length in lengths.items()}
+
+    def timed(self, load: Load | None, drafted: int, seconds: float) -> None:
+        """Of a step in which every request decoded, drafting included. `load` is None otherwise."""
+        if load:
+            self._costs.record(load, drafted, seconds - self.drafting_seconds)
+            self._probing_credit += PROBING_SHARE * seconds
+        self.drafting_seconds = 0.0
+
+    def leave(self, job: Generation) -> None:
+        if follower := self._followers.pop(job, None):
+            try:
+                self._tell(follower, job.task.tokens[follower.told : job.known])
+                for guesser, _ in follower.guessers:
+                    guesser.close()
+            except Exception as error:
+                log.warning("a drafter failed after its request: %r", error)
+
+    def _curve(self, jobs: Sequence[Generation]) -> Curve | None:
+        if not all(job.generated for job in jobs):
+            return None  # A first token does not wait for drafters to read the prompt.
+        plan = self._model.plan
+        most = min(min(plan.max_outputs, plan.max_rows) - len(jobs), MAX_DRAFT * len(jobs))
+        if self._recurrent_bytes:
+            room = TENTATIVE_MEMORY_SHARE * self._store.budget.limit
+            most = min(most, int(room / self._recurrent_bytes))
+        load = load_of(len(jobs), sum(len(job.task.tokens) for job in jobs))
+        return self._costs.curve(load, most) if most > 0 else None
+
+    def _followed(self, job: Generation) -> _Follower:
+        if job not in self._followers:
+            follower = _Follower([(create(), record) for create, record in self._texts])
+            self._followers[job] = follower
+            self._tell(follower, job.task.tokens[: job.known - job.generated])
+        follower = self._followers[job]
+        self._tell(follower, job.task.tokens[follower.told : job.known])
+        return follower
+
+    def _tell(self, follower: _Follower, tokens: Sequence[int]) -> None:
+        if not tokens:
+            return
+        follower.told += len(tokens)
+        follower.best = None
+        for guesser, _ in follower.guessers:
+            guesser.extend(tokens)
+        for record, trial in list(follower.trials.items()):
+            if not all(map(trial.score, tokens)):
+                del follower.trials[record]
+
+    def _guesses(self, jobs: Sequence[Generation]) -> dict[Generation, Trial]:
+        trials = {}
+        for job in jobs:
+            follower, limit = self._followed(job), min(MAX_DRAFT, job.room - 1)
+            if follower.best is None and limit > 0:
+                guesses = (
+                    self._try(follower, record, guesser.guess(limit), limit)
+                    for guesser, record in follower.guessers
+                )
+                follower.best = max(guesses, key=lambda each: sum(each.chances), default=None)
+            if follower.best and follower.best.tokens:
+                trials[job] = follower.best
+        return trials
+
+    def _try(self, follower: _Follower, record: Acceptance, guess: Guess, limit: int) -> Trial:
+        tokens = guess.tokens[:limit]
+        if not all(0 <= token < self._model.vocabulary for token in tokens):
+            raise ValueError(f"a drafter guessed tokens that the model lacks: {tokens}")
+        trial = record.trial(Guess(tokens, guess.confidence and guess.confidence[: len(tokens)]))
+        if tokens:
+            follower.trials.setdefault(record, trial)
+        return trial
+
+    def _passes_to_run(self, jobs: Sequence[Generation], curve: Curve, rate_without: float) -> int:
+        if not self._passes or all(job.room < 2 for job in jobs):
+            return 0
+        count = len(jobs)
+        lengths = np.arange(1, min(most_tokens(self._passes), (len(curve) - 1) // count) + 1)
+        if not len(lengths):
+            return 0
+        passes = np.ones_like(lengths) if self._passes.masks else lengths
+        one_pass = median_low(self._pass_seconds[count])
+        tokens = count * (1 + np.cumsum(self._record.usual(len(lengths))))
+        rates = tokens / (curve[lengths * count] + passes * one_pass)
+        if rates.max() > LEAST_GAIN * rate_without:
+            return int(passes[rates.argmax()])
+        probe = int(passes[min(rates.argmax() + 1, len(passes) - 1)])
+        return probe if self._probing_credit >= probe * one_pass else 0
+
+    def _draft(
+        self, jobs: Sequence[Generation], count: int, make_room: Callable[[], bool]
+    ) -> dict[Generation, Trial]:
+        sequences = [(job.task.state, job.task.tokens[-1]) for job in jobs if job.task.state]
+        while True:
+            started = self._clock()
+            try:
+                results = run_passes(self._model, sequences, count)
+                break
+            except InsufficientMemoryError:
+                if not make_room():
+                    return {}
+        self.drafting_seconds = self._clock() - started
+        self._pass_seconds[len(jobs)].append(self.drafting_seconds / count)
+        self._probing_credit = 0.0
+        trials = {}
+        for job, rows in zip(jobs, results, strict=True):
+            confidence = rows["confidence"].ravel().tolist() if "confidence" in rows else None
+            guess = Guess(rows["tokens"].ravel().astype(int).tolist(), confidence)
+            limit = min(MAX_DRAFT, job.room - 1)
+            trials[job] = self._try(self._followed(job), self._record, guess, limit)
+        return trials
+
+
+def _choose(
+    trials: Mapping[Generation, Trial], curve: Curve, sequences: int
+) -> tuple[dict[Generation, int], float]:
+    """How many tokens of each guess to verify, and the tokens a second that this promises."""
+    plain = sequences / float(curve[0])
+    # Chances fall along a draft, so the likeliest tokens are the starts of drafts.
+    rows = [(chance, job) for job, trial in trials.items() for chance in trial.chances]
+    rows = sorted(rows, key=lambda row: -row[0])[: len(curve) - 1]
+    if not rows:
+        return {}, plain
+    rates = (sequences + np.cumsum([chance for chance, _ in rows])) / curve[1 : len(rows) + 1]
+    best = int(rates.argmax())
+    if rates[best] <= LEAST_GAIN * plain:
+        return {}, plain
+    lengths: dict[Generation, int] = defaultdict(int)
+    for _, job in rows[: best + 1]:
+        lengths[job] += 1
+    return lengths, float(rates[best])

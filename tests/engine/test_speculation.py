@@ -1,0 +1,275 @@
+"""Verification, and the choice of what to verify, on a device whose clock is simulated."""
+
+from collections import Counter
+from itertools import count
+from random import Random
+
+import numpy as np
+import pytest
+from attrs import evolve
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from magnitude.drafter import Guess, TextDrafter
+from magnitude.engine.jobs import Generation
+from magnitude.engine.prefixes.cache import PrefixCache
+from magnitude.engine.request import Request, Sampling
+from magnitude.engine.speculation.policy import MAX_DRAFT
+from magnitude.engine.state import PageStore
+from magnitude.engine.stepper import Stepper
+from magnitude.errors import MagnitudeError
+from magnitude.graph.state import Paged, Recurrent, Window
+from magnitude.model import Drafting, Passes
+from tests.engine.audit import audit
+from tests.engine.test_runner import greedy
+from tests.engine.test_running_ahead import choosing_model
+from tests.support.fake_model import ALL_RETENTIONS, fake_model
+
+WRONG = 0
+
+
+def drafter(guess, name="test"):
+    """`guess(history, limit)` gives tokens, or a `Guess`."""
+
+    class Guesser:
+        def __init__(self):
+            self.history = []
+
+        def extend(self, tokens):
+            self.history += tokens
+
+        def guess(self, limit):
+            result = guess(self.history, limit)
+            return result if isinstance(result, Guess) else Guess(result)
+
+        def close(self):
+            pass
+
+    return TextDrafter(name=name, start=lambda: Guesser)
+
+
+def copying(texts, right=lambda: MAX_DRAFT):
+    """Knows how these texts go on, and errs after `right()` tokens."""
+
+    def guess(history, limit):
+        text = next(text for text in texts if text[: len(history)] == history)
+        tokens, kept = text[len(history) :][:limit], right()
+        return [token ^ (index >= kept) for index, token in enumerate(tokens)]
+
+    return drafter(guess)
+
+
+class Machine:
+    """A step takes 1 second, and `row_cost` for each further row."""
+
+    def __init__(self, model, *texts, passes=None, row_cost=0.0):
+        self.model = evolve(model, drafting=Drafting(texts, passes))
+        self.plan, self.seconds, self.spans = model.plan, 0.0, []
+        self.cache = PrefixCache(PageStore(model.plan.pools, model.state_budget))
+        self.stepper = Stepper(self.model, self.cache, lambda job: None, lambda: self.seconds)
+        self.row_cost = row_cost
+        schedule = self.stepper.scheduler.schedule
+
+        def timed(*arguments):
+            step = schedule(*arguments)
+            self.spans += step.values()
+            self.seconds += 1 + self.row_cost * (sum(len(s.tokens) for s in step.values()) - 1)
+            return step
+
+        self.stepper.scheduler.schedule = timed
+
+    def serve(self, *requests):
+        """The deltas of each."""
+        outputs = [[] for _ in requests]
+        self.jobs = [
+            Generation(self.model, request, output.append, request.max_tokens)
+            for request, output in zip(requests, outputs, strict=True)
+        ]
+        self.stepper.enter(self.jobs)
+        while self.stepper.busy:
+            self.stepper.step()
+        return outputs
+
+    def texts(self, *requests):
+        return [
+            [*request.prompt, *(delta.tokens[0] for delta in deltas)]
+            for request, deltas in zip(requests, self.serve(*requests), strict=True)
+        ]
+
+    def rejections(self):
+        """How many draft tokens each verification kept, for those of one request."""
+        pairs = zip(self.spans, self.spans[1:], strict=False)
+        return {later.start - span.start - 1 for span, later in pairs if span.tentative}
+
+
+def model(make=fake_model, **options):
+    return make(**{"max_outputs": 32, "max_rows": 64, "context": 4096} | options)
+
+
+@pytest.mark.parametrize("make", [fake_model, choosing_model])
+@pytest.mark.parametrize("kind", [Paged(), Paged(2), Window(5), Window(70), Recurrent()], ids=str)
+def test_a_rejection_at_any_place_leaves_the_state_right(kind, make):
+    request = greedy([1, 2, 3], 900)
+    [text] = Machine(model(retentions=[kind])).texts(request)
+    places = count()
+    machine = Machine(model(make, retentions=[kind]), copying([text], lambda: next(places) % 17))
+    assert machine.texts(request) == [text]
+    assert machine.rejections() == set(range(MAX_DRAFT + 1))
+    assert machine.stepper.accepted == machine.jobs[0].usage.accepted > 600
+
+
+class EveryThirdIsAVowel:
+    def __init__(self):
+        self.count = 0
+
+    def mask(self):
+        return np.isin(np.arange(264), list(b"aeiou")) if self.count % 3 == 2 else None
+
+    def accept(self, token):
+        self.count += 1
+
+
+@settings(max_examples=30)
+@given(st.integers(0, 10**6), st.sampled_from([22_000, 60_000, 10**9]))
+def test_drafts_change_nothing_that_any_request_receives(seed, budget):
+    random = Random(seed)
+    shared = random.choices(range(256), k=70)
+    requests = [
+        Request(
+            prompt=[*shared[: random.choice([0, 70])], index],
+            sampling=Sampling(
+                seed=index,
+                temperature=random.choice([0, 1]),
+                top_k=random.choice([0, 5]),
+                repetition_penalty=random.choice([1, 1.3]),
+                frequency_penalty=random.choice([0, 0.5]),
+            ),
+            max_tokens=random.choice([1, 2, 9, 70]),
+            stop=random.choice([(), ("ab", "e", "zq")]),
+            logprobs=random.choice([None, 2]),
+            constraint=random.choice([None, EveryThirdIsAVowel]),
+        )
+        for index in range(5)
+    ]
+    plain = Machine(model(retentions=ALL_RETENTIONS))
+    expected, texts = plain.serve(*requests), plain.texts(*requests)
+    guesses = copying([[*text, 5, 5, 5] for text in texts], lambda: random.randrange(8))
+    machine = Machine(model(retentions=ALL_RETENTIONS, state_budget=budget), guesses)
+    for _ in range(2):  # The second time, from prefixes that were kept while drafting.
+        assert machine.serve(*requests) == expected
+        audit(machine.cache.store, [entry.snapshot for entry in machine.cache.entries])
+
+
+def chi_squared_of_sampled_tokens():
+    """Of tokens in the place of a draft's first, against the model's own distribution."""
+    chances = {ord("a"): 0.5, ord("b"): 0.3, ord("c"): 0.15, ord("d"): 0.05}
+    fake = model()
+    row = np.full(264, -1e9, np.float32)
+    row[list(chances)] = np.log(list(chances.values()))
+    fake.plan._logits = lambda views: row
+    machine = Machine(fake, drafter(lambda history, limit: [ord("b")] * limit))
+    seen = Counter()
+    for seed in range(20):
+        first = len(machine.spans)
+        [text] = machine.texts(Request(prompt=[1], sampling=Sampling(seed=seed), max_tokens=150))
+        seen.update(text[span.start + 1] for span in machine.spans[first:] if span.tentative)
+    assert seen.total() > 150
+    expected = {token: chance * seen.total() for token, chance in chances.items()}
+    return sum((seen[token] - mean) ** 2 / mean for token, mean in expected.items())
+
+
+CHI_SQUARED_LIMIT = 16.3
+"""Exceeded by chance once in 1,000, with three degrees of freedom."""
+
+
+def test_sampling_keeps_the_models_distribution():
+    assert chi_squared_of_sampled_tokens() < CHI_SQUARED_LIMIT
+
+
+def test_that_check_fails_if_a_draft_gets_a_second_chance(monkeypatch):
+    """The classic mistake: after a rejection, sampling again without removing the draft's token."""
+    sample = Generation._sample
+
+    def generous(job, row):
+        first = sample(job, row.copy())
+        return first if first[0] == ord("b") else (job._sampler.choose(row, 10**6 + job.known), ())
+
+    monkeypatch.setattr(Generation, "_sample", generous)
+    assert chi_squared_of_sampled_tokens() > CHI_SQUARED_LIMIT
+
+
+def speedup(row_cost, chance, agents=1, make=fake_model):
+    requests = [greedy([index], 1500 // agents) for index in range(agents)]
+    plain = Machine(model(make), row_cost=row_cost)
+    texts, random = plain.texts(*requests), Random(0)
+    guesses = copying(texts, lambda: next(n for n in count() if n > 20 or random.random() > chance))
+    machine = Machine(model(make), guesses, row_cost=row_cost)
+    assert machine.texts(*requests) == texts
+    return plain.seconds / machine.seconds
+
+
+@pytest.mark.parametrize("make", [fake_model, choosing_model])
+@pytest.mark.parametrize(
+    ("row_cost", "chance", "agents"),
+    [(0.3, 0, 1), (1, 0.9, 1), (0.5, 0.3, 1), (0.9, 0.5, 8), (0.1, 0.7, 1), (0.02, 0.95, 1)],
+)
+def test_the_policy_comes_near_the_best_fixed_length_and_never_far_below_none(
+    row_cost, chance, agents, make
+):
+    def rate(length):
+        tokens = sum(chance**place for place in range(length + 1))
+        return tokens / (1 + row_cost * (agents * (length + 1) - 1))
+
+    best = max(map(rate, range(MAX_DRAFT + 1))) / rate(0)
+    assert speedup(row_cost, chance, agents, make) >= max(0.97, 0.85 * best)
+
+
+def test_the_surer_drafter_is_chosen_for_each_step():
+    request = greedy([1], 600)
+    [text] = Machine(model()).texts(request)
+
+    def knowing(parity):
+        def guess(history, limit):
+            knows = len(history) // 100 % 2 == parity
+            tokens = text[len(history) :][:limit] if knows else [WRONG] * limit
+            return Guess(tokens, [0.8 if knows else 0.4] * len(tokens))
+
+        return drafter(guess, str(parity))
+
+    machine = Machine(model(), knowing(0), knowing(1))
+    assert machine.texts(request) == [text]
+    assert machine.seconds < 600 / 10
+
+
+def test_a_plan_that_chooses_keeps_running_ahead_while_nothing_is_guessed():
+    machine = Machine(model(choosing_model), drafter(lambda history, limit: []))
+    machine.serve(greedy([1], 50))
+    assert machine.plan.ahead == 49
+
+
+@pytest.mark.parametrize("masks", [(), (9,) * 7], ids=["token by token", "block"])
+def test_a_graph_drafter_rests_while_useless_and_returns_when_it_pays(masks):
+    request, useful_from = greedy([1], 4000), 1500
+    [text] = Machine(model(retentions=[Window(9)])).texts(request)
+    passes = Passes("graph", masks, bool(masks), 8, True, frozenset())
+    machine = Machine(model(retentions=[Window(9)]), passes=passes, row_cost=0.05)
+    wasted = []
+
+    def draft(spans):
+        [span] = spans
+        machine.seconds += 0.1
+        wasted.append(span.start < useful_from)
+        rows = [*text, *[WRONG] * 20][span.start + (not masks) :][: len(span.tokens)]
+        return {"tokens": np.array(rows, np.float32)[:, None] * (span.start >= useful_from)}
+
+    machine.plan.draft = draft
+    assert machine.texts(request) == [text]
+    assert 0.1 * sum(wasted) < 0.02 * useful_from
+    assert machine.seconds < useful_from + 2500 / 2
+
+
+@pytest.mark.parametrize("guess", [lambda *_: [10**6], lambda *_: 1 / 0])
+def test_a_faulty_drafter_fails_the_request_and_not_the_engine(guess):
+    machine = Machine(model(), drafter(guess))
+    assert isinstance(machine.serve(greedy([1], 9))[0][-1], MagnitudeError)
+    assert machine.serve(greedy([1], 1))[0][-1].finish_reason == "length"
