@@ -46,7 +46,7 @@ def main() -> None:
     parser.add_argument("measurements", nargs="+", metavar="WORK:DEPTH[:PARALLEL]")
     args = parser.parse_args()
     started = time.perf_counter()
-    with Runner(load_model(args.model, EngineOptions(backend="cuda"))) as runner:
+    with Runner(load_model(args.model, EngineOptions(backend="cuda", draft="none"))) as runner:
         print(f"{runner.model.settings}: ready after {time.perf_counter() - started:.0f} s")
         for measurement in args.measurements:
             work, depth, parallel, *_ = *measurement.split(":"), "1"
@@ -63,7 +63,8 @@ def main() -> None:
             prefill = f"prefill {result.prefill_tok_s:.0f} tok/s" if result.prefill_tok_s else ""
             decode = f"decode {result.decode_tok_s:.1f} tok/s" if result.decode_tok_s else ""
             share = f"{result.bandwidth_share:.0%} of bandwidth" if result.bandwidth_share else ""
-            print(measurement, ", ".join(filter(None, (prefill, decode, share))))
+            peak = f"GPU peak so far {result.peak_device_bytes / 1e9:.1f} GB"
+            print(measurement, ", ".join(filter(None, (prefill, decode, share, peak))))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from queue import SimpleQueue
 
-from magnitude.bench.memory import peak_memory_bytes
+from magnitude.bench.memory import peak_device_bytes, peak_memory_bytes
 from magnitude.bench.result import BenchResult
 from magnitude.engine.jobs import Generation, Prefix
 from magnitude.engine.request import Delta, Request, Sampling
@@ -75,6 +75,7 @@ def run_benchmark(
         prefill_samples=prefill,
         decode_samples=decode,
         peak_memory_bytes=peak,
+        peak_device_bytes=peak_device_bytes(model.plan),
         bandwidth_bytes_s=bandwidth,
         bandwidth_share=share,
     )

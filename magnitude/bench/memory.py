@@ -1,10 +1,17 @@
-"""The process's peak memory."""
+"""Peak memory: the process's, and that of a device with its own."""
 
 import re
 import sys
 from pathlib import Path
 
 import psutil
+
+from magnitude.plan import Plan
+
+
+def peak_device_bytes(plan: Plan) -> int | None:
+    """Only a plan whose device has memory of its own tells this."""
+    return getattr(plan, "peak_device_bytes", None)
 
 
 def peak_memory_bytes() -> int:

@@ -24,6 +24,8 @@ class BenchResult:
     decode_samples: list[float]
     peak_memory_bytes: int
     """Of the whole process since it started, loading included."""
+    peak_device_bytes: int | None
+    """The same on a GPU, apart from what its driver takes; None on a CPU."""
     bandwidth_bytes_s: float | None
     """The device's measured read bandwidth."""
     bandwidth_share: float | None

@@ -58,4 +58,7 @@ def _rows(result: "BenchResult") -> list[tuple[str, str]]:
     if result.bandwidth_share is not None and result.bandwidth_bytes_s is not None:
         available = size_text(result.bandwidth_bytes_s)
         rows.append(("bandwidth", f"{result.bandwidth_share:.0%} of {available}/s while decoding"))
-    return [*rows, ("peak memory", size_text(result.peak_memory_bytes))]
+    rows.append(("peak memory", size_text(result.peak_memory_bytes)))
+    if result.peak_device_bytes is not None:
+        rows.append(("peak GPU memory", size_text(result.peak_device_bytes)))
+    return rows

@@ -89,3 +89,10 @@ def test_peak_memory_is_a_peak_and_not_the_parents():
     output = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout
     before, after = map(int, output.split())
     assert before < len(parent_holds) < after < 2 * size
+
+
+def test_a_device_with_its_own_memory_reports_its_peak():
+    on_cpu, on_gpu = fake_model(), fake_model()
+    on_gpu.plan.peak_device_bytes = 12345
+    peaks = [bench(each, prompt=2, generate=0).peak_device_bytes for each in (on_cpu, on_gpu)]
+    assert peaks == [None, 12345]

@@ -76,7 +76,7 @@ class EmulatedGpu:
         self.compiler = LazyCompiler()
         self.total = total
         self.used = {}
-        self.launches = 0
+        self.launches = self.peak_bytes = 0
 
     def enter(self):
         pass
@@ -97,6 +97,7 @@ class EmulatedGpu:
         protect(address, size, usable=True)
         ctypes.memset(address, 0xFF, min(size, 32 << 20))
         self.used[address] = size
+        self.peak_bytes = max(self.peak_bytes, sum(self.used.values()))
 
     def unmap(self, address, size):
         assert self.used.pop(address) == size

@@ -155,7 +155,7 @@ INLINE void let_next_start() {}
 INLINE void wait_for_previous() { emulator::self().waited = true; }
 template <bool BYPASS = false, class T> T stream(const T *from) { return emulator::aligned(from, sizeof(T)), *from; }
 
-template <int BYTES> void start_copy(void *to, const void *from, bool wanted = true) {
+template <int BYTES, bool CACHED = false> void start_copy(void *to, const void *from, bool wanted = true) {
   emulator::aligned(to, BYTES), emulator::aligned(from, BYTES);
   memset(to, 0xFF, BYTES);
   emulator::self().copies.push_back({to, wanted ? from : nullptr, BYTES, emulator::self().groups});

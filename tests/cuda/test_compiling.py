@@ -43,7 +43,10 @@ def every_op():
     ]
     rotary = api.Rotary(32, (1.0, 0.5))
     parts += api.top_entries(x[:64], x[:2], index, 3), api.rope(x, rotary), api.position()
+    parts.append(api.previous(x[:2]))
     parts.append(api.scatter(x[:2], x[2:4], 5))
+    wide = api.linear(x, matrix(data, "Q4_0", 20000, 256))
+    parts += api.top_k(wide, 2), wide.max(keepdims=True)
     logits = api.scan("linear", 0.5, api.concat([part.reshape(-1) for part in parts]))
     return api.Graph({"logits": logits}, 64)
 
@@ -89,6 +92,7 @@ def test_every_kernel_compiles(capability, kv, tuned):
         for code, log in pool.map(compiler.compile, sources_for(CHIPS[capability], kv, tuned)):
             assert code.startswith(b"\x7fELF")
             assert not re.search("warning|serialized", log), log
+            assert b"_ZTA" not in code, "it reads a template's parameter from memory: see `known`"
 
 
 @pytest.mark.parametrize(

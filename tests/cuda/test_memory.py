@@ -76,6 +76,22 @@ def test_the_footprint_covers_what_is_taken_and_closing_returns_it(gpu, device):
     assert idle - free(gpu) <= SLACK
 
 
+def test_the_peak_is_what_the_driver_gave_at_most(gpu, plan):
+    (pool,) = plan.pools
+    pages = range(200 * MIB // pool.page_bytes)
+    peaks = []
+    for used in (pages[: len(pages) // 2], pages, pages[:1]):
+        for page in used:
+            pool.commit(page)
+        peaks.append((plan.peak_device_bytes, free(gpu)))
+        for page in used:
+            pool.release(page)
+    (half, free_at_half), (whole, free_at_whole), (later, _) = peaks
+    assert whole - half >= 80 * MIB
+    assert abs(whole - half - (free_at_half - free_at_whole)) <= SLACK
+    assert later == whole
+
+
 def test_a_model_that_is_dropped_without_being_closed_is_freed(gpu, device):
     idle = free(gpu)
     plan = device.load(small_model(vocabulary=40_000)).plan(K8V4, {})

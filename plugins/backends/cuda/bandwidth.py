@@ -20,9 +20,10 @@ KERNEL(THREADS, 1) read_memory(const Arguments a) {{ read_all(a.data, a.data); }
 
 def measure_bandwidth(gpu: Gpu, library: Library) -> float:
     blocks = min(gpu.memory()[0] // 2, _MOST_BYTES) // _BLOCK_BYTES
-    data = gpu.allocate(blocks * _BLOCK_BYTES)
+    peak, data = gpu.peak_bytes, gpu.allocate(blocks * _BLOCK_BYTES)
     try:
         call = library[SOURCE], SOURCE, blocks, [data]
         return blocks * _BLOCK_BYTES / min(gpu.seconds(lambda: gpu.launch(call)) for _ in range(5))
     finally:
         gpu.free(data)
+        gpu.peak_bytes = peak  # this buffer is no part of running a model

@@ -5,7 +5,7 @@ from math import gcd
 
 from magnitude.api import Tensor
 
-from .lowering.task import PART, ROW, Input, Stage
+from .lowering.task import LIGHT, PART, ROW, Input, Stage
 from .source import Code, KernelWriter, call, instance, round_up
 from .space import Space
 
@@ -97,6 +97,7 @@ def write_chain(
         "finish_fetches()",
         *body,
         shared_bytes=4 * shared.peak,
+        first=kernel.name != LIGHT,
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from attrs import frozen
 
-from magnitude.api import PAGE_ENTRIES, Span
+from magnitude.api import PAGE_ENTRIES, Span, ops
 
 from .source import Code, ceil_div, round_up, struct
 
@@ -23,6 +23,7 @@ class Division:
     """How many entries each token chose, or 0 if it sees all."""
     enough: int
     """How many items keep the GPU busy."""
+    reach: ops.Reach = "causal"
 
     @property
     def stride(self) -> int:
@@ -49,6 +50,8 @@ class Division:
                 oldest = span.start + query // stride + 1 - self.window if self.window else 0
                 begin = max(oldest, 0) // PAGE_ENTRIES * PAGE_ENTRIES
                 end = (last + 1) // self.every
+                if self.reach != "causal":
+                    end = max(span.start + len(span.tokens) * (self.reach == "span"), begin)
                 if self.chosen:
                     begin, end = 0, self.chosen
                 tiles.append((index, query, begin, end))

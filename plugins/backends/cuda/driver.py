@@ -73,6 +73,10 @@ class Gpu:
         self.enter()
         self._stream = _do(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
         self._modules: list[Handle] = []
+        self._taken: dict[int, int] = {}
+        self._taken_bytes = 0
+        self.peak_bytes = 0
+        """Allocated and mapped at once. What the driver takes for itself is not counted."""
         held = self._device, self._context, self._stream, self._modules
         weakref.finalize(self, _let_go, *held).atexit = False
         self._backing = cu.CUmemAllocationProp()
@@ -92,9 +96,12 @@ class Gpu:
         return free, total
 
     def allocate(self, size: int) -> int:
-        return int(_do(cu.cuMemAlloc, max(size, 1)))
+        address = int(_do(cu.cuMemAlloc, max(size, 1)))
+        self._count(address, size)
+        return address
 
     def free(self, address: int) -> None:
+        self._count(address, 0)
         _do(cu.cuMemFree, address)
 
     def allocate_host(self, size: int) -> Bytes:
@@ -123,8 +130,10 @@ class Gpu:
         except MagnitudeError:
             self.unmap(address, size)
             raise
+        self._count(address, size)
 
     def unmap(self, address: int, size: int) -> None:
+        self._count(address, 0)
         _do(cu.cuMemUnmap, address, size)
 
     def upload(self, address: int, data: NDArray[Any]) -> None:
@@ -219,6 +228,12 @@ class Gpu:
         finally:
             cu.cuEventDestroy(start)
             cu.cuEventDestroy(end)
+
+    def _count(self, address: int, size: int) -> None:
+        self._taken_bytes += size - self._taken.pop(address, 0)
+        self.peak_bytes = max(self.peak_bytes, self._taken_bytes)
+        if size:
+            self._taken[address] = size
 
     def _attribute(self, name: str) -> int:
         which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")

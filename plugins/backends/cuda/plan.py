@@ -43,7 +43,9 @@ def fixed_sizes(graph: Graph, programs: Programs) -> dict[Hashable, int]:
         CHOSEN: 4 * MAX_SPANS,
         SUMMARIES: summaries_bytes(graph.outputs["logits"]) if "logits" in graph.outputs else 0,
     }
-    return {key: round_up(size, 256) for key, size in (*sizes.items(), *programs.kept.items())}
+    # A value that both graphs keep has more rows in the main one.
+    kept = {**(programs.draft.kept if programs.draft else {}), **programs.kept}
+    return {key: round_up(size, 256) for key, size in (*sizes.items(), *kept.items())}
 
 
 class CudaPlan:
@@ -53,7 +55,7 @@ class CudaPlan:
     def __init__(
         self, graph: Graph, programs: Programs, machine: Machine, choices: Mapping[Source, Choice]
     ) -> None:
-        self._graph, self._programs, self._machine = graph, programs, machine
+        self._programs, self._machine = programs, machine
         self._gpu, self._library = gpu, library = machine.gpu, machine.library
         gpu.enter()
         logits = graph.outputs.get("logits")
@@ -61,7 +63,7 @@ class CudaPlan:
         self._sampling = sampling_launches(logits) if logits else []
         everything = (*self._launches.values(), self._sampling)
         library.load(launch.source for launches in everything for launch in launches)
-        self._recorded: dict[tuple[int, int, int | None], Handle] = {}
+        self._recorded: dict[tuple[Program, int, int, int | None], Handle] = {}
         self._turn = self._chosen = 0
         self._unfinished = 0
 
@@ -82,8 +84,9 @@ class CudaPlan:
                 self.pools.append(pool)
                 self._addresses |= {state: pool.address + at for state, at in group.offsets.items()}
             self._outputs = {
-                name: on_host(programs.kept[value]).view(np.float32).reshape(MAX_SPANS, -1)
-                for name, value in graph.outputs.items()
+                value: on_host(each.kept[value]).view(np.float32).reshape(MAX_SPANS, -1)
+                for each in filter(None, (programs, programs.draft))
+                for value in each.outputs.values()
             }
             # Two of each, since a step is described while the one before it runs.
             self._batches = on_host(2 * BATCH_BYTES).reshape(2, -1)
@@ -92,21 +95,22 @@ class CudaPlan:
             self._free.atexit = False
         self._writer = BatchWriter(self.pools, graph.token_limit, logits.width if logits else 0)
 
+    @property
+    def peak_device_bytes(self) -> int:
+        return self._gpu.peak_bytes
+
     def run(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
-        if self._unfinished:
-            raise ValueError("the steps that were started must be finished first")
-        self._chosen = 0
-        count = self._launch(spans, ())
-        outputs = {name: rows[:count] for name, rows in self._outputs.items()}
-        for name, value in self._graph.outputs.items() if count else ():
-            self._gpu.download(outputs[name], self._addresses[value])
-        self._gpu.synchronize()
-        return outputs
+        return self._run(self._programs, spans)
+
+    def draft(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
+        if not self._programs.draft:
+            raise ValueError("the plan's graph has no draft")
+        return self._run(self._programs.draft, spans)
 
     def start(self, spans: Sequence[Span], draws: Sequence[Draw]) -> Callable[[], Sequence[int]]:
         if self._unfinished == 2 or len(draws) != sum(span.outputs for span in spans):
             raise ValueError("two steps may be unfinished, each with a draw for every output")
-        self._chosen = self._launch(spans, draws)
+        self._chosen = self._launch(self._programs, spans, draws)
         reported, mark = self._reported[self._turn, : self._chosen], self._gpu.mark()
         self._unfinished += 1
 
@@ -147,21 +151,32 @@ class CudaPlan:
             calls.append((self._library[launch.source], launch.source, first_blocks[-1], words))
         return calls
 
-    def _launch(self, spans: Sequence[Span], draws: Sequence[Draw]) -> int:
+    def _run(self, programs: Programs, spans: Sequence[Span]) -> Mapping[str, Floats]:
+        if self._unfinished:
+            raise ValueError("the steps that were started must be finished first")
+        self._chosen = 0
+        count = self._launch(programs, spans, ())
+        outputs = {name: self._outputs[value][:count] for name, value in programs.outputs.items()}
+        for name, value in programs.outputs.items() if count else ():
+            self._gpu.download(outputs[name], self._addresses[value])
+        self._gpu.synchronize()
+        return outputs
+
+    def _launch(self, programs: Programs, spans: Sequence[Span], draws: Sequence[Draw]) -> int:
         """Returns the number of outputs."""
         rows = _bucket(sum(len(span.tokens) for span in spans))
-        body = self._programs.body(rows)
+        body = programs.body(rows)
         if not self._free.alive:
             raise ValueError("the plan is closed")
         words = self._writer.write(spans, body.divisions, draws, self._chosen)
         self._gpu.enter()
         self.describe(words)
         outputs = _bucket(words[1])
-        key = rows, outputs, self._turn if draws else None
+        key = body, rows, outputs, self._turn if draws else None
         if key not in self._recorded:
             calls = self.calls(body, self._launches[body], rows)
             if outputs:
-                tail = self._programs.tail(outputs)
+                tail = programs.tail(outputs)
                 calls += self.calls(tail, self._launches[tail], outputs)
                 calls += self.calls(None, self._sampling if draws else (), outputs)
             self._recorded[key] = self._gpu.record(calls)

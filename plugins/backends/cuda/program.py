@@ -127,30 +127,43 @@ def _space(tasks: Sequence[Task], chip: Chip) -> Space:
 class Programs:
     """All that a graph needs, for one chip and cache format."""
 
-    def __init__(self, graph: Graph, chip: Chip, kv: KVFormat) -> None:
-        self.groups = groups_of(graph, kv)
+    def __init__(self, graph: Graph, chip: Chip, kv: KVFormat, target: Graph | None = None) -> None:
+        """A draft graph has the weights and the state of its `target`."""
+        whole = target or graph
+        self.groups = groups_of(whole, kv)
         if len(self.groups) > MAX_GROUPS:
             raise UnsupportedError(f"the cuda backend holds up to {MAX_GROUPS} kinds of state")
-        selects = [value for value in graph.values if isinstance(value.op, ops.Select)]
-        self.kept = {value.inputs[0]: 4 * value.inputs[0].width * MAX_ROWS for value in selects}
+        token_modes = OUTPUT_MODES if target else TOKEN_MODES
+        self.outputs = graph.outputs
+        sources = [value.inputs[0] for value in graph.values if isinstance(value.op, ops.Select)]
+        self.kept = {value: 4 * value.width * token_modes[-1].rows for value in sources}
         """The bytes of each value that outlives its program."""
         self.kept |= {value: 4 * value.width * MAX_SPANS for value in graph.outputs.values()}
         steps = fusion.fuse(graph)
 
         def program(mode: Mode, selected: bool) -> Program:
             own = [step for step in steps if any(v.selected for v in step.writes) == selected]
-            return Program(Context(graph, own, chip, kv, self.groups, mode, self.kept), selected)
+            return Program(Context(whole, own, chip, kv, self.groups, mode, self.kept), selected)
 
-        self.for_tokens = [program(mode, selected=False) for mode in TOKEN_MODES]
+        self.for_tokens = [program(mode, selected=False) for mode in token_modes]
         self.for_outputs = [program(mode, selected=True) for mode in OUTPUT_MODES]
-        self.all = [*self.for_tokens, *self.for_outputs]
+        self.draft = Programs(graph.draft, chip, kv, graph) if graph.draft else None
+        self.all: list[Program] = [*self.for_tokens, *self.for_outputs]
+        """The draft's too."""
+        self.all += self.draft.all if self.draft else ()
         self.workspace_bytes = max(program.workspace[0] for program in self.all)
 
     def body(self, rows: int) -> Program:
-        return next(program for program in self.for_tokens if rows <= program.mode.rows)
+        return _smallest(self.for_tokens, rows)
 
     def tail(self, outputs: int) -> Program:
-        return next(program for program in self.for_outputs if outputs <= program.mode.rows)
+        return _smallest(self.for_outputs, outputs)
+
+
+def _smallest(programs: Sequence[Program], rows: int) -> Program:
+    if rows > programs[-1].mode.rows:
+        raise ValueError(f"a step takes up to {programs[-1].mode.rows} rows, not {rows}")
+    return next(program for program in programs if rows <= program.mode.rows)
 
 
 def tuning_key(identity: str, default: Source) -> str:

@@ -2,6 +2,7 @@
 
 Jobs keep their order, and take along the next few that are of their kind and ready. A stage waits
 until a job needs it, so that it runs in one chain with the stages that use its result.
+If all that a job waits for is small and was ready earlier, it runs beside the jobs before it.
 """
 
 from collections.abc import Iterable, Sequence
@@ -9,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from .lowering.task import LIGHT, Job, Stage, Task
 
 _LOOK_AHEAD = 8
+_WIDEST_CARRIED = 1024
 
 
 def is_light(task: Task) -> bool:
@@ -32,8 +34,17 @@ def schedule(tasks: Sequence[Task]) -> list[list[Task]]:
                 pending += needs[task]
         return sorted(found, key=order.__getitem__)
 
-    def add_light(light: Iterable[Task]) -> None:
-        first = len(kernels)
+    def can_be_carried(light: Sequence[Task]) -> bool:
+        last = kernels[-1] if kernels else ()
+        return any(isinstance(task, Job) and task.carries_stages for task in last) and all(
+            isinstance(task, Stage)
+            and not (task.far_reads or task.far_writes or needs[task].intersection(last))
+            and max([task.width, *(each.width for each in task.inputs)]) <= _WIDEST_CARRIED
+            for task in light
+        )
+
+    def add_light(light: Sequence[Task]) -> None:
+        first = len(kernels) - can_be_carried(light)
         for task in light:
             chained = {each.source for each in task.inputs} if isinstance(task, Stage) else ()
             index = first

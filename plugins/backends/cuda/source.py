@@ -96,9 +96,12 @@ class KernelWriter:
             return None
         return Code(f"arguments.addresses[{self._addresses.setdefault(of, len(self._addresses))}]")
 
-    def job(self, headers: str, blocks: Blocks, *lines: str, shared_bytes: int = 0) -> None:
+    def job(
+        self, headers: str, blocks: Blocks, *lines: str, shared_bytes: int = 0, first: bool = False
+    ) -> None:
+        """The blocks of a job that goes `first` start before those of the jobs so far."""
         self._headers.update(headers.split())
-        self._jobs.append((blocks, lines))
+        self._jobs.insert(0 if first else len(self._jobs), (blocks, lines))
         self._shared_bytes = max(self._shared_bytes, shared_bytes)
 
     def finish(self, overlaps: bool) -> Launch:

@@ -53,13 +53,13 @@ Weight = Tiles | AsStored | Tensor | Rotary
 
 
 def table_of(table: Tensor, graph: Graph) -> Tiles | AsStored:
-    tied = any(isinstance(v.op, ops.Linear) and v.op.weight is table for v in graph.values)
+    tied = any(isinstance(v.op, ops.Linear) and v.op.weight is table for v in graph.all_values)
     return AsStored(table) if isinstance(table.format, FloatFormat) and not tied else Tiles(table)
 
 
 def weight_sizes(graph: Graph) -> dict[Weight, int]:
     weights: list[Weight] = []
-    for op in (value.op for value in graph.values):
+    for op in (value.op for value in graph.all_values):
         if isinstance(op, ops.Linear):
             weights += Tiles(op.weight), *op.tensors[1:]
         elif isinstance(op, ops.Embed):

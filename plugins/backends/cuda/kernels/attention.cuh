@@ -11,6 +11,8 @@ struct Attending {
   int entries;                   // for each warp in a stage: 16, 32 or 64
   int stages;
   int chosen;  // how many entries each token chose, or 0 if it sees all
+  bool causal;  // otherwise all tokens see as far as their item goes
+  int first;    // entries before it are hidden
 };
 
 // Field `field` of each 16-bit element of `packed`, as the levels that it stands for.
@@ -48,10 +50,10 @@ INLINE void attention(int block, const Batch &batch, int list, Pages pages, cons
     u8 *to = stages + round % A.stages * STAGE_BYTES;
     if (round >= rounds) return end_copy_group();
     if constexpr (A.chosen > 0) {
-      const int token = item.first_query / D.stride, end = C.visible_end(start + token);
+      const int token = item.first_query / D.stride, end = known<C>().visible_end(start + token);
       const auto entry_of = [&](int i) {
         const float entry = first + i < item.end ? chosen[u64(first_row + token) * A.chosen + first + i] : -1;
-        return entry >= most(0, C.visible_start(start + token)) && entry < end ? int(entry) : -1;
+        return entry >= most(0, known<C>().visible_start(start + token)) && entry < end ? int(entry) : -1;
       };
       stage_entries<C, STAGE>(to, queries, [&](int i) { return entry_of(i) < 0 ? nullptr : head_page(table[entry_of(i) / PAGE_ENTRIES]); },
                               [&](int i) { return entry_of(i) % PAGE_ENTRIES; });
@@ -87,7 +89,8 @@ INLINE void attention(int block, const Batch &batch, int list, Pages pages, cons
   int visible_start[2], visible_end[2];
   UNROLL for (int half = 0; half < 2; half++) {
     const int position = start + (item.first_query + first_query + g + 8 * half) / D.stride;
-    visible_start[half] = C.visible_start(position), visible_end[half] = least(C.visible_end(position), item.end);
+    visible_start[half] = most(known<C>().visible_start(position), A.first);
+    visible_end[half] = A.causal ? least(known<C>().visible_end(position), item.end) : item.end;
   }
 
   float mixed[2 * OWN_COLUMNS][FIELDS][4] = {}, peak[2] = {NOTHING, NOTHING}, total[2] = {};

@@ -142,7 +142,7 @@ INLINE void chunked_delta(int block, const Batch &batch, Pages pages, const floa
       spread<sizeof *to / 16>([&](int i) { start_copy<16>(reinterpret_cast<uint4 *>(to) + i, reinterpret_cast<const uint4 *>(from) + i); });
     };
     if (chunk < chunks) {
-      copy(&stage.keys, all_keys + row / C * D.key_heads + D.key_head(head));
+      copy(&stage.keys, all_keys + row / C * D.key_heads + known<D>().key_head(head));
       copy(&stage.gates, all_gates + row / C * D.value_heads + head);
       const float *values = qkv + row * D.width() + 2 * D.key_heads * D.key_dim + head * D.value_dim + first_value;
       spread<C * VALUES / 4>([&](u32 i) { start_copy<16>(&stage.values[4 * i / VALUES][4 * i % VALUES], values + 4 * i / VALUES * D.width() + 4 * i % VALUES); });

@@ -13,6 +13,10 @@ constexpr int round_up(int x, int y) { return ceil_div(x, y) * y; }
 constexpr int least(int x, int y) { return x < y ? x : y; }
 constexpr int most(int x, int y) { return x > y ? x : y; }
 
+// For calling a template parameter's method with a variable. Without the copy, NVRTC 13.5 reads the
+// parameter's fields from memory as the kernel runs.
+template <auto X> consteval auto known() { return X; }
+
 // An argument of a kernel, which becomes whatever pointer it is passed as.
 struct Address {
   u64 value;

@@ -29,7 +29,7 @@ INLINE void gated_delta(int block, const Batch &batch, Pages pages, const float 
   Token *tokens = reinterpret_cast<Token *>(shared_memory());
   const int lane = lane_index(), span = block / SLICES / D.value_heads, head = block / SLICES % D.value_heads;
   if (span >= batch.span_count) return wait_for_previous();
-  const int key_head = D.key_head(head), done = AFTER_CHUNKS ? chunked_tokens(batch.spans[span]) : 0;
+  const int key_head = known<D>().key_head(head), done = AFTER_CHUNKS ? chunked_tokens(batch.spans[span]) : 0;
   const int first_value = block % SLICES * VALUES, own = threadIdx.x / 8 * COLUMNS;
   const History history(batch, batch.spans[span], pages);
 

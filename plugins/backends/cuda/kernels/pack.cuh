@@ -48,7 +48,7 @@ INLINE void pack(u8 *tiles, u32 *peaks, const u8 *file, const u32 *pieces, int t
     for (int w = 0; w < 4 * bits; w++) {
       u32 word = 0;
       for (int value = w * 32 / bits; value < (w + 1) * 32 / bits; value++)
-        word |= (code(value / 2, value % 2) >> below & ((1 << bits) - 1)) << F.code_bit(bits, value / 2, value % 2) % 32;
+        word |= (code(value / 2, value % 2) >> below & ((1 << bits) - 1)) << known<F>().code_bit(bits, value / 2, value % 2) % 32;
       reinterpret_cast<u32 *>(tile + at)[lane_word(w, lane)] = word;
     }
   };
@@ -74,7 +74,7 @@ INLINE void pack(u8 *tiles, u32 *peaks, const u8 *file, const u32 *pieces, int t
         atomicMax(&peaks[index / across * TILE_ROWS + g + 8 * half], __float_as_uint(peak));
         if (!F.group_halves()) continue;
         const u32 both = scale | minimum << F.scale.bits;
-        const int bit = F.group_bit(group, half);
+        const int bit = known<F>().group_bit(group, half);
         halves[bit / 16] |= both << bit % 16;
         halves[bit / 16 + 1] |= both << bit % 16 >> 16;
       }

@@ -25,16 +25,18 @@ template <Operation O> INLINE float combine(float x, float y) {
   return x < y;
 }
 
+template <Operation O> INLINE float identity() { return O == Operation::add ? 0 : __uint_as_float(0xFF800000); }
+
 template <int WIDTH, Function F> INLINE void unary(auto part, auto out, const float *x) {
   part.template each<WIDTH>([&](int i) { out.set(i, apply<F>(x[i])); });
 }
 
 template <int WIDTH, Operation O, View X, View Y> INLINE void binary(auto part, auto out, const float *x, const float *y) {
-  part.template each<WIDTH>([&](int i) { out.set(i, combine<O>(x[X.at(i)], y[Y.at(i)])); });
+  part.template each<WIDTH>([&](int i) { out.set(i, combine<O>(x[known<X>().at(i)], y[known<Y>().at(i)])); });
 }
 
 template <int WIDTH, View X> INLINE void strided(auto part, auto out, const float *x) {
-  part.template each<WIDTH>([&](int i) { out.set(i, x[X.at(i)]); });
+  part.template each<WIDTH>([&](int i) { out.set(i, x[known<X>().at(i)]); });
 }
 
 template <int OUTER, int M, int N> INLINE void concat(auto part, auto out, const float *x, const float *y) {
@@ -45,7 +47,7 @@ template <int OUTER, int M, int N> INLINE void concat(auto part, auto out, const
 }
 
 template <Operation O, int OUTER, int SIZE, int INNER> INLINE void reduce(auto part, auto out, const float *x) {
-  const float none = O == Operation::add ? 0 : __uint_as_float(0xFF800000);
+  const float none = identity<O>();
   if constexpr (INNER == 1 && SIZE > 16) {
     part.template each_by_warp<OUTER>([&](int outer) {
       float result = none;

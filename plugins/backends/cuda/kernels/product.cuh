@@ -58,9 +58,10 @@ template <Product P> struct Operands {
 
   INLINE float gate_start(int row) const { return gate_bias ? gate_bias[row] : 0; }
 
-  template <bool STREAMED> INLINE void finish(int vector, int row, float up_sum, float gate_sum) const {
-    const float value = P.gated() ? up_sum * apply<P.activation>(gate_sum) : up_sum;
+  INLINE static float gated(float up_sum, float gate_sum) { return P.gated() ? up_sum * apply<P.activation>(gate_sum) : up_sum; }
+
+  template <bool STREAMED> INLINE void write(int vector, int row, float value, float gain = 1) const {
     if (output) output[u64(vector) * P.rows + row] = value;
-    if (output_operand) output_operand[u64(vector) * P.rows + operand_place<STREAMED>(row)] = pair_f16(value / HEADROOM, 0);
+    if (output_operand) output_operand[u64(vector) * P.rows + operand_place<STREAMED>(row)] = pair_f16(value * gain / HEADROOM, 0);
   }
 };

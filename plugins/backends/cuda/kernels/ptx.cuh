@@ -63,11 +63,12 @@ INLINE u32 stream(const u16 *from) {
 INLINE u32 shared_address(const void *pointer) { return __cvta_generic_to_shared(pointer); }
 
 // Starts a copy of 4 or 16 bytes into shared memory, or of zeros if not `wanted`.
-template <int BYTES> INLINE void start_copy(void *to, const void *from, bool wanted = true) {
-  if constexpr (BYTES == 16)
+// A CACHED copy leaves its source in the L1 cache.
+template <int BYTES, bool CACHED = BYTES == 4> INLINE void start_copy(void *to, const void *from, bool wanted = true) {
+  if constexpr (!CACHED)
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(wanted ? 16 : 0) : "memory");
   else
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from), "r"(wanted ? 4 : 0) : "memory");
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from), "n"(BYTES), "r"(wanted ? BYTES : 0) : "memory");
 }
 
 INLINE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -47,10 +47,14 @@ INLINE void finish_fetches() {
   __syncthreads();
 }
 
-// A negative token stands for one that the previous step chose.
-INLINE int token_of(const Batch &batch, int row, const int *chosen) {
+// A negative token stands for one that the previous step chose. A drafter's table may be too short.
+INLINE int token_of(const Batch &batch, int row, const int *chosen, int table_rows) {
   const int token = batch.words(batch.tokens_at)[row];
-  return token < 0 ? most(chosen[-1 - token], 0) : token;
+  return least(token < 0 ? most(chosen[-1 - token], 0) : token, table_rows - 1);
+}
+
+template <int WIDTH> INLINE void previous(auto part, auto out, const float *rows, int row, int first_of_span) {
+  part.template each<WIDTH>([&](int i) { out.set(i, row > first_of_span ? rows[u64(row - 1) * WIDTH + i] : 0); });
 }
 
 template <int WIDTH, Format F> INLINE void look_up(auto part, auto out, const u8 *tiles, int index) {

@@ -92,7 +92,7 @@ template <int BYTES> INLINE u32 read_bytes(const u8 *from) {
 template <Format F> INLINE float tile_value(const u8 *tile, int row, int column) {
   const int g = row % 8, half = row / 8, lane = 4 * g + column / 64, pair = column % 64 / 2 * 2 + half;
   const auto plane = [&](int at, int bits) {
-    const int bit = F.code_bit(bits, pair, column % 2);
+    const int bit = known<F>().code_bit(bits, pair, column % 2);
     return reinterpret_cast<const u32 *>(tile + at)[lane_word(bit / 32, lane)] >> bit % 32 & ((1 << bits) - 1);
   };
   const u32 code = plane(0, F.main) | (F.rest ? plane(F.rest_at(), F.rest) << F.main : 0);
@@ -105,7 +105,7 @@ template <Format F> INLINE float tile_value(const u8 *tile, int row, int column)
       both |= u32(halves[group_half(F.group_halves(), bit / 16 + i, lane)]) << 16 * i;
     return both >> bit % 16 & ((1 << bits) - 1);
   };
-  const int bit = F.group_bit(column % 64 / F.group, half), index = (g * TILE_COLUMNS + column) / F.block * 2 + half;
+  const int bit = known<F>().group_bit(column % 64 / F.group, half), index = (g * TILE_COLUMNS + column) / F.block * 2 + half;
   constexpr int SCALE = bytes_of(F.scale.kind), MINIMUM = bytes_of(F.minimum.kind);
   const int level = F.has_table() ? int((code < 8 ? F.table_low : F.table_high) >> code % 8 * 8 & 255) - 128 : code * F.step - F.zero;
   const float value = level * factor_value<F.scale>(read_bytes<SCALE>(tile + F.scales_at() + index * SCALE), integer(bit, F.scale.bits));

@@ -24,7 +24,7 @@ INLINE void finish_tokens(const Operands<P> &o, int row, const float *results, c
     UNROLL for (int i = 0; i < TOGETHER; i++) starts[i] = o.up_start(vectors[first + i * STEP], row);
     UNROLL for (int i = 0; i < TOGETHER; i++)
       if (const int token = first + i * STEP; token < count)
-        o.template finish<false>(vectors[token], row, starts[i] + results[token * PITCH], P.gated() ? o.gate_start(row) + results[token * PITCH + GATE_AT] : 0);
+        o.template write<false>(vectors[token], row, o.gated(starts[i] + results[token * PITCH], P.gated() ? o.gate_start(row) + results[token * PITCH + GATE_AT] : 0));
   }
 }
 

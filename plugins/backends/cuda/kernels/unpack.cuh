@@ -113,7 +113,7 @@ template <Format F, bool BYPASS = false> struct Unpacker {
   template <Factor X, int WORDS> INLINE float factor(const u32 (&floats)[WORDS], int group, int half, int skipped_bits, float times) const {
     constexpr int BITS = 8 * bytes_of(X.kind);
     return factor_value<X>(bit_field<BITS>(floats, (group * BLOCKS / GROUPS * 2 + half) * BITS),
-                           bit_field<X.bits>(integers, F.group_bit(group, half) + skipped_bits), times);
+                           bit_field<X.bits>(integers, known<F>().group_bit(group, half) + skipped_bits), times);
   }
 
   INLINE void decode_factors() {

@@ -10,6 +10,7 @@ from ..layout import Entries
 from ..source import BLOCK, Code, KernelWriter, call, ceil_div, instance, round_up, struct
 from .rows import POSITION, rotation, source_of
 from .task import BATCH, PART, ROW, Buffer, Context, Job, Stage, Task
+from .wide import MOST_RANKED, RANKING_THREADS, ranking_bytes, ranking_room
 
 _DECODING_ROOM = 156 << 10
 """Shared memory for all of a multiprocessor's blocks, beside the kernels that they overlap."""
@@ -96,7 +97,7 @@ def attend(context: Context, step: fusion.Attend) -> Iterator[Task]:
             query_warps *= 2
     tile = 16 * query_warps
     enough = max(together * chip.multiprocessors // cache.heads, 1)
-    division = Division(share, tile, cache.every, entries.window, chosen, enough)
+    division = Division(share, tile, cache.every, entries.window, chosen, enough, step.op.reach)
     if division not in context.divisions:
         context.divisions.append(division)
     work_list = context.divisions.index(division)
@@ -118,6 +119,8 @@ def attend(context: Context, step: fusion.Attend) -> Iterator[Task]:
             entries=each,
             stages=stages,
             chosen=chosen,
+            causal=step.op.reach == "causal",
+            first=step.op.first,
         )
         places = map(kernel.address, (queries, step.entries, partials))
         function = instance("attention", entries.code, division.code, shape)
@@ -159,18 +162,31 @@ def top_entries(context: Context, value: Value, op: ops.TopEntries) -> Iterator[
     entries = Entries(op.cache, context.kv)
     stage, queries = _queries(context, op.cache, source, None, 1.0)
     yield stage
-    room = 1 << (max(2 * op.count, op.count + PAGE_ENTRIES) - 1).bit_length()
+    few_tokens = context.mode.rows <= 16 and op.count <= MOST_RANKED
+    parts = context.chip.multiprocessors if few_tokens else 1
+    candidates = context.buffer(8 * op.count * parts) if parts > 1 else None
 
     def write(kernel: KernelWriter, choice: Choice, unsettled: Collection[Hashable]) -> None:
         kernel.threads = 2 * PAGE_ENTRIES
-        function = instance("top_entries", entries.code, weights.width, op.count, room)
-        places = map(kernel.address, (queries, weights, value))
+        room = 1 << (op.count + max(op.count, PAGE_ENTRIES) - 1).bit_length()
+        function = instance("top_entries", entries.code, weights.width, op.count, room, parts)
+        places = map(kernel.address, (queries, weights, candidates, None if candidates else value))
         staged = round_up(weights.width, 16) * entries.query_bytes
+        staged += 2 * PAGE_ENTRIES * (entries.entry_bytes + 16)
         kernel.job(
             "top_entries",
-            lambda rows: rows,
+            lambda rows: rows * parts,
             call(function, BLOCK, BATCH, context.pages(kernel, op.cache), *places),
-            shared_bytes=staged + 2 * PAGE_ENTRIES * (entries.entry_bytes + 16) + 8 * room + 8,
+            shared_bytes=staged + ranking_bytes(room),
         )
 
-    yield Job(kind="rank_entries", write=write, reads=[queries, weights, op.cache], writes=[value])
+    def join(kernel: KernelWriter, choice: Choice, unsettled: Collection[Hashable]) -> None:
+        kernel.threads, room = RANKING_THREADS, ranking_room(op.count)
+        function = instance("join_entries", entries.code, op.count, room, parts)
+        code = call(function, BLOCK, BATCH, kernel.address(candidates), kernel.address(value))
+        kernel.job("top_entries", lambda rows: rows, code, shared_bytes=ranking_bytes(room))
+
+    reads = queries, weights, op.cache
+    yield Job(kind="rank_entries", write=write, reads=reads, writes=[candidates or value])
+    if candidates:
+        yield Job(kind="join_ranks", write=join, reads=[candidates], writes=[value])

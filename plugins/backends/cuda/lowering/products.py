@@ -7,12 +7,16 @@ from magnitude.api import Choice, Value, fusion
 from ..layout import TILE_COLUMNS, TILE_ROWS, strips, tile_of, tiles_across
 from ..source import BLOCK, Code, KernelWriter, call, ceil_div, instance, member, round_up, struct
 from ..weights import Tiles
+from .folding import MOST_MIXING_WARPS, Folds, takes_as_operand
 from .rows import norm, source_of
-from .task import PART, ROW, Buffer, Context, Input, Job, Space, Stage, Task
+from .task import BATCH, PART, ROW, Buffer, Context, Input, Job, Space, Stage, Task
 
 BUNDLE = 64
 """The tokens of one expert that a tiled product takes at once."""
 _STAGES = 5
+_STAGED_TOKEN_BYTES = 2 * TILE_COLUMNS + 64
+_ROOM_FOR_STAGING = 160 << 10
+"""With less shared memory, staged inputs leave room for fewer blocks than registers do."""
 
 
 def projection(context: Context, step: fusion.Projection) -> Iterator[Task]:
@@ -28,7 +32,11 @@ def projection(context: Context, step: fusion.Projection) -> Iterator[Task]:
             yield _route(context, step.indices, matrices)
         routes = [context.made[part, step.indices, matrices] for part in ("order", "bundles")]
     for product in step.products:
-        yield _Product(context, step, product, context.made[key], routes or []).job()
+        lowered = _Product(context, step, product, context.made[key], routes or [])
+        if lowered.folds.shares:
+            context.postponed[lowered.folds.output] = lowered.job()
+        else:
+            yield lowered.job()
 
 
 def _operand_buffer(context: Context, width: int, columns: int) -> Buffer:
@@ -99,43 +107,43 @@ class _Product:
             routed=step.indices is not None,
             input_each=step.source.width > up.weight.columns,
         )
-        self._output: Value | None = product.output
+        self.folds = Folds(context, step, product, operand)
+        self._output: Value | None = self.folds.output
         self._output_operand: Buffer | None = None
         self._feed_next_product()
 
     def job(self) -> Job:
-        streams = self._context.streams
-        indices = [self._indices] if streams else self._routes
+        streams, folds = self._context.streams, self.folds
+        extras = [self._indices, *folds.reads] if streams else self._routes
+        streamed = "mixed" if folds.shares else "streamed"
         return Job(
-            kind="streamed" if streams else "experts" if self._indices else "tiled",
+            kind=streamed if streams else "experts" if self._indices else "tiled",
             write=self._stream if streams else self._tile,
-            reads=[*filter(None, [self._operand, self._product.residual, *indices])],
-            writes=[*filter(None, [self._output, self._output_operand])],
+            reads=[*filter(None, [self._operand, self._product.residual, *extras])],
+            writes=[*filter(None, [self._output, self._output_operand, folds.output_squares])],
             space=self._streaming_space() if streams else self._tiling_space(),
-            shares_kernel=True,
+            shares_kernel=not folds.shares,
+            carries_stages=streams,
             blocks=self._slots * ceil_div(self._strips * min(self._tiles, 8), 8),
             one_wave={"depth": (2, 1), "resident": (16, 24)} if streams else {},
             label=f"{self._up.weight.format.name} {'x'.join(map(str, self._up.weight.shape))}",
         )
 
     def _feed_next_product(self) -> None:
-        """Write the operand of the next product directly, where that needs no padding or norm."""
-        context, output = self._context, self._product.output
+        """Write the operand of the next product directly, where that needs no padding."""
+        context, output = self._context, self.folds.output
         readers = context.readers[output]
         columns = self._up.weight.shape[-2]
-        direct = [
-            step
-            for step in readers
-            if isinstance(step, fusion.Projection)
-            and step.source is output
-            and step.reads.count(output) == 1
-            and (step.norm, step.weights[0].columns) == (None, columns)
-        ]
-        if direct and columns % TILE_COLUMNS == 0:
+        if columns % TILE_COLUMNS:
+            return
+        direct = [step for step in readers if takes_as_operand(step, output, columns, None)]
+        if direct:
             self._output_operand = _operand_buffer(context, output.width, columns)
             context.made["operand", output, None, columns] = self._output_operand
             if len(direct) == len(readers) and output not in context.kept:
                 self._output = None
+        elif output.width == columns:
+            self._output_operand = self.folds.begin_norm()
 
     def _operands(self, kernel: KernelWriter) -> Code:
         up, gate = self._up, self._gate
@@ -152,10 +160,13 @@ class _Product:
         )
 
     def _streaming_space(self) -> Space:
+        """A block that mixes has `split` warps for each slot."""
+        splits = [n for n in (2, 1, 4) if n * self._slots <= MOST_MIXING_WARPS]
+        roomy = self._context.chip.shared_bytes >= _ROOM_FOR_STAGING
         return {
             "bypass": (0, 1),
-            "warps": (8, 4),
-            "split": (8, 4, 2),
+            "staged": (1, 0) if roomy and self._context.mode.eights == 1 else (0, 1),
+            **({"split": splits} if self.folds.shares else {"warps": (8, 4), "split": (8, 4, 2)}),
             "depth": (1, 2),
             "resident": (24, 16, 20, 32),
         }
@@ -164,34 +175,41 @@ class _Product:
         self, kernel: KernelWriter, choice: Choice, unsettled: Collection[Hashable]
     ) -> None:
         """`resident` warps are to fit on a multiprocessor, if the tiles leave registers for it."""
-        context, warps, slots = self._context, choice["warps"], self._slots
+        context, folds = self._context, self.folds
         eights = 1 if self._indices else context.mode.eights
-        split = min(choice["split"], warps, 1 << (self._tiles - 1).bit_length())
+        split = min(choice["split"], choice.get("warps", 8), 1 << (self._tiles - 1).bit_length())
+        warps = split * self._slots if folds.shares else choice["warps"]
+        own_strips, slots = (1, 1) if folds.shares else (warps // split, self._slots)
         other_registers = (24 if self._gate else 16) + 16 * eights
         resident = min(choice["resident"], 2048 // round_up(self._registers + other_registers, 8))
         together = max(resident // warps, 1)
         room = min(2048 // (together * warps), 255) - other_registers
+        depth = max(min(choice["depth"], room // self._registers), 1)
+        refills = self._tiles > split * depth
+        staged = bool(choice["staged"]) and refills and eights <= 2 and not self._indices
         first = kernel.empty
         kernel.threads = 32 * warps
         kernel.blocks_together = together if first else min(kernel.blocks_together, together)
         streaming = struct(
             "Streaming",
             split=split,
-            depth=max(min(choice["depth"], room // self._registers), 1),
+            depth=depth,
             eights=eights,
             bypass=bool(choice["bypass"]),
+            staged=staged,
             early_indices=self._indices not in unsettled,
         )
-        function = instance("stream_matmul", self._shape, streaming)
-        code = call(
-            function, BLOCK, self._rows, self._operands(kernel), kernel.address(self._indices)
-        )
-        across, tokens = ceil_div(self._strips, warps // split), 1 if self._indices else 8 * eights
+        function = instance("stream_matmul", self._shape, streaming, folds.shape)
+        operands = self._operands(kernel), kernel.address(self._indices)
+        code = call(function, BLOCK, BATCH, self._rows, *operands, *folds.arguments(kernel))
+        across, tokens = ceil_div(self._strips, own_strips), 1 if self._indices else 8 * eights
+        parts = 4 * (2 if self._gate else 1) * tokens * TILE_ROWS
+        each_warp = max(parts, (tokens if staged else 1) * _STAGED_TOKEN_BYTES)
         kernel.job(
             "stream_matmul",
             lambda rows: across * slots * ceil_div(rows, tokens),
             code,
-            shared_bytes=4 * warps * (2 if self._gate else 1) * 8 * eights * TILE_ROWS,
+            shared_bytes=warps * each_warp + folds.shared_bytes(tokens, own_strips),
         )
 
     def _tiling_space(self) -> Space:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Hashable, Iterator
 from math import gcd
 
-from magnitude.api import Choice, Value, fusion, ops
+from magnitude.api import Choice, Value, ops
 
 from ..division import MAX_SPANS
 from ..source import BLOCK, Code, KernelWriter, call, ceil_div, instance, member, round_up, struct
@@ -26,8 +26,8 @@ def recurrence(
 
 def _convolution(context: Context, value: Value, op: ops.Convolution) -> Job:
     output, activation = value, "none"
-    match context.readers[value]:
-        case [fusion.Single(Value(op=ops.Unary(name)) as activated)] if value not in context.kept:
+    match context.only_reader(value):
+        case Value(op=ops.Unary(name)) as activated:
             output, activation = activated, name
             context.absorbed.add(activated)
     together = 1 if context.streams else 16
@@ -53,7 +53,11 @@ def _scan(context: Context, value: Value, op: ops.Scan) -> Job:
         code = call(function, BLOCK, BATCH, context.pages(kernel, op.state), *places)
         kernel.job("recurrences", lambda rows: across * min(rows, MAX_SPANS), _START, code)
 
-    return Job(kind=LIGHT, write=write, reads=value.inputs, writes=[value], shares_kernel=True)
+    # Scans that share a state must keep their order, so each writes a marker that the next reads.
+    earlier = context.made.get(("scanned", op.state))
+    scanned = context.made["scanned", op.state] = Buffer(0)
+    reads = [*value.inputs, *filter(None, [earlier])]
+    return Job(kind=LIGHT, write=write, reads=reads, writes=[value, scanned], shares_kernel=True)
 
 
 def _delta(context: Context, value: Value, op: ops.GatedDelta) -> Iterator[Job]:

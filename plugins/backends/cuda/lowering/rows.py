@@ -41,6 +41,8 @@ def stage(context: Context, value: Value) -> Stage | None:
             )
         case ops.Select():
             return _select(value)
+        case ops.Previous():
+            return _previous(value)
         case ops.RMSNorm() as op:
             return norm(op, inputs[0], value)
         case ops.Rope(rotary):
@@ -61,15 +63,15 @@ def stage(context: Context, value: Value) -> Stage | None:
         case ops.Unary(name):
             return plain(instance("unary", width, member("Function", name)), width, True)
         case ops.Binary(operation, shape, both):
-            views = [_view(shape, strides) for strides in both]
+            views = [view(shape, strides) for strides in both]
             aligned = [
-                x.width == width and _contiguous(shape, strides)
+                x.width == width and contiguous(shape, strides)
                 for x, strides in zip(inputs, both, strict=True)
             ]
             function = instance("binary", width, member("Operation", operation), *views)
             return plain(function, width, *aligned)
         case ops.Strided(shape, strides, offset):
-            return plain(instance("strided", width, _view(shape, strides, offset)), width, False)
+            return plain(instance("strided", width, view(shape, strides, offset)), width, False)
         case ops.Concat(outer):
             sizes = (x.width // outer for x in inputs)
             return plain(instance("concat", outer, *sizes), outer, True, True)
@@ -131,7 +133,7 @@ def _look_up(context: Context, value: Value, op: ops.Embed) -> Stage:
     def index(kernel: KernelWriter, places: list[Code]) -> Code:
         if value.inputs:
             return call("as_index", Code(f"{places[0]}[0]"), op.table.rows)
-        return call("token_of", BATCH, ROW, kernel.address(CHOSEN))
+        return call("token_of", BATCH, ROW, kernel.address(CHOSEN), op.table.rows)
 
     return Stage(
         code=lambda kernel, places, _: call(
@@ -157,17 +159,31 @@ def _select(value: Value) -> Stage:
     )
 
 
+def _previous(value: Value) -> Stage:
+    function = instance("previous", value.width)
+    return Stage(
+        code=lambda kernel, places, first: call(
+            function, PART, *places, kernel.address(value.inputs[0]), ROW, first
+        ),
+        early=lambda _: Code("batch.spans[batch.span_of(row)].first_row"),
+        far_reads=value.inputs,
+        output=value,
+        width=value.width,
+        segments=value.width,
+    )
+
+
 def _copy(width: int) -> Code:
     return instance("unary", width, member("Function", "none"))
 
 
-def _view(shape: ops.Shape, strides: ops.Shape, offset: int = 0) -> Code:
+def view(shape: ops.Shape, strides: ops.Shape, offset: int = 0) -> Code:
     padding = ops.MAX_AXES - len(shape)
     sizes, steps = (1,) * padding + shape, (0,) * padding + strides
-    if _contiguous(shape, strides):
+    if contiguous(shape, strides):
         sizes, steps = (1, 1, 1, 1), (1, 0, 0, 0)
     return Code(f"View{{{', '.join(f'{n:d}' for n in (*sizes[1:], *steps, offset))}}}")
 
 
-def _contiguous(shape: ops.Shape, strides: ops.Shape) -> bool:
+def contiguous(shape: ops.Shape, strides: ops.Shape) -> bool:
     return all(size == 1 or strides[i] == prod(shape[i + 1 :]) for i, size in enumerate(shape))

@@ -87,6 +87,8 @@ class Job:
     writes: Sequence[Hashable]
     space: Space = Factory(dict)
     shares_kernel: bool = False
+    carries_stages: bool = False
+    """Whether small stages that are ready may run beside it."""
     blocks: int = 0
     """For one row, with 8 warps each, if the best defaults depend on the kernel's total."""
     one_wave: Space = Factory(dict)
@@ -115,6 +117,10 @@ class Context:
     """Values whose step was done as a part of an earlier one."""
     made: dict[Hashable, Buffer] = Factory(dict)
     """Operands and routes, which several products may share."""
+    written: set[Hashable] = Factory(set)
+    """By the tasks so far."""
+    postponed: dict[Value, Job] = Factory(dict)
+    """Jobs that take the place of the last step that they absorbed."""
 
     @cached_property
     def readers(self) -> Mapping[Value, list[fusion.Step]]:
@@ -127,6 +133,13 @@ class Context:
     @property
     def streams(self) -> bool:
         return self.mode.eights > 0
+
+    def only_reader(self, value: Value) -> Value | None:
+        """The op that alone reads it, if that is a step of its own and nobody took it yet."""
+        match self.readers[value]:
+            case [fusion.Single(reader)] if value not in self.kept and reader not in self.absorbed:
+                return reader
+        return None
 
     def buffer(self, row_bytes: int) -> Buffer:
         return Buffer(self.mode.rows * row_bytes)

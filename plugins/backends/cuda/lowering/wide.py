@@ -1,0 +1,103 @@
+"""The primitives that would leave one warp with a whole vocabulary (kernels/wide.cuh)."""
+
+from collections.abc import Collection, Hashable
+
+from magnitude.api import Choice, Value, ops
+
+from ..source import BLOCK, Code, KernelWriter, call, ceil_div, instance, member, round_up
+from .rows import source_of
+from .task import LIGHT, PART, ROW, Context, Job, Place, Stage, Task
+
+RANKING_THREADS = 1024
+MOST_RANKED = 4096
+_CHUNK = 256
+_LONGEST_RANKED_BY_A_WARP = 1024
+_LONGEST_IN_A_CHAIN = 16384
+
+
+def ranking_room(count: int) -> int:
+    """Places for `Ranking::rank`, which offers four keys for each thread at once."""
+    return 1 << (count + 4 * RANKING_THREADS - 1).bit_length()
+
+
+def ranking_bytes(room: int) -> int:
+    return 8 * room + 16
+
+
+def tasks(context: Context, value: Value) -> list[Task]:
+    """None, if an ordinary stage will do."""
+    if not value.inputs or isinstance(value.inputs[0].op, ops.Constant):
+        return []
+    source = value.inputs[0]
+    match value.op:
+        case ops.TopK(outer) if (
+            source.width > outer * _LONGEST_RANKED_BY_A_WARP and value.width <= outer * MOST_RANKED
+        ):
+            return _top_k(context, value, outer)
+        case ops.Reduce(name, (outer, size, 1)) if size > _LONGEST_IN_A_CHAIN:
+            chunks = ceil_div(size, _CHUNK)
+            partial = context.buffer(4 * outer * chunks)
+            which = member("Operation", "add" if name == "sum" else "maximum")
+            first = instance("reduce_chunks", which, size, _CHUNK)
+            second = instance("reduce_chunks", which, chunks, round_up(chunks, 32))
+            return [
+                _by_chunks(first, value, outer, chunks, source, partial),
+                _by_chunks(second, value, outer, 1, partial, value),
+            ]
+        case ops.Gather(outer) if source.width > outer * _LONGEST_IN_A_CHAIN:
+            return [_gather(value, outer)]
+    return []
+
+
+def _arrays(value: Value, outer: int) -> Code:
+    return Code(f"batch.{'outputs' if value.selected else 'rows'} * {outer:d}")
+
+
+def _by_chunks(
+    function: Code, value: Value, outer: int, chunks: int, source: Place, output: Place
+) -> Job:
+    def write(kernel: KernelWriter, choice: Choice, unsettled: Collection[Hashable]) -> None:
+        code = call(function, BLOCK, _arrays(value, outer), *map(kernel.address, (source, output)))
+        kernel.job("wide", lambda rows: ceil_div(32 * rows * outer * chunks, kernel.threads), code)
+
+    return Job(kind=LIGHT, write=write, reads=[source], writes=[output], shares_kernel=True)
+
+
+def _top_k(context: Context, value: Value, outer: int) -> list[Task]:
+    (source,) = value.inputs
+    size, count = source.width // outer, value.width // outer
+    chunks, room = ceil_div(size, _CHUNK), ranking_room(count)
+    bests = context.buffer(8 * outer * chunks)
+
+    def write(kernel: KernelWriter, choice: Choice, unsettled: Collection[Hashable]) -> None:
+        kernel.threads = RANKING_THREADS
+        function = instance("wide_top_k", size, _CHUNK, count, room)
+        places = map(kernel.address, (source, bests, value))
+        kernel.job(
+            "wide",
+            lambda rows: rows * outer,
+            call(function, BLOCK, _arrays(value, outer), *places),
+            shared_bytes=ranking_bytes(room) + 4 * min(count, chunks),
+        )
+
+    return [
+        _by_chunks(instance("best_of_chunks", size, _CHUNK), value, outer, chunks, source, bests),
+        Job(kind="rank", write=write, reads=[source, bests], writes=[value]),
+    ]
+
+
+def _gather(value: Value, outer: int) -> Stage:
+    """It stays out of the chain that makes its source, which would then have one block."""
+    source, indices = value.inputs
+    function = instance("gather", outer, source.width // outer, value.width // outer)
+    row_of = instance("row_of", source.width)
+    return Stage(
+        code=lambda kernel, places, _: call(
+            function, PART, places[0], call(row_of, kernel.address(source), ROW), places[1]
+        ),
+        inputs=[source_of(indices)],
+        far_reads=[source],
+        output=value,
+        width=value.width,
+        segments=outer,
+    )
