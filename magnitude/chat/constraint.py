@@ -2,12 +2,12 @@
 
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
-from attrs import evolve
+from attrs import evolve, frozen
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
@@ -26,10 +26,29 @@ from magnitude.report import notice
 if TYPE_CHECKING:
     from magnitude.checkpoint.tokenizer import Tokenizer
 
-MAX_SECONDS = 3.0
+MAX_SECONDS = 5.0
 """For compiling one grammar, and again for finding which of a request's schemas compile."""
 MAX_MEMORY = 300_000_000
 _LIMITS = LLParserLimits(verbose_errors=False)
+
+
+@frozen
+class Grammar:
+    """Compiled, and at the start of a reply."""
+
+    _matcher: LLMatcher
+    _vocabulary: LLTokenizer
+    _columns: int
+    _markers: Collection[int]
+
+    def constraint(self) -> Constraint:
+        return _Guide(self._matcher.deep_copy(), self._columns, self._markers)
+
+    def allows(self, reply: str) -> bool:
+        matcher = self._matcher.deep_copy()
+        return (
+            matcher.consume_tokens(self._vocabulary.tokenize_str(reply)) and matcher.is_accepting()
+        )
 
 
 class Constraints:
@@ -44,9 +63,7 @@ class Constraints:
         self._matcher = lru_cache(maxsize=16)(self._compiler.matcher)
         self._compiles = lru_cache(maxsize=64)(self._compiler.compiles)
 
-    def compile(
-        self, conversation: Conversation, expected: Expectation, begun: str
-    ) -> Callable[[], Constraint]:
+    def compile(self, conversation: Conversation, expected: Expectation, begun: str) -> Grammar:
         """`begun` is the part of the answer that the prompt already has."""
         must_call = conversation.tool_choice == "required"
         # A schema also fixes the order of keys, which is not worth imposing unasked.
@@ -73,7 +90,7 @@ class Constraints:
             matcher = matcher.deep_copy()
             if not matcher.consume_tokens(self._compiler.vocabulary().tokenize_str(begun)):
                 raise RequestError("the reply to continue does not fit the schema", "messages")
-        return lambda: _Guide(matcher.deep_copy(), self._columns, self._markers)
+        return Grammar(matcher, self._compiler.vocabulary(), self._columns, self._markers)
 
     def _attempts(
         self, expected: Expectation, arguments: Mapping[str, list[Schema]], answers: list[Schema]

@@ -1,5 +1,6 @@
 """What a chat template can express, learned by rendering small conversations through it."""
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -111,7 +112,12 @@ class Dialect:
                 options = {"enable_thinking": True, "reasoning_effort": level}
                 self._efforts[level] = bool(self._attempt([_USER], (), options))
             if self._efforts[level]:
-                return level
+                # Others ignore them, which must not give less effort than a lower level does.
+                up_to = reversed(_EFFORTS[: _EFFORTS.index(level) + 1])
+                named = (
+                    low for low in up_to if re.search(f"['\"]{low}['\"]", self._template.source)
+                )
+                return next(named, level)
         return None
 
     def _exchange(self, text: str, calls: int) -> str:
@@ -125,10 +131,12 @@ class Dialect:
         options: Mapping[str, Any] | None = None,
     ) -> str:
         """Empty if the template refuses or fails. One that fails on anything raises."""
-        try:
-            return self.render(turns, tools, options)
-        except RequestError:
-            return ""
-        except CheckpointError:
-            self.render([_USER])
-            return ""
+        # The answer is kept for good, so it must not come from a renderer that was killed.
+        for _ in range(2):
+            try:
+                return self.render(turns, tools, options)
+            except RequestError:
+                break
+            except CheckpointError:
+                self.render([_USER])
+        return ""

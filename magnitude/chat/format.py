@@ -98,7 +98,8 @@ class _Writer:
         constraint = None
         if expected.constrained:
             begun = history.begun.content if history.begun else ""
-            constraint = self._constraints.compile(conversation, expected, begun)
+            grammar = self._constraints.compile(conversation, expected, begun)
+            constraint, expected = grammar.constraint, evolve(expected, allows=grammar.allows)
         if conversation.tool_choice == "none" or not expected.tools:
             expected = evolve(expected, syntaxes=())
         boundaries = tuple(sorted(set(counts) - {0}))
@@ -133,10 +134,15 @@ class _Writer:
             reasoning=self._reasoning(history, text, constrained),
             syntaxes=self._dialect.syntaxes if offered else (),
             tools=tools,
-            parallel=conversation.parallel_calls and bool(tools) and self._dialect.several_calls,
+            parallel=bool(tools) and self._allows_several(conversation),
             constrained=constrained,
             structured=structured,
         )
+
+    def _allows_several(self, conversation: Conversation) -> bool:
+        # Made to call a tool, a model that never learned to goes on calling to the token limit.
+        untaught = conversation.tool_choice == "required" and self._dialect.native_calls is None
+        return conversation.parallel_calls and self._dialect.several_calls and not untaught
 
     def _reasoning(
         self, history: History, text: str, constrained: bool

@@ -73,10 +73,9 @@ class History:
         try:
             text = dialect.render(turns, tools, self._options, open_reply=open_reply)
         except CheckpointError as error:
-            if not (tools or self._options):
-                raise
+            # The fault is the model's only if its template fails on anything.
             dialect.render([_said("user", "Hello")])
-            raise RequestError(f"with these tools, options and messages, {error}") from None
+            raise RequestError(f"on this request, {error}") from None
         return self._put_texts_before_calls(text) if self._texts_before_calls else text
 
     def _read_options(self, conversation: Conversation) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby
 from typing import Literal
@@ -32,6 +32,8 @@ class Expectation:
     parallel: bool = True
     constrained: bool = False
     """A grammar shapes the answer. Only what it saw as a call is one."""
+    allows: Callable[[str], bool] = lambda reply: True
+    """Whether that grammar allows a whole reply."""
     structured: bool = False
     """The answer is JSON, so no call can be inside it."""
 
@@ -89,15 +91,17 @@ class ReplyParser:
         calls: list[Part] = []
         self._parts = calls
         with source.keeping() as start:
-            meant = False
+            meant, written = False, ""
             with suppress(UnfinishedError):
                 if (yield from self._calls(first=False)):
+                    written = source.since(start).strip(SPACE)
                     yield from source.take(thought.closing, after_space=True)
                     meant = (yield from source.only_space_left()) and not source.cut_short
-            names = [part.name for part in calls if isinstance(part, CallStart)]
-            # No grammar saw them, so they must need none.
-            meant &= all(n in expected.tools and not expected.tools[n].strict for n in names)
-            meant &= expected.parallel or len(names) == 1
+            meant = (
+                meant
+                and all(p.name in expected.tools for p in calls if isinstance(p, CallStart))
+                and expected.allows(thought.opening.text + thought.closing.text + written)
+            )
             self._parts = self._ready
             if meant:
                 self._parts += calls

@@ -148,7 +148,8 @@ def compile_template(source: str) -> "Template":
     )
     template = environment.parse(source)
     shorten_searches(template)
-    return environment.from_string(template.set_lineno(1).set_environment(environment))
+    template.set_lineno(1).set_environment(environment)
+    return environment.from_string(template)
 
 
 def answer(line: bytes) -> dict[str, str]:

@@ -40,6 +40,10 @@ class Source:
         finally:
             self._kept.pop()
 
+    def since(self, start: int) -> str:
+        """What was taken after a position that is being kept."""
+        return self._text[start - self._dropped : self.position - self._dropped]
+
     def peek(self, ahead: int = 0) -> Reading[str]:
         """One character, or none at the end."""
         while (at := self.position + ahead - self._dropped) >= len(self._text):

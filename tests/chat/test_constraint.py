@@ -184,6 +184,22 @@ def test_fault_16_a_schema_constrains_the_answer_and_not_the_reasoning(name, ope
         jsonschema.validate(json.loads(answer), SCHEMA)
 
 
+@pytest.mark.parametrize("name", ["Qwen3", "Qwen3.6"])
+def test_fault_8_a_call_that_ends_the_reasoning_counts_if_the_grammar_allows_it(name):
+    prompt, good = prepare(name, ASK, STRICT, parallel_calls=False), {"code": "ab-1", "size": 3}
+    opening = "<think>\n" if name == "Qwen3" else ""
+    fits, breaks = (as_written(name, [("make", good | {"size": size})]) for size in (3, 2))
+    for thought, reasoning, count in [
+        (fits, "", 1),
+        (breaks, breaks, 0),
+        (f"{fits}\n{fits}", fits, 1),
+    ]:
+        reply = f"{opening}{thought}\n</think>\n\n"
+        assert allows(name, prompt, reply)
+        found = parse(prompt, reply)
+        assert (found[0], len(found[2])) == (reasoning, count)
+
+
 def test_white_space_cannot_go_on_for_ever():
     prompt = prepare("Qwen2.5", answer_schema={"type": "object"})
     for reply in (" " * 50 + "{}", "{" + " " * 50 + "}", "{" + "\n" * 50 + "}", "{}" + "\n" * 50):

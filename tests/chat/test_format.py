@@ -155,6 +155,8 @@ def test_fault_5_a_late_system_message_stays_in_place(name, end):
         ("Qwen3.8", "medium", "medium"),
         ("Qwen3.8", "unheard of", "xhigh"),
         ("DeepSeek-V4", "high", "high"),
+        ("DeepSeek-V4", "xhigh", "high"),
+        ("DeepSeek-V4", "low", "low"),
     ],
 )
 def test_effort_becomes_the_nearest_level_that_the_template_takes(name, effort, level):

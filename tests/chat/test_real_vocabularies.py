@@ -1,0 +1,36 @@
+"""The publishers' own vocabularies, which llama.cpp's source holds without their weights."""
+
+import pytest
+
+from magnitude.chat import ChatFormat
+from magnitude.checkpoint import open_checkpoint
+from magnitude.engine.text import TextStream
+from tests.chat.families import ASK, TOOLS, as_written, call, conversation, model_of, parse, turn
+from tests.support.resources import peer
+
+pytestmark = pytest.mark.full
+
+
+@pytest.mark.parametrize(
+    ("name", "vocabulary"),
+    [("gemma-4-edge-unsloth", "gemma-4"), ("Llama-3.1", "llama-bpe"), ("Qwen2.5", "qwen2")],
+)
+def test_a_forced_call_is_allowed_read_and_replayed_token_for_token(name, vocabulary):
+    path = peer(f"llama.cpp/models/ggml-vocab-{vocabulary}.gguf")
+    tokenizer = open_checkpoint(path).load_tokenizer()
+    model = model_of(name, tokenizer)
+    chat = ChatFormat(model)
+    prompt = chat.prepare(conversation(ASK, TOOLS, tool_choice="required"))
+    written = as_written(name, [("edit", {"path": "鱿.html", "text": "  <b>🦑</b>\n"})])
+    reply, constraint = tokenizer.encode(written, add_special=False), prompt.constraint()
+    for token in reply:
+        assert constraint.mask()[token]
+        constraint.accept(token)
+    assert constraint.mask()[list(model.stop_tokens)].all()
+
+    stream = TextStream(tokenizer, (), False, prompt.markers)
+    _, _, [(called, arguments)] = parse(prompt, map(stream.push, reply))
+    assert (called, arguments) == ("edit", '{"path": "鱿.html", "text": "  <b>🦑</b>\\n"}')
+    history = [*ASK, turn("assistant", "", tool_calls=[call(called, arguments)]), turn("tool", "")]
+    replayed = chat.prepare(conversation(history, TOOLS)).tokens
+    assert replayed[: len(prompt.tokens) + len(reply)] == [*prompt.tokens, *reply]
