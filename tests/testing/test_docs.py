@@ -50,3 +50,12 @@ def test_the_code_in_the_reference_runs():
     scope = {**vars(api), **vars(testing), "gguf": gguf, "numpy": numpy}
     exec("".join(blocks(REFERENCE, "python")), scope)
     assert scope["Q4_0"].block == 32
+
+
+def test_the_drafter_in_the_guide_works():
+    scope, found = {}, []
+    exec("".join(blocks((ROOT / "docs/plugins/drafters.md").read_text("utf-8"), "python")), scope)
+    scope["register_drafters"](found.append)
+    guesser = found[0].start()()
+    guesser.extend([1, 2])
+    assert guesser.guess(3).tokens == [2, 2, 2]

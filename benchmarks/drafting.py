@@ -1,0 +1,178 @@
+"""Decode speed with and without drafting on real text, as docs/drafting.md reports it.
+
+    python benchmarks/drafting.py MODEL.gguf BOOK.txt [--llama-server PROGRAM] [--rounds 3]
+
+Every round has other text, since a drafter remembers earlier output. Prompts are token ids, the same
+for both engines, and are computed before the clock starts. "Copied" is the share of the output's
+8-token runs that stood earlier in the prompt or the output: it shows that the model did its task.
+"""
+
+import argparse
+import inspect
+import json
+import socket
+import subprocess
+import textwrap
+import time
+import urllib.request
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+from magnitude.chat import ChatFormat
+from magnitude.chat.conversation import Conversation, Message
+from magnitude.engine.request import Request, Sampling
+from magnitude.engine.runner import Runner
+from magnitude.loading import load_model
+from magnitude.model import LoadedModel
+from magnitude.options import EngineOptions
+
+CONTEXT, GENERATE, AGENTS, RUN = 4000, 256, 8, 8
+TOPICS = ("a lighthouse", "a baker", "the desert", "a violin", "two sisters", "a train", "bees")
+SOURCES = (argparse, subprocess, socket, textwrap, inspect)
+Tokens = list[int]
+Engine = Callable[[Tokens, float, int, int], Tokens]
+"""(prompt, temperature, seed, count) -> output"""
+
+
+class Tasks:
+    """Each gives the prompts that run together, and their temperature."""
+
+    def __init__(self, model: LoadedModel, book: str) -> None:
+        assert model.tokenizer
+        self._tokenizer, self._chat = model.tokenizer, ChatFormat(model)
+        self._book = " ".join(book.split())
+
+    def repeat(self, round: int) -> tuple[list[Tokens], float]:
+        passage = self._cut(self._book[50_000 * (round + 1) :])
+        ask = f"{passage}\n\nRepeat the passage above, word for word."
+        return [self._prompt(ask, " ".join(passage.split()[:12]))], 0
+
+    def edit(self, round: int) -> tuple[list[Tokens], float]:
+        source = inspect.getsource(SOURCES[round % len(SOURCES)])
+        source = self._cut(source[source.index("\nclass ") + 1 :])
+        ask = f"```python\n{source}\n```\n\nRename `self` to `this`, and write out the whole file."
+        start = source[: source.index("self")] + "this"
+        return [self._prompt(ask, f"```python\n{start}")], 0
+
+    def prose(self, round: int) -> tuple[list[Tokens], float]:
+        return self._stories(round, 1)
+
+    def agents(self, round: int) -> tuple[list[Tokens], float]:
+        return self._stories(round, AGENTS)
+
+    def _stories(self, round: int, count: int) -> tuple[list[Tokens], float]:
+        passage = self._cut(self._book[50_000 * (round + 1) :])
+        topics = (TOPICS[(round + agent + count) % len(TOPICS)] for agent in range(count))
+        asks = (f"{passage}\n\nNow write a long, new story about {topic}." for topic in topics)
+        return [self._prompt(ask, "Once") for ask in asks], 0.8
+
+    def _cut(self, text: str) -> str:
+        tokens = self._tokenizer.encode(text[: 8 * CONTEXT], add_special=False)
+        return self._tokenizer.decode(tokens[:CONTEXT])
+
+    def _prompt(self, ask: str, start: str) -> Tokens:
+        messages = [Message("user", ask), Message("assistant", start)]
+        return list(
+            self._chat.prepare(Conversation(messages=messages, continues_reply=True)).tokens
+        )
+
+
+def ours(runner: Runner, prompt: Tokens, temperature: float, seed: int, count: int) -> Tokens:
+    sampling = Sampling(temperature=temperature, top_k=40, seed=seed)
+    request = Request(prompt=prompt, sampling=sampling, max_tokens=count, ignore_eos=True)
+    return [token for delta in runner.complete(request) for token in delta.tokens]
+
+
+@contextmanager
+def llama_server(program: str, model: str, threads: int, kind: str) -> Iterator[Engine]:
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+
+    def post(prompt: Tokens, temperature: float, seed: int, count: int) -> Tokens:
+        body = {"prompt": prompt, "temperature": temperature, "seed": seed, "n_predict": count}
+        body |= {"top_k": 40, "top_p": 1, "min_p": 0, "ignore_eos": True, "return_tokens": True}
+        url, data = f"http://127.0.0.1:{port}/completion", json.dumps(body).encode()
+        with urllib.request.urlopen(url, data) as response:
+            return json.load(response)["tokens"]
+
+    options = f"--port {port} -t {threads} -c 8192 -np 1 --spec-type {kind}".split()
+    with subprocess.Popen([program, "-m", model, *options], stderr=subprocess.DEVNULL) as server:
+        try:
+            while server.poll() is None:
+                with suppress(OSError):
+                    post([1], 0, 0, 1)
+                    break
+                time.sleep(0.5)
+            yield post
+        finally:
+            server.terminate()
+
+
+def timed(engine: Engine, prompts: Sequence[Tokens], temperature: float, seed: int) -> list[float]:
+    """Tokens a second, and the share copied."""
+    for prompt in prompts:
+        engine(prompt, 0, 0, 1)
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        started = time.perf_counter()
+        work = [
+            pool.submit(engine, prompt, temperature, AGENTS * seed + index, GENERATE)
+            for index, prompt in enumerate(prompts)
+        ]
+        outputs = [each.result() for each in work]
+        seconds = time.perf_counter() - started
+    return [sum(map(len, outputs)) / seconds, median(map(copied, prompts, outputs))]
+
+
+def copied(prompt: Tokens, output: Tokens) -> float:
+    text, seen, repeats = prompt + output, set(), 0
+    for end in range(RUN, len(text) + 1):
+        run = tuple(text[end - RUN : end])
+        repeats += end > len(prompt) and run in seen
+        seen.add(run)
+    return repeats / len(output)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model")
+    parser.add_argument("book", type=Path)
+    parser.add_argument("--tasks", nargs="+", default=["repeat", "edit", "prose", "agents"])
+    parser.add_argument("--draft", default="auto")
+    parser.add_argument("--llama-server")
+    parser.add_argument("--llama-kinds", nargs="+", default=["ngram-simple", "ngram-mod"])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--threads", type=int, default=2)
+    args = parser.parse_args()
+
+    with ExitStack() as stack:
+        engines: dict[tuple[str, str], Engine] = {}
+        for draft in ("none", args.draft):
+            options = EngineOptions(draft=draft, threads=args.threads, memory="4GB")
+            runner = stack.enter_context(Runner(load_model(args.model, options)))
+            engines["Magnitude", draft] = partial(ours, runner)
+        for kind in ["none", *args.llama_kinds] if args.llama_server else ():
+            peer = llama_server(args.llama_server, args.model, args.threads, kind)
+            engines["llama.cpp", kind] = stack.enter_context(peer)
+        tasks = Tasks(runner.model, args.book.read_text("utf-8"))
+        results = defaultdict(list)
+        for round in range(args.rounds):
+            for task in args.tasks:
+                prompts, temperature = getattr(tasks, task)(round)
+                for name, engine in list(engines.items())[:: -1 if round % 2 else 1]:
+                    if name[0] == "Magnitude" or len(prompts) == 1:
+                        results[task, *name].append(timed(engine, prompts, temperature, round))
+    for (task, name, draft), rounds in results.items():
+        rates, shares = zip(*rounds, strict=True)
+        plain = results[task, name, "none"]
+        gains = [rate / base for rate, (base, _) in zip(rates, plain, strict=True)]
+        print(f"{task}, {name}, {draft}: {median(rates):.1f} tok/s, {median(gains):.2f}x", end="")
+        print(f" ({min(gains):.2f}-{max(gains):.2f}), {median(shares):.0%} copied")
+
+
+if __name__ == "__main__":
+    main()
