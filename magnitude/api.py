@@ -31,7 +31,9 @@ from magnitude.graph.builder import (
     stacked_linear,
     top_entries,
 )
+from magnitude.graph.draft_chain import chained_draft
 from magnitude.graph.draft_heads import block_draft
+from magnitude.graph.draft_target import target_taps
 from magnitude.graph.graph import Graph, Taps
 from magnitude.graph.primitives import (
     Carry,
@@ -167,6 +169,7 @@ __all__ = [
     "cache_folder",
     "cache_read",
     "cache_write",
+    "chained_draft",
     "check_spans",
     "concat",
     "convolution",
@@ -199,6 +202,7 @@ __all__ = [
     "size_text",
     "softmax",
     "stacked_linear",
+    "target_taps",
     "top_entries",
     "top_k",
     "usable_cores",

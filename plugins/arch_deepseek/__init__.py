@@ -2,26 +2,19 @@
 
 from collections.abc import Callable
 
-from magnitude.api import Architecture, hookimpl
+from magnitude.api import Architecture, GraphDrafter, hookimpl
 
-from . import from_gguf, from_transformers
-from .model import build
+from . import dspark, prediction
+from .model import LATENT_FAMILIES, V4_FAMILIES, build
 from .names import IGNORED_TENSORS
 from .syntax import CALLS, REASONING
-
-_COMPRESSED = (from_transformers.V4, from_gguf.V4)
-_LATENT = tuple(
-    family
-    for family in (*from_transformers.FAMILIES, *from_gguf.FAMILIES)
-    if family not in _COMPRESSED
-)
 
 
 @hookimpl
 def register_architectures(register: Callable[[Architecture], None]) -> None:
     for name, families, sampling in (
-        ("deepseek", _LATENT, {"temperature": 0.6, "top_p": 0.95}),
-        ("deepseek4", _COMPRESSED, {"temperature": 1.0, "top_p": 1.0}),
+        ("deepseek", LATENT_FAMILIES, {"temperature": 0.6, "top_p": 0.95}),
+        ("deepseek4", V4_FAMILIES, {"temperature": 1.0, "top_p": 1.0}),
     ):
         register(
             Architecture(
@@ -36,3 +29,9 @@ def register_architectures(register: Callable[[Architecture], None]) -> None:
                 calls=CALLS,
             )
         )
+
+
+@hookimpl
+def register_drafters(register: Callable[[GraphDrafter], None]) -> None:
+    for drafter in (*prediction.DRAFTERS, *dspark.DRAFTERS):
+        register(drafter)

@@ -26,29 +26,47 @@ from .tensors import Tensors
 
 
 def attend(
-    x: Value, layer: Tensors, s: CompressedAttention, index: int, schedules: Schedules
+    x: Value,
+    layer: Tensors,
+    s: CompressedAttention,
+    index: int,
+    schedules: Schedules,
+    first: int = 0,
 ) -> Value:
+    """The window starts no earlier than the position `first`."""
     kind, size = s.compressions[index], s.head_dim
-    rotary = _at_end(s.compressed_rotary if kind else s.window_rotary, size)
-    source = layer.norm(layer.linear(x, "attn_q_a", s.query_rank), "attn_q_a_norm")
-    queries = rms_norm(layer.linear(source, "attn_q_b", s.heads * size), size, layer.epsilon)
+    rotary = at_end(s.compressed_rotary if kind else s.window_rotary, size)
+    source, queries = make_queries(x, layer, s)
     token = layer.norm(layer.linear(x, "attn_kv", size, sensitive=True), "attn_kv_a_norm")
     recent = cache_write(rope(token, rotary), None, KVCache(1, size, size, Window(s.window), True))
-    parts = [attention(rope(queries, rotary), recent, log_total=True)]
+    parts = [attention(rope(queries, rotary), recent, log_total=True, first=first)]
     if kind:
         earlier, chosen = _compress(x, source, layer, s, kind, schedules)
         parts.append(attention(rope(queries, rotary), earlier, entries=chosen, log_total=True))
-    mixed = _share_softmax(parts, as_value(layer.stored("attn_sinks", s.heads)))
+    return output(parts, layer, s, rotary, x.width)
 
+
+def make_queries(x: Value, layer: Tensors, s: CompressedAttention) -> tuple[Value, Value]:
+    """What they are made from, and the queries."""
+    source = layer.norm(layer.linear(x, "attn_q_a", s.query_rank), "attn_q_a_norm")
+    queries = layer.linear(source, "attn_q_b", s.heads * s.head_dim)
+    return source, rms_norm(queries, s.head_dim, layer.epsilon)
+
+
+def output(
+    parts: list[Value], layer: Tensors, s: CompressedAttention, rotary: Rotary, width: int
+) -> Value:
+    """`parts` are attention over each cache, with log totals."""
+    mixed = _share_softmax(parts, as_value(layer.stored("attn_sinks", s.heads)))
     # The values were rotated as keys. Turning back by the query's position leaves only distances.
     mixed = rope(mixed, evolve(rotary, frequencies=tuple(-f for f in rotary.frequencies)))
     groups = s.output_groups
     stack = layer.stored("attn_output_a", groups * s.output_rank, mixed.width // groups)
     stack = layer.weights.quantized(stack.reshape(groups, s.output_rank, stack.columns))
-    return layer.linear(stacked_linear(mixed, stack), "attn_output_b", x.width)
+    return layer.linear(stacked_linear(mixed, stack), "attn_output_b", width)
 
 
-def _at_end(rotary: Rotary, head_dim: int) -> Rotary:
+def at_end(rotary: Rotary, head_dim: int) -> Rotary:
     return evolve(rotary, head_dim=head_dim, start=head_dim - rotary.head_dim)
 
 
@@ -64,7 +82,7 @@ def _compress(
 
     def write(entry: Value, value_dim: int) -> Value:
         # An entry is written by its group's last token, but has the position of the first.
-        rotary = evolve(_at_end(s.compressed_rotary, entry.width), shift=1 - kind.ratio)
+        rotary = evolve(at_end(s.compressed_rotary, entry.width), shift=1 - kind.ratio)
         cache = KVCache(1, entry.width, value_dim, Paged(kind.ratio), latent=True)
         return cache_write(rope(entry, rotary), None, cache)
 
@@ -74,7 +92,7 @@ def _compress(
         return write(entry, s.head_dim), None
     entry, key = pool(x, layer, sizes | {"indexer_compressor": indexer.head_dim}, kind, schedules)
     queries = layer.linear(query_source, "indexer.attn_q_b", indexer.heads * indexer.head_dim)
-    queries = rope(queries, _at_end(s.compressed_rotary, indexer.head_dim))
+    queries = rope(queries, at_end(s.compressed_rotary, indexer.head_dim))
     weights = layer.exact_linear(x, "indexer.proj", indexer.heads)
     return write(entry, s.head_dim), top_entries(queries, weights, write(key, 0), indexer.chosen)
 

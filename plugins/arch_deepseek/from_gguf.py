@@ -2,7 +2,7 @@
 
 from attrs import evolve
 
-from magnitude.api import Checkpoint, CheckpointError, Config, Weights, gguf_rotary, scaled_rotary
+from magnitude.api import Checkpoint, CheckpointError, Config, gguf_rotary, scaled_rotary
 
 from .settings import (
     MAX_CHOSEN_ENTRIES,
@@ -31,21 +31,22 @@ _SCORINGS: dict[int, Scoring] = {0: "softmax", 1: "softmax", 2: "sigmoid", 4: "s
 _UNSTATED_GROUPS = {(5120, 160, 6): (8, 3), (7168, 256, 8): (8, 4)}
 
 
-def read_settings(checkpoint: Checkpoint, weights: Weights) -> Settings:
+def read_settings(checkpoint: Checkpoint, vocabulary: int) -> Settings:
     family = checkpoint.family
     config = Config(checkpoint.config, f"{family}.")
     _refuse_unimplemented(checkpoint, config)
     blocks = layer_count(config, "block_count", checkpoint)
     predictions = config.count("nextn_predict_layers", default=0, least=0)
     # Some V4 files declare a prediction layer that they neither hold nor count.
-    if family == V4 and f"blk.{blocks - predictions}.nextn.eh_proj.weight" not in weights:
+    projection = f"blk.{blocks - predictions}.nextn.eh_proj.weight"
+    if family == V4 and projection not in checkpoint.tensors:
         predictions = 0
     if (layers := blocks - predictions) < 1:
         raise CheckpointError(f"nextn_predict_layers leaves none of the model's {blocks} layers")
     mlp_widths = config.items("feed_forward_length", length=layers) or [Config({})] * layers
     has_experts = config.count("expert_count", default=0, least=0) > 0
     return Settings(
-        vocabulary=next(iter(weights.shape("token_embd.weight")), 1),
+        vocabulary=vocabulary,
         context=config.count("context_length", least=2),
         width=config.count("embedding_length"),
         layers=layers,

@@ -12,10 +12,12 @@ from magnitude.api import (
     KVCache,
     Tensor,
     Value,
+    as_value,
     attention,
     cache_write,
     concat,
     layer_norm,
+    less,
     linear,
     rope,
     stacked_linear,
@@ -29,7 +31,8 @@ INNER_EPSILON = 1e-6
 """Of the norms within attention, whatever the model's other norms use."""
 
 
-def attend(x: Value, layer: Tensors, s: LatentAttention) -> Value:
+def attend(x: Value, layer: Tensors, s: LatentAttention, first: int) -> Value:
+    """`first` is 1 to hide the first token, and otherwise 0."""
     rotated = s.rotary.head_dim
     cache = KVCache(1, s.rank + rotated, s.rank, latent=True)
     rotary = evolve(s.rotary, head_dim=cache.key_dim, start=s.rank)
@@ -47,9 +50,10 @@ def attend(x: Value, layer: Tensors, s: LatentAttention) -> Value:
     entry = concat([layer.norm(latent, "attn_kv_a_norm", INNER_EPSILON), key])
     written = cache_write(rope(entry, rotary), None, cache)
 
-    chosen = _choose_tokens(x, source, layer, s, s.indexer) if s.indexer else None
+    chosen = _choose_tokens(x, source, layer, s, s.indexer, first) if s.indexer else None
     scale = s.scale_gain * (s.content_dim + rotated) ** -0.5
-    mixed = attention(rope(queries, rotary), written, scale, entries=chosen)
+    first = 0 if chosen else first
+    mixed = attention(rope(queries, rotary), written, scale, entries=chosen, first=first)
     return layer.linear(stacked_linear(mixed, from_latent), "attn_output", x.width)
 
 
@@ -79,7 +83,7 @@ def _head_matrices(layer: Tensors, s: LatentAttention) -> tuple[Tensor, Tensor]:
 
 
 def _choose_tokens(
-    x: Value, query_source: Value, layer: Tensors, s: LatentAttention, indexer: Indexer
+    x: Value, query_source: Value, layer: Tensors, s: LatentAttention, indexer: Indexer, first: int
 ) -> Value:
     """The lightning indexer. Its constant factors are left out, as they change no ranking."""
     size = indexer.head_dim
@@ -90,4 +94,11 @@ def _choose_tokens(
     queries = rope(layer.linear(query_source, "indexer.attn_q_b", indexer.heads * size), rotary)
     written = cache_write(rope(key, rotary), None, KVCache(1, size, 0, latent=True))
     weights = layer.exact_linear(x, "indexer.proj", indexer.heads)
-    return top_entries(queries, weights, written, indexer.chosen)
+    best = top_entries(queries, weights, written, indexer.chosen)
+    if not first:
+        return best
+    # If entry 0 is among the best and one more, those without it are the best of the others.
+    more = top_entries(queries, weights, written, indexer.chosen + 1)
+    is_first = less(more * more, 0.5)
+    best = concat([best, as_value(-1).reshape(1)])
+    return best + is_first.max() * (more - is_first - best)

@@ -3,21 +3,29 @@
 from collections.abc import Callable
 from functools import partial
 
-from magnitude.api import Checkpoint, Graph, Taps, Value, Weights, embed, linear
+from magnitude.api import Checkpoint, CheckpointError, Graph, Taps, Value, Weights, embed, linear
 
 from . import compressed, from_gguf, from_transformers, latent
 from .experts import feed_forward
 from .pooling import Schedules
-from .settings import MAX_CONTEXT, LatentAttention, Settings
+from .settings import MAX_CONTEXT, LatentAttention, Settings, is_companion
 from .streams import HyperConnections
 from .tensors import Tensors
 
+V4_FAMILIES = (from_transformers.V4, from_gguf.V4)
+LATENT_FAMILIES = tuple(
+    family
+    for family in (*from_transformers.FAMILIES, *from_gguf.FAMILIES)
+    if family not in V4_FAMILIES
+)
+
 
 def build(checkpoint: Checkpoint, weights: Weights) -> Graph:
-    if checkpoint.container == "gguf":
-        s = from_gguf.read_settings(checkpoint, weights)
-    else:
-        s = from_transformers.read_settings(checkpoint)
+    if is_companion(checkpoint):
+        raise CheckpointError(
+            f"{checkpoint.name} is a companion file (only the prediction layer), not a model"
+        )
+    s = read_settings(checkpoint, weights)
     model = Tensors(checkpoint, weights, s.epsilon)
     tied = s.may_tie and "output" not in model
     table = weights.quantized(model.stored("token_embd", s.vocabulary, s.width), sensitive=tied)
@@ -42,10 +50,16 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Graph:
     return Graph({"logits": linear(x, head)}, min(s.context, MAX_CONTEXT), taps)
 
 
+def read_settings(checkpoint: Checkpoint, weights: Weights) -> Settings:
+    if checkpoint.container != "gguf":
+        return from_transformers.read_settings(checkpoint)
+    return from_gguf.read_settings(checkpoint, next(iter(weights.shape("token_embd.weight")), 1))
+
+
 def latent_layer(
-    x: Value, layer: Tensors, s: Settings, shape: LatentAttention, index: int
+    x: Value, layer: Tensors, s: Settings, shape: LatentAttention, index: int, first: int = 0
 ) -> Value:
-    x += latent.attend(layer.norm(x, "attn_norm"), layer, shape)
+    x += latent.attend(layer.norm(x, "attn_norm"), layer, shape, first)
     return feed_forward(layer.norm(x, "ffn_norm"), layer, s, index, residual=x)
 
 

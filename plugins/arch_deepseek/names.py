@@ -23,16 +23,20 @@ def _weights(modules: _Names) -> _Names:
     return {f"{key}.weight": tuple(f"{n}.weight" for n in names) for key, names in modules.items()}
 
 
-MODEL: _Names = _weights(
-    {
-        "token_embd": ("model.embed_tokens", "embed"),
-        "output_norm": ("model.norm", "norm"),
-        "output": ("lm_head", "head"),
-    }
-) | {
+_MERGE: _Names = {
     f"output_hc_{part}.weight": (f"hc_head_{part}", f"model.hc_head.hc_{part}")
     for part in ("fn", "base", "scale")
 }
+MODEL: _Names = (
+    _weights(
+        {
+            "token_embd": ("model.embed_tokens", "embed"),
+            "output_norm": ("model.norm", "norm"),
+            "output": ("lm_head", "head"),
+        }
+    )
+    | _MERGE
+)
 
 LAYER: _Names = _weights(
     {
@@ -108,3 +112,17 @@ LAYER |= {
     for block in ("attn", "ffn")
     for part in ("fn", "base", "scale")
 }
+# What a drafter's layers have besides. A GGUF keeps some of it outside them.
+LAYER |= _MERGE | _weights(
+    {
+        "nextn.enorm": ("enorm",),
+        "nextn.hnorm": ("hnorm",),
+        "nextn.eh_proj": ("eh_proj",),
+        "nextn.e_proj": ("e_proj",),
+        "nextn.h_proj": ("h_proj",),
+        "nextn.shared_head_norm": ("shared_head.norm", "norm"),
+        "fc": ("main_proj",),
+        "enc.output_norm": ("main_norm",),
+        "output_norm": ("norm",),
+    }
+)

@@ -3,7 +3,7 @@
 import math
 from typing import Literal
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from magnitude.api import Checkpoint, CheckpointError, Config, Rotary, UnsupportedError
 
@@ -11,6 +11,7 @@ Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
 
 MAX_HEAD_DIM = 1024
 MAX_CHOSEN_ENTRIES = 1 << 16
+MAX_COMPANION_LAYERS = 1024
 MAX_RATIO = 1024
 MAX_STREAMS = 16
 MAX_SINKHORN_ITERATIONS = 100
@@ -132,6 +133,15 @@ class Settings:
     experts: Experts | None
     may_tie: bool
 
+    def for_drafter(self) -> "Settings":
+        """A drafter's layers are each a layer 0 like the last, neither hashed nor compressed."""
+        attention, experts = self.attention, self.experts
+        if isinstance(attention, CompressedAttention):
+            attention = evolve(attention, compressions=(None,))
+        if experts:
+            experts = evolve(experts, hashed_layers=frozenset(), limits=experts.limits[-1:])
+        return evolve(self, attention=attention, experts=experts, mlp_widths=self.mlp_widths[-1:])
+
 
 def limited(config: Config, key: str, most: int, default: int | None = None, least: int = 1) -> int:
     if (value := config.count(key, default=default, least=least)) > most:
@@ -139,8 +149,15 @@ def limited(config: Config, key: str, most: int, default: int | None = None, lea
     return value
 
 
+def is_companion(checkpoint: Checkpoint) -> bool:
+    """Whether it is a GGUF with only the prediction layer."""
+    names = checkpoint.tensors
+    return any(".nextn." in name for name in names) and not any("blk.0." in name for name in names)
+
+
 def layer_count(config: Config, key: str, checkpoint: Checkpoint) -> int:
-    if (layers := config.count(key)) > len(checkpoint.tensors):
+    most = MAX_COMPANION_LAYERS if is_companion(checkpoint) else len(checkpoint.tensors)
+    if (layers := config.count(key)) > most:
         raise CheckpointError(f"{checkpoint.name} has too few tensors for a {key} of {layers}")
     return layers
 

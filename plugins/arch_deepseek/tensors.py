@@ -22,6 +22,11 @@ class Tensors:
         unwrapped = "embed.weight" in self.weights
         return evolve(self, prefix=f"layers.{index}." if unwrapped else f"model.layers.{index}.")
 
+    def stage(self, index: int) -> "Tensors":
+        """A layer of V4's drafter, in safetensors."""
+        wrapped = any(name.startswith("model.mtp.") for name in self.checkpoint.tensors)
+        return evolve(self, prefix=f"{'model.' * wrapped}mtp.{index}.")
+
     def __contains__(self, name: str) -> bool:
         return any(spelling in self.weights for spelling in self._spellings(name))
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 
-from magnitude.api import Architecture, hookimpl
+from magnitude.api import Architecture, GraphDrafter, hookimpl
 
+from . import assistant, dspark
 from .model import build
 from .names import OTHER_TOWERS
+from .settings import GEMMA4_FAMILIES
 from .syntax import CALLS, REASONING
 
 _SAMPLING = {"temperature": 1.0, "top_p": 0.95, "top_k": 64}
@@ -27,7 +29,7 @@ def register_architectures(register: Callable[[Architecture], None]) -> None:
     register(
         Architecture(
             name="gemma4",
-            families=("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"),
+            families=GEMMA4_FAMILIES,
             build=build,
             # After a tool call the model opens the response itself. Its `</s>` is only HTML.
             stop_tokens=("<eos>", "<turn|>", "<|tool_response>"),
@@ -38,3 +40,9 @@ def register_architectures(register: Callable[[Architecture], None]) -> None:
             calls=CALLS,
         )
     )
+
+
+@hookimpl
+def register_drafters(register: Callable[[GraphDrafter], None]) -> None:
+    register(assistant.DRAFTER)
+    register(dspark.DRAFTER)

@@ -44,7 +44,8 @@ def read_settings(checkpoint: Checkpoint, names: Names, weights: Weights) -> Set
     kv_heads = _each_layer(config, count, "attention.head_count_kv", "attention.head_count")
     mlp_widths = _each_layer(config, count, "feed_forward_length")
     local_rotary, global_rotary = _local_rotary(config), _global_rotary(config)
-    if generation == 4:
+    # Only a DSpark drafter may turn every pair.
+    if generation == 4 and (checkpoint.family != "dflash" or "rope_freqs.weight" in weights):
         global_rotary = _proportional(global_rotary, weights)
 
     def layer(index: int, local: bool) -> LayerSettings:

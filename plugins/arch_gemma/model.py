@@ -5,6 +5,7 @@ E2B and E4B give each layer an input of its own, and let later layers share earl
 """
 
 from collections.abc import Hashable
+from functools import cached_property
 from math import sqrt
 
 from attrs import frozen
@@ -25,6 +26,7 @@ from magnitude.api import (
     gated_mlp,
     gather,
     linear,
+    ops,
     rms_norm,
     rope,
     softmax,
@@ -39,11 +41,14 @@ from .tensors import Tensors
 
 def build(checkpoint: Checkpoint, weights: Weights) -> Graph:
     names = Names.of(checkpoint)
-    if names.gguf:
-        settings = from_gguf.read_settings(checkpoint, names, weights)
-    else:
-        settings = from_transformers.read_settings(checkpoint, names)
+    settings = read_settings(checkpoint, names, weights)
     return decoder(settings, Tensors(settings, names, weights))
+
+
+def read_settings(checkpoint: Checkpoint, names: Names, weights: Weights) -> Settings:
+    if names.gguf:
+        return from_gguf.read_settings(checkpoint, names, weights)
+    return from_transformers.read_settings(checkpoint, names)
 
 
 def decoder(s: Settings, tensors: Tensors) -> Graph:
@@ -53,13 +58,7 @@ def decoder(s: Settings, tensors: Tensors) -> Graph:
     x, layers = embedding * scale, []
     caches: dict[Hashable, Value] = {}
     for index, own in enumerate(s.layers):
-        layer = Layer(s, own, tensors.layer(index))
-        x = x + layer.norm(layer.attend(x, caches), "after_attention")
-        x = x + layer.norm(layer.feed_forward(x), "after_feed_forward")
-        if inputs:
-            x = x + layer.norm(layer.admit(x, inputs[index]), "after_input")
-        if s.generation == 4:
-            x = x * layer.tensors.stored("layer_scalar", 1)
+        x = Layer(s, own, tensors.layer(index))(x, caches, inputs[index] if inputs else None)
         layers.append(x)
     head = tensors.head(table)
     hidden = rms_norm(x, tensors.gain("final_norm", s.width), s.epsilon)
@@ -91,26 +90,43 @@ class Layer:
     model: Settings
     own: LayerSettings
     tensors: Tensors
+    reach: ops.Reach = "causal"
+
+    def __call__(
+        self, x: Value, caches: dict[Hashable, Value], own_input: Value | None = None
+    ) -> Value:
+        """`caches` holds the latest cache of each kind of layer, and gains this layer's."""
+        x = x + self.norm(self.attend(x, caches), "after_attention")
+        x = x + self.norm(self.feed_forward(x), "after_feed_forward")
+        if own_input:
+            x = x + self.norm(self.admit(x, own_input), "after_input")
+        return x * self.tensors.stored("layer_scalar", 1) if self.model.generation == 4 else x
+
+    @cached_property
+    def projections(self) -> list[Tensor]:
+        return self.tensors.attention_inputs(self.own)
+
+    @cached_property
+    def cache(self) -> KVCache:
+        return KVCache(self.own.kv_heads, self.own.head_dim, self.own.head_dim, self.own.retention)
 
     def attend(self, x: Value, caches: dict[Hashable, Value]) -> Value:
-        """`caches` holds the latest cache of each kind of layer, and gains this layer's."""
         own, x = self.own, self.norm(x, "attention_norm")
-        query, *key_and_value = self.tensors.attention_inputs(own)
-        queries = self.norm(linear(x, query), "query_norm", own.head_dim)
+        queries = self.norm(linear(x, self.projections[0]), "query_norm", own.head_dim)
         if not own.shares_cache:
-            caches[own.kind] = self.remember(x, *key_and_value)
-        mixed = attention(rope(queries, own.rotary), caches[own.kind], self.model.score_scale)
+            caches[own.kind] = self.remember(x)
+        scale = self.model.score_scale
+        mixed = attention(rope(queries, own.rotary), caches[own.kind], scale, reach=self.reach)
         return linear(mixed, self.tensors.matrix("attention_output", x.width, mixed.width))
 
-    def remember(self, x: Value, key: Tensor, value: Tensor | None = None) -> Value:
-        own = self.own
+    def remember(self, x: Value) -> Value:
+        own, (_, key, *value) = self.own, self.projections
         keys = linear(x, key)
-        values = linear(x, value) if value else keys
+        values = linear(x, value[0]) if value else keys
         keys = self.norm(keys, "key_norm", own.head_dim)
         if self.model.generation == 4:
             values = rms_norm(values, own.head_dim, self.model.epsilon)
-        cache = KVCache(own.kv_heads, own.head_dim, own.head_dim, own.retention)
-        return cache_write(rope(keys, own.rotary), values, cache)
+        return cache_write(rope(keys, own.rotary), values, self.cache)
 
     def feed_forward(self, x: Value) -> Value:
         gate, up, down = self.tensors.mlp(self.own.mlp_width)

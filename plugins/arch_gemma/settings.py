@@ -4,6 +4,7 @@ from attrs import frozen
 
 from magnitude.api import Checkpoint, CheckpointError, Config, Paged, Rotary, Window
 
+GEMMA4_FAMILIES = ("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text")
 MAX_HEAD_DIM = 1024
 
 

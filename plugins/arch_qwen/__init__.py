@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
-from magnitude.api import Architecture, hookimpl
+from magnitude.api import Architecture, GraphDrafter, hookimpl
 
 from .model import build
 from .names import IGNORED_TENSORS
+from .prediction import DRAFTERS
 from .settings import FAMILIES
 from .syntax import CALLS
 
@@ -33,3 +34,9 @@ def register_architectures(register: Callable[[Architecture], None]) -> None:
                 calls=CALLS,
             )
         )
+
+
+@hookimpl
+def register_drafters(register: Callable[[GraphDrafter], None]) -> None:
+    for drafter in DRAFTERS:
+        register(drafter)

@@ -9,10 +9,10 @@ import numpy as np
 from attrs import evolve
 from numpy.typing import NDArray
 
-from magnitude.api import Checkpoint, KVCache, Tensor, Weights
+from magnitude.api import Checkpoint, KVCache, Tensor, UnsupportedError, Weights
 
-from .names import names_in
-from .parts import MLP, Attention, Decoder, DeltaNet, Layer, Linear, Mixture, Norm
+from .names import PredictionNames, names_in
+from .parts import MLP, Attention, Decoder, DeltaNet, Layer, Linear, Mixture, Norm, PredictionHead
 from .settings import AttentionSettings, DeltaSettings, ExpertSettings, Settings
 
 Rows = NDArray[np.int64]
@@ -25,27 +25,47 @@ class Reader:
         self._names = names_in(checkpoint, settings.family.hybrid)
         # Hybrids are trained with gains of 1 + w. Converters add the 1 beforehand, and MLX's is
         # known by its turning the convolutions from [channels, 1, taps] to [channels, taps, 1].
-        from_mlx = any(
+        self._from_mlx = any(
             name.endswith(f".{self._names.convolution}.weight")
             and name.startswith(self._names.layer)
             and tensor.shape[-1:] == (1,)
             for name, tensor in checkpoint.tensors.items()
         )
-        self._gains_lack_one = settings.family.hybrid and not (self._gguf or from_mlx)
+        self._gains_lack_one = settings.family.hybrid and not (self._gguf or self._from_mlx)
 
     def decoder(self) -> Decoder:
         s, names, weights = self._settings, self._names, self._weights
         tied = s.may_tie and f"{names.head}.weight" not in weights
         table = weights.matrix(f"{names.embedding}.weight", s.vocabulary, s.width, sensitive=tied)
-        layers = tuple(self._layer(index) for index in range(len(s.mixers)))
+        layers = tuple(
+            self._layer(f"{names.layer}.{index}.", mixer, s.mlp_widths[index])
+            for index, mixer in enumerate(s.mixers)
+        )
         for index in range(len(layers), len(layers) + s.prediction_layers):
             weights.skip(f"{names.layer}.{index}.")
         head = Linear(table) if tied else self._linear(names.head, s.vocabulary, sensitive=True)
         return Decoder(table, layers, self._norm(names.final_norm, s.width), head)
 
-    def _layer(self, index: int) -> Layer:
+    def prediction_head(self, names: PredictionNames) -> PredictionHead:
+        s = self._settings
+        second = f"{names.layer.removesuffix('0.')}1.{self._names.mixer_norm}.weight"
+        if s.prediction_layers > 1 or (not self._gguf and second in self._weights):
+            raise UnsupportedError("more than one prediction layer is not supported")
+        if self._from_mlx:  # nothing tells whether the converter added 1 to the head's gains too
+            raise UnsupportedError("the prediction layer of an MLX conversion is not supported")
+        attention = next((m for m in s.mixers[::-1] if isinstance(m, AttentionSettings)), None)
+        if not attention:
+            raise UnsupportedError("a prediction layer needs a model with attention layers")
+        return PredictionHead(
+            token_norm=self._norm(names.token_norm, s.width),
+            hidden_norm=self._norm(names.hidden_norm, s.width),
+            projection=self._linear(names.projection, s.width, 2 * s.width, sensitive=True),
+            layer=self._layer(names.layer, attention, s.mlp_widths[-1]),
+            final_norm=self._norm(names.final_norm, s.width),
+        )
+
+    def _layer(self, at: str, mixer: AttentionSettings | DeltaSettings, mlp_width: int) -> Layer:
         s, names = self._settings, self._names
-        at, mixer = f"{names.layer}.{index}.", s.mixers[index]
         dense = f"{at}{names.mlp[0]}.weight" in self._weights
         return Layer(
             self._norm(at + names.mixer_norm, s.width),
@@ -55,7 +75,7 @@ class Reader:
             self._norm(at + names.mlp_norm, s.width),
             self._mixture(at, s.experts)
             if s.experts and not dense
-            else self._mlp(at, names.mlp, s.mlp_widths[index]),
+            else self._mlp(at, names.mlp, mlp_width),
         )
 
     def _attention(self, at: str, shape: AttentionSettings) -> Attention:

@@ -3,6 +3,7 @@
 
 from magnitude.api import (
     Checkpoint,
+    CheckpointError,
     Graph,
     Taps,
     Value,
@@ -21,31 +22,40 @@ from magnitude.api import (
 )
 
 from .layouts import Reader
-from .parts import MLP, Attention, DeltaNet, Mixture
-from .settings import read_settings
+from .parts import MLP, Attention, DeltaNet, Layer, Mixture
+from .settings import is_companion, read_settings
 
 
 def build(checkpoint: Checkpoint, weights: Weights) -> Graph:
+    if is_companion(checkpoint):
+        raise CheckpointError(
+            f"{checkpoint.name} is a companion file (only the prediction layer), not a model"
+        )
     settings = read_settings(checkpoint, weights)
     model = Reader(checkpoint, weights, settings).decoder()
     x, layers = embed(model.embedding), []
     for layer in model.layers:
-        h = layer.mixer_norm(x)
-        x += attend(h, layer.mixer) if isinstance(layer.mixer, Attention) else recur(h, layer.mixer)
-        h = layer.mlp_norm(x)
-        x += swiglu(h, layer.mlp) if isinstance(layer.mlp, MLP) else mix_experts(h, layer.mlp)
+        x = decoder_layer(x, layer)
         layers.append(x)
     x = model.final_norm(x)
     taps = Taps(embedding=model.embedding, layers=layers, hidden=x, head=model.head.weight)
     return Graph({"logits": model.head(x)}, settings.context, taps)
 
 
-def attend(x: Value, layer: Attention) -> Value:
+def decoder_layer(x: Value, layer: Layer, first: int = 0) -> Value:
+    """Attention starts at the position `first`."""
+    h, mixer = layer.mixer_norm(x), layer.mixer
+    x += attend(h, mixer, first) if isinstance(mixer, Attention) else recur(h, mixer)
+    h = layer.mlp_norm(x)
+    return x + (swiglu(h, layer.mlp) if isinstance(layer.mlp, MLP) else mix_experts(h, layer.mlp))
+
+
+def attend(x: Value, layer: Attention, first: int) -> Value:
     queries, keys, values = layer.query(x), layer.key(x), layer.value(x)
     if layer.query_norm and layer.key_norm:
         queries, keys = layer.query_norm(queries), layer.key_norm(keys)
     written = cache_write(rope(keys, layer.rotary), values, layer.cache)
-    mixed = attention(rope(queries, layer.rotary), written).reshape(-1)
+    mixed = attention(rope(queries, layer.rotary), written, first=first).reshape(-1)
     if layer.gate:
         # A sigmoid, even where the config's `output_gate_type` says swish.
         mixed *= apply("sigmoid", layer.gate(x))

@@ -133,3 +133,24 @@ def names_in(checkpoint: Checkpoint, hybrid: bool) -> Names:
         return evolve(_GGUF_NAMES, mlp_norm="post_attention_norm") if hybrid else _GGUF_NAMES
     found = (p for p in _DECODER_PREFIXES if f"{p}.embed_tokens.weight" in checkpoint.tensors)
     return _safetensors_names(next(found, "model"))
+
+
+@frozen
+class PredictionNames:
+    layer: str
+    projection: str
+    token_norm: str
+    hidden_norm: str
+    final_norm: str
+
+
+def prediction_names(checkpoint: Checkpoint) -> PredictionNames | None:
+    """Those of the multi-token prediction head, if the checkpoint holds one."""
+    for name in checkpoint.tensors:
+        if (at := name.removesuffix(".nextn.eh_proj.weight")) != name:
+            parts = ("eh_proj", "enorm", "hnorm", "shared_head_norm")
+            return PredictionNames(f"{at}.", *(f"{at}.nextn.{part}" for part in parts))
+        if (at := name.removesuffix("mtp.fc.weight")) != name:
+            parts = ("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+            return PredictionNames(f"{at}mtp.layers.0.", *(f"{at}mtp.{part}" for part in parts))
+    return None

@@ -87,3 +87,12 @@ class Decoder:
     layers: tuple[Layer, ...]
     final_norm: Norm
     head: Linear
+
+
+@frozen(kw_only=True)
+class PredictionHead:
+    token_norm: Norm
+    hidden_norm: Norm
+    projection: Linear
+    layer: Layer
+    final_norm: Norm

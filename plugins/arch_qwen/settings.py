@@ -16,6 +16,7 @@ from magnitude.api import (
 from .positions import gguf_positions, transformers_positions
 
 MAX_HEAD_DIM = 1024
+MAX_COMPANION_LAYERS = 1024
 
 
 @frozen(kw_only=True)
@@ -105,6 +106,12 @@ class Settings:
     """Stored after the model's own layers, and only of use in drafting."""
 
 
+def is_companion(checkpoint: Checkpoint) -> bool:
+    """Whether it is a GGUF with only the prediction layer."""
+    names = checkpoint.tensors
+    return any(".nextn." in name for name in names) and not any("blk.0." in name for name in names)
+
+
 def read_settings(checkpoint: Checkpoint, weights: Weights) -> Settings:
     if any(key.startswith("prism.hadamard.") for key in checkpoint.config) or any(
         file.with_name("hadamard_packing.json").exists() for file in checkpoint.files[:1]
@@ -192,10 +199,6 @@ def _from_gguf(checkpoint: Checkpoint, weights: Weights) -> Settings:
     if not config.flag("attention.causal", default=True):
         raise UnsupportedError("a Qwen whose attention is not causal is not supported")
     prediction_layers = config.count("nextn_predict_layers", default=0, least=0)
-    if prediction_layers and not any(name.startswith("blk.0.") for name in checkpoint.tensors):
-        raise CheckpointError(
-            f"{checkpoint.name} is a companion file (only the prediction layer), not a model"
-        )
     blocks = _layer_count(config, "block_count", checkpoint)
     if (layers := blocks - prediction_layers) < 1:
         raise CheckpointError(f"nextn_predict_layers leaves none of the model's {blocks} layers")
@@ -271,7 +274,8 @@ def _recurrent(config: Config, layers: int) -> list[bool]:
 
 
 def _layer_count(config: Config, key: str, checkpoint: Checkpoint) -> int:
-    if (layers := config.count(key)) > len(checkpoint.tensors):
+    most = MAX_COMPANION_LAYERS if is_companion(checkpoint) else len(checkpoint.tensors)
+    if (layers := config.count(key)) > most:
         raise CheckpointError(f"{checkpoint.name} has too few tensors for a {key} of {layers}")
     return layers
 

@@ -39,6 +39,10 @@ def meta_shapes(settings):
 
 
 def full_size_graph(name, tensors=None, config=None):
+    return build_graph(full_size_checkpoint(name, tensors, config))
+
+
+def full_size_checkpoint(name, tensors=None, config=None):
     """`name` is a file of data/configs. `tensors` maps {name: (shape, type)} to its replacement,
     where real checkpoints differ from what transformers saves; `config` does so for settings."""
     settings = (config or dict)(json.loads(shared_file(f"data/configs/{name}").read_text()))
@@ -46,7 +50,7 @@ def full_size_graph(name, tensors=None, config=None):
     def unreadable(start, stop):
         raise AssertionError("building a graph must not read weights")
 
-    checkpoint = Checkpoint(
+    return Checkpoint(
         name=name,
         container="safetensors",
         family=settings["model_type"],
@@ -62,7 +66,6 @@ def full_size_graph(name, tensors=None, config=None):
         stop_tokens=frozenset(),
         sampling={},
     )
-    return build_graph(checkpoint)
 
 
 def state_bytes(graph):

@@ -1,0 +1,107 @@
+"""DeepSeek's multi-token prediction (DeepSeek-V3, section 2.2): one more layer, which takes a token
+together with the hidden state that chose it. In V4 that state is all the residual streams."""
+
+from functools import partial
+
+from attrs import evolve
+
+from magnitude.api import (
+    Checkpoint,
+    Draft,
+    DraftSource,
+    GraphDrafter,
+    Value,
+    chained_draft,
+    concat,
+    embed,
+    linear,
+    rms_norm,
+    target_taps,
+)
+
+from . import compressed
+from .model import LATENT_FAMILIES, V4_FAMILIES, latent_layer, read_settings, streams_layer
+from .pooling import Schedules
+from .settings import CompressedAttention, LatentAttention, Settings, is_companion, unsupported
+from .streams import HyperConnections
+from .tensors import Tensors
+
+
+def _has_head(checkpoint: Checkpoint) -> bool:
+    """Settings often go on announcing a head that has been removed, so only tensors count."""
+    return checkpoint.family in LATENT_FAMILIES + V4_FAMILIES and any(
+        name.endswith((".eh_proj.weight", "mtp.0.h_proj.weight")) for name in checkpoint.tensors
+    )
+
+
+def build(source: DraftSource) -> Draft:
+    checkpoint = source.checkpoint
+    s = read_settings(checkpoint, source.weights).for_drafter()
+    v4 = checkpoint.family in V4_FAMILIES
+    families = V4_FAMILIES if v4 else LATENT_FAMILIES
+    taps = target_taps(
+        source, families=families, width=s.width, vocabulary=s.vocabulary, layers=s.layers
+    )
+    model = Tensors(checkpoint, source.weights, s.epsilon)
+    staged = v4 and checkpoint.container != "gguf"
+    layer, second = (model.stage(i) if staged else model.layer(s.layers + i) for i in range(2))
+    if "nextn.enorm" in second:
+        raise unsupported("more than one prediction layer")
+
+    def predict(hidden: Value) -> tuple[Value, Value]:
+        token = layer.norm(embed(taps.embedding), "nextn.enorm")
+        normed = rms_norm(hidden, layer.stored("nextn.hnorm", s.width), s.epsilon)
+        if isinstance(s.attention, LatentAttention):
+            x = layer.linear(concat([token, normed]), "nextn.eh_proj", s.width, sensitive=True)
+            x = latent_layer(x, layer, s, s.attention, 0, first=1)
+            x = hidden = layer.norm(x, "nextn.shared_head_norm")
+        else:
+            hidden, x = _predict_streams(_join(token, normed, layer), layer, s, s.attention)
+        return hidden, linear(x, taps.head)
+
+    return chained_draft(taps.hidden, predict)
+
+
+def _join(token: Value, streams: Value, layer: Tensors) -> Value:
+    """Adds a projection of the token to one of each stream. A GGUF has both as one matrix."""
+    count, width = streams.shape
+    if "nextn.eh_proj" in layer:
+        both = layer.weights.quantized(layer.stored("nextn.eh_proj", width, 2 * width), True)
+        joined = [linear(concat([token, streams[i]]), both) for i in range(count)]
+    else:
+        shared = layer.linear(token, "nextn.e_proj", width, sensitive=True)
+        each = layer.weights.quantized(layer.stored("nextn.h_proj", width, width), True)
+        joined = [shared + linear(streams[i], each) for i in range(count)]
+    return concat(joined).reshape(count, width)
+
+
+def _predict_streams(
+    streams: Value, layer: Tensors, s: Settings, shape: CompressedAttention
+) -> tuple[Value, Value]:
+    """The new streams, and the input of the target's head."""
+    if "attn_compressor_kv" in layer:
+        raise unsupported("a prediction layer with a compressor")
+    merging = layer
+    if layer.checkpoint.container == "gguf":
+        if not is_companion(layer.checkpoint):  # the one `output_hc` of such a file is the model's
+            raise unsupported("a V4 prediction layer inside the model's own GGUF")
+        merging = evolve(layer, prefix="")
+    connections = HyperConnections(shape.streams)
+    attend = partial(compressed.attend, s=shape, index=0, schedules=Schedules(), first=1)
+    streams = streams_layer(streams, layer, s, connections, 0, attend)
+    return streams, layer.norm(connections.merge(streams, merging), "nextn.shared_head_norm")
+
+
+DRAFTERS = (
+    GraphDrafter(name="deepseek-mtp", reads=_has_head, build=build, own_head=True),
+    GraphDrafter(
+        name="deepseek-mtp-file",
+        reads=lambda checkpoint: _has_head(checkpoint) and is_companion(checkpoint),
+        build=build,
+        # Copies of the target's.
+        ignored_tensors=(
+            *("token_embd.*", "output.*", "output_norm.*"),
+            *("*.nextn.embed_tokens.*", "*.nextn.shared_head_head.*"),
+        ),
+    ),
+)

@@ -1,0 +1,145 @@
+"""Gemma 4's assistant: a few narrow layers without keys or values, which read the target's caches.
+
+Every pass stays at the position of the target's newest token.
+"""
+
+from collections.abc import Hashable
+from functools import cache
+
+import numpy as np
+from attrs import evolve
+
+from magnitude.api import (
+    Checkpoint,
+    CheckpointError,
+    Config,
+    Draft,
+    DraftSource,
+    GraphDrafter,
+    KVCache,
+    Tensor,
+    Value,
+    Weights,
+    cache_read,
+    chained_draft,
+    concat,
+    embed,
+    gather,
+    linear,
+    rms_norm,
+    scatter,
+    stacked_linear,
+    target_taps,
+    top_k,
+)
+
+from .model import Layer, read_settings
+from .names import Names
+from .settings import GEMMA4_FAMILIES, LayerSettings, Settings
+from .tensors import Tensors
+
+_GGUF = "gemma4-assistant"
+_FAMILIES = (_GGUF, "gemma4_assistant", "gemma4_unified_assistant")
+
+
+def build(source: DraftSource) -> Draft:
+    checkpoint, weights = source.checkpoint, source.weights
+    names = Names.of(checkpoint)
+    s = _settings(checkpoint, names, weights)
+    config = Config(checkpoint.config, f"{_GGUF}." if names.gguf else "")
+    width = config.count("embedding_length_out" if names.gguf else "backbone_hidden_size")
+    table_name = names["embedding"] if s.tied else names.head
+    vocabulary = next(iter(weights.shape(table_name)), 0)
+    taps = target_taps(source, families=GEMMA4_FAMILIES, width=width, vocabulary=vocabulary)
+    weights.skip(names["embedding"])  # never an input: tokens come from the target's table
+    table, tensors = weights.tensor(table_name, vocabulary, s.width), Tensors(s, names, weights)
+    ordered = config.flag("use_ordered_embeddings", default=False)
+    clusters = _Clusters(config, weights, table) if ordered else None
+    caches: dict[Hashable, Value] = {own.kind: _shared_cache(source, own) for own in s.layers}
+    at = "nextn." if names.gguf else ""
+
+    def predict(hidden: Value) -> tuple[Value, Value]:
+        pair = concat([embed(taps.embedding) * taps.embedding_scale, hidden])
+        x = linear(pair, weights.matrix(f"{at}pre_projection.weight", s.width, pair.width, True))
+        for index, own in enumerate(s.layers):
+            layer = Layer(s, evolve(own, shares_cache=True), tensors.layer(index), reach="earlier")
+            x = layer(x, caches)
+        x = rms_norm(x, tensors.gain("final_norm", s.width), s.epsilon)
+        hidden = linear(x, weights.matrix(f"{at}post_projection.weight", width, s.width, True))
+        return hidden, clusters.logits(x) if clusters else linear(x, weights.quantized(table, True))
+
+    draft = chained_draft(taps.hidden, predict, advances=False)
+    return clusters.in_vocabulary(draft) if clusters else draft
+
+
+def _settings(checkpoint: Checkpoint, names: Names, weights: Weights) -> Settings:
+    """As those of a model whose layers have caches of their own."""
+    config, family = dict(checkpoint.config), checkpoint.family
+    if names.gguf:
+        config[f"{_GGUF}.attention.shared_kv_layers"] = 0
+    else:
+        Config(config).section("text_config")  # refuses anything but an object
+        config["text_config"] = {**(config.get("text_config") or {}), "num_kv_shared_layers": 0}
+        family = family.removesuffix("_assistant")
+    return read_settings(evolve(checkpoint, family=family, config=config), names, weights)
+
+
+def _shared_cache(source: DraftSource, own: LayerSettings) -> Value:
+    """That of the target's last layer of the same kind."""
+    states = source.graph.state_groups.get(own.retention, [])
+    caches = [state for state in states if isinstance(state, KVCache)]
+    if not caches or caches[-1].key_dim != own.head_dim or own.heads % caches[-1].heads:
+        raise CheckpointError(
+            f"{source.checkpoint.name} cannot draft for {source.target.name}: "
+            "their attention heads or sliding windows differ"
+        )
+    return cache_read(caches[-1])
+
+
+class _Clusters:
+    """Ordered embeddings: only the tokens of the clusters with the best centroids are scored. The
+    table is stacked by cluster, so that these are chosen as experts are."""
+
+    _ids: Value
+
+    def __init__(self, config: Config, weights: Weights, table: Tensor) -> None:
+        count = config.count("num_centroids", default=2048)
+        self._chosen = config.count("centroid_intermediate_top_k", default=32)
+        if table.rows % count or self._chosen > count:
+            raise CheckpointError(
+                f"{table.rows} tokens cannot form {count} clusters to choose {self._chosen} of"
+            )
+        self._centroids = weights.tensor("masked_embedding.centroids.weight", count, table.columns)
+        self._ordering = weights.tensor("masked_embedding.token_ordering", table.rows)
+        self._stack = weights.quantized(_stacked(table, self._ordering, count), sensitive=True)
+
+    def logits(self, x: Value) -> Value:
+        chosen, size = top_k(linear(x, self._centroids), self._chosen), self._stack.shape[1]
+        places = chosen[:, None] * size + Tensor.constant("places", np.arange(size))
+        self._ids = gather(self._ordering, places.reshape(-1))
+        return stacked_linear(x, self._stack, chosen).reshape(-1)
+
+    def in_vocabulary(self, draft: Draft) -> Draft:
+        scores = scatter(draft.scores, self._ids, self._ordering.columns)
+        return evolve(draft, tokens=gather(self._ids, draft.tokens), scores=scores)
+
+
+def _stacked(table: Tensor, ordering: Tensor, count: int) -> Tensor:
+    @cache
+    def ordered() -> Tensor:
+        ids = ordering.floats()
+        if not ((ids >= 0) & (ids < table.rows)).all():
+            raise CheckpointError(f"{ordering.name} names tokens other than the {table.rows}")
+        return table.take_rows(ids)
+
+    shape = (count, table.rows // count, table.columns)
+    return Tensor(f"{table.name} (ordered)", shape, table.format, lambda a, b: ordered().read(a, b))
+
+
+DRAFTER = GraphDrafter(
+    name="gemma-assistant",
+    reads=lambda checkpoint: checkpoint.family in _FAMILIES,
+    build=build,
+    # Without `use_ordered_embeddings`, which no GGUF has, every token is scored.
+    ignored_tensors=("masked_embedding.*", "masked_embd_*"),
+)

@@ -1,0 +1,62 @@
+"""The multi-token prediction head of the hybrid Qwens: one more attention layer, which takes a
+token together with the hidden state that chose it."""
+
+from magnitude.api import (
+    Checkpoint,
+    Config,
+    Draft,
+    DraftSource,
+    GraphDrafter,
+    UnsupportedError,
+    Value,
+    chained_draft,
+    concat,
+    embed,
+    linear,
+    target_taps,
+)
+
+from .layouts import Reader
+from .model import decoder_layer
+from .names import prediction_names
+from .settings import FAMILIES, is_companion, read_settings
+
+_HYBRIDS = [name for name, family in FAMILIES.items() if family.hybrid]
+
+
+def _has_head(checkpoint: Checkpoint) -> bool:
+    """Settings often go on announcing a head that has been removed, so only tensors count."""
+    return checkpoint.family in _HYBRIDS and prediction_names(checkpoint) is not None
+
+
+def build(source: DraftSource) -> Draft:
+    checkpoint = source.checkpoint
+    outer = Config(checkpoint.config)
+    for config in (outer, outer.section("text_config")):
+        if config.flag("mtp_use_dedicated_embeddings", default=False):
+            raise UnsupportedError("mtp_use_dedicated_embeddings is not supported")
+    s = read_settings(checkpoint, source.weights)
+    taps = target_taps(
+        source, families=_HYBRIDS, width=s.width, vocabulary=s.vocabulary, layers=len(s.mixers)
+    )
+    names = prediction_names(checkpoint)
+    assert names
+    head = Reader(checkpoint, source.weights, s).prediction_head(names)
+
+    def predict(hidden: Value) -> tuple[Value, Value]:
+        pair = concat([head.token_norm(embed(taps.embedding)), head.hidden_norm(hidden)])
+        hidden = head.final_norm(decoder_layer(head.projection(pair), head.layer, first=1))
+        return hidden, linear(hidden, taps.head)
+
+    return chained_draft(taps.hidden, predict)
+
+
+DRAFTERS = (
+    GraphDrafter(name="qwen-mtp", reads=_has_head, build=build, own_head=True),
+    GraphDrafter(
+        name="qwen-mtp-file",
+        reads=lambda checkpoint: _has_head(checkpoint) and is_companion(checkpoint),
+        build=build,
+        ignored_tensors=("token_embd.*", "output.*", "output_norm.*"),  # copies of the target's
+    ),
+)

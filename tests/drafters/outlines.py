@@ -1,0 +1,27 @@
+"""Opening and converting drafters without a tokenizer or a backend."""
+
+from magnitude.checkpoint import open_checkpoint
+from magnitude.loading import Outline
+from magnitude.options import EngineOptions
+from magnitude.registry import installed
+
+
+def outline(target, draft="auto", quantize="none"):
+    """`target` may be a path."""
+    opened = target if hasattr(target, "tensors") else open_checkpoint(target)
+    return Outline(opened, EngineOptions(draft=str(draft), quantize=quantize), installed())
+
+
+def with_mask(token):
+    """For `convert`, which leaves out the vocabulary, and with it a drafter's mask."""
+
+    def prepare(conversion):
+        initialize = conversion.ModelBase.__init__
+
+        def and_add_it(self, *args, **kwargs):
+            initialize(self, *args, **kwargs)
+            self.gguf_writer.add_mask_token_id(token)
+
+        conversion.ModelBase.__init__ = and_add_it
+
+    return prepare
