@@ -84,7 +84,7 @@ def _download_settings(remote: "_Repository", quant: str | None) -> tuple[Path, 
     if layout.CONFIG not in names:
         raise CheckpointError(f"{repo} has no {layout.CONFIG}, which safetensors weights need")
     # Settings come first, so that whole weights in the cache mean a whole model.
-    settings = [*layout.SETTINGS, layout.INDEX]
+    settings = [*layout.SETTINGS, layout.INDEX, *layout.UNREAD_WEIGHTS]
     if "tokenizer.json" not in names:
         settings += layout.OTHER_TOKENIZERS  # so that loading can say what is wrong
     remote.download([name for name in settings if name in names])

@@ -18,6 +18,8 @@ SETTINGS = (
     "chat_template.json",
 )
 OTHER_TOKENIZERS = ("tokenizer.model", "tekken.json", "vocab.json")
+UNREAD_WEIGHTS = ("mask_embedding.pt",)
+"""Small pickles, which are never opened: they are fetched so that loading can refuse them."""
 _SHARD = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.\w+)")
 _COMPANION = re.compile(r"^(mtp|dspark|imatrix)[-_.]|(^|[-_.])mmproj[-_.]|\.imatrix\.gguf$", re.I)
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")

@@ -30,7 +30,7 @@ def open_safetensors(entry: Path, name: str, remote: Mapping[Path, DataFile]) ->
     if not os.path.lexists(folder / CONFIG):
         raise CheckpointError(f"{folder} has no {CONFIG}, which safetensors weights need")
     config = read_json(folder / CONFIG)
-    family = config.get("model_type")
+    family = config.get("model_type", config.get("speculators_model_type"))
     if not isinstance(family, str) or not family.isprintable():
         raise CheckpointError(f"{folder / CONFIG}: model_type is missing or is not a name")
 

@@ -4,12 +4,17 @@ from collections.abc import Callable
 
 from magnitude.api import GraphDrafter, TextDrafter, hookimpl
 
-from . import small_model, suffix
+from . import blocks, small_model, suffix
 
 
 @hookimpl
 def register_drafters(register: Callable[[GraphDrafter | TextDrafter], None]) -> None:
     register(TextDrafter(name="suffix", start=suffix.start, automatic=True))
+    register(
+        GraphDrafter(
+            name="dflash", reads=blocks.reads, build=blocks.build, ignored_tensors=("t2d",)
+        )
+    )
     register(
         GraphDrafter(
             name="small-model", reads=lambda _: True, build=small_model.build, fallback=True

@@ -1,0 +1,121 @@
+"""A block drafter's settings, in one form whatever its packaging."""
+
+from typing import NoReturn
+
+from attrs import frozen
+
+from magnitude.api import (
+    Checkpoint,
+    CheckpointError,
+    Config,
+    DraftSource,
+    Paged,
+    Rotary,
+    Taps,
+    UnsupportedError,
+    Window,
+)
+
+from .names import Names
+
+LIMIT = 1024
+"""On counts that the size of the graph grows with, before any tensor can contradict them."""
+_PADDING = 0.001
+"""The share by which converters pad or trim one vocabulary."""
+
+
+@frozen
+class LayerKind:
+    retention: Paged | Window
+    causal: bool
+
+
+@frozen(kw_only=True)
+class Refinements:
+    """What DFlash2 adds."""
+
+    kernel_size: int
+    group_size: int
+    rank: int
+    candidates: int
+
+    @classmethod
+    def read(cls, config: Config) -> "Refinements | None":
+        if "conv_kernel_size" not in config and "selector_rank" not in config:
+            return None
+        return cls(
+            kernel_size=limited(config, "conv_kernel_size"),
+            group_size=config.count("conv_group_size"),
+            rank=config.count("selector_rank"),
+            candidates=limited(config, "selector_top_k"),
+        )
+
+
+@frozen(kw_only=True)
+class Settings:
+    names: Names
+    width: int
+    mlp_width: int
+    heads: int
+    kv_heads: int
+    epsilon: float
+    rotary: Rotary
+    layers: tuple[LayerKind, ...]
+    block: int
+    mask: int
+    skips_first: bool
+    taps: tuple[int, ...]
+    """The target's layers whose outputs it reads, from 0; -1 is the embedding."""
+    target_layers: int | None
+    vocabulary: int | None
+    embedding_scale: float | None
+    """None for the target's own."""
+    logit_scale: float
+    softcap: float
+    refinements: Refinements | None
+
+
+def limited(config: Config, key: str, default: int | None = None, least: int = 1) -> int:
+    if (count := config.count(key, default=default, least=least)) > LIMIT:
+        raise CheckpointError(f"the drafter's {key} of {count} exceeds the limit of {LIMIT}")
+    return count
+
+
+def refuse(checkpoint: Checkpoint, option: str) -> NoReturn:
+    raise UnsupportedError(f"the drafter {checkpoint.name} uses {option}, which is not supported")
+
+
+def check_consistent(s: Settings, checkpoint: Checkpoint) -> None:
+    windows = [kind.retention for kind in s.layers if isinstance(kind.retention, Window)]
+    if any(window.tokens < s.block for window in windows):
+        refuse(checkpoint, "a sliding_window shorter than its block")
+    if s.heads % s.kv_heads:
+        raise CheckpointError(
+            f"{s.heads} attention heads cannot share {s.kv_heads} key-value heads"
+        )
+    if s.refinements and s.width % s.refinements.group_size:
+        raise CheckpointError(f"the drafter's conv_group_size does not divide its {s.width} values")
+    if not s.taps:
+        raise CheckpointError(f"the drafter {checkpoint.name} names no layers of its target")
+
+
+def fitting_taps(s: Settings, source: DraftSource) -> Taps:
+    """The target's, if it has the shape that the drafter was made for."""
+
+    def mismatch(reason: str) -> CheckpointError:
+        names = f"{source.checkpoint.name} cannot draft for {source.target.name}"
+        return CheckpointError(f"{names}: it was made for a model with {reason}")
+
+    taps = source.graph.taps
+    if taps is None:
+        raise UnsupportedError(f"the plugin for {source.target.name} gives drafters no taps")
+    layers, width, vocabulary = len(taps.layers), taps.embedding.columns, taps.head.rows
+    if s.width != width:
+        raise mismatch(f"a hidden size of {s.width}, not {width}")
+    if s.target_layers not in (None, layers):
+        raise mismatch(f"{s.target_layers} layers, not {layers}")
+    if max(s.taps) >= layers:
+        raise mismatch(f"at least {max(s.taps) + 1} layers, not {layers}")
+    if s.vocabulary and abs(s.vocabulary - vocabulary) > _PADDING * vocabulary:
+        raise mismatch(f"a vocabulary of {s.vocabulary}, not {vocabulary}")
+    return taps
