@@ -15,8 +15,15 @@ THINK_TAGS = "<think>\n$text\n</think>\n\n"
 
 def _holding(*slots: str) -> Callable[[object, "Attribute[Any]", str | None], None]:
     def check(_: object, attribute: "Attribute[Any]", pattern: str | None) -> None:
-        if pattern is not None and re.findall(r"\$\w+", pattern) != list(slots):
+        if pattern is None:
+            return
+        if re.findall(r"\$\w+", pattern) != list(slots):
             raise ValueError(f"{attribute.name} must hold {', then '.join(slots)}: {pattern!r}")
+        fixed = re.split(r"\$\w+", pattern)
+        if attribute.name != "group" and not (fixed[0].strip() and fixed[-1].strip()):
+            raise ValueError(f"{attribute.name} must start and end with fixed text: {pattern!r}")
+        if "$key$value" in pattern:
+            raise ValueError(f"{attribute.name} must part $key from $value: {pattern!r}")
 
     return check
 

@@ -193,14 +193,18 @@ class _Parameters:
             self._sink(f"{separator}{to_json(key)}: ")
             separator = ", "
             yield from self._value(parameter, shape.member(key))
-        if source.cut_short:
-            ahead = yield from source.past_space()
-            if (yield from source.find(self._call_end, ahead)) is None:
-                raise UnfinishedError
+        if source.cut_short and not (yield from self._at_call_end()):
+            raise UnfinishedError
         self._sink("}")
+
+    def _at_call_end(self) -> Reading[bool]:
+        ahead = yield from self._source.past_space()
+        return (yield from self._source.find(self._call_end, ahead)) is not None
 
     def _head(self) -> Reading[tuple[str, Parameter] | None]:
         source = self._source
+        if (yield from self._at_call_end()):
+            return None
         with source.keeping() as start:
             for parameter in self._calls.parameters:
                 if (yield from source.take(parameter.before_key, after_space=True)):

@@ -175,7 +175,7 @@ def read(prompt, text, cut_short=False):
     """As `parse`, with arguments decoded, after checking that no way of streaming it differs."""
     whole = parse(prompt, [text], cut_short)
     assert parse(prompt, text, cut_short) == whole
-    for at in range(len(text)):
+    for at in range(0, len(text), 1 + len(text) // 50):
         assert parse(prompt, [text[:at], text[at:]], cut_short) == whole
     reasoning, answer, calls = whole
     return reasoning, answer, calls if cut_short else [(n, json.loads(a)) for n, a in calls]

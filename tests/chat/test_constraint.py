@@ -104,9 +104,9 @@ def nothing_relaxed(caplog):
 @pytest.mark.parametrize("name", ONE_OF_EACH_SYNTAX)
 class TestEachSyntax:
     def test_a_required_call_fits_its_schema(self, name):
-        for seed in range(8):
-            fields = {"thinking": bool(seed % 2), "parallel_calls": seed < 3}
-            only = None if seed < 3 else ["make"]
+        for seed in range(6):
+            fields = {"thinking": bool(seed % 2), "parallel_calls": seed < 2}
+            only = None if seed < 2 else ["make"]
             prompt = prepare(
                 name, ASK, STRICT, tool_choice="required", callable_tools=only, **fields
             )

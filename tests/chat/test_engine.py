@@ -4,9 +4,11 @@ import json
 
 import jsonschema
 import pytest
+from attrs import evolve
 
 import magnitude
 from magnitude import Engine, RequestError
+from magnitude.api import Architecture, CallSyntax
 from tests.chat.families import ASK, TOOLS, tool, turn
 from tests.support.fake_model import CHATML, fake_model
 from tests.support.resources import hub_folder
@@ -39,6 +41,36 @@ def test_fault_13_a_call_cut_short_ends_with_length_and_can_be_sent_back():
         assert (cut.finish_reason, call["function"]["arguments"]) == ("length", '{"path": "a')
         history = [turn("assistant", cut.text, tool_calls=[call]), turn("tool", "Bad JSON.")]
         assert engine.chat([*ASK, *history], tools=TOOLS).finish_reason == "stop"
+
+
+def test_a_plugin_needs_only_to_spell_out_its_syntax():
+    template = CHATML.replace(
+        "{% endfor %}",
+        "{% for c in message.tool_calls %}<do {{ c.function.name }}>"
+        "{% for k, v in c.function.arguments.items() %}<{{ k }}>{{ v }}</>{% endfor %}"
+        "<done>{% endfor %}{% endfor %}{# [/plan] #}",
+    )
+    syntax = CallSyntax(call="<do $name>$arguments<done>", argument="<$key>$value</>")
+    family = Architecture(
+        name="new", families=(), build=None, reasoning="[plan]$text[/plan]", calls=(syntax,)
+    )
+    model = fake_model(
+        "[plan]Hm.[/plan]<do read><path>1</><lines>2</><done>", chat_template=template
+    )
+    with Engine(evolve(model, architecture=family)) as engine:
+        for choice in ("auto", "required"):
+            reply = engine.chat(ASK, tools=TOOLS, tool_choice=choice)
+            assert (reply.reasoning, reply.text) == ("Hm.", "")
+            assert reply.tool_calls[0]["function"]["arguments"] == '{"path": "1", "lines": 2}'
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"call": "<$arguments $name>"}, {"call": "$name($arguments)"}, {"argument": "<$key$value>"}],
+)
+def test_a_pattern_that_cannot_be_parsed_is_refused(fields):
+    with pytest.raises(ValueError, match=f"{next(iter(fields))} must"):
+        CallSyntax(**{"call": "<$name $arguments>"} | fields)
 
 
 @pytest.mark.parametrize("option", ["tools", "tool_choice", "schema", "thinking"])
