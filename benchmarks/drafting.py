@@ -2,8 +2,8 @@
 
     python benchmarks/drafting.py MODEL.gguf BOOK.txt [--llama-server PROGRAM] [--rounds 3]
 
-Every round has other text, since a drafter remembers earlier output. Prompts are token ids, the same
-for both engines, and are computed before the clock starts. "Copied" is the share of the output's
+Every round has other text, since a drafter remembers earlier output. Prompts are token ids, the
+same for both engines, computed before the clock starts. "Copied" is the share of the output's
 8-token runs that stood earlier in the prompt or the output: it shows that the model did its task.
 """
 

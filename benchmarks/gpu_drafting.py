@@ -2,8 +2,8 @@
 
     python benchmarks/gpu_drafting.py MODEL DRAFTER [--depth 0]
 
-A round runs the drafter, verifies all that it proposed, and rolls back what was rejected. The policy
-is overruled, since it would soon stop using a drafter with random weights.
+A round runs the drafter, verifies all that it proposed, and rolls back what was rejected. The
+policy is overruled, since it would soon stop using a drafter with random weights.
 """
 
 import argparse

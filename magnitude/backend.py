@@ -6,7 +6,7 @@ from typing import Protocol
 from attrs import frozen
 
 from magnitude.graph.graph import Graph
-from magnitude.graph.state import Retention
+from magnitude.graph.state import KVCache, Retention
 from magnitude.plan import Plan
 from magnitude.tuning.contract import Choice, Tunable
 
@@ -19,6 +19,10 @@ class KVFormat:
     name: str
     key_bits: int
     value_bits: int
+
+    def value_bits_in(self, cache: KVCache) -> int:
+        """A latent is a key as well, so it keeps a key's bits."""
+        return self.key_bits if cache.latent or cache.sensitive else self.value_bits
 
 
 @frozen

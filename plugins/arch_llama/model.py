@@ -24,14 +24,18 @@ from magnitude.api import (
 
 from .settings import Settings, read_settings
 
+DEEP = 16
+"""Rounding values costs most in the outer layers. From this depth, sparing three costs little."""
+
 
 def build(checkpoint: Checkpoint, weights: Weights) -> Graph:
     s = read_settings(checkpoint, weights)
     table = weights.matrix(f"{s.names.embedding}.weight", s.vocabulary, s.width, sensitive=s.tied)
     x, layers, head = embed(table), [], table
+    sensitive = (0, 1, len(s.layers) - 1) if len(s.layers) >= DEEP else ()
     for index, retention in enumerate(s.layers):
         layer = Layer(s, weights, f"{s.names.layer}.{index}")
-        x = x + layer.attend(layer.norm(x, s.names.attention_norm), retention)
+        x = x + layer.attend(layer.norm(x, s.names.attention_norm), retention, index in sensitive)
         x = x + layer.mlp(layer.norm(x, s.names.mlp_norm))
         layers.append(x)
     x = rms_norm(x, weights.tensor(f"{s.names.final_norm}.weight", s.width), s.epsilon)
@@ -47,10 +51,10 @@ class Layer:
     weights: Weights
     prefix: str
 
-    def attend(self, x: Value, retention: Paged | Window) -> Value:
+    def attend(self, x: Value, retention: Paged | Window, sensitive: bool) -> Value:
         s, head_dim = self.settings, self.settings.rotary.head_dim
         queries, keys, values = self.qkv(x, s.heads * head_dim, s.kv_heads * head_dim)
-        cache = KVCache(s.kv_heads, head_dim, head_dim, retention)
+        cache = KVCache(s.kv_heads, head_dim, head_dim, retention, sensitive=sensitive)
         written = cache_write(rope(keys, s.rotary), values, cache)
         mixed = attention(rope(queries, s.rotary), written)
         return self.project(mixed, s.names.attention_output, s.width)

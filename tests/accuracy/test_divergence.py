@@ -35,11 +35,9 @@ def original(request):
         ("q8_0", "k8v4", 0.02),
     ],
 )
-def test_mean_divergence_from_transformers(original, quantize, kv, limit, request):
+def test_mean_divergence_from_transformers(original, quantize, kv, limit):
     folder, tokens, want = original
-    if "1.7B-none-k8v4" in request.node.name:
-        request.applymarker(pytest.mark.xfail(strict=True, reason="0.011: see docs/accuracy.md"))
-    with magnitude.load(folder, backend="cpu", quantize=quantize, kv=kv) as engine:
+    with magnitude.load(folder, backend="cpu", quantize=quantize, kv=kv, draft="none") as engine:
         divergence = mean_divergence(want, engine.logits(tokens))
     print(f"\nmean KL divergence {divergence:.2g} (limit {limit})")
     assert divergence <= limit

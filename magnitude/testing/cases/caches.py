@@ -49,6 +49,7 @@ def grouped(data: Data) -> Outputs:
 def odd_heads(data: Data) -> Outputs:
     return {
         "narrow": _attend(data, KVCache(3, 24, 24), 1, _rotary(24, 12, adjacent=True)),
+        "sensitive": _attend(data, KVCache(1, 24, 24, sensitive=True), 2),
         "unequal": _attend(data, KVCache(1, 100, 40), 7, _rotary(100, 9)),
     }
 

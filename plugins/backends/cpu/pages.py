@@ -12,17 +12,14 @@ from .memory import allocate, round_up
 SLAB_BYTES = 16 << 20
 
 
-def value_bits(cache: KVCache, kv: KVFormat) -> int:
-    """A latent is a key as well, so it keeps a key's bits."""
-    return kv.key_bits if cache.latent else kv.value_bits
-
-
 def state_bytes(state: State, kv: KVFormat) -> int:
     """One layer's part of a page. For a cache, that is a `HeadPage` (kernels/page.h) a head."""
     if not isinstance(state, KVCache):
         return round_up(4 * state.size, 64)
     rest = state.key_dim - (state.value_dim if state.latent else 0)
-    bits = round_up(rest, 16) * kv.key_bits + round_up(state.value_dim, 16) * value_bits(state, kv)
+    bits = round_up(rest, 16) * kv.key_bits + round_up(state.value_dim, 16) * kv.value_bits_in(
+        state
+    )
     return state.heads * PAGE_ENTRIES * (bits // 8 + (4 if kv.value_bits < 16 else 0))
 
 

@@ -66,7 +66,8 @@ def tunables(graph: Graph, machine: Machine, kv: KVFormat, memory: int) -> list[
 
 def _describe(step: TunedStep, kv: KVFormat) -> str:
     if isinstance(step, fusion.Attend):
-        return f"attention {kv.name}, heads of {step.op.cache.key_dim}"
+        note = " (sensitive layers)" * step.op.cache.sensitive
+        return f"attention {kv.name}, heads of {step.op.cache.key_dim}{note}"
     size = sum(_rows_used(step, weight) for weight in step.weights), step.weights[0].columns
     formats = "+".join(dict.fromkeys(weight.format.name for weight in step.weights))
     return f"{'experts' if step.indices else 'matmul'} {formats} {size[0]}x{size[1]}"

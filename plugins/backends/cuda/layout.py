@@ -110,8 +110,7 @@ class Entries:
     """A layer's cache in one format."""
 
     def __init__(self, cache: KVCache, kv: KVFormat) -> None:
-        # A latent is a key as well, so it keeps a key's bits.
-        value_bits = kv.key_bits if cache.latent else kv.value_bits
+        value_bits = kv.value_bits_in(cache)
         own_key_dim = cache.key_dim - (cache.value_dim if cache.latent else 0)
         value_bytes = round_up(ceil_div(cache.value_dim * value_bits, 8), 32)
         key_bytes = round_up(own_key_dim * kv.key_bits // 8, 32)

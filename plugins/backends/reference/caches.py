@@ -28,7 +28,7 @@ class CacheView:
             stored = [rounded(part, kv.key_bits) for part in parts if part.numel()]
         else:
             values = torch.unflatten(values, 1, (cache.heads, -1))
-            stored = [rounded(keys, kv.key_bits), rounded(values, kv.value_bits)]
+            stored = [rounded(keys, kv.key_bits), rounded(values, kv.value_bits_in(cache))]
         for position, entry in zip(self._positions.tolist(), torch.cat(stored, -1), strict=True):
             if (position + 1) % cache.every == 0:
                 page, slot = divmod(position // cache.every - self._first, PAGE_ENTRIES)

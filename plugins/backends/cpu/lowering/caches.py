@@ -7,7 +7,6 @@ from magnitude.api import PAGE_ENTRIES, Choice, KVCache, Rotary, Value, Window, 
 from ..compiler import Source
 from ..library import Argument
 from ..memory import round_up
-from ..pages import value_bits
 from ..parameters import query_share
 from ..program import Launch
 from .context import Context
@@ -98,7 +97,7 @@ def _source(
         KEY_DIM=cache.key_dim,
         VALUE_DIM=cache.value_dim,
         LATENT=cache.latent,
-        VALUE_BITS=value_bits(cache, context.kv),
+        VALUE_BITS=context.kv.value_bits_in(cache),
         PAIRS=len(rotary.frequencies) if rotary else 0,
         ROPE_START=rotary.start if rotary else 0,
         ADJACENT=bool(rotary and rotary.adjacent),
