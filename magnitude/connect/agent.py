@@ -10,6 +10,7 @@ from attrs import field, frozen
 from magnitude.connect.documents import Key
 from magnitude.connect.target import Target
 from magnitude.errors import MagnitudeError
+from magnitude.report import notice
 
 PROVIDER = "magnitude"
 NO_KEY = "none"
@@ -41,6 +42,9 @@ class Agent:
     title: str
     install: str
     min_context: int
+    """With less, it cannot do even a short task."""
+    roomy_context: int
+    """With less, it summarizes its history every few turns."""
     changes: Callable[[Target], Sequence[Change]]
     launch: Callable[[Target, Sequence[str], Path], Launch]
     """Takes the user's arguments, and a private folder that lasts as long as the agent runs."""
@@ -51,6 +55,11 @@ class Agent:
                 f"{self.title} needs a context of at least {self.min_context:,} tokens, and "
                 f"{target.model} is served with {target.context:,}: raise the server's --context, "
                 "or serve a model with a longer one"
+            )
+        if target.context < self.roomy_context:
+            notice(
+                f"With a context under {self.roomy_context:,} tokens, {self.title} will summarize "
+                "its history often."
             )
 
 

@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from magnitude.connect.agent import Agent
 from magnitude.connect.target import Target
@@ -28,9 +29,8 @@ def run(agent: Agent, program: str, target: Target, arguments: Sequence[str]) ->
     """The agent's exit status, as a shell would report it."""
     with tempfile.TemporaryDirectory(prefix="magnitude-", ignore_cleanup_errors=True) as scratch:
         launch = agent.launch(target, arguments, Path(scratch))
-        child = subprocess.Popen(
-            [program, *launch.arguments], env={**os.environ, **launch.variables}
-        )
+        variables = {**os.environ, **_proxy_exception(target), **launch.variables}
+        child = subprocess.Popen([program, *launch.arguments], env=variables)
         for name in _TO_THE_GROUP:
             if hasattr(signal, name):
                 signal.signal(getattr(signal, name), signal.SIG_IGN)
@@ -39,3 +39,12 @@ def run(agent: Agent, program: str, target: Target, arguments: Sequence[str]) ->
                 signal.signal(getattr(signal, name), lambda number, _: child.send_signal(number))
         status = child.wait()
     return status if status >= 0 else 128 - status
+
+
+def _proxy_exception(target: Target) -> dict[str, str]:
+    """The server has just been reached directly, and a proxy would see every prompt."""
+    listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    hosts = (
+        listed if listed == "*" else ",".join(filter(None, [listed, urlsplit(target.url).hostname]))
+    )
+    return {"no_proxy": hosts, "NO_PROXY": hosts}

@@ -42,7 +42,7 @@ OWN_SETTINGS = {
     "pi": '{\n  // mine\n  "providers": {}\n}\n',
     "opencode": '{\n  // mine\n  "$schema": "https://opencode.ai/config.json",\n'
     '  "model": "elsewhere/big",\n}\n',
-    "hermes": "# mine\nmodel:\n  default: big\n  provider: elsewhere\n"
+    "hermes": "# mine\nmodel:\n  default: big\n  provider: elsewhere\n  base_url: ELSEWHERE\n"
     "model_catalog: {enabled: false}\nsecurity: {allow_lazy_installs: false}\n",
     "codex": '# mine\nmodel = "big"\ncheck_for_update_on_startup = false\n\n'
     "[analytics]\nenabled = false\n\n[feedback]\nenabled = false\n",
@@ -103,7 +103,8 @@ class User:
         with patch.dict(os.environ, self.variables, clear=True):
             self.settings = AGENTS[agent].changes(Target(server.url, "", 0))[0].path
         self.settings.parent.mkdir(parents=True)
-        self.settings.write_text(OWN_SETTINGS[agent])
+        self.own_settings = OWN_SETTINGS[agent].replace("ELSEWHERE", f"{server.url}/elsewhere")
+        self.settings.write_text(self.own_settings)
         server.journal.write_text("")
 
     def run(self, *command):

@@ -7,7 +7,6 @@ from textwrap import fill
 
 BLANK = "answer: unknown"
 DONE = "The answer is in place."
-SUMMARY = "So far, so good."
 CHAPTER_TOKENS = 3000
 
 
@@ -25,13 +24,14 @@ def answer(code):
 
 
 def long_task(folder):
+    """The folder is named `N-chapters`, and holds `1.txt` to `N.txt`."""
     return f"Read the chapters in {folder} in order."
 
 
-def chapter(number, count):
-    """A little over `CHAPTER_TOKENS`, and unlike any other, since agents drop repeated output."""
+def chapter(number):
+    """Unlike any other, since agents drop repeated output."""
     words = Random(number).choices(["sea", "ship", "wind", "night", "and", "old"], k=CHAPTER_TOKENS)
-    return f"Chapter {number} of {count}\n{fill(' '.join(words), 200)}\n"
+    return fill(" ".join(words), 200)
 
 
 def reply(prompt):
@@ -39,8 +39,8 @@ def reply(prompt):
     listed = re.search(r"<tools>\n(.*?)\n</tools>", prompt, re.DOTALL)
     functions = [json.loads(line)["function"] for line in listed[1].split("\n")] if listed else []
     tools = {tool["name"]: tool["parameters"].get("properties", {}) for tool in functions}
-    if asked := re.search(r"Read the chapters in (\S+) in order", prompt):
-        step, text = read_chapters(asked[1], prompt, tools)
+    if asked := re.search(r"(/[\w./-]+/(\d+)-chapters)", prompt):
+        step, text = read_chapters(asked[1], int(asked[2]), prompt, tools)
     elif (asked := re.search(r"Read the file (\S+) then", prompt)) and tools:
         step, text = read_then_edit(asked[1], prompt, tools)
     else:
@@ -57,14 +57,11 @@ def read_then_edit(path, prompt, tools):
     return finish(tools)
 
 
-def read_chapters(folder, prompt, tools):
-    seen = [(int(n), int(count)) for n, count in re.findall(r"Chapter (\d+) of (\d+)", prompt)]
-    number, count = max(seen, default=(0, 1))
-    last_message = prompt.split("<|im_start|>")[-2]
-    wants_summary = "summar" in last_message.lower() and SUMMARY not in last_message
-    if number and (wants_summary or not tools):
-        summary = f"{SUMMARY} {long_task(folder)} The last was Chapter {number} of {count}."
-        return "summarize", f"<summary>{summary}</summary>"
+def read_chapters(folder, count, prompt, tools):
+    number = max(map(int, re.findall(r"-chapters/(\d+)\.txt", prompt)), default=0)
+    # Only Claude Code still lists its tools when it asks for a summary.
+    if number and (not tools or "create a detailed summary" in prompt.split("<|im_start|>")[-2]):
+        return "summarize", f"<summary>{long_task(folder)} I got to {folder}/{number}.txt</summary>"
     if not tools:
         return "aside", "Notes"
     if number < count:

@@ -15,7 +15,7 @@ posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissi
 def home(tmp_path, monkeypatch):
     folder = tmp_path / "home"
     folder.mkdir()
-    for name in [*MOVED, "MAGNITUDE_API_KEY"]:
+    for name in [*MOVED, "MAGNITUDE_API_KEY", "no_proxy", "NO_PROXY"]:
         monkeypatch.delenv(name, raising=False)
     for name in ("HOME", "USERPROFILE", "LOCALAPPDATA"):
         monkeypatch.setenv(name, str(folder))

@@ -60,6 +60,7 @@ def test_a_launch_passes_everything_on_and_leaves_nothing(agent, server, install
     assert done.returncode == 7, done.stderr
     seen = json.loads(done.stdout)
     assert seen["arguments"][-2:] == ["--save", "two words"]
+    assert seen["variables"]["NO_PROXY"].endswith("127.0.0.1")
     assert server.url in done.stdout and "owner/model:q4" in done.stdout
     assert "100000" in done.stdout or agent == "hermes"  # It asks the server.
     assert KEYED.key not in " ".join(seen["arguments"]) + done.stderr

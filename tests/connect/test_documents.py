@@ -96,7 +96,7 @@ def test_edits_do_to_the_text_what_they_do_to_a_dictionary(suffix, write, data, 
         ),
     ],
 )
-@pytest.mark.parametrize(("bom", "newline"), [("", "\n"), ("\ufeff", "\r\n")])
+@pytest.mark.parametrize(("bom", "newline"), [("", "\n"), ("\ufeff", "\r\n"), ("", "\r")])
 def test_only_the_lines_of_a_setting_change(suffix, before, after, bom, newline):
     before, after = (bom + text.replace("\n", newline) for text in (before, after))
     document = parse(f"file{suffix}", before)

@@ -49,6 +49,7 @@ AGENT = Agent(
     title="Claude Code",
     install="npm install -g @anthropic-ai/claude-code",
     min_context=40_000,
+    roomy_context=64_000,
     changes=_changes,
     launch=_launch,
 )

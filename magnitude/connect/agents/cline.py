@@ -55,7 +55,8 @@ AGENT = Agent(
     name="cline",
     title="Cline",
     install="npm install -g cline",
-    min_context=16_000,
+    min_context=8_000,
+    roomy_context=32_000,
     changes=_changes,
     launch=_launch,
 )

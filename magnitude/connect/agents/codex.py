@@ -48,6 +48,7 @@ AGENT = Agent(
     title="Codex",
     install="npm install -g @openai/codex",
     min_context=16_000,
+    roomy_context=32_000,
     changes=_changes,
     launch=_launch,
 )

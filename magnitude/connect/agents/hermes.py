@@ -56,9 +56,9 @@ def _launch(target: Target, arguments: Sequence[str], scratch: Path) -> Launch:
     if obstacle:
         raise MagnitudeError(f"Hermes needs `magnitude connect hermes --save` first: {obstacle}")
     provider = f"custom:{PROVIDER}" if saved else "custom"
-    return Launch(
-        ["--provider", provider, "--model", target.model, *arguments], {_ADDRESS: target.api}
-    )
+    # Without the second, a new installation would ask to be set up.
+    addresses = {_ADDRESS: target.api, "OPENAI_BASE_URL": target.api}
+    return Launch(["--provider", provider, "--model", target.model, *arguments], addresses)
 
 
 AGENT = Agent(
@@ -66,6 +66,7 @@ AGENT = Agent(
     title="Hermes",
     install="pipx install hermes-agent",
     min_context=64_000,
+    roomy_context=64_000,
     changes=_changes,
     launch=_launch,
 )

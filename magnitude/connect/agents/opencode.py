@@ -46,6 +46,7 @@ AGENT = Agent(
     title="OpenCode",
     install="npm install -g opencode-ai",
     min_context=16_000,
+    roomy_context=32_000,
     changes=_changes,
     launch=_launch,
 )

@@ -7,7 +7,12 @@ from typing import Any
 
 from magnitude.connect import files
 from magnitude.connect.agent import NO_KEY, PROVIDER, Agent, Change, Launch, folder
+from magnitude.connect.documents import Key
 from magnitude.connect.target import KEY_VARIABLE, Target
+from magnitude.report import notice
+
+_RESERVED, _KEPT = 16_384, 20_000
+"""Pi's defaults: tokens that it keeps free, and that it leaves out of a summary."""
 
 
 def _provider(target: Target) -> dict[str, Any]:
@@ -30,16 +35,20 @@ def _provider(target: Target) -> dict[str, Any]:
 
 def _changes(target: Target) -> list[Change]:
     home = folder("PI_CODING_AGENT_DIR", Path.home() / ".pi/agent")
+    settings: dict[Key, Any] = {("defaultProvider",): PROVIDER, ("defaultModel",): target.model}
+    settings["compaction", "modelOverrides", f"{PROVIDER}/{target.model}"] = {
+        "reserveTokens": min(target.max_output, _RESERVED),
+        "keepRecentTokens": min(target.context // 4, _KEPT),
+    }
     return [
         Change(home / "models.json", {("providers", PROVIDER): _provider(target)}),
-        Change(
-            home / "settings.json",
-            {("defaultProvider",): PROVIDER, ("defaultModel",): target.model},
-        ),
+        Change(home / "settings.json", settings),
     ]
 
 
 def _launch(target: Target, arguments: Sequence[str], scratch: Path) -> Launch:
+    if target.context < _RESERVED + _KEPT:
+        notice("Without --save, Pi ends up summarizing after every turn in a context this short.")
     extension = scratch / f"{PROVIDER}.js"
     registration = f"{json.dumps(PROVIDER)}, {json.dumps(_provider(target))}"
     files.write(extension, f"export default (pi) => pi.registerProvider({registration});\n")
@@ -52,6 +61,7 @@ AGENT = Agent(
     title="Pi",
     install="npm install -g @earendil-works/pi-coding-agent",
     min_context=8_000,
+    roomy_context=32_000,
     changes=_changes,
     launch=_launch,
 )

@@ -1,5 +1,6 @@
 """What editing means, whatever the syntax."""
 
+import re
 from collections.abc import Callable
 from typing import Any, Final, Protocol
 
@@ -34,10 +35,9 @@ class Document:
         self._source = source
         self._syntax = syntax
         self._bom = _BOM if text.startswith(_BOM) else ""
-        self._crlf = 0 < text.count("\r\n") == text.count("\n")
-        self._text = text.removeprefix(_BOM)
-        if self._crlf:
-            self._text = self._text.replace("\r\n", "\n")
+        newlines = set(re.findall(r"\r\n?|\n", text))
+        self._newline = newlines.pop() if len(newlines) == 1 else "\n"  # A mixture stays as it is.
+        self._text = text.removeprefix(_BOM).replace(self._newline, "\n")
         try:
             self._data = syntax.load(self._text)
         except ValueError as error:
@@ -49,7 +49,7 @@ class Document:
 
     @property
     def text(self) -> str:
-        return self._bom + (self._text.replace("\n", "\r\n") if self._crlf else self._text)
+        return self._bom + self._text.replace("\n", self._newline)
 
     def get(self, key: Key) -> Any:
         return _at(self._data, key)
