@@ -27,7 +27,8 @@ def install(extra: str = "") -> None:
     """Make the environment hold this checkout, editable, unless it does already."""
     if sys.version_info < OLDEST_PYTHON:
         sys.exit(f"Magnitude needs Python 3.11 or newer, and this is {sys.version.split()[0]}.")
-    recipe = (ROOT / "pyproject.toml").read_bytes() + f"{ROOT} {sys.version}".encode()
+    project = (ROOT / "pyproject.toml").read_bytes()
+    recipe = project + f"{ROOT} {sys.version}".encode()
     version = hashlib.sha256(recipe).hexdigest()
     stamp = VENV / "magnitude-installed"
     installed = stamp.read_text().split() if stamp.exists() and PYTHON.exists() else []
@@ -37,6 +38,11 @@ def install(extra: str = "") -> None:
     if not installed:
         run(sys.executable, "-m", "venv", VENV)
     run(PYTHON, "-m", "pip", "install", "-q", "-e", f".[{extra}]" if extra else ".", cwd=ROOT)
+    if extra == "test":
+        import tomllib
+
+        oracles = tomllib.loads(project.decode())["dependency-groups"]["oracles"]
+        run(PYTHON, "-m", "pip", "install", "-q", "--no-deps", *oracles)
     stamp.write_text(f"{version} {extra}")
 
 

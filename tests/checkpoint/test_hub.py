@@ -33,6 +33,12 @@ def test_only_the_needed_files_are_downloaded_and_only_once(hub, sharded):
     assert not hub.requests
 
 
+def test_a_mask_embedding_arrives_where_a_drafter_looks_for_it(hub):
+    write_folder(hub.folder, sharded=False)
+    hub.touch("mask_embedding.pt")
+    assert open_checkpoint(REPO).files[0].with_name("mask_embedding.pt").exists()
+
+
 def test_a_gguf_repository_has_a_default_and_a_choice(hub, caplog):
     write_gguf(hub.folder / "name-Q4_K_M.gguf")
     write_gguf(hub.folder / "Q8_0/name-Q8_0.gguf", split_max_tensors=2)

@@ -7,7 +7,6 @@ from magnitude.api import Checkpoint, Config, Paged, Window, gguf_rotary
 from . import names
 from .settings import LayerKind, Refinements, Settings, limited, refuse
 
-_OTHER_BACKBONES = ("blk.0.layer_output_scale.weight", "blk.0.post_ffw_norm.weight")
 _UNSUPPORTED = (
     "attention.kv_lora_rank",
     "attention.rope_pattern",
@@ -17,10 +16,12 @@ _UNSUPPORTED = (
 
 
 def reads(checkpoint: Checkpoint) -> bool:
-    other = "dflash.hyper_connection.count" in checkpoint.config or any(
-        name in checkpoint.tensors for name in _OTHER_BACKBONES
+    """DeepSeek's and Gemma's layers are left to the plugins of those families."""
+    return (
+        checkpoint.family == "dflash"
+        and "dflash.hyper_connection.count" not in checkpoint.config
+        and "blk.0.post_ffw_norm.weight" not in checkpoint.tensors
     )
-    return checkpoint.family == "dflash" and not other
 
 
 def read(checkpoint: Checkpoint) -> Settings:
