@@ -1,6 +1,7 @@
 """DeepSeek's own drafters. Those of V3 and V3.2 are checked against transformers' MtpModel. It has
 none for V4, whose oracles are composed here from its V4 layers."""
 
+import json
 from copy import deepcopy
 from functools import cache
 
@@ -66,7 +67,7 @@ def v4_stages(count, root):
     tensors = {}
 
     def collect(saved):
-        for name, tensor in models._with_mxfp4_experts(saved).items():
+        for name, tensor in saved.items():
             name = models.published_v4_name(name)
             if name.startswith("layers."):
                 tensors[name.replace("layers", "mtp", 1)] = tensor
@@ -109,9 +110,16 @@ def matrix(columns=WIDTH):
 
 def as_v4_with(tensors, settings, folder, root):
     def joined(own):
-        return {name: t for name, t in own.items() if not name.startswith("mtp.")} | tensors
+        return {models.published_v4_name(name): t for name, t in own.items()} | tensors
 
-    return rewritten(models.published("v4", root), folder, joined, lambda own: own | settings)
+    published = json.loads((models.published("v4", root) / "config.json").read_text())
+    plain = models.tiny_deepseek("v4", root).folder
+    return rewritten(plain, folder, joined, lambda _: published | settings)
+
+
+def with_mxfp4(folder):
+    """As published. Only `reference` is exact here: others round the inputs of such weights."""
+    return rewritten(folder, f"{folder}-mxfp4", models._with_mxfp4_experts)
 
 
 @cache
@@ -161,11 +169,6 @@ def v4_dspark(root):
     return as_v4_with(tensors, DSPARK, root / "v4-dspark", root), expectations(oracle)
 
 
-@cache
-def dspark_file(root):
-    return convert(v4_dspark(root)[0], "--dspark", prepare=with_mask(MASK))
-
-
 @pytest.mark.full_if_native
 @pytest.mark.parametrize("variant", by_default(["v3.2"], ["v3", "v3-unusual", "v3.2", "v3.2-wide"]))
 def test_latent_heads(variant, backend, root):
@@ -193,12 +196,14 @@ def test_v4(make, backend, root):
 
 
 @pytest.mark.full
-def test_v4_with_its_drafters_in_ggufs_of_their_own(backend, root):
-    tiny, target = models.tiny_deepseek("v4", root), models.converted("v4", root)
-    check(target, convert(v4_head(root)[0], "--mtp"), tiny, v4_head(root)[1], backend)
-    check(target, dspark_file(root), tiny, v4_dspark(root)[1], backend)
+@pytest.mark.parametrize(("make", "flag"), [(v4_head, "--mtp"), (v4_dspark, "--dspark")])
+def test_v4_as_published_and_with_the_drafter_in_a_gguf(make, flag, root):
+    tiny, (folder, expected) = models.tiny_deepseek("v4", root), make(root)
+    check(folder := with_mxfp4(folder), "auto", tiny, expected, "reference")
+    drafter = convert(folder, flag, prepare=with_mask(MASK))
+    check(models.converted("v4", root), drafter, tiny, expected, "reference")
     with pytest.raises(magnitude.CheckpointError, match="not made for a deepseek_v3 model"):
-        outline(models.tiny_deepseek("v3", root).folder, draft=dspark_file(root))
+        outline(models.tiny_deepseek("v3", root).folder, draft=drafter)
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,8 @@ def assistant(variant):
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     if randomized(model).masked_embedding:
         model.masked_embedding.token_ordering.copy_(torch.randperm(VOCABULARY))
+    # Otherwise each pass multiplies the last one's error from a 16-bit cache by up to five.
+    model.pre_projection.weight.data[:, WIDTH:] *= 0.25
     model.save_pretrained(folder := scratch() / f"{variant}-assistant")
     return folder, model, models.tiny(target)
 
@@ -167,7 +169,14 @@ def test_dspark(variant, backend):
 @pytest.mark.full
 def test_dspark_in_a_gguf(backend):
     tiny, (folder, expected) = models.tiny("4-12B"), dspark("12B")
-    check(tiny.folder, convert(folder, prepare=with_mask(MASK)), tiny, expected, backend)
+
+    def prepare(conversion):
+        with_mask(MASK)(conversion)
+        # It reads the config through transformers, which now renames keys that it needs.
+        as_saved = json.loads((folder / "config.json").read_text())
+        conversion.ModelBase.load_hparams = staticmethod(lambda *_, **__: deepcopy(as_saved))
+
+    check(tiny.folder, convert(folder, prepare=prepare), tiny, expected, backend)
 
 
 def text(changes):
