@@ -114,7 +114,8 @@ class Scheduler:
 
     def _divide(self, rows: int, prompts: dict[Task, int]) -> dict[Task, int]:
         """The oldest prompt is sure of half the rows. The rest go to the shortest first, so that
-        an agent's next turn does not wait behind another's whole history."""
+        an agent's next turn does not wait behind another's whole history. A prompt is as short as
+        the shortest that waits for its start."""
         wishes = {
             task: self._sharing.next_stop(task) - self.running[task].length for task in prompts
         }
@@ -122,7 +123,7 @@ class Scheduler:
         if oldest := next(iter(prompts), None):
             shares[oldest] = min(wishes[oldest], rows - rows // 2)
             rows -= shares[oldest]
-        for task in sorted(prompts, key=prompts.__getitem__):
+        for task in sorted(prompts, key=(prompts | self._sharing.awaited(prompts)).__getitem__):
             more = min(rows, wishes[task] - shares[task])
             shares[task] += more
             rows -= more
@@ -159,8 +160,9 @@ class Scheduler:
     def _stop(self, task: Task, sound: bool = True) -> None:
         if sound:
             self._sharing.pause(task)
-        task.state = None
-        self.running.pop(task).release()
+        state, task.state = self.running.pop(task), None
+        task.wanted = max(task.wanted, state.length)  # Or it would repeat its last step's outputs.
+        state.release()
 
     def _extend(
         self, step: Step, task: Task, state: SequenceState, rows: int, outputs: int

@@ -101,8 +101,10 @@ class Stepper:
         try:
             tokens = started.wait()
         except Exception as error:
-            self._fail([task for task in started.step if task in self.jobs], error)
-            self._cache.clear()  # Snapshots were taken after that step started.
+            # Since that step started, snapshots were taken, and others began from them.
+            spoiled = [task for task in self.jobs if task in started.step or task.state]
+            self._fail(spoiled, error)
+            self._cache.clear()
             return
 
         def receive(job: Job, rows: slice) -> bool:

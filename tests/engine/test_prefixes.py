@@ -10,9 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from magnitude.engine.prefixes import cache as caching
+from magnitude.engine.prefixes import disk as saving
 from magnitude.engine.prefixes import files
 from magnitude.engine.prefixes.disk import FOLDER, DiskCache
 from magnitude.engine.prefixes.tree import PrefixTree, as_tokens
+from magnitude.engine.state import sequence_bytes
 from magnitude.graph.state import Paged, Recurrent, Window
 from tests.engine.audit import audit
 from tests.engine.test_scheduler import Driver
@@ -307,3 +309,105 @@ def test_any_traffic_gets_the_right_outputs_within_the_budget(kind, fits, disk, 
             snapshots = [entry.snapshot for entry in agents.cache.entries]
             audit(agents.store, [*agents.scheduler.running.values(), *snapshots])
     agents.close()
+
+
+@kinds
+def test_a_task_that_a_lower_budget_preempts_while_it_decodes_repeats_no_token(kind):
+    agents = Agents(kind)
+    tasks = [agents.ask(text(500, seed), generate=40) for seed in (1, 2)]
+    while len(tasks[1].tokens) < 510:
+        agents.step()
+    agents.scheduler.limit(sequence_bytes(agents.store.groups, 550, 64))
+    assert agents.scheduler.preemptions == 1
+    agents.scheduler.limit(10**6)
+    agents.finish()
+
+
+def test_a_short_turn_does_not_wait_for_a_long_prompt_that_its_leader_waits_for():
+    agents, system = Agents(HYBRID), text(300, 0)
+    first, _ = agents.ask(text(5000, 1)), agents.ask(system, text(6000, 2))
+    short = agents.ask(system, text(30, 3), generate=1)
+    while short in agents.owed:
+        agents.step()
+    assert short.cached == 300
+    assert first.state.length < 2500
+
+
+def test_only_the_caches_own_files_are_ever_deleted(folder, tmp_path):
+    """The folder may be a link to one on a larger disk, which holds other things too."""
+    elsewhere = tmp_path / "elsewhere"
+    elsewhere.mkdir()
+    theirs = [elsewhere / name for name in ("thesis.pdf", "index.page", "film.partial")]
+    for path in theirs:
+        path.write_bytes(bytes(100_000))
+        os.utime(path, (0, 0))
+    folder.symlink_to(elsewhere)
+    agents = Agents(PLAIN, disk=200_000)
+    for seed in range(4):
+        agents.computed(text(1000, seed))
+        agents.rest(caching.IDLE_SECONDS)
+    assert all(path.exists() for path in theirs)
+    assert agents.computed(text(1000, 3))[0] <= len(OPENING)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX modes")
+def test_a_folder_that_was_open_to_others_is_closed(folder):
+    folder.mkdir()
+    folder.chmod(0o777)
+    Agents(PLAIN, disk=10**7).close()
+    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+
+
+def test_a_disk_that_refuses_is_left_alone_for_a_while(monkeypatch, folder):
+    """Each attempt lists the whole folder, and an eviction waits for all of them."""
+    attempts = []
+
+    def refuse(*_):
+        attempts.append(None)
+        raise OSError(30, "Read-only file system")
+
+    agents = Agents(PLAIN, disk=10**7)
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "_checksum", refuse)
+        agents.computed(text(3000, 0))
+        agents.rest(caching.IDLE_SECONDS)
+    assert len(attempts) == 1
+    monkeypatch.setattr(files, "RETRY_SECONDS", 0)
+    agents.computed(text(500, 1))
+    agents.rest(caching.IDLE_SECONDS)
+    assert agents.computed(text(500, 1))[0] <= len(OPENING)
+
+
+def test_a_prefix_that_lost_a_page_gives_way_to_a_shorter_one_unread(folder):
+    first, history = Agents(HYBRID, disk=10**7), [text(640, 0), text(2000, 1)]
+    first.computed(history[0], text(10, 2))
+    first.close()
+    before = set(folder.iterdir())
+    second = Agents(HYBRID, disk=10**7)
+    _, reply = second.computed(*history)
+    second.close()
+    last_shared = second.disk._page_names(as_tokens([*history[0], *history[1]]))[0][40]
+    assert folder / last_shared not in before
+    (folder / last_shared).unlink()
+    third, written = Agents(HYBRID, disk=10**7), []
+    pool = third.plan.pools[0]
+    pool.write = lambda *arguments, write=pool.write: written.append(write(*arguments))
+    task = third.ask(*history, reply, text(10, 3))
+    third.finish()
+    assert (task.cached, len(written)) == (640, 10)
+
+
+def test_the_list_of_saved_prefixes_is_bounded_in_tokens(monkeypatch, folder):
+    def listed(agents):
+        return sum(map(len, agents.disk._listed.values()))
+
+    agents = Agents(PLAIN, disk=10**7)
+    monkeypatch.setattr(saving, "MAX_LISTED_TOKENS", 2000)
+    for seed in range(6):
+        agents.computed(text(500, seed))
+        agents.rest(caching.IDLE_SECONDS)
+    assert 1500 <= listed(agents) <= 2000
+    monkeypatch.setattr(saving, "MAX_LISTED_TOKENS", 1100)
+    restarted = Agents(PLAIN, disk=10**7)
+    assert 1000 <= listed(restarted) <= 1100
+    assert restarted.computed(text(500, 5))[0] <= len(OPENING)

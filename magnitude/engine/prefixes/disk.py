@@ -7,7 +7,8 @@ the bytes moved after each page, so that the engine can run steps in between.
 """
 
 import hashlib
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
+from itertools import takewhile
 
 import numpy as np
 
@@ -21,6 +22,8 @@ from magnitude.plan import PageTable
 FOLDER = "prefixes-v1"
 MAX_LISTED = 4096
 """Prefixes of one model that are known at a time. Files of older ones only wait to be evicted."""
+MAX_LISTED_TOKENS = 1 << 25
+"""Their tokens stay in memory, outside the budget, even once their pages are evicted."""
 
 
 class DiskCache:
@@ -31,6 +34,7 @@ class DiskCache:
         self._tree: PrefixTree[Tokens] = PrefixTree()
         self._listed: dict[str, Tokens] = {}
         """Oldest first."""
+        self._listed_tokens = 0
         for name in reversed(self.files.names(f"{self._identity}-*.tokens")[:MAX_LISTED]):
             if data := self.files.read(name):
                 self._list(np.frombuffer(data, "<i4"))
@@ -53,6 +57,8 @@ class DiskCache:
             self._store.allocators, snapshot.tables, names, strict=True
         ):
             for page, name in zip(table.pages, group.values(), strict=True):
+                if self.files.refusing:
+                    return
                 if not self.files.has(name):
                     self.files.write(name, allocator.pool.read(page))
                     yield allocator.page_bytes
@@ -83,15 +89,21 @@ class DiskCache:
                 pages += donor.tables[index].pages[:whole]
                 allocator.share(pages)
         try:
+            # Look first: reading evicts from memory, and without its end a snapshot is useless.
+            present = []
             for allocator, group, pages in groups:
-                for number in pages_held(allocator.retention, length)[len(pages) :]:
+                needed = (group[n] for n in pages_held(allocator.retention, length)[len(pages) :])
+                present.append(len(pages) + len(list(takewhile(self.files.has, needed))))
+            readable = self._usable(length, present)
+            for allocator, group, pages in groups:
+                for number in pages_held(allocator.retention, readable)[len(pages) :]:
                     yield allocator.page_bytes
                     data = self.files.read(group[number])
                     if data is None or len(data) != allocator.page_bytes:
                         break
                     pages.append(allocator.take())
                     allocator.pool.write(pages[-1], data)
-            usable = self._usable(length, taken)
+            usable = self._usable(readable, [len(pages) for pages in taken])
             if usable < length:
                 self._forget(tokens)
             if not usable:
@@ -107,14 +119,15 @@ class DiskCache:
             for allocator, _, pages in groups:
                 allocator.drop(pages)
 
-    def _usable(self, length: int, taken: list[list[int]]) -> int:
+    def _usable(self, length: int, counts: Sequence[int]) -> int:
+        """How many tokens' state is whole, given how many of each group's first pages are."""
         usable = length
-        for (retention, _), pages in zip(self._store.groups, taken, strict=True):
-            if len(pages) < len(pages_held(retention, length)):
+        for (retention, _), count in zip(self._store.groups, counts, strict=True):
+            if count < len(pages_held(retention, length)):
                 if isinstance(retention, Recurrent):
                     return 0
                 first = pages_held(retention, length).start
-                usable = min(usable, 0 if first else len(pages) * retention.page_tokens)
+                usable = min(usable, 0 if first else count * retention.page_tokens)
         return usable if usable >= self._store.shortest_cut(length) else 0
 
     def _page_names(self, tokens: Tokens) -> list[dict[int, str]]:
@@ -136,15 +149,17 @@ class DiskCache:
 
     def _list(self, tokens: Tokens) -> None:
         name = self._name(tokens)
-        self._listed.pop(name, None)
+        if self._listed.pop(name, None) is None:
+            self._listed_tokens += len(tokens)
         self._listed[name] = tokens
         self._tree.put(tokens, tokens)
-        if len(self._listed) > MAX_LISTED:
+        while len(self._listed) > MAX_LISTED or self._listed_tokens > MAX_LISTED_TOKENS:
             self._forget(next(iter(self._listed.values())))
 
     def _forget(self, tokens: Tokens) -> None:
         name = self._name(tokens)
         if self._listed.pop(name, None) is not None:
+            self._listed_tokens -= len(tokens)
             self._tree.remove(tokens)
             self.files.delete(name)
 

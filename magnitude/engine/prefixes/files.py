@@ -6,7 +6,9 @@ may vanish at any time, so several models and processes can share the folder wit
 """
 
 import os
+import re
 import secrets
+import stat
 import threading
 import time
 import zlib
@@ -23,12 +25,16 @@ _QUEUED = 4
 _CHECKSUM_BYTES = 4
 _BLOCK_BYTES = 4096
 _PARTIAL = ".partial"
+_OWN_NAME = re.compile(r"[0-9a-f-]{16,}\.(page|tokens|partial)")
+"""The folder may be a link to one that holds other files, which must never be evicted."""
 _ABANDONED_SECONDS = 60
 _TRIMMED_SHARE = 0.9
 _RECOUNT_SHARE = 0.05
 """Others may be writing too, so the folder is measured again after this much of the cap."""
 MIN_FREE_BYTES = 1 << 30
 """The disk is never filled beyond this."""
+RETRY_SECONDS = 60
+"""After a failed write. Each attempt measures the folder, and an eviction waits for them all."""
 
 
 class Files:
@@ -40,7 +46,7 @@ class Files:
         self._folder = folder
         self._room = 0
         """Bytes that may be written before the folder is measured again."""
-        self._complained = False
+        self._failed_at: float | None = None
         self._work: Queue[Callable[[], object] | None] = Queue(_QUEUED)
         self._work.put(partial(self._make_room, 0))
         self._thread = threading.Thread(target=self._serve, name="magnitude-disk", daemon=True)
@@ -50,6 +56,11 @@ class Files:
     def busy(self) -> bool:
         """Whether the next write would have to wait."""
         return self._work.full()
+
+    @property
+    def refusing(self) -> bool:
+        """Whether writes are being dropped, because one has just failed."""
+        return self._failed_at is not None and time.monotonic() < self._failed_at + RETRY_SECONDS
 
     def names(self, pattern: str) -> list[str]:
         """The newest first."""
@@ -97,7 +108,7 @@ class Files:
 
     def _write(self, name: str, data: bytes) -> None:
         size = _on_disk(_CHECKSUM_BYTES + len(data))
-        if size > self._room and not self._make_room(size):
+        if self.refusing or (size > self._room and not self._make_room(size)):
             return
         scratch = self._folder / f"{secrets.token_hex(8)}{_PARTIAL}"
         try:
@@ -124,6 +135,10 @@ class Files:
 
     def _make_room(self, size: int) -> bool:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # Caches may be deleted.
+        mode = self._folder.lstat().st_mode
+        if stat.S_ISDIR(mode) and mode & 0o077:
+            with suppress(OSError):  # Some file systems have no modes.
+                self._folder.chmod(mode & 0o700)
         for modified, _, path in self._listing(f"*{_PARTIAL}"):
             if time.time_ns() - modified > _ABANDONED_SECONDS * 10**9:
                 self._delete(path.name)
@@ -146,15 +161,17 @@ class Files:
         """Time, size and path, the oldest first."""
         found = []
         for path in self._folder.glob(pattern):
+            if not _OWN_NAME.fullmatch(path.name):
+                continue
             with suppress(OSError):
                 status = path.stat()
                 found.append((status.st_mtime_ns, _on_disk(status.st_size), path))
         return sorted(found)
 
     def _complain(self, cause: str) -> None:
-        if not self._complained:
-            self._complained = True
+        if self._failed_at is None:
             notice(f"Some prefixes are not being saved in {self._folder}: {cause}.")
+        self._failed_at = time.monotonic()
 
 
 def _checksum(name: str, data: bytes) -> bytes:

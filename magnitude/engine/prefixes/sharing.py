@@ -1,6 +1,6 @@
 """Where each task starts from, and at which lengths it leaves snapshots for others."""
 
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from enum import Enum, auto
 
 from attrs import define, field
@@ -107,6 +107,8 @@ class Sharing:
                 self.cache.keep(self._notes[task].prompt[: state.length], state, saved=True)
                 state.release()
                 snapshot.release()
+            else:  # That prefix is lost and forgotten, but a shorter one may be whole.
+                self._notes[task].tried_disk = False
 
     def free_some(self) -> bool:
         """Give up pages that no running task needs, unless there are none."""
@@ -135,6 +137,17 @@ class Sharing:
     def next_stop(self, task: Task) -> int:
         notes = self._notes.get(task)
         return min(notes.stops) if notes and notes.stops else len(task.tokens)
+
+    def awaited(self, left: Mapping[Task, int]) -> dict[Task, int]:
+        """For the leaders among tasks with these many tokens left: the fewest until they, or one
+        of their followers, have read a whole prompt."""
+        soonest: dict[Task, int] = {}
+        for notes in self._notes.values() if left else ():
+            leader, length = notes.leader or (None, 0)
+            if leader and leader in left and leader.state and leader.state.length < length:
+                own = len(notes.prompt) - leader.state.length
+                soonest[leader] = min(own, soonest.get(leader, left[leader]))
+        return soonest
 
     def stepped(self, task: Task, state: SequenceState) -> None:
         notes = self._notes.get(task)

@@ -1,0 +1,85 @@
+"""Running ahead, drafts, the cache and its disk, cancellation and a moving budget, together."""
+
+from random import Random
+
+import pytest
+
+from magnitude.engine.jobs import Generation
+from magnitude.engine.prefixes.disk import DiskCache
+from magnitude.engine.state import sequence_bytes
+from magnitude.errors import MagnitudeError
+from magnitude.graph.state import Paged, Recurrent, Window
+from tests.engine.audit import audit
+from tests.engine.test_runner import greedy
+from tests.engine.test_running_ahead import choosing_model
+from tests.engine.test_speculation import Machine, drafter, model
+from tests.support.fake_model import fake_model
+
+KINDS = [(Paged(),), (Paged(), Recurrent()), (Paged(), Window(70))]
+LONGEST = 400
+
+
+def submit(machine, request):
+    events = []
+    job = Generation(machine.model, request, events.append, request.max_tokens)
+    machine.stepper.enter([job])
+    return job, events
+
+
+@pytest.mark.parametrize("make", [fake_model, choosing_model])
+@pytest.mark.parametrize("seed", range(6))
+def test_every_request_gets_its_own_tokens(seed, make, tmp_path, monkeypatch):
+    monkeypatch.setenv("MAGNITUDE_HOME", str(tmp_path))
+    random, fake = Random(seed), model(make, retentions=KINDS[seed % 3])
+
+    def guess(history, limit):
+        right = fake.plan.expected_greedy(history, random.randrange(3))
+        return [*right, 0] if len(history) // 16 % 2 else []
+
+    machine = Machine(fake, drafter(guess))
+    stepper, cache, store = machine.stepper, machine.cache, machine.cache.store
+    cache.disk = DiskCache(store, "model", 10**7) if seed % 2 else None
+    one = sequence_bytes(store.groups, LONGEST, fake.plan.max_rows)
+    served = []
+    while len(served) < 16 or stepper.busy:
+        chance = random.random()
+        if len(served) < 16 and (chance < 0.1 or not stepper.busy):
+            job = random.choice(served)[1] if served and chance > 0.03 else None
+            start = job.task.tokens[: min(job.known, random.choice([100, 250]))] if job else []
+            prompt = [*start, *random.choices(range(256), k=random.choice([1, 90]))]
+            request = greedy(prompt, random.choice([2, 50]), stop=random.choice([(), ("e",)]))
+            served.append((prompt, *submit(machine, request)))
+        elif chance > 0.99:
+            random.choice(served)[1].cancel()
+        elif chance > 0.93:
+            stepper.collect()
+            stepper.scheduler.limit(random.choice([one, 2 * one, 10**9]))
+        else:
+            stepper.step()
+    for prompt, job, events in served:
+        assert not any(isinstance(event, MagnitudeError) for event in events), events[-1]
+        assert [each.tokens[0] for each in events] == fake.plan.expected_greedy(prompt, len(events))
+        assert job.cancelled or events[-1].finish_reason
+    audit(store, [entry.snapshot for entry in cache.entries])
+    if cache.disk:
+        cache.disk.files.close()
+
+
+def test_state_from_a_step_that_failed_late_reaches_no_one():
+    """The follower starts from its leader's pages before their step is known to have failed."""
+    machine = Machine(model(choosing_model))
+    plan, shared = machine.plan, list(range(64))
+    start = plan.start
+
+    def spoiling_the_first(spans, draws):
+        wait = start(spans, draws)
+        if len(plan.steps) > 1:
+            return wait
+        plan.pools[0].pages[0][:] = 0
+        return lambda: (wait(), 1 / 0)
+
+    plan.start = spoiling_the_first
+    requests = [greedy([*shared, last, last], 3) for last in (1, 2)]
+    outputs = machine.serve(*requests)
+    assert all(isinstance(events[-1], MagnitudeError) for events in outputs)
+    assert machine.texts(requests[1])[0][-3:] == plan.expected_greedy(requests[1].prompt, 3)
