@@ -101,6 +101,7 @@ class _Clusters:
     table is stacked by cluster, so that these are chosen as experts are."""
 
     _ids: Value
+    """The token of each logit, once `logits` has chosen the clusters."""
 
     def __init__(self, config: Config, weights: Weights, table: Tensor) -> None:
         count = config.count("num_centroids", default=2048)

@@ -179,6 +179,16 @@ def test_dspark_in_a_gguf(backend):
     check(tiny.folder, convert(folder, prepare=prepare), tiny, expected, backend)
 
 
+def test_ordered_embeddings_are_quantized_by_cluster():
+    folder, model, tiny = assistant("E2B")
+    loaded = outline(tiny.folder, folder, quantize="q8_0")
+    loaded.encode_weights(threads=1)
+    [stack] = [tensor for tensor in loaded.graph.draft.tensors if len(tensor.shape) == 3]
+    table = model.lm_head.weight.detach()[model.masked_embedding.token_ordering.view(10, -1)]
+    assert stack.format.name == "Q8_0"
+    assert (torch.tensor(stack.floats()) - table).abs().max() < table.abs().max() / 127
+
+
 def text(changes):
     return lambda config: config | {"text_config": config["text_config"] | changes}
 

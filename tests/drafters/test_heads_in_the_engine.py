@@ -55,7 +55,7 @@ def test_logits_and_drafts_are_right_after_a_prefix_hit(kind, native, tmp_path_f
     def propose(jobs, _):
         if not jobs[0].generated or jobs[0].room < 5:
             return {}
-        state = jobs[0].state
+        state = jobs[0].task.state
         [rows] = run_passes(model, [(state, tiny.tokens[state.length])], 4)
         tokens = rows["tokens"].ravel().astype(int).tolist()[:4]
         if state.length == last:
