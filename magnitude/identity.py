@@ -4,11 +4,14 @@ import hashlib
 import inspect
 import json
 from collections.abc import Mapping, Sequence
+from functools import partial
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from magnitude import storage
 from magnitude.checkpoint.base import Checkpoint
 from magnitude.graph.graph import Graph
+from magnitude.weights.source import Weights
 
 _HARMLESS = ("threads", "draft")
 """A drafter that keeps state is among the checkpoints."""
@@ -19,13 +22,23 @@ def state_identity(
 ) -> str:
     """`authors` are the functions and classes of the plugins that build and run the graph. Their
     source counts, so that a corrected kernel or a new layout never meets pages of the old one."""
-    modules = (inspect.getmodule(author) for author in (Graph, *authors))
+    unbound = (each.func if isinstance(each, partial) else each for each in authors)
+    modules = map(inspect.getmodule, (Checkpoint, Weights, Graph, *unbound))
     folders = {Path(module.__file__).parent for module in modules if module and module.__file__}
     return storage.digest(
         [(each.fingerprint, _separate_config(each)) for each in checkpoints],
         sorted((name, value) for name, value in settings.items() if name not in _HARMLESS),
         sorted(map(_source_digest, folders)),
+        _release(),
     )
+
+
+def _release() -> str:
+    """Stands for the rest of the source, such as the quantizers'."""
+    try:
+        return version("magnitude-engine")
+    except PackageNotFoundError:
+        return ""
 
 
 def _separate_config(checkpoint: Checkpoint) -> str:

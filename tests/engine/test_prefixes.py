@@ -411,3 +411,12 @@ def test_the_list_of_saved_prefixes_is_bounded_in_tokens(monkeypatch, folder):
     restarted = Agents(PLAIN, disk=10**7)
     assert 1000 <= listed(restarted) <= 1100
     assert restarted.computed(text(500, 5))[0] <= len(OPENING)
+
+
+@kinds
+def test_a_side_request_that_continues_the_conversation_leaves_it_its_end(kind):
+    """Agents ask for a summary or a suggestion by adding a message that they then drop."""
+    agents, history = Agents(kind), [text(1000, 0), text(3000, 1)]
+    _, reply = agents.computed(*history, generate=300)
+    agents.computed(*history, reply, text(600, 2))
+    assert agents.computed(*history, reply, text(20, 3))[0] == 20 + len(OPENING)

@@ -113,9 +113,10 @@ class PrefixCache:
         if len(self.entries) > MAX_ENTRIES:
             self._spill(next(iter(self.entries)))
 
-    def thin(self, tokens: Tokens, boundaries: Sequence[int]) -> None:
+    def thin(self, tokens: Tokens, boundaries: Sequence[int], resumed_at: int) -> None:
         """A conversation has reached `tokens`. Of its earlier snapshots, keep those at its present
-        boundaries, and spares ever further apart."""
+        boundaries, and spares ever further apart. The one it resumed at stays a spare for now,
+        since this may be a side request, which the next turn will not follow."""
         on_the_way = [e for shared, e in self._tree.nearest(tokens) if shared == len(e.tokens)]
         spares: dict[int, Entry] = {}
         for entry in on_the_way:  # The longest first, so that eviction starts at the end.
@@ -123,7 +124,7 @@ class PrefixCache:
             length = len(entry.tokens)
             needed = any(self._shortest(entry) <= at <= length for at in (*boundaries, len(tokens)))
             entry.spare = not (needed or entry.branch)
-            if entry.spare:
+            if entry.spare and length != resumed_at:
                 band = _band(len(tokens) - length)
                 if nearer := spares.get(band):
                     self.forget(nearer)

@@ -160,7 +160,7 @@ class Sharing:
             self.stepped(task, task.state)
             computed = as_tokens(task.tokens[: task.state.length])
             self.cache.keep(computed, task.state, reply_start=notes.reply_start)
-            self.cache.thin(computed, self._boundaries(task, notes))
+            self.cache.thin(computed, self._boundaries(task, notes), task.cached or 0)
             if len(computed) > len(notes.prompt):
                 notes.prompt = computed
             notes.stops.clear()
