@@ -113,9 +113,11 @@ class Stepper:
         self._hand_out(started.step, receive, sound)
 
     def _decoders(self) -> list[Generation]:
-        """All that run, if they all have one token to compute."""
+        """All that run, if they all have one token to compute, and state to draft from."""
         running = self.scheduler.running
-        jobs = [self.jobs[t] for t, state in running.items() if len(t.tokens) == state.length + 1]
+        jobs = [
+            self.jobs[t] for t, state in running.items() if 0 < state.length == len(t.tokens) - 1
+        ]
         decoders = [job for job in jobs if isinstance(job, Generation)]
         return decoders if len(decoders) == len(running) else []
 

@@ -420,3 +420,16 @@ def test_a_side_request_that_continues_the_conversation_leaves_it_its_end(kind):
     _, reply = agents.computed(*history, generate=300)
     agents.computed(*history, reply, text(600, 2))
     assert agents.computed(*history, reply, text(20, 3))[0] == 20 + len(OPENING)
+
+
+@kinds
+@pytest.mark.parametrize("from_its_end", [50, 200, 900])
+def test_system_texts_that_differ_near_their_end_share_the_rest(kind, from_its_end):
+    """They end with a folder and a date. The first conversation has moved on meanwhile."""
+    agents, system = Agents(kind), text(3000, 0)
+    history = [system, text(1500, 1)]
+    for turn in (2, 3, 4):
+        history += [agents.computed(*history)[1], text(700, turn)]
+    other = agents.ask([*system[:-from_its_end], *text(from_its_end, 5)], text(10, 6))
+    agents.finish()
+    assert other.cached >= 3000 - caching.SPARE_SPACING * from_its_end // 2

@@ -273,3 +273,15 @@ def test_a_faulty_drafter_fails_the_request_and_not_the_engine(guess):
     machine = Machine(model(), drafter(guess))
     assert isinstance(machine.serve(greedy([1], 9))[0][-1], MagnitudeError)
     assert machine.serve(greedy([1], 1))[0][-1].finish_reason == "length"
+
+
+def test_nothing_is_drafted_from_an_empty_state():
+    machine, lengths = Machine(model(), drafter(lambda history, limit: [])), []
+
+    def propose(jobs, make_room):
+        lengths.extend(job.task.state.length for job in jobs)
+        return {}
+
+    machine.stepper.policy.propose = propose
+    machine.serve(greedy([1], 3))
+    assert lengths == [1, 2]

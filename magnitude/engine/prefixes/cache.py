@@ -13,7 +13,7 @@ from magnitude.graph.state import PAGE_ENTRIES
 MIN_TOKENS = 64
 """Fewer are computed again rather than given a snapshot, a wait or a visit to the disk."""
 SPARE_SPACING = 4
-"""Each spare is about this many times as far from its conversation's end as the one after it."""
+"""Each spare is about this many times as far from the next boundary as the one after it."""
 MAX_ENTRIES = 1024
 MAX_SPARES = 32
 SAVE_AFTER_SECONDS = 30
@@ -115,17 +115,19 @@ class PrefixCache:
 
     def thin(self, tokens: Tokens, boundaries: Sequence[int], resumed_at: int) -> None:
         """A conversation has reached `tokens`. Of its earlier snapshots, keep those at its present
-        boundaries, and spares ever further apart. The one it resumed at stays a spare for now,
-        since this may be a side request, which the next turn will not follow."""
+        boundaries, and before each, spares ever further apart. The one it resumed at stays a spare
+        for now, since this may be a side request, which the next turn will not follow."""
         on_the_way = [e for shared, e in self._tree.nearest(tokens) if shared == len(e.tokens)]
-        spares: dict[int, Entry] = {}
+        ends = (*boundaries, len(tokens))
+        spares: dict[tuple[int, int], Entry] = {}
         for entry in on_the_way:  # The longest first, so that eviction starts at the end.
             self._touch(entry)
             length = len(entry.tokens)
-            needed = any(self._shortest(entry) <= at <= length for at in (*boundaries, len(tokens)))
+            needed = any(self._shortest(entry) <= at <= length for at in ends)
             entry.spare = not (needed or entry.branch)
             if entry.spare and length != resumed_at:
-                band = _band(len(tokens) - length)
+                following = min(at for at in ends if at > length)
+                band = following, _band(following - length)
                 if nearer := spares.get(band):
                     self.forget(nearer)
                 spares[band] = entry

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from enum import Enum, auto
+from itertools import pairwise
 
 from attrs import define, field
 
@@ -198,11 +199,13 @@ class Sharing:
                 notes.stops[at] = _Stop.BOUNDARY
         if diverged and not rewritten and match.common >= start + MIN_TOKENS:
             self._stop_near(notes, match.common, start)
-        distance = MIN_TOKENS
-        while (at := notes.reply_start - distance) >= start + MIN_TOKENS:
-            if all(abs(at - stop) >= distance // 2 for stop in notes.stops):
-                notes.stops[at] = _Stop.SPARE
-            distance *= SPARE_SPACING
+        # Text tends to change near the end of a part, as a system text's folder and date do.
+        for previous, boundary in pairwise([0, *sorted(self._boundaries(task, notes))]):
+            distance = MIN_TOKENS
+            while (at := boundary - distance) >= max(start, previous) + MIN_TOKENS:
+                if not any(0 <= at - stop < distance // 2 for stop in notes.stops):
+                    notes.stops[at] = _Stop.SPARE
+                distance *= SPARE_SPACING
 
     def _boundaries(self, task: Task, notes: _Notes) -> Sequence[int]:
         return task.boundaries or (notes.reply_start,)
