@@ -71,7 +71,7 @@ class _Markov:
 
         def projection(name: str, rows: int, columns: int) -> _Projection | None:
             weight = weights.optional(f"{head}{name}.weight", rows, columns)
-            return weight and (weight, weights.tensor(f"{head}{name}.bias", rows))
+            return (weight, weights.tensor(f"{head}{name}.bias", rows)) if weight else None
 
         gate = projection("gate_proj", rank, width + rank)
         return cls(

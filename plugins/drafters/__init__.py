@@ -10,11 +10,8 @@ from . import blocks, small_model, suffix
 @hookimpl
 def register_drafters(register: Callable[[GraphDrafter | TextDrafter], None]) -> None:
     register(TextDrafter(name="suffix", start=suffix.start, automatic=True))
-    register(
-        GraphDrafter(
-            name="dflash", reads=blocks.reads, build=blocks.build, ignored_tensors=("t2d",)
-        )
-    )
+    for drafter in blocks.DRAFTERS:
+        register(drafter)
     register(
         GraphDrafter(
             name="small-model", reads=lambda _: True, build=small_model.build, fallback=True

@@ -57,7 +57,7 @@ def test_it_builds(name):
     checkpoint = evolve(open_checkpoint(tiny_drafter("dflash").folder), config=config)
     checkpoint, graph = evolve(checkpoint, tensors=tensors), target_graph(target, config)
     weights = Weights(checkpoint, installed().formats)
-    assert blocks.reads(checkpoint)
+    assert blocks.method_of(checkpoint) == name.split("-")[-1].lower()
     draft = blocks.build(
         DraftSource(
             checkpoint=checkpoint, weights=weights, target=checkpoint, graph=graph, as_model=None
