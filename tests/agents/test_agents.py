@@ -60,6 +60,17 @@ def test_read_then_edit(agent, how, server, tmp_path):
         assert later["cached"] >= earlier["tokens"] - GENERATION_PROMPT
 
 
+@pytest.mark.parametrize("agent", ["hermes"], ids="{}-new".format)
+def test_a_new_installation_does_not_ask_to_be_set_up(agent, model, tmp_path):
+    """Its chat checks for a provider, which its one-task mode does not."""
+    with (
+        Server(tmp_path, None).serving(model, CONTEXT) as server,
+        User(agent, server, tmp_path) as user,
+    ):
+        user.settings.write_text(user.own_settings[user.own_settings.index("model_catalog") :])
+        assert "Notes" in user.connect("--", "chat", "--query", "Hello")
+
+
 @pytest.mark.parametrize("agent", AGENTS, ids="{}-short".format)
 def test_a_short_task_fits_the_least_context_that_is_accepted(agent, model, tmp_path):
     with (

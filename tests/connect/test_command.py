@@ -161,3 +161,9 @@ def test_opencode_keeps_the_users_inline_settings(home, monkeypatch):
     [inline] = AGENTS["opencode"].launch(TARGET, [], home).variables.values()
     merged = json.loads(inline)
     assert (merged["permission"], merged["model"]) == ("ask", "magnitude/owner/model:q4")
+
+
+def test_help_loads_none_of_the_editors():
+    imported = finish("--help", program=REAL, PYTHONPROFILEIMPORTTIME="1").stderr
+    assert "magnitude.cli.connect" in imported
+    assert not any(name in imported for name in ("magnitude.connect", "tomlkit", "yaml"))

@@ -56,7 +56,7 @@ AGENT = Agent(
     title="Cline",
     install="npm install -g cline",
     min_context=8_000,
-    roomy_context=32_000,
+    roomy_context=48_000,
     changes=_changes,
     launch=_launch,
 )
