@@ -4,6 +4,7 @@ A hook runs whenever Magnitude starts, so it must not import anything heavy.
 """
 
 from collections.abc import Callable
+from pathlib import Path
 
 import pluggy
 
@@ -26,6 +27,11 @@ def register_architectures(register: Callable[[Architecture], None]) -> None:
 @hookspec
 def register_backends(register: Callable[[Backend], None]) -> None:
     """Ways to run a graph on a device."""
+
+
+@hookspec
+def register_catalogs(register: Callable[[Path], None]) -> None:
+    """Catalog files, which give models short ids."""
 
 
 @hookspec

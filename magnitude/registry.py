@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from importlib.metadata import entry_points
+from pathlib import Path
 from typing import Any
 
 import pluggy
@@ -19,6 +20,7 @@ from magnitude.weights.formats import Conversion, Format, Quantizer, Recipe
 _KINDS: dict[str, tuple[type, ...]] = {
     "architectures": (Architecture,),
     "backends": (Backend,),
+    "catalogs": (Path,),
     "drafters": (GraphDrafter, TextDrafter),
     "quantizers": (Quantizer,),
     "tuners": (Tuner,),
@@ -69,6 +71,10 @@ class Registry:
     @property
     def backends(self) -> dict[str, Backend]:
         return {backend.name: backend for backend in self._provided["backends"]}
+
+    @property
+    def catalogs(self) -> list[Path]:
+        return list(self._provided["catalogs"])
 
     @property
     def drafters(self) -> list[Drafter]:

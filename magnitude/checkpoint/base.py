@@ -52,3 +52,5 @@ class Checkpoint:
     """The publisher's defaults, keyed by the field names of `Sampling`."""
     suppressed_tokens: frozenset[int] = frozenset()
     """Ids that the publisher says must never be generated."""
+    open_drafter: "Callable[[], Checkpoint | None] | None" = field(default=None, repr=False)
+    """The drafter that a catalog assigns. It gives None, after a notice, if that is missing."""

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from magnitude.checkpoint import layout
 from magnitude.checkpoint.files import read_json, read_text
-from magnitude.checkpoint.hub_choice import matching
+from magnitude.checkpoint.hub_choice import candidates, matching
+from magnitude.checkpoint.hub_record import Record
 from magnitude.checkpoint.safetensors import weight_names
 from magnitude.errors import CheckpointError
 
@@ -28,23 +29,37 @@ def repo_folder(repo: str) -> Path:
 
 
 def cached_entry(repo: str, quant: str | None) -> Path | None:
-    """The file to open, if all the weights are there."""
+    """The file to open, if all the weights are there. A model that Magnitude downloaded is still
+    found once the repository has a newer revision."""
     folder = repo_folder(repo)
+    commits = dict.fromkeys([main_commit(folder), *Record(folder).settled()])
+    snapshots = (folder / "snapshots" / commit for commit in commits if commit)
+    found = [entry for snapshot in snapshots if (entry := _entry_in(snapshot, repo, quant))]
+    return min(found, key=lacks_settings, default=None)
+
+
+def main_commit(folder: Path) -> str | None:
     try:
         commit = read_text(folder / "refs" / "main").strip()
     except CheckpointError:
         return None
-    if not re.fullmatch("[0-9a-f]+", commit):
-        return None
-    snapshot = folder / "snapshots" / commit
+    return commit if re.fullmatch("[0-9a-f]+", commit) else None
+
+
+def _entry_in(snapshot: Path, repo: str, quant: str | None) -> Path | None:
     names = {p.relative_to(snapshot).as_posix() for p in snapshot.rglob("*") if os.path.isfile(p)}
     if quant is None and layout.CONFIG in names:
         entry = layout.safetensors_entry(names, repo)
         if entry:
             return snapshot / entry if names.issuperset(weight_names(snapshot / entry)) else None
-    whole = [m for m in layout.gguf_models(names) if names.issuperset(layout.shard_names(m))]
+    whole = [m for m in candidates(names, quant) if names.issuperset(layout.shard_names(m))]
     found = matching(whole, quant)
     return snapshot / found[0] if len(found) == 1 else None
+
+
+def blob_of(path: Path) -> Path | None:
+    """The file that a snapshot's link leads to, which is named by its checksum."""
+    return Path(os.path.normpath(path.parent / path.readlink())) if path.is_symlink() else None
 
 
 def lacks_settings(entry: Path) -> bool:
@@ -58,5 +73,7 @@ def lacks_settings(entry: Path) -> bool:
     except CheckpointError:
         offered = None
     if not isinstance(offered, dict):
+        if snapshot.name in Record(snapshot.parents[1]).settled():
+            return False
         offered = dict.fromkeys(("tokenizer.json", "tokenizer_config.json"))
     return any(name in offered and not os.path.isfile(snapshot / name) for name in layout.SETTINGS)

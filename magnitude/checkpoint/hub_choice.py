@@ -1,14 +1,19 @@
 """Choosing one GGUF model among the many that a repository offers."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
-from magnitude.checkpoint.layout import listing, model_stem
+from magnitude.checkpoint.layout import gguf_models, listing, model_stem
 from magnitude.errors import CheckpointError
 
 # Publishers' labels, best default first. They choose a file; only its header says what it holds.
 _PREFERRED = ("Q4_K_M", "Q4_K_S", "Q4_K", "Q4_0", "Q5_K_M", "Q5_K_S", "Q6_K", "Q8_0", "BF16", "F16")
 _LABEL = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d|BF16|FP?16|FP?32|[A-Z]{2}FP4)\w*)", re.I)
+
+
+def candidates(names: Collection[str], quant: str | None) -> list[str]:
+    """A companion, such as a drafter beside its model, is one only if named in full."""
+    return [quant] if quant and quant in names and quant.endswith(".gguf") else gguf_models(names)
 
 
 def matching(models: Sequence[str], quant: str | None) -> list[str]:
@@ -38,6 +43,17 @@ def choose(repo: str, models: Sequence[str], quant: str | None) -> str:
     )
 
 
+def by_preference(models: Sequence[str]) -> list[str]:
+    preferred = (name for label in _PREFERRED for name in _labelled(models, label))
+    return list(dict.fromkeys([*preferred, *models]))
+
+
+def short_name(name: str, models: Sequence[str]) -> str:
+    """The shortest way to ask for one of `models`."""
+    label = _label(name)
+    return label if label and len(_labelled(models, label)) == 1 else model_stem(name)
+
+
 def _label(name: str) -> str:
     labels: list[str] = _LABEL.findall(model_stem(name))
     return labels[-1].upper() if labels else ""
@@ -48,8 +64,4 @@ def _labelled(models: Sequence[str], label: str) -> list[str]:
 
 
 def _choices(names: Sequence[str], models: Sequence[str]) -> str:
-    """The shortest way to ask for each."""
-    labels = [_label(name) for name in models]
-    return listing(
-        [_label(n) if _label(n) and labels.count(_label(n)) == 1 else model_stem(n) for n in names]
-    )
+    return listing([short_name(name, models) for name in names])

@@ -1,6 +1,6 @@
 """A file on the hub, read in ranges, so that its header costs no more than its header."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from attrs import field, frozen
@@ -36,23 +36,28 @@ class HubFile(DataFile):
 
 
 def fetch_range(url: str, start: int, stop: int) -> bytes:
-    from huggingface_hub import get_session, hf_raise_for_status
+    return b"".join(stream_range(url, start, stop))
+
+
+def stream_range(url: str, start: int, stop: int, whole: bool = False) -> Iterator[bytes]:
+    from huggingface_hub import constants, get_session, hf_raise_for_status
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-    headers = build_hf_headers() | {
-        "Range": f"bytes={start}-{stop - 1}",
-        "Accept-Encoding": "identity",
-    }
+    headers = build_hf_headers() | {"Accept-Encoding": "identity"}
+    if not whole:
+        headers["Range"] = f"bytes={start}-{stop - 1}"
+    timeout = max(_TIMEOUT_SECONDS, constants.HF_HUB_DOWNLOAD_TIMEOUT)
     with get_session().stream(
-        "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
+        "GET", url, headers=headers, follow_redirects=True, timeout=timeout
     ) as response:
         hf_raise_for_status(response)
         # Some mirrors ignore ranges and send the whole file, which is dropped part of the way in.
         skip = 0 if response.status_code == _PARTIAL_CONTENT else start
-        data = bytearray()
+        wanted = stop - start
         for chunk in response.iter_bytes():
-            data += chunk[skip:]
-            skip = max(skip - len(chunk), 0)
-            if len(data) >= stop - start:
-                return bytes(data[: stop - start])
+            if part := chunk[skip : skip + wanted]:
+                yield part
+            skip, wanted = max(skip - len(chunk), 0), wanted - len(part)
+            if not wanted:
+                return
     raise CheckpointError(f"{url} is shorter than the hub says. Try again later.")

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from magnitude.checkpoint import layout
 from magnitude.checkpoint.base import Checkpoint
@@ -13,16 +14,30 @@ from magnitude.checkpoint.hub import fetch, peek
 from magnitude.checkpoint.safetensors import open_safetensors, weight_names
 from magnitude.errors import CheckpointError
 
+if TYPE_CHECKING:
+    from magnitude.catalog.lookup import Listed
+
+_SUFFIXES = (".gguf", ".safetensors", ".json")
+_CATALOG_ID = re.compile(r"[\w.-]+(:[\w.+-]*)?", re.ASCII)
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w./+-]+))?", re.ASCII)
 _HUB_ADDRESS = re.compile(
     r"(?:https?://)?(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+)"
     r"(?::([\w.+-]+)|/(?:blob|resolve)/main/([\w./+-]+\.gguf))?"
 )
-_FORMS = "A model is a GGUF file, a safetensors folder, or a hub repository as owner/name[:quant]."
+_FORMS = (
+    "A model is a catalog id, a hub repository as owner/name[:quant], a GGUF file or a "
+    "safetensors folder."
+)
+
+
+class HubModel(NamedTuple):
+    repo: str
+    quant: str | None
 
 
 def open_checkpoint(model: str | os.PathLike[str], download: bool = True) -> Checkpoint:
-    """Open a GGUF file, a folder, or a hub repository `owner/name[:quant]`. A path comes first.
+    """Open a GGUF file, a folder, a hub repository `owner/name[:quant]` or a catalog's
+    `id[:variant]`. A path comes first.
 
     Without `download`, weights that are not in the cache are read from the hub as needed.
     """
@@ -36,11 +51,47 @@ def open_checkpoint(model: str | os.PathLike[str], download: bool = True) -> Che
         with os_errors(path):  # the current folder may have been deleted
             path = path.absolute()
         return _open_path(path)
-    match = _HUB_ID.fullmatch(text) if isinstance(model, str) else None
-    if match and (match[2] or not text.lower().endswith((".gguf", ".safetensors", ".json"))):
-        entry, remote = (fetch(match[1], match[2]), {}) if download else peek(match[1], match[2])
-        return _open_entry(entry, text, remote)
-    raise CheckpointError(f"no such file or folder: {text}. {_advice(text, path)}")
+    if not isinstance(model, str):
+        raise _absent(text)
+    found = find_remote(text)
+    if isinstance(found, HubModel):
+        return open_hub(found, text, download)
+    return found.open(download)
+
+
+def find_remote(text: str) -> "HubModel | Listed":
+    """What a name that is no existing path stands for."""
+    from magnitude.catalog.lookup import Catalog  # Catalogs are built on checkpoints.
+
+    if model := hub_model(text):
+        return model
+    if not _CATALOG_ID.fullmatch(text) or text.lower().endswith(_SUFFIXES):
+        raise _absent(text)
+    catalog = Catalog()
+    listed = catalog.find(text)
+    catalog.report_mistakes()
+    if listed:
+        return listed
+    if similar := catalog.similar(text):
+        raise CheckpointError(f"no such model: {text}. Did you mean {' or '.join(similar)}?")
+    raise _absent(text)
+
+
+def hub_model(text: str) -> HubModel | None:
+    match = _HUB_ID.fullmatch(text)
+    if match and (match[2] or not text.lower().endswith(_SUFFIXES)):
+        return HubModel(match[1], match[2])
+    return None
+
+
+def open_hub(model: HubModel, name: str, download: bool = True) -> Checkpoint:
+    entry, remote = (fetch(*model), {}) if download else peek(*model)
+    return open_entry(entry, name, remote)
+
+
+def _absent(text: str) -> CheckpointError:
+    path = Path(os.path.expanduser(text))
+    return CheckpointError(f"no such file or folder: {text}. {_advice(text, path)}")
 
 
 def _open_path(path: Path) -> Checkpoint:
@@ -54,10 +105,10 @@ def _open_path(path: Path) -> Checkpoint:
         entry = path
     name = entry.parent.resolve().name if _is_safetensors(entry) else layout.model_stem(entry.name)
     # A file's name need not be Unicode, but a model's goes into JSON.
-    return _open_entry(entry, name.encode(errors="replace").decode(), {})
+    return open_entry(entry, name.encode(errors="replace").decode(), {})
 
 
-def _open_entry(entry: Path, name: str, remote: Mapping[Path, DataFile]) -> Checkpoint:
+def open_entry(entry: Path, name: str, remote: Mapping[Path, DataFile]) -> Checkpoint:
     return (open_safetensors if _is_safetensors(entry) else open_gguf)(entry, name, remote)
 
 

@@ -5,10 +5,12 @@ from typing import Annotated
 import typer
 
 from magnitude.cli.bench import bench
+from magnitude.cli.catalog import catalog
 from magnitude.cli.connect import connect
 from magnitude.cli.engine_options import with_engine_options
 from magnitude.cli.inspect import inspect
 from magnitude.cli.plugins import plugins
+from magnitude.cli.pull import pull, remove
 from magnitude.cli.run import run
 from magnitude.cli.serve import serve
 from magnitude.cli.terminal import write
@@ -40,9 +42,11 @@ def _root(
     """Run open-weight language models on kernels tuned for this computer."""
 
 
-for command in (serve, run, bench, tune):
+for command in (serve, run, pull, bench, tune):
     defaults = {"draft": "none"} if command is bench else {}
     app.command()(with_engine_options(command, **defaults))
+app.command()(remove)
 app.command()(connect)
 app.command()(inspect)
 app.command()(plugins)
+app.add_typer(catalog, name="catalog")

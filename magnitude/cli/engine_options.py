@@ -13,7 +13,7 @@ Model = Annotated[
     str,
     Argument(
         metavar="MODEL",
-        help="A hub repository (owner/name[:quant]), a GGUF file or a safetensors folder.",
+        help="A catalog id, a hub repository (owner/name[:quant]), a GGUF file or a folder.",
     ),
 ]
 

@@ -9,9 +9,10 @@ from typing import Self
 
 from attrs import evolve
 
+from magnitude.catalog.lookup import Catalog, Listed
 from magnitude.checkpoint import open_checkpoint
 from magnitude.checkpoint.hub_cache import cache_root, cached_entry
-from magnitude.errors import MagnitudeError, OptionError
+from magnitude.errors import CheckpointError, MagnitudeError, OptionError
 from magnitude.options import EngineOptions
 from magnitude.server.failures import HTTPError
 from magnitude.survey import Survey, Surveyor
@@ -33,6 +34,7 @@ class Library:
         self.budget = budget
         """Bytes that all loaded models together may take."""
         self._surveyor = surveyor
+        self._catalog = Catalog(None if surveyor else ())
         self._by_name = {**(aliases or {}), **{survey.name: survey for survey in named}}
         self._by_entry: dict[Path, Survey | str] = {}
         """What the cache has been found to hold: a model, or why it cannot be served."""
@@ -70,28 +72,40 @@ class Library:
         return [*self.named, *{survey.name: survey for survey in found}.values()]
 
     def scan(self) -> None:
+        for id in self._catalog.entries:  # First, since an id brings its drafter.
+            with suppress(MagnitudeError):
+                self._cached(id)
         for folder in sorted(cache_root().glob("models--*")) if self._surveyor else ():
             with suppress(MagnitudeError):  # The cache also holds models that are not for chat.
                 self._cached(folder.name.removeprefix("models--").replace("--", "/"))
 
     def _cached(self, name: str) -> Survey | None:
         """The name only chooses among the cache's files. It is never opened as a path."""
-        match = _HUB_ID.fullmatch(name)
-        entry = cached_entry(match[1], match[2]) if match and self._surveyor else None
+        entry = listed = None
+        if self._surveyor and (match := _HUB_ID.fullmatch(name)):
+            entry = cached_entry(match[1], match[2])
+        else:
+            with suppress(CheckpointError):  # no such variant
+                listed = self._catalog.find(name)
+            entry = cached_entry(*listed.variant().on_hub) if listed else None
         if not (entry and self._surveyor):
             return None
         if entry not in self._by_entry:
             with self._lock:
                 if entry not in self._by_entry:
-                    self._by_entry[entry] = self._survey(self._surveyor, entry, name)
+                    self._by_entry[entry] = self._survey(self._surveyor, entry, name, listed)
         found = self._by_entry[entry]
         if isinstance(found, str):
             raise HTTPError(400, found)
         return found
 
-    def _survey(self, surveyor: Surveyor, entry: Path, name: str) -> Survey | str:
+    def _survey(
+        self, surveyor: Surveyor, entry: Path, name: str, listed: Listed | None
+    ) -> Survey | str:
         try:
-            checkpoint = evolve(open_checkpoint(entry), name=name)
+            checkpoint = (
+                listed.open_cached(entry) if listed else evolve(open_checkpoint(entry), name=name)
+            )
             same = (survey for survey in self.named if survey.files == checkpoint.files)
             return next(same, None) or surveyor.survey(checkpoint)
         except MagnitudeError as error:

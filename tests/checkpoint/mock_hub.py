@@ -30,21 +30,28 @@ class MockHub(ThreadingHTTPServer):
         self.lists_sizes = True
         self.refusals = {}
         """The end of a path -> (status, error code)."""
+        self.cuts = {}
+        """A file's name -> the offsets at which its next downloads break off."""
+        self.damaged = set()
+        self.commit = COMMIT
+        self.card = {}
+        self.others = {}
+        """More repositories -> their folders."""
 
     def touch(self, *names):
         for name in names:
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             (self.folder / name).write_text(name)
 
-    def listing(self):
+    def listing(self, repo, folder):
         files = [
-            {"rfilename": path.relative_to(self.folder).as_posix(), "size": path.stat().st_size}
-            for path in self.folder.rglob("*")
+            {"rfilename": path.relative_to(folder).as_posix(), "size": path.stat().st_size}
+            for path in folder.rglob("*")
             if path.is_file()
         ]
         if not self.lists_sizes:
             files = [{"rfilename": file["rfilename"]} for file in files]
-        return {"id": REPO, "sha": COMMIT, "siblings": files}
+        return {"id": repo, "sha": self.commit, "siblings": files, "cardData": self.card}
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -54,31 +61,36 @@ class _Handler(BaseHTTPRequestHandler):
         for ending, (status, code) in hub.refusals.items():
             if path.endswith(ending):
                 return self.reply(status, b"{}", {"X-Error-Code": code})
-        if path == f"/api/models/{REPO}":
-            return self.reply(200, json.dumps(hub.listing()).encode(), {})
-        if not path.startswith(f"/{REPO}/resolve/"):
+        folders = {REPO: hub.folder, **hub.others}
+        if (repo := path.removeprefix("/api/models/")) in folders:
+            return self.reply(200, json.dumps(hub.listing(repo, folders[repo])).encode(), {})
+        repo = path[1:].partition("/resolve/")[0]
+        if repo not in folders:
             return self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
         name = path.split("/", 5)[5]
-        data = (hub.folder / name).read_bytes()
+        data = (folders[repo] / name).read_bytes()
+        tag = hashlib.sha256(data).hexdigest()
+        if name in hub.damaged:
+            data = data[:-1] + bytes([data[-1] ^ 1])
+        cut = hub.cuts[name].pop(0) if self.command == "GET" and hub.cuts.get(name) else len(data)
         if hub.honours_ranges and (wanted := self.headers["Range"]):
             first, last = map(int, wanted.removeprefix("bytes=").split("-"))
             hub.ranges.append((name, first, last + 1))
-            return self.reply(206, data[first : last + 1], {})
+            return self.reply(206, data[first : last + 1], {}, cut - first)
         if self.command == "GET":
             hub.downloads.append(name)
-        tag = hashlib.sha256(data).hexdigest()
-        return self.reply(200, data, {"X-Repo-Commit": COMMIT, "ETag": f'"{tag}"'})
+        return self.reply(200, data, {"X-Repo-Commit": hub.commit, "ETag": f'"{tag}"'}, cut)
 
     do_HEAD = do_GET
 
-    def reply(self, status, body, headers):
+    def reply(self, status, body, headers, sent=None):
         self.send_response(status)
         for name, value in {**headers, "Content-Length": len(body)}.items():
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
             with suppress(ConnectionError):  # a client that wants only the start hangs up
-                self.wfile.write(body)
+                self.wfile.write(body[:sent])
 
     def log_message(self, *arguments):
         """Stay quiet."""

@@ -1,7 +1,7 @@
 import socket
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
 from magnitude.checkpoint import open_checkpoint
 from magnitude.checkpoint.hub_cache import cache_root, repo_folder
@@ -57,9 +57,8 @@ def test_an_interrupted_download_continues(hub):
     write_folder(hub.folder, sharded=True)
     add_settings(hub)
     last = "model-00003-of-00003.safetensors"
-    hub.refusals[last] = (404, "EntryNotFound")
-    assert "HTTP 404" in refusal(REPO)
-    hub.refusals.clear()
+    hub.cuts[last] = [0]
+    assert "Check the connection" in refusal(REPO)
     hub.downloads.clear()
     assert holds_the_arrays(open_checkpoint(REPO))
     assert hub.downloads == [last]
@@ -67,8 +66,9 @@ def test_an_interrupted_download_continues(hub):
 
 def test_weights_cached_without_their_tokenizer_are_completed(hub, monkeypatch, caplog):
     write_folder(hub.folder)
-    open_checkpoint(REPO)
     add_settings(hub)
+    for name in ("config.json", "model.safetensors"):
+        hf_hub_download(REPO, name, cache_dir=cache_root())
     with monkeypatch.context() as patch:
         patch.setattr(constants, "HF_HUB_OFFLINE", True)
         assert holds_the_arrays(open_checkpoint(REPO))

@@ -7,10 +7,11 @@ from math import prod
 import gguf
 import numpy as np
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
 from magnitude.checkpoint import open_checkpoint
 from magnitude.checkpoint.files import DataFile
+from magnitude.checkpoint.hub_cache import cache_root
 from magnitude.errors import CheckpointError
 from magnitude.inspection import inspect_model
 from tests.checkpoint.mock_hub import REPO
@@ -207,11 +208,12 @@ def test_gated_weights_on_the_hub(hub):
 
 def test_a_cached_model_needs_no_hub_and_an_incomplete_one_no_more_weights(hub, monkeypatch):
     write_folder(hub.folder)
-    open_checkpoint(REPO)
+    for name in ("config.json", "model.safetensors"):
+        hf_hub_download(REPO, name, cache_dir=cache_root())
     with monkeypatch.context() as patch:
         patch.setattr(constants, "HF_HUB_OFFLINE", True)
         assert inspect_model(REPO).family == "llama"
-    monkeypatch.setattr("tests.checkpoint.mock_hub.COMMIT", "1" * 40)
+    hub.commit = "1" * 40
     write_folder(hub.folder, model_type="newer")
     hub.downloads.clear()
     assert inspect_model(REPO).family == "newer"

@@ -60,7 +60,8 @@ def test_the_home_folder_is_expanded(tmp_path, monkeypatch):
     ("model", "advice"),
     [
         ("", "no model was named"),
-        ("smollm", "owner/name[:quant]"),
+        ("smollm", "Did you mean smollm2-135m or"),
+        ("zzzzzz", "owner/name[:quant]"),
         ("models/tiyn.gguf", f"Did you mean {os.path.join('models', 'tiny.gguf')}?"),
         ("./absent/folder", "no such file or folder"),
         ("https://huggingface.co/owner/name/tree/main", "without its address: owner/name"),

@@ -29,7 +29,7 @@ def cache(tmp_path, monkeypatch):
             elif name != "partial" or file.suffix != ".safetensors":
                 (snapshot / file.name).symlink_to(file)
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(hub, "_Repository", lambda *_, **__: pytest.fail("it went to the hub"))
+    monkeypatch.setattr(hub, "Repository", lambda *_, **__: pytest.fail("it went to the hub"))
     return tmp_path
 
 

@@ -1,0 +1,770 @@
+# The built-in catalog; docs/catalog.md describes the format.
+#
+# An entry without `checked` has never been compared with the hub: its names and sizes come from
+# other projects' lists. `shape` and `head` are written by `python -m tests.catalog.published`, which
+# keeps no comments but this one.
+version: 1
+models:
+  smollm2-135m:
+    name: SmolLM2 135M
+    original: HuggingFaceTB/SmolLM2-135M-Instruct
+    license: apache-2.0
+    context: 8192
+    checked: 2026-12-25
+    note: A quick trial, too weak for an agent. Sampling is that of the model card's example.
+    sampling: {temperature: 0.2, top_p: 0.9}
+    scores:
+    - benchmark: IFEval
+      value: 29.9
+      source: huggingface.co/HuggingFaceTB/SmolLM2-135M-Instruct
+    variants:
+      bf16:
+        repo: HuggingFaceTB/SmolLM2-135M-Instruct
+        bytes: 269060552
+        weight_bytes: 142955136
+        step_bytes: 142955136
+    shape:
+      parameters: 134515008
+      step_parameters: 134515008
+      token_multiplies: 103182336
+      output_multiplies: 31297536
+      token_workspace: 3648
+      output_workspace: 52416
+      caches:
+      - {count: 3, heads: 3, key_dim: 64, value_dim: 64, sensitive: true}
+      - {count: 27, heads: 3, key_dim: 64, value_dim: 64}
+      attention:
+      - {count: 3, keys: 384, multiplies: 1152}
+      - {count: 27, keys: 192, values: 192, multiplies: 1152}
+
+  smollm2-360m:
+    name: SmolLM2 360M
+    original: HuggingFaceTB/SmolLM2-360M-Instruct
+    license: apache-2.0
+    context: 8192
+    checked: 2026-12-25
+    note: A quick trial, too weak for an agent. Sampling is that of the model card's example.
+    sampling: {temperature: 0.2, top_p: 0.9}
+    scores:
+    - benchmark: IFEval
+      value: 41.0
+      source: huggingface.co/HuggingFaceTB/SmolLM2-360M-Instruct
+    variants:
+      bf16:
+        repo: HuggingFaceTB/SmolLM2-360M-Instruct
+        bytes: 723674912
+        weight_bytes: 384493440
+        step_bytes: 384493440
+    shape:
+      parameters: 361821120
+      step_parameters: 361821120
+      token_multiplies: 306278400
+      output_multiplies: 55480320
+      token_workspace: 6080
+      output_workspace: 54592
+      caches:
+      - {count: 3, heads: 5, key_dim: 64, value_dim: 64, sensitive: true}
+      - {count: 29, heads: 5, key_dim: 64, value_dim: 64}
+      attention:
+      - {count: 3, keys: 640, multiplies: 1920}
+      - {count: 29, keys: 320, values: 320, multiplies: 1920}
+
+  smollm2-1.7b:
+    name: SmolLM2 1.7B
+    original: HuggingFaceTB/SmolLM2-1.7B-Instruct
+    license: apache-2.0
+    context: 8192
+    checked: 2026-12-25
+    note: A quick trial, too weak for an agent. Sampling is that of the model card's example.
+    sampling: {temperature: 0.2, top_p: 0.9}
+    scores:
+    - benchmark: IFEval
+      value: 56.7
+      source: huggingface.co/HuggingFaceTB/SmolLM2-1.7B-Instruct
+    variants:
+      bf16:
+        repo: HuggingFaceTB/SmolLM2-1.7B-Instruct
+        bytes: 3422777952
+        weight_bytes: 1818431488
+        step_bytes: 1818431488
+    shape:
+      parameters: 1711376384
+      step_parameters: 1711376384
+      token_multiplies: 1556086784
+      output_multiplies: 155189248
+      token_workspace: 16384
+      output_workspace: 63488
+      caches:
+      - {count: 3, heads: 32, key_dim: 64, value_dim: 64, sensitive: true}
+      - {count: 21, heads: 32, key_dim: 64, value_dim: 64}
+      attention:
+      - {count: 3, keys: 4096, multiplies: 4096}
+      - {count: 21, keys: 2048, values: 2048, multiplies: 4096}
+
+  qwen3.5-4b:
+    name: Qwen3.5 4B
+    original: Qwen/Qwen3.5-4B
+    license: apache-2.0
+    context: 262144
+    sampling: {temperature: 0.6, top_p: 0.95, top_k: 20}
+    scores:
+    - benchmark: Artificial Analysis Intelligence Index v4.3.2
+      value: 13.1
+      estimated: true
+      source: Artificial Analysis on 2026-09-29, via github.com/magnitudedev/magnitude@d9a704ca
+    - benchmark: Terminal-Bench 2.1
+      value: 25.8
+      source: github.com/magnitudedev/magnitude@6902ba1e
+    variants:
+      q4:
+        repo: unsloth/Qwen3.5-4B-MTP-GGUF
+        file: Qwen3.5-4B-UD-Q4_K_XL.gguf
+        bytes: 2990664000
+      q5:
+        repo: unsloth/Qwen3.5-4B-MTP-GGUF
+        file: Qwen3.5-4B-UD-Q5_K_XL.gguf
+        bytes: 3304827200
+      q6:
+        repo: unsloth/Qwen3.5-4B-MTP-GGUF
+        file: Qwen3.5-4B-UD-Q6_K_XL.gguf
+        bytes: 4261908800
+      q8:
+        repo: unsloth/Qwen3.5-4B-MTP-GGUF
+        file: Qwen3.5-4B-UD-Q8_K_XL.gguf
+        bytes: 6065971520
+    shape:
+      parameters: 4205751296
+      step_parameters: 4205751296
+      token_multiplies: 3528458240
+      output_multiplies: 727449600
+      token_workspace: 46176
+      output_workspace: 274944
+      caches:
+      - {count: 8, heads: 4, key_dim: 256, value_dim: 256}
+      recurrences:
+      - {count: 24, size: 24576}
+      - {count: 24, size: 524288}
+      attention:
+      - {count: 8, keys: 1024, values: 1024, multiplies: 8192}
+    head:
+      rows: 1
+      passes: 7
+      together:
+        parameters: 4326350853
+        step_parameters: 4224109313
+        token_multiplies: 3638558720
+        output_multiplies: 635699200
+        token_workspace: 53856
+        output_workspace: 250880
+        caches:
+        - {count: 9, heads: 4, key_dim: 256, value_dim: 256}
+        recurrences:
+        - {count: 24, size: 24576}
+        - {count: 24, size: 524288}
+        - {size: 2560, owner: drafter}
+        attention:
+        - {count: 8, keys: 1024, values: 1024, multiplies: 8192}
+      each_pass:
+        step_parameters: 756298756
+        token_multiplies: 120586240
+        output_multiplies: 635699200
+        token_workspace: 37376
+        output_workspace: 499203
+        attention:
+        - {keys: 1024, values: 1024, multiplies: 8192}
+
+  qwen3.5-9b:
+    name: Qwen3.5 9B
+    original: Qwen/Qwen3.5-9B
+    license: apache-2.0
+    context: 262144
+    sampling: {temperature: 0.6, top_p: 0.95, top_k: 20}
+    scores:
+    - benchmark: Artificial Analysis Intelligence Index v4.3.2
+      value: 11.2
+      source: Artificial Analysis on 2026-09-29, via github.com/magnitudedev/magnitude@d9a704ca
+    - benchmark: Terminal-Bench 2.1
+      value: 29.2
+      source: github.com/magnitudedev/magnitude@6902ba1e
+    variants:
+      q4:
+        repo: unsloth/Qwen3.5-9B-MTP-GGUF
+        file: Qwen3.5-9B-UD-Q4_K_XL.gguf
+        bytes: 6135034208
+      q5:
+        repo: unsloth/Qwen3.5-9B-MTP-GGUF
+        file: Qwen3.5-9B-UD-Q5_K_XL.gguf
+        bytes: 6874345824
+      q6:
+        repo: unsloth/Qwen3.5-9B-MTP-GGUF
+        file: Qwen3.5-9B-UD-Q6_K_XL.gguf
+        bytes: 8987439456
+      q8:
+        repo: unsloth/Qwen3.5-9B-MTP-GGUF
+        file: Qwen3.5-9B-UD-Q8_K_XL.gguf
+        bytes: 13245182304
+    shape:
+      parameters: 8953803264
+      step_parameters: 7936684544
+      token_multiplies: 6785073152
+      output_multiplies: 1201668096
+      token_workspace: 48224
+      output_workspace: 276992
+      caches:
+      - {count: 8, heads: 4, key_dim: 256, value_dim: 256}
+      recurrences:
+      - {count: 24, size: 24576}
+      - {count: 24, size: 524288}
+      attention:
+      - {count: 8, keys: 1024, values: 1024, multiplies: 8192}
+    head:
+      rows: 1
+      passes: 7
+      together:
+        parameters: 9197093893
+        step_parameters: 7978640129
+        token_multiplies: 7011565568
+        output_multiplies: 1017118720
+        token_workspace: 48224
+        output_workspace: 252416
+        caches:
+        - {count: 9, heads: 4, key_dim: 256, value_dim: 256}
+        recurrences:
+        - {count: 24, size: 24576}
+        - {count: 24, size: 524288}
+        - {size: 4096, owner: drafter}
+        attention:
+        - {count: 8, keys: 1024, values: 1024, multiplies: 8192}
+      each_pass:
+        step_parameters: 1260409348
+        token_multiplies: 243269632
+        output_multiplies: 1017118720
+        token_workspace: 39936
+        output_workspace: 500739
+        attention:
+        - {keys: 1024, values: 1024, multiplies: 8192}
+
+  qwen3.5-122b-a10b:
+    name: Qwen3.5 122B-A10B
+    original: Qwen/Qwen3.5-122B-A10B
+    license: apache-2.0
+    context: 262144
+    sampling: {temperature: 0.6, top_p: 0.95, top_k: 20}
+    scores:
+    - benchmark: Artificial Analysis Intelligence Index v4.3.2
+      value: 15.6
+      source: Artificial Analysis on 2026-09-29, via github.com/magnitudedev/magnitude@d9a704ca
+    - benchmark: Terminal-Bench 2.1
+      value: 47.6
+      source: github.com/magnitudedev/magnitude@6902ba1e
+    variants:
+      q4:
+        repo: unsloth/Qwen3.5-122B-A10B-MTP-GGUF
+        file: UD-Q4_K_XL/Qwen3.5-122B-A10B-UD-Q4_K_XL-00001-of-00003.gguf
+        bytes: 78646479904
+    shape:
+      parameters: 122111526912
+      step_parameters: 9008449536
+      token_multiplies: 8261391360
+      output_multiplies: 898919424
+      token_workspace: 89050
+      output_workspace: 311066
+      caches:
+      - {count: 12, heads: 2, key_dim: 256, value_dim: 256}
+      recurrences:
+      - {count: 36, size: 36864}
+      - {count: 36, size: 1048576}
+      attention:
+      - {count: 12, keys: 512, values: 512, multiplies: 16384}
+    head:
+      rows: 1
+      passes: 7
+      together:
+        parameters: 124635206149
+        step_parameters: 9030479105
+        token_multiplies: 8419491840
+        output_multiplies: 762839040
+        token_workspace: 95194
+        output_workspace: 251392
+        caches:
+        - {count: 13, heads: 2, key_dim: 256, value_dim: 256}
+        recurrences:
+        - {count: 36, size: 36864}
+        - {count: 36, size: 1048576}
+        - {size: 3072, owner: drafter}
+        attention:
+        - {count: 12, keys: 512, values: 512, multiplies: 16384}
+      each_pass:
+        step_parameters: 946096644
+        token_multiplies: 183266304
+        output_multiplies: 762839040
+        token_workspace: 70426
+        output_workspace: 499715
+        attention:
+        - {keys: 512, values: 512, multiplies: 16384}
+
+  qwen3.6-27b:
+    name: Qwen3.6 27B
+    original: Qwen/Qwen3.6-27B
+    license: apache-2.0
+    context: 262144
+    sampling: {temperature: 0.6, top_p: 0.95, top_k: 20}
+    scores:
+    - benchmark: Terminal-Bench 2.1
+      value: 60.7
+      source: github.com/magnitudedev/magnitude@6902ba1e
+    variants:
+      q4:
+        repo: unsloth/Qwen3.6-27B-MTP-GGUF
+        file: Qwen3.6-27B-UD-Q4_K_XL.gguf
+        bytes: 17909097600
+      q5:
+        repo: unsloth/Qwen3.6-27B-MTP-GGUF
+        file: Qwen3.6-27B-UD-Q5_K_XL.gguf
+        bytes: 20350682240
+      q6:
+        repo: unsloth/Qwen3.6-27B-MTP-GGUF
+        file: Qwen3.6-27B-UD-Q6_K_XL.gguf
+        bytes: 26015429760
+      q8:
+        repo: unsloth/Qwen3.6-27B-MTP-GGUF
+        file: Qwen3.6-27B-UD-Q8_K_XL.gguf
+        bytes: 35776484480
+    shape:
+      parameters: 26895998464
+      step_parameters: 25624600064
+      token_multiplies: 24173215744
+      output_multiplies: 1601699840
+      token_workspace: 69776
+      output_workspace: 294400
+      caches:
+      - {count: 16, heads: 4, key_dim: 256, value_dim: 256}
+      recurrences:
+      - {count: 48, size: 30720}
+      - {count: 48, size: 786432}
+      attention:
+      - {count: 16, keys: 1024, values: 1024, multiplies: 12288}
+    head:
+      rows: 1
+      passes: 7
+      together:
+        parameters: 27320697861
+        step_parameters: 25687530241
+        token_multiplies: 24566431744
+        output_multiplies: 1271398400
+        token_workspace: 74896
+        output_workspace: 253440
+        caches:
+        - {count: 17, heads: 4, key_dim: 256, value_dim: 256}
+        recurrences:
+        - {count: 48, size: 30720}
+        - {count: 48, size: 786432}
+        - {size: 5120, owner: drafter}
+        attention:
+        - {count: 16, keys: 1024, values: 1024, multiplies: 12288}
+      each_pass:
+        step_parameters: 1696097796
+        token_multiplies: 424673280
+        output_multiplies: 1271398400
+        token_workspace: 64512
+        output_workspace: 501763
+        attention:
+        - {keys: 1024, values: 1024, multiplies: 12288}
+
+  qwen3.6-35b-a3b:
+    name: Qwen3.6 35B-A3B
+    original: Qwen/Qwen3.6-35B-A3B
+    license: apache-2.0
+    context: 262144
+    sampling: {temperature: 0.6, top_p: 0.95, top_k: 20}
+    scores:
+    - benchmark: Artificial Analysis Intelligence Index v4.3.2
+      value: 18.2
+      source: Artificial Analysis on 2026-09-29, via github.com/magnitudedev/magnitude@d9a704ca
+    - benchmark: Terminal-Bench 2.1
+      value: 44.9
+      source: github.com/magnitudedev/magnitude@6902ba1e
+    variants:
+      q4:
+        repo: unsloth/Qwen3.6-35B-A3B-MTP-GGUF
+        file: Qwen3.6-35B-A3B-UD-Q4_K_XL.gguf
+        bytes: 22853663008
+      q5:
+        repo: unsloth/Qwen3.6-35B-A3B-MTP-GGUF
+        file: Qwen3.6-35B-A3B-UD-Q5_K_XL.gguf
+        bytes: 27159116064
+      q6:
+        repo: unsloth/Qwen3.6-35B-A3B-MTP-GGUF
+        file: Qwen3.6-35B-A3B-UD-Q6_K_XL.gguf
+        bytes: 32611711264
+      q8:
+        repo: unsloth/Qwen3.6-35B-A3B-MTP-GGUF
+        file: Qwen3.6-35B-A3B-UD-Q8_K_XL.gguf
+        bytes: 39099447584
+    drafter:
+      repo: incoai/Qwen3.6-35B-A3B-DFlash2
+      shape:
+        rows: 8
+        passes: 1
+        together:
+          parameters: 35186862211
+          step_parameters: 3005152640
+          token_multiplies: 2514352128
+          output_multiplies: 554190848
+          token_workspace: 127866
+          output_workspace: 285978
+          caches:
+          - {count: 10, heads: 2, key_dim: 256, value_dim: 256}
+          - {count: 6, heads: 8, key_dim: 128, value_dim: 128, window: 2048}
+          recurrences:
+          - {count: 30, size: 24576}
+          - {count: 30, size: 524288}
+          attention:
+          - {count: 10, keys: 512, values: 512, multiplies: 8192}
+        each_pass:
+          step_parameters: 874114563
+          token_multiplies: 873988096
+          token_workspace: 307907
+          output_workspace: 9027
+          attention:
+          - {count: 6, keys: 1024, values: 1024, multiplies: 8192, limit: 2048}
+    shape:
+      parameters: 34660610688
+      step_parameters: 2946429568
+      token_multiplies: 2455631872
+      output_multiplies: 554190848
+      token_workspace: 55162
+      output_workspace: 285978
+      caches:
+      - {count: 10, heads: 2, key_dim: 256, value_dim: 256}
+      recurrences:
+      - {count: 30, size: 24576}
+      - {count: 30, size: 524288}
+      attention:
+      - {count: 10, keys: 512, values: 512, multiplies: 8192}
+    head:
+      rows: 1
+      passes: 7
+      together:
+        parameters: 35505251461
+        step_parameters: 2956921729
+        token_multiplies: 2511749120
+        output_multiplies: 508559360
+        token_workspace: 55162
+        output_workspace: 250368
+        caches:
+        - {count: 11, heads: 2, key_dim: 256, value_dim: 256}
+        recurrences:
+        - {count: 30, size: 24576}
+        - {count: 30, size: 524288}
+        - {size: 2048, owner: drafter}
+        attention:
+        - {count: 10, keys: 512, values: 512, multiplies: 8192}
+      each_pass:
+        step_parameters: 573059588
+        token_multiplies: 64505856
+        output_multiplies: 508559360
+        token_workspace: 38682
+        output_workspace: 498691
+        attention:
+        - {keys: 512, values: 512, multiplies: 8192}
+
+  qwen3.8-27b:
+    name: Qwen3.8 27B
+    original: Qwen/Qwen3.8-27B
+    license: apache-2.0
+    context: 262144
+    note: The file's name and size are from users' notes, and it may lack the head.
+    sampling: {temperature: 1.0, top_p: 0.95, top_k: 20}
+    scores:
+    - benchmark: Artificial Analysis Intelligence Index v4.3.2
+      value: 33.7
+      source: Artificial Analysis on 2026-09-29, via github.com/magnitudedev/magnitude@d9a704ca
+    - benchmark: Terminal-Bench 2.1
+      value: 73.0
+      source: The publisher, via github.com/magnitudedev/magnitude@6902ba1e
+    variants:
+      q4:
+        repo: unsloth/Qwen3.8-27B-GGUF
+        file: Qwen3.8-27B-UD-Q4_K_XL.gguf
+        bytes: 17559178144
+    drafter:
+      repo: z-lab/Qwen3.8-27B-DFlash2
+      shape:
+        rows: 8
+        passes: 1
+        together:
+          parameters: 28820402947
+          step_parameters: 25808106624
+          token_multiplies: 24356716544
+          output_multiplies: 1601699840
+          token_workspace: 165008
+          output_workspace: 294400
+          caches:
+          - {count: 16, heads: 4, key_dim: 256, value_dim: 256}
+          - {count: 5, heads: 8, key_dim: 128, value_dim: 128, window: 2048}
+          recurrences:
+          - {count: 48, size: 30720}
+          - {count: 48, size: 786432}
+          attention:
+          - {count: 16, keys: 1024, values: 1024, multiplies: 12288}
+        each_pass:
+          step_parameters: 2937585923
+          token_multiplies: 2937323520
+          token_workspace: 336771
+          output_workspace: 9027
+          attention:
+          - {count: 5, keys: 1024, values: 1024, multiplies: 8192, limit: 2048}
+    shape:
+      parameters: 26895998464
+      step_parameters: 25624600064
+      token_multiplies: 24173215744
+      output_multiplies: 1601699840
+      token_workspace: 69776
+      output_workspace: 294400
+      caches:
+      - {count: 16, heads: 4, key_dim: 256, value_dim: 256}
+      recurrences:
+      - {count: 48, size: 30720}
+      - {count: 48, size: 786432}
+      attention:
+      - {count: 16, keys: 1024, values: 1024, multiplies: 12288}
+    head:
+      rows: 1
+      passes: 7
+      together:
+        parameters: 27320697861
+        step_parameters: 25687530241
+        token_multiplies: 24566431744
+        output_multiplies: 1271398400
+        token_workspace: 74896
+        output_workspace: 253440
+        caches:
+        - {count: 17, heads: 4, key_dim: 256, value_dim: 256}
+        recurrences:
+        - {count: 48, size: 30720}
+        - {count: 48, size: 786432}
+        - {size: 5120, owner: drafter}
+        attention:
+        - {count: 16, keys: 1024, values: 1024, multiplies: 12288}
+      each_pass:
+        step_parameters: 1696097796
+        token_multiplies: 424673280
+        output_multiplies: 1271398400
+        token_workspace: 64512
+        output_workspace: 501763
+        attention:
+        - {keys: 1024, values: 1024, multiplies: 12288}
+
+  gemma-4-e2b:
+    name: Gemma 4 E2B
+    original: google/gemma-4-E2B-it
+    license: apache-2.0
+    context: 131072
+    note: The shape is from a third party's list of differences from the E4B, not from a config.
+    sampling: {temperature: 1.0, top_p: 0.95, top_k: 64}
+    scores:
+    - benchmark: Artificial Analysis Intelligence Index v4.3.2
+      value: 7.8
+      estimated: true
+      source: Artificial Analysis on 2026-09-29, via github.com/magnitudedev/magnitude@d9a704ca
+    - benchmark: Terminal-Bench 2.1
+      value: 0.4
+      source: github.com/magnitudedev/magnitude@6902ba1e
+    variants:
+      q4:
+        repo: unsloth/gemma-4-E2B-it-qat-GGUF
+        file: gemma-4-E2B-it-qat-UD-Q4_K_XL.gguf
+        bytes: 2620370976
+    drafter: {repo: google/gemma-4-E2B-it-assistant}
+    shape:
+      parameters: 4628573990
+      step_parameters: 2279763750
+      token_multiplies: 1813118976
+      output_multiplies: 466354176
+      token_workspace: 64768
+      output_workspace: 555008
+      caches:
+      - {count: 12, heads: 1, key_dim: 256, value_dim: 256, window: 512}
+      - {count: 3, heads: 1, key_dim: 512, value_dim: 512}
+      attention:
+      - {count: 28, keys: 256, values: 256, multiplies: 4096, limit: 512}
+      - {count: 7, keys: 512, values: 512, multiplies: 8192}
+
+  gemma-4-e4b:
+    name: Gemma 4 E4B
+    original: google/gemma-4-E4B-it
+    license: apache-2.0
+    context: 131072
+    note: The file's name and rounded size are from users' notes.
+    sampling: {temperature: 1.0, top_p: 0.95, top_k: 64}
+    scores:
+    - benchmark: Artificial Analysis Intelligence Index v4.3.2
+      value: 8.9
+      estimated: true
+      source: Artificial Analysis on 2026-09-29, via github.com/magnitudedev/magnitude@d9a704ca
+    - benchmark: Terminal-Bench 2.1
+      value: 1.9
+      source: github.com/magnitudedev/magnitude@6902ba1e
+    variants:
+      q4:
+        repo: unsloth/gemma-4-E4B-it-qat-GGUF
+        file: gemma-4-E4B-it-qat-UD-Q4_K_XL.gguf
+        bytes: 4220000000
+    drafter: {repo: google/gemma-4-E4B-it-assistant}
+    shape:
+      parameters: 7463020589
+      step_parameters: 4644448301
+      token_multiplies: 3882352640
+      output_multiplies: 761528320
+      token_workspace: 67840
+      output_workspace: 557824
+      caches:
+      - {count: 20, heads: 2, key_dim: 256, value_dim: 256, window: 512}
+      - {count: 4, heads: 2, key_dim: 512, value_dim: 512}
+      attention:
+      - {count: 35, keys: 512, values: 512, multiplies: 4096, limit: 512}
+      - {count: 7, keys: 1024, values: 1024, multiplies: 8192}
+
+  gemma-4-12b:
+    name: Gemma 4 12B
+    original: google/gemma-4-12B-it
+    license: apache-2.0
+    context: 262144
+    sampling: {temperature: 1.0, top_p: 0.95, top_k: 64}
+    scores:
+    - benchmark: Artificial Analysis Intelligence Index v4.3.2
+      value: 14.2
+      estimated: true
+      source: Artificial Analysis on 2026-09-29, via github.com/magnitudedev/magnitude@d9a704ca
+    - benchmark: Terminal-Bench 2.1
+      value: 27.3
+      source: github.com/magnitudedev/magnitude@6902ba1e
+    variants:
+      q4:
+        repo: unsloth/gemma-4-12B-it-qat-GGUF
+        file: gemma-4-12B-it-qat-UD-Q4_K_XL.gguf
+        bytes: 6716356800
+    drafter: {repo: z-lab/gemma4-12B-it-DFlash}
+    shape:
+      parameters: 11907364658
+      step_parameters: 11907364658
+      token_multiplies: 10691543040
+      output_multiplies: 1215037440
+      token_workspace: 59136
+      output_workspace: 559360
+      caches:
+      - {count: 40, heads: 8, key_dim: 256, value_dim: 256, window: 1024}
+      - {count: 8, heads: 1, key_dim: 512, value_dim: 512}
+      attention:
+      - {count: 40, keys: 2048, values: 2048, multiplies: 8192, limit: 1024}
+      - {count: 8, keys: 512, values: 512, multiplies: 16384}
+
+  gemma-4-26b-a4b:
+    name: Gemma 4 26B-A4B
+    original: google/gemma-4-26B-A4B-it
+    license: apache-2.0
+    context: 262144
+    sampling: {temperature: 1.0, top_p: 0.95, top_k: 64}
+    scores:
+    - benchmark: Artificial Analysis Intelligence Index v4.3.2
+      value: 16.7
+      estimated: true
+      source: Artificial Analysis on 2026-09-29, via github.com/magnitudedev/magnitude@d9a704ca
+    - benchmark: Terminal-Bench 2.1
+      value: 39.0
+      source: github.com/magnitudedev/magnitude@6902ba1e
+    variants:
+      q4:
+        repo: unsloth/gemma-4-26B-A4B-it-qat-GGUF
+        file: gemma-4-26B-A4B-it-qat-UD-Q4_K_XL.gguf
+        bytes: 14249047104
+    drafter: {repo: google/gemma-4-26B-A4B-it-assistant}
+    shape:
+      parameters: 25233150752
+      step_parameters: 3822539552
+      token_multiplies: 2995435520
+      output_multiplies: 827070464
+      token_workspace: 75489
+      output_workspace: 574177
+      caches:
+      - {count: 25, heads: 8, key_dim: 256, value_dim: 256, window: 1024}
+      - {count: 5, heads: 2, key_dim: 512, value_dim: 512}
+      attention:
+      - {count: 25, keys: 2048, values: 2048, multiplies: 8192, limit: 1024}
+      - {count: 5, keys: 1024, values: 1024, multiplies: 16384}
+
+  gemma-4-31b:
+    name: Gemma 4 31B
+    original: google/gemma-4-31B-it
+    license: apache-2.0
+    context: 262144
+    sampling: {temperature: 1.0, top_p: 0.95, top_k: 64}
+    scores:
+    - benchmark: Artificial Analysis Intelligence Index v4.3.2
+      value: 19.0
+      estimated: true
+      source: Artificial Analysis on 2026-09-29, via github.com/magnitudedev/magnitude@d9a704ca
+    - benchmark: Terminal-Bench 2.1
+      value: 43.4
+      source: github.com/magnitudedev/magnitude@6902ba1e
+    variants:
+      q4:
+        repo: unsloth/gemma-4-31B-it-qat-GGUF
+        file: gemma-4-31B-it-qat-UD-Q4_K_XL.gguf
+        bytes: 17287670048
+    drafter: {repo: google/gemma-4-31B-it-assistant}
+    shape:
+      parameters: 30697363262
+      step_parameters: 30697363262
+      token_multiplies: 28851830784
+      output_multiplies: 1844183040
+      token_workspace: 105216
+      output_workspace: 578304
+      caches:
+      - {count: 50, heads: 16, key_dim: 256, value_dim: 256, window: 1024}
+      - {count: 10, heads: 4, key_dim: 512, value_dim: 512}
+      attention:
+      - {count: 50, keys: 4096, values: 4096, multiplies: 16384, limit: 1024}
+      - {count: 10, keys: 2048, values: 2048, multiplies: 32768}
+
+  deepseek-v4-flash:
+    name: DeepSeek V4 Flash 0731
+    original: deepseek-ai/DeepSeek-V4-Flash-0731
+    license: mit
+    context: 1048576
+    note: The file's name and rounded size are from users' notes. The shape is that of the release
+      before 0731. Its DSpark drafter is not assigned, since the file's name is unknown.
+    sampling: {temperature: 1.0, top_p: 0.95}
+    scores:
+    - benchmark: Artificial Analysis Intelligence Index v4.3.2
+      value: 34.3
+      source: Artificial Analysis on 2026-09-29, via github.com/magnitudedev/magnitude@d9a704ca
+    - benchmark: Terminal-Bench 2.1
+      value: 82.7
+      source: The publisher, via github.com/magnitudedev/magnitude@6902ba1e
+    variants:
+      q4:
+        repo: unsloth/DeepSeek-V4-Flash-0731-GGUF
+        file: UD-Q4_K_XL/DeepSeek-V4-Flash-0731-UD-Q4_K_XL-00001-of-00005.gguf
+        bytes: 155000000000
+    shape:
+      parameters: 284336123173
+      step_parameters: 13270131301
+      token_multiplies: 12504408576
+      output_multiplies: 774823936
+      token_workspace: 358031
+      output_workspace: 299844
+      caches:
+      - {count: 43, heads: 1, key_dim: 512, value_dim: 512, window: 128, latent: true}
+      - {count: 21, heads: 1, key_dim: 512, value_dim: 512, every: 4, latent: true}
+      - {count: 21, heads: 1, key_dim: 128, value_dim: 0, every: 4, latent: true}
+      - {count: 20, heads: 1, key_dim: 512, value_dim: 512, every: 128, latent: true}
+      recurrences:
+      - {count: 63, size: 1280}
+      - {count: 60, size: 512}
+      attention:
+      - {count: 43, keys: 512, multiplies: 65536, limit: 128}
+      - {count: 21, keys: 128, multiplies: 8192, every: 4}
+      - {count: 21, keys: 512, multiplies: 65536, every: 4, limit: 512}
+      - {count: 20, keys: 512, multiplies: 65536, every: 128}

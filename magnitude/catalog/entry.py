@@ -1,0 +1,98 @@
+"""One model of a catalog. These fields are the file format: docs/catalog.md."""
+
+import re
+from collections.abc import Mapping
+from datetime import date
+
+from attrs import field, frozen
+
+from magnitude.catalog.schema import rule
+from magnitude.catalog.shape import POSITIVE, DraftShape, Shape
+from magnitude.checkpoint.layout import stays_inside
+from magnitude.checkpoint.opening import HubModel
+
+NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,63}")
+NAME_RULE = "up to 64 lower-case letters, digits, dots, hyphens and underscores"
+REPO = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
+_REPO = rule(REPO.fullmatch, "a hub repository as owner/name")
+_FILE = rule(
+    lambda name: re.fullmatch(r"[\w./+-]+\.gguf", name, re.ASCII) and stays_inside(name),
+    "the path of a .gguf file within the repository",
+)
+
+
+@frozen(kw_only=True)
+class Files:
+    repo: str = field(metadata=_REPO)
+    file: str | None = field(default=None, metadata=_FILE)
+    """A GGUF file, or its first shard. Without one, the repository's safetensors."""
+    bytes: int | None = field(default=None, metadata=POSITIVE)
+    """Of the weights on disk, all shards together."""
+    weight_bytes: int | None = field(default=None, metadata=POSITIVE)
+    """In memory, with the default options."""
+
+    @property
+    def on_hub(self) -> HubModel:
+        return HubModel(self.repo, self.file)
+
+
+@frozen(kw_only=True)
+class Variant(Files):
+    step_bytes: int | None = field(default=None, metadata=POSITIVE)
+    """What a step of one token reads of `weight_bytes`."""
+
+
+@frozen(kw_only=True)
+class AssignedDrafter(Files):
+    shape: DraftShape | None = None
+
+
+@frozen(kw_only=True)
+class Score:
+    benchmark: str
+    value: float
+    estimated: bool = False
+    source: str
+
+
+@frozen(kw_only=True)
+class SamplingDefaults:
+    temperature: float | None = field(
+        default=None, metadata=rule(lambda value: 0 <= value <= 100, "from 0 to 100")
+    )
+    top_p: float | None = field(
+        default=None, metadata=rule(lambda value: 0 < value <= 1, "above 0 and at most 1")
+    )
+    top_k: int | None = field(
+        default=None, metadata=rule(lambda value: value < 2**31, "below 2147483648")
+    )
+    min_p: float | None = field(
+        default=None, metadata=rule(lambda value: 0 <= value <= 1, "from 0 to 1")
+    )
+    repetition_penalty: float | None = field(
+        default=None, metadata=rule(lambda value: 0.01 <= value <= 100, "from 0.01 to 100")
+    )
+
+
+@frozen(kw_only=True)
+class Entry:
+    name: str | None = None
+    original: str | None = field(default=None, metadata=_REPO)
+    license: str | None = None
+    context: int | None = field(default=None, metadata=POSITIVE)
+    checked: date | None = None
+    """When its files were last compared with the hub."""
+    note: str | None = None
+    sampling: SamplingDefaults = SamplingDefaults()
+    scores: tuple[Score, ...] = ()
+    variants: Mapping[str, Variant] = field(
+        metadata=rule(
+            lambda variants: variants and all(map(NAME.fullmatch, variants)),
+            f"one or more, each named with {NAME_RULE}",
+        )
+    )
+    """The first is the default."""
+    drafter: AssignedDrafter | None = None
+    shape: Shape | None = None
+    head: DraftShape | None = None
+    """The prediction head within the model's own files."""

@@ -1,0 +1,128 @@
+"""All catalogs together, and what an id means in them."""
+
+import os
+from collections.abc import Callable, Sequence
+from difflib import get_close_matches
+from functools import cache
+from pathlib import Path
+
+import platformdirs
+from attrs import evolve, frozen
+
+from magnitude import storage
+from magnitude.catalog.entry import Entry, Variant
+from magnitude.catalog.file import CatalogFile, read_catalog
+from magnitude.catalog.schema import plain
+from magnitude.checkpoint.base import Checkpoint
+from magnitude.checkpoint.hub_cache import cached_entry
+from magnitude.checkpoint.opening import HubModel, open_entry, open_hub
+from magnitude.errors import CheckpointError, MagnitudeError
+from magnitude.registry import installed
+from magnitude.report import notice
+
+BUILT_IN = Path(__file__).with_name("catalog.yaml")
+
+
+def user_folder() -> Path:
+    moved = os.environ.get("MAGNITUDE_HOME")
+    home = storage.home() if moved else platformdirs.user_config_path("magnitude", False)
+    return home / "catalogs"
+
+
+def catalog_paths() -> list[Path]:
+    """Where two hold the same id, the later wins."""
+    own = (
+        path
+        for path in user_folder().glob("*")
+        if path.suffix.lower() in (".yaml", ".yml") and not path.name.startswith(".")
+    )
+    return [BUILT_IN, *installed().catalogs, *sorted(own)]
+
+
+@frozen
+class Listed:
+    """What `id[:variant]` names."""
+
+    id: str
+    entry: Entry
+    asked: str | None
+    """The variant, if one was named."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.id}:{self.asked}" if self.asked else self.id
+
+    def variant(self) -> Variant:
+        """Unless one was named, one that is already downloaded comes before the default."""
+        if self.asked:
+            return self.entry.variants[self.asked]
+        variants = list(self.entry.variants.values())
+        return next((v for v in variants if cached_entry(*v.on_hub)), variants[0])
+
+    def open(self, download: bool = True) -> Checkpoint:
+        opened = open_hub(self.variant().on_hub, self.name, download)
+        return self._completed(opened, lambda files: open_hub(files, files.repo, download))
+
+    def open_cached(self, entry: Path) -> Checkpoint:
+        """From the variant's file in the cache. Its drafter is not downloaded either."""
+
+        def opener(files: HubModel) -> Checkpoint:
+            if cached := cached_entry(*files):
+                return open_entry(cached, files.repo, {})
+            raise CheckpointError(f"it is not downloaded; `magnitude pull {self.name}` fetches it")
+
+        return self._completed(open_entry(entry, self.name, {}), opener)
+
+    def _completed(self, model: Checkpoint, opener: Callable[[HubModel], Checkpoint]) -> Checkpoint:
+        drafter = self.entry.drafter
+
+        @cache  # The server fits a model to memory long before loading it, and both must agree.
+        def open_drafter() -> Checkpoint | None:
+            if not drafter:
+                return None
+            try:
+                return opener(drafter.on_hub)
+            except MagnitudeError as error:
+                notice(f"Not drafting with {drafter.repo}: {error}")
+                return None
+
+        sampling = {**model.sampling, **plain(self.entry.sampling)}
+        return evolve(model, sampling=sampling, open_drafter=open_drafter)
+
+
+class Catalog:
+    def __init__(self, paths: Sequence[Path] | None = None) -> None:
+        """A mistake costs only the entry that holds it."""
+        self._files: dict[str, CatalogFile] = {}
+        self.faulty: list[CatalogFile] = []
+        for file in map(read_catalog, catalog_paths() if paths is None else paths):
+            self._files |= dict.fromkeys(file.entries, file)
+            if file.mistakes:
+                self.faulty.append(file)
+
+    @property
+    def entries(self) -> dict[str, Entry]:
+        return {id: entry for id, file in self._files.items() if (entry := file.entries[id])}
+
+    def report_mistakes(self) -> None:
+        for file in self.faulty:
+            notice(f"Skipping {file.describe(file.mistakes[0])} (see `magnitude catalog check`)")
+
+    def find(self, name: str) -> Listed | None:
+        id, _, variant = name.strip().lower().partition(":")
+        if id not in self._files:
+            return None
+        file = self._files[id]
+        entry = file.entries[id]
+        if entry is None:
+            own = (m for m in file.mistakes if [key.lower() for key in m.place[1:2]] == [id])
+            raise CheckpointError(file.describe(next(own)))
+        if variant and variant not in entry.variants:
+            offered = ", ".join(entry.variants)
+            raise CheckpointError(f"{id} has no variant {variant[:64]!r}. It has: {offered}")
+        return Listed(id, entry, variant or None)
+
+    def similar(self, name: str) -> list[str]:
+        id = name.lower().partition(":")[0][:80]
+        containing = [known for known in self._files if len(id) > 2 and id in known]
+        return containing or get_close_matches(id, self._files, n=3, cutoff=0.7)

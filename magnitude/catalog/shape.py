@@ -1,0 +1,109 @@
+"""What memory and speed depend on, in a few numbers that need no checkpoint."""
+
+from collections import defaultdict
+
+from attrs import field, frozen
+
+from magnitude.catalog.schema import rule
+from magnitude.graph.state import (
+    KVCache,
+    Paged,
+    Recurrent,
+    RecurrentState,
+    Retention,
+    State,
+    Window,
+)
+
+POSITIVE = rule(lambda value: value > 0, "at least 1")
+_COUNT = rule(lambda value: 0 < value <= 10_000, "from 1 to 10000")
+
+
+@frozen(kw_only=True)
+class Caches:
+    """`count` alike `KVCache`s."""
+
+    count: int = field(default=1, metadata=_COUNT)
+    heads: int = field(metadata=POSITIVE)
+    key_dim: int = field(metadata=POSITIVE)
+    value_dim: int
+    window: int | None = field(default=None, metadata=POSITIVE)
+    every: int = field(default=1, metadata=POSITIVE)
+    latent: bool = False
+    sensitive: bool = False
+
+    def __attrs_post_init__(self) -> None:
+        if self.window and self.every != 1:
+            raise ValueError("cannot have both window and every")
+
+    def declare(self) -> KVCache:
+        retention = Window(self.window) if self.window else Paged(self.every)
+        sizes = self.heads, self.key_dim, self.value_dim
+        return KVCache(*sizes, retention, self.latent, self.sensitive)
+
+
+@frozen(kw_only=True)
+class Recurrences:
+    """`count` alike `RecurrentState`s."""
+
+    count: int = field(default=1, metadata=_COUNT)
+    size: int = field(metadata=POSITIVE)
+    owner: str | None = None
+
+    def declare(self) -> RecurrentState:
+        return RecurrentState(self.size, Recurrent(self.owner or ""))
+
+
+@frozen(kw_only=True)
+class Reads:
+    """`count` alike passes over a cache. The sizes are for one token and one entry."""
+
+    count: int = field(default=1, metadata=_COUNT)
+    keys: int
+    """Numbers read that have the bits of keys."""
+    values: int = 0
+    multiplies: int
+    every: int = field(default=1, metadata=POSITIVE)
+    limit: int | None = field(default=None, metadata=POSITIVE)
+
+    def entries(self, depth: int) -> int:
+        """How many a token reads after `depth` others."""
+        return min(depth // self.every, self.limit or depth)
+
+
+@frozen(kw_only=True)
+class Shape:
+    parameters: int = 0
+    step_parameters: int = 0
+    """Read by a step of one token: not idle experts, nor tables that are only looked up."""
+    token_multiplies: int = 0
+    """Multiply-adds for each token, apart from `attention`."""
+    output_multiplies: int = 0
+    """More for each token whose outputs are wanted."""
+    token_workspace: int = 0
+    """Floats in a step's buffers, for each token."""
+    output_workspace: int = 0
+    caches: tuple[Caches, ...] = ()
+    recurrences: tuple[Recurrences, ...] = ()
+    attention: tuple[Reads, ...] = ()
+
+    @property
+    def state_groups(self) -> dict[Retention, list[State]]:
+        """As `Graph.state_groups`, for a backend to size its pages from."""
+        groups: dict[Retention, list[State]] = defaultdict(list)
+        kinds: list[Caches | Recurrences] = [*self.caches, *self.recurrences]
+        for kind in kinds:
+            groups[kind.declare().retention] += [kind.declare() for _ in range(kind.count)]
+        return dict(groups)
+
+
+@frozen(kw_only=True)
+class DraftShape:
+    rows: int = field(metadata=POSITIVE)
+    """Tokens in one pass."""
+    passes: int = field(metadata=POSITIVE)
+    """The most for one draft."""
+    together: Shape
+    """Replaces the model's: the weights and state of both, and a step that feeds the drafter."""
+    each_pass: Shape
+    """It has no weights or state of its own."""

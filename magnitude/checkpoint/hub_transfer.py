@@ -1,0 +1,120 @@
+"""One file from the hub into the Hugging Face cache, laid out as the hub's client would.
+
+That client starts an interrupted file again from its first byte, and checks only its length.
+"""
+
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from attrs import frozen
+
+from magnitude.checkpoint.hub_file import stream_range
+from magnitude.checkpoint.hub_record import Record
+from magnitude.errors import CheckpointError
+from magnitude.report import notice
+
+_REQUEST_BYTES = 10_000_000_000
+"""The hub refuses to send its largest files in one answer."""
+_CHECKSUM = re.compile("[0-9a-f]{40}|[0-9a-f]{64}")
+
+
+@frozen
+class Transfer:
+    folder: Path
+    """The repository's."""
+    commit: str
+    name: str
+    url: str
+    size: int
+    etag: str
+
+    @property
+    def remaining(self) -> int:
+        return 0 if self._blob.exists() else self.size - self._held()
+
+    def run(self, advance: Callable[[float], None]) -> None:
+        from filelock import FileLock
+
+        record, path = Record(self.folder), self.folder / "snapshots" / self.commit / self.name
+        locks = self.folder.parent / ".locks" / self.folder.name  # where the client's are
+        locks.mkdir(parents=True, exist_ok=True)
+        with FileLock(locks / f"{self.etag}.lock"):
+            if path.exists():
+                return
+            shared = self._blob.exists()
+            self._partial.parent.mkdir(parents=True, exist_ok=True)
+            for other in self._partial.parent.iterdir():
+                if shared or other != self._partial:  # of a file that has since been replaced
+                    other.unlink()
+            if not shared:
+                self._complete(advance)
+            link = self._partial.with_name("link")
+            try:
+                link.symlink_to(os.path.relpath(self._blob, path.parent))
+            except OSError:  # Windows, unless in developer mode
+                if shared:
+                    shutil.copyfile(self._blob, self._partial)
+                record.place(self._partial, path)
+            else:
+                if not shared:
+                    record.place(self._partial, self._blob)
+                record.place(link, path)
+            self._partial.parent.rmdir()
+
+    @property
+    def _blob(self) -> Path:
+        return self.folder / "blobs" / self.etag
+
+    @property
+    def _partial(self) -> Path:
+        return Record(self.folder).unfinished / self.name / self.etag
+
+    def _held(self) -> int:
+        return min(self._partial.stat().st_size, self.size) if self._partial.exists() else 0
+
+    def _complete(self, advance: Callable[[float], None]) -> None:
+        resumed = self._held() > 0
+        self._receive(advance)
+        if not _CHECKSUM.fullmatch(self.etag):
+            notice(f"The hub gives no checksum for {self.name}, so only its size was checked.")
+        elif not is_intact(self._partial, self.etag):
+            self._partial.unlink()
+            if not resumed:
+                raise CheckpointError(
+                    f"{self.name} arrived damaged: its checksum is not the hub's. Try again."
+                )
+            notice(f"What an earlier download left of {self.name} was damaged; starting again.")
+            self._complete(advance)
+
+    def _receive(self, advance: Callable[[float], None]) -> None:
+        with self._partial.open("ab") as file:
+            held = file.truncate(self._held())
+            while held < self.size:
+                start, stop = held, min(held + _REQUEST_BYTES, self.size)
+                chunks = stream_range(self.url, start, stop, whole=stop - start == self.size)
+                while True:
+                    try:
+                        chunk = next(chunks, None)
+                    except Exception:  # the client's transports share no base class
+                        if held == start:
+                            raise
+                        break  # A connection that brought something is worth making again.
+                    if chunk is None:
+                        break
+                    held += file.write(chunk)
+                    advance(len(chunk))
+
+
+def is_intact(path: Path, etag: str) -> bool:
+    """The hub tags a large file with its SHA-256, and a small one with git's own hash. Any other
+    tag says nothing against the file."""
+    if not _CHECKSUM.fullmatch(etag):
+        return True
+    small = len(etag) == 40
+    digest = hashlib.sha1(b"blob %d\0" % path.stat().st_size) if small else hashlib.sha256()
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: digest).hexdigest() == etag

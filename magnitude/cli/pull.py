@@ -1,0 +1,58 @@
+"""magnitude pull, magnitude remove"""
+
+import json
+from typing import Annotated
+
+from attrs import asdict
+from typer import Argument, Option
+
+from magnitude.cli.terminal import write
+from magnitude.errors import MagnitudeError
+from magnitude.options import EngineOptions
+from magnitude.report import size_text
+
+Remote = Annotated[
+    str,
+    Argument(
+        metavar="MODEL", help="A catalog id[:variant] or a hub repository (owner/name[:quant])."
+    ),
+]
+
+
+def pull(
+    model: Remote,
+    options: EngineOptions,
+    tune: Annotated[
+        bool, Option("--tune/--no-tune", help="Load and tune the model afterwards.")
+    ] = True,
+) -> None:
+    """Download, verify and tune a model and its drafter, so that they work offline."""
+    from magnitude.catalog import pulling
+    from magnitude.loading import load_model
+
+    checkpoint = pulling.pull(model, options.draft)
+    if tune:
+        try:
+            load_model(checkpoint, options).close()
+        except MagnitudeError as error:
+            raise MagnitudeError(f"{model} is downloaded, but does not load: {error}") from error
+    write(f"{model} is ready: magnitude serve {model}\n")
+
+
+def remove(
+    model: Remote, as_json: Annotated[bool, Option("--json", help="Print a JSON object.")] = False
+) -> None:
+    """Delete what Magnitude downloaded of a model. Other programs' files stay."""
+    from magnitude.catalog import removing
+
+    removal = removing.remove(model)
+    if as_json:
+        write(json.dumps(asdict(removal), indent=2) + "\n")
+        return
+    for name in removal.removed:
+        write(f"Removed {name}\n")
+    for name in removal.kept:
+        write(f"Kept {name}\n")
+    if removal.kept:
+        write("Another program fetched or uses what was kept; `hf cache rm` deletes such files.\n")
+    write(f"Freed {size_text(removal.freed_bytes)}.\n")
