@@ -189,7 +189,7 @@ def test_a_latent_head_in_the_gguf_or_beside_it(backend, root):
 
 
 @pytest.mark.full_if_native
-@pytest.mark.parametrize("make", [v4_head, v4_dspark])
+@pytest.mark.parametrize("make", by_default([v4_dspark], [v4_head, v4_dspark]))
 def test_v4(make, backend, root):
     folder, expected = make(root)
     check(folder, "auto", models.tiny_deepseek("v4", root), expected, backend)

@@ -151,8 +151,8 @@ def test_the_assistant(variant, backend):
     check(tiny.folder, folder, tiny, assistant_drafts(variant), backend)
 
 
-@pytest.mark.full_if_native
-@pytest.mark.parametrize("variant", by_default(["31B"], ["31B", "E2B"]))
+@pytest.mark.full
+@pytest.mark.parametrize("variant", ["31B", "E2B"])
 def test_an_assistant_in_a_gguf_scores_every_token(variant, backend):
     folder, _, tiny = assistant(variant)
     target = models.gguf(ASSISTANTS[variant][0])
