@@ -69,6 +69,10 @@ class ControlTokens:
         completes = self._control.search(f"<{hidden}> </{hidden}>")
         return f"{gap}{hidden}{gap}" if completes else hidden
 
+    def disguise(self, name: str) -> str:
+        """The same name in the prompt, but one that the template does not recognize."""
+        return name + self._placeholders[""]
+
     def hide_json(self, value: Any) -> Any:
         if isinstance(value, dict):
             return {self.hide_name(key): self.hide_json(item) for key, item in value.items()}

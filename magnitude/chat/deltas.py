@@ -1,7 +1,7 @@
 """A reply's deltas with its reasoning and tool calls set apart, for Python and the terminal."""
 
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 from attrs import frozen
@@ -22,14 +22,16 @@ class ChatDelta(Delta):
 
 
 class DeltaReader:
-    def __init__(self, parser: ReplyParser) -> None:
+    def __init__(self, parser: ReplyParser, stop_tokens: Container[int]) -> None:
         self._parser = parser
+        self._stop_tokens = stop_tokens
         self._calls: list[tuple[str, list[str]]] = []
 
     def read(self, delta: Delta) -> ChatDelta:
         parts = self._parser.feed(delta.text)
         if delta.finish_reason:
-            parts += self._parser.finish(cut_short=delta.finish_reason == "length")
+            # A stop string ends a reply with the same reason as the model itself does.
+            parts += self._parser.finish(cut_short=delta.tokens[-1] not in self._stop_tokens)
         text = reasoning = ""
         for part in parts:
             if isinstance(part, Answer):
@@ -52,7 +54,7 @@ class DeltaReader:
             tokens=delta.tokens,
             text=text,
             logprobs=delta.logprobs,
-            finish_reason=delta.finish_reason,
+            finish_reason="length" if self._parser.unfinished else delta.finish_reason,
             reasoning=reasoning,
             tool_calls=calls,
         )
@@ -61,9 +63,9 @@ class DeltaReader:
 class ChatStream(Iterator[ChatDelta]):
     """Closing, dropping or interrupting it cancels the request."""
 
-    def __init__(self, stream: Stream, parser: ReplyParser) -> None:
+    def __init__(self, stream: Stream, reader: DeltaReader) -> None:
         self._stream = stream
-        self._reader = DeltaReader(parser)
+        self._reader = reader
 
     def __next__(self) -> ChatDelta:
         return self._reader.read(next(self._stream))

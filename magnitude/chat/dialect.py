@@ -20,11 +20,16 @@ _REPLY: Turn = {"role": "assistant", "content": "ReplyProbe"}
 _RESULT: Turn = {"role": "tool", "content": "ResultProbe", "tool_call_id": "probecall"}
 _FUNCTION: Turn = {"name": "probe", "arguments": {"count": 1, "text": "word"}}
 _CALL: Turn = {"id": "probecall", "type": "function", "function": _FUNCTION}
-_PARAMETERS = {"type": "object", "properties": {"text": {"type": "string"}}}
-_TOOL = {
-    "type": "function",
-    "function": {"name": "probe", "description": "ToolProbe", "parameters": _PARAMETERS},
-}
+_KEYWORDS = ("description", "type", "properties", "required", "nullable", "items", "enum")
+
+
+def _tool(properties: Mapping[str, Any]) -> Turn:
+    parameters = {"type": "object", "properties": properties}
+    function = {"name": "probe", "description": "ToolProbe", "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+_TOOL = _tool({"text": {"type": "string"}})
 
 
 class Dialect:
@@ -90,6 +95,14 @@ class Dialect:
         return rendered.find(_REPLY["content"]) > rendered.find(_RESULT["content"])
 
     @cached_property
+    def drops_text_beside_calls(self) -> bool:
+        return _REPLY["content"] not in self._exchange(_REPLY["content"], 1)
+
+    @cached_property
+    def needs_user(self) -> bool:
+        return _SYSTEM["content"] not in self._attempt([_SYSTEM], [_TOOL])
+
+    @cached_property
     def first_system(self) -> bool:
         return _SYSTEM["content"] in self._attempt([_SYSTEM, _USER])
 
@@ -101,6 +114,15 @@ class Dialect:
     @cached_property
     def must_alternate(self) -> bool:
         return not self._attempt([_USER, _USER])
+
+    def omits_parameter(self, name: str) -> bool:
+        return name in _KEYWORDS and name in self._omitted_parameters
+
+    @cached_property
+    def _omitted_parameters(self) -> set[str]:
+        described = {name: {"type": "string", "description": f"{name}Probe"} for name in _KEYWORDS}
+        rendered = self._attempt([_USER], [_tool(described)])
+        return {name for name in _KEYWORDS if self.lists_tools and f"{name}Probe" not in rendered}
 
     def nearest_effort(self, effort: str) -> str | None:
         """Templates refuse the levels that they do not know. Ties go to more effort."""

@@ -12,7 +12,8 @@ from magnitude.chat.arguments import stored_arguments
 from magnitude.chat.control import ControlTokens
 from magnitude.chat.conversation import Conversation, Message, Tool
 from magnitude.chat.dialect import Dialect, Turn
-from magnitude.chat.schema import plain_json
+from magnitude.chat.pairing import pair
+from magnitude.chat.schema import plain_json, properties_of
 from magnitude.chat.syntax import SPACE, to_json
 from magnitude.errors import CheckpointError, RequestError
 
@@ -45,7 +46,7 @@ class History:
             system.append(self._describe_tools())
             self.tools = []
         self._system = "\n\n".join(system) if system or leading else None
-        self.turns = list(self._arrange(messages[len(leading) :]))
+        self.turns = list(self._arrange(self._with_question(messages[len(leading) :])))
         """Those after the system text."""
 
     def prompt(self) -> str:
@@ -97,7 +98,22 @@ class History:
             function["description"] = self._control.hide(tool.description)
         parameters = plain_json(tool.parameters, "tools") or {"type": "object", "properties": {}}
         function["parameters"] = self._control.hide_json(parameters)
+        self._make_showable(function["parameters"])
         return {"type": "function", "function": function}
+
+    def _make_showable(self, schema: Any) -> None:
+        """For templates that read a schema themselves, and mistake parameters for its keywords."""
+        if not isinstance(schema, dict):
+            return
+        if schema.get("type") == "object" and schema.get("required") is True:
+            del schema["required"]
+        if properties := properties_of(schema):
+            schema["properties"] = {
+                self._control.disguise(name) if self._dialect.omits_parameter(name) else name: inner
+                for name, inner in properties.items()
+            }
+        for inner in (*properties.values(), schema.get("items")):
+            self._make_showable(inner)
 
     def _describe_tools(self) -> str:
         listed = "\n".join(to_json(tool["function"]) for tool in self.tools)
@@ -129,6 +145,13 @@ class History:
             )
         return messages.pop()
 
+    def _with_question(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """An agent that shortens its history can drop the user's turns."""
+        unasked = all(message.role != "user" for message in messages)
+        if (messages and messages[0].tool_calls) or (unasked and self._dialect.needs_user):
+            return [Message("user"), *messages]
+        return messages
+
     def _arrange(self, messages: Sequence[Message]) -> Iterator[Turn]:
         at = 0
         while at < len(messages):
@@ -149,6 +172,7 @@ class History:
     def _exchange(self, reply: Message, following: Sequence[Message]) -> list[Turn]:
         """A reply that calls tools, their results, and the system messages among those."""
         dialect, control, turn = self._dialect, self._control, self._turn(reply)
+        asked, answers = pair(reply.tool_calls, [m for m in following if m.role == "tool"])
         calls: list[Turn] = [
             {
                 "id": control.hide_name(call.id),
@@ -158,12 +182,8 @@ class History:
                     "arguments": control.hide_json(stored_arguments(call.arguments)),
                 },
             }
-            for call in reply.tool_calls
+            for call in asked
         ]
-        # Most templates show no ids, so only its place tells which call a result answers.
-        places = {call.id: place for place, call in enumerate(reply.tool_calls)}
-        answers = [message for message in following if message.role == "tool"]
-        answers.sort(key=lambda message: places.get(message.call_id or "", len(places)))
         results = [self._turn(message) for message in answers]
         notes = list(self._arrange([message for message in following if message.role != "tool"]))
 
@@ -183,9 +203,11 @@ class History:
             self._texts_before_calls.append(turn["content"])
             turn["content"], first = "", calls[0]["function"]
             first["name"] = f"{_MARK}{index:0{_INDEX_DIGITS}d}{first['name']}"
-        if len(calls) == 1 or dialect.several_calls:
-            return [turn | {"tool_calls": calls}, *results, *notes]
         turns = []
+        if reply.content and dialect.drops_text_beside_calls:
+            turns, turn = [turn], _said("assistant", "")
+        if len(calls) == 1 or dialect.several_calls:
+            return [*turns, turn | {"tool_calls": calls}, *results, *notes]
         for index, call in enumerate(calls):
             turns.append((_said("assistant", "") if index else turn) | {"tool_calls": [call]})
             turns += results[index : index + 1]

@@ -1,7 +1,8 @@
 """Checks OpenAI-style messages and tools, and reads them into a conversation's terms."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from magnitude.chat.conversation import Conversation, Message, Role, Tool, ToolCall
@@ -21,6 +22,21 @@ _MEDIA = ("image", "audio", "video")
 def omitted(kind: str) -> str:
     """What stands in a message for an image, a file or the like."""
     return f"[{kind} omitted: this model reads only text]"
+
+
+def join_replies(messages: Iterable[Message]) -> Iterator[Message]:
+    """For protocols in which one reply may come back as its reasoning, its text and each call."""
+    for role, group in groupby(messages, lambda message: message.role):
+        if role != "assistant":
+            yield from group
+            continue
+        turn = list(group)
+        yield Message(
+            role,
+            "".join(message.content for message in turn),
+            reasoning="".join(message.reasoning or "" for message in turn) or None,
+            tool_calls=tuple(call for message in turn for call in message.tool_calls),
+        )
 
 
 def read_conversation(
@@ -78,11 +94,14 @@ def _message(given: object, path: str) -> Message:
     ]
     if not calls and message.get("function_call"):
         calls = [_function("", message["function_call"], f"{path}.function_call")]
+    content, thought = _content(message.get("content"), f"{path}.content")
     return Message(
         _ROLES[role],
-        _content(message.get("content"), f"{path}.content"),
+        content,
         reasoning=_optional_text(message, "reasoning_content", path)
-        or _optional_text(message, "reasoning", path),
+        or _optional_text(message, "reasoning", path)
+        or thought
+        or None,
         tool_calls=tuple(calls),
         call_id=_optional_text(message, "tool_call_id", path),
         name=_optional_text(message, "name", path),
@@ -107,24 +126,29 @@ def _function(call_id: str, given: object, path: str) -> ToolCall:
     return ToolCall(call_id, _text(function.get("name"), f"{path}.name"), text)
 
 
-def _content(content: object, path: str) -> str:
+def _content(content: object, path: str) -> tuple[str, str]:
+    """The text, and any reasoning among its parts."""
     if content is None:
-        return ""
+        return "", ""
     if isinstance(content, str):
-        return _text(content, path)
+        return _text(content, path), ""
     if not isinstance(content, list | tuple):
         raise RequestError(f"{path} must be a string, a list of parts or null", path)
-    return "".join(_part(part, f"{path}[{index}]") for index, part in enumerate(content))
+    parts = [_part(part, f"{path}[{index}]") for index, part in enumerate(content)]
+    return "".join(text for text, _ in parts), "".join(thought for _, thought in parts)
 
 
-def _part(given: object, path: str) -> str:
+def _part(given: object, path: str) -> tuple[str, str]:
     part = _object(given, path)
     kind = _text(part.get("type"), f"{path}.type")
+    if kind in ("thinking", "reasoning", "redacted_thinking"):
+        key = kind if kind in part else "text"
+        return "", _content(part.get(key), f"{path}.{key}")[0]
     if kind == "refusal":
-        return _text(part.get("refusal"), f"{path}.refusal")
+        return _text(part.get("refusal"), f"{path}.refusal"), ""
     if kind in ("text", "input_text", "output_text"):
-        return _text(part.get("text"), f"{path}.text")
-    return omitted(next((name for name in _MEDIA if name in kind), "file"))
+        return _text(part.get("text"), f"{path}.text"), ""
+    return omitted(next((name for name in _MEDIA if name in kind), "file")), ""
 
 
 def _name(function: Mapping[str, Any], path: str) -> str:

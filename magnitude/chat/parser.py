@@ -44,6 +44,9 @@ class ReplyParser:
     def __init__(self, expected: Expectation) -> None:
         self.reasoning = expected.reasoning == "open"
         """Whether the reply is inside its reasoning now."""
+        self.unfinished = False
+        """Whether it ended inside a call's arguments. Unless that is reported as a limit reached,
+        some agents mend the JSON and write half a file."""
         self._expected = expected
         self._syntaxes = expected.syntaxes[:1] if expected.constrained else expected.syntaxes
         self._source = Source()
@@ -73,8 +76,10 @@ class ReplyParser:
             self.reasoning = yield from self._source.take(thought.opening, after_space=True)
         if thought and self.reasoning:
             yield from self._reasoning(thought)
-        with suppress(UnfinishedError):
+        try:
             yield from self._answer()
+        except UnfinishedError:
+            self.unfinished = True
 
     def _reasoning(self, thought: Thought) -> Reading[None]:
         source = self._source

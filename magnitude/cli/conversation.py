@@ -7,7 +7,7 @@ from attrs import evolve
 
 from magnitude.chat import ChatFormat
 from magnitude.chat.conversation import Conversation, Message
-from magnitude.chat.deltas import ChatDelta, ChatStream
+from magnitude.chat.deltas import ChatDelta, ChatStream, DeltaReader
 from magnitude.chat.length import encode_raw
 from magnitude.cli.terminal import write, write_aside
 from magnitude.engine.request import Delta, Request, Sampling
@@ -55,7 +55,8 @@ class Dialogue:
             markers=prompt.markers,
             boundaries=prompt.boundaries,
         )
-        with closing(ChatStream(self._runner.stream(request), prompt.parser())) as reply:
+        reader = DeltaReader(prompt.parser(), self._runner.model.stop_tokens)
+        with closing(ChatStream(self._runner.stream(request), reader)) as reply:
             self._history = [*messages, self._show(reply)]
 
     def _request(self, prompt: Sequence[int]) -> Request:

@@ -138,9 +138,10 @@ class Engine:
             constraint=prompt.constraint,
             boundaries=prompt.boundaries,
         )
+        reader = DeltaReader(prompt.parser(), self._runner.model.stop_tokens)
         if stream:
-            return ChatStream(self._stream(request), prompt.parser())
-        deltas = list(map(DeltaReader(prompt.parser()).read, self._runner.complete(request)))
+            return ChatStream(self._stream(request), reader)
+        deltas = list(map(reader.read, self._runner.complete(request)))
         return evolve(
             _completion(request, deltas),
             reasoning="".join(delta.reasoning for delta in deltas),

@@ -1,14 +1,13 @@
 """Carries the output of one request's jobs from the engine thread to the event loop."""
 
 import asyncio
-import json
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
-from magnitude.chat.conversation import Answer, CallArguments, CallStart, Part
+from magnitude.chat.conversation import Answer, Part
 from magnitude.engine.request import Delta
 from magnitude.engine.runner import Job
 from magnitude.errors import MagnitudeError
@@ -36,8 +35,6 @@ class Generation:
         self._choices: Sequence[Choice] = ()
         self._per_prompt = 1
         self._jobs: list[Job] = []
-        self._arguments: dict[int, list[str]] = {}
-        """Of each choice's latest call."""
         self._finished = 0
         self._closed = False
 
@@ -94,18 +91,9 @@ class Generation:
                 self._tally.reasoning += len(delta.tokens)
             if reason:
                 parts = [*parts, *parser.finish(reason == "length" or stop_string is not None)]
-            if self._ends_inside_call(choice, parts, last=reason is not None):
-                # Some agents would mend the JSON and write half a file.
+            if parser.unfinished:
                 reason, stop_string = "length", None
         return Output(parts, delta.logprobs, reason, stop_string)
-
-    def _ends_inside_call(self, choice: int, parts: Sequence[Part], last: bool) -> bool:
-        for part in parts:
-            if isinstance(part, CallStart):
-                self._arguments[choice] = []
-            elif isinstance(part, CallArguments):
-                self._arguments[choice].append(part.text)
-        return last and choice in self._arguments and not _is_json("".join(self._arguments[choice]))
 
     def _count_usage(self) -> None:
         """Of a prompt's choices, one computes what the others then find cached."""
@@ -143,11 +131,3 @@ class Generation:
                 return
         with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
             self._loop.call_soon_threadsafe(self._ready.set)
-
-
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True

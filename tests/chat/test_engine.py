@@ -64,6 +64,18 @@ def test_a_plugin_needs_only_to_spell_out_its_syntax():
             assert reply.tool_calls[0]["function"]["arguments"] == '{"path": "1", "lines": 2}'
 
 
+@pytest.mark.parametrize(("ending", "stop"), [('"lines": 1234}}', "34"), ('"text": "half', None)])
+def test_a_call_that_was_ended_early_never_looks_whole(ending, stop):
+    with Engine(
+        fake_model('<tool_call>\n{"name": "read", "arguments": {' + ending, context=4096)
+    ) as engine:
+        whole = engine.chat(ASK, tools=TOOLS, stop=stop)
+        *_, last = engine.chat(ASK, tools=TOOLS, stop=stop, stream=True)
+    for reply in (whole, last):
+        assert reply.finish_reason == "length"
+        assert not reply.tool_calls[0]["function"]["arguments"].endswith("}")
+
+
 @pytest.mark.parametrize(
     "fields",
     [{"call": "<$arguments $name>"}, {"call": "$name($arguments)"}, {"argument": "<$key$value>"}],

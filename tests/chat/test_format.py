@@ -108,6 +108,51 @@ def test_everything_said_reaches_the_prompt_in_order(name):
     assert "Does edit." in text
 
 
+@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("roles", ["s", "a", "sct", "ctu", "uc", "uctt", "ucut", "uctctau"])
+def test_a_history_that_was_trimmed_anywhere_loses_no_text(name, roles):
+    messages, said = [], set()
+    for index, letter in enumerate(roles):
+        role = {"s": "system", "u": "user", "t": "tool"}.get(letter, "assistant")
+        calls = [call("read", {"path": f"P{index}"})] if letter == "c" else []
+        messages.append(turn(role, f"W{index}", tool_calls=calls))
+        said |= {f"W{index}", *(f"P{index}" for _ in calls)}
+    assert set(re.findall(r"[WP]\d", text_of(name, messages, TOOLS))) == said
+
+
+@pytest.mark.parametrize("name", WITH_TOOLS)
+@pytest.mark.parametrize(
+    ("asked", "answered"), [("ab", [None, None]), ("ab", "xb"), ("aa", "aa"), (["", ""], ["", ""])]
+)
+def test_results_whose_ids_do_not_tell_answer_the_calls_in_order(name, asked, answered):
+    def text(asked, answered):
+        calls = [
+            call(function, {}, id) for function, id in zip(("read", "edit"), asked, strict=True)
+        ]
+        results = [turn("tool", f"W{n}", tool_call_id=id) for n, id in enumerate(answered)]
+        return text_of(name, [*ASK, turn("assistant", "", tool_calls=calls), *results], TOOLS)
+
+    assert text(asked, answered) == text("ab", "ab")
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_parameters_named_like_schema_keywords_are_shown(name):
+    def ids(key):
+        inner = {"type": "object", "properties": {key: TEXT | {"description": "Inner."}}}
+        properties = {key: TEXT | {"description": "Outer."}, "z": {"type": "array", "items": inner}}
+        return prepare(name, ASK, [tool("run", properties, [key])]).tokens
+
+    for key in ("description", "type", "properties", "required", "nullable"):
+        expected = spelled(ids("MARK")).replace("MARK", key)
+        assert ids(key) == widened()[1].encode(expected, add_special=False)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_an_object_marked_required_in_the_old_way_is_shown(name):
+    old = tool("run", {"settings": {"type": "object", "required": True}})
+    assert "settings" in text_of(name, ASK, [old])
+
+
 @pytest.mark.parametrize("name", ["DeepSeek-V3.2", "gemma-4-31B-it", "gemma-4-edge-unsloth"])
 def test_templates_that_search_the_history_stay_within_their_limits_on_a_long_one(name):
     assert text_of(name, TASK[1:2] + TASK[2:4] * 3000, TOOLS).count("one\ntwo") == 3000

@@ -20,6 +20,21 @@ def test_every_shape_of_content_becomes_text():
     ]
 
 
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "thinking", "thinking": "hm"},
+        {"type": "thinking", "thinking": [{"type": "text", "text": "hm"}]},
+        {"type": "reasoning", "text": "hm"},
+    ],
+)
+def test_reasoning_among_the_parts_is_reasoning(part):
+    parts = [part, {"type": "redacted_thinking", "data": "x"}, {"type": "text", "text": "yes"}]
+    assert read_messages([{"role": "assistant", "content": parts}]) == [
+        Message("assistant", "yes", reasoning="hm")
+    ]
+
+
 def test_calls_results_and_images_are_read():
     call = {"id": "a", "function": {"name": "look", "arguments": {"at": "é"}}}
     result = {"role": "tool", "tool_call_id": "a", "content": [{"type": "image_url"}]}

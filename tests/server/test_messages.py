@@ -78,6 +78,18 @@ def test_what_claude_code_sends(site):
     assert "web_search" not in prompt
 
 
+def test_neighbouring_assistant_messages_are_one_reply(site):
+    calls = [{"type": "tool_use", "id": id, "name": "read", "input": {"path": id}} for id in "ab"]
+    blocks = [{"type": "thinking", "thinking": "Hm", "signature": ""}, *calls]
+    results = [{"type": "tool_result", "tool_use_id": id, "content": id} for id in "ba"]
+    for replies in ([blocks], [[block] for block in blocks]):
+        history = [{"role": "assistant", "content": content} for content in replies]
+        site.model.plan._rest_of_reply.clear()
+        create(site, messages=[*HELLO, *history, {"role": "user", "content": results}])
+    together, apart = site.puppet.prompts
+    assert apart == together
+
+
 def test_thinking_is_off_unless_asked_for(site):
     create(site)
     assert site.puppet.prompts[0].startswith("thinking=False")

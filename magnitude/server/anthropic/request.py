@@ -8,7 +8,7 @@ from typing import Any, Literal
 from attrs import evolve
 
 from magnitude.chat.conversation import Conversation, Message, Role, Tool, ToolCall
-from magnitude.chat.messages import omitted
+from magnitude.chat.messages import join_replies, omitted
 from magnitude.server.anthropic.reply import MessageReply
 from magnitude.server.decoding import read_decoding
 from magnitude.server.fields import Fields
@@ -32,7 +32,7 @@ def read_message(body: Fields) -> tuple[ChatRequest, Reply]:
 
 
 def read_conversation(body: Fields) -> Conversation:
-    history = [message for given in body.objects("messages") for message in _messages(given)]
+    history = [*join_replies(m for given in body.objects("messages") for m in _messages(given))]
     if not history:
         raise body.error("messages", "must be a list of at least one message")
     last, output = history[-1], body.object("output_config")

@@ -1,10 +1,9 @@
 """Reads the body of POST /v1/responses."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby
 
 from magnitude.chat.conversation import Conversation, Message, Role, ToolCall
-from magnitude.chat.messages import omitted
+from magnitude.chat.messages import join_replies, omitted
 from magnitude.server.decoding import read_decoding, refuse
 from magnitude.server.fields import Fields
 from magnitude.server.openai.options import answer_schema, with_thinking, with_tool_choice
@@ -35,7 +34,7 @@ def read_response(body: Fields) -> tuple[ChatRequest, Reply]:
     toolbox = Toolbox([tool for holder in (body, *more_tools) for tool in holder.objects("tools")])
     instructions = body.text("instructions")
     # Codex probes with no input at all.
-    history = [*_join_turns(_messages(items, toolbox))] or [Message("user")]
+    history = [*join_replies(_messages(items, toolbox))] or [Message("user")]
     conversation = Conversation(
         messages=[Message("system", instructions), *history] if instructions else history,
         tools=toolbox.tools,
@@ -70,21 +69,6 @@ def _messages(items: Sequence[Fields], toolbox: Toolbox) -> Iterator[Message]:
 def _call(item: Fields, toolbox: Toolbox, arguments: str) -> Message:
     call = ToolCall(item.text("call_id") or "", toolbox.flat_name(item), arguments)
     return Message("assistant", tool_calls=(call,))
-
-
-def _join_turns(messages: Iterator[Message]) -> Iterator[Message]:
-    """One turn of the model's comes back as an item for its reasoning, its text and each call."""
-    for role, group in groupby(messages, lambda message: message.role):
-        if role != "assistant":
-            yield from group
-            continue
-        turn = list(group)
-        yield Message(
-            role,
-            "".join(message.content for message in turn),
-            reasoning="".join(message.reasoning or "" for message in turn) or None,
-            tool_calls=tuple(call for message in turn for call in message.tool_calls),
-        )
 
 
 def _text(item: Fields, name: str, separator: str) -> str:
