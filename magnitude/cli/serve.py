@@ -37,8 +37,7 @@ def serve(
 ) -> None:
     """Serve models over the OpenAI and Anthropic APIs."""
     disk_bytes = _disk_bytes(disk_cache)
-    for signal_number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(signal_number, signal.default_int_handler)
+    _stop_on_signals()
     with suppress(KeyboardInterrupt):
         from magnitude.server import Library, Server
 
@@ -46,6 +45,15 @@ def serve(
         with Server(host, port, api_key) as server:
             library = Library.open(models or (), options)
             server.run(library, disk_bytes=disk_bytes, idle_seconds=unload_after)
+
+
+def _stop_on_signals() -> None:
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    # A terminal that closes sends this one, which `nohup` has asked to ignore.
+    if (hangup := getattr(signal, "SIGHUP", None)) and signal.getsignal(hangup) != signal.SIG_IGN:
+        numbers.append(hangup)
+    for number in numbers:
+        signal.signal(number, signal.default_int_handler)
 
 
 def _disk_bytes(size: str) -> int:

@@ -8,7 +8,13 @@ from urllib.parse import quote
 from attrs import define, field
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from magnitude.errors import CheckpointError, MagnitudeError, RequestError, UnsupportedError
+from magnitude.errors import (
+    CheckpointError,
+    ContextOverflowError,
+    MagnitudeError,
+    RequestError,
+    UnsupportedError,
+)
 from magnitude.report import log
 from magnitude.server.failures import status_of
 from magnitude.server.reply import Tally
@@ -34,11 +40,8 @@ class Record:
         parts = [f"{self.outcome} in {time.monotonic() - self.started:.2f} s"]
         if (tally := self.tally) and tally.prompt:
             parts += self._describe_work(tally)
-        # A refusal or a failing template can quote the request, so only the kind is logged.
-        if isinstance(self.error, RequestError | CheckpointError | UnsupportedError):
-            parts.append(type(self.error).__name__)
-        elif self.error:
-            parts.append(str(self.error))
+        if self.error:
+            parts.append(_without_text(self.error))
         return ", ".join(parts)
 
     def _describe_work(self, tally: Tally) -> Iterator[str]:
@@ -56,6 +59,15 @@ class Record:
             yield f"{tally.accepted} of {tally.drafted} drafts accepted"
         if tally.diverged_at is not None:
             yield f"diverged at token {tally.diverged_at}"
+
+
+def _without_text(error: MagnitudeError) -> str:
+    """A refusal or a failing template can quote the request, so only its kind is given."""
+    may_quote = isinstance(error, RequestError | CheckpointError | UnsupportedError)
+    if not may_quote or isinstance(error, ContextOverflowError):
+        return str(error)
+    param = error.param if isinstance(error, RequestError) else None
+    return type(error).__name__ + (f" at {param}" if param else "")
 
 
 def record_of(scope: Scope) -> Record:

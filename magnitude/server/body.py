@@ -48,6 +48,8 @@ class Incoming:
 async def read_body(request: Request) -> bytes:
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise HTTPError(413, _TOO_LARGE)
+    if request.headers.get("content-encoding", "").lower() not in ("", "identity"):
+        raise HTTPError(415, "the request body must not be compressed")
     body = bytearray()
     try:
         async with asyncio.timeout(UPLOAD_SECONDS):

@@ -43,8 +43,11 @@ def test_a_bad_disk_cache_size():
 
 
 @posix_only
-@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_stops_the_server_cleanly_mid_stream(signal_number):
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
+def test_a_signal_stops_the_server_cleanly_mid_stream(name):
+    signal_number = getattr(signal, name)
+    if name == "SIGHUP" and signal.getsignal(signal_number) is signal.SIG_IGN:
+        pytest.skip("the tests run under nohup")
     with (
         start("serve", "endless", "--port", "0", MAGNITUDE_API_KEY="secret") as server,
         client_of(server, "secret") as client,

@@ -91,6 +91,14 @@ def test_each_request_logs_one_line_without_its_text(serve, caplog):
     assert "private" not in served + refused
 
 
+def test_the_log_says_why_a_request_was_refused(babbling, caplog):
+    caplog.set_level(logging.INFO, "magnitude")
+    babbling.http.post(CHAT, json={"messages": [{"role": "private"}]})
+    babbling.http.post(CHAT, json=body_for(CHAT, "x" * 200))
+    assert eventually(lambda: "219 tokens > 95 maximum" in caplog.text)
+    assert "at messages[0].role" in caplog.text and "private" not in caplog.text
+
+
 def test_a_bug_is_logged_without_the_prompt(serve, caplog, monkeypatch):
     monkeypatch.setattr(ChatFormat, "prepare", lambda _, chat: int(chat.messages[0].content))
     site, text = serve(fake_model()), "private"

@@ -1,3 +1,4 @@
+import gzip
 import json
 import socket
 from contextlib import closing
@@ -43,6 +44,18 @@ def nested(levels):
 )
 def test_a_malformed_body(babbling, body, complaint):
     assert complaint in error_of(babbling.http.post(COMPLETIONS, content=body))["message"]
+
+
+def test_a_compressed_body_is_refused_as_such(babbling):
+    body, headers = gzip.compress(json.dumps(VALID).encode()), {"content-encoding": "gzip"}
+    response = babbling.http.post(CHAT, content=body, headers=headers)
+    assert "compressed" in error_of(response, 415)["message"]
+
+
+def test_an_offer_to_upgrade_is_passed_over(babbling):
+    """Java's client makes one with every request."""
+    headers = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": ""}
+    assert babbling.http.post(CHAT, json=VALID, headers=headers).status_code == 200
 
 
 def test_a_body_at_the_limits_is_served(babbling):
