@@ -8,7 +8,9 @@ from magnitude.errors import MagnitudeError
 
 def main() -> None:
     # Otherwise importing numpy starts a thread for each core, to compete with the kernels.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # An agent must not inherit this: it would slow every program that the agent runs.
+    if sys.argv[1:2] != ["connect"]:
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from magnitude.cli import terminal
 
     terminal.set_up()

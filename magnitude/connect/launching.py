@@ -43,8 +43,10 @@ def run(agent: Agent, program: str, target: Target, arguments: Sequence[str]) ->
 
 def _proxy_exception(target: Target) -> dict[str, str]:
     """The server has just been reached directly, and a proxy would see every prompt."""
-    listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-    hosts = (
-        listed if listed == "*" else ",".join(filter(None, [listed, urlsplit(target.url).hostname]))
-    )
-    return {"no_proxy": hosts, "NO_PROXY": hosts}
+    either = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    host = urlsplit(target.url).hostname
+    lists = {name: os.environ.get(name) or either for name in ("no_proxy", "NO_PROXY")}
+    return {
+        name: listed if listed == "*" else ",".join(filter(None, [listed, host]))
+        for name, listed in lists.items()
+    }

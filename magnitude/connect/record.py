@@ -15,7 +15,6 @@ from attrs.validators import deep_iterable, instance_of, min_len, optional
 
 from magnitude import storage
 from magnitude.connect import files
-from magnitude.connect.documents import SUFFIXES
 from magnitude.errors import MagnitudeError
 
 VERSION = 1
@@ -65,17 +64,14 @@ class Record:
             record = json.loads(self._path.read_bytes())
             if record["version"] != VERSION:
                 raise MagnitudeError(f"{self._path} is from another version of Magnitude")
-            found = [
+            return [
                 Saved(**entry | {"written": [Written(**each) for each in entry["written"]]})
                 for entry in record["files"]
             ]
-            if all(Path(saved.path).suffix in SUFFIXES for saved in found):
-                return found
         except (ValueError, LookupError, TypeError, RecursionError):
-            pass
-        raise MagnitudeError(
-            f"{self._path} is damaged: delete it, and restore from {self._folder / 'backups'}"
-        )
+            raise MagnitudeError(
+                f"{self._path} is damaged: delete it, and restore from {self._folder / 'backups'}"
+            ) from None
 
     def write(self, saved: Sequence[Saved]) -> None:
         if saved:

@@ -79,6 +79,18 @@ def test_the_agent_decides_about_ctrl_c_and_hears_of_termination(server, install
     assert contents(Path(os.environ["TMPDIR"])) == {}
 
 
+@posix_only
+def test_an_agent_inherits_nothing_that_is_meant_for_the_engine(server, install, monkeypatch):
+    monkeypatch.delenv("OPENBLAS_NUM_THREADS", raising=False)
+    monkeypatch.setenv("no_proxy", "a.example")
+    monkeypatch.setenv("NO_PROXY", "b.example")
+    install("pi", REPORTER)
+    variables = json.loads(connect(server, "pi").stdout)["variables"]
+    assert "OPENBLAS_NUM_THREADS" not in variables
+    for name in ("no_proxy", "NO_PROXY"):
+        assert variables[name] == f"{os.environ[name]},127.0.0.1"
+
+
 def test_saving_needs_no_agent_and_undoing_no_server(server, install, home):
     assert "100,000 tokens" in connect(server, "codex", "--save").stdout
     assert "Removed" in connect(server, "codex", "--undo").stdout

@@ -228,6 +228,14 @@ def test_a_moved_folder_is_followed_and_remembered(agent, variable, name, home, 
     assert contents(home) == {}
 
 
+def test_a_file_that_the_user_named_needs_no_suffix(home, monkeypatch):
+    monkeypatch.setenv("CLINE_PROVIDER_SETTINGS_PATH", str(home / "providers"))
+    save("cline")
+    assert json.loads((home / "providers").read_text())["lastUsedProvider"] == "magnitude"
+    undo("cline")
+    assert contents(home) == {}
+
+
 def test_the_file_that_the_agent_prefers_is_the_one_changed():
     own_file("opencode").with_suffix(".jsonc").write_text("{}")
     assert "opencode.jsonc" in save("opencode")

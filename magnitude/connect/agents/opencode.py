@@ -35,7 +35,7 @@ def _changes(target: Target) -> list[Change]:
 
 
 def _launch(target: Target, arguments: Sequence[str], scratch: Path) -> Launch:
-    inline = parse(_INLINE, os.environ.get(_INLINE, ""), ".json")
+    inline = parse(_INLINE, os.environ.get(_INLINE, ""))
     for key, value in _settings(target).items():
         inline.merge(key, value)
     return Launch(arguments, {_INLINE: inline.text})

@@ -15,12 +15,11 @@ from magnitude.connect.documents.json_syntax import Json
 from magnitude.connect.documents.toml_syntax import Toml
 from magnitude.connect.documents.yaml_syntax import Yaml
 
-__all__ = ["ABSENT", "SUFFIXES", "Document", "Key", "dotted", "nested", "parse", "present"]
+__all__ = ["ABSENT", "Document", "Key", "dotted", "nested", "parse", "present"]
 
-_SYNTAXES: dict[str, Syntax] = {".json": Json(), ".jsonc": Json(), ".toml": Toml(), ".yaml": Yaml()}
-SUFFIXES = frozenset(_SYNTAXES)
+_SYNTAXES: dict[str, Syntax] = {".toml": Toml(), ".yaml": Yaml()}
 
 
-def parse(source: Path | str, text: str, suffix: str = "") -> Document:
-    """`source` names the text in errors. Its own suffix chooses the syntax, unless one is given."""
-    return Document(str(source), _SYNTAXES[suffix or Path(source).suffix], text)
+def parse(source: Path | str, text: str) -> Document:
+    """`source` names the text in errors. It is JSON, unless the suffix says otherwise."""
+    return Document(str(source), _SYNTAXES.get(Path(source).suffix, Json()), text)
