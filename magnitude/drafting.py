@@ -66,21 +66,29 @@ def add_drafters(
         )
         return Drafted(both, Drafting(automatic, passes), source, drafter.build, draft)
 
+    def apart(opened: Checkpoint) -> Drafted:
+        checkpoint = choosing.adapted(registry, opened)
+        as_is = options.quantize == "auto" and is_quantized(checkpoint, registry.formats)
+        recipe = None if as_is else choosing.recipe(registry, options.quantize)
+        separate = sorted((d for d in graphs if not d.own_head), key=lambda d: d.fallback)
+        drafter = next((d for d in separate if d.reads(checkpoint)), None)
+        if drafter is None:
+            raise UnsupportedError(f"no installed plugin can draft with {checkpoint.name}")
+        return joined(drafter, checkpoint, Weights(checkpoint, registry.formats, recipe))
+
     if wanted == "auto":
+        if assigned := target.open_drafter and target.open_drafter():
+            try:
+                return apart(assigned)
+            except (CheckpointError, UnsupportedError) as error:
+                notice(f"Not drafting with {assigned.name}: {error}")
         if head := next((d for d in graphs if d.own_head and d.reads(target)), None):
             try:
                 return joined(head, target, weights)
             except (CheckpointError, UnsupportedError) as error:
                 notice(f"Not drafting with the model's own head: {error}")
         return Drafted(graph, Drafting(automatic))
-    checkpoint = choosing.adapted(registry, _open(wanted, texts))
-    as_is = options.quantize == "auto" and is_quantized(checkpoint, registry.formats)
-    recipe = None if as_is else choosing.recipe(registry, options.quantize)
-    separate = sorted((d for d in graphs if not d.own_head), key=lambda d: d.fallback)
-    drafter = next((d for d in separate if d.reads(checkpoint)), None)
-    if drafter is None:
-        raise UnsupportedError(f"no installed plugin can draft with {checkpoint.name}")
-    return joined(drafter, checkpoint, Weights(checkpoint, registry.formats, recipe))
+    return apart(_open(wanted, texts))
 
 
 def join(target: Graph, draft: Draft, scores: bool = False) -> Graph:

@@ -20,6 +20,12 @@ MAX_VALUES = 200_000
 """Counted after aliases are expanded."""
 T = TypeVar("T")
 Place = tuple[str, ...]
+_STRAYS = {
+    "\t": "indent with spaces, not tabs",
+    "\xa0": "replace the non-breaking space on this line or the one before with a plain one",
+    "```": "delete the Markdown fence, ```",
+}
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -54,11 +60,12 @@ def compose(text: str) -> yaml.Node | None:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         cause = ", ".join(filter(None, (error.context, error.problem)))
-        if "\t" in "".join(text.split("\n")[line - 1 : line]):
-            cause += " (indent with spaces, not tabs)"
+        # A space of the wrong kind is often noticed only a line later.
+        near = "".join(text.split("\n")[max(line - 2, 0) : line])
+        cause = "; ".join([*(hint for sign, hint in _STRAYS.items() if sign in near), cause])
         raise Unreadable(line, f"not valid YAML: {cause}") from error
     except yaml.YAMLError as error:
-        odd = re.search(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ufffe\uffff]", text)
+        odd = _CONTROL.search(text)
         line = text.count("\n", 0, odd.start() if odd else 0) + 1
         raise Unreadable(line, "not valid YAML: it holds a control character") from error
 
@@ -173,7 +180,7 @@ def plain(value: Any) -> Any:
 
 def _text(text: str) -> str:
     text = " ".join(text.split())
-    if not (text and text.isprintable()):
+    if not text or _CONTROL.search(text):
         raise ValueError
     return text
 

@@ -1,0 +1,71 @@
+from collections import Counter
+
+import pytest
+from attrs import astuple
+
+from magnitude.api import KVFormat
+from magnitude.catalog.describing import outline_of
+from magnitude.catalog.file import read_catalog
+from magnitude.catalog.lookup import BUILT_IN
+from magnitude_plugins.backends.cpu.pages import Pool
+from tests.catalog.published import checkpoint_of, remeasured
+from tests.support.edits import by_default
+
+FILE = read_catalog(BUILT_IN)
+ENTRIES = FILE.entries
+QUICK = ["smollm2-135m", "qwen3.8-27b", "gemma-4-26b-a4b"]
+
+
+def test_every_entry_is_complete():
+    assert not FILE.mistakes
+    for entry in ENTRIES.values():
+        assert entry.name and entry.license and entry.context and entry.scores and entry.shape
+        assert entry.sampling.temperature is not None
+        assert all(variant.bytes for variant in entry.variants.values())
+
+
+@pytest.mark.parametrize("id", by_default(QUICK, ENTRIES))
+def test_the_shapes_are_those_of_the_graphs(id):
+    assert ENTRIES[id] == remeasured(id, ENTRIES[id]), "run python -m tests.catalog.published"
+
+
+@pytest.mark.parametrize("id", by_default(QUICK[:2], ENTRIES))
+def test_a_backend_sizes_the_same_pages_from_a_shape(id):
+    def declared(groups):
+        return {kind: Counter(map(astuple, states)) for kind, states in groups.items()}
+
+    def pages(groups):
+        kv = KVFormat("k8v4", 8, 4)
+        return {kind: Pool(kind, states, kv).page_bytes for kind, states in groups.items()}
+
+    entry = ENTRIES[id]
+    shape = entry.head.together if entry.head else entry.shape
+    graph = outline_of(checkpoint_of(id, entry)).graph
+    assert declared(shape.state_groups) == declared(graph.state_groups)
+    assert pages(shape.state_groups) == pages(graph.state_groups)
+
+
+@pytest.mark.parametrize(
+    ("id", "total", "active"),
+    [
+        ("qwen3.8-27b", 27, None),
+        ("qwen3.6-35b-a3b", 35, 3),
+        ("qwen3.5-122b-a10b", 122, 10),
+        ("gemma-4-26b-a4b", 25, 4),
+        ("deepseek-v4-flash", 284, 13),
+    ],
+)
+def test_parameters_are_the_publishers_billions(id, total, active):
+    shape = ENTRIES[id].shape
+    assert round(shape.parameters / 1e9) == total
+    if active:  # Publishers also count the embedding, which is only looked up.
+        assert active - 1 < shape.step_parameters / 1e9 < active + 0.5
+
+
+def test_file_sizes_suit_their_shapes():
+    """Sizes and shapes come from different sources."""
+    for id, entry in ENTRIES.items():
+        for name, variant in entry.variants.items():
+            bits = 8 * variant.bytes / entry.shape.parameters
+            nominal = int(name.strip("qbf"))
+            assert nominal <= bits < 1.5 * nominal, (id, name)

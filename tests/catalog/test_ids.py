@@ -1,0 +1,120 @@
+"""A catalog id as MODEL."""
+
+import pytest
+from huggingface_hub import constants
+
+import magnitude
+from magnitude.api import hookimpl
+from magnitude.catalog import lookup
+from magnitude.catalog.lookup import Catalog
+from magnitude.checkpoint import open_checkpoint
+from magnitude.inspection import inspect_model
+from magnitude.loading import Outline
+from magnitude.options import EngineOptions
+from magnitude.registry import Registry, installed
+from magnitude.server import Library
+from magnitude.server.failures import HTTPError
+from tests.catalog.samples import CATALOG, DRAFTER, write_gguf_model, write_model
+from tests.checkpoint.samples import refusal
+
+
+def drafter_of(model, **options):
+    source = Outline(open_checkpoint(model), EngineOptions(**options), installed()).drafted.source
+    return source and source.checkpoint.name
+
+
+def test_an_id_opens_its_default_with_the_catalogs_sampling(listed):
+    opened = open_checkpoint("Tiny")
+    assert opened.name == "tiny" and listed.downloads == ["tiny-Q8_0.gguf"]
+    assert opened.sampling == {"temperature": 0.25, "top_k": 7, "top_p": 0.5}
+
+
+def test_a_variant_that_is_downloaded_comes_before_the_default(listed):
+    files = open_checkpoint("tiny:f16").files
+    assert len(files) == 2 and open_checkpoint("tiny").files == files
+
+
+def test_a_path_comes_first(listed, tmp_path, monkeypatch):
+    monkeypatch.chdir(write_model(tmp_path / "here/tiny").parent)
+    assert open_checkpoint("tiny").container == "safetensors" and not listed.requests
+
+
+def test_inspect_downloads_nothing(listed):
+    assert inspect_model("tiny").name == "tiny" and not listed.downloads
+
+
+def test_mistyped_names(listed):
+    assert "Did you mean tiny?" in refusal("tinny")
+    assert "gemma-4-12b or" in refusal("gemma")
+    assert "It has: q8, f16" in refusal("tiny:q4")
+    assert "a catalog id" in refusal("zzzzzz")
+    assert not listed.requests
+
+
+def test_auto_uses_the_assigned_drafter_and_other_choices_do_not_fetch_it(listed):
+    assert drafter_of("tiny", draft="none") is drafter_of("tiny", draft="suffix") is None
+    assert listed.downloads == ["tiny-Q8_0.gguf"]
+    assert drafter_of("tiny") == DRAFTER
+    assert drafter_of("tiny", draft="tiny:f16") == "tiny:f16"
+
+
+def test_a_drafter_may_be_a_companion_file(listed, home):
+    write_gguf_model(listed.folder / "mtp-tiny.gguf", quantized=False)
+    (home / "mine.yaml").write_text(
+        CATALOG.replace(DRAFTER, "owner/name\n      file: mtp-tiny.gguf")
+    )
+    assert drafter_of("tiny") == "owner/name"
+    assert listed.downloads == ["tiny-Q8_0.gguf", "mtp-tiny.gguf"]
+
+
+@pytest.mark.parametrize("fault", ["absent", "offline", "unsuited"])
+def test_a_model_loads_without_its_drafter(listed, fault, monkeypatch, caplog):
+    open_checkpoint("tiny")
+    if fault == "absent":
+        listed.others.clear()
+    elif fault == "offline":
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    else:
+        (listed.others[DRAFTER] / "config.json").write_text('{"model_type": "alien"}')
+    with magnitude.load("tiny", backend="reference") as engine:
+        assert len(engine.generate([1, 2, 3], max_tokens=2).tokens) == 2
+    assert f"Not drafting with {DRAFTER}" in caplog.text
+
+
+def test_a_request_may_name_a_downloaded_id_but_starts_no_download(listed, caplog):
+    open_checkpoint("tiny")
+    listed.requests.clear()
+    library = Library.open([], EngineOptions(backend="reference"))
+    library.scan()
+    assert [survey.name for survey in library.known()] == ["tiny"]
+    assert library.find("tiny:q8") is library.find("tiny")
+    for name in ("tiny:f16", "tiny:q1", "smollm2-135m"):
+        with pytest.raises(HTTPError, match="no such model"):
+            library.find(name)
+    assert "`magnitude pull tiny` fetches it" in caplog.text and not listed.requests
+
+
+def test_a_users_entry_replaces_a_plugins_which_replaces_a_built_in_one(home, monkeypatch):
+    def catalog(name):
+        return CATALOG.replace("  tiny:", "  smollm2-135m:").replace("Tiny", name)
+
+    @hookimpl
+    def register_catalogs(register):
+        register(theirs)
+
+    (theirs := home.parent / "theirs.yaml").write_text(catalog("Theirs"))
+    registry = Registry()
+    plugin = type("Plugin", (), {"register_catalogs": staticmethod(register_catalogs)})()
+    registry.add("theirs", lambda: plugin)
+    monkeypatch.setattr(lookup, "installed", lambda: registry)
+    assert Catalog().entries["smollm2-135m"].name == "Theirs"
+    (home / "mine.yaml").write_text(catalog("Mine"))
+    assert Catalog().entries["smollm2-135m"].name == "Mine"
+
+
+def test_a_faulty_entry_is_refused_and_others_still_work(listed, home, caplog):
+    (home / "more.yaml").write_text("version: 1\nmodels:\n  smollm2-135m: {name: A}\n")
+    (home / "worse.yaml").write_text("[")
+    assert "more.yaml:3: smollm2-135m: lacks variants" in refusal("smollm2-135m")
+    assert open_checkpoint("tiny").name == "tiny"
+    assert "worse.yaml" in caplog.text

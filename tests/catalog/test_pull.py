@@ -1,0 +1,225 @@
+"""`pull` and `remove`. The hub's own client stands for the other programs that share its cache."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from huggingface_hub import constants, hf_hub_download, scan_cache_dir
+
+from magnitude.catalog.pulling import pull
+from magnitude.catalog.removing import remove
+from magnitude.checkpoint import hub_transfer, open_checkpoint
+from magnitude.checkpoint.hub_cache import cache_root, repo_folder
+from magnitude.checkpoint.hub_transfer import is_intact
+from magnitude.errors import CheckpointError
+from tests.catalog.samples import CATALOG, DRAFTER
+from tests.checkpoint.mock_hub import REPO
+
+Q8 = "tiny-Q8_0.gguf"
+
+
+def theirs(name, **options):
+    return Path(hf_hub_download(REPO, name, cache_dir=cache_root(), **options))
+
+
+def left():
+    return sorted(path.name for path in cache_root().glob("models--*"))
+
+
+def damage(path):
+    path.write_bytes(path.read_bytes()[:-1] + b"\x55")
+
+
+def is_whole(checkpoint, hub):
+    return checkpoint.files[0].read_bytes() == (hub.folder / Q8).read_bytes()
+
+
+def test_all_works_offline_after_a_pull(listed, command, monkeypatch):
+    status, output, errors = command("pull", "tiny", "--backend", "reference")
+    assert status == 0 and "magnitude serve tiny" in output
+    assert sorted(listed.downloads) == ["config.json", "model.safetensors", Q8]
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    status, _, errors = command("pull", "tiny", "--backend", "reference")
+    assert status == 0 and "Loaded tiny" in errors and "draft small-model" in errors
+    assert "OFFLINE" not in errors
+
+
+def test_the_hubs_client_takes_the_files_for_its_own(listed):
+    assert pull("tiny").files == (theirs(Q8, local_files_only=True),)
+    scanned = scan_cache_dir(cache_root())
+    assert not scanned.warnings and {repo.repo_id for repo in scanned.repos} == {REPO, DRAFTER}
+    remove("tiny:q8")
+    assert not left()
+
+
+def test_a_model_that_cannot_load_stays_downloaded(listed, command):
+    status, _, errors = command("pull", "tiny", "--backend", "reference", "--memory", "1kB")
+    assert status == 1 and "is downloaded, but does not load: not enough memory" in errors
+    assert command("pull", "tiny", "--no-tune", "--memory", "1kB")[0] == 0
+    assert listed.downloads.count(Q8) == 1
+
+
+@pytest.mark.parametrize("honours_ranges", [True, False])
+def test_a_download_resumes_within_a_file(listed, honours_ranges):
+    listed.honours_ranges = honours_ranges
+    listed.cuts[Q8] = [1000, 70_000, 70_000]
+    with pytest.raises(CheckpointError, match="Check the connection"):
+        pull("tiny")
+    assert is_whole(pull("tiny"), listed)
+    if honours_ranges:
+        assert [start for _, start, _ in listed.ranges] == [1000, 70_000, 70_000]
+
+
+def test_a_large_file_comes_in_several_answers(listed, monkeypatch):
+    monkeypatch.setattr(hub_transfer, "_REQUEST_BYTES", 100_000)
+    assert is_whole(pull("tiny", "none"), listed)
+    assert [start for _, start, _ in listed.ranges] == [0, 100_000]
+
+
+def interrupt(hub):
+    hub.cuts[Q8] = [1000, 1000]
+    with pytest.raises(CheckpointError):
+        pull("tiny", "none")
+    (partial,) = (repo_folder(REPO) / "magnitude/partial-v1" / Q8).iterdir()
+    return partial
+
+
+def test_a_damaged_start_is_fetched_again(listed):
+    damage(interrupt(listed))
+    assert is_whole(pull("tiny"), listed)
+
+
+def test_an_unfinished_download_can_be_removed(listed):
+    interrupt(listed)
+    assert remove("tiny").freed_bytes == 1000 and not left()
+
+
+def test_a_file_that_arrives_damaged_is_not_kept(listed):
+    listed.damaged.add(Q8)
+    with pytest.raises(CheckpointError, match="arrived damaged"):
+        open_checkpoint("tiny")
+    listed.damaged.clear()
+    assert is_whole(open_checkpoint("tiny"), listed)
+
+
+def test_a_small_file_is_checked_by_gits_hash(tmp_path):
+    (path := tmp_path / "small").write_bytes(b"hello\n")
+    by_git = "ce013625030ba8dba906f756967f9e9ca394464a"
+    assert is_intact(path, by_git) and not is_intact(path, "0" * 40)
+
+
+def test_pull_repairs_its_own_files_and_only_reports_others(listed):
+    path = pull("tiny").files[0]
+    status = path.stat()
+    damage(path)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))  # as a failing disk would
+    assert is_whole(pull("tiny"), listed)
+    remove("tiny")
+    damage(path := theirs(Q8))
+    with pytest.raises(CheckpointError, match="does not match the hub's checksum"):
+        pull("tiny")
+    assert path.exists()
+
+
+def test_space_is_checked_for_model_and_drafter_before_any_weights(listed, monkeypatch):
+    free = SimpleNamespace(free=(listed.folder / Q8).stat().st_size)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: free)
+    with pytest.raises(CheckpointError, match="not enough disk space for tiny and its drafter"):
+        pull("tiny")
+    with pytest.raises(CheckpointError, match="not enough disk space"):
+        open_checkpoint("tiny:f16")
+    assert listed.downloads == ["config.json"]
+    assert is_whole(pull("tiny", "none"), listed)
+
+
+def test_a_gated_drafter_is_skipped_and_a_gated_model_explained(listed, command):
+    listed.refusals["model.safetensors"] = (403, "GatedRepo")
+    status, _, errors = command("pull", "tiny", "--backend", "reference")
+    assert status == 0 and errors.count(f"{DRAFTER} is gated") == 1
+    status, _, errors = command("pull", DRAFTER)
+    assert status == 1 and "accept its terms" in errors
+
+
+@pytest.mark.parametrize("name", ["pull", "remove"])
+def test_names_that_are_refused(listed, command, name):
+    assert "Did you mean tiny?" in command(name, "tinyy")[2]
+    assert command(name, listed.folder)[0] == command(name, "owner/absent")[0] == 1
+    assert (listed.folder / Q8).exists()
+
+
+def test_the_drafter_goes_with_the_last_model_that_uses_it(listed, home, command):
+    other = CATALOG.replace("  tiny:", "  other:").replace("q8:", "unused:")
+    (home / "other.yaml").write_text(other.replace(Q8, "x.gguf").replace("F16/", "x/"))
+    shutil.copy(listed.folder / Q8, listed.folder / "x.gguf")
+    for name in ("tiny:q8", "tiny:f16", "other"):
+        pull(name)
+    removal = json.loads(command("remove", "tiny:q8", "--json")[1])
+    assert removal == {"freed_bytes": 0, "removed": [f"{REPO}/{Q8}"], "kept": []}
+    assert len(remove("tiny").removed) == 2
+    assert is_whole(open_checkpoint("other"), listed) and len(left()) == 2
+    assert f"Removed {DRAFTER}/model.safetensors" in command("remove", "other")[1]
+    assert not left()
+
+
+def test_what_serve_and_run_download_can_be_removed_without_magnitudes_folder(listed, home):
+    open_checkpoint(f"{REPO}:q8_0")
+    shutil.rmtree(home.parent)
+    with pytest.raises(CheckpointError, match=f"Name one: {Q8}"):
+        remove(f"{REPO}:f16")
+    assert remove(f"{REPO}:q8_0").freed_bytes == (listed.folder / Q8).stat().st_size
+    assert not left()
+
+
+def test_another_programs_files_are_used_and_kept(listed, command):
+    path = theirs(Q8)
+    pull("tiny:q8"), pull("tiny:f16")
+    assert listed.downloads.count(Q8) == 1
+    assert f"Kept {REPO}/{Q8}" in command("remove", "tiny")[1]
+    assert theirs(Q8, local_files_only=True) == path
+    assert [blob.name for blob in (repo_folder(REPO) / "blobs").iterdir()] == [path.resolve().name]
+    assert not scan_cache_dir(cache_root()).warnings
+
+
+def test_a_file_that_another_program_fetched_again_is_no_longer_ours(listed):
+    pull("tiny", "none")
+    path = theirs(Q8, force_download=True)
+    assert remove(REPO).kept == [f"{REPO}/{Q8}"] and path.exists()
+
+
+def test_a_file_that_another_program_links_to_stays(listed):
+    pull("tiny", "none")
+    listed.commit = "1" * 40
+    path = theirs(Q8)
+    assert remove("tiny").kept == [f"{REPO}/{Q8}"]
+    assert path.read_bytes() == (listed.folder / Q8).read_bytes()
+
+
+def test_a_damaged_receipt_claims_nothing(listed):
+    path = pull("tiny", "none").files[0]
+    for receipt in (repo_folder(REPO) / "magnitude/fetched-v1/blobs").iterdir():
+        receipt.write_bytes(b"\xff")
+    assert remove("tiny").freed_bytes == 0 and path.exists()
+
+
+def test_a_new_revision_hides_nothing_that_was_downloaded(listed, monkeypatch):
+    listed.touch("README.md")
+    readme = theirs("README.md")
+    for commit, name in (("1", "tiny:q8"), ("2", "tiny:f16")):
+        listed.commit = commit * 40
+        pull(name)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert [len(open_checkpoint(name).files) for name in ("tiny:q8", "tiny:f16")] == [1, 2]
+    remove(REPO)
+    assert theirs("README.md", local_files_only=True) == readme
+
+
+def test_without_symbolic_links(listed, monkeypatch):
+    def refuse(*arguments):
+        raise PermissionError
+
+    monkeypatch.setattr(Path, "symlink_to", refuse)
+    assert is_whole(pull("tiny"), listed)
+    assert remove("tiny").freed_bytes > (listed.folder / Q8).stat().st_size and not left()
