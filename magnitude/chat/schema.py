@@ -1,6 +1,7 @@
 """What a JSON schema says about a value's type. A schema may be malformed, or refer to itself."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -47,12 +48,19 @@ class Shape:
         """As JSON: the value that `text` spells if the schema allows its type, or else the text."""
         spelled = _PYTHON_WORDS.get(text.strip(), text.strip())
         try:
-            kind = kind_of(json.loads(spelled, parse_constant=int))
+            kind = kind_of(json.loads(spelled, parse_constant=_finite, parse_float=_finite))
         except (ValueError, RecursionError):
             kind = "string"
         if kind != "string" and (kind in self.kinds or not self.kinds):
             return spelled
         return json.dumps(text, ensure_ascii=False)
+
+
+def _finite(text: str) -> float:
+    """A commit such as `123e456` is valid JSON, but clients cannot hold it or send it back."""
+    if not math.isfinite(number := float(text)):
+        raise ValueError(text)
+    return number
 
 
 def kind_of(value: object) -> str:

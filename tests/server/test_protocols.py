@@ -36,6 +36,12 @@ def test_a_tool_round_trip_computes_only_the_result(site, talk_to):
     assert second.cached_tokens >= first.prompt_tokens + first.generated_tokens - 1
 
 
+def test_a_number_too_large_for_clients_stays_text(site, talk_to):
+    site.puppet.reply = call_text("read", path="a", commit=0).replace("0", "123e456")
+    turn = talk_to(site, tools=[READ]).say("Go").ask()
+    assert turn.calls == [("read", '{"path": "a", "commit": "123e456"}')]
+
+
 def test_an_empty_answer(site, talk_to):
     site.puppet.reply = ""
     talk = talk_to(site).say("Hello")

@@ -8,7 +8,7 @@ from magnitude.errors import MagnitudeError
 from magnitude.server.blocks import Block, BlockReply, new_id
 from magnitude.server.failures import code_of, status_of
 from magnitude.server.fields import Fields
-from magnitude.server.reply import named_event, to_json
+from magnitude.server.reply import named_event
 
 _SIGNATURE = "unsigned"
 """Clients keep thinking only if it has one."""
@@ -119,7 +119,5 @@ def _content(block: Block) -> dict[str, Any]:
 def _input(arguments: str) -> object:
     """Empty for a call that was cut short, since half of a file must not pass for all of it."""
     with suppress(ValueError, RecursionError):
-        value = json.loads(arguments)
-        to_json(value)  # Refuses a number too large to be finite.
-        return value
+        return json.loads(arguments)
     return {}
