@@ -10,6 +10,7 @@ from magnitude.connect.target import Target
 
 _ALIASES = ("HAIKU", "SONNET", "OPUS", "FABLE")
 _CLOUDS = ("BEDROCK", "VERTEX", "FOUNDRY", "MANTLE", "ANTHROPIC_AWS", "ANTHROPIC_GOOGLE_CLOUD")
+_PATIENCE_MS = 30 * 60 * 1000
 
 
 def _variables(target: Target) -> dict[str, str]:
@@ -23,6 +24,8 @@ def _variables(target: Target) -> dict[str, str]:
         "CLAUDE_CODE_SUBAGENT_MODEL": target.model,
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(target.context),
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(target.max_output),
+        # Heartbeats extend its patience by only minutes, and a first prompt can take longer.
+        **dict.fromkeys(("API_TIMEOUT_MS", "CLAUDE_STREAM_IDLE_TIMEOUT_MS"), str(_PATIENCE_MS)),
         # Any of these would send prompts to that cloud instead.
         **{f"CLAUDE_CODE_USE_{cloud}": "" for cloud in _CLOUDS},
     }
