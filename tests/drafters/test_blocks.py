@@ -18,7 +18,7 @@ def test_safetensors(name, backend):
     tiny_drafter(name).check(backend)
 
 
-@pytest.mark.parametrize("name", by_default([*EVERY_OP, "dflash", "dspark-deepspec"], CONVERTIBLE))
+@pytest.mark.parametrize("name", by_default([*EVERY_OP, "dflash"], CONVERTIBLE))
 def test_gguf(name):
     tiny_drafter(name).check(draft=converted_drafter(name))
 
@@ -59,9 +59,10 @@ TRAPS = {
     "no softcap": ("dflash-scaled", {"final_logit_softcapping": 0}),
     "a candidate too few": ("dflash2", {"selector_top_k": 3}),
 }
+MAIN_TRAPS = [trap for trap in TRAPS if trap.startswith(("taps", "layout", "sliding"))]
 
 
-@pytest.mark.parametrize("trap", TRAPS)
+@pytest.mark.parametrize("trap", by_default(MAIN_TRAPS, TRAPS))
 def test_the_check_notices(trap, tmp_path):
     """Each mistake is put into the settings, and must show even at the loosest tolerance."""
     name, changes = TRAPS[trap]
