@@ -25,6 +25,9 @@ def random_head(tiny, layer, own_names, **settings):
     head.config._attn_implementation = "eager"
     torch.manual_seed(1)
     randomize(head.float().eval().layers)
+    # Logits of a tied table reach 50, where rounding inputs to 16 bits moves a confidence by 0.02.
+    gain, offset = head.layers[0].post_norm.weight.data, float("qwen" in target.config.model_type)
+    gain.copy_((gain + offset) / 8 - offset)
     with torch.no_grad():
         hidden = decoder(input_ids=torch.tensor([tiny.tokens]), use_cache=False)[0]
 

@@ -72,6 +72,9 @@ def assistant(variant):
         model.masked_embedding.token_ordering.copy_(torch.randperm(VOCABULARY))
     # Otherwise each pass multiplies the last one's error from a 16-bit cache by up to five.
     model.pre_projection.weight.data[:, WIDTH:] *= 0.25
+    # And peaked attention would double the error that the target's own keys already have.
+    for layer in model.model.layers:
+        layer.self_attn.q_norm.weight.data *= 0.5
     model.save_pretrained(folder := scratch() / f"{variant}-assistant")
     return folder, model, models.tiny(target)
 
