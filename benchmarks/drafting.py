@@ -16,10 +16,11 @@ import textwrap
 import time
 import urllib.request
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import median
 
@@ -27,14 +28,16 @@ from magnitude.chat import ChatFormat
 from magnitude.chat.conversation import Conversation, Message
 from magnitude.engine.request import Request, Sampling
 from magnitude.engine.runner import Runner
+from magnitude.engine.speculation.policy import Policy
 from magnitude.loading import load_model
 from magnitude.model import LoadedModel
 from magnitude.options import EngineOptions
 
-CONTEXT, GENERATE, AGENTS, RUN = 4000, 256, 8, 8
+CONTEXT, GENERATE, PIECE, AGENTS, RUN = 4000, 256, 32, 8, 8
 TOPICS = ("a lighthouse", "a baker", "the desert", "a violin", "two sisters", "a train", "bees")
 SOURCES = (argparse, subprocess, socket, textwrap, inspect)
 Tokens = list[int]
+Name = tuple[str, str]
 Engine = Callable[[Tokens, float, int, int], Tokens]
 """(prompt, temperature, seed, count) -> output"""
 
@@ -82,7 +85,12 @@ class Tasks:
         )
 
 
-def ours(runner: Runner, prompt: Tokens, temperature: float, seed: int, count: int) -> Tokens:
+def ours(
+    runner: Runner, policy: Policy | None, prompt: Tokens, temperature: float, seed: int, count: int
+) -> Tokens:
+    """`--draft none` only leaves out the policy. One loaded model serves as both, because two
+    differ in speed by where their memory happens to lie."""
+    runner._stepper.policy = policy
     sampling = Sampling(temperature=temperature, top_k=40, seed=seed)
     request = Request(prompt=prompt, sampling=sampling, max_tokens=count, ignore_eos=True)
     return [token for delta in runner.complete(request) for token in delta.tokens]
@@ -113,19 +121,33 @@ def llama_server(program: str, model: str, threads: int, kind: str) -> Iterator[
             server.terminate()
 
 
-def timed(engine: Engine, prompts: Sequence[Tokens], temperature: float, seed: int) -> list[float]:
-    """Tokens a second, and the share copied."""
-    for prompt in prompts:
+def race(
+    engines: Mapping[Name, Engine], prompts: Sequence[Tokens], temperature: float, seed: int
+) -> Iterator[tuple[Name, float, float]]:
+    """Each engine's tokens a second, and the share that it copied.
+
+    Where drafting makes little difference, a computer's drift would hide it. So sampled text is
+    written in short pieces, the engines taking turns.
+    """
+    piece = PIECE if temperature else GENERATE
+    texts = {name: [list(prompt) for prompt in prompts] for name in engines}
+    seconds = dict.fromkeys(engines, 0.0)
+    for engine, prompt in product(engines.values(), prompts):
         engine(prompt, 0, 0, 1)
     with ThreadPoolExecutor(len(prompts)) as pool:
-        started = time.perf_counter()
-        work = [
-            pool.submit(engine, prompt, temperature, AGENTS * seed + index, GENERATE)
-            for index, prompt in enumerate(prompts)
-        ]
-        outputs = [each.result() for each in work]
-        seconds = time.perf_counter() - started
-    return [sum(map(len, outputs)) / seconds, median(map(copied, prompts, outputs))]
+        for turn in range(GENERATE // piece):
+            for name in list(engines)[:: -1 if (seed + turn) % 2 else 1]:
+                started = time.perf_counter()
+                work = [
+                    pool.submit(engines[name], text, temperature, 999 * seed + 9 * turn + at, piece)
+                    for at, text in enumerate(texts[name])
+                ]
+                for text, output in zip(texts[name], work, strict=True):
+                    text += output.result()
+                seconds[name] += time.perf_counter() - started
+    for name, written in texts.items():
+        outputs = [text[len(prompt) :] for prompt, text in zip(prompts, written, strict=True)]
+        yield name, sum(map(len, outputs)) / seconds[name], median(map(copied, prompts, outputs))
 
 
 def copied(prompt: Tokens, output: Tokens) -> float:
@@ -142,7 +164,6 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("book", type=Path)
     parser.add_argument("--tasks", nargs="+", default=["repeat", "edit", "prose", "agents"])
-    parser.add_argument("--draft", default="auto")
     parser.add_argument("--llama-server")
     parser.add_argument("--llama-kinds", nargs="+", default=["ngram-simple", "ngram-mod"])
     parser.add_argument("--rounds", type=int, default=3)
@@ -150,11 +171,12 @@ def main() -> None:
     args = parser.parse_args()
 
     with ExitStack() as stack:
-        engines: dict[tuple[str, str], Engine] = {}
-        for draft in ("none", args.draft):
-            options = EngineOptions(draft=draft, threads=args.threads, memory="4GB")
-            runner = stack.enter_context(Runner(load_model(args.model, options)))
-            engines["Magnitude", draft] = partial(ours, runner)
+        options = EngineOptions(draft="suffix", threads=args.threads, memory="4GB")
+        runner = stack.enter_context(Runner(load_model(args.model, options)))
+        engines: dict[Name, Engine] = {
+            ("Magnitude", "none"): partial(ours, runner, None),
+            ("Magnitude", "suffix"): partial(ours, runner, runner._stepper.policy),
+        }
         for kind in ["none", *args.llama_kinds] if args.llama_server else ():
             peer = llama_server(args.llama_server, args.model, args.threads, kind)
             engines["llama.cpp", kind] = stack.enter_context(peer)
@@ -163,9 +185,11 @@ def main() -> None:
         for round in range(args.rounds):
             for task in args.tasks:
                 prompts, temperature = getattr(tasks, task)(round)
-                for name, engine in list(engines.items())[:: -1 if round % 2 else 1]:
-                    if name[0] == "Magnitude" or len(prompts) == 1:
-                        results[task, *name].append(timed(engine, prompts, temperature, round))
+                able = {
+                    n: e for n, e in engines.items() if n[0] == "Magnitude" or len(prompts) == 1
+                }
+                for name, *figures in race(able, prompts, temperature, round):
+                    results[task, *name].append(figures)
     for (task, name, draft), rounds in results.items():
         rates, shares = zip(*rounds, strict=True)
         plain = results[task, name, "none"]

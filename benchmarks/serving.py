@@ -1,6 +1,6 @@
 """Measures `magnitude serve` from outside.
 
-    python benchmarks/serving.py decode MODEL [--generate 256] [--rounds 7] [ENGINE OPTIONS]
+    python benchmarks/serving.py decode MODEL [--generate 64] [--rounds 60] [--threads 2]
     python benchmarks/serving.py soak MODEL [--clients 16] [--minutes 10] [ENGINE OPTIONS]
 
 `decode` times a stream in each protocol beside `magnitude bench`, in alternating runs. `soak` runs
@@ -22,11 +22,18 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from functools import cache
 from http.client import HTTPConnection, HTTPException
 from statistics import median
 from typing import Any
 
 import psutil
+from attrs import evolve
+
+from magnitude.bench import run_benchmark
+from magnitude.engine.runner import Runner
+from magnitude.loading import load_model
+from magnitude.options import EngineOptions
 
 MAGNITUDE = [sys.executable, "-m", "magnitude"]
 CHAT, RESPONSES, MESSAGES = PATHS = ("/v1/chat/completions", "/v1/responses", "/v1/messages")
@@ -104,19 +111,24 @@ def summary(values: list[float], digits: int) -> str:
     return f"{median(values):.{digits}f} ({min(values):.{digits}f}-{max(values):.{digits}f})"
 
 
-def decode(args: argparse.Namespace, options: list[str]) -> None:
-    options = ["--draft=none", *options]  # Or the server would draft, and bench would not.
-    with serving(args.model, ["--disk-cache=off", *options]) as (port, _):
+def decode(args: argparse.Namespace) -> None:
+    """A computer's speed drifts within seconds, so the runs are short and many."""
+    flags = ["--draft=none", "--disk-cache=off", f"--threads={args.threads}"]
+    with (
+        serving(args.model, flags) as (port, _),
+        Runner(load_model(args.model, EngineOptions(draft="none", threads=args.threads))) as runner,
+    ):
         with closing(post(port, CHAT, STORY, 600, max_tokens=8)) as warm_up:
             depth = json.load(warm_up.getresponse())["usage"]["prompt_tokens"]
-        sizes = [f"--depth={depth}", f"--generate={args.generate}", "--prompt=0", "--repeat=1"]
-        command = [*MAGNITUDE, "bench", args.model, "--json", *sizes, *options]
+        runner.model = evolve(runner.model, measure_bandwidth=cache(runner.model.measure_bandwidth))
+        sizes = {"depth": depth, "generate": args.generate, "prompt": 0, "repeat": 1}
         rates: dict[str, list[float]] = {name: [] for name in ("bench", *PATHS)}
         for turn in range(args.rounds):
-            bench = subprocess.run(command, capture_output=True, check=True)
-            rates["bench"].append(json.loads(bench.stdout)["decode_tok_s"])
-            for path in PATHS[turn % 3 :] + PATHS[: turn % 3]:
-                rates[path].append(stream_rate(port, path, args.generate))
+            for name in random.Random(turn).sample(list(rates), len(rates)):
+                if name == "bench":
+                    rates[name].append(run_benchmark(runner, **sizes).decode_tok_s or 0)
+                else:
+                    rates[name].append(stream_rate(port, name, args.generate))
     print(f"decode tok/s, median (range) of {args.rounds}\n  bench: {summary(rates['bench'], 1)}")
     for path in PATHS:
         ratios = [ours / base for ours, base in zip(rates[path], rates["bench"], strict=True)]
@@ -197,12 +209,17 @@ def soak(args: argparse.Namespace, options: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
-    parser.add_argument("test", choices=["decode", "soak"])
-    parser.add_argument("model")
-    for name, default in {"generate": 256, "rounds": 7, "clients": 16, "minutes": 10.0}.items():
-        parser.add_argument(f"--{name}", type=type(default), default=default)
+    tests = parser.add_subparsers(dest="test", required=True)
+    for test, defaults in {
+        "decode": {"generate": 64, "rounds": 60, "threads": 2},
+        "soak": {"clients": 16, "minutes": 10.0},
+    }.items():
+        own = tests.add_parser(test, allow_abbrev=False)
+        own.add_argument("model")
+        for name, default in defaults.items():
+            own.add_argument(f"--{name}", type=type(default), default=default)
     args, options = parser.parse_known_args()
-    {"decode": decode, "soak": soak}[args.test](args, options)
+    decode(parser.parse_args()) if args.test == "decode" else soak(args, options)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from magnitude.server.failures import status_of
 from magnitude.server.reply import Output, Tally
 from magnitude.server.service import ChatRequest, Choice, ServedModel, TextRequest
 
-REST_SECONDS = 0.04
+REST_SECONDS = 0.06
 """The pause after a stream's write. Each waking of the loop stalls a kernel thread, and so all of
 them, for about 0.3 ms: too much to spend on every token of a fast model."""
 

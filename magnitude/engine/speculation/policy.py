@@ -25,6 +25,9 @@ LEAST_GAIN = 1.05
 """A draft must promise this much over a plain step, since both figures are estimates."""
 PROBING_SHARE = 0.005
 """Of the time, spent on learning whether a drafter that has not been paying does now."""
+LONGEST_REST = 6
+"""Guessing takes time too. So text drafters skip up to this many tokens, the more the further their
+last guess fell short of paying."""
 TENTATIVE_MEMORY_SHARE = 0.25
 """Recurrent state is kept after each draft token, in pages that cached prefixes must give up."""
 
@@ -42,6 +45,7 @@ class _Follower:
         """At most one for each drafter, so that no token counts twice."""
         self.best: Trial | None = None
         """Of the text drafters' guesses at what follows all that they were told."""
+        self.rests_until = 0
 
 
 class Policy:
@@ -69,7 +73,7 @@ class Policy:
         curve = self._curve(jobs)
         if curve is None:
             return False
-        lengths, rate = _choose(self._guesses(jobs), curve, len(jobs))
+        lengths, rate = _choose(self._guesses(jobs, curve), curve, len(jobs))
         return bool(lengths or self._passes_to_run(jobs, curve, rate))
 
     def propose(self, jobs: Sequence[Generation], make_room: Callable[[], bool]) -> Drafts:
@@ -77,7 +81,7 @@ class Policy:
         curve = self._curve(jobs)
         if curve is None:
             return {}
-        trials = self._guesses(jobs)
+        trials = self._guesses(jobs, curve)
         lengths, rate = _choose(trials, curve, len(jobs))
         if count := self._passes_to_run(jobs, curve, rate):
             for job, trial in self._draft(jobs, count, make_room).items():
@@ -133,9 +137,12 @@ class Policy:
             if not all(map(trial.score, tokens)):
                 del follower.trials[record]
 
-    def _guesses(self, jobs: Sequence[Generation]) -> dict[Generation, Trial]:
+    def _guesses(self, jobs: Sequence[Generation], curve: Curve) -> dict[Generation, Trial]:
         trials = {}
+        paying = len(jobs) * float(curve[-1] / curve[0] - 1) / (len(curve) - 1)
         for job in jobs:
+            if job in self._followers and job.known < self._followers[job].rests_until:
+                continue
             follower, limit = self._followed(job), min(MAX_DRAFT, job.room - 1)
             if follower.best is None and limit > 0:
                 guesses = (
@@ -143,6 +150,9 @@ class Policy:
                     for guesser, record in follower.guessers
                 )
                 follower.best = max(guesses, key=lambda each: sum(each.chances), default=None)
+                chance = follower.best.chances[0] if follower.best and follower.best.tokens else 0
+                if (rest := int(LONGEST_REST * min(paying - chance, 1))) > 0:
+                    follower.rests_until = job.known + 1 + rest
             if follower.best and follower.best.tokens:
                 trials[job] = follower.best
         return trials

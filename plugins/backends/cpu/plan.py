@@ -14,7 +14,7 @@ from .parameters import TunedStep, Workload, signature, space
 from .program import Launch
 from .workspace import Workspace
 
-# The kernels for (projections, attention): one token; one token each of several sequences; more.
+# The kernels for (projections, attention): one token; about one for each of several sequences; more.
 _MIXES: Sequence[tuple[Workload, Workload]] = (
     ("decode", "decode"),
     ("prefill", "decode"),
@@ -97,5 +97,5 @@ class _Compiled:
 
     def run(self, batch: "array[int]") -> Mapping[str, Floats]:
         rows, outputs, spans = batch[:3]
-        self._programs[0 if rows == 1 else 1 if rows == spans else 2].run(batch)
+        self._programs[0 if rows == 1 else 1 if rows < 2 * spans else 2].run(batch)
         return {name: buffer[:outputs] for name, buffer in self._outputs.items()}
