@@ -14,7 +14,7 @@ from .parameters import TunedStep, Workload, signature, space
 from .program import Launch
 from .workspace import Workspace
 
-# The kernels for (projections, attention): one token; about one for each of several sequences; more.
+# The kernels for (projections, attention): one token; about one each of several sequences; more.
 _MIXES: Sequence[tuple[Workload, Workload]] = (
     ("decode", "decode"),
     ("prefill", "decode"),
