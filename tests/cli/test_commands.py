@@ -35,12 +35,14 @@ def test_engine_options_reach_the_loader():
         "backend": "a",
         "kv": "b",
         "quantize": "c",
+        "draft": "D",
         "context": 9,
         "threads": 3,
         "memory": "2GB",
     }
     done = finish("bench", "missing", *(f"--{name}={value}" for name, value in given.items()))
     assert repr(EngineOptions(**given)) in done.stderr
+    assert "draft='none'" in finish("bench", "missing").stderr
 
 
 def test_a_bad_engine_option():

@@ -26,7 +26,7 @@ SLIPS = {
     "no gains": ("rms_norm", lambda right: lambda x, gain, eps: right(x, gain.columns, eps)),
     "RoPE pairs": ("rope", lambda right: lambda x, r: right(x, evolve(r, adjacent=True))),
     "score scale": ("attention", lambda right: lambda q, kv: right(q, kv, 30**-0.5)),
-    "window": ("KVCache", lambda right: lambda *sizes: right(*sizes[:3], Window(WINDOW + 1))),
+    "window": ("KVCache", lambda right: lambda *sizes, **_: right(*sizes[:3], Window(WINDOW + 1))),
 }
 FIRST_WRONG = {"activation": 0, "no gains": 0, "RoPE pairs": 1, "score scale": 1, "window": WINDOW}
 """The tutorial tells slips apart by this."""
