@@ -2,10 +2,16 @@
 
 import logging
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 log = logging.getLogger("magnitude")
+
+Watcher = Callable[[str, float, float], None]
+"""Told a task's description, how much is done and the total. What it raises ends the task."""
+_watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
 
 
 def notice(message: str) -> None:
@@ -14,8 +20,35 @@ def notice(message: str) -> None:
 
 
 @contextmanager
+def watching(watcher: Watcher) -> Iterator[None]:
+    """Also tell `watcher` of any `progress` that this thread starts."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
+
+
+@contextmanager
 def progress(description: str, total: float) -> Iterator[Callable[[float], None]]:
     """Show a bar on a terminal, or one line elsewhere. Yields a function that advances it."""
+    watcher, done, lock = _watcher.get(), 0.0, threading.Lock()
+    with _bar(description, total) as advance_bar:
+
+        def advance(amount: float) -> None:
+            nonlocal done
+            advance_bar(amount)
+            if watcher:
+                with lock:
+                    done += amount
+                    watcher(description, done, total)
+
+        advance(0)
+        yield advance
+
+
+@contextmanager
+def _bar(description: str, total: float) -> Iterator[Callable[[float], None]]:
     if not (sys.stderr and sys.stderr.isatty() and log.isEnabledFor(logging.WARNING)):
         log.info("%s...", description)
         yield lambda amount: None
