@@ -42,14 +42,14 @@ class Surveyor:
         self._registry = installed()
         choosing.recipe(self._registry, options.quantize)  # A wrong name fails before a download.
         backend, self._device = choosing.open_device(self._registry, options)
-        self._options = evolve(options, backend=backend)
+        self.options = evolve(options, backend=backend)
         self._kv = self._largest_format()
         self._available = self._device.available_memory()
         self.budget = memory_limit(options, self._available)
 
     def survey(self, checkpoint: Checkpoint, *, first: bool = False) -> Survey:
         """A drafter with weights of its own suits one model, so only the `first` gets it."""
-        options = self._options
+        options = self.options
         texts = (d.name for d in self._registry.drafters if isinstance(d, TextDrafter))
         if not first and options.draft not in ("none", *texts):
             options = evolve(options, draft="auto")
@@ -77,8 +77,8 @@ class Surveyor:
 
     def _largest_format(self) -> KVFormat:
         """`--kv auto` may move one format up while loading, and the context must hold even so."""
-        start = choosing.kv_format(self._device, self._options.kv)
-        if self._options.kv != "auto" or start.value_bits >= 16:
+        start = choosing.kv_format(self._device, self.options.kv)
+        if self.options.kv != "auto" or start.value_bits >= 16:
             return start
         larger = (f for f in self._device.kv_formats if f.value_bits > start.value_bits)
         return min(larger, key=lambda format: format.key_bits + format.value_bits, default=start)

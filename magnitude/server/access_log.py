@@ -17,6 +17,7 @@ from magnitude.errors import (
 )
 from magnitude.report import log
 from magnitude.server.failures import status_of
+from magnitude.server.guard import PAGE_API, PAGE_FILES
 from magnitude.server.reply import Tally
 
 _KEY = "magnitude.record"
@@ -93,5 +94,6 @@ class AccessLog:
         finally:
             self._observe(record)
             path = quote(scope["path"])[:100]
-            level = logging.DEBUG if path in ("/health", "/metrics") else logging.INFO
+            from_page = scope["method"] == "GET" and path.startswith((PAGE_API, PAGE_FILES))
+            level = logging.DEBUG if from_page or path in ("/health", "/metrics") else logging.INFO
             log.log(level, "%s %s %s", scope["method"][:16], path, record.describe())

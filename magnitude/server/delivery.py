@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import closing
 
+from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -14,6 +15,7 @@ from magnitude.server.generation import Generation
 from magnitude.server.reply import Reply, to_json
 from magnitude.server.service import ChatRequest, TextRequest
 from magnitude.server.state import ServerState
+from magnitude.server.traffic import Exchange
 
 
 def json_response(value: object) -> Response:
@@ -31,20 +33,24 @@ class Delivery:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         record = record_of(scope)
         record.tally = self._reply.tally
-        if self._reply.streamed:
-            record.error = await self._stream(receive, send)
-        else:
-            await self._state.attend(self._generate(None), receive)
-            # With log-probabilities this can be megabytes of work.
-            response = await asyncio.to_thread(lambda: json_response(self._reply.whole()))
-            await response(scope, receive, send)
+        client = Headers(scope=scope).get("user-agent", "")
+        with self._state.traffic.following(record, client) as exchange:
+            if self._reply.streamed:
+                record.error = await self._stream(exchange, receive, send)
+            else:
+                await self._state.attend(self._generate(exchange, None), receive)
+                # With log-probabilities this can be megabytes of work.
+                response = await asyncio.to_thread(lambda: json_response(self._reply.whole()))
+                await response(scope, receive, send)
 
-    async def _stream(self, receive: Receive, send: Send) -> MagnitudeError | None:
+    async def _stream(
+        self, exchange: Exchange, receive: Receive, send: Send
+    ) -> MagnitudeError | None:
         """Returns the error that ended the stream, or raises one that can still have a status."""
         reply, failure = self._reply, None
         with closing(EventStream(send, reply.opening, reply.heartbeat)) as stream:
             try:
-                await self._state.attend(self._generate(stream), receive)
+                await self._state.attend(self._generate(exchange, stream), receive)
                 stream.write(reply.closing())
             except Exception as error:
                 failure = error if isinstance(error, MagnitudeError) else report_bug(error)
@@ -55,13 +61,14 @@ class Delivery:
             await stream.end()
         return failure
 
-    async def _generate(self, stream: EventStream | None) -> None:
+    async def _generate(self, exchange: Exchange, stream: EventStream | None) -> None:
         state, reply = self._state, self._reply
         survey = await state.find(reply.asked_model)
         reply.tally.model = survey.name
         async with state.lease(survey) as served:
             reply.token_bytes = served.token_bytes
             with closing(Generation(served, reply.tally, reply.streamed)) as generation:
+                exchange.generation = generation
                 loop = asyncio.get_running_loop()
                 await loop.run_in_executor(state.preparers, generation.submit, self._request)
                 if stream:

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
+from attrs import frozen
+
 from magnitude.chat.conversation import Answer, Part
 from magnitude.engine.request import Delta
 from magnitude.engine.runner import Job
@@ -18,6 +20,17 @@ from magnitude.server.service import ChatRequest, Choice, ServedModel, TextReque
 REST_SECONDS = 0.06
 """The pause after a stream's write. Each waking of the loop stalls a kernel thread, and so all of
 them, for about 0.3 ms: too much to spend on every token of a fast model."""
+
+
+@frozen
+class Standing:
+    """How far a request's first sequence has come, and what all of its sequences hold."""
+
+    running: bool = False
+    cached: int = 0
+    computed: int = 0
+    state_bytes: int = 0
+    """Pages that are shared count in full."""
 
 
 class Generation:
@@ -70,6 +83,19 @@ class Generation:
             yield choice, self._parse(choice, delta)
         if self._error:
             raise self._error
+
+    def standing(self) -> Standing:
+        """Also updates the tally. It takes no lock, so the figures may be a step apart."""
+        self._count_usage()
+        states = [state for job in self._jobs if (state := job.task.state)]
+        if not states:
+            return Standing()
+        size = sum(
+            len(table.pages) * page_bytes
+            for state in states
+            for table, (_, page_bytes) in zip(state.tables, state.store.groups, strict=True)
+        )
+        return Standing(True, self._jobs[0].task.cached or 0, states[0].length, size)
 
     def close(self) -> None:
         self._closed = True

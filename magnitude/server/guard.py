@@ -12,6 +12,9 @@ from magnitude.server.failures import HTTPError
 
 PROBE_PATHS = ("/", "/api/hello")
 """Claude Code sends HEAD to one of these, without its key, to see that the server is there."""
+PAGE_FILES = "/_dashboard/files/"
+"""These and `/` are the same for everyone, and must load before the page can ask for the key."""
+PAGE_API = "/_dashboard/api/"
 
 
 class Guard:
@@ -26,10 +29,13 @@ class Guard:
         # other machines and proxies must be free to use any name for this one.
         if self._key_digest is None and host and not is_loopback(_hostname(f"//{host}")):
             raise HTTPError(403, "the Host header must name this computer unless a key is set")
-        origin = headers.get("origin")
-        if origin is not None and not _is_own_origin(origin, host):
+        if _is_from_another_site(method, path, headers):
             raise HTTPError(403, "requests from other sites' web pages are not allowed")
-        is_open = path == "/health" or (method == "HEAD" and path in PROBE_PATHS)
+        is_open = (
+            path in ("/", "/health")
+            or path.startswith(PAGE_FILES)
+            or (method == "HEAD" and path in PROBE_PATHS)
+        )
         if not (is_open or self._has_key(headers)):
             message = "missing or wrong API key: send `Authorization: Bearer KEY`"
             raise HTTPError(401, message, "invalid_api_key")
@@ -57,8 +63,18 @@ def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode()).digest()
 
 
-def _is_own_origin(origin: str, host: str | None) -> bool:
-    return is_loopback(_hostname(origin)) or (bool(host) and origin.partition("://")[2] == host)
+def _is_from_another_site(method: str, path: str, headers: Headers) -> bool:
+    origin = headers.get("origin")
+    if origin is None:  # Not a browser, or a link, an image or the like.
+        site = headers.get("sec-fetch-site", "none")
+        return path.startswith(PAGE_API) and site not in ("none", "same-origin")
+    if (host := headers.get("host")) and origin.partition("://")[2] == host:
+        return False
+    # A local web app may use the models through its own proxy. Straight from its page, JSON needs
+    # a preflight, which is refused; anything else would be sent without asking.
+    is_json = headers.get("content-type", "").partition(";")[0].strip() == "application/json"
+    harmless = path.startswith("/v1/") and (method == "GET" or (method == "POST" and is_json))
+    return not (harmless and is_loopback(_hostname(origin)))
 
 
 def _hostname(url: str) -> str:

@@ -33,8 +33,9 @@ class Library:
         self.named = named
         self.budget = budget
         """Bytes that all loaded models together may take."""
+        self.options = surveyor.options if surveyor else EngineOptions()
         self._surveyor = surveyor
-        self._catalog = Catalog(None if surveyor else ())
+        self.catalog = Catalog(None if surveyor else ())
         self._by_name = {**(aliases or {}), **{survey.name: survey for survey in named}}
         self._by_entry: dict[Path, Survey | str] = {}
         """What the cache has been found to hold: a model, or why it cannot be served."""
@@ -54,13 +55,23 @@ class Library:
         return cls([*typed.values()], surveyor.budget, surveyor, typed)
 
     def find(self, name: str | None) -> Survey:
-        if name and (survey := self._by_name.get(name) or self._cached(name)):
+        if name and (survey := self.exactly(name)):
             return survey
         # Agents send their vendor's model names, and with one model there is no doubt.
         if len(self.named) == 1 or (self.named and not name):
             return self.named[0]
         message = "no such model is served: GET /v1/models lists those that are"
         raise HTTPError(404, message, "model_not_found")
+
+    def exactly(self, name: str) -> Survey | None:
+        # A listed name keeps its meaning, though a download may change which variant an id prefers.
+        listed = (survey for survey in self.known() if survey.name == name)
+        return self._by_name.get(name) or next(listed, None) or self._cached(name)
+
+    def forget(self, survey: Survey) -> None:
+        """Its files will be read again, as they must be once its drafter has arrived."""
+        with self._lock:
+            self._by_entry = {e: found for e, found in self._by_entry.items() if found is not survey}
 
     def known(self) -> list[Survey]:
         """The named models, then those that `scan` or a request has found. Never waits."""
@@ -72,7 +83,7 @@ class Library:
         return [*self.named, *{survey.name: survey for survey in found}.values()]
 
     def scan(self) -> None:
-        for id in self._catalog.entries:  # First, since an id brings its drafter.
+        for id in self.catalog.entries:  # First, since an id brings its drafter.
             with suppress(MagnitudeError):
                 self._cached(id)
         for folder in sorted(cache_root().glob("models--*")) if self._surveyor else ():
@@ -86,15 +97,15 @@ class Library:
             entry = cached_entry(match[1], match[2])
         else:
             with suppress(CheckpointError):  # no such variant
-                listed = self._catalog.find(name)
+                listed = self.catalog.find(name)
             entry = cached_entry(*listed.variant().on_hub) if listed else None
         if not (entry and self._surveyor):
             return None
-        if entry not in self._by_entry:
+        if (found := self._by_entry.get(entry)) is None:
             with self._lock:
                 if entry not in self._by_entry:
                     self._by_entry[entry] = self._survey(self._surveyor, entry, name, listed)
-        found = self._by_entry[entry]
+                found = self._by_entry[entry]
         if isinstance(found, str):
             raise HTTPError(400, found)
         return found

@@ -7,9 +7,11 @@ from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 
+from attrs import frozen
+
 from magnitude.engine.runner import Runner
 from magnitude.errors import MagnitudeError
-from magnitude.report import log
+from magnitude.report import log, watching
 from magnitude.server.chores import Chores
 from magnitude.server.failures import report_bug
 from magnitude.server.service import ServedModel
@@ -17,6 +19,13 @@ from magnitude.survey import Survey
 
 CHECK_SECONDS = 1.0
 _LONGEST_RETRY_SECONDS = 600
+
+
+@frozen
+class Progress:
+    task: str
+    done: float = 0
+    total: float = 0
 
 
 class _Stay:
@@ -31,6 +40,10 @@ class _Stay:
         """Those still waiting count too, so that no model leaves before it has answered."""
         self.vacant = asyncio.Event()
         self.last_used = time.monotonic()
+        self.progress = Progress("Waiting for memory")
+
+    def note(self, task: str, done: float, total: float) -> None:
+        self.progress = Progress(task, done, total) if done < total else Progress("Loading")
 
     @property
     def broken(self) -> bool:
@@ -59,7 +72,19 @@ class ModelPool:
 
     @property
     def loaded(self) -> list[ServedModel]:
-        return [stay.served for stay in self._loaded if stay.served]
+        return list(self.resident.values())
+
+    @property
+    def resident(self) -> dict[Survey, ServedModel]:
+        return {stay.survey: stay.served for stay in self._loaded if stay.served}
+
+    @property
+    def arriving(self) -> dict[Survey, Progress]:
+        """The models that are loading, or waiting to."""
+        return {survey: stay.progress for survey, stay in self._open.items() if not stay.served}
+
+    def holds(self, survey: Survey) -> bool:
+        return survey in self._open or survey in self.resident
 
     @asynccontextmanager
     async def lease(self, survey: Survey) -> AsyncIterator[ServedModel]:
@@ -138,7 +163,7 @@ class ModelPool:
                 await self._make_room(stay)
                 if stay.users:  # Or they all left while they waited.
                     await self._divide_budget(arriving=[survey])
-                    stay.served = await self._chores.run(partial(self._load, survey))
+                    stay.served = await self._chores.run(partial(self._load, stay))
                     self._loaded.append(stay)
                     self._recovering.discard(survey)
             except MagnitudeError as error:
@@ -185,9 +210,10 @@ class ModelPool:
                 with suppress(MagnitudeError):  # It has just died, which frees its pages.
                     await self._chores.run(partial(stay.served.runner.limit_state, size))
 
-    def _load(self, survey: Survey) -> ServedModel:
-        with ExitStack() as undo:
-            model = survey.load()
+    def _load(self, stay: _Stay) -> ServedModel:
+        stay.progress = Progress("Loading")
+        with ExitStack() as undo, watching(stay.note):
+            model = stay.survey.load()
             undo.callback(model.close)
             runner = Runner(model, disk_bytes=self._disk_bytes)
             undo.pop_all()

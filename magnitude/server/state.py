@@ -12,6 +12,7 @@ from magnitude.server.failures import HTTPError, disconnected
 from magnitude.server.library import Library
 from magnitude.server.pool import ModelPool
 from magnitude.server.service import ServedModel
+from magnitude.server.traffic import Traffic
 from magnitude.survey import Survey
 
 T = TypeVar("T")
@@ -25,11 +26,12 @@ class ServerState:
     def __init__(self) -> None:
         self.pool: ModelPool | None = None
         self.open_requests = 0
+        self.traffic = Traffic()
         # Two, so that one huge prompt holds nobody up and many cannot exhaust memory.
         self.preparers = ThreadPoolExecutor(2, thread_name_prefix="magnitude-prepare")
         # Counting comes in bursts, which must not delay answers.
         self.counter = ThreadPoolExecutor(1, thread_name_prefix="magnitude-count")
-        self._library: Library | None = None
+        self.library: Library | None = None
         self._scan: asyncio.Task[None] | None = None
         self._has_library = asyncio.Event()
         self._started = False
@@ -45,7 +47,7 @@ class ServerState:
 
     async def start(self, library: Library, pool: ModelPool) -> None:
         """Returns once the first named model is loaded."""
-        self._library, self.pool = library, pool
+        self.library, self.pool = library, pool
         self._has_library.set()
         pool.watch()
         if library.named:
@@ -70,14 +72,14 @@ class ServerState:
             self.open_requests -= 1
 
     async def models(self) -> list[Survey]:
-        library = await self._wait_for_library()
+        library = await self.wait_for_library()
         if self._scan is None or self._scan.done():
             self._scan = asyncio.create_task(asyncio.to_thread(library.scan))
         await asyncio.wait([self._scan], timeout=_SCAN_SECONDS)
         return library.known()
 
     async def find(self, name: str | None) -> Survey:
-        return await asyncio.to_thread((await self._wait_for_library()).find, name)
+        return await asyncio.to_thread((await self.wait_for_library()).find, name)
 
     @asynccontextmanager
     async def lease(self, survey: Survey) -> AsyncIterator[ServedModel]:
@@ -100,10 +102,10 @@ class ServerState:
         await asyncio.gather(task, return_exceptions=True)
         raise disconnected() if left in done else HTTPError(503, "the server is shutting down")
 
-    async def _wait_for_library(self) -> Library:
+    async def wait_for_library(self) -> Library:
         await self._has_library.wait()
-        assert self._library
-        return self._library
+        assert self.library
+        return self.library
 
 
 async def _disconnect(receive: Receive) -> None:

@@ -34,10 +34,10 @@ def test_the_key(locked, headers, status):
     assert locked.http.get("/v1/models", headers=headers).status_code == status
 
 
-def test_the_key_guards_everything_but_health_and_probes(locked):
+def test_the_key_guards_everything_but_health_probes_and_the_page(locked):
     assert locked.http.get("/health").json() == {"status": "ok"}
     assert [locked.http.head(path).status_code for path in ("/", "/api/hello")] == [200, 200]
-    for path in ("/", "/unknown", "/metrics", "/v1/models/m"):
+    for path in ("/_dashboard/api/status", "/unknown", "/metrics", "/v1/models/m"):
         assert locked.http.get(path).status_code == 401
     for path in (COMPLETIONS, RESPONSES, MESSAGES, f"{MESSAGES}/count_tokens"):
         assert locked.http.post(path, json=body_for(path)).status_code == 401

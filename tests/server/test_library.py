@@ -35,7 +35,7 @@ def cache(tmp_path, monkeypatch):
 
 def test_whole_models_in_the_cache_are_listed_without_loading(cache, serve):
     site = serve(Library.open([], OPTIONS))
-    site.server._state._library.scan()
+    site.server._state.library.scan()
     (listed,) = site.client.models.list()
     assert (listed.id, listed.max_model_len) == ("owner/whole", 8192)
     assert not site.server._state.pool.loaded
