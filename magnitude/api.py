@@ -4,7 +4,7 @@ Version 0 is provisional: it may change in any release until it reaches 1.
 """
 
 from magnitude.architecture import Architecture, CallSyntax
-from magnitude.backend import Backend, Device, Footprint, KVFormat, Resident
+from magnitude.backend import Backend, Device, Footprint, Hardware, KVFormat, Resident
 from magnitude.checkpoint.base import Checkpoint, StoredTensor
 from magnitude.config import Config
 from magnitude.drafter import Draft, DraftSource, GraphDrafter, Guess, Guesser, TextDrafter
@@ -62,7 +62,7 @@ from magnitude.graph.state import (
 )
 from magnitude.graph.value import Value, as_value
 from magnitude.hooks import hookimpl
-from magnitude.host import available_memory, usable_cores
+from magnitude.host import available_memory, total_memory, usable_cores
 from magnitude.plan import (
     ChoosingPlan,
     DraftingPlan,
@@ -130,6 +130,7 @@ __all__ = [
     "GraphDrafter",
     "Guess",
     "Guesser",
+    "Hardware",
     "InsufficientMemoryError",
     "KVCache",
     "KVFormat",
@@ -205,6 +206,7 @@ __all__ = [
     "target_taps",
     "top_entries",
     "top_k",
+    "total_memory",
     "usable_cores",
     "weighted_sum",
 ]

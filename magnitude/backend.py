@@ -1,12 +1,12 @@
 """What a backend plugin contributes: `Backend` -> `Device` -> `Resident` weights -> `Plan`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from typing import Literal, Protocol
 
 from attrs import frozen
 
 from magnitude.graph.graph import Graph
-from magnitude.graph.state import KVCache, Retention
+from magnitude.graph.state import KVCache, Retention, State
 from magnitude.plan import Plan
 from magnitude.tuning.contract import Choice, Tunable
 
@@ -64,10 +64,29 @@ class Device(Protocol):
 
     def footprint(self, graph: Graph, kv: KVFormat) -> Footprint: ...
 
+    def state_bytes(self, state: State, kv: KVFormat) -> int:
+        """One layer's part of a page. `footprint` has the sum for each group."""
+
     def load(self, graph: Graph) -> Resident: ...
 
     def measure_bandwidth(self) -> float:
         """Bytes a second when reading memory."""
+
+
+@frozen(kw_only=True)
+class Hardware:
+    """A physical device, as one backend sees it. Two backends see the same one if the `pci`
+    addresses match or, where one is unknown, the `uuid`s."""
+
+    name: str
+    kind: Literal["cpu", "integrated", "discrete"]
+    """Only a discrete GPU has memory of its own. A software GPU is a `cpu`."""
+    total_bytes: int
+    available_bytes: int
+    """What `Device.available_memory` would say."""
+    pci: tuple[int, int, int] | None = None
+    """Domain, bus and device."""
+    uuid: bytes | None = None
 
 
 @frozen(kw_only=True)
@@ -79,3 +98,6 @@ class Backend:
     """`--backend auto` takes the highest that opens. None means only when named."""
     present: Callable[[], bool] = lambda: True
     """Whether this computer seems to have the hardware. If not, `auto` passes over it silently."""
+    hardware: Callable[[], Sequence[Hardware]] = lambda: ()
+    """Each device that it sees, once, starting with the one that `open` takes. It compiles and
+    measures nothing, and gives none if there is no driver."""

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -20,19 +21,27 @@ def usable_cores() -> int:
     return max(cores, 1)
 
 
+def total_memory() -> int:
+    """Bytes, within any container's limit."""
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _memory_limits())])
+
+
 def available_memory() -> int:
     """Bytes that can be taken without swapping. File cache counts, since the system reclaims it."""
     system = psutil.virtual_memory()
-    available: int = min(system.available, system.total)
+    left = (limit - used for limit, used in _memory_limits())
+    return max(min([system.available, system.total, *left]), 0)
+
+
+def _memory_limits() -> Iterator[tuple[int, int]]:
+    """Each with the bytes that are in use and cannot be reclaimed."""
     for limit_file, stat_file, used_key in (
         ("memory.max", "memory.stat", "anon"),
         ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
     ):
         if limit := _numbers(limit_file):
             words = _words(stat_file)
-            used = int(words[words.index(used_key) + 1]) if used_key in words else 0
-            available = min(available, limit[0] - used)
-    return max(available, 0)
+            yield limit[0], int(words[words.index(used_key) + 1]) if used_key in words else 0
 
 
 def _words(name: str) -> list[str]:

@@ -14,7 +14,7 @@ def opened(backend="auto"):
 
 
 def test_without_a_driver_auto_is_silent_and_asking_for_it_is_refused(monkeypatch, caplog):
-    monkeypatch.setattr(cuda, "_DRIVER", "no-such-driver")
+    monkeypatch.setattr(cuda.hardware, "DRIVER", "no-such-driver")
     assert opened() == "cpu"
     assert not caplog.records
     with pytest.raises(UnsupportedError, match="no NVIDIA driver"):
@@ -24,7 +24,9 @@ def test_without_a_driver_auto_is_silent_and_asking_for_it_is_refused(monkeypatc
 def test_with_a_driver_but_no_extra_auto_says_how_to_get_it(monkeypatch, caplog):
     import _ctypes
 
-    monkeypatch.setattr(cuda, "_DRIVER", getattr(_ctypes, "__file__", None))  # any that loads
+    monkeypatch.setattr(
+        cuda.hardware, "DRIVER", getattr(_ctypes, "__file__", None)
+    )  # any that loads
     monkeypatch.setattr(cuda, "find_spec", lambda name: None)
     assert opened() == "cpu"
     assert 'pip install ".[cuda]"' in caplog.text

@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 from magnitude.api import Backend, Device, hookimpl
 
+from .hardware import list_processor
+
 
 def _open(threads: int | None) -> Device:
     from .device import CpuDevice
@@ -13,4 +15,4 @@ def _open(threads: int | None) -> Device:
 
 @hookimpl
 def register_backends(register: Callable[[Backend], None]) -> None:
-    register(Backend(name="cpu", open=_open, priority=0))
+    register(Backend(name="cpu", open=_open, priority=0, hardware=list_processor))

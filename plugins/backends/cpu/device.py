@@ -1,10 +1,7 @@
 """This computer's processor, as a device."""
 
-import platform
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 
@@ -15,6 +12,7 @@ from magnitude.api import (
     Graph,
     KVFormat,
     Plan,
+    State,
     Tunable,
     available_memory,
     digest,
@@ -24,11 +22,12 @@ from magnitude.api import (
 from .bandwidth import measure_bandwidth
 from .batch import MAX_ROWS
 from .compiler import Compiler
+from .hardware import processor_name
 from .layout import pack_source
 from .library import Libraries
 from .machine import Machine
 from .packing import pack_matrices, sort_tensors
-from .pages import Pool
+from .pages import Pool, state_bytes
 from .plan import CpuPlan, workspace_bytes
 from .program import POOL, ThreadPool
 from .trials import tunables
@@ -41,7 +40,7 @@ class CpuDevice:
         self.threads = threads or usable_cores()
         self._compiler = Compiler()
         self._libraries = Libraries(self._compiler, self.threads)
-        self.name = f"{_processor_name()} ({self._compiler.isa.name})"
+        self.name = f"{processor_name()} ({self._compiler.isa.name})"
         self._packed: Callable[[], Bytes | None] = lambda: None
 
     def available_memory(self) -> int:
@@ -55,6 +54,9 @@ class CpuDevice:
             pages=[(kind, Pool(kind, states, kv).page_bytes) for kind, states in groups],
             max_rows=MAX_ROWS,
         )
+
+    def state_bytes(self, state: State, kv: KVFormat) -> int:
+        return state_bytes(state, kv)
 
     def load(self, graph: Graph) -> "CpuWeights":
         isa, libraries = self._compiler.isa, self._libraries
@@ -84,11 +86,3 @@ class CpuWeights:
 
     def close(self) -> None:
         self.__dict__.clear()
-
-
-def _processor_name() -> str:
-    with suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()

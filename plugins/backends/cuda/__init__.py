@@ -1,26 +1,16 @@
 """CUDA kernels, compiled on this computer for its NVIDIA GPU and the model's shapes."""
 
-import ctypes
-import sys
 from collections.abc import Callable
 from importlib.util import find_spec
 
 from magnitude.api import Backend, Device, UnsupportedError, hookimpl
 
-_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
-
-
-def _has_driver() -> bool:
-    try:
-        ctypes.CDLL(_DRIVER)
-    except OSError:
-        return False
-    return True
+from .hardware import DRIVER, has_driver, list_gpus
 
 
 def _open(threads: int | None) -> Device:
-    if not _has_driver():
-        raise UnsupportedError(f"no NVIDIA driver is installed ({_DRIVER} is missing)")
+    if not has_driver():
+        raise UnsupportedError(f"no NVIDIA driver is installed ({DRIVER} is missing)")
     if not (find_spec("cuda") and find_spec("cuda.bindings")):
         raise UnsupportedError(
             "this computer has an NVIDIA driver, but Magnitude was installed without its cuda "
@@ -34,4 +24,4 @@ def _open(threads: int | None) -> Device:
 
 @hookimpl
 def register_backends(register: Callable[[Backend], None]) -> None:
-    register(Backend(name="cuda", open=_open, priority=20, present=_has_driver))
+    register(Backend(name="cuda", open=_open, priority=20, present=has_driver, hardware=list_gpus))

@@ -4,11 +4,22 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 
-from magnitude.api import Choice, Footprint, Graph, KVFormat, Plan, Tunable, digest, usable_cores
+from magnitude.api import (
+    Choice,
+    Footprint,
+    Graph,
+    KVFormat,
+    Plan,
+    State,
+    Tunable,
+    digest,
+    usable_cores,
+)
 
 from .bandwidth import measure_bandwidth
 from .batch import MAX_ROWS
 from .driver import Gpu
+from .layout import state_bytes
 from .library import Library
 from .plan import CudaPlan, Machine, fixed_sizes
 from .program import Programs, tuning_key
@@ -41,6 +52,9 @@ class CudaDevice:
             pages=[(group.retention, group.page_bytes) for group in programs.groups],
             max_rows=MAX_ROWS,
         )
+
+    def state_bytes(self, state: State, kv: KVFormat) -> int:
+        return state_bytes(state, kv)
 
     def load(self, graph: Graph) -> "CudaWeights":
         self._gpu.enter()

@@ -11,6 +11,7 @@ from magnitude.api import (
     Graph,
     KVFormat,
     Plan,
+    State,
     Tensor,
     Tunable,
     available_memory,
@@ -45,6 +46,9 @@ class ReferenceDevice:
             pages=[(kind, 4 * page_floats(states)) for kind, states in graph.state_groups.items()],
             max_rows=MAX_ROWS,
         )
+
+    def state_bytes(self, state: State, kv: KVFormat) -> int:
+        return 4 * page_floats([state])
 
     def load(self, graph: Graph) -> "ReferenceWeights":
         return ReferenceWeights(graph)

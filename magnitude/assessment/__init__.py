@@ -1,0 +1,1 @@
+"""What this computer has, and how each model of the catalog would run on it."""

@@ -1,0 +1,82 @@
+"""Lists NVIDIA GPUs through the driver's own libraries, so even without the cuda extra."""
+
+import ctypes
+import sys
+from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p, create_string_buffer
+
+from magnitude.api import Hardware, available_memory
+
+_WINDOWS = sys.platform == "win32"
+DRIVER = "nvcuda.dll" if _WINDOWS else "libcuda.so.1"
+_MONITOR = "nvml.dll" if _WINDOWS else "libnvidia-ml.so.1"
+_CONTEXT_BYTES = 512 << 20
+"""About what opening the GPU takes."""
+_INTEGRATED = 18
+_PCI_DOMAIN_BUS_DEVICE = 50, 33, 34
+
+
+def has_driver() -> bool:
+    return _library(DRIVER) is not None
+
+
+def list_gpus() -> list[Hardware]:
+    cuda, count = _library(DRIVER), c_int()
+    if cuda is None or cuda.cuInit(0) or cuda.cuDeviceGetCount(byref(count)):
+        return []
+    return [_describe(cuda, index) for index in range(count.value)]
+
+
+def _describe(cuda: ctypes.CDLL, index: int) -> Hardware:
+    device, total = c_int(), c_size_t()
+    name, uuid = create_string_buffer(256), create_string_buffer(16)
+    cuda.cuDeviceGet(byref(device), index)
+    cuda.cuDeviceGetName(name, len(name), device)
+    cuda.cuDeviceGetUuid(uuid, device)
+    cuda.cuDeviceTotalMem_v2(byref(total), device)
+
+    def attribute(which: int) -> int:
+        value = c_int()
+        cuda.cuDeviceGetAttribute(byref(value), which, device)
+        return value.value
+
+    domain, bus, slot = map(attribute, _PCI_DOMAIN_BUS_DEVICE)
+    integrated = attribute(_INTEGRATED)
+    free = available_memory() if integrated else _free_bytes(f"{domain:08x}:{bus:02x}:{slot:02x}.0")
+    return Hardware(
+        name=name.value.decode(errors="replace"),
+        kind="integrated" if integrated else "discrete",
+        total_bytes=total.value,
+        available_bytes=_free_in_context(cuda, device) if free is None else free,
+        pci=(domain, bus, slot),
+        uuid=uuid.raw,
+    )
+
+
+def _free_bytes(address: str) -> int | None:
+    """From the management library, which needs no context: making one is slow, and takes memory."""
+    monitor, handle, sizes = _library(_MONITOR), c_void_p(), (c_uint64 * 3)()
+    if monitor is None or monitor.nvmlInit_v2():
+        return None
+    absent = monitor.nvmlDeviceGetHandleByPciBusId_v2(address.encode(), byref(handle))
+    failed = absent or monitor.nvmlDeviceGetMemoryInfo(handle, sizes)
+    monitor.nvmlShutdown()
+    _total, free, _used = sizes
+    return None if failed else max(int(free) - _CONTEXT_BYTES, 0)
+
+
+def _free_in_context(cuda: ctypes.CDLL, device: c_int) -> int:
+    context, free, total = c_void_p(), c_size_t(), c_size_t()
+    if cuda.cuDevicePrimaryCtxRetain(byref(context), device):
+        return 0
+    cuda.cuCtxPushCurrent_v2(context)
+    cuda.cuMemGetInfo_v2(byref(free), byref(total))
+    cuda.cuCtxPopCurrent_v2(byref(context))
+    cuda.cuDevicePrimaryCtxRelease_v2(device)
+    return free.value
+
+
+def _library(name: str) -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL(name)
+    except OSError:
+        return None
