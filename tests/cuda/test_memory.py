@@ -8,6 +8,7 @@ import pytest
 
 from magnitude import api
 from magnitude.engine.state import PageStore
+from tests.cuda.filling import filled
 from tests.cuda.graphs import K8V4, small_model
 
 MIB = 1 << 20
@@ -49,21 +50,12 @@ def test_pages_come_from_the_driver_and_go_back_under_a_recorded_graph(gpu, plan
 
 
 def test_a_full_gpu_fails_one_request_and_one_load_and_then_recovers(gpu, device, plan):
-    before, hogs = logits_of(plan, [4, 5]), []
-    size = free(gpu)
-    while size > MIB:
-        try:
-            hogs.append(gpu.allocate(size))
-        except api.InsufficientMemoryError:
-            size //= 2
-    try:
+    before = logits_of(plan, [4, 5])
+    with filled(gpu):
         with pytest.raises(api.InsufficientMemoryError, match="GPU is out of memory"):
             logits_of(plan, [4, 5])
         with pytest.raises(api.InsufficientMemoryError, match="GPU is out of memory"):
             device.load(small_model(vocabulary=40_000))
-    finally:
-        for address in hogs:
-            gpu.free(address)
     assert np.array_equal(logits_of(plan, [4, 5]), before)
 
 
