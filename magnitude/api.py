@@ -7,6 +7,7 @@ from magnitude.architecture import Architecture, CallSyntax
 from magnitude.backend import Backend, Device, Footprint, Hardware, KVFormat, Resident
 from magnitude.checkpoint.base import Checkpoint, StoredTensor
 from magnitude.config import Config
+from magnitude.controls.contracts import InlineTool, LogitsProcessor, ThrottlePolicy
 from magnitude.drafter import Draft, DraftSource, GraphDrafter, Guess, Guesser, TextDrafter
 from magnitude.errors import (
     CheckpointError,
@@ -131,9 +132,11 @@ __all__ = [
     "Guess",
     "Guesser",
     "Hardware",
+    "InlineTool",
     "InsufficientMemoryError",
     "KVCache",
     "KVFormat",
+    "LogitsProcessor",
     "MagnitudeError",
     "OptionError",
     "PagePool",
@@ -154,6 +157,7 @@ __all__ = [
     "Taps",
     "Tensor",
     "TextDrafter",
+    "ThrottlePolicy",
     "Trial",
     "Tunable",
     "Tuned",

@@ -101,3 +101,6 @@ class Backend:
     hardware: Callable[[], Sequence[Hardware]] = lambda: ()
     """Each device that it sees, once, starting with the one that `open` takes. It compiles and
     measures nothing, and gives none if there is no driver."""
+    temperatures: Callable[[], Sequence[float]] = lambda: ()
+    """Of its devices in degrees Celsius, for `--max-temp`, where Linux's hwmon lacks them. Asked on
+    another thread, whichever backend is in use."""

@@ -10,6 +10,7 @@ import pluggy
 
 from magnitude.architecture import Architecture
 from magnitude.backend import Backend
+from magnitude.controls.contracts import InlineTool, LogitsProcessor, ThrottlePolicy
 from magnitude.drafter import Drafter
 from magnitude.tuning.contract import Tuner
 from magnitude.weights.formats import Quantizer
@@ -40,8 +41,23 @@ def register_drafters(register: Callable[[Drafter], None]) -> None:
 
 
 @hookspec
+def register_inline_tools(register: Callable[[InlineTool], None]) -> None:
+    """Tools that the server answers itself."""
+
+
+@hookspec
+def register_logits_processors(register: Callable[[LogitsProcessor], None]) -> None:
+    """Changes to the logits before each token is chosen."""
+
+
+@hookspec
 def register_quantizers(register: Callable[[Quantizer], None]) -> None:
     """Weight formats, and recipes for `--quantize`."""
+
+
+@hookspec
+def register_throttle_policies(register: Callable[[ThrottlePolicy], None]) -> None:
+    """Limits on the share of the time spent computing."""
 
 
 @hookspec

@@ -12,6 +12,7 @@ from attrs import frozen
 from magnitude import hooks
 from magnitude.architecture import Architecture
 from magnitude.backend import Backend
+from magnitude.controls.contracts import Control, InlineTool, LogitsProcessor, ThrottlePolicy
 from magnitude.drafter import Drafter, GraphDrafter, TextDrafter
 from magnitude.report import notice
 from magnitude.tuning.contract import Tuner
@@ -22,7 +23,10 @@ _KINDS: dict[str, tuple[type, ...]] = {
     "backends": (Backend,),
     "catalogs": (Path,),
     "drafters": (GraphDrafter, TextDrafter),
+    "inline_tools": (InlineTool,),
+    "logits_processors": (LogitsProcessor,),
     "quantizers": (Quantizer,),
+    "throttle_policies": (ThrottlePolicy,),
     "tuners": (Tuner,),
 }
 
@@ -75,6 +79,12 @@ class Registry:
     @property
     def catalogs(self) -> list[Path]:
         return list(self._provided["catalogs"])
+
+    @property
+    def controls(self) -> list[Control]:
+        """What `--enable` chooses from."""
+        kinds = ("inline_tools", "logits_processors", "throttle_policies")
+        return list({(kind, c.name): c for kind in kinds for c in self._provided[kind]}.values())
 
     @property
     def drafters(self) -> list[Drafter]:

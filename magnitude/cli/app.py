@@ -9,11 +9,13 @@ from magnitude.cli.catalog import catalog
 from magnitude.cli.connect import connect
 from magnitude.cli.engine_options import with_engine_options
 from magnitude.cli.inspect import inspect
+from magnitude.cli.models import hardware, models
 from magnitude.cli.plugins import plugins
 from magnitude.cli.pull import pull, remove
 from magnitude.cli.run import run
 from magnitude.cli.serve import serve
 from magnitude.cli.terminal import write
+from magnitude.cli.throttle import throttle
 from magnitude.cli.tune import tune
 
 app = typer.Typer(
@@ -45,8 +47,11 @@ def _root(
 for command in (serve, run, pull, bench, tune):
     defaults = {"draft": "none"} if command is bench else {}
     app.command()(with_engine_options(command, **defaults))
+app.command()(with_engine_options(models, ("backend", "kv", "threads", "memory")))
+app.command()(with_engine_options(hardware, ("threads",)))
 app.command()(remove)
 app.command()(connect)
+app.command()(throttle)
 app.command()(inspect)
 app.command()(plugins)
 app.add_typer(catalog, name="catalog")

@@ -40,9 +40,10 @@ def connect(
     """Start a coding agent on the running server's model."""
     if save + undo + bool(arguments) > 1:
         raise BadParameter("choose one of --save, --undo and arguments for the agent")
+    from magnitude.client import KEY_VARIABLE
     from magnitude.connect import launching, saving
     from magnitude.connect.agents import AGENTS
-    from magnitude.connect.target import KEY_VARIABLE, discover
+    from magnitude.connect.target import discover
 
     agent = AGENTS[name]
     if undo:

@@ -34,15 +34,35 @@ def serve(
     unload_after: Annotated[
         int, Option(metavar="SECONDS", min=0, help="When an idle model leaves memory. 0 is never.")
     ] = 1800,
+    throttle: Annotated[
+        float, Option(metavar="LEVEL", help="The share of the time to compute, from 0.05 to 1.")
+    ] = 1,
+    max_temp: Annotated[
+        float | None,
+        Option(metavar="CELSIUS", help="Throttle to keep the CPU and GPUs below this."),
+    ] = None,
+    enable: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="A plugin's inline tool, logits processor or throttle policy."),
+    ] = None,
+    remote: Annotated[
+        list[str] | None,
+        Option(
+            metavar="MODEL=URL[,key-env=VARIABLE]",
+            help="Another server's model, for requests that name remote:MODEL.",
+        ),
+    ] = None,
 ) -> None:
     """Serve models over the OpenAI and Anthropic APIs."""
     disk_bytes = _disk_bytes(disk_cache)
     _stop_on_signals()
     with suppress(KeyboardInterrupt):
+        from magnitude.controls.chosen import choose_controls
         from magnitude.server import Library, Server
 
+        controls = choose_controls(throttle, max_temp, enable or (), remote or ())
         # Listening comes first, so that a busy port fails before a long download.
-        with Server(host, port, api_key) as server:
+        with Server(host, port, api_key, controls) as server:
             library = Library.open(models or (), options)
             server.run(library, disk_bytes=disk_bytes, idle_seconds=unload_after)
 

@@ -110,7 +110,9 @@ class Generation(Job):
         self._end = len(prompt) + max_tokens
         self._alternatives = request.logprobs
         self._stop_tokens = frozenset() if request.ignore_eos else model.stop_tokens
-        self._sampler = Sampler(request.sampling, prompt, model.suppressed_tokens)
+        self._sampler = Sampler(
+            request.sampling, prompt, model.suppressed_tokens, request.processors
+        )
         self._constraint = request.constraint() if request.constraint else None
         self._text = None
         if model.tokenizer is not None:

@@ -9,6 +9,7 @@ import numpy as np
 from attrs import Attribute, define, field, frozen
 from numpy.typing import NDArray
 
+from magnitude.controls.contracts import Adjust
 from magnitude.errors import MagnitudeError, RequestError
 
 FinishReason = Literal["stop", "length"]
@@ -157,6 +158,8 @@ class Request:
     """Special tokens whose spelling stays in the text, for a parser to find."""
     constraint: Callable[[], Constraint] | None = None
     """Called once, on the thread that submits the request."""
+    processors: Mapping[str, Adjust] = field(factory=dict)
+    """By name. They see the logits in this order, before bias, penalties and the constraint."""
     boundaries: Sequence[int] = ()
     """The few lengths of the prompt, ascending, after which later prompts are likely to differ."""
 

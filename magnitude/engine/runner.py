@@ -16,6 +16,7 @@ from magnitude.engine.prefixes.disk import DiskCache
 from magnitude.engine.request import BusyError, Delta, Listener, Request, Sampling, token_ids
 from magnitude.engine.state import PageStore
 from magnitude.engine.stepper import Stepper
+from magnitude.engine.throttle import Throttle
 from magnitude.engine.waiting import Stream, receive
 from magnitude.errors import ContextOverflowError, MagnitudeError, RequestError
 from magnitude.model import LoadedModel
@@ -48,7 +49,12 @@ class Runner:
     """Serves one model, which it owns from now on. Every method is safe on any thread."""
 
     def __init__(
-        self, model: LoadedModel, *, max_requests: int = MAX_REQUESTS, disk_bytes: int = 0
+        self,
+        model: LoadedModel,
+        *,
+        max_requests: int = MAX_REQUESTS,
+        disk_bytes: int = 0,
+        throttle: Throttle | None = None,
     ) -> None:
         self.model = model
         self.max_requests = max_requests
@@ -58,6 +64,7 @@ class Runner:
         self._cache = PrefixCache(store, self._disk)
         self._stepper = Stepper(model, self._cache, self._forget)
         self._scheduler = self._stepper.scheduler
+        self._throttle = throttle or Throttle()
         self._defaults = _publisher_sampling(model)
         self._unfinished: set[Job] = set()
         """Those in the inbox and in the stepper. Guarded by the lock."""
@@ -194,10 +201,10 @@ class Runner:
         reason = "the engine was closed before the request finished"
         try:
             while not self._closing:
-                if self._stepper.busy and self._inbox.empty():
-                    self._stepper.step()
-                else:
-                    self._wait()
+                if not (self._stepper.busy and self._inbox.empty()):
+                    self._obey(self._until_chore())
+                elif pause := self._throttle.step(self._stepper):
+                    self._obey(pause)
                 self._cache.tidy()
             self._stepper.stop_all(MagnitudeError(reason))
             self._cache.close()
@@ -220,10 +227,12 @@ class Runner:
             finally:
                 atexit.unregister(self.close)
 
-    def _wait(self) -> None:
-        """Obey the next order, or sleep until the cache has a chore."""
+    def _until_chore(self) -> float | None:
         due = self._cache.next_chore
-        seconds = None if due is None else max(_CHORE_PAUSE_SECONDS, due - time.monotonic())
+        return None if due is None else max(_CHORE_PAUSE_SECONDS, due - time.monotonic())
+
+    def _obey(self, seconds: float | None) -> None:
+        """The next order, if one comes in time."""
         try:
             order = self._inbox.get(timeout=seconds)
         except Empty:

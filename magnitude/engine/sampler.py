@@ -8,11 +8,13 @@ import hashlib
 import math
 import secrets
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from magnitude.controls.contracts import Adjust
+from magnitude.engine.processing import Processing
 from magnitude.engine.request import Sampling, TokenLogprob
 from magnitude.errors import MagnitudeError
 from magnitude.plan import Draw
@@ -31,7 +33,11 @@ class Sampler:
     """One request's choices. Choosing changes nothing; `accept` records a token that was kept."""
 
     def __init__(
-        self, sampling: Sampling, prompt: Sequence[int], suppressed: Sequence[int] = ()
+        self,
+        sampling: Sampling,
+        prompt: Sequence[int],
+        suppressed: Sequence[int] = (),
+        processors: Mapping[str, Adjust] | None = None,
     ) -> None:
         self._sampling = sampling
         self._seed = secrets.randbits(64) if sampling.seed is None else int(sampling.seed) % 2**64
@@ -42,11 +48,13 @@ class Sampler:
         self._seen = _Tally(prompt) if sampling.repetition_penalty != 1 else None
         penalizes_output = sampling.presence_penalty or sampling.frequency_penalty
         self._generated = _Tally(()) if penalizes_output else None
+        self._processing = Processing(processors, prompt) if processors else None
 
     @property
     def can_draw(self) -> bool:
         """A `Draw` cannot depend on the tokens before it, and is sent to the device every step."""
-        return not (self._seen or self._generated) and len(self._biased) <= MAX_DRAWN_BIASES
+        remembers = self._seen or self._generated or self._processing
+        return not remembers and len(self._biased) <= MAX_DRAWN_BIASES
 
     def draw(self, position: int) -> Draw:
         """What `choose` does, for a plan to do."""
@@ -98,10 +106,15 @@ class Sampler:
             self._seen.add(token)
         if self._generated:
             self._generated.add(token)
+        if self._processing:
+            self._processing.output.append(token)
 
     def _adjust(self, logits: Floats, mask: Mask | None) -> int:
-        """Apply bias, penalties and the mask. Returns the best token."""
+        """Apply processors, bias, penalties and the mask. Returns the best token."""
         best = best_token(logits)
+        if self._processing:
+            self._processing.apply(logits, mask)
+            best = best_token(logits)
         if not (len(self._biased) or self._seen or self._generated or mask is not None):
             return best
         sampling = self._sampling

@@ -8,7 +8,7 @@ from starlette.routing import Match, Route, Router
 from starlette.types import Receive, Scope, Send
 
 from magnitude.errors import MagnitudeError
-from magnitude.server import anthropic, discovery, openai, responses
+from magnitude.server import anthropic, dashboard, discovery, openai, responses, throttling
 from magnitude.server.access_log import record_of
 from magnitude.server.body import Incoming
 from magnitude.server.failures import HTTPError, disconnected, report_bug, status_of
@@ -29,9 +29,11 @@ class App:
             *responses.routes(state),
             *anthropic.routes(state),
             *discovery.routes(state),
+            *throttling.routes(state.controls.throttle),
             Route("/health", self._health),
             Route("/metrics", metrics.respond),
             *(Route(path, _probe, methods=["HEAD"]) for path in PROBE_PATHS),
+            *dashboard.routes(state),
         ]
         self._router = Router(self._routes, redirect_slashes=False)
 

@@ -10,6 +10,7 @@ from functools import partial
 from attrs import frozen
 
 from magnitude.chat.conversation import Answer, Part
+from magnitude.engine.processing import ProcessorError
 from magnitude.engine.request import Delta
 from magnitude.engine.runner import Job
 from magnitude.errors import MagnitudeError
@@ -141,7 +142,8 @@ class Generation:
     def _listen(self, choice: int, event: Delta | MagnitudeError) -> None:
         """Runs on the engine thread."""
         if isinstance(event, MagnitudeError):
-            if self._error is None and status_of(event) == 500:
+            model_failed = status_of(event) == 500 and not isinstance(event, ProcessorError)
+            if self._error is None and model_failed:
                 self._served.note_failure()
             self._error = event
         else:

@@ -9,6 +9,8 @@ from typing import Self
 
 import uvicorn
 
+from magnitude.controls.chosen import Controls
+from magnitude.controls.steering import steering
 from magnitude.errors import MagnitudeError
 from magnitude.report import log
 from magnitude.server.access_log import AccessLog
@@ -27,12 +29,14 @@ _GRACE_SECONDS = 1.0
 class Server:
     """Listens from construction until `close`. Requests wait for `run` to supply models."""
 
-    def __init__(self, host: str, port: int, api_key: str | None = None) -> None:
+    def __init__(
+        self, host: str, port: int, api_key: str | None = None, controls: Controls | None = None
+    ) -> None:
         guard = Guard(api_key)
         self._listener = listen(host, port, has_key=api_key is not None)
         address, port = self._listener.getsockname()[:2]
         self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-        self._state = ServerState()
+        self._state = ServerState(controls or Controls())
         self._chores = Chores()
         metrics = Metrics(self._state)
         config = uvicorn.Config(
@@ -55,7 +59,8 @@ class Server:
 
     def run(self, library: Library, *, disk_bytes: int = 0, idle_seconds: float = 0) -> None:
         """Serves until `close` or a signal. Models load and unload on the calling thread."""
-        pool = ModelPool(library.budget, self._chores, disk_bytes, idle_seconds)
+        controls = self._state.controls
+        pool = ModelPool(library.budget, self._chores, disk_bytes, idle_seconds, controls)
 
         def announce(started: Future[None]) -> None:
             if not started.cancelled():
@@ -68,7 +73,8 @@ class Server:
                 self._state.start(library, pool), self._loop
             )
             starting.add_done_callback(lambda done: self._chores.post(partial(announce, done)))
-            self._chores.work(until=self._ended)
+            with steering(controls.throttle, controls.policies):
+                self._chores.work(until=self._ended)
             if self._state.health != "stopping":
                 raise MagnitudeError("the HTTP server stopped unexpectedly")
         finally:

@@ -9,6 +9,7 @@ from functools import partial
 
 from attrs import frozen
 
+from magnitude.controls.chosen import Controls
 from magnitude.engine.runner import Runner
 from magnitude.errors import MagnitudeError
 from magnitude.report import log, watching
@@ -51,9 +52,12 @@ class _Stay:
 
 
 class ModelPool:
-    def __init__(self, budget: int, chores: Chores, disk_bytes: int, idle_seconds: float) -> None:
+    def __init__(
+        self, budget: int, chores: Chores, disk_bytes: int, idle_seconds: float, controls: Controls
+    ) -> None:
         self.budget = budget
         self._chores = chores
+        self._controls = controls
         self._disk_bytes = disk_bytes
         self._idle_seconds = idle_seconds
         self._open: dict[Survey, _Stay] = {}
@@ -73,6 +77,10 @@ class ModelPool:
     @property
     def loaded(self) -> list[ServedModel]:
         return list(self.resident.values())
+
+    @property
+    def changing(self) -> bool:
+        return self._turn.locked()
 
     @property
     def resident(self) -> dict[Survey, ServedModel]:
@@ -215,10 +223,10 @@ class ModelPool:
         with ExitStack() as undo, watching(stay.note):
             model = stay.survey.load()
             undo.callback(model.close)
-            runner = Runner(model, disk_bytes=self._disk_bytes)
+            runner = Runner(model, disk_bytes=self._disk_bytes, throttle=self._controls.throttle)
             undo.pop_all()
         self._runners.add(runner)
-        return ServedModel(runner)
+        return ServedModel(runner, self._controls)
 
     def _close(self, runner: Runner) -> None:
         runner.close()

@@ -1,6 +1,7 @@
 """What every protocol asks of the model, in terms that belong to none of them."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from attrs import evolve, frozen
@@ -8,6 +9,9 @@ from attrs import evolve, frozen
 from magnitude.chat import ChatFormat, ReplyParser
 from magnitude.chat.conversation import Conversation
 from magnitude.chat.length import encode_raw
+from magnitude.controls.chosen import Controls
+from magnitude.controls.contracts import Adjust
+from magnitude.engine.processing import start_processors
 from magnitude.engine.request import Request, Sampling
 from magnitude.engine.runner import Runner
 from magnitude.errors import ContextOverflowError, RequestError
@@ -52,9 +56,10 @@ class Choice:
 class ServedModel:
     """`prepare` and `count` can take seconds, so keep them off the event loop."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, controls: Controls) -> None:
         self.runner = runner
         self.model = runner.model
+        self._controls = controls
         self._failures = 0
         self._chat = ChatFormat(runner.model)
 
@@ -106,6 +111,10 @@ class ServedModel:
             return f"token_id:{token}".encode()
         return tokenizer.token_bytes(token)
 
+    @cached_property
+    def _processors(self) -> Mapping[str, Adjust]:
+        return start_processors(self._controls.processors, self.model)
+
     def _requests(
         self, prompt: Sequence[int], decoding: Decoding, sampling: Sampling, **more: Any
     ) -> list[Request]:
@@ -120,6 +129,7 @@ class ServedModel:
                 stop=decoding.stop,
                 logprobs=decoding.logprobs,
                 ignore_eos=decoding.ignore_eos,
+                processors=self._processors,
                 **more,
             )
             for choice in range(decoding.choices)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from starlette.types import Receive
 
+from magnitude.controls.chosen import Controls
 from magnitude.server.failures import HTTPError, disconnected
 from magnitude.server.library import Library
 from magnitude.server.pool import ModelPool
@@ -23,9 +24,12 @@ _SCAN_SECONDS = 2
 
 
 class ServerState:
-    def __init__(self) -> None:
+    def __init__(self, controls: Controls) -> None:
+        self.controls = controls
         self.pool: ModelPool | None = None
         self.open_requests = 0
+        self.admitted = 0
+        """How many requests have ever been open."""
         self.traffic = Traffic()
         # Two, so that one huge prompt holds nobody up and many cannot exhaust memory.
         self.preparers = ThreadPoolExecutor(2, thread_name_prefix="magnitude-prepare")
@@ -44,6 +48,12 @@ class ServerState:
         if not (self._started and self.pool):
             return "loading"
         return "ok" if self.pool.healthy else "failed"
+
+    @property
+    def busy(self) -> bool:
+        """Whether a model may be computing or loading. Safe on any thread."""
+        changing = self.pool is None or self.pool.changing
+        return bool(self.open_requests) or changing or not self._started or self._stopping.is_set()
 
     async def start(self, library: Library, pool: ModelPool) -> None:
         """Returns once the first named model is loaded."""
@@ -66,6 +76,7 @@ class ServerState:
                 503, f"the server is busy: it takes {MAX_OPEN_REQUESTS} requests at once"
             )
         self.open_requests += 1
+        self.admitted += 1
         try:
             yield
         finally:

@@ -6,9 +6,10 @@ from typing import Any
 
 import tomlkit
 
+from magnitude.client import KEY_VARIABLE
 from magnitude.connect.agent import PROVIDER, Agent, Change, Launch, folder
 from magnitude.connect.documents import ABSENT, Key, dotted, present
-from magnitude.connect.target import KEY_VARIABLE, Target
+from magnitude.connect.target import Target
 
 
 def _settings(target: Target) -> dict[Key, Any]:

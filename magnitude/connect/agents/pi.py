@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from magnitude.client import KEY_VARIABLE
 from magnitude.connect import files
 from magnitude.connect.agent import NO_KEY, PROVIDER, Agent, Change, Launch, folder
 from magnitude.connect.documents import Key
-from magnitude.connect.target import KEY_VARIABLE, Target
+from magnitude.connect.target import Target
 from magnitude.report import notice
 
 _RESERVED, _KEPT = 16_384, 20_000

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from magnitude.api import Backend, Device, UnsupportedError, hookimpl
 
 from .hardware import DRIVER, has_driver, list_gpus
+from .temperature import temperatures
 
 
 def _open(threads: int | None) -> Device:
@@ -24,4 +25,13 @@ def _open(threads: int | None) -> Device:
 
 @hookimpl
 def register_backends(register: Callable[[Backend], None]) -> None:
-    register(Backend(name="cuda", open=_open, priority=20, present=has_driver, hardware=list_gpus))
+    register(
+        Backend(
+            name="cuda",
+            open=_open,
+            priority=20,
+            present=has_driver,
+            hardware=list_gpus,
+            temperatures=temperatures,
+        )
+    )

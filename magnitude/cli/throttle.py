@@ -1,0 +1,35 @@
+"""magnitude throttle"""
+
+import os
+from typing import Annotated
+
+from typer import Argument, Option
+
+from magnitude.cli.terminal import write
+from magnitude.errors import MagnitudeError
+
+
+def throttle(
+    level: Annotated[
+        float | None,
+        Argument(
+            metavar="[LEVEL]",
+            help="From 0.05 to 1. Without it, show the level.",
+            show_default=False,
+        ),
+    ] = None,
+    url: Annotated[
+        str, Option("--url", metavar="URL", help="The server. Its key goes in MAGNITUDE_API_KEY.")
+    ] = "http://127.0.0.1:10100",
+) -> None:
+    """Set the share of the time that the running server spends computing."""
+    from magnitude.client import KEY_VARIABLE, ask, base_url
+    from magnitude.engine.throttle import checked_level
+
+    change = None if level is None else {"level": checked_level(level)}
+    match ask(base_url(url), "/throttle", os.environ.get(KEY_VARIABLE) or None, change):
+        case {"level": float(now), "share": float(share), "limited_by": policy}:
+            held = f", held to {share:.2f} by {policy}" if policy else ""
+            write(f"{now:g}{held}\n")
+        case _:
+            raise MagnitudeError("the server did not answer with a throttle's level")

@@ -1,0 +1,1 @@
+"""What the operator switches on for a running server. Every start imports `contracts`."""

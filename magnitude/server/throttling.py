@@ -1,0 +1,25 @@
+"""GET and PUT /throttle"""
+
+import asyncio
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from magnitude.engine.throttle import Throttle
+from magnitude.errors import OptionError, RequestError
+from magnitude.server.body import parse_object, read_body
+from magnitude.server.delivery import json_response
+
+
+def routes(throttle: Throttle) -> list[Route]:
+    async def respond(request: Request) -> Response:
+        if request.method == "PUT":
+            body = await asyncio.to_thread(parse_object, await read_body(request))
+            try:
+                throttle.set_level(body.get("level"))
+            except OptionError as error:
+                raise RequestError(str(error), "level") from None
+        return json_response(throttle.describe())
+
+    return [Route("/throttle", respond, methods=["GET", "PUT"])]
