@@ -71,7 +71,9 @@ class Library:
     def forget(self, survey: Survey) -> None:
         """Its files will be read again, as they must be once its drafter has arrived."""
         with self._lock:
-            self._by_entry = {e: found for e, found in self._by_entry.items() if found is not survey}
+            self._by_entry = {
+                e: found for e, found in self._by_entry.items() if found is not survey
+            }
 
     def known(self) -> list[Survey]:
         """The named models, then those that `scan` or a request has found. Never waits."""

@@ -1,0 +1,149 @@
+import { ask } from "./api.js";
+import { $, h, say, show } from "./dom.js";
+import { NONE, count, rate, sentence, size } from "./format.js";
+import { bar, empty, progress, table, twoLines, waiting } from "./parts.js";
+import { plot } from "./plot.js";
+import { Question, changed, store } from "./store.js";
+
+const CONTEXTS = [8, 16, 32, 64, 128, 256].map((thousands) => thousands * 1024);
+const AGENTS = [1, 2, 4, 8];
+
+const catalog = new Question();
+const asked = new URLSearchParams();
+let failure = null;
+
+export function refresh() {
+  catalog.ask(`catalog?${asked}`);
+}
+
+export { refresh as enter };
+export const polled = () => catalog.complete();
+
+for (const name of ["context", "agents"]) {
+  $(`fit-${name}`).onchange = ({ target }) => {
+    asked.set(name, target.value);
+    refresh();
+  };
+}
+$("show-all").onchange = changed;
+
+async function act(action, model) {
+  failure = await ask(action, { body: { model } }).then(() => null, (error) => error);
+  dispatchEvent(new Event("magnitude-acted"));
+}
+
+async function openChat(model) {
+  try {
+    store.chosen = (await ask(`model?${new URLSearchParams({ name: model })}`)).name;
+    failure = null;
+    location.hash = "chat";
+  } catch (error) {
+    failure = error;
+    changed();
+  }
+}
+
+export function draw() {
+  const { answer } = catalog;
+  const error = failure ?? (answer && catalog.error);
+  say($("models-error"), error && sentence(error.message));
+  $("models-wait").hidden = Boolean(answer);
+  $("advice").hidden = $("catalog-card").hidden = !answer;
+  picker("context", CONTEXTS, answer?.context, (tokens) => `${count(tokens)} tokens`);
+  picker("agents", AGENTS, answer?.agents, count);
+  if (!answer) return show($("models-wait"), waiting(catalog));
+
+  show($("assessed-on"), `Estimates for ${answer.device}, with ${size(answer.usable_bytes)} for models`);
+  show($("recommended"), recommendation(answer));
+  show($("plot"), plot(answer, $("plot").clientWidth));
+
+  const isUnlikely = (model) => !model.fits && !model.downloaded && !pullOf(model);
+  const unlikely = answer.models.filter(isUnlikely);
+  $("show-all").parentElement.hidden = !unlikely.length;
+  show($("show-all-text"), `Show ${unlikely.length} more that may not fit`);
+  const listed = answer.models.filter((model) => $("show-all").checked || !isUnlikely(model));
+  show($("catalog"), listed.length ? listing(answer, listed) : empty("Nothing fits at this context"));
+}
+
+function picker(name, offered, assessed, label) {
+  const select = $(`fit-${name}`);
+  const value = Number(asked.get(name) ?? assessed ?? offered[0]);
+  const values = [...new Set([...offered, value])].sort((a, b) => a - b);
+  show(select, values.map((each) => h("option", { value: each, "data-key": each }, label(each))));
+  select.disabled = assessed === undefined;
+  if (select.value !== String(value)) select.value = value;
+}
+
+function recommendation({ models, recommended, reason, provisional }) {
+  const model = models.find((each) => each.model === recommended);
+  if (provisional && models.some((each) => each.fits && !each.decode_tok_s)) {
+    const later = h("p", { class: "muted" }, "This computer's speed will be measured once no model is working.");
+    return [h("h2", {}, "No recommendation yet"), store.status.measuring ? progress(store.status.measuring) : later];
+  }
+  return [
+    h("h2", {}, model ? "Recommended" : "No recommendation"),
+    model && [h("p", { class: "value" }, model.name), h("p", {}, h("code", {}, model.model))],
+    h("p", { class: "muted" }, reason),
+    model && h("div", { class: "action" }, action(model, true)),
+  ];
+}
+
+function listing({ usable_bytes, recommended, benchmark, context }, models) {
+  const columns = { Model: "lead", Score: "number", Memory: "fit", "Longest context": "number", "Writes, tok/s": "number", "Reads, tok/s": "number", Action: "action" };
+  const rows = models.map((model) => ({
+    key: model.model,
+    cells: [
+      twoLines(
+        [model.name, model.model === recommended && h("span", { class: "tag accent" }, "Recommended")],
+        [model.model, model.license, !model.checked && "files unchecked"].filter(Boolean).join(" · "),
+      ),
+      model.score === null ? NONE : model.score.toFixed(1),
+      model.fits === null ? h("span", { class: "muted" }, "Unknown") : [
+        h("div", { class: "spread" }, h("span", {}, size(model.memory_bytes)), h("span", { class: `small ${model.fits ? "muted" : "error"}` }, model.fits ? "Fits" : "Too large")),
+        bar(usable_bytes, ...(model.fits ? [model.memory_bytes] : [0, 0, usable_bytes])),
+      ],
+      model.longest_context ? count(model.longest_context) : NONE,
+      rate(model.decode_tok_s),
+      rate(model.prefill_tok_s),
+      action(model, false),
+    ],
+  }));
+  return [
+    table("Catalog", columns, rows),
+    h("p", { class: "muted small footnote" },
+      `Memory and speeds are predicted for ${count(context)} tokens, or a model's own limit. Speeds leave out drafting. `,
+      benchmark && `Scores are the unquantized models' on ${benchmark}. `,
+      "Unchecked files were never compared with the hub, so their download may fail.",
+    ),
+  ];
+}
+
+const pullOf = (model) => store.status.pulls.find((pull) => pull.name === model.model);
+
+/** One button throughout, so that it keeps the focus from Download, through Cancel, to Chat. */
+function action(model, primary) {
+  const pull = pullOf(model);
+  const button = (text, onclick, kind) =>
+    h("button", { type: "button", "data-key": "act", class: kind, "aria-label": `${text}: ${model.model}`, onclick }, text);
+  const kind = primary && "primary";
+  const chat = button("Chat", () => openChat(model.model), kind);
+
+  if (pull?.phase === "queued" || pull?.phase === "downloading") {
+    const { progress: made, cancelling } = pull;
+    const task = cancelling ? "Stopping" : pull.phase === "queued" ? "Queued" : "Asking the hub";
+    return [
+      made && !cancelling ? progress({ ...made, task: made.task.split(" ")[0] }, `${size(made.done)} of ${size(made.total)}`) : progress({ task }),
+      button("Cancel", () => act("cancel", model.model)),
+    ];
+  }
+  if (pull?.phase === "loading") {
+    const loading = store.status.loading.find((each) => each.name === pull.served_as);
+    return [progress(loading?.progress ?? { task: "Loading" }), chat];
+  }
+  const error = pull?.phase === "failed" && h("p", { class: "error small", role: "alert" }, pull.error);
+  if (model.downloaded || pull?.phase === "ready") return [error, chat];
+  if (model.longest_context === 0) return error;
+  const download = model.download_bytes ? `Download ${size(model.download_bytes)}` : "Download";
+  const text = { failed: "Try again", cancelled: "Resume" }[pull?.phase] ?? download;
+  return [error, button(text, () => act("pull", model.model), kind)];
+}

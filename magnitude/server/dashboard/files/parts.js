@@ -1,0 +1,60 @@
+// Pieces that several views use.
+
+import { h, show, svg } from "./dom.js";
+import { sentence, share } from "./format.js";
+import { changed, chosenModel, store } from "./store.js";
+
+/** Stacked shares of a whole. What it shows is always written beside it, too. */
+export function bar(all, ...parts) {
+  let start = 0;
+  const pieces = parts.map((part, index) => {
+    const width = all ? Math.min(100 - start, (100 * part) / all) : 0;
+    start += width;
+    return svg("rect", { class: `part-${index}`, x: `${start - width}%`, width: `${width}%`, height: "100%" });
+  });
+  return svg("svg", { class: "bar", "aria-hidden": "true" }, pieces);
+}
+
+export function progress({ task, done, total }, amount = total && share(done, total)) {
+  return h("div", { class: "progress" },
+    h("div", { class: "spread small" }, h("span", { class: "task" }, task), h("span", { class: "muted" }, amount)),
+    h("progress", { "aria-label": task, max: total || null, value: total ? done : null }),
+  );
+}
+
+/** Stands in for a `Question` that has no answer yet. */
+export function waiting({ error }) {
+  if (error) return h("p", { class: "error" }, sentence(error.message));
+  const { measuring } = store.status;
+  return [
+    progress(measuring ?? { task: "Looking at this computer" }),
+    measuring && h("p", { class: "muted small" }, "This computer is measured only once."),
+  ];
+}
+
+/** `columns` maps each title to its class. On a narrow screen, each row becomes a labelled grid. */
+export function table(label, columns, rows) {
+  const heads = Object.entries(columns);
+  return h("table", { "aria-label": label },
+    h("thead", {}, h("tr", {}, heads.map(([title, kind]) => h("th", { scope: "col", class: kind }, h("span", {}, title))))),
+    h("tbody", {}, rows.map(({ key, kind, cells }) =>
+      h("tr", { "data-key": key, class: kind }, heads.map(([title, kind], index) =>
+        h("td", { class: kind, "data-title": title }, cells[index]))))),
+  );
+}
+
+export const twoLines = (first, second) => [h("div", {}, first), h("div", { class: "muted small" }, second)];
+
+export const empty = (title, ...more) => h("div", { class: "empty" }, h("p", { class: "title" }, title), more);
+
+export function modelPicker(select) {
+  const names = store.served?.map((model) => model.name) ?? [];
+  show(select, names.map((name) => h("option", { value: name }, name)), !names.length && h("option", { value: "" }, "No model"));
+  select.disabled = !names.length;
+  const value = chosenModel()?.name ?? "";
+  if (select.value !== value) select.value = value;
+  select.onchange = () => {
+    store.chosen = select.value;
+    changed();
+  };
+}

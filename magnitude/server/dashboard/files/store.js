@@ -1,0 +1,48 @@
+// What the views share. Each draws from this, and calls `changed` when it has changed something.
+
+import { ask } from "./api.js";
+
+export const store = {
+  status: null,
+  /** The models that requests can name, or null until they are known. */
+  served: null,
+  /** The one for the chat and the agents. */
+  chosen: null,
+};
+
+const events = new EventTarget();
+export const onChange = (listener) => events.addEventListener("change", listener);
+export const changed = () => events.dispatchEvent(new Event("change"));
+
+export const chosenModel = () =>
+  store.served?.find((model) => model.name === store.chosen) ?? store.served?.[0];
+
+export async function refreshServed() {
+  store.served = await ask("served").catch(() => store.served); // The status poll reports failures.
+  changed();
+}
+
+/** A question whose answer can be slow to come. Only the latest asking counts. */
+export class Question {
+  answer = null;
+  error = null;
+  #name = null;
+  #pending = null;
+
+  async ask(name) {
+    this.#pending?.abort();
+    const { signal } = (this.#pending = new AbortController());
+    this.#name = name;
+    const outcome = await ask(name, { signal }).then((answer) => ({ answer }), (error) => ({ error }));
+    if (signal.aborted) return;
+    this.#pending = null;
+    this.answer = outcome.answer ?? this.answer;
+    this.error = outcome.error ?? null;
+    changed();
+  }
+
+  /** The server measures nothing while a model works, so such an answer is asked for again. */
+  complete() {
+    if (this.answer?.provisional && !this.error && !this.#pending && !store.status.busy) this.ask(this.#name);
+  }
+}

@@ -1,0 +1,49 @@
+import { send } from "./api.js";
+import { $, show } from "./dom.js";
+import { sentence, share } from "./format.js";
+import { changed, store } from "./store.js";
+
+const slider = $("throttle");
+/** The slider follows the server, except while it is being moved and until the server has heard. */
+let moving = false;
+let sending = false;
+let failure = null;
+
+export function draw() {
+  const { level, share: inForce, limited_by } = store.status.throttle;
+  if (!moving && !sending) slider.value = 100 * level;
+  const percent = moving || sending ? `${slider.value}%` : share(level, 1);
+  slider.ariaValueText = percent;
+  show($("throttle-level"), percent);
+  show($("throttle-note"),
+    failure ? sentence(failure.message)
+    : limited_by ? `Held at ${share(inForce, 1)} by ${limited_by}.`
+    : "The share of time that models may compute. Less is slower, and cooler.");
+}
+
+slider.oninput = () => {
+  moving = true;
+  changed();
+};
+
+// A drag that ends where it began brings no change event.
+slider.onblur = slider.onpointercancel = () => (moving = false);
+
+slider.onchange = async () => {
+  moving = false;
+  if (sending) return;
+  sending = true;
+  // One request at a time, so that the last position wins.
+  for (let sent = null; sent !== slider.value; ) {
+    sent = slider.value;
+    try {
+      const response = await send("throttle", { method: "PUT", body: { level: sent / 100 } });
+      Object.assign(store.status.throttle, await response.json());
+      failure = null;
+    } catch (error) {
+      failure = error;
+    }
+  }
+  sending = false;
+  changed();
+};

@@ -1,0 +1,100 @@
+"""The page's routes. `Guard` keeps other sites' pages away from all that are under `PAGE_API`."""
+
+import asyncio
+import re
+from collections.abc import Awaitable, Callable
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from magnitude.errors import OptionError, RequestError
+from magnitude.server.body import parse_object, read_body
+from magnitude.server.dashboard.machine import Machine
+from magnitude.server.dashboard.page import Page
+from magnitude.server.dashboard.pulls import Pulls
+from magnitude.server.dashboard.status import status
+from magnitude.server.delivery import json_response
+from magnitude.server.failures import HTTPError
+from magnitude.server.fields import Fields
+from magnitude.server.guard import PAGE_API, PAGE_FILES
+from magnitude.server.state import ServerState
+
+_AGENT_FACTS = ("name", "title", "install", "min_context", "roomy_context")
+
+
+def routes(state: ServerState) -> list[Route]:
+    page, pulls, machine = Page(), Pulls(state), Machine(state)
+
+    async def get_status(request: Request) -> object:
+        return status(state, pulls, machine)
+
+    async def get_served(request: Request) -> object:
+        surveys = await state.attend(state.models(), request.receive)
+        return [{"name": survey.name, "context": survey.context} for survey in surveys]
+
+    async def get_model(request: Request) -> object:
+        """Unlike /v1/models/ID, this never answers with another model."""
+        library = await state.attend(state.wait_for_library(), request.receive)
+        survey = await asyncio.to_thread(library.exactly, request.query_params.get("name", ""))
+        if survey is None:
+            raise HTTPError(404, "that model is not downloaded", "model_not_found")
+        return {"name": survey.name}
+
+    async def get_agents(request: Request) -> object:
+        from magnitude.connect.agents import AGENTS
+
+        return [{fact: getattr(agent, fact) for fact in _AGENT_FACTS} for agent in AGENTS.values()]
+
+    async def get_hardware(request: Request) -> object:
+        return await state.attend(machine.devices(), request.receive)
+
+    async def get_catalog(request: Request) -> object:
+        context, agents = _count(request, "context"), _count(request, "agents") or 1
+        try:
+            return await state.attend(machine.assessment(context, agents), request.receive)
+        except OptionError as error:
+            raise RequestError(str(error)) from None
+
+    async def post_pull(request: Request) -> object:
+        name = await _model(request)
+        pulls.start(await state.attend(state.wait_for_library(), request.receive), name)
+        return {}
+
+    async def post_cancel(request: Request) -> object:
+        pulls.cancel(await _model(request))
+        return {}
+
+    return [
+        Route("/", page.respond),
+        Route(PAGE_FILES + "{name}", page.respond),
+        _api("GET", "status", get_status),
+        _api("GET", "served", get_served),
+        _api("GET", "model", get_model),
+        _api("GET", "agents", get_agents),
+        _api("GET", "hardware", get_hardware),
+        _api("GET", "catalog", get_catalog),
+        _api("POST", "pull", post_pull),
+        _api("POST", "cancel", post_cancel),
+    ]
+
+
+def _api(method: str, name: str, answer: Callable[[Request], Awaitable[object]]) -> Route:
+    async def respond(request: Request) -> Response:
+        response = json_response(await answer(request))
+        response.headers["cache-control"] = "no-store"
+        return response
+
+    return Route(PAGE_API + name, respond, methods=[method])
+
+
+async def _model(request: Request) -> str:
+    body = await read_body(request)
+    return Fields(await asyncio.to_thread(parse_object, body)).required_text("model")
+
+
+def _count(request: Request, name: str) -> int | None:
+    text = request.query_params.get(name)
+    if text is not None and not re.fullmatch("[1-9][0-9]{0,8}", text):
+        raise RequestError(f"{name} must be a whole number above 0", name)
+    return None if text is None else int(text)
