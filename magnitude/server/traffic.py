@@ -53,12 +53,14 @@ class Exchange:
         assert tally
         first, seconds = tally.first_token_time, tally.decode_seconds
         phase = "reading" if first is None else "writing"
+        # Of a remote model's work, only the tokens can be seen.
+        running = standing.running if self.generation else first is not None
         return Figures(
             id=self.id,
             model=tally.model[:200],  # Until it is found, this is whatever the client sent.
             client=self.client,
             route=record.route,
-            phase=phase if standing.running else "waiting",
+            phase=phase if running else "waiting",
             seconds=time.monotonic() - record.started,
             prompt=tally.prompt,
             cached=standing.cached if first is None else tally.cached,
