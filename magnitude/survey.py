@@ -6,7 +6,6 @@ from pathlib import Path
 from attrs import evolve, frozen
 
 from magnitude import choosing
-from magnitude.backend import KVFormat
 from magnitude.checkpoint.base import Checkpoint
 from magnitude.drafter import TextDrafter
 from magnitude.engine.state import sequence_bytes
@@ -42,18 +41,19 @@ class Surveyor:
         self._registry = installed()
         choosing.recipe(self._registry, options.quantize)  # A wrong name fails before a download.
         backend, self._device = choosing.open_device(self._registry, options)
-        self.options = evolve(options, backend=backend)
-        self._kv = self._largest_format()
+        self.options = self._first_options = evolve(options, backend=backend)
+        texts = (d.name for d in self._registry.drafters if isinstance(d, TextDrafter))
+        if options.draft not in ("none", *texts):
+            self.options = evolve(self.options, draft="auto")
+        self._kv = choosing.largest_kv_format(self._device, options.kv)
         self._available = self._device.available_memory()
         self.budget = memory_limit(options, self._available)
 
     def survey(self, checkpoint: Checkpoint, *, first: bool = False) -> Survey:
         """A drafter with weights of its own suits one model, so only the `first` gets it."""
-        options = self.options
-        texts = (d.name for d in self._registry.drafters if isinstance(d, TextDrafter))
-        if not first and options.draft not in ("none", *texts):
-            options = evolve(options, draft="auto")
-        graph = Outline(checkpoint, options, self._registry).graph
+        options = self._first_options if first else self.options
+        outline = Outline(checkpoint, options, self._registry)
+        graph = outline.within(self._device, self.budget).graph
         footprint = self._device.footprint(graph, self._kv)
         context = fit(footprint, graph.context, options, self._available).context
         fixed = footprint.weights + footprint.workspace
@@ -74,11 +74,3 @@ class Surveyor:
             load=load,
             files=checkpoint.files,
         )
-
-    def _largest_format(self) -> KVFormat:
-        """`--kv auto` may move one format up while loading, and the context must hold even so."""
-        start = choosing.kv_format(self._device, self.options.kv)
-        if self.options.kv != "auto" or start.value_bits >= 16:
-            return start
-        larger = (f for f in self._device.kv_formats if f.value_bits > start.value_bits)
-        return min(larger, key=lambda format: format.key_bits + format.value_bits, default=start)
