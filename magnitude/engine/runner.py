@@ -23,8 +23,6 @@ from magnitude.model import LoadedModel
 from magnitude.report import log, notice
 from magnitude.weights.formats import Floats
 
-__all__ = ["MAX_REQUESTS", "Job", "Runner"]
-
 MAX_REQUESTS = 256
 """Requests that may be unfinished at once, running or queued."""
 _CHORE_PAUSE_SECONDS = 0.002
@@ -122,7 +120,7 @@ class Runner:
         given = {name: value for name, value in overrides.items() if value is not None}
         return evolve(self._defaults, **given)
 
-    def submit(self, request: Request, listener: Listener) -> Job:
+    def submit(self, request: Request, listener: Listener) -> Generation:
         """Queue a request, or raise `RequestError`, `ContextOverflowError` or `BusyError`."""
         job = self._generation(request, listener)
         self.start([job])

@@ -58,6 +58,8 @@ class Record:
             yield f"decode {(tally.generated - 1) / seconds:.1f} tok/s"
         if tally.drafted:
             yield f"{tally.accepted} of {tally.drafted} drafts accepted"
+        if tally.inline_calls:
+            yield f"inline calls {tally.inline_calls}"
         if tally.diverged_at is not None:
             yield f"diverged at token {tally.diverged_at}"
 

@@ -1,19 +1,23 @@
 """Answers one request, streamed or whole, in the words of any protocol's `Reply`."""
 
 import asyncio
+from collections.abc import Callable, Iterator
 from contextlib import closing
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from magnitude.errors import MagnitudeError
+from magnitude.chat.conversation import Part
+from magnitude.controls.remotes import Remote
+from magnitude.errors import MagnitudeError, RequestError
 from magnitude.server.access_log import record_of
 from magnitude.server.event_stream import EventStream
 from magnitude.server.failures import report_bug
 from magnitude.server.generation import Generation
-from magnitude.server.reply import Reply, to_json
-from magnitude.server.service import ChatRequest, TextRequest
+from magnitude.server.reply import Output, Reply, to_json
+from magnitude.server.rounds import Rounds
+from magnitude.server.service import ChatRequest, ServedModel, TextRequest
 from magnitude.server.state import ServerState
 from magnitude.server.traffic import Exchange
 
@@ -63,22 +67,62 @@ class Delivery:
 
     async def _generate(self, exchange: Exchange, stream: EventStream | None) -> None:
         state, reply = self._state, self._reply
+        if remote := state.remote(reply.asked_model):
+            await self._ask(remote, stream)
+            return
         survey = await state.find(reply.asked_model)
         reply.tally.model = survey.name
-        async with state.lease(survey) as served:
-            reply.token_bytes = served.token_bytes
-            with closing(Generation(served, reply.tally, reply.streamed)) as generation:
-                exchange.generation = generation
-                loop = asyncio.get_running_loop()
-                await loop.run_in_executor(state.preparers, generation.submit, self._request)
+        with state.catching_up.standing_aside(self._request, survey.name):
+            async with state.lease(survey) as served:
+                reply.token_bytes = served.token_bytes
+                with closing(Generation(served, reply.tally, reply.streamed)) as generation:
+                    exchange.generation = generation
+                    await self._compute(served, generation, stream)
+
+    async def _compute(
+        self, served: ServedModel, generation: Generation, stream: EventStream | None
+    ) -> None:
+        request, preparers = self._request, self._state.preparers
+        await asyncio.get_running_loop().run_in_executor(preparers, generation.submit, request)
+        if stream:
+            stream.open()  # The engine took the work, so no refusal is left to come.
+        if isinstance(request, TextRequest) or not served.inline_tools(request.conversation):
+            await self._pass_on(generation, generation.take, stream)
+            return
+        rounds = Rounds(served, request, generation, self._reply.tally)
+        await self._pass_on(generation, rounds.take, stream)
+        while await rounds.resume(preparers):
+            await self._pass_on(generation, rounds.take, stream)
+
+    async def _pass_on(
+        self,
+        generation: Generation,
+        take: Callable[[], Iterator[tuple[int, Output]]],
+        stream: EventStream | None,
+    ) -> None:
+        """Until every sequence has ended."""
+        reply, more = self._reply, True
+        while more:
+            more = await generation.wait()
+            if stream:
+                for choice, output in take():
+                    stream.write(reply.add(choice, output))
+        if not stream:
+            await asyncio.to_thread(lambda: [reply.add(*new) for new in take()])
+
+    async def _ask(self, remote: Remote, stream: EventStream | None) -> None:
+        from magnitude.server.remote.asking import asking  # Its HTTP client is slow to import.
+
+        request, reply = self._request, self._reply
+        if isinstance(request, TextRequest):
+            raise RequestError("a remote model answers only conversations", "model")
+        first_choice: list[Part] = []
+        async with asking(remote, request, reply.tally) as outputs:
+            if stream:
+                stream.open()
+            async for choice, output in outputs:
+                first_choice += () if choice else output.parts
+                events = reply.add(choice, output)
                 if stream:
-                    stream.open()  # The engine took the work, so no refusal is left to come.
-                    more = True
-                    while more:
-                        more = await generation.wait()
-                        for choice, output in generation.take():
-                            stream.write(reply.add(choice, output))
-                else:
-                    while await generation.wait():
-                        pass
-                    await asyncio.to_thread(lambda: [reply.add(*new) for new in generation.take()])
+                    stream.write(events)
+        self._state.catching_up.add(request.conversation, first_choice)

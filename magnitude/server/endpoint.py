@@ -47,7 +47,8 @@ class Counting:
 
     async def _count(self, name: str | None, conversation: Conversation) -> int:
         state, loop = self._state, asyncio.get_running_loop()
-        async with state.lease(await state.find(name)) as served:
+        # Chat completions cannot count, so a remote model's count is the first local one's.
+        async with state.lease(await state.find(None if state.remote(name) else name)) as served:
             return await loop.run_in_executor(state.counter, served.count, conversation)
 
 

@@ -3,16 +3,16 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 
 from attrs import frozen
 
 from magnitude.chat.conversation import Answer, Part
+from magnitude.engine import jobs
 from magnitude.engine.processing import ProcessorError
 from magnitude.engine.request import Delta
-from magnitude.engine.runner import Job
 from magnitude.errors import MagnitudeError
 from magnitude.server.failures import status_of
 from magnitude.server.reply import Output, Tally
@@ -46,30 +46,39 @@ class Generation:
         self._deltas: deque[tuple[int, Delta]] = deque()
         self._error: MagnitudeError | None = None
         self._ready = asyncio.Event()
-        self._choices: Sequence[Choice] = ()
+        self.choices: list[Choice] = []
+        """One for each sequence: the request's own, then those that were added."""
+        self._own = 0
         self._per_prompt = 1
-        self._jobs: list[Job] = []
+        self._jobs: list[jobs.Generation] = []
         self._finished = 0
         self._closed = False
 
     def submit(self, request: ChatRequest | TextRequest) -> None:
         """For a worker thread. The client may leave meanwhile."""
-        self._choices = self._served.prepare(request)
-        self._per_prompt = request.decoding.choices
-        self._tally.prompt = sum(len(c.request.prompt) for c in self._choices[:: self._per_prompt])
+        choices = self._served.prepare(request)
+        self._own, self._per_prompt = len(choices), request.decoding.choices
+        self._tally.prompt = sum(len(c.request.prompt) for c in choices[:: self._per_prompt])
         self._tally.submitted_time = time.monotonic()
-        for index, choice in enumerate(self._choices):
-            if self._closed:
-                break
-            self._jobs.append(
-                self._served.runner.submit(choice.request, partial(self._listen, index))
-            )
+        for choice in choices:
+            self.add(choice)
+
+    def add(self, choice: Choice) -> None:
+        """Start one more sequence. For a worker thread, as `submit` is."""
+        if not self._closed:
+            listener = partial(self._listen, len(self.choices))
+            self.choices.append(choice)
+            self._jobs.append(self._served.runner.submit(choice.request, listener))
         if self._closed:
             self._cancel()
 
+    def generated(self, sequence: int) -> int:
+        return self._jobs[sequence].generated
+
     async def wait(self) -> bool:
         """Returns, when there may be something to take, whether there will be more after it."""
-        await self._ready.wait()
+        if self._finished < len(self._jobs):
+            await self._ready.wait()
         self._ready.clear()
         if self._streamed:
             self._wake_on_token = False
@@ -78,7 +87,7 @@ class Generation:
         return self._error is None and self._finished < len(self._jobs)
 
     def take(self) -> Iterator[tuple[int, Output]]:
-        """What has arrived, by choice. Then raises the error that ended a job, if one did."""
+        """What has arrived, by sequence. Then raises the error that ended a job, if one did."""
         while self._deltas:
             choice, delta = self._deltas.popleft()
             yield choice, self._parse(choice, delta)
@@ -108,7 +117,7 @@ class Generation:
             job.cancel()
 
     def _parse(self, choice: int, delta: Delta) -> Output:
-        parser, reason = self._choices[choice].parser, delta.finish_reason
+        parser, reason = self.choices[choice].parser, delta.finish_reason
         stop_string = self._jobs[choice].usage.stop_string if reason else None
         parts: list[Part] = [Answer(delta.text)] if delta.text else []
         if parser:
@@ -127,7 +136,7 @@ class Generation:
         usages, step = [job.usage for job in self._jobs], self._per_prompt
         self._tally.cached = sum(
             min(usage.cached_tokens for usage in usages[start : start + step])
-            for start in range(0, len(usages), step)
+            for start in range(0, min(len(usages), self._own), step)
         )
         self._tally.drafted = sum(usage.drafted for usage in usages)
         self._tally.accepted = sum(usage.accepted for usage in usages)

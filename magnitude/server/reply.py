@@ -37,6 +37,7 @@ class Tally:
     reasoning: int = 0
     drafted: int = 0
     accepted: int = 0
+    inline_calls: int = 0
     diverged_at: int | None = None
     submitted_time: float = 0
     first_token_time: float | None = None

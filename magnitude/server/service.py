@@ -7,8 +7,9 @@ from typing import Any
 from attrs import evolve, frozen
 
 from magnitude.chat import ChatFormat, ReplyParser
-from magnitude.chat.conversation import Conversation
+from magnitude.chat.conversation import Conversation, Tool
 from magnitude.chat.length import encode_raw
+from magnitude.controls.calling import Caller
 from magnitude.controls.chosen import Controls
 from magnitude.controls.contracts import Adjust
 from magnitude.engine.processing import start_processors
@@ -60,6 +61,7 @@ class ServedModel:
         self.runner = runner
         self.model = runner.model
         self._controls = controls
+        self._callers = {tool.name: Caller(tool) for tool in controls.tools}
         self._failures = 0
         self._chat = ChatFormat(runner.model)
 
@@ -76,7 +78,7 @@ class ServedModel:
 
     def count(self, conversation: Conversation) -> int:
         try:
-            return self._chat.count(conversation)
+            return self._chat.count(self._with_inline_tools(conversation))
         except ContextOverflowError as error:
             return error.tokens
 
@@ -85,7 +87,7 @@ class ServedModel:
         decoding = request.decoding
         sampling = self.runner.sampling(**decoding.sampling)
         if isinstance(request, ChatRequest):
-            prompt = self._chat.prepare(request.conversation)
+            prompt = self._chat.prepare(self._with_inline_tools(request.conversation))
             requests = self._requests(
                 prompt.tokens,
                 decoding,
@@ -104,12 +106,27 @@ class ServedModel:
             for each in self._requests(self._tokens(text), decoding, sampling)
         ]
 
+    def inline_tools(self, conversation: Conversation) -> dict[str, Caller]:
+        """A client's tool of the same name takes the place of one."""
+        own = {tool.name for tool in conversation.tools}
+        return {name: caller for name, caller in self._callers.items() if name not in own}
+
     def token_bytes(self, token: int) -> bytes:
         """How log-probabilities name a token, even one that has no text."""
         tokenizer = self.model.tokenizer
         if tokenizer is None or token >= tokenizer.size:
             return f"token_id:{token}".encode()
         return tokenizer.token_bytes(token)
+
+    def _with_inline_tools(self, conversation: Conversation) -> Conversation:
+        inline = [caller.tool for caller in self.inline_tools(conversation).values()]
+        if not inline:
+            return conversation
+        allowed = conversation.callable_tools
+        if allowed is None and conversation.tool_choice == "required":
+            allowed = [tool.name for tool in conversation.tools]  # The client expects a call.
+        listed = [Tool(tool.name, tool.description, tool.parameters) for tool in inline]
+        return evolve(conversation, tools=[*conversation.tools, *listed], callable_tools=allowed)
 
     @cached_property
     def _processors(self) -> Mapping[str, Adjust]:

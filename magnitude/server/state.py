@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 from starlette.types import Receive
 
 from magnitude.controls.chosen import Controls
+from magnitude.controls.remotes import PREFIX, Remote
+from magnitude.server.catching_up import CatchingUp
 from magnitude.server.failures import HTTPError, disconnected
 from magnitude.server.library import Library
 from magnitude.server.pool import ModelPool
@@ -35,6 +37,7 @@ class ServerState:
         self.preparers = ThreadPoolExecutor(2, thread_name_prefix="magnitude-prepare")
         # Counting comes in bursts, which must not delay answers.
         self.counter = ThreadPoolExecutor(1, thread_name_prefix="magnitude-count")
+        self.catching_up = CatchingUp(lambda: self.pool.loaded if self.pool else (), self.counter)
         self.library: Library | None = None
         self._scan: asyncio.Task[None] | None = None
         self._has_library = asyncio.Event()
@@ -88,6 +91,15 @@ class ServerState:
             self._scan = asyncio.create_task(asyncio.to_thread(library.scan))
         await asyncio.wait([self._scan], timeout=_SCAN_SECONDS)
         return library.known()
+
+    def remote(self, name: str | None) -> Remote | None:
+        """Only an exact name leaves this computer. A near miss does not fall to a local model."""
+        if not (name and name.startswith(PREFIX)):
+            return None
+        if name not in self.controls.remotes:
+            message = "no such remote model is served: GET /v1/models lists those that are"
+            raise HTTPError(404, message, "model_not_found")
+        return self.controls.remotes[name]
 
     async def find(self, name: str | None) -> Survey:
         return await asyncio.to_thread((await self.wait_for_library()).find, name)

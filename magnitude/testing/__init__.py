@@ -3,6 +3,11 @@
 from magnitude.testing.architectures import check_architecture
 from magnitude.testing.backends import backend_cases, check_backend
 from magnitude.testing.comparison import ConformanceError
+from magnitude.testing.controls import (
+    check_inline_tool,
+    check_logits_processor,
+    check_throttle_policy,
+)
 from magnitude.testing.drafters import check_drafter
 from magnitude.testing.quantizers import check_quantizer
 from magnitude.testing.registration import check_plugin
@@ -14,7 +19,10 @@ __all__ = [
     "check_architecture",
     "check_backend",
     "check_drafter",
+    "check_inline_tool",
+    "check_logits_processor",
     "check_plugin",
     "check_quantizer",
+    "check_throttle_policy",
     "check_tuner",
 ]

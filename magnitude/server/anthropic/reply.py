@@ -29,6 +29,7 @@ _ERROR_TYPES = {
     404: "not_found_error",
     413: "request_too_large",
     500: "api_error",
+    502: "api_error",
     503: "overloaded_error",
 }
 

@@ -1,0 +1,1 @@
+"""Models on other servers, asked through OpenAI's chat completions."""

@@ -1,0 +1,97 @@
+"""Words a request for a remote model.
+
+Providers refuse fields that they do not know, so it holds only what the client asked for.
+"""
+
+from typing import Any
+
+from magnitude.chat.conversation import Conversation, Message, Tool
+from magnitude.controls.remotes import Remote
+from magnitude.errors import RequestError
+from magnitude.server.service import ChatRequest
+
+
+def request_body(remote: Remote, request: ChatRequest) -> dict[str, Any]:
+    conversation, decoding = request.conversation, request.decoding
+    if decoding.logprobs is not None:
+        raise RequestError("log-probabilities of a remote model are not supported", "logprobs")
+    body = {
+        "model": remote.model,
+        "messages": [_message(message) for message in conversation.messages],
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        **decoding.sampling,
+        "n": None if decoding.choices == 1 else decoding.choices,
+        "max_completion_tokens": decoding.max_tokens,
+        "stop": decoding.stop or None,
+        "ignore_eos": decoding.ignore_eos or None,
+        "reasoning_effort": conversation.effort,
+        "chat_template_kwargs": conversation.template_options or None,
+        "response_format": _response_format(conversation),
+        **_tool_fields(conversation),
+    }
+    if conversation.continues_reply:
+        body |= {"continue_final_message": True, "add_generation_prompt": False}
+    return _given(body)
+
+
+def _given(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _message(message: Message) -> dict[str, Any]:
+    calls = [
+        {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+        for c in message.tool_calls
+    ]
+    return _given(
+        {
+            "role": message.role,
+            "content": message.content,
+            "reasoning_content": message.reasoning,
+            "tool_calls": calls or None,
+            "tool_call_id": message.call_id,
+            "name": message.name,
+        }
+    )
+
+
+def _tool_fields(conversation: Conversation) -> dict[str, Any]:
+    choice: Any = conversation.tool_choice
+    tools, names = conversation.tools, conversation.callable_tools
+    if names is not None:  # Few servers know `allowed_tools`.
+        if set(names) - {tool.name for tool in tools}:
+            raise RequestError("tool_choice names an unknown tool", "tool_choice")
+        if choice == "required" and len(names) == 1:
+            choice = {"type": "function", "function": {"name": names[0]}}
+        else:
+            tools = [tool for tool in tools if tool.name in names]
+    if not tools and choice == "required":
+        raise RequestError("tool_choice requires a call, but there is no tool", "tool_choice")
+    if not tools:
+        return {}
+    return {
+        "tools": [{"type": "function", "function": _function(tool)} for tool in tools],
+        "tool_choice": None if choice == "auto" else choice,
+        "parallel_tool_calls": None if conversation.parallel_calls else False,
+    }
+
+
+def _function(tool: Tool) -> dict[str, Any]:
+    return _given(
+        {
+            "name": tool.name,
+            "description": tool.description or None,
+            "parameters": tool.parameters or None,
+            "strict": tool.strict or None,
+        }
+    )
+
+
+def _response_format(conversation: Conversation) -> dict[str, Any] | None:
+    schema = conversation.answer_schema
+    if schema is None:
+        return None
+    if schema == {"type": "object"}:
+        return {"type": "json_object"}
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
