@@ -14,7 +14,7 @@ from magnitude.model import Drafting, Passes
 from magnitude.options import EngineOptions
 from magnitude.registry import Registry
 from magnitude.report import notice
-from magnitude.weights.source import Weights, is_quantized
+from magnitude.weights.source import Weights
 
 MAX_BLOCK = 32
 """Rows in one sequence's pass: the fewest outputs that any built-in backend allows a step."""
@@ -68,8 +68,7 @@ def add_drafters(
 
     def apart(opened: Checkpoint) -> Drafted:
         checkpoint = choosing.adapted(registry, opened)
-        as_is = options.quantize == "auto" and is_quantized(checkpoint, registry.formats)
-        recipe = None if as_is else choosing.recipe(registry, options.quantize)
+        recipe = choosing.recipe_for(registry, options.quantize, checkpoint)
         separate = sorted((d for d in graphs if not d.own_head), key=lambda d: d.fallback)
         drafter = next((d for d in separate if d.reads(checkpoint)), None)
         if drafter is None:

@@ -19,7 +19,7 @@ from magnitude.graph.state import Paged, Window
 from magnitude.options import EngineOptions
 from magnitude.registry import Registry, installed
 from magnitude.weights.formats import FloatFormat
-from magnitude.weights.source import Weights, is_quantized
+from magnitude.weights.source import Weights
 
 _NAMES_SHOWN = 12
 
@@ -124,7 +124,7 @@ def _try_building(
 ) -> None:
     formats = registry.formats
     unreadable = [t for t in checkpoint.tensors.values() if not t.format and t.type not in formats]
-    recipe = None if is_quantized(checkpoint, formats) else choosing.recipe(registry, "auto")
+    recipe = choosing.recipe_for(registry, "auto", checkpoint)
     # Stand-ins let the graph be built, so that its own problems show too.
     stand_ins = {tensor.type: FloatFormat(tensor.type, "f16") for tensor in unreadable}
     weights = Weights(checkpoint, formats | stand_ins, recipe)

@@ -85,8 +85,8 @@ def test_a_gguf_with_another_tokenizer_is_refused(monkeypatch):
     ("changes", "message"),
     [
         ({"hidden_size": 512}, "cannot draft for .* a hidden size of 512, not 256"),
-        ({"num_target_layers": 36}, "cannot draft for .* 36 layers, not 4"),
-        ({"target_layer_ids": [0, 4]}, "cannot draft for .* at least 5 layers, not 4"),
+        ({"num_target_layers": 36}, "cannot draft for .* a layer count of 36, not 4"),
+        ({"target_layer_ids": [0, 4]}, "cannot draft for .* reads layer 4 of 4"),
         ({"vocab_size": 400}, "cannot draft for .* a vocabulary of 400, not 320"),
         ({"mask_token_id": 320}, "mask token is not in"),
         ({"mask_token_id": None}, "lack mask_token_id"),

@@ -27,17 +27,29 @@ from magnitude.api import (
     linear,
     rms_norm,
     rope,
+    target_taps,
 )
 
 from . import dflash2
-from .settings import LayerKind, Settings, check_consistent, fitting_taps, refuse
+from .settings import LayerKind, Settings, check_consistent, refuse
+
+_PADDING = 0.001
+"""The share by which converters pad or trim one vocabulary."""
 
 _Function = Callable[[Value], Value]
 
 
 def build(s: Settings, source: DraftSource) -> Draft:
     check_consistent(s, source.checkpoint)
-    taps, weights = fitting_taps(s, source), source.weights
+    taps = target_taps(
+        source,
+        width=s.width,
+        vocabulary=s.vocabulary,
+        layers=s.target_layers,
+        tapped=s.taps,
+        padding=_PADDING,
+    )
+    weights = source.weights
     top = _Parts(s, weights)
     streams = [*taps.layers, _scaled(embed(taps.embedding), taps.embedding_scale)]
     features = concat([streams[tap] for tap in s.taps])

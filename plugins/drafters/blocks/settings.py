@@ -8,10 +8,8 @@ from magnitude.api import (
     Checkpoint,
     CheckpointError,
     Config,
-    DraftSource,
     Paged,
     Rotary,
-    Taps,
     UnsupportedError,
     Window,
 )
@@ -20,8 +18,6 @@ from .names import Names
 
 LIMIT = 1024
 """On counts that the size of the graph grows with, before any tensor can contradict them."""
-_PADDING = 0.001
-"""The share by which converters pad or trim one vocabulary."""
 
 
 @frozen
@@ -97,25 +93,3 @@ def check_consistent(s: Settings, checkpoint: Checkpoint) -> None:
         raise CheckpointError(f"the drafter's conv_group_size does not divide its {s.width} values")
     if not s.taps:
         raise CheckpointError(f"the drafter {checkpoint.name} names no layers of its target")
-
-
-def fitting_taps(s: Settings, source: DraftSource) -> Taps:
-    """The target's, if it has the shape that the drafter was made for."""
-
-    def mismatch(reason: str) -> CheckpointError:
-        names = f"{source.checkpoint.name} cannot draft for {source.target.name}"
-        return CheckpointError(f"{names}: it was made for a model with {reason}")
-
-    taps = source.graph.taps
-    if taps is None:
-        raise UnsupportedError(f"the plugin for {source.target.name} gives drafters no taps")
-    layers, width, vocabulary = len(taps.layers), taps.embedding.columns, taps.head.rows
-    if s.width != width:
-        raise mismatch(f"a hidden size of {s.width}, not {width}")
-    if s.target_layers not in (None, layers):
-        raise mismatch(f"{s.target_layers} layers, not {layers}")
-    if max(s.taps) >= layers:
-        raise mismatch(f"at least {max(s.taps) + 1} layers, not {layers}")
-    if s.vocabulary and abs(s.vocabulary - vocabulary) > _PADDING * vocabulary:
-        raise mismatch(f"a vocabulary of {s.vocabulary}, not {vocabulary}")
-    return taps
