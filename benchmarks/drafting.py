@@ -12,6 +12,7 @@ import inspect
 import json
 import socket
 import subprocess
+import sys
 import textwrap
 import time
 import urllib.request
@@ -19,10 +20,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 from itertools import product
 from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 from magnitude.chat import ChatFormat
 from magnitude.chat.conversation import Conversation, Message
@@ -38,8 +40,13 @@ TOPICS = ("a lighthouse", "a baker", "the desert", "a violin", "two sisters", "a
 SOURCES = (argparse, subprocess, socket, textwrap, inspect)
 Tokens = list[int]
 Name = tuple[str, str]
-Engine = Callable[[Tokens, float, int, int], Tokens]
-"""(prompt, temperature, seed, count) -> output"""
+
+
+class Engine(NamedTuple):
+    prepare: Callable[[Tokens], object]
+    """Computes a prompt."""
+    complete: Callable[[Tokens, float, int, int], Tokens]
+    """(prompt, temperature, seed, count) -> output"""
 
 
 class Tasks:
@@ -85,38 +92,54 @@ class Tasks:
         )
 
 
-def ours(
-    runner: Runner, policy: Policy | None, prompt: Tokens, temperature: float, seed: int, count: int
-) -> Tokens:
+def ours(runner: Runner, policy: Policy | None) -> Engine:
     """`--draft none` only leaves out the policy. One loaded model serves as both, because two
     differ in speed by where their memory happens to lie."""
-    runner._stepper.policy = policy
-    sampling = Sampling(temperature=temperature, top_k=40, seed=seed)
-    request = Request(prompt=prompt, sampling=sampling, max_tokens=count, ignore_eos=True)
-    return [token for delta in runner.complete(request) for token in delta.tokens]
+
+    def complete(prompt: Tokens, temperature: float, seed: int, count: int) -> Tokens:
+        runner._stepper.policy = policy
+        sampling = Sampling(temperature=temperature, top_k=40, seed=seed)
+        request = Request(prompt=prompt, sampling=sampling, max_tokens=count, ignore_eos=True)
+        return [token for delta in runner.complete(request) for token in delta.tokens]
+
+    return Engine(lambda prompt: complete(prompt, 0, 0, 1), complete)
 
 
 @contextmanager
-def llama_server(program: str, model: str, threads: int, kind: str) -> Iterator[Engine]:
+def llama_server(program: str, model: str, threads: int, kind: str, saved: str) -> Iterator[Engine]:
+    """llama.cpp takes minutes over a prompt, so its servers share what they computed in `saved`."""
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
 
-    def post(prompt: Tokens, temperature: float, seed: int, count: int) -> Tokens:
+    def post(path: str, body: Mapping[str, object]) -> bytes:
+        url, data = f"http://127.0.0.1:{port}/{path}", json.dumps(body).encode()
+        with urllib.request.urlopen(url, data) as response:
+            return response.read()
+
+    def complete(prompt: Tokens, temperature: float, seed: int, count: int) -> Tokens:
         body = {"prompt": prompt, "temperature": temperature, "seed": seed, "n_predict": count}
         body |= {"top_k": 40, "top_p": 1, "min_p": 0, "ignore_eos": True, "return_tokens": True}
-        url, data = f"http://127.0.0.1:{port}/completion", json.dumps(body).encode()
-        with urllib.request.urlopen(url, data) as response:
-            return json.load(response)["tokens"]
+        return json.loads(post("completion", body))["tokens"]
+
+    def prepare(prompt: Tokens) -> None:
+        file = {"filename": f"{hash(tuple(prompt)):x}"}
+        known = Path(saved, file["filename"]).exists()
+        if known:
+            post("slots/0?action=restore", file)
+        complete(prompt, 0, 0, 1)
+        if not known:
+            post("slots/0?action=save", file)
 
     options = f"--port {port} -t {threads} -c 8192 -np 1 --spec-type {kind}".split()
-    with subprocess.Popen([program, "-m", model, *options], stderr=subprocess.DEVNULL) as server:
+    command = [program, "-m", model, "--slot-save-path", saved, *options]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server:
         try:
             while server.poll() is None:
                 with suppress(OSError):
-                    post([1], 0, 0, 1)
+                    complete([1], 0, 0, 1)
                     break
                 time.sleep(0.5)
-            yield post
+            yield Engine(prepare, complete)
         finally:
             server.terminate()
 
@@ -133,13 +156,13 @@ def race(
     texts = {name: [list(prompt) for prompt in prompts] for name in engines}
     seconds = dict.fromkeys(engines, 0.0)
     for engine, prompt in product(engines.values(), prompts):
-        engine(prompt, 0, 0, 1)
+        engine.prepare(prompt)
     with ThreadPoolExecutor(len(prompts)) as pool:
         for turn in range(GENERATE // piece):
             for name in list(engines)[:: -1 if (seed + turn) % 2 else 1]:
-                started = time.perf_counter()
+                complete, started = engines[name].complete, time.perf_counter()
                 work = [
-                    pool.submit(engines[name], text, temperature, 999 * seed + 9 * turn + at, piece)
+                    pool.submit(complete, text, temperature, 999 * seed + 9 * turn + at, piece)
                     for at, text in enumerate(texts[name])
                 ]
                 for text, output in zip(texts[name], work, strict=True):
@@ -163,9 +186,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
     parser.add_argument("book", type=Path)
-    parser.add_argument("--tasks", nargs="+", default=["repeat", "edit", "prose", "agents"])
+    parser.add_argument("--tasks", nargs="+", default=["edit", "repeat", "prose", "agents"])
     parser.add_argument("--llama-server")
     parser.add_argument("--llama-kinds", nargs="+", default=["ngram-simple", "ngram-mod"])
+    parser.add_argument("--llama-prompts", help="a folder that keeps its prompts for a second run")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
@@ -174,11 +198,12 @@ def main() -> None:
         options = EngineOptions(draft="suffix", threads=args.threads, memory="4GB")
         runner = stack.enter_context(Runner(load_model(args.model, options)))
         engines: dict[Name, Engine] = {
-            ("Magnitude", "none"): partial(ours, runner, None),
-            ("Magnitude", "suffix"): partial(ours, runner, runner._stepper.policy),
+            ("Magnitude", "none"): ours(runner, None),
+            ("Magnitude", "suffix"): ours(runner, runner._stepper.policy),
         }
+        saved = args.llama_prompts or stack.enter_context(TemporaryDirectory())
         for kind in ["none", *args.llama_kinds] if args.llama_server else ():
-            peer = llama_server(args.llama_server, args.model, args.threads, kind)
+            peer = llama_server(args.llama_server, args.model, args.threads, kind, saved)
             engines["llama.cpp", kind] = stack.enter_context(peer)
         tasks = Tasks(runner.model, args.book.read_text("utf-8"))
         results = defaultdict(list)
@@ -190,6 +215,7 @@ def main() -> None:
                 }
                 for name, *figures in race(able, prompts, temperature, round):
                     results[task, *name].append(figures)
+                    print(f"round {round}, {task}, {name}: {figures[0]:.1f} tok/s", file=sys.stderr)
     for (task, name, draft), rounds in results.items():
         rates, shares = zip(*rounds, strict=True)
         plain = results[task, name, "none"]
