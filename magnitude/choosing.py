@@ -1,9 +1,10 @@
 """Resolves the names in the engine options, and a checkpoint's family, to what plugins provide."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol, TypeVar
 
 from magnitude.architecture import Architecture
-from magnitude.backend import Device, KVFormat
+from magnitude.backend import Backend, Device, KVFormat
 from magnitude.checkpoint.base import Checkpoint
 from magnitude.config import Config
 from magnitude.errors import OptionError, UnsupportedError
@@ -11,23 +12,49 @@ from magnitude.options import EngineOptions
 from magnitude.registry import Registry
 from magnitude.report import notice
 from magnitude.weights.formats import Recipe
+from magnitude.weights.source import is_quantized
+
+Opened = TypeVar("Opened")
+
+
+class _HasFormats(Protocol):
+    @property
+    def kv_formats(self) -> Sequence[KVFormat]: ...
 
 
 def open_device(registry: Registry, options: EngineOptions) -> tuple[str, Device]:
     """The backend's name, and its device."""
+    return first_backend(registry, options, lambda backend: backend.open(options.threads))
+
+
+def candidates(registry: Registry, options: EngineOptions) -> list[Backend]:
+    """In the order that they are tried."""
     backends = registry.backends
     if options.backend != "auto":
         if options.backend not in backends:
             raise _unknown("backend", options.backend, backends)
-        return options.backend, backends[options.backend].open(options.threads)
-    ranked = [
-        (b.priority, n) for n, b in backends.items() if b.priority is not None and b.present()
-    ]
+        return [backends[options.backend]]
+    present = [b for b in backends.values() if b.priority is not None and b.present()]
+    ranked = sorted(present, key=lambda backend: (backend.priority, backend.name), reverse=True)
+    # A discrete GPU comes before an integrated one, whichever backend has it.
+    gpus = [backend for backend in ranked if (backend.priority or 0) > 0]
+    kinds = {b.name: [each.kind for each in b.hardware()[:1]] for b in gpus if len(gpus) > 1}
+    if ["discrete"] in kinds.values():
+        gpus.sort(key=lambda backend: kinds[backend.name] == ["integrated"])
+    return gpus + ranked[len(gpus) :]
+
+
+def first_backend(
+    registry: Registry, options: EngineOptions, attempt: Callable[[Backend], Opened]
+) -> tuple[str, Opened]:
     refusals: list[str] = []
-    for _, name in sorted(ranked, reverse=True):
+    for backend in candidates(registry, options):
+        name = backend.name
         try:
-            device = backends[name].open(options.threads)
+            device = attempt(backend)
         except UnsupportedError as error:
+            if options.backend != "auto":
+                raise
             refusals.append(f"{name}: {error}")
             continue
         for refusal in refusals:
@@ -38,12 +65,21 @@ def open_device(registry: Registry, options: EngineOptions) -> tuple[str, Device
     )
 
 
-def kv_format(device: Device, name: str) -> KVFormat:
+def kv_format(device: _HasFormats, name: str) -> KVFormat:
     """For `auto`, the format that it starts from."""
     formats = {format.name: format for format in device.kv_formats}
     if name != "auto" and name not in formats:
         raise _unknown("kv on this backend", name, formats)
     return formats.get(name, device.kv_formats[0])
+
+
+def largest_kv_format(device: _HasFormats, name: str) -> KVFormat:
+    """`auto` may move one format up while loading, and a context must hold even so."""
+    start = kv_format(device, name)
+    if name != "auto" or start.value_bits >= 16:
+        return start
+    larger = (f for f in device.kv_formats if f.value_bits > start.value_bits)
+    return min(larger, key=lambda format: format.key_bits + format.value_bits, default=start)
 
 
 def recipe(registry: Registry, name: str) -> Recipe | None:
@@ -53,6 +89,12 @@ def recipe(registry: Registry, name: str) -> Recipe | None:
     if name != "none" and name not in recipes:
         raise _unknown("quantize", name, ["none", *recipes])
     return recipes.get(name)
+
+
+def recipe_for(registry: Registry, name: str, checkpoint: Checkpoint) -> Recipe | None:
+    """`auto` leaves a quantized checkpoint as it is."""
+    as_is = name == "auto" and is_quantized(checkpoint, registry.formats)
+    return None if as_is else recipe(registry, name)
 
 
 def architecture(registry: Registry, checkpoint: Checkpoint) -> Architecture:

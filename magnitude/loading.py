@@ -7,15 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import partial
 
+from attrs import evolve
+
 from magnitude import choosing
+from magnitude.backend import Device
 from magnitude.checkpoint import open_checkpoint
 from magnitude.checkpoint.base import Checkpoint
 from magnitude.checkpoint.tokenizer import Tokenizer
 from magnitude.drafting import add_drafters, join
 from magnitude.errors import CheckpointError, InsufficientMemoryError
-from magnitude.fit import Fit, fit
+from magnitude.fit import USEFUL_CONTEXT, Fit, fit, memory_limit, needed_bytes
 from magnitude.identity import state_identity
-from magnitude.model import LoadedModel
+from magnitude.model import Drafting, LoadedModel
 from magnitude.options import EngineOptions
 from magnitude.registry import Registry, installed
 from magnitude.report import log, notice, size_text
@@ -111,17 +114,31 @@ class Outline:
     """A model's graph, from its headers alone."""
 
     def __init__(self, opened: Checkpoint, options: EngineOptions, registry: Registry) -> None:
-        self.recipe = choosing.recipe(registry, options.quantize)
+        self._opened, self._options, self._registry = opened, options, registry
         self.checkpoint = choosing.adapted(registry, opened)
         self.architecture = choosing.architecture(registry, self.checkpoint)
-        self.already_quantized = is_quantized(self.checkpoint, registry.formats)
-        if options.quantize == "auto" and self.already_quantized:
-            self.recipe = None
+        self.recipe = choosing.recipe_for(registry, options.quantize, self.checkpoint)
         self.weights = Weights(self.checkpoint, registry.formats, self.recipe)
         self.target = self.architecture.build(self.checkpoint, self.weights)
         self.weights._check_all_taken(self.architecture.ignored_tensors)
         self.drafted = add_drafters(self.checkpoint, self.weights, self.target, options, registry)
         self.graph = self.drafted.graph
+
+    def within(self, device: Device, limit: int) -> "Outline":
+        """`--draft auto` gives up a drafter that leaves too little memory for a useful context."""
+        options, source = self._options, self.drafted.source
+        if options.draft != "auto" or source is None:
+            return self
+        footprint = device.footprint(self.graph, choosing.largest_kv_format(device, options.kv))
+        context = min(options.context or USEFUL_CONTEXT, self.graph.context)
+        if needed_bytes(footprint, context) <= limit:
+            return self
+        if source.weights is not self.weights:  # The model may still have a head of its own.
+            unassigned = evolve(self._opened, open_drafter=None)
+            return Outline(unassigned, options, self._registry).within(device, limit)
+        alone = Outline(self._opened, evolve(options, draft="none"), self._registry)
+        alone.drafted = evolve(alone.drafted, drafting=Drafting(self.drafted.drafting.texts))
+        return alone
 
     def encode_weights(self, threads: int) -> None:
         source = self.drafted.source
@@ -146,15 +163,22 @@ class _Loader:
         backend, self.device = choosing.open_device(registry, options)
         self.kv = choosing.kv_format(self.device, options.kv)
         opened = model if isinstance(model, Checkpoint) else open_checkpoint(model)
-        outline = Outline(opened, options, registry)
+        self._available = self.device.available_memory()
+        wished = Outline(opened, options, registry)
+        outline = wished.within(self.device, memory_limit(options, self._available))
         self.checkpoint, self.architecture = outline.checkpoint, outline.architecture
         self.graph, weights, recipe = outline.graph, outline.weights, outline.recipe
         self.drafted = outline.drafted
         if draft_scores and self.drafted.draft:
             self.graph = join(outline.target, self.drafted.draft, scores=True)
         self.suppressed_tokens = self._suppressed_tokens()
-        self._available = self.device.available_memory()
         self.fit = self._fit()
+        if outline is not wished and (source := wished.drafted.source):
+            which = "the model's own head" if source.weights is wished.weights else None
+            notice(
+                f"Not drafting with {which or source.checkpoint.name}: "
+                "it would leave too little memory for the context."
+            )
 
         quantized = recipe.name if recipe and weights._recipe_applied else "none"
         if quantized != "none" and options.quantize == "auto":
@@ -162,7 +186,7 @@ class _Loader:
                 f"Quantizing the weights to {quantized}; --quantize none keeps them as they are."
             )
         elif quantized == "none" and options.quantize not in ("auto", "none"):
-            as_is = outline.already_quantized
+            as_is = is_quantized(self.checkpoint, registry.formats)
             reason = "is already quantized" if as_is else "has no matrix that fits it"
             notice(f"--quantize {options.quantize} changes nothing: this model {reason}.")
         outline.encode_weights(self.device.threads)

@@ -26,6 +26,7 @@ models:
     shape:
       parameters: 134515008
       step_parameters: 134515008
+      kernels: 184
       token_multiplies: 103182336
       output_multiplies: 31297536
       token_workspace: 3648
@@ -58,6 +59,7 @@ models:
     shape:
       parameters: 361821120
       step_parameters: 361821120
+      kernels: 196
       token_multiplies: 306278400
       output_multiplies: 55480320
       token_workspace: 6080
@@ -90,6 +92,7 @@ models:
     shape:
       parameters: 1711376384
       step_parameters: 1711376384
+      kernels: 148
       token_multiplies: 1556086784
       output_multiplies: 155189248
       token_workspace: 16384
@@ -135,6 +138,7 @@ models:
     shape:
       parameters: 4205751296
       step_parameters: 4205751296
+      kernels: 239
       token_multiplies: 3528458240
       output_multiplies: 727449600
       token_workspace: 46176
@@ -147,31 +151,15 @@ models:
       attention:
       - {count: 8, keys: 1024, values: 1024, multiplies: 8192}
     head:
-      rows: 1
-      passes: 7
-      together:
-        parameters: 4326350853
-        step_parameters: 4224109313
-        token_multiplies: 3638558720
-        output_multiplies: 635699200
-        token_workspace: 53856
-        output_workspace: 250880
-        caches:
-        - {count: 9, heads: 4, key_dim: 256, value_dim: 256}
-        recurrences:
-        - {count: 24, size: 24576}
-        - {count: 24, size: 524288}
-        - {size: 2560, owner: drafter}
-        attention:
-        - {count: 8, keys: 1024, values: 1024, multiplies: 8192}
-      each_pass:
-        step_parameters: 756298756
-        token_multiplies: 120586240
-        output_multiplies: 635699200
-        token_workspace: 37376
-        output_workspace: 499203
-        attention:
-        - {keys: 1024, values: 1024, multiplies: 8192}
+      parameters: 4326350853
+      token_workspace: 53856
+      output_workspace: 787459
+      caches:
+      - {count: 9, heads: 4, key_dim: 256, value_dim: 256}
+      recurrences:
+      - {count: 24, size: 24576}
+      - {count: 24, size: 524288}
+      - {size: 2560, owner: drafter}
 
   qwen3.5-9b:
     name: Qwen3.5 9B
@@ -206,6 +194,7 @@ models:
     shape:
       parameters: 8953803264
       step_parameters: 7936684544
+      kernels: 239
       token_multiplies: 6785073152
       output_multiplies: 1201668096
       token_workspace: 48224
@@ -218,31 +207,15 @@ models:
       attention:
       - {count: 8, keys: 1024, values: 1024, multiplies: 8192}
     head:
-      rows: 1
-      passes: 7
-      together:
-        parameters: 9197093893
-        step_parameters: 7978640129
-        token_multiplies: 7011565568
-        output_multiplies: 1017118720
-        token_workspace: 48224
-        output_workspace: 252416
-        caches:
-        - {count: 9, heads: 4, key_dim: 256, value_dim: 256}
-        recurrences:
-        - {count: 24, size: 24576}
-        - {count: 24, size: 524288}
-        - {size: 4096, owner: drafter}
-        attention:
-        - {count: 8, keys: 1024, values: 1024, multiplies: 8192}
-      each_pass:
-        step_parameters: 1260409348
-        token_multiplies: 243269632
-        output_multiplies: 1017118720
-        token_workspace: 39936
-        output_workspace: 500739
-        attention:
-        - {keys: 1024, values: 1024, multiplies: 8192}
+      parameters: 9197093893
+      token_workspace: 48224
+      output_workspace: 793091
+      caches:
+      - {count: 9, heads: 4, key_dim: 256, value_dim: 256}
+      recurrences:
+      - {count: 24, size: 24576}
+      - {count: 24, size: 524288}
+      - {size: 4096, owner: drafter}
 
   qwen3.5-122b-a10b:
     name: Qwen3.5 122B-A10B
@@ -265,6 +238,9 @@ models:
     shape:
       parameters: 122111526912
       step_parameters: 9008449536
+      expert_parameters: 115964116992
+      step_expert_parameters: 3623878656
+      kernels: 499
       token_multiplies: 8261391360
       output_multiplies: 898919424
       token_workspace: 89050
@@ -277,31 +253,15 @@ models:
       attention:
       - {count: 12, keys: 512, values: 512, multiplies: 16384}
     head:
-      rows: 1
-      passes: 7
-      together:
-        parameters: 124635206149
-        step_parameters: 9030479105
-        token_multiplies: 8419491840
-        output_multiplies: 762839040
-        token_workspace: 95194
-        output_workspace: 251392
-        caches:
-        - {count: 13, heads: 2, key_dim: 256, value_dim: 256}
-        recurrences:
-        - {count: 36, size: 36864}
-        - {count: 36, size: 1048576}
-        - {size: 3072, owner: drafter}
-        attention:
-        - {count: 12, keys: 512, values: 512, multiplies: 16384}
-      each_pass:
-        step_parameters: 946096644
-        token_multiplies: 183266304
-        output_multiplies: 762839040
-        token_workspace: 70426
-        output_workspace: 499715
-        attention:
-        - {keys: 512, values: 512, multiplies: 16384}
+      parameters: 124635206149
+      token_workspace: 95194
+      output_workspace: 821533
+      caches:
+      - {count: 13, heads: 2, key_dim: 256, value_dim: 256}
+      recurrences:
+      - {count: 36, size: 36864}
+      - {count: 36, size: 1048576}
+      - {size: 3072, owner: drafter}
 
   qwen3.6-27b:
     name: Qwen3.6 27B
@@ -333,6 +293,7 @@ models:
     shape:
       parameters: 26895998464
       step_parameters: 25624600064
+      kernels: 471
       token_multiplies: 24173215744
       output_multiplies: 1601699840
       token_workspace: 69776
@@ -345,31 +306,15 @@ models:
       attention:
       - {count: 16, keys: 1024, values: 1024, multiplies: 12288}
     head:
-      rows: 1
-      passes: 7
-      together:
-        parameters: 27320697861
-        step_parameters: 25687530241
-        token_multiplies: 24566431744
-        output_multiplies: 1271398400
-        token_workspace: 74896
-        output_workspace: 253440
-        caches:
-        - {count: 17, heads: 4, key_dim: 256, value_dim: 256}
-        recurrences:
-        - {count: 48, size: 30720}
-        - {count: 48, size: 786432}
-        - {size: 5120, owner: drafter}
-        attention:
-        - {count: 16, keys: 1024, values: 1024, multiplies: 12288}
-      each_pass:
-        step_parameters: 1696097796
-        token_multiplies: 424673280
-        output_multiplies: 1271398400
-        token_workspace: 64512
-        output_workspace: 501763
-        attention:
-        - {keys: 1024, values: 1024, multiplies: 12288}
+      parameters: 27320697861
+      token_workspace: 74896
+      output_workspace: 819715
+      caches:
+      - {count: 17, heads: 4, key_dim: 256, value_dim: 256}
+      recurrences:
+      - {count: 48, size: 30720}
+      - {count: 48, size: 786432}
+      - {size: 5120, owner: drafter}
 
   qwen3.6-35b-a3b:
     name: Qwen3.6 35B-A3B
@@ -404,33 +349,21 @@ models:
     drafter:
       repo: incoai/Qwen3.6-35B-A3B-DFlash2
       shape:
-        rows: 8
-        passes: 1
-        together:
-          parameters: 35186862211
-          step_parameters: 3005152640
-          token_multiplies: 2514352128
-          output_multiplies: 554190848
-          token_workspace: 127866
-          output_workspace: 285978
-          caches:
-          - {count: 10, heads: 2, key_dim: 256, value_dim: 256}
-          - {count: 6, heads: 8, key_dim: 128, value_dim: 128, window: 2048}
-          recurrences:
-          - {count: 30, size: 24576}
-          - {count: 30, size: 524288}
-          attention:
-          - {count: 10, keys: 512, values: 512, multiplies: 8192}
-        each_pass:
-          step_parameters: 874114563
-          token_multiplies: 873988096
-          token_workspace: 307907
-          output_workspace: 9027
-          attention:
-          - {count: 6, keys: 1024, values: 1024, multiplies: 8192, limit: 2048}
+        parameters: 35186862211
+        token_workspace: 127866
+        output_workspace: 602912
+        caches:
+        - {count: 10, heads: 2, key_dim: 256, value_dim: 256}
+        - {count: 6, heads: 8, key_dim: 128, value_dim: 128, window: 2048}
+        recurrences:
+        - {count: 30, size: 24576}
+        - {count: 30, size: 524288}
     shape:
       parameters: 34660610688
       step_parameters: 2946429568
+      expert_parameters: 32212254720
+      step_expert_parameters: 1006632960
+      kernels: 417
       token_multiplies: 2455631872
       output_multiplies: 554190848
       token_workspace: 55162
@@ -443,31 +376,15 @@ models:
       attention:
       - {count: 10, keys: 512, values: 512, multiplies: 8192}
     head:
-      rows: 1
-      passes: 7
-      together:
-        parameters: 35505251461
-        step_parameters: 2956921729
-        token_multiplies: 2511749120
-        output_multiplies: 508559360
-        token_workspace: 55162
-        output_workspace: 250368
-        caches:
-        - {count: 11, heads: 2, key_dim: 256, value_dim: 256}
-        recurrences:
-        - {count: 30, size: 24576}
-        - {count: 30, size: 524288}
-        - {size: 2048, owner: drafter}
-        attention:
-        - {count: 10, keys: 512, values: 512, multiplies: 8192}
-      each_pass:
-        step_parameters: 573059588
-        token_multiplies: 64505856
-        output_multiplies: 508559360
-        token_workspace: 38682
-        output_workspace: 498691
-        attention:
-        - {keys: 512, values: 512, multiplies: 8192}
+      parameters: 35505251461
+      token_workspace: 55162
+      output_workspace: 787741
+      caches:
+      - {count: 11, heads: 2, key_dim: 256, value_dim: 256}
+      recurrences:
+      - {count: 30, size: 24576}
+      - {count: 30, size: 524288}
+      - {size: 2048, owner: drafter}
 
   qwen3.8-27b:
     name: Qwen3.8 27B
@@ -491,33 +408,19 @@ models:
     drafter:
       repo: z-lab/Qwen3.8-27B-DFlash2
       shape:
-        rows: 8
-        passes: 1
-        together:
-          parameters: 28820402947
-          step_parameters: 25808106624
-          token_multiplies: 24356716544
-          output_multiplies: 1601699840
-          token_workspace: 165008
-          output_workspace: 294400
-          caches:
-          - {count: 16, heads: 4, key_dim: 256, value_dim: 256}
-          - {count: 5, heads: 8, key_dim: 128, value_dim: 128, window: 2048}
-          recurrences:
-          - {count: 48, size: 30720}
-          - {count: 48, size: 786432}
-          attention:
-          - {count: 16, keys: 1024, values: 1024, multiplies: 12288}
-        each_pass:
-          step_parameters: 2937585923
-          token_multiplies: 2937323520
-          token_workspace: 336771
-          output_workspace: 9027
-          attention:
-          - {count: 5, keys: 1024, values: 1024, multiplies: 8192, limit: 2048}
+        parameters: 28820402947
+        token_workspace: 165008
+        output_workspace: 640198
+        caches:
+        - {count: 16, heads: 4, key_dim: 256, value_dim: 256}
+        - {count: 5, heads: 8, key_dim: 128, value_dim: 128, window: 2048}
+        recurrences:
+        - {count: 48, size: 30720}
+        - {count: 48, size: 786432}
     shape:
       parameters: 26895998464
       step_parameters: 25624600064
+      kernels: 471
       token_multiplies: 24173215744
       output_multiplies: 1601699840
       token_workspace: 69776
@@ -530,31 +433,15 @@ models:
       attention:
       - {count: 16, keys: 1024, values: 1024, multiplies: 12288}
     head:
-      rows: 1
-      passes: 7
-      together:
-        parameters: 27320697861
-        step_parameters: 25687530241
-        token_multiplies: 24566431744
-        output_multiplies: 1271398400
-        token_workspace: 74896
-        output_workspace: 253440
-        caches:
-        - {count: 17, heads: 4, key_dim: 256, value_dim: 256}
-        recurrences:
-        - {count: 48, size: 30720}
-        - {count: 48, size: 786432}
-        - {size: 5120, owner: drafter}
-        attention:
-        - {count: 16, keys: 1024, values: 1024, multiplies: 12288}
-      each_pass:
-        step_parameters: 1696097796
-        token_multiplies: 424673280
-        output_multiplies: 1271398400
-        token_workspace: 64512
-        output_workspace: 501763
-        attention:
-        - {keys: 1024, values: 1024, multiplies: 12288}
+      parameters: 27320697861
+      token_workspace: 74896
+      output_workspace: 819715
+      caches:
+      - {count: 17, heads: 4, key_dim: 256, value_dim: 256}
+      recurrences:
+      - {count: 48, size: 30720}
+      - {count: 48, size: 786432}
+      - {size: 5120, owner: drafter}
 
   gemma-4-e2b:
     name: Gemma 4 E2B
@@ -580,6 +467,7 @@ models:
     shape:
       parameters: 4628573990
       step_parameters: 2279763750
+      kernels: 438
       token_multiplies: 1813118976
       output_multiplies: 466354176
       token_workspace: 64768
@@ -615,6 +503,7 @@ models:
     shape:
       parameters: 7463020589
       step_parameters: 4644448301
+      kernels: 542
       token_multiplies: 3882352640
       output_multiplies: 761528320
       token_workspace: 67840
@@ -649,6 +538,7 @@ models:
     shape:
       parameters: 11907364658
       step_parameters: 11907364658
+      kernels: 532
       token_multiplies: 10691543040
       output_multiplies: 1215037440
       token_workspace: 59136
@@ -683,6 +573,9 @@ models:
     shape:
       parameters: 25233150752
       step_parameters: 3822539552
+      expert_parameters: 22837985280
+      step_expert_parameters: 1427374080
+      kernels: 484
       token_multiplies: 2995435520
       output_multiplies: 827070464
       token_workspace: 75489
@@ -717,6 +610,7 @@ models:
     shape:
       parameters: 30697363262
       step_parameters: 30697363262
+      kernels: 664
       token_multiplies: 28851830784
       output_multiplies: 1844183040
       token_workspace: 105216
@@ -751,6 +645,9 @@ models:
     shape:
       parameters: 284336123173
       step_parameters: 13270131301
+      expert_parameters: 277025390592
+      step_expert_parameters: 6492782592
+      kernels: 1076
       token_multiplies: 12504408576
       output_multiplies: 774823936
       token_workspace: 358031

@@ -7,8 +7,8 @@ from datetime import date
 from attrs import evolve, frozen
 
 from magnitude.catalog.entry import REPO, AssignedDrafter, Entry, SamplingDefaults, Variant
-from magnitude.catalog.measuring import draft_shape_of, shape_of
-from magnitude.catalog.shape import DraftShape
+from magnitude.catalog.measuring import drafted_shape_of, shape_of
+from magnitude.catalog.shape import Shape
 from magnitude.checkpoint import layout
 from magnitude.checkpoint.base import Checkpoint
 from magnitude.checkpoint.hub import locate, remote_files
@@ -84,9 +84,8 @@ def outline_of(model: Checkpoint, drafter: Checkpoint | None = None) -> Outline:
     return outline
 
 
-def drafter_shape(outline: Outline) -> DraftShape | None:
-    draft = outline.drafted.draft
-    return draft_shape_of(outline.graph, draft) if draft else None
+def drafter_shape(outline: Outline) -> Shape | None:
+    return drafted_shape_of(outline.graph) if outline.graph.draft else None
 
 
 def as_name(text: str) -> str:

@@ -7,7 +7,7 @@ from datetime import date
 from attrs import field, frozen
 
 from magnitude.catalog.schema import rule
-from magnitude.catalog.shape import POSITIVE, DraftShape, Shape
+from magnitude.catalog.shape import POSITIVE, Shape
 from magnitude.checkpoint.layout import stays_inside
 from magnitude.checkpoint.opening import HubModel
 
@@ -44,7 +44,8 @@ class Variant(Files):
 
 @frozen(kw_only=True)
 class AssignedDrafter(Files):
-    shape: DraftShape | None = None
+    shape: Shape | None = None
+    """Of the model and this drafter together."""
 
 
 @frozen(kw_only=True)
@@ -94,5 +95,5 @@ class Entry:
     """The first is the default."""
     drafter: AssignedDrafter | None = None
     shape: Shape | None = None
-    head: DraftShape | None = None
-    """The prediction head within the model's own files."""
+    head: Shape | None = None
+    """Of the model together with the prediction head within its own files."""

@@ -7,11 +7,10 @@ from typing import TypeVar
 
 from attrs import evolve
 
-from magnitude.catalog.shape import Caches, DraftShape, Reads, Recurrences, Shape
-from magnitude.drafter import Draft
+from magnitude.catalog.shape import Caches, Reads, Recurrences, Shape
 from magnitude.graph import ops
 from magnitude.graph.buffers import share_buffers
-from magnitude.graph.fusion import fuse
+from magnitude.graph.fusion import Single, Step, fuse
 from magnitude.graph.graph import Graph
 from magnitude.graph.state import KVCache, RecurrentState, Window
 from magnitude.graph.value import Value
@@ -22,22 +21,31 @@ _DELTA_PRODUCTS = 4
 """For each value of the state: decay it, read it by the key, update it, read it by the query."""
 
 
-def draft_shape_of(joined: Graph, draft: Draft) -> DraftShape:
+def drafted_shape_of(joined: Graph) -> Shape:
+    """Only what memory depends on: a drafter's gain in speed depends on the text."""
     assert joined.draft
-    return DraftShape(
-        rows=len(draft.masks) + 1,
-        passes=draft.passes,
-        together=shape_of(joined),
-        each_pass=evolve(shape_of(joined.draft), parameters=0, caches=(), recurrences=()),
+    both, draft = shape_of(joined), shape_of(joined.draft)
+    return Shape(
+        parameters=both.parameters,
+        token_workspace=both.token_workspace,
+        # Every row of a drafter's pass is an output.
+        output_workspace=both.output_workspace + draft.token_workspace + draft.output_workspace,
+        caches=both.caches,
+        recurrences=both.recurrences,
     )
 
 
 def shape_of(graph: Graph) -> Shape:
     states = [state for group in graph.state_groups.values() for state in group]
-    buffers = set(share_buffers(fuse(graph), list(graph.outputs.values())).values())
+    steps = fuse(graph)
+    buffers = set(share_buffers(steps, list(graph.outputs.values())).values())
+    routed = [v for v in graph.values if isinstance(v.op, ops.Linear) and len(v.inputs) > 1]
     return Shape(
         parameters=sum(prod(tensor.shape) for tensor in graph.tensors),
         step_parameters=_step_parameters(graph),
+        expert_parameters=sum(prod(value.op.tensors[0].shape) for value in routed),
+        step_expert_parameters=sum(map(_multiplies, routed)),
+        kernels=sum(map(_is_kernel, steps)),
         token_multiplies=sum(_multiplies(value) for value in graph.values if not value.selected),
         output_multiplies=sum(_multiplies(value) for value in graph.values if value.selected),
         token_workspace=sum(value.width for value in buffers if not value.selected),
@@ -50,6 +58,10 @@ def shape_of(graph: Graph) -> Shape:
         ),
         attention=_counted(map(_reads, _readers(graph))),
     )
+
+
+def _is_kernel(step: Step) -> bool:
+    return not (isinstance(step, Single) and isinstance(step.value.op, ops.Primitive))
 
 
 def _counted(items: Iterable[Counted]) -> tuple[Counted, ...]:

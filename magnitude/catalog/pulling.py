@@ -92,9 +92,7 @@ def _verify(repo: str, entry: Path, only_foreign: bool = False) -> bool:
     intact = True
     with progress(f"Verifying {repo}", sum(b.stat().st_size for b in blobs.values())) as advance:
         for path, blob in blobs.items():
-            sound = is_intact(blob, blob.name)
-            advance(blob.stat().st_size)
-            if sound:
+            if is_intact(blob, blob.name, advance):
                 continue
             if not record.owns(blob):
                 raise CheckpointError(

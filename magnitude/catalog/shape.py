@@ -76,6 +76,11 @@ class Shape:
     parameters: int = 0
     step_parameters: int = 0
     """Read by a step of one token: not idle experts, nor tables that are only looked up."""
+    expert_parameters: int = 0
+    step_expert_parameters: int = 0
+    """How many of the two above are in routed experts."""
+    kernels: int = 0
+    """Fused steps, apart from primitives, which backends fold into their neighbours."""
     token_multiplies: int = 0
     """Multiply-adds for each token, apart from `attention`."""
     output_multiplies: int = 0
@@ -88,22 +93,10 @@ class Shape:
     attention: tuple[Reads, ...] = ()
 
     @property
-    def state_groups(self) -> dict[Retention, list[State]]:
-        """As `Graph.state_groups`, for a backend to size its pages from."""
-        groups: dict[Retention, list[State]] = defaultdict(list)
+    def state_groups(self) -> dict[Retention, list[tuple[State, int]]]:
+        """As `Graph.state_groups`, with how many there are of each state."""
+        groups: dict[Retention, list[tuple[State, int]]] = defaultdict(list)
         kinds: list[Caches | Recurrences] = [*self.caches, *self.recurrences]
         for kind in kinds:
-            groups[kind.declare().retention] += [kind.declare() for _ in range(kind.count)]
+            groups[kind.declare().retention].append((kind.declare(), kind.count))
         return dict(groups)
-
-
-@frozen(kw_only=True)
-class DraftShape:
-    rows: int = field(metadata=POSITIVE)
-    """Tokens in one pass."""
-    passes: int = field(metadata=POSITIVE)
-    """The most for one draft."""
-    together: Shape
-    """Replaces the model's: the weights and state of both, and a step that feeds the drafter."""
-    each_pass: Shape
-    """It has no weights or state of its own."""

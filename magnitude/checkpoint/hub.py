@@ -67,7 +67,7 @@ class Download:
         if self.remaining:
             check_space(repo, self.remaining)
             notice(f"Downloading {repo} ({size_text(self.remaining)}) to {cache_root()}")
-            with progress(self._entry.name, self.remaining) as advance:
+            with progress(f"Downloading {self._entry.name}", self.remaining) as advance:
                 self._remote.download(self._transfers, advance)
         else:
             self._remote.download(self._transfers)

@@ -19,6 +19,7 @@ from magnitude.report import notice
 
 _REQUEST_BYTES = 10_000_000_000
 """The hub refuses to send its largest files in one answer."""
+_READ_BYTES = 1 << 22
 _CHECKSUM = re.compile("[0-9a-f]{40}|[0-9a-f]{64}")
 
 
@@ -78,10 +79,11 @@ class Transfer:
 
     def _complete(self, advance: Callable[[float], None]) -> None:
         resumed = self._held() > 0
-        self._receive(advance)
+        checksum = _Checksum(self.etag, self.size)
+        self._receive(checksum, advance)
         if not _CHECKSUM.fullmatch(self.etag):
             notice(f"The hub gives no checksum for {self.name}, so only its size was checked.")
-        elif not is_intact(self._partial, self.etag):
+        elif not checksum.matches():
             self._partial.unlink()
             if not resumed:
                 raise CheckpointError(
@@ -90,9 +92,10 @@ class Transfer:
             notice(f"What an earlier download left of {self.name} was damaged; starting again.")
             self._complete(advance)
 
-    def _receive(self, advance: Callable[[float], None]) -> None:
+    def _receive(self, checksum: "_Checksum", advance: Callable[[float], None]) -> None:
         with self._partial.open("ab") as file:
             held = file.truncate(self._held())
+            checksum.add_file(self._partial, lambda _: advance(0))
             while held < self.size:
                 start, stop = held, min(held + _REQUEST_BYTES, self.size)
                 chunks = stream_range(self.url, start, stop, whole=stop - start == self.size)
@@ -106,15 +109,34 @@ class Transfer:
                     if chunk is None:
                         break
                     held += file.write(chunk)
+                    checksum.add(chunk)
                     advance(len(chunk))
 
 
-def is_intact(path: Path, etag: str) -> bool:
-    """The hub tags a large file with its SHA-256, and a small one with git's own hash. Any other
-    tag says nothing against the file."""
+def is_intact(path: Path, etag: str, advance: Callable[[float], None] = lambda _: None) -> bool:
+    """A tag that is no checksum says nothing against the file."""
     if not _CHECKSUM.fullmatch(etag):
         return True
-    small = len(etag) == 40
-    digest = hashlib.sha1(b"blob %d\0" % path.stat().st_size) if small else hashlib.sha256()
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, lambda: digest).hexdigest() == etag
+    checksum = _Checksum(etag, path.stat().st_size)
+    checksum.add_file(path, advance)
+    return checksum.matches()
+
+
+class _Checksum:
+    """The hub tags a large file with its SHA-256, and a small one with git's own hash."""
+
+    def __init__(self, etag: str, size: int) -> None:
+        self._etag = etag
+        self._hash = hashlib.sha1(b"blob %d\0" % size) if len(etag) == 40 else hashlib.sha256()
+
+    def add(self, data: bytes) -> None:
+        self._hash.update(data)
+
+    def add_file(self, path: Path, advance: Callable[[float], None]) -> None:
+        with path.open("rb") as file:
+            while data := file.read(_READ_BYTES):
+                self.add(data)
+                advance(len(data))
+
+    def matches(self) -> bool:
+        return self._hash.hexdigest() == self._etag

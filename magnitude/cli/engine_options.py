@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -52,11 +52,14 @@ def _engine_options(
     )
 
 
-def with_engine_options(command: Callable[..., None], **defaults: str) -> Callable[..., None]:
-    """Shows the command's `options` parameter to typer as the flags above."""
+def with_engine_options(
+    command: Callable[..., None], only: Collection[str] | None = None, /, **defaults: str
+) -> Callable[..., None]:
+    """Shows the command's `options` parameter to typer as the flags above, or `only` some."""
     shared = {
         name: flag.replace(default=defaults.get(name, flag.default))
         for name, flag in inspect.signature(_engine_options).parameters.items()
+        if only is None or name in only
     }
     own = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]
     parameters = [*own, *shared.values()]

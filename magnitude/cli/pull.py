@@ -28,8 +28,10 @@ def pull(
 ) -> None:
     """Download, verify and tune a model and its drafter, so that they work offline."""
     from magnitude.catalog import pulling
+    from magnitude.cli.advice import warn_if_too_large
     from magnitude.loading import load_model
 
+    warn_if_too_large(model, options)
     checkpoint = pulling.pull(model, options.draft)
     if tune:
         try:

@@ -16,7 +16,7 @@ def serve(
         list[str] | None,
         Argument(
             metavar="[MODEL]...",
-            help="Hub repositories, GGUF files or safetensors folders. The first loads at once.",
+            help="Catalog ids, hub repositories, files or folders. Default: the recommended model.",
             show_default=False,
         ),
     ] = None,
@@ -57,12 +57,17 @@ def serve(
     disk_bytes = _disk_bytes(disk_cache)
     _stop_on_signals()
     with suppress(KeyboardInterrupt):
+        from magnitude.cli.advice import first_model, warn_if_too_large
         from magnitude.controls.chosen import choose_controls
         from magnitude.server import Library, Server
 
         controls = choose_controls(throttle, max_temp, enable or (), remote or ())
         # Listening comes first, so that a busy port fails before a long download.
         with Server(host, port, api_key, controls) as server:
+            for name in models or ():
+                warn_if_too_large(name, options)
+            if not (models or remote):
+                models = [first] if (first := first_model(options)) else []
             library = Library.open(models or (), options)
             server.run(library, disk_bytes=disk_bytes, idle_seconds=unload_after)
 

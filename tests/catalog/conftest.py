@@ -5,6 +5,7 @@ import pytest
 from magnitude import cli
 from magnitude.catalog.lookup import user_folder
 from magnitude.report import log
+from tests.catalog.computers import Computer
 from tests.catalog.samples import CATALOG, DRAFTER, write_gguf_model, write_model
 from tests.checkpoint.conftest import hub  # noqa: F401
 
@@ -24,6 +25,12 @@ def listed(hub, home, tmp_path):  # noqa: F811
     hub.others[DRAFTER] = write_model(tmp_path / "drafter")
     (home / "mine.yaml").write_text(CATALOG)
     return hub
+
+
+@pytest.fixture
+def computer(hub, home, monkeypatch):  # noqa: F811
+    """With no device yet, and nothing downloaded."""
+    return Computer(monkeypatch)
 
 
 @pytest.fixture

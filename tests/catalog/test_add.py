@@ -66,7 +66,7 @@ def test_one_quant_with_a_drafter(listed, added):
     entry, _ = added(f"{REPO}:f16", "--draft", DRAFTER)
     assert list(entry.variants) == ["f16"] and listed.downloads == ["config.json"]
     assert entry.drafter.bytes == (listed.others[DRAFTER] / "model.safetensors").stat().st_size
-    assert entry.drafter.shape.together.parameters >= 2 * entry.shape.parameters
+    assert entry.drafter.shape.parameters >= 2 * entry.shape.parameters
 
 
 def test_a_saved_entry_can_be_used_and_is_never_overwritten(hub, home, command):

@@ -1,13 +1,12 @@
-from collections import Counter
-
 import pytest
-from attrs import astuple
 
 from magnitude.api import KVFormat
+from magnitude.assessment.profile import Profile
 from magnitude.catalog.describing import outline_of
 from magnitude.catalog.file import read_catalog
 from magnitude.catalog.lookup import BUILT_IN
-from magnitude_plugins.backends.cpu.pages import Pool
+from magnitude.fit import needed_bytes
+from magnitude.registry import installed
 from tests.catalog.published import checkpoint_of, remeasured
 from tests.support.edits import by_default
 
@@ -30,19 +29,12 @@ def test_the_shapes_are_those_of_the_graphs(id):
 
 
 @pytest.mark.parametrize("id", by_default(QUICK[:2], ENTRIES))
-def test_a_backend_sizes_the_same_pages_from_a_shape(id):
-    def declared(groups):
-        return {kind: Counter(map(astuple, states)) for kind, states in groups.items()}
-
-    def pages(groups):
-        kv = KVFormat("k8v4", 8, 4)
-        return {kind: Pool(kind, states, kv).page_bytes for kind, states in groups.items()}
-
-    entry = ENTRIES[id]
-    shape = entry.head.together if entry.head else entry.shape
-    graph = outline_of(checkpoint_of(id, entry)).graph
-    assert declared(shape.state_groups) == declared(graph.state_groups)
-    assert pages(shape.state_groups) == pages(graph.state_groups)
+def test_a_shape_gives_the_footprint_of_its_graph(id):
+    entry, kv, cpu = ENTRIES[id], KVFormat("k8v4", 8, 4), installed().backends["cpu"]
+    real = cpu.open(None).footprint(outline_of(checkpoint_of(id, entry)).graph, kv)
+    estimated = Profile(cpu).footprint(entry.head or entry.shape, real.weights, kv)
+    assert (dict(estimated.pages), estimated.max_rows) == (dict(real.pages), real.max_rows)
+    assert needed_bytes(estimated, 1) == pytest.approx(needed_bytes(real, 1), rel=0.01)
 
 
 @pytest.mark.parametrize(

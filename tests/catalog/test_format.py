@@ -29,6 +29,9 @@ models:
     shape: &shape
       parameters: 1
       step_parameters: 2
+      expert_parameters: 1
+      step_expert_parameters: 1
+      kernels: 7
       token_multiplies: 3
       output_multiplies: 4
       token_workspace: 5
@@ -38,8 +41,8 @@ models:
       - {heads: 1, key_dim: 8, value_dim: 8, window: 16}
       recurrences: [{count: 3, size: 5, owner: drafter}]
       attention: [{count: 2, keys: 8, values: 8, multiplies: 9, every: 4, limit: 3}]
-    head: &draft {rows: 1, passes: 7, together: *shape, each_pass: {}}
-    drafter: {repo: owner/drafter, file: d.gguf, bytes: 3, weight_bytes: 2, shape: *draft}
+    head: *shape
+    drafter: {repo: owner/drafter, file: d.gguf, bytes: 3, weight_bytes: 2, shape: *shape}
   other:
     sampling: *usual
     license:
@@ -65,7 +68,7 @@ def test_version_1_stays_readable(read):
     entry = file.entries["1.10"]
     assert (entry.name, entry.context, entry.note) == ("no", 262144, "Two lines")
     assert entry.variants["4"].step_bytes == 7 and entry.scores[0].estimated
-    assert entry.drafter.shape.together == entry.shape
+    assert entry.drafter.shape == entry.head == entry.shape
     assert [entry.shape.attention[0].entries(depth) for depth in (0, 9, 99)] == [0, 2, 3]
     assert file.entries["other"].sampling == entry.sampling
     assert read(catalog_text(file.entries)).entries == file.entries

@@ -9,12 +9,13 @@ from magnitude.catalog import lookup
 from magnitude.catalog.lookup import Catalog
 from magnitude.checkpoint import open_checkpoint
 from magnitude.inspection import inspect_model
-from magnitude.loading import Outline
+from magnitude.loading import Outline, load_model
 from magnitude.options import EngineOptions
 from magnitude.registry import Registry, installed
 from magnitude.server import Library
 from magnitude.server.failures import HTTPError
-from tests.catalog.samples import CATALOG, DRAFTER, write_gguf_model, write_model
+from magnitude.survey import Surveyor
+from tests.catalog.samples import CATALOG, CONTEXT, DRAFTER, write_gguf_model, write_model
 from tests.checkpoint.samples import refusal
 
 
@@ -118,3 +119,27 @@ def test_a_faulty_entry_is_refused_and_others_still_work(listed, home, caplog):
     assert "more.yaml:3: smollm2-135m: lacks variants" in refusal("smollm2-135m")
     assert open_checkpoint("tiny").name == "tiny"
     assert "worse.yaml" in caplog.text
+
+
+def least_memory(**options):
+    return (
+        Surveyor(EngineOptions(**options)).survey(open_checkpoint("tiny"), first=True).least_bytes
+    )
+
+
+@pytest.mark.parametrize("served", [False, True])
+def test_a_model_that_fits_only_without_its_drafter_loads_without_it(listed, served, caplog):
+    def load(memory, **more):
+        options = EngineOptions(backend="reference", memory=memory, **more)
+        model = Library.open(["tiny"], options).find(None).load() if served else None
+        model = model or load_model("tiny", options)
+        model.close()
+        return model.settings["draft"], model.context
+
+    both, alone = (least_memory(backend="reference", draft=name) for name in ("auto", "suffix"))
+    assert load(both) == ("small-model+suffix", CONTEXT) and "Not drafting" not in caplog.text
+    assert load(both - 1) == load(alone) == ("suffix", CONTEXT)
+    assert caplog.text.count(f"Not drafting with {DRAFTER}: it would leave too little") == 2
+    assert load(both - 1, context=256) == ("small-model+suffix", 256)
+    with pytest.raises(magnitude.InsufficientMemoryError):
+        load(alone, draft=DRAFTER, context=CONTEXT)

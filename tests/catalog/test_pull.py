@@ -15,6 +15,8 @@ from magnitude.checkpoint import hub_transfer, open_checkpoint
 from magnitude.checkpoint.hub_cache import cache_root, repo_folder
 from magnitude.checkpoint.hub_transfer import is_intact
 from magnitude.errors import CheckpointError
+from magnitude.report import watching
+from magnitude.tuning import kernels
 from tests.catalog.samples import CATALOG, DRAFTER
 from tests.checkpoint.mock_hub import REPO
 
@@ -223,3 +225,26 @@ def test_without_symbolic_links(listed, monkeypatch):
     monkeypatch.setattr(Path, "symlink_to", refuse)
     assert is_whole(pull("tiny"), listed)
     assert remove("tiny").freed_bytes > (listed.folder / Q8).stat().st_size and not left()
+
+
+def test_a_download_that_its_watcher_stops_resumes(listed):
+    def stop_half_way(description, done, total):
+        if description == f"Downloading {Q8}" and done:
+            raise KeyboardInterrupt
+
+    listed.cuts[Q8] = [1000]
+    with watching(stop_half_way), pytest.raises(KeyboardInterrupt):
+        pull("tiny", "none")
+    assert is_whole(pull("tiny", "none"), listed)
+    assert [start for _, start, _ in listed.ranges] == [1000]
+
+
+@pytest.mark.full
+def test_after_a_pull_nothing_is_left_to_tune(listed, command, monkeypatch, magnitude_home):
+    monkeypatch.setenv("MAGNITUDE_HOME", str(magnitude_home))  # which has compiled kernels
+    monkeypatch.setenv("MAGNITUDE_TUNE_SECONDS", "0.2")
+    options = f"{REPO}:q8_0", "--backend", "cpu", "--threads", "3"
+    monkeypatch.setattr(kernels, "_path", lambda kernel: listed.folder.parent / kernel.key)
+    assert "Tuned " in command("pull", *options)[2]
+    status, _, errors = command("bench", *options, "--prompt", "4", "--generate", "0")
+    assert status == 0 and "Tun" not in errors and "Compiling" not in errors

@@ -1,0 +1,92 @@
+"""This computer's physical devices, each once, however many backends see it."""
+
+from collections.abc import Iterable
+
+from attrs import define
+
+from magnitude import choosing
+from magnitude.assessment.profile import Profile, free_bytes
+from magnitude.assessment.results import PhysicalDevice
+from magnitude.backend import Backend, Hardware
+from magnitude.errors import UnsupportedError
+from magnitude.fit import memory_limit
+from magnitude.options import EngineOptions
+from magnitude.registry import installed
+
+
+@define
+class _Seen:
+    hardware: Hardware
+    backends: list[Backend]
+    opened_by: list[Backend]
+
+
+def list_devices(
+    options: EngineOptions, measure: bool = True, again: bool = False
+) -> list[PhysicalDevice]:
+    """Without `measure`, only stored figures are given. `again` discards those first."""
+    registry = installed()
+    refusals: dict[str, str] = {}
+    profiles: dict[str, Profile] = {}
+    devices = _merged(registry.backends.values())
+    for backend in (backend for seen in devices for backend in seen.opened_by):
+        try:
+            profiles[backend.name] = Profile(backend, options.threads)
+        except UnsupportedError as error:
+            refusals[backend.name] = f"{backend.name}: {error}"
+    for profile in profiles.values() if again else ():
+        profile.forget()
+    candidates = (backend.name for backend in choosing.candidates(registry, options))
+    chosen = next((name for name in candidates if name not in refusals), None)
+
+    def described(seen: _Seen) -> PhysicalDevice:
+        openers = [backend.name for backend in seen.opened_by]
+        usable = sorted((name for name in openers if name in profiles), key=lambda n: n != chosen)
+        profile = profiles[usable[0]] if usable else None
+        why_not = "; ".join(refusals.get(name, "") for name in openers)
+        return PhysicalDevice(
+            name=seen.hardware.name,
+            kind=seen.hardware.kind,
+            backends=[backend.name for backend in seen.backends],
+            used=chosen in openers,
+            total_bytes=seen.hardware.total_bytes,
+            usable_bytes=memory_limit(options, free_bytes(seen.hardware)),
+            bandwidth_bytes_s=profile.bandwidth(measure) if profile else None,
+            note=None if profile else why_not or "its backend takes another device first",
+        )
+
+    return sorted(map(described, devices), key=lambda device: not device.used)
+
+
+def _merged(backends: Iterable[Backend]) -> list[_Seen]:
+    devices: list[_Seen] = []
+    sightings = [(b, index, each) for b in backends for index, each in enumerate(b.hardware())]
+    for backend, index, hardware in sorted(sightings, key=_precedence):
+        same = (seen for seen in devices if _is_same(seen, backend, hardware))
+        if (seen := next(same, None)) is None:
+            devices.append(seen := _Seen(hardware, [], []))
+        if backend not in seen.backends:
+            seen.backends.append(backend)
+        if index == 0:
+            seen.opened_by.append(backend)
+    return devices
+
+
+def _precedence(sighting: tuple[Backend, int, Hardware]) -> tuple[bool, int]:
+    """GPUs come first. The processor is known best by the humblest backend: others emulate one."""
+    backend, _, hardware = sighting
+    is_cpu, priority = hardware.kind == "cpu", backend.priority
+    return is_cpu, 2**31 if priority is None else priority if is_cpu else -priority
+
+
+def _is_same(seen: _Seen, backend: Backend, other: Hardware) -> bool:
+    one = seen.hardware
+    if "cpu" in (one.kind, other.kind):
+        return one.kind == other.kind
+    if backend in seen.backends:  # Twins may share a UUID, and slices of one card an address.
+        return False
+    if one.pci and other.pci:
+        return one.pci == other.pci
+    if one.uuid and other.uuid:
+        return one.uuid == other.uuid
+    return one.name == other.name

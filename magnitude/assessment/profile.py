@@ -1,0 +1,119 @@
+"""What estimates need to know of a device. It is stored, so that they seldom open one."""
+
+import json
+from collections.abc import Callable
+from functools import cached_property
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+from attrs import asdict, astuple
+
+from magnitude import storage
+from magnitude.assessment.probe import NARROW, WIDE
+from magnitude.assessment.rates import Rates
+from magnitude.assessment.timing import measure_rates
+from magnitude.backend import Backend, Device, Footprint, Hardware, KVFormat
+from magnitude.catalog.measuring import shape_of
+from magnitude.catalog.shape import Shape
+from magnitude.graph.state import State
+from magnitude.host import usable_cores
+from magnitude.report import log, progress
+
+RECORD_VERSION = 1
+
+
+class Profile:
+    """Making one raises `UnsupportedError` if the backend does not open, and never has."""
+
+    def __init__(self, backend: Backend, threads: int | None = None) -> None:
+        self.backend, self._threads = backend, threads
+        self._hardware = seen = next(iter(backend.hardware()), None)
+        self.name = seen.name if seen else self._device.name
+        self.on_host = seen is None or seen.kind != "discrete"
+        """Whether it shares the computer's memory."""
+        which = backend.name, self.name, threads or usable_cores(), version("magnitude-engine")
+        self._path = storage.cache_folder("devices") / f"{storage.digest(which)}.json"
+        record = storage.read_record(self._path, RECORD_VERSION) or {}
+        intact = record.get("checksum") == _checksum(record.get("facts"))
+        self._facts: dict[str, Any] = record["facts"] if intact else {}
+        formats = self._fact("kv_formats", lambda: [*map(astuple, self._device.kv_formats)])
+        self.kv_formats = [KVFormat(*fields) for fields in formats]
+
+    def available_memory(self) -> int:
+        return free_bytes(self._hardware) if self._hardware else self._device.available_memory()
+
+    def footprint(self, shape: Shape, weight_bytes: int, kv: KVFormat) -> Footprint:
+        """As `Device.footprint` would give for the graph that `shape` describes."""
+        max_rows, *workspace = self._fact("workspace", self._workspace)
+        return Footprint(
+            weights=weight_bytes,
+            workspace=round(np.dot(workspace, _workspace_terms(shape))),
+            pages=[
+                (kind, sum(count * self._state_bytes(state, kv) for state, count in states))
+                for kind, states in shape.state_groups.items()
+            ],
+            max_rows=max_rows,
+        )
+
+    def bandwidth(self, measure: bool) -> float | None:
+        if measure:
+            self._fact("bandwidth", self._measure_bandwidth)
+        return self._facts.get("bandwidth")
+
+    def rates(self, measure: bool) -> Rates | None:
+        if measure:
+            self._fact("rates", self._measure_rates)
+        return Rates(**self._facts["rates"]) if "rates" in self._facts else None
+
+    def forget(self) -> None:
+        self._facts = {}
+        self._path.unlink(missing_ok=True)
+
+    @cached_property
+    def _device(self) -> Device:
+        return self.backend.open(self._threads)
+
+    def _fact(self, name: str, find: Callable[[], Any]) -> Any:
+        if name not in self._facts:
+            self._facts[name] = find()
+            record = {"facts": self._facts, "checksum": _checksum(self._facts)}
+            storage.write_record(self._path, RECORD_VERSION, record)
+        return self._facts[name]
+
+    def _state_bytes(self, state: State, kv: KVFormat) -> int:
+        return int(self._fact(f"{kv.name} {state}", lambda: self._device.state_bytes(state, kv)))
+
+    def _workspace(self) -> list[float]:
+        """The most rows in a step, then the bytes for each of `_workspace_terms`."""
+        graphs = WIDE.graph(2), NARROW.graph(2), NARROW.graph(2, vocabulary=2**18)
+        found = [self._device.footprint(graph, self.kv_formats[0]) for graph in graphs]
+        terms = [_workspace_terms(shape_of(graph)) for graph in graphs]
+        sizes = np.linalg.solve(terms, [footprint.workspace for footprint in found])
+        return [found[0].max_rows, *np.maximum(sizes, 0).tolist()]
+
+    def _measure_bandwidth(self) -> float:
+        with progress(f"Measuring the bandwidth of {self.name}", 1) as advance:
+            bandwidth = self._device.measure_bandwidth()
+            advance(1)
+        return bandwidth
+
+    def _measure_rates(self) -> dict[str, float]:
+        log.info("Measuring %s, which is done once.", self.name)
+        device = self._device
+        rates = measure_rates(device, self.kv_formats[0], device.available_memory())
+        self._facts["bandwidth"] = rates.bandwidth
+        return asdict(rates)
+
+
+def free_bytes(hardware: Hardware) -> int:
+    """Some drivers report nonsense."""
+    return min(max(hardware.available_bytes, 0), hardware.total_bytes)
+
+
+def _workspace_terms(shape: Shape) -> list[int]:
+    return [1, shape.token_workspace, shape.output_workspace]
+
+
+def _checksum(facts: object) -> str:
+    return storage.digest(json.dumps(facts))

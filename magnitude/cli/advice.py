@@ -1,0 +1,63 @@
+"""Advice before a download: which model to take, or that one will not fit."""
+
+import os
+import sys
+
+from magnitude.assessment.models import assess
+from magnitude.assessment.recommending import recommend
+from magnitude.assessment.results import Estimate
+from magnitude.catalog.lookup import Catalog
+from magnitude.catalog.pulling import pull
+from magnitude.checkpoint.hub_cache import cached_entry
+from magnitude.options import EngineOptions
+from magnitude.report import notice, size_text
+
+
+def warn_if_too_large(model: str, options: EngineOptions) -> None:
+    """Only a warning: memory may be freed meanwhile, or the cache shared with a larger computer."""
+    listed = None if os.path.lexists(os.path.expanduser(model)) else Catalog().find(model)
+    if not listed or cached_entry(*listed.variant().on_hub):
+        return
+    found = assess(options, measure=False)
+    name = f"{listed.id}:{listed.asked or next(iter(listed.entry.variants))}"
+    estimate = next(each for each in found.models if each.model == name)
+    if estimate.longest_context == 0 and estimate.memory_bytes:
+        notice(
+            f"{name} will not load now: it needs about {size_text(estimate.memory_bytes)}, and "
+            f"{found.device} has {size_text(found.usable_bytes)} usable. Ctrl-C stops the "
+            "download, and `magnitude models` shows what fits."
+        )
+
+
+def first_model(options: EngineOptions) -> str | None:
+    """For `serve` with none named. It downloads nothing unless someone at a terminal agrees."""
+    found = assess(options)
+    best = next((each for each in found.models if each.model == found.recommended), None)
+    if best is None:
+        notice(f"Starting without a model. {found.reason}")
+        return None
+    at_hand = [each for each in found.models if each.downloaded and each.score is not None]
+    if ready := best if best.downloaded else recommend(at_hand, found.benchmark)[0]:
+        better = "" if ready is best else f"; `magnitude models` recommends {best.model}"
+        notice(f"No model was named, so serving {ready.model}{better}.")
+        return ready.model
+    notice(f"Recommended for {found.device}: {best.model}. {found.reason}")
+    if _agrees(best):
+        pull(best.model, options.draft)
+        return best.model
+    notice(
+        f"Starting without a model. `magnitude serve {best.model}` downloads it, "
+        "and `magnitude models` lists others."
+    )
+    return None
+
+
+def _agrees(estimate: Estimate) -> bool:
+    if not (sys.stdin and sys.stderr and sys.stdin.isatty() and sys.stderr.isatty()):
+        return False
+    size = size_text(estimate.download_bytes) if estimate.download_bytes else "size unknown"
+    licence = f", licence {estimate.license}" if estimate.license else ""
+    print(
+        f"Download {estimate.model} ({size}{licence})? [y/N] ", end="", file=sys.stderr, flush=True
+    )
+    return sys.stdin.buffer.readline().strip().lower() in (b"y", b"yes")

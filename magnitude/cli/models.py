@@ -1,0 +1,111 @@
+"""magnitude hardware, magnitude models"""
+
+import json
+from typing import TYPE_CHECKING, Annotated
+
+from attrs import asdict
+from typer import Option
+
+from magnitude.cli.terminal import write, write_table
+from magnitude.options import EngineOptions
+from magnitude.report import size_text
+
+if TYPE_CHECKING:
+    from magnitude.assessment.results import Assessment, Estimate
+
+_KINDS = {"cpu": "processor", "integrated": "GPU, shared memory", "discrete": "GPU"}
+_UNKNOWN = "-"
+
+
+def hardware(
+    options: EngineOptions,
+    measure: Annotated[
+        bool, Option("--measure", help="Forget what was measured before, and measure again.")
+    ] = False,
+    as_json: Annotated[bool, Option("--json", help="Print a JSON list.")] = False,
+) -> None:
+    """List this computer's devices, with their usable memory and measured bandwidth."""
+    from magnitude.assessment.hardware import list_devices
+
+    devices = list_devices(options, again=measure)
+    if as_json:
+        write(json.dumps([asdict(device) for device in devices], indent=2) + "\n")
+        return
+    rows = [("device", "kind", "backends", "memory", "usable", "bandwidth")]
+    for device in devices:
+        bandwidth = device.bandwidth_bytes_s
+        sizes = size_text(device.total_bytes), size_text(device.usable_bytes)
+        speed = f"{size_text(bandwidth)}/s" if bandwidth else _UNKNOWN
+        rows.append((device.name, _KINDS[device.kind], ", ".join(device.backends), *sizes, speed))
+    write_table(rows, align="<<<>>>")
+    write("\n")
+    for device in devices:
+        if device.used:
+            write(f"Models run on {device.name}. `magnitude models` shows which fit.\n")
+        elif device.note:
+            write(f"{device.name} is not used: {device.note}\n")
+
+
+def models(
+    options: EngineOptions,
+    context: Annotated[
+        int | None, Option(metavar="N", help="Tokens in each conversation. Default: 32768.")
+    ] = None,
+    agents: Annotated[int, Option(metavar="N", help="Conversations that run at once.")] = 1,
+    as_json: Annotated[bool, Option("--json", help="Print a JSON object.")] = False,
+) -> None:
+    """Show which models fit this computer and how fast they would run, and recommend one."""
+    from magnitude.assessment.models import assess
+
+    found = assess(options, context, agents)
+    if as_json:
+        write(json.dumps(asdict(found), indent=2) + "\n")
+        return
+    who = "one agent" if agents == 1 else f"each of {agents} agents"
+    write(
+        f"{found.device} ({found.backend}), {size_text(found.usable_bytes)} usable, "
+        f"{found.context:,} tokens for {who}{'' if context else ' or all that a model allows'}\n\n"
+    )
+    heading = ("model", "score", "download", "memory", "fits", "longest", "decode", "prefill")
+    write_table([heading, *map(_row, found.models)], align="<>>><>>>")
+    write("\n" + "".join(f"{line}\n" for line in _legend(found)) + "\n")
+    if found.recommended:
+        write(f"Recommended: magnitude serve {found.recommended}\n")
+    write(f"{found.reason}\n")
+
+
+def _row(estimate: "Estimate") -> tuple[str, ...]:
+    fits = {True: "yes", False: "no", None: "unknown"}[estimate.fits]
+    if estimate.fits and estimate.drafter == "too large":
+        fits += "*"
+    return (
+        estimate.model,
+        _UNKNOWN if estimate.score is None else f"{estimate.score:.1f}",
+        "done" if estimate.downloaded else _size(estimate.download_bytes),
+        _size(estimate.memory_bytes),
+        fits,
+        f"{estimate.longest_context:,}" if estimate.longest_context else _UNKNOWN,
+        _rate(estimate.decode_tok_s),
+        _rate(estimate.prefill_tok_s),
+    )
+
+
+def _legend(found: "Assessment") -> list[str]:
+    lines = [
+        "Decode (writing) and prefill (reading) are estimated tokens a second, without drafting."
+    ]
+    if found.benchmark:
+        lines.append(f"Scores are of {found.benchmark}, before quantization.")
+    if any(each.fits and each.drafter == "too large" for each in found.models):
+        lines.append("* Only without its drafter, which makes decoding faster.")
+    if any(each.fits is None for each in found.models):
+        lines.append("`magnitude catalog add` writes the facts that an unknown entry lacks.")
+    return lines
+
+
+def _size(count: int | None) -> str:
+    return size_text(count) if count else _UNKNOWN
+
+
+def _rate(tokens: float | None) -> str:
+    return _UNKNOWN if tokens is None else f"{tokens:,.{int(tokens < 9.95)}f}"

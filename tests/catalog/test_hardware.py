@@ -1,0 +1,119 @@
+"""`magnitude hardware`, and the mistakes that other engines made in finding devices and memory."""
+
+import json
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from magnitude import choosing, host
+from magnitude.api import Footprint
+from magnitude.assessment.hardware import list_devices
+from magnitude.assessment.models import assess
+from magnitude.fit import fit
+from magnitude.options import EngineOptions
+from magnitude.registry import installed
+from tests.catalog.computers import GB, hardware
+
+AUTO = EngineOptions()
+SLOT, OTHER_SLOT, UUID = (0, 1, 0), (0, 2, 0), bytes(range(16))
+
+
+def listing():
+    return [(device.name, device.backends, device.used) for device in list_devices(AUTO)]
+
+
+def card(name="Card", gigabytes=24, **address):
+    return hardware(name, "discrete", gigabytes, **address)
+
+
+@pytest.mark.parametrize(
+    ("by_cuda", "by_vulkan"),
+    [
+        (card(pci=SLOT, uuid=UUID), card("Card (driver)", pci=SLOT, uuid=bytes(16))),
+        (card(pci=SLOT, uuid=UUID), card("Card (driver)", uuid=UUID)),
+        (card(pci=SLOT), card()),
+    ],
+)
+def test_a_gpu_that_two_backends_see_counts_once(computer, by_cuda, by_vulkan):
+    software = hardware("Software", "cpu", 1)
+    computer.with_cpu(64).add("vulkan", 10, by_vulkan, software).add("cuda", 20, by_cuda)
+    assert listing() == [
+        ("Card", ["cuda", "vulkan"], True),
+        ("Processor", ["cpu", "vulkan"], False),
+    ]
+
+
+@pytest.mark.parametrize("slots", [(SLOT, OTHER_SLOT), (None, None)])
+def test_two_gpus_that_share_a_uuid_count_twice(computer, slots):
+    twins = [card(pci=slot, uuid=UUID) for slot in slots]
+    computer.add("vulkan", 10, *twins).add("cuda", 20, *twins)
+    assert listing() == [("Card", ["cuda", "vulkan"], True), ("Card", ["cuda", "vulkan"], False)]
+
+
+def test_a_discrete_gpu_comes_before_an_integrated_one_and_is_named(computer, command):
+    computer.with_cpu(64).add("first", 30, hardware("Built in", "integrated", 64))
+    computer.add("second", 10, card(gigabytes=8))
+    assert "Models run on Card." in command("hardware")[1]
+    assert command("models")[1].startswith("Card (second), 7.2 GB usable")
+    assert choosing.open_device(installed(), AUTO)[1].name == "Card"
+
+
+def test_a_gpu_that_cannot_be_opened_is_listed_with_the_reason(computer, command):
+    computer.with_cpu(64).add("cuda", 20, card(), refusal="install the extra")
+    output = command("hardware")[1]
+    assert "Models run on Processor." in output
+    assert "Card is not used: cuda: install the extra" in output
+    _, output, errors = command("models")
+    assert output.startswith("Processor (cpu)") and "install the extra" in errors
+
+
+def test_unified_memory_counts_only_as_far_as_the_gpu_may_use_it(computer):
+    """A Mac with 48 GB lets its GPU have 36."""
+    computer.with_cpu(48, available=44).add("metal", 20, hardware("Chip", "integrated", 48, 36))
+    found = {each.model: each for each in assess(AUTO).models}
+    assert found["qwen3.6-27b:q6"].fits and not found["qwen3.6-27b:q8"].fits
+    on_cpu = {each.model: each for each in assess(EngineOptions(backend="cpu")).models}
+    assert on_cpu["qwen3.6-27b:q8"].fits
+
+
+def test_a_small_gpu_is_not_credited_with_the_computers_memory(computer):
+    computer.with_cpu(256).add("cuda", 20, card(gigabytes=8))
+    assert all(each.download_bytes < 7.2 * GB for each in assess(AUTO).models if each.fits)
+
+
+@pytest.mark.parametrize(
+    ("system", "container", "usable"),
+    [
+        ({"available": 70 * GB}, {}, 32 * GB),
+        ({"available": 30 * GB, "free": GB // 10}, {}, 30 * GB),
+        ({"available": 30 * GB}, {"max": 8 * GB, "stat": f"anon {GB}\nfile {7 * GB}"}, 7 * GB),
+    ],
+    ids=["more available than total", "full of file cache", "the same in a container"],
+)
+def test_odd_readings_and_file_cache_refuse_no_model(
+    hub, home, tmp_path, monkeypatch, system, container, usable
+):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=32 * GB, **system))
+    monkeypatch.setattr(host, "_CGROUP", tmp_path)
+    for name, content in container.items():
+        (tmp_path / f"memory.{name}").write_text(str(content))
+    (seen,) = installed().backends["cpu"].hardware()
+    assert (seen.total_bytes, seen.available_bytes) == (container.get("max", 32 * GB), usable)
+    footprint = Footprint(5 * GB, 0, [], 512)
+    assert fit(footprint, 4096, AUTO, seen.available_bytes).context == 4096
+
+
+def test_a_backends_odd_reading_is_clamped(computer):
+    computer.add("gpu", 20, hardware("Card", "discrete", 10, available=500))
+    assert list_devices(AUTO)[0].usable_bytes == assess(AUTO).usable_bytes == 9 * GB
+
+
+def test_bandwidth_is_measured_once_unless_asked_for_again(computer, command):
+    computer.with_cpu(64, available=10)
+    assert list_devices(AUTO, measure=False)[0].bandwidth_bytes_s is None
+    (device,) = json.loads(command("hardware", "--json")[1])
+    assert (device["bandwidth_bytes_s"], device["usable_bytes"]) == (64 * GB, 9 * GB)
+    computer.opened.clear()
+    assert "64 GB/s" in command("hardware")[1] and not computer.opened
+    assert "64 GB/s" in command("hardware", "--measure")[1] and computer.opened

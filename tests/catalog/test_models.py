@@ -1,0 +1,237 @@
+"""`magnitude models`, and `magnitude serve` with no model."""
+
+import io
+import json
+import math
+import sys
+
+import pytest
+from attrs import asdict, astuple, evolve
+
+from magnitude import storage
+from magnitude.api import KVFormat
+from magnitude.assessment import profile, timing
+from magnitude.assessment.models import assess
+from magnitude.assessment.probe import NARROW, WIDE
+from magnitude.assessment.rates import Rates, Work
+from magnitude.assessment.timing import SEQUENCES, Timings, rates_from, work_of
+from magnitude.catalog import lookup
+from magnitude.catalog.describing import describe
+from magnitude.catalog.file import catalog_text, read_catalog
+from magnitude.catalog.pulling import pull
+from magnitude.catalog.shape import Reads, Recurrences, Shape
+from magnitude.checkpoint import open_checkpoint
+from magnitude.checkpoint.opening import HubModel
+from magnitude.cli.advice import first_model
+from magnitude.options import EngineOptions
+from magnitude.survey import Surveyor
+from tests.catalog.computers import GB, RATES, hardware
+from tests.catalog.samples import CATALOG, DRAFTER
+from tests.checkpoint.mock_hub import REPO
+from tests.cli.commands import REAL, finish
+
+AUTO, K8V4 = EngineOptions(), KVFormat("k8v4", 8, 4)
+
+
+def estimates(options=AUTO, **more):
+    return {each.model: each for each in assess(options, **more).models}
+
+
+@pytest.fixture
+def only_tiny(listed, home, computer, monkeypatch):
+    """The catalog has one entry, as `catalog add` drafts it."""
+    computer.with_cpu(16)
+    entry = describe(HubModel(REPO, "q8_0"), HubModel(DRAFTER, None))
+    (home / "mine.yaml").write_text(catalog_text({"tiny": entry}))
+    monkeypatch.setattr(lookup, "BUILT_IN", home / "mine.yaml")
+    return listed
+
+
+@pytest.mark.parametrize("draft", ["auto", "none"])
+def test_a_further_token_costs_what_the_engine_allocates(only_tiny, draft):
+    def both(context):
+        options = EngineOptions(context=context, draft=draft)
+        survey = Surveyor(options).survey(open_checkpoint("tiny"), first=True)
+        return estimates(options)["tiny:q8_0"].memory_bytes, survey.least_bytes
+
+    short, long = both(64), both(512)
+    assert long[0] - short[0] == long[1] - short[1] > 0
+
+
+def test_the_longest_context_fits_and_one_token_more_does_not(computer):
+    computer.with_cpu(8)
+    longest = estimates(agents=3)["qwen3.5-4b:q4"].longest_context
+    assert 32768 < longest < estimates()["qwen3.5-4b:q4"].longest_context / 2.9
+    assert estimates(agents=3, context=longest)["qwen3.5-4b:q4"].fits
+    beyond = estimates(agents=3, context=longest + 1)["qwen3.5-4b:q4"]
+    assert beyond.fits is False and beyond.decode_tok_s is None
+
+
+def test_a_context_beyond_the_models_own_limit_does_not_fit(computer):
+    computer.with_cpu(64)
+    assert estimates()["smollm2-135m:bf16"].context == 8192
+    assert not estimates(context=8193)["smollm2-135m:bf16"].fits
+
+
+def test_a_drafter_counts_until_it_is_in_the_way(computer):
+    computer.with_cpu(64)
+    name, alone = "qwen3.8-27b:q4", EngineOptions(draft="none")
+    drafted, plain = estimates()[name], estimates(alone)[name]
+    assert drafted.drafter == "fits" and drafted.memory_bytes > plain.memory_bytes + GB
+    tight = estimates(usable=plain.memory_bytes)[name]
+    assert (tight.fits, tight.drafter, tight.memory_bytes) == (
+        True,
+        "too large",
+        plain.memory_bytes,
+    )
+    assert estimates()["gemma-4-12b:q4"].drafter == "unknown size"
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "times", "model"),
+    [
+        (2, 1, "smollm2-360m:bf16"),
+        (6, 10, "qwen3.5-4b:q4"),
+        (80, 30, "qwen3.8-27b:q4"),
+        (512, 30, "deepseek-v4-flash:q4"),
+        (64, 1, "qwen3.6-35b-a3b:q4"),
+    ],
+)
+def test_recommendations(computer, gigabytes, times, model):
+    computer.with_cpu(gigabytes).faster(times)
+    assert assess(AUTO).recommended == model
+
+
+def test_when_nothing_fits(computer, command):
+    computer.with_cpu(8)
+    status, output, _ = command("models", "--memory", "1MB")
+    assert status == 0 and "No model of the catalog fits" in output and "serve" not in output
+
+
+def test_too_little_memory_to_measure_still_shows_what_fits(computer, monkeypatch, caplog):
+    computer.add("gpu", 1, hardware("Card", "discrete", 1, available=0.5))
+    monkeypatch.setattr(profile, "measure_rates", timing.measure_rates)
+    found = assess(AUTO)
+    assert found.models[0].fits and found.models[0].decode_tok_s is found.recommended is None
+    assert "too little memory is free" in caplog.text
+
+
+def test_a_second_listing_opens_no_device_and_asks_no_hub(computer, command, hub):
+    computer.with_cpu(32)
+    first = command("models", "--json")[1]
+    assert command("models", "--json")[1] == first
+    assert (computer.opened, computer.measured, hub.requests) == (["cpu"], ["Processor"], [])
+    variants = [v for e in read_catalog(lookup.BUILT_IN).entries.values() for v in e.variants]
+    assert len(json.loads(first)["models"]) == len(variants)
+
+
+@pytest.mark.parametrize("damage", [lambda t: t[:50], lambda t: t.replace("512", '"x"', 1)])
+def test_a_damaged_record_is_measured_again(computer, damage):
+    computer.with_cpu(32)
+    first = assess(AUTO)
+    (path,) = storage.cache_folder("devices").iterdir()
+    path.write_text(damage(path.read_text()))
+    assert assess(AUTO) == first and len(computer.measured) == 2
+
+
+def test_without_measuring_there_is_fit_but_no_speed(computer):
+    computer.with_cpu(32)
+    found = assess(AUTO, measure=False)
+    assert found.models[0].fits and found.recommended is None and not computer.measured
+
+
+@pytest.mark.parametrize(
+    "facts", ["", "    context: 9\n    shape: {}\n", "    context: 9\n    shape: {parameters: 1}\n"]
+)
+def test_an_entry_without_facts_is_listed_as_unknown(computer, home, command, facts):
+    computer.with_cpu(32)
+    (home / "mine.yaml").write_text(CATALOG + facts)
+    (row,) = (line for line in command("models")[1].splitlines() if line.startswith("tiny:q8"))
+    assert "unknown" in row
+
+
+@pytest.mark.parametrize(
+    "option", ["--context=0", "--context=9999999999", "--agents=0", "--agents=33", "--kv=q3"]
+)
+def test_bad_options_are_refused_before_measuring(computer, command, option):
+    computer.with_cpu(32)
+    status, output, errors = command("models", option)
+    assert (status, output, computer.measured) == (1, "", [])
+    assert errors.startswith(f"error: {option[2:].partition('=')[0]}")
+
+
+def test_speed_when_only_memory_limits_it():
+    rates = Rates(**dict.fromkeys(asdict(RATES), 0) | {"bandwidth": 1000})
+    shape = Shape(
+        parameters=900,
+        step_parameters=300,
+        expert_parameters=800,
+        step_expert_parameters=200,
+        recurrences=(Recurrences(count=2, size=5),),
+        attention=(Reads(count=3, keys=2, values=2, multiplies=1, limit=10),),
+    )
+    work = Work(shape=shape, weight_bytes=900, step_bytes=300, kv=K8V4)
+    state = 2 * 5 * 8 + 3 * 10 * 3
+    assert rates.decode_seconds(work, 99) == pytest.approx((300 + state) / 1000)
+    # A second token finds a quarter of its experts already read.
+    assert rates.decode_seconds(work, 99, 2) == pytest.approx((300 + 150 + 2 * state) / 1000)
+
+
+def test_rates_are_recovered_from_the_timings_that_they_predict():
+    works = work_of(WIDE.graph(10), K8V4), work_of(NARROW.graph(20), K8V4)
+    wide, depth = works[0], 20_000
+    timings = Timings(
+        bandwidth=RATES.bandwidth,
+        depth=depth,
+        decode=tuple(RATES.decode_seconds(work, 0) for work in works),
+        deep_decode=RATES.decode_seconds(wide, depth),
+        batched_decode=RATES.decode_seconds(wide, 0, SEQUENCES),
+        prefill=tuple(RATES.prefill_seconds(work, 0, 512) for work in works),
+        deep_prefill=RATES.prefill_seconds(wide, depth, 512),
+    )
+    # Not exactly, since norms give the narrow probe slightly more bytes for each parameter.
+    assert astuple(rates_from(timings, *works)) == pytest.approx(astuple(RATES), rel=0.01, abs=0)
+    for narrow in (1e-9, 1e3):  # as when another program disturbed one of the probes
+        noisy = evolve(timings, decode=(timings.decode[0], narrow), deep_decode=0, deep_prefill=0)
+        assert min(astuple(rates_from(noisy, *works))) >= 0
+
+
+class Terminal(io.TextIOWrapper):
+    def isatty(self):
+        return True
+
+
+@pytest.mark.parametrize(
+    ("typed", "agreed"), [(b"y\n", True), (b" Yes\r\n", True), (b"\n", False), (b"\xff", False)]
+)
+def test_serve_asks_before_it_downloads(only_tiny, monkeypatch, typed, agreed):
+    monkeypatch.setattr(sys, "stdin", Terminal(io.BytesIO(typed)))
+    monkeypatch.setattr(sys, "stderr", screen := Terminal(io.BytesIO()))
+    assert first_model(AUTO) == ("tiny:q8_0" if agreed else None)
+    assert b"Download tiny:q8_0 (" in screen.buffer.getvalue()
+    assert ("tiny-Q8_0.gguf" in only_tiny.downloads) == agreed
+
+
+@pytest.mark.parametrize("stdin", [io.StringIO("y\n"), None])
+def test_without_a_terminal_serve_downloads_nothing(only_tiny, monkeypatch, caplog, stdin):
+    monkeypatch.setattr(sys, "stdin", stdin)
+    assert first_model(AUTO) is None and "tiny-Q8_0.gguf" not in only_tiny.downloads
+    assert "`magnitude serve tiny:q8_0` downloads it" in caplog.text
+    pull("tiny")
+    assert first_model(AUTO) == "tiny:q8_0"
+
+
+def test_pull_warns_before_fetching_what_cannot_load(only_tiny, command):
+    errors = command("pull", "tiny", "--no-tune", "--memory", "1kB")[2]
+    assert errors.index("tiny:q8_0 will not load now") < errors.index("Downloading")
+    command("remove", "tiny")
+    assert "will not load" not in command("pull", "tiny", "--no-tune")[2]
+
+
+@pytest.mark.full
+def test_on_this_computer():
+    done = finish("models", "--json", "--backend", "cpu", program=REAL)
+    small, large = json.loads(done.stdout)["models"][:2]
+    assert math.inf > small["decode_tok_s"] > large["decode_tok_s"] > 0
+    again = finish("models", "--backend", "cpu", program=REAL, MAGNITUDE_CC="no-such-compiler")
+    assert again.returncode == 0 and "Recommended: magnitude serve" in again.stdout
