@@ -5,6 +5,7 @@ from functools import partial
 
 from attrs import define
 
+from magnitude.catalog import pulling
 from magnitude.errors import MagnitudeError
 from magnitude.server.dashboard.threads import Stopped, watched
 from magnitude.server.failures import HTTPError, report_bug
@@ -66,15 +67,13 @@ class Pulls:
             pull.phase, pull.error = "failed", str(known)
 
     async def _download(self, library: Library, pull: Pull) -> None:
-        from magnitude.catalog import pulling
-
         def note(task: str, done: float, total: float) -> None:
             if pull.cancelling or self._state.health == "stopping":
                 pull.cancelling = True
                 raise Stopped
             pull.progress = Progress(task, done, total)
 
-        await watched(partial(pulling.pull, pull.name, library.options, tune=False), note)
+        await watched(partial(pulling.pull, pull.name, library.options.draft), note)
 
     async def _load(self, library: Library, pull: Pull) -> None:
         state = self._state
