@@ -51,13 +51,17 @@ def measure_device(options: EngineOptions, again: bool) -> None:
 
 def entry_of(model: str) -> Entry:
     """Its `sized` variant knows only the size of its weights, like most built-in entries."""
-    graph = outline_of(open_checkpoint(model)).target
+    checkpoint = open_checkpoint(model)
+    graph = outline_of(checkpoint).target
+    shape = shape_of(graph)
+    if "tokenizer.ggml.tokens" not in checkpoint.config and checkpoint.container == "gguf":
+        shape = evolve(shape, vocabulary=0)  # Files of random weights have no tokenizer to hold.
     size = sum(tensor.nbytes for tensor in graph.tensors)
     variants = {
         "read": Variant(repo=model, weight_bytes=size, step_bytes=graph.active_weight_bytes),
         "sized": Variant(repo=model, bytes=size),
     }
-    return Entry(context=graph.context, shape=shape_of(graph), variants=variants)
+    return Entry(context=graph.context, shape=shape, variants=variants)
 
 
 def device_bytes(model: LoadedModel, profile: Profile, tokens: int, agents: int) -> int:

@@ -15,8 +15,9 @@ from magnitude.fit import longest_context, needed_bytes
 from magnitude.options import EngineOptions
 from magnitude.registry import installed
 
-PROGRAM_BYTES = 100_000_000
-"""Python, its libraries and a tokenizer. They live in the share of memory that is left alone."""
+PROGRAM_BYTES = 60_000_000
+TOKENIZER_BYTES_A_TOKEN = 700
+"""Both lie in the share of the computer's memory that loading leaves alone."""
 
 
 @frozen(kw_only=True)
@@ -35,12 +36,13 @@ class Estimator:
         context = estimate.context
         footprint, drafter = self._loaded(entry, shape, weights, min(context, entry.context))
         longest = longest_context(footprint, entry.context, self.usable, self.agents)
-        program = PROGRAM_BYTES if self.profile.on_host else 0
+        program = PROGRAM_BYTES + TOKENIZER_BYTES_A_TOKEN * shape.vocabulary
         estimate = evolve(
             estimate,
             fits=longest >= context,
             drafter=drafter,
-            memory_bytes=needed_bytes(footprint, context, self.agents) + program,
+            memory_bytes=needed_bytes(footprint, context, self.agents)
+            + program * self.profile.on_host,
             longest_context=longest,
         )
         if not (estimate.fits and self.rates and shape.step_parameters):

@@ -24,6 +24,7 @@ models:
         weight_bytes: 142955136
         step_bytes: 142955136
     shape:
+      vocabulary: 49152
       parameters: 134515008
       step_parameters: 134515008
       kernels: 184
@@ -57,6 +58,7 @@ models:
         weight_bytes: 384493440
         step_bytes: 384493440
     shape:
+      vocabulary: 49152
       parameters: 361821120
       step_parameters: 361821120
       kernels: 196
@@ -90,6 +92,7 @@ models:
         weight_bytes: 1818431488
         step_bytes: 1818431488
     shape:
+      vocabulary: 49152
       parameters: 1711376384
       step_parameters: 1711376384
       kernels: 148
@@ -136,6 +139,7 @@ models:
         file: Qwen3.5-4B-UD-Q8_K_XL.gguf
         bytes: 6065971520
     shape:
+      vocabulary: 248320
       parameters: 4205751296
       step_parameters: 4205751296
       kernels: 239
@@ -192,6 +196,7 @@ models:
         file: Qwen3.5-9B-UD-Q8_K_XL.gguf
         bytes: 13245182304
     shape:
+      vocabulary: 248320
       parameters: 8953803264
       step_parameters: 7936684544
       kernels: 239
@@ -236,6 +241,7 @@ models:
         file: UD-Q4_K_XL/Qwen3.5-122B-A10B-UD-Q4_K_XL-00001-of-00003.gguf
         bytes: 78646479904
     shape:
+      vocabulary: 248320
       parameters: 122111526912
       step_parameters: 9008449536
       expert_parameters: 115964116992
@@ -291,6 +297,7 @@ models:
         file: Qwen3.6-27B-UD-Q8_K_XL.gguf
         bytes: 35776484480
     shape:
+      vocabulary: 248320
       parameters: 26895998464
       step_parameters: 25624600064
       kernels: 471
@@ -359,6 +366,7 @@ models:
         - {count: 30, size: 24576}
         - {count: 30, size: 524288}
     shape:
+      vocabulary: 248320
       parameters: 34660610688
       step_parameters: 2946429568
       expert_parameters: 32212254720
@@ -418,6 +426,7 @@ models:
         - {count: 48, size: 30720}
         - {count: 48, size: 786432}
     shape:
+      vocabulary: 248320
       parameters: 26895998464
       step_parameters: 25624600064
       kernels: 471
@@ -465,6 +474,7 @@ models:
         bytes: 2620370976
     drafter: {repo: google/gemma-4-E2B-it-assistant}
     shape:
+      vocabulary: 262144
       parameters: 4628573990
       step_parameters: 2279763750
       kernels: 438
@@ -501,6 +511,7 @@ models:
         bytes: 4220000000
     drafter: {repo: google/gemma-4-E4B-it-assistant}
     shape:
+      vocabulary: 262144
       parameters: 7463020589
       step_parameters: 4644448301
       kernels: 542
@@ -536,6 +547,7 @@ models:
         bytes: 6716356800
     drafter: {repo: z-lab/gemma4-12B-it-DFlash}
     shape:
+      vocabulary: 262144
       parameters: 11907364658
       step_parameters: 11907364658
       kernels: 532
@@ -571,6 +583,7 @@ models:
         bytes: 14249047104
     drafter: {repo: google/gemma-4-26B-A4B-it-assistant}
     shape:
+      vocabulary: 262144
       parameters: 25233150752
       step_parameters: 3822539552
       expert_parameters: 22837985280
@@ -608,6 +621,7 @@ models:
         bytes: 17287670048
     drafter: {repo: google/gemma-4-31B-it-assistant}
     shape:
+      vocabulary: 262144
       parameters: 30697363262
       step_parameters: 30697363262
       kernels: 664
@@ -643,6 +657,7 @@ models:
         file: UD-Q4_K_XL/DeepSeek-V4-Flash-0731-UD-Q4_K_XL-00001-of-00005.gguf
         bytes: 155000000000
     shape:
+      vocabulary: 129280
       parameters: 284336123173
       step_parameters: 13270131301
       expert_parameters: 277025390592

@@ -41,6 +41,7 @@ def shape_of(graph: Graph) -> Shape:
     buffers = set(share_buffers(steps, list(graph.outputs.values())).values())
     routed = [v for v in graph.values if isinstance(v.op, ops.Linear) and len(v.inputs) > 1]
     return Shape(
+        vocabulary=graph.outputs["logits"].width if "logits" in graph.outputs else 0,
         parameters=sum(prod(tensor.shape) for tensor in graph.tensors),
         step_parameters=_step_parameters(graph),
         expert_parameters=sum(prod(value.op.tensors[0].shape) for value in routed),

@@ -73,6 +73,7 @@ class Reads:
 
 @frozen(kw_only=True)
 class Shape:
+    vocabulary: int = 0
     parameters: int = 0
     step_parameters: int = 0
     """Read by a step of one token: not idle experts, nor tables that are only looked up."""

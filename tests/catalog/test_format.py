@@ -27,6 +27,7 @@ models:
     variants:
       4: {repo: owner/name, file: a.gguf, bytes: 9, weight_bytes: 8, step_bytes: 7}
     shape: &shape
+      vocabulary: 9
       parameters: 1
       step_parameters: 2
       expert_parameters: 1
