@@ -3,8 +3,17 @@
 Version 0 is provisional: it may change in any release until it reaches 1.
 """
 
+from magnitude import planning
 from magnitude.architecture import Architecture, CallSyntax
-from magnitude.backend import Backend, Device, Footprint, Hardware, KVFormat, Resident
+from magnitude.backend import (
+    Backend,
+    Device,
+    Footprint,
+    Hardware,
+    KVFormat,
+    Resident,
+    StreamingDevice,
+)
 from magnitude.checkpoint.base import Checkpoint, StoredTensor
 from magnitude.config import Config
 from magnitude.controls.contracts import InlineTool, LogitsProcessor, ThrottlePolicy
@@ -35,6 +44,7 @@ from magnitude.graph.builder import (
 from magnitude.graph.draft_chain import chained_draft
 from magnitude.graph.draft_heads import block_draft
 from magnitude.graph.draft_target import target_taps
+from magnitude.graph.experts import Experts
 from magnitude.graph.graph import Graph, Taps
 from magnitude.graph.primitives import (
     Carry,
@@ -71,7 +81,9 @@ from magnitude.plan import (
     PagePool,
     PageTable,
     Plan,
+    SegmentPlan,
     Span,
+    StreamingPlan,
     check_spans,
 )
 from magnitude.report import notice, progress, size_text
@@ -120,6 +132,7 @@ __all__ = [
     "DraftingPlan",
     "Draw",
     "Encoder",
+    "Experts",
     "Factor",
     "Field",
     "FloatFormat",
@@ -151,9 +164,12 @@ __all__ = [
     "Retention",
     "Rotary",
     "Run",
+    "SegmentPlan",
     "Span",
     "State",
     "StoredTensor",
+    "StreamingDevice",
+    "StreamingPlan",
     "Taps",
     "Tensor",
     "TextDrafter",
@@ -194,6 +210,7 @@ __all__ = [
     "minimum",
     "notice",
     "ops",
+    "planning",
     "position",
     "previous",
     "progress",

@@ -1,11 +1,10 @@
 """Cache pages in host memory."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 
 import numpy as np
 
-from magnitude.api import PAGE_ENTRIES, Bytes, KVCache, KVFormat, Retention, State
+from magnitude.api import PAGE_ENTRIES, Bytes, KVCache, KVFormat, Retention, State, planning
 
 from .memory import allocate, round_up
 
@@ -28,11 +27,8 @@ class Pool:
     pages, and a slab goes back to the system with its last page."""
 
     def __init__(self, retention: Retention, states: Sequence[State], kv: KVFormat) -> None:
-        *starts, self.page_bytes = accumulate(
-            (state_bytes(state, kv) for state in states), initial=0
-        )
-        self.retention = retention
-        self.offsets = dict(zip(states, starts, strict=True))
+        group = planning.Group(0, retention, {state: state_bytes(state, kv) for state in states})
+        self.retention, self.page_bytes, self.offsets = retention, group.page_bytes, group.offsets
         self.addresses: dict[int, int] = {}
         self._slab_pages = max(1, SLAB_BYTES // self.page_bytes)
         self._slabs: dict[int, Bytes] = {}

@@ -1,28 +1,14 @@
 """Writes the stages of one kernel as chains (kernels/stages.cuh), each with blocks of its own."""
 
 from collections.abc import Callable, Collection, Hashable, Sequence
-from math import gcd
 
-from magnitude.api import Tensor
+from magnitude.api import Tensor, planning
 
 from .lowering.task import LIGHT, PART, ROW, Input, Stage
 from .source import Code, KernelWriter, call, instance, round_up
-from .space import Space
 
 _SHARED_FLOATS = 24 << 10
 _LARGEST_FETCH = 8 << 10
-_MOST_PARTS = 64
-
-
-def chains_of(stages: Sequence[Stage]) -> list[list[Stage]]:
-    chains: list[list[Stage]] = []
-    for stage in stages:
-        sources = {each.source for each in stage.inputs}
-        joined = [chain for chain in chains if any(s.output in sources for s in chain)]
-        members = {stage, *(s for chain in joined for s in chain)}
-        chains = [chain for chain in chains if chain not in joined]
-        chains.append([s for s in stages if s in members])
-    return chains
 
 
 def write_chain(
@@ -35,9 +21,9 @@ def write_chain(
     """When `decoding`, a chain is spread thin and fetches its constants early, to end soonest."""
     outputs = {stage.output for stage in chain}
     inputs = [each for stage in chain for each in stage.inputs]
-    parts = _parts(chain, narrowest=128 if decoding else 2048)
+    parts = planning.parts_of(chain, narrowest=128 if decoding else 2048)
     last_use = {each.source: stage for stage in chain for each in stage.inputs}
-    shared = Space(_SHARED_FLOATS)
+    shared = planning.Ranges(_SHARED_FLOATS)
     held: dict[Hashable, tuple[int, Code]] = {}
 
     def hold(source: Hashable, width: int, whole: bool = False) -> Code | None:
@@ -103,17 +89,6 @@ def write_chain(
 
 def _part(whole: bool) -> Code:
     return Code("Part<1>{0}") if whole else PART
-
-
-def _parts(chain: Sequence[Stage], narrowest: int) -> int:
-    outputs = {stage.output for stage in chain}
-    inputs = [each for stage in chain for each in stage.inputs]
-    if any(each.source in outputs and not each.aligned for each in inputs):
-        return 1
-    segments = gcd(*(stage.segments for stage in chain))
-    widest = max([stage.width for stage in chain] + [x.width for x in inputs if x.aligned])
-    most = max(min(widest // narrowest, _MOST_PARTS), 1)
-    return next(parts for parts in range(most, 0, -1) if segments % parts == 0)
 
 
 def _fetched(

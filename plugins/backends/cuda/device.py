@@ -17,12 +17,11 @@ from magnitude.api import (
 )
 
 from .bandwidth import measure_bandwidth
-from .batch import MAX_ROWS
 from .driver import Gpu
 from .layout import state_bytes
 from .library import Library
 from .plan import CudaPlan, Machine, fixed_sizes
-from .program import Programs, tuning_key
+from .program import MAX_ROWS, Programs, tuning_key
 from .trials import Trials
 from .weights import load_weights, weight_sizes
 

@@ -4,16 +4,15 @@ A pool reserves addresses for all it could ever hold, so recorded graphs stay va
 memory behind them a slab at a time.
 """
 
+from array import array
 from collections import Counter
 from collections.abc import Sequence
-from itertools import accumulate
 
 import numpy as np
 
-from magnitude.api import Graph, InsufficientMemoryError, KVFormat, Retention, State
+from magnitude.api import InsufficientMemoryError, planning
 
 from .driver import Gpu
-from .layout import state_bytes
 from .source import round_up
 
 SLAB_BYTES = 16 << 20
@@ -21,23 +20,8 @@ SPARE_SLABS = 8
 """Empty slabs kept while a pool is in use, since a window frees pages as fast as it takes them."""
 
 
-class Group:
-    """The layers in a page, one after another."""
-
-    def __init__(self, index: int, retention: Retention, states: Sequence[State], kv: KVFormat):
-        sizes = (state_bytes(state, kv) for state in states)
-        *starts, self.page_bytes = accumulate(sizes, initial=0)
-        self.index = index
-        self.retention = retention
-        self.offsets = dict(zip(states, starts, strict=True))
-
-
-def groups_of(graph: Graph, kv: KVFormat) -> list[Group]:
-    return [Group(i, *group, kv) for i, group in enumerate(graph.state_groups.items())]
-
-
 class Pool:
-    def __init__(self, gpu: Gpu, group: Group, neighbours: Sequence["Pool"]) -> None:
+    def __init__(self, gpu: Gpu, group: planning.Group, neighbours: Sequence["Pool"]) -> None:
         """`neighbours` are all pools of the plan, which give up spare slabs when memory ends."""
         self._neighbours = neighbours
         self.retention, self.page_bytes = group.retention, group.page_bytes
@@ -86,6 +70,11 @@ class Pool:
             raise ValueError(f"a page has {self.page_bytes} bytes, not {len(data)}")
         self._gpu.enter()
         self._gpu.upload(self._at(page), np.frombuffer(data, np.uint8))
+
+    def table(self, pages: Sequence[int]) -> "array[int]":
+        if not self.committed.issuperset(pages):
+            raise ValueError("a page table has a page that is not committed")
+        return array("i", pages)
 
     def close(self) -> None:
         self.committed.clear()

@@ -10,15 +10,13 @@ from typing import Any
 import numpy as np
 from attrs import frozen
 
-from magnitude.api import Bytes, Choice, Draw, Floats, Graph, Span
+from magnitude.api import Bytes, Choice, Draw, Floats, Graph, Span, planning
 
-from .batch import MAX_ROWS, BatchWriter
-from .division import MAX_SPANS
 from .driver import Call, Gpu, Handle
 from .library import Library
 from .lowering.task import CHOSEN
 from .pages import Pool
-from .program import Program, Programs
+from .program import MAX_ROWS, Program, Programs
 from .sampling import REPORTED, SUMMARIES, sampling_launches, summaries_bytes
 from .source import Launch, Source, round_up
 from .weights import Weight
@@ -40,17 +38,15 @@ def fixed_sizes(graph: Graph, programs: Programs) -> dict[Hashable, int]:
     sizes: dict[Hashable, int] = {
         "batch": BATCH_BYTES,
         "workspace": programs.workspace_bytes,
-        CHOSEN: 4 * MAX_SPANS,
+        CHOSEN: 4 * planning.MAX_SPANS,
         SUMMARIES: summaries_bytes(graph.outputs["logits"]) if "logits" in graph.outputs else 0,
     }
-    # A value that both graphs keep has more rows in the main one.
-    kept = {**(programs.draft.kept if programs.draft else {}), **programs.kept}
-    return {key: round_up(size, 256) for key, size in (*sizes.items(), *kept.items())}
+    return {key: round_up(size, 256) for key, size in (*sizes.items(), *programs.all_kept.items())}
 
 
 class CudaPlan:
     max_rows = MAX_ROWS
-    max_outputs = MAX_SPANS
+    max_outputs = planning.MAX_SPANS
 
     def __init__(
         self, graph: Graph, programs: Programs, machine: Machine, choices: Mapping[Source, Choice]
@@ -84,16 +80,17 @@ class CudaPlan:
                 self.pools.append(pool)
                 self._addresses |= {state: pool.address + at for state, at in group.offsets.items()}
             self._outputs = {
-                value: on_host(each.kept[value]).view(np.float32).reshape(MAX_SPANS, -1)
+                value: on_host(each.kept[value]).view(np.float32).reshape(planning.MAX_SPANS, -1)
                 for each in filter(None, (programs, programs.draft))
                 for value in each.outputs.values()
             }
             # Two of each, since a step is described while the one before it runs.
             self._batches = on_host(2 * BATCH_BYTES).reshape(2, -1)
-            self._reported = on_host(2 * 4 * MAX_SPANS).view(np.int32).reshape(2, -1)
+            self._reported = on_host(2 * 4 * planning.MAX_SPANS).view(np.int32).reshape(2, -1)
             self._free = weakref.finalize(self, _free, gpu, self._recorded, resources.pop_all())
             self._free.atexit = False
-        self._writer = BatchWriter(self.pools, graph.token_limit, logits.width if logits else 0)
+        vocabulary = logits.width if logits else 0
+        self._writer = planning.BatchWriter(self.pools, MAX_ROWS, graph.token_limit, vocabulary)
 
     @property
     def peak_device_bytes(self) -> int:
@@ -151,7 +148,9 @@ class CudaPlan:
             calls.append((self._library[launch.source], launch.source, first_blocks[-1], words))
         return calls
 
-    def _run(self, programs: Programs, spans: Sequence[Span]) -> Mapping[str, Floats]:
+    def _run(
+        self, programs: planning.Programs[Program], spans: Sequence[Span]
+    ) -> Mapping[str, Floats]:
         if self._unfinished:
             raise ValueError("the steps that were started must be finished first")
         self._chosen = 0
@@ -162,16 +161,18 @@ class CudaPlan:
         self._gpu.synchronize()
         return outputs
 
-    def _launch(self, programs: Programs, spans: Sequence[Span], draws: Sequence[Draw]) -> int:
+    def _launch(
+        self, programs: planning.Programs[Program], spans: Sequence[Span], draws: Sequence[Draw]
+    ) -> int:
         """Returns the number of outputs."""
-        rows = _bucket(sum(len(span.tokens) for span in spans))
+        rows = planning.bucket(sum(len(span.tokens) for span in spans))
         body = programs.body(rows)
         if not self._free.alive:
             raise ValueError("the plan is closed")
         words = self._writer.write(spans, body.divisions, draws, self._chosen)
         self._gpu.enter()
         self.describe(words)
-        outputs = _bucket(words[1])
+        outputs = planning.bucket(words[1])
         key = body, rows, outputs, self._turn if draws else None
         if key not in self._recorded:
             calls = self.calls(body, self._launches[body], rows)
@@ -190,8 +191,3 @@ def _free(gpu: Gpu, recorded: Mapping[Any, Handle], resources: ExitStack) -> Non
         gpu.synchronize()
         for graph in recorded.values():
             gpu.discard(graph)
-
-
-def _bucket(rows: int) -> int:
-    """Steps of about one size share a graph, in which spare blocks end at once."""
-    return rows and 1 << (rows - 1).bit_length()

@@ -2,25 +2,32 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 from attrs import frozen
 
-from magnitude.api import Choice, Graph, KVFormat, UnsupportedError, Value, digest, fusion, ops
+from magnitude.api import (
+    Choice,
+    Graph,
+    KVFormat,
+    UnsupportedError,
+    Value,
+    digest,
+    fusion,
+    planning,
+)
 
-from .batch import MAX_GROUPS, MAX_ROWS, MAX_WORK_LISTS
-from .chains import chains_of, write_chain
+from .chains import write_chain
 from .chip import Chip
-from .division import MAX_SPANS
+from .layout import state_bytes
 from .lowering import lower
 from .lowering.task import LIGHT, Buffer, Context, Job, Mode, Space, Stage, Task
-from .pages import groups_of
 from .schedule import is_light, schedule
 from .source import KernelWriter, Launch, Source, round_up
-from .space import Space as Memory
 
-TOKEN_MODES = (Mode(8, 1), Mode(16, 2), Mode(128, 4), Mode(MAX_ROWS, 0))
-OUTPUT_MODES = (Mode(8, 1), Mode(16, 2), Mode(MAX_SPANS, 4))
+MAX_ROWS = 2048
+TOKEN_ROWS, OUTPUT_ROWS = (8, 16, 128, MAX_ROWS), (8, 16, planning.MAX_SPANS)
+_EIGHTS = {8: 1, 16: 2, planning.MAX_SPANS: 4, 128: 4, MAX_ROWS: 0}
 
 
 @frozen(eq=False)
@@ -48,9 +55,9 @@ class Program:
         self._rows = "batch.outputs" if selected else "batch.rows"
         tasks = lower(context, context.steps)
         self.divisions = context.divisions
-        if len(self.divisions) > MAX_WORK_LISTS:
+        if len(self.divisions) > planning.MAX_WORK_LISTS:
             raise UnsupportedError(
-                f"the cuda backend runs up to {MAX_WORK_LISTS} kinds of attention"
+                f"the cuda backend runs up to {planning.MAX_WORK_LISTS} kinds of attention"
             )
         self._readers: dict[Hashable, list[Task]] = defaultdict(list)
         for task in tasks:
@@ -75,7 +82,7 @@ class Program:
         for job in kernel.tasks:
             if isinstance(job, Job):
                 job.write(writer, choice, kernel.unsettled)
-        for chain in chains_of([task for task in kernel.tasks if isinstance(task, Stage)]):
+        for chain in planning.chains_of([task for task in kernel.tasks if isinstance(task, Stage)]):
 
             def read_elsewhere(place: Hashable, own: Sequence[Stage] = chain) -> bool:
                 return place in self._context.kept or any(
@@ -93,27 +100,18 @@ class Program:
         ]
 
     @cached_property
-    def workspace(self) -> tuple[int, dict[Hashable, int]]:
+    def workspace(self) -> tuple[int, dict[Buffer | Value, int]]:
         """Its bytes, and the offset of each place that is not kept."""
         kept = self._context.kept
         used = [
             [p for p in launch.addresses if isinstance(p, Buffer | Value) and p not in kept]
             for launch in self.defaults
         ]
-        last = {place: index for index, places in enumerate(used) for place in places}
-        memory, offsets = Memory(), dict[Hashable, int]()
-        for index, places in enumerate(used):
-            for place in places:
-                if place not in offsets:
-                    size = place.nbytes if isinstance(place, Buffer) else self._bytes_of(place)
-                    offsets[place] = memory.take(round_up(size, 256)) or 0
-            for place in places:
-                if last[place] == index:
-                    memory.give_back(offsets[place])
-        return memory.peak, offsets
+        return planning.place_buffers(used, self._bytes_of)
 
-    def _bytes_of(self, value: Value) -> int:
-        return 4 * value.width * self.mode.rows
+    def _bytes_of(self, place: Buffer | Value) -> int:
+        nbytes = place.nbytes if isinstance(place, Buffer) else 4 * place.width * self.mode.rows
+        return round_up(nbytes, 256)
 
 
 def _space(tasks: Sequence[Task], chip: Chip) -> Space:
@@ -124,46 +122,24 @@ def _space(tasks: Sequence[Task], chip: Chip) -> Space:
     return {**jobs[0].space, **(jobs[0].one_wave if small else {})}
 
 
-class Programs:
+class Programs(planning.Programs[Program]):
     """All that a graph needs, for one chip and cache format."""
 
-    def __init__(self, graph: Graph, chip: Chip, kv: KVFormat, target: Graph | None = None) -> None:
-        """A draft graph has the weights and the state of its `target`."""
-        whole = target or graph
-        self.groups = groups_of(whole, kv)
-        if len(self.groups) > MAX_GROUPS:
-            raise UnsupportedError(f"the cuda backend holds up to {MAX_GROUPS} kinds of state")
-        token_modes = OUTPUT_MODES if target else TOKEN_MODES
-        self.outputs = graph.outputs
-        sources = [value.inputs[0] for value in graph.values if isinstance(value.op, ops.Select)]
-        self.kept = {value: 4 * value.width * token_modes[-1].rows for value in sources}
-        """The bytes of each value that outlives its program."""
-        self.kept |= {value: 4 * value.width * MAX_SPANS for value in graph.outputs.values()}
-        steps = fusion.fuse(graph)
+    def __init__(self, graph: Graph, chip: Chip, kv: KVFormat) -> None:
+        self.groups = groups = planning.groups_of(graph, partial(state_bytes, kv=kv))
+        if len(groups) > planning.MAX_GROUPS:
+            raise UnsupportedError(
+                f"the cuda backend holds up to {planning.MAX_GROUPS} kinds of state"
+            )
 
-        def program(mode: Mode, selected: bool) -> Program:
-            own = [step for step in steps if any(v.selected for v in step.writes) == selected]
-            return Program(Context(whole, own, chip, kv, self.groups, mode, self.kept), selected)
+        def build(
+            steps: Sequence[fusion.Step], rows: int, tail: bool, kept: Collection[Value]
+        ) -> Program:
+            mode = Mode(rows, _EIGHTS[rows])
+            return Program(Context(graph, steps, chip, kv, groups, mode, kept), tail)
 
-        self.for_tokens = [program(mode, selected=False) for mode in token_modes]
-        self.for_outputs = [program(mode, selected=True) for mode in OUTPUT_MODES]
-        self.draft = Programs(graph.draft, chip, kv, graph) if graph.draft else None
-        self.all: list[Program] = [*self.for_tokens, *self.for_outputs]
-        """The draft's too."""
-        self.all += self.draft.all if self.draft else ()
+        super().__init__(graph, build, TOKEN_ROWS, OUTPUT_ROWS)
         self.workspace_bytes = max(program.workspace[0] for program in self.all)
-
-    def body(self, rows: int) -> Program:
-        return _smallest(self.for_tokens, rows)
-
-    def tail(self, outputs: int) -> Program:
-        return _smallest(self.for_outputs, outputs)
-
-
-def _smallest(programs: Sequence[Program], rows: int) -> Program:
-    if rows > programs[-1].mode.rows:
-        raise ValueError(f"a step takes up to {programs[-1].mode.rows} rows, not {rows}")
-    return next(program for program in programs if rows <= program.mode.rows)
 
 
 def tuning_key(identity: str, default: Source) -> str:

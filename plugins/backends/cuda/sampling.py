@@ -1,8 +1,7 @@
 """The kernels that choose tokens on the GPU (kernels/sample.cuh)."""
 
-from magnitude.api import Value
+from magnitude.api import Value, planning
 
-from .division import MAX_SPANS
 from .lowering.task import BATCH, CHOSEN
 from .source import BLOCK, KernelWriter, Launch, call, ceil_div, instance, round_up
 
@@ -12,7 +11,7 @@ _CHUNK = 256
 
 
 def summaries_bytes(logits: Value) -> int:
-    return 16 * MAX_SPANS * ceil_div(logits.width, _CHUNK)
+    return 16 * planning.MAX_SPANS * ceil_div(logits.width, _CHUNK)
 
 
 def sampling_launches(logits: Value) -> list[Launch]:

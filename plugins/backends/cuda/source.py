@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from attrs import Factory, define, frozen
 
-from magnitude.api import UnsupportedError
+from magnitude.api import UnsupportedError, planning
 
 
 class Code(str):
@@ -55,6 +55,7 @@ def call(function: str, *arguments: Argument) -> Code:
 
 
 BLOCK = Code("block")
+ceil_div, round_up = planning.ceil_div, planning.round_up
 
 
 @frozen
@@ -128,11 +129,3 @@ class KernelWriter:
         text = "\n".join([*lines, "}", ""])
         source = Source(self.name, text, self.threads, self._shared_bytes, overlaps)
         return Launch(source, tuple(self._addresses), [blocks for blocks, _ in self._jobs])
-
-
-def ceil_div(x: int, y: int) -> int:
-    return -(-x // y)
-
-
-def round_up(x: int, y: int) -> int:
-    return ceil_div(x, y) * y

@@ -15,37 +15,19 @@ from magnitude.api import (
     Choice,
     Floats,
     Graph,
-    Paged,
-    PageTable,
-    Recurrent,
-    Retention,
-    Span,
     Trial,
     Tunable,
     Value,
-    Window,
+    planning,
 )
 
-from .batch import MAX_ROWS, BatchWriter
 from .driver import Call
 from .plan import CudaPlan, Machine
-from .program import Program, Programs, tuning_key
-from .source import Source, ceil_div
+from .program import MAX_ROWS, Program, Programs, tuning_key
+from .source import Source
 
-DEPTH = 32768
 TOLERANCE = 0.01
 """Candidates only reorder sums, but that can change how an operand is rounded."""
-
-
-@frozen
-class _Workload:
-    name: str
-    sequences: int
-    tokens: int
-    """New ones, for each sequence."""
-
-
-_WORKLOADS = _Workload("decode", 1, 1), _Workload("batch", 16, 1), _Workload("prefill", 1, MAX_ROWS)
 
 
 @frozen
@@ -59,13 +41,12 @@ class Trials:
 
     def __init__(self, graph: Graph, programs: Programs, machine: Machine, memory: int) -> None:
         self._graph, self._programs, self._machine = graph, programs, machine
-        self._memory = memory
+        self._rehearsal = planning.Rehearsal(graph, programs.groups, MAX_ROWS, memory)
         self._plan: CudaPlan | None = None
-        self._depth = 0
 
     def tunables(self, identity: str) -> list[Tunable]:
         found: dict[Source, Tunable] = {}
-        for workload in filter(self._fits, _WORKLOADS):
+        for workload in self._rehearsal.workloads:
             for program, _ in self._parts(workload):
                 for kernel, launch in zip(program.kernels, program.defaults, strict=True):
                     if kernel.space and launch.source not in found:
@@ -84,80 +65,29 @@ class Trials:
             self._plan.close()
             self._plan = None
 
-    def _parts(self, workload: _Workload) -> list[tuple[Program, int]]:
+    def _parts(self, workload: planning.Workload) -> list[tuple[Program, int]]:
         """Its programs, and the rows of each."""
-        rows = workload.sequences * min(workload.tokens, self._graph.context)
+        rows = workload.sequences * workload.tokens
         return [
             (self._programs.body(rows), rows),
             (self._programs.tail(workload.sequences), workload.sequences),
         ]
 
-    def _bytes(self, depth: int, sequences: int) -> int:
-        return sum(
-            group.page_bytes * _page_count(group.retention, depth + MAX_ROWS, sequences)
-            for group in self._programs.groups
-        )
-
-    def _fits(self, workload: _Workload) -> bool:
-        return self._bytes(MAX_ROWS, workload.sequences) <= self._memory
-
     def _filled_plan(self) -> CudaPlan:
-        """One step is really run, and its pages are copied to make the cache longer."""
-        if self._plan:
-            return self._plan
-        plan = self._plan = CudaPlan(self._graph, self._programs, self._machine, {})
-        most = max(workload.sequences for workload in filter(self._fits, _WORKLOADS))
-        self._depth = DEPTH
-        while self._depth > MAX_ROWS and (
-            self._depth >= self._graph.context or self._bytes(self._depth, most) > self._memory
-        ):
-            self._depth //= 2
-        for pool in plan.pools:
-            for page in range(_page_count(pool.retention, self._depth + MAX_ROWS, most)):
-                pool.commit(page)
-            if isinstance(kind := pool.retention, Paged) and kind.page_tokens > MAX_ROWS:
-                pool.write(0, bytes(pool.page_bytes))  # the step fills only a part of it
-        first = [PageTable(range(len(pool.committed))) for pool in plan.pools]
-        tokens = np.random.default_rng(0).integers(self._graph.token_limit, size=MAX_ROWS)
-        plan.run([Span(tokens.tolist(), 0, 0, first)])
-        for pool in plan.pools:
-            kind = pool.retention
-            filled = 1 if isinstance(kind, Recurrent) else max(MAX_ROWS // kind.page_tokens, 1)
-            for page in range(filled, len(pool.committed)):
-                pool.copy(page % filled, page)
-        return plan
-
-    def _spans(self, workload: _Workload) -> list[Span]:
-        """Sequences divide the cache, and each ends in a page of its own."""
-        count = min(workload.tokens, self._graph.context)
-        start = self._depth // workload.sequences if count == 1 else min(self._depth, 2 * MAX_ROWS)
-        random, spans = np.random.default_rng(1), []
-        for index in range(workload.sequences):
-            tables = []
-            for pool in self._filled_plan().pools:
-                kind, pages = pool.retention, len(pool.committed)
-                if isinstance(kind, Recurrent):
-                    tables.append(PageTable([index + 1]))
-                    continue
-                oldest = max(start + 1 - kind.tokens, 0) if isinstance(kind, Window) else 0
-                first = oldest // kind.page_tokens
-                length = ceil_div(start + count, kind.page_tokens) - first
-                tables.append(
-                    PageTable([(index * length + i) % pages for i in range(length)], first)
-                )
-            tokens = random.integers(self._graph.token_limit, size=count).tolist()
-            spans.append(Span(tokens, start, 1, tables))
-        return spans
+        if not self._plan:
+            self._plan = CudaPlan(self._graph, self._programs, self._machine, {})
+            self._rehearsal.fill(self._plan)
+        return self._plan
 
     @contextmanager
     def _bench(
-        self, workload: _Workload, program: Program, source: Source
+        self, workload: planning.Workload, program: Program, source: Source
     ) -> Iterator[Callable[[Choice], Trial]]:
         plan, gpu, parts = self._filled_plan(), self._machine.gpu, self._parts(workload)
-        writer = BatchWriter(plan.pools, self._graph.token_limit, 0)
+        writer = planning.BatchWriter(plan.pools, MAX_ROWS, self._graph.token_limit, 0)
         gpu.enter()
         gpu.synchronize()
-        plan.describe(writer.write(self._spans(workload), parts[0][0].divisions))
+        plan.describe(writer.write(self._rehearsal.spans(workload), parts[0][0].divisions))
         places = [i for i, launch in enumerate(program.defaults) if launch.source == source]
         kernel, rows = program.kernels[places[0]], dict(parts)[program]
         skipped = 0 if program is parts[0][0] else len(parts[0][0].defaults)
@@ -175,9 +105,7 @@ class Trials:
             return calls
 
         def result(calls: Sequence[Call]) -> Floats:
-            for pool in plan.pools:
-                for index in range(workload.sequences * isinstance(pool.retention, Recurrent)):
-                    pool.copy(0, index + 1)
+            self._rehearsal.rewind(plan, workload)
             witnesses, found = _witnesses(program, places[0]), []
             for index, call in enumerate(calls[: skipped + max(witnesses) + 1]):
                 gpu.launch(call)
@@ -232,13 +160,6 @@ class Trials:
         ]
         sources = dict.fromkeys([wanted, *(program.write(kernel, each).source for each in near)])
         library.load([s for s in sources if s not in library][: library.threads], quiet=True)
-
-
-def _page_count(kind: Retention, tokens: int, sequences: int) -> int:
-    if isinstance(kind, Recurrent):
-        return 1 + sequences
-    kept = min(tokens, kind.tokens + MAX_ROWS) if isinstance(kind, Window) else tokens
-    return ceil_div(kept, kind.page_tokens) + sequences
 
 
 def _witnesses(program: Program, first: int) -> dict[int, list[Value]]:

@@ -1,19 +1,13 @@
 """Streams a graph's weights to the GPU, where they are repacked for the kernels."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import accumulate
-from typing import TypeVar
 
 import numpy as np
 from attrs import frozen
 from numpy.typing import NDArray
 
 from magnitude.api import (
-    Bytes,
-    CheckpointError,
     Field,
     FloatFormat,
     Format,
@@ -21,6 +15,7 @@ from magnitude.api import (
     Rotary,
     Tensor,
     ops,
+    planning,
     progress,
 )
 
@@ -31,7 +26,6 @@ from .source import Code, Source, ceil_div, instance, member, round_up, struct
 
 PIECE_BYTES = 16 << 20
 _PACK_THREADS = 128
-_Item = TypeVar("_Item")
 
 
 @frozen
@@ -113,14 +107,8 @@ KERNEL(THREADS, 1) repack(const Arguments a) {{
 def _field(field: Field | None, pieces: list[int]) -> Code:
     if field is None:
         return struct("Field")
-    each: list[list[int]] = [[] for _ in range(field.count)]
-    for run in field.runs:
-        for i in range(run.count):
-            each[run.first + i].append(
-                (run.byte + i) << 16 | run.shift << 8 | run.width << 4 | run.into
-            )
-    first, count = len(pieces), max(map(len, each))
-    pieces += (piece for own in each for piece in own + [0] * (count - len(own)))
+    first, (count, own) = len(pieces), planning.field_pieces(field)
+    pieces += own
     return struct("Field", first=first, count=count, flip=field.flip)
 
 
@@ -149,12 +137,17 @@ def load_weights(
         for format, table in tables.items():
             gpu.upload(table, packers[format][1])
 
-        parts = [(weight, *rows) for weight in large for rows in _pieces(weight.tensor)]
+        parts = [
+            (weight, *rows)
+            for weight in large
+            for rows in planning.row_pieces(weight.tensor, TILE_ROWS, PIECE_BYTES)
+        ]
         lengths = [(stop - start) * weight.tensor.row_bytes for weight, start, stop in parts]
         staging = borrow(max(lengths, default=0))
         scratch.callback(gpu.synchronize)
         with progress("Loading weights", sum(lengths)) as advance:
-            for (weight, start, stop), data in _read_ahead(parts, _read, threads):
+            read = planning.read_pieces(((w.tensor, a, b) for w, a, b in parts), threads)
+            for (weight, start, stop), data in zip(parts, read, strict=True):
                 tensor, address = weight.tensor, addresses[weight]
                 if isinstance(weight, AsStored):
                     gpu.upload(address + start * tensor.row_bytes, data)
@@ -175,15 +168,6 @@ def load_weights(
     return whole, addresses
 
 
-def _pieces(tensor: Tensor) -> Iterator[tuple[int, int]]:
-    """Ranges of rows: whole matrices, or whole strips of one."""
-    height, fitting = tensor.shape[-2], round_up(PIECE_BYTES // tensor.row_bytes + 1, TILE_ROWS)
-    outer = max(fitting // height, 1) * height
-    for first in range(0, tensor.rows, outer):
-        end = min(first + outer, tensor.rows)
-        yield from ((row, min(row + fitting, end)) for row in range(first, end, fitting))
-
-
 def _place(tensor: Tensor, start: int, stop: int) -> tuple[int, int, int]:
     """Where the tiles and the peaks of a range of rows begin, and how many strips it has."""
     first, end = (
@@ -192,25 +176,3 @@ def _place(tensor: Tensor, start: int, stop: int) -> tuple[int, int, int]:
     )
     tiles = first * tiles_across(tensor) * tile_of(tensor.format).nbytes
     return tiles, packed_bytes(tensor)[0] + first * TILE_ROWS * 4, end - first
-
-
-def _read(part: tuple[Tiles | AsStored, int, int]) -> Bytes:
-    weight, start, stop = part
-    data = np.ascontiguousarray(weight.tensor.read(start, stop))
-    if data.nbytes != (stop - start) * weight.tensor.row_bytes:
-        raise CheckpointError(f"{weight.tensor.name} does not have the size its shape calls for")
-    return data
-
-
-def _read_ahead(
-    items: Iterable[_Item], read: Callable[[_Item], Bytes], threads: int
-) -> Iterator[tuple[_Item, Bytes]]:
-    """In order, and holding only a few at a time."""
-    pending: deque[tuple[_Item, Future[Bytes]]] = deque()
-    with ThreadPoolExecutor(threads) as pool:
-        for item in items:
-            pending.append((item, pool.submit(read, item)))
-            if len(pending) > threads:
-                oldest, future = pending.popleft()
-                yield oldest, future.result()
-        yield from ((item, future.result()) for item, future in pending)

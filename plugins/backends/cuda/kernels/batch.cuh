@@ -1,4 +1,4 @@
-// A step, as batch.py describes it. Fields that end in `_at` count words from the batch's start.
+// A step, as magnitude/planning/batch.py describes it.
 #pragma once
 #include "common.cuh"
 

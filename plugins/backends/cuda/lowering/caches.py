@@ -3,9 +3,8 @@
 from collections.abc import Collection, Hashable, Iterator
 from math import e, log2
 
-from magnitude.api import PAGE_ENTRIES, Choice, KVCache, Rotary, Value, fusion, ops
+from magnitude.api import PAGE_ENTRIES, Choice, KVCache, Rotary, Value, fusion, ops, planning
 
-from ..division import Division
 from ..layout import Entries
 from ..source import BLOCK, Code, KernelWriter, call, ceil_div, instance, round_up, struct
 from .rows import POSITION, rotation, source_of
@@ -97,9 +96,12 @@ def attend(context: Context, step: fusion.Attend) -> Iterator[Task]:
             query_warps *= 2
     tile = 16 * query_warps
     enough = max(together * chip.multiprocessors // cache.heads, 1)
-    division = Division(share, tile, cache.every, entries.window, chosen, enough, step.op.reach)
+    division = planning.Division(
+        share, tile, cache.every, entries.window, chosen, enough, step.op.reach
+    )
     if division not in context.divisions:
         context.divisions.append(division)
+    tiling = struct("Division", share=share, stride=division.stride, tile=tile)
     work_list = context.divisions.index(division)
     most = division.most_items(context.mode.rows)
     partials = Buffer(4 * most * cache.heads * tile * entries.partial_floats)
@@ -123,7 +125,7 @@ def attend(context: Context, step: fusion.Attend) -> Iterator[Task]:
             first=step.op.first,
         )
         places = map(kernel.address, (queries, step.entries, partials))
-        function = instance("attention", entries.code, division.code, shape)
+        function = instance("attention", entries.code, tiling, shape)
         kernel.job(
             "attention",
             lambda rows: division.most_items(rows) * cache.heads,
@@ -142,13 +144,13 @@ def attend(context: Context, step: fusion.Attend) -> Iterator[Task]:
         label=f"{cache.heads}x{cache.key_dim}",
         space={"stages": (3, 4, 2), "entries": (16,) if context.streams else (64, 32)},
     )
-    merge = instance("merge", entries.code, division.code, step.op.log_total)
+    merge = instance("merge", entries.code, tiling, step.op.log_total)
     yield Stage(
         code=lambda kernel, places, claim: call(
             merge, PART, places[0], claim, kernel.address(partials), places[1]
         ),
         header="heads",
-        early=lambda _: call(instance("claim_of", division.code), BATCH, ROW, work_list),
+        early=lambda _: call(instance("claim_of", tiling), BATCH, ROW, work_list),
         far_reads=[partials],
         output=step.output,
         width=step.output.width,

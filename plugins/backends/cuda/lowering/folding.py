@@ -2,11 +2,11 @@
 
 from collections.abc import Hashable, Iterator
 
-from magnitude.api import Value, fusion, ops
+from magnitude.api import Value, fusion, ops, planning
 
 from ..layout import TILE_ROWS
 from ..source import Code, KernelWriter, instance, member, struct
-from .rows import contiguous, source_of, view
+from .rows import source_of, view
 from .task import Buffer, Context
 
 MOST_MIXING_WARPS = 16
@@ -143,7 +143,7 @@ class Folds:
                 ready = constant or self.shares or (other.width == 1 and other in context.written)
                 if not ready or result.width != own.width:
                     return False
-                if not contiguous(shape, strides[not first]):
+                if not planning.contiguous(shape, strides[not first]):
                     return False
                 layout = 0 if constant else other.width, view(shape, strides[first])
                 function = instance("Combining", member("Operation", name), first, *layout)

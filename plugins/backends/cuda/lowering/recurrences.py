@@ -3,9 +3,8 @@
 from collections.abc import Collection, Hashable, Iterator
 from math import gcd
 
-from magnitude.api import Choice, Value, ops
+from magnitude.api import Choice, Value, ops, planning
 
-from ..division import MAX_SPANS
 from ..source import BLOCK, Code, KernelWriter, call, ceil_div, instance, member, round_up, struct
 from .task import BATCH, LIGHT, Buffer, Context, Job
 
@@ -51,7 +50,7 @@ def _scan(context: Context, value: Value, op: ops.Scan) -> Job:
         places = map(kernel.address, (*value.inputs, value))
         across = ceil_div(value.width, kernel.threads)
         code = call(function, BLOCK, BATCH, context.pages(kernel, op.state), *places)
-        kernel.job("recurrences", lambda rows: across * min(rows, MAX_SPANS), _START, code)
+        kernel.job("recurrences", lambda rows: across * min(rows, planning.MAX_SPANS), _START, code)
 
     # Scans that share a state must keep their order, so each writes a marker that the next reads.
     earlier = context.made.get(("scanned", op.state))
@@ -80,7 +79,9 @@ def _delta(context: Context, value: Value, op: ops.GatedDelta) -> Iterator[Job]:
         places = map(kernel.address, (*value.inputs, value))
         kernel.job(
             "delta",
-            lambda rows: op.value_heads * ceil_div(op.value_dim, values) * min(rows, MAX_SPANS),
+            lambda rows: (
+                op.value_heads * ceil_div(op.value_dim, values) * min(rows, planning.MAX_SPANS)
+            ),
             call(function, BLOCK, BATCH, context.pages(kernel, op.state), *places),
             shared_bytes=4 * staged * (2 * round_up(op.key_dim, 32) + values + 4),
         )
@@ -127,7 +128,7 @@ def _chunked_delta(
         pages = context.pages(kernel, op.state)
         kernel.job(
             "chunked_delta",
-            lambda _: op.value_heads * op.value_dim // values * MAX_SPANS,
+            lambda _: op.value_heads * op.value_dim // values * planning.MAX_SPANS,
             call(instance("chunked_delta", shape), BLOCK, BATCH, pages, *places),
             shared_bytes=3 * (keys_bytes + gates_bytes + 4 * _CHUNK * (values + 4)),
         )

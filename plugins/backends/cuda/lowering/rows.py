@@ -1,8 +1,6 @@
 """The ops that are one stage."""
 
-from math import prod
-
-from magnitude.api import FloatFormat, Rotary, Value, ops
+from magnitude.api import FloatFormat, Rotary, Value, ops, planning
 
 from ..layout import tile_of
 from ..source import Argument, Code, KernelWriter, call, instance, member, struct
@@ -65,7 +63,7 @@ def stage(context: Context, value: Value) -> Stage | None:
         case ops.Binary(operation, shape, both):
             views = [view(shape, strides) for strides in both]
             aligned = [
-                x.width == width and contiguous(shape, strides)
+                x.width == width and planning.contiguous(shape, strides)
                 for x, strides in zip(inputs, both, strict=True)
             ]
             function = instance("binary", width, member("Operation", operation), *views)
@@ -180,10 +178,6 @@ def _copy(width: int) -> Code:
 def view(shape: ops.Shape, strides: ops.Shape, offset: int = 0) -> Code:
     padding = ops.MAX_AXES - len(shape)
     sizes, steps = (1,) * padding + shape, (0,) * padding + strides
-    if contiguous(shape, strides):
+    if planning.contiguous(shape, strides):
         sizes, steps = (1, 1, 1, 1), (1, 0, 0, 0)
     return Code(f"View{{{', '.join(f'{n:d}' for n in (*sizes[1:], *steps, offset))}}}")
-
-
-def contiguous(shape: ops.Shape, strides: ops.Shape) -> bool:
-    return all(size == 1 or strides[i] == prod(shape[i + 1 :]) for i, size in enumerate(shape))

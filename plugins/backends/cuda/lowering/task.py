@@ -6,11 +6,9 @@ from functools import cached_property
 
 from attrs import Factory, define, frozen
 
-from magnitude.api import Choice, Graph, KVFormat, State, Tensor, Value, fusion
+from magnitude.api import Choice, Graph, KVFormat, State, Value, fusion, planning
 
 from ..chip import Chip
-from ..division import Division
-from ..pages import Group
 from ..source import Code, KernelWriter, struct
 
 Space = Mapping[str, Sequence[int]]
@@ -37,43 +35,18 @@ class Buffer:
 
 Place = Buffer | Value
 """A value's place has a row of floats for each of its rows."""
-
-
-@frozen
-class Input:
-    source: Place | Tensor
-    width: int
-    aligned: bool = True
-    """Whether each part of the output depends on only the same part of this."""
+Input = planning.Input
 
 
 @frozen(eq=False, kw_only=True)
-class Stage:
+class Stage(planning.Stage):
     """Work within one row (kernels/stages.cuh). Stages that feed each other share a block."""
 
     code: Callable[[KernelWriter, Sequence[Code], Code], Code]
     """(kernel, [out if there is an output, *inputs, scratch if any], what `early` found)."""
     header: str = "primitives"
-    inputs: Sequence[Input] = ()
-    output: Place | None = None
-    width: int = 0
-    segments: int = 1
-    """Any divisor of this many equal parts can be computed apart."""
-    scratch: int = 0
-    """Floats of shared memory."""
     early: Callable[[KernelWriter], Code] | None = None
     """Looks something up in the batch, before waiting for the previous kernel."""
-    far_reads: Sequence[Hashable] = ()
-    """What it reads that is not its own row of floats, and so must come from an earlier kernel."""
-    far_writes: Sequence[Hashable] = ()
-
-    @property
-    def reads(self) -> list[Hashable]:
-        return [*(each.source for each in self.inputs), *self.far_reads]
-
-    @property
-    def writes(self) -> list[Hashable]:
-        return [*filter(None, [self.output]), *self.far_writes]
 
 
 @frozen(eq=False, kw_only=True)
@@ -108,11 +81,11 @@ class Context:
     steps: Sequence[fusion.Step]
     chip: Chip
     kv: KVFormat
-    groups: Sequence[Group]
+    groups: Sequence[planning.Group]
     mode: Mode
     kept: Collection[Value]
     """The values that are read after these steps."""
-    divisions: list[Division] = Factory(list)
+    divisions: list[planning.Division] = Factory(list)
     absorbed: set[Value] = Factory(set)
     """Values whose step was done as a part of an earlier one."""
     made: dict[Hashable, Buffer] = Factory(dict)

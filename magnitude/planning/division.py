@@ -4,18 +4,22 @@ from collections.abc import Sequence
 
 from attrs import frozen
 
-from magnitude.api import PAGE_ENTRIES, Span, ops
-
-from .source import Code, ceil_div, round_up, struct
+from magnitude.graph import ops
+from magnitude.graph.state import PAGE_ENTRIES
+from magnitude.plan import Span
+from magnitude.planning.sizes import ceil_div, round_up
 
 MAX_SPANS = 32
 
 
 @frozen
 class Division:
-    """See kernels/entry.cuh. Layers with equal divisions share a work list."""
+    """A span's queries for one cache head are numbered token * `stride` + query head. They are cut
+    into tiles, and a tile's entries into items, one for each block. Layers with equal divisions
+    share a work list."""
 
     share: int
+    """Query heads for each cache head."""
     tile: int
     every: int
     window: int
@@ -30,16 +34,14 @@ class Division:
         """The queries of a tile see the same entries, so with a choice they are of one token."""
         return round_up(self.share, self.tile) if self.chosen else self.share
 
-    @property
-    def code(self) -> Code:
-        return struct("Division", share=self.share, stride=self.stride, tile=self.tile)
-
     def most_items(self, rows: int) -> int:
         ragged = ceil_div(rows * self.stride, self.tile) + min(rows, MAX_SPANS) - 1
         return min(ragged, rows * ceil_div(self.stride, self.tile)) - 1 + self.enough
 
     def work(self, spans: Sequence[Span], at: int) -> list[int]:
-        """The words of a `Work` that will stand `at` words into the batch."""
+        """The work list that will stand `at` words into the batch: the number of items, and where
+        they start; the first tile of each of `MAX_SPANS`; the first item of each tile, and one
+        more; the items, each a span, a first query, and a range of entries."""
         first_tiles = [0] * MAX_SPANS
         tiles: list[tuple[int, int, int, int]] = []
         stride, total = self.stride, 0

@@ -1,15 +1,25 @@
-"""Describes a step to the kernels (kernels/batch.cuh), checking all that they take on trust."""
+"""Describes a step to a GPU's kernels, checking all that they take on trust.
+
+A batch is 32-bit words. Fields that end in `_at` count words from its start.
+
+    rows, outputs, span_count, tokens_at
+    work_at[MAX_WORK_LISTS]    one for each `Division`
+    output_rows[MAX_SPANS]
+    draws[MAX_SPANS]           1 / temperature or 0, top_k, top_p, min_p, fraction, biases_at,
+                               biases, unused; a bias is a token and a float
+    spans[MAX_SPANS]           first_row, count, start, tentative, table_at[MAX_GROUPS]
+
+`table_at` is where page 0 would be, had it not been released.
+"""
 
 from array import array
 from collections.abc import Sequence
 from struct import pack_into
+from typing import Protocol
 
-from magnitude.api import Draw, PageTable, Span, check_spans
+from magnitude.plan import Draw, PagePool, PageTable, Span, check_spans
+from magnitude.planning.division import MAX_SPANS, Division
 
-from .division import MAX_SPANS, Division
-from .pages import Pool
-
-MAX_ROWS = 2048
 MAX_GROUPS = 12
 MAX_WORK_LISTS = 16
 
@@ -20,9 +30,18 @@ _SPANS_AT, _SPAN_WORDS = _DRAWS_AT + MAX_SPANS * _DRAW_WORDS, 4 + MAX_GROUPS
 _HEADER = bytes(4 * (_SPANS_AT + MAX_SPANS * _SPAN_WORDS))
 
 
+class _Pool(PagePool, Protocol):
+    def table(self, pages: Sequence[int]) -> "array[int]":
+        """As kernels read it, with equally many words for each page. Raises `ValueError` if one is
+        not committed."""
+
+
 class BatchWriter:
-    def __init__(self, pools: Sequence[Pool], token_limit: int, vocabulary: int) -> None:
+    def __init__(
+        self, pools: Sequence[_Pool], max_rows: int, token_limit: int, vocabulary: int
+    ) -> None:
         self._pools = pools
+        self._max_rows = max_rows
         self._token_limit = token_limit
         self._vocabulary = vocabulary
         self._tables: dict[tuple[int, int], tuple[PageTable, array[int]]] = {}
@@ -36,7 +55,8 @@ class BatchWriter:
         chosen: int = 0,
     ) -> "array[int]":
         """`chosen` counts the tokens that the previous step chose."""
-        check_spans(spans, self._pools, MAX_ROWS, MAX_SPANS, range(-chosen, self._token_limit))
+        ids = range(-chosen, self._token_limit)
+        check_spans(spans, self._pools, self._max_rows, MAX_SPANS, ids)
         words = array("i", _HEADER)
         words[2], words[3] = len(spans), len(words)
         for span in spans:
@@ -49,11 +69,12 @@ class BatchWriter:
             for wanted in range(row - span.outputs, row):
                 words[output] = wanted
                 output += 1
-            for group, table in enumerate(span.tables):
+            for group, (pool, table) in enumerate(zip(self._pools, span.tables, strict=True)):
                 key = group, id(table)
-                tables[key] = self._tables.get(key) or (table, self._pages(group, table))
-                words[at + 4 + group] = len(words) - table.first
-                words += tables[key][1]
+                tables[key] = self._tables.get(key) or (table, pool.table(table.pages))
+                pages = tables[key][1]
+                words[at + 4 + group] = len(words) - table.first * (len(pages) // len(table.pages))
+                words += pages
         self._tables = tables
         words[0], words[1] = row, output - _OUTPUT_ROWS_AT
         for index, division in enumerate(divisions):
@@ -62,11 +83,6 @@ class BatchWriter:
         for index, draw in enumerate(draws):
             self._write_draw(words, _DRAWS_AT + index * _DRAW_WORDS, draw)
         return words
-
-    def _pages(self, group: int, table: PageTable) -> "array[int]":
-        if not self._pools[group].committed.issuperset(table.pages):
-            raise ValueError("a page table has a page that is not committed")
-        return array("i", table.pages)
 
     def _write_draw(self, words: "array[int]", at: int, draw: Draw) -> None:
         inverse = 1 / draw.temperature if draw.temperature else 0

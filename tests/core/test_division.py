@@ -1,14 +1,10 @@
 """The division of attention among blocks."""
 
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from magnitude.api import Span
-
-pytest.importorskip("cuda.bindings")
-
-from magnitude_plugins.backends.cuda.division import MAX_SPANS, Division
+from magnitude.planning import MAX_SPANS, Division
 
 starts = st.integers(0, 300) | st.integers(0, 300_000)
 spans = st.lists(st.tuples(st.integers(1, 70), starts), min_size=1, max_size=MAX_SPANS)

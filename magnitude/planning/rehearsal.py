@@ -1,0 +1,93 @@
+"""Made-up steps on a filled cache, in which a backend can time its kernels."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from attrs import frozen
+
+from magnitude.graph.graph import Graph
+from magnitude.graph.state import Paged, Recurrent, Retention, Window
+from magnitude.plan import PageTable, Plan, Span
+from magnitude.planning.memory import Group
+from magnitude.planning.sizes import ceil_div
+
+DEPTH = 32768
+
+
+@frozen
+class Workload:
+    name: str
+    sequences: int
+    tokens: int
+    """New ones, for each sequence."""
+
+
+class Rehearsal:
+    def __init__(self, graph: Graph, groups: Sequence[Group], max_rows: int, memory: int) -> None:
+        """The cache is as deep as `memory` bytes allow."""
+        self._token_limit, self._groups, self._max_rows = graph.token_limit, groups, max_rows
+        prefill = Workload("prefill", 1, min(max_rows, graph.context))
+        wanted = Workload("decode", 1, 1), Workload("batch", 16, 1), prefill
+        self.workloads = [w for w in wanted if self._bytes(max_rows, w.sequences) <= memory]
+        most = max((workload.sequences for workload in self.workloads), default=1)
+        self._depth = DEPTH
+        while self._depth > max_rows and (
+            self._depth >= graph.context or self._bytes(self._depth, most) > memory
+        ):
+            self._depth //= 2
+        self._pages = [self._page_count(group.retention, self._depth, most) for group in groups]
+
+    def fill(self, plan: Plan) -> None:
+        """One step is really run, and its pages are copied to make the cache longer."""
+        rows = self._max_rows
+        for pool, count in zip(plan.pools, self._pages, strict=True):
+            for page in range(count):
+                pool.commit(page)
+            if isinstance(kind := pool.retention, Paged) and kind.page_tokens > rows:
+                pool.write(0, bytes(pool.page_bytes))  # the step fills only a part of it
+        tokens = np.random.default_rng(0).integers(self._token_limit, size=rows)
+        plan.run([Span(tokens.tolist(), 0, 0, [PageTable(range(count)) for count in self._pages])])
+        for pool, count in zip(plan.pools, self._pages, strict=True):
+            kind = pool.retention
+            filled = 1 if isinstance(kind, Recurrent) else max(rows // kind.page_tokens, 1)
+            for page in range(filled, count):
+                pool.copy(page % filled, page)
+
+    def spans(self, workload: Workload) -> list[Span]:
+        """Sequences divide the cache, and each ends in a page of its own."""
+        count, depth = workload.tokens, self._depth
+        start = depth // workload.sequences if count == 1 else min(depth, 2 * self._max_rows)
+        random, spans = np.random.default_rng(1), []
+        for index in range(workload.sequences):
+            tables = []
+            for group, pages in zip(self._groups, self._pages, strict=True):
+                if isinstance(kind := group.retention, Recurrent):
+                    tables.append(PageTable([index + 1]))
+                    continue
+                oldest = max(start + 1 - kind.tokens, 0) if isinstance(kind, Window) else 0
+                first = oldest // kind.page_tokens
+                length = ceil_div(start + count, kind.page_tokens) - first
+                tables.append(
+                    PageTable([(index * length + i) % pages for i in range(length)], first)
+                )
+            tokens = random.integers(self._token_limit, size=count).tolist()
+            spans.append(Span(tokens, start, 1, tables))
+        return spans
+
+    def rewind(self, plan: Plan, workload: Workload) -> None:
+        """Undo what earlier steps did to recurrent state, so that results can be compared."""
+        for pool in plan.pools:
+            for index in range(workload.sequences * isinstance(pool.retention, Recurrent)):
+                pool.copy(0, index + 1)
+
+    def _bytes(self, depth: int, sequences: int) -> int:
+        return sum(
+            group.page_bytes * self._page_count(group.retention, depth, sequences)
+            for group in self._groups
+        )
+
+    def _page_count(self, kind: Retention, depth: int, sequences: int) -> int:
+        if isinstance(kind, Recurrent):
+            return 1 + sequences
+        kept = (min(depth, kind.tokens) if isinstance(kind, Window) else depth) + self._max_rows
+        return ceil_div(kept, kind.page_tokens) + sequences
