@@ -1,4 +1,4 @@
-"""Runs several `magnitude bench` measurements on one loaded model, as docs/cuda.md reports them.
+"""Runs several `magnitude bench` measurements on one loaded model, as the GPUs' docs report them.
 
     python benchmarks/gpu.py MODEL decode:0 decode:65536 prefill:0 decode:8192:16 verify:0
 
@@ -44,9 +44,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
     parser.add_argument("measurements", nargs="+", metavar="WORK:DEPTH[:PARALLEL]")
+    parser.add_argument("--backend", default="cuda")
     args = parser.parse_args()
     started = time.perf_counter()
-    with Runner(load_model(args.model, EngineOptions(backend="cuda", draft="none"))) as runner:
+    options = EngineOptions(backend=args.backend, draft="none")
+    with Runner(load_model(args.model, options)) as runner:
         print(f"{runner.model.settings}: ready after {time.perf_counter() - started:.0f} s")
         for measurement in args.measurements:
             work, depth, parallel, *_ = *measurement.split(":"), "1"

@@ -1,0 +1,207 @@
+"""Finds the physical devices, and what each can do."""
+
+import ctypes
+import os
+from ctypes import byref, c_void_p
+from functools import cache, cached_property
+from typing import Any, Literal
+
+from magnitude.api import Hardware, OptionError, UnsupportedError, available_memory, total_memory
+
+from . import vk
+from .chip import Chip
+
+CHOICE = "MAGNITUDE_VULKAN_DEVICE"
+MATRICES = "VK_KHR_cooperative_matrix"
+_BUDGET = "VK_EXT_memory_budget"
+_KINDS: dict[int, Literal["discrete", "integrated"]] = {2: "discrete", 1: "integrated"}
+_BASIC_ARITHMETIC_SHUFFLE = 0x1 | 0x4 | 0x10
+_HALVES_INTO_FLOATS, _SUBGROUP_SCOPE = [0, 0, 1, 1], 3
+_COMPUTE_QUEUE = 0x2
+_PLAIN_MEMORY = vk.DEVICE_LOCAL | vk.HOST_MAPPED | vk.HOST_CACHED
+
+
+class Adapter:
+    def __init__(self, instance: c_void_p, handle: c_void_p) -> None:
+        self._instance, self.handle = instance, handle
+        self.properties = vk.Properties()
+        vk.function("GetPhysicalDeviceProperties")(handle, byref(self.properties, 16))
+        self.name: str = self.properties.name.decode(errors="replace")
+        self.kind: Literal["cpu", "integrated", "discrete"]
+        self.kind = _KINDS.get(self.properties.kind, "cpu")
+        ask = vk.function("EnumerateDeviceExtensionProperties")
+        self._extensions = {e.name.decode() for e in vk.listed(ask, vk.Extension, handle, None)}
+
+    @cached_property
+    def lacks(self) -> str | None:
+        """What it would need, if it cannot be used."""
+        if self.properties.version < vk.VERSION_1_3:
+            return "Vulkan 1.3"
+        subgroups, sizes = self._ask(vk.Subgroups()), self._ask(vk.SubgroupSizes())
+        if not self._features(vk.HalfFeatures())[0].int64:
+            return "64-bit integers"
+        if ~subgroups.operations & _BASIC_ARITHMETIC_SHUFFLE or not 4 <= subgroups.size <= 64:
+            return "subgroups of 4 to 64 threads, with arithmetic and shuffles"
+        if sizes.least != sizes.most and not sizes.pinnable_stages & vk.COMPUTE_SHADERS:
+            return "subgroups of a fixed size"
+        if self.properties.most_threads < 256 or self.properties.shared_bytes < 32 << 10:
+            return "blocks of 256 threads with 32 KiB of shared memory"
+        return None
+
+    @cached_property
+    def chip(self) -> Chip:
+        subgroup, halves = self._ask(vk.Subgroups()).size, self._features(vk.HalfFeatures())[1]
+        most_subgroups = self._ask(vk.SubgroupSizes()).most_in_a_block
+        return Chip(
+            subgroup=subgroup,
+            cores=self._cores(),
+            shared_bytes=self.properties.shared_bytes,
+            most_threads=min(
+                self.properties.most_threads,
+                most_subgroups * subgroup if self.pins_subgroups else 1024,
+            ),
+            half_arithmetic=bool(halves.float16),
+            matrices=self._matrices() if halves.float16 else None,
+            discrete=self.kind == "discrete",
+        )
+
+    @cached_property
+    def pins_subgroups(self) -> bool:
+        sizes = self._ask(vk.SubgroupSizes())
+        return bool(sizes.least != sizes.most)
+
+    @cached_property
+    def largest_buffer(self) -> int:
+        return int(min(self._ask(vk.AllocationLimit()).nbytes, self._ask(vk.BufferLimit()).nbytes))
+
+    @cached_property
+    def queue_family(self) -> int:
+        ask = vk.function("GetPhysicalDeviceQueueFamilyProperties")
+        families = vk.listed(ask, vk.QueueFamily, self.handle)
+        return next(i for i, family in enumerate(families) if family.flags & _COMPUTE_QUEUE)
+
+    @cached_property
+    def pci(self) -> tuple[int, int, int] | None:
+        if self.lacks or "VK_EXT_pci_bus_info" not in self._extensions:
+            return None
+        bus = self._ask(vk.PciBus())
+        return bus.domain, bus.bus, bus.device
+
+    @cached_property
+    def uuid(self) -> bytes | None:
+        return None if self.lacks else bytes(self._ask(vk.Identity()).uuid)
+
+    def memory_types(self, mapped: bool) -> list[int]:
+        """In the order to try them. A GPU that shares the computer's memory may go on from the
+        part set aside for it to the rest; a discrete one would become very slow."""
+        memories = self._memories()[0]
+        types = memories.types[: memories.type_count]
+        needed = vk.HOST_MAPPED if mapped else vk.DEVICE_LOCAL * (self.kind == "discrete")
+        best = vk.HOST_MAPPED | vk.HOST_CACHED if mapped else vk.DEVICE_LOCAL
+        usable = [i for i, t in enumerate(types) if t.flags & (needed | ~_PLAIN_MEMORY) == needed]
+        return sorted(usable, key=lambda i: (best & ~types[i].flags, types[i].flags & ~best))
+
+    def heap_of(self, memory_type: int) -> int:
+        return int(self._memories()[0].types[memory_type].heap)
+
+    def free_bytes(self, taken: dict[int, int]) -> dict[int, int]:
+        """For each heap that holds weights. `taken` stands in where the driver keeps no count."""
+        memories, budget = self._memories()
+        heaps = list(dict.fromkeys(map(self.heap_of, self.memory_types(mapped=False))))
+        if self.kind == "discrete":  # any other is a small window onto the same memory
+            heaps = [max(heaps, key=lambda heap: memories.heaps[heap].nbytes)]
+        if _BUDGET in self._extensions:
+            return {heap: max(budget.allowed[heap] - budget.used[heap], 0) for heap in heaps}
+        return {heap: memories.heaps[heap].nbytes - taken.get(heap, 0) for heap in heaps}
+
+    def available_memory(self, taken: dict[int, int]) -> int:
+        free = sum(self.free_bytes(taken).values())
+        if self.kind == "discrete":
+            return free
+        # Heaps beyond the system's own memory must have been set aside by the firmware.
+        return min(free, available_memory() + max(self._total_bytes() - total_memory(), 0))
+
+    def hardware(self) -> Hardware:
+        return Hardware(
+            name=self.name,
+            kind=self.kind,
+            total_bytes=self._total_bytes(),
+            available_bytes=self.available_memory({}),
+            pci=self.pci,
+            uuid=self.uuid,
+        )
+
+    def _total_bytes(self) -> int:
+        return sum(self._memories()[0].heaps[heap].nbytes for heap in self.free_bytes({}))
+
+    def _ask(self, properties: Any) -> Any:
+        first = vk.chain(vk.Properties(), properties)
+        vk.function("GetPhysicalDeviceProperties2")(self.handle, byref(first))
+        return properties
+
+    def _features(self, more: Any) -> tuple[Any, Any]:
+        first = vk.chain(vk.Features(), more)
+        vk.function("GetPhysicalDeviceFeatures2")(self.handle, byref(first))
+        return first, more
+
+    def _memories(self) -> tuple[Any, Any]:
+        budget = vk.Budget()
+        memories = vk.chain(vk.Memories(), *[budget] * (_BUDGET in self._extensions))
+        vk.function("GetPhysicalDeviceMemoryProperties2")(self.handle, byref(memories))
+        return memories, budget
+
+    def _cores(self) -> int:
+        if "VK_NV_shader_sm_builtins" in self._extensions:
+            return int(self._ask(vk.NvidiaCores()).count)
+        if "VK_AMD_shader_core_properties" in self._extensions:
+            cores = self._ask(vk.AmdCores())
+            return int(cores.engines * cores.arrays * cores.units)
+        return {"discrete": 32, "integrated": 8, "cpu": 2}[self.kind]
+
+    def _matrices(self) -> tuple[int, int, int] | None:
+        if MATRICES not in self._extensions or not self._features(vk.MatrixFeatures())[1].matrices:
+            return None
+        name = b"vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
+        address = vk.function("GetInstanceProcAddr")(self._instance, name)
+        ask = ctypes.CFUNCTYPE(ctypes.c_int32, c_void_p, c_void_p, c_void_p)(address)
+        shapes = [
+            (shape.m, shape.n, shape.k)
+            for shape in vk.listed(ask, vk.MatrixShape, self.handle)
+            if list(shape.types) == _HALVES_INTO_FLOATS and shape.scope == _SUBGROUP_SCOPE
+        ]
+        return max((shape for shape in shapes if set(shape) <= {8, 16}), default=None)
+
+
+def find_adapters() -> list[Adapter]:
+    """Starting with the one to use: the user's choice, or else the most promising."""
+    adapters = _all_adapters()
+    if not (wanted := os.environ.get(CHOICE, "").strip()):
+        return adapters
+    for number, adapter in enumerate(adapters):
+        if wanted == str(number) if wanted.isdecimal() else wanted.lower() in adapter.name.lower():
+            return [adapter, *(other for other in adapters if other is not adapter)]
+    known = "; ".join(f"{number}: {adapter.name}" for number, adapter in enumerate(adapters))
+    raise OptionError(
+        f"{CHOICE} must be a device's number or part of its name ({known}), not {wanted[:80]!r}"
+    )
+
+
+@cache
+def _all_adapters() -> list[Adapter]:
+    application = vk.Application(name=b"Magnitude", version=vk.VERSION_1_3)
+    info, instance = vk.InstanceInfo(application=application), c_void_p()
+    if vk.function("CreateInstance")(byref(info), None, byref(instance)):
+        raise UnsupportedError("no working Vulkan driver is installed")
+    handles = vk.listed(vk.function("EnumeratePhysicalDevices"), c_void_p, instance)
+    adapters = [Adapter(instance, c_void_p(handle)) for handle in handles]
+    if not adapters:
+        raise UnsupportedError("Vulkan finds no device")
+
+    def promise(adapter: Adapter) -> tuple[bool, bool, bool, int]:
+        size = 0 if adapter.lacks else adapter.hardware().total_bytes
+        return adapter.kind != "cpu", not adapter.lacks, adapter.kind == "discrete", size
+
+    distinct: dict[object, Adapter] = {}
+    for adapter in sorted(adapters, key=promise, reverse=True):  # two drivers may offer one GPU
+        distinct.setdefault(adapter.pci or adapter, adapter)
+    return list(distinct.values())

@@ -1,0 +1,121 @@
+"""A Vulkan device, as the engine sees it."""
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, lru_cache, partial
+
+from magnitude.api import (
+    Choice,
+    Footprint,
+    Graph,
+    KVFormat,
+    Plan,
+    State,
+    Tunable,
+    UnsupportedError,
+    digest,
+    notice,
+    usable_cores,
+)
+
+from .adapters import Adapter
+from .bandwidth import measure_bandwidth
+from .chip import Chip
+from .commands import Memory
+from .compiler import NO_COMPILER, can_provide_kernels, kernels_digest
+from .driver import Gpu
+from .layout import state_bytes
+from .library import Library
+from .plan import Machine, VulkanPlan, fixed_sizes
+from .program import Programs, dispatches
+from .trials import Trials, tuning_key
+from .weights import load_weights, weight_sizes
+
+DRIVER_BYTES = 256 << 20
+"""Allowed for pipelines, recorded commands, staging and partly used slabs."""
+
+
+@cache
+def _opened(adapter: Adapter, chip: Chip) -> tuple[Gpu, Library]:
+    """All of a process's models share a device, and its pipelines."""
+    if adapter.kind == "cpu":
+        notice(f"{adapter.name} is a software device, and much slower than --backend cpu.")
+    return (gpu := Gpu(adapter, chip)), Library(gpu)
+
+
+class VulkanDevice:
+    kv_formats = (KVFormat("k8v4", 8, 4), KVFormat("k8v8", 8, 8), KVFormat("f16", 16, 16))
+
+    def __init__(self, adapter: Adapter, threads: int | None, chip: Chip | None = None) -> None:
+        """`chip` may claim less than the device has."""
+        if adapter.lacks:
+            raise UnsupportedError(f"the driver of {adapter.name} lacks {adapter.lacks}")
+        if not can_provide_kernels():
+            raise UnsupportedError(NO_COMPILER)
+        self.name = adapter.name
+        self.threads = threads or usable_cores()
+        self._chip = chip = chip or adapter.chip
+        self._gpu, self._library = _opened(adapter, chip)
+        self._programs = lru_cache(3)(lambda graph, kv: Programs(graph, chip, kv))
+
+    def available_memory(self) -> int:
+        return self._gpu.adapter.available_memory(self._gpu.taken)
+
+    def footprint(self, graph: Graph, kv: KVFormat) -> Footprint:
+        programs = self._programs(graph, kv)
+        return Footprint(
+            weights=sum(weight_sizes(graph).values()),
+            workspace=sum(fixed_sizes(programs).values()) + DRIVER_BYTES,
+            pages=[(group.retention, group.page_bytes) for group in programs.groups],
+            max_rows=self._chip.max_rows,
+        )
+
+    def state_bytes(self, state: State, kv: KVFormat) -> int:
+        return state_bytes(state, kv)
+
+    def load(self, graph: Graph) -> "VulkanWeights":
+        self._gpu.peak_bytes = 0
+        blocks, weights = load_weights(graph, self._gpu, self._library, self.threads)
+        machine = Machine(self._gpu, self._library, weights, self.threads)
+        return VulkanWeights(graph, machine, blocks, partial(self._programs, graph))
+
+    def measure_bandwidth(self) -> float:
+        return measure_bandwidth(self._gpu, self._library)
+
+
+class VulkanWeights:
+    def __init__(
+        self,
+        graph: Graph,
+        machine: Machine,
+        blocks: Sequence[Memory],
+        programs: Callable[[KVFormat], Programs],
+    ) -> None:
+        self._graph, self._machine, self._programs = graph, machine, programs
+        # Plans hold the machine too. A load that fails half way closes nothing, but drops them all.
+        self._free = weakref.finalize(machine, machine.gpu.free, *blocks)
+        self._free.atexit = False
+        adapter = machine.gpu.adapter
+        self._identity = digest(adapter.name, adapter.properties.driver_version, kernels_digest())
+        self._trials: Trials | None = None
+
+    def tunables(self, kv: KVFormat, memory: int) -> Sequence[Tunable]:
+        self._end_trials()
+        self._trials = Trials(self._graph, self._programs(kv), self._machine, memory)
+        return self._trials.tunables(self._identity)
+
+    def plan(self, kv: KVFormat, choices: Mapping[str, Choice]) -> Plan:
+        self._end_trials()
+        programs = self._programs(kv)
+        sources = {each.launch.source for each in dispatches(*(p.waves for p in programs.all))}
+        keys = {source: tuning_key(self._identity, source) for source in sources}
+        chosen = {source: choices[key] for source, key in keys.items() if key in choices}
+        return VulkanPlan(self._graph, programs, self._machine, chosen)
+
+    def close(self) -> None:
+        self._end_trials()
+        self._free()
+
+    def _end_trials(self) -> None:
+        if self._trials:
+            self._trials.close()

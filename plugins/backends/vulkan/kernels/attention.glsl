@@ -1,0 +1,159 @@
+// Attention of a TILE of queries to one item's entries of one cache head, a page at a time.
+//
+// Keys and values are expanded to 16-bit floats in shared memory, a chunk of their numbers at a
+// time, while the next chunk is on its way. Scores then take the place of the chunk. The queries
+// stay in shared memory if they are RESIDENT, and otherwise come chunk by chunk as well.
+// The result is a partial one, for `merge` in heads.glsl.
+#include "entries.glsl"
+#include "fragments.glsl"
+
+const int ENTRIES = PAGE_ENTRIES, READERS = THREADS / ENTRIES;
+const int KEY_CHUNKS = SCORED / KEY_CHUNK, VALUE_CHUNKS = MIXED / VALUE_CHUNK;
+const int KEY_CELLS = KEY_CHUNK * KEY_BITS / 128, VALUE_CELLS = VALUE_CHUNK * VALUE_BITS / 128;
+const int KEY_STRIDE = KEY_CHUNK / 8 + 1, VALUE_STRIDE = VALUE_CHUNK / 8 + 1, QUERY_STRIDE = (RESIDENT == 1 ? SCORED : KEY_CHUNK) / 8 + 1;
+const int SCORE_STRIDE = ENTRIES / 4 + 1, WEIGHT_STRIDE = ENTRIES / 8 + 1, KEPT_STRIDE = FRAGMENT_N / 4, PARTIAL_CELLS = MIXED / 4 + 1;
+const int KEPT_AT = WEIGHTS_AT + TILE * WEIGHT_STRIDE;
+const int TEAMS_ACROSS = LEAST(TEAMS, ENTRIES / FRAGMENT_N), DOWN = CEIL_DIV(TILE / FRAGMENT_M, TEAMS / TEAMS_ACROSS);
+const int OWN_SCORES = ENTRIES / FRAGMENT_N / TEAMS_ACROSS, OWN_VALUES = CEIL_DIV(VALUE_CHUNK / FRAGMENT_N, TEAMS_ACROSS);
+const int FETCHED = CEIL_DIV(MOST(KEY_CELLS, VALUE_CELLS), READERS);
+
+shared ivec4 numbers[ENTRIES / 4];  // of the entries in hand, or -1
+
+struct Entry {
+  int number;
+  Address address;
+  vec2 scales;
+};
+
+Item item;
+Span span;
+int head;
+uvec4 fetched[FETCHED];
+
+int oldest_seen(int position) { return max(CACHE.window > 0 ? position + 1 - CACHE.window : 0, FIRST); }
+
+// The entry that this thread reads, of those from `first` on.
+Entry find_entry(int first) {
+  int number = first + THREAD % ENTRIES;
+  if (number >= item.end) number = -1;
+#ifdef CHOSEN
+  const int token = item.first_query / QUERIES;
+  const float choice = number < 0 ? -1 : InFloats(advanced(CHOSEN, span.first_row + token, 4 * CHOICES)).at[number];
+  number = choice >= oldest_seen(span.start + token) && choice < (span.start + token + 1) / CACHE.every ? int(choice) : -1;
+#endif
+  if (number < FIRST) return Entry(-1, Address(0), vec2(0));
+  const Address address = entry_in(CACHE, PAGES, item.span, head, number);
+  return Entry(number, address, read_scales(CACHE, address, number));
+}
+
+void fetch(Entry entry, int first, int cells) {
+  UNROLL for (int j = 0; j < FETCHED; j++) {
+    const int cell = j * READERS + THREAD / ENTRIES;
+    fetched[j] = uvec4(0);
+    if (j * READERS < cells && cell < cells && entry.number >= 0) fetched[j] = InCells(entry.address).at[(first + cell) * PAGE_ENTRIES];
+  }
+}
+
+void fetch_keys(Entry entry, int chunk) { fetch(entry, (CACHE.latent ? 0 : CACHE.value_cells) + chunk * KEY_CELLS, KEY_CELLS); }
+
+// The first `of_value` cells have the value's scale.
+void stage(Entry entry, int cells, int bits, int stride, int of_value) {
+  UNROLL for (int j = 0; j < FETCHED; j++) {
+    const int cell = j * READERS + THREAD / ENTRIES;
+    if (j * READERS < cells && cell < cells) UNROLL for (int i = 0; i < 4; i++)
+      if (i < 16 / bits) room[THREAD % ENTRIES * stride + cell * (16 / bits) + i] = expand(fetched[j], i, bits, cell < of_value ? entry.scales.y : entry.scales.x);
+  }
+}
+
+void stage_queries(int first, int cells) {
+  UNROLL for (int base = 0; base < TILE * (QUERY_STRIDE - 1); base += THREADS) {
+    const int i = base + THREAD, query = item.first_query + i / cells, token = min(query / QUERIES, span.count - 1);
+    const int vector = ((span.first_row + token) * CACHE.heads + head) * SHARE + min(query % QUERIES, SHARE - 1);
+    if (i < TILE * cells) room[QUERIES_AT + i / cells * QUERY_STRIDE + i % cells] = InCells(ENCODED).at[vector * (SCORED / 8) + first + i % cells];
+  }
+}
+
+// Four threads turn a query's scores into weights. `running` is their peak and their own total.
+void weigh(inout vec2 running) {
+  const int query = THREAD / 4, quarter = THREAD % 4, position = span.start + (item.first_query + query) / QUERIES;
+  const int oldest = oldest_seen(position), end = CAUSAL ? (position + 1) / CACHE.every : item.end;
+  vec4 scores[4];
+  float peak = running.x;
+  UNROLL for (int i = 0; i < 4; i++) {
+    const int cell = i / 2 * 8 + 2 * quarter + i % 2;
+    const bvec4 seen = lessThan(uvec4(numbers[cell] - oldest), uvec4(max(end - oldest, 0)));
+    scores[i] = mix(vec4(2 * NOTHING), uintBitsToFloat(room[query * SCORE_STRIDE + cell]), seen);
+    peak = max(peak, max(max(scores[i].x, scores[i].y), max(scores[i].z, scores[i].w)));
+  }
+  peak = max(peak, subgroupShuffleXor(peak, 1));
+  peak = max(peak, subgroupShuffleXor(peak, 2));
+  const float kept = exp2(running.x - peak);
+  running = vec2(peak, running.y * kept);
+  UNROLL for (int i = 0; i < 2; i++) {
+    const vec4 low = exp2(scores[2 * i] - peak), high = exp2(scores[2 * i + 1] - peak);
+    running.y += dot(low + high, vec4(1));
+    room[WEIGHTS_AT + query * WEIGHT_STRIDE + 4 * i + quarter] = uvec4(halves_of(low), halves_of(high));
+  }
+  if (quarter < KEPT_STRIDE) room[KEPT_AT + query * KEPT_STRIDE + quarter] = uvec4(floatBitsToUint(kept));
+}
+
+void main() {
+  if (BLOCK / CACHE.heads >= item_count(LIST)) return;
+  item = item_of(LIST, BLOCK / CACHE.heads), span = batch.sequences[item.span].span, head = BLOCK % CACHE.heads;
+  Entry next = find_entry(item.begin);
+  fetch_keys(next, 0);
+  if (RESIDENT == 1) stage_queries(0, SCORED / 8);
+
+  const int query = TEAM_INDEX / TEAMS_ACROSS * DOWN * FRAGMENT_M, across = TEAM_INDEX % TEAMS_ACROSS * FRAGMENT_N;
+  const bool scoring = query < TILE, mixing = scoring && across * OWN_VALUES < VALUE_CHUNK;
+  Sums mixed[VALUE_CHUNKS * DOWN * OWN_VALUES];
+  UNROLL for (int i = 0; i < VALUE_CHUNKS * DOWN * OWN_VALUES; i++) mixed[i] = Sums(0);
+  vec2 running = vec2(NOTHING, 0);
+
+  [[dont_unroll]] for (int first = item.begin; first < item.end; first += ENTRIES) {
+    const Entry entry = next;
+    next = find_entry(first + ENTRIES);
+    Sums scores[DOWN * OWN_SCORES];
+    UNROLL for (int i = 0; i < DOWN * OWN_SCORES; i++) scores[i] = Sums(0);
+    for (int chunk = 0; chunk < KEY_CHUNKS; chunk++) {
+      barrier();
+      if (RESIDENT == 0) stage_queries(chunk * KEY_CHUNK / 8, KEY_CHUNK / 8);
+      stage(entry, KEY_CELLS, KEY_BITS, KEY_STRIDE, CACHE.latent ? CACHE.value_cells - chunk * KEY_CELLS : 0);
+      if (chunk + 1 < KEY_CHUNKS) fetch_keys(entry, chunk + 1);
+      else fetch(entry, 0, VALUE_CELLS);
+      barrier();
+      const int queries_at = QUERIES_AT + (RESIDENT == 1 ? chunk * KEY_CHUNK / 8 : 0);
+      if (scoring) MULTIPLY(scores, 0, DOWN, OWN_SCORES, KEY_CHUNK, queries_at, QUERY_STRIDE, query, load_transposed, 0, KEY_STRIDE, across * OWN_SCORES)
+    }
+    barrier();
+    if (THREAD < ENTRIES) numbers[THREAD / 4][THREAD % 4] = entry.number;
+    if (scoring) UNROLL for (int i = 0; i < DOWN * OWN_SCORES; i++)
+      store_sums(scores[i], room, (query + i / OWN_SCORES * FRAGMENT_M) * SCORE_STRIDE + (across * OWN_SCORES + i % OWN_SCORES * FRAGMENT_N) / 4, SCORE_STRIDE);
+    barrier();
+    if (THREAD < 4 * TILE) weigh(running);
+
+    UNROLL for (int chunk = 0; chunk < VALUE_CHUNKS; chunk++) {
+      barrier();
+      stage(entry, VALUE_CELLS, VALUE_BITS, VALUE_STRIDE, VALUE_CELLS);
+      if (chunk + 1 < VALUE_CHUNKS) fetch(entry, (chunk + 1) * VALUE_CELLS, VALUE_CELLS);
+      else fetch_keys(next, 0);
+      barrier();
+      if (mixing) {
+        UNROLL for (int i = 0; i < DOWN; i++) {
+          Sums kept;
+          load_sums(kept, room, KEPT_AT + (query + i * FRAGMENT_M) * KEPT_STRIDE, KEPT_STRIDE);
+          UNROLL for (int j = 0; j < OWN_VALUES; j++) mixed[(chunk * DOWN + i) * OWN_VALUES + j] *= kept;
+        }
+        MULTIPLY(mixed, chunk * DOWN * OWN_VALUES, DOWN, OWN_VALUES, ENTRIES, WEIGHTS_AT, WEIGHT_STRIDE, query, load_right, 0, VALUE_STRIDE, across * OWN_VALUES)
+      }
+    }
+  }
+
+  OutCells partial = OutCells(advanced(PARTIALS, BLOCK, 16 * TILE * PARTIAL_CELLS));
+  if (mixing) UNROLL for (int i = 0; i < VALUE_CHUNKS * DOWN * OWN_VALUES; i++) {
+    const int column = i / (DOWN * OWN_VALUES) * VALUE_CHUNK + across * OWN_VALUES + i % OWN_VALUES * FRAGMENT_N;
+    store_sums(mixed[i], partial.at, (query + i / OWN_VALUES % DOWN * FRAGMENT_M) * PARTIAL_CELLS + column / 4, PARTIAL_CELLS);
+  }
+  const float total = quad_sum(running.y);
+  if (THREAD < 4 * TILE && THREAD % 4 == 0) partial.at[(THREAD / 4 + 1) * PARTIAL_CELLS - 1] = floatBitsToUint(vec4(running.x, total, 0, 0));
+}

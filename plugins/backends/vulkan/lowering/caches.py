@@ -1,0 +1,191 @@
+"""Writing a cache, attending to it, and choosing from it."""
+
+from collections.abc import Hashable, Iterator
+from math import e, log2
+
+from magnitude.api import (
+    PAGE_ENTRIES,
+    Choice,
+    KVCache,
+    Rotary,
+    UnsupportedError,
+    Value,
+    fusion,
+    ops,
+    planning,
+)
+
+from ..chip import Chip
+from ..layout import Entries
+from ..source import Kernel, Launch, call
+from .rows import rotation
+from .task import PART, ROW, Buffer, Context, Job, Stage, Task, source_of
+
+_WIDEST = 512
+"""The most values of a head that a block has registers and shared memory for."""
+
+
+def _halves(cache: KVCache) -> list[Hashable]:
+    """Keys and values are places of their own, so that both can be written at once."""
+    return [(cache, False), (cache, True)]
+
+
+def _scratch(chip: Chip, floats: int) -> int:
+    if floats > _WIDEST:
+        raise UnsupportedError(f"the vulkan backend runs heads of up to {_WIDEST} values")
+    return chip.threads // chip.subgroup * floats
+
+
+def store(context: Context, step: fusion.Store) -> Iterator[Stage]:
+    cache, entries = step.cache, Entries(step.cache, context.kv)
+
+    def half(value: bool, source: Value, rotary: Rotary | None, floats: int) -> Stage:
+        arguments = ROW, entries.code, context.pages(cache), value
+        return Stage(
+            code=lambda kernel, places: call(
+                "store", PART, *places, *arguments, rotation(kernel, rotary)
+            ),
+            header="heads",
+            inputs=[source_of(source)],
+            far_writes=[(cache, value)],
+            segments=cache.heads,
+            scratch=_scratch(context.chip, floats),
+        )
+
+    if entries.own_key:
+        yield half(False, step.keys, step.rotary, entries.own_key)
+    if entries.mixed:
+        rotary = None if step.values else step.rotary
+        yield half(True, step.values or step.keys, rotary, entries.mixed)
+
+
+def _queries(
+    context: Context, cache: KVCache, queries: Value, rotary: Rotary | None, factor: float
+) -> tuple[Stage, Buffer]:
+    entries, heads = Entries(cache, context.kv), queries.width // cache.key_dim
+    encoded = Buffer(2 * entries.scored * heads * context.rows)
+    floats = max(entries.own_key, entries.scored - entries.own_key)
+    stage = Stage(
+        code=lambda kernel, places: call(
+            "encode_queries",
+            *(PART, *places, ROW, entries.code),
+            *(floats, heads),
+            kernel.address(encoded),
+            factor,
+            rotation(kernel, rotary),
+        ),
+        header="heads",
+        inputs=[source_of(queries)],
+        far_writes=[encoded],
+        segments=heads,
+        scratch=_scratch(context.chip, floats),
+    )
+    return stage, encoded
+
+
+def attend(context: Context, step: fusion.Attend) -> Iterator[Task]:
+    op, cache, chip = step.op, step.op.cache, context.chip
+    entries, heads = Entries(cache, context.kv), step.queries.width // cache.key_dim
+    stage, encoded = _queries(context, cache, step.queries, step.rotary, op.scale * log2(e))
+    yield stage
+
+    share, chosen = heads // cache.heads, step.entries.width if step.entries else 0
+    tile = 64 if entries.mixed <= 256 else 32
+    if context.streams:
+        tile = 32 if share > 16 else 16
+    tile = max(
+        min(tile, planning.bucket(share * (1 if chosen else context.rows))), chip.fragment[0], 4
+    )
+    enough = max((4 if context.streams else 2) * chip.cores // cache.heads, 1)
+    division = planning.Division(share, tile, cache.every, entries.window, chosen, enough, op.reach)
+    if division not in context.divisions:
+        context.divisions.append(division)
+    work_list, item_floats = (
+        context.divisions.index(division),
+        cache.heads * tile * (entries.mixed + 4),
+    )
+    partials = Buffer(4 * division.most_items(context.rows) * item_floats)
+
+    def write(choice: Choice) -> Launch:
+        threads = max(choice["threads"], 4 * tile, 256 * (tile * entries.mixed > 8192))
+        kernel = Kernel("attention", chip, threads)
+        kernel.specialize(**_sharing(chip, entries, tile, choice["chunk"]))
+        kernel.point(ENCODED=encoded, CHOSEN=step.entries, PARTIALS=partials)
+        kernel.define(
+            CACHE=entries.code,
+            PAGES=context.pages(cache),
+            KEY_BITS=entries.key_bits,
+            VALUE_BITS=entries.value_bits,
+            SCORED=entries.scored,
+            MIXED=entries.mixed,
+            LIST=work_list,
+            TILE=tile,
+            SHARE=share,
+            QUERIES=division.stride,
+            CHOICES=chosen,
+            CAUSAL=op.reach == "causal",
+            FIRST=op.first,
+        )
+        return kernel.finish(lambda rows: division.most_items(rows) * cache.heads)
+
+    def work(rows: int, depth: int) -> float:
+        seen = min(depth // cache.every, chosen or entries.window or depth)
+        return 2 * max(rows * heads, tile * cache.heads) * seen * (entries.scored + entries.mixed)
+
+    yield Job(
+        write=write,
+        reads=[encoded, *_halves(cache), *filter(None, [step.entries])],
+        writes=[partials],
+        label=f"{cache.heads}x{cache.key_dim}",
+        work=work,
+        space={"chunk": (128, 64, 256), "threads": (128, 256)},
+        witness=entries.mixed + 4,
+    )
+    shape = ROW, entries.code, work_list, share, division.stride, tile
+    yield Stage(
+        code=lambda kernel, places: call(
+            "merge", PART, *places, *shape, kernel.address(partials), op.log_total
+        ),
+        header="heads",
+        far_reads=[partials],
+        output=step.output,
+        width=step.output.width,
+        segments=heads,
+        scratch=_scratch(chip, entries.mixed),
+    )
+
+
+def _sharing(chip: Chip, entries: Entries, tile: int, chunk: int) -> dict[str, int]:
+    """Attention's shared memory, in cells, with the longest chunks that fit, up to `chunk`."""
+    keys, values = (min(chunk, size & -size) for size in (entries.scored, entries.mixed))
+    staged_keys = PAGE_ENTRIES * (keys // 8 + 1)
+    staged = max(staged_keys, PAGE_ENTRIES * (values // 8 + 1), tile * (PAGE_ENTRIES // 4 + 1))
+    weights = tile * (PAGE_ENTRIES // 8 + 1 + chip.fragment[1] // 4)
+    for resident, queries_at, width in (1, staged, entries.scored), (0, staged_keys, keys):
+        weights_at = max(staged, queries_at + tile * (width // 8 + 1))
+        if 16 * (weights_at + weights) + 4 * PAGE_ENTRIES <= chip.shared_bytes:
+            places = {
+                "QUERIES_AT": queries_at,
+                "WEIGHTS_AT": weights_at,
+                "ROOM": weights_at + weights,
+            }
+            return {"KEY_CHUNK": keys, "VALUE_CHUNK": values, "RESIDENT": resident, **places}
+    return _sharing(chip, entries, tile, chunk // 2)
+
+
+def top_entries(context: Context, value: Value, op: ops.TopEntries) -> Iterator[Task]:
+    source, weights, _ = value.inputs
+    stage, encoded = _queries(context, op.cache, source, None, 1.0)
+    yield stage
+    room = op.count + max(op.count, context.chip.threads)
+    candidates = context.floats(2 * (room + op.count))
+    kernel = Kernel("top_entries", context.chip)
+    kernel.point(ENCODED=encoded, WEIGHTS=weights, CANDIDATES=candidates, OUTPUT=value)
+    kernel.define(CACHE=Entries(op.cache, context.kv).code, PAGES=context.pages(op.cache))
+    kernel.define(HEADS=weights.width, COUNT=op.count, ROOM=room)
+    yield Job(
+        write=lambda _: kernel.finish(lambda rows: rows),
+        reads=[encoded, weights, *_halves(op.cache)],
+        writes=[value, candidates],
+        work=lambda rows, depth: 16 * rows * source.width * depth // op.cache.every,
+    )

@@ -1,0 +1,68 @@
+"""The ops with recurrent state."""
+
+from magnitude.api import Choice, Value, fusion, ops, planning
+
+from ..source import Kernel, Launch, member
+from .task import Context, Job
+
+ceil_div = planning.ceil_div
+
+
+def convolution(context: Context, value: Value, op: ops.Convolution) -> Job:
+    output, activation = value, "none"
+    match context.readers[value]:
+        case [fusion.Single(Value(op=ops.Unary(name)) as activated)] if value not in context.kept:
+            output, activation = activated, name
+            context.absorbed.add(activated)
+    kernel = Kernel("convolution", context.chip)
+    kernel.point(WEIGHTS=op.taps, INPUT=value.inputs[0], OUTPUT=output)
+    kernel.define(PAGES=context.pages(op.state), ACTIVATION=member("F", activation))
+    kernel.define(WIDTH=value.width, TAPS=op.taps.rows)
+    across = ceil_div(value.width, kernel.threads)
+    return Job(
+        write=lambda _: kernel.finish(lambda rows: across * rows),
+        reads=value.inputs,
+        writes=[output, op.state],
+    )
+
+
+def scan(context: Context, value: Value, op: ops.Scan) -> Job:
+    kernel = Kernel("scan", context.chip)
+    kernel.point(OUTPUT=value, FACTORS=value.inputs[0], TERMS=value.inputs[1])
+    kernel.define(PAGES=context.pages(op.state), WIDTH=value.width)
+    kernel.define(MAXIMUM=op.kind == "max", BEFORE=op.before)
+    across = ceil_div(value.width, kernel.threads)
+    return Job(
+        write=lambda _: kernel.finish(lambda rows: across * min(rows, planning.MAX_SPANS)),
+        reads=value.inputs,
+        writes=[value, op.state],
+    )
+
+
+def delta(context: Context, value: Value, op: ops.GatedDelta) -> Job:
+    qkv, log_decay, strength = value.inputs
+
+    def write(choice: Choice) -> Launch:
+        kernel = Kernel("delta", context.chip, choice["threads"])
+        kernel.point(OUTPUT=value, INPUT=qkv, LOG_DECAY=log_decay, STRENGTH=strength)
+        kernel.define(
+            PAGES=context.pages(op.state),
+            KEY_HEADS=op.key_heads,
+            HEADS=op.value_heads,
+            KEY_DIM=op.key_dim,
+            VALUE_DIM=op.value_dim,
+            TILED=op.tiled,
+            STAGED=max(min(2048 // op.key_dim, 16), 1),
+        )
+        across = op.value_heads * ceil_div(4 * op.value_dim, kernel.threads)
+        return kernel.finish(lambda rows: across * min(rows, planning.MAX_SPANS))
+
+    return Job(
+        write=write,
+        reads=value.inputs,
+        writes=[value, op.state],
+        label=f"{op.value_heads}x{op.key_dim}x{op.value_dim}",
+        work=lambda rows, _: 32 * rows * op.state.size,
+        space={"threads": (128, 64, 256)},
+        witness=value.width,
+    )

@@ -1,0 +1,105 @@
+"""The pieces that a program is made of, and what they are made for."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from functools import cached_property
+
+from attrs import Factory, define, frozen
+
+from magnitude.api import Choice, KVFormat, State, Value, fusion, ops, planning
+
+from ..chip import Chip
+from ..source import Code, Kernel, Launch, call
+
+CHOSEN = "the tokens that the last step chose"
+PART, ROW = Code("part"), Code("row")
+MOST_STREAMED = 32
+"""With more rows, products are tiled."""
+
+
+@frozen(eq=False)
+class Buffer:
+    """A part of the workspace, taken from the first wave that names it to the last."""
+
+    nbytes: int
+
+
+@frozen(eq=False, kw_only=True)
+class Stage(planning.Stage):
+    """See kernels/stages.glsl."""
+
+    code: Callable[[Kernel, Sequence[Code]], Code]
+    """(kernel, [the output if there is one, *inputs, scratch if any])."""
+    header: str = "primitives"
+    unit_words: int = 4
+
+
+@frozen(eq=False, kw_only=True)
+class Job:
+    """Work with a kernel of its own."""
+
+    write: Callable[[Choice], Launch]
+    reads: Sequence[Hashable]
+    writes: Sequence[Hashable]
+    label: str = ""
+    """Tells people which of its kind it is."""
+    work: Callable[[int, int], float] = lambda rows, depth: 0
+    """About how many arithmetic operations it takes, for rows and the longest sequence."""
+    space: Mapping[str, Sequence[int]] = Factory(dict)
+    """The values of each tunable parameter, the default first."""
+    witness: int = 0
+    """How many floats of its first write, for each row, show that a candidate is right."""
+
+    @property
+    def default(self) -> Choice:
+        return {name: values[0] for name, values in self.space.items()}
+
+
+Task = Stage | Job
+
+
+@define(slots=False)
+class Context:
+    steps: Sequence[fusion.Step]
+    chip: Chip
+    kv: KVFormat
+    groups: Sequence[planning.Group]
+    rows: int
+    """The most."""
+    tail: bool
+    kept: Collection[Value]
+    """The values that are read after these steps."""
+    divisions: list[planning.Division] = Factory(list)
+    absorbed: set[Value] = Factory(set)
+    """Values whose step was done as a part of an earlier one."""
+    made: dict[Hashable, Buffer] = Factory(dict)
+    """Operands and routes, which several products may share."""
+
+    @property
+    def streams(self) -> bool:
+        return self.rows <= MOST_STREAMED
+
+    @property
+    def row_count(self) -> Code:
+        """In the step at hand. Reading it takes time, which one row need not spend."""
+        return Code("1" if self.rows == 1 else "batch.outputs" if self.tail else "batch.rows")
+
+    @cached_property
+    def readers(self) -> Mapping[Value, list[fusion.Step]]:
+        readers: dict[Value, list[fusion.Step]] = defaultdict(list)
+        for step in self.steps:
+            for value in step.reads:
+                readers[value].append(step)
+        return readers
+
+    def floats(self, width: int) -> Buffer:
+        return Buffer(4 * width * self.rows)
+
+    def pages(self, state: State) -> Code:
+        group = next(group for group in self.groups if state in group.offsets)
+        return call("Pages", group.index, group.offsets[state])
+
+
+def source_of(value: Value, aligned: bool = True) -> planning.Input:
+    constant = value.op.values if isinstance(value.op, ops.Constant) else None
+    return planning.Input(constant or value, value.width, aligned)

@@ -1,0 +1,108 @@
+"""Products for many tokens (kernels/tiled.glsl), and sorting those tokens by expert."""
+
+from collections.abc import Hashable, Iterator
+
+from magnitude.api import Choice, Tensor, Value, fusion, ops, planning
+
+from ..chip import Chip
+from ..layout import UNIT, layout_of
+from ..source import Kernel, Launch
+from ..weights import Strips
+from .task import Buffer, Context, Job
+
+ceil_div = planning.ceil_div
+
+
+def label_of(weight: Tensor) -> str:
+    return f"{weight.format.name} {'x'.join(map(str, weight.shape))}"
+
+
+def tiled_product(
+    context: Context,
+    step: fusion.Projection,
+    op: ops.Linear,
+    operand: Buffer,
+    vector_cells: int,
+    output: Hashable,
+) -> Iterator[Job]:
+    chip, weight, slots = context.chip, op.weight, op.slots
+    height, columns = weight.shape[-2:]
+    matrices, bundle = weight.rows // height, 64 if chip.matrices else 32
+    routes: dict[str, Hashable] = {}
+    if step.indices:
+        if ("ORDER", step.indices, matrices) not in context.made:
+            yield _route(context, step.indices, matrices, bundle)
+        routes = {name: context.made[name, step.indices, matrices] for name in ("ORDER", "BUNDLES")}
+
+    def write(choice: Choice) -> Launch:
+        tokens = bundle if routes else choice["tokens"]
+        rows = min(choice["rows"], max(planning.bucket(height), 32))
+        step_units = 1 if ceil_div(columns, UNIT) % 2 else choice["step"]
+        kernel, rows = _tiling(chip, choice["threads"], tokens, rows, step_units)
+        kernel.point(WEIGHTS=Strips(weight), OPERAND=operand, OUTPUT=output, **routes)
+        kernel.define(
+            LAYOUT=layout_of(weight).code,
+            UNIT_WORDS=layout_of(weight).unit_words,
+            COLUMNS=columns,
+            HEIGHT=height,
+            SLOTS=slots,
+            VECTORS=step.source.width // columns,
+            VECTOR_CELLS=vector_cells,
+            ROW_COUNT=context.row_count,
+        )
+        across = ceil_div(height, rows)
+        if routes:
+            return kernel.finish(lambda count: across * _bundles(count * slots, matrices, bundle))
+        return kernel.finish(lambda count: across * slots * ceil_div(count, tokens))
+
+    sizes = (128, 64, 256) if chip.matrices else (64, 128, 32)
+    yield Job(
+        write=write,
+        reads=[operand, *routes.values()],
+        writes=[output],
+        label=label_of(weight),
+        work=lambda count, _: 2 * count * slots * height * columns,
+        space={
+            "threads": (256, 128) if chip.matrices else (128, 256),
+            "rows": sizes,
+            **({} if routes else {"tokens": sizes}),
+            "step": (1, 2),
+        },
+        witness=slots * height,
+    )
+
+
+def _tiling(chip: Chip, threads: int, tokens: int, rows: int, step: int) -> tuple[Kernel, int]:
+    """The nearest that fits in registers and shared memory, and the rows that it came to."""
+    (m, n, _), room = chip.fragment, (chip.shared_bytes - 8 * tokens) // 16
+    threads = min(threads, chip.most_threads)
+    while rows * tokens > threads * (128 if chip.matrices else 64) or (rows + tokens) * 5 > room:
+        rows //= 2
+    step = step if (rows + tokens) * (4 * step + 1) <= room else 1
+    stage = (rows + tokens) * (4 * step + 1)
+    stages = 2 if 2 * stage <= room else 1
+    teams = min(threads // chip.team, (tokens // m) * (rows // n))
+    across = 1
+    while teams // across > tokens // m or (
+        2 * across <= min(teams, rows // n) and rows // across > tokens * across // teams
+    ):
+        across *= 2
+    kernel = Kernel("tiled", chip, teams * chip.team)
+    kernel.specialize(TOKENS=tokens, ROWS=rows, STEP=step, STAGES=stages, TEAMS_ACROSS=across)
+    kernel.specialize(ROOM=max(stages * stage, teams * m * n // 4))
+    return kernel, rows
+
+
+def _bundles(vectors: int, matrices: int, bundle: int) -> int:
+    return vectors // bundle + min(matrices, vectors)
+
+
+def _route(context: Context, indices: Value, matrices: int, bundle: int) -> Job:
+    capacity = _bundles(context.rows * indices.width, matrices, bundle)
+    order = context.made["ORDER", indices, matrices] = context.floats(indices.width)
+    bundles = context.made["BUNDLES", indices, matrices] = Buffer(16 * capacity)
+    kernel = Kernel("route", context.chip, 256)
+    kernel.point(INDICES=indices, ORDER=order, BUNDLES=bundles)
+    kernel.define(MATRICES=matrices, SLOTS=indices.width, BUNDLE=bundle, CAPACITY=capacity)
+    kernel.define(ROW_COUNT=context.row_count)
+    return Job(write=lambda _: kernel.finish(lambda _: 1), reads=[indices], writes=[order, bundles])

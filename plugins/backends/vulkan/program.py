@@ -1,0 +1,107 @@
+"""A graph as waves of kernel launches. Nothing here needs a GPU."""
+
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from functools import cached_property, partial
+
+from attrs import frozen
+
+from magnitude.api import Choice, Graph, KVFormat, UnsupportedError, Value, fusion, planning
+
+from .chains import write_chains
+from .chip import Chip
+from .layout import state_bytes
+from .lowering import lower
+from .lowering.task import MOST_STREAMED, Buffer, Context, Job, Stage
+from .schedule import schedule
+from .source import Launch, Source
+
+STREAMED_ROWS = 1, 4, MOST_STREAMED
+
+
+@frozen(eq=False)
+class Dispatch:
+    launch: Launch
+    job: Job | None = None
+    """None for a wave's stages."""
+
+
+Waves = Sequence[Sequence[Dispatch]]
+
+
+class Program:
+    """The steps for all tokens, or those after them for output rows only, for up to `rows`."""
+
+    def __init__(self, context: Context) -> None:
+        self.rows, self._kept = context.rows, context.kept
+        waves = schedule(lower(context))
+        self.divisions = context.divisions
+        if len(self.divisions) > planning.MAX_WORK_LISTS:
+            raise UnsupportedError(
+                f"the vulkan backend runs up to {planning.MAX_WORK_LISTS} kinds of attention"
+            )
+        last_read = {p: i for i, wave in enumerate(waves) for task in wave for p in task.reads}
+
+        def read_after(index: int, place: Hashable) -> bool:
+            return place in context.kept or last_read.get(place, 0) > index
+
+        self.waves: list[list[Dispatch]] = []
+        for index, wave in enumerate(waves):
+            # Small kernels go first, so that they end in the shadow of the large ones.
+            jobs = sorted((t for t in wave if isinstance(t, Job)), key=lambda job: job.work(1, 1))
+            self.waves.append([Dispatch(job.write(job.default), job) for job in jobs])
+            if stages := [task for task in wave if isinstance(task, Stage)]:
+                launch = write_chains(context, stages, partial(read_after, index))
+                self.waves[-1].insert(0, Dispatch(launch))
+
+    def tuned(self, choices: Mapping[Source, Choice]) -> Waves:
+        """`choices` is keyed by the source that a kernel has by default."""
+        return [
+            [
+                Dispatch(each.job.write(choices[each.launch.source]), each.job)
+                if each.job and each.launch.source in choices
+                else each
+                for each in wave
+            ]
+            for wave in self.waves
+        ]
+
+    @cached_property
+    def workspace(self) -> tuple[int, dict[Buffer | Value, int]]:
+        """Its bytes, and the offset of each place that is not kept."""
+        uses = [
+            [
+                place
+                for dispatch in wave
+                for place in dispatch.launch.addresses
+                if isinstance(place, Buffer | Value) and place not in self._kept
+            ]
+            for wave in self.waves
+        ]
+        return planning.place_buffers(uses, self._bytes_of)
+
+    def _bytes_of(self, place: Buffer | Value) -> int:
+        nbytes = place.nbytes if isinstance(place, Buffer) else 4 * place.width * self.rows
+        return planning.round_up(nbytes, 256)
+
+
+class Programs(planning.Programs[Program]):
+    """All that a graph needs, for one chip and cache format."""
+
+    def __init__(self, graph: Graph, chip: Chip, kv: KVFormat) -> None:
+        self.groups = groups = planning.groups_of(graph, partial(state_bytes, kv=kv))
+        if len(groups) > planning.MAX_GROUPS:
+            raise UnsupportedError(
+                f"the vulkan backend holds up to {planning.MAX_GROUPS} kinds of state"
+            )
+
+        def build(
+            steps: Sequence[fusion.Step], rows: int, tail: bool, kept: Collection[Value]
+        ) -> Program:
+            return Program(Context(steps, chip, kv, groups, rows, tail, kept))
+
+        super().__init__(graph, build, (*STREAMED_ROWS, chip.max_rows), STREAMED_ROWS)
+        self.workspace_bytes = max(program.workspace[0] for program in self.all)
+
+
+def dispatches(*programs: Waves) -> list[Dispatch]:
+    return [dispatch for waves in programs for wave in waves for dispatch in wave]

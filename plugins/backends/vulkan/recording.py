@@ -1,0 +1,76 @@
+"""Records a step, cut into submissions that are short enough for the driver's watchdog."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from ctypes import c_void_p
+from math import ceil
+
+from attrs import evolve, frozen
+
+from .commands import Commands
+from .driver import Gpu
+
+
+@frozen
+class Call:
+    pipeline: c_void_p
+    addresses: Sequence[int]
+    blocks: range
+    work: float
+    waits: bool
+    """Whether it starts a wave."""
+
+
+def record(gpu: Gpu, calls: Iterable[Call]) -> list[Commands]:
+    recorded = []
+    for submission in divided(calls, gpu.chip.work_at_once):
+        with gpu.recording() as commands:
+            for index, call in enumerate(submission):
+                if call.waits and index:
+                    commands.kernel_barrier()
+                commands.dispatch(call.pipeline, call.addresses, call.blocks)
+        recorded.append(commands)
+    return recorded
+
+
+def divided(calls: Iterable[Call], most_work: float) -> list[list[Call]]:
+    submissions: list[list[Call]] = [[]]
+    work = 0.0
+    for call in (part for whole in calls for part in _slices(whole, most_work)):
+        if submissions[-1] and work + call.work > most_work:
+            submissions.append([])
+            work = 0
+        submissions[-1].append(call)
+        work += call.work
+    return submissions
+
+
+def _slices(call: Call, most_work: float) -> Iterator[Call]:
+    count = len(call.blocks)
+    if call.work <= most_work:
+        yield call
+        return
+    each = max(count // ceil(call.work / most_work), 1)
+    for first in range(0, count, each):
+        blocks = call.blocks[first : first + each]
+        waits = call.waits and not first
+        yield evolve(call, blocks=blocks, work=call.work * len(blocks) / count, waits=waits)
+
+
+def seconds(gpu: Gpu, recorded: Sequence[Commands]) -> float:
+    """By the GPU's own clock."""
+    with gpu.recording() as start:
+        start.stamp(0)
+    with gpu.recording() as end:
+        end.stamp(1)
+    submit(gpu, start, recorded, end)
+    return gpu.stamped_seconds(2)[0]
+
+
+def submit(gpu: Gpu, before: Commands, recorded: Sequence[Commands], after: Commands) -> int:
+    """`before` and `after` serve only this once."""
+    submissions = [[commands] for commands in recorded]
+    submissions[0].insert(0, before)
+    submissions[-1].append(after)
+    tickets = [gpu.submit(*submission) for submission in submissions]
+    gpu.discard(before, after)
+    return tickets[-1]
