@@ -12,6 +12,7 @@ from magnitude.cli.inspect import inspect
 from magnitude.cli.models import hardware, models
 from magnitude.cli.plugins import plugins
 from magnitude.cli.pull import pull, remove
+from magnitude.cli.report import report
 from magnitude.cli.run import run
 from magnitude.cli.serve import serve
 from magnitude.cli.terminal import write
@@ -49,6 +50,7 @@ for command in (serve, run, pull, bench, tune):
     app.command()(with_engine_options(command, **defaults))
 app.command()(with_engine_options(models, ("backend", "kv", "threads", "memory")))
 app.command()(with_engine_options(hardware, ("threads",)))
+app.command()(with_engine_options(report, draft="none", quantize="none"))
 app.command()(remove)
 app.command()(connect)
 app.command()(throttle)

@@ -1,0 +1,107 @@
+"""A graph as a function of arrays, compiled for each shape of short step that comes twice."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import mlx.core as mx
+
+from magnitude.api import Graph, KVCache, State, Value, fusion, ops
+
+from .batch import Feed, Shape
+from .step import Machine, StepBuilder
+
+_COMPILED_SHAPES = 64
+Built = tuple[dict[str, mx.array], list[Any], list[mx.array]]
+"""The outputs, the new arrays of `Program.written`, and the values that the first half leaves."""
+
+
+class Program:
+    def __init__(self, graph: Graph, machine: Machine) -> None:
+        steps = fusion.fuse(graph)
+        touched = [_state_of(step) for step in steps]
+        cut = _middle(touched)
+        self.widths = {name: value.width for name, value in graph.outputs.items()}
+        self.states = list(dict.fromkeys(filter(None, touched)))
+        self.written = [state for states in graph.state_groups.values() for state in states]
+        self.early = {state for state in touched[:cut] if state}
+        """The states of the first half. The second half uses none of its caches."""
+        later = {value for step in steps[cut:] for value in step.reads}
+        crossing = [value for step in steps[:cut] for value in step.writes if value in later]
+        build = partial(_build, machine, graph, steps, self.states, self.written, crossing)
+        self._function = lru_cache(_COMPILED_SHAPES)(lambda shape, sizes: _Lazy(build, shape))
+        self._build, self._compiles = build, machine.runtime.compiles
+
+    def __call__(self, shape: Shape, feed: Feed, states: list[Any], sizes: Sequence[int]) -> Built:
+        """`sizes` are those of the pools, whose arrays' shapes a compiled step depends on too."""
+        if self._compiles and shape.extents[-1].start is None:
+            return self._function(shape, tuple(sizes))(feed, states)
+        return self._build(shape, feed, states)
+
+
+class _Lazy:
+    """The first call is not compiled. It may be the last, and it checks the kernels it needs."""
+
+    def __init__(self, build: Callable[[Shape, Feed, list[Any]], Built], shape: Shape) -> None:
+        def step(feed: Feed, states: list[Any]) -> Built:
+            return build(shape, feed, states)
+
+        self._plain = step
+        self._compiled: Callable[[Feed, list[Any]], Built] | None = None
+
+    def __call__(self, feed: Feed, states: list[Any]) -> Built:
+        if self._compiled:
+            return self._compiled(feed, states)
+        built = self._plain(feed, states)
+        self._compiled = mx.compile(self._plain)
+        return built
+
+
+def _build(
+    machine: Machine,
+    graph: Graph,
+    steps: Sequence[fusion.Step],
+    used: Sequence[State],
+    written: Sequence[State],
+    crossing: Sequence[Value],
+    shape: Shape,
+    feed: Feed,
+    states: list[Any],
+) -> Built:
+    # Assigning to part of an array changes its Python object, so work on new ones.
+    own = [x[:] if isinstance(x, mx.array) else x for x in states]
+    builder = StepBuilder(machine, shape, feed, dict(zip(used, own, strict=True)))
+    for step in steps:
+        if shape.outputs or not any(value.selected for value in step.writes):
+            builder.add(step)
+    outputs = graph.outputs if shape.outputs else {}
+    return (
+        {name: builder.rows(value, -1) for name, value in outputs.items()},
+        [builder.states[state] for state in written],
+        [builder.known[value] for value in crossing if value in builder.known],
+    )
+
+
+def _state_of(step: fusion.Step) -> State | None:
+    match step:
+        case fusion.Store():
+            return step.cache
+        case fusion.Attend():
+            return step.op.cache
+        case fusion.Single(value):
+            return (
+                value.op.cache if isinstance(value.op, ops.TopEntries) else value.op.written_state
+            )
+    return None
+
+
+def _middle(touched: Sequence[State | None]) -> int:
+    """The step nearest the middle that first uses a state, with no cache in use across it."""
+    last = {state: index for index, state in enumerate(touched) if isinstance(state, KVCache)}
+    cuts, busy_until = [0], -1
+    for index, state in enumerate(touched):
+        if state and index > busy_until:
+            cuts.append(index)
+        if isinstance(state, KVCache):
+            busy_until = max(busy_until, last[state])
+    return min(cuts, key=lambda cut: abs(2 * cut - len(touched)))

@@ -1,0 +1,271 @@
+"""Builds one step of a graph as MLX ops, which run only when the plan evaluates them."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from attrs import frozen
+
+from magnitude.api import (
+    PAGE_ENTRIES,
+    Choice,
+    KVCache,
+    KVFormat,
+    Retention,
+    State,
+    Value,
+    Window,
+    fusion,
+    ops,
+)
+
+from . import attention, products, recurrences
+from .attention import Sight
+from .batch import Extent, Feed, Shape
+from .entries import encode, entry_of
+from .matrices import Weights, rows_of
+from .runtime import Runtime
+from .stateless import UNARY, indices, primitive, rms_norm, rope, shaped
+
+Recurrence = ops.Convolution | ops.GatedDelta | ops.Scan
+
+
+@frozen(eq=False)
+class Machine:
+    """All that a plan's steps have in common."""
+
+    runtime: Runtime
+    weights: Weights
+    kv: KVFormat
+    groups: Sequence[Retention]
+    choices: Mapping[Hashable, Choice]
+    """By the signature of a product or of an attention."""
+
+
+def attention_signature(step: fusion.Attend, kv: KVFormat) -> Hashable:
+    cache = step.op.cache
+    return entry_of(cache, kv), cache.heads, step.queries.width, cache.retention, bool(step.entries)
+
+
+@cache
+def _gating(function: ops.Activation, compiles: bool) -> Callable[[mx.array, mx.array], mx.array]:
+    """The widest elementwise op of a long step, which is not compiled as a whole."""
+
+    def gated(gate: mx.array, up: mx.array) -> mx.array:
+        return UNARY[function](gate) * up
+
+    return mx.compile(gated, shapeless=True) if compiles else gated
+
+
+class StepBuilder:
+    """`states` has each cache's array and, for each recurrent state, every span's list of pages.
+    Writes replace its entries."""
+
+    def __init__(
+        self, machine: Machine, shape: Shape, feed: Feed, states: dict[State, Any]
+    ) -> None:
+        self.known: dict[Value, mx.array] = {}
+        self.states = states
+        self._machine, self._runtime, self._weights = machine, machine.runtime, machine.weights
+        self._shape, self._feed = shape, feed
+        self._limits: dict[Hashable, tuple[mx.array, mx.array]] = {}
+        self._orders: dict[Value, tuple[mx.array, mx.array]] = {}
+
+    def add(self, step: fusion.Step) -> None:
+        match step:
+            case fusion.Projection():
+                self._project(step)
+            case fusion.Store():
+                self._store(step)
+            case fusion.Attend():
+                self.known[step.output] = self._attend(step)
+            case fusion.Single(value):
+                self.known[value] = self._single(value)
+
+    def rows(self, value: Value, *shape: int) -> mx.array:
+        """With all its rows, in that shape."""
+        x = shaped(self.known[value], *shape) if shape else self.known[value]
+        return mx.broadcast_to(x, (self._count(value), *x.shape[1:]))
+
+    def _count(self, value: Value) -> int:
+        return self._shape.outputs if value.selected else self._shape.rows
+
+    def _single(self, value: Value) -> mx.array:
+        op, floats, feed = value.op, self._weights.floats, self._feed
+        match op:
+            case ops.Constant(values):
+                return floats[values].reshape(1, -1)
+            case ops.Primitive():
+                inputs = [
+                    self.known[x] if x in self.known else self._single(x) for x in value.inputs
+                ]
+                return primitive(value, inputs, self._count(value))
+            case ops.Embed(table):
+                wanted = self.rows(value.inputs[0]).reshape(-1) if value.inputs else feed["tokens"]
+                matrix = self._weights.matrices[table]
+                return rows_of(self._runtime, matrix, indices(wanted, table.rows))
+            case ops.Position():
+                return feed["positions"].astype(mx.float32)[:, None]
+            case ops.Previous():
+                first = (feed["positions"] == feed["starts"])[:, None]
+                return mx.where(first, 0, mx.roll(self.rows(value.inputs[0], -1), 1, 0))
+            case ops.Select():
+                x = self.rows(value.inputs[0])
+                return x if self._shape.all_in_order else x[feed["selected"]]
+            case ops.RMSNorm(gain, epsilon):
+                return rms_norm(self.known[value.inputs[0]], floats[gain], epsilon)
+            case ops.Rope(rotary):
+                return rope(self.rows(value.inputs[0]), rotary, feed["positions"])
+            case ops.TopEntries():
+                return self._top_entries(value, op)
+            case ops.Convolution() | ops.GatedDelta() | ops.Scan():
+                return self._recur(value, op)
+        return primitive(value, [], 0)
+
+    def _project(self, step: fusion.Projection) -> None:
+        weights, like = self._weights, step.products[0].linear
+        rows, columns = self._count(step.source), like.weight.columns
+        x = self.rows(step.source).reshape(-1, columns)
+        if step.norm:
+            x = rms_norm(x, weights.floats[step.norm.gain], step.norm.epsilon)
+        picks = back = None
+        if like.stacked:
+            if step.indices:
+                picks = indices(self.rows(step.indices, -1), like.weight.shape[0])
+            else:
+                picks = mx.array(np.tile(np.arange(like.slots, dtype=np.uint32), (rows, 1)))
+            picks = picks.reshape(x.shape[0], -1)
+            if picks.size >= products.SORTED_FROM and rows > products.FEW_ROWS:
+                order, back = self._order(step.indices or step.source, picks)
+                x, picks = x[order // picks.shape[1]], picks.reshape(-1, 1)[order]
+
+        def linear(op: ops.Linear) -> mx.array:
+            matrix, in_order = weights.matrices[op.weight], back is not None
+            few = not in_order if like.stacked else rows <= products.FEW_ROWS
+            choice = self._machine.choices.get(products.signature(matrix, few), {})
+            y = products.product(self._runtime, matrix, x, picks, choice, in_order)
+            return y + weights.floats[op.bias] if op.bias else y
+
+        for product in step.products:
+            y = linear(product.linear)
+            if product.gate:
+                gate, function = product.gate
+                compiles = self._runtime.compiles and rows > products.FEW_ROWS
+                y = _gating(function, compiles)(linear(gate), y)
+            y = (y if back is None else y[back]).reshape(rows, -1)
+            self.known[product.output] = (
+                y + self.rows(product.residual, -1) if product.residual else y
+            )
+
+    def _order(self, source: Value, picks: mx.array) -> tuple[mx.array, mx.array]:
+        """What puts products in order of their matrix, and what puts them back."""
+        if source not in self._orders:
+            order = mx.argsort(picks.reshape(-1))
+            self._orders[source] = order, mx.argsort(order)
+        return self._orders[source]
+
+    def _heads(self, value: Value, step: fusion.Store | fusion.Attend, size: int) -> mx.array:
+        x = self.rows(value, -1, size)
+        return rope(x, step.rotary, self._feed["positions"]) if step.rotary else x
+
+    def _store(self, step: fusion.Store) -> None:
+        cache = step.cache
+        keys = self._heads(step.keys, step, cache.key_dim).reshape(-1, cache.key_dim)
+        values = self.rows(step.values).reshape(-1, cache.value_dim) if step.values else None
+        words = encode(self._runtime, entry_of(cache, self._machine.kv), keys, values)
+        group = self._machine.groups.index(cache.retention)
+        self.states[cache][self._feed[f"targets {group} {cache.heads}"]] = words
+
+    def _sight(
+        self,
+        cache: KVCache,
+        reach: ops.Reach = "causal",
+        first: int = 0,
+        chosen: Value | None = None,
+    ) -> Sight:
+        feed, kind = self._feed, cache.retention
+        if (key := (kind, reach, first)) not in self._limits:
+            own = (feed["positions"] + 1) // cache.every
+            oldest = own - kind.tokens if isinstance(kind, Window) else mx.zeros_like(own)
+            ends = {"causal": own, "span": feed["stops"], "earlier": feed["starts"]}[reach]
+            self._limits[key] = mx.maximum(oldest, first), ends
+        group = self._machine.groups.index(kind)
+        return Sight(
+            entry_of(cache, self._machine.kv),
+            cache.heads,
+            self.states[cache],
+            feed[f"table {group}"],
+            feed[f"origins {group}"],
+            *self._limits[key],
+            self.rows(chosen, -1) if chosen else None,
+        )
+
+    def _attend(self, step: fusion.Attend) -> mx.array:
+        op, cache, shape = step.op, step.op.cache, self._shape
+        sight = self._sight(cache, op.reach, op.first, step.entries)
+        queries = sight.entry.turned(self._heads(step.queries, step, cache.key_dim))
+        group = self._machine.groups.index(cache.retention)
+        results: list[tuple[mx.array, mx.array | None]] = []
+        left = shape.extents
+        if together := shape.extents if step.entries else shape.short:
+            rows = slice(together[-1].rows.stop)
+            pages = len(together[0].tables[group])
+            longest = step.entries.width if step.entries else pages * PAGE_ENTRIES
+            choice = self._machine.choices.get(attention_signature(step, self._machine.kv), {})
+            arguments = sight.of(rows), queries[rows], op.scale, longest, choice
+            if stored := attention.attend_stored(self._runtime, *arguments):
+                results, left = [stored], left[len(together) :]
+        for extent in left:
+            results.append(self._attend_span(step, sight.of(extent.slice), queries, extent, group))
+        mixed = sight.entry.value.turned(mx.concatenate([mixed for mixed, _ in results]))
+        if not op.log_total:
+            return mixed
+        logs = mx.concatenate([logs for _, logs in results if logs is not None])
+        return mx.concatenate([mixed, logs], -1)
+
+    def _attend_span(
+        self, step: fusion.Attend, sight: Sight, queries: mx.array, extent: Extent, group: int
+    ) -> tuple[mx.array, mx.array | None]:
+        op, kind = step.op, step.op.cache.retention
+        arguments = sight, extent.tables[group], queries[extent.slice], op.scale
+        plain = (op.reach, op.first, op.cache.every, op.log_total) == ("causal", 0, 1, False)
+        if plain and not step.entries and extent.start is not None:
+            window = kind.tokens if isinstance(kind, Window) else None
+            oldest = max(extent.start - window + 1, 0) if window else 0
+            skipped = extent.firsts[group] * PAGE_ENTRIES
+            seen = range(oldest - skipped, extent.start + len(extent.rows) - skipped)
+            if (mixed := attention.attend_fused(*arguments, seen, window)) is not None:
+                return mixed, None
+        return attention.attend_in_blocks(*arguments)
+
+    def _top_entries(self, value: Value, op: ops.TopEntries) -> mx.array:
+        sight, group = self._sight(op.cache), self._machine.groups.index(op.cache.retention)
+        queries = sight.entry.turned(self.rows(value.inputs[0], -1, op.cache.key_dim))
+        weights, results = self.rows(value.inputs[1], -1), []
+        for extent in self._shape.extents:
+            rows, part = extent.slice, extent.tables[group]
+            own = sight.of(rows), part, queries[rows], weights[rows]
+            results.append(attention.top_entries(*own, op.count))
+        return mx.concatenate(results)
+
+    def _recur(self, value: Value, op: Recurrence) -> mx.array:
+        extents, outputs, kept = self._shape.extents, [], []
+        for run in self._shape.alike():
+            first, tokens = extents[run[0]], len(extents[run[0]].rows)
+            rows = slice(first.rows.start, extents[run[-1]].rows.stop)
+            inputs = [self.rows(x, -1)[rows].reshape(len(run), tokens, -1) for x in value.inputs]
+            before = [self.states[op.state][span][0] for span in run]
+            marks = range(tokens - first.tentative, tokens + 1)
+            if isinstance(op, ops.Convolution):
+                taps = self._weights.floats[op.taps]
+                output, after = recurrences.convolution(taps, before, marks, *inputs)
+            elif isinstance(op, ops.Scan):
+                output, after = recurrences.scan(op, before, marks, *inputs)
+            else:
+                output, after = recurrences.gated_delta(op, before, marks, *inputs)
+            outputs.append(output.reshape(-1, value.width))
+            kept += after
+        self.states[op.state] = kept
+        return mx.concatenate(outputs)

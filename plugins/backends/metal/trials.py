@@ -1,0 +1,164 @@
+"""Offers a model's products and attention for tuning, on its own weights."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import mlx.core as mx
+import numpy as np
+from attrs import evolve, frozen
+
+from magnitude.api import (
+    PAGE_ENTRIES,
+    Choice,
+    Floats,
+    Graph,
+    KVFormat,
+    Trial,
+    Tunable,
+    Window,
+    digest,
+    fusion,
+    ops,
+)
+
+from . import attention, products
+from .entries import entry_of
+from .matrices import Matrix, Weights
+from .runtime import Runtime
+from .step import attention_signature
+
+DECODE_BYTES = 192 << 20
+"""Several times the largest Apple cache, so that a trial reads from memory as decoding does."""
+PREFILL_ROWS = 256
+DEPTH = 4096
+_MOST_CALLS = 32
+Call = Callable[[mx.array, Choice], mx.array]
+
+
+@frozen
+class _Setup:
+    """Calls to make one after another, on the same input."""
+
+    x: mx.array
+    calls: Sequence[Call]
+    share: float
+    """Of the model's calls of this kind, how many these are."""
+
+
+class _Trial:
+    def __init__(self, runtime: Runtime, setup: _Setup, choice: Choice) -> None:
+        self._runtime, self._setup, self._choice = runtime, setup, choice
+        self._last = setup.x
+
+    def seconds(self) -> float:
+        with self._runtime.entered():
+            x = self._setup.x
+            for call in self._setup.calls:
+                self._last = call(x, self._choice)
+                # As in a model, each must wait for the one before.
+                x = self._setup.x + 0 * self._last.reshape(-1)[0]
+            start = time.perf_counter()
+            mx.eval(self._last)
+            return (time.perf_counter() - start) / self._setup.share
+
+    def result(self) -> Floats:
+        with self._runtime.entered():
+            return np.array(self._last).ravel()
+
+
+def tunables(
+    graph: Graph, runtime: Runtime, weights: Weights, kv: KVFormat, memory: int, identity: str
+) -> dict[Hashable, Tunable]:
+    """By the signature under which a step looks its choice up."""
+    found: dict[Hashable, Tunable] = {}
+
+    def offer(
+        signature: Hashable,
+        name: str,
+        workload: str,
+        parameters: Mapping[str, Sequence[int]],
+        prepare: Callable[[], _Setup],
+    ) -> None:
+        if parameters:
+            found[signature] = Tunable(
+                name=f"{workload} {name}",
+                key=digest(identity, signature),
+                workload=workload,
+                parameters=parameters,
+                tolerance=5e-3,
+                bench=partial(_bench, runtime, prepare),
+            )
+
+    linears: dict[Hashable, list[ops.Linear]] = defaultdict(list)
+    for value in graph.values:
+        if isinstance(op := value.op, ops.Linear):
+            for few in (True,) if value.selected else (True, False):
+                linears[products.signature(weights.matrices[op.weight], few), few].append(op)
+    for (signature, few), alike in linears.items():  # type: ignore[misc]
+        matrices, first = [weights.matrices[op.weight] for op in alike], alike[0]
+        size = f"{first.weight.format.name} {matrices[0].rows}x{first.weight.columns}"
+        offer(
+            signature,
+            f"{'experts' if first.stacked else 'matmul'} {size}",
+            "decode" if few else "prefill",
+            products.parameters(runtime, matrices[0], few),
+            partial(_products, runtime, matrices, first.slots * first.stacked, few),
+        )
+    attends: dict[Hashable, list[fusion.Attend]] = defaultdict(list)
+    for step in fusion.fuse(graph) if runtime.has_kernels else ():
+        if isinstance(step, fusion.Attend):
+            attends[attention_signature(step, kv)].append(step)
+    for signature, steps in attends.items():
+        cache = steps[0].op.cache
+        share = steps[0].queries.width // (cache.heads * cache.key_dim)
+        offer(
+            signature,
+            f"attention {kv.name}, heads of {cache.key_dim}{' (sensitive)' * cache.sensitive}",
+            "decode",
+            attention.parameters(entry_of(cache, kv), share),
+            partial(_attention, runtime, steps, kv, memory),
+        )
+    return found
+
+
+@contextmanager
+def _bench(runtime: Runtime, prepare: Callable[[], _Setup]) -> Iterator[Callable[[Choice], Trial]]:
+    with runtime.entered():
+        setup = prepare()
+    yield partial(_Trial, runtime, setup)
+
+
+def _products(runtime: Runtime, matrices: Sequence[Matrix], slots: int, few: bool) -> _Setup:
+    random, first = np.random.default_rng(0), matrices[0]
+    x = mx.array(random.standard_normal((1 if few else PREFILL_ROWS, first.columns), np.float32))
+    picks = mx.array(random.integers(0, first.count, (1, slots), np.uint32)) if slots else None
+    read = max(slots, 1) * first.rows * first.layout.row_bytes(first.columns)
+    some = matrices[: min(DECODE_BYTES // read + 1, _MOST_CALLS) if few else 1]
+
+    def call(matrix: Matrix, x: mx.array, choice: Choice) -> mx.array:
+        return products.product(runtime, matrix, x, picks, choice)
+
+    return _Setup(x, [partial(call, matrix) for matrix in some], len(some) / len(matrices))
+
+
+def _attention(
+    runtime: Runtime, steps: Sequence[fusion.Attend], kv: KVFormat, memory: int
+) -> _Setup:
+    step, cache = steps[0], steps[0].op.cache
+    depth = min(DEPTH, cache.retention.tokens) if isinstance(cache.retention, Window) else DEPTH
+    pages, heads = -(-depth // PAGE_ENTRIES), step.queries.width // cache.key_dim
+    shape = entry_of(cache, kv), cache.heads, heads, 1, pages, bool(step.entries)
+    sight, queries = attention.sample_sight(*shape)
+    count = min(min(DECODE_BYTES, memory) // sight.cache.nbytes + 1, len(steps), _MOST_CALLS)
+    copies = [sight.cache + 0 for _ in range(count)]
+    mx.eval(copies, queries)
+
+    def call(words: mx.array, x: mx.array, choice: Choice) -> mx.array:
+        own, scale = evolve(sight, cache=words), step.op.scale
+        stored = attention.attend_stored(runtime, own, x, scale, depth, choice)
+        return (stored or attention.attend_in_blocks(own, range(pages), x, scale))[0]
+
+    return _Setup(queries, [partial(call, words) for words in copies], count / len(steps))
