@@ -32,6 +32,10 @@ class Scheduler:
         """In the order of their admission."""
         self.waiting: deque[Task] = deque()
         self.preemptions = 0
+        self.prompt_limit: int | None = None
+        """The most rows that prompts may get in a step, if fewer than the plan takes."""
+        self.prompt_rows = 0
+        """How many they got in the last one."""
         self._sharing = Sharing(cache)
         self._shared_rows = max(SHARED_PREFILL_MIN_ROWS, max_rows // SHARED_PREFILL_DIVISOR)
         self._crowded = False
@@ -72,6 +76,7 @@ class Scheduler:
             self._sharing.stepped(task, state)
         self._sharing.load_more()
         self._admit()
+        self.prompt_rows = 0
         if propose and (drafts := self._affordable(propose())):
             return self._verifying(drafts)
 
@@ -80,7 +85,7 @@ class Scheduler:
         # Every decode has its row and its output set aside.
         decoding = len(left) - len(prompts)
         rows = min(self.max_rows - decoding, self._shared_rows if decoding else self.max_rows)
-        shares = self._divide(rows, prompts)
+        shares = self._divide(min(rows, self.prompt_limit or rows), prompts)
         outputs = self.max_outputs - decoding
 
         step: Step = {}
@@ -89,6 +94,7 @@ class Scheduler:
                 self._extend(step, task, state, 1, 1)
             elif span := self._extend(step, task, state, shares[task], outputs):
                 outputs -= span.outputs
+                self.prompt_rows += len(span.tokens)
         return step
 
     def _affordable(self, drafts: Drafts) -> Drafts:

@@ -12,7 +12,12 @@ LEAST_SHARE = 0.05
 CYCLE_SECONDS = 0.2
 """One run of steps and one pause. Pausing after every step would waste much of each pause on
 threads that wait for the next step before they sleep, and start every step on cold caches."""
-_RECHECK_SECONDS = 0.05
+LONGEST_STEP_SECONDS = 0.8
+LEAST_PROMPT_ROWS = 64
+"""A step cannot be interrupted, so prompts are read in smaller ones. With fewer rows than this,
+reading the weights would be much of the work."""
+_SLEEP_SECONDS = 0.001, 0.05
+"""A pause is slept in pieces, so that a higher level ends it."""
 _CREDIT_SECONDS = 0.02
 """Sleeps overrun, on Windows by up to 16 ms. That much idle time counts towards the next pause."""
 
@@ -58,25 +63,37 @@ class Throttle:
     def step(self, stepper: Stepper) -> float:
         """Runs one step and returns 0, or else returns how long to sleep before asking again."""
         if self._share == 1:
+            stepper.scheduler.prompt_limit = None
             stepper.step()
             return 0
         with self._lock:
             self._count()
             longest_run = self._share * (1 - self._share) * CYCLE_SECONDS
             self._pausing = self._excess > (0 if self._pausing else longest_run)
-            pause = min(self._excess / self._share, _RECHECK_SECONDS) if self._pausing else 0
+            shortest, longest = _SLEEP_SECONDS
+            pause = min(shortest + self._excess / self._share, longest) if self._pausing else 0
             self._computing += 1
         try:
             if pause:
                 # A step that ran ahead would use the pause, and be timed as if it had lasted it.
                 stepper.collect()
             else:
-                stepper.step()
+                self._short_step(stepper)
         finally:
             with self._lock:
                 self._count()
                 self._computing -= 1
         return pause
+
+    def _short_step(self, stepper: Stepper) -> None:
+        scheduler, started = stepper.scheduler, self._clock()
+        rows = scheduler.prompt_limit = scheduler.prompt_limit or LEAST_PROMPT_ROWS
+        stepper.step()
+        seconds = self._clock() - started
+        if seconds > LONGEST_STEP_SECONDS:
+            scheduler.prompt_limit = max(rows // 2, LEAST_PROMPT_ROWS)
+        elif 2 * seconds < LONGEST_STEP_SECONDS and scheduler.prompt_rows == rows:
+            scheduler.prompt_limit = 2 * rows
 
     def _update_share(self) -> None:
         self._count()

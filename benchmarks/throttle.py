@@ -1,0 +1,155 @@
+"""Measures the throttle of `magnitude serve` from outside.
+
+    python -m benchmarks.throttle MODEL [--rounds 5] [--seconds 2] [ENGINE OPTIONS]
+
+A client keeps the server decoding, or reading new prompts, while the level changes. A computer's
+speed drifts, so each throttled stretch is compared with the unthrottled ones on both sides of it.
+"""
+
+import argparse
+import json
+import random
+import threading
+import time
+from bisect import bisect
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
+from itertools import pairwise
+
+import psutil
+
+from benchmarks.serving import serving, summary
+from magnitude.client import ask
+
+LEVELS = (0.75, 0.5, 0.25, 0.1)
+SETTLING_SECONDS = 0.3
+PROMPT_TOKENS = 64
+RESPONSE_WINDOW_SECONDS = 0.4
+"""Two of the throttle's cycles: over less, a rate shows only the run or the pause."""
+
+
+class Load:
+    """The moments at which tokens arrived, and how many had come by each."""
+
+    def __init__(self, port: int, pid: int) -> None:
+        self.port, self.server = port, psutil.Process(pid)
+        self.times: list[float] = []
+        self.totals: list[int] = []
+
+    def note(self, tokens: int) -> None:
+        self.totals.append(tokens + (self.totals[-1] if self.totals else 0))
+        self.times.append(time.perf_counter())
+
+    def post(self, **fields: object) -> HTTPConnection:
+        connection = HTTPConnection("127.0.0.1", self.port, timeout=600)
+        body = json.dumps({"temperature": 0, "ignore_eos": True, **fields})
+        connection.request("POST", "/v1/completions", body, {"content-type": "application/json"})
+        return connection
+
+    def decode(self) -> None:
+        """Short answers, so that the depth is alike in every stretch. The bias makes each token a
+        whole character, and so an event."""
+        fields = {"prompt": [100], "max_tokens": 100, "logit_bias": {"100": 100}}
+        with closing(self.post(stream=True, **fields)) as connection:
+            for line in connection.getresponse():
+                if line.startswith(b"data: {"):
+                    self.note(1)
+
+    def prefill(self) -> None:
+        prompt = random.choices(range(100, 1000), k=PROMPT_TOKENS)
+        with closing(self.post(prompt=prompt, max_tokens=1)) as connection:
+            self.note(json.load(connection.getresponse())["usage"]["prompt_tokens"])
+
+    @contextmanager
+    def running(self, work: Callable[[], None]) -> Iterator[None]:
+        stop = threading.Event()
+
+        def repeat() -> None:
+            while not stop.is_set():
+                work()
+
+        work()
+        with ThreadPoolExecutor(1) as pool:
+            client = pool.submit(repeat)
+            try:
+                yield
+            finally:
+                self.set_level(1)
+                stop.set()
+            client.result()
+
+    def set_level(self, level: float) -> float:
+        asked = time.perf_counter()
+        ask(f"http://127.0.0.1:{self.port}", "/throttle", None, {"level": level})
+        return asked
+
+    def total_at(self, moment: float) -> float:
+        """Tokens come in bursts, so this waits for the next and interpolates."""
+        while self.times[-1] <= moment:
+            time.sleep(0.02)
+        at = bisect(self.times, moment)
+        late = (moment - self.times[at - 1]) / (self.times[at] - self.times[at - 1])
+        return self.totals[at - 1] + late * (self.totals[at] - self.totals[at - 1])
+
+    def rate(self, since: float, seconds: float) -> float:
+        return (self.total_at(since + seconds) - self.total_at(since)) / seconds
+
+    def stretch(self, level: float, seconds: float) -> tuple[float, float]:
+        """Tokens a second, and cores in use."""
+        self.set_level(level)
+        time.sleep(SETTLING_SECONDS)
+        since, used = time.perf_counter(), sum(self.server.cpu_times()[:2])
+        time.sleep(seconds)
+        cores = (sum(self.server.cpu_times()[:2]) - used) / seconds
+        return self.rate(since, seconds), cores
+
+
+def proportions(load: Load, name: str, rounds: int, seconds: float) -> None:
+    full = [load.stretch(1, seconds / 3)]
+    shares: dict[float, list[tuple[float, float]]] = {level: [] for level in LEVELS}
+    for level in LEVELS * rounds:
+        rate, cores = load.stretch(level, seconds)
+        full.append(load.stretch(1, seconds / 3))
+        rates, used = zip(*full[-2:], strict=True)
+        shares[level].append((2 * rate / sum(rates), 2 * cores / sum(used)))
+    rates, used = map(list, zip(*full, strict=True))
+    print(f"{name}, unthrottled: {summary(rates, 0)} tok/s on {summary(used, 2)} cores")
+    for level, pairs in shares.items():
+        rates, used = map(list, zip(*pairs, strict=True))
+        print(f"  {level}: throughput {summary(rates, 3)}, processor time {summary(used, 3)}")
+
+
+def response(load: Load, rounds: int) -> None:
+    """From the request until a window ends whose rate has gone 90% of the way."""
+    full, low, window = load.stretch(1, 1)[0], 0.25, RESPONSE_WINDOW_SECONDS
+    delays: dict[tuple[float, float], list[float]] = {(1, low): [], (low, 1): []}
+    for before, after in pairwise([1, *[low, 1] * rounds]):
+        asked = load.set_level(after)
+        time.sleep(1.5 + random.random() / 5)
+        ends = (step / 100 for step in range(150))
+        ways = ((end, load.rate(asked + end - window, window) / full - before) for end in ends)
+        reached = (end for end, way in ways if way / (after - before) >= 0.9)
+        delays[before, after].append(next(reached, float("inf")))
+    for (before, after), seconds in delays.items():
+        print(f"from {before} to {after}: {summary(seconds, 2)} s")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
+    parser.add_argument("model")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=2)
+    args, options = parser.parse_known_args()
+    with serving(args.model, ["--draft=none", "--disk-cache=off", *options]) as (port, pid):
+        load = Load(port, pid)
+        with load.running(load.decode):
+            proportions(load, "decode", args.rounds, args.seconds)
+            response(load, args.rounds)
+        with load.running(load.prefill):
+            proportions(load, "prefill", args.rounds, args.seconds)
+
+
+if __name__ == "__main__":
+    main()
