@@ -14,6 +14,8 @@ from .memory import PIECE_BYTES
 from .runtime import SIMD, Pairs, Runtime, Source
 
 NOTHING = -1e30
+_HIDDEN = 3e38
+"""Finite, since a compiled step has its constants printed into Metal source."""
 _FUSED_SIZES = (64, 80, 128)
 """Heads for which MLX's attention is known to keep no matrix of scores."""
 _MOST_SPLITS = 128
@@ -79,7 +81,7 @@ def attend_in_blocks(sight: Sight, part: range, queries: mx.array, scale: float)
     peak, total, sums = mx.array(NOTHING), mx.array(0.0), list[mx.array]()
     for keys, values, visible in sight.blocks(part, 2 * rows * heads, sums):
         scores = (grouped @ keys.swapaxes(1, 2)).reshape(heads, rows, -1)
-        scores = mx.where(visible, scores, -mx.inf).reshape(sight.heads, -1, visible.shape[1])
+        scores = mx.where(visible, scores, -_HIDDEN).reshape(sight.heads, -1, visible.shape[1])
         before, peak = peak, mx.maximum(peak, scores.max(-1, keepdims=True))
         weights, kept = mx.exp(scores - peak), mx.exp(before - peak)
         total = total * kept + weights.sum(-1, keepdims=True)
@@ -130,7 +132,7 @@ def top_entries(
     for keys, _, visible in sight.blocks(part, 2 * rows * heads, pieces):
         products = (queries.reshape(-1, size) @ keys[0].T).reshape(rows, heads, -1)
         scores = (mx.maximum(products, 0) * weights[..., None]).sum(1)
-        pieces.append(mx.where(visible, -scores, mx.inf))
+        pieces.append(mx.where(visible, -scores, _HIDDEN))
     best = mx.argsort(mx.concatenate(pieces, -1), -1)[:, :count].astype(mx.int32)
     numbers = best + (part.start - sight.origins[0]) * PAGE_ENTRIES
     visible = (sight.begins[:, None] <= numbers) & (numbers < sight.ends[:, None])

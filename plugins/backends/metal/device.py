@@ -53,7 +53,9 @@ class MetalDevice:
         pages = [(group.retention, group.page_bytes) for group in groups]
         widest = max(v.width * (MAX_OUTPUTS if v.selected else MAX_ROWS) for v in graph.all_values)
         # A step makes new recurrent state before it frees the old.
-        spare = sum(size if isinstance(kind, Recurrent) else SPARE_BYTES for kind, size in pages)
+        spare = sum(
+            size if isinstance(kind, Recurrent) else 2 * SPARE_BYTES for kind, size in pages
+        )
         return Footprint(
             weights=weight_bytes(graph),
             workspace=4 * _LIVE_VALUES * widest + max(4 * PIECE_BYTES, REUSE_BYTES) + spare,

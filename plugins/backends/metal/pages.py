@@ -47,6 +47,8 @@ class CachePool:
         self.capacity = 0
         self.moves = 0
         """Counts the times that a page may have changed its slot."""
+        self.others: Sequence[CachePool] = ()
+        """Pools under the same budget, whose unused memory this one may need."""
         self._runtime = runtime
         self._sizes = {cache: state_bytes(cache, kv) for cache in caches}
         self._free: list[int] = []
@@ -54,6 +56,8 @@ class CachePool:
 
     def commit(self, page: int) -> None:
         if not self._free:
+            for other in self.others:
+                other.trim()
             self._resize()
         self.slots[page] = self._free.pop()
 

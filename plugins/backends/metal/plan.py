@@ -28,6 +28,9 @@ class MetalPlan:
         self._runtime = runtime = machine.runtime
         groups = graph.state_groups
         self.pools = [new_pool(runtime, kind, own, machine.kv) for kind, own in groups.items()]
+        self._caches = [pool for pool in self.pools if isinstance(pool, CachePool)]
+        for pool in self._caches:
+            pool.others = self._caches
         self._group_of = {s: group for group, own in enumerate(groups.values()) for s in own}
         graphs = {"main": graph, "draft": graph.draft}
         self._programs = {name: Program(each, machine) for name, each in graphs.items() if each}
@@ -120,15 +123,15 @@ class MetalPlan:
         self, program: Program, spans: Sequence[Span]
     ) -> tuple[dict[str, mx.array], list[mx.array]]:
         """Leaves the new states in the pools. On return, only the step refers to the old ones."""
-        caches = [pool for pool in self.pools if isinstance(pool, CachePool)]
-        for each in caches:
+        for each in self._caches:
             each.trim()
         spans, shape, feed = self._writer.write(spans)
         if self._chosen is not None and any(min(span.tokens) < 0 for span in spans):
             tokens = feed["tokens"]
             feed["tokens"] = mx.where(tokens < 0, self._chosen[mx.maximum(-1 - tokens, 0)], tokens)
         states = [self._arrays(state, spans, before=True) for state in program.states]
-        outputs, written, crossing = program(shape, feed, states, [p.capacity for p in caches])
+        sizes = [each.capacity for each in self._caches]
+        outputs, written, crossing = program(shape, feed, states, sizes)
         for state, new in zip(program.written, written, strict=True):
             group = self._group_of[state]
             pool = self.pools[group]

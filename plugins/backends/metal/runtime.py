@@ -88,7 +88,6 @@ class Runtime:
             output_dtypes=[dtype] * len(shapes),
             grid=grid,
             threadgroup=tuple(map(min, group, grid)),
-            stream=_stream(),
         )
 
     def trusts(self, source: Source, samples: Callable[[], Pairs], tolerance: float = 2e-3) -> bool:

@@ -1,0 +1,36 @@
+"""On Linux, `device` runs the twins and `kernel_device` the kernels, emulated. On a Mac both are
+the GPU."""
+
+import pytest
+
+from magnitude.api import Backend
+from tests.core.conftest import notices  # noqa: F401
+
+mx = pytest.importorskip("mlx.core")
+
+from magnitude_plugins.backends.metal.device import MetalDevice  # noqa: E402
+from magnitude_plugins.backends.metal.runtime import Runtime, shared_runtime  # noqa: E402
+from tests.metal import emulator  # noqa: E402
+
+
+def backend_of(device):
+    return Backend(name="metal", open=lambda threads: device)
+
+
+@pytest.fixture
+def device():
+    return MetalDevice(shared_runtime(), 1)
+
+
+@pytest.fixture
+def build():
+    if mx.metal.is_available():
+        return mx.fast.metal_kernel
+    emulator.require_compiler()
+    return emulator.emulated_kernel
+
+
+@pytest.fixture
+def kernel_device(build, notices):  # noqa: F811
+    yield MetalDevice(Runtime(build, compiles=mx.metal.is_available()), 1)
+    assert not notices, "a twin ran in place of its kernel"

@@ -1,0 +1,73 @@
+"""Where the backend is chosen, what it says, and a model through the whole engine."""
+
+import platform
+import subprocess
+import sys
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import magnitude
+from magnitude.choosing import open_device
+from magnitude.options import EngineOptions
+from magnitude.registry import installed
+from magnitude_plugins.backends.metal import runtime
+from tests.core.tiny import write_tiny
+from tests.support.graphs import relative_error
+
+without_gpu = pytest.mark.skipif(mx.metal.is_available(), reason="is about MLX's CPU build")
+
+
+def pretend(monkeypatch, system, machine):
+    monkeypatch.setattr(sys, "platform", system)
+    monkeypatch.setattr(platform, "machine", lambda: machine)
+
+
+@pytest.mark.parametrize(
+    ("system", "machine", "present"),
+    [("darwin", "arm64", True), ("darwin", "x86_64", False), ("linux", "aarch64", False)],
+)
+def test_auto_considers_it_on_apple_silicon_only(system, machine, present, monkeypatch):
+    backends = installed().backends
+    pretend(monkeypatch, system, machine)
+    assert backends["metal"].present() == present
+    assert present or not backends["metal"].hardware()
+    assert backends["metal"].priority == max(b.priority or 0 for b in backends.values())
+
+
+@without_gpu
+def test_naming_it_elsewhere_works_with_a_notice(notices):
+    assert open_device(installed(), EngineOptions(backend="metal"))[1].name.startswith("CPU (MLX")
+    assert "no Metal GPU" in notices[0]
+
+
+@without_gpu
+def test_a_mac_without_a_gpu_is_refused_rather_than_run_slowly(monkeypatch):
+    backend = installed().backends["metal"]
+    runtime.shared_runtime()
+    pretend(monkeypatch, "darwin", "arm64")
+    with pytest.raises(magnitude.UnsupportedError, match="no Metal GPU"):
+        backend.open(None)
+
+
+def test_registering_does_not_import_mlx():
+    code = (
+        "import sys, magnitude.registry as r; r.installed().backends['metal']; print(*sys.modules)"
+    )
+    loaded = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    )
+    assert "mlx" not in loaded.stdout.split()
+
+
+def test_the_engine_generates_what_its_logits_say(tmp_path):
+    """It loads on this thread, runs on its own, and chooses tokens a step ahead."""
+    write_tiny(path := tmp_path / "tiny.gguf")
+    prompt, options = list(range(3, 63)), {"kv": "f16", "draft": "none"}
+    with magnitude.load(path, backend="metal", **options) as engine:
+        tokens = engine.generate(prompt, max_tokens=12, temperature=0).tokens
+        logits = engine.logits([*prompt, *tokens])
+    with magnitude.load(path, backend="reference", **options) as engine:
+        assert relative_error(logits, engine.logits([*prompt, *tokens])) < 1e-2
+    assert list(tokens) == np.argmax(logits[len(prompt) - 1 : -1], -1).tolist()

@@ -1,0 +1,86 @@
+"""The conformance cases: on plain ops, on the kernels' own source, and in compiled steps."""
+
+import re
+import shutil
+
+import mlx.core as mx
+import pytest
+
+from magnitude.testing import backend_cases, check_backend, schedules
+from magnitude.testing.schedules import Feed
+from magnitude_plugins.backends.metal import attention, products
+from magnitude_plugins.backends.metal.device import MetalDevice
+from magnitude_plugins.backends.metal.runtime import Runtime
+from tests.metal.conftest import backend_of
+
+pytest.importorskip("torch")
+
+
+def cases(quick, among=".*"):
+    return [
+        case if re.fullmatch(quick, case) else pytest.param(case, marks=pytest.mark.full)
+        for case in backend_cases()
+        if re.fullmatch(among, case)
+    ]
+
+
+def at_every_size(run):
+    first, second = run.store.sequence(), run.store.sequence()
+    run.step(Feed(first, 5, tentative=3, wrong=2), Feed(second, 1))
+    first.keep(3)
+    run.step(Feed(first, 130, outputs=4, tentative=2), Feed(second, 3))
+    run.step(Feed(second, 34, outputs=2), Feed(first, 1))
+    for _ in range(3):  # a step is compiled when its shape comes again
+        run.step(Feed(first, 2, tentative=1), Feed(second, 1))
+    run.step(Feed(first, 1))
+    first.release()
+    second.release()
+
+
+@pytest.fixture
+def briefly(monkeypatch):
+    monkeypatch.setattr(schedules, "SCHEDULES", {"at every size": at_every_size})
+
+
+@pytest.mark.parametrize("case", cases(r"recurrent/convolution|attention/log_total/k8v4"))
+def test_under_every_schedule(case, device):
+    check_backend(backend_of(device), case)
+
+
+@pytest.mark.parametrize("case", cases(".*", among=r"(?!.*(long|wide|compressed|/k8v8)).*"))
+def test_at_every_size(case, device, briefly):
+    check_backend(backend_of(device), case)
+
+
+KERNELS = (
+    r"linear/.*|stacked/(Q4_K|Q6_K|BF16)|projection/.*|experts/.*"
+    r"|attention/(?!long|grouped).*/(k8v4)|attention/(odd_heads|latent)/f16|draft/assistant/k8v8"
+)
+
+
+@pytest.mark.parametrize("case", cases(r"stacked/Q6_K|attention/log_total/k8v4", KERNELS))
+def test_kernels(case, kernel_device, briefly):
+    check_backend(backend_of(kernel_device), case)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "case", ["attention/windows/k8v4", "experts/codes", "recurrent/gated_delta_odd"]
+)
+def test_compiled_steps(case, briefly):
+    if not (mx.metal.is_available() or shutil.which("g++")):
+        pytest.skip("MLX needs g++ to compile for a CPU")
+    check_backend(backend_of(MetalDevice(Runtime(None, compiles=True), 1)), case)
+
+
+@pytest.mark.parametrize("size", [4000, 40_000])
+@pytest.mark.parametrize(
+    "case",
+    ["attention/grouped/f16", "attention/sparse/f16", "top_entries", "stacked/Q6_K", "linear/BF16"],
+)
+def test_what_is_too_large_to_expand_at_once_goes_in_pieces(
+    case, size, device, briefly, monkeypatch
+):
+    for module in (attention, products):
+        monkeypatch.setattr(module, "PIECE_BYTES", size)
+    check_backend(backend_of(device), case)

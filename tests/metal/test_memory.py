@@ -1,0 +1,162 @@
+"""MLX's own counters show what is copied and what is given back."""
+
+from contextlib import closing
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from magnitude import api
+from magnitude.registry import installed
+from magnitude.testing.cases.case import Data
+from magnitude_plugins.backends.metal import memory, pages
+from magnitude_plugins.backends.metal.device import MetalDevice
+from magnitude_plugins.backends.metal.runtime import Runtime
+from tests.support.graphs import new_store, random_constant
+
+K8V4 = api.KVFormat("k8v4", 8, 4)
+LAYERS = 4
+GREEDY = api.Draw(temperature=0, top_k=0, top_p=1, min_p=0, fraction=0, biases={})
+
+
+def layered(heads=2):
+    x = api.embed(random_constant(50, heads * 64))
+    for _ in range(LAYERS):
+        written = api.cache_write(x, x, api.KVCache(heads, 64, 64))
+        x = x + api.scan("linear", 0.5, api.attention(x, written).reshape(-1))
+    return api.Graph({"logits": api.linear(x, random_constant(50, heads * 64))}, 4096)
+
+
+@pytest.fixture
+def plan(request):
+    runtime = Runtime(None, compiles=getattr(request, "param", False))
+    with closing(MetalDevice(runtime, 1).load(layered())) as weights:
+        yield (plan := weights.plan(K8V4, {}))
+        plan.close()
+
+
+@pytest.fixture
+def crowded(plan):
+    """A short sequence in a pool that others have made large, and the size of a layer's array."""
+    store = new_store(plan)
+    for _ in range(1000):
+        store.allocators[0].take()
+    state = store.sequence()
+    plan.run([state.extend([1, 2, 3])])
+    return state, 1000 * plan.pools[0].page_bytes // LAYERS
+
+
+def peak_of(action):
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    action()
+    return mx.get_peak_memory() - before
+
+
+COMPILED = pytest.param(True, marks=pytest.mark.full)
+
+
+@pytest.mark.parametrize("plan", [False, COMPILED], indirect=True)
+def test_no_step_copies_a_cache(plan, crowded):
+    state, layer = crowded
+
+    def steps():
+        for count in (1, 1, 1, 5, 40, 1):
+            plan.run([state.extend([7] * count)])
+        waiting = plan.start([state.extend([7])], [GREEDY])
+        for _ in range(8):
+            waiting, last = plan.start([state.extend([-1])], [GREEDY]), waiting
+            last()
+        waiting()
+
+    assert peak_of(steps) < layer / 4
+
+
+def test_the_counter_does_see_a_copy(plan, crowded):
+    state, layer = crowded
+    held = next(iter(plan.pools[0].arrays.values()))[:]
+    assert peak_of(lambda: plan.run([state.extend([7])])) >= layer
+    del held
+
+
+def test_nor_do_forks_and_pages_from_disk_even_during_a_step(plan, crowded):
+    state, layer = crowded
+    pool = plan.pools[0]
+
+    def actions():
+        waiting = plan.start([state.extend([7])], [GREEDY])
+        pool.write(5, pool.read(state.tables[0].pages[0]))
+        fork = state.fork()
+        forked = plan.start([fork.extend([-1])], [GREEDY])
+        waiting(), forked()
+
+    assert peak_of(actions) < layer / 4
+
+
+def test_released_pages_go_back_and_the_others_keep_their_contents(plan, monkeypatch):
+    pool, random = plan.pools[0], np.random.default_rng(0)
+    monkeypatch.setattr(pages, "SPARE_BYTES", 8 * pool.page_bytes)
+    state = new_store(plan).sequence()
+    empty = mx.get_active_memory()
+    for page in range(100, 200):
+        pool.commit(page)
+    assert 100 <= (mx.get_active_memory() - empty) / pool.page_bytes <= 110
+    kept = {page: random.bytes(pool.page_bytes) for page in (101, 150, 199)}
+    for page, data in kept.items():
+        pool.write(page, data)
+    expected = plan.run([state.store.sequence().extend([1, 2, 3, 4])])["logits"]
+    plan.run([state.extend([1, 2, 3])])
+    for page in set(range(100, 200)) - set(kept):
+        pool.release(page)
+    np.testing.assert_allclose(plan.run([state.extend([4])])["logits"], expected, atol=1e-2)
+    assert (mx.get_active_memory() - empty) / pool.page_bytes <= 16
+    assert {page: pool.read(page) for page in kept} == kept
+
+
+def test_a_pool_that_cannot_grow_is_left_as_it_was(plan, monkeypatch):
+    pool, calls, evaluate = plan.pools[0], [], mx.eval
+    kept = {page: np.random.default_rng(page).bytes(pool.page_bytes) for page in range(4)}
+    for page, data in kept.items():
+        pool.commit(page)
+        pool.write(page, data)
+
+    def third_fails(*arrays):
+        calls.append(None)
+        if len(calls) == 3:
+            raise RuntimeError("[metal::malloc] Resource limit exceeded.")
+        evaluate(*arrays)
+
+    monkeypatch.setattr(mx, "eval", third_fails)
+    with pytest.raises(api.InsufficientMemoryError, match="Resource limit"):
+        pool.commit(4)
+    assert {page: pool.read(page) for page in kept} == kept
+    pool.commit(4)
+    assert {page: pool.read(page) for page in kept} == kept
+
+
+def test_the_wired_limit_bounds_what_a_model_may_take(monkeypatch):
+    wired, asked = mx.get_active_memory() + 10**6, []
+    facts = {"max_recommended_working_set_size": wired, "device_name": "Apple M2"}
+    monkeypatch.setattr(mx.metal, "is_available", lambda: True)
+    monkeypatch.setattr(mx, "device_info", lambda device: facts)
+    monkeypatch.setattr(mx, "set_wired_limit", asked.append)
+    memory.set_limits()
+    (gpu,) = memory.hardware()
+    assert asked == [wired]
+    assert (gpu.name, gpu.kind, gpu.available_bytes) == ("Apple M2", "integrated", 10**6)
+
+
+@pytest.mark.parametrize(
+    "name", [n for n, f in installed().formats.items() if isinstance(f, api.Format)]
+)
+def test_weights_lose_nothing_and_stay_near_their_size(name, device):
+    table = Data(1).matrix(installed().formats[name], 256, 1024)
+    graph = api.Graph({"rows": api.embed(table)}, 64)
+    before = mx.get_active_memory()
+    with closing(device.load(graph)) as weights, closing(weights.plan(K8V4, {})) as plan:
+        taken, declared = mx.get_active_memory() - before, device.footprint(graph, K8V4).weights
+        assert declared <= 1.2 * table.nbytes
+        assert taken == pytest.approx(declared, abs=5 * 2**14)  # Metal rounds arrays up to pages
+        rows, exact = plan.run([api.Span(range(64), 0, 64, [])])["rows"], table.floats()[:64]
+        np.testing.assert_allclose(rows, exact, rtol=0, atol=2**-22 * np.abs(exact).max())
+    assert mx.get_active_memory() <= before

@@ -1,0 +1,7 @@
+"""The same demands as on CUDA: both must choose what the engine's sampler would."""
+
+from tests.cuda.test_sampling import (  # noqa: F401
+    test_a_logit_that_is_no_number_chooses_nothing,
+    test_a_step_can_read_the_choices_of_one_that_is_still_running,
+    test_it_chooses_what_the_engine_would,
+)
