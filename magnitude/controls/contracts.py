@@ -47,7 +47,7 @@ class InlineTool:
     """A JSON schema for the model to read. The arguments may not fit it: check them."""
     run: Callable[[Mapping[str, Any]], str]
     """Each call has a thread of its own. The model is told of any exception, with its message."""
-    seconds: float = field(default=10, validator=_seconds)
+    seconds: float = field(default=10.0, validator=_seconds)
     """After this the model is told that the call failed. The thread is left to end by itself."""
 
 

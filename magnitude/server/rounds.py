@@ -98,9 +98,13 @@ class Rounds:
                 self._out_of_room.append(strand)
         return bool(calling)
 
+    def _is_inline(self, strand: _Strand, name: str) -> bool:
+        """A client that has no tools could not answer even a misspelt call."""
+        return name in self._callers or not strand.conversation.tools
+
     def _shows(self, strand: _Strand, part: Part) -> bool:
         if isinstance(part, CallStart):
-            strand.hiding = part.name in self._callers
+            strand.hiding = self._is_inline(strand, part.name)
         return isinstance(part, Answer | Reasoning) or not strand.hiding
 
     def _apart(self, strand: _Strand, part: Part) -> Part:
@@ -113,7 +117,8 @@ class Rounds:
         """A reply that also calls a tool of the client's must go to the client. Its inline calls
         are dropped unrun, since their results could not reach the model."""
         names = {part.name for part in strand.parts if isinstance(part, CallStart)}
-        return bool(names) and names <= self._callers.keys() and strand.calls < MAX_CALLS
+        inline = all(self._is_inline(strand, name) for name in names)
+        return bool(names) and inline and strand.calls < MAX_CALLS
 
     async def _answer(self, strand: _Strand) -> None:
         conversation = strand.conversation
@@ -138,6 +143,8 @@ class Rounds:
         if strand.calls == MAX_CALLS:
             return f"Error: one reply may make only {MAX_CALLS} such calls."
         strand.calls += 1
+        if call.name not in self._callers:
+            return f"Error: there is no such tool, only {', '.join(self._callers)}."
         self._tally.inline_calls += 1
         return await self._callers[call.name].call(call.arguments)
 

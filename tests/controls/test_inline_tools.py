@@ -87,6 +87,14 @@ def test_beside_a_call_of_the_clients_tool_it_is_dropped_unrun(adding, talk_to):
     assert (turn.calls, turn.ending, site.calls) == ([("read", '{"path": "a"}')], "calls", [])
 
 
+def test_a_client_without_tools_never_gets_a_call(adding):
+    site = adding(speaker(lambda prompt: "Sorry." if RESULT in prompt else call_text("plus")))
+    turn = TALKS["chat"](site, True).say("Go").ask()
+    assert (turn.text, turn.calls) == ("Sorry.", [])
+    assert "no such tool, only add" in site.model.plan.prompts[-1]
+    assert TALKS["chat"](site, True, tools=[READ]).say("Go").ask().calls == [("plus", "{}")]
+
+
 def test_the_clients_tool_of_the_same_name_wins(adding):
     site = adding(speaker(CALL))
     turn = TALKS["chat"](site, False, tools=[ADD]).say("Go").ask()

@@ -72,8 +72,7 @@ def test_the_example_on_real_weights(installed):
     with ExitStack() as stack:
         site = serving(stack, *enabled, PYTHONPATH=installed)
         for talk in TALKS.values():
-            turn = talk(site, True).say("What is 1234 * 5678?").ask(limit=150, force="calculate")
-            print(turn)
+            turn = talk(site, True).say("What is 1234 * 5678?").ask(limit=60, force="calculate")
             assert not turn.calls and site.next_line("POST.*")[0].count("inline calls")
         prompt = "🌍🌍🌍🌍🌍🌍🌍🌍🌍🌍🌍🌍"
         body = {"prompt": prompt, "temperature": 0, "logprobs": 1, "max_tokens": 8}
