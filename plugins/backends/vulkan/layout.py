@@ -58,9 +58,7 @@ def _layout(format: Format, columns: int) -> Layout:
         return Layout(
             call("Layout", *codes, _NO_FACTOR, _NO_FACTOR, units, *ends), main, 4 * ends[0]
         )
-    if (format.group != UNIT // 2 and format.group % UNIT) or format.block % min(
-        format.block, UNIT
-    ):
+    if any(size % UNIT and size != UNIT // 2 for size in (format.group, format.block)):
         raise UnsupportedError(
             f"the vulkan backend has no kernel for {format.name}, "
             f"with blocks of {format.block} and groups of {format.group}"

@@ -18,7 +18,7 @@ from .pages import Pool
 from .program import Program, Programs, Waves, dispatches
 from .recording import Call, record, submit
 from .sampling import SUMMARIES, SUMMARIES_BYTES, sampling_waves
-from .source import BATCH, DIRECT_ADDRESSES, Launch, Source
+from .source import BATCH, DIRECT_ADDRESSES, Launch, Number, Source
 from .weights import Weight
 
 BATCH_BYTES = 8 << 20
@@ -159,17 +159,20 @@ class VulkanPlan:
                     dispatch.job.work(rows, depth) if dispatch.job else 0,
                 )
                 direct = launch.addresses[:DIRECT_ADDRESSES]
-                addresses = [self.spot_of(program, place).address for place in direct]
+                addresses = [self._address_of(program, place) for place in direct]
                 addresses += [self._tables[launch]] if launch in self._tables else []
                 pipeline = self._machine.library[launch.source]
                 calls.append(Call(pipeline, addresses, range(launch.blocks(rows)), work, not index))
         return calls
 
+    def _address_of(self, program: Program, place: Hashable) -> int:
+        return place.value if isinstance(place, Number) else self.spot_of(program, place).address
+
     def _write_tables(self) -> dict[Launch, int]:
         tables, words = {}, list[int]()
         for program, launch in _overflowing(self._programs):
             tables[launch] = self._spots[_TABLES].address + 8 * len(words)
-            words += (self.spot_of(program, p).address for p in launch.addresses[DIRECT_ADDRESSES:])
+            words += (self._address_of(program, p) for p in launch.addresses[DIRECT_ADDRESSES:])
         if words:
             self._gpu.upload(self._spots[_TABLES], np.array(words, np.uint64).view(np.uint8))
         return tables

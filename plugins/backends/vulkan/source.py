@@ -50,6 +50,13 @@ def member(prefix: str, name: str) -> Code:
     return Code(f"{prefix}_{name}")
 
 
+@frozen
+class Number:
+    """Takes the place of an address among the arguments."""
+
+    value: int
+
+
 @frozen(cache_hash=True)
 class Source:
     name: str

@@ -41,10 +41,11 @@ int position_in(int span, int row) { return batch.sequences[span].span.start + r
 
 // One layer's part of the pages of a state group.
 struct Pages {
-  int group, offset;
+  int group;
+  Address offset;
 };
 
 Address page_of(Pages pages, int span, int page) {
   const int at = batch.sequences[span].table_at[pages.group] + 2 * page;
-  return packUint2x32(uvec2(batch_word(at), batch_word(at + 1))) + Address(uint(pages.offset));
+  return packUint2x32(uvec2(batch_word(at), batch_word(at + 1))) + pages.offset;
 }

@@ -40,10 +40,12 @@ def store(context: Context, step: fusion.Store) -> Iterator[Stage]:
     cache, entries = step.cache, Entries(step.cache, context.kv)
 
     def half(value: bool, source: Value, rotary: Rotary | None, floats: int) -> Stage:
-        arguments = ROW, entries.code, context.pages(cache), value
         return Stage(
             code=lambda kernel, places: call(
-                "store", PART, *places, *arguments, rotation(kernel, rotary)
+                "store",
+                *(PART, *places, ROW, entries.code, context.pages(kernel, cache)),
+                value,
+                rotation(kernel, rotary),
             ),
             header="heads",
             inputs=[source_of(source)],
@@ -113,7 +115,7 @@ def attend(context: Context, step: fusion.Attend) -> Iterator[Task]:
         kernel.point(ENCODED=encoded, CHOSEN=step.entries, PARTIALS=partials)
         kernel.define(
             CACHE=entries.code,
-            PAGES=context.pages(cache),
+            PAGES=context.pages(kernel, cache),
             KEY_BITS=entries.key_bits,
             VALUE_BITS=entries.value_bits,
             SCORED=entries.scored,
@@ -181,7 +183,7 @@ def top_entries(context: Context, value: Value, op: ops.TopEntries) -> Iterator[
     candidates = context.floats(2 * (room + op.count))
     kernel = Kernel("top_entries", context.chip)
     kernel.point(ENCODED=encoded, WEIGHTS=weights, CANDIDATES=candidates, OUTPUT=value)
-    kernel.define(CACHE=Entries(op.cache, context.kv).code, PAGES=context.pages(op.cache))
+    kernel.define(CACHE=Entries(op.cache, context.kv).code, PAGES=context.pages(kernel, op.cache))
     kernel.define(HEADS=weights.width, COUNT=op.count, ROOM=room)
     yield Job(
         write=lambda _: kernel.finish(lambda rows: rows),

@@ -16,7 +16,7 @@ def convolution(context: Context, value: Value, op: ops.Convolution) -> Job:
             context.absorbed.add(activated)
     kernel = Kernel("convolution", context.chip)
     kernel.point(WEIGHTS=op.taps, INPUT=value.inputs[0], OUTPUT=output)
-    kernel.define(PAGES=context.pages(op.state), ACTIVATION=member("F", activation))
+    kernel.define(PAGES=context.pages(kernel, op.state), ACTIVATION=member("F", activation))
     kernel.define(WIDTH=value.width, TAPS=op.taps.rows)
     across = ceil_div(value.width, kernel.threads)
     return Job(
@@ -29,7 +29,7 @@ def convolution(context: Context, value: Value, op: ops.Convolution) -> Job:
 def scan(context: Context, value: Value, op: ops.Scan) -> Job:
     kernel = Kernel("scan", context.chip)
     kernel.point(OUTPUT=value, FACTORS=value.inputs[0], TERMS=value.inputs[1])
-    kernel.define(PAGES=context.pages(op.state), WIDTH=value.width)
+    kernel.define(PAGES=context.pages(kernel, op.state), WIDTH=value.width)
     kernel.define(MAXIMUM=op.kind == "max", BEFORE=op.before)
     across = ceil_div(value.width, kernel.threads)
     return Job(
@@ -46,7 +46,7 @@ def delta(context: Context, value: Value, op: ops.GatedDelta) -> Job:
         kernel = Kernel("delta", context.chip, choice["threads"])
         kernel.point(OUTPUT=value, INPUT=qkv, LOG_DECAY=log_decay, STRENGTH=strength)
         kernel.define(
-            PAGES=context.pages(op.state),
+            PAGES=context.pages(kernel, op.state),
             KEY_HEADS=op.key_heads,
             HEADS=op.value_heads,
             KEY_DIM=op.key_dim,

@@ -9,7 +9,7 @@ from attrs import Factory, define, frozen
 from magnitude.api import Choice, KVFormat, State, Value, fusion, ops, planning
 
 from ..chip import Chip
-from ..source import Code, Kernel, Launch, call
+from ..source import Code, Kernel, Launch, Number, call
 
 CHOSEN = "the tokens that the last step chose"
 PART, ROW = Code("part"), Code("row")
@@ -95,9 +95,9 @@ class Context:
     def floats(self, width: int) -> Buffer:
         return Buffer(4 * width * self.rows)
 
-    def pages(self, state: State) -> Code:
+    def pages(self, kernel: Kernel, state: State) -> Code:
         group = next(group for group in self.groups if state in group.offsets)
-        return call("Pages", group.index, group.offsets[state])
+        return call("Pages", group.index, kernel.address(Number(group.offsets[state])))
 
 
 def source_of(value: Value, aligned: bool = True) -> planning.Input:
