@@ -43,6 +43,7 @@ def load(
     model: str | os.PathLike[str],
     *,
     backend: str = "auto",
+    devices: str = "auto",
     kv: str = "auto",
     quantize: str = "auto",
     draft: str | os.PathLike[str] = "auto",
@@ -60,6 +61,7 @@ def load(
 
     options = EngineOptions(
         backend=backend,
+        devices=devices,
         kv=kv,
         quantize=quantize,
         draft=os.fspath(draft),

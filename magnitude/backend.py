@@ -1,7 +1,7 @@
 """What a backend plugin contributes: `Backend` -> `Device` -> `Resident` weights -> `Plan`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, Protocol
+from typing import Literal, Protocol, runtime_checkable
 
 from attrs import frozen
 
@@ -73,6 +73,21 @@ class Device(Protocol):
         """Bytes a second when reading memory."""
 
 
+@runtime_checkable
+class StreamingDevice(Protocol):
+    """A device that can fetch a graph's `streamed` experts as they are chosen.
+
+    Each layer has *slots* for the experts that it used last. A step that needs more than fit puts
+    the rest in the *overflow*, which holds one whole layer and is shared by all. `footprint` counts
+    the overflow, and no slot.
+    """
+
+    def slot_bytes(self, graph: Graph) -> int:
+        """Of one slot in every layer."""
+
+    def load_streaming(self, graph: Graph, slots: int) -> Resident: ...
+
+
 @frozen(kw_only=True)
 class Hardware:
     """A physical device, as one backend sees it. Two backends see the same one if the `pci`
@@ -94,6 +109,8 @@ class Backend:
     name: str
     open: Callable[[int | None], Device]
     """Takes `--threads`; raises `UnsupportedError` if it cannot run. Heavy imports go inside."""
+    open_numbered: Callable[[int | None, int], Device] | None = None
+    """The same for any device that `hardware` lists, by its place there."""
     priority: int | None = None
     """`--backend auto` takes the highest that opens. None means only when named."""
     present: Callable[[], bool] = lambda: True

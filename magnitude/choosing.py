@@ -27,13 +27,17 @@ def open_device(registry: Registry, options: EngineOptions) -> tuple[str, Device
     return first_backend(registry, options, lambda backend: backend.open(options.threads))
 
 
+def named_backend(registry: Registry, name: str) -> Backend:
+    if name not in registry.backends:
+        raise _unknown("backend", name, registry.backends)
+    return registry.backends[name]
+
+
 def candidates(registry: Registry, options: EngineOptions) -> list[Backend]:
     """In the order that they are tried."""
     backends = registry.backends
     if options.backend != "auto":
-        if options.backend not in backends:
-            raise _unknown("backend", options.backend, backends)
-        return [backends[options.backend]]
+        return [named_backend(registry, options.backend)]
     present = [b for b in backends.values() if b.priority is not None and b.present()]
     ranked = sorted(present, key=lambda backend: (backend.priority, backend.name), reverse=True)
     # A discrete GPU comes before an integrated one, whichever backend has it.

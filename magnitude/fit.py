@@ -40,10 +40,14 @@ def longest_context(footprint: Footprint, longest: int, limit: int, sequences: i
     )
 
 
-def fit(footprint: Footprint, longest: int, options: EngineOptions, available: int) -> Fit:
-    """`longest` is the model's own limit on context."""
+def check_context(options: EngineOptions, longest: int) -> None:
     if options.context and options.context > longest:
         raise OptionError(f"context is {options.context}, but this model allows at most {longest}")
+
+
+def fit(footprint: Footprint, longest: int, options: EngineOptions, available: int) -> Fit:
+    """`longest` is the model's own limit on context."""
+    check_context(options, longest)
     limit = memory_limit(options, available)
     source = "--memory allows" if limit == options.memory else "there is room for"
     fixed = footprint.weights + footprint.workspace

@@ -13,7 +13,7 @@ from magnitude.checkpoint.base import Checkpoint
 from magnitude.graph.graph import Graph
 from magnitude.weights.source import Weights
 
-_HARMLESS = ("threads", "draft")
+_HARMLESS = ("threads", "draft", "experts")
 """A drafter that keeps state is among the checkpoints."""
 
 

@@ -10,16 +10,17 @@ from functools import partial
 from attrs import evolve
 
 from magnitude import choosing
-from magnitude.backend import Device
 from magnitude.checkpoint import open_checkpoint
 from magnitude.checkpoint.base import Checkpoint
 from magnitude.checkpoint.tokenizer import Tokenizer
 from magnitude.drafting import add_drafters, join
 from magnitude.errors import CheckpointError, InsufficientMemoryError
-from magnitude.fit import USEFUL_CONTEXT, Fit, fit, memory_limit, needed_bytes
+from magnitude.fit import USEFUL_CONTEXT
 from magnitude.identity import state_identity
 from magnitude.model import Drafting, LoadedModel
 from magnitude.options import EngineOptions
+from magnitude.placement.opening import open_site
+from magnitude.placement.site import Site
 from magnitude.registry import Registry, installed
 from magnitude.report import log, notice, size_text
 from magnitude.tuning.cache_format import choose_format
@@ -67,10 +68,13 @@ def load_model(
 
     settings, drafted = loader.settings, loader.drafted
     sources = [checkpoint, *([drafted.source.checkpoint] if drafted.source else [])]
-    authors = filter(None, (loader.architecture.build, type(loader.device), drafted.build))
+    placement, identity = loader.placement, None
+    if placement.authors:
+        authors = filter(None, (loader.architecture.build, *placement.authors, drafted.build))
+        identity = partial(state_identity, sources, settings, list(authors))
     log.info(
         "Loaded %s: %s on %s, %s threads, %s cache, context %d, draft %s.",
-        *(checkpoint.name, size_text(loader.weight_bytes), settings["device"]),
+        *(checkpoint.name, size_text(placement.footprint(loader.kv).weights), settings["device"]),
         *(settings["threads"], settings["kv"], loader.fit.context, settings["draft"]),
     )
     return LoadedModel(
@@ -85,10 +89,10 @@ def load_model(
         sampling=checkpoint.sampling or loader.architecture.sampling,
         settings=settings,
         active_weight_bytes=loader.graph.active_weight_bytes,
-        measure_bandwidth=loader.device.measure_bandwidth,
+        measure_bandwidth=loader.site.measure_bandwidth,
         close=close,
         suppressed_tokens=loader.suppressed_tokens,
-        identity=partial(state_identity, sources, settings, list(authors)),
+        identity=identity,
         architecture=loader.architecture,
         drafting=drafted.drafting,
     )
@@ -124,18 +128,17 @@ class Outline:
         self.drafted = add_drafters(self.checkpoint, self.weights, self.target, options, registry)
         self.graph = self.drafted.graph
 
-    def within(self, device: Device, limit: int) -> "Outline":
+    def within(self, site: Site) -> "Outline":
         """`--draft auto` gives up a drafter that leaves too little memory for a useful context."""
         options, source = self._options, self.drafted.source
         if options.draft != "auto" or source is None:
             return self
-        footprint = device.footprint(self.graph, choosing.largest_kv_format(device, options.kv))
         context = min(options.context or USEFUL_CONTEXT, self.graph.context)
-        if needed_bytes(footprint, context) <= limit:
+        if site.has_room(self.graph, choosing.largest_kv_format(site, options.kv), context):
             return self
         if source.weights is not self.weights:  # The model may still have a head of its own.
             unassigned = evolve(self._opened, open_drafter=None)
-            return Outline(unassigned, options, self._registry).within(device, limit)
+            return Outline(unassigned, options, self._registry).within(site)
         alone = Outline(self._opened, evolve(options, draft="none"), self._registry)
         alone.drafted = evolve(alone.drafted, drafting=Drafting(self.drafted.drafting.texts))
         return alone
@@ -160,19 +163,21 @@ class _Loader:
     ) -> None:
         self._options, self._tuner, self._seconds = options, registry.tuner, seconds
         choosing.recipe(registry, options.quantize)  # A wrong name fails before a download.
-        backend, self.device = choosing.open_device(registry, options)
-        self.kv = choosing.kv_format(self.device, options.kv)
+        self.site = site = open_site(registry, options)
+        self.kv = choosing.kv_format(site, options.kv)
         opened = model if isinstance(model, Checkpoint) else open_checkpoint(model)
-        self._available = self.device.available_memory()
         wished = Outline(opened, options, registry)
-        outline = wished.within(self.device, memory_limit(options, self._available))
+        outline = wished.within(site)
         self.checkpoint, self.architecture = outline.checkpoint, outline.architecture
         self.graph, weights, recipe = outline.graph, outline.weights, outline.recipe
         self.drafted = outline.drafted
         if draft_scores and self.drafted.draft:
             self.graph = join(outline.target, self.drafted.draft, scores=True)
         self.suppressed_tokens = self._suppressed_tokens()
-        self.fit = self._fit()
+        self.placement = site.place(
+            self.graph, choosing.largest_kv_format(site, options.kv), options
+        )
+        self.fit = self.placement.fit(self.kv)
         if outline is not wished and (source := wished.drafted.source):
             which = "the model's own head" if source.weights is wished.weights else None
             notice(
@@ -189,27 +194,30 @@ class _Loader:
             as_is = is_quantized(self.checkpoint, registry.formats)
             reason = "is already quantized" if as_is else "has no matrix that fits it"
             notice(f"--quantize {options.quantize} changes nothing: this model {reason}.")
-        outline.encode_weights(self.device.threads)
+        for arrangement in self.placement.settings.values():
+            notice(f"Running with {arrangement}.")
+        outline.encode_weights(site.threads)
         with ThreadPoolExecutor(1) as beside:
             tokenizer = beside.submit(self.checkpoint.load_tokenizer)
-            self.resident = self.device.load(self.graph)
+            self.resident = self.placement.load()
         self.tokenizer = tokenizer.result()
         if self.tokenizer and self.architecture.start_token:
             self.tokenizer = self.tokenizer.starting_with(self.architecture.start_token)
 
         self.measuring_since = time.monotonic()
         if options.kv == "auto" and self.tokenizer:
-            self._check_cache_format(self.tokenizer, (backend, quantized))
+            self._check_cache_format(self.tokenizer, (site.backend, quantized))
         if not options.context and self.fit.context < self.graph.context:
             notice(f"Memory holds {self.fit.context} of the model's {self.graph.context} tokens.")
         self.kernels = self.resident.tunables(self.kv, self.fit.state_budget)
         self.settings: dict[str, str | int] = {
-            "backend": backend,
-            "device": self.device.name,
+            "backend": site.backend,
+            "device": site.name,
             "kv": self.kv.name,
             "quantize": quantized,
             "draft": self.drafted.name,
-            "threads": self.device.threads,
+            "threads": site.threads,
+            **self.placement.settings,
         }
 
     def tune(self, kernels: Sequence[Tunable]) -> Sequence[Tuned]:
@@ -234,11 +242,6 @@ class _Loader:
             raise CheckpointError(f"suppress_tokens of {self.checkpoint.name} lists every token")
         return tokens
 
-    def _fit(self) -> Fit:
-        footprint = self.device.footprint(self.graph, self.kv)
-        self.weight_bytes = footprint.weights
-        return fit(footprint, self.graph.context, self._options, self._available)
-
     def _check_cache_format(self, tokenizer: Tokenizer, variant: object) -> None:
         def encode(text: str) -> list[int]:
             tokens = tokenizer.encode(text)[: self.graph.context]
@@ -249,7 +252,7 @@ class _Loader:
         start, self.kv = (
             self.kv,
             choose_format(
-                self.device.kv_formats,
+                self.site.kv_formats,
                 lambda format: self.resident.plan(format, {}),
                 encode,
                 (self.checkpoint.fingerprint, variant),
@@ -257,4 +260,4 @@ class _Loader:
             ),
         )
         if self.kv != start:
-            self.fit = self._fit()
+            self.fit = self.placement.fit(self.kv)

@@ -8,6 +8,8 @@ from attrs import Attribute, field, frozen
 from magnitude.errors import OptionError
 
 MAX_THREADS = 256
+MACHINES = "torchrun"
+"""As `devices`: one device of each process that torchrun started."""
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
@@ -40,6 +42,7 @@ class EngineOptions:
     """Names are checked against the installed plugins when a model loads."""
 
     backend: str = field(default="auto", converter=_name)
+    devices: str = field(default="auto", converter=_name)
     kv: str = field(default="auto", converter=_name)
     quantize: str = field(default="auto", converter=_name)
     draft: str = field(default="auto", converter=str)

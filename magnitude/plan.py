@@ -121,6 +121,26 @@ class DraftingPlan(Protocol):
         output, so there are at most `max_outputs`, and none is tentative."""
 
 
+class SegmentPlan(Plan, Protocol):
+    """A plan on a device that has `runs_segments = True`, for some of a model's layers.
+
+    Any segment but the last has one output, which is not `selected`: `run` gives its row for every
+    token. Any but the first has `Graph.fed`.
+    """
+
+    def feed(self, rows: Floats) -> None:
+        """The value of `fed` in the next step, for every token."""
+
+
+@runtime_checkable
+class StreamingPlan(Protocol):
+    """A plan for a graph that has `streamed` experts."""
+
+    def expert_counts(self) -> tuple[int, int]:
+        """How often a step needed an expert, and how often that had to be fetched. Any thread may
+        ask, and it never waits."""
+
+
 def check_spans(
     spans: Sequence[Span], pools: Sequence[PagePool], max_rows: int, max_outputs: int, ids: range
 ) -> None:

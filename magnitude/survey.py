@@ -8,11 +8,11 @@ from attrs import evolve, frozen
 from magnitude import choosing
 from magnitude.checkpoint.base import Checkpoint
 from magnitude.drafter import TextDrafter
-from magnitude.engine.state import sequence_bytes
-from magnitude.fit import fit, memory_limit
+from magnitude.fit import needed_bytes
 from magnitude.loading import Outline, load_model
 from magnitude.model import LoadedModel
 from magnitude.options import EngineOptions
+from magnitude.placement.opening import open_site
 from magnitude.registry import installed
 from magnitude.report import notice
 
@@ -40,25 +40,27 @@ class Surveyor:
     def __init__(self, options: EngineOptions) -> None:
         self._registry = installed()
         choosing.recipe(self._registry, options.quantize)  # A wrong name fails before a download.
-        backend, self._device = choosing.open_device(self._registry, options)
-        self.options = self._first_options = evolve(options, backend=backend)
+        self._site = open_site(self._registry, options)
+        if options.devices == "auto":  # Its notices are given once.
+            options = evolve(options, backend=self._site.backend)
+        self.options = self._first_options = options
         texts = (d.name for d in self._registry.drafters if isinstance(d, TextDrafter))
         if options.draft not in ("none", *texts):
             self.options = evolve(self.options, draft="auto")
-        self._kv = choosing.largest_kv_format(self._device, options.kv)
-        self._available = self._device.available_memory()
-        self.budget = memory_limit(options, self._available)
+        self._kv = choosing.largest_kv_format(self._site, options.kv)
+        self.budget = self._site.limit
 
     def survey(self, checkpoint: Checkpoint, *, first: bool = False) -> Survey:
         """A drafter with weights of its own suits one model, so only the `first` gets it."""
         options = self._first_options if first else self.options
         outline = Outline(checkpoint, options, self._registry)
-        graph = outline.within(self._device, self.budget).graph
-        footprint = self._device.footprint(graph, self._kv)
-        context = fit(footprint, graph.context, options, self._available).context
+        graph = outline.within(self._site).graph
+        placement = self._site.place(graph, self._kv, options)
+        context = placement.fit(self._kv).context
+        footprint = placement.footprint(self._kv)
         fixed = footprint.weights + footprint.workspace
-        state = sequence_bytes(footprint.pages, context, footprint.max_rows)
-        granted = evolve(options, context=context, memory=fixed + state)
+        state = needed_bytes(footprint, context) - fixed
+        granted = self._site.granting(options, context, fixed + state)
         longest = graph.context
 
         def load() -> LoadedModel:

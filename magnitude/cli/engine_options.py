@@ -22,6 +22,9 @@ def _engine_options(
     backend: Annotated[
         str, Option(metavar="NAME", help="Where to run; `magnitude plugins` lists the choices.")
     ] = "auto",
+    devices: Annotated[
+        str, Option(metavar="LIST", help="Split the layers, such as over cuda:0,cuda:1,cpu.")
+    ] = "auto",
     kv: Annotated[
         str, Option(metavar="FORMAT", help="How to store the KV cache, such as k8v4, k8v8 or f16.")
     ] = "auto",
@@ -43,6 +46,7 @@ def _engine_options(
 ) -> EngineOptions:
     return EngineOptions(
         backend=backend,
+        devices=devices,
         kv=kv,
         quantize=quantize,
         draft=draft,

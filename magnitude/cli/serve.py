@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from magnitude.errors import OptionError
-from magnitude.options import EngineOptions, parse_size
+from magnitude.options import MACHINES, EngineOptions, parse_size
 
 
 def serve(
@@ -55,6 +55,11 @@ def serve(
 ) -> None:
     """Serve models over the OpenAI and Anthropic APIs."""
     disk_bytes = _disk_bytes(disk_cache)
+    if options.devices == MACHINES:
+        from magnitude.placement.machines.helper import help_unless_first
+
+        if help_unless_first(models or (), options):
+            return
     _stop_on_signals()
     with suppress(KeyboardInterrupt):
         from magnitude.cli.advice import first_model, warn_if_too_large

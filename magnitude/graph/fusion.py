@@ -132,7 +132,7 @@ class _Fuser:
             elif isinstance(op, ops.Attention):
                 queries, rotary = self.unrotated(value.inputs[0], op.cache)
                 fused[value] = Attend(queries, rotary, op, value, *value.inputs[2:])
-            elif isinstance(op, ops.CacheRead) or (
+            elif isinstance(op, ops.CacheRead | ops.Input) or (
                 isinstance(op, ops.Constant)
                 and all(map(_is_primitive, self.users[value]))
                 and value not in self.graph.outputs.values()

@@ -1,14 +1,19 @@
 """A whole model: its values in the order they are computed."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
+from copy import copy
 
 from attrs import frozen
 
 from magnitude.graph import ops
+from magnitude.graph.experts import Experts, streamable
 from magnitude.graph.state import Retention, State
 from magnitude.graph.value import Value
 from magnitude.weights.tensor import Tensor
+
+HANDED = "handed"
+"""The one output of a segment before the last. It has a row for every token."""
 
 
 @frozen(kw_only=True)
@@ -39,10 +44,12 @@ class Graph:
         self.taps = taps
         self.built = {name: value.stored for name, value in outputs.items()}
         """The outputs as they were given, with a row for every token, to build more on."""
-        needed = _ancestors([*self.built.values(), *(value.stored for value in writes)])
+        needed = ancestors([*self.built.values(), *(value.stored for value in writes)])
         self.values, self.outputs = _select_early(needed, self.built)
         self.draft: Graph | None = None
         """A second graph over the same weights and state: see `DraftingPlan`."""
+        self.streamed: Mapping[Tensor, Experts] = {}
+        """The experts that a `StreamingDevice` fetches as they are chosen."""
         self._target: Graph | None = None
 
     def drafted(self, writes: Sequence[Value], draft: "Graph") -> "Graph":
@@ -53,6 +60,34 @@ class Graph:
         if not used <= {None, *(value.op.written_state for value in graph.values)}:
             raise ValueError("a drafter's passes use state that its context never writes")
         return graph
+
+    def early_segment(self, handed: Value, writes: Sequence[Value]) -> "Graph":
+        graph = Graph({}, self.context)
+        graph.outputs = {HANDED: handed.stored}
+        graph.values, graph._target = ancestors([handed.stored, *writes]), self
+        return graph
+
+    def last_segment(self, outputs: Mapping[str, Value], writes: Sequence[Value]) -> "Graph":
+        graph = Graph(outputs, self.context, writes=writes)
+        graph.draft, graph._target = self.draft, self
+        return graph
+
+    def streaming(self) -> "Graph":
+        """The same, with all experts `streamed` that can be."""
+        graph = copy(self)
+        found = streamable(self.values, self.draft.values if self.draft else ())
+        graph.streamed = {tensor: experts for experts in found for tensor in experts.tensors}
+        return graph
+
+    @property
+    def fed(self) -> Value | None:
+        """The input of a segment after the first."""
+        return next((value for value in self.values if isinstance(value.op, ops.Input)), None)
+
+    @property
+    def layers(self) -> Sequence[Value]:
+        taps = self.taps or (self._target and self._target.taps)
+        return taps.layers if taps else ()
 
     @property
     def all_values(self) -> list[Value]:
@@ -83,14 +118,18 @@ class Graph:
 
     @property
     def active_weight_bytes(self) -> int:
-        """What one decode step reads. A table that is only looked up adds next to nothing."""
-        read: dict[Tensor, int] = {}
-        for op in (value.op for value in self.values):
-            if isinstance(op, ops.Linear) and op.stacked:
-                read[op.weight] = op.weight.nbytes // op.weight.shape[0] * op.slots
-            elif not isinstance(op, ops.Embed):
-                read |= {tensor: tensor.nbytes for tensor in op.tensors}
-        return sum(read.values())
+        return bytes_read(self.values)
+
+
+def bytes_read(values: Iterable[Value]) -> int:
+    """Of weights, in one decode step. A table that is only looked up adds next to nothing."""
+    read: dict[Tensor, int] = {}
+    for op in (value.op for value in values):
+        if isinstance(op, ops.Linear) and op.stacked:
+            read[op.weight] = op.weight.nbytes // op.weight.shape[0] * op.slots
+        elif not isinstance(op, ops.Embed):
+            read |= {tensor: tensor.nbytes for tensor in op.tensors}
+    return sum(read.values())
 
 
 def consumers(values: Iterable[Value]) -> dict[Value, list[Value]]:
@@ -101,11 +140,12 @@ def consumers(values: Iterable[Value]) -> dict[Value, list[Value]]:
     return users
 
 
-def _ancestors(outputs: Iterable[Value]) -> list[Value]:
+def ancestors(outputs: Iterable[Value], known: Container[Value] = ()) -> list[Value]:
+    """These values and all that they need, in order, without looking past any that is `known`."""
     found, pending = set(), list(outputs)
     while pending:
         value = pending.pop()
-        if value not in found:
+        if value not in found and value not in known:
             found.add(value)
             pending += value.inputs
     return sorted(found, key=lambda value: value.serial)

@@ -51,6 +51,11 @@ class Position(Op):
 
 
 @frozen(eq=False)
+class Input(Op):
+    """What the segment before handed over. No step computes it: see `SegmentPlan`."""
+
+
+@frozen(eq=False)
 class Previous(Op):
     """The row before, in the same span; zeros for a span's first. Only for a drafter's passes,
     whose spans are never divided."""

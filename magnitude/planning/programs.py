@@ -24,9 +24,11 @@ class Programs(Generic[_Program]):
         """`build` takes the steps, the most rows, whether it is a tail, and the kept values."""
         self.outputs = graph.outputs
         sources = [value.inputs[0] for value in graph.values if isinstance(value.op, ops.Select)]
+        sources += filter(None, [graph.fed])
         self.kept = {value: 4 * value.width * body_rows[-1] for value in sources}
         """The bytes of each value that outlives its program."""
-        self.kept |= {value: 4 * value.width * tail_rows[-1] for value in graph.outputs.values()}
+        for value in graph.outputs.values():
+            self.kept[value] = 4 * value.width * (tail_rows if value.selected else body_rows)[-1]
         steps = fusion.fuse(graph)
 
         def in_each_size(sizes: Sequence[int], tail: bool) -> dict[int, _Program]:

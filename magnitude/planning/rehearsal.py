@@ -1,13 +1,14 @@
 """Made-up steps on a filled cache, in which a backend can time its kernels."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 from attrs import frozen
 
 from magnitude.graph.graph import Graph
 from magnitude.graph.state import Paged, Recurrent, Retention, Window
-from magnitude.plan import PageTable, Plan, Span
+from magnitude.plan import PageTable, Plan, SegmentPlan, Span
 from magnitude.planning.memory import Group
 from magnitude.planning.sizes import ceil_div
 
@@ -26,6 +27,7 @@ class Rehearsal:
     def __init__(self, graph: Graph, groups: Sequence[Group], max_rows: int, memory: int) -> None:
         """The cache is as deep as `memory` bytes allow."""
         self._token_limit, self._groups, self._max_rows = graph.token_limit, groups, max_rows
+        self._fed = graph.fed
         prefill = Workload("prefill", 1, min(max_rows, graph.context))
         wanted = Workload("decode", 1, 1), Workload("batch", 16, 1), prefill
         self.workloads = [w for w in wanted if self._bytes(max_rows, w.sequences) <= memory]
@@ -46,6 +48,9 @@ class Rehearsal:
             if isinstance(kind := pool.retention, Paged) and kind.page_tokens > rows:
                 pool.write(0, bytes(pool.page_bytes))  # the step fills only a part of it
         tokens = np.random.default_rng(0).integers(self._token_limit, size=rows)
+        if self._fed:  # A plan keeps these rows for the made-up steps too.
+            fed = np.random.default_rng(0).standard_normal((rows, self._fed.width), np.float32)
+            cast(SegmentPlan, plan).feed(fed)
         plan.run([Span(tokens.tolist(), 0, 0, [PageTable(range(count)) for count in self._pages])])
         for pool, count in zip(plan.pools, self._pages, strict=True):
             kind = pool.retention

@@ -28,12 +28,14 @@ from .library import Libraries
 from .machine import Machine
 from .packing import pack_matrices, sort_tensors
 from .pages import Pool, state_bytes
-from .plan import CpuPlan, workspace_bytes
+from .plan import CpuPlan, StreamingCpuPlan, workspace_bytes
 from .program import POOL, ThreadPool
+from .streaming import Stream, overflow_bytes, slot_bytes
 from .trials import tunables
 
 
 class CpuDevice:
+    runs_segments = True
     kv_formats = (KVFormat("k8v4", 8, 4), KVFormat("k8v8", 8, 8), KVFormat("f16", 16, 16))
 
     def __init__(self, threads: int | None) -> None:
@@ -48,8 +50,9 @@ class CpuDevice:
 
     def footprint(self, graph: Graph, kv: KVFormat) -> Footprint:
         groups = graph.state_groups.items()
+        resident = sum(tensor.nbytes for tensor in graph.tensors if tensor not in graph.streamed)
         return Footprint(
-            weights=sum(tensor.nbytes for tensor in graph.tensors),
+            weights=resident + overflow_bytes(graph),
             workspace=workspace_bytes(graph),
             pages=[(kind, Pool(kind, states, kv).page_bytes) for kind, states in groups],
             max_rows=MAX_ROWS,
@@ -58,16 +61,24 @@ class CpuDevice:
     def state_bytes(self, state: State, kv: KVFormat) -> int:
         return state_bytes(state, kv)
 
+    def slot_bytes(self, graph: Graph) -> int:
+        return slot_bytes(graph)
+
     def load(self, graph: Graph) -> "CpuWeights":
+        return self.load_streaming(graph, 0)
+
+    def load_streaming(self, graph: Graph, slots: int) -> "CpuWeights":
         isa, libraries = self._compiler.isa, self._libraries
         matrices, others = sort_tensors(graph)
-        libraries.load([POOL, *map(pack_source, {tensor.format for tensor in matrices})])
+        libraries.load([POOL, *map(pack_source, {t.format for t in (*matrices, *graph.streamed)})])
         whole, packed = pack_matrices(matrices, libraries, isa.lanes, self.threads)
         self._packed = weakref.ref(whole.base)
         floats = {tensor: np.ascontiguousarray(tensor.floats()) for tensor in others}
         identity = digest(self.name, self._compiler.identity)
         pool = ThreadPool(libraries, self.threads)
-        return CpuWeights(graph, Machine(identity, isa, libraries, pool, whole, packed, floats))
+        stream = Stream(graph, slots, libraries, isa.lanes) if graph.streamed else None
+        machine = Machine(identity, isa, libraries, pool, whole, packed, floats, stream)
+        return CpuWeights(graph, machine)
 
     def measure_bandwidth(self) -> float:
         return measure_bandwidth(self._libraries, self.threads, self._packed())
@@ -82,7 +93,8 @@ class CpuWeights:
         return tunables(self._graph, self._machine, kv, memory)
 
     def plan(self, kv: KVFormat, choices: Mapping[str, Choice]) -> Plan:
-        return CpuPlan(self._graph, self._machine, kv, choices)
+        kind = StreamingCpuPlan if self._machine.stream else CpuPlan
+        return kind(self._graph, self._machine, kv, choices)
 
     def close(self) -> None:
         self.__dict__.clear()

@@ -10,6 +10,7 @@ from .isa import Isa
 from .library import Libraries
 from .parameters import TunedStep, Workload, signature
 from .program import Launch, Program, ThreadPool
+from .streaming import Stream
 
 
 @frozen(eq=False)
@@ -22,7 +23,11 @@ class Machine:
     packed: Mapping[Tensor, Bytes]
     """Matrices and tables, as parts of `block`."""
     floats: Mapping[Tensor, Floats]
-    """All other weights."""
+    """All other weights, but for the experts in `stream`."""
+    stream: Stream | None = None
+
+    def streams(self, step: fusion.Step) -> bool:
+        return isinstance(step, fusion.Projection) and step.weights[0] in (self.stream or ())
 
     def program(self, launches: Sequence[Launch]) -> Program:
         return Program(launches, self.libraries, self.pool)

@@ -15,17 +15,18 @@ JOB_BYTES = 32 << 20
 
 
 def sort_tensors(graph: Graph) -> tuple[list[Tensor], list[Tensor]]:
-    """The tensors that are packed, and those that are kept as floats."""
+    """The tensors that are packed at once, and those that are kept as floats."""
     packed: list[Tensor] = []
     floats: list[Tensor] = []
     for op in (value.op for value in graph.all_values):
         count = int(isinstance(op, ops.Embed | ops.Linear))
         packed += op.tensors[:count]
         floats += op.tensors[count:]
+    packed = [tensor for tensor in packed if tensor not in graph.streamed]
     return list(dict.fromkeys(packed)), list(dict.fromkeys(floats))
 
 
-class _Packer:
+class Packer:
     """Each matrix of a stack is padded to whole strips."""
 
     def __init__(self, tensor: Tensor, libraries: Libraries, lanes: int) -> None:
@@ -35,7 +36,8 @@ class _Packer:
         self._strip_bytes = library.call("tile_bytes") * tiles_across(tensor.format, tensor.columns)
         self._strips = round_up(self._rows, lanes) // lanes
         self._piece_rows = round_up(PIECE_BYTES // tensor.row_bytes + 1, lanes)
-        self.nbytes = round_up(tensor.rows // self._rows * self._strips * self._strip_bytes, 64)
+        self.matrix_bytes = self._strips * self._strip_bytes
+        self.nbytes = round_up(tensor.rows // self._rows * self.matrix_bytes, 64)
 
     def jobs(self) -> Iterator[list[tuple[int, int]]]:
         """Lists of pieces, each a (matrix, first row)."""
@@ -46,23 +48,28 @@ class _Packer:
 
     def pack(self, pieces: Iterable[tuple[int, int]], packed: Bytes) -> int:
         """Returns the bytes read."""
-        tensor, total = self._tensor, 0
-        for matrix, start in pieces:
-            first, count = matrix * self._rows + start, min(self._piece_rows, self._rows - start)
-            rows = tensor.read(first, first + count).ravel()
-            if rows.nbytes != count * tensor.row_bytes:
-                raise CheckpointError(f"{tensor.name} does not have the size its shape calls for")
-            tiles = packed[(matrix * self._strips + start // self._lanes) * self._strip_bytes :]
-            self._pack(tiles.ctypes.data, rows.ctypes.data, count, tensor.row_bytes, tensor.columns)
-            total += rows.nbytes
-        return total
+        return sum(self._piece(m, start, packed[m * self.matrix_bytes :]) for m, start in pieces)
+
+    def pack_matrix(self, matrix: int, tiles: Bytes) -> None:
+        for start in range(0, self._rows, self._piece_rows):
+            self._piece(matrix, start, tiles)
+
+    def _piece(self, matrix: int, start: int, tiles: Bytes) -> int:
+        tensor = self._tensor
+        first, count = matrix * self._rows + start, min(self._piece_rows, self._rows - start)
+        rows = tensor.read(first, first + count).ravel()
+        if rows.nbytes != count * tensor.row_bytes:
+            raise CheckpointError(f"{tensor.name} does not have the size its shape calls for")
+        strip = tiles[start // self._lanes * self._strip_bytes :]
+        self._pack(strip.ctypes.data, rows.ctypes.data, count, tensor.row_bytes, tensor.columns)
+        return rows.nbytes
 
 
 def pack_matrices(
     tensors: list[Tensor], libraries: Libraries, lanes: int, threads: int
 ) -> tuple[Bytes, dict[Tensor, Bytes]]:
     """One block of memory, and each tensor's part of it."""
-    packers = {tensor: _Packer(tensor, libraries, lanes) for tensor in tensors}
+    packers = {tensor: Packer(tensor, libraries, lanes) for tensor in tensors}
     whole = unused = allocate(sum(packer.nbytes for packer in packers.values()))
     packed = {}
     for tensor, packer in packers.items():

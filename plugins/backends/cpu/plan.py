@@ -35,6 +35,9 @@ class CpuPlan:
             _Compiled(each, rows, machine, self.pools, kv, choices) for each, rows in _parts(graph)
         ]
 
+    def feed(self, rows: Floats) -> None:
+        self._graphs[0].fed[: len(rows)] = rows
+
     def run(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
         return self._graphs[0].run(encode_batch(spans, self.pools, self._token_limit))
 
@@ -43,6 +46,18 @@ class CpuPlan:
 
     def close(self) -> None:
         self.pools, self._graphs = [], []
+
+
+class StreamingCpuPlan(CpuPlan):
+    def __init__(
+        self, graph: Graph, machine: Machine, kv: KVFormat, choices: Mapping[str, Choice]
+    ) -> None:
+        super().__init__(graph, machine, kv, choices)
+        assert machine.stream
+        self._counts = machine.stream.counts
+
+    def expert_counts(self) -> tuple[int, int]:
+        return int(self._counts[1]), int(self._counts[2])
 
 
 def workspace_bytes(graph: Graph) -> int:
@@ -66,7 +81,10 @@ class _Compiled:
     ) -> None:
         steps = fusion.fuse(graph)
         workspace = Workspace(steps, graph.outputs.values(), rows)
-        self._outputs = {name: workspace.values[value] for name, value in graph.outputs.items()}
+        self._outputs = {n: (workspace.values[v], v.selected) for n, v in graph.outputs.items()}
+        self._stream = machine.stream
+        if fed := graph.fed:
+            self.fed = workspace.values[fed]
         context = lowering.Context(machine, workspace, pools, kv)
         chosen: dict[object, Choice] = {}
 
@@ -98,4 +116,9 @@ class _Compiled:
     def run(self, batch: "array[int]") -> Mapping[str, Floats]:
         rows, outputs, spans = batch[:3]
         self._programs[0 if rows == 1 else 1 if rows < 2 * spans else 2].run(batch)
-        return {name: buffer[:outputs] for name, buffer in self._outputs.items()}
+        if self._stream:
+            self._stream.check()
+        return {
+            name: buffer[: outputs if selected else rows]
+            for name, (buffer, selected) in self._outputs.items()
+        }

@@ -47,7 +47,7 @@ _TABLE = PageTable(range(DEPTH // PAGE_ENTRIES))
 def tunables(graph: Graph, machine: Machine, kv: KVFormat, memory: int) -> list[Tunable]:
     alike: dict[tuple[Workload, object], list[TunedStep]] = defaultdict(list)
     for step in fusion.fuse(graph):
-        if isinstance(step, TunedStep):
+        if isinstance(step, TunedStep) and not machine.streams(step):
             alike["decode", signature(step)].append(step)
             if not step.reads[0].selected:
                 alike["prefill", signature(step)].append(step)

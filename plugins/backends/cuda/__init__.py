@@ -9,7 +9,7 @@ from .hardware import DRIVER, has_driver, list_gpus
 from .temperature import temperatures
 
 
-def _open(threads: int | None) -> Device:
+def _open(threads: int | None, index: int = 0) -> Device:
     if not has_driver():
         raise UnsupportedError(f"no NVIDIA driver is installed ({DRIVER} is missing)")
     if not (find_spec("cuda") and find_spec("cuda.bindings")):
@@ -20,7 +20,7 @@ def _open(threads: int | None) -> Device:
     from .device import CudaDevice
     from .driver import Gpu
 
-    return CudaDevice(Gpu(), threads)
+    return CudaDevice(Gpu(index), threads)
 
 
 @hookimpl
@@ -29,6 +29,7 @@ def register_backends(register: Callable[[Backend], None]) -> None:
         Backend(
             name="cuda",
             open=_open,
+            open_numbered=_open,
             priority=20,
             present=has_driver,
             hardware=list_gpus,

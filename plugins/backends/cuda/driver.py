@@ -43,12 +43,12 @@ def _let_go(device: Handle, context: Handle, stream: Handle, modules: Iterable[H
 
 
 class Gpu:
-    """The first GPU that CUDA_VISIBLE_DEVICES leaves. A thread calls `enter` before all else."""
+    """One of the GPUs that CUDA_VISIBLE_DEVICES leaves. A thread calls `enter` before all else."""
 
-    def __init__(self) -> None:
+    def __init__(self, index: int = 0) -> None:
         try:
             _do(cu.cuInit, 0)
-            self._device = _do(cu.cuDeviceGet, 0)
+            self._device = _do(cu.cuDeviceGet, index)
             self._context = _do(cu.cuDevicePrimaryCtxRetain, self._device)
         except MagnitudeError as error:
             raise UnsupportedError(f"no NVIDIA GPU can be used: {error}") from error

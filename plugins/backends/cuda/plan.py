@@ -19,6 +19,7 @@ from .pages import Pool
 from .program import MAX_ROWS, Program, Programs
 from .sampling import REPORTED, SUMMARIES, sampling_launches, summaries_bytes
 from .source import Launch, Source, round_up
+from .streaming import Stream
 from .weights import Weight
 
 BATCH_BYTES = 8 << 20
@@ -31,6 +32,7 @@ class Machine:
     gpu: Gpu
     library: Library
     weights: Mapping[Weight, int]
+    stream: Stream | None = None
 
 
 def fixed_sizes(graph: Graph, programs: Programs) -> dict[Hashable, int]:
@@ -51,7 +53,7 @@ class CudaPlan:
     def __init__(
         self, graph: Graph, programs: Programs, machine: Machine, choices: Mapping[Source, Choice]
     ) -> None:
-        self._programs, self._machine = programs, machine
+        self._programs, self._machine, self._fed = programs, machine, graph.fed
         self._gpu, self._library = gpu, library = machine.gpu, machine.library
         gpu.enter()
         logits = graph.outputs.get("logits")
@@ -80,7 +82,7 @@ class CudaPlan:
                 self.pools.append(pool)
                 self._addresses |= {state: pool.address + at for state, at in group.offsets.items()}
             self._outputs = {
-                value: on_host(each.kept[value]).view(np.float32).reshape(planning.MAX_SPANS, -1)
+                value: on_host(each.kept[value]).view(np.float32).reshape(-1, value.width)
                 for each in filter(None, (programs, programs.draft))
                 for value in each.outputs.values()
             }
@@ -95,6 +97,12 @@ class CudaPlan:
     @property
     def peak_device_bytes(self) -> int:
         return self._gpu.peak_bytes
+
+    def feed(self, rows: Floats) -> None:
+        if not self._fed or len(rows) > MAX_ROWS or rows.shape[1:] != (self._fed.width,):
+            raise ValueError("those are not rows of this segment's input")
+        self._gpu.enter()
+        self._gpu.upload(self._addresses[self._fed], np.ascontiguousarray(rows, np.float32))
 
     def run(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
         return self._run(self._programs, spans)
@@ -155,9 +163,11 @@ class CudaPlan:
             raise ValueError("the steps that were started must be finished first")
         self._chosen = 0
         count = self._launch(programs, spans, ())
-        outputs = {name: self._outputs[value][:count] for name, value in programs.outputs.items()}
-        for name, value in programs.outputs.items() if count else ():
-            self._gpu.download(outputs[name], self._addresses[value])
+        tokens, outputs = sum(len(span.tokens) for span in spans), {}
+        for name, value in programs.outputs.items():
+            outputs[name] = self._outputs[value][: count if value.selected else tokens]
+            if len(outputs[name]):
+                self._gpu.download(outputs[name], self._addresses[value])
         self._gpu.synchronize()
         return outputs
 
@@ -183,6 +193,12 @@ class CudaPlan:
             self._recorded[key] = self._gpu.record(calls)
         self._gpu.replay(self._recorded[key])
         return words[1]
+
+
+class StreamingCudaPlan(CudaPlan):
+    def expert_counts(self) -> tuple[int, int]:
+        assert self._machine.stream
+        return self._machine.stream.counts()
 
 
 def _free(gpu: Gpu, recorded: Mapping[Any, Handle], resources: ExitStack) -> None:

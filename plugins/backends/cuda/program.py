@@ -90,7 +90,7 @@ class Program:
                 )
 
             write_chain(writer, chain, self._rows, streams, read_elsewhere)
-        return writer.finish(overlaps=streams)
+        return writer.finish(overlaps=streams and not (isinstance(first, Job) and first.alone))
 
     def launches(self, choices: Mapping[Source, Choice]) -> list[Launch]:
         """`choices` is keyed by the source that a kernel has by default."""

@@ -8,6 +8,7 @@ from attrs import frozen
 from numpy.typing import NDArray
 
 from magnitude.api import (
+    Experts,
     Field,
     FloatFormat,
     Format,
@@ -23,6 +24,7 @@ from .driver import Gpu
 from .layout import TILE_ROWS, packed_bytes, strips, tile_of, tiles_across
 from .library import Library
 from .source import Code, Source, ceil_div, instance, member, round_up, struct
+from .streaming import FETCHED_BYTES, Stream, table_bytes
 
 PIECE_BYTES = 16 << 20
 _PACK_THREADS = 128
@@ -42,8 +44,9 @@ class AsStored:
     tensor: Tensor
 
 
-Weight = Tiles | AsStored | Tensor | Rotary
-"""A tensor itself stands for its values as float32, and a rotary for its frequencies."""
+Weight = Tiles | AsStored | Tensor | Rotary | Experts
+"""A tensor itself stands for its values as float32, a rotary for its frequencies, and streamed
+experts for their table of slots."""
 
 
 def table_of(table: Tensor, graph: Graph) -> Tiles | AsStored:
@@ -60,11 +63,16 @@ def weight_sizes(graph: Graph) -> dict[Weight, int]:
             weights.append(table_of(op.table, graph))
         else:
             weights += (op.rotary,) if isinstance(op, ops.Rope) else op.tensors
-    return {weight: round_up(_size(weight), 256) for weight in weights}
+    weights += graph.streamed.values()
+    return {weight: round_up(_size(weight, graph), 256) for weight in weights}
 
 
-def _size(weight: Weight) -> int:
+def _size(weight: Weight, graph: Graph) -> int:
     match weight:
+        case Experts():
+            return table_bytes(weight)
+        case Tiles(tensor) if tensor in graph.streamed:
+            return FETCHED_BYTES + packed_bytes(tensor)[1]
         case Tiles(tensor):
             return sum(packed_bytes(tensor))
         case AsStored(tensor):
@@ -113,7 +121,7 @@ def _field(field: Field | None, pieces: list[int]) -> Code:
 
 
 def load_weights(
-    graph: Graph, gpu: Gpu, library: Library, threads: int
+    graph: Graph, gpu: Gpu, library: Library, threads: int, stream: Stream | None = None
 ) -> tuple[int, dict[Weight, int]]:
     """One allocation, and each weight's address in it."""
     sizes = weight_sizes(graph)
@@ -133,6 +141,8 @@ def load_weights(
             if isinstance(weight, Tensor | Rotary):
                 values = weight.floats() if isinstance(weight, Tensor) else weight.frequencies
                 gpu.upload(address, np.ascontiguousarray(values, np.float32))
+            elif isinstance(weight, Experts) and stream:
+                stream.describe(weight, address, [addresses[Tiles(t)] for t in weight.tensors])
         tables = {format: borrow(pieces.nbytes) for format, (_, pieces) in packers.items()}
         for format, table in tables.items():
             gpu.upload(table, packers[format][1])
@@ -153,15 +163,23 @@ def load_weights(
                     gpu.upload(address + start * tensor.row_bytes, data)
                 else:
                     source, table = packers[tensor.format][0], tables[tensor.format]
-                    tiles, peaks, count = _place(tensor, start, stop)
+                    start_byte, peaks, count = _place(tensor, start, stop)
+                    host = stream.source.get(tensor) if stream else None
+                    if stream and host is not None:  # packed in the overflow, and kept on the host
+                        tiles, peaks = stream.overflow[tensor], address + FETCHED_BYTES + peaks
+                    else:
+                        tiles, peaks = address, address + packed_bytes(tensor)[0] + peaks
                     gpu.upload(staging, data)
-                    gpu.upload(address + peaks, np.zeros(count * TILE_ROWS, np.float32))
+                    gpu.upload(peaks, np.zeros(count * TILE_ROWS, np.float32))
                     count *= tiles_across(tensor)
                     shape = count, min(stop - start, tensor.shape[-2]), tensor.columns
-                    words = address + tiles, address + peaks, staging, table, *shape
+                    words = tiles + start_byte, peaks, staging, table, *shape
                     gpu.launch(
                         (library[source], source, ceil_div(32 * count, _PACK_THREADS), words)
                     )
+                    if host is not None:
+                        size = count * tile_of(tensor.format).nbytes
+                        gpu.download(host[start_byte:][:size], tiles + start_byte)
                 advance(data.nbytes)
         scratch.close()
         on_failure.pop_all()
@@ -169,10 +187,10 @@ def load_weights(
 
 
 def _place(tensor: Tensor, start: int, stop: int) -> tuple[int, int, int]:
-    """Where the tiles and the peaks of a range of rows begin, and how many strips it has."""
+    """Where a range of rows begins among the tiles and among the peaks, and its strips."""
     first, end = (
         row // tensor.shape[-2] * strips(tensor) + ceil_div(row % tensor.shape[-2], TILE_ROWS)
         for row in (start, stop)
     )
     tiles = first * tiles_across(tensor) * tile_of(tensor.format).nbytes
-    return tiles, packed_bytes(tensor)[0] + first * TILE_ROWS * 4, end - first
+    return tiles, first * TILE_ROWS * 4, end - first

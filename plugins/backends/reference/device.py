@@ -24,6 +24,7 @@ from .plan import MAX_ROWS, ReferencePlan
 
 class ReferenceDevice:
     name = "CPU (PyTorch)"
+    runs_segments = True
     kv_formats = (
         KVFormat("f16", 16, 16),
         KVFormat("f32", 32, 32),

@@ -24,6 +24,10 @@ class ReferencePlan:
         self._graph = graph
         self._weights = weights
         self._kv = kv
+        self._fed = torch.empty(0)
+
+    def feed(self, rows: Floats) -> None:
+        self._fed = torch.tensor(rows)
 
     def run(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
         return self._run(self._graph, spans)
@@ -46,12 +50,15 @@ class ReferencePlan:
             result = self._evaluate(value, [known[source] for source in value.inputs], span)
             known[value] = result.reshape(len(result), value.width)
             for source in value.inputs:
-                if last_user[source] is value and not source.selected:
+                if last_user[source] is value and source not in graph.outputs.values():
                     known.pop(source, None)
         return {name: known[value] for name, value in graph.outputs.items()}
 
     def _evaluate(self, value: Value, inputs: list[Tensor], span: Span) -> Tensor:
         op = value.op
+        if isinstance(op, ops.Input):
+            own, self._fed = self._fed[: len(span.tokens)], self._fed[len(span.tokens) :]
+            return own
         if isinstance(op, Recurrence):
             return self._recur(op, inputs, span)
         if not isinstance(op, ops.CacheWrite | ops.Attention | ops.TopEntries):

@@ -27,6 +27,8 @@ typedef struct {
   float *output;
   const Route *routes;
   const int32_t *sorted;
+  const int32_t *slot_of;  // for streamed experts: each one's place in `weights`, or -1
+  const Tile *overflow;    // where those with -1 are, each at its own place
   int64_t matrices;
   int64_t slots;
   int64_t slots_an_input;  // 1, or `slots` when they share the row's input
@@ -160,8 +162,9 @@ static void run_panel(const Args *a, Route route, int64_t index) {
   const int64_t panels = panel_count(a), strips = CEIL_DIV(a->width, LANES), passes = CEIL_DIV(route.count, TOKENS);
   // Several passes share out the prefetching of the next panel, so that memory never idles.
   Panel panel = {.ahead = passes == 1 ? a->prefetch : STRIP_BYTES, .advance = CEIL_DIV(CHUNK_BYTES, (int)passes)};
-  UNROLL for (int s = 0; s < STRIPS; s++)
-    panel.strips[s] = a->weights + (route.matrix * strips + MIN(index + s * panels, strips - 1)) * TILES;
+  const int64_t place = a->slot_of ? a->slot_of[route.matrix] : route.matrix;
+  const Tile *matrix = place < 0 ? a->overflow + route.matrix * strips * TILES : a->weights + place * strips * TILES;
+  UNROLL for (int s = 0; s < STRIPS; s++) panel.strips[s] = matrix + MIN(index + s * panels, strips - 1) * TILES;
   for (int64_t first = 0; first < route.count; first += TOKENS) {
     const int64_t tokens = MIN(TOKENS, route.count - first);
     uint32_t slots[TOKENS];

@@ -25,11 +25,13 @@ def lower(context: Context, step: fusion.Projection, choice: Choice) -> list[Lau
     if step.indices:
         routes, ordered, counts = context.workspace.routing
         shared |= {"routes": routes, "sorted": ordered}
-        args = {
-            name: shared[name] for name in ("routes", "sorted", "matrices", "slots", "selected")
-        }
-        args |= {"indices": context.workspace.values[step.indices], "next": counts}
-        launches.append(Launch(Source("route"), args))
+        sizes = {name: shared[name] for name in ("matrices", "slots", "selected")}
+        args = {"indices": context.workspace.values[step.indices], "next": counts}
+        launches.append(
+            Launch(Source("route"), sizes | args | {"routes": routes, "sorted": ordered})
+        )
+        if (stream := context.machine.stream) and like.weight in stream:
+            launches += stream.launches(step.weights, routes, sizes)
     return [*launches, *_products(context, step, choice, shared)]
 
 
@@ -70,8 +72,10 @@ def _products(
 
     def matmul(linear: ops.Linear, output: Value, link: Link, **epilogue: Argument) -> Launch:
         weight = linear.weight
+        stream = machine.stream
+        streamed = stream.weights(weight) if stream and weight in stream else None
         args = {
-            "weights": machine.packed[weight],
+            **(streamed or {"weights": machine.packed[weight]}),
             "input": context.workspace.activations[takes_floats(weight)],
             "bias": machine.floats[linear.bias] if linear.bias else None,
             "output": values[output],

@@ -4,6 +4,7 @@
 // to whole tiles. Each tile's values are in the order that the kernel reads them.
 #pragma once
 #include "batch.cuh"
+#include "fetch.cuh"
 #include "unpack.cuh"
 
 // The streaming kernel's lanes read 8 values at once, and the tiled kernel's 2.
@@ -25,6 +26,7 @@ struct Product {
   int rows, columns, matrices, slots;
   bool routed;      // an index chooses the matrix of each slot
   bool input_each;  // each slot has its own input
+  bool fetched;     // the matrices are streamed (fetch.cuh)
 
   constexpr bool gated() const { return activation != Function::none; }
   constexpr int strips() const { return ceil_div(rows, TILE_ROWS); }
@@ -44,7 +46,9 @@ template <Product P> struct Operands {
   template <Format F, bool BYPASS> INLINE static const u8 *open_strip(Unpacker<F, BYPASS> &unpacker, const u8 *tensor, int matrix, int strip) {
     constexpr u64 STRIP_BYTES = P.tiles() * F.bytes();
     const int index = matrix * P.strips() + least(strip, P.strips() - 1);
-    unpacker.begin_strip(reinterpret_cast<const float *>(tensor + P.matrices * P.strips() * STRIP_BYTES) + index * TILE_ROWS);
+    const u8 *peaks = tensor + (P.fetched ? FETCHED_BYTES : P.matrices * P.strips() * STRIP_BYTES);
+    unpacker.begin_strip(reinterpret_cast<const float *>(peaks) + index * TILE_ROWS);
+    if constexpr (P.fetched) return reinterpret_cast<const Fetched *>(tensor)->matrix(matrix) + (index - matrix * P.strips()) * STRIP_BYTES;
     return tensor + index * STRIP_BYTES;
   }
 

@@ -7,6 +7,7 @@ from magnitude.api import Choice, Value, fusion
 from ..layout import TILE_COLUMNS, TILE_ROWS, strips, tile_of, tiles_across
 from ..source import BLOCK, Code, KernelWriter, call, ceil_div, instance, member, round_up, struct
 from ..weights import Tiles
+from .fetching import fetching
 from .folding import MOST_MIXING_WARPS, Folds, takes_as_operand
 from .rows import norm, source_of
 from .task import BATCH, PART, ROW, Buffer, Context, Input, Job, Space, Stage, Task
@@ -31,6 +32,9 @@ def projection(context: Context, step: fusion.Projection) -> Iterator[Task]:
         if ("order", step.indices, matrices) not in context.made:
             yield _route(context, step.indices, matrices)
         routes = [context.made[part, step.indices, matrices] for part in ("order", "bundles")]
+    experts = context.graph.streamed.get(step.weights[0])
+    if experts and step.indices and experts not in context.written:
+        yield from fetching(context, experts, step.indices)
     for product in step.products:
         lowered = _Product(context, step, product, context.made[key], routes or [])
         if lowered.folds.shares:
@@ -95,6 +99,7 @@ class _Product:
         self._strips, self._tiles = strips(up.weight), tiles_across(up.weight)
         self._registers = sum(tile_of(op.weight.format).registers for op in (up, gate) if op)
         self._rows = Code("batch.outputs" if product.output.selected else "batch.rows")
+        self._fetched = context.graph.streamed.get(up.weight)
         self._shape = struct(
             "Product",
             up=tile_of(up.weight.format).code,
@@ -106,6 +111,7 @@ class _Product:
             slots=up.slots,
             routed=step.indices is not None,
             input_each=step.source.width > up.weight.columns,
+            fetched=self._fetched is not None,
         )
         self.folds = Folds(context, step, product, operand)
         self._output: Value | None = self.folds.output
@@ -119,7 +125,7 @@ class _Product:
         return Job(
             kind=streamed if streams else "experts" if self._indices else "tiled",
             write=self._stream if streams else self._tile,
-            reads=[*filter(None, [self._operand, self._product.residual, *extras])],
+            reads=[*filter(None, [self._operand, self._product.residual, self._fetched, *extras])],
             writes=[*filter(None, [self._output, self._output_operand, folds.output_squares])],
             space=self._streaming_space() if streams else self._tiling_space(),
             shares_kernel=not folds.shares,
@@ -197,7 +203,7 @@ class _Product:
             eights=eights,
             bypass=bool(choice["bypass"]),
             staged=staged,
-            early_indices=self._indices not in unsettled,
+            early_indices=not self._fetched and self._indices not in unsettled,
         )
         function = instance("stream_matmul", self._shape, streaming, folds.shape)
         operands = self._operands(kernel), kernel.address(self._indices)

@@ -62,6 +62,8 @@ class Job:
     shares_kernel: bool = False
     carries_stages: bool = False
     """Whether small stages that are ready may run beside it."""
+    alone: bool = False
+    """Whether it may overlap neither the kernel before it nor the one after."""
     blocks: int = 0
     """For one row, with 8 warps each, if the best defaults depend on the kernel's total."""
     one_wave: Space = Factory(dict)

@@ -1,0 +1,137 @@
+"""What every rank but the first does: run some layers of its own copy of the model for rank 0."""
+
+import signal
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack
+from typing import Any, cast
+
+import numpy as np
+from attrs import asdict, astuple
+
+from magnitude.backend import KVFormat, Resident
+from magnitude.checkpoint import open_checkpoint
+from magnitude.errors import InsufficientMemoryError, MagnitudeError, OptionError
+from magnitude.graph.cutting import Layers
+from magnitude.graph.graph import HANDED
+from magnitude.loading import Outline
+from magnitude.options import EngineOptions
+from magnitude.placement.machines.link import NOTHING, SILENCE_SECONDS, Link, Message, join
+from magnitude.placement.machines.messages import read_spans, sample, signature
+from magnitude.placement.members import own_member
+from magnitude.plan import SegmentPlan
+from magnitude.registry import installed
+from magnitude.report import log
+from magnitude.tuning.contract import Choice
+from magnitude.tuning.kernels import allowed_seconds, stored_choices, tune_kernels
+from magnitude.weights.formats import Bytes
+
+_VERBS = "describe", "needs", "footprint", "load", "tune", "plan", "run", "close", "unload"
+_CHANGES = "commit", "release", "copy"
+
+
+def help_unless_first(models: Sequence[str], options: EngineOptions) -> bool:
+    """Returns False at once on rank 0, and on the others True when rank 0 has left."""
+    if len(models) != 1:
+        raise OptionError("--devices torchrun serves exactly one MODEL")
+    if not join()[0]:
+        return False
+    # Python's own handler would not run until the next message.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    link, helper = Link(0), _Helper(models[0], options)
+    with ThreadPoolExecutor(1) as thread:
+        while (request := link.receive(patient=True))[0]["verb"] != "leave":
+            answer = thread.submit(helper.answer, *request)
+            while not wait([answer], SILENCE_SECONDS / 5).done:
+                link.send({"busy": True})
+            link.send(*answer.result())
+    return True
+
+
+class _Helper:
+    """It starts with the first request, so that rank 0 hears of a download or a failure."""
+
+    def __init__(self, name: str, options: EngineOptions) -> None:
+        self._name, self._options = name, options
+        self._plans: dict[int, SegmentPlan] = {}
+        self._loaded = ExitStack()
+        self._resident: Resident
+        self._choices: dict[str, Choice] = {}
+        self._spoiled: Exception | None = None
+
+    def answer(self, request: Message, data: Bytes) -> tuple[Message, Bytes]:
+        try:
+            if (verb := request.pop("verb")) not in _VERBS:
+                raise MagnitudeError(f"rank 0 asked for {verb!r:.40}: is it the same release?")
+            if verb == "run":
+                return {}, self._run(data, **request)
+            return getattr(self, f"_{verb}")(**request) or {}, NOTHING
+        except Exception as error:
+            text = str(error) if isinstance(error, MagnitudeError) else repr(error)
+            log.error("%s", text)
+            return {"error": text, "memory": isinstance(error, InsufficientMemoryError)}, NOTHING
+
+    def _describe(self) -> Message:
+        _, member = own_member(installed(), self._options, f"machine {join()[0]}")
+        self._member = member
+        self._outline = Outline(open_checkpoint(self._name), self._options, installed())
+        self._model = Layers(self._outline.graph)
+        facts = {name: getattr(member, name) for name in ("name", "threads", "limit")}
+        formats = [*map(astuple, member.kv_formats)]
+        return facts | {"bandwidth": member.bandwidth(), "kv_formats": formats}
+
+    def _needs(self, kind: str, kv: Sequence[Any]) -> Message:
+        if kind != signature(self._model.graph):
+            raise MagnitudeError(
+                "it has another model, release, --quantize or --draft than machine 0"
+            )
+        return asdict(self._member.needs(self._model, KVFormat(*kv)))
+
+    def _footprint(self, start: int, stop: int, kv: Sequence[Any]) -> Message:
+        found = self._member.footprint(self._model, range(start, stop), KVFormat(*kv))
+        return asdict(found, recurse=False) | {"pages": [size for _, size in found.pages]}
+
+    def _load(self, weights: str, start: int, stop: int) -> None:
+        self._unload()
+        self._outline.encode_weights(self._member.threads)
+        if weights != sample(self._model.segment(range(start, stop))):
+            raise MagnitudeError("it has another model's weights than machine 0")
+        self._resident = self._member.load(self._model, range(start, stop))
+        self._loaded.callback(self._resident.close)
+        log.info("Running layers %d-%d on %s.", start + 1, stop, self._member.name)
+
+    def _tune(self, kv: Sequence[Any], memory: int) -> None:
+        kernels, tuner = self._resident.tunables(KVFormat(*kv), memory), installed().tuner
+        stored = stored_choices(kernels)
+        if (untuned := [k for k in kernels if k.key not in stored]) and tuner and allowed_seconds():
+            tune_kernels(untuned, tuner, allowed_seconds())
+        self._choices = dict(stored_choices(kernels))
+
+    def _plan(self, kv: Sequence[Any]) -> Message:
+        number = max(self._plans, default=0) + 1
+        plan = self._resident.plan(KVFormat(*kv), self._choices)
+        self._plans[number] = cast(SegmentPlan, plan)
+        limits = {"max_rows": plan.max_rows, "max_outputs": plan.max_outputs}
+        return limits | {"plan": number, "pages": [pool.page_bytes for pool in plan.pools]}
+
+    def _run(self, fed: Bytes, plan: int, changes: Sequence[Any], spans: Sequence[Any]) -> Bytes:
+        own, step = self._plans[plan], read_spans(spans)
+        try:
+            for pool, verb, pages in () if self._spoiled else changes:
+                getattr(own.pools[pool], _CHANGES[_CHANGES.index(verb)])(*pages)
+        except Exception as error:
+            self._spoiled = error
+        if self._spoiled:  # Rank 0 believes in pages that are not here.
+            raise MagnitudeError(f"its cache failed ({self._spoiled}): start all machines again")
+        if len(fed):
+            own.feed(fed.view("<f4").reshape(sum(len(span.tokens) for span in step), -1))
+        return np.ascontiguousarray(own.run(step)[HANDED], "<f4").view(np.uint8).ravel()
+
+    def _close(self, plan: int) -> None:
+        self._plans.pop(plan).close()
+
+    def _unload(self) -> None:
+        for number in [*self._plans]:
+            self._close(number)
+        self._loaded.close()
+        self._choices, self._spoiled = {}, None

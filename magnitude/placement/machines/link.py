@@ -1,0 +1,88 @@
+"""Messages between two ranks, over torch.distributed: JSON, then bytes. Nothing is unpickled."""
+
+import json
+import os
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from magnitude.errors import MagnitudeError, OptionError, UnsupportedError
+from magnitude.report import notice
+from magnitude.weights.formats import Bytes
+
+Message = dict[str, Any]
+NOTHING: Bytes = np.empty(0, np.uint8)
+SILENCE_SECONDS = 15.0
+"""After this long without a word, a machine counts as lost. One that is busy says so meanwhile."""
+_JOINING = timedelta(minutes=10)
+_EVER = timedelta(days=3650)
+_MAX_BYTES = 1 << 30
+
+
+class LostError(MagnitudeError):
+    pass
+
+
+@cache
+def join() -> tuple[int, int]:
+    """This process's rank and the number of ranks, once all have arrived."""
+    names = "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
+    if missing := [name for name in names if not os.environ.get(name)]:
+        raise OptionError(
+            f"--devices torchrun must be started by torchrun: {missing[0]} is not set"
+        )
+    try:
+        from torch import distributed
+    except ImportError:
+        raise UnsupportedError(
+            'several machines need PyTorch: install Magnitude with the extra "distributed"'
+        ) from None
+    notice(f"Waiting for all {os.environ['WORLD_SIZE']} machines.")
+    try:
+        distributed.init_process_group("gloo", timeout=_JOINING)
+    except (RuntimeError, ValueError) as error:
+        raise MagnitudeError(f"the machines could not meet: {_reason(error)}") from error
+    return distributed.get_rank(), distributed.get_world_size()
+
+
+class Link:
+    """For one thread at a time. Once it has failed, it always fails."""
+
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+        self.lost: str | None = None
+
+    def send(self, message: Message, data: Bytes = NOTHING) -> None:
+        text = np.frombuffer(bytearray(json.dumps(message).encode()), np.uint8)
+        self._move("isend", np.array([len(text), len(data)], "<i8").view(np.uint8))
+        self._move("isend", np.concatenate([text, data]))
+
+    def receive(self, patient: bool = False) -> tuple[Message, Bytes]:
+        sizes = self._move("irecv", np.empty(16, np.uint8), patient).view("<i8").tolist()
+        if min(sizes) < 0 or sum(sizes) > _MAX_BYTES:
+            self._lose(f"it announced a message of {sum(sizes)} bytes")
+        whole = self._move("irecv", np.empty(sum(sizes), np.uint8))
+        return json.loads(whole[: sizes[0]].tobytes()), whole[sizes[0] :].copy()
+
+    def _move(self, verb: str, data: Bytes, patient: bool = False) -> Bytes:
+        import torch
+
+        if self.lost:
+            raise LostError(self.lost)
+        try:
+            work = getattr(torch.distributed, verb)(torch.from_numpy(data), self.rank)
+            work.wait(_EVER if patient else timedelta(seconds=SILENCE_SECONDS))
+        except RuntimeError as error:
+            silent = "Timed out" in str(error)
+            self._lose(f"it was silent for {SILENCE_SECONDS:g} s" if silent else "it disconnected")
+        return data
+
+    def _lose(self, reason: str) -> None:
+        self.lost = f"machine {self.rank} was lost, as {reason}: start all machines again"
+        raise LostError(self.lost)
+
+
+def _reason(error: Exception) -> str:
+    return str(error).partition("\n")[0][:300]

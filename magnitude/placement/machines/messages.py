@@ -1,0 +1,37 @@
+"""What both ends of a link must write and read alike."""
+
+import zlib
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Any
+
+from magnitude.graph.graph import Graph
+from magnitude.plan import PageTable, Span
+from magnitude.storage import digest
+
+
+def signature(graph: Graph) -> str:
+    """Equal on machines with the same release, options and kind of model."""
+    tensors = [(tensor.shape, tensor.format.name) for tensor in graph.tensors]
+    values = [(type(value.op).__name__, value.width) for value in graph.all_values]
+    return digest(version("magnitude-engine"), tensors, values)
+
+
+def sample(graph: Graph) -> str:
+    """Tells one fine-tune from another, by the first row of each tensor."""
+    return digest(*(zlib.crc32(tensor.read(0, 1).tobytes()) for tensor in graph.tensors))
+
+
+def write_spans(spans: Sequence[Span]) -> list[Any]:
+    return [
+        [[*map(int, s.tokens)], s.start, [[[*t.pages], t.first] for t in s.tables], s.tentative]
+        for s in spans
+    ]
+
+
+def read_spans(written: Sequence[Any]) -> list[Span]:
+    """Without outputs, which only the last segment has."""
+    return [
+        Span(tokens, start, 0, [PageTable(*table) for table in tables], tentative)
+        for tokens, start, tables, tentative in written
+    ]

@@ -1,0 +1,25 @@
+"""Opens the device or devices that the options name."""
+
+from magnitude import choosing
+from magnitude.errors import OptionError
+from magnitude.options import MACHINES, EngineOptions
+from magnitude.placement.one import OneDevice
+from magnitude.placement.site import Site
+from magnitude.registry import Registry
+
+
+def open_site(registry: Registry, options: EngineOptions) -> Site:
+    if options.devices == "auto":
+        return OneDevice(*choosing.open_device(registry, options), options)
+
+    from magnitude.placement.members import open_members, parse_devices
+    from magnitude.placement.several import SeveralDevices
+
+    if options.devices == MACHINES:
+        from magnitude.placement.machines.remote import open_machines
+
+        return open_machines(registry, options)
+    if options.backend != "auto":
+        raise OptionError("devices names the backends, so leave out backend")
+    backends = dict.fromkeys(each.backend for each in parse_devices(options.devices))
+    return SeveralDevices("+".join(backends), open_members(registry, options))

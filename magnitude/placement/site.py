@@ -1,0 +1,52 @@
+"""What loading needs to know of the device, or the devices, that the options name."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
+
+from attrs import frozen
+
+from magnitude.backend import Footprint, KVFormat, Resident
+from magnitude.fit import Fit
+from magnitude.graph.graph import Graph
+from magnitude.options import EngineOptions
+
+
+@frozen(kw_only=True)
+class Placement:
+    footprint: Callable[[KVFormat], Footprint]
+    """Over all devices."""
+    fit: Callable[[KVFormat], Fit]
+    load: Callable[[], Resident]
+    authors: Sequence[object] | None
+    """What lays out its pages (see `state_identity`); None if they are not to be stored."""
+    settings: Mapping[str, str] = {}
+    """For people: `layout` or `experts`, unless the whole model is on one device."""
+
+
+class Site(Protocol):
+    @property
+    def backend(self) -> str: ...
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def threads(self) -> int: ...
+
+    @property
+    def kv_formats(self) -> Sequence[KVFormat]: ...
+
+    @property
+    def limit(self) -> int:
+        """The bytes that models may take, of those that were free when it was opened."""
+
+    def has_room(self, graph: Graph, kv: KVFormat, context: int) -> bool:
+        """Whether a drafter that is part of `graph` should be kept."""
+
+    def place(self, graph: Graph, kv: KVFormat, options: EngineOptions) -> Placement:
+        """`kv` is the largest format that may be used."""
+
+    def granting(self, options: EngineOptions, context: int, total: int) -> EngineOptions:
+        """Options with which a model is placed again as it was, in `total` bytes."""
+
+    def measure_bandwidth(self) -> float: ...

@@ -1,0 +1,57 @@
+"""Streamed experts and segments give the very numbers of a whole model."""
+
+from contextlib import ExitStack, closing
+
+import numpy as np
+import pytest
+
+from magnitude import api
+from magnitude.graph.cutting import Layers
+from magnitude.placement.segments import Segment, Segments
+from magnitude.testing.cases.case import Data
+from magnitude.testing.schedules import Feed, Run
+from tests.cuda.comparing import decoding_steps
+from tests.cuda.graphs import K8V4, attention_layer, expert_layer, matrix
+
+
+def two_layers(data):
+    x, layers = data.normal(256), []
+    for _ in range(2):
+        x += attention_layer(data, x, 4, api.KVCache(2, 64, 64))
+        layers.append(x := x + expert_layer(data, api.rms_norm(x, 256, 1e-6), 10, 2, 256))
+    head = matrix(data, "Q8_0", 32, 256)
+    taps = api.Taps(embedding=head, layers=layers, hidden=x, head=head)
+    return api.Graph({"logits": api.linear(x, head)}, data.length, taps)
+
+
+def results(resident, data):
+    with ExitStack() as stack:
+        stack.callback(resident.close)
+        plan = stack.enter_context(closing(resident.plan(K8V4, {})))
+        decoding_steps(run := Run(plan, data.tokens))
+        run.step(Feed(run.store.sequence(), 140, outputs=3))
+        counts = plan.expert_counts() if isinstance(plan, api.StreamingPlan) else None
+        return run.outputs["logits"], counts
+
+
+@pytest.mark.full
+def test_streamed_experts(device):
+    graph = two_layers(data := Data(150))
+    expected, _ = results(device.load(graph), data)
+    fetched = []
+    for slots in (0, 4, 10):
+        logits, counts = results(device.load_streaming(graph.streaming(), slots), data)
+        assert np.array_equal(logits, expected, equal_nan=True)
+        fetched.append(counts[1])
+    assert counts[0] == fetched[0] > fetched[1] > fetched[2] == 2 * 10
+
+
+@pytest.mark.full
+def test_two_segments(device):
+    graph = two_layers(data := Data(150))
+    expected, _ = results(device.load(graph), data)
+    parts = [Layers(graph).segment(range(layer, layer + 1)) for layer in range(2)]
+    segments = [Segment("cuda", lambda part=part: device.load(part), 2**30) for part in parts]
+    logits, _ = results(Segments([*graph.state_groups], segments), data)
+    # The norm after the cut is a kernel of its own, where the whole model folds it into a product.
+    assert np.nanmax(abs(logits - expected)) < 0.01 * np.nanmax(abs(expected))

@@ -1,0 +1,77 @@
+"""The planner, on described machines."""
+
+from itertools import combinations_with_replacement
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from magnitude.placement.layout import Room, lay_out, speeds
+
+GB, LAYERS, TOKEN = 10**9, 40, 200
+WEIGHTS = [22 * GB // LAYERS] * LAYERS
+
+
+def room(size, bandwidth, weights=WEIGHTS, token=TOKEN, **limits):
+    def layer_bytes(tokens):
+        return [each + token * tokens for each in weights]
+
+    return Room(bytes=int(size), bandwidth=bandwidth, layer_bytes=layer_bytes, **limits)
+
+
+def counts(*rooms, context=None, starts=range(LAYERS)):
+    layout = lay_out(rooms, WEIGHTS, starts, 262_144, context)
+    return layout and ([len(each) for each in layout.layers], layout.context)
+
+
+def test_two_16_gb_cards_hold_a_22_gb_model_and_leave_the_cpu_out():
+    cards = room(13.2 * GB, 440), room(13.2 * GB, 450)
+    assert counts(room(50 * GB, 60), *cards) == ([0, 20, 20], 262_144)
+
+
+def test_the_cpu_gets_only_what_the_card_cannot_hold_with_a_useful_context():
+    machine = room(50 * GB, 60), room(13.2 * GB, 450)
+    assert counts(*machine, context=32_768) == ([17, 23], 32_768)
+    # One layer more on the CPU takes 4% longer, and leaves 50 MB for each layer on the card.
+    assert counts(*machine) == ([18, 22], 250_000)
+
+
+def test_a_faster_card_is_filled_first():
+    assert counts(room(20 * GB, 300), room(20 * GB, 1000), context=4096)[0] == [4, 36]
+
+
+def test_too_little_memory_shortens_the_context_and_then_fails():
+    assert counts(room(11.1 * GB, 9), room(11.1 * GB, 9)) == ([20, 20], 25_000)
+    assert counts(room(11.1 * GB, 9), room(11.1 * GB, 9), context=25_001) is None
+    assert counts(room(11 * GB, 9), room(11 * GB, 9)) is None
+
+
+def test_counts_and_barred_cuts_are_kept():
+    assert counts(room(30 * GB, 1, least=5, most=5), room(30 * GB, 9))[0] == [5, 35]
+    assert counts(room(30 * GB, 9), room(30 * GB, 9), starts=range(14))[0] == [13, 27]
+
+
+def test_noise_does_not_tell_equal_devices_apart():
+    assert speeds([100, 90, 50, 85]) == [100, 100, 50, 100]
+
+
+@given(
+    weights=st.lists(st.integers(1, 9), min_size=1, max_size=6),
+    devices=st.lists(
+        st.tuples(st.integers(0, 30), st.sampled_from([1, 2, 4])), min_size=1, max_size=3
+    ),
+)
+def test_no_layout_is_faster(weights, devices):
+    def seconds(ranges):
+        sizes = [sum(weights[layer] for layer in each) for each in ranges]
+        fits = all(size <= limit for size, (limit, _) in zip(sizes, devices, strict=True))
+        return sum(s / d[1] for s, d in zip(sizes, devices, strict=True)) if fits else None
+
+    every = combinations_with_replacement(range(len(weights) + 1), len(devices) - 1)
+    times = (seconds([*map(range, (0, *cuts), (*cuts, len(weights)))]) for cuts in every)
+    best = min(filter(None, times), default=None)
+    rooms = [room(size, speed, weights, 0) for size, speed in devices]
+    layout = lay_out(rooms, weights, range(len(weights)), 10, 10)
+    assert (layout and seconds(layout.layers)) == (best and pytest.approx(best))
+    if layout:
+        assert [layer for each in layout.layers for layer in each] == [*range(len(weights))]

@@ -1,0 +1,94 @@
+"""Experts that are fetched as they are chosen."""
+
+import os
+import shutil
+
+import numpy as np
+import pytest
+
+import magnitude
+from magnitude.backend import Footprint, StreamingDevice
+from magnitude.checkpoint import open_checkpoint
+from magnitude.choosing import kv_format, open_device
+from magnitude.engine.state import PageStore
+from magnitude.fit import needed_bytes
+from magnitude.graph.state import Paged
+from magnitude.placement.one import expert_slots
+from magnitude.registry import installed
+from tests.architectures.qwen_models import tiny_qwen
+from tests.placement.models import MODELS, check_against_transformers, loaded, options_for
+from tests.support.edits import by_default
+from tests.support.full_size import build_graph
+
+GB = 10**9
+
+
+def streaming(folder, backend, slots, quantize="none"):
+    """Loaded within just the memory for so many slots."""
+    _, device = open_device(installed(), options_for(backend, backend=backend))
+    if not isinstance(device, StreamingDevice):
+        pytest.skip(f"{backend} does not stream experts")
+    graph = build_graph(open_checkpoint(folder), *({quantize} - {"none"})).streaming()
+    bare = needed_bytes(device.footprint(graph, kv_format(device, "f16")), 149)
+    memory = bare + slots * device.slot_bytes(graph)
+    return loaded(folder, backend, backend=backend, memory=memory, quantize=quantize)
+
+
+def logits_of(model, tokens):
+    """A prompt, and then token by token."""
+    state = PageStore(model.plan.pools, 2**40).sequence()
+    steps = [tokens[:40], *([token] for token in tokens[40:70])]
+    try:
+        return np.concatenate([model.plan.run([state.extend(s)])["logits"].copy() for s in steps])
+    finally:
+        state.release()
+
+
+@pytest.mark.parametrize(
+    "name", by_default(["hybrid with experts"], [m for m in MODELS if m != "shared caches"])
+)
+def test_under_every_schedule(name, native, tmp_path_factory):
+    tiny = MODELS[name](tmp_path_factory.getbasetemp())
+    with streaming(tiny.folder, native, 1) as model:
+        assert model.settings["experts"].startswith("1 of each layer's")
+        check_against_transformers(model, tiny, native)
+
+
+@pytest.mark.parametrize("quantize", by_default(["q8_0"], ["none", "q8_0"]))
+def test_the_logits_are_those_of_the_whole_model_and_more_slots_miss_less(quantize, native):
+    tiny, misses = tiny_qwen("qwen3.5-moe"), []
+    with loaded(tiny.folder, native, backend=native, quantize=quantize) as whole:
+        assert "experts" not in whole.settings
+        expected = logits_of(whole, tiny.tokens)
+    for slots in (0, 3, 5):
+        with streaming(tiny.folder, native, slots, quantize) as model:
+            assert np.array_equal(logits_of(model, tiny.tokens), expected)
+            misses.append(model.plan.expert_counts())
+    (needed, none), (_, some), (_, most) = misses
+    assert needed == none > some > most > 0
+    assert needed >= 3 * 3 * 31  # layers, experts a token, steps
+
+
+def test_a_file_that_changes_fails_the_step_and_leaves_no_wrong_expert(tmp_path):
+    tiny = tiny_qwen("qwen3.5-moe")
+    folder = shutil.copytree(tiny.folder, tmp_path / "model")
+    (file,) = folder.glob("*.safetensors")
+    with streaming(folder, "cpu", 4) as model:
+        expected, before = logits_of(model, tiny.tokens), file.stat()
+        os.utime(file, ns=(0, 0))
+        with pytest.raises(magnitude.CheckpointError, match="changed or truncated while in use"):
+            logits_of(model, tiny.tokens[50:])
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+        assert np.array_equal(logits_of(model, tiny.tokens), expected)
+
+
+@pytest.mark.parametrize(
+    ("limit", "context", "slots"),
+    [(23, None, None), (12, None, 109), (12, 200_000, 92), (21, 256, None), (3.2, None, 1)],
+)
+def test_slots_take_what_a_useful_context_leaves(limit, context, slots):
+    def footprint(weights):
+        return Footprint(int(weights * GB), GB // 2, [(Paged(), 64 * 8000)], 512)
+
+    found = expert_slots(footprint(20), footprint(2.5), 80 * 10**6, 262_144, context, limit * GB)
+    assert found == slots
