@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from magnitude.assessment.profile import Profile
-from magnitude.assessment.rates import Rates
+from tests.catalog.computers import RATES
 from tests.catalog.conftest import listed  # noqa: F401
 from tests.checkpoint.conftest import hub  # noqa: F401
 from tests.server.conftest import serve  # noqa: F401
@@ -12,16 +12,6 @@ from tests.support.browser import MISSING, chromium, find_chromium
 
 API = "/_dashboard/api/"
 PATIENCE_MS = 60_000
-RATES = Rates(
-    bandwidth=1e11,
-    parameter=1e-12,
-    further_multiply=1e-12,
-    kernel=1e-6,
-    attention_multiply=1e-12,
-    prefill_multiply=1e-12,
-    prefill_kernel=1e-8,
-    prefill_attention_multiply=1e-12,
-)
 
 
 @pytest.fixture(autouse=True)

@@ -111,14 +111,16 @@ def test_the_theme_follows_the_system_until_it_is_chosen(serve, visit):
     expect(page.locator("body")).to_have_css("background-color", light)
 
 
-def test_no_view_is_wider_than_a_phone(serve, visit, hub):
+def test_no_view_is_wider_than_the_window(serve, visit, hub):
     site = serve(fake_model("w" * 200, name="owner/" + "long" * 20))
     page = visit(site, "chat", viewport={"width": 320, "height": 640})
     expect(say(page, "q" * 200)).to_contain_text("cached")
     for view, text in zip(VIEWS, ["In use", "Catalog", "Send", "Install it"], strict=True):
         go_to(page, view)
         expect(page.get_by_text(text, exact=True)).to_be_visible()
-        assert page.evaluate("document.documentElement.scrollWidth") == 320, view
+        for width in (961, 320):  # The narrowest with tables, and a small phone.
+            page.set_viewport_size({"width": width, "height": 640})
+            assert page.evaluate("document.documentElement.scrollWidth") == width, view
 
 
 def test_each_agent_has_its_commands(serve, visit):

@@ -11,7 +11,8 @@ from magnitude.catalog import pulling
 from magnitude.checkpoint import hub_transfer
 from magnitude.options import EngineOptions
 from magnitude.server import Library
-from tests.dashboard.conftest import API, RATES, status_of
+from tests.catalog.computers import RATES
+from tests.dashboard.conftest import API, status_of
 from tests.server.conftest import (
     ALLOW_COMPLETIONS,
     CHAT,

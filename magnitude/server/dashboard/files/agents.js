@@ -85,7 +85,8 @@ function step(title, text) {
   return h("li", {},
     h("p", {}, title),
     h("div", { class: "command" },
-      h("code", {}, text),
+      // Whole words, so that no line breaks inside an option.
+      h("code", {}, text.split(" ").map((word, index) => [index && " ", h("span", {}, word)])),
       h("button", { type: "button", class: "quiet", "aria-label": `Copy ${text}`, onclick: (event) => copy(event.currentTarget.previousSibling) },
         copied?.text === text ? copied.outcome : "Copy"),
     ),

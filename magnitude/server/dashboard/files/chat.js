@@ -8,6 +8,10 @@ let turns = [];
 /** Stops the reply that is being written, if there is one. */
 let writing = null;
 
+const scrollToEnd = () => ($("transcript").scrollTop = $("transcript").scrollHeight);
+
+export { scrollToEnd as enter };
+
 export function focus() {
   $("message").focus();
 }
@@ -19,7 +23,7 @@ export function draw() {
   show(transcript, turns.length ? turns.map(turnView) : invitation());
   // A screen reader then waits for the whole reply, instead of reading each piece.
   transcript.ariaBusy = String(Boolean(writing));
-  if (following) transcript.scrollTop = transcript.scrollHeight;
+  if (following) scrollToEnd();
   show($("send"), writing ? "Stop" : "Send");
   $("send").disabled = !writing && !chosenModel();
   $("chat-clear").disabled = !turns.length;
@@ -72,7 +76,7 @@ async function reply(question) {
   turns.push(turn);
   writing = new AbortController();
   draw();
-  $("transcript").scrollTop = $("transcript").scrollHeight;
+  scrollToEnd();
   try {
     let cutShort = false;
     for await (const chunks of completion({ model: turn.model, messages }, writing.signal)) {

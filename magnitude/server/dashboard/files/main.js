@@ -12,6 +12,7 @@ import { onChange, refreshServed, store } from "./store.js";
 const VIEWS = { overview, models, chat, agents };
 const HEALTH = { ok: "Running", loading: "Starting", stopping: "Stopping", failed: "Recovering" };
 const POLL_MS = 1000;
+const PATIENCE_MS = 15_000;
 
 let current = null;
 let timer = null;
@@ -78,7 +79,7 @@ async function poll() {
   clearTimeout(timer);
   if (polling) return;
   polling = true;
-  const { status, error } = await ask("status").then((status) => ({ status }), (error) => ({ error }));
+  const { status, error } = await ask("status", { signal: AbortSignal.timeout(PATIENCE_MS) }).then((status) => ({ status }), (error) => ({ error }));
   polling = false;
   const locked = error?.status === 401;
   say($("offline"), error && !locked && `${sentence(error.message)} This page keeps trying.`);

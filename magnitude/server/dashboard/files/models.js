@@ -1,7 +1,7 @@
 import { ask } from "./api.js";
 import { $, h, say, show } from "./dom.js";
 import { NONE, count, rate, sentence, size } from "./format.js";
-import { bar, empty, progress, table, twoLines, waiting } from "./parts.js";
+import { bar, empty, facts, progress, pullProgress, table, twoLines, waiting } from "./parts.js";
 import { plot } from "./plot.js";
 import { Question, changed, store } from "./store.js";
 
@@ -84,12 +84,13 @@ function recommendation({ models, recommended, reason, provisional }) {
     h("h2", {}, model ? "Recommended" : "No recommendation"),
     model && [h("p", { class: "value" }, model.name), h("p", {}, h("code", {}, model.model))],
     h("p", { class: "muted" }, reason),
+    model && facts({ Writes: `${rate(model.decode_tok_s)} tok/s`, Reads: `${rate(model.prefill_tok_s)} tok/s`, Memory: size(model.memory_bytes) }),
     model && h("div", { class: "action" }, action(model, true)),
   ];
 }
 
 function listing({ usable_bytes, recommended, benchmark, context }, models) {
-  const columns = { Model: "lead", Score: "number", Memory: "fit", "Longest context": "number", "Writes, tok/s": "number", "Reads, tok/s": "number", Action: "action" };
+  const columns = { Model: "lead", Score: "number", Memory: "fit", "Max context": "number", "Writes, tok/s": "number", "Reads, tok/s": "number", Action: "action" };
   const rows = models.map((model) => ({
     key: model.model,
     cells: [
@@ -105,7 +106,7 @@ function listing({ usable_bytes, recommended, benchmark, context }, models) {
       model.longest_context ? count(model.longest_context) : NONE,
       rate(model.decode_tok_s),
       rate(model.prefill_tok_s),
-      action(model, false),
+      h("div", {}, action(model, false)),
     ],
   }));
   return [
@@ -129,19 +130,14 @@ function action(model, primary) {
   const chat = button("Chat", () => openChat(model.model), kind);
 
   if (pull?.phase === "queued" || pull?.phase === "downloading") {
-    const { progress: made, cancelling } = pull;
-    const task = cancelling ? "Stopping" : pull.phase === "queued" ? "Queued" : "Asking the hub";
-    return [
-      made && !cancelling ? progress({ ...made, task: made.task.split(" ")[0] }, `${size(made.done)} of ${size(made.total)}`) : progress({ task }),
-      button("Cancel", () => act("cancel", model.model)),
-    ];
+    return [pullProgress(pull), button("Cancel", () => act("cancel", model.model))];
   }
   if (pull?.phase === "loading") {
     const loading = store.status.loading.find((each) => each.name === pull.served_as);
     return [progress(loading?.progress ?? { task: "Loading" }), chat];
   }
   const error = pull?.phase === "failed" && h("p", { class: "error small", role: "alert" }, pull.error);
-  if (model.downloaded || pull?.phase === "ready") return [error, chat];
+  if (model.downloaded || (pull?.phase === "ready" && catalog.pending)) return [error, chat];
   if (model.longest_context === 0) return error;
   const download = model.download_bytes ? `Download ${size(model.download_bytes)}` : "Download";
   const text = { failed: "Try again", cancelled: "Resume" }[pull?.phase] ?? download;

@@ -1,6 +1,6 @@
 import { $, h, show, svg } from "./dom.js";
 import { NONE, count, duration, rate, share, size } from "./format.js";
-import { bar, empty, progress, table, twoLines, waiting } from "./parts.js";
+import { bar, empty, facts, progress, pullProgress, table, twoLines, waiting } from "./parts.js";
 import { Question, store } from "./store.js";
 import * as throttle from "./throttle.js";
 
@@ -30,7 +30,7 @@ export function record({ time, totals: { generated } }) {
 
 export function draw() {
   const { status, served } = store;
-  $("welcome").hidden = served?.length !== 0;
+  $("welcome").hidden = served?.length !== 0 || status.pulls.some((pull) => pull.phase === "downloading");
   show($("tiles"), tiles(status));
   show($("conversations"), conversations(status));
   show($("loaded"), loaded(status));
@@ -46,7 +46,7 @@ function tiles({ totals, loaded, budget_bytes }) {
     tile("Speed", [rate(samples.at(-1)?.speed), h("small", {}, " tok/s")], sparkline(), `${count(totals.generated)} tokens written`),
     tile("Cache hits", share(cached, prompt), bar(prompt, cached), prompt ? `${count(cached)} of ${count(prompt)} prompt tokens` : "No prompts yet"),
     tile("Drafts accepted", share(accepted, drafted), bar(drafted, accepted), drafted ? `${count(accepted)} of ${count(drafted)} guessed tokens` : "No drafts yet"),
-    tile("Memory", loaded.length ? size(fixed + state) : NONE, bar(budget_bytes, fixed, state), `of ${size(budget_bytes)} for models`),
+    tile("Memory", size(fixed + state), bar(budget_bytes, fixed, state), budget_bytes ? `of ${size(budget_bytes)} for models` : "No models yet"),
   ];
 }
 
@@ -96,11 +96,9 @@ function conversations({ open, recent }) {
   })));
 }
 
-const facts = (pairs) =>
-  h("dl", { class: "facts" }, Object.entries(pairs).map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value))));
-
-function loaded({ loaded, loading }) {
-  if (!loaded.length && !loading.length) {
+function loaded({ loaded, loading, pulls }) {
+  const downloads = pulls.filter((pull) => pull.phase === "downloading");
+  if (!loaded.length && !loading.length && !downloads.length) {
     return h("p", { class: "muted" }, "None. A model loads when a request asks for it.");
   }
   return [
@@ -109,8 +107,8 @@ function loaded({ loaded, loading }) {
         h("h3", {}, name),
         h("p", { class: "muted small" }, `On ${settings.backend}, with a context of ${count(context)} tokens`),
         facts({
-          Weights: size(model.fixed_bytes),
-          "Cache in memory": size(model.state_bytes),
+          Model: size(model.fixed_bytes),
+          Cache: size(model.state_bytes),
           "Cache on disk": size(model.disk_bytes),
           "Cache format": settings.kv,
           Drafter: settings.draft ?? "none",
@@ -118,13 +116,14 @@ function loaded({ loaded, loading }) {
         }),
       )),
     loading.map((model) => h("article", {}, h("h3", {}, model.name), progress(model.progress))),
+    downloads.map((pull) => h("article", {}, h("h3", {}, pull.name), pullProgress(pull))),
   ];
 }
 
 const device = (each) =>
   h("article", {},
     h("h3", {}, each.name, each.used && h("span", { class: "tag good" }, "In use")),
-    h("p", { class: "muted small" }, [KINDS[each.kind], each.backends.join(", "), each.note].filter(Boolean).join(" · ")),
+    h("p", { class: "muted small" }, [KINDS[each.kind], `Backends: ${each.backends.join(", ")}`, each.note].filter(Boolean).join(" · ")),
     facts({
       Memory: size(each.total_bytes),
       "Usable now": size(each.usable_bytes),

@@ -1,7 +1,7 @@
 // Pieces that several views use.
 
 import { h, show, svg } from "./dom.js";
-import { sentence, share } from "./format.js";
+import { sentence, share, size } from "./format.js";
 import { changed, chosenModel, store } from "./store.js";
 
 /** Stacked shares of a whole. What it shows is always written beside it, too. */
@@ -17,9 +17,16 @@ export function bar(all, ...parts) {
 
 export function progress({ task, done, total }, amount = total && share(done, total)) {
   return h("div", { class: "progress" },
-    h("div", { class: "spread small" }, h("span", { class: "task" }, task), h("span", { class: "muted" }, amount)),
+    h("div", { class: "spread small" }, h("span", { class: "task", title: task }, task), h("span", { class: "muted" }, amount)),
     h("progress", { "aria-label": task, max: total || null, value: total ? done : null }),
   );
+}
+
+export function pullProgress({ phase, progress: made, cancelling }) {
+  if (cancelling) return progress({ task: "Stopping" });
+  if (!made) return progress({ task: phase === "queued" ? "Queued" : "Asking the hub" });
+  // After its verb, a task names a file.
+  return progress({ ...made, task: made.task.split(" ")[0] }, `${share(made.done, made.total)} of ${size(made.total)}`);
 }
 
 /** Stands in for a `Question` that has no answer yet. */
@@ -42,6 +49,9 @@ export function table(label, columns, rows) {
         h("td", { class: kind, "data-title": title }, cells[index]))))),
   );
 }
+
+export const facts = (pairs) =>
+  h("dl", { class: "facts" }, Object.entries(pairs).map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value))));
 
 export const twoLines = (first, second) => [h("div", {}, first), h("div", { class: "muted small" }, second)];
 

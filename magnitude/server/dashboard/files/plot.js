@@ -58,17 +58,20 @@ function scoreTicks(top) {
 
 /** Each takes the first free place around its points, best first. One with none is left out. */
 function labels(families, points, right) {
-  const taken = points.map(({ x, y }) => ({ left: x - 6, right: x + 6, top: y - 6, bottom: y + 6 }));
+  const taken = [];
+  // Kept well clear, or a label between two points could be read as either one's.
+  const around = ({ x, y }) => ({ left: x - 22, right: x + 22, top: y - 6, bottom: y + 6 });
   const overlap = (a, b) => a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
   const isBest = (family) => family.some((point) => point.best);
   return families.toSorted((a, b) => isBest(b) - isBest(a) || a[0].y - b[0].y).map((family) => {
     const [{ name, y }] = family;
     const xs = family.map((point) => point.x);
     const [low, high, width] = [Math.min(...xs), Math.max(...xs), name.length * LETTER_WIDTH];
+    const obstacles = [...taken, ...points.filter((point) => !family.includes(point)).map(around)];
     const middle = (low + high - width) / 2;
-    const box = [[high + 11, y], [low - 11 - width, y], [middle, y - 15], [middle, y + 15]]
+    const box = [[high + 11, y], [low - 11 - width, y], [middle, y - 15], [middle, y + 15], [high + 7, y - 15], [low - 7 - width, y - 15]]
       .map(([left, y]) => ({ left, right: left + width, top: y - 7, bottom: y + 7 }))
-      .find((box) => box.left >= MARGIN.left && box.right <= right + MARGIN.right && box.top >= 0 && !taken.some((other) => overlap(box, other)));
+      .find((box) => box.left >= MARGIN.left && box.right <= right + MARGIN.right && box.top >= 0 && box.bottom <= HEIGHT - MARGIN.bottom + 7 && !obstacles.some((other) => overlap(box, other)));
     if (!box) return null;
     taken.push(box);
     const [x, anchor] = box.left > high ? [box.left, "start"] : box.right < low ? [box.right, "end"] : [box.left + width / 2, "middle"];

@@ -29,6 +29,10 @@ export class Question {
   #name = null;
   #pending = null;
 
+  get pending() {
+    return this.#pending !== null;
+  }
+
   async ask(name) {
     this.#pending?.abort();
     const { signal } = (this.#pending = new AbortController());
@@ -43,6 +47,6 @@ export class Question {
 
   /** The server measures nothing while a model works, so such an answer is asked for again. */
   complete() {
-    if (this.answer?.provisional && !this.error && !this.#pending && !store.status.busy) this.ask(this.#name);
+    if (this.answer?.provisional && !this.error && !this.pending && !store.status.busy) this.ask(this.#name);
   }
 }
