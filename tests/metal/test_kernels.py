@@ -36,9 +36,7 @@ def logits(device):
             "encode", "value_scale >> 16", "key_scale >> 16", "differs", marks=pytest.mark.full
         ),
         pytest.param("attend", "begin + place", "place", "differs", marks=pytest.mark.full),
-        pytest.param(
-            "attend", "origin + number", "1 + origin + number", "differs", marks=pytest.mark.full
-        ),
+        pytest.param("attend", "number % 64", "number % 32", "differs", marks=pytest.mark.full),
         pytest.param("attend", "*= kept", "*= 1.0f", "differs", marks=pytest.mark.full),
     ],
 )

@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from math import gcd
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from attrs import evolve, frozen
+from numpy.typing import NDArray
 
 from magnitude.api import Graph, Tensor, ops, planning, progress
 
@@ -138,7 +140,7 @@ def sample_matrix(layout: Layout, columns: int, count: int, rows: int) -> Matrix
     for name, (length, dtype) in layout.shapes(columns).items():
         shape = count, rows, length
         floats = random.uniform(-1, 1, shape).astype(np.float32)
-        by_type = {
+        by_type: dict[type, NDArray[Any]] = {
             np.uint32: random.integers(0, 2**32, shape),
             np.uint16: floats.view(np.uint32) >> 16,
             np.uint8: random.integers(124, 128, shape),
@@ -203,7 +205,7 @@ def load_weights(graph: Graph, runtime: Runtime, threads: int) -> Weights:
         for tensor in sorted(matrices, key=lambda tensor: -tensor.nbytes):
             layout = layout_of(tensor.format, tensor.columns)
             shapes = layout.shapes(tensor.columns).items()
-            parts = {name: np.empty((tensor.rows, n), dtype) for name, (n, dtype) in shapes}
+            parts: Parts = {name: np.empty((tensor.rows, n), dtype) for name, (n, dtype) in shapes}
             pieces = planning.row_pieces(tensor, 1, _READ_BYTES)
             for done in pool.map(partial(_fill, tensor, layout, parts), pieces):
                 advance(done)

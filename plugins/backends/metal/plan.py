@@ -115,7 +115,8 @@ class MetalPlan:
         ):
             mx.eval(before[half])
             ended = mx.array(half) + 1
-            mx.async_eval(ended, results, [self._arrays(state, spans) for state in states])
+            arrays = [self._arrays(state, spans) for state in states]
+            mx.async_eval(ended, results, arrays)  # type: ignore[no-untyped-call]
             self._halves[half] = [ended]
         return outputs
 

@@ -92,12 +92,12 @@ def tunables(
                 bench=partial(_bench, runtime, prepare),
             )
 
-    linears: dict[Hashable, list[ops.Linear]] = defaultdict(list)
+    linears: dict[tuple[Hashable, bool], list[ops.Linear]] = defaultdict(list)
     for value in graph.values:
         if isinstance(op := value.op, ops.Linear):
             for few in (True,) if value.selected else (True, False):
                 linears[products.signature(weights.matrices[op.weight], few), few].append(op)
-    for (signature, few), alike in linears.items():  # type: ignore[misc]
+    for (signature, few), alike in linears.items():
         matrices, first = [weights.matrices[op.weight] for op in alike], alike[0]
         size = f"{first.weight.format.name} {matrices[0].rows}x{first.weight.columns}"
         offer(
