@@ -48,7 +48,7 @@ class Surveyor:
         if options.draft not in ("none", *texts):
             self.options = evolve(self.options, draft="auto")
         self._kv = choosing.largest_kv_format(self._site, options.kv)
-        self.budget = self._site.limit
+        self.budget, self.limits = self._site.limit, self._site.limits
 
     def survey(self, checkpoint: Checkpoint, *, first: bool = False) -> Survey:
         """A drafter with weights of its own suits one model, so only the `first` gets it."""

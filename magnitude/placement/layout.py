@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Sequence
+from functools import cache
 from itertools import accumulate
 
 from attrs import frozen
@@ -54,6 +55,7 @@ def lay_out(
     """Layers follow the order of `rooms`. `read` is the bytes of each layer that a step reads, and
     a device's share may begin only at one of `starts`. None if nothing fits."""
 
+    @cache
     def best(tokens: int) -> tuple[int, list[range]] | None:
         return _fastest(rooms, read, starts, tokens)
 

@@ -42,6 +42,7 @@ class OneDevice:
         self.name, self.threads, self.kv_formats = device.name, device.threads, device.kv_formats
         self._available = device.available_memory()
         self.limit = memory_limit(options, self._available)
+        self.limits = [self.limit]
         self.measure_bandwidth = device.measure_bandwidth
 
     def has_room(self, graph: Graph, kv: KVFormat, context: int) -> bool:

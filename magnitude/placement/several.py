@@ -30,7 +30,8 @@ class SeveralDevices:
         self.backend, self._members, self._in_order = backend, members, in_order
         self.name = " + ".join(member.name for member in members)
         self.threads = max(member.threads for member in members)
-        self.limit = sum(member.limit for member in members)
+        self.limits = [member.limit for member in members]
+        self.limit = sum(self.limits)
         self.kv_formats = [
             kv for kv in members[-1].kv_formats if all(kv in m.kv_formats for m in members)
         ]

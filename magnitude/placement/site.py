@@ -40,6 +40,10 @@ class Site(Protocol):
     def limit(self) -> int:
         """The bytes that models may take, of those that were free when it was opened."""
 
+    @property
+    def limits(self) -> Sequence[int]:
+        """Each device's part of `limit`, in the order they were named."""
+
     def has_room(self, graph: Graph, kv: KVFormat, context: int) -> bool:
         """Whether a drafter that is part of `graph` should be kept."""
 

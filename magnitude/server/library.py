@@ -33,6 +33,8 @@ class Library:
         self.named = named
         self.budget = budget
         """Bytes that all loaded models together may take."""
+        self.limits = surveyor.limits if surveyor else [budget]
+        """The same for each device."""
         self.options = surveyor.options if surveyor else EngineOptions()
         self._surveyor = surveyor
         self.catalog = Catalog(None if surveyor else ())
