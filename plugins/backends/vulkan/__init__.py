@@ -36,13 +36,24 @@ def _hardware() -> Sequence[Hardware]:
         return ()
 
 
-def _open(threads: int | None) -> Device:
+def _open(threads: int | None, index: int = 0) -> Device:
     from .adapters import find_adapters
     from .device import VulkanDevice
 
-    return VulkanDevice(find_adapters()[0], threads)
+    adapters = find_adapters()
+    usable = [adapter for adapter in adapters if not adapter.lacks]
+    return VulkanDevice(usable[index] if index else adapters[0], threads)
 
 
 @hookimpl
 def register_backends(register: Callable[[Backend], None]) -> None:
-    register(Backend(name="vulkan", open=_open, priority=10, present=_present, hardware=_hardware))
+    register(
+        Backend(
+            name="vulkan",
+            open=_open,
+            open_numbered=_open,
+            priority=10,
+            present=_present,
+            hardware=_hardware,
+        )
+    )

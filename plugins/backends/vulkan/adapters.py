@@ -174,7 +174,7 @@ class Adapter:
 
 def find_adapters() -> list[Adapter]:
     """Starting with the one to use: the user's choice, or else the most promising."""
-    adapters = _all_adapters()
+    adapters = list_adapters()
     if not (wanted := os.environ.get(CHOICE, "").strip()):
         return adapters
     for number, adapter in enumerate(adapters):
@@ -187,7 +187,7 @@ def find_adapters() -> list[Adapter]:
 
 
 @cache
-def _all_adapters() -> list[Adapter]:
+def list_adapters() -> list[Adapter]:
     application = vk.Application(name=b"Magnitude", version=vk.VERSION_1_3)
     info, instance = vk.InstanceInfo(application=application), c_void_p()
     if vk.function("CreateInstance")(byref(info), None, byref(instance)):

@@ -44,6 +44,7 @@ def _opened(adapter: Adapter, chip: Chip) -> tuple[Gpu, Library]:
 
 
 class VulkanDevice:
+    runs_segments = True
     kv_formats = (KVFormat("k8v4", 8, 4), KVFormat("k8v8", 8, 8), KVFormat("f16", 16, 16))
 
     def __init__(self, adapter: Adapter, threads: int | None, chip: Chip | None = None) -> None:
@@ -56,7 +57,7 @@ class VulkanDevice:
         self.threads = threads or usable_cores()
         self._chip = chip = chip or adapter.chip
         self._gpu, self._library = _opened(adapter, chip)
-        self._programs = lru_cache(3)(lambda graph, kv: Programs(graph, chip, kv))
+        self._programs = lru_cache(6)(lambda graph, kv: Programs(graph, chip, kv))
 
     def available_memory(self) -> int:
         return self._gpu.adapter.available_memory(self._gpu.taken)

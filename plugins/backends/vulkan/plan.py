@@ -61,7 +61,7 @@ class VulkanPlan:
     def __init__(
         self, graph: Graph, programs: Programs, machine: Machine, choices: Mapping[Source, Choice]
     ) -> None:
-        self._programs, self._machine = programs, machine
+        self._programs, self._machine, self._fed = programs, machine, graph.fed
         self._gpu = gpu = machine.gpu
         self.max_rows = gpu.chip.max_rows
         logits = graph.outputs.get("logits")
@@ -89,6 +89,7 @@ class VulkanPlan:
                 for each in filter(None, (programs, programs.draft))
                 for value in each.outputs.values()
             }
+            self._feeding = on_host(programs.kept[graph.fed]) if graph.fed else None
             # Two of each, since a step is described while the one before it runs.
             self._batches = [on_host(BATCH_BYTES) for _ in range(2)]
             self._reported = [on_host(_CHOSEN_BYTES) for _ in range(2)]
@@ -103,6 +104,16 @@ class VulkanPlan:
     @property
     def peak_device_bytes(self) -> int:
         return self._gpu.peak_bytes
+
+    def feed(self, rows: Floats) -> None:
+        fed, staging = self._fed, self._feeding
+        if not (fed and staging) or len(rows) > self.max_rows or rows.shape[1:] != (fed.width,):
+            raise ValueError("those are not rows of this segment's input")
+        self._check_open()
+        self._gpu.wait()  # the last rows may still be on their way
+        staging.memory.bytes.view(np.float32)[: rows.size] = rows.ravel()
+        with self._gpu.once() as commands:
+            commands.copy(staging, self._spots[fed], 4 * rows.size)
 
     def run(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
         return self._run(self._programs, spans)
@@ -186,13 +197,13 @@ class VulkanPlan:
     ) -> dict[str, Floats]:
         if self._unfinished:
             raise ValueError("the steps that were started must be finished first")
-        self._chosen, count = 0, sum(span.outputs for span in spans)
+        self._chosen = 0
         self._gpu.wait(self._launch(programs, spans, None))
 
         # Copies, since mapped memory ends with the plan, and may be slow to read more than once.
         def rows_of(value: Value) -> Floats:
             floats = self._outputs[value].memory.bytes.view(np.float32)
-            return floats[: count * value.width].reshape(count, value.width).copy()
+            return floats[: _floats_of(value, spans)].reshape(-1, value.width).copy()
 
         return {name: rows_of(value) for name, value in programs.outputs.items()}
 
@@ -219,9 +230,14 @@ class VulkanPlan:
         with self._gpu.recording() as after:
             if draws:
                 after.copy(self._spots[CHOSEN], self._reported[self._turn], 4 * count)
-            for value in set(programs.outputs.values()) if count and not draws else ():
-                after.copy(self._spots[value], self._outputs[value], 4 * count * value.width)
+            for value in set(programs.outputs.values()) if draws is None else ():
+                if floats := _floats_of(value, spans):
+                    after.copy(self._spots[value], self._outputs[value], 4 * floats)
         return submit(self._gpu, before, self._recorded[key], after)
+
+
+def _floats_of(output: Value, spans: Sequence[Span]) -> int:
+    return output.width * sum(s.outputs if output.selected else len(s.tokens) for s in spans)
 
 
 def _free(gpu: Gpu, recorded: Mapping[Any, Sequence[Commands]], resources: ExitStack) -> None:

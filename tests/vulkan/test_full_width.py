@@ -1,0 +1,49 @@
+"""Layers as wide as published models', 64k tokens deep, against `reference`. Needs a GPU."""
+
+import numpy as np
+import pytest
+
+from magnitude import api
+from magnitude.testing.cases.case import BYTE_OPERANDS, Data
+from tests.cuda.graphs import attention_layer, delta_layer, expert_layer
+from tests.cuda.test_full_width import (
+    DEPTH,
+    LAYERS,
+    VOCABULARY,
+    deep_steps,
+    errors,
+    long_steps,
+    outputs,
+    reference,
+)
+
+pytestmark = [pytest.mark.full, pytest.mark.usefixtures("real_gpu")]
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_attention(device, name):
+    """On floats, since 8-bit inputs to the projections would hide attention's own errors."""
+    width, heads, cache = LAYERS[name]
+    data = Data(VOCABULARY)
+    layer = attention_layer(data, data.normal(width), heads, cache, "F16")
+    graph = api.Graph({"out": layer}, 2 * DEPTH)
+    exact = outputs(reference(), graph, "f32", deep_steps)
+    assert errors(outputs(device, graph, "f16", deep_steps), exact).max() < 1e-2
+    lost = errors(outputs(reference(), graph, "k8v4", deep_steps), exact).max()
+    assert errors(outputs(device, graph, "k8v4", deep_steps), exact).max() < 1.5 * lost + 1e-2
+
+
+def test_the_delta_rule(device):
+    data = Data(VOCABULARY)
+    graph = api.Graph({"out": delta_layer(data, data.normal(2048), 16, 32, 128)}, DEPTH)
+    expected = outputs(reference(), graph, "f32", long_steps)
+    assert errors(outputs(device, graph, "f16", long_steps), expected).max() < BYTE_OPERANDS
+
+
+def test_experts(device):
+    """A running sum makes every row of a prompt count. A router's near-tie disturbs it a little."""
+    data = Data(VOCABULARY)
+    mixed = expert_layer(data, data.normal(2048), 64, 8, 512)
+    graph = api.Graph({"out": api.scan("linear", 0.9, mixed)}, DEPTH)
+    expected = outputs(reference(), graph, "f32", long_steps)
+    assert np.median(errors(outputs(device, graph, "f16", long_steps), expected)) < BYTE_OPERANDS

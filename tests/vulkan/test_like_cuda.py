@@ -1,0 +1,12 @@
+"""The cuda backend's tests that hold for any GPU, here with this folder's `device`."""
+
+from tests.cuda.test_sampling import (  # noqa: F401
+    test_a_logit_that_is_no_number_chooses_nothing,
+    test_a_step_can_read_the_choices_of_one_that_is_still_running,
+    test_it_chooses_what_the_engine_would,
+)
+from tests.cuda.test_tuning import test_every_candidate_agrees_with_its_default  # noqa: F401
+from tests.cuda.test_wide import (  # noqa: F401
+    test_the_probabilities_of_the_best_tokens,
+    test_top_k_puts_the_earliest_of_equals_first,
+)
