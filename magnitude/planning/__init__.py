@@ -4,7 +4,7 @@ from magnitude.planning.batch import MAX_GROUPS, MAX_WORK_LISTS, BatchWriter
 from magnitude.planning.division import MAX_SPANS, Division
 from magnitude.planning.memory import Group, Ranges, groups_of, place_buffers
 from magnitude.planning.programs import Programs
-from magnitude.planning.rehearsal import Rehearsal, Workload
+from magnitude.planning.rehearsal import Rehearsal, Workload, choices_near
 from magnitude.planning.sizes import bucket, ceil_div, round_up
 from magnitude.planning.stages import Input, Stage, chains_of, contiguous, parts_of
 from magnitude.planning.weights import field_pieces, read_pieces, row_pieces
@@ -25,6 +25,7 @@ __all__ = [
     "bucket",
     "ceil_div",
     "chains_of",
+    "choices_near",
     "contiguous",
     "field_pieces",
     "groups_of",

@@ -1,7 +1,7 @@
 """Made-up steps on a filled cache, in which a backend can time its kernels."""
 
-from collections.abc import Sequence
-from typing import cast
+from collections.abc import Mapping, Sequence
+from typing import TypeVar, cast
 
 import numpy as np
 from attrs import frozen
@@ -10,9 +10,12 @@ from magnitude.graph.graph import Graph
 from magnitude.graph.state import Paged, Recurrent, Retention, Window
 from magnitude.plan import PageTable, Plan, SegmentPlan, Span
 from magnitude.planning.memory import Group
+from magnitude.planning.programs import Programs
 from magnitude.planning.sizes import ceil_div
+from magnitude.tuning.contract import Choice
 
 DEPTH = 32768
+_Program = TypeVar("_Program")
 
 
 @frozen
@@ -21,6 +24,17 @@ class Workload:
     sequences: int
     tokens: int
     """New ones, for each sequence."""
+
+    def parts(self, programs: Programs[_Program]) -> list[tuple[_Program, int]]:
+        """Its body and its tail, and the rows of each."""
+        rows, outputs = self.sequences * self.tokens, self.sequences
+        return [(programs.body(rows), rows), (programs.tail(outputs), outputs)]
+
+
+def choices_near(space: Mapping[str, Sequence[int]], *bases: Choice) -> list[Choice]:
+    """What a tuner is likely to try next. Compiling takes longer than timing, so spare cores can
+    start on these."""
+    return [{**base, name: value} for base in bases for name in space for value in space[name]]
 
 
 class Rehearsal:

@@ -47,7 +47,7 @@ class Trials:
     def tunables(self, identity: str) -> list[Tunable]:
         found: dict[Source, Tunable] = {}
         for workload in self._rehearsal.workloads:
-            for program, _ in self._parts(workload):
+            for program, _ in workload.parts(self._programs):
                 for kernel, launch in zip(program.kernels, program.defaults, strict=True):
                     if kernel.space and launch.source not in found:
                         found[launch.source] = Tunable(
@@ -65,14 +65,6 @@ class Trials:
             self._plan.close()
             self._plan = None
 
-    def _parts(self, workload: planning.Workload) -> list[tuple[Program, int]]:
-        """Its programs, and the rows of each."""
-        rows = workload.sequences * workload.tokens
-        return [
-            (self._programs.body(rows), rows),
-            (self._programs.tail(workload.sequences), workload.sequences),
-        ]
-
     def _filled_plan(self) -> CudaPlan:
         if not self._plan:
             self._plan = CudaPlan(self._graph, self._programs, self._machine, {})
@@ -83,7 +75,7 @@ class Trials:
     def _bench(
         self, workload: planning.Workload, program: Program, source: Source
     ) -> Iterator[Callable[[Choice], Trial]]:
-        plan, gpu, parts = self._filled_plan(), self._machine.gpu, self._parts(workload)
+        plan, gpu, parts = self._filled_plan(), self._machine.gpu, workload.parts(self._programs)
         writer = planning.BatchWriter(plan.pools, MAX_ROWS, self._graph.token_limit, 0)
         gpu.enter()
         gpu.synchronize()
@@ -147,17 +139,11 @@ class Trials:
             yield compile_trial
 
     def _compile_ahead(self, program: Program, index: int, choice: Choice, default: Choice) -> None:
-        """Compiling takes longer than timing, so spare cores take likely next candidates."""
         kernel, library = program.kernels[index], self._machine.library
         wanted = program.write(kernel, choice).source
         if choice == default or wanted in library:
             return
-        near = [
-            {**base, name: value}
-            for base in (default, choice)
-            for name, values in kernel.space.items()
-            for value in values
-        ]
+        near = planning.choices_near(kernel.space, default, choice)
         sources = dict.fromkeys([wanted, *(program.write(kernel, each).source for each in near)])
         library.load([s for s in sources if s not in library][: library.threads], quiet=True)
 

@@ -16,6 +16,9 @@ class Library:
         self._gpu = gpu
         self._pipelines: dict[Source, c_void_p] = {}
 
+    def __contains__(self, source: Source) -> bool:
+        return source in self._pipelines
+
     def __getitem__(self, source: Source) -> c_void_p:
         if source not in self._pipelines:
             self._pipelines[source] = self._gpu.pipeline(spirv(source.text), source.constants)

@@ -47,7 +47,7 @@ class Trials:
     def tunables(self, identity: str) -> list[Tunable]:
         found: dict[Source, Tunable] = {}
         for workload in self._rehearsal.workloads:
-            for program, _ in self._parts(workload):
+            for program, _ in workload.parts(self._programs):
                 for dispatch in dispatches(program.waves):
                     job, source = dispatch.job, dispatch.launch.source
                     if job and job.space and source not in found:
@@ -66,11 +66,6 @@ class Trials:
             self._plan.close()
             self._plan = None
 
-    def _parts(self, workload: planning.Workload) -> list[tuple[Program, int]]:
-        """Its programs, and the rows of each."""
-        rows, outputs = workload.sequences * workload.tokens, workload.sequences
-        return [(self._programs.body(rows), rows), (self._programs.tail(outputs), outputs)]
-
     def _filled_plan(self) -> VulkanPlan:
         if not self._plan:
             self._plan = VulkanPlan(self._graph, self._programs, self._machine, {})
@@ -81,7 +76,7 @@ class Trials:
     def _bench(
         self, workload: planning.Workload, program: Program, job: Job, source: Source
     ) -> Iterator[Callable[[Choice], Trial]]:
-        plan, gpu, parts = self._filled_plan(), self._machine.gpu, self._parts(workload)
+        plan, gpu, parts = self._filled_plan(), self._machine.gpu, workload.parts(self._programs)
         spans = self._rehearsal.spans(workload)
         gpu.submit(upload := plan.describe(parts[0][0], spans, ()))
         gpu.discard(upload)
@@ -125,6 +120,7 @@ class Trials:
                 others = min(_best(timer(without)), 0.97 * _best(timer(defaults)))
 
             def compile_trial(choice: Choice) -> Trial:
+                self._compile_ahead(job, choice)
                 calls = step_with(choice)
                 own = timer(calls[first : first + 1])
                 if alone:
@@ -133,6 +129,13 @@ class Trials:
                 return _Trial(lambda: max(_best(whole) - others, 1e-7), partial(result, own))
 
             yield compile_trial
+
+    def _compile_ahead(self, job: Job, choice: Choice) -> None:
+        library, threads = self._machine.library, self._machine.threads
+        if job.write(choice).source not in library:
+            near = choice, *planning.choices_near(job.space, choice, job.default)
+            sources = dict.fromkeys(job.write(each).source for each in near)
+            library.load([s for s in sources if s not in library][:threads], threads, quiet=True)
 
 
 def _best(time: Callable[[], float]) -> float:
