@@ -77,7 +77,7 @@ class SegmentedPlan:
 
     @property
     def peak_device_bytes(self) -> int | None:
-        return sum(getattr(part.plan, "peak_device_bytes", 0) for part in self._parts) or None
+        return sum(getattr(p.plan, "peak_device_bytes", 0) or 0 for p in self._parts) or None
 
     def run(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
         outputs: Mapping[str, Floats] = {}
@@ -105,10 +105,15 @@ class _JoinedPool:
         ]
         self.page_bytes = sum(pool.page_bytes for _, pool in self._pools)
 
+    @property
+    def free_bytes(self) -> int:
+        """Until the first of its devices is full."""
+        return min(part.room * self.page_bytes // pool.page_bytes for part, pool in self._pools)
+
     def commit(self, page: int) -> None:
         with ExitStack() as committed:
             for part, pool in self._pools:
-                # The engine's budget is the sum of the rooms, and one may fill before the others.
+                # Devices hold each kind of state in other proportions, so one may fill first.
                 if pool.page_bytes > part.room:
                     raise InsufficientMemoryError(f"the cache's memory on {part.label} is full")
                 pool.commit(page)
