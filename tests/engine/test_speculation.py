@@ -1,8 +1,11 @@
 """Verification, and the choice of what to verify, on a device whose clock is simulated."""
 
 from collections import Counter
+from functools import cache
 from itertools import count
+from math import sin
 from random import Random
+from statistics import harmonic_mean
 
 import numpy as np
 import pytest
@@ -60,11 +63,12 @@ def copying(texts, right=lambda: MAX_DRAFT):
 
 
 class Machine:
-    """A step takes 1 second, and `row_cost` for each further row."""
+    """A step is 1 second of `work`, and `row_cost` for each further row. On the clock, that takes
+    `pace(steps so far, rows)` times as long."""
 
-    def __init__(self, model, *texts, passes=None, row_cost=0.0):
+    def __init__(self, model, *texts, passes=None, row_cost=0.0, pace=lambda step, rows: 1):
         self.model = evolve(model, drafting=Drafting(texts, passes))
-        self.plan, self.seconds, self.spans = model.plan, 0.0, []
+        self.plan, self.seconds, self.work, self.spans = model.plan, 0.0, 0.0, []
         self.cache = PrefixCache(PageStore(model.plan.pools, model.state_budget))
         self.stepper = Stepper(self.model, self.cache, lambda job: None, lambda: self.seconds)
         self.row_cost = row_cost
@@ -73,7 +77,9 @@ class Machine:
         def timed(*arguments):
             step = schedule(*arguments)
             self.spans += step.values()
-            self.seconds += 1 + self.row_cost * (sum(len(s.tokens) for s in step.values()) - 1)
+            rows = sum(len(span.tokens) for span in step.values())
+            self.work += (work := 1 + self.row_cost * (rows - 1))
+            self.seconds += work * pace(len(self.plan.steps), rows)
             return step
 
         self.stepper.scheduler.schedule = timed
@@ -198,14 +204,26 @@ def test_that_check_fails_if_a_draft_gets_a_second_chance(monkeypatch):
     assert chi_squared_of_sampled_tokens() > CHI_SQUARED_LIMIT
 
 
-def speedup(row_cost, chance, agents=1, make=fake_model):
-    requests = [greedy([index], 1500 // agents) for index in range(agents)]
-    plain = Machine(model(make), row_cost=row_cost)
-    texts, random = plain.texts(*requests), Random(0)
+@cache
+def plain_texts(agents, length):
+    return Machine(model()).texts(*(greedy([index], length) for index in range(agents)))
+
+
+def speedup(row_cost, chance, agents, length, make=fake_model, seed=0, **options):
+    """In work, so that the luck of a pace plays no part."""
+    texts, random = plain_texts(agents, length), Random(seed)
     guesses = copying(texts, lambda: next(n for n in count() if n > 20 or random.random() > chance))
-    machine = Machine(model(make), guesses, row_cost=row_cost)
-    assert machine.texts(*requests) == texts
-    return plain.seconds / machine.seconds
+    machine = Machine(model(make), guesses, row_cost=row_cost, **options)
+    assert machine.texts(*(greedy([index], length) for index in range(agents))) == texts
+    return length * (1 + row_cost * (agents - 1)) / machine.work
+
+
+def least_speedup(row_cost, chance, agents):
+    def rate(length):
+        tokens = sum(chance**place for place in range(length + 1))
+        return tokens / (1 + row_cost * (agents * (length + 1) - 1))
+
+    return max(0.97, 0.85 * max(map(rate, range(MAX_DRAFT + 1))) / rate(0))
 
 
 @pytest.mark.parametrize("make", [fake_model, choosing_model])
@@ -216,12 +234,57 @@ def speedup(row_cost, chance, agents=1, make=fake_model):
 def test_the_policy_comes_near_the_best_fixed_length_and_never_far_below_none(
     row_cost, chance, agents, make
 ):
-    def rate(length):
-        tokens = sum(chance**place for place in range(length + 1))
-        return tokens / (1 + row_cost * (agents * (length + 1) - 1))
+    least = least_speedup(row_cost, chance, agents)
+    assert speedup(row_cost, chance, agents, 1500 // agents, make) >= least
 
-    best = max(map(rate, range(MAX_DRAFT + 1))) / rate(0)
-    assert speedup(row_cost, chance, agents, make) >= max(0.97, 0.85 * best)
+
+DISTURBANCES = {
+    "none": lambda step, random: 1,
+    "a twofold drift": lambda step, random: 2 ** (0.5 + 0.5 * sin(step / 80)),
+    "twofold jumps": lambda step, random: 1 + step // 60 % 2,
+    "a slow start": lambda step, random: 1 + (step < 40),
+    "stalls": lambda step, random: random.uniform(2, 6) if random.random() < 0.15 else 1,
+}
+
+
+@pytest.mark.parametrize(
+    "disturbance",
+    [
+        pytest.param(name, marks=() if name == "stalls" else pytest.mark.full)
+        for name in DISTURBANCES
+    ],
+)
+@pytest.mark.parametrize(
+    ("row_cost", "chance", "agents"),
+    [(1, 0.9, 1), (0.3, 0.2, 1), (0.1, 0.7, 1), (0.9, 0.5, 8), (0.3, 0.3, 8)],
+)
+def test_so_it_does_when_times_vary_by_30_percent_and_the_pace_changes(
+    row_cost, chance, agents, disturbance
+):
+    gains, length = [], 600 if agents == 1 else 300
+    for seed, make in enumerate([fake_model, choosing_model] * 2):
+
+        def pace(step, rows, random=Random(seed)):  # noqa: B008
+            return random.uniform(0.7, 1.3) * DISTURBANCES[disturbance](step, random)
+
+        gains.append(speedup(row_cost, chance, agents, length, make, seed, pace=pace))
+    assert harmonic_mean(gains) >= least_speedup(row_cost, chance, agents)
+
+
+def test_a_size_is_not_judged_by_its_first_step():
+    compiled = set()
+
+    def pace(step, rows):
+        return 1 if rows in compiled else compiled.add(rows) or 5
+
+    assert speedup(0.02, 0.95, 1, 1500, pace=pace) >= least_speedup(0.02, 0.95, 1)
+
+
+def test_drafts_that_once_were_slow_are_tried_again():
+    def pace(step, rows):
+        return rows if step < 100 else 1
+
+    assert speedup(0.02, 0.9, 1, 4000, pace=pace) > 2
 
 
 def test_the_surer_drafter_is_chosen_for_each_step():

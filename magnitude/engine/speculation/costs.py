@@ -1,68 +1,157 @@
-"""How long this device takes to verify drafts, learnt from the steps that it runs anyway."""
+"""How long this device takes to verify drafts, learnt from the steps that it runs anyway.
 
-from collections import defaultdict, deque
-from statistics import median_low
+Other programs and heat change a computer's pace by more than a draft gains, so times from different
+moments cannot be compared. A Kalman filter therefore splits the logarithm of each time in two: the
+pace, which may change quickly, and the surcharge for that many draft tokens, which hardly does.
+"""
+
+import math
 
 import numpy as np
 from numpy.typing import NDArray
 
-KEPT_SAMPLES = 5
-NEEDED_SAMPLES = 2
-"""The first step of a size may also compile or allocate."""
-STALE_STEPS = 512
-"""A size that once looked slow, perhaps because of another program, gets another chance."""
-_FIRST_ROW_SHARE = 0.1
-_MOST_ROW_SHARE = 0.9
-_OPTIMISM = 0.8
+_JITTER, _PACE_CHANGE = 0.15, 0.05
+"""Standard deviations: of one step's time, and of the pace from one step to the next."""
+_SURPRISE = 3
+"""A time this many deviations off is ignored, unless that keeps happening."""
+_JUMP_STEPS, _STAIR_STEPS = 3, 5
+"""Surprises in a row that show a new pace, or a size's own price. Fewer are often mere stalls, and
+a size that is wrongly taken for slow is not tried again for long."""
+_HOPE = 0.25
+"""Surcharges are taken this many deviations low, so that sizes get tried. More would find the best
+size sooner, but lose over 3% where no size pays."""
+_DOUBT = 1.5
+"""A gain of fewer deviations may be none."""
+
+_MEMORY_STEPS = 8192
+"""Surcharges fade to a low guess, so that a size that once looked slow gets another chance."""
+_LOW_ROW_SHARE, _USUAL_ROW_SHARE, _MOST_ROW_SHARE = 0.1, 0.3, 0.7
+"""What a draft token costs, as a share of a plain one."""
+_LEAST_SECONDS = 1e-6
 _SHALLOW_BITS = 9
 
 Load = tuple[int, int]
 """Steps with the same load cost about the same."""
+Curve = NDArray[np.float64]
 
 
 def load_of(sequences: int, tokens: int) -> Load:
     return sequences, (tokens >> _SHALLOW_BITS).bit_length()
 
 
-class _Timing:
-    def __init__(self) -> None:
-        self.samples: deque[float] = deque(maxlen=KEPT_SAMPLES)
-        self.step = 0
+def _continued(run: int, sign: int) -> int:
+    return run + sign if run * sign > 0 else sign
+
+
+class _Filter:
+    """For one load. `_mean[0]` is the pace, and the others are the surcharges at `_sizes`."""
+
+    def __init__(self, sequences: int, longest: int, row_share: float, step: int) -> None:
+        self._sizes = np.append(np.arange(8), np.geomspace(8, max(longest * sequences, 15), 8))
+        self.wants_plain = True
+        self._step = step
+        self._surprises = 0
+        """How many of the latest times were surprises; negative if they were short."""
+        self._surprises_at: dict[int, int] = {}
+        """The same for each size that has been measured."""
+        self._first_errors: dict[int, float] = {}
+        rows = self._sizes / sequences
+        self._mean, self._low = np.log1p(row_share * rows), np.log1p(_LOW_ROW_SHARE * rows)
+        # Unknown are the slope, a price for drafting at all, and the stairs of kernels' tiles.
+        slope, any_draft = np.log1p(_USUAL_ROW_SHARE * rows), np.sign(rows)
+        self._unknown = (
+            0.4 * np.outer(slope, slope)
+            + 0.02 * np.outer(any_draft, any_draft)
+            + 0.1 * np.minimum.outer(slope, slope)
+        )
+        self._covariance = self._unknown.copy()
+        self._covariance[0, 0] = 1
+
+    def observe(self, drafted: int, seconds: float, step: int) -> None:
+        self._age(step)
+        weights = self._weights(drafted)
+        place, weights[0] = int(weights.argmax()), 1
+        error = math.log(seconds) - weights @ self._mean
+        # A size starts with the better of two times, as its first step may compile or allocate.
+        if place not in self._surprises_at:
+            if place not in self._first_errors:
+                self._first_errors[place] = error
+                return
+            error = min(error, self._first_errors.pop(place))
+        if self._believes(error, place, weights @ self._covariance @ weights):
+            self.wants_plain &= drafted > 0
+            shared = self._covariance @ weights
+            gain = shared / (weights @ shared + _JITTER**2)
+            self._mean += gain * error
+            self._covariance -= np.outer(gain, shared)
+
+    def surcharge(self, drafted: int) -> tuple[float, float]:
+        """With its deviation."""
+        weights = self._weights(drafted)
+        weights[0] = 0
+        return weights @ self._mean, math.sqrt(weights @ self._covariance @ weights)
+
+    def curve(self, most: int) -> Curve:
+        hoped = np.maximum(self._mean - _HOPE * np.sqrt(self._covariance.diagonal()), 0)
+        hoped[0] = 0
+        curve: Curve = np.exp(self._mean[0] + np.interp(np.arange(most + 1), self._sizes, hoped))
+        return curve
+
+    def _believes(self, error: float, place: int, variance: float) -> bool:
+        """A surprise that persists is believed, and loosens what would explain it."""
+        surprising = error**2 > _SURPRISE**2 * (variance + _JITTER**2)
+        sign = int(math.copysign(surprising, error))
+        self._surprises = _continued(self._surprises, sign)
+        self._surprises_at[place] = _continued(self._surprises_at.get(place, 0), sign)
+        if abs(self._surprises) >= _JUMP_STEPS and not self.wants_plain:
+            self.wants_plain = True  # Only a plain step can tell the pace from a surcharge.
+        elif abs(self._surprises) >= _JUMP_STEPS and not place:
+            self._covariance[0, 0] += error**2
+            self._surprises, self._surprises_at = 0, dict.fromkeys(self._surprises_at, 0)
+            return True
+        if place and abs(self._surprises_at[place]) >= _STAIR_STEPS:
+            self._covariance[place:, place:] += error**2
+            return True
+        return not surprising
+
+    def _weights(self, drafted: int) -> Curve:
+        places = np.arange(len(self._sizes))
+        weights: Curve = np.maximum(1 - abs(places - np.interp(drafted, self._sizes, places)), 0)
+        return weights
+
+    def _age(self, step: int) -> None:
+        steps, self._step = step - self._step, step
+        kept = math.exp(-steps / _MEMORY_STEPS)
+        self._mean[1:] += (1 - kept) * (self._low - self._mean)[1:]
+        self._covariance += (1 - kept**2) * (self._unknown - self._covariance)
+        self._covariance[0, 0] += steps * _PACE_CHANGE**2
 
 
 class Costs:
-    def __init__(self) -> None:
-        self._timings: dict[Load, dict[int, _Timing]] = defaultdict(lambda: defaultdict(_Timing))
-        self._step = 0
-        self._row_shares: deque[float] = deque(maxlen=KEPT_SAMPLES)
-        """What a draft token has lately cost, as a share of a plain one, under any load."""
+    def __init__(self, longest: int) -> None:
+        """`longest` is the most draft tokens of one sequence."""
+        self._filters: dict[Load, _Filter] = {}
+        self._longest, self._step = longest, 0
+        self._row_share = _LOW_ROW_SHARE
+        """The latest under any load, as the first guess for a new one."""
 
     def record(self, load: Load, drafted: int, seconds: float) -> None:
-        timing = self._timings[load][drafted]
-        if self._step - timing.step > STALE_STEPS:
-            timing.samples.clear()
         self._step += 1
-        timing.step = self._step
-        timing.samples.append(seconds)
-        if drafted and (plain := self._known(self._timings[load][0])):
-            self._row_shares.append((seconds / plain - 1) * load[0] / drafted)
+        if load not in self._filters:
+            self._filters[load] = _Filter(load[0], self._longest, self._row_share, self._step)
+        known = self._filters[load]
+        known.observe(drafted, max(seconds, _LEAST_SECONDS), self._step)
+        if drafted:
+            share = math.expm1(known.surcharge(drafted)[0]) * load[0] / drafted
+            self._row_share = min(max(share, 0), _MOST_ROW_SHARE)
 
-    def curve(self, load: Load, most: int) -> NDArray[np.float64] | None:
-        """Seconds for a step with 0 to `most` draft tokens; None until a plain one is measured.
+    def expect(self, load: Load, drafted: int, gain: float) -> None:
+        """Told of a step that promises `gain` times the rate of a plain one. If that is in doubt,
+        a plain step follows it, since only neighbours show a surcharge."""
+        known = self._filters[load]
+        known.wants_plain = gain < math.exp(_DOUBT * known.surcharge(drafted)[1])
 
-        Sizes beyond the largest known are guessed low, so that they get tried.
-        """
-        timings = self._timings[load]
-        if not (plain := self._known(timings[0])):
-            return None
-        known = sorted((size, s) for size, each in timings.items() if (s := self._known(each)))
-        share = min(max(median_low(self._row_shares or [_FIRST_ROW_SHARE]), 0), _MOST_ROW_SHARE)
-        largest, slowest = known[-1]
-        known.append((largest + most, slowest + most * _OPTIMISM * share * plain / load[0]))
-        sizes, seconds = zip(*known, strict=True)
-        curve: NDArray[np.float64] = np.interp(np.arange(most + 1), sizes, seconds)
-        return np.maximum(curve, plain)
-
-    def _known(self, timing: _Timing) -> float | None:
-        fresh = len(timing.samples) >= NEEDED_SAMPLES and self._step - timing.step <= STALE_STEPS
-        return median_low(timing.samples) if fresh else None
+    def curve(self, load: Load, most: int) -> Curve | None:
+        """Seconds for a step with 0 to `most` draft tokens; None while a plain one is wanted."""
+        known = self._filters.get(load)
+        return known.curve(most) if known and not known.wants_plain else None

@@ -6,12 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from statistics import median_low
 
 import numpy as np
-from numpy.typing import NDArray
 
 from magnitude.drafter import Guess, Guesser
 from magnitude.engine.jobs import Generation
 from magnitude.engine.speculation.acceptance import Acceptance, Trial
-from magnitude.engine.speculation.costs import KEPT_SAMPLES, Costs, Load, load_of
+from magnitude.engine.speculation.costs import Costs, Curve, Load, load_of
 from magnitude.engine.speculation.passes import most_tokens, run_passes
 from magnitude.engine.state import PageStore
 from magnitude.errors import InsufficientMemoryError
@@ -28,10 +27,11 @@ PROBING_SHARE = 0.005
 LONGEST_REST = 6
 """Guessing takes time too. So text drafters skip up to this many tokens, the more the further their
 last guess fell short of paying."""
+TYPICAL_DRAFT = 4
 TENTATIVE_MEMORY_SHARE = 0.25
 """Recurrent state is kept after each draft token, in pages that cached prefixes must give up."""
+KEPT_PASSES = 5
 
-Curve = NDArray[np.float64]
 Drafts = dict[Generation, Sequence[int]]
 
 
@@ -58,10 +58,8 @@ class Policy:
         self._texts = [(drafter.start(), Acceptance()) for drafter in model.drafting.texts]
         self._passes, self._record = model.drafting.passes, Acceptance()
         self._followers: dict[Generation, _Follower] = {}
-        self._costs = Costs()
-        self._pass_seconds: dict[int, deque[float]] = defaultdict(
-            lambda: deque([0.0], KEPT_SAMPLES)
-        )
+        self._costs = Costs(MAX_DRAFT)
+        self._pass_seconds: dict[int, deque[float]] = defaultdict(lambda: deque([0.0], KEPT_PASSES))
         """By the number of sequences. The zero makes the drafter run at first."""
         self._probing_credit = 0.0
         self._recurrent_bytes = sum(
@@ -87,7 +85,9 @@ class Policy:
             for job, trial in self._draft(jobs, count, make_room).items():
                 if job not in trials or sum(trial.chances) > sum(trials[job].chances):
                     trials[job] = trial
-            lengths, _ = _choose(trials, curve + self.drafting_seconds, len(jobs))
+            lengths, rate = _choose(trials, curve + self.drafting_seconds, len(jobs))
+        if lengths:
+            self._costs.expect(_load(jobs), sum(lengths.values()), rate * curve[0] / len(jobs))
         return {job: trials[job].tokens[:length] for job, length in lengths.items()}
 
     def timed(self, load: Load | None, drafted: int, seconds: float) -> None:
@@ -114,8 +114,7 @@ class Policy:
         if self._recurrent_bytes:
             room = TENTATIVE_MEMORY_SHARE * self._store.budget.limit
             most = min(most, int(room / self._recurrent_bytes))
-        load = load_of(len(jobs), sum(len(job.task.tokens) for job in jobs))
-        return self._costs.curve(load, most) if most > 0 else None
+        return self._costs.curve(_load(jobs), most) if most > 0 else None
 
     def _followed(self, job: Generation) -> _Follower:
         if job not in self._followers:
@@ -139,7 +138,8 @@ class Policy:
 
     def _guesses(self, jobs: Sequence[Generation], curve: Curve) -> dict[Generation, Trial]:
         trials = {}
-        paying = len(jobs) * float(curve[-1] / curve[0] - 1) / (len(curve) - 1)
+        typical = min(TYPICAL_DRAFT * len(jobs), len(curve) - 1)
+        paying = len(jobs) * float(curve[typical] / curve[0] - 1) / typical
         for job in jobs:
             if job in self._followers and job.known < self._followers[job].rests_until:
                 continue
@@ -204,6 +204,10 @@ class Policy:
             limit = min(MAX_DRAFT, job.room - 1)
             trials[job] = self._try(self._followed(job), self._record, guess, limit)
         return trials
+
+
+def _load(jobs: Sequence[Generation]) -> Load:
+    return load_of(len(jobs), sum(len(job.task.tokens) for job in jobs))
 
 
 def _choose(
