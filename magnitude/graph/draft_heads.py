@@ -68,6 +68,7 @@ class _Markov:
         if f"{head}markov_w1.weight" not in weights:
             return None
         vocabulary, rank = (0, 0, *weights.shape(f"{head}markov_w1.weight"))[-2:]
+        vocabulary = max(vocabulary, choices)  # A shorter table would be read past its end.
 
         def projection(name: str, rows: int, columns: int) -> _Projection | None:
             weight = weights.optional(f"{head}{name}.weight", rows, columns)

@@ -61,8 +61,8 @@ def build(source: DraftSource) -> Draft:
     numbered = map(model.layer if gguf else model.stage, count())
     stages = [next(numbered), *takewhile(lambda stage: "attn_norm" in stage, numbered)]
     first, last = (model, model) if gguf else (stages[0], stages[-1])
-    if not gguf:
-        weights.shape(f"{last.prefix}markov_head.markov_w1.weight")  # refuses a missing last stage
+    markov = "markov_w1.weight" if gguf else f"{last.prefix}markov_head.markov_w1.weight"
+    weights.shape(markov)  # refuses a missing head, or last stage
 
     features = concat([taps.layers[index] for index in tapped])
     memory = first.norm(first.linear(features, "fc", s.width), "enc.output_norm")
@@ -138,6 +138,9 @@ def _from_gguf(source: DraftSource) -> _Options:
     checkpoint, v4 = source.checkpoint, from_gguf.V4
     renamed = {key.replace("dflash.", f"{v4}.", 1): v for key, v in checkpoint.config.items()}
     config, markov = Config(checkpoint.config, "dflash."), "markov_w1.weight"
+    for key, usual in (("sample_from_anchor", True), ("attention.causal", False)):
+        if config.flag(key, default=usual) != usual:
+            raise unsupported(f"DSpark with {key} {not usual}")
     sized = checkpoint.tensors.get(markov) or source.graph.built["logits"]
     vocabulary = next(iter(sized.shape), 0)
     return (

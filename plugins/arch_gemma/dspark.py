@@ -1,6 +1,9 @@
 """DSpark on Gemma 4's global layers. A block of masks attends to itself, and to keys and values
 that each layer makes from the target's taps."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from attrs import evolve
 
 from magnitude.api import (
@@ -29,13 +32,23 @@ from .tensors import Tensors
 _MAX_BLOCK = 1024
 # Options of other block drafters, in either container.
 _FLAGS = (
-    *("is_causal", "causal", "attention.causal", "use_swa"),
+    *("is_causal", "causal", "attention.causal", "use_swa", "swa_window_size"),
     *("enable_moe_block", "log_snr_conditioning"),
+    *("attention_sink_bias", "enable_qwen35_gated_q_proj"),
 )
 _SCALES = (
     *("output_multiplier", "logit_scale", "input_embedding_scale"),
-    *("attention_value_scale", "attention.value_scale"),
+    *("attention_value_scale", "attention.value_scale", "attention.scale"),
 )
+_CHOICES: Mapping[str, tuple[object, ...]] = {
+    **dict.fromkeys(_FLAGS, (False,)),
+    **dict.fromkeys(_SCALES, (1,)),
+    "attention_mode": ("gqa", "mha"),
+    "markov_head_type": ("vanilla", "gated", "rnn"),
+    "projector_type": ("dspark",),
+    "rope_is_neox_style": (True,),
+}
+"""The values that are implemented, besides null."""
 
 
 def reads(checkpoint: Checkpoint) -> bool:
@@ -49,8 +62,11 @@ def build(source: DraftSource) -> Draft:
     gguf = checkpoint.container == "gguf"
     prefix = "model." if "model.fc.weight" in weights else ""
     head_name = "output.weight" if gguf else "lm_head.weight"
-    names, config = Names(gguf, prefix, head_name), _options(checkpoint)
-    s = _settings(checkpoint, names, weights, config)
+    names, options = Names(gguf, prefix, head_name), _options(checkpoint)
+    config = Config(options)
+    _refuse_options(checkpoint, options)
+    _require_heads(config, weights, prefix)
+    s = _settings(checkpoint, names, weights)
     if gguf:
         tapped = [each.count("item", least=0) - 1 for each in config.items("target_layers")]
         mask = Config(checkpoint.config).count("tokenizer.ggml.mask_token_id", least=0)
@@ -96,14 +112,38 @@ def build(source: DraftSource) -> Draft:
     )
 
 
-def _options(checkpoint: Checkpoint) -> Config:
+def _options(checkpoint: Checkpoint) -> Mapping[str, Any]:
     if checkpoint.container == "gguf":
-        return Config(checkpoint.config, "dflash.")
+        return {key.removeprefix("dflash."): value for key, value in checkpoint.config.items()}
     Config(checkpoint.config).section("dflash_config")  # refuses anything but an object
-    return Config({**checkpoint.config, **(checkpoint.config.get("dflash_config") or {})})
+    return {**checkpoint.config, **(checkpoint.config.get("dflash_config") or {})}
 
 
-def _settings(checkpoint: Checkpoint, names: Names, weights: Weights, config: Config) -> Settings:
+def _refuse_options(checkpoint: Checkpoint, options: Mapping[str, Any]) -> None:
+    for key, choices in _CHOICES.items():
+        if options.get(key) not in (None, *choices):
+            raise UnsupportedError(f"{key} {options[key]!r:.80} is not supported in a Gemma DSpark")
+    if any(file.with_name("mask_embedding.pt").exists() for file in checkpoint.files):
+        raise UnsupportedError("mask_embedding.pt is not supported in a Gemma DSpark")
+    if "d2t" in checkpoint.tensors:
+        raise UnsupportedError("a draft_vocab_size is not supported in a Gemma DSpark")
+
+
+def _require_heads(config: Config, weights: Weights, prefix: str) -> None:
+    """Heads are found by their tensors, so one that is missing would only make drafts worse."""
+    markov = config.count("markov_rank", default=0, least=0) > 0
+    kind = config.text("markov_head_type", default="vanilla")
+    for name, needed in {
+        "markov_head.markov_w1": markov,
+        "markov_head.gate_proj": markov and kind == "gated",
+        "markov_head.joint_proj": markov and kind == "rnn",
+        "confidence_head.proj": config.flag("enable_confidence_head", default=False),
+    }.items():
+        if needed:
+            weights.shape(f"{prefix}{name}.weight")  # refuses a file without it
+
+
+def _settings(checkpoint: Checkpoint, names: Names, weights: Weights) -> Settings:
     """The config is a copy of the target's, so it has settings that these layers never use."""
     if names.gguf:
         values = {"dflash.attention.sliding_window_pattern": 1, **checkpoint.config}
@@ -112,16 +152,6 @@ def _settings(checkpoint: Checkpoint, names: Names, weights: Weights, config: Co
     else:
         values = {**checkpoint.config, "num_kv_shared_layers": 0, "text_config": None}
         checkpoint = evolve(checkpoint, family="gemma4", config=values)
-    for key in _FLAGS:
-        if config.flag(key, default=False):
-            raise UnsupportedError(f"{key} is not supported in a Gemma DSpark")
-    for key in _SCALES:
-        if config.number(key, default=1) != 1:
-            raise UnsupportedError(f"{key} is not supported in a Gemma DSpark")
-    if "d2t" in weights:
-        raise UnsupportedError("a draft_vocab_size is not supported in a Gemma DSpark")
-    if config.count("markov_rank", default=0, least=0):
-        weights.shape(f"{names.prefix}markov_head.markov_w1.weight")  # refuses a file without it
     s = read_settings(checkpoint, names, weights)
     if any(layer.retention != Paged() for layer in s.layers):
         raise UnsupportedError("sliding_attention is not supported in a Gemma DSpark")

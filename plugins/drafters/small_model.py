@@ -1,14 +1,30 @@
 """A smaller model with the same vocabulary, decoding greedily ahead of the target."""
 
-from magnitude.api import Checkpoint, CheckpointError, Draft, DraftSource, apply, top_k
+from magnitude.api import (
+    Checkpoint,
+    CheckpointError,
+    Config,
+    Draft,
+    DraftSource,
+    Graph,
+    UnsupportedError,
+    apply,
+    notice,
+    top_k,
+)
 
 PASSES = 8
 
 
 def build(source: DraftSource) -> Draft:
-    graph = source.as_model()
+    graph = _as_model(source)
     logits = graph.built["logits"]
     _require_same_vocabulary(source, logits.width)
+    if graph.active_weight_bytes > source.graph.active_weight_bytes:
+        notice(
+            f"The drafter {source.checkpoint.name} is larger than {source.target.name}, "
+            "so it will slow decoding down."
+        )
     return Draft(
         context=[value for value in graph.values if value.op.written_state],
         tokens=top_k(logits, 1),
@@ -16,6 +32,19 @@ def build(source: DraftSource) -> Draft:
         confidence=1 / apply("exp", logits - logits.max()).sum(),
         passes=PASSES,
     )
+
+
+def _as_model(source: DraftSource) -> Graph:
+    """Whatever no other drafter reads ends here, such as EAGLE."""
+    try:
+        return source.as_model()
+    except (CheckpointError, UnsupportedError) as error:
+        checkpoint = source.checkpoint
+        classes = [each.text("item") for each in Config(checkpoint.config).items("architectures")]
+        kind = f"{', '.join(classes) or checkpoint.family:.80}"
+        refusal = f"{checkpoint.name} ({kind}) is no known kind of drafter, nor a usable model"
+        error.args = (f"{refusal}: {error}",)
+        raise
 
 
 def _require_same_vocabulary(source: DraftSource, width: int) -> None:

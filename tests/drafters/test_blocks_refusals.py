@@ -99,6 +99,7 @@ def test_a_gguf_with_another_tokenizer_is_refused(monkeypatch):
         ({"markov_rank": 32}, "lacks the tensor markov_head.markov_w1"),
         ({"enable_confidence_head": True}, "lacks the tensor confidence_head"),
         ({"draft_vocab_size": 96}, "lacks the tensor d2t"),
+        ({"attention_bias": True}, "lacks the tensor layers.0.self_attn.q_proj.bias"),
     ],
     ids=str,
 )
@@ -120,3 +121,20 @@ def test_a_draft_vocabulary_outside_the_targets(tmp_path):
         magnitude.load(
             tiny_drafter(name).target.folder, backend="reference", quantize="none", draft=folder
         )
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("dspark", "markov_w1.weight has shape"), ("dspark-speculators", "of 96, not 320")],
+)
+def test_a_markov_head_that_lacks_some_of_the_targets_tokens(name, message, tmp_path):
+    table = "markov_head.markov_w1.weight"
+    folder = changed_drafter(name, tmp_path, {}, lambda t: t | {table: t[table][:96]})
+    with pytest.raises(CheckpointError, match=message):
+        join(name, folder)
+
+
+def test_a_drafter_of_an_unknown_kind_is_named(tmp_path):
+    eagle = {"architectures": ["Qwen3ForCausalLMEagle3"], "dflash_config": None}
+    with pytest.raises(CheckpointError, match=r"\(Qwen3ForCausalLMEagle3\) is no known kind of"):
+        join("dflash", changed_drafter("dflash", tmp_path, eagle))

@@ -8,6 +8,7 @@ from functools import cache
 import pytest
 import torch
 import transformers
+from attrs import evolve
 
 import magnitude
 from tests.architectures import deepseek_models as models
@@ -204,6 +205,17 @@ def test_v4_as_published_and_with_the_drafter_in_a_gguf(make, flag, root):
     check(models.converted("v4", root), drafter, tiny, expected, "reference")
     with pytest.raises(magnitude.CheckpointError, match="not made for a deepseek_v3 model"):
         outline(models.tiny_deepseek("v3", root).folder, draft=drafter)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("change", ["sample_from_anchor", "attention.causal", "markov_w"])
+def test_a_dspark_gguf_that_is_refused(change, root, monkeypatch):
+    path = convert(with_mxfp4(v4_dspark(root)[0]), "--dspark", prepare=with_mask(MASK))
+    opened = with_settings(path, {change: change == "attention.causal"})
+    changed = evolve(opened, tensors={k: t for k, t in opened.tensors.items() if change not in k})
+    monkeypatch.setattr("magnitude.drafting.open_checkpoint", lambda _: changed)
+    with pytest.raises(magnitude.MagnitudeError, match=change):
+        outline(models.converted("v4", root), draft="changed")
 
 
 @pytest.mark.parametrize(

@@ -233,10 +233,25 @@ def test_gemma_3_of_the_same_size_is_another_target():
         ({"layer_types": [LOCAL, GLOBAL]}, "sliding_attention"),
         ({"dflash_config": {"use_swa": True}}, "use_swa"),
         ({"output_multiplier": 2.0}, "output_multiplier"),
+        ({"dflash_config": {"swa_window_size": 64}}, "swa_window_size"),
+        ({"attention_sink_bias": True}, "attention_sink_bias"),
+        ({"attention_mode": "mla"}, "attention_mode 'mla'"),
+        ({"enable_qwen35_gated_q_proj": True}, "enable_qwen35_gated_q_proj"),
+        ({"rope_is_neox_style": False}, "rope_is_neox_style"),
+        ({"projector_type": "domino"}, "projector_type"),
+        ({"markov_head_type": "lstm"}, "markov_head_type"),
+        ({"markov_head_type": "gated"}, "lacks the tensor markov_head.gate_proj"),
         ({"block_size": 10**9}, "block may have up to"),
     ],
 )
 def test_dsparks_that_are_refused(changes, reason, tmp_path):
     folder = rewritten(dspark("12B")[0], tmp_path / "copy", config=lambda c: c | changes)
     with pytest.raises(magnitude.MagnitudeError, match=reason):
+        outline(models.tiny("4-12B").folder, folder)
+
+
+def test_a_dspark_with_a_mask_embedding_is_refused(tmp_path):
+    folder = rewritten(dspark("12B")[0], tmp_path / "copy")
+    (folder / "mask_embedding.pt").touch()
+    with pytest.raises(magnitude.UnsupportedError, match=r"mask_embedding\.pt"):
         outline(models.tiny("4-12B").folder, folder)

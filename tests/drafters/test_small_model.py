@@ -6,6 +6,7 @@ import torch
 import magnitude
 from magnitude.testing import ConformanceError, check_drafter
 from tests.architectures.qwen_models import tiny_qwen
+from tests.drafters.outlines import outline
 from tests.support.parity import exactness, rewritten
 
 LENGTHS = (1, 30, 62, 64, 130)
@@ -58,6 +59,15 @@ def test_another_vocabulary_is_refused(tmp_path):
     small = rewritten(small, tmp_path / "small", halved, lambda c: c | {"vocab_size": 128})
     with pytest.raises(magnitude.CheckpointError, match=r"cannot draft for .* have 128 and"):
         magnitude.load(tiny_qwen("qwen3").folder, backend="reference", draft=small)
+
+
+def test_a_drafter_larger_than_its_model_gets_a_notice(caplog):
+    folders = [tiny_qwen(name).folder for name in ("qwen3", "qwen3.5")]
+    small, large = sorted(folders, key=lambda each: outline(each).graph.active_weight_bytes)
+    outline(large, small)
+    assert "is larger than" not in caplog.text
+    outline(small, large)
+    assert "is larger than" in caplog.text
 
 
 def test_a_mistyped_drafter_names_the_choices():

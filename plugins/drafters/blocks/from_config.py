@@ -54,7 +54,7 @@ def read(checkpoint: Checkpoint) -> Settings:
     values = {**checkpoint.config, **backbone, **nested}
     config = Config(values)
     _refuse_options(checkpoint, values, nested)
-    _require_heads(checkpoint, config)
+    _require_tensors(checkpoint, config)
 
     speculators = "speculators_model_type" in top
     classes = [item.text("item") for item in top.items("architectures")]
@@ -108,8 +108,8 @@ def _refuse_options(
         refuse(checkpoint, "mask_embedding.pt")
 
 
-def _require_heads(checkpoint: Checkpoint, config: Config) -> None:
-    """Heads are found by their tensors, so one that is missing would only make drafts worse."""
+def _require_tensors(checkpoint: Checkpoint, config: Config) -> None:
+    """These are used where they are found, so one that is missing would only make drafts worse."""
     markov = config.count("markov_rank", default=0, least=0) > 0
     kind = config.text("markov_head_type", default="vanilla")
     vocabulary = config.count("vocab_size")
@@ -120,6 +120,9 @@ def _require_heads(checkpoint: Checkpoint, config: Config) -> None:
         "confidence_head.proj.weight": config.flag("enable_confidence_head", default=False),
         "d2t": config.count("draft_vocab_size", default=vocabulary) < vocabulary,
     }
+    if config.flag("attention_bias", default=False):
+        layers = range(limited(config, "num_hidden_layers"))
+        needed |= {f"layers.{i}.self_attn.{x}_proj.bias": True for i in layers for x in "qkvo"}
     for name in needed:
         if needed[name] and name not in checkpoint.tensors:
             raise CheckpointError(f"{checkpoint.name} lacks the tensor {name}")

@@ -100,6 +100,10 @@ def _head(top: "_Parts", taps: Taps, source: DraftSource) -> tuple[Tensor, Tenso
             raise CheckpointError(f"d2t of {source.checkpoint.name} leaves the target's vocabulary")
         return tokens
 
+    for name in source.checkpoint.tensors:
+        if name.endswith("markov_w1.weight"):  # It takes the target's ids.
+            rows = next(iter(weights.shape(name)), 0)
+            target_taps(source, width=s.width, vocabulary=rows, padding=_PADDING)
     head = weights.matrix(f"{s.names.head}.weight", size, s.width, sensitive=True)
     return head, weights.tensor("d2t", size).computed(ids)
 
