@@ -11,7 +11,7 @@ from magnitude.bench.memory import peak_device_bytes, peak_memory_bytes
 from magnitude.bench.result import BenchResult
 from magnitude.engine.jobs import Generation, Prefix
 from magnitude.engine.request import Delta, Request, Sampling
-from magnitude.engine.runner import Runner
+from magnitude.engine.runner import Runner, Stats
 from magnitude.engine.state import sequence_bytes
 from magnitude.engine.waiting import receive
 from magnitude.errors import InsufficientMemoryError, MagnitudeError, OptionError
@@ -41,6 +41,7 @@ def run_benchmark(
     model = runner.model
     prefill: list[float] = []
     decode: list[float] = []
+    hit_rate = None
     sequences = _Sequences(runner, parallel)
     try:
         sequences.deepen(depth)
@@ -49,7 +50,9 @@ def run_benchmark(
             prefill = [parallel * prompt / sequences.time(prompt, 1) for _ in range(repeat)]
         if generate:
             sequences.time(1, min(generate, WARM_UP_STEPS))
+            before = runner.stats()
             decode = [parallel * generate / sequences.time(1, generate) for _ in range(repeat)]
+            hit_rate = _hit_rate(before, runner.stats())
     finally:
         sequences.release()
 
@@ -78,7 +81,13 @@ def run_benchmark(
         peak_device_bytes=peak_device_bytes(model.plan),
         bandwidth_bytes_s=bandwidth,
         bandwidth_share=share,
+        expert_hit_rate=hit_rate,
     )
+
+
+def _hit_rate(before: Stats, after: Stats) -> float | None:
+    needed = after.experts_needed - before.experts_needed
+    return 1 - (after.experts_fetched - before.experts_fetched) / needed if needed else None
 
 
 class _Sequences:

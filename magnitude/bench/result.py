@@ -30,6 +30,8 @@ class BenchResult:
     """The device's measured read bandwidth."""
     bandwidth_share: float | None
     """The weights and state that decoding read in a second, over that bandwidth."""
+    expert_hit_rate: float | None
+    """The share of streamed experts that decoding found in memory."""
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)

@@ -58,6 +58,8 @@ def _rows(result: "BenchResult") -> list[tuple[str, str]]:
     if result.bandwidth_share is not None and result.bandwidth_bytes_s is not None:
         available = size_text(result.bandwidth_bytes_s)
         rows.append(("bandwidth", f"{result.bandwidth_share:.0%} of {available}/s while decoding"))
+    if result.expert_hit_rate is not None:
+        rows.append(("experts", f"{result.expert_hit_rate:.0%} were in memory while decoding"))
     rows.append(("peak memory", size_text(result.peak_memory_bytes)))
     if result.peak_device_bytes is not None:
         rows.append(("peak GPU memory", size_text(result.peak_device_bytes)))

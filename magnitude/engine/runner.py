@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import sub
 from queue import Empty, SimpleQueue
 from typing import Any, Self
 
@@ -20,6 +21,7 @@ from magnitude.engine.throttle import Throttle
 from magnitude.engine.waiting import Stream, receive
 from magnitude.errors import ContextOverflowError, MagnitudeError, RequestError
 from magnitude.model import LoadedModel
+from magnitude.plan import StreamingPlan
 from magnitude.report import log, notice
 from magnitude.weights.formats import Floats
 
@@ -41,6 +43,9 @@ class Stats:
     disk_bytes: int
     drafted: int
     accepted: int
+    experts_needed: int
+    """By steps, of a model whose experts are streamed."""
+    experts_fetched: int
 
 
 class Runner:
@@ -64,6 +69,8 @@ class Runner:
         self._scheduler = self._stepper.scheduler
         self._throttle = throttle or Throttle()
         self._defaults = _publisher_sampling(model)
+        self._streaming = model.plan if isinstance(model.plan, StreamingPlan) else None
+        self._counts_of_loading = self._expert_counts()
         self._unfinished: set[Job] = set()
         """Those in the inbox and in the stepper. Guarded by the lock."""
         self._lock = threading.Lock()
@@ -86,6 +93,7 @@ class Runner:
 
     def stats(self) -> Stats:
         scheduler = self._scheduler
+        needed, fetched = map(sub, self._expert_counts(), self._counts_of_loading)
         return Stats(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
@@ -96,7 +104,12 @@ class Runner:
             disk_bytes=self._disk.files.used if self._disk else 0,
             drafted=self._stepper.drafted,
             accepted=self._stepper.accepted,
+            experts_needed=needed,
+            experts_fetched=fetched,
         )
+
+    def _expert_counts(self) -> tuple[int, int]:
+        return (0, 0) if self._streaming is None else self._streaming.expert_counts()
 
     def limit_state(self, size: int) -> None:
         """Change the budget for pages, and return once they fit it. It must hold one context."""

@@ -19,6 +19,11 @@ _ENGINE_GAUGES = {
     "state_budget": ("state_budget_bytes", "The model's share of the memory for pages"),
     "disk_bytes": ("disk_cache_bytes", "Prefixes on disk"),
 }
+_ENGINE_COUNTERS = {
+    "preemptions": "Sequences that lost their pages",
+    "experts_needed": "Streamed experts that steps needed",
+    "experts_fetched": "Those of them that had to be fetched",
+}
 
 
 class Metrics:
@@ -59,12 +64,11 @@ class Metrics:
             for model, figures in stats.items():
                 gauge.add_metric([model], getattr(figures, field))
             yield gauge
-        preemptions = CounterMetricFamily(
-            "magnitude_preemptions", "Sequences that lost their pages", labels=["model"]
-        )
-        for model, figures in stats.items():
-            preemptions.add_metric([model], figures.preemptions)
-        yield preemptions
+        for field, text in _ENGINE_COUNTERS.items():
+            counter = CounterMetricFamily(f"magnitude_{field}", text, labels=["model"])
+            for model, figures in stats.items():
+                counter.add_metric([model], getattr(figures, field))
+            yield counter
 
     async def respond(self, request: Request) -> Response:
         text = prometheus.generate_latest(self._registry)

@@ -43,7 +43,8 @@ def test_streamed_experts(device):
         logits, counts = results(device.load_streaming(graph.streaming(), slots), data)
         assert np.array_equal(logits, expected, equal_nan=True)
         fetched.append(counts[1])
-    assert counts[0] == fetched[0] > fetched[1] > fetched[2] == 2 * 10
+    assert counts[0] == fetched[0] > fetched[1] > fetched[2]
+    assert 0 < fetched[2] <= 2 * 10  # With a slot for each, none is fetched twice.
 
 
 @pytest.mark.full

@@ -5,11 +5,14 @@ import shutil
 
 import numpy as np
 import pytest
+from attrs import evolve
 
 import magnitude
 from magnitude.backend import Footprint, StreamingDevice
+from magnitude.bench import run_benchmark
 from magnitude.checkpoint import open_checkpoint
 from magnitude.choosing import kv_format, open_device
+from magnitude.engine.runner import Runner
 from magnitude.engine.state import PageStore
 from magnitude.fit import needed_bytes
 from magnitude.graph.state import Paged
@@ -21,6 +24,8 @@ from tests.support.edits import by_default
 from tests.support.full_size import build_graph
 
 GB = 10**9
+CANNOT_GAIN = ("shared caches", "sparse latents")
+"""They have at most one layer of experts, and the overflow is as large as a layer."""
 
 
 def streaming(folder, backend, slots, quantize="none"):
@@ -45,7 +50,7 @@ def logits_of(model, tokens):
 
 
 @pytest.mark.parametrize(
-    "name", by_default(["hybrid with experts"], [m for m in MODELS if m != "shared caches"])
+    "name", by_default(["hybrid with experts"], [m for m in MODELS if m not in CANNOT_GAIN])
 )
 def test_under_every_schedule(name, native, tmp_path_factory):
     tiny = MODELS[name](tmp_path_factory.getbasetemp())
@@ -67,6 +72,17 @@ def test_the_logits_are_those_of_the_whole_model_and_more_slots_miss_less(quanti
     (needed, none), (_, some), (_, most) = misses
     assert needed == none > some > most > 0
     assert needed >= 3 * 3 * 31  # layers, experts a token, steps
+
+
+def test_bench_reports_the_hit_rate_of_decoding_alone():
+    rates = []
+    for slots in (0, 5):
+        with streaming(tiny_qwen("qwen3.5-moe").folder, "cpu", slots) as model:
+            logits_of(model, range(70))  # as tuning does
+            with Runner(evolve(model, close=lambda: None)) as runner:
+                assert runner.stats().experts_needed == 0
+                rates.append(run_benchmark(runner, prompt=40, generate=20).expert_hit_rate)
+    assert 0 == rates[0] < rates[1] < 1
 
 
 def test_a_file_that_changes_fails_the_step_and_leaves_no_wrong_expert(tmp_path):

@@ -8,6 +8,7 @@ from attrs import frozen
 
 from magnitude.api import (
     Choice,
+    Experts,
     Graph,
     KVFormat,
     UnsupportedError,
@@ -90,7 +91,10 @@ class Program:
                 )
 
             write_chain(writer, chain, self._rows, streams, read_elsewhere)
-        return writer.finish(overlaps=streams and not (isinstance(first, Job) and first.alone))
+        # Products read weights before they wait, so they must not start while those are fetched.
+        follows_fetch = any(isinstance(place, Experts) for place in kernel.unsettled)
+        alone = follows_fetch or (isinstance(first, Job) and first.alone)
+        return writer.finish(overlaps=streams and not alone)
 
     def launches(self, choices: Mapping[Source, Choice]) -> list[Launch]:
         """`choices` is keyed by the source that a kernel has by default."""

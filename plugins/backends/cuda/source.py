@@ -115,7 +115,7 @@ class KernelWriter:
             f"  u64 first_blocks[{len(self._jobs) + 1}];",
             "};",
             f"KERNEL(THREADS, {self.blocks_together}) {self.name}(const Arguments arguments) {{",
-            "  const Batch &batch = *arguments.batch;",
+            "  [[maybe_unused]] const Batch &batch = *arguments.batch;",
         ]
         for index, (_, body) in enumerate(self._jobs):
             lines += [

@@ -30,6 +30,7 @@ template <int EXPERTS> struct Slots {
 // The n-th missing expert takes the slot that was n-th longest unused, unless this step needs it.
 template <int EXPERTS> INLINE void assign(int choices, const float *indices, Slots<EXPERTS> *s) {
   enum { HIT, MISS };
+  wait_for_previous();
   u64 *used_at = reinterpret_cast<u64 *>(shared_memory());
   int *use = reinterpret_cast<int *>(used_at + EXPERTS), *counts = use + EXPERTS;
   const int capacity = s->capacity;
@@ -64,6 +65,7 @@ template <int EXPERTS> INLINE void assign(int choices, const float *indices, Slo
 // All blocks share each matrix, so that even one miss keeps the bus full.
 template <int EXPERTS> INLINE void fetch(int block, int blocks, const Slots<EXPERTS> *s, auto... tensors) {
   constexpr int AT_ONCE = 4;
+  wait_for_previous();
   const int count = s->missing_count, stride = blocks * THREADS;
   const auto copy = [&](const Fetched *tensor) {
     const int words = tensor->matrix_bytes / sizeof(uint4);

@@ -63,7 +63,7 @@ class Job:
     carries_stages: bool = False
     """Whether small stages that are ready may run beside it."""
     alone: bool = False
-    """Whether it may overlap neither the kernel before it nor the one after."""
+    """Whether it may start only after the kernel before it has ended."""
     blocks: int = 0
     """For one row, with 8 warps each, if the best defaults depend on the kernel's total."""
     one_wave: Space = Factory(dict)
