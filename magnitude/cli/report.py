@@ -44,6 +44,8 @@ def report(
     from magnitude.registry import installed
     from magnitude.testing import backend_cases
 
+    if options.devices != "auto":
+        raise OptionError("a report is on one device: name it with --backend, not --devices")
     if not find_spec("torch"):
         raise UnsupportedError("the checks compare results with PyTorch's: pip install torch")
     with _hearing() as notices:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import magnitude
+from magnitude import choosing
 from magnitude.choosing import open_device
 from magnitude.options import EngineOptions
 from magnitude.registry import installed
@@ -51,6 +52,22 @@ def test_a_mac_without_a_gpu_is_refused_rather_than_run_slowly(monkeypatch):
         backend.open(None)
 
 
+def test_auto_passes_over_a_gpu_that_a_sandbox_withholds(monkeypatch, notices):
+    def withheld(device):
+        raise RuntimeError("[metal::load_device] No Metal device available.")
+
+    registry = installed()
+    metal, cpu = (registry.backends[name] for name in ("metal", "cpu"))
+    monkeypatch.setattr("magnitude_plugins.backends.metal._is_apple_silicon", lambda: True)
+    monkeypatch.setattr(choosing, "candidates", lambda registry, options: [metal, cpu])
+    monkeypatch.setattr(runtime.shared_runtime(), "has_gpu", True)
+    monkeypatch.setattr(mx.metal, "is_available", lambda: True)
+    monkeypatch.setattr(mx, "device_info", withheld)
+    assert not metal.hardware()
+    assert open_device(registry, EngineOptions())[0] == "cpu"
+    assert "No Metal device" in notices[0]
+
+
 def test_registering_does_not_import_mlx():
     code = (
         "import sys, magnitude.registry as r; r.installed().backends['metal']; print(*sys.modules)"
@@ -61,8 +78,10 @@ def test_registering_does_not_import_mlx():
     assert "mlx" not in loaded.stdout.split()
 
 
-def test_the_engine_generates_what_its_logits_say(tmp_path):
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_the_engine_generates_what_its_logits_say(compiles, tmp_path, monkeypatch):
     """It loads on this thread, runs on its own, and chooses tokens a step ahead."""
+    monkeypatch.setattr(runtime.shared_runtime(), "compiles", compiles)
     write_tiny(path := tmp_path / "tiny.gguf")
     prompt, options = list(range(3, 63)), {"kv": "f16", "draft": "none"}
     with magnitude.load(path, backend="metal", **options) as engine:

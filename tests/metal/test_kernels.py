@@ -52,6 +52,7 @@ def test_a_faulty_kernel_gives_way_to_its_twin(name, right, wrong, said, build, 
     assert relative_error(logits(MetalDevice(Runtime(faulty, compiles=False), 1)), expected) < 1e-4
     (notice,) = notices
     assert f"kernel {name} {said}" in notice
+    assert said == "differs" or "error:" in notice
 
 
 def test_decoding_expands_neither_cache_nor_weights(kernel_device, monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 from magnitude import api
 from magnitude.registry import installed
 from magnitude.testing.cases.case import Data
-from magnitude_plugins.backends.metal import memory, pages
+from magnitude_plugins.backends.metal import memory, pages, sampling
 from magnitude_plugins.backends.metal.device import MetalDevice
 from magnitude_plugins.backends.metal.runtime import Runtime
 from tests.support.graphs import new_store, random_constant
@@ -29,9 +29,9 @@ def layered(heads=2):
 
 @pytest.fixture
 def plan(request):
-    runtime = Runtime(None, compiles=getattr(request, "param", False))
-    with closing(MetalDevice(runtime, 1).load(layered())) as weights:
-        yield (plan := weights.plan(K8V4, {}))
+    compiles, kv = getattr(request, "param", (False, K8V4))
+    with closing(MetalDevice(Runtime(None, compiles), 1).load(layered())) as weights:
+        yield (plan := weights.plan(kv, {}))
         plan.close()
 
 
@@ -53,10 +53,12 @@ def peak_of(action):
     return mx.get_peak_memory() - before
 
 
-COMPILED = pytest.param(True, marks=pytest.mark.full)
+def plain_and_compiled(kv):
+    plans = [(False, kv), pytest.param((True, kv), marks=pytest.mark.full)]
+    return pytest.mark.parametrize("plan", plans, indirect=True, ids=["plain", "compiled"])
 
 
-@pytest.mark.parametrize("plan", [False, COMPILED], indirect=True)
+@plain_and_compiled(K8V4)
 def test_no_step_copies_a_cache(plan, crowded):
     state, layer = crowded
 
@@ -66,6 +68,27 @@ def test_no_step_copies_a_cache(plan, crowded):
         waiting = plan.start([state.extend([7])], [GREEDY])
         for _ in range(8):
             waiting, last = plan.start([state.extend([-1])], [GREEDY]), waiting
+            last()
+        waiting()
+
+    assert peak_of(steps) < layer / 4
+
+
+@plain_and_compiled(api.KVFormat("f16", 16, 16))
+def test_nor_does_one_that_is_launched_while_the_last_still_runs(plan, crowded, monkeypatch):
+    """A tiny model's step ends before the next is built, so this draws out its end. MLX's CPU build
+    queues few ops ahead, and only a 16-bit cache is written within those."""
+    state, layer = crowded
+    mx.eval(wide := mx.ones((32, 2**15)))
+    monkeypatch.setattr(
+        "magnitude_plugins.backends.metal.plan.choose",
+        lambda logits, draws: mx.depends(sampling.choose(logits, draws), wide @ wide.T),
+    )
+
+    def steps():
+        waiting = plan.start([state.extend([7])], [GREEDY])
+        for _ in range(4):
+            waiting, last = plan.start([state.extend([7])], [GREEDY]), waiting
             last()
         waiting()
 
@@ -140,9 +163,10 @@ def test_the_wired_limit_bounds_what_a_model_may_take(monkeypatch):
     monkeypatch.setattr(mx.metal, "is_available", lambda: True)
     monkeypatch.setattr(mx, "device_info", lambda device: facts)
     monkeypatch.setattr(mx, "set_wired_limit", asked.append)
+    monkeypatch.setattr(mx, "set_memory_limit", asked.append)
     memory.set_limits()
     (gpu,) = memory.hardware()
-    assert asked == [wired]
+    assert asked == [wired, wired]
     assert (gpu.name, gpu.kind, gpu.available_bytes) == ("Apple M2", "integrated", 10**6)
 
 

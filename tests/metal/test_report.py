@@ -21,8 +21,8 @@ def gguf(tmp_path):
     return path
 
 
-def report(model, cases="rms_norm"):
-    done = CliRunner().invoke(app, ["report", str(model), *SMALL, "--cases", cases])
+def report(model, cases="rms_norm", *more):
+    done = CliRunner().invoke(app, ["report", str(model), *SMALL, "--cases", cases, *more])
     return done, {line[:12].strip(): line[13:] for line in done.stdout.splitlines()}
 
 
@@ -48,6 +48,11 @@ def test_a_wrong_result_is_named_and_fails_the_command(gguf, monkeypatch):
 def test_cases_that_match_nothing_are_refused_before_any_work(gguf):
     done, lines = report(gguf, "no such case")
     assert "no conformance case" in str(done.exception) and not lines
+
+
+def test_so_are_several_devices(gguf):
+    done, lines = report(gguf, "rms_norm", "--devices", "metal,cpu")
+    assert "on one device" in str(done.exception) and not lines
 
 
 @pytest.mark.full

@@ -7,6 +7,9 @@ from importlib.util import find_spec
 
 from magnitude.api import Backend, Device, Hardware, UnsupportedError, hookimpl, notice
 
+_UNUSABLE = ImportError, RuntimeError
+"""In a sandbox or a virtual machine, MLX may claim Metal and then fail to open the GPU."""
+
 
 def _is_apple_silicon() -> bool:
     return (sys.platform, platform.machine()) == ("darwin", "arm64")
@@ -20,15 +23,16 @@ def _open(threads: int | None) -> Device:
     try:
         from .device import MetalDevice
         from .runtime import shared_runtime
-    except ImportError as error:
-        raise UnsupportedError(f"MLX cannot be loaded: {error}") from error
 
-    runtime = shared_runtime()
+        runtime = shared_runtime()
+        device = MetalDevice(runtime, threads)
+    except _UNUSABLE as error:
+        raise UnsupportedError(f"MLX cannot be used: {error}") from error
     if not runtime.has_gpu:
         if _is_apple_silicon():
             raise UnsupportedError("MLX finds no Metal GPU on this Mac")
         notice("There is no Metal GPU here, so MLX runs on the CPU, slowly. This is for tests.")
-    return MetalDevice(runtime, threads)
+    return device
 
 
 def _hardware() -> Sequence[Hardware]:
@@ -36,9 +40,10 @@ def _hardware() -> Sequence[Hardware]:
         return ()
     try:
         from .memory import hardware
-    except ImportError:
+
+        return hardware()
+    except _UNUSABLE:
         return ()
-    return hardware()
 
 
 @hookimpl

@@ -63,8 +63,9 @@ class BatchWriter:
         self._slots: dict[tuple[int, int, int], tuple[PageTable, NDArray[np.uint32]]] = {}
         """Of the last step's tables. Most steps have the very same, and they can be long."""
 
-    def write(self, given: Sequence[Span]) -> tuple[list[Span], Shape, Feed]:
-        """Returns the spans too, in the order of their rows."""
+    def write(self, given: Sequence[Span], segment: bool) -> tuple[list[Span], Shape, Feed]:
+        """Returns the spans too, in the order of their rows. A segment takes or hands over every
+        token's row in the given order, so it is also told where each of those went."""
         order = sorted(range(len(given)), key=lambda i: (len(given[i].tokens), given[i].tentative))
         spans = [given[index] for index in order]
         edges = list(accumulate((len(span.tokens) for span in spans), initial=0))
@@ -78,6 +79,9 @@ class BatchWriter:
             "stops": [span.start + len(span.tokens) for span in spans for _ in span.tokens],
             "selected": selected,
         }
+        if segment:
+            own = (range(ends[i] - len(span.tokens), ends[i]) for i, span in enumerate(given))
+            numbers["given"] = [row for rows in own for row in rows]
         feed = {name: mx.array(np.array(values, np.int32)) for name, values in numbers.items()}
         known, self._slots = self._slots, {}
         parts = []

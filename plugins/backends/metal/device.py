@@ -34,6 +34,7 @@ _LIVE_VALUES = 6
 
 
 class MetalDevice:
+    runs_segments = True
     kv_formats = (KVFormat("k8v4", 8, 4), KVFormat("k8v8", 8, 8), KVFormat("f16", 16, 16))
 
     def __init__(self, runtime: Runtime, threads: int | None) -> None:

@@ -25,7 +25,10 @@ def set_limits() -> None:
     """Wired memory cannot be paged out between steps. The system's own limit is left as it is."""
     mx.set_cache_limit(REUSE_BYTES)
     if mx.metal.is_available():
-        mx.set_wired_limit(int(mx.device_info(mx.gpu)[_WIRED_LIMIT]))
+        limit = int(mx.device_info(mx.gpu)[_WIRED_LIMIT])
+        mx.set_wired_limit(limit)
+        # Past this MLX waits for commands to end, and free their values, before it encodes more.
+        mx.set_memory_limit(limit)
 
 
 def hardware() -> Sequence[Hardware]:

@@ -2,7 +2,8 @@
 
 MLX would copy a cache that an unfinished command still reads (see pages.py). So a step goes to the
 GPU in two halves with caches of their own, each once the same half of the step before has ended.
-The GPU works on one half while the other is being encoded.
+The GPU works on one half while the other is being encoded. An evaluation also holds every array
+that it was asked for until it ends, so it is not asked for a cache that its results read anyway.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -36,6 +37,7 @@ class MetalPlan:
         self._programs = {name: Program(each, machine) for name, each in graphs.items() if each}
         self._writer = BatchWriter(self.pools)
         self._token_limit = graph.token_limit
+        self._fed: Floats | None = None
         self._chosen: mx.array | None = None
         self._halves: list[Sequence[mx.array]] = [(), ()]
         """Results that are ready once each half of the last step has ended."""
@@ -44,6 +46,9 @@ class MetalPlan:
     @property
     def peak_device_bytes(self) -> int | None:
         return mx.get_peak_memory() if self._runtime.has_gpu else None
+
+    def feed(self, rows: Floats) -> None:
+        self._fed = rows
 
     def run(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
         return self._run(self._program("main"), spans)
@@ -102,20 +107,17 @@ class MetalPlan:
     ) -> dict[str, mx.array]:
         earlier = 0 if self._chosen is None else self._chosen.size
         check_spans(spans, self.pools, MAX_ROWS, MAX_OUTPUTS, range(-earlier, self._token_limit))
-        if not self._unfinished:
+        if not (self._unfinished and earlier):  # a step without outputs holds all its caches
             self._runtime.settle()
         outputs, crossing = self._build(program, spans)
         if draws:
-            outputs = {"chosen": choose(outputs["logits"], draws)}
-        # Each half also makes a small array to wait for: holding a cache would force a copy of it.
-        early = [state for state in program.written if state in program.early]
+            outputs["chosen"] = choose(outputs["logits"], draws)
+        states = program.unread if outputs else program.written
         before, self._halves = self._halves, [(), ()]
-        for half, (results, states) in enumerate(
-            [(crossing, early), (list(outputs.values()), program.written)]
-        ):
+        for half, results in enumerate([crossing, list(outputs.values())]):
             mx.eval(before[half])
             ended = mx.array(half) + 1
-            arrays = [self._arrays(state, spans) for state in states]
+            arrays = [self._arrays(s, spans) for s in states if (s not in program.early) == half]
             mx.async_eval(ended, results, arrays)  # type: ignore[no-untyped-call]
             self._halves[half] = [ended]
         return outputs
@@ -126,7 +128,9 @@ class MetalPlan:
         """Leaves the new states in the pools. On return, only the step refers to the old ones."""
         for each in self._caches:
             each.trim()
-        spans, shape, feed = self._writer.write(spans)
+        spans, shape, feed = self._writer.write(spans, program.is_segment)
+        if program.is_fed:
+            feed["fed"] = mx.array(self._fed)
         if self._chosen is not None and any(min(span.tokens) < 0 for span in spans):
             tokens = feed["tokens"]
             feed["tokens"] = mx.where(tokens < 0, self._chosen[mx.maximum(-1 - tokens, 0)], tokens)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import mlx.core as mx
 import numpy as np
 
-from magnitude.api import Choice
+from magnitude.api import Choice, planning
 
 from .layout import FLOAT32, UNIT, Layout
 from .matrices import Matrix, rows_of, sample_matrix, weight_header
@@ -143,8 +143,8 @@ def _launch(
 ) -> mx.array:
     inputs = [x, *matrix.parts.values(), *(() if picks is None else (picks,))]
     count = x.shape[0] if picks is None else picks.size
-    threads = -(-matrix.rows // launch["rows"]) * launch["lanes"]
-    grid = -(-threads // SIMD) * SIMD, -(-count // launch["tokens"]), 1
+    threads = planning.ceil_div(matrix.rows, launch["rows"]) * launch["lanes"]
+    grid = planning.round_up(threads, SIMD), planning.ceil_div(count, launch["tokens"]), 1
     group = SIMD * launch["simdgroups"], 1, 1
     return runtime.launch(source, inputs, [(count, matrix.rows)], grid, group)[0]
 

@@ -26,6 +26,15 @@ class Program:
         self.written = [state for states in graph.state_groups.values() for state in states]
         self.early = {state for state in touched[:cut] if state}
         """The states of the first half. The second half uses none of its caches."""
+        last = dict(zip(touched, steps, strict=True))
+        self.unread = [
+            state
+            for state in self.written
+            if isinstance(last[state], fusion.Store) or not isinstance(state, KVCache)
+        ]
+        """The new states that evaluating the outputs would not compute."""
+        self.is_fed = graph.fed is not None
+        self.is_segment = self.is_fed or not all(v.selected for v in graph.outputs.values())
         later = {value for step in steps[cut:] for value in step.reads}
         crossing = [value for step in steps[:cut] for value in step.writes if value in later]
         build = partial(_build, machine, graph, steps, self.states, self.written, crossing)
@@ -71,12 +80,19 @@ def _build(
     # Assigning to part of an array changes its Python object, so work on new ones.
     own = [x[:] if isinstance(x, mx.array) else x for x in states]
     builder = StepBuilder(machine, shape, feed, dict(zip(used, own, strict=True)))
+    if fed := graph.fed:
+        builder.known[fed] = feed["fed"][mx.argsort(feed["given"])]
     for step in steps:
         if shape.outputs or not any(value.selected for value in step.writes):
             builder.add(step)
-    outputs = graph.outputs if shape.outputs else {}
+    outputs = {}
+    for name, value in graph.outputs.items():
+        if not value.selected:
+            outputs[name] = builder.rows(value, -1)[feed["given"]]
+        elif shape.outputs:
+            outputs[name] = builder.rows(value, -1)
     return (
-        {name: builder.rows(value, -1) for name, value in outputs.items()},
+        outputs,
         [builder.states[state] for state in written],
         [builder.known[value] for value in crossing if value in builder.known],
     )

@@ -116,7 +116,10 @@ def _fault(samples: Callable[[], Pairs], tolerance: float) -> str:
             if not error <= tolerance:
                 return f"differs from its twin by {error:.2g}"
     except (RuntimeError, ValueError) as error:
-        return f"does not run ({' '.join(str(error).split())[:400]})"
+        # Apple's compiler puts its warnings, with their source, among the errors.
+        lines = str(error).splitlines()
+        causes = [line for line in lines if "error:" in line] or lines
+        return f"does not run ({' '.join(' '.join(causes).split())[:400]})"
     return ""
 
 

@@ -22,6 +22,7 @@ from magnitude.api import (
     digest,
     fusion,
     ops,
+    planning,
 )
 
 from . import attention, products
@@ -149,7 +150,7 @@ def _attention(
 ) -> _Setup:
     step, cache = steps[0], steps[0].op.cache
     depth = min(DEPTH, cache.retention.tokens) if isinstance(cache.retention, Window) else DEPTH
-    pages, heads = -(-depth // PAGE_ENTRIES), step.queries.width // cache.key_dim
+    pages, heads = planning.ceil_div(depth, PAGE_ENTRIES), step.queries.width // cache.key_dim
     shape = entry_of(cache, kv), cache.heads, heads, 1, pages, bool(step.entries)
     sight, queries = attention.sample_sight(*shape)
     count = min(min(DECODE_BYTES, memory) // sight.cache.nbytes + 1, len(steps), _MOST_CALLS)
