@@ -1,168 +1,225 @@
 """Compares the estimates of `magnitude models` with measurements, as docs/hardware.md reports.
 
-    python benchmarks/estimates.py MODEL... [--at DEPTH[:AGENTS]]... [--backend NAME] [--json FILE]
+    python benchmarks/estimates.py "MODEL [OPTION]..."... [--together] [--json FILE]
+
+A model's options are --backend, --devices, --memory, --threads, --context, --prompt N, and for each
+case --at DEPTH[:AGENTS]. List cases in order of growing memory: a process's peak never falls.
 
 Each model is described as `catalog add` would, then loaded in a process of its own, with a `k8v4`
-cache and no drafter. List the depths in order of growing memory: a process's peak never falls.
-`--remeasure` times the device anew before each model, for a computer whose speed drifts.
+cache and no drafter. A GPU's memory is what its driver gets back when that process ends.
 """
 
 import argparse
 import json
+import shlex
+import time
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
-from attrs import asdict, evolve
+from attrs import asdict, evolve, frozen
 
-from magnitude import choosing
-from magnitude.assessment.estimate import Estimator
+from magnitude.assessment.estimate import TOKENIZER_BYTES_A_TOKEN, Estimator
 from magnitude.assessment.models import listed
-from magnitude.assessment.profile import Profile
 from magnitude.assessment.results import Estimate
+from magnitude.assessment.seats import Seat, seats_for
 from magnitude.bench import run_benchmark
-from magnitude.catalog.describing import outline_of
+from magnitude.catalog.describing import expert_bytes, outline_of
 from magnitude.catalog.entry import Entry, Variant
 from magnitude.catalog.measuring import shape_of
 from magnitude.checkpoint import open_checkpoint
 from magnitude.engine.runner import Runner
 from magnitude.engine.state import PageStore
+from magnitude.errors import MagnitudeError
 from magnitude.loading import load_model
 from magnitude.model import LoadedModel
 from magnitude.options import EngineOptions
-from magnitude.registry import installed
 
 GENERATE = 32
-Case = tuple[int, int]
+Row = dict[str, Any]
 
 
-def profile_of(options: EngineOptions) -> Profile:
-    return choosing.first_backend(installed(), options, lambda b: Profile(b, options.threads))[1]
+@frozen
+class Trial:
+    model: str
+    options: EngineOptions
+    prompt: int
+    cases: Sequence[tuple[int, int]]
+    """Depths, each with a number of agents."""
 
 
-def measure_device(options: EngineOptions, again: bool) -> None:
-    profile = profile_of(options)
-    if again:
-        profile.forget()
-    profile.rates(measure=True)
+_held: tuple[list[Seat], LoadedModel]
+"""In a trial's own process."""
+
+
+def measure_devices(trial: Trial, again: bool) -> None:
+    seats = seats_for(trial.options)
+    for seat in seats:
+        if again:
+            seat.profile.forget()
+        seat.profile.rates(measure=True)
+    if trial.options.memory:
+        seats[0].profile.fetch_seconds(measure=True)
 
 
 def entry_of(model: str) -> Entry:
     """Its `sized` variant knows only the size of its weights, like most built-in entries."""
-    checkpoint = open_checkpoint(model)
-    graph = outline_of(checkpoint).target
-    shape = shape_of(graph)
-    if "tokenizer.ggml.tokens" not in checkpoint.config and checkpoint.container == "gguf":
-        shape = evolve(shape, vocabulary=0)  # Files of random weights have no tokenizer to hold.
+    graph = outline_of(open_checkpoint(model)).target
     size = sum(tensor.nbytes for tensor in graph.tensors)
+    read = {"step_bytes": graph.active_weight_bytes, "expert_bytes": expert_bytes(graph)}
     variants = {
-        "read": Variant(repo=model, weight_bytes=size, step_bytes=graph.active_weight_bytes),
+        "read": Variant(repo=model, weight_bytes=size, **read),
         "sized": Variant(repo=model, bytes=size),
     }
-    return Entry(context=graph.context, shape=shape, variants=variants)
+    return Entry(context=graph.context, shape=shape_of(graph), variants=variants)
 
 
-def device_bytes(model: LoadedModel, profile: Profile, tokens: int, agents: int) -> int:
-    """How much less the driver has free than before the load, while the conversations are held."""
+def load(trial: Trial) -> None:
+    global _held
+    _held = seats_for(trial.options), load_model(trial.model, trial.options)
+
+
+def free_on_gpus(seats: Sequence[Seat]) -> int:
+    backends = {seat.profile.backend for seat in seats if not seat.profile.on_host}
+    return sum(each.available_bytes for backend in backends for each in backend.hardware())
+
+
+def free_now(trial: Trial) -> int:
+    return free_on_gpus(seats_for(trial.options))
+
+
+def free_while_held(seats: Sequence[Seat], model: LoadedModel, tokens: int, agents: int) -> int:
     store = PageStore(model.plan.pools, model.state_budget)
     states = [store.sequence() for _ in range(agents)]
     for state in states:
         while state.length < tokens:
             state.extend([0] * min(model.plan.max_rows, tokens - state.length))
-    taken = profile.available_memory() - profile.backend.hardware()[0].available_bytes
+    free = free_on_gpus(seats)
     for state in states:
         state.release()
-    return taken
+    return free
 
 
-def compare(model: str, options: EngineOptions, cases: Sequence[Case]) -> list[dict[str, Any]]:
-    profile, entry = profile_of(options), entry_of(model)
-    rates = profile.rates(measure=False)
-    assert rates and entry.shape
-
-    def estimate(tokens: int, agents: int, name: str = "read") -> Estimate:
-        estimator = Estimator(
-            profile=profile, rates=rates, options=options, usable=2**62, agents=agents
-        )
-        variant = entry.variants[name]
-        return estimator.complete(listed(model, entry, variant, tokens), entry, variant)
-
-    loaded = load_model(model, options)
+def compare(trial: Trial) -> list[Row]:
+    (seats, loaded), rows = _held, []
+    on_host = [seat.profile.on_host for seat in seats]
+    counts = getattr(loaded.plan, "expert_counts", lambda: (0, 0))
     # Measuring bandwidth takes a buffer, which would count in the next depth's peak.
-    with Runner(evolve(loaded, measure_bandwidth=lambda: rates.bandwidth)) as runner:
-        results = []
-        for depth, agents in cases:
-            prompt = loaded.plan.max_rows if agents == 1 else 0
-            counts = {"prompt": prompt, "generate": GENERATE, "depth": depth, "parallel": agents}
-            result = run_benchmark(runner, **counts)
+    with Runner(evolve(loaded, measure_bandwidth=lambda: 1.0)) as runner:
+        for depth, agents in trial.cases:
+            prompt = trial.prompt if agents == 1 else 0
+            sizes = {"prompt": prompt, "generate": GENERATE, "depth": depth, "parallel": agents}
+            result = run_benchmark(runner, **sizes)
+            assert result.decode_tok_s
             tokens = depth + max(prompt, GENERATE)
-            held = None if profile.on_host else device_bytes(loaded, profile, tokens, agents)
-            results.append((result, tokens, held or result.peak_memory_bytes))
-        bandwidth = loaded.measure_bandwidth()
-    rows = []
-    for result, tokens, memory in results:
-        depth, agents = result.depth, result.parallel
-        decoding = depth + GENERATE // 2
-        prefill = estimate(depth + result.prompt // 2 + 1, agents).prefill_tok_s
-        assert result.decode_tok_s
-        row = {
-            "model": result.model,
-            "device": profile.name,
-            "depth": depth,
-            "agents": agents,
-            "memory": (estimate(tokens, agents).memory_bytes, memory),
-            "decode": (estimate(decoding, agents).decode_tok_s, result.decode_tok_s / agents),
-            "decode_from_size": estimate(decoding, agents, "sized").decode_tok_s,
-            "prefill": (prefill, result.prefill_tok_s),
-            "bandwidth": (rates.bandwidth, bandwidth),
-            "rates": asdict(rates),
-            "entry": asdict(entry),
-        }
-        rows.append(row)
-    return rows
+            found = {
+                "decode": result.decode_tok_s / agents,
+                "prefill": result.prefill_tok_s,
+                "host_bytes": result.peak_memory_bytes * any(on_host),
+                "gpu_free": 0 if all(on_host) else free_while_held(seats, loaded, tokens, agents),
+            }
+            if "experts" in loaded.settings and not depth:
+                before = counts()
+                run_benchmark(runner, **sizes | {"prompt": 0})
+                needed, fetched = (now - then for now, then in zip(counts(), before, strict=True))
+                found["hit_rate"] = 1 - fetched / needed
+            rows.append({"depth": depth, "agents": agents, "prompt": prompt, "measured": found})
+    entry = entry_of(trial.model)
+    facts = {
+        "model": loaded.name,
+        "settings": dict(loaded.settings),
+        "entry": asdict(entry),
+        "limits": [seat.limit for seat in seats],
+    }
+    if any(on_host) and not loaded.tokenizer:  # as with files of random weights
+        facts["absent_bytes"] = TOKENIZER_BYTES_A_TOKEN * loaded.vocabulary
+    rows = [row | facts for row in rows]
+    return [row | {"estimated": estimated(trial, seats, entry, row)} for row in rows]
 
 
-def describe(row: dict[str, Any]) -> str:
-    def pair(name: str, unit: float = 1) -> str:
-        guess, found = row[name]
-        if not found:
-            return f"{name} -"
-        return f"{name} {guess / unit:.4g} / {found / unit:.4g} ({guess / found - 1:+.0%})"
+def estimated(trial: Trial, seats: Sequence[Seat], entry: Entry, row: Row) -> Row:
+    def at(tokens: int, name: str = "read") -> Estimate:
+        estimator = Estimator(seats, trial.options, row["agents"], measure=False)
+        variant = entry.variants[name]
+        return estimator.complete(listed(trial.model, entry, variant, tokens), entry, variant)
 
-    from_size = f"from size alone {row['decode_from_size'] / row['decode'][1] - 1:+.0%}"
-    figures = (
-        pair("memory", 1e9),
-        pair("decode"),
-        from_size,
-        pair("prefill"),
-        pair("bandwidth", 1e9),
-    )
-    return f"{row['model']} at {row['depth']} x {row['agents']}: {', '.join(figures)}"
+    depth, prompt = row["depth"], row["prompt"]
+    decoding = at(depth + GENERATE // 2)
+    memory = at(depth + max(prompt, GENERATE)).memory_bytes
+    return {
+        "memory": memory and memory - row.get("absent_bytes", 0),
+        "decode": decoding.decode_tok_s,
+        "decode_from_size": at(depth + GENERATE // 2, "sized").decode_tok_s,
+        "prefill": at(depth + prompt // 2 + 1).prefill_tok_s,
+        "hit_rate": decoding.hit_rate,
+        "layers": decoding.layers,
+    }
 
 
-def case(text: str) -> Case:
-    depth, _, agents = text.partition(":")
-    return int(depth), int(agents or 1)
+def describe(row: Row) -> str:
+    guesses, found = row["estimated"], row["measured"]
+    found = found | {"decode_from_size": found["decode"]}
+    pairs = [
+        f"{name} {guesses[name]:.4g} / {found[name]:.4g} ({guesses[name] / found[name] - 1:+.0%})"
+        for name in ("memory", "decode", "decode_from_size", "prefill", "hit_rate")
+        if guesses[name] and found.get(name)
+    ]
+    where = f"{row['model']} on {row['settings']['device']} at {row['depth']} x {row['agents']}"
+    return f"{where}: {', '.join(pairs)}"
+
+
+def trial_of(text: str) -> Trial:
+    def case(text: str) -> tuple[int, int]:
+        depth, _, agents = text.partition(":")
+        return int(depth), int(agents or 1)
+
+    parser = argparse.ArgumentParser("a model")
+    parser.add_argument("model")
+    parser.add_argument("--at", type=case, action="append")
+    parser.add_argument("--prompt", type=int, default=512)
+    for name in ("backend", "devices", "memory", "threads", "context"):
+        kind = int if name in ("threads", "context") else str
+        parser.add_argument(f"--{name}", type=kind, default=argparse.SUPPRESS)
+    given = vars(parser.parse_args(shlex.split(text)))
+    model, prompt, cases = given.pop("model"), given.pop("prompt"), given.pop("at") or [(0, 1)]
+    given.setdefault("context", max(depth for depth, _ in cases) + max(prompt, GENERATE))
+    return Trial(model, EngineOptions(kv="k8v4", draft="none", **given), prompt, cases)
+
+
+def process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, get_context("spawn"))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("models", nargs="+", metavar="MODEL")
-    parser.add_argument("--at", type=case, action="append", metavar="DEPTH[:AGENTS]")
-    parser.add_argument("--backend", default="auto")
-    parser.add_argument("--threads", type=int)
-    parser.add_argument("--remeasure", action="store_true")
+    parser.add_argument("trials", nargs="+", type=trial_of, metavar='"MODEL [OPTION]..."')
+    parser.add_argument("--together", action="store_true", help="load all, then time each in turn")
+    parser.add_argument("--remeasure", action="store_true", help="for a speed that drifts")
     parser.add_argument("--json", type=Path, metavar="FILE", help="append a line for each result")
     args = parser.parse_args()
-    options = EngineOptions(backend=args.backend, threads=args.threads, kv="k8v4", draft="none")
-    print("Estimated / measured (error). Memory is in GB; bandwidth in GB/s, before / after.")
-    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as apart:
-        for model in args.models:
-            if args.remeasure or model == args.models[0]:
-                apart.submit(measure_device, options, args.remeasure).result()
-            for row in apart.submit(compare, model, options, args.at or [(0, 1)]).result():
+    print("Estimated / measured (error)")
+    for group in [args.trials] if args.together else [[trial] for trial in args.trials]:
+        with process() as measuring:
+            for trial in group:
+                measuring.submit(measure_devices, trial, args.remeasure).result()
+        workers = [process() for _ in group]
+        loads = [worker.submit(load, trial) for worker, trial in zip(workers, group, strict=True)]
+        wait(loads)
+        for worker, trial, loading in zip(workers, group, loads, strict=True):
+            with worker:
+                try:
+                    loading.result()
+                    rows = worker.submit(compare, trial).result()
+                except MagnitudeError as error:
+                    print(f"{trial.model} failed: {error}", flush=True)
+                    continue
+            time.sleep(0.2)  # The driver frees memory a moment after a process ends.
+            free = free_now(trial)
+            for row in rows:
+                found = row["measured"]
+                found["memory"] = found["host_bytes"] + free - found["gpu_free"]
                 print(describe(row), flush=True)
                 if args.json:
                     with args.json.open("a", encoding="utf-8") as file:

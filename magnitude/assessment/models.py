@@ -1,17 +1,20 @@
 """Every variant in the catalogs, as it would run on this computer."""
 
-from magnitude import choosing
+from collections.abc import Sequence
+from functools import cache
+
+from attrs import evolve
+
 from magnitude.assessment.estimate import Estimator
-from magnitude.assessment.profile import Profile
 from magnitude.assessment.recommending import common_benchmark, recommend
 from magnitude.assessment.results import Assessment, Estimate
+from magnitude.assessment.seats import all_devices, seats_for
 from magnitude.catalog.entry import Entry, Variant
 from magnitude.catalog.lookup import Catalog
 from magnitude.checkpoint.hub_cache import cached_entry
-from magnitude.errors import CheckpointError, InsufficientMemoryError, OptionError
-from magnitude.fit import USEFUL_CONTEXT, memory_limit
+from magnitude.errors import CheckpointError, OptionError, UnsupportedError
+from magnitude.fit import USEFUL_CONTEXT
 from magnitude.options import EngineOptions
-from magnitude.registry import installed
 from magnitude.report import notice
 
 MAX_AGENTS = 32
@@ -22,39 +25,59 @@ def assess(
     options: EngineOptions,
     context: int | None = None,
     agents: int = 1,
-    usable: int | None = None,
+    limits: Sequence[int] | None = None,
     measure: bool = True,
 ) -> Assessment:
-    """`usable` replaces what is free now. Without `measure`, only stored speeds are used."""
+    """`limits` are those of a running server's devices, and replace what is free now. Its options
+    cannot change, so nothing that needs others is recommended. Without `measure`, only stored
+    speeds are used."""
     context = EngineOptions(context=options.context if context is None else context).context
     if isinstance(agents, bool) or not isinstance(agents, int) or not 1 <= agents <= MAX_AGENTS:
         raise OptionError(f"agents must be a whole number from 1 to {MAX_AGENTS}: {agents!r}")
-    _, profile = choosing.first_backend(installed(), options, lambda b: Profile(b, options.threads))
-    choosing.kv_format(profile, options.kv)  # A wrong name fails before the measuring.
-    usable = memory_limit(options, profile.available_memory()) if usable is None else usable
-    try:
-        rates = profile.rates(measure)
-    except InsufficientMemoryError as error:
-        notice(f"No speeds can be estimated: {error}")
-        rates = None
-    estimator = Estimator(
-        profile=profile, rates=rates, options=options, usable=usable, agents=agents
-    )
+    seats = seats_for(options)
+    if limits:
+        seats = [evolve(seat, limit=limit) for seat, limit in zip(seats, limits, strict=True)]
+    estimator = Estimator(seats, options, agents, measure)
+    # Whoever names devices, or a limit for one, has chosen where models run.
+    chosen = options.devices != "auto" or options.memory is not None
+    devices = None if chosen else all_devices(seats[0].profile)
+
+    @cache
+    def splitter() -> Estimator | None:
+        wider = evolve(options, backend="auto", devices=devices or "auto")
+        try:
+            others = seats_for(wider)[1:]
+        except UnsupportedError as error:
+            notice(f"Not counting --devices {devices}: {error}")
+            return None
+        first = evolve(seats[0], label=wider.devices.partition(",")[0])
+        return Estimator([first, *others], wider, agents, measure)
+
+    def estimate(model: str, entry: Entry, variant: Variant) -> Estimate:
+        known = listed(model, entry, variant, context, benchmark)
+        found = estimator.complete(known, entry, variant)
+        allowed = known.context <= (entry.context or 0)
+        if found.fits is False and allowed and devices and (wider := splitter()):
+            split = wider.complete(known, entry, variant)
+            if split.fits:
+                return evolve(split, needs={"devices": devices, **split.needs})
+        return found
+
     catalog = Catalog()
     catalog.report_mistakes()
     benchmark = common_benchmark(catalog.entries.values())
     estimates = [
-        estimator.complete(
-            listed(f"{id}:{name}", entry, variant, context, benchmark), entry, variant
-        )
+        estimate(f"{id}:{name}", entry, variant)
         for id, entry in catalog.entries.items()
         for name, variant in entry.variants.items()
     ]
-    best, reason = recommend(estimates, benchmark)
+    best, reason = recommend([e for e in estimates if not (limits and e.needs)], benchmark)
+    if limits and (better := recommend(estimates, benchmark)[0]) and better.needs:
+        reason += f" A server started with {better.flags} could run {better.model}."
     return Assessment(
-        device=profile.name,
-        backend=profile.backend.name,
-        usable_bytes=usable,
+        device=" + ".join(seat.profile.name for seat in seats),
+        backend="+".join(dict.fromkeys(seat.profile.backend.name for seat in seats)),
+        usable_bytes=sum(seat.limit for seat in seats),
         context=context or USEFUL_CONTEXT,
         agents=agents,
         benchmark=benchmark,

@@ -6,9 +6,10 @@ import numpy as np
 from attrs import frozen
 
 from magnitude.errors import UnsupportedError
-from magnitude.graph.blocks import gated_mlp
+from magnitude.graph.blocks import expert_mlp, gated_mlp
 from magnitude.graph.builder import attention, cache_write, embed, linear, rms_norm, rope
 from magnitude.graph.graph import Graph
+from magnitude.graph.primitives import gather, top_k
 from magnitude.graph.rotary import Rotary
 from magnitude.graph.state import KVCache
 from magnitude.graph.value import Value
@@ -51,16 +52,32 @@ WIDE = Probe(width=4096, distinct_layers=8)
 NARROW = Probe(width=1024, distinct_layers=64)
 
 
+def routed_graph() -> Graph:
+    """Little but experts, for timing how fast a device fetches them."""
+    width, hidden, experts, chosen = 2048, 512, 16, 8
+    table = _matrix(1024, width)
+    x = embed(table)
+    for _ in range(8):
+        normed = _norm(x, width)
+        scores = linear(normed, _matrix(experts, width))
+        best = top_k(scores, chosen)
+        gate, up = (_matrix(experts, hidden, width) for _ in range(2))
+        matrices = gate, up, _matrix(experts, width, hidden)
+        x = x + expert_mlp(normed, best, gather(scores, best), matrices, "silu")
+    return Graph({"logits": linear(_norm(x, width), table)}, 2**20)
+
+
 def _norm(x: Value, size: int) -> Value:
     return rms_norm(x, size, 1e-6)
 
 
-def _matrix(rows: int, columns: int) -> Tensor:
+def _matrix(*shape: int) -> Tensor:
     def read(start: int, stop: int) -> Bytes:
         return _encoded_rows(encoder, columns)[np.arange(start, stop) % _DISTINCT_ROWS]
 
+    columns = shape[-1]
     encoder = _smallest_encoder(columns)
-    return Tensor("probe", (rows, columns), encoder.format, read)
+    return Tensor("probe", shape, encoder.format, read)
 
 
 @cache

@@ -1,10 +1,10 @@
 """What estimates need to know of a device. It is stored, so that they seldom open one."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cached_property
 from importlib.metadata import version
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from attrs import asdict, astuple
@@ -12,26 +12,37 @@ from attrs import asdict, astuple
 from magnitude import storage
 from magnitude.assessment.probe import NARROW, WIDE
 from magnitude.assessment.rates import Rates
-from magnitude.assessment.timing import measure_rates
-from magnitude.backend import Backend, Device, Footprint, Hardware, KVFormat
+from magnitude.assessment.timing import measure_fetching, measure_rates
+from magnitude.backend import Backend, Device, Footprint, Hardware, KVFormat, StreamingDevice
 from magnitude.catalog.measuring import shape_of
 from magnitude.catalog.shape import Shape
+from magnitude.errors import InsufficientMemoryError
 from magnitude.graph.state import State
 from magnitude.host import usable_cores
-from magnitude.report import log, progress
+from magnitude.placement.members import open_numbered
+from magnitude.report import log, notice, progress
 
 RECORD_VERSION = 1
+Fact = TypeVar("Fact")
 
 
 class Profile:
     """Making one raises `UnsupportedError` if the backend does not open, and never has."""
 
-    def __init__(self, backend: Backend, threads: int | None = None) -> None:
-        self.backend, self._threads = backend, threads
-        self._hardware = seen = next(iter(backend.hardware()), None)
+    def __init__(self, backend: Backend, threads: int | None = None, index: int = 0) -> None:
+        self.backend, self._threads, self._index = backend, threads, index
+        self.siblings = backend.hardware()
+        """All that its backend sees."""
+        listed = index < len(self.siblings) and (backend.open_numbered or not index)
+        self._hardware = seen = self.siblings[index] if listed else None
         self.name = seen.name if seen else self._device.name
-        self.on_host = seen is None or seen.kind != "discrete"
+        self.kind = seen.kind if seen else "cpu"
+        self.on_host = self.kind != "discrete"
         """Whether it shares the computer's memory."""
+        address = seen.pci if seen else None
+        self.memory: Hashable = None if self.on_host else address or (backend.name, index)
+        """The same for all devices that draw on one memory."""
+        self._cramped = False
         which = backend.name, self.name, threads or usable_cores(), version("magnitude-engine")
         self._path = storage.cache_folder("devices") / f"{storage.digest(which)}.json"
         record = storage.read_record(self._path, RECORD_VERSION) or {}
@@ -39,6 +50,14 @@ class Profile:
         self._facts: dict[str, Any] = record["facts"] if intact else {}
         formats = self._fact("kv_formats", lambda: [*map(astuple, self._device.kv_formats)])
         self.kv_formats = [KVFormat(*fields) for fields in formats]
+
+    @property
+    def streams(self) -> bool:
+        return bool(self._fact("streams", lambda: isinstance(self._device, StreamingDevice)))
+
+    @property
+    def runs_segments(self) -> bool:
+        return bool(self._fact("segments", lambda: getattr(self._device, "runs_segments", False)))
 
     def available_memory(self) -> int:
         return free_bytes(self._hardware) if self._hardware else self._device.available_memory()
@@ -62,9 +81,16 @@ class Profile:
         return self._facts.get("bandwidth")
 
     def rates(self, measure: bool) -> Rates | None:
-        if measure:
-            self._fact("rates", self._measure_rates)
-        return Rates(**self._facts["rates"]) if "rates" in self._facts else None
+        rates = self._timed("rates", self._measure_rates, measure)
+        return Rates(**rates) if rates else None
+
+    def fetch_seconds(self, measure: bool) -> float | None:
+        """For a byte of streamed experts, from the computer's memory."""
+        rates, device = self.rates(measure), lambda: cast(StreamingDevice, self._device)
+        if rates is None:
+            return None
+        kv = self.kv_formats[0]
+        return self._timed("fetch", lambda: measure_fetching(device(), kv, rates), measure)
 
     def forget(self) -> None:
         self._facts = {}
@@ -72,7 +98,7 @@ class Profile:
 
     @cached_property
     def _device(self) -> Device:
-        return self.backend.open(self._threads)
+        return open_numbered(self.backend, self._index, self._threads)
 
     def _fact(self, name: str, find: Callable[[], Any]) -> Any:
         if name not in self._facts:
@@ -80,6 +106,15 @@ class Profile:
             record = {"facts": self._facts, "checksum": _checksum(self._facts)}
             storage.write_record(self._path, RECORD_VERSION, record)
         return self._facts[name]
+
+    def _timed(self, name: str, find: Callable[[], Fact], measure: bool) -> Fact | None:
+        if measure and not self._cramped:
+            try:
+                self._fact(name, find)
+            except InsufficientMemoryError as error:
+                notice(f"Speeds on {self.name} cannot be estimated: {error}")
+                self._cramped = True
+        return self._facts.get(name)
 
     def _state_bytes(self, state: State, kv: KVFormat) -> int:
         return int(self._fact(f"{kv.name} {state}", lambda: self._device.state_bytes(state, kv)))

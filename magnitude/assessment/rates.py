@@ -31,10 +31,15 @@ class Work:
         )
         return bits / 8 + sum(2 * 4 * each.count * each.size for each in self.shape.recurrences)
 
-    def further_experts(self, tokens: int) -> float:
-        """The parameters that a step reads beyond those of one token, if routing is even."""
+    def expert_share(self, tokens: int) -> float:
+        """Of all routed experts, those that a step reads, if routing is even."""
         every, own = self.shape.expert_parameters, self.shape.step_expert_parameters
-        return every * (1 - (1 - own / every) ** tokens) - own if every > own else 0
+        return 1 - (1 - own / every) ** tokens if every > own else 1
+
+    def further_experts(self, tokens: int) -> float:
+        """The parameters that a step reads beyond those of one token."""
+        every, own = self.shape.expert_parameters, self.shape.step_expert_parameters
+        return max(every * self.expert_share(tokens) - own, 0)
 
     def bytes_of(self, parameters: float) -> float:
         return parameters * self.weight_bytes / self.shape.parameters
@@ -67,6 +72,11 @@ class Rates:
             + work.shape.kernels * self.kernel
             + sequences * work.attention_multiplies(depth) * self.attention_multiply
         )
+
+    def head_seconds(self, work: Work) -> float:
+        """The part of a decoding step that reads the head."""
+        parameters = min(work.shape.vocabulary * work.shape.width, work.shape.step_parameters)
+        return parameters * (work.bytes_of(1) / self.bandwidth + self.parameter)
 
     def prefill_seconds(self, work: Work, depth: int, rows: int) -> float:
         """For one token of a step that has `rows`."""

@@ -29,6 +29,10 @@ def recommend(estimates: Sequence[Estimate], benchmark: str | None) -> tuple[Est
     # Of equals, `max` takes the first: a model's default variant.
     best = max(scored or timed, key=lambda estimate: (_merit(estimate), estimate.downloaded))
     turn = f"A turn ({TURN_PROMPT:,} tokens in, {TURN_ANSWER} out) takes about {_turn(best):.0f} s."
+    if best.hit_rate is not None:
+        turn += f" Its experts are streamed, assuming that {best.hit_rate:.0%} are at hand."
+    elif best.layers:
+        turn += " Its layers are split over devices."
     if not scored:
         return best, f"No model with a score on {benchmark} fits, so this may be weak. {turn}"
     if best.score == max(estimate.score or 0 for estimate in scored):

@@ -1,8 +1,11 @@
 """What `magnitude hardware` and `magnitude models` find. The fields are their `--json`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from attrs import frozen
+from attrs import evolve, frozen
+
+from magnitude.options import EngineOptions
 
 
 @frozen(kw_only=True)
@@ -40,6 +43,14 @@ class Estimate:
     context: int
     """The depth that the figures are for."""
     fits: bool | None = None
+    placement: str | None = None
+    """If it fits: `whole` on one device, with its experts `streamed`, or `split` over several."""
+    hit_rate: float | None = None
+    """If streamed: the share of chosen experts assumed to be in memory already."""
+    layers: Sequence[tuple[str, int]] | None = None
+    """If split: each device's."""
+    needs: Mapping[str, Any] = {}
+    """Engine options that it must be loaded with, beyond or instead of those that were given."""
     drafter: str | None = None
     """`fits`, `too large` or `unknown size`. None if it has none."""
     memory_bytes: int | None = None
@@ -48,6 +59,16 @@ class Estimate:
     decode_tok_s: float | None = None
     """For each agent while all decode, without drafting. None if it does not fit."""
     prefill_tok_s: float | None = None
+
+    @property
+    def flags(self) -> str:
+        """`needs`, as a command takes them."""
+        return " ".join(f"--{name} {value}" for name, value in self.needs.items())
+
+    def loaded_with(self, options: EngineOptions) -> EngineOptions:
+        """`devices` names its own backends."""
+        backend = "auto" if "devices" in self.needs else options.backend
+        return evolve(options, backend=backend, **self.needs)
 
 
 @frozen(kw_only=True)

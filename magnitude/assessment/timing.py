@@ -7,9 +7,9 @@ from statistics import median
 
 from attrs import evolve, frozen
 
-from magnitude.assessment.probe import NARROW, WIDE
+from magnitude.assessment.probe import NARROW, WIDE, routed_graph
 from magnitude.assessment.rates import Rates, Work
-from magnitude.backend import Device, KVFormat
+from magnitude.backend import Device, KVFormat, StreamingDevice
 from magnitude.catalog.measuring import shape_of
 from magnitude.errors import InsufficientMemoryError
 from magnitude.fit import longest_context
@@ -55,6 +55,21 @@ def measure_rates(device: Device, kv: KVFormat, memory: int) -> Rates:
     return rates_from(timings, *(work_of(graph, kv) for graph in graphs))
 
 
+def measure_fetching(device: StreamingDevice, kv: KVFormat, rates: Rates) -> float:
+    """Seconds to bring in a byte of experts. With no slots, each chosen one is fetched."""
+    graph = routed_graph().streaming()
+    with (
+        progress("Measuring how fast experts are fetched", 1) as advance,
+        closing(device.load_streaming(graph, 0)) as resident,
+        closing(resident.plan(kv, {})) as plan,
+    ):
+        seconds = median(_seconds(plan, [Span([1], 0, 1, [])]) for _ in range(_ROUNDS))
+        advance(1)
+    work = work_of(graph, kv)
+    fetched = work.bytes_of(work.shape.step_expert_parameters)
+    return max(seconds - rates.decode_seconds(work, 0), 0) / fetched
+
+
 def work_of(graph: Graph, kv: KVFormat) -> Work:
     weights = sum(tensor.nbytes for tensor in graph.tensors)
     # A probe's layers may share their weights, which a step then reads again for each.
@@ -82,7 +97,7 @@ def rates_from(timings: Timings, wide: Work, narrow: Work) -> Rates:
     batching = timings.batched_decode - timings.decode[0]
     return Rates(
         bandwidth=bandwidth,
-        parameter=parameter - wide.bytes_of(1) / bandwidth,
+        parameter=max(parameter - wide.bytes_of(1) / bandwidth, 0),
         further_multiply=max(batching, 0) / (SEQUENCES - 1) / wide.multiplies,
         kernel=kernel,
         attention_multiply=max(attending, 0) / attention,

@@ -25,8 +25,11 @@ models:
         step_bytes: 142955136
     shape:
       vocabulary: 49152
+      width: 576
+      layers: 30
       parameters: 134515008
       step_parameters: 134515008
+      embedding_parameters: 28311552
       kernels: 184
       token_multiplies: 103182336
       output_multiplies: 31297536
@@ -59,8 +62,11 @@ models:
         step_bytes: 384493440
     shape:
       vocabulary: 49152
+      width: 960
+      layers: 32
       parameters: 361821120
       step_parameters: 361821120
+      embedding_parameters: 47185920
       kernels: 196
       token_multiplies: 306278400
       output_multiplies: 55480320
@@ -93,8 +99,11 @@ models:
         step_bytes: 1818431488
     shape:
       vocabulary: 49152
+      width: 2048
+      layers: 24
       parameters: 1711376384
       step_parameters: 1711376384
+      embedding_parameters: 100663296
       kernels: 148
       token_multiplies: 1556086784
       output_multiplies: 155189248
@@ -140,8 +149,11 @@ models:
         bytes: 6065971520
     shape:
       vocabulary: 248320
+      width: 2560
+      layers: 32
       parameters: 4205751296
       step_parameters: 4205751296
+      embedding_parameters: 635699200
       kernels: 239
       token_multiplies: 3528458240
       output_multiplies: 727449600
@@ -197,8 +209,11 @@ models:
         bytes: 13245182304
     shape:
       vocabulary: 248320
+      width: 4096
+      layers: 32
       parameters: 8953803264
       step_parameters: 7936684544
+      embedding_parameters: 1017118720
       kernels: 239
       token_multiplies: 6785073152
       output_multiplies: 1201668096
@@ -242,10 +257,15 @@ models:
         bytes: 78646479904
     shape:
       vocabulary: 248320
+      width: 3072
+      layers: 48
       parameters: 122111526912
       step_parameters: 9008449536
       expert_parameters: 115964116992
       step_expert_parameters: 3623878656
+      experts: 256
+      expert_layers: 48
+      embedding_parameters: 762839040
       kernels: 499
       token_multiplies: 8261391360
       output_multiplies: 898919424
@@ -298,8 +318,11 @@ models:
         bytes: 35776484480
     shape:
       vocabulary: 248320
+      width: 5120
+      layers: 64
       parameters: 26895998464
       step_parameters: 25624600064
+      embedding_parameters: 1271398400
       kernels: 471
       token_multiplies: 24173215744
       output_multiplies: 1601699840
@@ -367,10 +390,15 @@ models:
         - {count: 30, size: 524288}
     shape:
       vocabulary: 248320
+      width: 2048
+      layers: 40
       parameters: 34660610688
       step_parameters: 2946429568
       expert_parameters: 32212254720
       step_expert_parameters: 1006632960
+      experts: 256
+      expert_layers: 40
+      embedding_parameters: 508559360
       kernels: 417
       token_multiplies: 2455631872
       output_multiplies: 554190848
@@ -427,8 +455,11 @@ models:
         - {count: 48, size: 786432}
     shape:
       vocabulary: 248320
+      width: 5120
+      layers: 64
       parameters: 26895998464
       step_parameters: 25624600064
+      embedding_parameters: 1271398400
       kernels: 471
       token_multiplies: 24173215744
       output_multiplies: 1601699840
@@ -475,8 +506,12 @@ models:
     drafter: {repo: google/gemma-4-E2B-it-assistant}
     shape:
       vocabulary: 262144
+      width: 1536
+      layers: 35
+      joined_layers: 22
       parameters: 4628573990
       step_parameters: 2279763750
+      embedding_parameters: 2751463424
       kernels: 438
       token_multiplies: 1813118976
       output_multiplies: 466354176
@@ -512,8 +547,12 @@ models:
     drafter: {repo: google/gemma-4-E4B-it-assistant}
     shape:
       vocabulary: 262144
+      width: 2560
+      layers: 42
+      joined_layers: 20
       parameters: 7463020589
       step_parameters: 4644448301
+      embedding_parameters: 3489660928
       kernels: 542
       token_multiplies: 3882352640
       output_multiplies: 761528320
@@ -548,8 +587,11 @@ models:
     drafter: {repo: z-lab/gemma4-12B-it-DFlash}
     shape:
       vocabulary: 262144
+      width: 3840
+      layers: 48
       parameters: 11907364658
       step_parameters: 11907364658
+      embedding_parameters: 1006632960
       kernels: 532
       token_multiplies: 10691543040
       output_multiplies: 1215037440
@@ -584,10 +626,15 @@ models:
     drafter: {repo: google/gemma-4-26B-A4B-it-assistant}
     shape:
       vocabulary: 262144
+      width: 2816
+      layers: 30
       parameters: 25233150752
       step_parameters: 3822539552
       expert_parameters: 22837985280
       step_expert_parameters: 1427374080
+      experts: 128
+      expert_layers: 30
+      embedding_parameters: 738197504
       kernels: 484
       token_multiplies: 2995435520
       output_multiplies: 827070464
@@ -622,8 +669,11 @@ models:
     drafter: {repo: google/gemma-4-31B-it-assistant}
     shape:
       vocabulary: 262144
+      width: 5376
+      layers: 60
       parameters: 30697363262
       step_parameters: 30697363262
+      embedding_parameters: 1409286144
       kernels: 664
       token_multiplies: 28851830784
       output_multiplies: 1844183040
@@ -658,10 +708,15 @@ models:
         bytes: 155000000000
     shape:
       vocabulary: 129280
+      width: 4096
+      layers: 43
       parameters: 284336123173
       step_parameters: 13270131301
       expert_parameters: 277025390592
       step_expert_parameters: 6492782592
+      experts: 256
+      expert_layers: 43
+      embedding_parameters: 533383872
       kernels: 1076
       token_multiplies: 12504408576
       output_multiplies: 774823936

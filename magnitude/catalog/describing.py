@@ -66,6 +66,7 @@ def describe(model: HubModel, drafter: HubModel | None = None) -> Entry:
                 bytes=found.bytes,
                 weight_bytes=_weight_bytes(each.target),
                 step_bytes=each.target.active_weight_bytes,
+                expert_bytes=expert_bytes(each.target),
             )
             for found, each in usable
         },
@@ -86,6 +87,10 @@ def outline_of(model: Checkpoint, drafter: Checkpoint | None = None) -> Outline:
 
 def drafter_shape(outline: Outline) -> Shape | None:
     return drafted_shape_of(outline.graph) if outline.graph.draft else None
+
+
+def expert_bytes(graph: Graph) -> int | None:
+    return sum(tensor.nbytes for tensor in graph.streaming().streamed) or None
 
 
 def as_name(text: str) -> str:

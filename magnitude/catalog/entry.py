@@ -40,6 +40,8 @@ class Files:
 class Variant(Files):
     step_bytes: int | None = field(default=None, metadata=POSITIVE)
     """What a step of one token reads of `weight_bytes`."""
+    expert_bytes: int | None = field(default=None, metadata=POSITIVE)
+    """How much of `weight_bytes` can be streamed."""
 
 
 @frozen(kw_only=True)

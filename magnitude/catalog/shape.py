@@ -16,6 +16,7 @@ from magnitude.graph.state import (
 )
 
 POSITIVE = rule(lambda value: value > 0, "at least 1")
+_FEW = rule(lambda value: value <= 1000, "at most 1000")
 _COUNT = rule(lambda value: 0 < value <= 10_000, "from 1 to 10000")
 
 
@@ -74,12 +75,22 @@ class Reads:
 @frozen(kw_only=True)
 class Shape:
     vocabulary: int = 0
+    width: int = 0
+    """Of the head's input."""
+    layers: int = field(default=0, metadata=_FEW)
+    joined_layers: int = field(default=1, metadata=POSITIVE)
+    """The last ones, if they share a cache and so must share a device."""
     parameters: int = 0
     step_parameters: int = 0
     """Read by a step of one token: not idle experts, nor tables that are only looked up."""
     expert_parameters: int = 0
     step_expert_parameters: int = 0
     """How many of the two above are in routed experts."""
+    experts: int = 0
+    expert_layers: int = 0
+    """The experts in a layer, and the layers whose experts can be streamed."""
+    embedding_parameters: int = 0
+    """In tables that are looked up."""
     kernels: int = 0
     """Fused steps, apart from primitives, which backends fold into their neighbours."""
     token_multiplies: int = 0

@@ -9,19 +9,21 @@ from magnitude.assessment.results import Estimate
 from magnitude.catalog.lookup import Catalog
 from magnitude.catalog.pulling import pull
 from magnitude.checkpoint.hub_cache import cached_entry
-from magnitude.options import EngineOptions
+from magnitude.options import MACHINES, EngineOptions
 from magnitude.report import notice, size_text
 
 
 def warn_if_too_large(model: str, options: EngineOptions) -> None:
     """Only a warning: memory may be freed meanwhile, or the cache shared with a larger computer."""
     listed = None if os.path.lexists(os.path.expanduser(model)) else Catalog().find(model)
-    if not listed or cached_entry(*listed.variant().on_hub):
+    if not listed or options.devices == MACHINES or cached_entry(*listed.variant().on_hub):
         return
     found = assess(options, measure=False)
     name = f"{listed.id}:{listed.asked or next(iter(listed.entry.variants))}"
     estimate = next(each for each in found.models if each.model == name)
-    if estimate.longest_context == 0 and estimate.memory_bytes:
+    if "devices" in estimate.needs:
+        notice(f"{name} fits only if it is split over devices: add {estimate.flags}.")
+    elif estimate.longest_context == 0 and estimate.memory_bytes:
         notice(
             f"{name} will not load now: it needs about {size_text(estimate.memory_bytes)}, and "
             f"{found.device} has {size_text(found.usable_bytes)} usable. Ctrl-C stops the "
@@ -29,27 +31,32 @@ def warn_if_too_large(model: str, options: EngineOptions) -> None:
         )
 
 
-def first_model(options: EngineOptions) -> str | None:
-    """For `serve` with none named. It downloads nothing unless someone at a terminal agrees."""
+def first_model(options: EngineOptions) -> tuple[list[str], EngineOptions]:
+    """For `serve` with none named: the model, if any, and the options to load it with. It downloads
+    nothing unless someone at a terminal agrees."""
     found = assess(options)
     best = next((each for each in found.models if each.model == found.recommended), None)
     if best is None:
         notice(f"Starting without a model. {found.reason}")
-        return None
+        return [], options
     at_hand = [each for each in found.models if each.downloaded and each.score is not None]
     if ready := best if best.downloaded else recommend(at_hand, found.benchmark)[0]:
         better = "" if ready is best else f"; `magnitude models` recommends {best.model}"
-        notice(f"No model was named, so serving {ready.model}{better}.")
-        return ready.model
-    notice(f"Recommended for {found.device}: {best.model}. {found.reason}")
+        notice(f"No model was named, so serving {_named(ready)}{better}.")
+        return [ready.model], ready.loaded_with(options)
+    notice(f"Recommended for {found.device}: {_named(best)}. {found.reason}")
     if _agrees(best):
         pull(best.model, options.draft)
-        return best.model
+        return [best.model], best.loaded_with(options)
     notice(
-        f"Starting without a model. `magnitude serve {best.model}` downloads it, "
+        f"Starting without a model. `magnitude serve {_named(best)}` downloads it, "
         "and `magnitude models` lists others."
     )
-    return None
+    return [], options
+
+
+def _named(estimate: Estimate) -> str:
+    return f"{estimate.model} {estimate.flags}".strip()
 
 
 def _agrees(estimate: Estimate) -> bool:

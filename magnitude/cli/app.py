@@ -48,7 +48,7 @@ def _root(
 for command in (serve, run, pull, bench, tune):
     defaults = {"draft": "none"} if command is bench else {}
     app.command()(with_engine_options(command, **defaults))
-app.command()(with_engine_options(models, ("backend", "kv", "threads", "memory")))
+app.command()(with_engine_options(models, ("backend", "devices", "kv", "threads", "memory")))
 app.command()(with_engine_options(hardware, ("threads",)))
 app.command()(with_engine_options(report, draft="none", quantize="none"))
 app.command()(remove)

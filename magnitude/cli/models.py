@@ -1,9 +1,10 @@
 """magnitude hardware, magnitude models"""
 
 import json
+import shlex
 from typing import TYPE_CHECKING, Annotated
 
-from attrs import asdict
+from attrs import asdict, evolve
 from typer import Option
 
 from magnitude.cli.terminal import write, write_table
@@ -57,7 +58,8 @@ def models(
     """Show which models fit this computer and how fast they would run, and recommend one."""
     from magnitude.assessment.models import assess
 
-    found = assess(options, context, agents)
+    options = evolve(options, context=context)
+    found = assess(options, agents=agents)
     if as_json:
         write(json.dumps(asdict(found), indent=2) + "\n")
         return
@@ -69,15 +71,27 @@ def models(
     heading = ("model", "score", "download", "memory", "fits", "longest", "decode", "prefill")
     write_table([heading, *map(_row, found.models)], align="<>>><>>>")
     write("\n" + "".join(f"{line}\n" for line in _legend(found)) + "\n")
-    if found.recommended:
-        write(f"Recommended: magnitude serve {found.recommended}\n")
+    for best in (each for each in found.models if each.model == found.recommended):
+        write(f"Recommended: {_command(best, options)}\n")
     write(f"{found.reason}\n")
+
+
+def _command(estimate: "Estimate", options: EngineOptions) -> str:
+    """With the options that its figures are for."""
+    usual, words = asdict(EngineOptions()), ["magnitude", "serve", estimate.model]
+    for name, value in asdict(estimate.loaded_with(options)).items():
+        words += [f"--{name}", str(value)] if value != usual[name] else []
+    return shlex.join(words)
 
 
 def _row(estimate: "Estimate") -> tuple[str, ...]:
     fits = {True: "yes", False: "no", None: "unknown"}[estimate.fits]
+    if estimate.placement in ("streamed", "split"):
+        fits = estimate.placement
     if estimate.fits and estimate.drafter == "too large":
         fits += "*"
+    if estimate.hit_rate is not None:
+        fits += f" {estimate.hit_rate:.0%}"
     return (
         estimate.model,
         _UNKNOWN if estimate.score is None else f"{estimate.score:.1f}",
@@ -98,6 +112,17 @@ def _legend(found: "Assessment") -> list[str]:
         lines.append(f"Scores are of {found.benchmark}, before quantization.")
     if any(each.fits and each.drafter == "too large" for each in found.models):
         lines.append("* Only without its drafter, which makes decoding faster.")
+    if any(each.placement == "streamed" for each in found.models):
+        lines += [
+            "streamed N%: that share of its experts is in memory, and others are fetched as needed.",
+            "  Speeds assume the same hit rate, and a 2 GB/s disk where they are read from one.",
+        ]
+    if any(each.placement == "split" for each in found.models):
+        lines.append("split: its layers are divided among devices.")
+    needing: dict[str, list[str]] = {}
+    for each in (each for each in found.models if each.needs):
+        needing.setdefault(each.flags, []).append(each.model)
+    lines += [f"With {flags}: {', '.join(names)}" for flags, names in needing.items()]
     if any(each.fits is None for each in found.models):
         lines.append("`magnitude catalog add` writes the facts that an unknown entry lacks.")
     return lines

@@ -72,7 +72,7 @@ def serve(
             for name in models or ():
                 warn_if_too_large(name, options)
             if not (models or remote):
-                models = [first] if (first := first_model(options)) else []
+                models, options = first_model(options)
             library = Library.open(models or (), options)
             server.run(library, disk_bytes=disk_bytes, idle_seconds=unload_after)
 

@@ -3,12 +3,14 @@
 from attrs import asdict
 
 from magnitude.api import Backend, Hardware, UnsupportedError
-from magnitude.assessment import profile
+from magnitude.assessment import estimate, profile
 from magnitude.assessment.rates import Rates
+from magnitude.placement import members
 from magnitude.registry import installed
 from magnitude_plugins.backends.cpu.device import CpuDevice
 
 GB = 10**9
+FETCH_SECONDS = 1 / (20 * GB)
 RATES = Rates(
     bandwidth=100e9,
     parameter=1e-12,
@@ -19,6 +21,11 @@ RATES = Rates(
     prefill_kernel=1e-8,
     prefill_attention_multiply=2e-12,
 )
+
+
+def faster(times):
+    seconds = {name: value / times for name, value in asdict(RATES).items()}
+    return Rates(**seconds | {"bandwidth": RATES.bandwidth * times})
 
 
 def hardware(name, kind, gigabytes, available=None, **address):
@@ -36,23 +43,33 @@ class PretendDevice(CpuDevice):
         return self._seen.available_bytes
 
     def measure_bandwidth(self):
-        return float(self._seen.total_bytes)
+        return 1e12 if self._seen.kind == "discrete" else float(self._seen.total_bytes)
 
 
 class Computer:
     def __init__(self, monkeypatch):
         self.backends, self.opened, self.measured, self.rates = [], [], [], RATES
+        self.rates_of = {}
         monkeypatch.setitem(installed()._provided, "backends", self.backends)
         monkeypatch.setattr(profile, "measure_rates", self._measure)
+        monkeypatch.setattr(profile, "measure_fetching", lambda *_: FETCH_SECONDS)
+        monkeypatch.setattr(estimate, "available_memory", self._host_bytes)
+        monkeypatch.setattr(members, "_bandwidths", {})
 
     def add(self, name, priority, *devices, refusal=None):
-        def open_first(threads):
+        def open_one(threads, index=0):
             if refusal:
                 raise UnsupportedError(refusal)
             self.opened.append(name)
-            return PretendDevice(devices[0])
+            return PretendDevice(devices[index])
 
-        backend = Backend(name=name, open=open_first, priority=priority, hardware=lambda: devices)
+        backend = Backend(
+            name=name,
+            open=open_one,
+            open_numbered=open_one,
+            priority=priority,
+            hardware=lambda: devices,
+        )
         self.backends.append(backend)
         return self
 
@@ -60,10 +77,13 @@ class Computer:
         return self.add("cpu", 0, hardware("Processor", "cpu", gigabytes, available))
 
     def faster(self, times):
-        seconds = {name: value / times for name, value in asdict(RATES).items()}
-        self.rates = Rates(**seconds | {"bandwidth": RATES.bandwidth * times})
+        self.rates = faster(times)
         return self
 
     def _measure(self, device, kv, memory):
         self.measured.append(device.name)
-        return self.rates
+        return self.rates_of.get(device.name, self.rates)
+
+    def _host_bytes(self):
+        seen = (each for backend in self.backends for each in backend.hardware())
+        return next((each.available_bytes for each in seen if each.kind == "cpu"), 0)

@@ -79,7 +79,8 @@ def test_unified_memory_counts_only_as_far_as_the_gpu_may_use_it(computer):
 
 def test_a_small_gpu_is_not_credited_with_the_computers_memory(computer):
     computer.with_cpu(256).add("cuda", 20, card(gigabytes=8))
-    assert all(each.download_bytes < 7.2 * GB for each in assess(AUTO).models if each.fits)
+    whole = [each for each in assess(AUTO).models if each.placement == "whole" and not each.needs]
+    assert whole and all(each.download_bytes < 7.2 * GB for each in whole)
 
 
 @pytest.mark.parametrize(

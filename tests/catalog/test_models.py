@@ -78,7 +78,7 @@ def test_a_drafter_counts_until_it_is_in_the_way(computer):
     name, alone = "qwen3.8-27b:q4", EngineOptions(draft="none")
     drafted, plain = estimates()[name], estimates(alone)[name]
     assert drafted.drafter == "fits" and drafted.memory_bytes > plain.memory_bytes + GB
-    tight = estimates(usable=plain.memory_bytes)[name]
+    tight = estimates(limits=[plain.memory_bytes])[name]
     assert (tight.fits, tight.drafter, tight.memory_bytes) == (
         True,
         "too large",
@@ -207,7 +207,7 @@ class Terminal(io.TextIOWrapper):
 def test_serve_asks_before_it_downloads(only_tiny, monkeypatch, typed, agreed):
     monkeypatch.setattr(sys, "stdin", Terminal(io.BytesIO(typed)))
     monkeypatch.setattr(sys, "stderr", screen := Terminal(io.BytesIO()))
-    assert first_model(AUTO) == ("tiny:q8_0" if agreed else None)
+    assert first_model(AUTO) == (["tiny:q8_0"] * agreed, AUTO)
     assert b"Download tiny:q8_0 (" in screen.buffer.getvalue()
     assert ("tiny-Q8_0.gguf" in only_tiny.downloads) == agreed
 
@@ -215,10 +215,10 @@ def test_serve_asks_before_it_downloads(only_tiny, monkeypatch, typed, agreed):
 @pytest.mark.parametrize("stdin", [io.StringIO("y\n"), None])
 def test_without_a_terminal_serve_downloads_nothing(only_tiny, monkeypatch, caplog, stdin):
     monkeypatch.setattr(sys, "stdin", stdin)
-    assert first_model(AUTO) is None and "tiny-Q8_0.gguf" not in only_tiny.downloads
+    assert not first_model(AUTO)[0] and "tiny-Q8_0.gguf" not in only_tiny.downloads
     assert "`magnitude serve tiny:q8_0` downloads it" in caplog.text
     pull("tiny")
-    assert first_model(AUTO) == "tiny:q8_0"
+    assert first_model(AUTO) == (["tiny:q8_0"], AUTO)
 
 
 def test_pull_warns_before_fetching_what_cannot_load(only_tiny, command):

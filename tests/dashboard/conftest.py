@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from magnitude.assessment.profile import Profile
-from tests.catalog.computers import RATES
+from tests.catalog.computers import FETCH_SECONDS, RATES
 from tests.catalog.conftest import listed  # noqa: F401
 from tests.checkpoint.conftest import hub  # noqa: F401
 from tests.server.conftest import serve  # noqa: F401
@@ -18,6 +18,7 @@ PATIENCE_MS = 60_000
 def measured(monkeypatch):
     """Timing this computer would take most of a minute."""
     monkeypatch.setattr(Profile, "rates", lambda self, measure: RATES)
+    monkeypatch.setattr(Profile, "fetch_seconds", lambda self, measure: FETCH_SECONDS)
     monkeypatch.setattr(Profile, "bandwidth", lambda self, measure: RATES.bandwidth)
 
 

@@ -141,7 +141,7 @@ def test_each_agent_has_its_commands(serve, visit):
 
 def test_the_catalog_shows_the_assessment(serve, visit, hub):
     site = serve(Library.open([], EngineOptions(backend="cpu")))
-    site.server._state.library.budget = 12 * 10**9
+    site.server._state.library.limits = [12 * 10**9]
     page = visit(site, "models")
     fitting = []
     for query, tokens in [("", None), ("?context=131072&agents=4", "131072")]:

@@ -35,7 +35,7 @@ class Machine:
         library = await self._state.wait_for_library()
         return await self._ask(
             lambda measure: asdict(
-                assess(library.options, context, agents, library.budget, measure)
+                assess(library.options, context, agents, library.limits, measure)
             )
         )
 

@@ -1,12 +1,13 @@
 import { ask } from "./api.js";
 import { $, h, say, show } from "./dom.js";
-import { NONE, count, rate, sentence, size } from "./format.js";
+import { NONE, count, rate, sentence, share, size } from "./format.js";
 import { bar, empty, facts, progress, pullProgress, table, twoLines, waiting } from "./parts.js";
 import { plot } from "./plot.js";
 import { Question, changed, store } from "./store.js";
 
 const CONTEXTS = [8, 16, 32, 64, 128, 256].map((thousands) => thousands * 1024);
 const AGENTS = [1, 2, 4, 8];
+const PLACEMENTS = { whole: "Fits", streamed: "Streamed", split: "Split" };
 
 const catalog = new Question();
 const asked = new URLSearchParams();
@@ -96,13 +97,13 @@ function listing({ usable_bytes, recommended, benchmark, context }, models) {
     cells: [
       twoLines(
         [model.name, model.model === recommended && h("span", { class: "tag accent" }, "Recommended")],
-        [model.model, model.license, !model.checked && "files unchecked"].filter(Boolean).join(" · "),
+        [
+          [model.model, model.license, !model.checked && "files unchecked"].filter(Boolean).join(" · "),
+          flagsOf(model) && h("div", {}, "Only if the server is started with ", h("code", {}, flagsOf(model))),
+        ],
       ),
       model.score === null ? NONE : model.score.toFixed(1),
-      model.fits === null ? h("span", { class: "muted" }, "Unknown") : [
-        h("div", { class: "spread" }, h("span", {}, size(model.memory_bytes)), h("span", { class: `small ${model.fits ? "muted" : "error"}` }, model.fits ? "Fits" : "Too large")),
-        bar(usable_bytes, ...(model.fits ? [model.memory_bytes] : [0, 0, usable_bytes])),
-      ],
+      model.fits === null ? h("span", { class: "muted" }, "Unknown") : fit(model, usable_bytes),
       model.longest_context ? count(model.longest_context) : NONE,
       rate(model.decode_tok_s),
       rate(model.prefill_tok_s),
@@ -113,11 +114,26 @@ function listing({ usable_bytes, recommended, benchmark, context }, models) {
     table("Catalog", columns, rows),
     h("p", { class: "muted small footnote" },
       `Memory and speeds are predicted for ${count(context)} tokens, or a model's own limit. Speeds leave out drafting. `,
+      models.some((model) => model.hit_rate !== null) && "A streamed model keeps some experts in memory and fetches the others; its speeds assume a hit rate of that share, and a 2 GB/s disk where they are read from one. ",
       benchmark && `Scores are the unquantized models' on ${benchmark}. `,
       "Unchecked files were never compared with the hub, so their download may fail.",
     ),
   ];
 }
+
+function fit(model, usable) {
+  const verdict = model.fits ? PLACEMENTS[model.placement] : "Too large";
+  const detail = model.hit_rate === null
+    ? model.layers?.map(([device, layers]) => `${layers} layers on ${device}`).join(", ")
+    : `${share(model.hit_rate, 1)} of experts in memory`;
+  return [
+    h("div", { class: "spread" }, h("span", {}, size(model.memory_bytes)), h("span", { class: `small ${model.fits ? "muted" : "error"}` }, verdict)),
+    bar(usable, ...(model.fits ? [model.memory_bytes] : [0, 0, usable])),
+    detail && h("div", { class: "muted small" }, detail),
+  ];
+}
+
+const flagsOf = (model) => Object.entries(model.needs).map(([name, value]) => `--${name} ${value}`).join(" ");
 
 const pullOf = (model) => store.status.pulls.find((pull) => pull.name === model.model);
 
@@ -137,6 +153,8 @@ function action(model, primary) {
     return [progress(loading?.progress ?? { task: "Loading" }), chat];
   }
   const error = pull?.phase === "failed" && h("p", { class: "error small", role: "alert" }, pull.error);
+  // This server has no such devices, so it could not load the model at any context.
+  if (model.needs.devices) return error;
   if (model.downloaded || (pull?.phase === "ready" && catalog.pending)) return [error, chat];
   if (model.longest_context === 0) return error;
   const download = model.download_bytes ? `Download ${size(model.download_bytes)}` : "Download";

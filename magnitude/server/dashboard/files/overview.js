@@ -106,6 +106,7 @@ function loaded({ loaded, loading, pulls }) {
       h("article", { "data-key": name },
         h("h3", {}, name),
         h("p", { class: "muted small" }, `On ${settings.backend}, with a context of ${count(context)} tokens`),
+        (settings.layout ?? settings.experts) && h("p", { class: "muted small" }, `With ${settings.layout ?? settings.experts}`),
         facts({
           Model: size(model.fixed_bytes),
           Cache: size(model.state_bytes),

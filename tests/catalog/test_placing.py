@@ -1,0 +1,171 @@
+"""Streamed and split models in `magnitude models`. The oracle is loading, on the whole graph."""
+
+import re
+from functools import cache
+
+import pytest
+from attrs import evolve
+
+from magnitude import choosing
+from magnitude.assessment.estimate import DISK_BYTES_S, Estimator
+from magnitude.assessment.models import assess, listed
+from magnitude.assessment.seats import seats_for
+from magnitude.catalog.describing import expert_bytes, outline_of
+from magnitude.catalog.entry import Variant
+from magnitude.cli import advice
+from magnitude.errors import InsufficientMemoryError
+from magnitude.fit import needed_bytes
+from magnitude.options import EngineOptions
+from magnitude.placement.opening import open_site
+from magnitude.registry import installed
+from tests.catalog.computers import FETCH_SECONDS, GB, faster, hardware
+from tests.catalog.published import checkpoint_of
+from tests.catalog.test_built_in import ENTRIES
+from tests.catalog.test_models import AUTO, estimates
+
+EXPERTS, DENSE, SHARED_CACHES = "gemma-4-26b-a4b", "qwen3.8-27b", "gemma-4-e4b"
+
+
+def cards(computer, *gigabytes, host=64):
+    seen = [hardware("Card", "discrete", size, pci=(0, n, 0)) for n, size in enumerate(gigabytes)]
+    computer.rates_of["Card"] = faster(10)
+    return computer.with_cpu(host).add("gpu", 20, *seen)
+
+
+@cache
+def graph_of(id):
+    """Its 16-bit weights count as quantized to 8 bits."""
+    return outline_of(checkpoint_of(id, ENTRIES[id])).target
+
+
+def estimated(id, options, context=32768, agents=1):
+    graph, entry = graph_of(id), ENTRIES[id]
+    size = sum(tensor.nbytes for tensor in graph.tensors)
+    variant = Variant(repo="a/b", weight_bytes=size, expert_bytes=expert_bytes(graph))
+    estimator = Estimator(seats_for(options), evolve(options, draft="none"), agents)
+    return estimator.complete(listed(id, entry, variant, context), entry, variant)
+
+
+def placed(id, options):
+    site = open_site(installed(), options)
+    kv = choosing.largest_kv_format(site, options.kv)
+    placement = site.place(graph_of(id), kv, options)
+    return placement.settings, placement.footprint(kv), placement.fit(kv)
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "context", "agents"), [(16, 32768, 1), (24, 100_000, 1), (12, 16384, 4)]
+)
+def test_streaming_is_as_loading_does_it(computer, gigabytes, context, agents):
+    cards(computer, gigabytes)
+    found = estimated(EXPERTS, AUTO, context, agents)
+    assert found.placement == "streamed" and bool(found.needs) == (context * agents > 32768)
+    settings, footprint, fit = placed(EXPERTS, found.loaded_with(AUTO))
+    slots, count = map(int, re.findall(r"\d+", settings["experts"]))
+    assert abs(found.hit_rate * count - slots) <= 1
+    needed = needed_bytes(footprint, context, agents)
+    assert found.memory_bytes == pytest.approx(needed, rel=0.02)
+    assert fit.context >= context
+    assert needed - footprint.weights - footprint.workspace <= fit.state_budget
+
+
+@pytest.mark.parametrize(
+    ("id", "devices"),
+    [
+        (DENSE, "gpu,cpu"),
+        (DENSE, "gpu:0,gpu:1,cpu"),
+        (DENSE, "gpu=10,cpu"),
+        (EXPERTS, "cpu,gpu:1=9GB"),
+        (SHARED_CACHES, "gpu:0=6GB,gpu:1=5GB"),
+    ],
+)
+def test_a_split_is_as_loading_makes_it(computer, id, devices):
+    cards(computer, 24, 24)
+    options = EngineOptions(devices=devices, context=32768)
+    found, (settings, footprint, _) = estimated(id, options), placed(id, options)
+    shares = re.findall(r"(\d+)-(\d+) on ([^,]+)", settings["layout"])
+    assert found.placement == "split" and not found.needs
+    for (label, layers), (first, last, device) in zip(found.layers, shares, strict=True):
+        assert label == device and abs(layers - (int(last) - int(first) + 1)) <= 1
+    on_host = 250e6 * ("cpu" in settings["layout"])
+    assert found.memory_bytes == pytest.approx(needed_bytes(footprint, 32768) + on_host, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("id", "devices"),
+    [(DENSE, "gpu:0=15GB,gpu:1=15GB"), (SHARED_CACHES, "gpu:0=8GB,gpu:1=2GB,cpu=1GB")],
+)
+def test_what_does_not_fit_split_is_refused_by_both(computer, id, devices):
+    cards(computer, 24, 24)
+    options = EngineOptions(devices=devices, context=65536)
+    assert estimated(id, options, 65536).fits is False
+    with pytest.raises(InsufficientMemoryError):
+        placed(id, options)
+
+
+def test_a_gpu_streams_only_what_the_computers_memory_holds(computer):
+    cards(computer, 16, host=24)
+    found = estimates()
+    assert found["qwen3.6-35b-a3b:q4"].placement == "streamed"
+    assert found["qwen3.5-122b-a10b:q4"].fits is False
+    on_cpu = estimates(EngineOptions(backend="cpu"))
+    assert on_cpu["qwen3.5-122b-a10b:q4"].placement == "streamed"
+
+
+@pytest.mark.parametrize(("host", "from_disk"), [(1000, 0), (10, 1)])
+def test_each_miss_costs_its_bytes(computer, host, from_disk):
+    computer.with_cpu(host)
+    name, options = f"{EXPERTS}:q4", EngineOptions(memory="10GB")
+    streamed, whole = estimates(options)[name], estimates(limits=[100 * GB])[name]
+    shape, size = ENTRIES[EXPERTS].shape, ENTRIES[EXPERTS].variants["q4"].bytes
+    chosen = size * shape.step_expert_parameters / shape.parameters
+    seconds = (1 - streamed.hit_rate) * chosen * (FETCH_SECONDS + from_disk / DISK_BYTES_S)
+    assert 1 / streamed.decode_tok_s - 1 / whole.decode_tok_s == pytest.approx(seconds, rel=1e-3)
+    assert streamed.prefill_tok_s < whole.prefill_tok_s
+
+
+def test_a_split_is_as_slow_as_its_parts_together(computer):
+    cards(computer, 80)
+    seconds = [
+        1 / estimates(EngineOptions(devices=devices))[f"{DENSE}:q4"].decode_tok_s
+        for devices in ("gpu", "gpu=32,cpu", "cpu")
+    ]
+    # The GPU also has the head, which is a twentieth of what a step reads.
+    assert 0.46 < (seconds[1] - seconds[0]) / (seconds[2] - seconds[0]) < 0.5
+
+
+def test_two_cards_are_offered_for_what_one_cannot_hold(computer, command, monkeypatch):
+    cards(computer, 16, 16).rates_of["Card"] = faster(30)
+    devices, name = "gpu:0,gpu:1,cpu", f"{DENSE}:q4"
+    output = command("models", "--kv", "k8v4")[1]
+    assert f"Recommended: magnitude serve {name} --devices {devices} --kv k8v4\n" in output
+    assert re.search(rf"{name} .* split ", output) and f"With --devices {devices}: " in output
+    assert [label for label, _ in estimates()[name].layers] == ["gpu:0", "gpu:1"]
+
+    monkeypatch.setattr("magnitude.assessment.models._is_downloaded", lambda variant: True)
+    served = advice.first_model(EngineOptions(backend="gpu"))
+    assert served == ([name], EngineOptions(devices=devices))
+
+
+def test_a_running_server_is_recommended_only_what_it_can_load(computer):
+    cards(computer, 16, 16).rates_of["Card"] = faster(30)
+    found = assess(AUTO, limits=[14 * GB])
+    (best,) = (each for each in found.models if each.model == found.recommended)
+    assert not best.needs
+    assert f"started with --devices gpu:0,gpu:1,cpu could run {DENSE}:q4" in found.reason
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--devices", "gpu,,cpu"], "devices must be like"),
+        (["--devices", "gpu:1,cpu"], "there is no gpu:1"),
+        (["--devices", "tpu"], "backend must be one of"),
+        (["--devices", "torchrun"], "other machines"),
+        (["--devices", "gpu,cpu", "--backend", "gpu"], "leave out backend"),
+    ],
+)
+def test_bad_devices_are_refused_before_measuring(computer, command, options, cause):
+    cards(computer, 16)
+    status, output, errors = command("models", *options)
+    assert (status, output, computer.measured) == (1, "", []) and cause in errors
