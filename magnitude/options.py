@@ -1,6 +1,7 @@
 """The engine options shared by `magnitude.load` and every command."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from attrs import Attribute, field, frozen
@@ -52,3 +53,5 @@ class EngineOptions:
         default=None, validator=_count, metadata={"range": (1, MAX_THREADS)}
     )
     memory: int | None = field(default=None, converter=parse_size)
+    limits: Sequence[int] = ()
+    """No flag sets it: the memory of each of `devices`, as a server found it when it started."""

@@ -8,10 +8,11 @@ from attrs import evolve, frozen
 from magnitude import choosing
 from magnitude.checkpoint.base import Checkpoint
 from magnitude.drafter import TextDrafter
+from magnitude.errors import OptionError
 from magnitude.fit import needed_bytes
 from magnitude.loading import Outline, load_model
 from magnitude.model import LoadedModel
-from magnitude.options import EngineOptions
+from magnitude.options import MACHINES, EngineOptions
 from magnitude.placement.opening import open_site
 from magnitude.registry import installed
 from magnitude.report import notice
@@ -28,6 +29,8 @@ class Survey:
     load: Callable[[], LoadedModel]
     """Reads the files that were surveyed, so it downloads nothing."""
     files: tuple[Path, ...] = ()
+    alone: bool = False
+    """Whether it needs its devices to itself, and keeps the budget that it loads with."""
 
     @property
     def least_bytes(self) -> int:
@@ -52,6 +55,8 @@ class Surveyor:
 
     def survey(self, checkpoint: Checkpoint, *, first: bool = False) -> Survey:
         """A drafter with weights of its own suits one model, so only the `first` gets it."""
+        if self.options.devices == MACHINES and not first:
+            raise OptionError("the other machines hold only the model that they were started with")
         options = self._first_options if first else self.options
         outline = Outline(checkpoint, options, self._registry)
         graph = outline.within(self._site).graph
@@ -75,4 +80,5 @@ class Surveyor:
             context_bytes=state,
             load=load,
             files=checkpoint.files,
+            alone=placement.alone,
         )

@@ -8,6 +8,7 @@ holder is never written: the writer copies it first.
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from magnitude.engine.pages import Budget, PageAllocator
 from magnitude.graph.state import Paged, Recurrent, Retention, Window
@@ -61,6 +62,8 @@ class PageStore:
         self.budget = Budget(budget_bytes)
         self.allocators = [PageAllocator(pool, self.budget) for pool in pools]
         self.groups = [(pool.retention, pool.page_bytes) for pool in pools]
+        self._bounded: list[Any] = [pool for pool in pools if hasattr(pool, "free_bytes")]
+        """Those that lie on several devices, one of which may fill before the budget does."""
         self.cuts_anywhere = all(isinstance(pool.retention, Paged) for pool in pools)
 
     @property
@@ -69,7 +72,7 @@ class PageStore:
 
     @property
     def free_bytes(self) -> int:
-        return self.budget.limit - self.budget.used
+        return min([self.budget.limit - self.budget.used, *(p.free_bytes for p in self._bounded)])
 
     def shortest_cut(self, length: int) -> int:
         """The fewest tokens that the state after `length` can be cut back to."""

@@ -12,7 +12,7 @@ def open_site(registry: Registry, options: EngineOptions) -> Site:
     if options.devices == "auto":
         return OneDevice(*choosing.open_device(registry, options), options)
 
-    from magnitude.placement.members import open_members, parse_devices
+    from magnitude.placement.members import open_members, open_numbered, parse_devices
     from magnitude.placement.several import SeveralDevices
 
     if options.devices == MACHINES:
@@ -21,5 +21,11 @@ def open_site(registry: Registry, options: EngineOptions) -> Site:
         return open_machines(registry, options)
     if options.backend != "auto":
         raise OptionError("devices names the backends, so leave out backend")
-    backends = dict.fromkeys(each.backend for each in parse_devices(options.devices))
+    first, *others = named = parse_devices(options.devices)
+    if not others and first.layers is None and first.memory is None:
+        backend = choosing.named_backend(registry, first.backend)
+        return OneDevice(
+            backend.name, open_numbered(backend, first.index, options.threads), options
+        )
+    backends = dict.fromkeys(each.backend for each in named)
     return SeveralDevices("+".join(backends), open_members(registry, options))

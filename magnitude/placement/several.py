@@ -1,26 +1,37 @@
 """A model's layers, divided among several devices."""
 
+from collections import Counter
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from math import ceil
 
-from attrs import evolve
+from attrs import evolve, frozen
 
 from magnitude.backend import Footprint, KVFormat
 from magnitude.engine.state import sequence_bytes
 from magnitude.errors import InsufficientMemoryError, OptionError
-from magnitude.fit import SHORTEST_CONTEXT, Fit, check_context, longest_context
+from magnitude.fit import SHORTEST_CONTEXT, Fit, check_context, needed_bytes
 from magnitude.graph.cutting import Layers
 from magnitude.graph.graph import Graph, bytes_read
+from magnitude.graph.state import Retention
 from magnitude.options import EngineOptions
-from magnitude.placement.layout import Layout, Room, lay_out, speeds
+from magnitude.placement.layout import Room, lay_out, speeds
 from magnitude.placement.members import Member
 from magnitude.placement.segments import Segment, Segments
 from magnitude.placement.site import Placement
 from magnitude.report import size_text
 
-_MARGIN = 1.005
-"""Layers are sized from the whole model's footprint, and a segment's own may be a little more."""
+
+@frozen
+class _Share:
+    member: Member
+    layers: range
+    footprint: Footprint
+
+    @property
+    def room(self) -> int:
+        """For pages."""
+        return self.member.limit - self.footprint.weights - self.footprint.workspace
 
 
 class SeveralDevices:
@@ -38,61 +49,85 @@ class SeveralDevices:
 
     def has_room(self, graph: Graph, kv: KVFormat, context: int) -> bool:
         # Other machines have built the same graph, and cannot be told to drop its drafter.
-        return self._in_order or bool(self._lay_out(Layers(graph), kv, context)[1])
+        return self._in_order or bool(self._divide(Layers(graph), kv, context))
 
     def place(self, graph: Graph, kv: KVFormat, options: EngineOptions) -> Placement:
         check_context(options, graph.context)
         model = Layers(graph)
         self._check_counts(model)
-        members, layout = self._lay_out(model, kv, options.context)
-        if not layout:
+        if not (found := self._divide(model, kv, options.context)):
             raise self._refusal(model, kv, options.context)
-        shares = [share for share in zip(members, layout.layers, strict=True) if share[1]]
-        footprints = [member.footprint(model, layers, kv) for member, layers in shares]
-        context, segments = layout.context, []
-        for (member, layers), footprint in zip(shares, footprints, strict=True):
-            context = longest_context(footprint, context, member.limit)
-            room = member.limit - footprint.weights - footprint.workspace
-            segments.append(Segment(member.label, partial(member.load, model, layers), room))
-        if context < (options.context or min(SHORTEST_CONTEXT, graph.context)):
-            raise self._refusal(model, kv, options.context)
-        authors = [member.author for member, _ in shares]
-        parts = (f"layers {r.start + 1}-{r.stop} on {member.label}" for member, r in shares)
+        shares, context = found
+        segments = [
+            Segment(s.member.label, partial(s.member.load, model, s.layers), s.room) for s in shares
+        ]
+
+        @cache
+        def footprints(format: KVFormat) -> list[Footprint]:
+            return [
+                s.footprint if format == kv else s.member.footprint(model, s.layers, format)
+                for s in shares
+            ]
+
+        def fit(format: KVFormat) -> Fit:
+            parts = footprints(format)
+            whole = _together(parts)
+            sure = _sure_bytes(parts, [share.room for share in shares])
+            return Fit(context, max(sure, sequence_bytes(whole.pages, context, whole.max_rows)))
+
+        authors = [share.member.author for share in shares]
+        parts = (f"layers {s.layers.start + 1}-{s.layers.stop} on {s.member.label}" for s in shares)
+        joined = partial(Segments, [*graph.state_groups], segments)
         return Placement(
-            footprint=lambda format: Footprint(
-                sum(each.weights for each in footprints),
-                sum(each.workspace for each in footprints),
-                [page for each in footprints for page in each.pages],
-                min(each.max_rows for each in footprints),
-            ),
-            fit=lambda format: Fit(context, sum(segment.room for segment in segments)),
-            load=lambda: Segments([*graph.state_groups], segments),
+            footprint=lambda format: _together(footprints(format)),
+            fit=fit,
+            # A device that has every layer keeps its own plan, which may run ahead.
+            load=joined if len(segments) > 1 else segments[0].load,
             authors=authors if all(authors) else None,
             settings={"layout": ", ".join(parts)},
+            alone=True,
         )
 
     def granting(self, options: EngineOptions, context: int, total: int) -> EngineOptions:
-        return evolve(options, context=context)
+        return evolve(options, context=context, limits=self.limits)
 
     def measure_bandwidth(self) -> float:
         return max(member.bandwidth() for member in self._members)
 
-    def _lay_out(
+    def _divide(
         self, model: Layers, kv: KVFormat, context: int | None
-    ) -> tuple[list[Member], Layout | None]:
+    ) -> tuple[list[_Share], int] | None:
+        """The shares in the order of their layers, and the context that they all hold."""
         members = list(self._members)
         if not self._in_order:
             paces = dict(zip(members, speeds([m.bandwidth() for m in members]), strict=True))
             members.sort(key=paces.__getitem__)
-        rooms = [self._room(model, member, kv) for member in members]
+        rooms = {member: self._room(model, member, kv) for member in members}
         read = [bytes_read(model.values(layer)) for layer in range(model.count)]
-        return members, lay_out(rooms, read, model.starts(), model.graph.context, context)
+        starts = model.starts()
+        while layout := lay_out([*rooms.values()], read, starts, model.graph.context, context):
+            shares = [
+                _Share(member, layers, member.footprint(model, layers, kv))
+                for member, layers in zip(members, layout.layers, strict=True)
+                if layers
+            ]
+            excess = [needed_bytes(s.footprint, layout.context) - s.member.limit for s in shares]
+            if max(excess) <= 0:
+                return shares, layout.context
+            # Layers are sized from the whole model's footprint, and a segment's own may be more.
+            for share, over in zip(shares, excess, strict=True):
+                if over > 0:
+                    room = rooms[share.member]
+                    sizes = room.layer_bytes(layout.context)
+                    planned = sum(sizes[layer] for layer in share.layers)
+                    rooms[share.member] = evolve(room, bytes=planned - over)
+        return None
 
     def _room(self, model: Layers, member: Member, kv: KVFormat) -> Room:
         needs, graph = member.needs(model, kv), model.graph
         states = (state for group in graph.state_groups.values() for state in group)
         page_bytes = dict(zip(states, needs.states, strict=True))
-        packing = _MARGIN * needs.weights / sum(tensor.nbytes for tensor in graph.tensors)
+        packing = needs.weights / sum(tensor.nbytes for tensor in graph.tensors)
         layers = []
         for layer in range(model.count):
             ops = [value.op for value in model.values(layer)]
@@ -133,13 +168,34 @@ class SeveralDevices:
                 f"those numbers of layers do not fit in {limits}, or part layers that share a "
                 f"cache; this model can be split after these layers: {after}"
             )
-        shorter = self._lay_out(model, kv, None)[1] if context else None
-        advice = (
-            f"--context {shorter.context} would fit" if shorter else "try a smaller quantization"
-        )
+        shorter = self._divide(model, kv, None) if context else None
+        advice = f"--context {shorter[1]} would fit" if shorter else "try a smaller quantization"
         weights = self._members[-1].needs(model, kv).weights
         tokens = context or min(SHORTEST_CONTEXT, model.graph.context)
         return InsufficientMemoryError(
             f"not enough memory: {size_text(weights)} of weights, {tokens} tokens of context and "
             f"each device's workspace do not fit in {limits}; {advice}"
         )
+
+
+def _together(parts: Sequence[Footprint]) -> Footprint:
+    pages = Counter[Retention]()
+    for part in parts:
+        pages.update(dict(part.pages))
+    return Footprint(
+        weights=sum(part.weights for part in parts),
+        workspace=sum(part.workspace for part in parts),
+        pages=[*pages.items()],
+        max_rows=min(part.max_rows for part in parts),
+    )
+
+
+def _sure_bytes(parts: Sequence[Footprint], rooms: Sequence[int]) -> int:
+    """How much state fits before the first device is full, whatever kinds of page it is in."""
+    whole = dict(_together(parts).pages)
+    bounds = (
+        room * whole[kind] // size
+        for part, room in zip(parts, rooms, strict=True)
+        for kind, size in part.pages
+    )
+    return min(bounds, default=0)

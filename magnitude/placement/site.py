@@ -21,6 +21,8 @@ class Placement:
     """What lays out its pages (see `state_identity`); None if they are not to be stored."""
     settings: Mapping[str, str] = {}
     """For people: `layout` or `experts`, unless the whole model is on one device."""
+    alone: bool = False
+    """Whether it was planned on separate memories, which one budget cannot share among models."""
 
 
 class Site(Protocol):

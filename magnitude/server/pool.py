@@ -186,7 +186,7 @@ class ModelPool:
     async def _make_room(self, stay: _Stay) -> None:
         for broken in [other for other in self._loaded if other.broken]:
             await self._unload(broken, "its engine failed")
-        while stay.users and self._loaded and self._spare([stay.survey]) < 0:
+        while stay.users and self._loaded and (stay.survey.alone or self._spare([stay.survey]) < 0):
             oldest = min(self._loaded, key=lambda other: (other.users > 0, other.last_used))
             await self._unload(oldest, f"{stay.survey.name} needs the room")
 
@@ -213,7 +213,7 @@ class ModelPool:
         """Each model has room for one whole context, and an equal share of what is left."""
         share = max(0, self._spare(arriving)) // max(1, len(self._loaded) + len(arriving))
         for stay in self._loaded:
-            if stay.served and not stay.broken:
+            if stay.served and not (stay.broken or stay.survey.alone):
                 size = stay.survey.context_bytes + share
                 with suppress(MagnitudeError):  # It has just died, which frees its pages.
                     await self._chores.run(partial(stay.served.runner.limit_state, size))

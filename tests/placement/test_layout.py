@@ -1,12 +1,22 @@
 """The planner, on described machines."""
 
+from functools import lru_cache
 from itertools import combinations_with_replacement
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from magnitude.errors import InsufficientMemoryError
+from magnitude.fit import needed_bytes
+from magnitude.loading import Outline
+from magnitude.options import EngineOptions
 from magnitude.placement.layout import Room, lay_out, speeds
+from magnitude.placement.members import Local
+from magnitude.placement.several import SeveralDevices
+from magnitude.registry import installed
+from magnitude_plugins.backends.cpu.device import CpuDevice
+from tests.support.full_size import full_size_checkpoint
 
 GB, LAYERS, TOKEN = 10**9, 40, 200
 WEIGHTS = [22 * GB // LAYERS] * LAYERS
@@ -75,3 +85,52 @@ def test_no_layout_is_faster(weights, devices):
     assert (layout and seconds(layout.layers)) == (best and pytest.approx(best))
     if layout:
         assert [layer for each in layout.layers for layer in each] == [*range(len(weights))]
+
+
+@pytest.mark.full
+def test_22_gb_on_described_cards_with_the_backends_own_footprints():
+    pytest.importorskip("cuda.bindings")
+    from magnitude_plugins.backends.cuda.chip import Chip
+    from magnitude_plugins.backends.cuda.device import CudaDevice
+    from magnitude_plugins.backends.cuda.program import Programs
+
+    class Card(CudaDevice):
+        name, threads = "a 16 GB card", 1
+        _programs = staticmethod(lru_cache(lambda g, kv: Programs(g, Chip(89, 76, 99 << 10), kv)))
+
+        def __init__(self):
+            pass
+
+    class Described(Local):
+        def bandwidth(self):
+            return 60e9 if self.label == "cpu" else 450e9
+
+    def larger(config):
+        """At Q4_K, the published 256 experts come to 19.8 GB."""
+        return config | {"text_config": config["text_config"] | {"num_experts": 288}}
+
+    options, kv = EngineOptions(quantize="q4_k", draft="none"), CudaDevice.kv_formats[0]
+    checkpoint = full_size_checkpoint("Qwen3.5-35B-A3B.json", config=larger)
+    graph = Outline(checkpoint, options, installed()).graph
+
+    def placed(*labels, **more):
+        members = [
+            Described(label, CpuDevice(1), label, 30 * GB)
+            if label == "cpu"
+            else Described(label, Card(), label, int(0.9 * 16 * GB))
+            for label in labels
+        ]
+        placement = SeveralDevices("cuda", members).place(graph, kv, EngineOptions(**more))
+        footprint, fit = placement.footprint(kv), placement.fit(kv)
+        limit = sum(member.limit for member in members)
+        assert 22 * GB < footprint.weights < needed_bytes(footprint, fit.context) <= limit
+        return placement.settings["layout"], fit.context
+
+    assert placed("cuda:0", "cuda:1", "cpu") == (
+        "layers 1-20 on cuda:0, layers 21-40 on cuda:1",
+        graph.context,
+    )
+    layout, context = placed("cuda", "cpu")
+    assert context >= 32_768 and layout.endswith("-40 on cuda") and " on cpu, " in layout
+    with pytest.raises(InsufficientMemoryError, match=r"do not fit in 14\.4 GB on cuda"):
+        placed("cuda")

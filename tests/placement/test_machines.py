@@ -12,8 +12,10 @@ import pytest
 import magnitude
 from tests.cli.commands import REAL, client_of, posix_only, start
 from tests.core.tiny import write_tiny
+from tests.server.conftest import ALLOW_COMPLETIONS
 
 pytest.importorskip("torch")
+pytestmark = ALLOW_COMPLETIONS
 
 ASKED = {"model": "tiny", "prompt": "once upon a time " * 12, "temperature": 0, "max_tokens": 20}
 SERVING = "--devices", "torchrun", "--port", "0", "--threads", "1", "--kv", "k8v4"

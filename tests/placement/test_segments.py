@@ -1,20 +1,34 @@
 """Models split over devices, against transformers."""
 
+from contextlib import closing
+
 import pytest
 
 import magnitude
 from magnitude.checkpoint import open_checkpoint
+from magnitude.engine.speculation.passes import run_passes
 from magnitude.engine.state import PageStore
+from magnitude.fit import needed_bytes
 from magnitude.graph.cutting import Layers
 from magnitude.placement.members import parse_devices
+from magnitude.server import Library
+from magnitude_plugins.backends.cpu.device import CpuDevice
 from tests.architectures import gemma_models
 from tests.architectures.qwen_models import tiny_qwen
+from tests.core.tiny import CONTEXT, write_tiny
 from tests.drafters.block_models import tiny_drafter
-from tests.engine.test_runner import greedy
-from tests.engine.test_speculation import Machine
-from tests.placement.models import MODELS, check_against_transformers, loaded
+from tests.placement.models import MODELS, check_against_transformers, loaded, options_for
+from tests.server.conftest import ALLOW_COMPLETIONS, serve
 from tests.support.edits import by_default
 from tests.support.full_size import build_graph
+from tests.support.parity import exactness
+
+__all__ = ["serve"]
+
+
+@pytest.fixture(scope="module")
+def tiny_file(tmp_path_factory):
+    return write_tiny(tmp_path_factory.mktemp("segments") / "tiny.gguf")
 
 
 @pytest.mark.parametrize("name", by_default(["hybrid with experts"], MODELS))
@@ -45,21 +59,25 @@ def test_layers_that_share_a_cache_stay_together():
 
 
 def test_a_drafter_reads_layers_on_an_earlier_device(native):
-    drafter = tiny_drafter("dflash")
-    request, drafts = greedy(drafter.target.tokens[:70], 12), []
-    for devices in (f"{native}", f"{native}=1,{native}"):
+    drafter, drafts = tiny_drafter("dflash"), []
+    tokens = drafter.target.tokens
+    for devices in (native, f"{native}=1,{native}"):
         options = {"devices": devices, "draft": str(drafter.folder)}
         with loaded(drafter.target.folder, native, **options) as model:
-            machine, seen = Machine(model, passes=model.drafting.passes), []
-            draft = model.plan.draft
+            state = PageStore(model.plan.pools, model.state_budget).sequence()
+            model.plan.run([state.extend(tokens[:70])])
+            drafts += run_passes(model, [(state, tokens[70])], 1)
+    whole, split = drafts
+    assert len(whole["tokens"]) > 1 and whole["tokens"].tolist() == split["tokens"].tolist()
+    assert split["confidence"] == pytest.approx(whole["confidence"], rel=exactness(native)[1])
 
-            def recording(spans, draft=draft, seen=seen):
-                seen.append((outputs := draft(spans))["tokens"].tolist())
-                return outputs
 
-            model.plan.draft = recording
-            drafts.append((machine.texts(request), seen))
-    assert drafts[0] == drafts[1] and drafts[0][1]
+def test_a_device_that_has_every_layer_keeps_its_own_plan(tiny_file):
+    with loaded(tiny_file, "cpu", backend="cpu") as plain:
+        for devices in ("cpu:0", "cpu=2,cpu"):
+            with loaded(tiny_file, "cpu", devices=devices) as model:
+                assert type(model.plan) is type(plain.plan)
+                assert ("layout" in model.settings) == ("," in devices)
 
 
 def test_pages_are_stored_and_restored_across_devices():
@@ -75,16 +93,65 @@ def test_pages_are_stored_and_restored_across_devices():
     assert logits[0] == logits[1]
 
 
-def test_no_device_holds_more_than_its_limit():
-    tiny = tiny_qwen("qwen3")
-    with loaded(tiny.folder, "cpu", devices="cpu=1,cpu=1GB", memory="200MB") as model:
+def test_the_budget_ends_where_the_first_device_is_full(tiny_file):
+    with loaded(tiny_file, "cpu", devices="cpu=1,cpu=1GB", memory="50MB") as model:
         (pool,), taken = model.plan.pools, 0
+        store = PageStore([pool], 2**40)
+        assert store.free_bytes == model.state_budget < 2 * 50e6
         with pytest.raises(magnitude.InsufficientMemoryError, match="on cpu is full"):
             for taken in range(10**6):
                 pool.commit(taken)
-        assert 0 < taken * pool.page_bytes < 2 * 200e6 < model.state_budget
+        assert taken == model.state_budget // pool.page_bytes > 0
+        assert store.free_bytes < pool.page_bytes
         pool.release(0)
         pool.commit(taken)
+
+
+def tight(path, context):
+    """Options with which the first of two devices has room for one such context and no more."""
+    model, device = Layers(build_graph(open_checkpoint(path))), CpuDevice(1)
+    first = device.footprint(model.segment(range(1)), device.kv_formats[-1])
+    whole = device.footprint(model.graph, device.kv_formats[-1])
+    spare = max(whole.workspace - first.workspace, 0) + 8 * whole.max_rows * model.width(1)
+    size = needed_bytes(first, context) + spare
+    return options_for("cpu", devices="cpu=1,cpu=1GB", memory=size, context=None)
+
+
+@ALLOW_COMPLETIONS
+def test_a_full_device_makes_room_for_a_prefix_from_the_disk(tiny_file, serve):
+    library = Library.open([str(tiny_file)], tight(tiny_file, 1000))
+    site, length = serve(library, disk_bytes=10**9), library.named[0].context - 2
+
+    def ask(token):
+        asked = {"model": "tiny", "prompt": [token] * length, "temperature": 0, "max_tokens": 2}
+        answer = site.client.completions.create(**asked)
+        return answer.choices[0].text, answer.usage.prompt_tokens_details.cached_tokens
+
+    assert length < CONTEXT // 2
+    (first, _), _, (again, cached) = ask(1), ask(2), ask(1)
+    assert again == first and cached >= length - 64
+
+
+def test_a_model_loads_as_it_was_surveyed_though_memory_has_shrunk(tiny_file, monkeypatch):
+    each = 2 * tight(tiny_file, 1000).memory
+    monkeypatch.setattr(CpuDevice, "available_memory", lambda _: int(2 * each / 0.9))
+    options = options_for("cpu", devices="cpu=1,cpu", context=None)
+    (survey,) = Library.open([str(tiny_file)], options).named
+    assert survey.context < CONTEXT
+    each = int(0.95 * each)
+    with closing(survey.load()) as model:
+        assert model.context == survey.context
+
+
+@ALLOW_COMPLETIONS
+def test_split_models_take_turns(tiny_file, serve, tmp_path):
+    paths = [str(tiny_file), str(write_tiny(tmp_path / "other.gguf"))]
+    site = serve(Library.open(paths, options_for("cpu", devices="cpu=1,cpu")))
+    second = site.server._state.library.named[1].name
+    site.client.completions.create(model=second, prompt=[1], max_tokens=1)
+    (served,) = site.server._state.pool.loaded
+    assert served.model.name == second
+    assert served.runner.stats().state_budget == served.model.state_budget
 
 
 @pytest.mark.parametrize(
@@ -99,6 +166,8 @@ def test_no_device_holds_more_than_its_limit():
         ("cpu=1,cpu=9", "shares out 10 layers, but the model has 3"),
         ("cpu=1,cpu=1", "shares out 2 layers"),
         (",".join(["cpu"] * 17), "up to 16"),
+        ("cpu=0", "shares out 0 layers"),
+        ("cpu=-1,cpu", "must be like"),
         ("cpu=1MB,cpu=1MB", "do not fit in 1 MB on cpu"),
         ("torchrun", "RANK is not set"),
     ],

@@ -13,13 +13,13 @@ from magnitude.backend import KVFormat, Resident
 from magnitude.checkpoint import open_checkpoint
 from magnitude.errors import InsufficientMemoryError, MagnitudeError, OptionError
 from magnitude.graph.cutting import Layers
-from magnitude.graph.graph import HANDED
+from magnitude.graph.graph import HANDED, Graph
 from magnitude.loading import Outline
 from magnitude.options import EngineOptions
 from magnitude.placement.machines.link import NOTHING, SILENCE_SECONDS, Link, Message, join
 from magnitude.placement.machines.messages import read_spans, sample, signature
 from magnitude.placement.members import own_member
-from magnitude.plan import SegmentPlan
+from magnitude.plan import SegmentPlan, Span
 from magnitude.registry import installed
 from magnitude.report import log
 from magnitude.tuning.contract import Choice
@@ -27,20 +27,19 @@ from magnitude.tuning.kernels import allowed_seconds, stored_choices, tune_kerne
 from magnitude.weights.formats import Bytes
 
 _VERBS = "describe", "needs", "footprint", "load", "tune", "plan", "run", "close", "unload"
-_CHANGES = "commit", "release", "copy"
 
 
 def help_unless_first(models: Sequence[str], options: EngineOptions) -> bool:
     """Returns False at once on rank 0, and on the others True when rank 0 has left."""
     if len(models) != 1:
         raise OptionError("--devices torchrun serves exactly one MODEL")
+    # Python's own handler would not run until all have joined, or the next message has come.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     if not join()[0]:
         return False
-    # Python's own handler would not run until the next message.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
     link, helper = Link(0), _Helper(models[0], options)
     with ThreadPoolExecutor(1) as thread:
-        while (request := link.receive(patient=True))[0]["verb"] != "leave":
+        while (request := link.receive(patient=True))[0].get("verb") != "leave":
             answer = thread.submit(helper.answer, *request)
             while not wait([answer], SILENCE_SECONDS / 5).done:
                 link.send({"busy": True})
@@ -53,15 +52,14 @@ class _Helper:
 
     def __init__(self, name: str, options: EngineOptions) -> None:
         self._name, self._options = name, options
-        self._plans: dict[int, SegmentPlan] = {}
+        self._plans: dict[int, _Plan] = {}
         self._loaded = ExitStack()
         self._resident: Resident
         self._choices: dict[str, Choice] = {}
-        self._spoiled: Exception | None = None
 
     def answer(self, request: Message, data: Bytes) -> tuple[Message, Bytes]:
         try:
-            if (verb := request.pop("verb")) not in _VERBS:
+            if (verb := request.pop("verb", None)) not in _VERBS:
                 raise MagnitudeError(f"rank 0 asked for {verb!r:.40}: is it the same release?")
             if verb == "run":
                 return {}, self._run(data, **request)
@@ -78,7 +76,7 @@ class _Helper:
         self._model = Layers(self._outline.graph)
         facts = {name: getattr(member, name) for name in ("name", "threads", "limit")}
         formats = [*map(astuple, member.kv_formats)]
-        return facts | {"bandwidth": member.bandwidth(), "kv_formats": formats}
+        return facts | {"bandwidth": round(member.bandwidth()), "kv_formats": formats}
 
     def _needs(self, kind: str, kv: Sequence[Any]) -> Message:
         if kind != signature(self._model.graph):
@@ -94,7 +92,8 @@ class _Helper:
     def _load(self, weights: str, start: int, stop: int) -> None:
         self._unload()
         self._outline.encode_weights(self._member.threads)
-        if weights != sample(self._model.segment(range(start, stop))):
+        self._segment = self._model.segment(range(start, stop))
+        if weights != sample(self._segment):
             raise MagnitudeError("it has another model's weights than machine 0")
         self._resident = self._member.load(self._model, range(start, stop))
         self._loaded.callback(self._resident.close)
@@ -110,28 +109,60 @@ class _Helper:
     def _plan(self, kv: Sequence[Any]) -> Message:
         number = max(self._plans, default=0) + 1
         plan = self._resident.plan(KVFormat(*kv), self._choices)
-        self._plans[number] = cast(SegmentPlan, plan)
+        self._plans[number] = _Plan(cast(SegmentPlan, plan), self._segment)
         limits = {"max_rows": plan.max_rows, "max_outputs": plan.max_outputs}
         return limits | {"plan": number, "pages": [pool.page_bytes for pool in plan.pools]}
 
     def _run(self, fed: Bytes, plan: int, changes: Sequence[Any], spans: Sequence[Any]) -> Bytes:
-        own, step = self._plans[plan], read_spans(spans)
-        try:
-            for pool, verb, pages in () if self._spoiled else changes:
-                getattr(own.pools[pool], _CHANGES[_CHANGES.index(verb)])(*pages)
-        except Exception as error:
-            self._spoiled = error
-        if self._spoiled:  # Rank 0 believes in pages that are not here.
-            raise MagnitudeError(f"its cache failed ({self._spoiled}): start all machines again")
-        if len(fed):
-            own.feed(fed.view("<f4").reshape(sum(len(span.tokens) for span in step), -1))
-        return np.ascontiguousarray(own.run(step)[HANDED], "<f4").view(np.uint8).ravel()
+        return self._plans[plan].run(fed, changes, read_spans(spans))
 
     def _close(self, plan: int) -> None:
-        self._plans.pop(plan).close()
+        self._plans.pop(plan).plan.close()
 
     def _unload(self) -> None:
         for number in [*self._plans]:
             self._close(number)
         self._loaded.close()
-        self._choices, self._spoiled = {}, None
+        self._choices = {}
+
+
+class _Plan:
+    """Kernels take a page's number on trust, so those in messages are checked here."""
+
+    def __init__(self, plan: SegmentPlan, segment: Graph) -> None:
+        self.plan = plan
+        self._fed_width = segment.fed.width if segment.fed else 0
+        self._committed: list[set[int]] = [set() for _ in plan.pools]
+        self._spoiled: Exception | None = None
+
+    def run(self, fed: Bytes, changes: Sequence[Any], spans: Sequence[Span]) -> Bytes:
+        try:
+            for change in () if self._spoiled else changes:
+                self._change(*change)
+        except Exception as error:
+            self._spoiled = error
+        if self._spoiled:  # Rank 0 believes in pages that are not here.
+            raise MagnitudeError(f"its cache failed ({self._spoiled}): start all machines again")
+        for span in spans:
+            for committed, table in zip(self._committed, span.tables, strict=True):
+                if not committed.issuperset(table.pages):
+                    raise ValueError("a step names a page that was never committed")
+        rows = fed.view("<f4").reshape(sum(len(span.tokens) for span in spans), self._fed_width)
+        if self._fed_width:
+            self.plan.feed(rows)
+        return np.ascontiguousarray(self.plan.run(spans)[HANDED], "<f4").view(np.uint8).ravel()
+
+    def _change(self, index: int, verb: str, pages: Sequence[int]) -> None:
+        pool, committed = self.plan.pools[index], self._committed[index]
+        match verb, pages:
+            # The lowest free page is always taken, so numbers never outrun their count.
+            case "commit", [int(page)] if 0 <= page <= len(committed):
+                pool.commit(page)
+                committed.add(page)
+            case "release", [int(page)] if page in committed:
+                pool.release(page)
+                committed.remove(page)
+            case "copy", [int(source), int(target)] if committed >= {source, target}:
+                pool.copy(source, target)
+            case _:
+                raise ValueError("an impossible change of pages was asked for")

@@ -2,9 +2,11 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -61,10 +63,24 @@ class Link:
 
     def receive(self, patient: bool = False) -> tuple[Message, Bytes]:
         sizes = self._move("irecv", np.empty(16, np.uint8), patient).view("<i8").tolist()
-        if min(sizes) < 0 or sum(sizes) > _MAX_BYTES:
-            self._lose(f"it announced a message of {sum(sizes)} bytes")
+        if sizes[0] < 1 or sizes[1] < 0 or sum(sizes) > _MAX_BYTES:
+            self._lose("it announced a message of an impossible size")
         whole = self._move("irecv", np.empty(sum(sizes), np.uint8))
-        return json.loads(whole[: sizes[0]].tobytes()), whole[sizes[0] :].copy()
+        with self.reading():
+            return {**json.loads(whole[: sizes[0]].tobytes())}, whole[sizes[0] :].copy()
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Around code that takes a message apart."""
+        try:
+            yield
+        except (LookupError, TypeError, ValueError, RecursionError):
+            self._lose("it sent a malformed message")
+
+    def give_up(self, reason: str) -> None:
+        self.lost = self.lost or (
+            f"machine {self.rank} was lost, as {reason}: start all machines again"
+        )
 
     def _move(self, verb: str, data: Bytes, patient: bool = False) -> Bytes:
         import torch
@@ -79,9 +95,9 @@ class Link:
             self._lose(f"it was silent for {SILENCE_SECONDS:g} s" if silent else "it disconnected")
         return data
 
-    def _lose(self, reason: str) -> None:
-        self.lost = f"machine {self.rank} was lost, as {reason}: start all machines again"
-        raise LostError(self.lost)
+    def _lose(self, reason: str) -> NoReturn:
+        self.give_up(reason)
+        raise LostError(self.lost) from None
 
 
 def _reason(error: Exception) -> str:

@@ -22,6 +22,13 @@ def sample(graph: Graph) -> str:
     return digest(*(zlib.crc32(tensor.read(0, 1).tobytes()) for tensor in graph.tensors))
 
 
+def counts(values: Sequence[Any], length: int | None = None) -> list[int]:
+    """Raises `ValueError` for anything but whole numbers from 0."""
+    if length not in (None, len(values)) or any(type(v) is not int or v < 0 for v in values):
+        raise ValueError("expected a list of counts")
+    return [*values]
+
+
 def write_spans(spans: Sequence[Span]) -> list[Any]:
     return [
         [[*map(int, s.tokens)], s.start, [[[*t.pages], t.first] for t in s.tables], s.tentative]
@@ -31,7 +38,9 @@ def write_spans(spans: Sequence[Span]) -> list[Any]:
 
 def read_spans(written: Sequence[Any]) -> list[Span]:
     """Without outputs, which only the last segment has."""
-    return [
-        Span(tokens, start, 0, [PageTable(*table) for table in tables], tentative)
-        for tokens, start, tables, tentative in written
-    ]
+    spans = []
+    for tokens, start, tables, tentative in written:
+        counts([start, tentative, *(first for _, first in tables)])
+        own = [PageTable(pages, first) for pages, first in tables]
+        spans.append(Span(counts(tokens), start, 0, own, tentative))
+    return spans

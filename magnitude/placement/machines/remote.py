@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cache
 
 import numpy as np
-from attrs import astuple
+from attrs import astuple, evolve
 
 from magnitude.backend import Footprint, KVFormat
 from magnitude.errors import InsufficientMemoryError, MagnitudeError, OptionError
@@ -16,7 +16,7 @@ from magnitude.graph.graph import HANDED, Graph
 from magnitude.graph.state import Retention
 from magnitude.options import EngineOptions
 from magnitude.placement.machines.link import NOTHING, Link, LostError, Message, join
-from magnitude.placement.machines.messages import sample, signature, write_spans
+from magnitude.placement.machines.messages import counts, sample, signature, write_spans
 from magnitude.placement.members import Needs, own_member
 from magnitude.placement.several import SeveralDevices
 from magnitude.plan import Plan, Span
@@ -24,10 +24,14 @@ from magnitude.registry import Registry
 from magnitude.tuning.contract import Choice, Tunable
 from magnitude.weights.formats import Bytes, Floats
 
+_SIZES = "weights", "workspace", "max_rows"
+
 
 def open_machines(registry: Registry, options: EngineOptions) -> SeveralDevices:
     if join()[0]:
         raise OptionError("only `magnitude serve` runs on the ranks after the first")
+    if options.limits:
+        options = evolve(options, memory=options.limits[-1])
     backend, own = own_member(registry, options, "machine 0")
     return SeveralDevices(backend, [*reversed(_machines()), own], in_order=True)
 
@@ -44,22 +48,27 @@ class Machine:
 
     def __init__(self, link: Link) -> None:
         self.label = f"machine {link.rank}"
-        self._link, self._lock = link, threading.Lock()
+        self._link, self._lock, self.reading = link, threading.Lock(), link.reading
         atexit.register(self._leave)
         said, _ = self.ask("describe")
-        self.name: str = said["name"]
-        self.threads: int = said["threads"]
-        self.limit: int = said["limit"]
-        self.kv_formats = [KVFormat(*each) for each in said["kv_formats"]]
-        self._bandwidth: float = said["bandwidth"]
+        with self.reading():
+            self.name = str(said["name"])
+            self.threads, self.limit, self._bandwidth = counts(
+                [said["threads"], said["limit"], said["bandwidth"]]
+            )
+            self.kv_formats = [KVFormat(*each) for each in said["kv_formats"]]
 
     def ask(self, verb: str, data: Bytes = NOTHING, **arguments: object) -> tuple[Message, Bytes]:
         with self._lock:
-            self._link.send({"verb": verb, **arguments}, data)
-            while "busy" in (reply := self._link.receive())[0]:
-                pass
+            try:
+                self._link.send({"verb": verb, **arguments}, data)
+                while "busy" in (reply := self._link.receive())[0]:
+                    pass
+            except BaseException:  # After Ctrl-C, the next request would get this one's answer.
+                self._link.give_up("a request to it was interrupted")
+                raise
         if problem := reply[0].get("error"):
-            kind = InsufficientMemoryError if reply[0]["memory"] else MagnitudeError
+            kind = InsufficientMemoryError if reply[0].get("memory") else MagnitudeError
             raise kind(f"{self.label}: {problem}")
         return reply
 
@@ -67,12 +76,19 @@ class Machine:
         return self._bandwidth
 
     def needs(self, model: Layers, kv: KVFormat) -> Needs:
-        return Needs(**self.ask("needs", kind=signature(model.graph), kv=astuple(kv))[0])
+        said, _ = self.ask("needs", kind=signature(model.graph), kv=astuple(kv))
+        with self.reading():
+            weights, workspace, rows = counts([said[name] for name in _SIZES])
+            states = counts(said["states"], sum(map(len, model.graph.state_groups.values())))
+        return Needs(weights, workspace, rows, states)
 
     def footprint(self, model: Layers, layers: range, kv: KVFormat) -> Footprint:
         said, _ = self.ask("footprint", start=layers.start, stop=layers.stop, kv=astuple(kv))
-        pages = list(zip(model.segment(layers).state_groups, said.pop("pages"), strict=True))
-        return Footprint(pages=pages, **said)
+        groups = model.segment(layers).state_groups
+        with self.reading():
+            weights, workspace, rows = counts([said[name] for name in _SIZES])
+            pages = list(zip(groups, counts(said["pages"]), strict=True))
+        return Footprint(weights, workspace, pages, rows)
 
     def load(self, model: Layers, layers: range) -> "_Weights":
         segment = model.segment(layers)
@@ -105,12 +121,14 @@ class _Weights:
 class _Plan:
     def __init__(self, machine: Machine, graph: Graph, kv: KVFormat) -> None:
         said, _ = machine.ask("plan", kv=astuple(kv))
-        self.max_rows: int = said["max_rows"]
-        self.max_outputs: int = said["max_outputs"]
-        self._machine, self._number, self._fed = machine, said["plan"], NOTHING
+        self._machine, self._fed, self._width = machine, NOTHING, graph.outputs[HANDED].width
         self._changes: list[tuple[int, str, Sequence[int]]] = []
-        groups = enumerate(zip(graph.state_groups, said["pages"], strict=True))
-        self.pools = [_Pool(self._changes, index, *group) for index, group in groups]
+        with machine.reading():
+            self._number, self.max_rows, self.max_outputs = counts(
+                [said["plan"], said["max_rows"], said["max_outputs"]]
+            )
+            groups = enumerate(zip(graph.state_groups, counts(said["pages"]), strict=True))
+            self.pools = [_Pool(self._changes, index, *group) for index, group in groups]
 
     def feed(self, rows: Floats) -> None:
         self._fed = np.ascontiguousarray(rows, "<f4").view(np.uint8).ravel()
@@ -120,7 +138,9 @@ class _Plan:
         self._changes.clear()
         step = {"plan": self._number, "changes": changes, "spans": write_spans(spans)}
         _, data = self._machine.ask("run", self._fed, **step)
-        return {HANDED: data.view("<f4").reshape(sum(len(span.tokens) for span in spans), -1)}
+        rows = sum(len(span.tokens) for span in spans)
+        with self._machine.reading():
+            return {HANDED: data.view("<f4").reshape(rows, self._width)}
 
     def close(self) -> None:
         with suppress(LostError):

@@ -1,0 +1,141 @@
+"""Both ends of a link in one process, with bytes that can be spoiled on their way."""
+
+import atexit
+import json
+import pickle
+
+import numpy as np
+import pytest
+
+from magnitude.checkpoint import open_checkpoint
+from magnitude.engine.state import PageStore
+from magnitude.errors import MagnitudeError
+from magnitude.graph.cutting import Layers
+from magnitude.graph.graph import HANDED
+from magnitude.loading import Outline
+from magnitude.options import EngineOptions
+from magnitude.placement.machines import helper
+from magnitude.placement.machines.link import NOTHING, Link, LostError
+from magnitude.placement.machines.remote import Machine
+from magnitude.registry import installed
+from tests.core.tiny import WIDTH, write_tiny
+
+OPTIONS = EngineOptions(backend="cpu", threads=1, draft="none")
+
+
+def framed(text, data=b""):
+    return np.array([len(text), len(data)], "<i8").tobytes() + text + data
+
+
+class Wire(Link):
+    """Stands in for torch.distributed alone."""
+
+    def __init__(self, far):
+        super().__init__(1)
+        self.far, self.sent, self.waiting, self.spoil = far, b"", b"", framed
+
+    def _move(self, verb, data, patient=False):
+        if self.lost:
+            raise LostError(self.lost)
+        if verb == "isend":
+            self.sent += data.tobytes()
+            return data
+        if self.sent:
+            end, sent, self.sent = 16 + int.from_bytes(self.sent[:8], "little"), self.sent, b""
+            said, rows = self.far.answer(json.loads(sent[16:end]), np.frombuffer(sent[end:], "u1"))
+            self.waiting = self.spoil(json.dumps(said).encode(), rows.tobytes())
+        taken, self.waiting = self.waiting[: len(data)], self.waiting[len(data) :]
+        return np.frombuffer(taken, np.uint8)
+
+
+class Pair:
+    def __init__(self, path):
+        self.wire = Wire(helper._Helper(str(path), OPTIONS))
+        self.machine = Machine(self.wire)
+        atexit.unregister(self.machine._leave)
+        self.model = Layers(Outline(open_checkpoint(path), OPTIONS, installed()).graph)
+        self.kv = self.machine.kv_formats[0]
+        self.plan = self.machine.load(self.model, range(1)).plan(self.kv, {})
+        self.state = PageStore(self.plan.pools, 2**30).sequence()
+        assert self.step().shape == (2, WIDTH)
+
+    def step(self):
+        return self.plan.run([self.state.extend([1, 2])])[HANDED]
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return write_tiny(tmp_path_factory.mktemp("messages") / "tiny.gguf")
+
+
+@pytest.fixture
+def pair(path, monkeypatch):
+    monkeypatch.setattr(helper, "join", lambda: (1, 2))
+    return Pair(path)
+
+
+class Pickled:
+    def __reduce__(self):
+        return pytest.fail, ("a message was unpickled",)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda text, rows: framed(pickle.dumps(Pickled()), rows),
+        lambda text, rows: framed(b"[]", rows),
+        lambda text, rows: framed(b"[" * 100_000, rows),
+        lambda text, rows: framed(b"", rows),
+        lambda text, rows: framed(text, rows[:-1]),
+        lambda text, rows: framed(text, rows[: len(rows) // 2]),
+        lambda text, rows: np.array([2, 2**62], "<i8").tobytes(),
+        lambda text, rows: np.array([9, -1], "<i8").tobytes(),
+    ],
+)
+def test_a_malformed_answer_ends_the_link(pair, spoil):
+    for pair.wire.spoil in (spoil, framed):
+        with pytest.raises(LostError, match=r"machine 1 was lost, as it (sent a malf|announced)"):
+            pair.step()
+
+
+@pytest.mark.parametrize("change", [{"weights": "1"}, {"max_rows": -1}, {"states": []}])
+def test_so_do_impossible_sizes(pair, change):
+    pair.wire.spoil = lambda text, _: framed(json.dumps(json.loads(text) | change).encode())
+    with pytest.raises(LostError, match="malformed"):
+        pair.machine.needs(pair.model, pair.kv)
+
+
+def test_an_interrupted_request_leaves_its_answer_to_no_other(pair):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    pair.wire.spoil = interrupt
+    with pytest.raises(KeyboardInterrupt):
+        pair.step()
+    pair.wire.spoil = framed
+    with pytest.raises(LostError, match="interrupted"):
+        pair.step()
+
+
+def test_a_malformed_request_reaches_no_kernel(pair):
+    def run(tokens=(1,), start=0, pages=(0,), changes=(), fed=NOTHING):
+        spans = [[tokens, start, [[pages, 0]], 0]]
+        return pair.machine.ask("run", fed, plan=1, changes=changes, spans=spans)[1]
+
+    expected = run()
+    for wrong, said in [
+        ({"pages": [7]}, "never committed"),
+        ({"tokens": [10**6]}, "token ids"),
+        ({"tokens": [0.5]}, "counts"),
+        ({"start": 64}, "does not cover"),
+        ({"fed": np.zeros(8, np.uint8)}, "reshape"),
+    ]:
+        with pytest.raises(MagnitudeError, match=f"machine 1: .*{said}"):
+            run(**wrong)
+    for verb in (None, "__init__", ["run"]):
+        with pytest.raises(MagnitudeError, match="the same release"):
+            pair.machine.ask(verb)
+    assert np.array_equal(run(), expected)
+    for changes in ([[0, "commit", [10**12]]], []):
+        with pytest.raises(MagnitudeError, match="impossible change of pages"):
+            run(changes=changes)
