@@ -12,7 +12,7 @@ from tests.support.parity import exactness
 MODELS = {
     "hybrid with experts": lambda _: tiny_qwen("qwen3.5-moe"),
     "shared caches": lambda _: gemma_models.tiny("4-E2B"),
-    "windows with experts": lambda _: gemma_models.tiny("4-26B-A4B"),
+    "windows with experts": lambda _: gemma_models.tiny("4-26B"),
     "sparse latents": lambda root: deepseek_models.tiny_deepseek("v3.2", root),
     "several streams": lambda root: deepseek_models.tiny_deepseek("v4", root),
 }
