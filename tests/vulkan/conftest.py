@@ -1,9 +1,14 @@
-"""Tests run on Mesa's software device with the validation layer, or, with `--backend vulkan`, on
-the device that the backend would take."""
+"""Tests run on Mesa's software device, lavapipe, with the validation layer. With `--backend vulkan`
+they run on the device that the backend would take."""
+
+import os
+from unittest import mock
 
 import pytest
 
 from magnitude import api
+from magnitude.testing import schedules
+from magnitude.testing.schedules import Feed
 from magnitude_plugins.backends.vulkan import adapters
 from magnitude_plugins.backends.vulkan.device import VulkanDevice
 
@@ -11,26 +16,27 @@ VALIDATION = {
     "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
     "VK_LAYER_ENABLES": "VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT",
 }
+list_anew = adapters.list_adapters.__wrapped__
 
 
-@pytest.fixture(scope="session")
-def asked_for(request):
-    return "vulkan" in (request.config.getoption("--backend") or ())
-
-
-@pytest.fixture(scope="session")
-def adapter(asked_for):
-    if asked_for:
-        return adapters.find_adapters()[0]
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in VALIDATION.items():
-            patch.setenv(name, value)
+def validated_adapters(**variables):
+    """Of a new instance, since only that takes the layer."""
+    with mock.patch.dict(os.environ, VALIDATION | variables):
         try:
-            found = adapters.list_adapters.__wrapped__()  # a new instance, which has the layer
+            return list_anew()
         except api.UnsupportedError:
-            found = []
-    software = next((each for each in found if each.kind == "cpu"), None)
-    return software or pytest.skip("needs lavapipe and Vulkan's validation layer")
+            return []
+
+
+def software_adapter():
+    return next((each for each in validated_adapters() if each.kind == "cpu"), None)
+
+
+@pytest.fixture(scope="session")
+def adapter(request):
+    if "vulkan" in (request.config.getoption("--backend") or ()):
+        return adapters.find_adapters()[0]
+    return software_adapter() or pytest.skip("needs lavapipe")
 
 
 @pytest.fixture
@@ -40,10 +46,33 @@ def real_gpu(adapter):
 
 
 @pytest.fixture
-def device(adapter, capfd):
-    """The validation layer prints what it finds."""
+def software(adapter):
+    if adapter.kind != "cpu":
+        pytest.skip("is about lavapipe")
+
+
+@pytest.fixture
+def device(adapter, capfd, monkeypatch):
+    """It is also the one that the name `vulkan` opens. The layer prints what it finds."""
+    monkeypatch.setattr(adapters, "list_adapters", lambda: [adapter])
     yield VulkanDevice(adapter, 2)
     assert "Validation" not in (printed := capfd.readouterr().out), printed
+
+
+def at_every_size(run):
+    first, second = run.store.sequence(), run.store.sequence()
+    run.step(Feed(first, 3, tentative=2, wrong=1), Feed(second, 1))
+    first.keep(2)
+    run.step(Feed(first, 130, outputs=4, tentative=2), Feed(second, 3))
+    run.step(Feed(second, 9), Feed(first, 2))
+    run.step(Feed(first, 1))
+
+
+@pytest.fixture
+def briefly(adapter, monkeypatch):
+    """Lavapipe is slow, so it gets one schedule, which uses every size of kernel."""
+    if adapter.kind == "cpu":
+        monkeypatch.setattr(schedules, "SCHEDULES", {"at every size": at_every_size})
 
 
 def backend_of(device):

@@ -1,13 +1,16 @@
 """The conformance cases, on the device as it is and as a lesser one."""
 
+import os
 import re
+import subprocess
+import sys
 
 import pytest
 from attrs import evolve
 
-from magnitude.testing import backend_cases, check_backend, schedules
-from magnitude.testing.schedules import Feed
+from magnitude.testing import backend_cases, check_backend
 from magnitude_plugins.backends.vulkan.device import VulkanDevice
+from tests.support.resources import ROOT
 from tests.vulkan.conftest import backend_of
 
 pytest.importorskip("torch")
@@ -21,25 +24,8 @@ def cases(quick, among=".*"):
     ]
 
 
-def at_every_size(run):
-    first, second = run.store.sequence(), run.store.sequence()
-    run.step(Feed(first, 3, tentative=2, wrong=1), Feed(second, 1))
-    first.keep(2)
-    run.step(Feed(first, 130, outputs=4, tentative=2), Feed(second, 3))
-    run.step(Feed(second, 9), Feed(first, 2))
-    run.step(Feed(first, 1))
-
-
-@pytest.fixture
-def briefly(adapter, monkeypatch):
-    if adapter.kind == "cpu":
-        monkeypatch.setattr(schedules, "SCHEDULES", {"at every size": at_every_size})
-
-
-@pytest.mark.parametrize("case", cases(r"linear/Q6_K|attention/log_total/k8v4"))
-def test_case(case, device, request):
-    if not request.config.getoption("--full"):
-        request.getfixturevalue("briefly")
+@pytest.mark.parametrize("case", cases(r"stacked/Q6_K|attention/log_total/k8v4"))
+def test_case(case, device, briefly):
     check_backend(backend_of(device), case)
 
 
@@ -55,3 +41,25 @@ def test_with_the_least_that_vulkan_allows(case, device, adapter, briefly):
     least = {"shared_bytes": 32 << 10, "most_threads": 256, "half_arithmetic": False}
     chip = evolve(adapter.chip, matrices=None, discrete=False, **least)
     check_backend(backend_of(VulkanDevice(adapter, 2, chip)), case)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "case", ["experts/codes", "recurrent/gated_delta_odd", "attention/windows/k8v4"]
+)
+def test_under_every_schedule(case, device):
+    check_backend(backend_of(device), case)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("subgroup", [4, 16])
+def test_with_other_subgroups(subgroup, software):
+    """Lavapipe reads its width once, so this takes a process."""
+    chosen = "stacked/Q4_K or fused_codes or gated_delta_odd or log_total/k8v4 or primitive/reduce"
+    command = [sys.executable, "-m", "pytest", "-q", "--full", f"{__file__}::test_case"]
+    variables = os.environ | {"LP_NATIVE_VECTOR_WIDTH": str(32 * subgroup)}
+    size = "from tests.vulkan.conftest import *; print(software_adapter().chip.subgroup)"
+    found = subprocess.check_output([sys.executable, "-c", size], env=variables, cwd=ROOT)
+    assert int(found) == subgroup
+    done = subprocess.run([*command, "-k", chosen], env=variables, cwd=ROOT, capture_output=True)
+    assert not done.returncode and b"5 passed" in done.stdout, done.stdout.decode()

@@ -54,7 +54,7 @@ class Adapter:
         most_subgroups = self._ask(vk.SubgroupSizes()).most_in_a_block
         return Chip(
             subgroup=subgroup,
-            cores=self._cores(),
+            cores=max(self._cores(), 1),
             shared_bytes=self.properties.shared_bytes,
             most_threads=min(
                 self.properties.most_threads,
@@ -109,7 +109,7 @@ class Adapter:
         memories, budget = self._memories()
         heaps = list(dict.fromkeys(map(self.heap_of, self.memory_types(mapped=False))))
         if self.kind == "discrete":  # any other is a small window onto the same memory
-            heaps = [max(heaps, key=lambda heap: memories.heaps[heap].nbytes)]
+            heaps = sorted(heaps, key=lambda heap: memories.heaps[heap].nbytes)[-1:]
         if _BUDGET in self._extensions:
             return {heap: max(budget.allowed[heap] - budget.used[heap], 0) for heap in heaps}
         return {heap: memories.heaps[heap].nbytes - taken.get(heap, 0) for heap in heaps}

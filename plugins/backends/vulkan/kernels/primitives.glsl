@@ -25,6 +25,8 @@ void combine(Part part, Row y, Row a, Row b, int width, int function, View left,
   BY_THREAD(i, width) set(y, i, binary(function, get(a, index_in(left, i)), get(b, index_in(right, i))));
 }
 
+void gated(Part part, Row y, Row gate, Row x, int width, int function) { BY_THREAD(i, width) set(y, i, unary(function, get(gate, i)) * get(x, i)); }
+
 // Row `other` of a value, or zeros if that is negative.
 void copy_row(Part part, Row y, int width, Address value, int other) {
   BY_THREAD(i, width) set(y, i, other < 0 ? 0 : InFloats(advanced(value, other, 4 * width)).at[i]);

@@ -160,7 +160,9 @@ void main() {
     if (share % NEAR == 0) partial_sums[t * THREADS / NEAR + THREAD / (STRIP_ROWS * NEAR) * STRIP_ROWS + row] = sums;
   }
   barrier();
-  for (int i = THREAD; i < TOKENS * OWN_STRIPS * STRIP_ROWS; i += THREADS) {
+  UNROLL for (int base = 0; base < TOKENS * OWN_STRIPS * STRIP_ROWS; base += THREADS) {
+    const int i = base + THREAD;
+    if (i >= TOKENS * OWN_STRIPS * STRIP_ROWS) break;
     const int t = i / (OWN_STRIPS * STRIP_ROWS), own = first_strip * STRIP_ROWS + i % (OWN_STRIPS * STRIP_ROWS);
     vec2 sums = vec2(0);
     UNROLL for (int s = 0; s < SPLIT / NEAR; s++) sums += partial_sums[(i / STRIP_ROWS * (SPLIT / NEAR) + s) * STRIP_ROWS + i % STRIP_ROWS];

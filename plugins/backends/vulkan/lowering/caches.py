@@ -140,7 +140,10 @@ def attend(context: Context, step: fusion.Attend) -> Iterator[Task]:
         writes=[partials],
         label=f"{cache.heads}x{cache.key_dim}",
         work=work,
-        space={"chunk": (128, 64, 256), "threads": (128, 256)},
+        space={
+            "chunk": (64, 128, 256) if context.streams else (128, 64, 256),
+            "threads": (256, 128),
+        },
         witness=entries.mixed + 4,
     )
     shape = ROW, entries.code, work_list, share, division.stride, tile

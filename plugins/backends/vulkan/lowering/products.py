@@ -13,7 +13,7 @@ from .tiling import label_of, tiled_product
 
 ceil_div, bucket = planning.ceil_div, planning.bucket
 _MOST_TOKENS = 8
-_BUSY_THREADS = 768
+_BUSY_THREADS = 1536
 """For each core."""
 
 
@@ -72,11 +72,10 @@ def _tiled(context: Context, step: fusion.Projection, product: fusion.Product) -
             yield rows.combined("add", output, raw, bias)
 
     if product.gate:
-        up, gate, activated = spare(), spare(), spare()
+        up, gate = spare(), spare()
         yield from linear(product.linear, up.source)
         yield from linear(product.gate[0], gate.source)
-        yield rows.mapped(product.gate[1], activated.source, gate)
-        yield rows.combined("multiply", product.output, activated, up)
+        yield rows.gated(product.gate[1], product.output, gate, up)
     elif product.residual:
         yield from linear(product.linear, (up := spare()).source)
         yield rows.combined("add", product.output, up, source_of(product.residual))
@@ -138,7 +137,7 @@ def _streamed(context: Context, step: fusion.Projection, product: fusion.Product
 
     # Small matrices are cut finely, since they would otherwise leave most of the GPU idle.
     each = bucket(ceil_div(units * height * up.slots, _BUSY_THREADS * chip.cores))
-    each = min(max(each, 2 if max(words) <= 8 else 1), 16)
+    each = min(max(each, 2 if max(words) <= 8 else 1), 8)
     size = len(weights) * height * columns * up.slots
     yield Job(
         write=write,
@@ -148,7 +147,7 @@ def _streamed(context: Context, step: fusion.Projection, product: fusion.Product
         work=lambda count, _: 8 * count * size,
         space={
             "units": (each, 2 * each, *([each // 2] if each > 1 else []), 4 * each),
-            "threads": (256, 512, 128),
+            "threads": (512, 1024, 256) if tokens == 1 else (256, 512, 128),
             "depth": (2, 4, 1) if tokens == 1 else (1, 2),
         },
         witness=product.output.width,

@@ -38,6 +38,10 @@ def combined(function: str, output: Hashable, x: Input, y: Input) -> Stage:
     return plain("combine", output, x.width, x.width, [x, y], *arguments)
 
 
+def gated(function: str, output: Hashable, gate: Input, x: Input) -> Stage:
+    return plain("gated", output, x.width, x.width, [gate, x], x.width, member("F", function))
+
+
 def norm(op: ops.RMSNorm, source: Value, output: Hashable) -> Stage:
     width, run = source.width, op.gain.columns
     inputs = source_of(source), Input(op.gain, run, aligned=False)

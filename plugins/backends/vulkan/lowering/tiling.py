@@ -56,6 +56,8 @@ def tiled_product(
         return kernel.finish(lambda count: across * slots * ceil_div(count, tokens))
 
     sizes = (128, 64, 256) if chip.matrices else (64, 128, 32)
+    # Taller tiles read each vector less often, but leave fewer blocks.
+    tall = chip.matrices and context.rows * slots * height >= 256 * 128 * chip.cores
     yield Job(
         write=write,
         reads=[operand, *routes.values()],
@@ -64,9 +66,9 @@ def tiled_product(
         work=lambda count, _: 2 * count * slots * height * columns,
         space={
             "threads": (256, 128) if chip.matrices else (128, 256),
-            "rows": sizes,
+            "rows": (256, 128, 64) if tall else sizes,
             **({} if routes else {"tokens": sizes}),
-            "step": (1, 2),
+            "step": (2, 1),
         },
         witness=slots * height,
     )
