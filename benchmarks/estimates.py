@@ -23,6 +23,7 @@ from attrs import asdict, evolve, frozen
 
 from magnitude.assessment.estimate import TOKENIZER_BYTES_A_TOKEN, Estimator
 from magnitude.assessment.models import listed
+from magnitude.assessment.profile import forget_devices
 from magnitude.assessment.results import Estimate
 from magnitude.assessment.seats import Seat, seats_for
 from magnitude.bench import run_benchmark
@@ -55,10 +56,10 @@ _held: tuple[list[Seat], LoadedModel]
 
 
 def measure_devices(trial: Trial, again: bool) -> None:
+    if again:
+        forget_devices()
     seats = seats_for(trial.options)
     for seat in seats:
-        if again:
-            seat.profile.forget()
         seat.profile.rates(measure=True)
     if trial.options.memory:
         seats[0].profile.fetch_seconds(measure=True)

@@ -1,11 +1,12 @@
 """This computer's physical devices, each once, however many backends see it."""
 
 from collections.abc import Iterable
+from functools import cache
 
 from attrs import define
 
 from magnitude import choosing
-from magnitude.assessment.profile import Profile, free_bytes
+from magnitude.assessment.profile import Profile, forget_devices, free_bytes
 from magnitude.assessment.results import PhysicalDevice
 from magnitude.backend import Backend, Hardware
 from magnitude.errors import UnsupportedError
@@ -19,6 +20,8 @@ class _Seen:
     hardware: Hardware
     backends: list[Backend]
     opened_by: list[Backend]
+    numbered: tuple[Backend, int] | None = None
+    """How to open it, if it is no backend's first."""
 
 
 def list_devices(
@@ -27,23 +30,31 @@ def list_devices(
     """Without `measure`, only stored figures are given. `again` discards those first."""
     registry = installed()
     refusals: dict[str, str] = {}
-    profiles: dict[str, Profile] = {}
-    devices = _merged(registry.backends.values())
-    for backend in (backend for seen in devices for backend in seen.opened_by):
+
+    @cache
+    def profile_of(name: str) -> Profile | None:
         try:
-            profiles[backend.name] = Profile(backend, options.threads)
+            return Profile(registry.backends[name], options.threads)
         except UnsupportedError as error:
-            refusals[backend.name] = f"{backend.name}: {error}"
-    for profile in profiles.values() if again else ():
-        profile.forget()
+            refusals[name] = f"{name}: {error}"
+            return None
+
+    if again:
+        forget_devices()
     candidates = (backend.name for backend in choosing.candidates(registry, options))
-    chosen = next((name for name in candidates if name not in refusals), None)
+    chosen = next(filter(profile_of, candidates), None)
 
     def described(seen: _Seen) -> PhysicalDevice:
-        openers = [backend.name for backend in seen.opened_by]
-        usable = sorted((name for name in openers if name in profiles), key=lambda n: n != chosen)
-        profile = profiles[usable[0]] if usable else None
-        why_not = "; ".join(refusals.get(name, "") for name in openers)
+        # Only the first backend that opens is asked, since another may be slow or emulate it.
+        openers = sorted((backend.name for backend in seen.opened_by), key=lambda n: n != chosen)
+        profile = next(filter(None, map(profile_of, openers)), None)
+        if not openers and seen.numbered:
+            profile = _numbered(*seen.numbered, options.threads)
+        note = None if profile else "; ".join(refusals[name] for name in openers)
+        if not openers:
+            note = "its backend takes another device first"
+            if profile and seen.numbered:
+                note += f"; --devices names this one as {profile.backend.name}:{seen.numbered[1]}"
         return PhysicalDevice(
             name=seen.hardware.name,
             kind=seen.hardware.kind,
@@ -52,10 +63,18 @@ def list_devices(
             total_bytes=seen.hardware.total_bytes,
             usable_bytes=memory_limit(options, free_bytes(seen.hardware)),
             bandwidth_bytes_s=profile.bandwidth(measure) if profile else None,
-            note=None if profile else why_not or "its backend takes another device first",
+            note=note,
         )
 
+    devices = _merged(registry.backends.values())
     return sorted(map(described, devices), key=lambda device: not device.used)
+
+
+def _numbered(backend: Backend, index: int, threads: int | None) -> Profile | None:
+    try:
+        return Profile(backend, threads, index)
+    except UnsupportedError:
+        return None
 
 
 def _merged(backends: Iterable[Backend]) -> list[_Seen]:
@@ -69,6 +88,8 @@ def _merged(backends: Iterable[Backend]) -> list[_Seen]:
             seen.backends.append(backend)
         if index == 0:
             seen.opened_by.append(backend)
+        elif backend.open_numbered:
+            seen.numbered = seen.numbered or (backend, index)
     return devices
 
 

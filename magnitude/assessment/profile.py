@@ -92,10 +92,6 @@ class Profile:
         kv = self.kv_formats[0]
         return self._timed("fetch", lambda: measure_fetching(device(), kv, rates), measure)
 
-    def forget(self) -> None:
-        self._facts = {}
-        self._path.unlink(missing_ok=True)
-
     @cached_property
     def _device(self) -> Device:
         return open_numbered(self.backend, self._index, self._threads)
@@ -139,6 +135,11 @@ class Profile:
         rates = measure_rates(device, self.kv_formats[0], device.available_memory())
         self._facts["bandwidth"] = rates.bandwidth
         return asdict(rates)
+
+
+def forget_devices() -> None:
+    for path in storage.cache_folder("devices").glob("*.json"):
+        path.unlink(missing_ok=True)
 
 
 def free_bytes(hardware: Hardware) -> int:

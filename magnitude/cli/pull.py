@@ -9,7 +9,7 @@ from typer import Argument, Option
 from magnitude.cli.terminal import write
 from magnitude.errors import MagnitudeError
 from magnitude.options import EngineOptions
-from magnitude.report import size_text
+from magnitude.report import notice, size_text
 
 Remote = Annotated[
     str,
@@ -32,7 +32,11 @@ def pull(
     from magnitude.loading import load_model
 
     warn_if_too_large(model, options)
-    checkpoint = pulling.pull(model, options.draft)
+    try:
+        checkpoint = pulling.pull(model, options.draft)
+    except KeyboardInterrupt:
+        notice("Stopped. The same command continues from here.")
+        raise
     if tune:
         try:
             load_model(checkpoint, options).close()

@@ -51,6 +51,14 @@ def test_two_gpus_that_share_a_uuid_count_twice(computer, slots):
     assert listing() == [("Card", ["cuda", "vulkan"], True), ("Card", ["cuda", "vulkan"], False)]
 
 
+def test_every_card_is_measured_and_no_emulator_is_opened(computer):
+    computer.with_cpu(64).add("software", 10, hardware("Emulated", "cpu", 1))
+    computer.add("cuda", 20, card(pci=SLOT), card("Other", pci=OTHER_SLOT))
+    _, second, processor = list_devices(AUTO)
+    assert second.bandwidth_bytes_s and second.note.endswith("as cuda:1")
+    assert processor.backends == ["cpu", "software"] and "software" not in computer.opened
+
+
 def test_a_discrete_gpu_comes_before_an_integrated_one_and_is_named(computer, command):
     computer.with_cpu(64).add("first", 30, hardware("Built in", "integrated", 64))
     computer.add("second", 10, card(gigabytes=8))
