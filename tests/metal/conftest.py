@@ -4,6 +4,8 @@ the GPU."""
 import pytest
 
 from magnitude.api import Backend
+from magnitude.testing import schedules
+from magnitude.testing.schedules import Feed
 from tests.core.conftest import notices  # noqa: F401
 
 mx = pytest.importorskip("mlx.core")
@@ -34,3 +36,21 @@ def build():
 def kernel_device(build, notices):  # noqa: F811
     yield MetalDevice(Runtime(build, compiles=mx.metal.is_available()), 1)
     assert not notices, "a twin ran in place of its kernel"
+
+
+def at_every_size(run):
+    first, second = run.store.sequence(), run.store.sequence()
+    run.step(Feed(first, 5, tentative=3, wrong=2), Feed(second, 1))
+    first.keep(3)
+    run.step(Feed(first, 130, outputs=4, tentative=2), Feed(second, 3))
+    run.step(Feed(second, 34, outputs=2), Feed(first, 1))
+    for _ in range(3):  # a step is compiled when its shape comes again
+        run.step(Feed(first, 2, tentative=1), Feed(second, 1))
+    run.step(Feed(first, 1))
+    first.release()
+    second.release()
+
+
+@pytest.fixture
+def briefly(monkeypatch):
+    monkeypatch.setattr(schedules, "SCHEDULES", {"at every size": at_every_size})

@@ -6,8 +6,7 @@ import shutil
 import mlx.core as mx
 import pytest
 
-from magnitude.testing import backend_cases, check_backend, schedules
-from magnitude.testing.schedules import Feed
+from magnitude.testing import backend_cases, check_backend
 from magnitude_plugins.backends.metal import attention, products
 from magnitude_plugins.backends.metal.device import MetalDevice
 from magnitude_plugins.backends.metal.runtime import Runtime
@@ -22,24 +21,6 @@ def cases(quick, among=".*"):
         for case in backend_cases()
         if re.fullmatch(among, case)
     ]
-
-
-def at_every_size(run):
-    first, second = run.store.sequence(), run.store.sequence()
-    run.step(Feed(first, 5, tentative=3, wrong=2), Feed(second, 1))
-    first.keep(3)
-    run.step(Feed(first, 130, outputs=4, tentative=2), Feed(second, 3))
-    run.step(Feed(second, 34, outputs=2), Feed(first, 1))
-    for _ in range(3):  # a step is compiled when its shape comes again
-        run.step(Feed(first, 2, tentative=1), Feed(second, 1))
-    run.step(Feed(first, 1))
-    first.release()
-    second.release()
-
-
-@pytest.fixture
-def briefly(monkeypatch):
-    monkeypatch.setattr(schedules, "SCHEDULES", {"at every size": at_every_size})
 
 
 @pytest.mark.parametrize("case", cases(r"recurrent/convolution|attention/log_total/k8v4"))
