@@ -62,7 +62,10 @@ def _read(option: str) -> Remote:
 
 
 def _has_host(url: str) -> bool:
+    """One that the HTTP client and the resolver would take. Nothing is looked up."""
+    import httpx  # Slow to import, and most starts have no remote model.
+
     try:
-        return bool(urlsplit(url).hostname) and urlsplit(url).port != 0
-    except ValueError:
+        return bool(httpx.URL(url).host.encode("idna")) and urlsplit(url).port != 0
+    except (ValueError, httpx.InvalidURL):
         return False

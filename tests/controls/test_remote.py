@@ -231,6 +231,8 @@ def test_the_option(option, model, url, monkeypatch):
         (["m=https://host/v1,key-env=SPACED"], "printable ASCII"),
         (["m=file:///SECRET"], "must look like"),
         (["m=http://host:SECRET/v1"], "must look like"),
+        (["m=http://127.0.0.999/v1"], "must look like"),
+        (["m=http://a..b/v1"], "must look like"),
         (["https://host/v1"], "must look like"),
         (["m=http://one", "m=http://two"], "two of the models"),
     ],

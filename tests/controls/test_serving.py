@@ -67,6 +67,7 @@ def test_the_command_line_lists_them_and_refuses_other_names(installed):
     assert done.returncode == 1 and "(installed: battery, calculate, no-emoji)" in done.stderr
 
 
+@pytest.mark.full
 def test_the_example_on_real_weights(installed):
     enabled = [f"--enable={name}" for name in ("calculate", "no-emoji", "battery")]
     with ExitStack() as stack:

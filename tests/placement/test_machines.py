@@ -39,8 +39,10 @@ def free_port():
 
 
 @contextmanager
-def ranks(*models):
+def ranks(*models, first=None):
     """With the variables that torchrun sets on separate machines, where none ends another."""
+    commands = [("serve", each, *SERVING) for each in models]
+    commands[0] = first or commands[0]
     shared = {
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": free_port(),
@@ -48,10 +50,8 @@ def ranks(*models):
     }
     with ExitStack() as stack:
         yield [
-            stack.enter_context(
-                start("serve", each, *SERVING, program=REAL, RANK=str(rank), **shared, **LOOPBACK)
-            )
-            for rank, each in enumerate(models)
+            stack.enter_context(start(*command, program=REAL, RANK=str(rank), **shared, **LOOPBACK))
+            for rank, command in enumerate(commands)
         ]
 
 
@@ -87,6 +87,22 @@ def test_a_machine_with_another_model_is_refused_and_both_end(model, tmp_path):
         assert first.wait(120) == 1
         assert "machine 1: it has another model" in first.stderr.read()
         assert second.wait(60) == 0
+
+
+@pytest.mark.full
+def test_the_first_machine_may_run_another_command(model):
+    command = "bench", model, "--devices=torchrun", "--threads=1", "--prompt=8", "--generate=2"
+    with ranks(model, model, first=command) as (first, second):
+        assert first.wait(120) == second.wait(60) == 0
+        assert "on machine 1" in first.stdout.read()
+
+
+@pytest.mark.full
+def test_the_others_end_when_the_first_is_killed(model):
+    with ranks(model, model) as (first, second), client_of(first):
+        first.kill()
+        assert second.wait(60) == 1
+        assert second.stderr.readlines()[-1].startswith("error: machine 0 was lost")
 
 
 @pytest.mark.full

@@ -108,4 +108,7 @@ def _trouble(error: httpx.HTTPError) -> str:
 @cache
 def _certificates() -> ssl.SSLContext:
     """Those of `certifi`, unless `SSL_CERT_FILE` or `SSL_CERT_DIR` names others."""
-    return httpx.create_ssl_context()
+    try:
+        return httpx.create_ssl_context()
+    except OSError as error:
+        raise MagnitudeError(f"cannot read certificates; check SSL_CERT_FILE: {error}") from None
