@@ -19,6 +19,7 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from attrs import asdict, evolve, frozen
 
 from magnitude.assessment.estimate import TOKENIZER_BYTES_A_TOKEN, Estimator
@@ -32,11 +33,12 @@ from magnitude.catalog.entry import Entry, Variant
 from magnitude.catalog.measuring import shape_of
 from magnitude.checkpoint import open_checkpoint
 from magnitude.engine.runner import Runner
-from magnitude.engine.state import PageStore
 from magnitude.errors import MagnitudeError
 from magnitude.loading import load_model
 from magnitude.model import LoadedModel
 from magnitude.options import EngineOptions
+from magnitude.plan import StreamingPlan
+from magnitude.report import watching
 
 GENERATE = 32
 Row = dict[str, Any]
@@ -91,42 +93,37 @@ def free_now(trial: Trial) -> int:
     return free_on_gpus(seats_for(trial.options))
 
 
-def free_while_held(seats: Sequence[Seat], model: LoadedModel, tokens: int, agents: int) -> int:
-    store = PageStore(model.plan.pools, model.state_budget)
-    states = [store.sequence() for _ in range(agents)]
-    for state in states:
-        while state.length < tokens:
-            state.extend([0] * min(model.plan.max_rows, tokens - state.length))
-    free = free_on_gpus(seats)
-    for state in states:
-        state.release()
-    return free
+def measured(trial: Trial, runner: Runner, seats: Sequence[Seat], depth: int, agents: int) -> Row:
+    free: list[int] = []
+
+    def note(task: str, done: float, total: float) -> None:
+        if done == total:  # The conversations are cached, and nothing is being timed.
+            free.append(free_on_gpus(seats))
+
+    prompt = trial.prompt if agents == 1 else 0
+    sizes = {"prompt": prompt, "generate": GENERATE, "depth": depth, "parallel": agents}
+    with watching(note):
+        result = run_benchmark(runner, **sizes)
+    assert result.decode_tok_s
+    found = {
+        "decode": result.decode_tok_s / agents,
+        "prefill": result.prefill_tok_s,
+        "host_bytes": result.peak_memory_bytes * any(seat.profile.on_host for seat in seats),
+        "gpu_free": min([*free, free_on_gpus(seats)]),
+    }
+    if isinstance(plan := runner.model.plan, StreamingPlan) and not depth:
+        before = plan.expert_counts()
+        run_benchmark(runner, **sizes | {"prompt": 0})
+        needed, fetched = np.subtract(plan.expert_counts(), before).tolist()
+        found["hit_rate"] = 1 - fetched / needed
+    return {"depth": depth, "agents": agents, "prompt": prompt, "measured": found}
 
 
 def compare(trial: Trial) -> list[Row]:
-    (seats, loaded), rows = _held, []
-    on_host = [seat.profile.on_host for seat in seats]
-    counts = getattr(loaded.plan, "expert_counts", lambda: (0, 0))
+    seats, loaded = _held
     # Measuring bandwidth takes a buffer, which would count in the next depth's peak.
     with Runner(evolve(loaded, measure_bandwidth=lambda: 1.0)) as runner:
-        for depth, agents in trial.cases:
-            prompt = trial.prompt if agents == 1 else 0
-            sizes = {"prompt": prompt, "generate": GENERATE, "depth": depth, "parallel": agents}
-            result = run_benchmark(runner, **sizes)
-            assert result.decode_tok_s
-            tokens = depth + max(prompt, GENERATE)
-            found = {
-                "decode": result.decode_tok_s / agents,
-                "prefill": result.prefill_tok_s,
-                "host_bytes": result.peak_memory_bytes * any(on_host),
-                "gpu_free": 0 if all(on_host) else free_while_held(seats, loaded, tokens, agents),
-            }
-            if "experts" in loaded.settings and not depth:
-                before = counts()
-                run_benchmark(runner, **sizes | {"prompt": 0})
-                needed, fetched = (now - then for now, then in zip(counts(), before, strict=True))
-                found["hit_rate"] = 1 - fetched / needed
-            rows.append({"depth": depth, "agents": agents, "prompt": prompt, "measured": found})
+        rows = [measured(trial, runner, seats, *case) for case in trial.cases]
     entry = entry_of(trial.model)
     facts = {
         "model": loaded.name,
@@ -134,7 +131,7 @@ def compare(trial: Trial) -> list[Row]:
         "entry": asdict(entry),
         "limits": [seat.limit for seat in seats],
     }
-    if any(on_host) and not loaded.tokenizer:  # as with files of random weights
+    if rows[0]["measured"]["host_bytes"] and not loaded.tokenizer:  # Random weights have none.
         facts["absent_bytes"] = TOKENIZER_BYTES_A_TOKEN * loaded.vocabulary
     rows = [row | facts for row in rows]
     return [row | {"estimated": estimated(trial, seats, entry, row)} for row in rows]

@@ -1,6 +1,6 @@
 """Resolves the names in the engine options, and a checkpoint's family, to what plugins provide."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol, TypeVar
 
 from magnitude.architecture import Architecture
@@ -33,19 +33,27 @@ def named_backend(registry: Registry, name: str) -> Backend:
     return registry.backends[name]
 
 
-def candidates(registry: Registry, options: EngineOptions) -> list[Backend]:
+def candidates(registry: Registry, options: EngineOptions) -> Iterator[Backend]:
     """In the order that they are tried."""
-    backends = registry.backends
     if options.backend != "auto":
-        return [named_backend(registry, options.backend)]
-    present = [b for b in backends.values() if b.priority is not None and b.present()]
-    ranked = sorted(present, key=lambda backend: (backend.priority, backend.name), reverse=True)
+        yield named_backend(registry, options.backend)
+        return
+    automatic = [b for b in registry.backends.values() if b.priority is not None]
+    automatic.sort(key=lambda backend: (backend.priority, backend.name), reverse=True)
+    # Asking a backend may load its drivers, so none is asked while a better one may do.
+    kinds: dict[Backend, list[str]] = {}
+    waiting: list[Backend] = []
+    for backend in (b for b in automatic if (b.priority or 0) > 0 and b.present()):
+        kinds[backend] = [each.kind for each in backend.hardware()[:1]]
+        if kinds[backend] == ["discrete"] and not waiting:
+            yield backend
+        else:
+            waiting.append(backend)
     # A discrete GPU comes before an integrated one, whichever backend has it.
-    gpus = [backend for backend in ranked if (backend.priority or 0) > 0]
-    kinds = {b.name: [each.kind for each in b.hardware()[:1]] for b in gpus if len(gpus) > 1}
     if ["discrete"] in kinds.values():
-        gpus.sort(key=lambda backend: kinds[backend.name] == ["integrated"])
-    return gpus + ranked[len(gpus) :]
+        waiting.sort(key=lambda backend: kinds[backend] == ["integrated"])
+    yield from waiting
+    yield from (b for b in automatic if (b.priority or 0) <= 0 and b.present())
 
 
 def first_backend(

@@ -80,7 +80,8 @@ def _command(estimate: "Estimate", options: EngineOptions) -> str:
     """With the options that its figures are for."""
     usual, words = asdict(EngineOptions()), ["magnitude", "serve", estimate.model]
     for name, value in asdict(estimate.loaded_with(options)).items():
-        words += [f"--{name}", str(value)] if value != usual[name] else []
+        shown = f"{value / 1e9:g}GB" if name == "memory" and value else str(value)
+        words += [f"--{name}", shown] if value != usual[name] else []
     return shlex.join(words)
 
 

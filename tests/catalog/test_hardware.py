@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from magnitude import choosing, host
-from magnitude.api import Footprint
+from magnitude.api import Backend, Footprint
 from magnitude.assessment.hardware import list_devices
 from magnitude.assessment.models import assess
 from magnitude.fit import fit
@@ -65,6 +65,12 @@ def test_a_discrete_gpu_comes_before_an_integrated_one_and_is_named(computer, co
     assert "Models run on Card." in command("hardware")[1]
     assert command("models")[1].startswith("Card (second), 7.2 GB usable")
     assert choosing.open_device(installed(), AUTO)[1].name == "Card"
+
+
+def test_with_a_discrete_gpu_at_hand_no_other_driver_is_loaded(computer):
+    computer.add("cuda", 20, card())
+    computer.backends.append(Backend(name="other", open=None, priority=10, present=pytest.fail))
+    assert choosing.open_device(installed(), AUTO)[0] == "cuda"
 
 
 def test_a_gpu_that_cannot_be_opened_is_listed_with_the_reason(computer, command):
