@@ -99,8 +99,9 @@ def test_with_a_gpu_but_no_extra_auto_says_how_to_get_it(offer, tmp_path, monkey
 def test_cached_kernels_run_and_tune_without_the_compiler(adapter, device, tmp_path, monkeypatch):
     monkeypatch.setenv("MAGNITUDE_HOME", str(tmp_path))
     monkeypatch.setattr(device_module, "_opened", device_module._opened.__wrapped__)
-    data = Data(8)
-    graph = api.Graph({"out": api.linear(data.normal(256), matrix(data, "Q4_K", 64, 256))}, 64)
+    data = Data(64)
+    product = api.linear(data.normal(256), matrix(data, "Q4_K", 64, 256))
+    graph = api.Graph({"out": api.previous(product)}, 64)  # so that every row is multiplied
 
     def result(pick):
         with closing(VulkanDevice(adapter, 1).load(graph)) as resident:
@@ -108,7 +109,7 @@ def test_cached_kernels_run_and_tune_without_the_compiler(adapter, device, tmp_p
             assert {kernel.workload for kernel in kernels} == {"decode", "batch", "prefill"}
             choices = {k.key: {n: v[pick] for n, v in k.parameters.items()} for k in kernels}
             with closing(resident.plan(K8V4, choices)) as plan:
-                return plan.run([api.Span([3], 0, 1, [])])["out"]
+                return [plan.run([api.Span(range(n), 0, 1, [])])["out"] for n in (2, 40)]
 
     expected = result(0)
     monkeypatch.setattr(compiler, "find_spec", lambda name: None)

@@ -1,19 +1,20 @@
-// `ops.GatedDelta`, token by token. The state is [head][key][value]. Four threads hold one of its
+// `ops.GatedDelta`, token by token. The state is [head][key][value]. LANES threads hold one of its
 // columns in registers, and a block stages the inputs of STAGED tokens at a time.
 #include "batch.glsl"
 
-const int COLUMNS = THREADS / 4, ACROSS = CEIL_DIV(VALUE_DIM, COLUMNS), OWN = CEIL_DIV(KEY_DIM, 16);
+const int COLUMNS = THREADS / LANES, ACROSS = CEIL_DIV(VALUE_DIM, COLUMNS), OWN = CEIL_DIV(KEY_DIM, 4 * LANES), CELLS = OWN * LANES;
 const int KEY_WIDTH = KEY_HEADS * KEY_DIM, WIDTH = 2 * KEY_WIDTH + HEADS * VALUE_DIM;
 
-shared vec4 queries_and_keys[STAGED * 2 * 4 * OWN];
+shared vec4 queries_and_keys[STAGED * 2 * CELLS];
+shared float inverse_lengths[STAGED * 2];
 shared float values[STAGED * COLUMNS];
 shared vec2 gates[STAGED];
 
 void stage(int first_row, int count, int head, int first_column) {
   const int key_head = TILED ? head % KEY_HEADS : head / (HEADS / KEY_HEADS);
-  for (int i = THREAD; i < count * 8 * OWN; i += THREADS) {
-    InFloats x = InFloats(advanced(INPUT, first_row + i / (8 * OWN), 4 * WIDTH));
-    const int start = i / (4 * OWN) % 2 * KEY_WIDTH + key_head * KEY_DIM, key = i % (4 * OWN) * 4;
+  for (int i = THREAD; i < count * 2 * CELLS; i += THREADS) {
+    InFloats x = InFloats(advanced(INPUT, first_row + i / (2 * CELLS), 4 * WIDTH));
+    const int start = i / CELLS % 2 * KEY_WIDTH + key_head * KEY_DIM, key = i % CELLS * 4;
     vec4 four;
     UNROLL for (int c = 0; c < 4; c++) four[c] = key + c < KEY_DIM ? x.at[start + key + c] : 0;
     queries_and_keys[i] = four;
@@ -24,17 +25,35 @@ void stage(int first_row, int count, int head, int first_column) {
   if (THREAD < count) gates[THREAD] = vec2(exp(InFloats(LOG_DECAY).at[at]), InFloats(STRENGTH).at[at]);
 }
 
-float sum_of(vec4 x) { return quad_sum(x.x + x.y + x.z + x.w); }
+float sum_of(vec4 x) {
+  float sum = x.x + x.y + x.z + x.w;
+  UNROLL for (int step = 1; step < LANES; step *= 2) sum += subgroupShuffleXor(sum, step);
+  return sum;
+}
 
-#define KEY (16 * j + 4 * quarter + c)
-#define EACH_KEY UNROLL for (int j = 0; j < OWN; j++) UNROLL for (int c = 0; c < 4; c++) if (KEY_DIM % 16 == 0 || KEY < KEY_DIM)
+// Ahead of the walk, in which each token must wait for the one before it.
+void measure(int count) {
+  for (int first = 0; first < 2 * count; first += COLUMNS) {
+    const int vector = first + THREAD / LANES;
+    vec4 squares = vec4(0);
+    UNROLL for (int j = 0; j < OWN; j++) {
+      const vec4 x = queries_and_keys[min(vector, 2 * count - 1) * CELLS + j * LANES + THREAD % LANES];
+      squares += x * x;
+    }
+    const float total = sum_of(squares) + 1e-6;
+    if (vector < 2 * count && THREAD % LANES == 0) inverse_lengths[vector] = inversesqrt(vector % 2 == 0 ? total * KEY_DIM : total);
+  }
+}
+
+#define KEY (4 * (j * LANES + lane) + c)
+#define EACH_KEY UNROLL for (int j = 0; j < OWN; j++) UNROLL for (int c = 0; c < 4; c++) if (KEY_DIM % (4 * LANES) == 0 || KEY < KEY_DIM)
 #define PLACE ((head * KEY_DIM + KEY) * VALUE_DIM + column)
 
 void main() {
   const int index = BLOCK / (ACROSS * HEADS), head = BLOCK / ACROSS % HEADS, first_column = BLOCK % ACROSS * COLUMNS;
   if (index >= batch.span_count) return;
   const Span span = batch.sequences[index].span;
-  const int quarter = THREAD % 4, column = first_column + THREAD / 4;
+  const int lane = THREAD % LANES, column = first_column + THREAD / LANES;
   vec4 state[OWN];
   UNROLL for (int j = 0; j < OWN; j++) state[j] = vec4(0);
   Floats earlier = Floats(page_of(PAGES, index, 0));
@@ -45,23 +64,21 @@ void main() {
     barrier();
     stage(span.first_row + first, count, head, first_column);
     barrier();
+    measure(count);
+    barrier();
     for (int t = 0; t < count; t++) {
-      const int queries = t * 8 * OWN + quarter, keys = queries + 4 * OWN;
-      vec4 key_squares = vec4(0), query_squares = vec4(0), recalled = vec4(0), result = vec4(0);
+      const int queries = t * 2 * CELLS + lane;
+      vec4 keys[OWN], recalled = vec4(0), result = vec4(0);
+      UNROLL for (int j = 0; j < OWN; j++) keys[j] = queries_and_keys[queries + CELLS + j * LANES], recalled += keys[j] * state[j];
+      const float unit = inverse_lengths[2 * t + 1], decay = gates[t].x;
+      const float change = unit * gates[t].y * (values[t * COLUMNS + THREAD / LANES] - decay * unit * sum_of(recalled));
       UNROLL for (int j = 0; j < OWN; j++) {
-        const vec4 key = queries_and_keys[keys + 4 * j];
-        key_squares += key * key, recalled += key * state[j];
+        state[j] = state[j] * decay + keys[j] * change;
+        result += queries_and_keys[queries + j * LANES] * state[j];
       }
-      const float unit = inversesqrt(sum_of(key_squares) + 1e-6), decay = gates[t].x;
-      const float change = unit * gates[t].y * (values[t * COLUMNS + THREAD / 4] - decay * unit * sum_of(recalled));
-      UNROLL for (int j = 0; j < OWN; j++) {
-        const vec4 query = queries_and_keys[queries + 4 * j];
-        state[j] = state[j] * decay + queries_and_keys[keys + 4 * j] * change;
-        query_squares += query * query, result += query * state[j];
-      }
-      const float y = sum_of(result) * inversesqrt((sum_of(query_squares) + 1e-6) * KEY_DIM);
+      const float y = sum_of(result) * inverse_lengths[2 * t];
       const int page = first + t + 1 - (span.count - span.tentative);
-      if (column < VALUE_DIM && quarter == 0) OutWords(OUTPUT).at[((span.first_row + first + t) * HEADS + head) * VALUE_DIM + column] = floatBitsToUint(y);
+      if (column < VALUE_DIM && lane == 0) OutWords(OUTPUT).at[((span.first_row + first + t) * HEADS + head) * VALUE_DIM + column] = floatBitsToUint(y);
       if (column < VALUE_DIM && page >= 0) {
         Floats later = Floats(page_of(PAGES, index, page));
         EACH_KEY later.at[PLACE] = state[j][c];

@@ -98,7 +98,7 @@ def attend(context: Context, step: fusion.Attend) -> Iterator[Task]:
     tile = max(
         min(tile, planning.bucket(share * (1 if chosen else context.rows))), chip.fragment[0], 4
     )
-    enough = max((4 if context.streams else 2) * chip.cores // cache.heads, 1)
+    enough = max(2 * chip.cores // cache.heads, 1)
     division = planning.Division(share, tile, cache.every, entries.window, chosen, enough, op.reach)
     if division not in context.divisions:
         context.divisions.append(division)

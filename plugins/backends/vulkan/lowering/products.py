@@ -137,7 +137,7 @@ def _streamed(context: Context, step: fusion.Projection, product: fusion.Product
 
     # Small matrices are cut finely, since they would otherwise leave most of the GPU idle.
     each = bucket(ceil_div(units * height * up.slots, _BUSY_THREADS * chip.cores))
-    each = min(max(each, 2 if max(words) <= 8 else 1), 8)
+    each = min(max(each, 2 if max(words) <= 8 else 1), 8 // len(weights))
     size = len(weights) * height * columns * up.slots
     yield Job(
         write=write,

@@ -43,7 +43,10 @@ def delta(context: Context, value: Value, op: ops.GatedDelta) -> Job:
     qkv, log_decay, strength = value.inputs
 
     def write(choice: Choice) -> Launch:
-        kernel = Kernel("delta", context.chip, choice["threads"])
+        lanes = min(choice["lanes"], context.chip.subgroup)
+        threads = min(max(lanes * choice["columns"], 64), context.chip.most_threads)
+        kernel = Kernel("delta", context.chip, threads)
+        kernel.specialize(LANES=lanes)
         kernel.point(OUTPUT=value, INPUT=qkv, LOG_DECAY=log_decay, STRENGTH=strength)
         kernel.define(
             PAGES=context.pages(kernel, op.state),
@@ -54,7 +57,7 @@ def delta(context: Context, value: Value, op: ops.GatedDelta) -> Job:
             TILED=op.tiled,
             STAGED=max(min(2048 // op.key_dim, 16), 1),
         )
-        across = op.value_heads * ceil_div(4 * op.value_dim, kernel.threads)
+        across = op.value_heads * ceil_div(lanes * op.value_dim, threads)
         return kernel.finish(lambda rows: across * min(rows, planning.MAX_SPANS))
 
     return Job(
@@ -63,6 +66,6 @@ def delta(context: Context, value: Value, op: ops.GatedDelta) -> Job:
         writes=[value, op.state],
         label=f"{op.value_heads}x{op.key_dim}x{op.value_dim}",
         work=lambda rows, _: 32 * rows * op.state.size,
-        space={"threads": (128, 64, 256)},
+        space={"lanes": (8, 4, 16), "columns": (32, 16, 64)},
         witness=value.width,
     )
