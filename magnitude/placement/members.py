@@ -137,7 +137,7 @@ def open_members(registry: Registry, options: EngineOptions) -> list[Local]:
     ]
     memories = [_memory_of(b, each.index) for b, each in zip(backends, named, strict=True)]
     sharers, members = Counter(memories), []
-    sizes = options.limits or [each.memory for each in named]
+    sizes: Sequence[int | None] = options.limits or [each.memory for each in named]
     for each, device, memory, size in zip(named, devices, memories, sizes, strict=True):
         own = options if size is None else evolve(options, memory=size)
         limit = memory_limit(own, device.available_memory() // sharers[memory])

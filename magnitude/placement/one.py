@@ -6,9 +6,11 @@ from functools import cache, partial
 from attrs import evolve
 
 from magnitude.backend import Device, Footprint, KVFormat, StreamingDevice
+from magnitude.errors import InsufficientMemoryError
 from magnitude.fit import (
     SHORTEST_CONTEXT,
     USEFUL_CONTEXT,
+    Fit,
     fit,
     longest_context,
     memory_limit,
@@ -66,9 +68,19 @@ class OneDevice:
                 load = partial(device.load_streaming, streaming, slots)
                 count = max(experts.count for experts in streaming.streamed.values())
                 settings["experts"] = f"{slots} of each layer's {count} experts in memory"
+
+        def fitted(format: KVFormat) -> Fit:
+            try:
+                return fit(footprint(format), graph.context, options, self._available)
+            except InsufficientMemoryError as error:
+                if isinstance(device, StreamingDevice) or not streaming.streamed:
+                    raise
+                advice = f"{self.backend} cannot stream experts, but --backend cpu can"
+                raise InsufficientMemoryError(f"{error}; {advice}") from None
+
         return Placement(
             footprint=footprint,
-            fit=lambda format: fit(footprint(format), graph.context, options, self._available),
+            fit=fitted,
             load=load,
             authors=[type(device)],
             settings=settings,

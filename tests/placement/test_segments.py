@@ -177,6 +177,11 @@ def test_a_wrong_list_is_refused_with_its_cause(devices, message):
         magnitude.load(tiny_qwen("qwen3.5-moe").folder, devices=devices, quantize="none")
 
 
+def test_a_device_that_cannot_stream_names_one_that_can():
+    with pytest.raises(magnitude.InsufficientMemoryError, match="but --backend cpu can"):
+        loaded(tiny_qwen("qwen3.5-moe").folder, "reference", devices="reference", memory="1kB")
+
+
 def test_lists_as_people_type_them():
     first, second = parse_devices(" cuda:1 = 1.5 gib , cpu=7 ")
     assert (first.backend, first.index, first.memory, first.layers) == ("cuda", 1, 3 << 29, None)
