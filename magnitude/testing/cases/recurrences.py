@@ -46,4 +46,6 @@ CASES = (
     Case("recurrent/convolution", convolutions),
     Case("recurrent/gated_delta", partial(delta_rule, 2, 6, 128, 128)),
     Case("recurrent/gated_delta_odd", partial(delta_rule, 3, 6, 20, 37)),
+    # A real model's heads. A library may have kernels for those alone.
+    Case("recurrent/gated_delta_wide", partial(delta_rule, 16, 32, 128, 128)),
 )
