@@ -1,6 +1,6 @@
 """Compares the estimates of `magnitude models` with measurements, as docs/hardware.md reports.
 
-    python benchmarks/estimates.py "MODEL [OPTION]..."... [--together] [--json FILE]
+    python benchmarks/estimates.py "MODEL [OPTION]..."... [--together] [--alternate] [--json FILE]
 
 A model's options are --backend, --devices, --memory, --threads, --context, --prompt N, and for each
 case --at DEPTH[:AGENTS]. List cases in order of growing memory: a process's peak never falls.
@@ -17,6 +17,7 @@ from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor, wait
 from multiprocessing import get_context
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ from magnitude.assessment.models import listed
 from magnitude.assessment.profile import forget_devices
 from magnitude.assessment.results import Estimate
 from magnitude.assessment.seats import Seat, seats_for
+from magnitude.assessment.timing import MEASURING
 from magnitude.bench import run_benchmark
 from magnitude.catalog.describing import expert_bytes, outline_of
 from magnitude.catalog.entry import Entry, Variant
@@ -57,9 +59,7 @@ _held: tuple[list[Seat], LoadedModel]
 """In a trial's own process."""
 
 
-def measure_devices(trial: Trial, again: bool) -> None:
-    if again:
-        forget_devices()
+def measure_devices(trial: Trial) -> None:
     seats = seats_for(trial.options)
     for seat in seats:
         seat.profile.rates(measure=True)
@@ -119,22 +119,37 @@ def measured(trial: Trial, runner: Runner, seats: Sequence[Seat], depth: int, ag
     return {"depth": depth, "agents": agents, "prompt": prompt, "measured": found}
 
 
-def compare(trial: Trial) -> list[Row]:
-    seats, loaded = _held
+def alternated(trial: Trial, runner: Runner, row: Row) -> None:
+    """Measures the device anew, and times the model again after each round of that."""
+    speeds = []
+
+    def note(task: str, done: float, total: float) -> None:
+        if task == MEASURING and done:
+            sizes = {"generate": GENERATE, "depth": row["depth"], "parallel": row["agents"]}
+            speeds.append(run_benchmark(runner, prompt=0, repeat=1, **sizes).decode_tok_s or 0)
+
+    forget_devices()
+    with watching(note):
+        measure_devices(trial)
+    row["measured"] |= {"decode": median(speeds) / row["agents"], "samples": speeds}
+
+
+def compare(trial: Trial, alternate: bool) -> list[Row]:
+    (seats, loaded), entry = _held, entry_of(trial.model)
+    facts = {"model": loaded.name, "settings": dict(loaded.settings), "entry": asdict(entry)}
+    if any(seat.profile.on_host for seat in seats) and not loaded.tokenizer:
+        facts["absent_bytes"] = TOKENIZER_BYTES_A_TOKEN * loaded.vocabulary
     # Measuring bandwidth takes a buffer, which would count in the next depth's peak.
     with Runner(evolve(loaded, measure_bandwidth=lambda: 1.0)) as runner:
-        rows = [measured(trial, runner, seats, *case) for case in trial.cases]
-    entry = entry_of(trial.model)
-    facts = {
-        "model": loaded.name,
-        "settings": dict(loaded.settings),
-        "entry": asdict(entry),
-        "limits": [seat.limit for seat in seats],
-    }
-    if rows[0]["measured"]["host_bytes"] and not loaded.tokenizer:  # Random weights have none.
-        facts["absent_bytes"] = TOKENIZER_BYTES_A_TOKEN * loaded.vocabulary
-    rows = [row | facts for row in rows]
-    return [row | {"estimated": estimated(trial, seats, entry, row)} for row in rows]
+        rows = [measured(trial, runner, seats, *case) | facts for case in trial.cases]
+        for row in rows:
+            if alternate:
+                alternated(trial, runner, row)
+                fresh = zip(seats, seats_for(trial.options), strict=True)
+                seats = [evolve(seat, profile=new.profile) for seat, new in fresh]
+            row["estimated"] = estimated(trial, seats, entry, row)
+            row["rates"] = [asdict(rates) for s in seats if (rates := s.profile.rates(False))]
+    return rows
 
 
 def estimated(trial: Trial, seats: Sequence[Seat], entry: Entry, row: Row) -> Row:
@@ -194,14 +209,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("trials", nargs="+", type=trial_of, metavar='"MODEL [OPTION]..."')
     parser.add_argument("--together", action="store_true", help="load all, then time each in turn")
-    parser.add_argument("--remeasure", action="store_true", help="for a speed that drifts")
+    parser.add_argument("--alternate", action="store_true", help="for a computer that drifts")
     parser.add_argument("--json", type=Path, metavar="FILE", help="append a line for each result")
     args = parser.parse_args()
     print("Estimated / measured (error)")
     for group in [args.trials] if args.together else [[trial] for trial in args.trials]:
         with process() as measuring:
             for trial in group:
-                measuring.submit(measure_devices, trial, args.remeasure).result()
+                measuring.submit(measure_devices, trial).result()
         workers = [process() for _ in group]
         loads = [worker.submit(load, trial) for worker, trial in zip(workers, group, strict=True)]
         wait(loads)
@@ -209,7 +224,7 @@ def main() -> None:
             with worker:
                 try:
                     loading.result()
-                    rows = worker.submit(compare, trial).result()
+                    rows = worker.submit(compare, trial, args.alternate).result()
                 except MagnitudeError as error:
                     print(f"{trial.model} failed: {error}", flush=True)
                     continue

@@ -18,6 +18,7 @@ from magnitude.graph.state import PAGE_ENTRIES
 from magnitude.plan import PageTable, Plan, Span
 from magnitude.report import progress
 
+MEASURING = "Measuring this computer's speed"
 SEQUENCES = 8
 _ROUNDS = 5
 _SAMPLE_SECONDS = 0.05
@@ -147,7 +148,7 @@ def _time(wide: Plan, narrow: Plan, depth: int, bandwidth: float) -> Timings:
         "deep prefill": (wide, [_span(rows, depth)]),
     }
     samples: dict[str, list[float]] = {name: [] for name in steps}
-    with progress("Measuring this computer's speed", _ROUNDS) as advance:
+    with progress(MEASURING, _ROUNDS) as advance:
         for _ in range(_ROUNDS):  # In turns, so that what other programs do falls on all alike.
             for name, step in steps.items():
                 samples[name].append(_seconds(*step))
