@@ -8,6 +8,7 @@ from magnitude.cli.bench import bench
 from magnitude.cli.catalog import catalog
 from magnitude.cli.connect import connect
 from magnitude.cli.engine_options import with_engine_options
+from magnitude.cli.evaluate import evaluate
 from magnitude.cli.inspect import inspect
 from magnitude.cli.models import hardware, models
 from magnitude.cli.plugins import plugins
@@ -51,6 +52,7 @@ for command in (serve, run, pull, bench, tune):
 app.command()(with_engine_options(models, ("backend", "devices", "kv", "threads", "memory")))
 app.command()(with_engine_options(hardware, ("threads",)))
 app.command()(with_engine_options(report, draft="none", quantize="none"))
+app.command("eval")(with_engine_options(evaluate, ("backend", "kv", "quantize", "threads")))
 app.command()(remove)
 app.command()(connect)
 app.command()(throttle)

@@ -1,12 +1,18 @@
 """magnitude bench"""
 
 import json
+import signal
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from attrs import asdict
+from typer import Context, Option
 
 from magnitude.cli.engine_options import Model
+from magnitude.cli.lists import names, token_counts
+from magnitude.cli.prompt import saved
 from magnitude.cli.terminal import write, write_table
+from magnitude.errors import OptionError
 from magnitude.options import EngineOptions
 from magnitude.report import size_text
 
@@ -14,7 +20,12 @@ if TYPE_CHECKING:
     from magnitude.bench import BenchResult
 
 
+_RANDOM_ONLY = ("prompt", "depth", "parallel")
+_HTTP_ONLY = ("against", "tasks", "contexts", "agents", "turns", "speculation", "plot")
+
+
 def bench(
+    command: Context,
     model: Model,
     options: EngineOptions,
     prompt: Annotated[
@@ -27,20 +38,66 @@ def bench(
     parallel: Annotated[int, Option(metavar="N", min=1, help="Sequences at once.")] = 1,
     repeat: Annotated[int, Option(metavar="N", min=1, help="Runs to take the median of.")] = 3,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    text: Annotated[
+        Path | None, Option(metavar="FILE", help="Time servers over HTTP, on this long text.")
+    ] = None,
+    against: Annotated[
+        list[str] | None,
+        Option(metavar="MODEL=URL[,...]", help="With --text: an OpenAI-compatible server."),
+    ] = None,
+    tasks: Annotated[str, Option(metavar="LIST", help="With --text.")] = "repeat,prose,agents",
+    contexts: Annotated[
+        str, Option(metavar="LIST", help="With --text: tokens of it in each prompt.")
+    ] = "512,2048",
+    agents: Annotated[int, Option(metavar="N", min=1, max=64, help="With --text.")] = 4,
+    turns: Annotated[int, Option(metavar="N", min=1, max=100, help="Of each agent.")] = 3,
+    speculation: Annotated[
+        str, Option(metavar="LIST", help="With --text: how Magnitude runs.")
+    ] = "off,on",
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="With --text: draw speed against context.")
+    ] = None,
 ) -> None:
-    """Measure prefill and decode speed on random tokens."""
-    from magnitude.bench import run_benchmark
-    from magnitude.engine.runner import Runner
-    from magnitude.loading import load_model
+    """Measure speed on random tokens, or beside other servers on a text."""
+    for name in _RANDOM_ONLY if text else _HTTP_ONLY:
+        if (source := command.get_parameter_source(name)) and source.name != "DEFAULT":
+            raise OptionError(f"--{name} {'does not go with' if text else 'needs'} --text FILE")
+    if not text:
+        from magnitude.bench import run_benchmark
+        from magnitude.engine.runner import Runner
+        from magnitude.loading import load_model
 
-    with Runner(load_model(model, options)) as runner:
-        result = run_benchmark(
-            runner, prompt=prompt, generate=generate, depth=depth, parallel=parallel, repeat=repeat
-        )
+        counts = {"prompt": prompt, "generate": generate, "depth": depth, "parallel": parallel}
+        with Runner(load_model(model, options)) as runner:
+            result = run_benchmark(runner, **counts, repeat=repeat)
+        if as_json:
+            write(json.dumps(result.as_json()) + "\n")
+        else:
+            write_table(_rows(result), align="<<")
+        return
+
+    from magnitude.cli.comparison import write_comparison
+    from magnitude.comparison import plot as plotting
+    from magnitude.comparison.compare import Programme, compare
+    from magnitude.comparison.workloads import Sizes
+
+    programme = Programme(
+        tasks=names(tasks),
+        contexts=token_counts(contexts, "--contexts"),
+        rounds=repeat,
+        sizes=Sizes(generate=generate, agents=agents, turns=turns),
+        speculation=names(speculation),
+    )
+    if plot:
+        plotting.check_plot(plot)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # or its servers would outlive it
+    comparison = compare(model, options, saved(text), against or (), programme)
     if as_json:
-        write(json.dumps(result.as_json()) + "\n")
+        write(json.dumps(asdict(comparison)) + "\n")
     else:
-        write_table(_rows(result), align="<<")
+        write_comparison(comparison)
+    if plot:
+        plotting.plot(comparison, plot)
 
 
 def _rows(result: "BenchResult") -> list[tuple[str, str]]:

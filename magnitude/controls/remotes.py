@@ -39,16 +39,16 @@ class Remote:
 
 def read_remotes(options: Sequence[str]) -> dict[str, Remote]:
     remotes: dict[str, Remote] = {}
-    for remote in map(_read, options):
+    for remote in map(read_remote, options):
         if remotes.setdefault(remote.name, remote) != remote:
             raise OptionError(f"two of the models are called {remote.name}")
     return remotes
 
 
-def _read(option: str) -> Remote:
+def read_remote(option: str, refusal: str = _FORM) -> Remote:
     match = _OPTION.fullmatch(option.strip())
     if not (match and _has_host(match["url"])):
-        raise OptionError(_FORM)
+        raise OptionError(refusal)
     model, key = match["model"].removeprefix(PREFIX), None
     if match["variable"]:
         key = os.environ.get(match["variable"], "").strip()

@@ -6,21 +6,16 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 
-import numpy as np
-
 from magnitude import storage
 from magnitude.backend import KVFormat
-from magnitude.engine.sampler import log_softmax
-from magnitude.engine.state import PageStore
+from magnitude.evaluation.divergence import score_steps
 from magnitude.plan import Plan
 from magnitude.report import notice, progress
-from magnitude.weights.formats import Floats
 
 RECORD_VERSION = 1
 DIVERGENCE_LIMIT = 0.02
 """Mean KL divergence from a 16-bit cache, in nats."""
 SAMPLE = Path(__file__).with_name("sample.txt")
-_STEP_TOKENS = 32
 
 
 def choose_format(
@@ -59,23 +54,16 @@ def _bits(format: KVFormat) -> int:
 
 def _divergence(plan: Plan, exact: Plan, tokens: Sequence[int], deadline: float) -> float:
     """Over as much of the text as time allows."""
-    runs = [(each, PageStore(each.pools, 2**62).sequence()) for each in (plan, exact)]
-    size = min(_STEP_TOKENS, plan.max_outputs)
     divergences: list[float] = []
-    with progress("Checking the cache format", len(tokens)) as advance:
-        for start in range(0, len(tokens), size):
-            began, step = time.monotonic(), tokens[start : start + size]
-            got, want = (
-                _logprobs(each.run([state.extend(step, len(step))])["logits"])
-                for each, state in runs
-            )
-            divergences += (np.exp(want) * (want - got)).sum(1).tolist()
+    with (
+        progress("Checking the cache format", len(tokens)) as advance,
+        closing(score_steps(plan, exact, tokens)) as steps,
+    ):
+        began = time.monotonic()
+        for step in steps:
+            divergences += [scored.divergence for scored in step]
             advance(len(step))
-            if 2 * time.monotonic() - began > deadline:
+            if 2 * (now := time.monotonic()) - began > deadline:
                 break
+            began = now
     return sum(divergences) / len(divergences)
-
-
-def _logprobs(logits: Floats) -> Floats:
-    """Raises if the model computed no finite best logit. Tokens at minus infinity weigh nothing."""
-    return np.maximum(np.stack([log_softmax(row) for row in logits]), np.float32(-1e4))

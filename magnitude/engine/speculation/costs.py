@@ -47,7 +47,8 @@ class _Filter:
     """For one load. `_mean[0]` is the pace, and the others are the surcharges at `_sizes`."""
 
     def __init__(self, sequences: int, longest: int, row_share: float, step: int) -> None:
-        self._sizes = np.append(np.arange(8), np.geomspace(8, max(longest * sequences, 15), 8))
+        larger = np.geomspace(8, max(longest * sequences, 15), 8)
+        self._sizes: Curve = np.append(np.arange(8), larger).astype(np.float64)
         self.wants_plain = True
         self._step = step
         self._surprises = 0

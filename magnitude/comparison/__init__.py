@@ -1,0 +1,1 @@
+"""Magnitude and other servers, timed alike from outside: `magnitude bench --text`."""

@@ -1,0 +1,1 @@
+"""What a cache or weight format costs in quality, against 16 bits."""

@@ -1,0 +1,60 @@
+"""Puts each retrieval question to two engines, in a prompt of a given length."""
+
+from collections.abc import Sequence
+
+from attrs import frozen
+
+from magnitude.chat import ChatFormat
+from magnitude.chat.conversation import Conversation, Message
+from magnitude.checkpoint.tokenizer import Tokenizer
+from magnitude.engine.request import Request, Sampling
+from magnitude.engine.runner import Runner
+from magnitude.errors import OptionError
+from magnitude.evaluation.tasks import Question
+
+TOKENS_FOR_AN_ANSWER = 16
+
+
+@frozen
+class Asked:
+    depth: float | None
+    score: float
+    baseline_score: float
+
+
+class Examiner:
+    """Every prompt starts with the same text, so the prefix cache saves all before its first
+    needle."""
+
+    def __init__(
+        self, runner: Runner, baseline: Runner, tokenizer: Tokenizer, haystack: Sequence[int]
+    ) -> None:
+        self._runners, self._tokenizer, self._haystack = (runner, baseline), tokenizer, haystack
+        self._chat = ChatFormat(baseline.model) if baseline.model.chat_template else None
+
+    def ask(self, question: Question, length: int) -> Asked:
+        """The prompt and the longest reply together have at most `length` tokens."""
+        reply = TOKENS_FOR_AN_ANSWER * len(question.answers)
+        request = Request(
+            prompt=self._fitted(question, length - reply),
+            sampling=Sampling(temperature=0),
+            max_tokens=reply,
+        )
+        replies = ("".join(d.text for d in runner.complete(request)) for runner in self._runners)
+        return Asked(question.depth, *map(question.score, replies))
+
+    def _fitted(self, question: Question, length: int) -> Sequence[int]:
+        kept = length - len(self._prompt(question, 0))
+        while kept > 0:
+            if (excess := len(prompt := self._prompt(question, kept)) - length) <= 0:
+                return prompt
+            kept -= excess
+        raise OptionError("the shortest of --lengths leaves no room for text around a question")
+
+    def _prompt(self, question: Question, kept: int) -> Sequence[int]:
+        text = question.within(self._tokenizer.decode(self._haystack[:kept]))
+        if not self._chat:
+            return self._tokenizer.encode(f"{text}\n{question.reply_start}", parse_special=False)
+        messages = [Message("user", text), Message("assistant", question.reply_start)]
+        conversation = Conversation(messages=messages, continues_reply=True, thinking=False)
+        return self._chat.prepare(conversation).tokens

@@ -1,0 +1,107 @@
+"""Retrieval questions in the manner of RULER (Hsieh et al., 2024), in words of our own."""
+
+import re
+import string
+from collections.abc import Callable, Mapping, Sequence
+from random import Random
+
+from attrs import frozen
+
+DEPTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
+NEEDLES, HOPS = 4, 4
+FILLER = "The river runs on. The hills stay put. The day is long. Night comes after. "
+"""For when the user gives no text."""
+
+_ADJECTIVES = "amber brave calm dusty eager faint gentle hollow icy jolly keen lofty".split()  # noqa: SIM905
+_NOUNS = "anchor badger candle drum engine falcon garden hammer island jacket kettle".split()  # noqa: SIM905
+_NUMBERS = "Some secret codes are hidden in this text. Remember them, as I will ask about them."
+_SENTENCE_END = re.compile(r"(?<=[.!?]) ")
+
+
+@frozen
+class Question:
+    introduction: str
+    needles: Sequence[tuple[float, str]]
+    """Each sentence, with its depth in the text from 0 to 1."""
+    asked: str
+    reply_start: str
+    answers: Sequence[str]
+    depth: float | None
+    """Of the answer, if it stands in one place."""
+
+    def within(self, text: str) -> str:
+        sentences = _SENTENCE_END.split(text)
+        if len(sentences) < 2 * len(DEPTHS):  # Code, or a language with other full stops
+            sentences = text.split(" ")
+        count = len(sentences)
+        for earlier, (depth, needle) in enumerate(sorted(self.needles, key=lambda each: each[0])):
+            sentences.insert(round(depth * count) + earlier, needle)
+        return f"{self.introduction}\n\n{' '.join(sentences)}\n\n{self.asked}"
+
+    def score(self, reply: str) -> float:
+        return sum(answer.lower() in reply.lower() for answer in self.answers) / len(self.answers)
+
+
+def _keys(random: Random, count: int) -> list[str]:
+    words = zip(random.sample(_ADJECTIVES, count), random.sample(_NOUNS, count), strict=True)
+    return ["-".join(pair) for pair in words]
+
+
+def _codes(random: Random, count: int) -> list[str]:
+    return [str(code) for code in random.sample(range(10**6, 10**7), count)]
+
+
+def _among(random: Random, depth: float, count: int) -> Question:
+    keys, codes = _keys(random, count), _codes(random, count)
+    depths = [depth, *(random.random() for _ in range(count - 1))]
+    sentences = map("The secret code for {} is {}.".format, keys, codes)
+    return Question(
+        _NUMBERS,
+        list(zip(depths, sentences, strict=True)),
+        f"What is the secret code for {keys[0]}?",
+        f"The secret code for {keys[0]} is",
+        codes[:1],
+        depth,
+    )
+
+
+def _multi_value(random: Random, _: float) -> Question:
+    (key,), codes = _keys(random, 1), _codes(random, NEEDLES)
+    return Question(
+        _NUMBERS,
+        [(random.random(), f"One secret code for {key} is {code}.") for code in codes],
+        f"What are all the secret codes for {key}?",
+        f"The {NEEDLES} secret codes for {key} are",
+        codes,
+        None,
+    )
+
+
+def _variables(random: Random, _: float) -> Question:
+    initials = random.sample(string.ascii_uppercase, HOPS + 1)
+    names = [first + "".join(random.choices(string.ascii_uppercase, k=4)) for first in initials]
+    (value,) = _codes(random, 1)
+    sources = [value, *(f"VAR {name}" for name in names)]
+    sentences = map("VAR {} = {}.".format, names, sources)
+    return Question(
+        "Assignments to variables are hidden in this text. Follow them, as I will ask about them.",
+        list(zip(sorted(random.random() for _ in names), sentences, strict=True)),
+        f"Which variables end up with the value {value}?",
+        f"The {len(names)} variables with the value {value} are",
+        names,
+        None,
+    )
+
+
+TASKS: Mapping[str, Callable[[Random, float], Question]] = {
+    "single": lambda random, depth: _among(random, depth, 1),
+    "multi-key": lambda random, depth: _among(random, depth, NEEDLES),
+    "multi-value": _multi_value,
+    "variables": _variables,
+}
+
+
+def questions(task: str, length: int, count: int, seed: int) -> list[Question]:
+    """A larger `count` keeps the questions of a smaller one."""
+    random = Random(f"{task} {length} {seed}")
+    return [TASKS[task](random, DEPTHS[index % len(DEPTHS)]) for index in range(count)]
