@@ -1,9 +1,10 @@
 """Measures the throttle of `magnitude serve` from outside.
 
-    python -m benchmarks.throttle MODEL [--rounds 5] [--seconds 2] [ENGINE OPTIONS]
+    python -m benchmarks.throttle MODEL [--rounds 5] [--seconds 2] [--level L]... [ENGINE OPTIONS]
 
 A client keeps the server decoding, or reading new prompts, while the level changes. A computer's
 speed drifts, so each throttled stretch is compared with the unthrottled ones on both sides of it.
+A busy host is slow to give a virtual machine its cores back after a pause, so see the stolen time.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import random
 import threading
 import time
 from bisect import bisect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
@@ -106,16 +107,20 @@ class Load:
         return self.rate(since, seconds), cores
 
 
-def proportions(load: Load, name: str, rounds: int, seconds: float) -> None:
+def proportions(
+    load: Load, name: str, levels: Sequence[float], rounds: int, seconds: float
+) -> None:
+    psutil.cpu_times_percent()
     full = [load.stretch(1, seconds / 3)]
-    shares: dict[float, list[tuple[float, float]]] = {level: [] for level in LEVELS}
-    for level in LEVELS * rounds:
+    shares: dict[float, list[tuple[float, float]]] = {level: [] for level in levels}
+    for level in [*levels] * rounds:
         rate, cores = load.stretch(level, seconds)
         full.append(load.stretch(1, seconds / 3))
         rates, used = zip(*full[-2:], strict=True)
         shares[level].append((2 * rate / sum(rates), 2 * cores / sum(used)))
     rates, used = map(list, zip(*full, strict=True))
     print(f"{name}, unthrottled: {summary(rates, 0)} tok/s on {summary(used, 2)} cores")
+    print(f"  stolen by the host: {getattr(psutil.cpu_times_percent(), 'steal', 0):.0f}%")
     for level, pairs in shares.items():
         rates, used = map(list, zip(*pairs, strict=True))
         print(f"  {level}: throughput {summary(rates, 3)}, processor time {summary(used, 3)}")
@@ -141,14 +146,16 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=2)
+    parser.add_argument("--level", type=float, action="append")
     args, options = parser.parse_known_args()
+    sizes = args.level or LEVELS, args.rounds, args.seconds
     with serving(args.model, ["--draft=none", "--disk-cache=off", *options]) as (port, pid):
         load = Load(port, pid)
         with load.running(load.decode):
-            proportions(load, "decode", args.rounds, args.seconds)
+            proportions(load, "decode", *sizes)
             response(load, args.rounds)
         with load.running(load.prefill):
-            proportions(load, "prefill", args.rounds, args.seconds)
+            proportions(load, "prefill", *sizes)
 
 
 if __name__ == "__main__":

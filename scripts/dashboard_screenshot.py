@@ -1,0 +1,65 @@
+#!/usr/bin/env python3
+"""Remakes docs/dashboard.png from a real server under a small load.
+
+Run it as `.venv/bin/python -m scripts.dashboard_screenshot`, with the test extra installed.
+"""
+
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import anthropic
+from playwright.sync_api import expect
+
+from tests.cli.commands import REAL, client_of, start
+from tests.support.browser import MISSING, chromium, find_chromium
+from tests.support.resources import ROOT
+
+MODEL = "smollm2-135m"
+SOURCE = (ROOT / "magnitude/engine/pages.py").read_text(encoding="utf-8")
+SYSTEM = f"You help to maintain this module:\n\n{SOURCE}"
+NAMES = ["Budget.require", "PageAllocator.take", "PageAllocator.drop", "PageAllocator.share"]
+LOAD_SECONDS = 50
+TOKENS = 300
+
+
+def converse(create, names, stop):
+    for name in names * 20:
+        if stop.is_set():
+            return
+        question = f"Copy the code of {name}, then explain each line."
+        create([{"role": "user", "content": question}])
+
+
+def photograph(client, page):
+    url = str(client.base_url).removesuffix("/v1/")
+    http = anthropic.DefaultHttpxClient(trust_env=False)
+    claude = anthropic.Anthropic(base_url=url, api_key="unused", http_client=http)
+    common, system = {"model": MODEL, "max_tokens": TOKENS}, {"role": "system", "content": SYSTEM}
+    clients = [
+        lambda turns: client.chat.completions.create(messages=[system, *turns], **common),
+        lambda turns: claude.messages.create(system=SYSTEM, messages=turns, **common),
+    ]
+    page.goto(url)
+    expect(page.get_by_text("In use")).to_be_visible(timeout=120_000)
+    stop = threading.Event()
+    with ThreadPoolExecutor() as pool:
+        talks = [pool.submit(converse, each, NAMES[n::2], stop) for n, each in enumerate(clients)]
+        try:
+            page.wait_for_timeout(1000 * LOAD_SECONDS)
+            expect(page.get_by_text("Writing")).to_have_count(len(clients), timeout=60_000)
+            page.screenshot(path=ROOT / "docs/dashboard.png", full_page=True)
+        finally:
+            stop.set()
+    for talk in talks:
+        talk.result()
+
+
+if __name__ == "__main__":
+    if not find_chromium():
+        sys.exit(f"This {MISSING}.")
+    with (
+        start("serve", MODEL, "--port", "0", "--disk-cache", "off", program=REAL) as server,
+        chromium() as browser,
+    ):
+        photograph(client_of(server), browser.new_page(viewport={"width": 1216, "height": 700}))
