@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Hashable
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.metadata import version
 from typing import Any, TypeVar, cast
 
@@ -86,11 +86,10 @@ class Profile:
 
     def fetch_seconds(self, measure: bool) -> float | None:
         """For a byte of streamed experts, from the computer's memory."""
-        rates, device = self.rates(measure), lambda: cast(StreamingDevice, self._device)
+        rates = self.rates(measure)
         if rates is None:
             return None
-        kv = self.kv_formats[0]
-        return self._timed("fetch", lambda: measure_fetching(device(), kv, rates), measure)
+        return self._timed("fetch", partial(self._measure_fetching, rates), measure)
 
     @cached_property
     def _device(self) -> Device:
@@ -135,6 +134,9 @@ class Profile:
         rates = measure_rates(device, self.kv_formats[0], device.available_memory())
         self._facts["bandwidth"] = rates.bandwidth
         return asdict(rates)
+
+    def _measure_fetching(self, rates: Rates) -> float:
+        return measure_fetching(cast(StreamingDevice, self._device), self.kv_formats[0], rates)
 
 
 def forget_devices() -> None:
