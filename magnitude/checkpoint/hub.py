@@ -8,7 +8,7 @@ from pathlib import Path
 from magnitude.checkpoint import layout
 from magnitude.checkpoint.files import DataFile
 from magnitude.checkpoint.hub_cache import cache_root, cached_entry, lacks_settings
-from magnitude.checkpoint.hub_choice import candidates, choose
+from magnitude.checkpoint.hub_choice import candidates, choose, names_exactly
 from magnitude.checkpoint.hub_repository import CONNECTIONS, Repository
 from magnitude.checkpoint.safetensors import weight_names
 from magnitude.errors import CheckpointError
@@ -27,6 +27,8 @@ def fetch(repo: str, quant: str | None) -> Path:
             _notice_incomplete(repo, error)
     if quant is None and entry.suffix.lower() == ".gguf":
         notice(f"Using {entry.name}; {repo}:QUANT chooses another")
+    elif quant and not names_exactly(quant, entry.name):
+        notice(f"Using {entry.name} for {quant}; a file's whole name chooses another")
     return entry
 
 

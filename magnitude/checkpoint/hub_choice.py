@@ -31,6 +31,12 @@ def matching(models: Sequence[str], quant: str | None) -> list[str]:
     )
 
 
+def names_exactly(quant: str, name: str) -> bool:
+    """False where `quant` is only the end of its label, as Q4_K_M is of UD-Q4_K_M."""
+    wanted, stem = model_stem(quant).upper(), model_stem(name).upper()
+    return wanted == _label(name) or wanted.rpartition("/")[2] == stem
+
+
 def choose(repo: str, models: Sequence[str], quant: str | None) -> str:
     found = matching(models, quant)
     if len(found) == 1:

@@ -7,7 +7,9 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 from attrs import frozen
@@ -20,6 +22,7 @@ from magnitude.report import notice
 _REQUEST_BYTES = 10_000_000_000
 """The hub refuses to send its largest files in one answer."""
 _READ_BYTES = 1 << 22
+_WAIT_SECONDS = 0.25
 _CHECKSUM = re.compile("[0-9a-f]{40}|[0-9a-f]{64}")
 
 
@@ -38,12 +41,8 @@ class Transfer:
         return 0 if self._blob.exists() else self.size - self._held()
 
     def run(self, advance: Callable[[float], None]) -> None:
-        from filelock import FileLock
-
         record, path = Record(self.folder), self.folder / "snapshots" / self.commit / self.name
-        locks = self.folder.parent / ".locks" / self.folder.name  # where the client's are
-        locks.mkdir(parents=True, exist_ok=True)
-        with FileLock(locks / f"{self.etag}.lock"):
+        with self._turn(advance):
             if path.exists():
                 return
             shared = self._blob.exists()
@@ -65,6 +64,26 @@ class Transfer:
                     record.place(self._partial, self._blob)
                 record.place(link, path)
             self._partial.parent.rmdir()
+
+    @contextmanager
+    def _turn(self, advance: Callable[[float], None]) -> Iterator[None]:
+        """Waits for any other download of this file, in steps, so that a watcher can stop it."""
+        from filelock import FileLock, Timeout
+
+        locks = self.folder.parent / ".locks" / self.folder.name  # where the client's are
+        locks.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(locks / f"{self.etag}.lock", timeout=_WAIT_SECONDS)
+        for attempt in count():
+            with suppress(Timeout):
+                lock.acquire()
+                break
+            if not attempt:
+                notice(f"Waiting for another program, which is downloading {self.name}.")
+            advance(0)
+        try:
+            yield
+        finally:
+            lock.release()
 
     @property
     def _blob(self) -> Path:

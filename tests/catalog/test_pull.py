@@ -1,5 +1,6 @@
 """`pull` and `remove`. The hub's own client stands for the other programs that share its cache."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -7,6 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from filelock import FileLock
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
 from magnitude.catalog.pulling import pull
@@ -237,6 +239,27 @@ def test_a_download_that_its_watcher_stops_resumes(listed):
         pull("tiny", "none")
     assert is_whole(pull("tiny", "none"), listed)
     assert [start for _, start, _ in listed.ranges] == [1000]
+
+
+def test_waiting_for_another_download_is_explained_and_can_be_stopped(listed, caplog):
+    def stop_once_told(description, done, total):
+        if "Waiting for another program" in caplog.text:
+            raise KeyboardInterrupt
+
+    tag = hashlib.sha256((listed.folder / Q8).read_bytes()).hexdigest()
+    lock = FileLock(cache_root() / ".locks" / repo_folder(REPO).name / f"{tag}.lock")
+    with lock, watching(stop_once_told), pytest.raises(KeyboardInterrupt):
+        pull("tiny", "none")
+    assert is_whole(pull("tiny", "none"), listed)
+
+
+def test_a_cached_file_that_only_resembles_the_quant_is_named(listed, caplog):
+    shutil.copy(listed.folder / Q8, listed.folder / "tiny-UD-Q8_0.gguf")
+    pull(f"{REPO}:ud-q8_0"), pull("tiny:f16", "none")
+    assert "Using" not in caplog.text
+    pull(f"{REPO}:q8_0")
+    assert "Using tiny-UD-Q8_0.gguf for q8_0" in caplog.text
+    assert pull(f"{REPO}:{Q8}").files[0].name == Q8
 
 
 @pytest.mark.full
