@@ -16,7 +16,7 @@ NAME_RULE = "up to 64 lower-case letters, digits, dots, hyphens and underscores"
 REPO = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 _REPO = rule(REPO.fullmatch, "a hub repository as owner/name")
 _FILE = rule(
-    lambda name: re.fullmatch(r"[\w./+-]+\.gguf", name, re.ASCII) and stays_inside(name),
+    lambda name: name.lower().endswith(".gguf") and stays_inside(name),
     "the path of a .gguf file within the repository",
 )
 

@@ -62,6 +62,12 @@ def test_files_that_cannot_be_variants_are_left_out(listed, added):
     ], errors
 
 
+def test_a_file_name_may_hold_spaces(hub, home, added):
+    write_gguf_model(hub.folder / "tiny (new) Q8_0.gguf")
+    (variant,) = added(REPO)[0].variants.values()
+    assert variant.file == "tiny (new) Q8_0.gguf"
+
+
 def test_one_quant_with_a_drafter(listed, added):
     entry, _ = added(f"{REPO}:f16", "--draft", DRAFTER)
     assert list(entry.variants) == ["f16"] and listed.downloads == ["config.json"]

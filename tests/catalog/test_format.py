@@ -1,11 +1,14 @@
 import json
 
 import pytest
+from attrs import fields
 from hypothesis import given
 from hypothesis import strategies as st
 
+from magnitude.catalog.entry import Entry, Variant
 from magnitude.catalog.file import MAX_BYTES, catalog_text, read_catalog
 from magnitude.catalog.lookup import BUILT_IN
+from magnitude.catalog.shape import Shape
 from tests.catalog.samples import CATALOG
 from tests.support.resources import ROOT
 
@@ -83,6 +86,12 @@ def test_the_manual_has_a_sound_example_and_every_id(read):
     manual = (ROOT / "docs/catalog.md").read_text("utf-8")
     assert read(manual.partition("```yaml\n")[2].partition("```")[0]).entries["my-coder"]
     assert [id for id in read_catalog(BUILT_IN).entries if f"`{id}`" not in manual] == []
+
+
+def test_the_manual_has_every_key():
+    manual = (ROOT / "docs/catalog.md").read_text("utf-8")
+    keys = [field.name for kind in (Entry, Variant, Shape) for field in fields(kind)]
+    assert [key for key in keys if f"`{key}`" not in manual] == []
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
