@@ -92,7 +92,7 @@ class Estimator:
 
     def _timed(self, estimate: Estimate, variant: Variant, load: Load, placed: Placed) -> Estimate:
         shape, depth, agents = load.shape, estimate.context, self._agents
-        if not shape.step_parameters:
+        if not (shape.step_parameters and shape.token_multiplies):
             return estimate
         evenly = load.weights * shape.step_parameters / shape.parameters
         step_bytes = variant.step_bytes or evenly

@@ -9,7 +9,7 @@ from magnitude.assessment.estimate import Estimator
 from magnitude.assessment.recommending import common_benchmark, recommend
 from magnitude.assessment.results import Assessment, Estimate
 from magnitude.assessment.seats import all_devices, seats_for
-from magnitude.catalog.entry import Entry, Variant
+from magnitude.catalog.entry import Entry, Files, Variant
 from magnitude.catalog.lookup import Catalog
 from magnitude.checkpoint.hub_cache import cached_entry
 from magnitude.errors import CheckpointError, OptionError, UnsupportedError
@@ -98,14 +98,14 @@ def listed(
         license=entry.license,
         checked=entry.checked is not None,
         score=next((score.value for score in entry.scores if score.benchmark == benchmark), None),
-        downloaded=_is_downloaded(variant),
+        downloaded=is_downloaded(variant),
         download_bytes=variant.bytes and variant.bytes + (drafter or 0),
         context=context or min(USEFUL_CONTEXT, entry.context or USEFUL_CONTEXT),
     )
 
 
-def _is_downloaded(variant: Variant) -> bool:
+def is_downloaded(files: Files) -> bool:
     try:
-        return cached_entry(*variant.on_hub) is not None
+        return cached_entry(*files.on_hub) is not None
     except CheckpointError:  # such as a damaged index of shards
         return False

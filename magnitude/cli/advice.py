@@ -3,12 +3,14 @@
 import os
 import sys
 
-from magnitude.assessment.models import assess
+from attrs import evolve
+
+from magnitude.assessment.models import assess, is_downloaded
 from magnitude.assessment.recommending import recommend
 from magnitude.assessment.results import Estimate
+from magnitude.catalog.entry import AssignedDrafter
 from magnitude.catalog.lookup import Catalog
 from magnitude.catalog.pulling import pull
-from magnitude.checkpoint.hub_cache import cached_entry
 from magnitude.options import MACHINES, EngineOptions
 from magnitude.report import notice, size_text
 
@@ -16,7 +18,7 @@ from magnitude.report import notice, size_text
 def warn_if_too_large(model: str, options: EngineOptions) -> None:
     """Only a warning: memory may be freed meanwhile, or the cache shared with a larger computer."""
     listed = None if os.path.lexists(os.path.expanduser(model)) else Catalog().find(model)
-    if not listed or options.devices == MACHINES or cached_entry(*listed.variant().on_hub):
+    if not listed or options.devices == MACHINES or is_downloaded(listed.variant()):
         return
     found = assess(options, measure=False)
     name = f"{listed.id}:{listed.asked or next(iter(listed.entry.variants))}"
@@ -43,9 +45,13 @@ def first_model(options: EngineOptions) -> tuple[list[str], EngineOptions]:
     if ready := best if best.downloaded else recommend(at_hand, found.benchmark)[0]:
         better = "" if ready is best else f"; `magnitude models` recommends {best.model}"
         notice(f"No model was named, so serving {_named(ready)}{better}.")
+        drafter = _absent_drafter(ready, options)
+        if drafter and not _agrees(f"its drafter {drafter.repo} ({_size(drafter.bytes)})"):
+            notice(f"Not drafting. `magnitude serve {_named(ready)}` downloads its drafter.")
+            options = evolve(options, draft="none")
         return [ready.model], ready.loaded_with(options)
     notice(f"Recommended for {found.device}: {_named(best)}. {found.reason}")
-    if _agrees(best):
+    if _agrees(_offer(best, options)):
         pull(best.model, options.draft)
         return [best.model], best.loaded_with(options)
     notice(
@@ -59,12 +65,26 @@ def _named(estimate: Estimate) -> str:
     return f"{estimate.model} {estimate.flags}".strip()
 
 
-def _agrees(estimate: Estimate) -> bool:
+def _absent_drafter(estimate: Estimate, options: EngineOptions) -> AssignedDrafter | None:
+    """The one that loading would download."""
+    listed = Catalog().find(estimate.model) if options.draft == "auto" else None
+    drafter = listed.entry.drafter if listed else None
+    return drafter if drafter and not is_downloaded(drafter) else None
+
+
+def _offer(estimate: Estimate, options: EngineOptions) -> str:
+    drafter = _absent_drafter(estimate, options)
+    licence = f", licence {estimate.license}" if estimate.license else ""
+    more = " and its drafter (size unknown)" if drafter and not drafter.bytes else ""
+    return f"{estimate.model} ({_size(estimate.download_bytes)}{licence}){more}"
+
+
+def _size(count: int | None) -> str:
+    return size_text(count) if count else "size unknown"
+
+
+def _agrees(download: str) -> bool:
     if not (sys.stdin and sys.stderr and sys.stdin.isatty() and sys.stderr.isatty()):
         return False
-    size = size_text(estimate.download_bytes) if estimate.download_bytes else "size unknown"
-    licence = f", licence {estimate.license}" if estimate.license else ""
-    print(
-        f"Download {estimate.model} ({size}{licence})? [y/N] ", end="", file=sys.stderr, flush=True
-    )
+    print(f"Download {download}? [y/N] ", end="", file=sys.stderr, flush=True)
     return sys.stdin.buffer.readline().strip().lower() in (b"y", b"yes")

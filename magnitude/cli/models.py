@@ -96,7 +96,7 @@ def _row(estimate: "Estimate") -> tuple[str, ...]:
     return (
         estimate.model,
         _UNKNOWN if estimate.score is None else f"{estimate.score:.1f}",
-        "done" if estimate.downloaded else _size(estimate.download_bytes),
+        "done" if estimate.downloaded else _size(estimate.download_bytes) + _doubt(estimate),
         _size(estimate.memory_bytes),
         fits,
         f"{estimate.longest_context:,}" if estimate.longest_context else _UNKNOWN,
@@ -105,17 +105,23 @@ def _row(estimate: "Estimate") -> tuple[str, ...]:
     )
 
 
+def _doubt(estimate: "Estimate") -> str:
+    return "" if estimate.checked or estimate.downloaded else "?"
+
+
 def _legend(found: "Assessment") -> list[str]:
     lines = [
         "Decode (writing) and prefill (reading) are estimated tokens a second, without drafting."
     ]
     if found.benchmark:
         lines.append(f"Scores are of {found.benchmark}, before quantization.")
+    if any(map(_doubt, found.models)):
+        lines.append("? Never compared with the hub, so the download may differ or fail.")
     if any(each.fits and each.drafter == "too large" for each in found.models):
         lines.append("* Only without its drafter, which makes decoding faster.")
     if any(each.placement == "streamed" for each in found.models):
         lines += [
-            "streamed N%: that share of its experts is in memory, and others are fetched as needed.",
+            "streamed N%: that share of its experts is in memory; others are fetched as needed.",
             "  Speeds assume the same hit rate, and a 2 GB/s disk where they are read from one.",
         ]
     if any(each.placement == "split" for each in found.models):

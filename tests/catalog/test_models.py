@@ -150,6 +150,21 @@ def test_an_entry_without_facts_is_listed_as_unknown(computer, home, command, fa
     assert "unknown" in row
 
 
+def test_an_entry_without_its_arithmetic_has_a_fit_but_no_speed(computer, home):
+    computer.with_cpu(32)
+    facts = "    context: 9\n    shape: {parameters: 9, step_parameters: 9}\n"
+    (home / "mine.yaml").write_text(CATALOG.replace("0.gguf", "0.gguf\n        bytes: 9") + facts)
+    found = estimates()["tiny:q8"]
+    assert found.fits and found.decode_tok_s is None
+
+
+def test_entries_never_compared_with_the_hub_are_marked(computer, command):
+    computer.with_cpu(32)
+    lines = {line.split()[0]: line for line in command("models")[1].splitlines() if line}
+    assert "GB?" in lines["qwen3.5-4b:q4"] and "?" not in lines["smollm2-135m:bf16"]
+    assert "Never compared with the hub" in lines["?"]
+
+
 @pytest.mark.parametrize(
     "option", ["--context=0", "--context=9999999999", "--agents=0", "--agents=33", "--kv=q3"]
 )
@@ -219,6 +234,23 @@ def test_without_a_terminal_serve_downloads_nothing(only_tiny, monkeypatch, capl
     assert "`magnitude serve tiny:q8_0` downloads it" in caplog.text
     pull("tiny")
     assert first_model(AUTO) == (["tiny:q8_0"], AUTO)
+
+
+@pytest.mark.parametrize(("typed", "draft"), [(b"y\n", "auto"), (b"\n", "none")])
+def test_serve_asks_before_it_downloads_a_drafter(only_tiny, monkeypatch, typed, draft):
+    pull("tiny", "none")
+    monkeypatch.setattr(sys, "stdin", Terminal(io.BytesIO(typed)))
+    monkeypatch.setattr(sys, "stderr", screen := Terminal(io.BytesIO()))
+    assert first_model(AUTO) == (["tiny:q8_0"], EngineOptions(draft=draft))
+    assert f"Download its drafter {DRAFTER} (".encode() in screen.buffer.getvalue()
+
+
+def test_the_offer_admits_a_drafter_of_unknown_size(computer, monkeypatch):
+    computer.with_cpu(80).faster(30)
+    monkeypatch.setattr(sys, "stdin", Terminal(io.BytesIO(b"\n")))
+    monkeypatch.setattr(sys, "stderr", screen := Terminal(io.BytesIO()))
+    first_model(AUTO)
+    assert b"apache-2.0) and its drafter (size unknown)?" in screen.buffer.getvalue()
 
 
 def test_pull_warns_before_fetching_what_cannot_load(only_tiny, command):
