@@ -37,7 +37,8 @@ class Pulls:
         """Only what a catalog lists, so a request chooses neither a repository nor a path."""
         listed = library.catalog.find(name)
         if not (listed and listed.asked):
-            raise HTTPError(404, "model must be a catalog's id:variant", "model_not_found")
+            message = "only an id:variant that a catalog had when the server started can be pulled"
+            raise HTTPError(404, message, "model_not_found")
         if listed.name not in self._tasks or self._tasks[listed.name].done():
             pull = self.by_name[listed.name] = Pull(listed.name)
             self._tasks[listed.name] = asyncio.create_task(self._run(library, pull))
