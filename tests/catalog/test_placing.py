@@ -142,7 +142,8 @@ def test_two_cards_are_offered_for_what_one_cannot_hold(computer, command, monke
     assert re.search(rf"{name} .* split ", output) and f"With --devices {devices}: " in output
     assert [label for label, _ in estimates()[name].layers] == ["gpu:0", "gpu:1"]
 
-    monkeypatch.setattr("magnitude.assessment.models._is_downloaded", lambda variant: True)
+    monkeypatch.setattr("magnitude.assessment.models.is_downloaded", lambda files: True)
+    monkeypatch.setattr("magnitude.cli.advice.is_downloaded", lambda files: True)
     served = advice.first_model(EngineOptions(backend="gpu"))
     assert served == ([name], EngineOptions(devices=devices))
 
