@@ -5,9 +5,10 @@ from functools import cache, partial
 
 from attrs import evolve
 
-from magnitude.backend import Device, Footprint, KVFormat, StreamingDevice
+from magnitude.backend import Backend, Device, Footprint, KVFormat, StreamingDevice
 from magnitude.errors import InsufficientMemoryError
 from magnitude.fit import (
+    DEFAULT_SHARE,
     SHORTEST_CONTEXT,
     USEFUL_CONTEXT,
     Fit,
@@ -17,6 +18,7 @@ from magnitude.fit import (
     needed_bytes,
 )
 from magnitude.graph.graph import Graph
+from magnitude.host import available_memory
 from magnitude.options import EngineOptions
 from magnitude.placement.site import Placement
 
@@ -39,8 +41,11 @@ def expert_slots(
 
 
 class OneDevice:
-    def __init__(self, backend: str, device: Device, options: EngineOptions) -> None:
-        self.backend, self.device = backend, device
+    def __init__(
+        self, backend: Backend, device: Device, options: EngineOptions, index: int = 0
+    ) -> None:
+        self.backend, self.device = backend.name, device
+        self._hardware, self._index = backend.hardware, index
         self.name, self.threads, self.kv_formats = device.name, device.threads, device.kv_formats
         self._available = device.available_memory()
         self.limit = memory_limit(options, self._available)
@@ -55,10 +60,13 @@ class OneDevice:
         footprint: Callable[[KVFormat], Footprint] = cache(partial(device.footprint, graph))
         load, streaming = partial(device.load, graph), graph.streaming()
         context = min(options.context or USEFUL_CONTEXT, graph.context)
+        shortest = min(options.context or SHORTEST_CONTEXT, graph.context)
         if (
             streaming.streamed
             and isinstance(device, StreamingDevice)
             and needed_bytes(footprint(kv), context) > self.limit
+            # A shorter context is better than a refusal. With neither, the device says why.
+            and (needed_bytes(footprint(kv), shortest) > self.limit or self._can_fetch(streaming))
         ):
             bare, slot = device.footprint(streaming, kv), device.slot_bytes(streaming)
             wanted = options.context and context
@@ -88,6 +96,12 @@ class OneDevice:
 
     def granting(self, options: EngineOptions, context: int, total: int) -> EngineOptions:
         return evolve(options, context=context, memory=total)
+
+    def _can_fetch(self, graph: Graph) -> bool:
+        """A processor reads experts from their file, and a GPU from a copy in host memory."""
+        if all(each.kind == "cpu" for each in self._hardware()[self._index : self._index + 1]):
+            return True
+        return sum(tensor.nbytes for tensor in graph.streamed) <= DEFAULT_SHARE * available_memory()
 
 
 def _with_slots(device: Device, graph: Graph, size: int, kv: KVFormat) -> Footprint:

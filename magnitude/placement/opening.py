@@ -10,7 +10,8 @@ from magnitude.registry import Registry
 
 def open_site(registry: Registry, options: EngineOptions) -> Site:
     if options.devices == "auto":
-        return OneDevice(*choosing.open_device(registry, options), options)
+        name, device = choosing.open_device(registry, options)
+        return OneDevice(registry.backends[name], device, options)
 
     from magnitude.placement.members import open_members, open_numbered, parse_devices
     from magnitude.placement.several import SeveralDevices
@@ -24,8 +25,7 @@ def open_site(registry: Registry, options: EngineOptions) -> Site:
     first, *others = named = parse_devices(options.devices)
     if not others and first.layers is None and first.memory is None:
         backend = choosing.named_backend(registry, first.backend)
-        return OneDevice(
-            backend.name, open_numbered(backend, first.index, options.threads), options
-        )
+        device = open_numbered(backend, first.index, options.threads)
+        return OneDevice(backend, device, options, first.index)
     backends = dict.fromkeys(each.backend for each in named)
     return SeveralDevices("+".join(backends), open_members(registry, options))

@@ -2,13 +2,14 @@
 
 import os
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from attrs import evolve
 
 import magnitude
-from magnitude.backend import Footprint, StreamingDevice
+from magnitude.backend import Backend, Footprint, StreamingDevice
 from magnitude.bench import run_benchmark
 from magnitude.checkpoint import open_checkpoint
 from magnitude.choosing import kv_format, open_device
@@ -16,7 +17,9 @@ from magnitude.engine.runner import Runner
 from magnitude.engine.state import PageStore
 from magnitude.fit import needed_bytes
 from magnitude.graph.state import Paged
-from magnitude.placement.one import expert_slots
+from magnitude.options import EngineOptions
+from magnitude.placement import one
+from magnitude.placement.one import OneDevice, expert_slots
 from magnitude.registry import installed
 from tests.architectures.qwen_models import tiny_qwen
 from tests.placement.models import MODELS, check_against_transformers, loaded, options_for
@@ -108,3 +111,24 @@ def test_slots_take_what_a_useful_context_leaves(limit, context, slots):
 
     found = expert_slots(footprint(20), footprint(2.5), 80 * 10**6, 262_144, context, limit * GB)
     assert found == slots
+
+
+@pytest.mark.parametrize(
+    ("kind", "host", "streams"),
+    [("discrete", 64, True), ("discrete", 0, False), ("cpu", 0, True)],
+)
+def test_a_card_shortens_the_context_if_the_computer_cannot_hold_the_experts(
+    kind, host, streams, monkeypatch
+):
+    graph = build_graph(open_checkpoint(tiny_qwen("qwen3.5-moe").folder))
+    monkeypatch.setattr(graph, "context", 262_144)
+    monkeypatch.setattr(one, "available_memory", lambda: host * GB)
+    whole = Footprint(20 * GB, 0, [(Paged(), 64 * 8000)], 512)
+    _, device = open_device(installed(), EngineOptions(backend="cpu"))
+    device.footprint = lambda graph, kv: evolve(whole, weights=2 * GB) if graph.streamed else whole
+    device.available_memory = lambda: 24 * GB
+    backend = Backend(name="any", open=None, hardware=lambda: [SimpleNamespace(kind=kind)])
+    options, kv = EngineOptions(memory=needed_bytes(whole, 25_600)), device.kv_formats[0]
+    placement = OneDevice(backend, device, options).place(graph, kv, options)
+    assert ("experts" in placement.settings) == streams
+    assert placement.fit(kv).context >= 32_768 if streams else placement.fit(kv).context == 25_600
