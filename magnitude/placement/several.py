@@ -168,8 +168,14 @@ class SeveralDevices:
                 f"those numbers of layers do not fit in {limits}, or part layers that share a "
                 f"cache; this model can be split after these layers: {after}"
             )
-        shorter = self._divide(model, kv, None) if context else None
-        advice = f"--context {shorter[1]} would fit" if shorter else "try a smaller quantization"
+        if context and (shorter := self._divide(model, kv, None)):
+            advice = f"--context {shorter[1]} would fit"
+        elif counted:
+            advice = "try other numbers of layers, or leave them out"
+        elif model.graph.streaming().streamed:
+            advice = "without --devices, its experts can be streamed within --memory"
+        else:
+            advice = "try a smaller quantization"
         weights = self._members[-1].needs(model, kv).weights
         tokens = context or min(SHORTEST_CONTEXT, model.graph.context)
         return InsufficientMemoryError(

@@ -168,13 +168,18 @@ def test_split_models_take_turns(tiny_file, serve, tmp_path):
         (",".join(["cpu"] * 17), "up to 16"),
         ("cpu=0", "shares out 0 layers"),
         ("cpu=-1,cpu", "must be like"),
-        ("cpu=1MB,cpu=1MB", "do not fit in 1 MB on cpu"),
+        ("cpu=1MB,cpu=1MB", "do not fit in 1 MB on cpu.*its experts can be streamed"),
         ("torchrun", "RANK is not set"),
     ],
 )
 def test_a_wrong_list_is_refused_with_its_cause(devices, message):
     with pytest.raises(magnitude.MagnitudeError, match=message):
         magnitude.load(tiny_qwen("qwen3.5-moe").folder, devices=devices, quantize="none")
+
+
+def test_a_number_of_layers_that_does_not_fit_is_blamed(tiny_file):
+    with pytest.raises(magnitude.InsufficientMemoryError, match="try other numbers of layers"):
+        loaded(tiny_file, "cpu", devices="cpu=1,cpu=1GB", memory="1kB")
 
 
 def test_a_device_that_cannot_stream_names_one_that_can():
