@@ -2,9 +2,11 @@
 
 import json
 import socket
+import ssl
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import httpx
 import openai
 import pytest
 from hypothesis import given
@@ -86,8 +88,10 @@ def test_only_what_was_asked_for_is_sent_and_through_no_proxy(site, monkeypatch)
             piece('"a"}', "read", index=0, id="a"),
             piece("{}", "read", index=0, id="b"),
         ],
+        [piece('{"path": "a"}', "read", id=""), piece("{}", "read", id="")],
+        [piece('{"path": ', "read", id="a"), piece('"a"}', "read"), piece("{}", "read", id="b")],
     ],
-    ids=["interleaved", "no index", "one index"],
+    ids=["interleaved", "no index", "one index", "no id", "repeated name"],
 )
 def test_ways_of_streaming_calls(site, pieces):
     site.provider.answer = stream({"reasoning": "Hm"}, *pieces, {"content": "Wait"}, end="")
@@ -115,6 +119,7 @@ def test_a_filtered_reply_counts_as_cut_short(site):
         ((200, '{"choices": []}'), 502, "did not stream a whole answer"),
         (stream({"content": "Half"}, reason=None), 502, "did not stream a whole answer"),
         ((200, f"data: {error(500, KEY)[1]}\n\n"), 502, "failed in the middle of its answer"),
+        (stream({"content": "Half"}, reason="error"), 502, "failed in the middle of its answer"),
         ((200, f"data: {KEY}\n\n"), 502, "line 1 column 1 (char 0)"),
         (stream({"content": 7}), 502, "choices[0].delta.content must be a string"),
         (stream(piece("{}")), 502, "a tool call has no name"),
@@ -136,6 +141,16 @@ def test_a_stream_that_breaks_off_ends_with_an_error(site):
     site.provider.answer = stream({"content": "Half"}, reason=None, end="")
     with pytest.raises(openai.APIError, match="did not stream a whole answer"):
         list(site.chat(model=FAR, stream=True))
+
+
+def test_an_encrypted_connection_that_breaks_is_no_bug_of_ours(site, monkeypatch):
+    def spoiled(response):
+        raise ssl.SSLError("bad record mac")
+
+    monkeypatch.setattr(httpx.Response, "aiter_raw", spoiled)
+    site.provider.answer = stream({"content": "Hi"})
+    with pytest.raises(openai.InternalServerError, match=r"broke off its answer \(SSLError"):
+        site.chat(model=FAR)
 
 
 def test_a_server_that_is_down(serve):

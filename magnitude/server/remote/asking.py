@@ -47,7 +47,7 @@ async def asking(
             if response.status_code != 200:
                 raise refusal(remote, response.status_code, await _start_of(response))
             yield _outputs(remote, response, Chunks(request.decoding.choices, tally))
-    except httpx.HTTPError as error:
+    except (httpx.HTTPError, ssl.SSLError) as error:  # After the handshake, httpx wraps none.
         raise failure(remote, _trouble(error)) from None
 
 
@@ -59,7 +59,7 @@ async def _outputs(
             break
         try:
             chunk = Fields(parse_object(data))
-            outputs = None if chunk.get("error") else list(chunks.read(chunk))
+            outputs = None if _tells_of_failure(chunk) else list(chunks.read(chunk))
         except MagnitudeError as error:
             raise failure(remote, f"sent a malformed answer: {_as_answer(error)}") from None
         if outputs is None:
@@ -81,6 +81,11 @@ async def _events(remote: Remote, response: httpx.Response) -> AsyncIterator[byt
             yield data
 
 
+def _tells_of_failure(chunk: Fields) -> bool:
+    reasons = (choice.get("finish_reason") for choice in chunk.objects("choices"))
+    return bool(chunk.get("error")) or "error" in reasons
+
+
 def _as_answer(error: MagnitudeError) -> str:
     """These messages name fields and places, never values."""
     return str(error).replace("the request body", "an event")
@@ -94,7 +99,7 @@ async def _start_of(response: httpx.Response) -> bytes:
     return body
 
 
-def _trouble(error: httpx.HTTPError) -> str:
+def _trouble(error: Exception) -> str:
     """Not the error's own message, which may quote what was sent or received."""
     if isinstance(error, httpx.ConnectTimeout):
         return f"cannot be reached: no connection in {CONNECT_SECONDS} s"

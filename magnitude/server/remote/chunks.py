@@ -96,7 +96,7 @@ class Chunks:
         if not (reason := entry.text("finish_reason")):
             return Output(parts)
         choice.finished = True
-        # A filter or an error may also end a reply, in the middle of a call.
+        # A filter may also end a reply, in the middle of a call.
         whole = reason in ("stop", "tool_calls", "eos", "eos_token", "end_turn", "stop_sequence")
         for call in choice.calls:
             if not call.name:
@@ -123,12 +123,21 @@ class Chunks:
 
 
 def _call_of(calls: list[_Call], piece: Fields) -> _Call:
-    """Some servers give all calls one index, or none, and tell them apart by id alone."""
+    """Some servers give all calls one index, or none, and tell them apart by id alone. Some give
+    no id either, and send each call whole."""
     index, id = piece.integer("index"), piece.text("id") or None
-    for call in reversed(calls):
-        if call.index == index and id in (None, call.id):
-            return call
+    call = next((c for c in reversed(calls) if c.index == index and id in (None, c.id)), None)
+    if call and (id or not _starts_another(call, piece.object("function"))):
+        return call
     if len(calls) == MAX_CALLS:
         raise RequestError(f"the reply has over {MAX_CALLS} tool calls")
     calls.append(_Call(index, id))
     return calls[-1]
+
+
+def _starts_another(call: _Call, function: Fields) -> bool:
+    """A name alone does not tell, since some servers repeat it in every piece."""
+    if not (call.name and (name := function.text("name"))):
+        return False
+    ended = bool(call.arguments) and call.arguments[-1].rstrip().endswith("}")
+    return name != call.name or (ended and (function.text("arguments") or "").startswith("{"))
