@@ -10,17 +10,22 @@ shared float inverse_lengths[STAGED * 2];
 shared float values[STAGED * COLUMNS];
 shared vec2 gates[STAGED];
 
+// Unrolled, so that all of a thread's loads are on their way together.
+#define EACH(i, n) UNROLL for (int base = 0, i = min(THREAD, (n) - 1); base < (n); base += THREADS, i = min(base + THREAD, (n) - 1))
+#define INPUT_OF(token) InFloats(advanced(INPUT, first_row + min(token, count - 1), 4 * WIDTH))
+
 void stage(int first_row, int count, int head, int first_column) {
   const int key_head = TILED ? head % KEY_HEADS : head / (HEADS / KEY_HEADS);
-  for (int i = THREAD; i < count * 2 * CELLS; i += THREADS) {
-    InFloats x = InFloats(advanced(INPUT, first_row + i / (2 * CELLS), 4 * WIDTH));
+  EACH(i, STAGED * 2 * CELLS) {
     const int start = i / CELLS % 2 * KEY_WIDTH + key_head * KEY_DIM, key = i % CELLS * 4;
     vec4 four;
-    UNROLL for (int c = 0; c < 4; c++) four[c] = key + c < KEY_DIM ? x.at[start + key + c] : 0;
-    queries_and_keys[i] = four;
+    UNROLL for (int c = 0; c < 4; c++) four[c] = KEY_DIM % (4 * LANES) == 0 || key + c < KEY_DIM ? INPUT_OF(i / (2 * CELLS)).at[start + key + c] : 0;
+    if (i == base + THREAD) queries_and_keys[i] = four;
   }
-  for (int i = THREAD; i < count * COLUMNS; i += THREADS)
-    values[i] = InFloats(advanced(INPUT, first_row + i / COLUMNS, 4 * WIDTH)).at[2 * KEY_WIDTH + head * VALUE_DIM + min(first_column + i % COLUMNS, VALUE_DIM - 1)];
+  EACH(i, STAGED * COLUMNS) {
+    const float value = INPUT_OF(i / COLUMNS).at[2 * KEY_WIDTH + head * VALUE_DIM + min(first_column + i % COLUMNS, VALUE_DIM - 1)];
+    if (i == base + THREAD) values[i] = value;
+  }
   const int at = (first_row + THREAD) * HEADS + head;
   if (THREAD < count) gates[THREAD] = vec2(exp(InFloats(LOG_DECAY).at[at]), InFloats(STRENGTH).at[at]);
 }
