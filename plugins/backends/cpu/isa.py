@@ -20,10 +20,11 @@ class Isa:
 
 
 _AVX2 = frozenset({"__AVX2__", "__FMA__", "__F16C__"})
-_AVX512 = frozenset({"__AVX512F__", "__AVX512BW__", "__AVX512VL__", "__AVX512VNNI__"})
+_AVX512 = frozenset({"__AVX512F__", "__AVX512BW__", "__AVX512VL__"})
 PORTABLE = Isa("portable", frozenset(), lanes=4, registers=16)
 BEST_FIRST = (
-    Isa("avx512", _AVX2 | _AVX512, lanes=16, registers=32),
+    Isa("avx512", _AVX2 | _AVX512 | {"__AVX512VNNI__"}, lanes=16, registers=32),
+    Isa("avx512bw", _AVX2 | _AVX512, lanes=16, registers=32, only=("-march=skylake-avx512",)),
     Isa(
         "avxvnni",
         _AVX2 | {"__AVXVNNI__"},

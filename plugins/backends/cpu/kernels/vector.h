@@ -24,7 +24,7 @@
 #define ROUND_UP(a, b) (CEIL_DIV(a, b) * (b))
 #define CACHE_LINE 64
 
-#if defined(ISA_avx512)
+#if defined(ISA_avx512) || defined(ISA_avx512bw)
 #define LANES 16
 #define EACH_LANE(f, a) f(0, a), f(1, a), f(2, a), f(3, a), f(4, a), f(5, a), f(6, a), f(7, a), \
                         f(8, a), f(9, a), f(10, a), f(11, a), f(12, a), f(13, a), f(14, a), f(15, a)
@@ -65,7 +65,7 @@ INLINE void prefetch_bytes(const void *p, int64_t size) {
   for (int64_t at = 0; at < size; at += CACHE_LINE) prefetch((const char *)p + at);
 }
 
-#if defined(ISA_avx512)
+#if defined(ISA_avx512) || defined(ISA_avx512bw)
 #include "isa/avx512.h"
 #elif defined(ISA_avx2) || defined(ISA_avxvnni)
 #include "isa/avx2.h"

@@ -20,32 +20,11 @@ INLINE Dot dot_add(Dot dot, vu codes, int bits, const int8_t *x, int step) {
 }
 
 #else
-#define BYTE_ZERO 0
-
-// Products are summed in 16-bit pairs for as many steps as cannot overflow, then widened.
-typedef struct { __m256i pairs; vi total; } Dot;
-#define STEPS_IN_16_BITS(bits) ((bits) <= 4 ? 8 : (bits) == 5 ? 4 : (bits) == 6 ? 2 : 1)
-
-INLINE vi widen(__m256i pairs) { return (vi)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
-INLINE Dot dot_start(int32_t from) { return (Dot){_mm256_setzero_si256(), splat_int(from)}; }
-INLINE vi dot_total(Dot dot, int bits) { return bits == 8 ? dot.total : dot.total + widen(dot.pairs); }
-
-// The empty asm statements stop the compiler from reordering the sums, which spills registers.
-INLINE Dot dot_add(Dot dot, vu codes, int bits, const int8_t *x, int step) {
-  const __m256i w = (__m256i)codes, shared = (__m256i)splat_four_bytes(x + 4 * step);
-  if (bits == 8) {  // full-range unsigned bytes would saturate, so the signs move over to x
-    dot.total += widen(_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(shared, w)));
-    __asm__("" : "+x"(dot.total));
-    return dot;
-  }
-  const __m256i products = _mm256_maddubs_epi16(w, shared);
-  if (step % STEPS_IN_16_BITS(bits)) {
-    dot.pairs = _mm256_add_epi16(dot.pairs, products);
-  } else {
-    if (step) dot.total += widen(dot.pairs);
-    dot.pairs = products;
-  }
-  __asm__("" : "+x"(dot.pairs));
-  return dot;
+typedef int16_t Pairs __attribute__((vector_size(32)));
+INLINE vi widen(Pairs pairs) { return (vi)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1)); }
+INLINE Pairs multiply_pairs(vu w, vi x) { return (Pairs)_mm256_maddubs_epi16((__m256i)w, (__m256i)x); }
+INLINE Pairs multiply_signed(vu w, vi x) {
+  return multiply_pairs((vu)_mm256_abs_epi8((__m256i)w), (vi)_mm256_sign_epi8((__m256i)x, (__m256i)w));
 }
+#include "pairs.h"
 #endif
