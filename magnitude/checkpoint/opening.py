@@ -25,8 +25,8 @@ _HUB_ADDRESS = re.compile(
     r"(?::([\w.+-]+)|/(?:blob|resolve)/main/([\w./+-]+\.gguf))?"
 )
 _FORMS = (
-    "A model is a catalog id, a hub repository as owner/name[:quant], a GGUF file or a "
-    "safetensors folder."
+    "A model is a catalog id (see magnitude models), a hub repository as owner/name[:quant], a "
+    "GGUF file or a safetensors folder."
 )
 
 
