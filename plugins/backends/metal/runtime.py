@@ -24,7 +24,8 @@ Pairs = Iterable[tuple[mx.array, mx.array]]
 @cache
 def kernel_texts() -> dict[str, str]:
     folder = files(__package__) / "kernels"
-    return {path.name: path.read_text("utf-8") for path in folder.iterdir()}
+    shown = (path for path in folder.iterdir() if not path.name.startswith("."))  # Finder's files
+    return {path.name: path.read_text("utf-8") for path in shown}
 
 
 @frozen(cache_hash=True)

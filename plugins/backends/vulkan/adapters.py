@@ -18,6 +18,7 @@ _KINDS: dict[int, Literal["discrete", "integrated"]] = {2: "discrete", 1: "integ
 _BASIC_ARITHMETIC_SHUFFLE = 0x1 | 0x4 | 0x10
 _HALVES_INTO_FLOATS, _SUBGROUP_SCOPE = [0, 0, 1, 1], 3
 _COMPUTE_QUEUE = 0x2
+_INTEL = 0x8086
 _PLAIN_MEMORY = vk.DEVICE_LOCAL | vk.HOST_MAPPED | vk.HOST_CACHED
 
 
@@ -51,14 +52,16 @@ class Adapter:
     @cached_property
     def chip(self) -> Chip:
         subgroup, halves = self._ask(vk.Subgroups()).size, self._features(vk.HalfFeatures())[1]
-        most_subgroups = self._ask(vk.SubgroupSizes()).most_in_a_block
+        sizes = self._ask(vk.SubgroupSizes())
+        if self.properties.vendor == _INTEL:  # Its lanes share out a fixed set of registers.
+            subgroup = sizes.least
         return Chip(
             subgroup=subgroup,
             cores=max(self._cores(), 1),
             shared_bytes=self.properties.shared_bytes,
             most_threads=min(
                 self.properties.most_threads,
-                most_subgroups * subgroup if self.pins_subgroups else 1024,
+                sizes.most_in_a_block * subgroup if self.pins_subgroups else 1024,
             ),
             half_arithmetic=bool(halves.float16),
             matrices=self._matrices() if halves.float16 else None,

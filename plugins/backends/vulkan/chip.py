@@ -39,4 +39,4 @@ class Chip:
     def work_at_once(self) -> float:
         """Arithmetic operations in one submission. Drivers reset a GPU that takes about 2 seconds
         over one, and the slowest of each kind should need a quarter of that."""
-        return 2e12 if self.discrete and self.matrices else 5e10
+        return 1.5e10 * self.cores if self.discrete and self.matrices else 5e10

@@ -73,3 +73,10 @@ float quad_sum(float x) {
   x += subgroupShuffleXor(x, 1);
   return x + subgroupShuffleXor(x, 2);
 }
+
+// Some drivers' packHalf2x16 rounds toward zero, and such errors add up.
+#if HALF_ARITHMETIC
+#define pack_halves(x) packFloat2x16(f16vec2(x))
+#else
+#define pack_halves(x) packHalf2x16(x)
+#endif

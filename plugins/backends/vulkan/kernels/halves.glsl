@@ -8,7 +8,7 @@ uint two_halves(uint pair, int zero, float scale, float offset) {
   precise const f16vec2 centred = unpackFloat2x16(pair | 0x64006400u) - f16vec2(1024 + zero);
   return packFloat2x16(fma(centred, f16vec2(scale), f16vec2(offset)));
 #else
-  return packHalf2x16(vec2(ivec2(pair & 0xFFu, pair >> 16) - zero) * scale + offset);
+  return pack_halves(vec2(ivec2(pair & 0xFFu, pair >> 16) - zero) * scale + offset);
 #endif
 }
 
@@ -20,4 +20,4 @@ uvec2 four_halves(uint bytes, int zero, float scale, float offset) {
 int value_of_byte(int byte) { return byte / 2 + byte % 2 * 2; }
 
 vec4 floats_of(uvec2 halves) { return vec4(unpackHalf2x16(halves.x), unpackHalf2x16(halves.y)); }
-uvec2 halves_of(vec4 x) { return uvec2(packHalf2x16(x.xy), packHalf2x16(x.zw)); }
+uvec2 halves_of(vec4 x) { return uvec2(pack_halves(x.xy), pack_halves(x.zw)); }

@@ -78,7 +78,7 @@ vec2 choose_scale(int at, int dim, int bits) {
 }
 
 uint encoded_word(int at, int bits, float factor) {
-  if (bits == 16) return packHalf2x16(vec2(room[at], room[at + 1]));
+  if (bits == 16) return pack_halves(vec2(room[at], room[at + 1]));
   uint word = 0;
   if (bits == 8) UNROLL for (int b = 0; b < 4; b++) word |= uint(roundEven(room[at + value_of_byte(b)] * factor) + 128) << 8 * b;
   else UNROLL for (int n = 0; n < 8; n++) word |= uint(nibble_level(room[at + n % 4 * 2 + n / 4] * factor) + 7.5) << 4 * n;
@@ -110,7 +110,7 @@ void encode_part(Cache c, bool value, int at, Row x, int head, bool wanted, OutW
   const int before = c.latent && !value ? padded(c.value_dim) / 2 : 0, words = value ? padded(c.value_dim) / 2 : 4 * c.query_cells - before;
   if (words == 0) return;
   take_part(c, value, at, x, x, head, r, position);
-  if (wanted) BY_LANE(w, words) target.at[before + w] = packHalf2x16(vec2(room[at + 2 * w], room[at + 2 * w + 1]) * factor);
+  if (wanted) BY_LANE(w, words) target.at[before + w] = pack_halves(vec2(room[at + 2 * w], room[at + 2 * w + 1]) * factor);
 }
 
 void encode_queries(Part part, Row x, int scratch, int row, Cache c, int slice, int heads, Address queries, float factor, Rotation r) {
