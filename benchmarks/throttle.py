@@ -28,7 +28,7 @@ LEVELS = (0.75, 0.5, 0.25, 0.1)
 SETTLING_SECONDS = 0.3
 PROMPT_TOKENS = 64
 RESPONSE_WINDOW_SECONDS = 0.4
-"""Two of the throttle's cycles: over less, a rate shows only the run or the pause."""
+"""One of the throttle's cycles: over less, a rate shows only the run or the pause."""
 
 
 class Load:

@@ -9,7 +9,7 @@ from magnitude.errors import OptionError
 
 LEAST_SHARE = 0.05
 """A pause is then at most 19 times as long as the step before it."""
-CYCLE_SECONDS = 0.2
+CYCLE_SECONDS = 0.4
 """One run of steps and one pause. Pausing after every step would waste much of each pause on
 threads that wait for the next step before they sleep, and start every step on cold caches."""
 LONGEST_STEP_SECONDS = 0.8

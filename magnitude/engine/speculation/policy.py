@@ -109,12 +109,17 @@ class Policy:
     def _curve(self, jobs: Sequence[Generation]) -> Curve | None:
         if not all(job.generated for job in jobs):
             return None  # A first token does not wait for drafters to read the prompt.
+        if not self._passes and all(map(self._rests, jobs)):
+            return None
         plan = self._model.plan
         most = min(min(plan.max_outputs, plan.max_rows) - len(jobs), MAX_DRAFT * len(jobs))
         if self._recurrent_bytes:
             room = TENTATIVE_MEMORY_SHARE * self._store.budget.limit
             most = min(most, int(room / self._recurrent_bytes))
         return self._costs.curve(_load(jobs), most) if most > 0 else None
+
+    def _rests(self, job: Generation) -> bool:
+        return job in self._followers and job.known < self._followers[job].rests_until
 
     def _followed(self, job: Generation) -> _Follower:
         if job not in self._followers:
@@ -141,7 +146,7 @@ class Policy:
         typical = min(TYPICAL_DRAFT * len(jobs), len(curve) - 1)
         paying = len(jobs) * float(curve[typical] / curve[0] - 1) / typical
         for job in jobs:
-            if job in self._followers and job.known < self._followers[job].rests_until:
+            if self._rests(job):
                 continue
             follower, limit = self._followed(job), min(MAX_DRAFT, job.room - 1)
             if follower.best is None and limit > 0:

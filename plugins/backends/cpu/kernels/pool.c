@@ -10,8 +10,9 @@
 #include "kernel.h"
 #include "threads.h"
 
-// Long enough to bridge the sampling between two steps; an idle engine uses no processor time.
-#define SPIN_MICROSECONDS 1000
+// Long enough to bridge sampling and drafting between two steps, even on a slow processor, since
+// waking a core can take milliseconds. An idle engine uses no processor time.
+#define SPIN_MICROSECONDS 5000
 
 enum {
   NEW_PHASE,   // waits for all earlier jobs
