@@ -129,7 +129,8 @@ class Profile:
         return bandwidth
 
     def _measure_rates(self) -> dict[str, float]:
-        log.info("Measuring %s, which is done once.", self.name)
+        again = "If the computer is busy now, run magnitude hardware --measure later"
+        log.info("Measuring %s, which is done once. %s.", self.name, again)
         device = self._device
         rates = measure_rates(device, self.kv_formats[0], device.available_memory())
         self._facts["bandwidth"] = rates.bandwidth
