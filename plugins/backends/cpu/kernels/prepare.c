@@ -29,7 +29,8 @@ INLINE void write_chunk(Activations *chunk, const vf *x, float factor) {
   UNROLL for (int v = 0; v < VECTORS; v++) halves[2 * v / VECTORS] += store_rounded(chunk->codes + v * LANES, x[v] * inverse);
   const float scale = peak[0] * (factor / 127);
   const float first = scale * sum_across(halves[0])[0], second = scale * sum_across(halves[1])[0];
-  chunk->scale = scale, chunk->sum = first + second, chunk->half_sums[0] = first, chunk->half_sums[1] = second;
+  chunk->sum = first + second, chunk->half_sums[0] = first, chunk->half_sums[1] = second;
+  chunk->scale = scale + 0 * chunk->sum;  // Codes cannot hold a NaN, and not every product reads the sum.
 #endif
 }
 
