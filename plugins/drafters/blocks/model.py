@@ -46,7 +46,7 @@ def build(s: Settings, source: DraftSource) -> Draft:
         width=s.width,
         vocabulary=s.vocabulary,
         layers=s.target_layers,
-        tapped=s.taps,
+        tapped=[tap for tap in s.taps if tap != -1],  # which is the embedding
         padding=_PADDING,
     )
     weights = source.weights
