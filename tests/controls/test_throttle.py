@@ -84,14 +84,14 @@ def test_a_pause_leaves_the_device_idle_and_is_no_part_of_a_steps_cost(make):
         return step
 
     stepper.scheduler.schedule, deltas = brief, []
-    stepper.enter([Generation(machine.model, greedy([1, 2]), deltas.append, 200)])
+    stepper.enter([Generation(machine.model, greedy([1, 2]), deltas.append, 400)])
     while stepper.busy:
         if pause := throttle.step(stepper):
             assert not getattr(machine.plan, "unfinished", 0)
             machine.seconds += pause
-    assert [delta.tokens[0] for delta in deltas] == machine.plan.expected_greedy([1, 2], 200)
-    assert machine.seconds == pytest.approx(200 * 0.005 / 0.2, rel=0.05)
-    assert len(costs) > 100 and max(costs) < 0.0051
+    assert [delta.tokens[0] for delta in deltas] == machine.plan.expected_greedy([1, 2], 400)
+    assert machine.seconds == pytest.approx(400 * 0.005 / 0.2, rel=0.05)
+    assert len(costs) > 200 and max(costs) < 0.0051
 
 
 def test_prompts_are_read_in_steps_of_under_a_second_while_throttled():

@@ -1,5 +1,7 @@
 """What `--backend auto` and `--backend cuda` say on computers with and without an NVIDIA driver."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from magnitude import choosing
@@ -22,11 +24,8 @@ def test_without_a_driver_auto_is_silent_and_asking_for_it_is_refused(monkeypatc
 
 
 def test_with_a_driver_but_no_extra_auto_says_how_to_get_it(monkeypatch, caplog):
-    import _ctypes
-
-    monkeypatch.setattr(
-        cuda.hardware, "DRIVER", getattr(_ctypes, "__file__", None)
-    )  # any that loads
+    driver = SimpleNamespace(cuInit=lambda flags: 0, cuDeviceGetCount=lambda count: 0)
+    monkeypatch.setattr(cuda.hardware, "_library", lambda name: driver)
     monkeypatch.setattr(cuda, "find_spec", lambda name: None)
     assert opened() == "cpu"
     assert 'pip install ".[cuda]"' in caplog.text
