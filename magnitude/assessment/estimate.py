@@ -14,7 +14,7 @@ from magnitude.catalog.entry import AssignedDrafter, Entry, Variant
 from magnitude.catalog.shape import Shape
 from magnitude.fit import USEFUL_CONTEXT, needed_bytes
 from magnitude.host import available_memory
-from magnitude.options import EngineOptions
+from magnitude.options import MACHINES, EngineOptions
 from magnitude.registry import installed
 
 PROGRAM_BYTES = 60_000_000
@@ -36,7 +36,7 @@ class Estimator:
         largest = choosing.largest_kv_format(seats[-1].profile, options.kv)
         self._splits = splits(options)
         self._site: Site = (
-            SeveralDevices(seats, largest, measure)
+            SeveralDevices(seats, largest, measure, options.devices == MACHINES)
             if self._splits
             else OneDevice(seats[0], largest, self._host_bytes)
         )
@@ -62,6 +62,11 @@ class Estimator:
             whole = needed_bytes(self._site.whole(load), context, agents)
             return evolve(estimate, memory_bytes=whole + program * self._first.profile.on_host)
 
+        needs: dict[str, str | int] = {}
+        if asked and asked != self._options.context:
+            needs["context"] = asked
+        if self._options.devices == MACHINES and load is not loads[0]:
+            needs["draft"] = "none"  # Machines cannot give a drafter up by themselves.
         parts, slots = placed.parts, placed.slots
         memory = sum(needed_bytes(part.footprint, context, agents) for part in parts)
         estimate = evolve(
@@ -69,7 +74,7 @@ class Estimator:
             placement="split" if len(parts) > 1 else "whole" if slots is None else "streamed",
             layers=[(part.seat.label, part.layers) for part in parts] if len(parts) > 1 else None,
             hit_rate=None if slots is None else min(slots / load.shape.experts, 1),
-            needs={"context": asked} if asked and asked != self._options.context else {},
+            needs=needs,
             memory_bytes=memory + program * any(part.seat.profile.on_host for part in parts),
         )
         return self._timed(estimate, variant, load, placed)

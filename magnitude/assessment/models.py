@@ -8,7 +8,7 @@ from attrs import evolve
 from magnitude.assessment.estimate import Estimator
 from magnitude.assessment.recommending import common_benchmark, recommend
 from magnitude.assessment.results import Assessment, Estimate
-from magnitude.assessment.seats import all_devices, seats_for
+from magnitude.assessment.seats import Seat, all_devices, seats_for
 from magnitude.catalog.entry import Entry, Files, Variant
 from magnitude.catalog.lookup import Catalog
 from magnitude.checkpoint.hub_cache import cached_entry
@@ -27,14 +27,15 @@ def assess(
     agents: int = 1,
     limits: Sequence[int] | None = None,
     measure: bool = True,
+    seats: Sequence[Seat] | None = None,
 ) -> Assessment:
     """`limits` are those of a running server's devices, and replace what is free now. Its options
     cannot change, so nothing that needs others is recommended. Without `measure`, only stored
-    speeds are used."""
+    speeds are used. `seats` are those of several machines."""
     context = EngineOptions(context=options.context if context is None else context).context
     if isinstance(agents, bool) or not isinstance(agents, int) or not 1 <= agents <= MAX_AGENTS:
         raise OptionError(f"agents must be a whole number from 1 to {MAX_AGENTS}: {agents!r}")
-    seats = seats_for(options)
+    seats = seats or seats_for(options)
     if limits:
         seats = [evolve(seat, limit=limit) for seat, limit in zip(seats, limits, strict=True)]
     estimator = Estimator(seats, options, agents, measure)

@@ -104,13 +104,15 @@ class OneDevice:
 class SeveralDevices:
     """Layers are taken to be alike, apart from the embedding, the head and the drafter."""
 
-    def __init__(self, seats: Sequence[Seat], kv: KVFormat, measure: bool) -> None:
+    def __init__(self, seats: Sequence[Seat], kv: KVFormat, measure: bool, in_order: bool) -> None:
+        """`in_order` is as for machines, each of which takes a layer or more."""
         # Until it is measured, memory that is a GPU's own is taken to be the faster.
         known = [seat.profile.bandwidth(measure) for seat in seats]
         guessed = [1.0 if seat.profile.on_host else 10.0 for seat in seats]
         paces = speeds([each for each in known if each] if all(known) else guessed)
-        self._seats = sorted(zip(seats, paces, strict=True), key=lambda pair: pair[1])
-        self._kv = kv
+        pairs = list(zip(seats, paces, strict=True))
+        self._seats = pairs if in_order else sorted(pairs, key=lambda pair: pair[1])
+        self._kv, self._least = kv, int(in_order)
 
     def whole(self, load: Load) -> Footprint:
         return _footprint(self._seats[-1][0], load, self._kv)
@@ -143,7 +145,7 @@ class SeveralDevices:
                 bytes=seat.limit - whole.workspace - _handed_bytes(load.shape, whole),
                 bandwidth=pace,
                 layer_bytes=_layer_bytes(weights, whole),
-                least=seat.layers or 0,
+                least=seat.layers or self._least,
                 most=seat.layers,
             )
             rooms.append(room)

@@ -47,7 +47,7 @@ class Profile:
         self._path = storage.cache_folder("devices") / f"{storage.digest(which)}.json"
         record = storage.read_record(self._path, RECORD_VERSION) or {}
         intact = record.get("checksum") == _checksum(record.get("facts"))
-        self._facts: dict[str, Any] = record["facts"] if intact else {}
+        self.facts: dict[str, Any] = record["facts"] if intact else {}
         formats = self._fact("kv_formats", lambda: [*map(astuple, self._device.kv_formats)])
         self.kv_formats = [KVFormat(*fields) for fields in formats]
 
@@ -78,7 +78,7 @@ class Profile:
     def bandwidth(self, measure: bool) -> float | None:
         if measure:
             self._fact("bandwidth", self._measure_bandwidth)
-        return self._facts.get("bandwidth")
+        return self.facts.get("bandwidth")
 
     def rates(self, measure: bool) -> Rates | None:
         rates = self._timed("rates", self._measure_rates, measure)
@@ -96,11 +96,11 @@ class Profile:
         return open_numbered(self.backend, self._index, self._threads)
 
     def _fact(self, name: str, find: Callable[[], Any]) -> Any:
-        if name not in self._facts:
-            self._facts[name] = find()
-            record = {"facts": self._facts, "checksum": _checksum(self._facts)}
+        if name not in self.facts:
+            self.facts[name] = find()
+            record = {"facts": self.facts, "checksum": _checksum(self.facts)}
             storage.write_record(self._path, RECORD_VERSION, record)
-        return self._facts[name]
+        return self.facts[name]
 
     def _timed(self, name: str, find: Callable[[], Fact], measure: bool) -> Fact | None:
         if measure and not self._cramped:
@@ -109,7 +109,7 @@ class Profile:
             except InsufficientMemoryError as error:
                 notice(f"Speeds on {self.name} cannot be estimated: {error}")
                 self._cramped = True
-        return self._facts.get(name)
+        return self.facts.get(name)
 
     def _state_bytes(self, state: State, kv: KVFormat) -> int:
         return int(self._fact(f"{kv.name} {state}", lambda: self._device.state_bytes(state, kv)))
@@ -133,7 +133,7 @@ class Profile:
         log.info("Measuring %s, which is done once. %s.", self.name, again)
         device = self._device
         rates = measure_rates(device, self.kv_formats[0], device.available_memory())
-        self._facts["bandwidth"] = rates.bandwidth
+        self.facts["bandwidth"] = rates.bandwidth
         return asdict(rates)
 
     def _measure_fetching(self, rates: Rates) -> float:

@@ -30,7 +30,7 @@ def seats_for(options: EngineOptions) -> list[Seat]:
         name, one = choosing.first_backend(registry, options, lambda b: Profile(b, options.threads))
         return [Seat(name, one, memory_limit(options, one.available_memory()))]
     if options.devices == MACHINES:
-        raise OptionError("devices of other machines cannot be assessed from this one")
+        raise OptionError("to assess other machines, start magnitude models with torchrun")
     if options.backend != "auto":
         raise OptionError("devices names the backends, so leave out backend")
     named = parse_devices(options.devices)
@@ -50,8 +50,8 @@ def seats_for(options: EngineOptions) -> list[Seat]:
 
 def splits(options: EngineOptions) -> bool:
     """A single name, with no size or count, only chooses the device."""
-    if options.devices == "auto":
-        return False
+    if options.devices in ("auto", MACHINES):
+        return options.devices == MACHINES
     first, *others = parse_devices(options.devices)
     return bool(others) or first.layers is not None or first.memory is not None
 

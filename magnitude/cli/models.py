@@ -8,7 +8,7 @@ from attrs import asdict, evolve
 from typer import Option
 
 from magnitude.cli.terminal import write, write_table
-from magnitude.options import EngineOptions
+from magnitude.options import MACHINES, EngineOptions
 from magnitude.report import size_text
 
 if TYPE_CHECKING:
@@ -59,7 +59,13 @@ def models(
     from magnitude.assessment.models import assess
 
     options = evolve(options, context=context)
-    found = assess(options, agents=agents)
+    seats = None
+    if options.devices == MACHINES:
+        from magnitude.assessment.machines import gather_seats
+
+        if not (seats := gather_seats(options)):
+            return
+    found = assess(options, agents=agents, seats=seats)
     if as_json:
         write(json.dumps(asdict(found), indent=2) + "\n")
         return

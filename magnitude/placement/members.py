@@ -146,18 +146,23 @@ def open_members(registry: Registry, options: EngineOptions) -> list[Local]:
 
 
 def own_member(registry: Registry, options: EngineOptions, label: str) -> tuple[str, Local]:
-    """The backend's name, and this process's device. Processes that torchrun starts on one machine
-    take its GPUs in turn, and share memory equally where they must."""
-    rank, ranks = (int(os.environ.get(name) or 0) for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE"))
+    """The backend's name, and this process's device."""
 
     def attempt(backend: Backend) -> Local:
-        count = max(len(backend.hardware()), 1) if backend.open_numbered else 1
-        device = open_numbered(backend, rank % count, options.threads)
-        sharers = len(range(rank % count, max(ranks, rank + 1), count))
+        index, sharers = own_share(backend)
+        device = open_numbered(backend, index, options.threads)
         limit = memory_limit(options, device.available_memory() // sharers)
-        return Local(label, device, (backend.name, rank % count), limit)
+        return Local(label, device, (backend.name, index), limit)
 
     return choosing.first_backend(registry, options, attempt)
+
+
+def own_share(backend: Backend) -> tuple[int, int]:
+    """This process's device, and how many share it. Processes that torchrun starts on one machine
+    take its GPUs in turn."""
+    rank, ranks = (int(os.environ.get(name) or 0) for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE"))
+    count = max(len(backend.hardware()), 1) if backend.open_numbered else 1
+    return rank % count, len(range(rank % count, max(ranks, rank + 1), count))
 
 
 def open_numbered(backend: Backend, index: int, threads: int | None) -> Device:

@@ -162,7 +162,7 @@ def test_a_running_server_is_recommended_only_what_it_can_load(computer):
         (["--devices", "gpu,,cpu"], "devices must be like"),
         (["--devices", "gpu:1,cpu"], "there is no gpu:1"),
         (["--devices", "tpu"], "backend must be one of"),
-        (["--devices", "torchrun"], "other machines"),
+        (["--devices", "torchrun"], "started by torchrun"),
         (["--devices", "gpu,cpu", "--backend", "gpu"], "leave out backend"),
     ],
 )

@@ -27,14 +27,18 @@ class LostError(MagnitudeError):
     pass
 
 
-@cache
-def join() -> tuple[int, int]:
-    """This process's rank and the number of ranks, once all have arrived."""
+def check_started() -> None:
     names = "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
     if missing := [name for name in names if not os.environ.get(name)]:
         raise OptionError(
             f"--devices torchrun must be started by torchrun: {missing[0]} is not set"
         )
+
+
+@cache
+def join() -> tuple[int, int]:
+    """This process's rank and the number of ranks, once all have arrived."""
+    check_started()
     try:
         from torch import distributed
     except ImportError:

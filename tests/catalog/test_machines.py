@@ -1,0 +1,52 @@
+"""`magnitude models` over several machines."""
+
+import json
+
+import pytest
+from attrs import evolve
+
+from magnitude.assessment.machines import describe, seat_from
+from magnitude.assessment.models import assess
+from magnitude.assessment.seats import seats_for
+from magnitude.errors import MagnitudeError
+from magnitude.options import EngineOptions
+
+MACHINES = EngineOptions(devices="torchrun", draft="none")
+LARGE = "qwen3.6-27b:q4"
+
+
+@pytest.fixture
+def own(computer):
+    computer.with_cpu(16)
+    return evolve(seats_for(EngineOptions())[0], label="machine 0")
+
+
+def sent(seat):
+    return json.loads(json.dumps(describe(seat)))
+
+
+def estimate(options, seats=None):
+    return next(each for each in assess(options, seats=seats).models if each.model == LARGE)
+
+
+def test_two_machines_hold_what_one_cannot(own):
+    assert not estimate(EngineOptions(draft="none")).fits
+    found = estimate(MACHINES, [seat_from(sent(own), "machine 1"), own])
+    assert found.fits and found.decode_tok_s
+    assert [label for label, _ in found.layers] == ["machine 1", "machine 0"]
+    assert sum(count for _, count in found.layers) == 64
+
+
+def test_a_machine_with_another_catalog_is_named(own):
+    said = sent(own)
+    said["facts"] = {name: fact for name, fact in said["facts"].items() if " " not in name}
+    with pytest.raises(MagnitudeError, match="machine 1 has another release or other catalogs"):
+        estimate(MACHINES, [seat_from(said, "machine 1"), own])
+
+
+@pytest.mark.parametrize("fact", ["workspace", "bandwidth", "rates", "kv_formats"])
+def test_a_malformed_description_is_refused(own, fact):
+    said = sent(own)
+    said["facts"][fact] = "text"
+    with pytest.raises((TypeError, ValueError)):
+        seat_from(said, "machine 1")
