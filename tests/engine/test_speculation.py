@@ -71,7 +71,7 @@ class Machine:
         self.plan, self.seconds, self.work, self.spans = model.plan, 0.0, 0.0, []
         self.cache = PrefixCache(PageStore(model.plan.pools, model.state_budget))
         self.stepper = Stepper(self.model, self.cache, lambda job: None, lambda: self.seconds)
-        self.row_cost = row_cost
+        self.row_cost, self.steps = row_cost, 0
         schedule = self.stepper.scheduler.schedule
 
         def timed(*arguments):
@@ -79,7 +79,8 @@ class Machine:
             self.spans += step.values()
             rows = sum(len(span.tokens) for span in step.values())
             self.work += (work := 1 + self.row_cost * (rows - 1))
-            self.seconds += work * pace(len(self.plan.steps), rows)
+            self.seconds += work * pace(self.steps, rows)
+            self.steps += bool(step)
             return step
 
         self.stepper.scheduler.schedule = timed
