@@ -49,7 +49,8 @@ def describe(seat: Seat) -> Message:
     profile.rates(measure=True)
     profile.bandwidth(measure=True)
     for entry in Catalog().entries.values():
-        for shape in filter(None, (entry.shape, entry.head, entry.drafter and entry.drafter.shape)):
+        drafted = entry.drafter.shape if entry.drafter else None
+        for shape in filter(None, (entry.shape, entry.head, drafted)):
             for kv in profile.kv_formats:
                 profile.footprint(shape, 0, kv)
     names = {"name": profile.name, "backend": profile.backend.name}

@@ -72,14 +72,14 @@ class _Filter:
         self._age(step)
         weights = self._weights(drafted)
         place, weights[0] = int(weights.argmax()), 1
-        error = math.log(seconds) - weights @ self._mean
+        error = math.log(seconds) - float(weights @ self._mean)
         # A size starts with the better of two times, as its first step may compile or allocate.
         if place not in self._surprises_at:
             if place not in self._first_errors:
                 self._first_errors[place] = error
                 return
             error = min(error, self._first_errors.pop(place))
-        if self._believes(error, place, weights @ self._covariance @ weights):
+        if self._believes(error, place, float(weights @ self._covariance @ weights)):
             self.wants_plain &= drafted > 0
             shared = self._covariance @ weights
             gain = shared / (weights @ shared + _JITTER**2)
@@ -90,7 +90,7 @@ class _Filter:
         """With its deviation."""
         weights = self._weights(drafted)
         weights[0] = 0
-        return weights @ self._mean, math.sqrt(weights @ self._covariance @ weights)
+        return float(weights @ self._mean), math.sqrt(weights @ self._covariance @ weights)
 
     def curve(self, most: int) -> Curve:
         hoped = np.maximum(self._mean - _HOPE * np.sqrt(self._covariance.diagonal()), 0)

@@ -130,6 +130,7 @@ class MetalPlan:
             each.trim()
         spans, shape, feed = self._writer.write(spans, program.is_segment)
         if program.is_fed:
+            assert self._fed is not None
             feed["fed"] = mx.array(self._fed)
         if self._chosen is not None and any(min(span.tokens) < 0 for span in spans):
             tokens = feed["tokens"]

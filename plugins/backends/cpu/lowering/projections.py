@@ -26,7 +26,10 @@ def lower(context: Context, step: fusion.Projection, choice: Choice) -> list[Lau
         routes, ordered, counts = context.workspace.routing
         shared |= {"routes": routes, "sorted": ordered}
         sizes = {name: shared[name] for name in ("matrices", "slots", "selected")}
-        args = {"indices": context.workspace.values[step.indices], "next": counts}
+        args: dict[str, Argument] = {
+            "indices": context.workspace.values[step.indices],
+            "next": counts,
+        }
         launches.append(
             Launch(Source("route"), sizes | args | {"routes": routes, "sorted": ordered})
         )
