@@ -118,6 +118,7 @@ def as_v4_with(tensors, settings, folder, root):
     return rewritten(plain, folder, joined, lambda _: published | settings)
 
 
+@cache
 def with_mxfp4(folder):
     """As published. Only `reference` is exact here: others round the inputs of such weights."""
     return rewritten(folder, f"{folder}-mxfp4", models._with_mxfp4_experts)
