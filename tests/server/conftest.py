@@ -131,7 +131,7 @@ def call_text(name, **arguments):
 
 
 def eventually(condition):
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + 300  # It may wait for kernels to compile.
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.005)
