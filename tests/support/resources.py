@@ -14,6 +14,15 @@ SHARED = Path(os.environ.get("MAGNITUDE_SHARED", ROOT.parent / "shared"))
 TOOLS = Path(os.environ.get("MAGNITUDE_TEST_TOOLS") or Path.home() / ".cache/magnitude-test-tools")
 PEER = Path(os.environ.get("LLAMA_CPP") or TOOLS / "llama-cpp-0.3.38")
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_FILES = (
+    "generation_config.json",
+    "merges.txt",
+    "model.safetensors",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "vocab.json",
+)
 
 
 def shared_file(name):
@@ -24,9 +33,13 @@ def shared_file(name):
 
 @cache
 def hub_folder(repo=SMOL):
-    from huggingface_hub import snapshot_download
+    """Files are fetched by name, since a mirror may not list the revision that it serves."""
+    from huggingface_hub import hf_hub_download
 
-    return Path(snapshot_download(repo, allow_patterns=["*.json", "model*.safetensors", "*.txt"]))
+    folder = Path(hf_hub_download(repo, "config.json")).parent
+    for name in SMOL_FILES:
+        hf_hub_download(repo, name, revision=folder.name)
+    return folder
 
 
 def peer(name):
