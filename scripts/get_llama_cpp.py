@@ -34,8 +34,18 @@ def fetch() -> None:
         unpacked.rename(SOURCE)
 
 
+def keep_tile_settings() -> None:
+    """gcc 12 takes `_tile_loadconfig` to read 8 bytes of 64, and drops the stores to the rest.
+    On a processor with AMX, llama.cpp then dies of an illegal instruction."""
+    path, call = SOURCE / "ggml/src/ggml-cpu/amx/mmq.cpp", "_tile_loadconfig(&tc);"
+    barrier = '\n#ifdef __GNUC__\n__asm__ volatile("" : : "r"(&tc) : "memory");\n#endif\n'
+    if barrier not in (text := path.read_text("utf-8")):
+        path.write_text(text.replace(call, barrier + call), "utf-8")
+
+
 def build() -> None:
     say("Building llama.cpp, which takes 6-10 minutes on two cores ...")
+    keep_tile_settings()
     unwanted = ["OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP", "BUILD_SERVER"]
     settings = [f"-DLLAMA_{name}=OFF" for name in unwanted]
     settings += ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON"]
