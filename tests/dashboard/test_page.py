@@ -102,6 +102,22 @@ def test_the_keyboard_reaches_the_throttle_and_keeps_its_place(serve, visit):
     expect(page.get_by_role("slider")).to_be_focused()
 
 
+def test_a_poll_that_a_change_overtook_does_not_move_the_throttle_back(serve, visit):
+    page, held = visit(serve(fake_model("ok"))), []
+    slider = page.get_by_role("slider", name="Throttle")
+    expect(slider).to_have_value("100")
+    page.route(f"**{API}status", lambda route: held.append((route, route.fetch())))
+    while not held:
+        page.wait_for_timeout(50)
+    with page.expect_request_finished(lambda request: request.method == "PUT"):
+        slider.press("ArrowLeft")
+    expect(slider).to_have_value("95")
+    with page.expect_request(f"**{API}status"):
+        held[0][0].fulfill(response=held[0][1])
+    assert slider.input_value() == "95"
+    page.unroute_all(behavior="ignoreErrors")
+
+
 def test_the_theme_follows_the_system_until_it_is_chosen(serve, visit):
     page = visit(serve(fake_model()), color_scheme="dark")
     light, dark = "rgb(246, 247, 249)", "rgb(16, 18, 22)"

@@ -79,6 +79,7 @@ async function poll() {
   clearTimeout(timer);
   if (polling) return;
   polling = true;
+  const throttle = store.status?.throttle;
   const { status, error } = await ask("status", { signal: AbortSignal.timeout(PATIENCE_MS) }).then((status) => ({ status }), (error) => ({ error }));
   polling = false;
   const locked = error?.status === 401;
@@ -86,6 +87,8 @@ async function poll() {
   if (locked) return lock(hasKey() && "That is not this server's key.");
   // A tab that nobody sees costs the server nothing.
   timer = setTimeout(() => document.hidden || poll(), POLL_MS);
+  // If the slider was moved meanwhile, this answer may be from before that.
+  if (status && store.status && store.status.throttle !== throttle) status.throttle = store.status.throttle;
   if (status) return receive(status);
   connected = false;
   showHealth("failed", "Offline");

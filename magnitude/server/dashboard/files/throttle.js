@@ -38,7 +38,8 @@ slider.onchange = async () => {
     sent = slider.value;
     try {
       const response = await send("throttle", { method: "PUT", body: { level: sent / 100 } });
-      Object.assign(store.status.throttle, await response.json());
+      const answer = await response.json();
+      store.status.throttle = { ...store.status.throttle, ...answer };
       failure = null;
     } catch (error) {
       failure = error;
