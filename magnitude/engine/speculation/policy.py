@@ -26,7 +26,8 @@ PROBING_SHARE = 0.005
 """Of the time, spent on learning whether a drafter that has not been paying does now."""
 LONGEST_REST = 6
 """Guessing takes time too. So text drafters skip up to this many tokens, the more the further their
-last guess fell short of paying."""
+last guess fell short of paying, or the more guesses in a row did."""
+MISSES_A_TOKEN_OF_REST = 2
 TYPICAL_DRAFT = 4
 TENTATIVE_MEMORY_SHARE = 0.25
 """Recurrent state is kept after each draft token, in pages that cached prefixes must give up."""
@@ -46,6 +47,14 @@ class _Follower:
         self.best: Trial | None = None
         """Of the text drafters' guesses at what follows all that they were told."""
         self.rests_until = 0
+        self._misses = 0
+
+    def rest(self, known: int, shortfall: float) -> None:
+        """`shortfall` is how far the chance of `best` is below one that pays."""
+        self._misses = self._misses + 1 if shortfall > 0 else 0
+        tokens = max(int(LONGEST_REST * shortfall), (self._misses - 1) // MISSES_A_TOKEN_OF_REST)
+        if tokens > 0:
+            self.rests_until = known + 1 + min(tokens, LONGEST_REST)
 
 
 class Policy:
@@ -156,8 +165,7 @@ class Policy:
                 )
                 follower.best = max(guesses, key=lambda each: sum(each.chances), default=None)
                 chance = follower.best.chances[0] if follower.best and follower.best.tokens else 0
-                if (rest := int(LONGEST_REST * min(paying - chance, 1))) > 0:
-                    follower.rests_until = job.known + 1 + rest
+                follower.rest(job.known, paying - chance)
             if follower.best and follower.best.tokens:
                 trials[job] = follower.best
         return trials
