@@ -39,7 +39,8 @@ def system(request, monkeypatch):
 
 def one_source_of_each_kernel():
     """With parameters that the backend chose for a conformance case. Nothing is compiled."""
-    found = {"bandwidth": Source.of("bandwidth", STREAMS=2, NEAR=1)}
+    unplanned = Source.of("bandwidth", STREAMS=2, NEAR=1), Source("assign"), Source("fetch")
+    found = {source.name: source for source in unplanned}
 
     def note(source):
         found.setdefault(source.name, source)
