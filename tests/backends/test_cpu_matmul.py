@@ -54,6 +54,19 @@ def test_format(name):
     check_format(name)
 
 
+@pytest.mark.parametrize(
+    ("name", "columns"),
+    [("Q8_0", 32), ("Q8_0", 544), ("Q5_1", 1120), ("Q4_K", 768), ("Q6_K", 768)],
+)
+def test_a_row_does_not_depend_on_how_many_share_its_step(name, columns):
+    """Many rows take another kernel on AMX, which pads tokens and odd numbers of chunks."""
+    inputs, weight = random_constant(330, columns), random_matrix(name, 41, columns)
+    with compiled("cpu", Graph({"y": linear(embed(inputs), weight)}, 4096)) as plan:
+        few = run_chunks(plan, range(330), sizes=(5,))["y"]
+        many = run_chunks(plan, range(330), sizes=(12, 17, 64))["y"]
+    assert relative_error(many, few) < 1e-6
+
+
 @pytest.mark.parametrize("name", [*SAMPLED, *full("Q5_1", "Q6_K")])
 @pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
 def test_extreme_codes_do_not_saturate(name, byte, isa):

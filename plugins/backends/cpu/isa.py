@@ -1,7 +1,10 @@
 """The instruction sets that there are kernels for."""
 
+import ctypes
 import os
+import sys
 from collections.abc import Collection
+from functools import cache
 
 from attrs import frozen
 
@@ -22,9 +25,12 @@ class Isa:
 _AVX2 = frozenset({"__AVX2__", "__FMA__", "__F16C__"})
 _AVX512 = frozenset({"__AVX512F__", "__AVX512BW__", "__AVX512VL__"})
 PORTABLE = Isa("portable", frozenset(), lanes=4, registers=16)
+_VNNI = Isa("avx512", _AVX2 | _AVX512 | {"__AVX512VNNI__"}, lanes=16, registers=32)
+AMX = Isa("amx", _VNNI.macros | {"__AMX_INT8__"}, lanes=16, registers=32)
 BEST_FIRST = (
-    Isa("avx512", _AVX2 | _AVX512 | {"__AVX512VNNI__"}, lanes=16, registers=32),
-    Isa("avx512bw", _AVX2 | _AVX512, lanes=16, registers=32, only=("-march=skylake-avx512",)),
+    AMX,
+    _VNNI,
+    Isa("avx512bw", _AVX2 | _AVX512, lanes=16, registers=32, only=("-mno-avx512vnni",)),
     Isa(
         "avxvnni",
         _AVX2 | {"__AVXVNNI__"},
@@ -39,7 +45,20 @@ BEST_FIRST = (
 
 
 def supported(macros: Collection[str]) -> list[Isa]:
-    return [isa for isa in BEST_FIRST if isa.macros.issubset(macros)]
+    present = (isa for isa in BEST_FIRST if isa.macros.issubset(macros))
+    return [isa for isa in present if isa is not AMX or _amx_is_granted()]
+
+
+@cache
+def _amx_is_granted() -> bool:
+    """Linux wants to be asked first. No other system has been tried."""
+    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
+    if sys.platform == "linux" and not ctypes.CDLL(None).syscall(
+        arch_prctl, request_permission, tile_data
+    ):
+        return True
+    notice("This system does not grant the processor's matrix unit (AMX): prompts will be slower.")
+    return False
 
 
 def choose_isa(macros: Collection[str]) -> Isa:

@@ -67,6 +67,12 @@ def takes_floats(weight: Tensor) -> bool:
     return isinstance(weight.format, FloatFormat)
 
 
+def suits_amx(weight: Tensor) -> bool:
+    """Whether a span of kernels/matmul_amx.h holds whole tiles of it."""
+    format = weight.format
+    return isinstance(format, BlockFormat) and 16 * min(format.group, CHUNK) % format.block == 0
+
+
 def activation_bytes(weight: Tensor) -> int:
     """The size of one input vector as `Activations` in kernels/activations.h."""
     chunks = round_up(weight.columns, CHUNK) // CHUNK

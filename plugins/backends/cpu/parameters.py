@@ -7,7 +7,8 @@ from attrs import astuple
 
 from magnitude.api import fusion
 
-from .isa import Isa
+from .isa import AMX, Isa
+from .layout import suits_amx
 
 Workload = Literal["decode", "prefill"]
 Space = dict[str, Sequence[int]]
@@ -27,6 +28,8 @@ def space(step: TunedStep, workload: Workload, isa: Isa) -> Space:
             "near": (1, 0),
             "strips": (1, 2, 4),
         }
+    if isa is AMX and all(map(suits_amx, step.weights)):
+        return {"amx_kib": (768, 384, 1536), "strips": (2, 3, 1), "tokens": (8,)}
     roomy = isa.registers > 16
     return {
         "tokens": (8, 5, 6, 4) if roomy else (6, 4, 8),

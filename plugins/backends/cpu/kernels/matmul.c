@@ -7,7 +7,8 @@
 // Weights may be a stack of matrices. Each row then has `slots` products, by each matrix in turn or,
 // with `routes`, by those that it chose; a plain matrix is a stack of one.
 //
-// Parameters: those of tile.h, COLUMNS, STRIPS, TOKENS, NEAR (prefetch into the first-level cache).
+// Parameters: those of tile.h, COLUMNS, STRIPS, TOKENS, NEAR (prefetch into the first-level cache),
+// and AMX_TOKENS: how many tokens matmul_amx.h takes at a time, or 0 to do without it.
 #include "activations.h"
 #include "kernel.h"
 #include "routes.h"
@@ -37,6 +38,7 @@ typedef struct {
   int64_t selected;
   int64_t task_panels;
   int64_t task_tokens;  // few enough that their activations stay in the second-level cache
+  int64_t pass_tokens;  // divides task_tokens
   int64_t prefetch;     // bytes ahead, when a panel is read only once
 } Args;
 
@@ -158,35 +160,52 @@ INLINE int64_t slot_of(const Args *a, Route route, int64_t i) {
   return a->routes ? a->sorted[route.first + i] : (route.first + i) * a->slots + route.matrix;
 }
 
-static void run_panel(const Args *a, Route route, int64_t index) {
-  const int64_t panels = panel_count(a), strips = CEIL_DIV(a->width, LANES), passes = CEIL_DIV(route.count, TOKENS);
-  // Several passes share out the prefetching of the next panel, so that memory never idles.
-  Panel panel = {.ahead = passes == 1 ? a->prefetch : STRIP_BYTES, .advance = CEIL_DIV(CHUNK_BYTES, (int)passes)};
-  const int64_t place = a->slot_of ? a->slot_of[route.matrix] : route.matrix;
+INLINE const Activations *input_of(const Args *a, uint32_t slot) {
+  return a->input + (int64_t)(a->slots_an_input == 1 ? slot : slot / (uint32_t)a->slots_an_input) * CHUNKS;
+}
+
+INLINE int64_t strip_at(const Args *a, int64_t panel, int s) { return panel + s * panel_count(a); }
+
+INLINE Panel panel_at(const Args *a, Route route, int64_t index) {
+  const int64_t strips = CEIL_DIV(a->width, LANES), place = a->slot_of ? a->slot_of[route.matrix] : route.matrix;
   const Tile *matrix = place < 0 ? a->overflow + route.matrix * strips * TILES : a->weights + place * strips * TILES;
-  UNROLL for (int s = 0; s < STRIPS; s++) panel.strips[s] = matrix + MIN(index + s * panels, strips - 1) * TILES;
+  Panel panel = {0};
+  UNROLL for (int s = 0; s < STRIPS; s++) panel.strips[s] = matrix + MIN(strip_at(a, index, s), strips - 1) * TILES;
+  return panel;
+}
+
+static void run_panel(const Args *a, Route route, int64_t index) {
+  const int64_t passes = CEIL_DIV(route.count, TOKENS);
+  Panel panel = panel_at(a, route, index);
+  // Several passes share out the prefetching of the next panel, so that memory never idles.
+  panel.ahead = passes == 1 ? a->prefetch : STRIP_BYTES, panel.advance = CEIL_DIV(CHUNK_BYTES, (int)passes);
   for (int64_t first = 0; first < route.count; first += TOKENS) {
     const int64_t tokens = MIN(TOKENS, route.count - first);
     uint32_t slots[TOKENS];
     Inputs x;
     for (int t = 0; t < TOKENS; t++) {
       slots[t] = slot_of(a, route, first + MIN(t, tokens - 1));
-      x[t] = a->input + (int64_t)(a->slots_an_input == 1 ? slots[t] : slots[t] / (uint32_t)a->slots_an_input) * CHUNKS;
+      x[t] = input_of(a, slots[t]);
     }
     for (int64_t t = 0; t < tokens; t++)
-      UNROLL for (int s = 0; s < STRIPS; s++) prefetch_finish(a, slots[t] * a->width + (index + s * panels) * LANES);
+      UNROLL for (int s = 0; s < STRIPS; s++) prefetch_finish(a, slots[t] * a->width + strip_at(a, index, s) * LANES);
     vf results[TOKENS][STRIPS];
     multiply_some(results, &panel, x, tokens);
     panel.ahead += panel.advance * CHUNKS;
     for (int64_t t = 0; t < tokens; t++)
-      for (int s = 0; s < STRIPS && index + s * panels < strips; s++) finish(a, results[t][s], slots[t], (index + s * panels) * LANES);
+      for (int s = 0; s < STRIPS && strip_at(a, index, s) * LANES < a->width; s++)
+        finish(a, results[t][s], slots[t], strip_at(a, index, s) * LANES);
   }
 }
 
+#if AMX_TOKENS
+#include "matmul_amx.h"
+#endif
+
 // Without routes, rows are cut into equal blocks of whole passes.
 static Route block_of_rows(const Args *a, int64_t rows, int64_t index) {
-  const int64_t blocks = CEIL_DIV(rows, a->task_tokens), block = index % blocks, passes = CEIL_DIV(rows, TOKENS);
-  const int64_t first = passes * block / blocks * TOKENS, end = MIN(passes * (block + 1) / blocks * TOKENS, rows);
+  const int64_t blocks = CEIL_DIV(rows, a->task_tokens), block = index % blocks, passes = CEIL_DIV(rows, a->pass_tokens);
+  const int64_t first = passes * block / blocks * a->pass_tokens, end = MIN(passes * (block + 1) / blocks * a->pass_tokens, rows);
   return (Route){index / blocks, first, end - first};
 }
 
@@ -199,6 +218,10 @@ EXPORT int64_t tasks(const Args *a, const Batch *batch) {
 EXPORT void run(const Args *a, const Batch *batch, int64_t task, void *scratch) {
   const int64_t panels = panel_count(a), down = CEIL_DIV(panels, a->task_panels), first = task % down * a->task_panels;
   const Route route = a->routes ? a->routes[task / down] : block_of_rows(a, batch->rows[a->selected], task / down);
+  const int64_t end = MIN(first + a->task_panels, panels);
   if (!route.count) return;
-  for (int64_t index = first; index < MIN(first + a->task_panels, panels); index++) run_panel(a, route, index);
+#if AMX_TOKENS
+  if (route.count >= AMX_LEAST_TOKENS) return run_on_bands(a, route, first, end, scratch);
+#endif
+  for (int64_t index = first; index < end; index++) run_panel(a, route, index);
 }

@@ -24,6 +24,10 @@
 #define ROUND_UP(a, b) (CEIL_DIV(a, b) * (b))
 #define CACHE_LINE 64
 
+#ifdef ISA_amx  // which adds only matmul_amx.h
+#define ISA_avx512
+#endif
+
 #if defined(ISA_avx512) || defined(ISA_avx512bw)
 #define LANES 16
 #define EACH_LANE(f, a) f(0, a), f(1, a), f(2, a), f(3, a), f(4, a), f(5, a), f(6, a), f(7, a), \

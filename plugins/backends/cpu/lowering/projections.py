@@ -12,6 +12,8 @@ from ..parameters import PREFETCH_BYTES
 from ..program import Launch, Link, rows_of
 from .context import ACTIVATIONS, Context
 
+_AMX_BAND = 16
+
 
 def lower(context: Context, step: fusion.Projection, choice: Choice) -> list[Launch]:
     launches = list(_prepare(context, step))
@@ -59,13 +61,23 @@ def _task_sizes(context: Context, step: fusion.Projection, choice: Choice) -> di
     panel_bytes = panel_rows * max(weight.row_bytes for weight in step.weights)
     panels = sum(product.output.width for product in step.products) // panel_rows
     wanted = choice.get("task_kib", 64) * 1024 // panel_bytes
+    tasks = 8 * context.machine.pool.threads
     token_bytes = max(map(activation_bytes, step.weights))
-    block = choice.get("block_kib", 0) * 1024 // token_bytes + 1
+    block, at_once = choice.get("block_kib", 0) * 1024 // token_bytes + 1, choice.get("tokens", 1)
+    if amx_tokens := _amx_tokens(step, choice):
+        # Each task gathers its tokens anew, which takes as long as half a panel.
+        wanted, tasks, block, at_once = 16, tasks // 2, amx_tokens, _AMX_BAND
     return {
-        "task_panels": max(min(wanted, panels // (8 * context.machine.pool.threads)), 1),
-        "task_tokens": round_up(block, choice.get("tokens", 1)),
+        "task_panels": max(min(wanted, panels // tasks), 1),
+        "task_tokens": round_up(block, at_once),
+        "pass_tokens": at_once,
         "prefetch": choice.get("prefetch", PREFETCH_BYTES // choice["strips"]),
     }
+
+
+def _amx_tokens(step: fusion.Projection, choice: Choice) -> int:
+    fitting = choice.get("amx_kib", 0) * 1024 // max(map(activation_bytes, step.weights))
+    return min(round_up(fitting, _AMX_BAND), 8 * _AMX_BAND)
 
 
 def _products(
@@ -86,6 +98,7 @@ def _products(
         }
         source = Source.of(
             "matmul",
+            AMX_TOKENS=_amx_tokens(step, choice),
             COLUMNS=weight.columns,
             NEAR=choice.get("near", 0),
             STRIPS=choice["strips"],
