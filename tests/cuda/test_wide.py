@@ -21,6 +21,7 @@ def two_sequences(run):
     [
         ((2, 1500), 4),
         pytest.param((9000,), 1, marks=FULL),
+        pytest.param((2300,), 1100, marks=FULL),
         pytest.param((9000,), 1100, marks=FULL),
         pytest.param((248320,), 16, marks=FULL),
     ],

@@ -1,5 +1,7 @@
 """The cuda backend's tests that hold for any GPU, here with this folder's `device`."""
 
+import pytest
+
 from tests.cuda.test_sampling import (  # noqa: F401
     test_a_logit_that_is_no_number_chooses_nothing,
     test_a_step_can_read_the_choices_of_one_that_is_still_running,
@@ -10,3 +12,11 @@ from tests.cuda.test_wide import (  # noqa: F401
     test_the_probabilities_of_the_best_tokens,
     test_top_k_puts_the_earliest_of_equals_first,
 )
+
+
+@pytest.fixture(autouse=True)
+def within_lavapipes_loops(request, adapter):
+    """The best k of n take a thread about k * n / 64 turns of its loops."""
+    given = getattr(getattr(request.node, "callspec", None), "params", {})
+    if adapter.kind == "cpu" and given.get("count", 0) * given.get("shape", [0])[-1] > 64 * 65535:
+        pytest.skip("lavapipe silently ends a thread's loops after 65,535 turns")
