@@ -8,6 +8,8 @@
 #pragma once
 
 #define BAND 16
+#include "amx.h"
+
 #define SPAN 16
 // Parts are taken in pairs, so an odd count gains one of zeros.
 #define REAL_PARTS (CHUNKS * (CHUNK / PART))
@@ -32,26 +34,6 @@ typedef struct {
 } Work;
 
 EXPORT int64_t scratch_bytes(void) { return sizeof(Work); }
-
-// Two sets of registers alternate. Set n has its dots in tmm(n), tokens in tmm(2 + n) and weights
-// in tmm(4 + n). This is assembly because gcc 12's intrinsics do not say which memory they touch.
-static const struct { uint8_t palette, unused[15]; uint16_t row_bytes[16]; uint8_t rows[16]; } REGISTERS = {
-    .palette = 1, .row_bytes = {64, 64, PART, PART, 64, 64}, .rows = {BAND, BAND, BAND, BAND, PART / 4, PART / 4}};
-
-INLINE void start_dots(const int set, const BandPart *x, const StripPart *w) {
-#define START(dots, tokens, weights)                                                                   \
-  __asm__ volatile("tileloadd (%0,%1), %%" tokens "\n tileloadd (%2,%3), %%" weights "\n"              \
-                   "tilezero %%" dots "\n tdpbsud %%" weights ", %%" tokens ", %%" dots                \
-                   :: "r"(x->codes), "r"((int64_t)PART), "r"(w->levels), "r"((int64_t)64) : "memory")
-  if (set) START("tmm1", "tmm3", "tmm5");
-  else START("tmm0", "tmm2", "tmm4");
-#undef START
-}
-
-INLINE void store_dots(const int set, Work *work) {
-  if (set) __asm__ volatile("tilestored %%tmm1, (%0,%1)" :: "r"(work->dots[1]), "r"((int64_t)64) : "memory");
-  else __asm__ volatile("tilestored %%tmm0, (%0,%1)" :: "r"(work->dots[0]), "r"((int64_t)64) : "memory");
-}
 
 // A last band that is not full repeats its last token.
 static void gather_bands(const Args *a, Route route, Work *work) {
@@ -96,15 +78,17 @@ INLINE void add_dots(vf sums[BAND], const vi dots[BAND], const BandPart *x, cons
   }
 }
 
+INLINE void start_part(const int set, const BandPart *x, const StripPart *w) { start_dots(set, x->codes, w->levels); }
+
 // Each part is started two turns before it is added, and stored one turn before, even across bands
 // and strips: the matrix unit takes that long. Meanwhile the strips' next span is prefetched, and
 // in the first span the outputs are.
 INLINE void multiply_span(const Args *a, int64_t index, Work *work, const Panel *panel, int bands, int first) {
   const int count = MIN(SPAN, PARTS - first);
   const int64_t share = CEIL_DIV(CEIL_DIV(2 * (int)sizeof(Tile), TILE_PARTS), bands);
-  start_dots(0, &work->bands[0][first], &work->span[0][0]);
-  start_dots(1, &work->bands[0][first + 1], &work->span[0][1]);
-  store_dots(0, work);
+  start_part(0, &work->bands[0][first], &work->span[0][0]);
+  start_part(1, &work->bands[0][first + 1], &work->span[0][1]);
+  store_dots(0, work->dots[0]);
   for (int band = 0; band < bands; band++)
     NO_UNROLL for (int s = 0; s < STRIPS; s++) {
       const BandPart *x = &work->bands[band][first], *next_x = s + 1 < STRIPS || band + 1 == bands ? x : x + PARTS;
@@ -118,8 +102,8 @@ INLINE void multiply_span(const Args *a, int64_t index, Work *work, const Panel 
         NO_UNROLL for (int64_t at = 0; at < share; at += CACHE_LINE) prefetch(ahead + at);
         UNROLL for (int set = 0; set < 2; set++) {
           if (!first) prefetch_finish(a, *slot++ * a->width + column);
-          store_dots(!set, work);
-          start_dots(set, (left > 2 ? x + 2 : next_x) + set, (left > 2 ? w + 2 : next_w) + set);
+          store_dots(!set, work->dots[!set]);
+          start_part(set, (left > 2 ? x + 2 : next_x) + set, (left > 2 ? w + 2 : next_w) + set);
           add_dots(sums, work->dots[set], x + set, w + set);
         }
       }
@@ -141,11 +125,11 @@ static void run_panel_on_bands(const Args *a, Route route, int64_t index, Work *
 }
 
 static void run_on_bands(const Args *a, Route route, int64_t first_panel, int64_t end_panel, Work *work) {
-  __asm__ volatile("ldtilecfg %0" :: "m"(REGISTERS));
+  claim_registers();
   for (int64_t done = 0; done < route.count; done += AMX_TOKENS) {
     const Route some = {route.matrix, route.first + done, MIN(AMX_TOKENS, route.count - done)};
     gather_bands(a, some, work);
     for (int64_t index = first_panel; index < end_panel; index++) run_panel_on_bands(a, some, index, work);
   }
-  __asm__ volatile("tilerelease");  // or the system saves 8 KiB at every switch of threads
+  release_registers();
 }
