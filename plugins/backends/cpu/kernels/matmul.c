@@ -38,7 +38,6 @@ typedef struct {
   int64_t selected;
   int64_t task_panels;
   int64_t task_tokens;  // few enough that their activations stay in the second-level cache
-  int64_t pass_tokens;  // divides task_tokens
   int64_t prefetch;     // bytes ahead, when a panel is read only once
 } Args;
 
@@ -200,12 +199,15 @@ static void run_panel(const Args *a, Route route, int64_t index) {
 
 #if AMX_TOKENS
 #include "matmul_amx.h"
+#define PASS_TOKENS BAND
+#else
+#define PASS_TOKENS TOKENS
 #endif
 
 // Without routes, rows are cut into equal blocks of whole passes.
 static Route block_of_rows(const Args *a, int64_t rows, int64_t index) {
-  const int64_t blocks = CEIL_DIV(rows, a->task_tokens), block = index % blocks, passes = CEIL_DIV(rows, a->pass_tokens);
-  const int64_t first = passes * block / blocks * a->pass_tokens, end = MIN(passes * (block + 1) / blocks * a->pass_tokens, rows);
+  const int64_t blocks = CEIL_DIV(rows, a->task_tokens), block = index % blocks, passes = CEIL_DIV(rows, PASS_TOKENS);
+  const int64_t first = passes * block / blocks * PASS_TOKENS, end = MIN(passes * (block + 1) / blocks * PASS_TOKENS, rows);
   return (Route){index / blocks, first, end - first};
 }
 

@@ -70,7 +70,6 @@ def _task_sizes(context: Context, step: fusion.Projection, choice: Choice) -> di
     return {
         "task_panels": max(min(wanted, panels // tasks), 1),
         "task_tokens": round_up(block, at_once),
-        "pass_tokens": at_once,
         "prefetch": choice.get("prefetch", PREFETCH_BYTES // choice["strips"]),
     }
 
