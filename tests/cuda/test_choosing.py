@@ -8,7 +8,13 @@ from magnitude import choosing
 from magnitude.api import UnsupportedError
 from magnitude.options import EngineOptions
 from magnitude.registry import installed
-from magnitude_plugins.backends import cuda
+from magnitude_plugins.backends import cuda, vulkan
+
+
+@pytest.fixture(autouse=True)
+def without_vulkan(monkeypatch):
+    """It would take the same GPU."""
+    monkeypatch.setattr(vulkan, "_may_have_gpu", lambda: False)
 
 
 def opened(backend="auto"):

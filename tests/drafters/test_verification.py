@@ -4,6 +4,7 @@ from contextlib import closing
 from itertools import count
 
 import pytest
+import torch
 
 from magnitude.engine.speculation.policy import MAX_DRAFT
 from magnitude.loading import load_model
@@ -43,11 +44,14 @@ def test_a_prefix_hit_restores_the_drafters_state_and_no_rejected_draft(variant,
     tiny = tiny_qwen(variant)
     kv, _ = exactness(backend)
     options = EngineOptions(backend=backend, kv=kv, quantize="none", draft=str(tiny.folder))
-    first, second = greedy(tiny.tokens[:100], 40), greedy([*tiny.tokens[:80], 1, 2], 40)
+    # The 38th token is nearly tied, and a prefix hit changes which kernels round the prompt's last.
+    first, second = greedy(tiny.tokens[:100], 37), greedy([*tiny.tokens[:80], 1, 2], 40)
     with closing(load_model(tiny.folder, options)) as model:
         machine = Machine(model, passes=model.drafting.passes)
-        answers = [machine.texts(request) for request in (first, second, first)]
+        answers = [machine.texts(request)[0] for request in (first, second, first)]
     usage = machine.jobs[0].usage
-    assert answers[0] == answers[2]
+    with torch.no_grad():
+        logits = tiny.model(torch.tensor([answers[0][:-1]]), use_cache=False).logits[0, 99:]
+    assert answers[0][100:] == answers[2][100:] == logits.argmax(-1).tolist()
     assert usage.cached_tokens == 99
     assert usage.accepted == usage.drafted > 25

@@ -141,7 +141,7 @@ def test_eight_agents_on_seven_thousand_tokens(kind, native, tmp_path):
         requests = [greedy(p, 5, boundaries=[7000, len(p) - 4], ignore_eos=True) for p in prompts]
         recorders = start_together(runner, requests)
         for recorder in recorders:
-            recorder.outcome()
+            assert not isinstance(ended := recorder.outcome(), Exception), ended
         paged = [
             a for a in runner._scheduler.store.allocators if not hasattr(a.retention, "tokens")
         ]

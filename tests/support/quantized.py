@@ -6,7 +6,8 @@ of 32 values is about 2.4 times their RMS if they are normal and 3.6 after a gat
 rounding costs 0.68% of its input. Roundings are independent, so the n on the longest path through
 the graph cost sqrt(n) times that in a model that keeps its signals' size. Peaked attention
 magnifies an error by up to the deviation of its scores, 2, and the worst token of a hundred has up
-to twice the error of a typical one.
+to twice the error of a typical one. A rare token magnifies errors further: if one exceeds the limit,
+it is held to twice what such rounding typically does to it in the reference itself.
 
 That much noise changes some of a router's or indexer's choices. So no token is set aside: the
 reference follows each choice of the backend, having checked that it was the best or nearly tied.
@@ -34,13 +35,14 @@ WORST_SCORE = 4
 """A gap between two scores, over thousands of choices, in units of the worst token's error."""
 
 
+def _rounds(value):
+    return isinstance(value.op, ops.Linear) and isinstance(value.op.weight.format, BlockFormat)
+
+
 def rounding_tolerance(graph):
     depth = {}
     for value in graph.values:
-        rounds = isinstance(value.op, ops.Linear) and isinstance(
-            value.op.weight.format, BlockFormat
-        )
-        depth[value] = rounds + max((depth[source] for source in value.inputs), default=0)
+        depth[value] = _rounds(value) + max((depth[source] for source in value.inputs), default=0)
     roundings = depth[graph.outputs["logits"]]
     assert roundings, "nothing in this model is quantized"
     return ONE_ROUNDING * roundings**0.5 * ATTENTION_GAIN * WORST_TOKEN
@@ -56,10 +58,23 @@ def check_quantized(checkpoint, backend="cpu", *, quantize="none", length=100):
             schedule(fast := Run(plan, tokens))
             with closing(_Following(graph, fast.outputs, WORST_SCORE * tolerance)) as reference:
                 one_pass(exact := Run(reference, tokens))
-            error = row_errors(fast.outputs["logits"], exact.outputs["logits"]).max()
-            assert error <= tolerance, f"{schedule.__name__}: {error:.3g} exceeds {tolerance:.3g}"
-            worst = max(worst, float(error))
+            errors = row_errors(fast.outputs["logits"], exact.outputs["logits"])
+            for token in np.flatnonzero(~(errors <= tolerance)):
+                limit = WORST_TOKEN * _error_of_rounding(graph, fast, exact)[token]
+                found = f"{errors[token]:.3g} exceeds {tolerance:.3g} and {limit:.3g}"
+                assert errors[token] <= limit, f"{schedule.__name__}, token {token}: {found}"
+            worst = max(worst, float(errors.max()))
     return worst, tolerance
+
+
+def _error_of_rounding(graph, fast, exact, draws=9):
+    torch.manual_seed(0)
+    errors = []
+    with closing(_Rounding(graph, fast.outputs, float("inf"))) as reference:
+        for _ in range(draws):
+            one_pass(rounded := Run(reference, exact.tokens))
+            errors.append(row_errors(rounded.outputs["logits"], exact.outputs["logits"]))
+    return np.median(errors, axis=0)
 
 
 def _showing_choices(graph):
@@ -92,6 +107,15 @@ class _Following(ReferencePlan):
             lost = _weakest(scores.numpy(), ours) - _weakest(scores.numpy(), theirs)
             assert (lost <= self._margin * deviation(scores)).all(), "a choice was not nearly tied"
         return torch.from_numpy(theirs)
+
+
+class _Rounding(_Following):
+    def _evaluate(self, value, inputs, span):
+        if _rounds(value):
+            blocks = inputs[0].reshape(-1, 32)
+            noise = (torch.rand(blocks.shape) - 0.5) * blocks.abs().amax(1, keepdim=True) / 127
+            inputs = [inputs[0] + noise.reshape(inputs[0].shape), *inputs[1:]]
+        return super()._evaluate(value, inputs, span)
 
 
 def _weakest(scores, chosen):

@@ -69,6 +69,18 @@ uint sortable(float x) {
   return bits > 0x80000000u ? ~bits : bits | 0x80000000u;
 }
 
+// NVIDIA's driver 580 makes wrong code of subgroupMax on integers in some kernels, so integers are
+// reduced by shuffles.
+uint greatest_of_lanes(uint x) {
+  UNROLL for (int step = 1; step < SUBGROUP; step *= 2) x = max(x, subgroupShuffleXor(x, step));
+  return x;
+}
+
+int sum_of_lanes(int x) {
+  UNROLL for (int step = 1; step < SUBGROUP; step *= 2) x += subgroupShuffleXor(x, step);
+  return x;
+}
+
 float quad_sum(float x) {
   x += subgroupShuffleXor(x, 1);
   return x + subgroupShuffleXor(x, 2);

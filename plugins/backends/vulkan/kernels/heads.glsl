@@ -58,7 +58,7 @@ vec2 choose_scale(int at, int dim, int bits) {
   uint size = 0;
   float squares = 0;
   BY_LANE(i, dim) size = max(size, magnitude_bits(room[at + i])), squares += room[at + i] * room[at + i];
-  const float peak = nonzero_magnitude(subgroupMax(size));
+  const float peak = nonzero_magnitude(greatest_of_lanes(size));
   if (bits == 8) return vec2(127 / peak, peak / 127);
   // Clipping the largest numbers spaces the rest more finely. Keep the ratio that fits best.
   vec3 best = vec3(-1, 0, 0);

@@ -23,7 +23,7 @@ float block_max(float x) {
 }
 
 uint block_max(uint x) {
-  publish(subgroupMax(x));
+  publish(greatest_of_lanes(x));
   for (int i = 0; i < SUBGROUPS; i++) x = max(x, of_subgroup[i]);
   return x;
 }
@@ -33,7 +33,7 @@ uint block_min(uint x) { return ~block_max(~x); }
 // The sum over the threads before this one, and over all.
 ivec2 block_counts(int x) {
   ivec2 counts = ivec2(subgroupExclusiveAdd(x), 0);
-  publish(uint(subgroupAdd(x)));
+  publish(uint(sum_of_lanes(x)));
   for (int i = 0; i < SUBGROUPS; i++) counts += int(of_subgroup[i]) * ivec2(i < SUBGROUP_INDEX, 1);
   return counts;
 }
