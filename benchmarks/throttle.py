@@ -26,7 +26,7 @@ from magnitude.client import ask
 
 LEVELS = (0.75, 0.5, 0.25, 0.1)
 SETTLING_SECONDS = 0.3
-PROMPT_TOKENS = 64
+PROMPT_TOKENS, LONG_PROMPT_TOKENS = 64, 1536
 RESPONSE_WINDOW_SECONDS = 0.4
 """One of the throttle's cycles: over less, a rate shows only the run or the pause."""
 
@@ -141,6 +141,28 @@ def response(load: Load, rounds: int) -> None:
         print(f"from {before} to {after}: {summary(seconds, 2)} s")
 
 
+def response_within_a_prompt(load: Load, rounds: int) -> None:
+    """By processor time, since a prompt shows no tokens until it ends."""
+
+    def cores() -> float:
+        used = sum(load.server.cpu_times()[:2])
+        time.sleep(RESPONSE_WINDOW_SECONDS)
+        return (sum(load.server.cpu_times()[:2]) - used) / RESPONSE_WINDOW_SECONDS
+
+    shares = []
+    for _ in range(rounds):
+        load.set_level(1)
+        prompt = random.choices(range(100, 1000), k=LONG_PROMPT_TOKENS)
+        with closing(load.post(prompt=prompt, max_tokens=1)) as connection:
+            time.sleep(0.1)
+            full = cores()
+            load.set_level(0.25)
+            shares.append((cores() + cores()) / 2 / full)
+            load.set_level(1)
+            connection.getresponse().read()
+    print(f"processor time in the 0.8 s after 1 to 0.25 within a prompt: {summary(shares, 2)}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
     parser.add_argument("model")
@@ -156,6 +178,7 @@ def main() -> None:
             response(load, args.rounds)
         with load.running(load.prefill):
             proportions(load, "prefill", *sizes)
+        response_within_a_prompt(load, args.rounds)
 
 
 if __name__ == "__main__":

@@ -133,6 +133,16 @@ class SegmentPlan(Plan, Protocol):
 
 
 @runtime_checkable
+class PausingPlan(Protocol):
+    """A plan whose steps can last so long that the throttle must act within them."""
+
+    def pause_with(self, pause: Callable[[], None]) -> None:
+        """From now on, a long step that reads a prompt calls `pause` several times a second,
+        with its device idle. That call may block, and does not use the plan. A step with an output
+        for every row never calls it, since drafting goes by the times of those."""
+
+
+@runtime_checkable
 class StreamingPlan(Protocol):
     """A plan for a graph that has `streamed` experts."""
 

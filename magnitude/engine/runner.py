@@ -21,7 +21,7 @@ from magnitude.engine.throttle import Throttle
 from magnitude.engine.waiting import Stream, receive
 from magnitude.errors import ContextOverflowError, MagnitudeError, RequestError
 from magnitude.model import LoadedModel
-from magnitude.plan import StreamingPlan
+from magnitude.plan import PausingPlan, StreamingPlan
 from magnitude.report import log, notice
 from magnitude.weights.formats import Floats
 
@@ -68,6 +68,8 @@ class Runner:
         self._stepper = Stepper(model, self._cache, self._forget)
         self._scheduler = self._stepper.scheduler
         self._throttle = throttle or Throttle()
+        if throttle and isinstance(model.plan, PausingPlan):
+            model.plan.pause_with(partial(throttle.pause_step, self._sleep))
         self._defaults = _publisher_sampling(model)
         self._streaming = model.plan if isinstance(model.plan, StreamingPlan) else None
         self._counts_of_loading = self._expert_counts()
@@ -237,6 +239,12 @@ class Runner:
                 self.model.close()
             finally:
                 atexit.unregister(self.close)
+
+    def _sleep(self, seconds: float) -> bool:
+        """Within a step, which is finished at full speed once the engine is closing."""
+        if not self._closing:
+            time.sleep(seconds)
+        return not self._closing
 
     def _until_chore(self) -> float | None:
         due = self._cache.next_chore

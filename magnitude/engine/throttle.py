@@ -1,4 +1,4 @@
-"""Pauses between steps, so that engines compute for only a share of the time."""
+"""Pauses between steps, and within long ones, so that engines compute for only a share of the time."""
 
 import threading
 import time
@@ -14,8 +14,8 @@ CYCLE_SECONDS = 0.4
 threads that wait for the next step before they sleep, and start every step on cold caches."""
 LONGEST_STEP_SECONDS = 0.8
 LEAST_PROMPT_ROWS = 64
-"""A step cannot be interrupted, so prompts are read in smaller ones. With fewer rows than this,
-reading the weights would be much of the work."""
+"""Other requests wait for a step and its pauses, and a GPU cannot pause within one, so prompts are
+read in smaller steps. With fewer rows than this, reading the weights would be much of the work."""
 _SLEEP_SECONDS = 0.001, 0.05
 """A pause is slept in pieces, so that a higher level ends it."""
 _CREDIT_SECONDS = 0.02
@@ -42,6 +42,8 @@ class Throttle:
         """Seconds computed beyond the share, as of `_counted`."""
         self._counted = clock()
         self._pausing = False
+        self._paused = threading.local()
+        """`seconds` is how long a thread's present step has paused."""
 
     def describe(self) -> dict[str, float | str | None]:
         with self._lock:
@@ -62,34 +64,52 @@ class Throttle:
 
     def step(self, stepper: Stepper) -> float:
         """Runs one step and returns 0, or else returns how long to sleep before asking again."""
+        pause, self._paused.seconds = self._pause(), 0.0
+        self._note_computing(1)
+        try:
+            if pause:
+                # A step that ran ahead would use the pause, and be timed as if it had lasted it.
+                stepper.collect()
+            elif self._share == 1:
+                stepper.scheduler.prompt_limit = None
+                stepper.step()
+            else:
+                self._short_step(stepper)
+        finally:
+            self._note_computing(-1)
+        return pause
+
+    def pause_step(self, sleep: Callable[[float], bool]) -> None:
+        """Within `step`: sleeps through a pause, if one is due, unless `sleep` returns False."""
+        started = self._clock()
+        self._note_computing(-1)
+        try:
+            while (pause := self._pause()) and sleep(pause):
+                pass
+        finally:
+            self._note_computing(1)
+        self._paused.seconds += self._clock() - started
+
+    def _pause(self) -> float:
         if self._share == 1:
-            stepper.scheduler.prompt_limit = None
-            stepper.step()
             return 0
         with self._lock:
             self._count()
             longest_run = self._share * (1 - self._share) * CYCLE_SECONDS
             self._pausing = self._excess > (0 if self._pausing else longest_run)
             shortest, longest = _SLEEP_SECONDS
-            pause = min(shortest + self._excess / self._share, longest) if self._pausing else 0
-            self._computing += 1
-        try:
-            if pause:
-                # A step that ran ahead would use the pause, and be timed as if it had lasted it.
-                stepper.collect()
-            else:
-                self._short_step(stepper)
-        finally:
-            with self._lock:
-                self._count()
-                self._computing -= 1
-        return pause
+            return min(shortest + self._excess / self._share, longest) if self._pausing else 0
+
+    def _note_computing(self, change: int) -> None:
+        with self._lock:
+            self._count()
+            self._computing += change
 
     def _short_step(self, stepper: Stepper) -> None:
         scheduler, started = stepper.scheduler, self._clock()
         rows = scheduler.prompt_limit = scheduler.prompt_limit or LEAST_PROMPT_ROWS
         stepper.step()
-        seconds = self._clock() - started
+        seconds = self._clock() - started - self._paused.seconds
         if seconds > LONGEST_STEP_SECONDS:
             scheduler.prompt_limit = max(rows // 2, LEAST_PROMPT_ROWS)
         elif 2 * seconds < LONGEST_STEP_SECONDS and scheduler.prompt_rows == rows:

@@ -10,7 +10,7 @@ from magnitude.backend import KVFormat, Resident
 from magnitude.errors import InsufficientMemoryError
 from magnitude.graph.graph import HANDED
 from magnitude.graph.state import Retention
-from magnitude.plan import DraftingPlan, PagePool, Plan, SegmentPlan, Span
+from magnitude.plan import DraftingPlan, PagePool, PausingPlan, Plan, SegmentPlan, Span
 from magnitude.tuning.contract import Choice, Tunable
 from magnitude.weights.formats import Floats
 
@@ -78,6 +78,11 @@ class SegmentedPlan:
     @property
     def peak_device_bytes(self) -> int | None:
         return sum(getattr(p.plan, "peak_device_bytes", 0) or 0 for p in self._parts) or None
+
+    def pause_with(self, pause: Callable[[], None]) -> None:
+        for part in self._parts:
+            if isinstance(part.plan, PausingPlan):
+                part.plan.pause_with(pause)
 
     def run(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
         outputs: Mapping[str, Floats] = {}

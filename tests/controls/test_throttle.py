@@ -8,8 +8,13 @@ import pytest
 from magnitude.controls import steering
 from magnitude.controls.chosen import Controls
 from magnitude.engine.jobs import Generation
+from magnitude.engine.runner import Runner
 from magnitude.engine.throttle import CYCLE_SECONDS, Throttle
+from magnitude.loading import load_model
+from magnitude.options import EngineOptions
+from magnitude_plugins.backends.cpu import program
 from tests.cli.commands import client_of, finish, start
+from tests.core.tiny import write_tiny
 from tests.engine.test_runner import greedy
 from tests.engine.test_running_ahead import choosing_model
 from tests.engine.test_speculation import Machine, drafter, model
@@ -54,6 +59,48 @@ def test_a_change_holds_from_the_next_cycle(before, after):
     engine.throttle.set_level(after)
     engine.share_over(CYCLE_SECONDS)
     assert engine.share_over(2) == pytest.approx(after, abs=0.03)
+
+
+def test_a_change_holds_within_a_step_that_can_pause():
+    engine, ends = Busy(1, 0.05), []
+    piece = engine.step
+
+    def sleep(seconds):
+        engine.now += seconds
+        return True
+
+    def long_step():
+        for index in range(200):
+            if index in (20, 120):
+                engine.throttle.set_level(0.25 if index == 20 else 1)
+            piece()
+            ends.append(engine.now)
+            engine.throttle.pause_step(sleep)
+
+    engine.step = long_step
+    assert engine.throttle.step(engine) == 0
+    assert ends[19] == pytest.approx(1)
+    assert ends[25] - ends[19] > 0.9
+    assert ends[119] - ends[19] == pytest.approx(100 * 0.05 / 0.25, rel=0.02)
+    assert ends[199] - ends[120] == pytest.approx(79 * 0.05)
+
+
+@pytest.mark.parametrize("devices", ["cpu", "cpu=1,cpu"])
+def test_a_prompt_pauses_on_the_cpu_and_closing_ends_the_pause(devices, tmp_path, monkeypatch):
+    monkeypatch.setattr(program, "PIECE_MICROSECONDS", 0)
+    file, prompt = write_tiny(tmp_path / "tiny.gguf"), list(range(1, 41))
+    options = EngineOptions(devices=devices, threads=2, draft="none")
+    request = greedy(prompt, 1, logprobs=5)
+    with Runner(load_model(file, options)) as runner:
+        [expected] = runner.complete(request)
+
+    throttle, asked = Throttle(0.5), []
+    # The step may start, and its second pause never ends by itself.
+    monkeypatch.setattr(throttle, "_pause", lambda: asked.append(1) or 0.01 * (len(asked) > 2))
+    with Runner(load_model(file, options), throttle=throttle) as runner:
+        runner.submit(request, (deltas := []).append)
+        assert eventually(lambda: len(asked) > 6) and not deltas
+    assert [(d.tokens, d.logprobs) for d in deltas] == [(expected.tokens, expected.logprobs)]
 
 
 def test_idle_time_is_not_saved_up():

@@ -6,8 +6,8 @@ of 32 values is about 2.4 times their RMS if they are normal and 3.6 after a gat
 rounding costs 0.68% of its input. Roundings are independent, so the n on the longest path through
 the graph cost sqrt(n) times that in a model that keeps its signals' size. Peaked attention
 magnifies an error by up to the deviation of its scores, 2, and the worst token of a hundred has up
-to twice the error of a typical one. A rare token magnifies errors further: if one exceeds the limit,
-it is held to twice what such rounding typically does to it in the reference itself.
+to twice the error of a typical one. A rare token magnifies errors further: if one exceeds the
+limit, it is held to twice what such rounding typically does to it in the reference itself.
 
 That much noise changes some of a router's or indexer's choices. So no token is set aside: the
 reference follows each choice of the backend, having checked that it was the best or nearly tied.

@@ -1,7 +1,7 @@
 """A graph as programs for the thread pool."""
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
 from magnitude.api import Choice, Floats, Graph, KVFormat, Span, fusion
@@ -20,6 +20,7 @@ _MIXES: Sequence[tuple[Workload, Workload]] = (
     ("prefill", "decode"),
     ("prefill", "prefill"),
 )
+_LEAST_PAUSED_ROWS = 8
 
 
 class CpuPlan:
@@ -34,6 +35,9 @@ class CpuPlan:
         self._graphs = [
             _Compiled(each, rows, machine, self.pools, kv, choices) for each, rows in _parts(graph)
         ]
+
+    def pause_with(self, pause: Callable[[], None]) -> None:
+        self._graphs[0].pause = pause
 
     def feed(self, rows: Floats) -> None:
         self._graphs[0].fed[: len(rows)] = rows
@@ -83,6 +87,7 @@ class _Compiled:
         workspace = Workspace(steps, graph.outputs.values(), rows)
         self._outputs = {n: (workspace.values[v], v.selected) for n, v in graph.outputs.items()}
         self._stream = machine.stream
+        self.pause: Callable[[], None] | None = None
         if fed := graph.fed:
             self.fed = workspace.values[fed]
         context = lowering.Context(machine, workspace, pools, kv)
@@ -115,7 +120,11 @@ class _Compiled:
 
     def run(self, batch: "array[int]") -> Mapping[str, Floats]:
         rows, outputs, spans = batch[:3]
-        self._programs[0 if rows == 1 else 1 if rows < 2 * spans else 2].run(batch)
+        program = self._programs[0 if rows == 1 else 1 if rows < 2 * spans else 2]
+        if self.pause and rows >= outputs + _LEAST_PAUSED_ROWS:
+            program.run_in_pieces(batch, self.pause)
+        else:
+            program.run(batch)
         if self._stream:
             self._stream.check()
         return {

@@ -2,7 +2,7 @@
 
 import weakref
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from ctypes import addressof
 from enum import IntEnum
 from typing import Literal
@@ -17,6 +17,7 @@ from .library import Argument, Libraries
 from .memory import allocate, round_up
 
 POOL = Source("pool")
+PIECE_MICROSECONDS = 50_000
 Rows = Literal["tokens", "outputs"]
 
 
@@ -51,6 +52,7 @@ class ThreadPool:
         if not self.handle:
             raise MagnitudeError(f"the system refused to start {threads} threads")
         self.run = library.function("pool_run", 6)
+        self.run_for = library.function("pool_run_for", 7)
         # Programs keep their pool alive. At exit a step may still be running, so leave it be.
         weakref.finalize(self, library.call, "pool_destroy", self.handle).atexit = False
 
@@ -69,9 +71,17 @@ class Program:
         scratch = allocate(stride * pool.threads)
         self._pointed_to = (launches, args, table, scratch)
         self._pool = pool
+        self._job_bytes = table.strides[0]
         self._jobs = (table.ctypes.data, len(table))
         self._scratch = (scratch.ctypes.data, stride)
 
     def run(self, batch: "array[int]") -> None:
         """`batch` comes from `encode_batch`."""
         self._pool.run(self._pool.handle, *self._jobs, batch.buffer_info()[0], *self._scratch)
+
+    def run_in_pieces(self, batch: "array[int]", pause: Callable[[], None]) -> None:
+        job, left = self._jobs
+        rest = batch.buffer_info()[0], *self._scratch, PIECE_MICROSECONDS
+        while (done := self._pool.run_for(self._pool.handle, job, left, *rest)) < left:
+            job, left = job + done * self._job_bytes, left - done
+            pause()

@@ -181,3 +181,16 @@ EXPORT void pool_run(Pool *pool, Job *jobs, int64_t job_count, const int64_t *wo
   pool->open_step.value = 0;
   for (int turn = 0; pool->inside.value; turn++) spin(turn);
 }
+
+// Runs whole phases until the time is up, and returns how many jobs they had.
+EXPORT int64_t pool_run_for(Pool *pool, Job *jobs, int64_t job_count, const int64_t *words, char *scratch, int64_t scratch_stride, int64_t time) {
+  const int64_t deadline = microseconds() + time;
+  int64_t done = 0;
+  do {
+    int64_t end = done + 1;
+    while (end < job_count && jobs[end].link != NEW_PHASE) end++;
+    pool_run(pool, jobs + done, end - done, words, scratch, scratch_stride);
+    done = end;
+  } while (done < job_count && microseconds() < deadline);
+  return done;
+}

@@ -118,16 +118,18 @@ int draw_token() {
 void main() {
   if (BLOCK >= batch.outputs) return;
   draw = batch.draws[BLOCK];
-  float own_best = -INFINITY;
-  uint own_token = ~0u;
+  // By keys, since a driver may assume that arithmetic on floats never gives an infinity.
+  uint own_key = 0, own_token = ~0u;
   EACH(c, CHUNKS) {
     const uvec4 summary = summary_of(c);
     bests[c] = uintBitsToFloat(summary.x);
-    if (bests[c] > own_best) own_best = bests[c], own_token = summary.y;
+    const uint key = sortable(summary.x);
+    if (key > own_key) own_key = key, own_token = summary.y;
   }
-  best = block_max(own_best);
-  int token = int(block_min(own_best == best ? own_token : ~0u));
-  if (magnitude_bits(best) >= 0x7F800000u) token = -1;
+  const uint best_key = block_max(own_key);
+  best = uintBitsToFloat(best_key >= 0x80000000u ? best_key ^ 0x80000000u : ~best_key);
+  int token = int(block_min(own_key == best_key ? own_token : ~0u));
+  if (best_key >= sortable(0x7F800000u) || best_key <= sortable(0xFF800000u)) token = -1;
   else if (draw.inverse_temperature != 0) token = draw_token();
   if (THREAD == 0) OutWords(CHOSEN).at[BLOCK] = uint(token);
 }

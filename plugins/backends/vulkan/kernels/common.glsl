@@ -64,10 +64,8 @@ uint magnitude_bits(float x) { return floatBitsToUint(x) & 0x7FFFFFFFu; }
 float nonzero_magnitude(uint bits) { return uintBitsToFloat(max(bits, floatBitsToUint(1e-30))); }
 
 // Keys compare as their floats do.
-uint sortable(float x) {
-  const uint bits = floatBitsToUint(x);
-  return bits > 0x80000000u ? ~bits : bits | 0x80000000u;
-}
+uint sortable(uint bits) { return bits > 0x80000000u ? ~bits : bits | 0x80000000u; }
+uint sortable(float x) { return sortable(floatBitsToUint(x)); }
 
 // NVIDIA's driver 580 makes wrong code of subgroupMax on integers in some kernels, so integers are
 // reduced by shuffles.
