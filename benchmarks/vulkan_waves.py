@@ -37,7 +37,7 @@ def deep_span(plan: VulkanPlan, depth: int, count: int) -> Span:
 def profile(plan: VulkanPlan, span: Span) -> None:
     gpu, rows = plan._gpu, len(span.tokens)
     parts = (plan._programs.body(rows), rows), (plan._programs.tail(1), 1)
-    gpu.submit(plan.describe(parts[0][0], [span], ()))
+    gpu.submit(plan.describe(parts[0][0], [span], None))
     waves = [
         (wave, plan.calls(program, [wave], count, span.start + rows))
         for program, count in parts

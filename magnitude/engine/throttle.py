@@ -1,4 +1,4 @@
-"""Pauses between steps, and within long ones, so that engines compute for only a share of the time."""
+"""Pauses between steps and within long ones, so that engines compute for a share of the time."""
 
 import threading
 import time

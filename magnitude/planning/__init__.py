@@ -1,27 +1,31 @@
 """The parts of planning that do not depend on the device. Plugins see this as `api.planning`."""
 
-from magnitude.planning.batch import MAX_GROUPS, MAX_WORK_LISTS, BatchWriter
+from magnitude.planning.batch import BatchWriter
 from magnitude.planning.division import MAX_SPANS, Division
 from magnitude.planning.memory import Group, Ranges, groups_of, place_buffers
 from magnitude.planning.programs import Programs
-from magnitude.planning.rehearsal import Rehearsal, Workload, choices_near
+from magnitude.planning.rehearsal import choices_near
+from magnitude.planning.resident import Candidate, Offer, Setting, Weights
 from magnitude.planning.sizes import bucket, ceil_div, round_up
 from magnitude.planning.stages import Input, Stage, chains_of, contiguous, parts_of
+from magnitude.planning.steps import BATCH_BYTES, Steps
 from magnitude.planning.weights import field_pieces, read_pieces, row_pieces
 
 __all__ = [
-    "MAX_GROUPS",
+    "BATCH_BYTES",
     "MAX_SPANS",
-    "MAX_WORK_LISTS",
     "BatchWriter",
+    "Candidate",
     "Division",
     "Group",
     "Input",
+    "Offer",
     "Programs",
     "Ranges",
-    "Rehearsal",
+    "Setting",
     "Stage",
-    "Workload",
+    "Steps",
+    "Weights",
     "bucket",
     "ceil_div",
     "chains_of",

@@ -10,12 +10,12 @@ from magnitude.graph.graph import Graph
 from magnitude.graph.state import Paged, Recurrent, Retention, Window
 from magnitude.plan import PageTable, Plan, SegmentPlan, Span
 from magnitude.planning.memory import Group
-from magnitude.planning.programs import Programs
+from magnitude.planning.programs import Program, Programs
 from magnitude.planning.sizes import ceil_div
 from magnitude.tuning.contract import Choice
 
 DEPTH = 32768
-_Program = TypeVar("_Program")
+_Program = TypeVar("_Program", bound=Program)
 
 
 @frozen

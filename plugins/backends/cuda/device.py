@@ -1,19 +1,16 @@
 """An NVIDIA GPU, as a device."""
 
-import weakref
-from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import lru_cache, partial
 
 from magnitude.api import (
-    Choice,
     Footprint,
     Graph,
     KVFormat,
-    Plan,
+    Resident,
     State,
-    Tunable,
     digest,
+    planning,
     usable_cores,
 )
 
@@ -21,10 +18,10 @@ from .bandwidth import measure_bandwidth
 from .driver import Gpu
 from .layout import state_bytes
 from .library import Library
-from .plan import CudaPlan, Machine, StreamingCudaPlan, fixed_sizes
-from .program import MAX_ROWS, Programs, tuning_key
+from .plan import Machine, fixed_sizes
+from .program import MAX_ROWS, Programs
 from .streaming import Stream, overflow_bytes, slot_bytes
-from .trials import Trials
+from .trials import Kernels
 from .weights import load_weights, weight_sizes
 
 DRIVER_BYTES = 768 << 20
@@ -50,7 +47,7 @@ class CudaDevice:
         programs = self._programs(graph, kv)
         return Footprint(
             weights=sum(weight_sizes(graph).values()) + overflow_bytes(graph),
-            workspace=sum(fixed_sizes(graph, programs).values()) + DRIVER_BYTES,
+            workspace=sum(fixed_sizes(programs).values()) + DRIVER_BYTES,
             pages=[(group.retention, group.page_bytes) for group in programs.groups],
             max_rows=MAX_ROWS,
         )
@@ -61,10 +58,10 @@ class CudaDevice:
     def slot_bytes(self, graph: Graph) -> int:
         return slot_bytes(graph)
 
-    def load(self, graph: Graph) -> "CudaWeights":
+    def load(self, graph: Graph) -> Resident:
         return self.load_streaming(graph, 0)
 
-    def load_streaming(self, graph: Graph, slots: int) -> "CudaWeights":
+    def load_streaming(self, graph: Graph, slots: int) -> Resident:
         gpu, library = self._gpu, self._library
         gpu.enter()
         with ExitStack() as resources:
@@ -74,52 +71,10 @@ class CudaDevice:
             if stream:
                 resources.callback(stream.forget_counts)
             machine = Machine(gpu, library, weights, stream)
-            return CudaWeights(graph, machine, resources.pop_all(), partial(self._programs, graph))
+            kernels = Kernels(graph, machine, resources.pop_all())
+        identity = digest(gpu.name, gpu.chip, gpu.driver_version, gpu.compiler.identity)
+        return planning.Weights(graph, kernels, partial(self._programs, graph), identity)
 
     def measure_bandwidth(self) -> float:
         self._gpu.enter()
         return measure_bandwidth(self._gpu, self._library)
-
-
-class CudaWeights:
-    def __init__(
-        self,
-        graph: Graph,
-        machine: Machine,
-        resources: ExitStack,
-        programs: Callable[[KVFormat], Programs],
-    ) -> None:
-        self._graph, self._machine, self._programs = graph, machine, programs
-        gpu = machine.gpu
-        # Plans hold the machine too. A load that fails half way closes nothing, but drops them all.
-        self._free = weakref.finalize(machine, _free, gpu, resources)
-        self._free.atexit = False
-        self._identity = digest(gpu.name, gpu.chip, gpu.driver_version, gpu.compiler.identity)
-        self._trials: Trials | None = None
-
-    def tunables(self, kv: KVFormat, memory: int) -> Sequence[Tunable]:
-        self._end_trials()
-        self._trials = Trials(self._graph, self._programs(kv), self._machine, memory)
-        return self._trials.tunables(self._identity)
-
-    def plan(self, kv: KVFormat, choices: Mapping[str, Choice]) -> Plan:
-        self._end_trials()
-        programs = self._programs(kv)
-        sources = {launch.source for program in programs.all for launch in program.defaults}
-        keys = {source: tuning_key(self._identity, source) for source in sources}
-        chosen = {source: choices[key] for source, key in keys.items() if key in choices}
-        kind = StreamingCudaPlan if self._machine.stream else CudaPlan
-        return kind(self._graph, programs, self._machine, chosen)
-
-    def close(self) -> None:
-        self._end_trials()
-        self._free()
-
-    def _end_trials(self) -> None:
-        if self._trials:
-            self._trials.close()
-
-
-def _free(gpu: Gpu, resources: ExitStack) -> None:
-    gpu.enter()
-    resources.close()

@@ -1,7 +1,6 @@
 """Runs a graph's programs: one CUDA graph a step, recorded when a step of its size first comes."""
 
 import weakref
-from array import array
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import accumulate
@@ -16,13 +15,14 @@ from .driver import Call, Gpu, Handle
 from .library import Library
 from .lowering.task import CHOSEN
 from .pages import Pool
-from .program import MAX_ROWS, Program, Programs
+from .program import MAX_ROWS, Program
 from .sampling import REPORTED, SUMMARIES, sampling_launches, summaries_bytes
 from .source import Launch, Source, round_up
 from .streaming import Stream
 from .weights import Weight
 
-BATCH_BYTES = 8 << 20
+BATCH_BYTES = planning.BATCH_BYTES
+Programs = planning.Programs[Program]
 
 
 @frozen
@@ -35,13 +35,13 @@ class Machine:
     stream: Stream | None = None
 
 
-def fixed_sizes(graph: Graph, programs: Programs) -> dict[Hashable, int]:
+def fixed_sizes(programs: Programs) -> dict[Hashable, int]:
     """All that a plan allocates on the GPU, apart from pages."""
     sizes: dict[Hashable, int] = {
         "batch": BATCH_BYTES,
         "workspace": programs.workspace_bytes,
         CHOSEN: 4 * planning.MAX_SPANS,
-        SUMMARIES: summaries_bytes(graph.outputs["logits"]) if "logits" in graph.outputs else 0,
+        SUMMARIES: summaries_bytes(logits) if (logits := programs.outputs.get("logits")) else 0,
     }
     return {key: round_up(size, 256) for key, size in (*sizes.items(), *programs.all_kept.items())}
 
@@ -62,8 +62,6 @@ class CudaPlan:
         everything = (*self._launches.values(), self._sampling)
         library.load(launch.source for launches in everything for launch in launches)
         self._recorded: dict[tuple[Program, int, int, int | None], Handle] = {}
-        self._turn = self._chosen = 0
-        self._unfinished = 0
 
         with ExitStack() as resources:
 
@@ -71,7 +69,7 @@ class CudaPlan:
                 resources.callback(gpu.free_host, memory := gpu.allocate_host(size))
                 return memory
 
-            sizes = fixed_sizes(graph, programs)
+            sizes = fixed_sizes(programs)
             resources.callback(gpu.free, whole := gpu.allocate(sum(sizes.values())))
             self._addresses: dict[Hashable, int] = {}
             self._addresses |= machine.weights.items()
@@ -86,13 +84,13 @@ class CudaPlan:
                 for each in filter(None, (programs, programs.draft))
                 for value in each.outputs.values()
             }
-            # Two of each, since a step is described while the one before it runs.
             self._batches = on_host(2 * BATCH_BYTES).reshape(2, -1)
             self._reported = on_host(2 * 4 * planning.MAX_SPANS).view(np.int32).reshape(2, -1)
             self._free = weakref.finalize(self, _free, gpu, self._recorded, resources.pop_all())
             self._free.atexit = False
         vocabulary = logits.width if logits else 0
-        self._writer = planning.BatchWriter(self.pools, MAX_ROWS, graph.token_limit, vocabulary)
+        writer = planning.BatchWriter(self.pools, MAX_ROWS, graph.token_limit, vocabulary)
+        self._steps = planning.Steps(writer)
 
     @property
     def peak_device_bytes(self) -> int:
@@ -113,38 +111,35 @@ class CudaPlan:
         return self._run(self._programs.draft, spans)
 
     def start(self, spans: Sequence[Span], draws: Sequence[Draw]) -> Callable[[], Sequence[int]]:
-        if self._unfinished == 2 or len(draws) != sum(span.outputs for span in spans):
-            raise ValueError("two steps may be unfinished, each with a draw for every output")
-        self._chosen = self._launch(self._programs, spans, draws)
-        reported, mark = self._reported[self._turn, : self._chosen], self._gpu.mark()
-        self._unfinished += 1
+        self._launch(self._programs, spans, draws)
+        reported, mark = self._reported[self._steps.turn, : len(draws)], self._gpu.mark()
 
-        def finish() -> Sequence[int]:
-            self._unfinished -= 1
+        def wait() -> Sequence[int]:
             self._gpu.wait(mark)
             tokens: list[int] = reported.tolist()
             return tokens
 
-        return finish
+        return self._steps.started(len(draws), wait)
 
     def close(self) -> None:
         self.pools, self._outputs = [], {}
         self._free()
 
-    def describe(self, words: "array[int]") -> None:
-        """Send a batch to the GPU."""
-        if 4 * len(words) > BATCH_BYTES:
-            raise ValueError("the step's page tables and biases are too large")
-        self._turn = 1 - self._turn
-        batch = self._batches[self._turn, : 4 * len(words)]
-        batch.data[:] = memoryview(words).cast("B")
+    def describe(self, body: Program, spans: Sequence[Span], draws: Sequence[Draw] | None) -> None:
+        """Send a step's batch to the GPU."""
+        if not self._free.alive:
+            raise ValueError("the plan is closed")
+        described = self._steps.describe(spans, body.divisions, draws)
+        batch = self._batches[self._steps.turn, : len(described)]
+        batch.data[:] = described
+        self._gpu.enter()
         self._gpu.upload(self._addresses["batch"], batch)
 
     def address_of(self, program: Program | None, place: Hashable) -> int:
         if program and place in program.workspace[1]:
             return self._addresses["workspace"] + program.workspace[1][place]
         if place == REPORTED:
-            return int(self._reported[self._turn].ctypes.data)
+            return int(self._reported[self._steps.turn].ctypes.data)
         return self._addresses[place]
 
     def calls(self, program: Program | None, launches: Iterable[Launch], rows: int) -> list[Call]:
@@ -156,13 +151,8 @@ class CudaPlan:
             calls.append((self._library[launch.source], launch.source, first_blocks[-1], words))
         return calls
 
-    def _run(
-        self, programs: planning.Programs[Program], spans: Sequence[Span]
-    ) -> Mapping[str, Floats]:
-        if self._unfinished:
-            raise ValueError("the steps that were started must be finished first")
-        self._chosen = 0
-        count = self._launch(programs, spans, ())
+    def _run(self, programs: Programs, spans: Sequence[Span]) -> Mapping[str, Floats]:
+        count = self._launch(programs, spans, None)
         tokens, outputs = sum(len(span.tokens) for span in spans), {}
         for name, value in programs.outputs.items():
             outputs[name] = self._outputs[value][: count if value.selected else tokens]
@@ -172,18 +162,14 @@ class CudaPlan:
         return outputs
 
     def _launch(
-        self, programs: planning.Programs[Program], spans: Sequence[Span], draws: Sequence[Draw]
+        self, programs: Programs, spans: Sequence[Span], draws: Sequence[Draw] | None
     ) -> int:
         """Returns the number of outputs."""
         rows = planning.bucket(sum(len(span.tokens) for span in spans))
-        body = programs.body(rows)
-        if not self._free.alive:
-            raise ValueError("the plan is closed")
-        words = self._writer.write(spans, body.divisions, draws, self._chosen)
-        self._gpu.enter()
-        self.describe(words)
-        outputs = planning.bucket(words[1])
-        key = body, rows, outputs, self._turn if draws else None
+        body, count = programs.body(rows), sum(span.outputs for span in spans)
+        self.describe(body, spans, draws)
+        outputs = planning.bucket(count)
+        key = body, rows, outputs, self._steps.turn if draws else None
         if key not in self._recorded:
             calls = self.calls(body, self._launches[body], rows)
             if outputs:
@@ -192,7 +178,7 @@ class CudaPlan:
                 calls += self.calls(None, self._sampling if draws else (), outputs)
             self._recorded[key] = self._gpu.record(calls)
         self._gpu.replay(self._recorded[key])
-        return words[1]
+        return count
 
 
 class StreamingCudaPlan(CudaPlan):

@@ -11,9 +11,7 @@ from magnitude.api import (
     Experts,
     Graph,
     KVFormat,
-    UnsupportedError,
     Value,
-    digest,
     fusion,
     planning,
 )
@@ -56,10 +54,6 @@ class Program:
         self._rows = "batch.outputs" if selected else "batch.rows"
         tasks = lower(context, context.steps)
         self.divisions = context.divisions
-        if len(self.divisions) > planning.MAX_WORK_LISTS:
-            raise UnsupportedError(
-                f"the cuda backend runs up to {planning.MAX_WORK_LISTS} kinds of attention"
-            )
         self._readers: dict[Hashable, list[Task]] = defaultdict(list)
         for task in tasks:
             for place in task.reads:
@@ -130,11 +124,7 @@ class Programs(planning.Programs[Program]):
     """All that a graph needs, for one chip and cache format."""
 
     def __init__(self, graph: Graph, chip: Chip, kv: KVFormat) -> None:
-        self.groups = groups = planning.groups_of(graph, partial(state_bytes, kv=kv))
-        if len(groups) > planning.MAX_GROUPS:
-            raise UnsupportedError(
-                f"the cuda backend holds up to {planning.MAX_GROUPS} kinds of state"
-            )
+        groups = planning.groups_of(graph, partial(state_bytes, kv=kv))
 
         def build(
             steps: Sequence[fusion.Step], rows: int, tail: bool, kept: Collection[Value]
@@ -142,9 +132,4 @@ class Programs(planning.Programs[Program]):
             mode = Mode(rows, _EIGHTS[rows])
             return Program(Context(graph, steps, chip, kv, groups, mode, kept), tail)
 
-        super().__init__(graph, build, TOKEN_ROWS, OUTPUT_ROWS)
-        self.workspace_bytes = max(program.workspace[0] for program in self.all)
-
-
-def tuning_key(identity: str, default: Source) -> str:
-    return digest(identity, default.text)
+        super().__init__(graph, groups, build, TOKEN_ROWS, OUTPUT_ROWS)

@@ -4,89 +4,63 @@ Decoding kernels overlap their neighbours, so a candidate is timed in its place 
 Prefill kernels are long enough to be timed alone.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import numpy as np
-from attrs import frozen
 
 from magnitude.api import (
     Choice,
     Floats,
     Graph,
     Trial,
-    Tunable,
     Value,
     planning,
 )
 
-from .driver import Call
-from .plan import CudaPlan, Machine
-from .program import MAX_ROWS, Program, Programs, tuning_key
+from .driver import Call, Gpu
+from .plan import CudaPlan, Machine, Programs, StreamingCudaPlan
+from .program import Program
 from .source import Source
 
-TOLERANCE = 0.01
-"""Candidates only reorder sums, but that can change how an operand is rounded."""
 
+class Kernels:
+    def __init__(self, graph: Graph, machine: Machine, resources: ExitStack) -> None:
+        self._graph, self._machine = graph, machine
+        # Plans hold the machine too. A load that fails half way closes nothing, but drops them all.
+        self._free = weakref.finalize(machine, _free, machine.gpu, resources)
+        self._free.atexit = False
 
-@frozen
-class _Trial:
-    seconds: Callable[[], float]
-    result: Callable[[], Floats]
+    def offers(self, program: Program) -> Iterator[planning.Offer[Source]]:
+        for kernel, launch in zip(program.kernels, program.defaults, strict=True):
+            if kernel.space:
+                name = f"{launch.source.name} {kernel.label}"
+                yield planning.Offer(launch.source, launch.source.text, name, kernel.space)
 
-
-class Trials:
-    """Holds a plan with a filled cache, from the first trial until `close`."""
-
-    def __init__(self, graph: Graph, programs: Programs, machine: Machine, memory: int) -> None:
-        self._graph, self._programs, self._machine = graph, programs, machine
-        self._rehearsal = planning.Rehearsal(graph, programs.groups, MAX_ROWS, memory)
-        self._plan: CudaPlan | None = None
-
-    def tunables(self, identity: str) -> list[Tunable]:
-        found: dict[Source, Tunable] = {}
-        for workload in self._rehearsal.workloads:
-            for program, _ in workload.parts(self._programs):
-                for kernel, launch in zip(program.kernels, program.defaults, strict=True):
-                    if kernel.space and launch.source not in found:
-                        found[launch.source] = Tunable(
-                            name=f"{launch.source.name} {kernel.label} ({workload.name})",
-                            key=tuning_key(identity, launch.source),
-                            workload=workload.name,
-                            parameters=kernel.space,
-                            tolerance=TOLERANCE,
-                            bench=partial(self._bench, workload, program, launch.source),
-                        )
-        return list(found.values())
+    def plan(self, programs: Programs, chosen: Mapping[Source, Choice]) -> CudaPlan:
+        kind = StreamingCudaPlan if self._machine.stream else CudaPlan
+        return kind(self._graph, programs, self._machine, chosen)
 
     def close(self) -> None:
-        if self._plan:
-            self._plan.close()
-            self._plan = None
-
-    def _filled_plan(self) -> CudaPlan:
-        if not self._plan:
-            self._plan = CudaPlan(self._graph, self._programs, self._machine, {})
-            self._rehearsal.fill(self._plan)
-        return self._plan
+        self._free()
 
     @contextmanager
-    def _bench(
-        self, workload: planning.Workload, program: Program, source: Source
+    def bench(
+        self, setting: planning.Setting[Program, CudaPlan], program: Program, source: Source
     ) -> Iterator[Callable[[Choice], Trial]]:
-        plan, gpu, parts = self._filled_plan(), self._machine.gpu, workload.parts(self._programs)
-        writer = planning.BatchWriter(plan.pools, MAX_ROWS, self._graph.token_limit, 0)
+        plan, gpu, parts = setting.plan, self._machine.gpu, setting.parts
         gpu.enter()
         gpu.synchronize()
-        plan.describe(writer.write(self._rehearsal.spans(workload), parts[0][0].divisions))
+        plan.describe(parts[0][0], setting.spans, None)
         places = [i for i, launch in enumerate(program.defaults) if launch.source == source]
         kernel, rows = program.kernels[places[0]], dict(parts)[program]
         skipped = 0 if program is parts[0][0] else len(parts[0][0].defaults)
         defaults = [
             call for part, count in parts for call in plan.calls(part, part.defaults, count)
         ]
-        alone = workload.tokens > 1
+        alone = not setting.decodes
 
         def step_with(choice: Choice) -> list[Call]:
             wanted = places[:1] if alone else places
@@ -97,7 +71,7 @@ class Trials:
             return calls
 
         def result(calls: Sequence[Call]) -> Floats:
-            self._rehearsal.rewind(plan, workload)
+            setting.rewind()
             witnesses, found = _witnesses(program, places[0]), []
             for index, call in enumerate(calls[: skipped + max(witnesses) + 1]):
                 gpu.launch(call)
@@ -125,7 +99,9 @@ class Trials:
                 calls = step_with(choice)
                 if not alone:
                     time = timer(calls)
-                    return _Trial(lambda: max(time() - others, 1e-7), partial(result, calls))
+                    return planning.Candidate(
+                        lambda: max(time() - others, 1e-7), partial(result, calls)
+                    )
                 own = skipped + places[0]
                 time = timer(calls[own : own + 1])
 
@@ -134,7 +110,7 @@ class Trials:
                         gpu.launch(call)
                     return repeats * time()
 
-                return _Trial(seconds, partial(result, calls))
+                return planning.Candidate(seconds, partial(result, calls))
 
             yield compile_trial
 
@@ -161,3 +137,8 @@ def _witnesses(program: Program, first: int) -> dict[int, list[Value]]:
                     else:
                         unseen.add(place)
     return witnesses
+
+
+def _free(gpu: Gpu, resources: ExitStack) -> None:
+    gpu.enter()
+    resources.close()

@@ -1,34 +1,30 @@
 """A Vulkan device, as the engine sees it."""
 
-import weakref
-from collections.abc import Callable, Mapping, Sequence
 from functools import cache, lru_cache, partial
 
 from magnitude.api import (
-    Choice,
     Footprint,
     Graph,
     KVFormat,
-    Plan,
+    Resident,
     State,
-    Tunable,
     UnsupportedError,
     digest,
     notice,
+    planning,
     usable_cores,
 )
 
 from .adapters import Adapter
 from .bandwidth import measure_bandwidth
 from .chip import Chip
-from .commands import Memory
 from .compiler import NO_COMPILER, can_provide_kernels, kernels_digest
 from .driver import Gpu
 from .layout import state_bytes
 from .library import Library
-from .plan import Machine, VulkanPlan, fixed_sizes
-from .program import Programs, dispatches
-from .trials import Trials, tuning_key
+from .plan import Machine, fixed_sizes
+from .program import Programs
+from .trials import Kernels
 from .weights import load_weights, weight_sizes
 
 DRIVER_BYTES = 256 << 20
@@ -74,49 +70,13 @@ class VulkanDevice:
     def state_bytes(self, state: State, kv: KVFormat) -> int:
         return state_bytes(state, kv)
 
-    def load(self, graph: Graph) -> "VulkanWeights":
+    def load(self, graph: Graph) -> Resident:
         self._gpu.peak_bytes = 0
         blocks, weights = load_weights(graph, self._gpu, self._library, self.threads)
         machine = Machine(self._gpu, self._library, weights, self.threads)
-        return VulkanWeights(graph, machine, blocks, partial(self._programs, graph))
+        kernels, adapter = Kernels(graph, machine, blocks), self._gpu.adapter
+        identity = digest(adapter.name, adapter.properties.driver_version, kernels_digest())
+        return planning.Weights(graph, kernels, partial(self._programs, graph), identity)
 
     def measure_bandwidth(self) -> float:
         return measure_bandwidth(self._gpu, self._library)
-
-
-class VulkanWeights:
-    def __init__(
-        self,
-        graph: Graph,
-        machine: Machine,
-        blocks: Sequence[Memory],
-        programs: Callable[[KVFormat], Programs],
-    ) -> None:
-        self._graph, self._machine, self._programs = graph, machine, programs
-        # Plans hold the machine too. A load that fails half way closes nothing, but drops them all.
-        self._free = weakref.finalize(machine, machine.gpu.free, *blocks)
-        self._free.atexit = False
-        adapter = machine.gpu.adapter
-        self._identity = digest(adapter.name, adapter.properties.driver_version, kernels_digest())
-        self._trials: Trials | None = None
-
-    def tunables(self, kv: KVFormat, memory: int) -> Sequence[Tunable]:
-        self._end_trials()
-        self._trials = Trials(self._graph, self._programs(kv), self._machine, memory)
-        return self._trials.tunables(self._identity)
-
-    def plan(self, kv: KVFormat, choices: Mapping[str, Choice]) -> Plan:
-        self._end_trials()
-        programs = self._programs(kv)
-        sources = {each.launch.source for each in dispatches(*(p.waves for p in programs.all))}
-        keys = {source: tuning_key(self._identity, source) for source in sources}
-        chosen = {source: choices[key] for source, key in keys.items() if key in choices}
-        return VulkanPlan(self._graph, programs, self._machine, chosen)
-
-    def close(self) -> None:
-        self._end_trials()
-        self._free()
-
-    def _end_trials(self) -> None:
-        if self._trials:
-            self._trials.close()

@@ -15,17 +15,18 @@ from .driver import Gpu
 from .library import Library
 from .lowering.task import CHOSEN
 from .pages import Pool
-from .program import Program, Programs, Waves, dispatches
+from .program import Program, Waves, dispatches
 from .recording import Call, record, submit
 from .sampling import SUMMARIES, SUMMARIES_BYTES, sampling_waves
 from .source import BATCH, DIRECT_ADDRESSES, Launch, Number, Source
 from .weights import Weight
 
-BATCH_BYTES = 8 << 20
+BATCH_BYTES = planning.BATCH_BYTES
 _CHOSEN_BYTES = 4 * planning.MAX_SPANS
 _WORKSPACE, _TABLES = "workspace", "the addresses that do not fit in push constants"
 _SHORTEST_DEPTH = 4096
 bucket = planning.bucket
+Programs = planning.Programs[Program]
 
 
 @frozen
@@ -70,7 +71,6 @@ class VulkanPlan:
         everything = dispatches(*self._waves.values(), self._sampling)
         machine.library.load((each.launch.source for each in everything), machine.threads)
         self._recorded: dict[Hashable, list[Commands]] = {}
-        self._turn = self._chosen = self._unfinished = 0
 
         with ExitStack() as resources:
 
@@ -90,16 +90,14 @@ class VulkanPlan:
                 for value in each.outputs.values()
             }
             self._feeding = on_host(programs.kept[graph.fed]) if graph.fed else None
-            # Two of each, since a step is described while the one before it runs.
             self._batches = [on_host(BATCH_BYTES) for _ in range(2)]
             self._reported = [on_host(_CHOSEN_BYTES) for _ in range(2)]
             self._tables = self._write_tables()
             self._free = weakref.finalize(self, _free, gpu, self._recorded, resources.pop_all())
             self._free.atexit = False
         vocabulary = logits.width if logits else 0
-        self._writer = planning.BatchWriter(
-            self.pools, self.max_rows, graph.token_limit, vocabulary
-        )
+        writer = planning.BatchWriter(self.pools, self.max_rows, graph.token_limit, vocabulary)
+        self._steps = planning.Steps(writer)
 
     @property
     def peak_device_bytes(self) -> int:
@@ -124,37 +122,31 @@ class VulkanPlan:
         return self._run(self._programs.draft, spans)
 
     def start(self, spans: Sequence[Span], draws: Sequence[Draw]) -> Callable[[], Sequence[int]]:
-        if self._unfinished == 2 or len(draws) != sum(span.outputs for span in spans):
-            raise ValueError("two steps may be unfinished, each with a draw for every output")
         ticket = self._launch(self._programs, spans, draws)
-        reported, count = self._reported[self._turn].memory, len(draws)
-        self._chosen = count
-        self._unfinished += 1
+        reported = self._reported[self._steps.turn].memory
 
-        def finish() -> Sequence[int]:
-            self._unfinished -= 1
+        def wait() -> Sequence[int]:
             self._check_open()
             self._gpu.wait(ticket)
-            tokens: list[int] = reported.bytes.view(np.int32)[:count].tolist()
+            tokens: list[int] = reported.bytes.view(np.int32)[: len(draws)].tolist()
             return tokens
 
-        return finish
+        return self._steps.started(len(draws), wait)
 
     def close(self) -> None:
         self.pools = []
         self._free()
 
-    def describe(self, body: Program, spans: Sequence[Span], draws: Sequence[Draw]) -> Commands:
+    def describe(
+        self, body: Program, spans: Sequence[Span], draws: Sequence[Draw] | None
+    ) -> Commands:
         """The commands that send a step's batch to the GPU."""
         self._check_open()
-        words = self._writer.write(spans, body.divisions, draws, self._chosen)
-        if 4 * len(words) > BATCH_BYTES:
-            raise ValueError("the step's page tables and biases are too large")
-        self._turn = 1 - self._turn
-        staging = self._batches[self._turn]
-        staging.memory.bytes.data[: 4 * len(words)] = memoryview(words).cast("B")
+        batch = self._steps.describe(spans, body.divisions, draws)
+        staging = self._batches[self._steps.turn]
+        staging.memory.bytes.data[: len(batch)] = batch
         with self._gpu.recording() as commands:
-            commands.copy(staging, self._spots[BATCH], 4 * len(words))
+            commands.copy(staging, self._spots[BATCH], len(batch))
         return commands
 
     def spot_of(self, program: Program, place: Any) -> Spot:
@@ -192,12 +184,7 @@ class VulkanPlan:
         if not self._free.alive:
             raise ValueError("the plan is closed")
 
-    def _run(
-        self, programs: planning.Programs[Program], spans: Sequence[Span]
-    ) -> dict[str, Floats]:
-        if self._unfinished:
-            raise ValueError("the steps that were started must be finished first")
-        self._chosen = 0
+    def _run(self, programs: Programs, spans: Sequence[Span]) -> dict[str, Floats]:
         self._gpu.wait(self._launch(programs, spans, None))
 
         # Copies, since mapped memory ends with the plan, and may be slow to read more than once.
@@ -209,17 +196,17 @@ class VulkanPlan:
 
     def _launch(
         self,
-        programs: planning.Programs[Program],
+        programs: Programs,
         spans: Sequence[Span],
         draws: Sequence[Draw] | None,
     ) -> int:
         """Returns what to wait for. Without `draws`, the outputs themselves come back."""
         rows, count = bucket(sum(len(s.tokens) for s in spans)), sum(s.outputs for s in spans)
         body = programs.body(rows)
-        before = self.describe(body, spans, draws or ())
+        before = self.describe(body, spans, draws)
         depth = bucket(max(_SHORTEST_DEPTH, *(span.start + len(span.tokens) for span in spans)))
         # A recording cannot be submitted again while it runs, so steps that overlap take turns.
-        key = body, rows, bucket(count), depth, None if draws is None else self._turn
+        key = body, rows, bucket(count), depth, None if draws is None else self._steps.turn
         if key not in self._recorded:
             calls = self.calls(body, self._waves[body], rows, depth)
             if count:
@@ -229,7 +216,7 @@ class VulkanPlan:
             self._recorded[key] = record(self._gpu, calls)
         with self._gpu.recording() as after:
             if draws:
-                after.copy(self._spots[CHOSEN], self._reported[self._turn], 4 * count)
+                after.copy(self._spots[CHOSEN], self._reported[self._steps.turn], 4 * count)
             for value in set(programs.outputs.values()) if draws is None else ():
                 if floats := _floats_of(value, spans):
                     after.copy(self._spots[value], self._outputs[value], 4 * floats)

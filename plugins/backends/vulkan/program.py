@@ -5,7 +5,7 @@ from functools import cached_property, partial
 
 from attrs import frozen
 
-from magnitude.api import Choice, Graph, KVFormat, UnsupportedError, Value, fusion, planning
+from magnitude.api import Choice, Graph, KVFormat, Value, fusion, planning
 
 from .chains import write_chains
 from .chip import Chip
@@ -35,10 +35,6 @@ class Program:
         self.rows, self._kept = context.rows, context.kept
         waves = schedule(lower(context))
         self.divisions = context.divisions
-        if len(self.divisions) > planning.MAX_WORK_LISTS:
-            raise UnsupportedError(
-                f"the vulkan backend runs up to {planning.MAX_WORK_LISTS} kinds of attention"
-            )
         last_read = {p: i for i, wave in enumerate(waves) for task in wave for p in task.reads}
 
         def read_after(index: int, place: Hashable) -> bool:
@@ -88,19 +84,14 @@ class Programs(planning.Programs[Program]):
     """All that a graph needs, for one chip and cache format."""
 
     def __init__(self, graph: Graph, chip: Chip, kv: KVFormat) -> None:
-        self.groups = groups = planning.groups_of(graph, partial(state_bytes, kv=kv))
-        if len(groups) > planning.MAX_GROUPS:
-            raise UnsupportedError(
-                f"the vulkan backend holds up to {planning.MAX_GROUPS} kinds of state"
-            )
+        groups = planning.groups_of(graph, partial(state_bytes, kv=kv))
 
         def build(
             steps: Sequence[fusion.Step], rows: int, tail: bool, kept: Collection[Value]
         ) -> Program:
             return Program(Context(steps, chip, kv, groups, rows, tail, kept))
 
-        super().__init__(graph, build, (*STREAMED_ROWS, chip.max_rows), STREAMED_ROWS)
-        self.workspace_bytes = max(program.workspace[0] for program in self.all)
+        super().__init__(graph, groups, build, (*STREAMED_ROWS, chip.max_rows), STREAMED_ROWS)
 
 
 def dispatches(*programs: Waves) -> list[Dispatch]:

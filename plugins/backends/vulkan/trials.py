@@ -4,88 +4,60 @@ Decoding kernels run beside their neighbours, so a candidate is timed in its pla
 Prefill kernels are long enough to be timed alone.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import numpy as np
-from attrs import evolve, frozen
+from attrs import evolve
 
-from magnitude.api import Choice, Floats, Graph, Trial, Tunable, digest, planning
+from magnitude.api import Choice, Floats, Graph, Trial, planning
 
+from .commands import Memory
 from .lowering.task import Job
-from .plan import Machine, VulkanPlan
-from .program import Program, Programs, dispatches
+from .plan import Machine, Programs, VulkanPlan
+from .program import Program, dispatches
 from .recording import Call, record, seconds
 from .source import Source
 
-TOLERANCE = 0.01
-"""Candidates only reorder sums."""
 _WITNESS_ROWS = 256
 
 
-@frozen
-class _Trial:
-    seconds: Callable[[], float]
-    result: Callable[[], Floats]
+class Kernels:
+    def __init__(self, graph: Graph, machine: Machine, blocks: Sequence[Memory]) -> None:
+        self._graph, self._machine = graph, machine
+        # Plans hold the machine too. A load that fails half way closes nothing, but drops them all.
+        self._free = weakref.finalize(machine, machine.gpu.free, *blocks)
+        self._free.atexit = False
 
+    def offers(self, program: Program) -> Iterator[planning.Offer[Source]]:
+        for dispatch in dispatches(program.waves):
+            if (job := dispatch.job) and job.space:
+                source = dispatch.launch.source
+                text = source.text, source.constants
+                yield planning.Offer(source, text, f"{source.name} {job.label}", job.space)
 
-def tuning_key(identity: str, default: Source) -> str:
-    return digest(identity, default.text, default.constants)
-
-
-class Trials:
-    """Holds a plan with a filled cache, from the first trial until `close`."""
-
-    def __init__(self, graph: Graph, programs: Programs, machine: Machine, memory: int) -> None:
-        self._graph, self._programs, self._machine = graph, programs, machine
-        self._rehearsal = planning.Rehearsal(
-            graph, programs.groups, machine.gpu.chip.max_rows, memory
-        )
-        self._plan: VulkanPlan | None = None
-
-    def tunables(self, identity: str) -> list[Tunable]:
-        found: dict[Source, Tunable] = {}
-        for workload in self._rehearsal.workloads:
-            for program, _ in workload.parts(self._programs):
-                for dispatch in dispatches(program.waves):
-                    job, source = dispatch.job, dispatch.launch.source
-                    if job and job.space and source not in found:
-                        found[source] = Tunable(
-                            name=f"{source.name} {job.label} ({workload.name})",
-                            key=tuning_key(identity, source),
-                            workload=workload.name,
-                            parameters=job.space,
-                            tolerance=TOLERANCE,
-                            bench=partial(self._bench, workload, program, job, source),
-                        )
-        return list(found.values())
+    def plan(self, programs: Programs, chosen: Mapping[Source, Choice]) -> VulkanPlan:
+        return VulkanPlan(self._graph, programs, self._machine, chosen)
 
     def close(self) -> None:
-        if self._plan:
-            self._plan.close()
-            self._plan = None
-
-    def _filled_plan(self) -> VulkanPlan:
-        if not self._plan:
-            self._plan = VulkanPlan(self._graph, self._programs, self._machine, {})
-            self._rehearsal.fill(self._plan)
-        return self._plan
+        self._free()
 
     @contextmanager
-    def _bench(
-        self, workload: planning.Workload, program: Program, job: Job, source: Source
+    def bench(
+        self, setting: planning.Setting[Program, VulkanPlan], program: Program, source: Source
     ) -> Iterator[Callable[[Choice], Trial]]:
-        plan, gpu, parts = self._filled_plan(), self._machine.gpu, workload.parts(self._programs)
-        spans = self._rehearsal.spans(workload)
-        gpu.submit(upload := plan.describe(parts[0][0], spans, ()))
+        plan, gpu, parts, spans = setting.plan, self._machine.gpu, setting.parts, setting.spans
+        job = next(d.job for d in dispatches(program.waves) if d.job and d.launch.source == source)
+        gpu.submit(upload := plan.describe(parts[0][0], spans, None))
         gpu.discard(upload)
         gpu.wait()
-        depth = spans[0].start + workload.tokens
+        depth = spans[0].start + len(spans[0].tokens)
         everything = dispatches(*(part.waves for part, _ in parts))
         defaults = [c for part, rows in parts for c in plan.calls(part, part.waves, rows, depth)]
         places = [i for i, each in enumerate(everything) if each.launch.source == source]
-        first, rows, alone = places[0], dict(parts)[program], workload.tokens > 1
+        first, rows, alone = places[0], dict(parts)[program], not setting.decodes
 
         def step_with(choice: Choice) -> list[Call]:
             launch, calls = job.write(choice), list(defaults)
@@ -103,7 +75,7 @@ class Trials:
             prepare = timer(defaults[:first])
 
             def result(own: Callable[[], float]) -> Floats:
-                self._rehearsal.rewind(plan, workload)
+                setting.rewind()
                 prepare()
                 own()
                 nbytes = 4 * job.witness * min(rows, _WITNESS_ROWS)
@@ -124,9 +96,11 @@ class Trials:
                 calls = step_with(choice)
                 own = timer(calls[first : first + 1])
                 if alone:
-                    return _Trial(lambda: len(places) * own(), partial(result, own))
+                    return planning.Candidate(lambda: len(places) * own(), partial(result, own))
                 whole = timer(calls)
-                return _Trial(lambda: max(_best(whole) - others, 1e-7), partial(result, own))
+                return planning.Candidate(
+                    lambda: max(_best(whole) - others, 1e-7), partial(result, own)
+                )
 
             yield compile_trial
 
