@@ -2,6 +2,8 @@
 
 from magnitude.planning.batch import BatchWriter
 from magnitude.planning.division import MAX_SPANS, Division
+from magnitude.planning.endings import Elementwise, Ending
+from magnitude.planning.lowering import Lowering
 from magnitude.planning.memory import Group, Ranges, groups_of, place_buffers
 from magnitude.planning.programs import Programs
 from magnitude.planning.rehearsal import choices_near
@@ -17,8 +19,11 @@ __all__ = [
     "BatchWriter",
     "Candidate",
     "Division",
+    "Elementwise",
+    "Ending",
     "Group",
     "Input",
+    "Lowering",
     "Offer",
     "Programs",
     "Ranges",

@@ -130,6 +130,9 @@ class Programs(planning.Programs[Program]):
             steps: Sequence[fusion.Step], rows: int, tail: bool, kept: Collection[Value]
         ) -> Program:
             mode = Mode(rows, _EIGHTS[rows])
-            return Program(Context(graph, steps, chip, kv, groups, mode, kept), tail)
+            context = Context(
+                steps=steps, kv=kv, groups=groups, kept=kept, graph=graph, chip=chip, mode=mode
+            )
+            return Program(context, tail)
 
         super().__init__(graph, groups, build, TOKEN_ROWS, OUTPUT_ROWS)

@@ -89,7 +89,10 @@ class Programs(planning.Programs[Program]):
         def build(
             steps: Sequence[fusion.Step], rows: int, tail: bool, kept: Collection[Value]
         ) -> Program:
-            return Program(Context(steps, chip, kv, groups, rows, tail, kept))
+            context = Context(
+                steps=steps, kv=kv, groups=groups, kept=kept, chip=chip, rows=rows, tail=tail
+            )
+            return Program(context)
 
         super().__init__(graph, groups, build, (*STREAMED_ROWS, chip.max_rows), STREAMED_ROWS)
 

@@ -12,7 +12,6 @@ from .task import Buffer, Context
 MOST_MIXING_WARPS = 16
 _MOST_ROWS = 8
 """With more, the kernels that are saved cost less than the extra work of each block."""
-_MOST_TAPS = 4
 
 
 def takes_as_operand(
@@ -26,28 +25,21 @@ def takes_as_operand(
     )
 
 
-class Folds:
-    """Making it marks the steps that it takes as absorbed."""
+class Folds(planning.Ending):
+    """An ending, and the two halves of a norm between products."""
 
     def __init__(
         self, context: Context, step: fusion.Projection, product: fusion.Product, operand: Buffer
     ) -> None:
-        self._context, self._step, self._product = context, step, product
+        super().__init__(context, step, product)
+        self._context, self._step_norm = context, step.norm or step.source.op
+        self._input_width = step.source.width
         self._enabled = context.mode.rows <= _MOST_ROWS
-        self.output = product.output
-        """Of the last step taken."""
-        self.shares: Value | None = None
+        self.input_squares = context.made.get(("squares", operand))
         self.output_squares: Buffer | None = None
-        self._input_squares = context.made.get(("squares", operand))
         self._gain: Hashable = None
-        self._convolution: ops.Convolution | None = None
-        self._elementwise: list[tuple[Code, Value | None]] = []
         if self._enabled:
-            if not (product.gate or product.residual or product.linear.bias):
-                self._mix()
-                self._convolve()
-            while self._take_elementwise():
-                pass
+            self.extend(MOST_MIXING_WARPS, convolves=True)
 
     def begin_norm(self) -> Buffer | None:
         """The operand to write, if there are products that read the output through a norm."""
@@ -65,93 +57,38 @@ class Folds:
         return operand
 
     @property
-    def reads(self) -> list[Value | Buffer | None]:
-        others = (x for _, x in self._elementwise if x and not isinstance(x.op, ops.Constant))
-        return [self.shares, self._input_squares, *others]
-
-    @property
     def shape(self) -> Code:
         return struct(
             "Folding",
             mixes=self.shares is not None,
             begins_norm=self.output_squares is not None,
-            ends_norm=self._input_squares is not None,
+            ends_norm=self.input_squares is not None,
             taps=self._taps,
         )
 
     def arguments(self, kernel: KernelWriter) -> Iterator[Code]:
-        norm, convolution = self._step.norm or self._step.source.op, self._convolution
+        norm, convolution = self._step_norm, self.convolution
         yield struct(
             "Folded",
             shares=kernel.address(self.shares),
             gain=kernel.address(self._gain),
             output_squares=kernel.address(self.output_squares),
-            input_squares=kernel.address(self._input_squares),
+            input_squares=kernel.address(self.input_squares),
             epsilon=float(norm.epsilon if isinstance(norm, ops.RMSNorm) else 0),
             taps=kernel.address(convolution and convolution.taps),
             history=self._context.pages(kernel, convolution.state) if convolution else Code("{}"),
         )
-        for name, other in self._elementwise:
-            others = {"others": kernel.address(source_of(other).source)} if other else {}
-            yield struct(name, **others)
+        yield from (_elementwise(kernel, each) for each in self.elementwise)
 
     def shared_bytes(self, tokens: int, strips: int) -> int:
         """Of `norm` and `convolving`, which have one element if unused, and for aligning them."""
-        squares = tokens * (self._step.source.width // TILE_ROWS + 1) if self._input_squares else 2
+        squares = tokens * (self._input_width // TILE_ROWS + 1) if self.input_squares else 2
         outputs = tokens * strips * TILE_ROWS if self._taps else 1
         return 4 * squares + 4 + outputs * 8 * (1 + max(self._taps, 2))
 
     @property
     def _taps(self) -> int:
-        return self._convolution.taps.rows if self._convolution else 0
-
-    def _take(self, value: Value) -> None:
-        self._context.absorbed.add(value)
-        self.output = value
-
-    def _mix(self) -> None:
-        linear = self._product.linear
-        match self._context.only_reader(self.output):
-            case Value(op=ops.Matmul(shape), inputs=[shares, parts]) as mixed if (
-                self._step.indices
-                and linear.slots <= MOST_MIXING_WARPS
-                and shape == (1, 1, linear.slots, linear.weight.shape[-2])
-                and parts is self.output
-                and shares is not parts
-                and not isinstance(shares.op, ops.Constant)
-            ):
-                self.shares = shares
-                self._take(mixed)
-
-    def _convolve(self) -> None:
-        match self._context.only_reader(self.output):
-            case Value(op=ops.Convolution() as op) as convolved if (
-                not self._product.linear.stacked and op.taps.rows <= _MOST_TAPS
-            ):
-                self._convolution = op
-                self._take(convolved)
-
-    def _take_elementwise(self) -> bool:
-        context, own = self._context, self.output
-        match context.only_reader(own):
-            case Value(op=ops.Unary(name)) as result:
-                self._elementwise.append((instance("Applying", member("Function", name)), None))
-            case Value(op=ops.Binary(name, shape, strides), inputs=inputs) as result:
-                first = inputs[0] is own
-                other, constant = inputs[first], isinstance(inputs[first].op, ops.Constant)
-                # Only a product that mixes is put off until its other operands exist.
-                ready = constant or self.shares or (other.width == 1 and other in context.written)
-                if not ready or result.width != own.width:
-                    return False
-                if not planning.contiguous(shape, strides[not first]):
-                    return False
-                layout = 0 if constant else other.width, view(shape, strides[first])
-                function = instance("Combining", member("Operation", name), first, *layout)
-                self._elementwise.append((function, other))
-            case _:
-                return False
-        self._take(result)
-        return True
+        return self.convolution.taps.rows if self.convolution else 0
 
     def _norms(self) -> Iterator[tuple[Value, ops.RMSNorm | None, ops.RMSNorm]]:
         """The source and norm that those products' steps name, and the norm itself."""
@@ -167,3 +104,12 @@ class Folds:
                         takes_as_operand(reader, normed, width, None) for reader in readers
                     ):
                         yield normed, None, norm
+
+
+def _elementwise(kernel: KernelWriter, step: planning.Elementwise) -> Code:
+    if not (other := step.other):
+        return struct(instance("Applying", member("Function", step.function)))
+    stride = 0 if isinstance(other.op, ops.Constant) else other.width
+    operation, walk = member("Operation", step.function), view(step.shape, step.strides)
+    function = instance("Combining", operation, step.own_first, stride, walk)
+    return struct(function, others=kernel.address(source_of(other).source))

@@ -120,7 +120,7 @@ class _Product:
 
     def job(self) -> Job:
         streams, folds = self._context.streams, self.folds
-        extras = [self._indices, *folds.reads] if streams else self._routes
+        extras = [self._indices, folds.input_squares, *folds.reads] if streams else self._routes
         streamed = "mixed" if folds.shares else "streamed"
         return Job(
             kind=streamed if streams else "experts" if self._indices else "tiled",

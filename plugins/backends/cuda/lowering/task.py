@@ -1,12 +1,10 @@
 """The pieces that kernels are made of, and what they are made for."""
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from functools import cached_property
 
 from attrs import Factory, define, frozen
 
-from magnitude.api import Choice, Graph, KVFormat, State, Value, fusion, planning
+from magnitude.api import Choice, Graph, State, Value, planning
 
 from ..chip import Chip
 from ..source import Code, KernelWriter, struct
@@ -77,44 +75,19 @@ LIGHT = "rows"
 """The kind of the jobs that can share a kernel with stages."""
 
 
-@define(slots=False)
-class Context:
+@define(slots=False, kw_only=True)
+class Context(planning.Lowering):
     graph: Graph
-    steps: Sequence[fusion.Step]
     chip: Chip
-    kv: KVFormat
-    groups: Sequence[planning.Group]
     mode: Mode
-    kept: Collection[Value]
-    """The values that are read after these steps."""
-    divisions: list[planning.Division] = Factory(list)
-    absorbed: set[Value] = Factory(set)
-    """Values whose step was done as a part of an earlier one."""
     made: dict[Hashable, Buffer] = Factory(dict)
     """Operands and routes, which several products may share."""
-    written: set[Hashable] = Factory(set)
-    """By the tasks so far."""
     postponed: dict[Value, Job] = Factory(dict)
     """Jobs that take the place of the last step that they absorbed."""
-
-    @cached_property
-    def readers(self) -> Mapping[Value, list[fusion.Step]]:
-        readers: dict[Value, list[fusion.Step]] = defaultdict(list)
-        for step in self.steps:
-            for value in step.reads:
-                readers[value].append(step)
-        return readers
 
     @property
     def streams(self) -> bool:
         return self.mode.eights > 0
-
-    def only_reader(self, value: Value) -> Value | None:
-        """The op that alone reads it, if that is a step of its own and nobody took it yet."""
-        match self.readers[value]:
-            case [fusion.Single(reader)] if value not in self.kept and reader not in self.absorbed:
-                return reader
-        return None
 
     def buffer(self, row_bytes: int) -> Buffer:
         return Buffer(self.mode.rows * row_bytes)

@@ -1,14 +1,14 @@
 // Attention of a TILE of queries to one item's entries of one cache head, a page at a time.
 //
 // Keys and values are expanded to 16-bit floats in shared memory, a chunk of their numbers at a
-// time, while the next chunk is on its way. Scores then take the place of the chunk. The queries
-// stay in shared memory if they are RESIDENT, and otherwise come chunk by chunk as well.
+// time, while the next AHEAD chunks are on their way: one, or a page's. Scores then take the place of
+// the chunk. The queries stay in shared memory if they are RESIDENT, and otherwise come in chunks too.
 // The result is a partial one, for `merge` in heads.glsl.
 #include "entries.glsl"
 #include "fragments.glsl"
 
 const int ENTRIES = PAGE_ENTRIES, READERS = THREADS / ENTRIES;
-const int KEY_CHUNKS = SCORED / KEY_CHUNK, VALUE_CHUNKS = MIXED / VALUE_CHUNK;
+const int KEY_CHUNKS = SCORED / KEY_CHUNK, VALUE_CHUNKS = MIXED / VALUE_CHUNK, CHUNKS = KEY_CHUNKS + VALUE_CHUNKS;
 const int KEY_CELLS = KEY_CHUNK * KEY_BITS / 128, VALUE_CELLS = VALUE_CHUNK * VALUE_BITS / 128;
 const int KEY_STRIDE = KEY_CHUNK / 8 + 1, VALUE_STRIDE = VALUE_CHUNK / 8 + 1, QUERY_STRIDE = (RESIDENT == 1 ? SCORED : KEY_CHUNK) / 8 + 1;
 const int SCORE_STRIDE = ENTRIES / 4 + 1, WEIGHT_STRIDE = ENTRIES / 8 + 1, KEPT_STRIDE = FRAGMENT_N / 4, PARTIAL_CELLS = MIXED / 4 + 1;
@@ -28,7 +28,7 @@ struct Entry {
 Item item;
 Span span;
 int head;
-uvec4 fetched[FETCHED];
+uvec4 fetched[AHEAD * FETCHED];
 
 int oldest_seen(int position) { return max(CACHE.window > 0 ? position + 1 - CACHE.window : 0, FIRST); }
 
@@ -46,22 +46,25 @@ Entry find_entry(int first) {
   return Entry(number, address, read_scales(CACHE, address, number));
 }
 
-void fetch(Entry entry, int first, int cells) {
+// Chunks count through a page's keys, its values, and then the next page's.
+void fetch(Entry entry, Entry next, int chunk) {
+  const int own = chunk % CHUNKS, cells = own < KEY_CHUNKS ? KEY_CELLS : VALUE_CELLS;
+  const int first = own < KEY_CHUNKS ? (CACHE.latent ? 0 : CACHE.value_cells) + own * KEY_CELLS : (own - KEY_CHUNKS) * VALUE_CELLS;
+  if (chunk >= CHUNKS) entry = next;
   UNROLL for (int j = 0; j < FETCHED; j++) {
-    const int cell = j * READERS + THREAD / ENTRIES;
-    fetched[j] = uvec4(0);
-    if (j * READERS < cells && cell < cells && entry.number >= 0) fetched[j] = InCells(entry.address).at[(first + cell) * PAGE_ENTRIES];
+    const int cell = j * READERS + THREAD / ENTRIES, at = chunk % AHEAD * FETCHED + j;
+    fetched[at] = uvec4(0);
+    if (j * READERS < cells && cell < cells && entry.number >= 0) fetched[at] = InCells(entry.address).at[(first + cell) * PAGE_ENTRIES];
   }
 }
 
-void fetch_keys(Entry entry, int chunk) { fetch(entry, (CACHE.latent ? 0 : CACHE.value_cells) + chunk * KEY_CELLS, KEY_CELLS); }
-
 // The first `of_value` cells have the value's scale.
-void stage(Entry entry, int cells, int bits, int stride, int of_value) {
+void stage(Entry entry, int chunk, int cells, int bits, int stride, int of_value) {
   UNROLL for (int j = 0; j < FETCHED; j++) {
     const int cell = j * READERS + THREAD / ENTRIES;
     if (j * READERS < cells && cell < cells) UNROLL for (int i = 0; i < 4; i++)
-      if (i < 16 / bits) room[THREAD % ENTRIES * stride + cell * (16 / bits) + i] = expand(fetched[j], i, bits, cell < of_value ? entry.scales.y : entry.scales.x);
+      if (i < 16 / bits)
+        room[THREAD % ENTRIES * stride + cell * (16 / bits) + i] = expand(fetched[chunk % AHEAD * FETCHED + j], i, bits, cell < of_value ? entry.scales.y : entry.scales.x);
   }
 }
 
@@ -101,7 +104,7 @@ void main() {
   if (BLOCK / CACHE.heads >= item_count(LIST)) return;
   item = item_of(LIST, BLOCK / CACHE.heads), span = batch.sequences[item.span].span, head = BLOCK % CACHE.heads;
   Entry next = find_entry(item.begin);
-  fetch_keys(next, 0);
+  UNROLL for (int chunk = 0; chunk < AHEAD; chunk++) fetch(next, next, chunk);
   if (RESIDENT == 1) stage_queries(0, SCORED / 8);
 
   const int query = TEAM_INDEX / TEAMS_ACROSS * DOWN * FRAGMENT_M, across = TEAM_INDEX % TEAMS_ACROSS * FRAGMENT_N;
@@ -115,12 +118,11 @@ void main() {
     next = find_entry(first + ENTRIES);
     Sums scores[DOWN * OWN_SCORES];
     UNROLL for (int i = 0; i < DOWN * OWN_SCORES; i++) scores[i] = Sums(0);
-    for (int chunk = 0; chunk < KEY_CHUNKS; chunk++) {
+    UNROLL for (int chunk = 0; chunk < KEY_CHUNKS; chunk++) {
       barrier();
       if (RESIDENT == 0) stage_queries(chunk * KEY_CHUNK / 8, KEY_CHUNK / 8);
-      stage(entry, KEY_CELLS, KEY_BITS, KEY_STRIDE, CACHE.latent ? CACHE.value_cells - chunk * KEY_CELLS : 0);
-      if (chunk + 1 < KEY_CHUNKS) fetch_keys(entry, chunk + 1);
-      else fetch(entry, 0, VALUE_CELLS);
+      stage(entry, chunk, KEY_CELLS, KEY_BITS, KEY_STRIDE, CACHE.latent ? CACHE.value_cells - chunk * KEY_CELLS : 0);
+      fetch(entry, next, chunk + AHEAD);
       barrier();
       const int queries_at = QUERIES_AT + (RESIDENT == 1 ? chunk * KEY_CHUNK / 8 : 0);
       if (scoring) MULTIPLY(scores, 0, DOWN, OWN_SCORES, KEY_CHUNK, queries_at, QUERY_STRIDE, query, load_transposed, 0, KEY_STRIDE, across * OWN_SCORES)
@@ -134,9 +136,8 @@ void main() {
 
     UNROLL for (int chunk = 0; chunk < VALUE_CHUNKS; chunk++) {
       barrier();
-      stage(entry, VALUE_CELLS, VALUE_BITS, VALUE_STRIDE, VALUE_CELLS);
-      if (chunk + 1 < VALUE_CHUNKS) fetch(entry, (chunk + 1) * VALUE_CELLS, VALUE_CELLS);
-      else fetch_keys(next, 0);
+      stage(entry, KEY_CHUNKS + chunk, VALUE_CELLS, VALUE_BITS, VALUE_STRIDE, VALUE_CELLS);
+      fetch(entry, next, KEY_CHUNKS + chunk + AHEAD);
       barrier();
       if (mixing) {
         UNROLL for (int i = 0; i < DOWN; i++) {

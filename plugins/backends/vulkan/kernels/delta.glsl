@@ -1,5 +1,5 @@
-// `ops.GatedDelta`, token by token. The state is [head][key][value]. LANES threads hold one of its
-// columns in registers, and a block stages the inputs of STAGED tokens at a time.
+// `ops.GatedDelta`, token by token. The state is [head][value][key]. LANES threads hold one value's
+// column in registers, and a block stages the inputs of STAGED tokens at a time.
 #include "batch.glsl"
 
 const int COLUMNS = THREADS / LANES, ACROSS = CEIL_DIV(VALUE_DIM, COLUMNS), OWN = CEIL_DIV(KEY_DIM, 4 * LANES), CELLS = OWN * LANES;
@@ -50,9 +50,20 @@ void measure(int count) {
   }
 }
 
-#define KEY (4 * (j * LANES + lane) + c)
-#define EACH_KEY UNROLL for (int j = 0; j < OWN; j++) UNROLL for (int c = 0; c < 4; c++) if (KEY_DIM % (4 * LANES) == 0 || KEY < KEY_DIM)
-#define PLACE ((head * KEY_DIM + KEY) * VALUE_DIM + column)
+// Four keys of a column, whose last cell may be short.
+vec4 read_state(Address column, int cell) {
+  if (KEY_DIM % (4 * LANES) == 0) return InVectors(column).at[cell];
+  vec4 four;
+  UNROLL for (int c = 0; c < 4; c++) four[c] = 4 * cell + c < KEY_DIM ? InFloats(column).at[4 * cell + c] : 0;
+  return four;
+}
+
+void write_state(Address column, int cell, vec4 four) {
+  if (KEY_DIM % (4 * LANES) == 0) OutCells(column).at[cell] = floatBitsToUint(four);
+  else UNROLL for (int c = 0; c < 4; c++) if (4 * cell + c < KEY_DIM) Floats(column).at[4 * cell + c] = four[c];
+}
+
+#define COLUMN_IN(page) advanced(page_of(PAGES, index, page), head * VALUE_DIM + column, 4 * KEY_DIM)
 
 void main() {
   const int index = BLOCK / (ACROSS * HEADS), head = BLOCK / ACROSS % HEADS, first_column = BLOCK % ACROSS * COLUMNS;
@@ -60,9 +71,7 @@ void main() {
   const Span span = batch.sequences[index].span;
   const int lane = THREAD % LANES, column = first_column + THREAD / LANES;
   vec4 state[OWN];
-  UNROLL for (int j = 0; j < OWN; j++) state[j] = vec4(0);
-  Floats earlier = Floats(page_of(PAGES, index, 0));
-  if (span.start > 0 && column < VALUE_DIM) EACH_KEY state[j][c] = earlier.at[PLACE];
+  UNROLL for (int j = 0; j < OWN; j++) state[j] = span.start > 0 && column < VALUE_DIM ? read_state(COLUMN_IN(0), j * LANES + lane) : vec4(0);
 
   for (int first = 0; first < span.count; first += STAGED) {
     const int count = min(span.count - first, STAGED);
@@ -85,8 +94,8 @@ void main() {
       const int page = first + t + 1 - (span.count - span.tentative);
       if (column < VALUE_DIM && lane == 0) OutWords(OUTPUT).at[((span.first_row + first + t) * HEADS + head) * VALUE_DIM + column] = floatBitsToUint(y);
       if (column < VALUE_DIM && page >= 0) {
-        Floats later = Floats(page_of(PAGES, index, page));
-        EACH_KEY later.at[PLACE] = state[j][c];
+        const Address later = COLUMN_IN(page);
+        UNROLL for (int j = 0; j < OWN; j++) write_state(later, j * LANES + lane, state[j]);
       }
     }
   }

@@ -2,24 +2,28 @@
 // OUTPUT = ACTIVATION(GATE x + GATE_BIAS) * (UP x + UP_BIAS) + RESIDUAL.
 //
 // SPLIT threads share a row, and each keeps DEPTH units on their way from memory. Given a SOURCE,
-// the block quantizes its one token itself meanwhile, and normalizes it if there is a GAIN.
-// Otherwise it reads TOKENS of a prepared OPERAND.
-#include "batch.glsl"
-#include "functions.glsl"
+// the block quantizes its one token itself meanwhile. With a GAIN it normalizes that first: as a
+// whole, or in runs of RUN that are then multiplied by FACTORS. Otherwise it reads TOKENS of a
+// prepared OPERAND. Given SHARES, a block has all MIXED slots of its rows, and adds them up.
+#include "folded.glsl"
 #include "operand.glsl"
 #include "strips.glsl"
 
 const int CELLS = OPERAND_CELLS(OPERAND_BITS), UNITS = CEIL_DIV(COLUMNS, UNIT), STRIPS = CEIL_DIV(HEIGHT, STRIP_ROWS);
-const int OWN_STRIPS = THREADS / (STRIP_ROWS * SPLIT), ACROSS = CEIL_DIV(STRIPS, OWN_STRIPS);
-const int TURNS = CEIL_DIV(UNITS, SPLIT);
+const int SHARERS = SPLIT * MIXED, OWN_STRIPS = THREADS / (STRIP_ROWS * SHARERS), ACROSS = CEIL_DIV(STRIPS, OWN_STRIPS);
+const int TURNS = CEIL_DIV(UNITS, SPLIT), OUTPUTS = SLOTS / MIXED;
 // The threads of a row that can add up their sums within a subgroup.
 const int NEAR = LEAST(MOST(SUBGROUP / STRIP_ROWS, 1), SPLIT);
 
 shared vec2 partial_sums[TOKENS * THREADS / NEAR];
-int first_vector;
+int first_vector, own_vector;  // of the block, and this thread's counted from there
 
 #ifdef SOURCE
-shared uvec4 staged[UNITS * CELLS];
+#if defined(GAIN) && !defined(FACTORS)
+#define WHOLE_NORM
+#endif
+const int STAGED_UNITS = LEAST(MIXED, VECTORS) * UNITS;
+shared uvec4 staged[STAGED_UNITS * CELLS];
 shared float squares[SUBGROUPS];
 
 vec4 four_of(Address row, int column) {
@@ -30,37 +34,46 @@ vec4 four_of(Address row, int column) {
 }
 
 void stage_operand() {
-  const Address row = advanced(SOURCE, first_vector, 4 * COLUMNS);
-  const int ROUNDS = CEIL_DIV(4 * UNITS, THREADS), TOGETHER = LEAST(ROUNDS, 2);
+  const int ROUNDS = CEIL_DIV(4 * STAGED_UNITS, THREADS), TOGETHER = LEAST(ROUNDS, 2);
   float square = 0;
   for (int first = 0; first < ROUNDS; first += TOGETHER) {
     vec4 low[TOGETHER], high[TOGETHER];
     UNROLL for (int r = 0; r < TOGETHER; r++) {
-      const int own = (first + r) * THREADS + THREAD, column = 8 * min(own, 4 * UNITS - 1);
+      const int own = (first + r) * THREADS + THREAD, piece = min(own, 4 * STAGED_UNITS - 1);
+      const int vector = STAGED_UNITS == UNITS ? 0 : piece / (4 * UNITS), column = 8 * (piece - vector * 4 * UNITS);
+      const Address row = advanced(SOURCE, first_vector + vector, 4 * COLUMNS);
       low[r] = four_of(row, column), high[r] = four_of(row, column + 4);
-#ifdef GAIN
+#ifdef WHOLE_NORM
       square += own < 4 * UNITS ? dot(low[r], low[r]) + dot(high[r], high[r]) : 0;
       low[r] *= four_of(GAIN, column), high[r] *= four_of(GAIN, column + 4);
+#elif defined(FACTORS)
+      const Address factors = advanced(FACTORS, first_vector, 4 * COLUMNS);
+      square = dot(low[r], low[r]) + dot(high[r], high[r]);
+      low[r] *= four_of(GAIN, column & RUN - 1) * four_of(factors, column);
+      high[r] *= four_of(GAIN, column + 4 & RUN - 1) * four_of(factors, column + 4);
+      UNROLL for (int step = 1; step < RUN / 8; step *= 2) square += subgroupShuffleXor(square, step);
+      const float scale = inversesqrt(square / RUN + EPSILON);
+      low[r] *= scale, high[r] *= scale;
 #endif
     }
     UNROLL for (int r = 0; r < TOGETHER; r++) {
       const int unit = ((first + r) * THREADS + THREAD) >> 2;
-      if (unit >= UNITS) break;
+      if (unit >= STAGED_UNITS) break;
       const Quantized q = quantize(low[r], high[r], OPERAND_BITS);
       if (LANE % 4 == 0) staged[unit * CELLS] = q.header;
       if (q.at > 0) staged[unit * CELLS + q.at] = q.cell;
     }
   }
-#ifdef GAIN
+#ifdef WHOLE_NORM
   square = subgroupAdd(square);
   if (LANE == 0) squares[SUBGROUP_INDEX] = square;
 #endif
   barrier();
 }
 
-uvec4 operand(int token, int at) { return staged[at]; }
+uvec4 operand(int token, int at) { return staged[own_vector * UNITS * CELLS + at]; }
 #else
-uvec4 operand(int token, int at) { return InCells(OPERAND).at[(first_vector + token * VECTORS) * UNITS * CELLS + at]; }
+uvec4 operand(int token, int at) { return InCells(OPERAND).at[(first_vector + own_vector + token * VECTORS) * UNITS * CELLS + at]; }
 #endif
 
 void accumulate(Layout f, Unit u, int unit, inout float sums[TOKENS]) {
@@ -93,8 +106,9 @@ void accumulate(Layout f, Unit u, int unit, inout float sums[TOKENS]) {
 #endif
 }
 
-void finish(int vector, int row, vec2 sums) {
-#ifdef GAIN
+void finish(int token, int slot, int row, vec2 sums) {
+  const int at = (token * OUTPUTS + slot) * HEIGHT + row;
+#ifdef WHOLE_NORM
   float square = 0;
   UNROLL for (int i = 0; i < SUBGROUPS; i++) square += squares[i];
   sums *= inversesqrt(square / COLUMNS + EPSILON);
@@ -109,22 +123,28 @@ void finish(int vector, int row, vec2 sums) {
   sums.x *= unary(ACTIVATION, sums.y);
 #endif
 #ifdef RESIDUAL
-  sums.x += InFloats(RESIDUAL).at[vector * HEIGHT + row];
+  sums.x += InFloats(RESIDUAL).at[at];
 #endif
-  Floats(OUTPUT).at[vector * HEIGHT + row] = sums.x;
+#ifdef TAPS
+  sums.x = convolve(row, sums.x);
+#endif
+  Floats(OUTPUT).at[at] = elementwise(sums.x, token, slot * HEIGHT + row);
 }
 
 void main() {
-  const int first_strip = BLOCK % ACROSS * OWN_STRIPS, slot = BLOCK / ACROSS % SLOTS, first_token = BLOCK / (ACROSS * SLOTS) * TOKENS;
+  const int first_strip = BLOCK % ACROSS * OWN_STRIPS, first_slot = BLOCK / ACROSS % OUTPUTS, first_token = BLOCK / (ACROSS * OUTPUTS) * TOKENS;
   if (first_token >= ROW_COUNT) return;
-  first_vector = first_token * VECTORS + slot % VECTORS;
-#ifdef INDICES
+  const int slot = first_slot + int(uint(THREAD) / (STRIP_ROWS * SPLIT) % MIXED);
+  first_vector = first_token * VECTORS + first_slot % VECTORS, own_vector = (slot - first_slot) % VECTORS;
+#ifdef SCORES
+  const int matrix = min(index_of_rank(first_token, slot), MATRICES - 1);
+#elif defined(INDICES)
   const int matrix = as_index(InFloats(INDICES).at[first_token * SLOTS + slot], MATRICES);
 #else
   const int matrix = slot;
 #endif
   const uint row = uint(THREAD) % STRIP_ROWS, share = uint(THREAD) / STRIP_ROWS % SPLIT;
-  const int strip = matrix * STRIPS + min(first_strip + THREAD / (STRIP_ROWS * SPLIT), STRIPS - 1);
+  const int strip = matrix * STRIPS + min(first_strip + THREAD / (STRIP_ROWS * SHARERS), STRIPS - 1);
   const Address up = advanced(UP, strip, 4 * UP_LAYOUT.strip_words);
   Unit ups[DEPTH];
 #ifdef GATE
@@ -139,6 +159,14 @@ void main() {
   UNROLL for (int d = 0; d < DEPTH; d++) LOAD(d, WITHIN(share + d * SPLIT));
 #ifdef SOURCE
   stage_operand();
+#endif
+#ifdef SHARES
+  const float own_share = InFloats(SHARES).at[first_token * SLOTS + slot];
+#else
+  const float own_share = 1;
+#endif
+#ifdef TAPS
+  if (THREAD < OWN_STRIPS * STRIP_ROWS) read_history(min(first_strip * STRIP_ROWS + THREAD, HEIGHT - 1));
 #endif
   float up_sums[TOKENS], gate_sums[TOKENS];
   UNROLL for (int t = 0; t < TOKENS; t++) up_sums[t] = gate_sums[t] = 0;
@@ -155,7 +183,7 @@ void main() {
     }
 
   UNROLL for (int t = 0; t < TOKENS; t++) {
-    vec2 sums = vec2(up_sums[t], gate_sums[t]);
+    vec2 sums = vec2(up_sums[t] * own_share, gate_sums[t]);
     UNROLL for (int step = 1; step < NEAR; step *= 2) sums += subgroupShuffleXor(sums, step * STRIP_ROWS);
     if (share % NEAR == 0) partial_sums[t * THREADS / NEAR + THREAD / (STRIP_ROWS * NEAR) * STRIP_ROWS + row] = sums;
   }
@@ -165,7 +193,7 @@ void main() {
     if (i >= TOKENS * OWN_STRIPS * STRIP_ROWS) break;
     const int t = i / (OWN_STRIPS * STRIP_ROWS), own = first_strip * STRIP_ROWS + i % (OWN_STRIPS * STRIP_ROWS);
     vec2 sums = vec2(0);
-    UNROLL for (int s = 0; s < SPLIT / NEAR; s++) sums += partial_sums[(i / STRIP_ROWS * (SPLIT / NEAR) + s) * STRIP_ROWS + i % STRIP_ROWS];
-    if (own < HEIGHT && first_token + t < ROW_COUNT) finish((first_token + t) * SLOTS + slot, own, sums);
+    UNROLL for (int s = 0; s < SHARERS / NEAR; s++) sums += partial_sums[(i / STRIP_ROWS * (SHARERS / NEAR) + s) * STRIP_ROWS + i % STRIP_ROWS];
+    if (own < HEIGHT && first_token + t < ROW_COUNT) finish(first_token + t, first_slot, own, sums);
   }
 }

@@ -1,11 +1,13 @@
 // Products for many tokens: a block multiplies TOKENS vectors by ROWS rows of the matrix, STEP
-// units at a time, unpacking them into shared memory while the next are on their way.
+// units at a time. Each half of a step has its place in shared memory, so one is unpacked while the
+// other is multiplied, and the next step is on its way meanwhile. With FRAGMENTS_AHEAD, a half also
+// moves on to registers while the one before it is multiplied.
 //
 // The OPERAND has each vector as 16-bit floats, then their scale. Given BUNDLES (route.glsl), a
 // block's vectors are those that chose one matrix.
 #include "batch.glsl"
 
-const int STRIDE = 4 * STEP + 1, STAGE = (TOKENS + ROWS) * STRIDE;
+const int STRIDE = 4 * STEP + 1, HALF_CELLS = 2 * STEP, HALF_DEPTH = 8 * HALF_CELLS;
 #include "fragments.glsl"
 #include "strips.glsl"
 
@@ -20,24 +22,35 @@ shared float scales[TOKENS];
 
 Address strips[OWN_UNITS];
 uint sources[OWN_CELLS];
-Unit units[OWN_UNITS];
-uvec4 cells[OWN_CELLS];
+Unit units[OWN_UNITS], next_units[OWN_UNITS];
+uvec4 cells[OWN_CELLS], next_cells[OWN_CELLS];
 
 int source_of(int vector) { return max(vector, 0) / (SLOTS / VECTORS) * VECTOR_CELLS; }
 
 #define EACH(i, count, own) UNROLL for (uint n = 0, i = uint(THREAD); n < own; n++, i += THREADS) if ((count) % THREADS == 0 || i < (count))
 
-void fetch(int first) {
-  EACH(i, ROWS * STEP, OWN_UNITS) units[n] = load_unit(LAYOUT, strips[n], i % STRIP_ROWS, uint(first) + i / ROWS);
-  EACH(i, TOKENS * 4 * STEP, OWN_CELLS) cells[n] = InCells(OPERAND).at[sources[n] + uint(4 * first)];
+// Takes up the step that was on its way, and sends for the one that starts at unit `first`.
+void advance(int first) {
+  const uint unit = uint(min(first, UNITS - STEP));
+  EACH(i, ROWS * STEP, OWN_UNITS) units[n] = next_units[n], next_units[n] = load_unit(LAYOUT, strips[n], i % STRIP_ROWS, unit + i / ROWS);
+  EACH(i, TOKENS * 4 * STEP, OWN_CELLS) cells[n] = next_cells[n], next_cells[n] = InCells(OPERAND).at[sources[n] + 4 * unit];
 }
 
-void stage(int at) {
-  EACH(i, TOKENS * 4 * STEP, OWN_CELLS) room[at + i / (4 * STEP) * STRIDE + i % (4 * STEP)] = cells[n];
-  EACH(i, ROWS * STEP, OWN_UNITS) UNROLL for (int j = 0; j < 4; j++)
-    room[at + (TOKENS + i % ROWS) * STRIDE + i / ROWS * 4 + j] =
-        uvec4(halves_of(LAYOUT, units[n], 2 * j, WEIGHT_GAIN), halves_of(LAYOUT, units[n], 2 * j + 1, WEIGHT_GAIN));
+void stage(int part) {
+  EACH(i, TOKENS * 4 * STEP, OWN_CELLS) if (i / HALF_CELLS % 2 == part) room[i / (4 * STEP) * STRIDE + i % (4 * STEP)] = cells[n];
+  EACH(i, ROWS * STEP, OWN_UNITS) UNROLL for (int j = 0; j < 4; j++) {
+    const uint cell = i / ROWS % STEP * 4 + j;
+    if (cell / HALF_CELLS == part)
+      room[(TOKENS + i % ROWS) * STRIDE + cell] = uvec4(halves_of(LAYOUT, units[n], 2 * j, WEIGHT_GAIN), halves_of(LAYOUT, units[n], 2 * j + 1, WEIGHT_GAIN));
+  }
 }
+
+#define MULTIPLY_HALF(part) MULTIPLY(sums, 0, DOWN, OWN, HALF_DEPTH, (part) * HALF_CELLS, STRIDE, token, load_transposed, TOKENS * STRIDE + (part) * HALF_CELLS, STRIDE, row)
+#define LOAD_FRAGMENTS(part)                                                                                                         \
+  UNROLL for (int i = 0; i < DOWN; i++) load_left(lefts[(part) * DOWN + i], (part) * HALF_CELLS, STRIDE, token + i * FRAGMENT_M, 0); \
+  UNROLL for (int j = 0; j < OWN; j++) load_transposed(rights[(part) * OWN + j], TOKENS * STRIDE + (part) * HALF_CELLS, STRIDE, 0, row + j * FRAGMENT_N)
+#define MULTIPLY_FRAGMENTS(part) \
+  UNROLL for (int i = 0; i < DOWN * OWN; i++) sums[i] = multiply_add(lefts[(part) * DOWN + i / OWN], rights[(part) * OWN + i % OWN], sums[i])
 
 void main() {
   const int first_row = BLOCK % ACROSS * ROWS, bundle = BLOCK / ACROSS;
@@ -62,13 +75,35 @@ void main() {
   const int token = TEAM_INDEX / TEAMS_ACROSS * DOWN * FRAGMENT_M, row = TEAM_INDEX % TEAMS_ACROSS * OWN * FRAGMENT_N;
   Sums sums[DOWN * OWN];
   UNROLL for (int i = 0; i < DOWN * OWN; i++) sums[i] = Sums(0);
-  fetch(0);
-  [[dont_unroll]] for (int unit = 0, at = 0; unit < UNITS; unit += STEP, at = (STAGES - 1) * STAGE - at) {
-    if (STAGES == 1) barrier();
-    stage(at);
+  advance(0);
+  advance(STEP);
+  stage(0);
+  if (FRAGMENTS_AHEAD == 1) {
+    Left lefts[2 * DOWN];
+    Right rights[2 * OWN];
     barrier();
-    fetch(min(unit + STEP, UNITS - STEP));
-    MULTIPLY(sums, 0, DOWN, OWN, STEP * UNIT, at, STRIDE, token, load_transposed, at + TOKENS * STRIDE, STRIDE, row)
+    LOAD_FRAGMENTS(0);
+    [[dont_unroll]] for (int unit = 0; unit < UNITS; unit += STEP) {
+      stage(1);
+      advance(unit + 2 * STEP);
+      barrier();
+      LOAD_FRAGMENTS(1);
+      MULTIPLY_FRAGMENTS(0);
+      stage(0);
+      barrier();
+      LOAD_FRAGMENTS(0);
+      MULTIPLY_FRAGMENTS(1);
+    }
+  } else {
+    [[dont_unroll]] for (int unit = 0; unit < UNITS; unit += STEP) {
+      barrier();
+      MULTIPLY_HALF(0)
+      stage(1);
+      advance(unit + 2 * STEP);
+      barrier();
+      MULTIPLY_HALF(1)
+      stage(0);
+    }
   }
   barrier();
 

@@ -10,7 +10,11 @@ from .task import Context, Stage, Task
 
 def lower(context: Context) -> list[Task]:
     """Without the stages that nothing reads, such as a norm that products do themselves."""
-    tasks = [task for step in context.steps for task in _tasks(context, step)]
+    tasks = []
+    for step in context.steps:
+        for task in _tasks(context, step):
+            tasks.append(task)
+            context.written.update(task.writes)
     needed: set[Hashable] = set(context.kept)
     kept = []
     for task in reversed(tasks):
@@ -28,6 +32,8 @@ def _tasks(context: Context, step: fusion.Step) -> Iterator[Task]:
             yield from caches.store(context, step)
         case fusion.Attend():
             yield from caches.attend(context, step)
+        case fusion.Single(value) if value in context.postponed:
+            yield context.postponed[value]
         case fusion.Single(value) if value not in context.absorbed:
             match value.op:
                 case ops.TopEntries() as op:

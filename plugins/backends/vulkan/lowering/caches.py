@@ -23,6 +23,7 @@ from .task import PART, ROW, Buffer, Context, Job, Stage, Task, source_of
 
 _WIDEST = 512
 """The most values of a head that a block has registers and shared memory for."""
+_FETCHING_REGISTERS = 48
 
 
 def _halves(cache: KVCache) -> list[Hashable]:
@@ -111,7 +112,13 @@ def attend(context: Context, step: fusion.Attend) -> Iterator[Task]:
     def write(choice: Choice) -> Launch:
         threads = max(choice["threads"], 4 * tile, 256 * (tile * entries.mixed > 8192))
         kernel = Kernel("attention", chip, threads)
-        kernel.specialize(**_sharing(chip, entries, tile, choice["chunk"]))
+        sharing = _sharing(chip, entries, tile, choice["chunk"])
+        chunks = entries.scored // sharing["KEY_CHUNK"] + entries.mixed // sharing["VALUE_CHUNK"]
+        page_bits = PAGE_ENTRIES * (
+            entries.scored * entries.key_bits + entries.mixed * entries.value_bits
+        )
+        whole = choice["whole_page"] and page_bits <= 32 * _FETCHING_REGISTERS * threads
+        kernel.specialize(**sharing, AHEAD=chunks if whole else 1)
         kernel.point(ENCODED=encoded, CHOSEN=step.entries, PARTIALS=partials)
         kernel.define(
             CACHE=entries.code,
@@ -143,6 +150,7 @@ def attend(context: Context, step: fusion.Attend) -> Iterator[Task]:
         space={
             "chunk": (64, 128, 256) if context.streams else (128, 64, 256),
             "threads": (256, 128),
+            "whole_page": (1, 0),
         },
         witness=entries.mixed + 4,
     )

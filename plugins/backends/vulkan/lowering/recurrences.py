@@ -1,6 +1,6 @@
 """The ops with recurrent state."""
 
-from magnitude.api import Choice, Value, fusion, ops, planning
+from magnitude.api import Choice, Value, ops, planning
 
 from ..source import Kernel, Launch, member
 from .task import Context, Job
@@ -10,8 +10,8 @@ ceil_div = planning.ceil_div
 
 def convolution(context: Context, value: Value, op: ops.Convolution) -> Job:
     output, activation = value, "none"
-    match context.readers[value]:
-        case [fusion.Single(Value(op=ops.Unary(name)) as activated)] if value not in context.kept:
+    match context.only_reader(value):
+        case Value(op=ops.Unary(name)) as activated:
             output, activation = activated, name
             context.absorbed.add(activated)
     kernel = Kernel("convolution", context.chip)

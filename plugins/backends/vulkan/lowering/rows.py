@@ -30,11 +30,11 @@ def plain(
 
 
 def mapped(function: str, output: Hashable, x: Input) -> Stage:
-    return plain("map", output, x.width, x.width, [x], x.width, member("F", function), _view())
+    return plain("map", output, x.width, x.width, [x], x.width, member("F", function), view())
 
 
 def combined(function: str, output: Hashable, x: Input, y: Input) -> Stage:
-    arguments = x.width, member("F", function), _view(), _view()
+    arguments = x.width, member("F", function), view(), view()
     return plain("combine", output, x.width, x.width, [x, y], *arguments)
 
 
@@ -89,10 +89,10 @@ def stage(value: Value) -> Stage:
                 evolve(x, aligned=x.width == width and planning.contiguous(shape, strides))
                 for x, strides in zip(inputs, both, strict=True)
             ]
-            codes = member("F", operation), *(_view(shape, each) for each in both)
+            codes = member("F", operation), *(view(shape, each) for each in both)
             return plain("combine", value, width, width, operands, width, *codes)
         case ops.Strided(shape, strides, offset):
-            walk = _view(shape, strides, offset)
+            walk = view(shape, strides, offset)
             return plain("map", value, width, width, whole, width, member("F", "none"), walk)
         case ops.Concat(outer):
             sizes = (x.width // outer for x in inputs)
@@ -180,7 +180,7 @@ def _copy_row(value: Value, row: Code) -> Stage:
     )
 
 
-def _view(shape: ops.Shape = (), strides: ops.Shape = (), offset: int = 0) -> Code:
+def view(shape: ops.Shape = (), strides: ops.Shape = (), offset: int = 0) -> Code:
     padding = ops.MAX_AXES - len(shape)
     sizes, steps = (1,) * padding + shape, (0,) * padding + strides
     if planning.contiguous(shape, strides):

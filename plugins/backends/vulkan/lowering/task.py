@@ -1,12 +1,10 @@
 """The pieces that a program is made of, and what they are made for."""
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from attrs import Factory, define, frozen
 
-from magnitude.api import Choice, KVFormat, State, Value, fusion, ops, planning
+from magnitude.api import Choice, State, Value, ops, planning
 
 from ..chip import Chip
 from ..source import Code, Kernel, Launch, Number, call
@@ -58,22 +56,16 @@ class Job:
 Task = Stage | Job
 
 
-@define(slots=False)
-class Context:
-    steps: Sequence[fusion.Step]
+@define(slots=False, kw_only=True)
+class Context(planning.Lowering):
     chip: Chip
-    kv: KVFormat
-    groups: Sequence[planning.Group]
     rows: int
     """The most."""
     tail: bool
-    kept: Collection[Value]
-    """The values that are read after these steps."""
-    divisions: list[planning.Division] = Factory(list)
-    absorbed: set[Value] = Factory(set)
-    """Values whose step was done as a part of an earlier one."""
     made: dict[Hashable, Buffer] = Factory(dict)
     """Operands and routes, which several products may share."""
+    postponed: dict[Value, Job] = Factory(dict)
+    """Jobs that take the place of the last step that they absorbed."""
 
     @property
     def streams(self) -> bool:
@@ -83,14 +75,6 @@ class Context:
     def row_count(self) -> Code:
         """In the step at hand. Reading it takes time, which one row need not spend."""
         return Code("1" if self.rows == 1 else "batch.outputs" if self.tail else "batch.rows")
-
-    @cached_property
-    def readers(self) -> Mapping[Value, list[fusion.Step]]:
-        readers: dict[Value, list[fusion.Step]] = defaultdict(list)
-        for step in self.steps:
-            for value in step.reads:
-                readers[value].append(step)
-        return readers
 
     def floats(self, width: int) -> Buffer:
         return Buffer(4 * width * self.rows)

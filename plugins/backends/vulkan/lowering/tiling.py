@@ -38,7 +38,9 @@ def tiled_product(
         tokens = bundle if routes else choice["tokens"]
         rows = min(choice["rows"], max(planning.bucket(height), 32))
         step_units = 1 if ceil_div(columns, UNIT) % 2 else choice["step"]
-        kernel, rows = _tiling(chip, choice["threads"], tokens, rows, step_units)
+        kernel, rows = _tiling(
+            chip, choice["threads"], tokens, rows, step_units, bool(choice["ahead"])
+        )
         kernel.point(WEIGHTS=Strips(weight), OPERAND=operand, OUTPUT=output, **routes)
         kernel.define(
             LAYOUT=layout_of(weight).code,
@@ -69,20 +71,21 @@ def tiled_product(
             "rows": (256, 128, 64) if tall else sizes,
             **({} if routes else {"tokens": sizes}),
             "step": (2, 1),
+            "ahead": (1, 0) if chip.matrices else (0,),
         },
         witness=slots * height,
     )
 
 
-def _tiling(chip: Chip, threads: int, tokens: int, rows: int, step: int) -> tuple[Kernel, int]:
+def _tiling(
+    chip: Chip, threads: int, tokens: int, rows: int, step: int, ahead: bool
+) -> tuple[Kernel, int]:
     """The nearest that fits in registers and shared memory, and the rows that it came to."""
-    (m, n, _), room = chip.fragment, (chip.shared_bytes - 8 * tokens) // 16
+    (m, n, k), room = chip.fragment, (chip.shared_bytes - 8 * tokens) // 16
     threads = min(threads, chip.most_threads)
     while rows * tokens > threads * (128 if chip.matrices else 64) or (rows + tokens) * 5 > room:
         rows //= 2
     step = step if (rows + tokens) * (4 * step + 1) <= room else 1
-    stage = (rows + tokens) * (4 * step + 1)
-    stages = 2 if 2 * stage <= room else 1
     teams = min(threads // chip.team, (tokens // m) * (rows // n))
     across = 1
     while teams // across > tokens // m or (
@@ -90,8 +93,9 @@ def _tiling(chip: Chip, threads: int, tokens: int, rows: int, step: int) -> tupl
     ):
         across *= 2
     kernel = Kernel("tiled", chip, teams * chip.team)
-    kernel.specialize(TOKENS=tokens, ROWS=rows, STEP=step, STAGES=stages, TEAMS_ACROSS=across)
-    kernel.specialize(ROOM=max(stages * stage, teams * m * n // 4))
+    kernel.specialize(TOKENS=tokens, ROWS=rows, STEP=step, TEAMS_ACROSS=across)
+    kernel.specialize(FRAGMENTS_AHEAD=int(ahead and 16 * step == k))
+    kernel.specialize(ROOM=max((rows + tokens) * (4 * step + 1), teams * m * n // 4))
     return kernel, rows
 
 

@@ -1,0 +1,96 @@
+"""The steps around a streamed product that it does itself (kernels/folded.glsl), since a wave of
+their own would take several times as long."""
+
+from attrs import frozen
+
+from magnitude.api import Value, fusion, ops, planning
+
+from ..layout import UNIT
+from ..source import Code, Kernel, call, member
+from .rows import view
+from .task import Context, source_of
+
+_MOST_ROWS = 4
+"""With more, the waves that are saved cost less than the extra work of each block."""
+_MOST_SLOTS, _MOST_SCORES = 16, 512
+_THREAD_COLUMNS = 8
+
+
+@frozen
+class Beginning:
+    """The input is `source`, normalized, and then multiplied by `factors`."""
+
+    source: Value
+    norm: ops.RMSNorm | None = None
+    factors: Value | None = None
+
+
+def beginning_of(context: Context, step: fusion.Projection) -> Beginning:
+    """Also takes a norm that has other readers, since doing it again is quicker than a wave."""
+    source, columns = step.source, step.weights[0].columns
+    if step.norm:
+        return Beginning(source, step.norm)
+    match source:
+        case Value(op=ops.RMSNorm() as norm) if norm.gain.columns == columns:
+            return Beginning(source.inputs[0], norm)
+        case Value(op=ops.Binary("multiply", shape, strides), inputs=inputs) if (
+            context.rows <= _MOST_ROWS
+            and source in context.written
+            and source not in context.absorbed
+            and source.width == columns
+            and columns % UNIT == 0
+            and all(planning.contiguous(shape, each) for each in strides)
+            and all(x.width == columns and not isinstance(x.op, ops.Constant) for x in inputs)
+        ):
+            for normed, factors in inputs, inputs[::-1]:
+                if isinstance(op := normed.op, ops.RMSNorm) and _fits_a_subgroup(context, op):
+                    return Beginning(normed.inputs[0], op, factors)
+    return Beginning(source)
+
+
+def _fits_a_subgroup(context: Context, norm: ops.RMSNorm) -> bool:
+    run = norm.gain.columns
+    return run.bit_count() == 1 and 1 <= run // _THREAD_COLUMNS <= context.chip.subgroup
+
+
+def scores_to_rank(context: Context, step: fusion.Projection) -> Value | None:
+    """A router's, if this step would otherwise wait a wave for nothing but their ranking."""
+    match step.indices:
+        case Value(op=ops.TopK(1), inputs=[scores]) as best if (
+            context.rows <= _MOST_ROWS
+            and best in context.written
+            and isinstance(scores.op, ops.Linear)
+            and scores.width <= _MOST_SCORES
+            and best.width <= _MOST_SLOTS
+            and step is next(s for s in context.readers[best] if isinstance(s, fusion.Projection))
+        ):
+            return scores
+    return None
+
+
+def ending_of(
+    context: Context, step: fusion.Projection, product: fusion.Product
+) -> planning.Ending:
+    ending, chip = planning.Ending(context, step, product), context.chip
+    if context.rows <= _MOST_ROWS:
+        most_slots = min(_MOST_SLOTS, chip.most_threads // max(chip.subgroup, 8))
+        ending.extend(most_slots, convolves=context.rows == 1)
+    return ending
+
+
+def write_ending(context: Context, kernel: Kernel, ending: planning.Ending) -> None:
+    kernel.point(SHARES=ending.shares)
+    if convolution := ending.convolution:
+        kernel.point(TAP_WEIGHTS=convolution.taps)
+        kernel.define(TAPS=convolution.taps.rows, PAGES=context.pages(kernel, convolution.state))
+    result = Code("x")
+    for step in ending.elementwise:
+        function = member("F", step.function)
+        if not step.other:
+            result = call("unary", function, result)
+            continue
+        stride = 0 if isinstance(step.other.op, ops.Constant) else step.other.width
+        place = kernel.address(source_of(step.other).source), stride, view(step.shape, step.strides)
+        operands = result, call("OTHER", *place)
+        result = call("binary", function, *operands[:: 1 if step.own_first else -1])
+    kernel.define(ELEMENTWISE=result)
