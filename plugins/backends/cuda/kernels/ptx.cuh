@@ -94,18 +94,25 @@ INLINE void mma_f16(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) { MMA("m16
 INLINE void mma_bf16(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) { MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f"); }
 INLINE void mma_s8(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) { MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r"); }
 
-// Hopper's asynchronous products, issued by four warps together. `b` is 64 rows of 128 bytes in
+// Hopper's asynchronous products, issued by four warps together. `b` is ROWS rows of 128 bytes in
 // shared memory, swizzled, and points at the 32 bytes to use in the first of them.
 #if __CUDA_ARCH__ == 900
 #define FOUR(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
-INLINE void start_wide_mma(float (*c)[4], const u32 (&a)[4], const void *b) {
+template <int ROWS> INLINE void start_wide_mma(float (*c)[4], const u32 (&a)[4], const void *b) {
+  static_assert(ROWS == 32 || ROWS == 64);
   constexpr u64 SWIZZLED = 1ull << 62, EIGHT_ROWS = 1024 / 16;
   const u64 description = SWIZZLED | EIGHT_ROWS << 32 | 1 << 16 | (shared_address(b) & 0x3FFFF) >> 4;
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 "
-               "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, "
-               "{%32,%33,%34,%35}, %36, 1, 1, 1, 0;"
-               : FOUR(0), FOUR(1), FOUR(2), FOUR(3), FOUR(4), FOUR(5), FOUR(6), FOUR(7)
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(description));
+  if constexpr (ROWS == 32)
+    asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 "
+                 "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20, 1, 1, 1, 0;"
+                 : FOUR(0), FOUR(1), FOUR(2), FOUR(3)
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(description));
+  else
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 "
+                 "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, "
+                 "{%32,%33,%34,%35}, %36, 1, 1, 1, 0;"
+                 : FOUR(0), FOUR(1), FOUR(2), FOUR(3), FOUR(4), FOUR(5), FOUR(6), FOUR(7)
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(description));
 }
 INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 INLINE void begin_wide_group() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

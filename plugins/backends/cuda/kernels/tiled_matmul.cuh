@@ -3,6 +3,8 @@
 // A block multiplies `tokens` inputs by one or two strips for each warp. Weights go from memory
 // straight to the warp's registers and are unpacked there. Inputs pass through shared memory, 64
 // columns to a stage: a row of 128 bytes a token, in which 16-byte piece p is at p ^ token % 8.
+//
+// Experts get unequal numbers of tokens, so their kernel holds the loop once for every multiple of 32.
 #pragma once
 #include "product.cuh"
 #include "route.cuh"
@@ -28,24 +30,19 @@ INLINE void finish_tokens(const Operands<P> &o, int row, const float *results, c
   }
 }
 
-template <Product P, Tiling T>
-INLINE void tiled_matmul(int block, int rows, Operands<P> o, const int *order, const Bundle *bundles) {
-  constexpr int OWN = P.gated() ? 1 : T.strips, SUMS = P.gated() ? 2 : T.strips, BLOCKS = ceil_div(P.strips(), WARPS * OWN);
-  constexpr int STAGE_BYTES = T.tokens * 128, COPIES = T.tokens * 8 / THREADS, QUARTERS = 4 * P.tiles();
+template <Product P, Tiling T> constexpr int OWN_STRIPS = P.gated() ? 1 : T.strips;
+
+// The bundle has up to TOKENS vectors. Without an `order`, it is of rows, and `matrix` is their slot.
+template <Product P, Tiling T, int TOKENS>
+INLINE void multiply_bundle(const Operands<P> &o, Bundle bundle, int first_strip, const int *order) {
+  constexpr int OWN = OWN_STRIPS<P, T>, SUMS = P.gated() ? 2 : T.strips;
+  constexpr int STAGE_BYTES = T.tokens * 128, COPIES = TOKENS * 8 / THREADS, QUARTERS = 4 * P.tiles();
   const int lane = lane_index();
   u8 *stages = shared_memory();
   int *vectors = reinterpret_cast<int *>(stages + STAGES * STAGE_BYTES);
-  wait_for_previous();
-  let_next_start();
-
-  // Neighbouring blocks share what is larger: an expert's inputs, or else the weights.
-  const int token_blocks = ceil_div(rows, T.tokens), rest = block / token_blocks, first_row = block % token_blocks * T.tokens;
-  const Bundle bundle = P.routed ? bundles[block / BLOCKS] : Bundle{rest / BLOCKS, 0, least(rows - first_row, T.tokens)};
-  if (bundle.count == 0 || bundle.matrix >= P.matrices) return;
-  const int first_strip = ((P.routed ? block : rest) % BLOCKS * WARPS + warp_index()) * OWN;
-  spread<T.tokens>([&](int token) {
-    const int used = least(token, bundle.count - 1);
-    vectors[token] = P.routed ? order[bundle.first + used] : (first_row + used) * P.slots + bundle.matrix;
+  spread<TOKENS>([&](int token) {
+    const int place = bundle.first + least(token, bundle.count - 1);
+    vectors[token] = P.routed ? order[place] : place * P.slots + bundle.matrix;
   });
 
   constexpr Format SECOND = P.gated() ? P.gate : P.up;
@@ -67,7 +64,7 @@ INLINE void tiled_matmul(int block, int rows, Operands<P> o, const int *order, c
   };
   UNROLL for (int quarter = 0; quarter < STAGES_AHEAD; quarter++) fetch(quarter, quarter);
 
-  float sums[SUMS][T.tokens / 8][4] = {};
+  float sums[SUMS][TOKENS / 8][4] = {};
   int stage = 0;
   _Pragma("unroll 1") for (int tile = 0; tile < P.tiles(); tile++) {
     const int next = least(tile + 1, P.tiles() - 1);
@@ -91,13 +88,16 @@ INLINE void tiled_matmul(int block, int rows, Operands<P> o, const int *order, c
         UNROLL for (int i = 0; i < 8 * SUMS; i++) pin(a[i / 4 % 2][i / 8][i % 4]);
         begin_wide_group();
         UNROLL for (int k = 0; k < 2; k++)
-          UNROLL for (int s = 0; s < SUMS; s++)
-            UNROLL for (int n = 0; n < T.tokens / 64; n++) start_wide_mma(&sums[s][8 * n], a[k][s], inputs + n * 64 * 128 + (step + k) % 4 * 32);
+          UNROLL for (int s = 0; s < SUMS; s++) {
+            const u8 *columns = inputs + (step + k) % 4 * 32;
+            UNROLL for (int n = 0; n < TOKENS / 64; n++) start_wide_mma<64>(&sums[s][8 * n], a[k][s], columns + n * 64 * 128);
+            if constexpr (TOKENS % 64) start_wide_mma<32>(&sums[s][TOKENS / 64 * 8], a[k][s], columns + TOKENS / 64 * 64 * 128);
+          }
         end_wide_group();
         wait_for_wide<1>();
 #endif
       } else {
-        UNROLL for (int n = 0; n < T.tokens / 8; n++) {
+        UNROLL for (int n = 0; n < TOKENS / 8; n++) {
           u32 b[4];
           load_matrices(b, inputs + (8 * n + lane % 8) * 128 + ((step % 4 * 2 + lane / 8) ^ lane % 8) * 16);
           UNROLL for (int k = 0; k < 2; k++)
@@ -110,7 +110,7 @@ INLINE void tiled_matmul(int block, int rows, Operands<P> o, const int *order, c
 #if __CUDA_ARCH__ == 900
   if constexpr (T.wide) {
     wait_for_wide<0>();
-    UNROLL for (int i = 0; i < SUMS * T.tokens / 2; i++) pin(sums[i / (T.tokens / 2)][i / 4 % (T.tokens / 8)][i % 4]);
+    UNROLL for (int i = 0; i < SUMS * TOKENS / 2; i++) pin(sums[i / (TOKENS / 2)][i / 4 % (TOKENS / 8)][i % 4]);
   }
 #endif
 
@@ -119,7 +119,7 @@ INLINE void tiled_matmul(int block, int rows, Operands<P> o, const int *order, c
   static_assert(32 * PITCH * 4 <= STAGES * STAGE_BYTES);
   float *results = reinterpret_cast<float *>(stages);
   const int own = threadIdx.x % ROWS, row = (first_strip - warp_index() * OWN) * TILE_ROWS + own;
-  UNROLL for (int done = 0; done < T.tokens; done += 32) {
+  UNROLL for (int done = 0; done < TOKENS; done += 32) {
     if (done >= bundle.count) break;
     __syncthreads();
     UNROLL for (int i = 0; i < 16 * SUMS; i++) {
@@ -129,5 +129,31 @@ INLINE void tiled_matmul(int block, int rows, Operands<P> o, const int *order, c
     }
     __syncthreads();
     if (row < P.rows) finish_tokens<P, THREADS / ROWS, PITCH, ROWS>(o, row, results + own, vectors + done, least(bundle.count - done, 32));
+  }
+}
+
+template <Product P, Tiling T, int TOKENS = 32>
+INLINE void multiply_fitted(const Operands<P> &o, Bundle bundle, int first_strip, const int *order) {
+  if constexpr (TOKENS < T.tokens)
+    if (bundle.count > TOKENS) return multiply_fitted<P, T, TOKENS + 32>(o, bundle, first_strip, order);
+  multiply_bundle<P, T, TOKENS>(o, bundle, first_strip, order);
+}
+
+// Neighbouring blocks share what is larger: an expert's inputs, or else the weights.
+template <Product P, Tiling T>
+INLINE void tiled_matmul(int block, int rows, Operands<P> o, const int *order, const Bundle *bundles) {
+  constexpr int BLOCKS = ceil_div(P.strips(), WARPS * OWN_STRIPS<P, T>);
+  const auto first_strip = [](int across) { return (across % BLOCKS * WARPS + warp_index()) * OWN_STRIPS<P, T>; };
+  wait_for_previous();
+  let_next_start();
+  if constexpr (P.routed) {
+    const Bundle bundle = bundles[block / BLOCKS];
+    _Pragma("unroll 1") for (int done = 0; done < bundle.count; done += T.tokens) {
+      if (done) __syncthreads();
+      multiply_fitted<P, T>(o, {bundle.matrix, bundle.first + done, least(bundle.count - done, T.tokens)}, first_strip(block), order);
+    }
+  } else {
+    const int token_blocks = ceil_div(rows, T.tokens), rest = block / token_blocks, first_row = block % token_blocks * T.tokens;
+    if (rest / BLOCKS < P.matrices) multiply_bundle<P, T, T.tokens>(o, {rest / BLOCKS, first_row, least(rows - first_row, T.tokens)}, first_strip(rest), order);
   }
 }

@@ -12,8 +12,8 @@ from .folding import MOST_MIXING_WARPS, Folds, takes_as_operand
 from .rows import norm, source_of
 from .task import BATCH, PART, ROW, Buffer, Context, Input, Job, Space, Stage, Task
 
-BUNDLE = 64
-"""The tokens of one expert that a tiled product takes at once."""
+BUNDLE = 128
+"""The most tokens of one expert that a block of a tiled product takes."""
 _STAGES = 5
 _STAGED_TOKEN_BYTES = 2 * TILE_COLUMNS + 64
 _ROOM_FOR_STAGING = 160 << 10
@@ -220,14 +220,17 @@ class _Product:
 
     def _tiling_space(self) -> Space:
         wide = {"wide": (1, 0)} if self._context.chip.has_wide_products else {}
-        tokens = {} if self._indices else {"tokens": (128, 64)}
-        return {"warps": (4, 8) if self._indices else (8, 4), "strips": (2, 1), **tokens, **wide}
+        if not self._indices:
+            return {"warps": (8, 4), "strips": (2, 1), "tokens": (128, 64), **wide}
+        roomy = self._context.chip.shared_bytes >= _ROOM_FOR_STAGING
+        tokens = (96, 64, 128) if roomy else (64, 96)
+        return {"warps": (4, 8), "strips": (2, 1), "tokens": tokens, **wide}
 
     def _tile(self, kernel: KernelWriter, choice: Choice, unsettled: Collection[Hashable]) -> None:
         warps, slots, matrices = choice["warps"], self._slots, self._matrices
         heavy = self._registers > (72 if self._gate else 36)
         own = 1 if heavy or self._gate or self._strips <= warps else choice["strips"]
-        tokens = BUNDLE if self._indices or (heavy and self._gate) else choice["tokens"]
+        tokens = 64 if heavy and self._gate else choice["tokens"]
         kernel.threads = 32 * warps
         tiling = struct("Tiling", tokens=tokens, strips=own, wide=bool(choice.get("wide")))
         routes = [kernel.address(route) for route in self._routes] or [None, None]

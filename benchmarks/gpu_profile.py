@@ -1,24 +1,30 @@
-"""Where a step of the vulkan backend spends its time, wave by wave, by the GPU's own clock.
+"""Where a step spends its time on a GPU, by the GPU's own clock.
 
-    python benchmarks/vulkan_waves.py MODEL decode:65536 prefill:0 [--tune SECONDS]
+    python benchmarks/gpu_profile.py MODEL decode:65536 prefill:0 [--backend vulkan] [--tune S]
 
 Each is WORK:DEPTH. The cache is made by copying pages, so a deep one takes no time to fill.
+The kernels have their default settings, or with --tune those that it chooses.
 """
 
 import argparse
 from collections import defaultdict
+from functools import cache, partial
+from typing import TYPE_CHECKING
 
 from magnitude.engine.state import PageStore
 from magnitude.loading import load_model, tune_model
 from magnitude.options import EngineOptions
-from magnitude.plan import PageTable, Span
-from magnitude_plugins.backends.vulkan.plan import VulkanPlan
-from magnitude_plugins.backends.vulkan.recording import record, seconds
+from magnitude.plan import PageTable, Plan, Span
+
+if TYPE_CHECKING:
+    from magnitude_plugins.backends.cuda.plan import CudaPlan
+    from magnitude_plugins.backends.vulkan.plan import VulkanPlan
 
 REPEATS = 5
+Times = dict[str, list[float]]
 
 
-def deep_span(plan: VulkanPlan, depth: int, count: int) -> Span:
+def deep_span(plan: Plan, depth: int, count: int) -> Span:
     """The pages of one real step, repeated."""
     state = PageStore(plan.pools, 2**62).sequence()
     real = state.extend([7 * i % 1000 for i in range(plan.max_rows)], 0)
@@ -34,7 +40,33 @@ def deep_span(plan: VulkanPlan, depth: int, count: int) -> Span:
     return Span([13 * i % 1000 for i in range(count)], depth, 1, tables)
 
 
-def profile(plan: VulkanPlan, span: Span) -> None:
+def cuda_kernels(plan: "CudaPlan", span: Span) -> tuple[float, Times]:
+    """Kernels overlap, so each is charged what it adds to the step before it, where it first is."""
+    gpu, rows = plan._gpu, len(span.tokens)
+    parts = (plan._programs.body(rows), rows), (plan._programs.tail(1), 1)
+    plan.describe(parts[0][0], [span], None)
+    calls = [call for p, count in parts for call in plan.calls(p, plan._launches[p], count)]
+    labels = [kernel.label for program, _ in parts for kernel in program.kernels]
+
+    @cache
+    def until(stop: int) -> float:
+        graph = gpu.record(calls[:stop])
+        fastest = min(gpu.seconds(partial(gpu.replay, graph)) for _ in range(REPEATS))
+        gpu.discard(graph)
+        return fastest
+
+    times: Times = defaultdict(list)
+    firsts = {}
+    for index, ((_, source, blocks, _), label) in enumerate(zip(calls, labels, strict=True)):
+        first = firsts.setdefault(source, index)
+        name = f"#{first} {source.name} {label} [{blocks}]"
+        times[name].append(until(first + 1) - (until(first) if first else 0))
+    return until(len(calls)), times
+
+
+def vulkan_waves(plan: "VulkanPlan", span: Span) -> tuple[float, Times]:
+    from magnitude_plugins.backends.vulkan.recording import record, seconds
+
     gpu, rows = plan._gpu, len(span.tokens)
     parts = (plan._programs.body(rows), rows), (plan._programs.tail(1), 1)
     gpu.submit(plan.describe(parts[0][0], [span], None))
@@ -52,15 +84,19 @@ def profile(plan: VulkanPlan, span: Span) -> None:
                 commands.dispatch(call.pipeline, call.addresses, call.blocks)
             commands.kernel_barrier()
         commands.stamp(len(waves))
-    times = defaultdict(list)
+    times: Times = defaultdict(list)
     for (wave, calls), time in zip(waves, gpu.stamped_seconds(len(waves) + 1), strict=True):
         names = (
             f"{(each.job and each.job.label) or each.launch.source.name} [{len(call.blocks)}]"
             for each, call in zip(wave, calls, strict=True)
         )
         times[" + ".join(names)].append(time)
-    stamped = sum(map(sum, times.values()))
-    print(f"{len(waves)} waves in {fastest * 1e3:.2f} ms, or {stamped * 1e3:.2f} with stamps")
+    return fastest, times
+
+
+def show(whole: float, times: Times) -> None:
+    count, added = sum(map(len, times.values())), sum(map(sum, times.values()))
+    print(f"{whole * 1e3:.2f} ms, in {count} parts that add up to {added * 1e3:.2f}")
     for name, each in sorted(times.items(), key=lambda item: -sum(item[1])):
         print(
             f"{sum(each) * 1e6:8.0f} us {len(each):3} x {sum(each) / len(each) * 1e6:7.1f} {name}"
@@ -72,8 +108,10 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("measurements", nargs="+", metavar="WORK:DEPTH")
     parser.add_argument("--tune", type=float, metavar="SECONDS", help="first, showing the choices")
+    parser.add_argument("--backend", choices=("cuda", "vulkan"), default="cuda")
     args = parser.parse_args()
-    options = EngineOptions(backend="vulkan", draft="none")
+    profile = cuda_kernels if args.backend == "cuda" else vulkan_waves
+    options = EngineOptions(backend=args.backend, draft="none")
     for tuned in tune_model(args.model, options, args.tune).kernels if args.tune else ():
         times = f"{tuned.default_seconds * 1e6:.0f} -> {tuned.tuned_seconds * 1e6:.0f} us"
         print(tuned.name, times, dict(tuned.choice), f"of {tuned.tried}")
@@ -81,7 +119,8 @@ def main() -> None:
     for measurement in args.measurements:
         work, depth = measurement.split(":")
         print(measurement, end=": ")
-        profile(plan, deep_span(plan, int(depth), plan.max_rows if work == "prefill" else 1))
+        count = plan.max_rows if work == "prefill" else 1
+        show(*profile(plan, deep_span(plan, int(depth), count)))
 
 
 if __name__ == "__main__":
