@@ -120,9 +120,9 @@ def _answers(examiner: Examiner, exam: Exam) -> dict[tuple[str, int], list[Asked
     answers: dict[tuple[str, int], list[Asked]] = {}
     for task, length in product(exam.tasks, exam.lengths) if exam.samples else ():
         with progress(f"Asking {task} at {length} tokens", exam.samples) as advance:
-            for question in questions(task, length, exam.samples, exam.seed):
-                answers.setdefault((task, length), []).append(examiner.ask(question, length))
-                advance(1)
+            for together in questions(task, length, exam.samples, exam.seed):
+                answers.setdefault((task, length), []).extend(examiner.ask(together, length))
+                advance(len(together))
     return answers
 
 

@@ -1,6 +1,6 @@
 """Puts each retrieval question to two engines, in a prompt of a given length."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from attrs import frozen
 
@@ -32,22 +32,22 @@ class Examiner:
         self._runners, self._tokenizer, self._haystack = (runner, baseline), tokenizer, haystack
         self._chat = ChatFormat(baseline.model) if baseline.model.chat_template else None
 
-    def ask(self, question: Question, length: int) -> Asked:
-        """The prompt and the longest reply together have at most `length` tokens."""
-        reply = TOKENS_FOR_AN_ANSWER * len(question.answers)
-        request = Request(
-            prompt=self._fitted(question, length - reply),
-            sampling=Sampling(temperature=0),
-            max_tokens=reply,
-        )
-        replies = ("".join(d.text for d in runner.complete(request)) for runner in self._runners)
-        return Asked(question.depth, *map(question.score, replies))
+    def ask(self, questions: Sequence[Question], length: int) -> Iterator[Asked]:
+        """About one text. A prompt and the longest reply together have at most `length` tokens."""
+        reply = TOKENS_FOR_AN_ANSWER * len(questions[0].answers)
+        for question, prompt in zip(
+            questions, self._fitted(questions, length - reply), strict=True
+        ):
+            request = Request(prompt=prompt, sampling=Sampling(temperature=0), max_tokens=reply)
+            replies = ("".join(d.text for d in each.complete(request)) for each in self._runners)
+            yield Asked(question.depth, *map(question.score, replies))
 
-    def _fitted(self, question: Question, length: int) -> Sequence[int]:
-        kept = length - len(self._prompt(question, 0))
+    def _fitted(self, questions: Sequence[Question], length: int) -> list[Sequence[int]]:
+        kept = length - len(self._prompt(questions[0], 0))
         while kept > 0:
-            if (excess := len(prompt := self._prompt(question, kept)) - length) <= 0:
-                return prompt
+            prompts = [self._prompt(question, kept) for question in questions]
+            if (excess := max(map(len, prompts)) - length) <= 0:
+                return prompts
             kept -= excess
         raise OptionError("the shortest of --lengths leaves no room for text around a question")
 

@@ -2,7 +2,8 @@
 
 import re
 import string
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import cycle, islice
 from random import Random
 
 from attrs import frozen
@@ -51,21 +52,18 @@ def _codes(random: Random, count: int) -> list[str]:
     return [str(code) for code in random.sample(range(10**6, 10**7), count)]
 
 
-def _among(random: Random, depth: float, count: int) -> Question:
-    keys, codes = _keys(random, count), _codes(random, count)
-    depths = [depth, *(random.random() for _ in range(count - 1))]
+def _among(random: Random, depths: Sequence[float]) -> list[Question]:
+    keys, codes = _keys(random, len(depths)), _codes(random, len(depths))
     sentences = map("The secret code for {} is {}.".format, keys, codes)
-    return Question(
-        _NUMBERS,
-        list(zip(depths, sentences, strict=True)),
-        f"What is the secret code for {keys[0]}?",
-        f"The secret code for {keys[0]} is",
-        codes[:1],
-        depth,
-    )
+    needles = list(zip(depths, sentences, strict=True))
+    asked, reply_start = "What is the secret code for {}?", "The secret code for {} is"
+    return [
+        Question(_NUMBERS, needles, asked.format(key), reply_start.format(key), [code], depth)
+        for key, code, depth in zip(keys, codes, depths, strict=True)
+    ]
 
 
-def _multi_value(random: Random, _: float) -> Question:
+def _multi_value(random: Random) -> Question:
     (key,), codes = _keys(random, 1), _codes(random, NEEDLES)
     return Question(
         _NUMBERS,
@@ -77,7 +75,7 @@ def _multi_value(random: Random, _: float) -> Question:
     )
 
 
-def _variables(random: Random, _: float) -> Question:
+def _variables(random: Random) -> Question:
     initials = random.sample(string.ascii_uppercase, HOPS + 1)
     names = [first + "".join(random.choices(string.ascii_uppercase, k=4)) for first in initials]
     (value,) = _codes(random, 1)
@@ -93,15 +91,17 @@ def _variables(random: Random, _: float) -> Question:
     )
 
 
-TASKS: Mapping[str, Callable[[Random, float], Question]] = {
-    "single": lambda random, depth: _among(random, depth, 1),
-    "multi-key": lambda random, depth: _among(random, depth, NEEDLES),
-    "multi-value": _multi_value,
-    "variables": _variables,
+TASKS: Mapping[str, Callable[[Random, Iterator[float]], list[Question]]] = {
+    "single": lambda random, depths: _among(random, [next(depths)]),
+    "multi-key": lambda random, depths: _among(random, list(islice(depths, NEEDLES))),
+    "multi-value": lambda random, _: [_multi_value(random)],
+    "variables": lambda random, _: [_variables(random)],
 }
 
 
-def questions(task: str, length: int, count: int, seed: int) -> list[Question]:
-    """A larger `count` keeps the questions of a smaller one."""
-    random = Random(f"{task} {length} {seed}")
-    return [TASKS[task](random, DEPTHS[index % len(DEPTHS)]) for index in range(count)]
+def questions(task: str, length: int, count: int, seed: int) -> Iterator[list[Question]]:
+    """Those of one list share their text. A larger `count` keeps the questions of a smaller one."""
+    random, depths = Random(f"{task} {length} {seed}"), cycle(DEPTHS)
+    while count > 0:
+        yield (together := TASKS[task](random, depths)[:count])
+        count -= len(together)

@@ -69,10 +69,10 @@ def test_each_engine_is_scored_on_a_prompt_that_fills_the_length(template):
     haystack = able.tokenizer.encode(FILLER * 20)
     with Runner(unable) as runner, Runner(able) as baseline:
         examiner = Examiner(runner, baseline, able.tokenizer, haystack)
-        (question,) = questions("multi-value", 900, 1, seed=0)
-        asked = examiner.ask(question, 900)
+        (together,) = questions("multi-value", 900, 1, seed=0)
+        (asked,) = examiner.ask(together, 900)
         with pytest.raises(magnitude.OptionError, match="leaves no room"):
-            examiner.ask(question, 200)
+            list(examiner.ask(together, 200))
     assert (asked.score, asked.baseline_score) == (0, 1)
     assert 0 <= 900 - 4 * TOKENS_FOR_AN_ANSWER - len(able.tokenizer.encode(prompts[0])) < 20
 

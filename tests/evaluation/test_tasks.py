@@ -1,4 +1,5 @@
 import re
+from itertools import chain
 
 import pytest
 
@@ -24,7 +25,7 @@ def solved(prompt):
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize("text", [FILLER * 20, "no full stops here " * 50, "x"], ids=len)
 def test_the_prompt_alone_gives_the_answers_and_nothing_else_does(task, text):
-    for question in questions(task, 512, 50, seed=0):
+    for question in chain(*questions(task, 512, 50, seed=0)):
         found = solved(question.within(text))
         assert sorted(found) == sorted(question.answers)
         assert question.score(" ".join(found).lower()) == 1
@@ -34,10 +35,17 @@ def test_the_prompt_alone_gives_the_answers_and_nothing_else_does(task, text):
 
 @pytest.mark.parametrize("task", ["single", "multi-key"])
 def test_the_answer_stands_at_its_depth(task):
-    asked = questions(task, 512, len(DEPTHS), seed=0)
+    asked = list(chain(*questions(task, 512, len(DEPTHS), seed=0)))
     prompts = [question.within(FILLER * 100) for question in asked]
     places = [p.index(q.answers[0]) / len(p) for p, q in zip(prompts, asked, strict=True)]
     assert places == pytest.approx(DEPTHS, abs=0.03) and [q.depth for q in asked] == [*DEPTHS]
+
+
+def test_a_text_with_four_keys_is_asked_for_each():
+    first, second = questions("multi-key", 512, 6, seed=0)
+    assert (len(first), len(second)) == (4, 2)
+    assert len({question.within(FILLER * 20).rpartition("\n\n")[0] for question in first}) == 1
+    assert len({question.answers[0] for question in first + second}) == 6
 
 
 def test_the_error_is_that_of_the_paired_difference():
