@@ -101,6 +101,7 @@ class Load:
         """Tokens a second, and cores in use."""
         self.set_level(level)
         time.sleep(SETTLING_SECONDS)
+        self.total_at(time.perf_counter())  # waits out a prompt that began at the last level
         since, used = time.perf_counter(), sum(self.server.cpu_times()[:2])
         time.sleep(seconds)
         cores = (sum(self.server.cpu_times()[:2]) - used) / seconds
@@ -128,9 +129,11 @@ def proportions(
 
 def response(load: Load, rounds: int) -> None:
     """From the request until a window ends whose rate has gone 90% of the way."""
-    full, low, window = load.stretch(1, 1)[0], 0.25, RESPONSE_WINDOW_SECONDS
+    low, window = 0.25, RESPONSE_WINDOW_SECONDS
     delays: dict[tuple[float, float], list[float]] = {(1, low): [], (low, 1): []}
     for before, after in pairwise([1, *[low, 1] * rounds]):
+        if before == 1:  # anew, since the speed drifts by more than the last 10% of the way
+            full = load.stretch(1, 1)[0]
         asked = load.set_level(after)
         time.sleep(1.5 + random.random() / 5)
         ends = (step / 100 for step in range(150))
