@@ -97,14 +97,17 @@ class Load:
     def rate(self, since: float, seconds: float) -> float:
         return (self.total_at(since + seconds) - self.total_at(since)) / seconds
 
+    def cores_over(self, seconds: float) -> float:
+        used = sum(self.server.cpu_times()[:2])
+        time.sleep(seconds)
+        return (sum(self.server.cpu_times()[:2]) - used) / seconds
+
     def stretch(self, level: float, seconds: float) -> tuple[float, float]:
         """Tokens a second, and cores in use."""
         self.set_level(level)
         time.sleep(SETTLING_SECONDS)
         self.total_at(time.perf_counter())  # waits out a prompt that began at the last level
-        since, used = time.perf_counter(), sum(self.server.cpu_times()[:2])
-        time.sleep(seconds)
-        cores = (sum(self.server.cpu_times()[:2]) - used) / seconds
+        since, cores = time.perf_counter(), self.cores_over(seconds)
         return self.rate(since, seconds), cores
 
 
@@ -146,21 +149,15 @@ def response(load: Load, rounds: int) -> None:
 
 def response_within_a_prompt(load: Load, rounds: int) -> None:
     """By processor time, since a prompt shows no tokens until it ends."""
-
-    def cores() -> float:
-        used = sum(load.server.cpu_times()[:2])
-        time.sleep(RESPONSE_WINDOW_SECONDS)
-        return (sum(load.server.cpu_times()[:2]) - used) / RESPONSE_WINDOW_SECONDS
-
     shares = []
     for _ in range(rounds):
         load.set_level(1)
         prompt = random.choices(range(100, 1000), k=LONG_PROMPT_TOKENS)
         with closing(load.post(prompt=prompt, max_tokens=1)) as connection:
             time.sleep(0.1)
-            full = cores()
+            full = load.cores_over(RESPONSE_WINDOW_SECONDS)
             load.set_level(0.25)
-            shares.append((cores() + cores()) / 2 / full)
+            shares.append(load.cores_over(2 * RESPONSE_WINDOW_SECONDS) / full)
             load.set_level(1)
             connection.getresponse().read()
     print(f"processor time in the 0.8 s after 1 to 0.25 within a prompt: {summary(shares, 2)}")

@@ -4,6 +4,7 @@ from contextlib import closing
 
 from magnitude import api
 from magnitude.registry import installed
+from magnitude.testing.comparison import row_errors
 from magnitude.testing.schedules import Feed, Run
 
 LENGTH = 32
@@ -31,3 +32,8 @@ def beside_reference(device, data, outputs, steps=decoding_steps, choose=None):
                 steps(run := Run(plan, data.tokens))
                 results.append(run.outputs)
     return results
+
+
+def assert_rows_agree(got, expected, limit):
+    for name, rows in expected.items():
+        assert row_errors(got[name], rows).max() < limit, name

@@ -1,11 +1,10 @@
 """Decoding products do the steps around them, which must change nothing but the kernel count."""
 
-import numpy as np
 import pytest
 
 from magnitude import api
 from magnitude.testing.cases.case import Data
-from tests.cuda.comparing import LENGTH, beside_reference
+from tests.cuda.comparing import LENGTH, assert_rows_agree, beside_reference
 from tests.cuda.foldable import (
     convolved,
     gated_norm,
@@ -50,9 +49,7 @@ def scaled(size):
 def test_results_are_the_references(device, build, choose):
     data = Data(LENGTH)
     got, expected = beside_reference(device, data, build(data), choose=choose)
-    for name, rows in expected.items():
-        errors = np.linalg.norm(got[name] - rows, axis=1) / np.linalg.norm(rows, axis=1)
-        assert errors.max() < 4e-3, name
+    assert_rows_agree(got, expected, 4e-3)
 
 
 @pytest.mark.parametrize(

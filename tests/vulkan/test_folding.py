@@ -1,12 +1,11 @@
 """Decoding products do the steps around them, which must change nothing but the wave count."""
 
-import numpy as np
 import pytest
 
 from magnitude.testing.cases.case import Data
 from magnitude.testing.schedules import Feed
 from magnitude_plugins.backends.vulkan.program import Programs
-from tests.cuda.comparing import LENGTH, beside_reference
+from tests.cuda.comparing import LENGTH, assert_rows_agree, beside_reference
 from tests.cuda.foldable import convolved, gated_norm, long_rows, many_experts, mixture, stacked
 from tests.cuda.graphs import K8V4
 from tests.support.full_size import full_size_graph
@@ -43,9 +42,7 @@ def test_results_are_the_references(device, build, choose):
     """Rounding an input to 8 bits costs about 0.6%, and these have up to four such in a row."""
     data = Data(LENGTH)
     got, expected = beside_reference(device, data, build(data), short_steps, choose)
-    for name, rows in expected.items():
-        errors = np.linalg.norm(got[name] - rows, axis=1) / np.linalg.norm(rows, axis=1)
-        assert errors.max() < 0.025, name
+    assert_rows_agree(got, expected, 0.025)
 
 
 @pytest.mark.parametrize(
