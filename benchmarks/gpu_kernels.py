@@ -21,7 +21,7 @@ from magnitude_plugins.backends.cuda.plan import CudaPlan, Machine
 from magnitude_plugins.backends.cuda.program import Programs
 from magnitude_plugins.backends.cuda.source import Launch, round_up
 from magnitude_plugins.backends.cuda.weights import Tiles, load_weights
-from tests.cuda.graphs import K8V4, matrix
+from tests.gpus.graphs import K8V4, matrix
 
 DECODE_SHAPES = (2048, 4096), (12288, 2048), (24576, 4096)
 PREFILL_SHAPES = (12288, 4096), (5120, 17408)

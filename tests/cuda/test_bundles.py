@@ -6,8 +6,8 @@ import pytest
 from magnitude import api
 from magnitude.testing.cases.case import Data
 from magnitude.testing.schedules import Feed
-from tests.cuda.comparing import beside_reference
-from tests.cuda.graphs import matrix
+from tests.gpus.comparing import beside_reference
+from tests.gpus.graphs import matrix
 
 pytest.importorskip("torch")
 pytest.importorskip("cuda.bindings")

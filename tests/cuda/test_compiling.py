@@ -8,7 +8,7 @@ import pytest
 from magnitude import api
 from magnitude.testing.cases import all_cases
 from magnitude.testing.cases.case import Data
-from tests.cuda.graphs import K8V4, attention_layer, delta_layer, expert_layer, matrix
+from tests.gpus.graphs import K8V4, attention_layer, delta_layer, expert_layer, matrix
 
 pytest.importorskip("cuda.bindings")
 

@@ -4,8 +4,8 @@ import pytest
 
 from magnitude import api
 from magnitude.testing.cases.case import Data
-from tests.cuda.comparing import LENGTH, assert_rows_agree, beside_reference
-from tests.cuda.foldable import (
+from tests.gpus.comparing import LENGTH, assert_rows_agree, beside_reference
+from tests.gpus.foldable import (
     convolved,
     gated_norm,
     long_rows,
@@ -14,7 +14,7 @@ from tests.cuda.foldable import (
     project,
     stacked,
 )
-from tests.cuda.graphs import K8V4
+from tests.gpus.graphs import K8V4
 
 pytest.importorskip("torch")
 pytest.importorskip("cuda.bindings")

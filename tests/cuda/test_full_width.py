@@ -9,7 +9,7 @@ from magnitude import api
 from magnitude.engine.state import PageStore
 from magnitude.registry import installed
 from magnitude.testing.cases.case import Data
-from tests.cuda.graphs import attention_layer, delta_layer, expert_layer
+from tests.gpus.graphs import attention_layer, delta_layer, expert_layer
 
 pytestmark = pytest.mark.full
 DEPTH, PIECE, VOCABULARY = 65536, 256, 8192

@@ -9,7 +9,7 @@ import pytest
 from magnitude import api
 from magnitude.engine.state import PageStore
 from tests.cuda.filling import filled
-from tests.cuda.graphs import K8V4, small_model
+from tests.gpus.graphs import K8V4, small_model
 
 MIB = 1 << 20
 SLACK = 8 * MIB

@@ -10,8 +10,8 @@ from magnitude.graph.cutting import Layers
 from magnitude.placement.segments import Segment, Segments
 from magnitude.testing.cases.case import Data
 from magnitude.testing.schedules import Feed, Run
-from tests.cuda.comparing import decoding_steps
-from tests.cuda.graphs import K8V4, attention_layer, expert_layer, matrix
+from tests.gpus.comparing import decoding_steps
+from tests.gpus.graphs import K8V4, attention_layer, expert_layer, matrix
 
 
 def two_layers(data):

@@ -8,7 +8,7 @@ import pytest
 from magnitude import api
 from magnitude.engine.request import Sampling
 from magnitude.engine.sampler import Sampler, uniform
-from tests.cuda.graphs import K8V4
+from tests.gpus.graphs import K8V4
 
 SETTINGS = [
     {"temperature": 0},

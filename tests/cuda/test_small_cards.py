@@ -7,7 +7,7 @@ from magnitude import api
 from magnitude.testing.cases.case import Data
 from magnitude.testing.comparison import row_errors
 from magnitude.testing.schedules import Feed
-from tests.cuda.comparing import beside_reference
+from tests.gpus.comparing import beside_reference
 
 pytest.importorskip("torch")
 

@@ -6,7 +6,7 @@ import pytest
 from magnitude import api
 from magnitude.testing.cases.case import Data
 from magnitude.testing.schedules import Feed
-from tests.cuda.comparing import beside_reference
+from tests.gpus.comparing import beside_reference
 
 pytest.importorskip("torch")
 FULL = pytest.mark.full

@@ -17,7 +17,7 @@ from magnitude_plugins.backends.vulkan import adapters, compiler, vk
 from magnitude_plugins.backends.vulkan import device as device_module
 from magnitude_plugins.backends.vulkan.device import VulkanDevice
 from tests.core.tiny import write_tiny
-from tests.cuda.graphs import K8V4, matrix
+from tests.gpus.graphs import K8V4, matrix
 from tests.vulkan.conftest import list_anew
 
 

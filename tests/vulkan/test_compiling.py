@@ -12,8 +12,8 @@ from magnitude_plugins.backends.vulkan.driver import Gpu
 from magnitude_plugins.backends.vulkan.library import Library
 from magnitude_plugins.backends.vulkan.program import Programs, dispatches
 from magnitude_plugins.backends.vulkan.sampling import sampling_waves
-from tests.cuda.graphs import K8V4
 from tests.cuda.test_compiling import every_op
+from tests.gpus.graphs import K8V4
 from tests.vulkan.conftest import validated_adapters
 
 AMD = Chip(

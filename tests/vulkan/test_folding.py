@@ -5,9 +5,9 @@ import pytest
 from magnitude.testing.cases.case import Data
 from magnitude.testing.schedules import Feed
 from magnitude_plugins.backends.vulkan.program import Programs
-from tests.cuda.comparing import LENGTH, assert_rows_agree, beside_reference
-from tests.cuda.foldable import convolved, gated_norm, long_rows, many_experts, mixture, stacked
-from tests.cuda.graphs import K8V4
+from tests.gpus.comparing import LENGTH, assert_rows_agree, beside_reference
+from tests.gpus.foldable import convolved, gated_norm, long_rows, many_experts, mixture, stacked
+from tests.gpus.graphs import K8V4
 from tests.support.full_size import full_size_graph
 from tests.vulkan.test_compiling import AMD
 

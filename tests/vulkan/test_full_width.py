@@ -5,7 +5,6 @@ import pytest
 
 from magnitude import api
 from magnitude.testing.cases.case import BYTE_OPERANDS, Data
-from tests.cuda.graphs import attention_layer, delta_layer, expert_layer
 from tests.cuda.test_full_width import (
     DEPTH,
     LAYERS,
@@ -16,6 +15,7 @@ from tests.cuda.test_full_width import (
     outputs,
     reference,
 )
+from tests.gpus.graphs import attention_layer, delta_layer, expert_layer
 
 pytestmark = [pytest.mark.full, pytest.mark.usefixtures("real_gpu")]
 

@@ -16,7 +16,7 @@ from magnitude_plugins.backends.vulkan.driver import Gpu
 from magnitude_plugins.backends.vulkan.pages import SLAB_BYTES, SPARE_SLABS
 from magnitude_plugins.backends.vulkan.recording import Call, divided
 from magnitude_plugins.backends.vulkan.source import literal, member
-from tests.cuda.graphs import K8V4, matrix
+from tests.gpus.graphs import K8V4, matrix
 
 MIB = 1 << 20
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from magnitude import api
-from tests.cuda.graphs import matrix
+from tests.gpus.graphs import matrix
 
 
 def project(data, x, rows):

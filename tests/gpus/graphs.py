@@ -1,4 +1,4 @@
-"""Small graphs for the tests of the cuda backend."""
+"""Small graphs for the tests of the GPU backends."""
 
 import numpy as np
 
