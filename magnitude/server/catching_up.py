@@ -25,7 +25,7 @@ _MAX_HOMES = 1024
 
 
 class CatchingUp:
-    """Lives on the event loop. It never loads a model, nor keeps one loaded."""
+    """Lives on the event loop. It never loads a model, nor counts as a use of one."""
 
     def __init__(self, loaded: Callable[[], Sequence[ServedModel]], renderer: Executor) -> None:
         self._loaded = loaded
@@ -35,6 +35,16 @@ class CatchingUp:
         self._waiting: dict[int, Conversation] = {}
         self._local_requests = 0
         self._task: asyncio.Task[None] | None = None
+        self._working_on: list[ServedModel] = []
+        """A cancelled task may end after the next has begun."""
+
+    @property
+    def pending(self) -> bool:
+        """Whether a turn is being computed, or waits to be. Safe on any thread."""
+        return bool(self._waiting)
+
+    def works_on(self, served: ServedModel) -> bool:
+        return served in self._working_on
 
     def add(self, conversation: Conversation, reply: Sequence[Part]) -> None:
         messages = with_reply(conversation, reply)
@@ -79,6 +89,13 @@ class CatchingUp:
         served = next((each for each in self._loaded() if home in (None, each.model.name)), None)
         if served is None:
             return
+        self._working_on.append(served)
+        try:
+            await self._prefill(served, conversation)
+        finally:
+            self._working_on.remove(served)
+
+    async def _prefill(self, served: ServedModel, conversation: Conversation) -> None:
         loop, ended = asyncio.get_running_loop(), asyncio.Event()
         request = await loop.run_in_executor(self._renderer, _next_start, served, conversation)
         events: list[object] = []

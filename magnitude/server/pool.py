@@ -3,7 +3,7 @@
 import asyncio
 import gc
 import time
-from collections.abc import AsyncIterator, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 
@@ -116,9 +116,10 @@ class ModelPool:
             if not stay.users:
                 stay.vacant.set()
 
-    def watch(self) -> None:
-        """Start looking out for idle models and dead engines."""
-        self._spawn(self._watch())
+    def watch(self, working: Callable[[ServedModel], bool]) -> None:
+        """Start looking out for idle models and dead engines. `working` tells of work without a
+        lease, which may finish before its model leaves as idle."""
+        self._spawn(self._watch(partial(self._is_idle, working)))
 
     def close(self) -> None:
         """For the thread that did the chores, once the loop has ended. Saves the prefixes."""
@@ -130,19 +131,21 @@ class ModelPool:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def _watch(self) -> None:
+    async def _watch(self, is_idle: Callable[[_Stay], bool]) -> None:
         while True:
             await asyncio.sleep(CHECK_SECONDS)
             self._replace_broken()
-            if not self._turn.locked() and any(map(self._is_idle, self._loaded)):
-                self._spawn(self._unload_idle())
+            if not self._turn.locked() and any(map(is_idle, self._loaded)):
+                self._spawn(self._unload_idle(is_idle))
 
-    def _is_idle(self, stay: _Stay) -> bool:
-        return not stay.users and 0 < self._idle_seconds < time.monotonic() - stay.last_used
+    def _is_idle(self, working: Callable[[ServedModel], bool], stay: _Stay) -> bool:
+        if stay.users or (stay.served and working(stay.served)):
+            return False
+        return 0 < self._idle_seconds < time.monotonic() - stay.last_used
 
-    async def _unload_idle(self) -> None:
+    async def _unload_idle(self, is_idle: Callable[[_Stay], bool]) -> None:
         async with self._turn:
-            while stay := next(filter(self._is_idle, self._loaded), None):
+            while stay := next(filter(is_idle, self._loaded), None):
                 await self._unload(stay, "it was idle")
             await self._divide_budget()
 

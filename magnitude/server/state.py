@@ -53,16 +53,22 @@ class ServerState:
         return "ok" if self.pool.healthy else "failed"
 
     @property
+    def computing(self) -> bool:
+        """Whether a model may be, for a request or to catch up. Safe on any thread."""
+        # In this order, since a request leaves its turn to be caught up on before it closes.
+        return bool(self.open_requests) or self.catching_up.pending
+
+    @property
     def busy(self) -> bool:
         """Whether a model may be computing or loading. Safe on any thread."""
         changing = self.pool is None or self.pool.changing
-        return bool(self.open_requests) or changing or not self._started or self._stopping.is_set()
+        return self.computing or changing or not self._started or self._stopping.is_set()
 
     async def start(self, library: Library, pool: ModelPool) -> None:
         """Returns once the first named model is loaded."""
         self.library, self.pool = library, pool
         self._has_library.set()
-        pool.watch()
+        pool.watch(self.catching_up.works_on)
         if library.named:
             async with pool.lease(library.named[0]):
                 pass

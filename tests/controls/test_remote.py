@@ -1,6 +1,8 @@
 """A conversation between a local model and a second Magnitude server on loopback."""
 
 import json
+import time
+from types import SimpleNamespace
 
 import openai
 import pytest
@@ -8,8 +10,9 @@ import pytest
 from magnitude.api import InlineTool, OptionError
 from magnitude.controls.chosen import Controls
 from magnitude.controls.remotes import Remote, read_remotes
-from magnitude.server import Library
+from magnitude.server import Library, pool
 from tests.controls.conftest import computed, speaker
+from tests.dashboard.conftest import status_of
 from tests.server.conftest import (
     COMPLETIONS,
     THINKING_TEMPLATE,
@@ -116,6 +119,27 @@ def test_catching_up_gives_way_and_then_goes_on(far, beside, logged):
     assert all(len(step) == 1 for step in steps)
     starts = [step[0].start for step in steps]
     assert starts[3] == 0 and starts.count(0) == 2
+
+
+def test_a_model_that_is_catching_up_is_not_idle(far, serve, logged, monkeypatch):
+    ahead, checks = [0], []
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + ahead[0])
+    monkeypatch.setattr(pool, "time", clock)
+    monkeypatch.setattr(pool, "CHECK_SECONDS", 0.01)
+    monkeypatch.setattr(pool.ModelPool, "_replace_broken", lambda _: checks.append(ahead[0]))
+    controls = Controls(remotes={FAR: Remote("big", f"{far.server.url}/v1", KEY)})
+    site = serve(speaker("Here.", max_rows=32), controls=controls, idle_seconds=1800)
+    held, released = site.hold_engine(at_step=3)
+    far.puppet.reply = "Far away. " * 60
+    site.chat(model=FAR)
+    assert held.wait(30) and eventually(lambda: not site.server._state.open_requests)
+    assert status_of(site)["busy"]
+    ahead[0] = 1801
+    eventually(lambda: checks.count(1801) > 2)
+    released.set()
+    eventually(lambda: "Unloaded fake: it was idle" in logged.text)
+    assert "Computed a remote turn" in logged.text
+    assert eventually(lambda: not status_of(site)["busy"])
 
 
 def test_it_catches_up_on_the_model_that_the_conversation_came_from(beside, logged):
