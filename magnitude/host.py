@@ -2,12 +2,15 @@
 
 import math
 import os
+import platform
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
+_CPUINFO = Path("/proc/cpuinfo")
 
 
 def usable_cores() -> int:
@@ -19,6 +22,15 @@ def usable_cores() -> int:
     if len(quota) == 2 and min(quota) > 0:
         cores = min(cores, math.floor(quota[0] / quota[1]))
     return max(cores, 1)
+
+
+def processor_features() -> list[str]:
+    """The architecture, and on Linux its extensions."""
+    with suppress(OSError), _CPUINFO.open(errors="replace") as lines:
+        for key, _, names in (line.partition(":") for line in lines):
+            if key.strip() in ("flags", "Features"):
+                return [platform.machine(), *sorted(names.split())]
+    return [platform.machine()]
 
 
 def total_memory() -> int:

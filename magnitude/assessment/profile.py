@@ -1,6 +1,7 @@
 """What estimates need to know of a device. It is stored, so that they seldom open one."""
 
 import json
+import os
 from collections.abc import Callable, Hashable
 from functools import cached_property, partial
 from importlib.metadata import version
@@ -18,7 +19,7 @@ from magnitude.catalog.measuring import shape_of
 from magnitude.catalog.shape import Shape
 from magnitude.errors import InsufficientMemoryError
 from magnitude.graph.state import State
-from magnitude.host import usable_cores
+from magnitude.host import processor_features, usable_cores
 from magnitude.placement.members import open_numbered
 from magnitude.report import log, notice, progress
 
@@ -44,7 +45,8 @@ class Profile:
         """The same for all devices that draw on one memory."""
         self._cramped = False
         which = backend.name, self.name, threads or usable_cores(), version("magnitude-engine")
-        self._path = storage.cache_folder("devices") / f"{storage.digest(which)}.json"
+        instructions = _instruction_set() if self.kind == "cpu" else None
+        self._path = storage.cache_folder("devices") / f"{storage.digest(which, instructions)}.json"
         record = storage.read_record(self._path, RECORD_VERSION) or {}
         intact = record.get("checksum") == _checksum(record.get("facts"))
         self.facts: dict[str, Any] = record["facts"] if intact else {}
@@ -148,6 +150,12 @@ def forget_devices() -> None:
 def free_bytes(hardware: Hardware) -> int:
     """Some drivers report nonsense."""
     return min(max(hardware.available_bytes, 0), hardware.total_bytes)
+
+
+def _instruction_set() -> object:
+    """What it is chosen from, since asking the device would start a compiler. The name does not
+    tell: virtual machines give one name to processors of many generations."""
+    return processor_features(), os.environ.get("MAGNITUDE_CPU_ISA", "")
 
 
 def _workspace_terms(shape: Shape) -> list[int]:

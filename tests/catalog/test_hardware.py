@@ -10,6 +10,7 @@ from magnitude import choosing, host
 from magnitude.api import Backend, Footprint
 from magnitude.assessment.hardware import list_devices
 from magnitude.assessment.models import assess
+from magnitude.assessment.profile import Profile
 from magnitude.fit import fit
 from magnitude.options import EngineOptions
 from magnitude.registry import installed
@@ -132,3 +133,24 @@ def test_bandwidth_is_measured_once_unless_asked_for_again(computer, command):
     computer.opened.clear()
     assert "64 GB/s" in command("hardware")[1] and not computer.opened
     assert "64 GB/s" in command("hardware", "--measure")[1] and computer.opened
+
+
+@pytest.mark.parametrize("key", ["flags", "Features"])
+def test_a_processors_speeds_are_kept_for_each_instruction_set(
+    computer, tmp_path, monkeypatch, key
+):
+    computer.with_cpu(64).add("cuda", 20, card())
+    monkeypatch.setattr(host, "_CPUINFO", info := tmp_path / "cpuinfo")
+
+    def measured(features, forced="", megahertz=2000):
+        info.write_text(f"cpu MHz\t\t: {megahertz}\n{key}\t\t: {features}\n")
+        monkeypatch.setenv("MAGNITUDE_CPU_ISA", forced)
+        computer.measured.clear()
+        for backend in computer.backends:
+            Profile(backend).rates(measure=True)
+        return computer.measured
+
+    assert measured("avx2") == ["Processor", "Card"]
+    assert measured("avx2 amx_int8") == ["Processor"]
+    assert measured("avx2 amx_int8", forced="avx2") == ["Processor"]
+    assert measured("avx2", megahertz=3000) == []
