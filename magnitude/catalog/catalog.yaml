@@ -378,6 +378,7 @@ models:
         bytes: 39099447584
     drafter:
       repo: incoai/Qwen3.6-35B-A3B-DFlash2
+      bytes: 1052513456
       shape:
         parameters: 35186862211
         token_workspace: 127866
@@ -443,6 +444,7 @@ models:
         bytes: 17559178144
     drafter:
       repo: z-lab/Qwen3.8-27B-DFlash2
+      bytes: 3848817896
       shape:
         parameters: 28820402947
         token_workspace: 165008

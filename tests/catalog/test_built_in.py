@@ -61,3 +61,10 @@ def test_file_sizes_suit_their_shapes():
             bits = 8 * variant.bytes / entry.shape.parameters
             nominal = int(name.strip("qbf"))
             assert nominal <= bits < 1.5 * nominal, (id, name)
+
+
+@pytest.mark.parametrize("id", ["qwen3.6-35b-a3b", "qwen3.8-27b"])
+def test_a_drafters_file_holds_its_parameters_in_16_bits(id):
+    entry = ENTRIES[id]
+    parameters = entry.drafter.shape.parameters - entry.shape.parameters
+    assert entry.drafter.bytes == pytest.approx(2 * parameters, rel=1e-4)
