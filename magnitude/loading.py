@@ -149,6 +149,26 @@ class Outline:
             weights._encode(threads)
 
 
+def vet_drafter(
+    opened: Checkpoint, options: EngineOptions, registry: Registry, site: Site
+) -> Checkpoint:
+    """Without its assigned drafter, if that would be downloaded only to be given up."""
+    peek, opened = opened.peek_drafter, evolve(opened, peek_drafter=None)
+    if not (options.draft == "auto" and opened.open_drafter and peek and (drafter := peek())):
+        return opened
+    wished = Outline(evolve(opened, open_drafter=lambda: drafter), options, registry)
+    source = wished.drafted.source
+    if source and source.weights is not wished.weights:  # Or a notice has said that it is unsuited.
+        if wished.within(site) is wished:
+            return opened
+        _notice_no_room(drafter.name)
+    return evolve(opened, open_drafter=None)
+
+
+def _notice_no_room(drafter: str) -> None:
+    notice(f"Not drafting with {drafter}: it would leave too little memory for the context.")
+
+
 class _Loader:
     """Brings a model as far as resident weights and a chosen cache format. Everything that can be
     refused from options or headers is refused before a weight is read."""
@@ -166,7 +186,7 @@ class _Loader:
         self.site = site = open_site(registry, options)
         self.kv = choosing.kv_format(site, options.kv)
         opened = model if isinstance(model, Checkpoint) else open_checkpoint(model)
-        wished = Outline(opened, options, registry)
+        wished = Outline(vet_drafter(opened, options, registry, site), options, registry)
         outline = wished.within(site)
         self.checkpoint, self.architecture = outline.checkpoint, outline.architecture
         self.graph, weights, recipe = outline.graph, outline.weights, outline.recipe
@@ -180,10 +200,7 @@ class _Loader:
         self.fit = self.placement.fit(self.kv)
         if outline is not wished and (source := wished.drafted.source):
             which = "the model's own head" if source.weights is wished.weights else None
-            notice(
-                f"Not drafting with {which or source.checkpoint.name}: "
-                "it would leave too little memory for the context."
-            )
+            _notice_no_room(which or source.checkpoint.name)
 
         quantized = recipe.name if recipe and weights._recipe_applied else "none"
         if quantized != "none" and options.quantize == "auto":

@@ -10,7 +10,7 @@ from magnitude.checkpoint.base import Checkpoint
 from magnitude.drafter import TextDrafter
 from magnitude.errors import OptionError
 from magnitude.fit import needed_bytes
-from magnitude.loading import Outline, load_model
+from magnitude.loading import Outline, load_model, vet_drafter
 from magnitude.model import LoadedModel
 from magnitude.options import MACHINES, EngineOptions
 from magnitude.placement.opening import open_site
@@ -58,6 +58,7 @@ class Surveyor:
         if self.options.devices == MACHINES and not first:
             raise OptionError("the other machines hold only the model that they were started with")
         options = self._first_options if first else self.options
+        checkpoint = vet_drafter(checkpoint, options, self._registry, self._site)
         outline = Outline(checkpoint, options, self._registry)
         graph = outline.within(self._site).graph
         placement = self._site.place(graph, self._kv, options)

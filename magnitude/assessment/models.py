@@ -9,10 +9,9 @@ from magnitude.assessment.estimate import Estimator
 from magnitude.assessment.recommending import common_benchmark, recommend
 from magnitude.assessment.results import Assessment, Estimate
 from magnitude.assessment.seats import Seat, all_devices, seats_for
-from magnitude.catalog.entry import Entry, Files, Variant
-from magnitude.catalog.lookup import Catalog
-from magnitude.checkpoint.hub_cache import cached_entry
-from magnitude.errors import CheckpointError, OptionError, UnsupportedError
+from magnitude.catalog.entry import Entry, Variant
+from magnitude.catalog.lookup import Catalog, is_downloaded
+from magnitude.errors import OptionError, UnsupportedError
 from magnitude.fit import USEFUL_CONTEXT
 from magnitude.options import EngineOptions
 from magnitude.report import notice
@@ -68,7 +67,7 @@ def assess(
     catalog.report_mistakes()
     benchmark = common_benchmark(catalog.entries.values())
     estimates = [
-        estimate(f"{id}:{name}", entry, variant)
+        _with_drafter(estimate(f"{id}:{name}", entry, variant), entry, options)
         for id, entry in catalog.entries.items()
         for name, variant in entry.variants.items()
     ]
@@ -92,7 +91,6 @@ def listed(
     model: str, entry: Entry, variant: Variant, context: int | None, benchmark: str | None = None
 ) -> Estimate:
     """What is known without a device."""
-    drafter = entry.drafter.bytes if entry.drafter else None
     return Estimate(
         model=model,
         name=entry.name or model.partition(":")[0],
@@ -100,13 +98,15 @@ def listed(
         checked=entry.checked is not None,
         score=next((score.value for score in entry.scores if score.benchmark == benchmark), None),
         downloaded=is_downloaded(variant),
-        download_bytes=variant.bytes and variant.bytes + (drafter or 0),
+        download_bytes=variant.bytes,
         context=context or min(USEFUL_CONTEXT, entry.context or USEFUL_CONTEXT),
     )
 
 
-def is_downloaded(files: Files) -> bool:
-    try:
-        return cached_entry(*files.on_hub) is not None
-    except CheckpointError:  # such as a damaged index of shards
-        return False
+def _with_drafter(estimate: Estimate, entry: Entry, options: EngineOptions) -> Estimate:
+    """Its download, with the drafter if `pull` would fetch that."""
+    drafter, size = entry.drafter, estimate.download_bytes
+    wanted = options.draft == "auto" and estimate.drafter != "too large"
+    if wanted and size and drafter and drafter.bytes and not is_downloaded(drafter):
+        return evolve(estimate, download_bytes=size + drafter.bytes)
+    return estimate

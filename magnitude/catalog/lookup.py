@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
@@ -10,7 +11,7 @@ import platformdirs
 from attrs import evolve, frozen
 
 from magnitude import storage
-from magnitude.catalog.entry import Entry, Variant
+from magnitude.catalog.entry import AssignedDrafter, Entry, Files, Variant
 from magnitude.catalog.file import CatalogFile, read_catalog
 from magnitude.catalog.schema import plain
 from magnitude.checkpoint.base import Checkpoint
@@ -39,6 +40,13 @@ def catalog_paths() -> list[Path]:
     return [BUILT_IN, *installed().catalogs, *sorted(own)]
 
 
+def is_downloaded(files: Files) -> bool:
+    try:
+        return cached_entry(*files.on_hub) is not None
+    except CheckpointError:  # such as a damaged index of shards
+        return False
+
+
 @frozen
 class Listed:
     """What `id[:variant]` names."""
@@ -61,7 +69,8 @@ class Listed:
 
     def open(self, download: bool = True) -> Checkpoint:
         opened = open_hub(self.variant().on_hub, self.name, download)
-        return self._completed(opened, lambda files: open_hub(files, files.repo, download))
+        opened = self._completed(opened, lambda files: open_hub(files, files.repo, download))
+        return evolve(opened, peek_drafter=self._peek_drafter) if download else opened
 
     def open_cached(self, entry: Path) -> Checkpoint:
         """From the variant's file in the cache. Its drafter is not downloaded either."""
@@ -72,6 +81,16 @@ class Listed:
             raise CheckpointError(f"it is not downloaded; `magnitude pull {self.name}` fetches it")
 
         return self._completed(open_entry(entry, self.name, {}), opener)
+
+    def absent_drafter(self) -> AssignedDrafter | None:
+        drafter = self.entry.drafter
+        return drafter if drafter and not is_downloaded(drafter) else None
+
+    def _peek_drafter(self) -> Checkpoint | None:
+        if drafter := self.absent_drafter():
+            with suppress(MagnitudeError):  # The download will succeed, or say why not.
+                return open_hub(drafter.on_hub, drafter.repo, download=False)
+        return None
 
     def _completed(self, model: Checkpoint, opener: Callable[[HubModel], Checkpoint]) -> Checkpoint:
         drafter = self.entry.drafter

@@ -20,8 +20,9 @@ from magnitude.registry import installed
 from magnitude.report import notice, progress
 
 
-def pull(model: str, draft: str = "auto") -> Checkpoint:
-    """`draft` is the engine option. A catalog's drafter that cannot be had is only reported."""
+def pull(model: str, draft: str = "auto", skip_drafter: bool = False) -> Checkpoint:
+    """`draft` is the engine option. A catalog's drafter that cannot be had is only reported, and
+    `skip_drafter` leaves it out."""
     if os.path.lexists(os.path.expanduser(model)):
         raise CheckpointError(f"{model} is already on this computer; `magnitude tune` tunes it")
     found = find_remote(model)
@@ -30,9 +31,9 @@ def pull(model: str, draft: str = "auto") -> Checkpoint:
         wanted.append(_files(find_remote(draft)))
     downloads = {files: _prepare(files) for files in wanted}
     assigned = None
-    if isinstance(found, Listed) and found.entry.drafter and draft == "auto":
+    if isinstance(found, Listed) and found.entry.drafter and draft == "auto" and not skip_drafter:
         assigned = found.entry.drafter.on_hub
-    missing = False
+    missing = skip_drafter
 
     def skip(files: HubModel, error: CheckpointError) -> None:
         nonlocal missing

@@ -54,3 +54,5 @@ class Checkpoint:
     """Ids that the publisher says must never be generated."""
     open_drafter: "Callable[[], Checkpoint | None] | None" = field(default=None, repr=False)
     """The drafter that a catalog assigns. It gives None, after a notice, if that is missing."""
+    peek_drafter: "Callable[[], Checkpoint | None] | None" = field(default=None, repr=False)
+    """The same with its weights left on the hub, if `open_drafter` would download them."""

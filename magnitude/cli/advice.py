@@ -1,36 +1,17 @@
-"""Advice before a download: which model to take, or that one will not fit."""
+"""Which model `serve` takes when none is named."""
 
-import os
 import sys
 
-from attrs import evolve
-
-from magnitude.assessment.models import assess, is_downloaded
+from magnitude.assessment.models import assess
 from magnitude.assessment.recommending import recommend
 from magnitude.assessment.results import Estimate
 from magnitude.catalog.entry import AssignedDrafter
 from magnitude.catalog.lookup import Catalog
 from magnitude.catalog.pulling import pull
-from magnitude.options import MACHINES, EngineOptions
+from magnitude.checkpoint.hub import fetch
+from magnitude.errors import CheckpointError
+from magnitude.options import EngineOptions
 from magnitude.report import notice, size_text
-
-
-def warn_if_too_large(model: str, options: EngineOptions) -> None:
-    """Only a warning: memory may be freed meanwhile, or the cache shared with a larger computer."""
-    listed = None if os.path.lexists(os.path.expanduser(model)) else Catalog().find(model)
-    if not listed or options.devices == MACHINES or is_downloaded(listed.variant()):
-        return
-    found = assess(options, measure=False)
-    name = f"{listed.id}:{listed.asked or next(iter(listed.entry.variants))}"
-    estimate = next(each for each in found.models if each.model == name)
-    if "devices" in estimate.needs:
-        notice(f"{name} fits only if it is split over devices: add {estimate.flags}.")
-    elif estimate.longest_context == 0 and estimate.memory_bytes:
-        notice(
-            f"{name} will not load now: it needs about {size_text(estimate.memory_bytes)}, and "
-            f"{found.device} has {size_text(found.usable_bytes)} usable. Ctrl-C stops the "
-            "download, and `magnitude models` shows what fits."
-        )
 
 
 def first_model(options: EngineOptions) -> tuple[list[str], EngineOptions]:
@@ -45,14 +26,12 @@ def first_model(options: EngineOptions) -> tuple[list[str], EngineOptions]:
     if ready := best if best.downloaded else recommend(at_hand, found.benchmark)[0]:
         better = "" if ready is best else f"; `magnitude models` recommends {best.model}"
         notice(f"No model was named, so serving {_named(ready)}{better}.")
-        drafter = _absent_drafter(ready, options)
-        if drafter and not _agrees(f"its drafter {drafter.repo} ({_size(drafter.bytes)})"):
-            notice(f"Not drafting. `magnitude serve {_named(ready)}` downloads its drafter.")
-            options = evolve(options, draft="none")
+        if drafter := _absent_drafter(ready, options):
+            _offer_drafter(drafter)
         return [ready.model], ready.loaded_with(options)
     notice(f"Recommended for {found.device}: {_named(best)}. {found.reason}")
     if _agrees(_offer(best, options)):
-        pull(best.model, options.draft)
+        pull(best.model, options.draft, skip_drafter=best.drafter == "too large")
         return [best.model], best.loaded_with(options)
     notice(
         f"Starting without a model. `magnitude serve {_named(best)}` downloads it, "
@@ -66,10 +45,18 @@ def _named(estimate: Estimate) -> str:
 
 
 def _absent_drafter(estimate: Estimate, options: EngineOptions) -> AssignedDrafter | None:
-    """The one that loading would download."""
-    listed = Catalog().find(estimate.model) if options.draft == "auto" else None
-    drafter = listed.entry.drafter if listed else None
-    return drafter if drafter and not is_downloaded(drafter) else None
+    """One that is worth downloading."""
+    wanted = options.draft == "auto" and estimate.drafter != "too large"
+    listed = Catalog().find(estimate.model) if wanted else None
+    return listed.absent_drafter() if listed else None
+
+
+def _offer_drafter(drafter: AssignedDrafter) -> None:
+    if _agrees(f"its drafter {drafter.repo} ({_size(drafter.bytes)})"):
+        try:
+            fetch(*drafter.on_hub)
+        except CheckpointError as error:
+            notice(f"Going without the drafter {drafter.repo}: {error}")
 
 
 def _offer(estimate: Estimate, options: EngineOptions) -> str:

@@ -27,13 +27,13 @@ def pull(
     ] = True,
 ) -> None:
     """Download, verify and tune a model and its drafter, so that they work offline."""
+    from magnitude.assessment.downloads import skips_drafter, warn_if_too_large
     from magnitude.catalog import pulling
-    from magnitude.cli.advice import warn_if_too_large
     from magnitude.loading import load_model
 
     warn_if_too_large(model, options)
     try:
-        checkpoint = pulling.pull(model, options.draft)
+        checkpoint = pulling.pull(model, options.draft, skips_drafter(model, options))
     except KeyboardInterrupt:
         notice("Stopped. The same command continues from here.")
         raise

@@ -62,7 +62,8 @@ def serve(
             return
     _stop_on_signals()
     with suppress(KeyboardInterrupt):
-        from magnitude.cli.advice import first_model, warn_if_too_large
+        from magnitude.assessment.downloads import warn_if_too_large
+        from magnitude.cli.advice import first_model
         from magnitude.controls.chosen import choose_controls
         from magnitude.server import Library, Server
 
@@ -71,9 +72,9 @@ def serve(
         with Server(host, port, api_key, controls) as server:
             for name in models or ():
                 warn_if_too_large(name, options)
-            if not (models or remote):
+            if advised := not (models or remote):  # It downloads all that the user agrees to.
                 models, options = first_model(options)
-            library = Library.open(models or (), options)
+            library = Library.open(models or (), options, drafters=not advised)
             server.run(library, disk_bytes=disk_bytes, idle_seconds=unload_after)
 
 

@@ -11,6 +11,7 @@ from attrs import evolve
 
 from magnitude.catalog.lookup import Catalog, Listed
 from magnitude.checkpoint import open_checkpoint
+from magnitude.checkpoint.base import Checkpoint
 from magnitude.checkpoint.hub_cache import cache_root, cached_entry
 from magnitude.errors import CheckpointError, MagnitudeError, OptionError
 from magnitude.options import EngineOptions
@@ -47,11 +48,13 @@ class Library:
                 raise OptionError(f"two of the models are called {survey.name}: rename one")
 
     @classmethod
-    def open(cls, models: Sequence[str], options: EngineOptions) -> Self:
-        """Downloads those of `models` that need it."""
+    def open(cls, models: Sequence[str], options: EngineOptions, drafters: bool = True) -> Self:
+        """Downloads those of `models` that need it. Without `drafters`, a catalog's drafter is
+        used only if it is already downloaded."""
         surveyor = Surveyor(options)
+        opened = open_checkpoint if drafters else _open_cached
         typed = {
-            model: surveyor.survey(open_checkpoint(model), first=model == models[0])
+            model: surveyor.survey(opened(model), first=model == models[0])
             for model in dict.fromkeys(models)
         }
         return cls([*typed.values()], surveyor.budget, surveyor, typed)
@@ -125,3 +128,9 @@ class Library:
             return next(same, None) or surveyor.survey(checkpoint)
         except MagnitudeError as error:
             return f"{name} cannot be served: {error}"
+
+
+def _open_cached(model: str) -> Checkpoint:
+    listed = Catalog().find(model)
+    entry = cached_entry(*listed.variant().on_hub) if listed else None
+    return listed.open_cached(entry) if listed and entry else open_checkpoint(model)

@@ -7,6 +7,7 @@ import magnitude
 from magnitude.api import hookimpl
 from magnitude.catalog import lookup
 from magnitude.catalog.lookup import Catalog
+from magnitude.catalog.removing import remove
 from magnitude.checkpoint import open_checkpoint
 from magnitude.inspection import inspect_model
 from magnitude.loading import Outline, load_model
@@ -143,3 +144,20 @@ def test_a_model_that_fits_only_without_its_drafter_loads_without_it(listed, ser
     assert load(both - 1, context=256) == ("small-model+suffix", 256)
     with pytest.raises(magnitude.InsufficientMemoryError):
         load(alone, draft=DRAFTER, context=CONTEXT)
+
+
+@pytest.mark.parametrize("served", [False, True])
+def test_loading_downloads_a_drafter_only_if_it_will_be_kept(listed, served, caplog):
+    def draft(memory):
+        options = EngineOptions(backend="reference", memory=memory)
+        model = Library.open(["tiny"], options).find(None).load() if served else None
+        model = model or load_model("tiny", options)
+        model.close()
+        return model.settings["draft"]
+
+    both = least_memory(backend="reference")
+    remove(DRAFTER)
+    listed.downloads.clear()
+    assert draft(both - 1) == "suffix" and "model.safetensors" not in listed.downloads
+    assert caplog.text.count(f"Not drafting with {DRAFTER}: it would leave too little") == 1
+    assert draft(both) == "small-model+suffix" and "model.safetensors" in listed.downloads

@@ -24,6 +24,7 @@ from magnitude.checkpoint import open_checkpoint
 from magnitude.checkpoint.opening import HubModel
 from magnitude.cli.advice import first_model
 from magnitude.options import EngineOptions
+from magnitude.server import Library
 from magnitude.survey import Surveyor
 from tests.catalog.computers import GB, RATES, hardware
 from tests.catalog.samples import CATALOG, DRAFTER
@@ -84,6 +85,8 @@ def test_a_drafter_counts_until_it_is_in_the_way(computer):
         "too large",
         plain.memory_bytes,
     )
+    assert tight.download_bytes == plain.download_bytes == 17_559_178_144
+    assert drafted.download_bytes == 17_559_178_144 + 3_848_817_896
     assert estimates()["gemma-4-12b:q4"].drafter == "unknown size"
 
 
@@ -236,21 +239,53 @@ def test_without_a_terminal_serve_downloads_nothing(only_tiny, monkeypatch, capl
     assert first_model(AUTO) == (["tiny:q8_0"], AUTO)
 
 
-@pytest.mark.parametrize(("typed", "draft"), [(b"y\n", "auto"), (b"\n", "none")])
-def test_serve_asks_before_it_downloads_a_drafter(only_tiny, monkeypatch, typed, draft):
-    pull("tiny", "none")
+def answering(monkeypatch, typed):
+    """Gives the screen."""
     monkeypatch.setattr(sys, "stdin", Terminal(io.BytesIO(typed)))
-    monkeypatch.setattr(sys, "stderr", screen := Terminal(io.BytesIO()))
-    assert first_model(AUTO) == (["tiny:q8_0"], EngineOptions(draft=draft))
-    assert f"Download its drafter {DRAFTER} (".encode() in screen.buffer.getvalue()
+    monkeypatch.setattr(sys, "stderr", Terminal(screen := io.BytesIO()))
+    return screen
 
 
-def test_the_offer_admits_a_drafter_of_unknown_size(computer, monkeypatch):
-    computer.with_cpu(80).faster(30)
-    monkeypatch.setattr(sys, "stdin", Terminal(io.BytesIO(b"\n")))
-    monkeypatch.setattr(sys, "stderr", screen := Terminal(io.BytesIO()))
+@pytest.mark.parametrize("agreed", [True, False])
+def test_serve_asks_before_it_downloads_a_drafter(only_tiny, monkeypatch, agreed):
+    pull("tiny", "none")
+    screen = answering(monkeypatch, b"y\n" if agreed else b"\n")
+    assert first_model(AUTO) == (["tiny:q8_0"], AUTO)
+    assert f"Download its drafter {DRAFTER} (".encode() in screen.getvalue()
+    Library.open(["tiny:q8_0"], AUTO, drafters=False)
+    assert ("model.safetensors" in only_tiny.downloads) == agreed
+
+
+def test_the_offer_admits_a_drafter_of_unknown_size(only_tiny, home, monkeypatch):
+    entry = lookup.Catalog().entries["tiny"]
+    entry = evolve(entry, drafter=evolve(entry.drafter, bytes=None))
+    (home / "mine.yaml").write_text(catalog_text({"tiny": entry}))
+    screen = answering(monkeypatch, b"\n")
     first_model(AUTO)
-    assert b"apache-2.0) and its drafter (size unknown)?" in screen.buffer.getvalue()
+    assert b") and its drafter (size unknown)?" in screen.getvalue()
+
+
+@pytest.fixture
+def huge_drafter(only_tiny, home):
+    entry = lookup.Catalog().entries["tiny"]
+    entry = evolve(entry, drafter=evolve(entry.drafter, weight_bytes=15 * GB))
+    (home / "mine.yaml").write_text(catalog_text({"tiny": entry}))
+    return only_tiny
+
+
+def test_pull_leaves_out_a_drafter_that_is_too_large(huge_drafter, command):
+    status, _, errors = command("pull", "tiny", "--no-tune")
+    assert status == 0 and f"`magnitude pull {DRAFTER} --no-tune` fetches it anyway" in errors
+    assert "model.safetensors" not in huge_drafter.downloads
+    assert command("pull", DRAFTER, "--no-tune")[0] == 0
+    assert "Going without" not in command("pull", "tiny", "--no-tune")[2]
+
+
+def test_serve_neither_offers_nor_fetches_a_drafter_that_is_too_large(huge_drafter, monkeypatch):
+    screen = answering(monkeypatch, b"y\ny\n")
+    assert first_model(AUTO) == first_model(AUTO) == (["tiny:q8_0"], AUTO)
+    assert screen.getvalue().count(b"[y/N]") == 1
+    assert "model.safetensors" not in huge_drafter.downloads
 
 
 def test_pull_warns_before_fetching_what_cannot_load(only_tiny, command):

@@ -143,7 +143,7 @@ def test_two_cards_are_offered_for_what_one_cannot_hold(computer, command, monke
     assert [label for label, _ in estimates()[name].layers] == ["gpu:0", "gpu:1"]
 
     monkeypatch.setattr("magnitude.assessment.models.is_downloaded", lambda files: True)
-    monkeypatch.setattr("magnitude.cli.advice.is_downloaded", lambda files: True)
+    monkeypatch.setattr("magnitude.catalog.lookup.is_downloaded", lambda files: True)
     served = advice.first_model(EngineOptions(backend="gpu"))
     assert served == ([name], EngineOptions(devices=devices))
 

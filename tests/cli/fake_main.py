@@ -36,7 +36,7 @@ def load_model(name, options):
     }[name]
 
 
-def open_library(names, options):
+def open_library(names, options, drafters):
     from magnitude.server import Library
     from magnitude.survey import Survey
 

@@ -12,6 +12,7 @@ from magnitude.checkpoint import hub_transfer
 from magnitude.options import EngineOptions
 from magnitude.server import Library
 from tests.catalog.computers import RATES
+from tests.catalog.samples import CATALOG
 from tests.dashboard.conftest import API, status_of
 from tests.server.conftest import (
     ALLOW_COMPLETIONS,
@@ -191,6 +192,15 @@ def test_a_cancelled_pull_resumes_and_the_next_one_waits(listed, serve, monkeypa
     assert eventually(lambda: phases(site)[0] in ("ready", "failed"))
     assert listed.ranges[-1] == ("tiny-Q8_0.gguf", 2000, size)
     assert [model["name"] for model in status_of(site)["loaded"]] == ["tiny:q8"]
+
+
+def test_a_pull_leaves_out_a_drafter_that_is_too_large(listed, home, serve):
+    facts = "      bytes: 9000000000000\n    context: 9\n    shape: {parameters: 9}\n"
+    (home / "mine.yaml").write_text(CATALOG.replace("0.gguf", "0.gguf\n        bytes: 9") + facts)
+    site = serve(Library.open([], OPTIONS))
+    site.http.post(f"{API}pull", json={"model": "tiny:q8"})
+    assert eventually(lambda: phases(site)[0] in ("ready", "failed"))
+    assert phases(site) == ["ready"] and listed.downloads == ["tiny-Q8_0.gguf"]
 
 
 def test_a_listed_id_keeps_its_variant_when_another_arrives(listed):

@@ -1,7 +1,6 @@
 """Downloads that the page started, one at a time. Lives on the event loop."""
 
 import asyncio
-from functools import partial
 
 from attrs import define
 
@@ -68,13 +67,19 @@ class Pulls:
             pull.phase, pull.error = "failed", str(known)
 
     async def _download(self, library: Library, pull: Pull) -> None:
+        from magnitude.assessment.downloads import skips_drafter
+
         def note(task: str, done: float, total: float) -> None:
             if pull.cancelling or self._state.health == "stopping":
                 pull.cancelling = True
                 raise Stopped
             pull.progress = Progress(task, done, total)
 
-        await watched(partial(pulling.pull, pull.name, library.options.draft), note)
+        def download() -> None:
+            skip = skips_drafter(pull.name, library.options, library.limits)
+            pulling.pull(pull.name, library.options.draft, skip)
+
+        await watched(download, note)
 
     async def _load(self, library: Library, pull: Pull) -> None:
         state = self._state
@@ -86,6 +91,6 @@ class Pulls:
             raise MagnitudeError(f"{pull.name} is no longer in the cache")
         pull.served_as = survey.name
         # Loading could push out a model that is in use, and tuning beside one would measure noise.
-        if not state.open_requests:
+        if not state.computing:
             async with state.lease(survey):
                 pass
