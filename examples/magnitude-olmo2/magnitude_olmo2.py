@@ -51,7 +51,7 @@ class Olmo2:
         return NAMES[part][self.gguf].format(layer) + ".weight"
 
     def project(self, x: api.Value, part: str, layer: int, width: int) -> api.Value:
-        name, sensitive = self.name(part, layer), part in ("value", "head")
+        name, sensitive = self.name(part, layer), part == "value"
         return api.linear(x, self.weights.matrix(name, width, x.width, sensitive))
 
     def norm(self, x: api.Value, part: str, layer: int = 0) -> api.Value:
@@ -74,12 +74,16 @@ class Olmo2:
 
     def graph(self) -> api.Graph:
         vocabulary = self.weights.shape(self.name("embedding"))[0]
-        x = api.embed(self.weights.matrix(self.name("embedding"), vocabulary, self.width))
+        table = self.weights.matrix(self.name("embedding"), vocabulary, self.width)
+        head = self.weights.matrix(self.name("head"), vocabulary, self.width, sensitive=True)
+        x, layers = api.embed(table), []
         for layer in range(self.layers):
             x = x + self.norm(self.attend(x, layer), "attention_norm", layer)
             x = x + self.norm(self.mlp(x, layer), "mlp_norm", layer)
-        logits = self.project(self.norm(x, "final_norm"), "head", 0, vocabulary)
-        return api.Graph({"logits": logits}, self.context)
+            layers.append(x)
+        hidden = self.norm(x, "final_norm")
+        taps = api.Taps(embedding=table, layers=layers, hidden=hidden, head=head)
+        return api.Graph({"logits": api.linear(hidden, head)}, self.context, taps)
 
 
 @api.hookimpl

@@ -18,7 +18,8 @@ HANDED = "handed"
 
 @frozen(kw_only=True)
 class Taps:
-    """The parts of a model that drafters are built on. A value that none uses is not computed."""
+    """The parts of a model that drafters are built on, and where a split over devices may cut it.
+    A value that none uses is not computed."""
 
     embedding: Tensor
     embedding_scale: float = 1.0

@@ -76,6 +76,12 @@ def test_the_engine_matches_transformers(native, plugin, tiny):
         assert relative_error(engine.logits(tiny.tokens), tiny.logits) < 1e-2
 
 
+def test_it_can_be_split_over_devices(plugin, tiny):
+    devices = "reference=1,reference=1"
+    with magnitude.load(tiny.folder, devices=devices, kv="f32", quantize="none") as engine:
+        assert relative_error(engine.logits(tiny.tokens), tiny.logits) < 1e-4
+
+
 @pytest.mark.full_if_native
 def test_gguf(backend, plugin, tiny):
     check_parity(tiny, backend, convert(tiny.folder))
