@@ -34,6 +34,10 @@ class _Clock:
         self._tick()
         return self._deadline - now - 2 * self._longest
 
+    def set_up(self) -> None:
+        """What took the time since the last reading will not happen again."""
+        self._last = monotonic()
+
 
 def search(kernels: Sequence[Tunable], seconds: float, tick: Callable[[], None]) -> list[Tuned]:
     clock = _Clock(seconds, tick)
@@ -42,6 +46,8 @@ def search(kernels: Sequence[Tunable], seconds: float, tick: Callable[[], None])
         if clock.left() <= 0:
             break
         with kernel.bench() as compile_trial:
+            if not costs:  # On a GPU, the first bench compiles the whole model and fills a cache.
+                clock.set_up()
             trial = compile_trial(kernel.default)
             costs[kernel] = min(trial.seconds(), trial.seconds())
     totals: dict[str, float] = defaultdict(float)

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from attrs import evolve
 
 from magnitude.api import Tunable, Tuner
 from magnitude.tuning.kernels import RECORD_VERSION, stored_choices, tune_kernels
@@ -83,6 +84,17 @@ def test_a_fast_but_wrong_candidate_is_rejected(kernel, wrong, notices):
 def test_it_keeps_to_its_time(kernel, clock, seconds, compiling):
     search([kernel(str(index), compiling=compiling) for index in range(12)], seconds)
     assert clock.now <= seconds
+
+
+def test_a_slow_first_bench_costs_only_its_own_time(kernel, clock):
+    quick = kernel()
+
+    def bench():
+        clock.now = max(clock.now, 21)
+        return quick.bench()
+
+    (result,) = search([evolve(quick, bench=bench)], 60)
+    assert result.choice == BEST and clock.now <= 60
 
 
 def test_the_heaviest_kernel_comes_first(kernel):
