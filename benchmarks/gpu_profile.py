@@ -7,6 +7,7 @@ The kernels have their default settings, or with --tune those that it chooses.
 """
 
 import argparse
+import re
 from collections import defaultdict
 from functools import cache, partial
 from typing import TYPE_CHECKING
@@ -19,6 +20,7 @@ from magnitude.plan import PageTable, Plan, Span
 if TYPE_CHECKING:
     from magnitude_plugins.backends.cuda.plan import CudaPlan
     from magnitude_plugins.backends.vulkan.plan import VulkanPlan
+    from magnitude_plugins.backends.vulkan.source import Source
 
 REPEATS = 5
 Times = dict[str, list[float]]
@@ -64,6 +66,10 @@ def cuda_kernels(plan: "CudaPlan", span: Span) -> tuple[float, Times]:
     return until(len(calls)), times
 
 
+def stage_names(source: "Source") -> str:
+    return ",".join(dict.fromkeys(re.findall(r"(\w+)\(part, ", source.text))) or source.name
+
+
 def vulkan_waves(plan: "VulkanPlan", span: Span) -> tuple[float, Times]:
     from magnitude_plugins.backends.vulkan.recording import record, seconds
 
@@ -87,7 +93,8 @@ def vulkan_waves(plan: "VulkanPlan", span: Span) -> tuple[float, Times]:
     times: Times = defaultdict(list)
     for (wave, calls), time in zip(waves, gpu.stamped_seconds(len(waves) + 1), strict=True):
         names = (
-            f"{(each.job and each.job.label) or each.launch.source.name} [{len(call.blocks)}]"
+            f"{(each.job and each.job.label) or stage_names(each.launch.source)}"
+            f" [{len(call.blocks)}]"
             for each, call in zip(wave, calls, strict=True)
         )
         times[" + ".join(names)].append(time)

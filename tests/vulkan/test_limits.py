@@ -40,10 +40,16 @@ def test_the_validation_layer_is_heard(software, adapter, capfd):
 
 def test_no_submission_holds_more_work_than_allowed():
     calls = [Call(None, [i], range(100), work, True) for i, work in enumerate([3, 4, 95, 1, 9])]
-    submissions = divided(calls, 10)
+    submissions = divided(calls, 10, 4)
     assert max(sum(call.work for call in each) for each in submissions) <= 10
     done = [(c.addresses[0], block) for each in submissions for c in each for block in c.blocks]
     assert done == [(index, block) for index in range(5) for block in range(100)]
+
+
+@pytest.mark.parametrize(("filling", "sizes"), [(30, [30, 30, 30, 10]), (60, [50, 50])])
+def test_slices_fill_the_gpu_where_they_are_large_enough(filling, sizes):
+    submissions = divided([Call(None, [], range(100), 11, True)], 10, filling)
+    assert [len(call.blocks) for each in submissions for call in each] == sizes
 
 
 def test_cutting_submissions_and_dispatches_changes_no_result(device, monkeypatch):

@@ -22,7 +22,7 @@ class Call:
 
 def record(gpu: Gpu, calls: Iterable[Call]) -> list[Commands]:
     recorded = []
-    for submission in divided(calls, gpu.chip.work_at_once):
+    for submission in divided(calls, gpu.chip.work_at_once, 2 * gpu.chip.cores):
         with gpu.recording() as commands:
             for index, call in enumerate(submission):
                 if call.waits and index:
@@ -32,10 +32,11 @@ def record(gpu: Gpu, calls: Iterable[Call]) -> list[Commands]:
     return recorded
 
 
-def divided(calls: Iterable[Call], most_work: float) -> list[list[Call]]:
+def divided(calls: Iterable[Call], most_work: float, filling: int) -> list[list[Call]]:
+    """`filling` blocks run at once. A slice that ended in fewer would leave cores idle."""
     submissions: list[list[Call]] = [[]]
     work = 0.0
-    for call in (part for whole in calls for part in _slices(whole, most_work)):
+    for call in (part for whole in calls for part in _slices(whole, most_work, filling)):
         if submissions[-1] and work + call.work > most_work:
             submissions.append([])
             work = 0
@@ -44,12 +45,13 @@ def divided(calls: Iterable[Call], most_work: float) -> list[list[Call]]:
     return submissions
 
 
-def _slices(call: Call, most_work: float) -> Iterator[Call]:
+def _slices(call: Call, most_work: float, filling: int) -> Iterator[Call]:
     count = len(call.blocks)
     if call.work <= most_work:
         yield call
         return
     each = max(count // ceil(call.work / most_work), 1)
+    each = each // filling * filling or each
     for first in range(0, count, each):
         blocks = call.blocks[first : first + each]
         waits = call.waits and not first

@@ -2,8 +2,8 @@
 //
 // Keys and values are expanded to 16-bit floats in shared memory, a chunk of their numbers at a
 // time, while the next AHEAD chunks are on their way: one, or a page's. Scores then take the place of
-// the chunk. The queries stay in shared memory if they are RESIDENT, and otherwise come in chunks too.
-// The result is a partial one, for `merge` in heads.glsl.
+// the chunk. The queries stay in shared memory if they are RESIDENT, and otherwise come in chunks too,
+// from registers if they are HELD. The result is a partial one, for `merge` in heads.glsl.
 #include "entries.glsl"
 #include "fragments.glsl"
 
@@ -15,7 +15,7 @@ const int SCORE_STRIDE = ENTRIES / 4 + 1, WEIGHT_STRIDE = ENTRIES / 8 + 1, KEPT_
 const int KEPT_AT = WEIGHTS_AT + TILE * WEIGHT_STRIDE;
 const int TEAMS_ACROSS = LEAST(TEAMS, ENTRIES / FRAGMENT_N), DOWN = CEIL_DIV(TILE / FRAGMENT_M, TEAMS / TEAMS_ACROSS);
 const int OWN_SCORES = ENTRIES / FRAGMENT_N / TEAMS_ACROSS, OWN_VALUES = CEIL_DIV(VALUE_CHUNK / FRAGMENT_N, TEAMS_ACROSS);
-const int FETCHED = CEIL_DIV(MOST(KEY_CELLS, VALUE_CELLS), READERS);
+const int FETCHED = CEIL_DIV(MOST(KEY_CELLS, VALUE_CELLS), READERS), QUERY_CELLS = CEIL_DIV(TILE * KEY_CHUNK / 8, THREADS);
 
 shared ivec4 numbers[ENTRIES / 4];  // of the entries in hand, or -1
 
@@ -28,7 +28,7 @@ struct Entry {
 Item item;
 Span span;
 int head;
-uvec4 fetched[AHEAD * FETCHED];
+uvec4 fetched[AHEAD * FETCHED], held[MOST(KEY_CHUNKS * QUERY_CELLS, 1)];
 
 int oldest_seen(int position) { return max(CACHE.window > 0 ? position + 1 - CACHE.window : 0, FIRST); }
 
@@ -68,12 +68,18 @@ void stage(Entry entry, int chunk, int cells, int bits, int stride, int of_value
   }
 }
 
-void stage_queries(int first, int cells) {
-  UNROLL for (int base = 0; base < TILE * (QUERY_STRIDE - 1); base += THREADS) {
-    const int i = base + THREAD, query = item.first_query + i / cells, token = min(query / QUERIES, span.count - 1);
-    const int vector = ((span.first_row + token) * CACHE.heads + head) * SHARE + min(query % QUERIES, SHARE - 1);
-    if (i < TILE * cells) room[QUERIES_AT + i / cells * QUERY_STRIDE + i % cells] = InCells(ENCODED).at[vector * (SCORED / 8) + first + i % cells];
-  }
+#define EACH_QUERY_CELL UNROLL for (int j = 0, i = THREAD; j < QUERY_CELLS; j++, i += THREADS) if (TILE * KEY_CHUNK / 8 % THREADS == 0 || i < TILE * KEY_CHUNK / 8)
+
+uvec4 query_cell(int chunk, int i) {
+  const int query = item.first_query + i / (KEY_CHUNK / 8), token = min(query / QUERIES, span.count - 1);
+  const int vector = ((span.first_row + token) * CACHE.heads + head) * SHARE + min(query % QUERIES, SHARE - 1);
+  return InCells(ENCODED).at[(vector * KEY_CHUNKS + chunk) * (KEY_CHUNK / 8) + i % (KEY_CHUNK / 8)];
+}
+
+int queries_at(int chunk) { return QUERIES_AT + (RESIDENT == 1 ? chunk * KEY_CHUNK / 8 : 0); }
+
+void stage_queries(int chunk) {
+  EACH_QUERY_CELL room[queries_at(chunk) + i / (KEY_CHUNK / 8) * QUERY_STRIDE + i % (KEY_CHUNK / 8)] = HELD == 1 ? held[chunk * QUERY_CELLS + j] : query_cell(chunk, i);
 }
 
 // Four threads turn a query's scores into weights. `running` is their peak and their own total.
@@ -105,7 +111,10 @@ void main() {
   item = item_of(LIST, BLOCK / CACHE.heads), span = batch.sequences[item.span].span, head = BLOCK % CACHE.heads;
   Entry next = find_entry(item.begin);
   UNROLL for (int chunk = 0; chunk < AHEAD; chunk++) fetch(next, next, chunk);
-  if (RESIDENT == 1) stage_queries(0, SCORED / 8);
+  UNROLL for (int chunk = 0; chunk < KEY_CHUNKS; chunk++) {
+    if (HELD == 1) EACH_QUERY_CELL held[chunk * QUERY_CELLS + j] = query_cell(chunk, i);
+    if (RESIDENT == 1) stage_queries(chunk);
+  }
 
   const int query = TEAM_INDEX / TEAMS_ACROSS * DOWN * FRAGMENT_M, across = TEAM_INDEX % TEAMS_ACROSS * FRAGMENT_N;
   const bool scoring = query < TILE, mixing = scoring && across * OWN_VALUES < VALUE_CHUNK;
@@ -120,12 +129,11 @@ void main() {
     UNROLL for (int i = 0; i < DOWN * OWN_SCORES; i++) scores[i] = Sums(0);
     UNROLL for (int chunk = 0; chunk < KEY_CHUNKS; chunk++) {
       barrier();
-      if (RESIDENT == 0) stage_queries(chunk * KEY_CHUNK / 8, KEY_CHUNK / 8);
+      if (RESIDENT == 0) stage_queries(chunk);
       stage(entry, chunk, KEY_CELLS, KEY_BITS, KEY_STRIDE, CACHE.latent ? CACHE.value_cells - chunk * KEY_CELLS : 0);
       fetch(entry, next, chunk + AHEAD);
       barrier();
-      const int queries_at = QUERIES_AT + (RESIDENT == 1 ? chunk * KEY_CHUNK / 8 : 0);
-      if (scoring) MULTIPLY(scores, 0, DOWN, OWN_SCORES, KEY_CHUNK, queries_at, QUERY_STRIDE, query, load_transposed, 0, KEY_STRIDE, across * OWN_SCORES)
+      if (scoring) MULTIPLY(scores, 0, DOWN, OWN_SCORES, KEY_CHUNK, queries_at(chunk), QUERY_STRIDE, query, load_transposed, 0, KEY_STRIDE, across * OWN_SCORES)
     }
     barrier();
     if (THREAD < ENTRIES) numbers[THREAD / 4][THREAD % 4] = entry.number;

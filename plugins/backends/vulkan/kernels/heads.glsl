@@ -3,6 +3,8 @@
 #include "entries.glsl"
 #include "stages.glsl"
 
+const int WIDEST_HEAD = 512;
+
 struct Rotation {
   int pairs, start, shift;  // no pairs: no rotation
   bool adjacent;
@@ -27,18 +29,23 @@ void rope(Part part, Row y, Row x, int row, int width, int dim, Rotation r) {
   BY_THREAD(i, width) set(y, i, rotated(r, position, x, i / dim * dim, i % dim));
 }
 
-#define BY_LANE(i, n) for (int i = LANE; i < (n); i += SUBGROUP)
+#define BY_LANE(i, n) for (int i##_done = 0, i = LANE; i##_done < (n); i##_done += SUBGROUP, i += SUBGROUP) if ((n) % SUBGROUP == 0 || i < (n))
 
 // Orthogonal and its own inverse, on the largest blocks whose size is a power of two.
 void hadamard(int at, int dim) {
-  for (int step = 1; step < (dim & -dim); step *= 2) {
-    BY_LANE(pair, dim / 2) {
-      const int i = at + 2 * pair - (pair & step - 1);
-      const float a = room[i], b = room[i + step];
-      room[i] = (a + b) * 0.70710678119, room[i + step] = (a - b) * 0.70710678119;
+  const int block = dim & -dim, own = CEIL_DIV(dim, SUBGROUP);
+  float x[WIDEST_HEAD / SUBGROUP];
+  UNROLL for (int j = 0; j < own; j++) x[j] = room[at + min(j * SUBGROUP + LANE, dim - 1)];
+  UNROLL for (int step = 1; step < LEAST(block, SUBGROUP); step *= 2)
+    UNROLL for (int j = 0; j < own; j++) x[j] = (subgroupShuffleXor(x[j], step) + ((LANE & step) == 0 ? x[j] : -x[j])) * 0.70710678119;
+  UNROLL for (int step = 1; step < block / SUBGROUP; step *= 2)
+    UNROLL for (int pair = 0; pair < own / 2; pair++) {
+      const int j = 2 * pair - (pair & step - 1);
+      const float a = x[j], b = x[j + step];
+      x[j] = (a + b) * 0.70710678119, x[j + step] = (a - b) * 0.70710678119;
     }
-    subgroupBarrier();
-  }
+  UNROLL for (int j = 0; j < own; j++) if (dim % SUBGROUP == 0 || j * SUBGROUP + LANE < dim) room[at + j * SUBGROUP + LANE] = x[j];
+  subgroupBarrier();
 }
 
 // Puts a head's value or its key's own part into `room`, as the cache holds it before rounding.

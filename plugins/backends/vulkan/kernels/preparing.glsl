@@ -2,9 +2,11 @@
 #include "operand.glsl"
 #include "stages.glsl"
 
+float one_from(Row x, int vector, int columns, int column) { return columns % 32 == 0 || column < columns ? get(x, vector * columns + column) : 0; }
+
 vec4 four_from(Row x, int vector, int columns, int column) {
   vec4 four;
-  UNROLL for (int c = 0; c < 4; c++) four[c] = columns % 32 == 0 || column + c < columns ? get(x, vector * columns + column + c) : 0;
+  UNROLL for (int c = 0; c < 4; c++) four[c] = one_from(x, vector, columns, column + c);
   return four;
 }
 
@@ -20,14 +22,17 @@ void prepare_streamed(Part part, Row x, Address operand, int row, int vectors, i
 
 // Each vector is scaled into the range of 16-bit floats, so no input is too large.
 void prepare_tiled(Part part, Row x, Address operand, int row, int vectors, int columns, int vector_cells) {
-  const int cells = CEIL_DIV(columns, 32) * 4;
-  BY_BLOCK(vector, vectors) {
+  const int words = CEIL_DIV(columns, 32) * 16, threads = vectors / part.count > 1 && columns <= 32 * SUBGROUP ? SUBGROUP : THREADS;
+  BY_TEAM(vector, vectors, threads) {
     uint size = 0;
-    for (int i = THREAD; i < columns; i += THREADS) size = max(size, magnitude_bits(get(x, vector * columns + i)));
-    const float scale = nonzero_magnitude(block_max(size)) / 1024, inverse = 1 / scale;
-    OutCells target = OutCells(advanced(operand, row * vectors + vector, 16 * vector_cells));
-    for (int i = THREAD; i < cells; i += THREADS)
-      target.at[i] = uvec4(halves_of(four_from(x, vector, columns, 8 * i) * inverse), halves_of(four_from(x, vector, columns, 8 * i + 4) * inverse));
-    if (THREAD == 0) target.at[cells] = uvec4(floatBitsToUint(scale));
+    WALK(i, columns, threads, size = max(size, magnitude_bits(get(x, vector * columns + i))))
+    const float scale = nonzero_magnitude(threads == THREADS ? block_max(size) : greatest_of_lanes(size)) / 1024, inverse = 1 / scale;
+    OutWords target = OutWords(advanced(operand, row * vectors + vector, 16 * vector_cells));
+    IN_TURNS(words, threads) {
+      vec2 pairs[TOGETHER];
+      OF_TURN(i, words, threads, pairs[nth] = vec2(one_from(x, vector, columns, 2 * i), one_from(x, vector, columns, 2 * i + 1)))
+      OF_TURN(i, words, threads, if (wanted) target.at[i] = pack_halves(pairs[nth] * inverse))
+    }
+    if (THREAD % threads == 0) target.at[words] = floatBitsToUint(scale);
   }
 }

@@ -6,13 +6,13 @@
 
 void fill(Part part, Row y, int width, int value) { BY_THREAD(i, width) set(y, i, value); }
 
-void map(Part part, Row y, Row x, int width, int function, View view) { BY_THREAD(i, width) set(y, i, unary(function, get(x, index_in(view, i)))); }
+void map(Part part, Row y, Row x, int width, int function, View view) { SET_EACH(y, i, width, unary(function, get(x, index_in(view, i)))) }
 
 void combine(Part part, Row y, Row a, Row b, int width, int function, View left, View right) {
-  BY_THREAD(i, width) set(y, i, binary(function, get(a, index_in(left, i)), get(b, index_in(right, i))));
+  SET_EACH(y, i, width, binary(function, get(a, index_in(left, i)), get(b, index_in(right, i))))
 }
 
-void gated(Part part, Row y, Row gate, Row x, int width, int function) { BY_THREAD(i, width) set(y, i, unary(function, get(gate, i)) * get(x, i)); }
+void gated(Part part, Row y, Row gate, Row x, int width, int function) { SET_EACH(y, i, width, unary(function, get(gate, i)) * get(x, i)) }
 
 // Row `other` of a value, or zeros if that is negative.
 void copy_row(Part part, Row y, int width, Address value, int other) {
@@ -28,16 +28,11 @@ void concat(Part part, Row y, Row a, Row b, int outer, int m, int n) {
   }
 }
 
-// How many threads should share each of `count` walks over `length` values.
-int sharing(int count, int length) { return length < SUBGROUP || count >= THREADS ? 1 : length >= 2 * THREADS && count < SUBGROUPS ? THREADS : SUBGROUP; }
-
 float shared_result(int function, float x, int threads) {
   if (threads == 1) return x;
   if (function == F_add) return threads == SUBGROUP ? subgroupAdd(x) : block_sum(x);
   return threads == SUBGROUP ? subgroupMax(x) : block_max(x);
 }
-
-#define BY_TEAM(i, n, threads) SPREAD(i, n, (threads == THREADS ? 0 : threads == 1 ? THREAD : SUBGROUP_INDEX), THREADS / threads)
 
 void reduce(Part part, Row y, Row x, int function, int outer, int size, int inner) {
   const int threads = sharing(outer * inner / part.count, size);
@@ -53,7 +48,7 @@ void matmul(Part part, Row y, Row a, Row b, int count, int m, int k, int n) {
   const int threads = sharing(count * m * n / part.count, k);
   BY_TEAM(i, count * m * n, threads) {
     float sum = 0;
-    for (int s = THREAD % threads; s < k; s += threads) sum += get(a, i / n * k + s) * get(b, (i / (m * n) * k + s) * n + i % n);
+    WALK(s, k, threads, const float term = get(a, i / n * k + s) * get(b, (i / (m * n) * k + s) * n + i % n); sum += wanted ? term : 0)
     sum = shared_result(F_add, sum, threads);
     if (THREAD % threads == 0) set(y, i, sum);
   }
@@ -63,9 +58,9 @@ void rms_norm(Part part, Row y, Row x, Row gain, int width, int run, float epsil
   const int threads = sharing(width / run / part.count, run);
   BY_TEAM(r, width / run, threads) {
     float squares = 0;
-    for (int i = THREAD % threads; i < run; i += threads) squares += get(x, r * run + i) * get(x, r * run + i);
+    WALK(i, run, threads, const float value = get(x, r * run + i); squares += wanted ? value * value : 0)
     const float scale = inversesqrt(shared_result(F_add, squares, threads) / run + epsilon);
-    for (int i = THREAD % threads; i < run; i += threads) set(y, r * run + i, get(x, r * run + i) * scale * get(gain, i));
+    SET_BY_TEAM(y, i, r * run, run, threads, get(x, i) * scale * get(gain, i - r * run))
   }
 }
 

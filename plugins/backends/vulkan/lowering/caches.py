@@ -113,12 +113,12 @@ def attend(context: Context, step: fusion.Attend) -> Iterator[Task]:
         threads = max(choice["threads"], 4 * tile, 256 * (tile * entries.mixed > 8192))
         kernel = Kernel("attention", chip, threads)
         sharing = _sharing(chip, entries, tile, choice["chunk"])
-        chunks = entries.scored // sharing["KEY_CHUNK"] + entries.mixed // sharing["VALUE_CHUNK"]
+        in_page = entries.scored // sharing["KEY_CHUNK"] + entries.mixed // sharing["VALUE_CHUNK"]
         page_bits = PAGE_ENTRIES * (
             entries.scored * entries.key_bits + entries.mixed * entries.value_bits
         )
         whole = choice["whole_page"] and page_bits <= 32 * _FETCHING_REGISTERS * threads
-        kernel.specialize(**sharing, AHEAD=chunks if whole else 1)
+        kernel.specialize(**sharing, AHEAD=in_page if whole else 1, HELD=choice.get("held", 0))
         kernel.point(ENCODED=encoded, CHOSEN=step.entries, PARTIALS=partials)
         kernel.define(
             CACHE=entries.code,
@@ -141,6 +141,8 @@ def attend(context: Context, step: fusion.Attend) -> Iterator[Task]:
         seen = min(depth // cache.every, chosen or entries.window or depth)
         return 2 * max(rows * heads, tile * cache.heads) * seen * (entries.scored + entries.mixed)
 
+    chunks = (64, 128, 256) if context.streams else (128, 64, 256)
+    resident = _sharing(chip, entries, tile, chunks[0])["RESIDENT"]
     yield Job(
         write=write,
         reads=[encoded, *_halves(cache), *filter(None, [step.entries])],
@@ -148,9 +150,10 @@ def attend(context: Context, step: fusion.Attend) -> Iterator[Task]:
         label=f"{cache.heads}x{cache.key_dim}",
         work=work,
         space={
-            "chunk": (64, 128, 256) if context.streams else (128, 64, 256),
+            "chunk": chunks,
             "threads": (256, 128),
             "whole_page": (1, 0),
+            **({} if resident else {"held": (1, 0)}),
         },
         witness=entries.mixed + 4,
     )

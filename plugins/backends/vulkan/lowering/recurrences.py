@@ -55,6 +55,7 @@ def delta(context: Context, value: Value, op: ops.GatedDelta) -> Job:
             KEY_DIM=op.key_dim,
             VALUE_DIM=op.value_dim,
             TILED=op.tiled,
+            LONG=not context.streams,
             STAGED=max(min(2048 // op.key_dim, min(context.rows, 4) if context.streams else 16), 1),
         )
         across = op.value_heads * ceil_div(lanes * op.value_dim, threads)
