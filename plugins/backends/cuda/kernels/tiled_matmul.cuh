@@ -17,16 +17,26 @@ struct Tiling {
 
 constexpr int STAGES = 5, STAGES_AHEAD = 3;  // one is being read, and one may still be by wide products
 
-// One row, for every STEP-th token. Residuals are all asked for before any result is written.
-template <Product P, int STEP, int PITCH, int GATE_AT>
-INLINE void finish_tokens(const Operands<P> &o, int row, const float *results, const int *vectors, int count) {
-  constexpr int TOGETHER = 8;
-  _Pragma("unroll 1") for (int first = threadIdx.x * STEP / THREADS; first < count; first += TOGETHER * STEP) {
-    float starts[TOGETHER];
-    UNROLL for (int i = 0; i < TOGETHER; i++) starts[i] = o.up_start(vectors[first + i * STEP], row);
-    UNROLL for (int i = 0; i < TOGETHER; i++)
-      if (const int token = first + i * STEP; token < count)
-        o.template write<false>(vectors[token], row, o.gated(starts[i] + results[token * PITCH], P.gated() ? o.gate_start(row) + results[token * PITCH + GATE_AT] : 0));
+// Eight lanes have neighbouring rows of a token, which fill a sector of memory, so results are
+// written straight from the accumulators. The residuals of 32 tokens are all asked for first.
+template <Product P, int SUMS, int EIGHTS>
+INLINE void finish_tokens(const Operands<P> &o, int first_row, const float (&sums)[SUMS][EIGHTS][4], const float (&factors)[2][2], const int *vectors, int count) {
+  constexpr int ROWS = P.gated() ? 2 : 2 * SUMS;
+  const int lane = lane_index();
+  UNROLL for (int done = 0; done < EIGHTS; done += 4) {
+    if (8 * done >= count) break;
+    const auto each = [&](auto f) {
+      UNROLL for (int i = 0; i < 8; i++) {
+        const int n = done + i / 2, token = 8 * n + lane % 4 * 2 + i % 2, vector = vectors[token];
+        UNROLL for (int r = 0; r < ROWS; r++) f(i, r, n, vector, first_row + lane / 4 + 8 * r, token < count);
+      }
+    };
+    float starts[8][ROWS];
+    each([&](int i, int r, int, int vector, int row, bool) { starts[i][r] = o.up_start(vector, least(row, P.rows - 1)); });
+    each([&](int i, int r, int n, int vector, int row, bool wanted) {
+      const auto result = [&](int s) { return sums[s][n][r % 2 * 2 + i % 2] * factors[s][r % 2]; };
+      if (wanted && row < P.rows) o.template write<false>(vector, row, o.gated(starts[i][r] + result(r / 2), P.gated() ? o.gate_start(row) + result(SUMS - 1) : 0));
+    });
   }
 }
 
@@ -114,22 +124,8 @@ INLINE void multiply_bundle(const Operands<P> &o, Bundle bundle, int first_strip
   }
 #endif
 
-  // Results pass through shared memory, 32 tokens at a time, so that neighbours write neighbours.
-  constexpr int ROWS = WARPS * OWN * TILE_ROWS, PITCH = WARPS * SUMS * TILE_ROWS + 4;
-  static_assert(32 * PITCH * 4 <= STAGES * STAGE_BYTES);
-  float *results = reinterpret_cast<float *>(stages);
-  const int own = threadIdx.x % ROWS, row = (first_strip - warp_index() * OWN) * TILE_ROWS + own;
-  UNROLL for (int done = 0; done < TOKENS; done += 32) {
-    if (done >= bundle.count) break;
-    __syncthreads();
-    UNROLL for (int i = 0; i < 16 * SUMS; i++) {
-      const int s = i / 16, n = i / 4 % 4, half = i / 2 % 2, strip = P.gated() ? s * WARPS + warp_index() : warp_index() * OWN + s;
-      results[(8 * n + lane % 4 * 2 + i % 2) * PITCH + strip * TILE_ROWS + lane / 4 + 8 * half] =
-          sums[s][done / 8 + n][i % 4] * (s ? second.to_result(half) : first.to_result(half));
-    }
-    __syncthreads();
-    if (row < P.rows) finish_tokens<P, THREADS / ROWS, PITCH, ROWS>(o, row, results + own, vectors + done, least(bundle.count - done, 32));
-  }
+  const float factors[2][2] = {{first.to_result(0), first.to_result(1)}, {second.to_result(0), second.to_result(1)}};
+  finish_tokens<P>(o, first_strip * TILE_ROWS, sums, factors, vectors, bundle.count);
 }
 
 template <Product P, Tiling T, int TOKENS = 32>

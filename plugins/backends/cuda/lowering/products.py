@@ -224,7 +224,8 @@ class _Product:
             return {"warps": (8, 4), "strips": (2, 1), "tokens": (128, 64), **wide}
         roomy = self._context.chip.shared_bytes >= _ROOM_FOR_STAGING
         tokens = (96, 64, 128) if roomy else (64, 96)
-        return {"warps": (4, 8), "strips": (2, 1), "tokens": tokens, **wide}
+        warps = (8, 4) if roomy and not self._gate else (4, 8)
+        return {"warps": warps, "strips": (2, 1), "tokens": tokens, **wide}
 
     def _tile(self, kernel: KernelWriter, choice: Choice, unsettled: Collection[Hashable]) -> None:
         warps, slots, matrices = choice["warps"], self._slots, self._matrices
