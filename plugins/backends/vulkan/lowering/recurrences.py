@@ -67,6 +67,6 @@ def delta(context: Context, value: Value, op: ops.GatedDelta) -> Job:
         writes=[value, op.state],
         label=f"{op.value_heads}x{op.key_dim}x{op.value_dim}",
         work=lambda rows, _: 32 * rows * op.state.size,
-        space={"lanes": (8, 4, 16), "columns": (32, 16, 64)},
+        space={"lanes": (8, 4, 16), "columns": (32, 16, 64) if context.streams else (16, 32, 8)},
         witness=value.width,
     )
