@@ -288,7 +288,8 @@ def test_drafts_that_once_were_slow_are_tried_again():
     assert speedup(0.02, 0.9, 1, 4000, pace=pace) > 2
 
 
-def test_the_surer_drafter_is_chosen_for_each_step():
+@pytest.mark.parametrize("sequence", [list, np.array])
+def test_the_surer_drafter_is_chosen_for_each_step(sequence):
     request = greedy([1], 600)
     [text] = Machine(model()).texts(request)
 
@@ -296,7 +297,7 @@ def test_the_surer_drafter_is_chosen_for_each_step():
         def guess(history, limit):
             knows = len(history) // 100 % 2 == parity
             tokens = text[len(history) :][:limit] if knows else [WRONG] * limit
-            return Guess(tokens, [0.8 if knows else 0.4] * len(tokens))
+            return Guess(sequence(tokens), sequence([0.8 if knows else 0.4] * len(tokens)))
 
         return drafter(guess, str(parity))
 

@@ -171,10 +171,11 @@ class Policy:
         return trials
 
     def _try(self, follower: _Follower, record: Acceptance, guess: Guess, limit: int) -> Trial:
-        tokens = guess.tokens[:limit]
+        tokens = [int(token) for token in guess.tokens[:limit]]
+        confidence = None if guess.confidence is None else list(guess.confidence[: len(tokens)])
         if not all(0 <= token < self._model.vocabulary for token in tokens):
             raise ValueError(f"a drafter guessed tokens that the model lacks: {tokens}")
-        trial = record.trial(Guess(tokens, guess.confidence and guess.confidence[: len(tokens)]))
+        trial = record.trial(Guess(tokens, confidence))
         if tokens:
             follower.trials.setdefault(record, trial)
         return trial
