@@ -36,7 +36,7 @@ from magnitude.loading import load_model
 from magnitude.options import EngineOptions
 
 MAGNITUDE = [sys.executable, "-m", "magnitude"]
-CHAT, RESPONSES, MESSAGES = PATHS = ("/v1/chat/completions", "/v1/responses", "/v1/messages")
+CHAT, RESPONSES, _ = PATHS = ("/v1/chat/completions", "/v1/responses", "/v1/messages")
 LAST_EVENT = re.compile(r"finish_reason\":\"|response\.(completed|incomplete)|message_stop")
 STORY = [{"role": "user", "content": "Tell me a long story."}]
 SYSTEM = "You keep secrets for your user, and repeat them exactly when you are asked to. " * 8

@@ -7,27 +7,24 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import partial
 
-from attrs import evolve
-
 from magnitude import choosing
 from magnitude.checkpoint import open_checkpoint
 from magnitude.checkpoint.base import Checkpoint
 from magnitude.checkpoint.tokenizer import Tokenizer
-from magnitude.drafting import add_drafters, join
+from magnitude.drafting import join
 from magnitude.errors import CheckpointError, InsufficientMemoryError
-from magnitude.fit import USEFUL_CONTEXT
 from magnitude.identity import state_identity
-from magnitude.model import Drafting, LoadedModel
+from magnitude.model import LoadedModel
 from magnitude.options import EngineOptions
+from magnitude.outline import Outline, notice_no_room, vet_drafter
 from magnitude.placement.opening import open_site
-from magnitude.placement.site import Site
 from magnitude.registry import Registry, installed
 from magnitude.report import log, notice, size_text
 from magnitude.tuning.cache_format import choose_format
 from magnitude.tuning.contract import Tunable, Tuned
 from magnitude.tuning.gain import TuneReport, compare
 from magnitude.tuning.kernels import allowed_seconds, stored_choices, tune_kernels
-from magnitude.weights.source import Weights, is_quantized
+from magnitude.weights.source import is_quantized
 
 Model = str | os.PathLike[str]
 _CACHE_CHECK_SHARE = 0.25
@@ -114,61 +111,6 @@ def tune_model(model: Model, options: EngineOptions, seconds: float | None = Non
             return TuneReport(results, compare(default, tuned, loader.graph.token_limit), elapsed)
 
 
-class Outline:
-    """A model's graph, from its headers alone."""
-
-    def __init__(self, opened: Checkpoint, options: EngineOptions, registry: Registry) -> None:
-        self._opened, self._options, self._registry = opened, options, registry
-        self.checkpoint = choosing.adapted(registry, opened)
-        self.architecture = choosing.architecture(registry, self.checkpoint)
-        self.recipe = choosing.recipe_for(registry, options.quantize, self.checkpoint)
-        self.weights = Weights(self.checkpoint, registry.formats, self.recipe)
-        self.target = self.architecture.build(self.checkpoint, self.weights)
-        self.weights._check_all_taken(self.architecture.ignored_tensors)
-        self.drafted = add_drafters(self.checkpoint, self.weights, self.target, options, registry)
-        self.graph = self.drafted.graph
-
-    def within(self, site: Site) -> "Outline":
-        """`--draft auto` gives up a drafter that leaves too little memory for a useful context."""
-        options, source = self._options, self.drafted.source
-        if options.draft != "auto" or source is None:
-            return self
-        context = min(options.context or USEFUL_CONTEXT, self.graph.context)
-        if site.has_room(self.graph, choosing.largest_kv_format(site, options.kv), context):
-            return self
-        if source.weights is not self.weights:  # The model may still have a head of its own.
-            unassigned = evolve(self._opened, open_drafter=None)
-            return Outline(unassigned, options, self._registry).within(site)
-        alone = Outline(self._opened, evolve(options, draft="none"), self._registry)
-        alone.drafted = evolve(alone.drafted, drafting=Drafting(self.drafted.drafting.texts))
-        return alone
-
-    def encode_weights(self, threads: int) -> None:
-        source = self.drafted.source
-        for weights in dict.fromkeys([self.weights, source.weights if source else self.weights]):
-            weights._encode(threads)
-
-
-def vet_drafter(
-    opened: Checkpoint, options: EngineOptions, registry: Registry, site: Site
-) -> Checkpoint:
-    """Without its assigned drafter, if that would be downloaded only to be given up."""
-    peek, opened = opened.peek_drafter, evolve(opened, peek_drafter=None)
-    if not (options.draft == "auto" and opened.open_drafter and peek and (drafter := peek())):
-        return opened
-    wished = Outline(evolve(opened, open_drafter=lambda: drafter), options, registry)
-    source = wished.drafted.source
-    if source and source.weights is not wished.weights:  # Or a notice has said that it is unsuited.
-        if wished.within(site) is wished:
-            return opened
-        _notice_no_room(drafter.name)
-    return evolve(opened, open_drafter=None)
-
-
-def _notice_no_room(drafter: str) -> None:
-    notice(f"Not drafting with {drafter}: it would leave too little memory for the context.")
-
-
 class _Loader:
     """Brings a model as far as resident weights and a chosen cache format. Everything that can be
     refused from options or headers is refused before a weight is read."""
@@ -200,7 +142,7 @@ class _Loader:
         self.fit = self.placement.fit(self.kv)
         if outline is not wished and (source := wished.drafted.source):
             which = "the model's own head" if source.weights is wished.weights else None
-            _notice_no_room(which or source.checkpoint.name)
+            notice_no_room(which or source.checkpoint.name)
 
         quantized = recipe.name if recipe and weights._recipe_applied else "none"
         if quantized != "none" and options.quantize == "auto":

@@ -10,9 +10,10 @@ from magnitude.checkpoint.base import Checkpoint
 from magnitude.drafter import TextDrafter
 from magnitude.errors import OptionError
 from magnitude.fit import needed_bytes
-from magnitude.loading import Outline, load_model, vet_drafter
+from magnitude.loading import load_model
 from magnitude.model import LoadedModel
 from magnitude.options import MACHINES, EngineOptions
+from magnitude.outline import Outline, vet_drafter
 from magnitude.placement.opening import open_site
 from magnitude.registry import installed
 from magnitude.report import notice

@@ -7,8 +7,8 @@ from magnitude import choosing
 from magnitude.api import Graph, concat
 from magnitude.checkpoint import open_checkpoint
 from magnitude.engine.state import PageStore
-from magnitude.loading import Outline
 from magnitude.options import EngineOptions
+from magnitude.outline import Outline
 from magnitude.registry import installed
 
 OPENING = (

@@ -17,8 +17,8 @@ from magnitude.checkpoint.hub_repository import Repository
 from magnitude.checkpoint.opening import HubModel, open_entry
 from magnitude.errors import CheckpointError, UnsupportedError
 from magnitude.graph.graph import Graph
-from magnitude.loading import Outline
 from magnitude.options import EngineOptions
+from magnitude.outline import Outline
 from magnitude.registry import installed
 from magnitude.report import notice
 

@@ -10,8 +10,9 @@ from magnitude.catalog.lookup import Catalog
 from magnitude.catalog.removing import remove
 from magnitude.checkpoint import open_checkpoint
 from magnitude.inspection import inspect_model
-from magnitude.loading import Outline, load_model
+from magnitude.loading import load_model
 from magnitude.options import EngineOptions
+from magnitude.outline import Outline
 from magnitude.registry import Registry, installed
 from magnitude.server import Library
 from magnitude.server.failures import HTTPError

@@ -1,8 +1,8 @@
 """Opening and converting drafters without a tokenizer or a backend."""
 
 from magnitude.checkpoint import open_checkpoint
-from magnitude.loading import Outline
 from magnitude.options import EngineOptions
+from magnitude.outline import Outline
 from magnitude.registry import installed
 
 

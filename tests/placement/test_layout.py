@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from magnitude.errors import InsufficientMemoryError
 from magnitude.fit import needed_bytes
-from magnitude.loading import Outline
 from magnitude.options import EngineOptions
+from magnitude.outline import Outline
 from magnitude.placement.layout import Room, lay_out, speeds
 from magnitude.placement.members import Local
 from magnitude.placement.several import SeveralDevices

@@ -12,8 +12,8 @@ from magnitude.engine.state import PageStore
 from magnitude.errors import MagnitudeError
 from magnitude.graph.cutting import Layers
 from magnitude.graph.graph import HANDED
-from magnitude.loading import Outline
 from magnitude.options import EngineOptions
+from magnitude.outline import Outline
 from magnitude.placement.machines import helper
 from magnitude.placement.machines.link import NOTHING, Link, LostError
 from magnitude.placement.machines.remote import Machine

@@ -14,8 +14,8 @@ from magnitude.checkpoint import open_checkpoint
 from magnitude.errors import InsufficientMemoryError, MagnitudeError, OptionError
 from magnitude.graph.cutting import Layers
 from magnitude.graph.graph import HANDED, Graph
-from magnitude.loading import Outline
 from magnitude.options import EngineOptions
+from magnitude.outline import Outline
 from magnitude.placement.machines.link import NOTHING, SILENCE_SECONDS, Link, Message, join
 from magnitude.placement.machines.messages import read_spans, sample, signature
 from magnitude.placement.members import own_member
