@@ -4,7 +4,6 @@ from contextlib import closing
 from itertools import count
 
 import pytest
-import torch
 
 from magnitude.engine.speculation.policy import MAX_DRAFT
 from magnitude.loading import load_model
@@ -13,6 +12,7 @@ from tests.architectures.qwen_models import tiny_qwen
 from tests.engine.test_prefixes_on_models import KINDS, SLOW, Judge
 from tests.engine.test_runner import greedy
 from tests.engine.test_speculation import Machine, copying
+from tests.support.near_ties import greedy_text_without_ties
 from tests.support.parity import exactness
 
 
@@ -44,14 +44,12 @@ def test_a_prefix_hit_restores_the_drafters_state_and_no_rejected_draft(variant,
     tiny = tiny_qwen(variant)
     kv, _ = exactness(backend)
     options = EngineOptions(backend=backend, kv=kv, quantize="none", draft=str(tiny.folder))
-    # The 38th token is nearly tied, and a prefix hit changes which kernels round the prompt's last.
-    first, second = greedy(tiny.tokens[:100], 37), greedy([*tiny.tokens[:80], 1, 2], 40)
+    text = greedy_text_without_ties(tiny.model, tiny.tokens[:99], 40)
+    first, second = greedy(text[:100], 40), greedy([*tiny.tokens[:80], 1, 2], 40)
     with closing(load_model(tiny.folder, options)) as model:
         machine = Machine(model, passes=model.drafting.passes)
         answers = [machine.texts(request)[0] for request in (first, second, first)]
     usage = machine.jobs[0].usage
-    with torch.no_grad():
-        logits = tiny.model(torch.tensor([answers[0][:-1]]), use_cache=False).logits[0, 99:]
-    assert answers[0][100:] == answers[2][100:] == logits.argmax(-1).tolist()
+    assert answers[0] == answers[2] == text
     assert usage.cached_tokens == 99
     assert usage.accepted == usage.drafted > 25

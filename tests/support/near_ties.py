@@ -1,4 +1,4 @@
-"""Finds tokens on which rounding cannot change a router's or an indexer's choice.
+"""Finds tokens on which rounding cannot change a router's, an indexer's or a sampler's choice.
 
 A changed choice spoils every later token too, so setting one token aside would not be enough.
 """
@@ -48,6 +48,21 @@ def tokens_without_ties(forward, vocabulary, length, seed=0):
             tied[max(tied.argmax() - 4, 0) : tied.argmax()] = True
         tokens[tied] = random.integers(0, vocabulary, tied.sum())
     raise AssertionError(f"position {tied.argmax()} stays near a tie: are many scores equal?")
+
+
+@torch.no_grad()
+def greedy_text_without_ties(model, start, count):
+    """`start`, one more token, and the `count` that a transformers model then clearly prefers."""
+    for last in range(ATTEMPTS):
+        text = [*map(int, start), last]
+        for _ in range(count):
+            logits = model(torch.tensor([text]), use_cache=False).logits[:, -1]
+            if _tied(1, logits, 1).any():
+                break
+            text.append(int(logits.argmax()))
+        else:
+            return text
+    raise AssertionError("every text has a near tie")
 
 
 def _tied(length, input, k, dim=-1, largest=True, sorted=True):
