@@ -32,6 +32,7 @@ CHIPS = {
 def every_op():
     data = Data(64)
     x = api.embed(matrix(data, "Q4_K", 64, 256))
+    x = x + api.linear(api.concat([x, x]), matrix(data, "Q4_K", 256, 512))
     x = delta_layer(data, expert_layer(data, x, 4, 2, 256), 1, 4, 64)
     x = attention_layer(data, x, 2, api.KVCache(1, 64, 64))
     index = api.cache_write(x[:32], None, api.KVCache(1, 32, 0, latent=True))

@@ -230,8 +230,10 @@ class _Product:
     def _tile(self, kernel: KernelWriter, choice: Choice, unsettled: Collection[Hashable]) -> None:
         warps, slots, matrices = choice["warps"], self._slots, self._matrices
         heavy = self._registers > (72 if self._gate else 36)
-        own = 1 if heavy or self._gate or self._strips <= warps else choice["strips"]
         tokens = 64 if heavy and self._gate else choice["tokens"]
+        # With no loop over tiles, ptxas runs out of registers and serializes wide products.
+        crowded = heavy or (self._tiles == 1 and tokens == 128)
+        own = 1 if crowded or self._gate or self._strips <= warps else choice["strips"]
         kernel.threads = 32 * warps
         tiling = struct("Tiling", tokens=tokens, strips=own, wide=bool(choice.get("wide")))
         routes = [kernel.address(route) for route in self._routes] or [None, None]

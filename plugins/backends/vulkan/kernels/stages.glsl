@@ -35,7 +35,6 @@ void set(Row y, int i, float value) {
   for (int i##_done = 0, i = part.index * ((n) / part.count) + (worker); i##_done < (n) / part.count; i##_done += workers, i += workers) \
     if ((n) / part.count % (workers) == 0 || i##_done + (worker) < (n) / part.count)
 #define BY_THREAD(i, n) SPREAD(i, n, THREAD, THREADS)
-#define BY_SUBGROUP(i, n) SPREAD(i, n, SUBGROUP_INDEX, SUBGROUPS)
 #define BY_BLOCK(i, n) SPREAD(i, n, 0, 1)
 
 // A team of threads walks over `count` things in turns, with several loads of each on their way
