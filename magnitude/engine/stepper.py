@@ -149,6 +149,8 @@ class Stepper:
             follows = self._started is not None
             self.collect()
             self._started = started
+            if self.policy:
+                self.policy.learn()
             if verifies or (self.policy and self.policy.drafting_seconds):
                 self.collect()
             elif not follows:
@@ -180,6 +182,9 @@ class Stepper:
             drafted = sum(span.tentative for span in step.values())
             load = None if since is None else _load(step)
             self.policy.timed(load, drafted, self._since - (since or 0))
+            # After drafts a GPU is idle, so learning waits until it has its next step.
+            if not (drafted and self._choosing):
+                self.policy.learn()
 
     def _retire(self, job: Job, sound: bool = True) -> None:
         self.scheduler.remove(job.task, sound=sound)

@@ -125,6 +125,23 @@ def test_a_rejection_at_any_place_leaves_the_state_right(kind, make):
     assert machine.stepper.accepted == machine.jobs[0].usage.accepted > 600
 
 
+def test_a_plan_that_chooses_does_not_wait_while_a_drafts_cost_is_learnt():
+    request = greedy([1, 2, 3], 400)
+    [text] = Machine(model()).texts(request)
+    machine = Machine(model(choosing_model), copying([text]))
+    costs, running = machine.stepper.policy._costs, []
+    record = costs.record
+
+    def watched(load, drafted, seconds):
+        running.extend([machine.plan.unfinished] * bool(drafted))
+        record(load, drafted, seconds)
+
+    costs.record = watched
+    assert machine.texts(request) == [text]
+    assert len(running) >= sum(span.tentative > 0 for span in machine.spans) - 1 > 10
+    assert all(running)
+
+
 class EveryThirdIsAVowel:
     def __init__(self):
         self.count = 0

@@ -54,8 +54,8 @@ def _run_together(
                 name: rows.reshape(len(spans), block, -1)[:, passes.skips_first :].copy()
                 for name, rows in plan.draft(spans).items()
             }
-            ids = np.nan_to_num(outputs["tokens"], copy=False)
-            ids.clip(0, model.vocabulary - 1, out=ids)  # A drafter's vocabulary may be padded.
+            # A drafter's vocabulary may be padded, and `fmax` also replaces NaN.
+            ids = np.fmin(np.fmax(outputs["tokens"], 0), model.vocabulary - 1, outputs["tokens"])
             tokens = ids[:, -1, 0].astype(int).tolist()
             results.append(outputs)
     return [

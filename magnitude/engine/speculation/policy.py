@@ -71,6 +71,7 @@ class Policy:
         self._pass_seconds: dict[int, deque[float]] = defaultdict(lambda: deque([0.0], KEPT_PASSES))
         """By the number of sequences. The zero makes the drafter run at first."""
         self._probing_credit = 0.0
+        self._unlearnt: tuple[Load, int, float] | None = None
         self._recurrent_bytes = sum(
             size for retention, size in store.groups if isinstance(retention, Recurrent)
         )
@@ -100,11 +101,19 @@ class Policy:
         return {job: trials[job].tokens[:length] for job, length in lengths.items()}
 
     def timed(self, load: Load | None, drafted: int, seconds: float) -> None:
-        """Of a step in which every request decoded, drafting included. `load` is None otherwise."""
+        """Of a step in which every request decoded, drafting included. `load` is None otherwise.
+        The time counts from the next `learn`."""
+        self.learn()
         if load:
-            self._costs.record(load, drafted, seconds - self.drafting_seconds)
+            self._unlearnt = load, drafted, seconds - self.drafting_seconds
             self._probing_credit += PROBING_SHARE * seconds
         self.drafting_seconds = 0.0
+
+    def learn(self) -> None:
+        """Apart from `timed`, so that a GPU need not wait for it."""
+        if self._unlearnt:
+            self._costs.record(*self._unlearnt)
+            self._unlearnt = None
 
     def leave(self, job: Generation) -> None:
         if follower := self._followers.pop(job, None):
