@@ -133,7 +133,9 @@ INLINE void multiply(vf results[TOKENS][STRIPS], Panel panel, const Inputs x, in
 static __attribute__((noinline)) void multiply_some(vf results[TOKENS][STRIPS], const Panel *panel, const Inputs x, int64_t tokens) {
   if (TOKENS > 1 && tokens == 1) multiply(results, *panel, x, 1);
   else if (TOKENS > 2 && tokens == 2) multiply(results, *panel, x, MIN(2, TOKENS));
+  else if (TOKENS > 3 && tokens == 3) multiply(results, *panel, x, MIN(3, TOKENS));
   else if (TOKENS > 4 && tokens <= 4) multiply(results, *panel, x, MIN(4, TOKENS));
+  else if (TOKENS > 5 && tokens == 5) multiply(results, *panel, x, MIN(5, TOKENS));
   else if (TOKENS > 6 && tokens <= 6) multiply(results, *panel, x, MIN(6, TOKENS));
   else multiply(results, *panel, x, TOKENS);
 }
