@@ -12,6 +12,7 @@ from tests.gpus.foldable import (
     many_experts,
     mixture,
     project,
+    recut,
     stacked,
 )
 from tests.gpus.graphs import K8V4
@@ -39,6 +40,7 @@ def scaled(size):
     "build",
     [
         convolved,
+        recut,
         *(
             pytest.param(build, marks=pytest.mark.full)
             for build in (mixture, stacked, long_rows, gated_norm, many_experts)
@@ -53,7 +55,8 @@ def test_results_are_the_references(device, build, choose):
 
 
 @pytest.mark.parametrize(
-    ("config", "layers", "each"), [("Qwen3-8B.json", 36, 7), ("Qwen3.5-35B-A3B.json", 40, 8)]
+    ("config", "layers", "each"),
+    [("Qwen3-8B.json", 36, 7), ("Qwen3.5-35B-A3B.json", 40, 8), ("DeepSeek-V2-Lite.json", 27, 11)],
 )
 def test_kernels_in_a_decoding_layer(config, layers, each):
     programs = Programs(full_size_graph(config), Chip(90, 132, 227 << 10), K8V4)

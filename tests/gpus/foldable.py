@@ -33,6 +33,15 @@ def stacked(data):
     return {"out": (api.apply("tanh", parts) - data.constant(3, 1)) * data.constant(20)}
 
 
+def recut(data):
+    """Products whose rows the next one divides among its matrices, joins, or must pad."""
+    heads = api.stacked_linear(
+        project(data, data.normal(64), 384).reshape(4, 96), matrix(data, "Q8_0", 4, 128, 96)
+    )
+    joined = project(data, heads.reshape(-1), 288)
+    return {"out": project(data, joined, 40), "also kept": joined}
+
+
 def gated_norm(data):
     """Runs of 32 are normalized, beside a gate that a second product makes."""
     x = data.normal(64)

@@ -27,6 +27,7 @@ struct Product {
   bool routed;      // an index chooses the matrix of each slot
   bool input_each;  // each slot has its own input
   bool fetched;     // the matrices are streamed (fetch.cuh)
+  int next_columns;  // of the product that takes the output as its operand
 
   constexpr bool gated() const { return activation != Function::none; }
   constexpr int strips() const { return ceil_div(rows, TILE_ROWS); }
@@ -66,6 +67,17 @@ template <Product P> struct Operands {
 
   template <bool STREAMED> INLINE void write(int vector, int row, float value, float gain = 1) const {
     if (output) output[u64(vector) * P.rows + row] = value;
-    if (output_operand) output_operand[u64(vector) * P.rows + operand_place<STREAMED>(row)] = pair_f16(value * gain / HEADROOM, 0);
+    if (!output_operand) return;
+    const u16 half = pair_f16(value * gain / HEADROOM, 0);
+    if constexpr (P.next_columns == P.rows && P.rows % TILE_COLUMNS == 0) {
+      output_operand[u64(vector) * P.rows + operand_place<STREAMED>(row)] = half;
+    } else {
+      // The next product cuts the same values into vectors of its own, and they share out its padding.
+      constexpr u32 COLUMNS = P.next_columns, PADDED = round_up(P.next_columns, TILE_COLUMNS);
+      const u32 index = vector * P.rows + row, column = index % COLUMNS;
+      u16 *operand = output_operand + index / COLUMNS * PADDED;
+      operand[operand_place<STREAMED>(column)] = half;
+      for (u32 padding = COLUMNS + column; padding < PADDED; padding += COLUMNS) operand[operand_place<STREAMED>(padding)] = 0;
+    }
   }
 };

@@ -100,6 +100,11 @@ class _Product:
         self._registers = sum(tile_of(op.weight.format).registers for op in (up, gate) if op)
         self._rows = Code("batch.outputs" if product.output.selected else "batch.rows")
         self._fetched = context.graph.streamed.get(up.weight)
+        self.folds = Folds(context, step, product, operand)
+        self._output: Value | None = self.folds.output
+        self._output_operand: Buffer | None = None
+        self._next_columns = up.weight.shape[-2]
+        self._feed_next_product()
         self._shape = struct(
             "Product",
             up=tile_of(up.weight.format).code,
@@ -112,11 +117,8 @@ class _Product:
             routed=step.indices is not None,
             input_each=step.source.width > up.weight.columns,
             fetched=self._fetched is not None,
+            next_columns=self._next_columns,
         )
-        self.folds = Folds(context, step, product, operand)
-        self._output: Value | None = self.folds.output
-        self._output_operand: Buffer | None = None
-        self._feed_next_product()
 
     def job(self) -> Job:
         streams, folds = self._context.streams, self.folds
@@ -136,19 +138,22 @@ class _Product:
         )
 
     def _feed_next_product(self) -> None:
-        """Write the operand of the next product directly, where that needs no padding."""
-        context, output = self._context, self.folds.output
-        readers = context.readers[output]
-        columns = self._up.weight.shape[-2]
-        if columns % TILE_COLUMNS:
-            return
-        direct = [step for step in readers if takes_as_operand(step, output, columns, None)]
-        if direct:
-            self._output_operand = _operand_buffer(context, output.width, columns)
-            context.made["operand", output, None, columns] = self._output_operand
-            if len(direct) == len(readers) and output not in context.kept:
-                self._output = None
-        elif output.width == columns:
+        """Write the operand of the next product directly. Only decoding, where each kernel counts,
+        also cuts it anew and pads it."""
+        context, output, rows = self._context, self.folds.output, self._next_columns
+        readers, whole_tiles = context.readers[output], rows % TILE_COLUMNS == 0
+        cuts = [rows] if whole_tiles else []
+        if context.streams:
+            cuts += [r.weights[0].columns for r in readers if isinstance(r, fusion.Projection)]
+        for columns in cuts:
+            if direct := [r for r in readers if takes_as_operand(r, output, columns, None)]:
+                self._next_columns = columns
+                self._output_operand = _operand_buffer(context, output.width, columns)
+                context.made["operand", output, None, columns] = self._output_operand
+                if len(direct) == len(readers) and output not in context.kept:
+                    self._output = None
+                return
+        if whole_tiles and output.width == rows:
             self._output_operand = self.folds.begin_norm()
 
     def _operands(self, kernel: KernelWriter) -> Code:
