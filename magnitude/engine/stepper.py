@@ -110,7 +110,7 @@ class Stepper:
         def receive(job: Job, rows: slice) -> bool:
             return cast(Generation, job).receive(tokens[rows])
 
-        self._hand_out(started.step, receive, sound)
+        self._hand_out(started.step, receive, sound, chosen=True)
 
     def _decoders(self) -> list[Generation]:
         """All that run, if they all have one token to compute, and state to draft from."""
@@ -159,8 +159,13 @@ class Stepper:
         return finish
 
     def _hand_out(
-        self, step: Step, advance: Callable[[Job, slice], bool], sound: bool = True
+        self,
+        step: Step,
+        advance: Callable[[Job, slice], bool],
+        sound: bool = True,
+        chosen: bool = False,
     ) -> None:
+        """`chosen` is whether the plan chose the tokens."""
         end = 0
         for task, span in step.items():
             rows, end = slice(end, end + span.outputs), end + span.outputs
@@ -183,7 +188,7 @@ class Stepper:
             load = None if since is None else _load(step)
             self.policy.timed(load, drafted, self._since - (since or 0))
             # After drafts a GPU is idle, so learning waits until it has its next step.
-            if not (drafted and self._choosing):
+            if not (drafted and chosen):
                 self.policy.learn()
 
     def _retire(self, job: Job, sound: bool = True) -> None:

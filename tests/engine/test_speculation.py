@@ -142,6 +142,15 @@ def test_a_plan_that_chooses_does_not_wait_while_a_drafts_cost_is_learnt():
     assert all(running)
 
 
+def test_a_draft_that_the_host_samples_is_learnt_from_at_once():
+    request = evolve(greedy([1, 2, 3], 400), logprobs=1)
+    [text] = Machine(model()).texts(request)
+    machine = Machine(model(choosing_model), copying([text]))
+    assert machine.texts(request) == [text]
+    assert machine.spans[-1].tentative
+    assert machine.stepper.policy._unlearnt is None
+
+
 class EveryThirdIsAVowel:
     def __init__(self):
         self.count = 0

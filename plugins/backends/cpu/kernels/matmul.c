@@ -129,14 +129,14 @@ INLINE void multiply(vf results[TOKENS][STRIPS], Panel panel, const Inputs x, in
     UNROLL for (int s = 0; s < STRIPS; s++) results[t][s] = sums[t][s];
 }
 
-// Rounds `tokens` up to one of a few compiled sizes; the surplus results are never stored.
+// Each size up to 6 is compiled. More are rounded up to TOKENS; the surplus is never stored.
 static __attribute__((noinline)) void multiply_some(vf results[TOKENS][STRIPS], const Panel *panel, const Inputs x, int64_t tokens) {
   if (TOKENS > 1 && tokens == 1) multiply(results, *panel, x, 1);
   else if (TOKENS > 2 && tokens == 2) multiply(results, *panel, x, MIN(2, TOKENS));
   else if (TOKENS > 3 && tokens == 3) multiply(results, *panel, x, MIN(3, TOKENS));
-  else if (TOKENS > 4 && tokens <= 4) multiply(results, *panel, x, MIN(4, TOKENS));
+  else if (TOKENS > 4 && tokens == 4) multiply(results, *panel, x, MIN(4, TOKENS));
   else if (TOKENS > 5 && tokens == 5) multiply(results, *panel, x, MIN(5, TOKENS));
-  else if (TOKENS > 6 && tokens <= 6) multiply(results, *panel, x, MIN(6, TOKENS));
+  else if (TOKENS > 6 && tokens == 6) multiply(results, *panel, x, MIN(6, TOKENS));
   else multiply(results, *panel, x, TOKENS);
 }
 

@@ -3,7 +3,8 @@
 //   Pairs            a vector of 16-bit integers
 //   multiply_pairs   unsigned bytes times signed ones, with neighbours added
 //   multiply_signed  the same for two signed vectors. Full-range unsigned bytes would saturate, so it
-//                    moves the first one's signs over to the second.
+//                    moves the first one's signs over to the second. On Zen 3, splitting bytes into
+//                    nibbles or widening them to 16 bits is no faster.
 //   widen            neighbours added into 32 bits
 #define BYTE_ZERO 0
 #define STEPS_IN_16_BITS(bits) ((bits) <= 4 ? 8 : (bits) == 5 ? 4 : (bits) == 6 ? 2 : 1)
