@@ -55,7 +55,8 @@ def _run_together(
                 for name, rows in plan.draft(spans).items()
             }
             # A drafter's vocabulary may be padded, and `fmax` also replaces NaN.
-            ids = np.fmin(np.fmax(outputs["tokens"], 0), model.vocabulary - 1, outputs["tokens"])
+            ids = outputs["tokens"]
+            np.fmin(np.fmax(ids, 0), model.vocabulary - 1, out=ids)
             tokens = ids[:, -1, 0].astype(int).tolist()
             results.append(outputs)
     return [
