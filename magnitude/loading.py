@@ -92,6 +92,7 @@ def load_model(
         identity=identity,
         architecture=loader.architecture,
         drafting=drafted.drafting,
+        tool_template=checkpoint.tool_template,
     )
 
 

@@ -62,3 +62,7 @@ class LoadedModel:
     """Gives a name that changes whenever a page's content may. Without it, no page is stored."""
     architecture: "Architecture | None" = None
     drafting: Drafting = Drafting()
+    tool_template: str | None = None
+    """Replaces `chat_template` in a request with tools."""
+    chat_bos: bool = False
+    """Whether a chat prompt starts with the tokenizer's BOS even if its template writes none."""

@@ -49,6 +49,8 @@ class Conversation:
     thinking: bool | None = None
     """None leaves it to the template."""
     effort: str | None = None
+    reasoning_budget: int | None = None
+    """The most tokens of reasoning. None leaves it to `effort` or the default; -1 is no limit."""
     template_options: Mapping[str, Any] = field(factory=dict)
     continues_reply: bool = False
     """The last message is the start of the assistant's reply, to be continued."""

@@ -52,6 +52,8 @@ class Checkpoint:
     """The publisher's defaults, keyed by the field names of `Sampling`."""
     suppressed_tokens: frozenset[int] = frozenset()
     """Ids that the publisher says must never be generated."""
+    tool_template: str | None = field(default=None, repr=False)
+    """The template named `tool_use`, which replaces `chat_template` in a request with tools."""
     open_drafter: "Callable[[], Checkpoint | None] | None" = field(default=None, repr=False)
     """The drafter that a catalog assigns. It gives None, after a notice, if that is missing."""
     peek_drafter: "Callable[[], Checkpoint | None] | None" = field(default=None, repr=False)
