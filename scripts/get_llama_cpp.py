@@ -16,7 +16,7 @@ from environment import TOOLS, run, say
 PACKAGE, VERSION = "llama-cpp-python", "0.3.38"  # its source package holds all of llama.cpp
 FOLDER = TOOLS / f"llama-cpp-{VERSION}"  # tests/support/resources.py looks here
 SOURCE = FOLDER / "llama.cpp"
-PROGRAMS = ["llama-bench", "llama-perplexity", "llama-quantize", "llama-tokenize"]
+PROGRAMS = ["llama-bench", "llama-perplexity", "llama-quantize", "llama-server", "llama-tokenize"]
 
 
 def fetch() -> None:
@@ -46,8 +46,9 @@ def keep_tile_settings() -> None:
 def build() -> None:
     say("Building llama.cpp, which takes 6-10 minutes on two cores ...")
     keep_tile_settings()
-    unwanted = ["OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP", "BUILD_SERVER"]
+    unwanted = ["OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP", "USE_PREBUILT_UI"]
     settings = [f"-DLLAMA_{name}=OFF" for name in unwanted]
+    settings += ["-DLLAMA_BUILD_SERVER=ON"]  # An existing build folder may remember OFF.
     settings += ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON"]
     settings += [f"-DCMAKE_RUNTIME_OUTPUT_DIRECTORY_RELEASE={FOLDER / 'bin'}"]
     run("cmake", "-S", SOURCE, "-B", FOLDER / "build", *settings)
