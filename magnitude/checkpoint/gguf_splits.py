@@ -57,6 +57,8 @@ _BY_NAMES = {
     ("llama-bpe", "llama3", "llama-v3", "falcon3"): Splitting(
         _words(r"\p{N}{1,3}"), whole_words=True, adds_bos=True
     ),
+    # The converter gives these names to Llama 3's vocabulary when it adds no BOS, as in SmolLM3.
+    ("smaug-bpe", "dbrx"): Splitting(_words(r"\p{N}{1,3}"), whole_words=True),
     ("qwen2", "deepseek-r1-qwen"): Splitting(_words(r"\p{N}")),
     ("qwen35",): Splitting(
         _any_of(

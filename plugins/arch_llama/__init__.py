@@ -1,4 +1,4 @@
-"""Llama and the families that share its layers: Mistral and SmolLM2."""
+"""Llama and the families that share its layers: Mistral, SmolLM2 and SmolLM3."""
 
 from collections.abc import Callable
 
@@ -12,7 +12,7 @@ def register_architectures(register: Callable[[Architecture], None]) -> None:
     register(
         Architecture(
             name="llama",
-            families=("llama", "mistral", "ministral"),
+            families=("llama", "mistral", "ministral", "smollm3"),
             build=build,
             stop_tokens=("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>"),
             # Old checkpoints saved RoPE's frequencies.

@@ -35,7 +35,8 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Graph:
     sensitive = (0, 1, len(s.layers) - 1) if len(s.layers) >= DEEP else ()
     for index, retention in enumerate(s.layers):
         layer = Layer(s, weights, f"{s.names.layer}.{index}")
-        x = x + layer.attend(layer.norm(x, s.names.attention_norm), retention, index in sensitive)
+        normed = layer.norm(x, s.names.attention_norm)
+        x = x + layer.attend(normed, retention, index not in s.nope_layers, index in sensitive)
         x = x + layer.mlp(layer.norm(x, s.names.mlp_norm))
         layers.append(x)
     x = rms_norm(x, weights.tensor(f"{s.names.final_norm}.weight", s.width), s.epsilon)
@@ -51,12 +52,12 @@ class Layer:
     weights: Weights
     prefix: str
 
-    def attend(self, x: Value, retention: Paged | Window, sensitive: bool) -> Value:
+    def attend(self, x: Value, retention: Paged | Window, rotated: bool, sensitive: bool) -> Value:
         s, head_dim = self.settings, self.settings.rotary.head_dim
         queries, keys, values = self.qkv(x, s.heads * head_dim, s.kv_heads * head_dim)
         cache = KVCache(s.kv_heads, head_dim, head_dim, retention, sensitive=sensitive)
-        written = cache_write(rope(keys, s.rotary), values, cache)
-        mixed = attention(rope(queries, s.rotary), written)
+        written = cache_write(rope(keys, s.rotary) if rotated else keys, values, cache)
+        mixed = attention(rope(queries, s.rotary) if rotated else queries, written)
         return self.project(mixed, s.names.attention_output, s.width)
 
     def qkv(self, x: Value, query_width: int, kv_width: int) -> list[Value]:

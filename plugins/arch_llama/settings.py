@@ -21,7 +21,14 @@ from magnitude.api import (
 
 MAX_HEAD_DIM = 1024
 MAX_LAYERS = 1024
-MISTRAL_WINDOW = 4096
+NOPE_INTERVAL = 4
+"""Every fourth layer of a SmolLM3 has no RoPE. GGUF has no key that could say otherwise."""
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "mistral": {"sliding_window": 4096},
+    "ministral": {"sliding_window": 4096},
+    "smollm3": {"num_key_value_heads": 4, "rope_theta": 2e6, "tie_word_embeddings": True},
+}
+"""What transformers assumes for an absent key, where that is not what it assumes for a Llama."""
 
 
 @frozen
@@ -80,6 +87,8 @@ class Settings:
     context: int
     layers: tuple[Paged | Window, ...]
     """What each one's cache keeps."""
+    nope_layers: frozenset[int]
+    """The layers that attend without RoPE."""
     width: int
     mlp_width: int
     heads: int
@@ -91,7 +100,8 @@ class Settings:
 
 def read_settings(checkpoint: Checkpoint, weights: Weights) -> Settings:
     if checkpoint.container == "gguf":
-        settings = _from_gguf(Config(checkpoint.config, f"{checkpoint.family}."), weights)
+        config = Config(checkpoint.config, f"{checkpoint.family}.")
+        settings = _from_gguf(config, checkpoint.family, weights)
     else:
         settings = _from_transformers(checkpoint.config, checkpoint.family, weights)
     if settings.heads % settings.kv_heads:
@@ -102,7 +112,7 @@ def read_settings(checkpoint: Checkpoint, weights: Weights) -> Settings:
 
 
 def _from_transformers(values: Mapping[str, Any], family: str, weights: Weights) -> Settings:
-    config = Config(values)
+    config = Config({**_DEFAULTS.get(family, {}), **values})
     if (activation := config.text("hidden_act", default="silu")) not in ("silu", "swish"):
         raise UnsupportedError(f"the activation {activation!r} is not supported in a Llama")
     width, heads = config.count("hidden_size"), config.count("num_attention_heads")
@@ -113,13 +123,15 @@ def _from_transformers(values: Mapping[str, Any], family: str, weights: Weights)
     base = next((h for h in holders if "rope_theta" in h), config).positive(
         "rope_theta", default=1e4
     )
-    layers = (Paged(),) * _layer_count(config, "num_hidden_layers")
+    count = _layer_count(config, "num_hidden_layers")
+    nope_layers = _nope_layers(config, count) if family == "smollm3" else frozenset()
     tied = config.flag("tie_word_embeddings", default=False)
     return Settings(
         names=SAFETENSORS_NAMES,
         vocabulary=config.count("vocab_size"),
         context=config.count("max_position_embeddings", least=2),
-        layers=layers if family == "llama" else _mistral_layers(values, len(layers)),
+        layers=_retentions(config, family, count, nope_layers),
+        nope_layers=nope_layers,
         width=width,
         mlp_width=config.count("intermediate_size"),
         heads=heads,
@@ -130,20 +142,43 @@ def _from_transformers(values: Mapping[str, Any], family: str, weights: Weights)
     )
 
 
-def _mistral_layers(values: Mapping[str, Any], count: int) -> tuple[Paged | Window, ...]:
-    # An absent window is the usual one, and a null one is none.
-    config = Config({"sliding_window": MISTRAL_WINDOW, **values})
+def _nope_layers(config: Config, count: int) -> frozenset[int]:
+    # Despite its name, the list holds 1 for a layer that does use RoPE.
+    if listed := config.items("no_rope_layers", length=count):
+        return frozenset(i for i, uses in enumerate(listed) if not uses.count("item", least=0))
+    return _every(config.count("no_rope_layer_interval", default=NOPE_INTERVAL), count)
+
+
+def _every(interval: int, count: int) -> frozenset[int]:
+    return frozenset(range(interval - 1, count, interval))
+
+
+def _retentions(
+    config: Config, family: str, count: int, nope_layers: frozenset[int]
+) -> tuple[Paged | Window, ...]:
+    if family == "llama":
+        return (Paged(),) * count
     local = Window(config.count("sliding_window")) if "sliding_window" in config else Paged()
     known: dict[str, Paged | Window] = {"sliding_attention": local, "full_attention": Paged()}
     kinds = [kind.text("item") for kind in config.items("layer_types", length=count)]
     if unknown := set(kinds) - known.keys():
-        raise UnsupportedError(
-            f"the layer type {min(unknown)[:80]!r} is not supported in a Mistral"
-        )
-    return tuple(known[kind] for kind in kinds) or (local,) * count
+        raise UnsupportedError(f"the layer type {min(unknown)[:80]!r} is not supported in a Llama")
+    if kinds:
+        return tuple(known[kind] for kind in kinds)
+    if family == "smollm3" and not config.flag("use_sliding_window", default=False):
+        local = Paged()
+    return _usual_retentions(local, family, count, nope_layers)
 
 
-def _from_gguf(config: Config, weights: Weights) -> Settings:
+def _usual_retentions(
+    local: Paged | Window, family: str, count: int, nope_layers: frozenset[int]
+) -> tuple[Paged | Window, ...]:
+    """A window covers all of a Mistral's layers, but only those of a SmolLM3 that have no RoPE."""
+    windowed = nope_layers if family == "smollm3" else range(count)
+    return tuple(local if index in windowed else Paged() for index in range(count))
+
+
+def _from_gguf(config: Config, family: str, weights: Weights) -> Settings:
     if not config.flag("attention.causal", default=True):
         raise UnsupportedError("a Llama without causal attention embeds text, and cannot write it")
     if config.count("expert_count", default=0, least=0):
@@ -151,11 +186,14 @@ def _from_gguf(config: Config, weights: Weights) -> Settings:
     width, heads = config.count("embedding_length"), config.count("attention.head_count")
     head_dim = _head_dim(config, "attention.key_length", width // heads)
     window = config.count("attention.sliding_window", default=0, least=0)
+    count = _layer_count(config, "block_count")
+    nope_layers = _every(NOPE_INTERVAL, count) if family == "smollm3" else frozenset()
     return Settings(
         names=GGUF_NAMES,
         vocabulary=next(iter(weights.shape("token_embd.weight")), 1),
         context=config.count("context_length", least=2),
-        layers=(Window(window) if window else Paged(),) * _layer_count(config, "block_count"),
+        layers=_usual_retentions(Window(window) if window else Paged(), family, count, nope_layers),
+        nope_layers=nope_layers,
         width=width,
         mlp_width=config.count("feed_forward_length"),
         heads=heads,

@@ -1,4 +1,4 @@
-"""Llama 3, Mistral and SmolLM2 against transformers, from both containers."""
+"""Llama 3, Mistral, SmolLM2 and SmolLM3 against transformers, from both containers."""
 
 from functools import cache
 
@@ -10,7 +10,7 @@ from transformers import AutoConfig
 from magnitude.api import BlockFormat, CheckpointError, Paged, UnsupportedError, Window
 from magnitude.checkpoint import open_checkpoint
 from magnitude.testing import check_architecture
-from tests.support.edits import by_default
+from tests.support.edits import assert_noticed, assert_same_logits, by_default, with_settings
 from tests.support.full_size import build_graph
 from tests.support.parity import (
     check_parity,
@@ -40,6 +40,8 @@ STRETCHED = {"factor": 8.0, "original_max_position_embeddings": 64}
 LLAMA3 = STRETCHED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = STRETCHED | {"rope_type": "yarn", "beta_fast": 4.0, "beta_slow": 0.5}
 MISTRAL = {"model_type": "mistral", "head_dim": 32, "sliding_window": WINDOW}
+SMOLLM3 = {"model_type": "smollm3", "num_hidden_layers": 5, "pad_token_id": None}
+WINDOWED = {"use_sliding_window": True, "sliding_window": WINDOW}
 VARIANTS = {
     "llama3": {"rope_parameters": LLAMA3 | {"rope_theta": 5e5}},
     "mistral": MISTRAL,
@@ -59,9 +61,15 @@ VARIANTS = {
     "mistral-unlimited": MISTRAL | {"sliding_window": None},
     "ministral": MISTRAL
     | {"model_type": "ministral", "layer_types": ["full_attention", "sliding_attention"]},
+    "smollm3": SMOLLM3,
+    "smollm3-yarn": SMOLLM3 | {"rope_parameters": YARN | {"rope_theta": 5e6}},
+    "smollm3-windows": SMOLLM3 | WINDOWED,
+    "smollm3-listed": SMOLLM3 | WINDOWED | {"no_rope_layers": [0, 1, 1, 1, 0]},
+    "smollm3-interval": SMOLLM3 | {"no_rope_layer_interval": 2, "sliding_window": WINDOW},
 }
-FAMILIES = ["llama3", "mistral", "smollm2"]
-CONVERTIBLE = [name for name in VARIANTS if name != "ministral"]
+FAMILIES = ["llama3", "mistral", "smollm2", "smollm3"]
+BEYOND_GGUF = ["ministral", "smollm3-listed", "smollm3-interval"]
+CONVERTIBLE = [name for name in VARIANTS if name not in BEYOND_GGUF]
 
 
 @pytest.fixture(scope="module")
@@ -76,9 +84,8 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def gguf(tiny):
-    return cache(
-        lambda name: convert(tiny(name).folder, prepare=write_window if name == "mistral" else None)
-    )
+    windowed = dict.fromkeys(["mistral", "smollm3-windows"], write_window)
+    return cache(lambda name: convert(tiny(name).folder, prepare=windowed.get(name)))
 
 
 def write_window(conversion):
@@ -103,7 +110,8 @@ def graph_with(path, changes, *absent):
 
 
 @pytest.mark.parametrize(
-    "name", by_default(["llama3", "mistral"], VARIANTS, pytest.mark.full_if_native)
+    "name",
+    by_default(["llama3", "mistral", "smollm3-listed"], VARIANTS, pytest.mark.full_if_native),
 )
 def test_safetensors(name, backend, tiny):
     check_parity(tiny(name), backend)
@@ -179,6 +187,25 @@ def test_a_ministral_may_call_itself_mistral(tiny, tmp_path):
 def test_an_absent_window_is_the_one_that_transformers_assumes(tiny):
     graph = graph_with(tiny("mistral").folder, {}, "sliding_window")
     assert list(graph.state_groups) == [Window(AutoConfig.for_model("mistral").sliding_window)]
+
+
+@pytest.mark.parametrize(
+    ("name", "absent"),
+    [
+        ("smollm3", ["no_rope_layer_interval", "rope_parameters", "tie_word_embeddings"]),
+        ("smollm3-windows", []),
+        ("smollm3-interval", []),
+    ],
+)
+def test_a_smollm3_may_leave_out_what_transformers_derives(name, absent, tiny):
+    checkpoint = open_checkpoint(tiny(name).folder)
+    config = without(checkpoint.config, "layer_types", "no_rope_layers", *absent)
+    assert_same_logits(tiny(name), evolve(checkpoint, config=config))
+
+
+def test_rope_in_every_layer_of_a_smollm3_would_be_noticed(tiny):
+    model = tiny("smollm3")
+    assert_noticed(model, with_settings(model.folder, {"no_rope_layers": [1] * 5}))
 
 
 def test_llama_3_1_8b_holds_128_kib_a_token():
