@@ -27,8 +27,10 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Graph:
         )
     s = read_settings(checkpoint, weights)
     model = Tensors(checkpoint, weights, s.epsilon)
-    tied = s.may_tie and "output" not in model
-    table = weights.quantized(model.stored("token_embd", s.vocabulary, s.width), sensitive=tied)
+    stored = [name for name in ("token_embd", "output") if name in model]
+    tied = s.may_tie and len(stored) == 1  # A tied table may be stored under either name.
+    embedding = stored[0] if tied else "token_embd"
+    table = weights.quantized(model.stored(embedding, s.vocabulary, s.width), sensitive=tied)
     x, layers = embed(table), []
     if isinstance(s.attention, LatentAttention):
         for index in range(s.layers):

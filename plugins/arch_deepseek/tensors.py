@@ -19,7 +19,7 @@ class Tensors:
     def layer(self, index: int) -> "Tensors":
         if self.checkpoint.container == "gguf":
             return evolve(self, prefix=f"blk.{index}.")
-        unwrapped = "embed.weight" in self.weights
+        unwrapped = "embed.weight" in self.weights or "layers.0.attn_norm.weight" in self.weights
         return evolve(self, prefix=f"layers.{index}." if unwrapped else f"model.layers.{index}.")
 
     def stage(self, index: int) -> "Tensors":

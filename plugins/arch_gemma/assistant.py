@@ -48,7 +48,7 @@ def build(source: DraftSource) -> Draft:
     s = _settings(checkpoint, names, weights)
     config = Config(checkpoint.config, f"{_GGUF}." if names.gguf else "")
     width = config.count("embedding_length_out" if names.gguf else "backbone_hidden_size")
-    table_name = names["embedding"] if s.tied else names.head
+    table_name = names["embedding"] if s.tied and names.head not in weights else names.head
     vocabulary = next(iter(weights.shape(table_name)), 0)
     taps = target_taps(source, families=GEMMA4_FAMILIES, width=width, vocabulary=vocabulary)
     weights.skip(names["embedding"])  # never an input: tokens come from the target's table

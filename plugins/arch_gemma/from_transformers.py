@@ -79,7 +79,7 @@ def read_settings(checkpoint: Checkpoint, names: Names) -> Settings:
         softcap=softcap(config),
         input_width=config.count("hidden_size_per_layer_input", default=0, least=0),
         experts=_experts(config) if config.flag("enable_moe_block", default=False) else None,
-        tied=tied and names.head not in checkpoint.tensors,
+        tied=tied and not {names["embedding"], names.head} <= checkpoint.tensors.keys(),
     )
 
 

@@ -67,7 +67,7 @@ class Names:
         if checkpoint.container == "gguf":
             return cls(True, "", "output.weight")
         known = [cls(False, prefix, head) for prefix, head in _DECODER_AND_HEAD.items()]
-        return next((n for n in known if n["embedding"] in checkpoint.tensors), known[-1])
+        return next((n for n in known if n["final_norm"] in checkpoint.tensors), known[-1])
 
     def __getitem__(self, role: str) -> str:
         return self.prefix + _ROLES[role][self.gguf]

@@ -35,10 +35,13 @@ class Tensors:
         self, role: str, columns: int, least_rows: int = 1, sensitive: bool = False
     ) -> Tensor:
         """Converters trim and pad vocabularies, so only the tensor knows its number of rows."""
-        shape = self.weights.shape(self.names[role])
+        name = self.names[role]
+        if role == "embedding" and self.settings.tied and self.names.head in self.weights:
+            name = self.names.head  # A tied table may be stored under either name.
+        shape = self.weights.shape(name)
         if len(shape) != 2 or shape[0] < least_rows:
-            raise CheckpointError(f"{self.names[role]} of shape {shape} lacks a row for each token")
-        return self.matrix(role, shape[0], columns, sensitive)
+            raise CheckpointError(f"{name} of shape {shape} lacks a row for each token")
+        return self.weights.matrix(name, shape[0], columns, sensitive)
 
     def head(self, embedding: Tensor) -> Tensor:
         if self.settings.tied:

@@ -22,7 +22,7 @@ from magnitude.api import (
 MAX_HEAD_DIM = 1024
 MAX_LAYERS = 1024
 NOPE_INTERVAL = 4
-"""Every fourth layer of a SmolLM3 has no RoPE. GGUF has no key that could say otherwise."""
+"""Every fourth layer of a SmolLM3 has no RoPE, unless its settings say otherwise."""
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "mistral": {"sliding_window": 4096},
     "ministral": {"sliding_window": 4096},
@@ -125,9 +125,13 @@ def _from_transformers(values: Mapping[str, Any], family: str, weights: Weights)
     )
     count = _layer_count(config, "num_hidden_layers")
     nope_layers = _nope_layers(config, count) if family == "smollm3" else frozenset()
-    tied = config.flag("tie_word_embeddings", default=False)
+    names, tied = SAFETENSORS_NAMES, config.flag("tie_word_embeddings", default=False)
+    if tied and f"{names.head}.weight" in weights:
+        # Either name may hold the one table. With both, the head is used as it is stored.
+        tied = f"{names.embedding}.weight" not in weights
+        names = evolve(names, embedding=names.head) if tied else names
     return Settings(
-        names=SAFETENSORS_NAMES,
+        names=names,
         vocabulary=config.count("vocab_size"),
         context=config.count("max_position_embeddings", least=2),
         layers=_retentions(config, family, count, nope_layers),
@@ -138,7 +142,7 @@ def _from_transformers(values: Mapping[str, Any], family: str, weights: Weights)
         kv_heads=config.count("num_key_value_heads", default=heads),
         epsilon=config.positive("rms_norm_eps", default=1e-6),
         rotary=scaled_rotary(head_dim, head_dim, base, scaling),
-        tied=tied and "lm_head.weight" not in weights,
+        tied=tied,
     )
 
 
@@ -187,7 +191,7 @@ def _from_gguf(config: Config, family: str, weights: Weights) -> Settings:
     head_dim = _head_dim(config, "attention.key_length", width // heads)
     window = config.count("attention.sliding_window", default=0, least=0)
     count = _layer_count(config, "block_count")
-    nope_layers = _every(NOPE_INTERVAL, count) if family == "smollm3" else frozenset()
+    nope_layers = _gguf_nope_layers(config, count) if family == "smollm3" else frozenset()
     return Settings(
         names=GGUF_NAMES,
         vocabulary=next(iter(weights.shape("token_embd.weight")), 1),
@@ -202,6 +206,12 @@ def _from_gguf(config: Config, family: str, weights: Weights) -> Settings:
         rotary=_gguf_rotary(config, head_dim, weights),
         tied="output.weight" not in weights,
     )
+
+
+def _gguf_nope_layers(config: Config, count: int) -> frozenset[int]:
+    if listed := config.items("attention.rope_pattern", length=count):
+        return frozenset(index for index, uses in enumerate(listed) if not uses.flag("item"))
+    return _every(NOPE_INTERVAL, count)
 
 
 def _layer_count(config: Config, key: str) -> int:

@@ -35,8 +35,11 @@ class Reader:
 
     def decoder(self) -> Decoder:
         s, names, weights = self._settings, self._names, self._weights
-        tied = s.may_tie and f"{names.head}.weight" not in weights
-        table = weights.matrix(f"{names.embedding}.weight", s.vocabulary, s.width, sensitive=tied)
+        stored = [name for name in (names.embedding, names.head) if f"{name}.weight" in weights]
+        # Safetensors may hold a tied table under either name.
+        tied = s.may_tie and len(stored) == 1
+        embedding = stored[0] if tied and not self._gguf else names.embedding
+        table = weights.matrix(f"{embedding}.weight", s.vocabulary, s.width, sensitive=tied)
         layers = tuple(
             self._layer(f"{names.layer}.{index}.", mixer, s.mlp_widths[index])
             for index, mixer in enumerate(s.mixers)

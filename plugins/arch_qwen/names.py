@@ -131,7 +131,8 @@ def names_in(checkpoint: Checkpoint, hybrid: bool) -> Names:
     if checkpoint.container == "gguf":
         # Despite its name, this norm comes before the MLP, outside the attention's residual.
         return evolve(_GGUF_NAMES, mlp_norm="post_attention_norm") if hybrid else _GGUF_NAMES
-    found = (p for p in _DECODER_PREFIXES if f"{p}.embed_tokens.weight" in checkpoint.tensors)
+    outer = ("embed_tokens.weight", "norm.weight")
+    found = (p for p in _DECODER_PREFIXES for name in outer if f"{p}.{name}" in checkpoint.tensors)
     return _safetensors_names(next(found, "model"))
 
 

@@ -68,8 +68,7 @@ VARIANTS = {
     "smollm3-interval": SMOLLM3 | {"no_rope_layer_interval": 2, "sliding_window": WINDOW},
 }
 FAMILIES = ["llama3", "mistral", "smollm2", "smollm3"]
-BEYOND_GGUF = ["ministral", "smollm3-listed", "smollm3-interval"]
-CONVERTIBLE = [name for name in VARIANTS if name not in BEYOND_GGUF]
+CONVERTIBLE = [name for name in VARIANTS if name != "ministral"]
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +83,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def gguf(tiny):
-    windowed = dict.fromkeys(["mistral", "smollm3-windows"], write_window)
+    windowed = dict.fromkeys(["mistral", "smollm3-windows", "smollm3-listed"], write_window)
     return cache(lambda name: convert(tiny(name).folder, prepare=windowed.get(name)))
 
 
@@ -201,6 +200,11 @@ def test_a_smollm3_may_leave_out_what_transformers_derives(name, absent, tiny):
     checkpoint = open_checkpoint(tiny(name).folder)
     config = without(checkpoint.config, "layer_types", "no_rope_layers", *absent)
     assert_same_logits(tiny(name), evolve(checkpoint, config=config))
+
+
+def test_an_early_smollm3_gguf_does_not_list_its_layers_without_rope(tiny, gguf):
+    early = with_settings(gguf("smollm3"), {"attention.rope_pattern": None})
+    assert_same_logits(tiny("smollm3"), early)
 
 
 def test_rope_in_every_layer_of_a_smollm3_would_be_noticed(tiny):
