@@ -116,6 +116,46 @@ models:
       - {count: 3, keys: 4096, multiplies: 4096}
       - {count: 21, keys: 2048, values: 2048, multiplies: 4096}
 
+  smollm3-3b:
+    name: SmolLM3 3B
+    original: HuggingFaceTB/SmolLM3-3B
+    license: apache-2.0
+    context: 65536
+    checked: 2026-12-31
+    note: The scores are with thinking on, which is the default.
+    sampling: {temperature: 0.6, top_p: 0.95}
+    scores:
+    - benchmark: IFEval
+      value: 71.2
+      source: huggingface.co/HuggingFaceTB/SmolLM3-3B
+    - benchmark: BFCL
+      value: 88.8
+      source: huggingface.co/HuggingFaceTB/SmolLM3-3B
+    variants:
+      bf16:
+        repo: HuggingFaceTB/SmolLM3-3B
+        bytes: 6150235008
+        weight_bytes: 3267432448
+        step_bytes: 3267432448
+    shape:
+      vocabulary: 128256
+      width: 2048
+      layers: 36
+      parameters: 3075098624
+      step_parameters: 3075098624
+      embedding_parameters: 262668288
+      kernels: 220
+      token_multiplies: 2740453376
+      output_multiplies: 334495744
+      token_workspace: 18176
+      output_workspace: 145408
+      caches:
+      - {count: 3, heads: 4, key_dim: 128, value_dim: 128, sensitive: true}
+      - {count: 33, heads: 4, key_dim: 128, value_dim: 128}
+      attention:
+      - {count: 3, keys: 1024, multiplies: 4096}
+      - {count: 33, keys: 512, values: 512, multiplies: 4096}
+
   qwen3.5-4b:
     name: Qwen3.5 4B
     original: Qwen/Qwen3.5-4B
