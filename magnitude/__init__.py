@@ -50,6 +50,7 @@ def load(
     context: int | None = None,
     threads: int | None = None,
     memory: int | str | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
 ) -> "Engine":
     """Load a hub repository (`owner/name[:quant]`), a GGUF file or a safetensors folder.
 
@@ -68,6 +69,7 @@ def load(
         context=context,
         threads=threads,
         memory=memory,
+        chat_template=chat_template,
     )
     return Engine(load_model(os.fspath(model), options))
 

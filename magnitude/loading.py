@@ -24,6 +24,7 @@ from magnitude.tuning.cache_format import choose_format
 from magnitude.tuning.contract import Tunable, Tuned
 from magnitude.tuning.gain import TuneReport, compare
 from magnitude.tuning.kernels import allowed_seconds, stored_choices, tune_kernels
+from magnitude.user_template import read_template, with_template
 from magnitude.weights.source import is_quantized
 
 Model = str | os.PathLike[str]
@@ -56,7 +57,7 @@ def load_model(
         loader.tune(untuned)
         stored = stored_choices(loader.kernels)
     # Nothing returned may refer to the loader, whose tunables would keep the weights alive.
-    resident, checkpoint = loader.resident, loader.checkpoint
+    resident, checkpoint, tokenizer = loader.resident, loader.checkpoint, loader.tokenizer
     plan = resident.plan(loader.kv, stored)
 
     def close() -> None:
@@ -80,7 +81,7 @@ def load_model(
         vocabulary=loader.graph.outputs["logits"].width,
         context=loader.fit.context,
         state_budget=loader.fit.state_budget,
-        tokenizer=loader.tokenizer,
+        tokenizer=tokenizer,
         chat_template=checkpoint.chat_template,
         stop_tokens=loader.stop_tokens(),
         sampling=checkpoint.sampling or loader.architecture.sampling,
@@ -93,6 +94,8 @@ def load_model(
         architecture=loader.architecture,
         drafting=drafted.drafting,
         tool_template=checkpoint.tool_template,
+        # transformers leaves a chat's BOS to the template, whereas llama.cpp always adds it.
+        chat_bos=checkpoint.container == "gguf" and bool(tokenizer and tokenizer.adds_bos),
     )
 
 
@@ -128,7 +131,9 @@ class _Loader:
         choosing.recipe(registry, options.quantize)  # A wrong name fails before a download.
         self.site = site = open_site(registry, options)
         self.kv = choosing.kv_format(site, options.kv)
+        template = read_template(options.chat_template)
         opened = model if isinstance(model, Checkpoint) else open_checkpoint(model)
+        opened = with_template(opened, template)
         wished = Outline(vet_drafter(opened, options, registry, site), options, registry)
         outline = wished.within(site)
         self.checkpoint, self.architecture = outline.checkpoint, outline.architecture
@@ -191,8 +196,10 @@ class _Loader:
     def stop_tokens(self) -> frozenset[int]:
         stops = set(self.checkpoint.stop_tokens)
         if self.tokenizer:
-            found = map(self.tokenizer.token_id, self.architecture.stop_tokens)
-            stops |= {token for token in found if token is not None}
+            spellings = filter(None, (*self.architecture.stop_tokens, self.tokenizer.eos_token))
+            found = map(self.tokenizer.token_id, spellings)
+            vocabulary = self.graph.outputs["logits"].width
+            stops |= {token for token in found if token is not None and token < vocabulary}
         return frozenset(stops)
 
     def _suppressed_tokens(self) -> tuple[int, ...]:

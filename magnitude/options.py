@@ -1,6 +1,8 @@
 """The engine options shared by `magnitude.load` and every command."""
 
+import os
 import re
+import reprlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,6 +40,15 @@ def _name(value: str) -> str:
     return str(value).strip().lower()
 
 
+def _file(value: str | os.PathLike[str] | None) -> str | None:
+    if value is None:
+        return None
+    name = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not (isinstance(name, str) and name and name.isprintable()):
+        raise OptionError(f"chat_template must be the path of a file, not {reprlib.repr(value)}")
+    return name
+
+
 @frozen(kw_only=True)
 class EngineOptions:
     """Names are checked against the installed plugins when a model loads."""
@@ -53,5 +64,7 @@ class EngineOptions:
         default=None, validator=_count, metadata={"range": (1, MAX_THREADS)}
     )
     memory: int | None = field(default=None, converter=parse_size)
+    chat_template: str | None = field(default=None, converter=_file)
+    """The path of a Jinja file that replaces the checkpoint's templates."""
     limits: Sequence[int] = ()
     """No flag sets it: the memory of each of `devices`, as a server found it when it started."""

@@ -17,6 +17,7 @@ from magnitude.outline import Outline, vet_drafter
 from magnitude.placement.opening import open_site
 from magnitude.registry import installed
 from magnitude.report import notice
+from magnitude.user_template import read_template, with_template
 
 
 @frozen(kw_only=True, eq=False)
@@ -44,6 +45,9 @@ class Surveyor:
     def __init__(self, options: EngineOptions) -> None:
         self._registry = installed()
         choosing.recipe(self._registry, options.quantize)  # A wrong name fails before a download.
+        # The file is read once, so that a model that loads again keeps its template.
+        self._template = read_template(options.chat_template)
+        options = evolve(options, chat_template=None)
         self._site = open_site(self._registry, options)
         if options.devices == "auto":  # Its notices are given once.
             options = evolve(options, backend=self._site.backend)
@@ -55,10 +59,12 @@ class Surveyor:
         self.budget, self.limits = self._site.limit, self._site.limits
 
     def survey(self, checkpoint: Checkpoint, *, first: bool = False) -> Survey:
-        """A drafter with weights of its own suits one model, so only the `first` gets it."""
+        """A chat template, or a drafter with weights of its own, suits one model. So only the
+        `first` gets them."""
         if self.options.devices == MACHINES and not first:
             raise OptionError("the other machines hold only the model that they were started with")
         options = self._first_options if first else self.options
+        checkpoint = with_template(checkpoint, self._template if first else None)
         checkpoint = vet_drafter(checkpoint, options, self._registry, self._site)
         outline = Outline(checkpoint, options, self._registry)
         graph = outline.within(self._site).graph
@@ -71,6 +77,10 @@ class Surveyor:
         longest = graph.context
 
         def load() -> LoadedModel:
+            if self._template and not first:
+                notice(
+                    f"--chat-template is for the first MODEL, so {checkpoint.name} keeps its own."
+                )
             if not options.context and context < longest:
                 notice(f"Memory holds {context} of the {longest} tokens of {checkpoint.name}.")
             return load_model(checkpoint, granted, self._registry)

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from datetime import date
 
-from attrs import evolve, frozen
+from attrs import evolve, fields_dict, frozen
 
 from magnitude.catalog.entry import REPO, AssignedDrafter, Entry, SamplingDefaults, Variant
 from magnitude.catalog.measuring import drafted_shape_of, shape_of
@@ -58,7 +58,7 @@ def describe(model: HubModel, drafter: HubModel | None = None) -> Entry:
         license=_license(remote),
         context=outline.target.context,
         checked=date.today(),
-        sampling=SamplingDefaults(**first.checkpoint.sampling),  # type: ignore[arg-type]
+        sampling=_sampling(first.checkpoint),
         variants={
             as_name(_label(found, models)): Variant(
                 repo=model.repo,
@@ -145,3 +145,9 @@ def _license(remote: Repository) -> str | None:
     name = remote.card.get("license")
     name = remote.card.get("license_name", name) if name == "other" else name
     return name if isinstance(name, str) and name.strip() and name.isprintable() else None
+
+
+def _sampling(checkpoint: Checkpoint) -> SamplingDefaults:
+    """The defaults that a catalog has no key for still come from the checkpoint as it loads."""
+    keys = fields_dict(SamplingDefaults).keys() & checkpoint.sampling.keys()
+    return SamplingDefaults(**{key: checkpoint.sampling[key] for key in keys})  # type: ignore[arg-type]

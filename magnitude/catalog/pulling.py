@@ -103,7 +103,7 @@ def _verify(repo: str, entry: Path, only_foreign: bool = False) -> bool:
             notice(f"{path.name} is damaged, and will be downloaded again.")
             record.delete(path)
             record.delete(blob)
-            if path.name in layout.SETTINGS:
-                record.unsettle(path.parent.name)
+            if path.relative_to(entry.parent).as_posix() in layout.SETTINGS:
+                record.unsettle(entry.parent.name)
             intact = False
     return intact

@@ -9,13 +9,14 @@ from magnitude.checkpoint.base import Checkpoint, StoredTensor
 from magnitude.checkpoint.defaults import sampling_defaults, token_ids
 from magnitude.checkpoint.files import DataFile, add_tensors, fingerprint, quoted
 from magnitude.checkpoint.gguf_header import Header, read_header
+from magnitude.checkpoint.gguf_markers import stop_tokens
 from magnitude.checkpoint.layout import shard_names
+from magnitude.checkpoint.templates import gguf_templates
 from magnitude.errors import CheckpointError
 
 if TYPE_CHECKING:
     from magnitude.checkpoint.tokenizer import Tokenizer
 
-_STOP_KEYS = [f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom")]
 _SUPPRESS_KEY = "tokenizer.ggml.suppress_tokens"
 _SAMPLING_KEYS = {
     "temperature": "general.sampling.temp",
@@ -23,6 +24,9 @@ _SAMPLING_KEYS = {
     "top_p": "general.sampling.top_p",
     "min_p": "general.sampling.min_p",
     "repetition_penalty": "general.sampling.penalty_repeat",
+    "repeat_last_n": "general.sampling.penalty_last_n",
+    "mirostat": "general.sampling.mirostat",
+    "xtc_probability": "general.sampling.xtc_probability",
 }
 
 
@@ -46,9 +50,8 @@ def open_gguf(path: Path, name: str, remote: Mapping[Path, DataFile]) -> Checkpo
         raise CheckpointError(
             f"{first.path} is a companion file ({metadata['general.type']}), not a model"
         )
-    template = metadata.get("tokenizer.chat_template")
-    if not isinstance(template, str | None):
-        raise first.damaged("tokenizer.chat_template is not text")
+    templates = gguf_templates(metadata, first.path)
+    written = "".join(filter(None, templates))
     sampling = {field: metadata.get(key) for field, key in _SAMPLING_KEYS.items()}
     return Checkpoint(
         name=name,
@@ -58,11 +61,10 @@ def open_gguf(path: Path, name: str, remote: Mapping[Path, DataFile]) -> Checkpo
         tensors=tensors,
         files=tuple(header.file.path for header in headers),
         fingerprint=fingerprint(header.file for header in headers),
-        load_tokenizer=lambda: _load_tokenizer(metadata, first.path),
-        chat_template=template or None,
-        stop_tokens=frozenset(
-            token for key in _STOP_KEYS for token in token_ids(metadata, key, first.path)
-        ),
+        load_tokenizer=lambda: load_tokenizer(metadata, first.path, written),
+        chat_template=templates.default,
+        tool_template=templates.tool_use,
+        stop_tokens=stop_tokens(metadata, first.path, written),
         sampling=sampling_defaults(sampling, first.path),
         suppressed_tokens=frozenset(token_ids(metadata, _SUPPRESS_KEY, first.path)),
     )
@@ -96,7 +98,8 @@ def _read_shards(path: Path, remote: Mapping[Path, DataFile]) -> list[Header]:
     return headers
 
 
-def _load_tokenizer(metadata: Mapping[str, Any], path: Path) -> "Tokenizer | None":
+def load_tokenizer(metadata: Mapping[str, Any], path: Path, templates: str) -> "Tokenizer | None":
+    """The tags that the text of `templates` writes become one token each."""
     from magnitude.checkpoint.gguf_tokenizer import build_tokenizer
 
-    return build_tokenizer(metadata, path)
+    return build_tokenizer(metadata, path, templates)

@@ -52,14 +52,24 @@ def _words(digits: str) -> tuple[str]:
 
 _BY_NAMES = {
     ("default",): Splitting((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
-    ("gpt-2",): Splitting((_GPT2,)),
-    ("smollm",): Splitting((r"\p{N}", _GPT2)),
-    ("llama-bpe", "llama3", "llama-v3", "falcon3"): Splitting(
+    ("gpt-2", "phi-2", "gigachat", "a.x-4.0", "mellum", "mpt", "olmo", "trillion"): Splitting(
+        (_GPT2,)
+    ),
+    ("smollm", "starcoder", "refact", "command-r", "exaone", "minerva-7b"): Splitting(
+        (r"\p{N}", _GPT2)
+    ),
+    ("llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "midm-2.0", "lfm2"): Splitting(
         _words(r"\p{N}{1,3}"), whole_words=True, adds_bos=True
     ),
-    # The converter gives these names to Llama 3's vocabulary when it adds no BOS, as in SmolLM3.
-    ("smaug-bpe", "dbrx"): Splitting(_words(r"\p{N}{1,3}"), whole_words=True),
-    ("qwen2", "deepseek-r1-qwen"): Splitting(_words(r"\p{N}")),
+    # The converter gives the first two names to Llama 3's vocabulary too, as in SmolLM3.
+    ("smaug-bpe", "dbrx", "glm4"): Splitting(_words(r"\p{N}{1,3}"), whole_words=True),
+    ("qwen2", "deepseek-r1-qwen", "stablelm2", "megrez", "kormo", "hunyuan"): Splitting(
+        _words(r"\p{N}")
+    ),
+    ("gpt-4o", "llama4", "kanana2"): Splitting(
+        _any_of(f"(?:{_CASED_WORD}){_CONTRACTION}?", r"\p{N}{1,3}", _MARKS + r"[\r\n/]*", _SPACES)
+    ),
+    ("seed-coder",): Splitting(_any_of(_CONTRACTION, _LEAD + r"\p{L}+", r"\p{N}", _MARKS, _SPACES)),
     ("qwen35",): Splitting(
         _any_of(
             _CONTRACTION,
@@ -69,7 +79,7 @@ _BY_NAMES = {
             _SPACES,
         ),
     ),
-    ("deepseek-v3", "joyai-llm"): Splitting(
+    ("deepseek-v3", "joyai-llm", "hunyuan-dense"): Splitting(
         (
             r"\p{N}{1,3}",
             _one_of("4E00-9FA5 3040-30FF") + "+",

@@ -1,7 +1,6 @@
 """Rebuilding a model's original tokenizer from GGUF metadata."""
 
 from collections.abc import Callable, Mapping
-from enum import IntEnum
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,6 +9,7 @@ from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
 from magnitude.checkpoint.defaults import token_ids
 from magnitude.checkpoint.files import quoted
+from magnitude.checkpoint.gguf_markers import Kind, known_tokens, tag_kind, written_tags
 from magnitude.checkpoint.gguf_splits import SPLITTINGS
 from magnitude.checkpoint.tokenizer import SPACE_MARK, Spelling, Tokenizer, library_errors
 from magnitude.errors import CheckpointError, UnsupportedError
@@ -18,27 +18,21 @@ from magnitude.report import notice
 T = TypeVar("T")
 _PREFIX = "tokenizer.ggml."
 _MAX_TOKEN_LENGTH = 4096  # finding a token's halves takes time that grows with its square
-
-
-class _Kind(IntEnum):
-    NORMAL = 1
-    UNKNOWN = 2
-    CONTROL = 3
-    USER_DEFINED = 4
-    UNUSED = 5
-    BYTE = 6
+_SENTENCEPIECE_ROLES = {"bos": [1], "eos": [2]}
+"""The ids that llama.cpp assumes where a file gives none."""
 
 
 class _Vocabulary:
     """The `tokenizer.ggml` keys, checked as they are read."""
 
-    def __init__(self, metadata: Mapping[str, Any], path: Path) -> None:
+    def __init__(self, metadata: Mapping[str, Any], path: Path, templates: str) -> None:
         self.path = path
         self._metadata = metadata
+        self._templates = templates
         self.tokens = self.array("tokens", str)
         if not self.tokens or max(map(len, self.tokens)) > _MAX_TOKEN_LENGTH:
             raise self.damaged("tokens", "is empty or has an impossibly long token")
-        self.kinds = self.per_token("token_type", int, int(_Kind.NORMAL))
+        self.kinds = self.per_token("token_type", int, int(Kind.NORMAL))
         # Backwards, so that the first of two equal spellings wins.
         self.ids = dict(zip(self.tokens[::-1], range(len(self.tokens) - 1, -1, -1), strict=True))
 
@@ -71,19 +65,22 @@ class _Vocabulary:
         ids = token_ids(self._metadata, f"{_PREFIX}{name}_token_id", self.path)[:1]
         if ids and ids[0] >= len(self.tokens):
             raise self.damaged(f"{name}_token_id", f"is {ids[0]}, beyond the vocabulary")
+        if f"{_PREFIX}{name}_token_id" not in self._metadata and self.value("model", "") == "llama":
+            return [token for token in _SENTENCEPIECE_ROLES[name] if token < len(self.tokens)]
         return ids
 
     def finish(self, backend: tokenizers.Tokenizer, spelling: Spelling, bos: bool) -> Tokenizer:
         """`bos` says whether texts start with one."""
         start, end = self.role("bos"), self.role("eos")
         pieces, added = list(self.tokens), []
-        unusual = [token for token, kind in enumerate(self.kinds) if kind != _Kind.NORMAL]
+        kinds = self._mended_kinds(backend)
+        unusual = [token for token, kind in enumerate(kinds) if kind != Kind.NORMAL]
         for token in sorted({*unusual, *start, *end}):
-            kind = self.kinds[token]
-            special = kind in (_Kind.CONTROL, _Kind.UNKNOWN) or token in (*start, *end)
-            if special or kind == _Kind.USER_DEFINED:
+            kind = kinds[token]
+            special = kind in (Kind.CONTROL, Kind.UNKNOWN) or token in (*start, *end)
+            if special or kind == Kind.USER_DEFINED:
                 added.append(AddedToken(pieces[token], special=special, normalized=False))
-            elif kind == _Kind.UNUSED:  # padding up to the size of the embedding
+            elif kind == Kind.UNUSED:  # padding up to the size of the embedding
                 pieces[token] = ""
         backend.add_tokens(added)
         return Tokenizer(
@@ -96,8 +93,21 @@ class _Vocabulary:
             pieces=pieces,
         )
 
+    def _mended_kinds(self, backend: tokenizers.Tokenizer) -> list[int]:
+        """Converters sometimes type a turn's tokens as NORMAL, which would spell them in pieces."""
+        kinds = list(self.kinds)
+        for token in known_tokens(self._metadata, self._templates).values():
+            if kinds[token] == Kind.NORMAL:
+                kinds[token] = Kind.CONTROL
+        for token in written_tags(self.tokens, self._templates):
+            piece = self.tokens[token]
+            # The line break keeps the space that SentencePiece adds from joining the tag.
+            if kinds[token] == Kind.NORMAL and token not in backend.encode(f"\n{piece}").ids:
+                kinds[token] = tag_kind(piece)
+        return kinds
 
-def build_tokenizer(metadata: Mapping[str, Any], path: Path) -> Tokenizer | None:
+
+def build_tokenizer(metadata: Mapping[str, Any], path: Path, templates: str) -> Tokenizer | None:
     model = metadata.get(_PREFIX + "model", "none")
     if model in ("none", "no_vocab"):
         return None
@@ -107,7 +117,7 @@ def build_tokenizer(metadata: Mapping[str, Any], path: Path) -> Tokenizer | None
             f"(supported: {', '.join(_BUILDERS)})"
         )
     with library_errors(f"the tokenizer in {path}"):
-        return _BUILDERS[model](_Vocabulary(metadata, path))
+        return _BUILDERS[model](_Vocabulary(metadata, path, templates))
 
 
 def _byte_level(vocabulary: _Vocabulary) -> Tokenizer:
@@ -164,7 +174,7 @@ def _sentencepiece(
     vocabulary: _Vocabulary, merges: list[tuple[str, str]], prefixed: bool
 ) -> tuple[tokenizers.Tokenizer, Spelling]:
     kinds = zip(vocabulary.tokens, vocabulary.kinds, strict=True)
-    unknown = next((piece for piece, kind in kinds if kind == _Kind.UNKNOWN), None)
+    unknown = next((piece for piece, kind in kinds if kind == Kind.UNKNOWN), None)
     model = models.BPE(vocabulary.ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     backend = tokenizers.Tokenizer(model)
     prefix = [normalizers.Prepend(SPACE_MARK)] if prefixed else []
@@ -178,7 +188,7 @@ def _merges_from_scores(vocabulary: _Vocabulary) -> list[tuple[str, str]]:
     scores = vocabulary.per_token("scores", float, 0.0)
     ids, ranked = vocabulary.ids, []
     for token, piece in enumerate(vocabulary.tokens):
-        if vocabulary.kinds[token] not in (_Kind.NORMAL, _Kind.USER_DEFINED):
+        if vocabulary.kinds[token] not in (Kind.NORMAL, Kind.USER_DEFINED):
             continue
         # Among equal scores, ids give the order of training. Runs of spaces were added afterwards,
         # and grow from the left: the longest left half goes first.

@@ -10,7 +10,7 @@ from magnitude.checkpoint.files import DataFile
 from magnitude.checkpoint.hub_cache import cache_root, cached_entry, lacks_settings
 from magnitude.checkpoint.hub_choice import candidates, choose, names_exactly
 from magnitude.checkpoint.hub_repository import CONNECTIONS, Repository
-from magnitude.checkpoint.safetensors import weight_names
+from magnitude.checkpoint.safetensors import current_entry, weight_names
 from magnitude.errors import CheckpointError
 from magnitude.report import notice, progress, size_text
 
@@ -115,4 +115,5 @@ def locate(remote: Repository, quant: str | None) -> tuple[Path, list[str]]:
     if "tokenizer.json" not in names:
         settings += layout.OTHER_TOKENIZERS  # so that loading can say what is wrong
     remote.download(remote.transfers([name for name in settings if name in names]))
-    return remote.snapshot / entry, remote.checked(weight_names(remote.snapshot / entry))
+    path = current_entry(remote.snapshot / entry, names)
+    return path, remote.checked(weight_names(path))

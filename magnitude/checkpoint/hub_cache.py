@@ -8,7 +8,7 @@ from magnitude.checkpoint import layout
 from magnitude.checkpoint.files import read_json, read_text
 from magnitude.checkpoint.hub_choice import candidates, matching
 from magnitude.checkpoint.hub_record import Record
-from magnitude.checkpoint.safetensors import weight_names
+from magnitude.checkpoint.safetensors import current_entry, weight_names
 from magnitude.errors import CheckpointError
 
 
@@ -51,7 +51,8 @@ def _entry_in(snapshot: Path, repo: str, quant: str | None) -> Path | None:
     if quant is None and layout.CONFIG in names:
         entry = layout.safetensors_entry(names, repo)
         if entry:
-            return snapshot / entry if names.issuperset(weight_names(snapshot / entry)) else None
+            path = current_entry(snapshot / entry, names)
+            return path if names.issuperset(weight_names(path)) else None
     whole = [m for m in candidates(names, quant) if names.issuperset(layout.shard_names(m))]
     found = matching(whole, quant)
     return snapshot / found[0] if len(found) == 1 else None

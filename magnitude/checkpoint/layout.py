@@ -8,13 +8,16 @@ from magnitude.errors import CheckpointError
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+TEMPLATE = "chat_template.jinja"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 SETTINGS = (
     CONFIG,
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "chat_template.jinja",
+    TEMPLATE,
+    TOOL_TEMPLATE,
     "chat_template.json",
 )
 OTHER_TOKENIZERS = ("tokenizer.model", "tekken.json", "vocab.json")
@@ -58,6 +61,14 @@ def safetensors_entry(names: Collection[str], where: object) -> str | None:
     if len(models) > 1:
         raise CheckpointError(f"{where} holds several sets of weights: {listing(models)}")
     return models[0] if models else None
+
+
+def whole_sets(names: Collection[str]) -> list[str]:
+    """The first file of each set of `model-*.safetensors` shards that has none missing."""
+    shards = [
+        n for n in _with_suffix(names, ".safetensors") if model_stem(n) == model_stem(WEIGHTS)
+    ]
+    return [first for first in _one_of_each(shards) if set(shard_names(first)) <= set(shards)]
 
 
 def no_model(names: Collection[str], where: object) -> CheckpointError:

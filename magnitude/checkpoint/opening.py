@@ -11,7 +11,7 @@ from magnitude.checkpoint.base import Checkpoint
 from magnitude.checkpoint.files import DataFile, os_errors
 from magnitude.checkpoint.gguf import open_gguf
 from magnitude.checkpoint.hub import fetch, peek
-from magnitude.checkpoint.safetensors import open_safetensors, weight_names
+from magnitude.checkpoint.safetensors import current_entry, open_safetensors, weight_names
 from magnitude.errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -123,7 +123,7 @@ def _entry_of(folder: Path) -> Path:
     if layout.CONFIG in names or not models:
         entry = layout.safetensors_entry(names, folder)
         if entry:
-            return folder / entry
+            return current_entry(folder / entry, names)
     if len(models) > 1:
         raise CheckpointError(f"{folder} holds several models; name one: {layout.listing(models)}")
     if not models:
@@ -134,6 +134,9 @@ def _entry_of(folder: Path) -> Path:
 def _entry_including(file: Path) -> Path:
     """A shard stands for its whole set, but never for other weights in the same folder."""
     index = file.with_name(layout.INDEX)
+    if file == index:
+        with os_errors(file.parent):
+            return current_entry(index, os.listdir(file.parent))
     return index if os.path.exists(index) and file.name in weight_names(index) else file
 
 

@@ -1,12 +1,12 @@
 """A folder of safetensors weights and JSON settings as a checkpoint."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from magnitude.checkpoint.base import Checkpoint, StoredTensor
-from magnitude.checkpoint.defaults import sampling_defaults, token_ids
+from magnitude.checkpoint.defaults import banned_tokens, sampling_defaults, token_ids
 from magnitude.checkpoint.files import (
     DataFile,
     add_tensors,
@@ -14,10 +14,10 @@ from magnitude.checkpoint.files import (
     quoted,
     read_json,
     read_optional_json,
-    read_text,
 )
-from magnitude.checkpoint.layout import CONFIG, shard_names, stays_inside
+from magnitude.checkpoint.layout import CONFIG, shard_names, stays_inside, whole_sets
 from magnitude.checkpoint.safetensors_header import read_extents
+from magnitude.checkpoint.templates import folder_templates
 from magnitude.errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -53,6 +53,7 @@ def open_safetensors(entry: Path, name: str, remote: Mapping[Path, DataFile]) ->
         if isinstance(settings, dict):
             stops += token_ids(settings, "eos_token_id", folder / CONFIG)
     tokenizer_config = read_optional_json(folder / "tokenizer_config.json")
+    templates = folder_templates(folder, tokenizer_config)
     return Checkpoint(
         name=name,
         container="safetensors",
@@ -62,16 +63,25 @@ def open_safetensors(entry: Path, name: str, remote: Mapping[Path, DataFile]) ->
         files=tuple(file.path for file in files),
         fingerprint=fingerprint(files),
         load_tokenizer=lambda: _load_tokenizer(folder),
-        chat_template=_chat_template(folder, tokenizer_config),
+        chat_template=templates.default,
+        tool_template=templates.tool_use,
         stop_tokens=frozenset(stops + _declared_eos(tokenizer_config)),
         sampling=sampling_defaults(generation, generation_path),
-        suppressed_tokens=frozenset(token_ids(generation, "suppress_tokens", generation_path)),
+        suppressed_tokens=banned_tokens(generation, generation_path, stops),
     )
 
 
 def weight_names(entry: Path) -> list[str]:
     """The files that hold the weights, relative to the folder of `entry`."""
     return sorted(set(_read_index(entry).values())) or shard_names(entry.name)
+
+
+def current_entry(entry: Path, names: Collection[str]) -> Path:
+    """Tools that shard a model anew often copy the original's index, which then names files that
+    are gone. The one whole set of other shards among `names` stands in for such an index."""
+    listed = set(_read_index(entry).values())
+    others = whole_sets(set(names) - listed)
+    return entry.with_name(others[0]) if listed - set(names) and len(others) == 1 else entry
 
 
 def _read_index(entry: Path) -> dict[str, str]:
@@ -92,26 +102,6 @@ def _weight_file(path: Path) -> DataFile:
     if not os.path.exists(path):
         raise CheckpointError(f"a file of the model's weights is missing: {path}")
     return DataFile.at(path)
-
-
-def _chat_template(folder: Path, tokenizer_config: dict[str, Any]) -> str | None:
-    if os.path.lexists(source := folder / "chat_template.jinja"):
-        return read_text(source).replace("\r\n", "\n")
-    source = folder / "chat_template.json"
-    template = read_optional_json(source).get("chat_template")
-    if template is None:
-        source, template = folder / "tokenizer_config.json", tokenizer_config.get("chat_template")
-    if isinstance(template, list) and all(isinstance(item, dict) for item in template):
-        template = {str(item.get("name")): item.get("template") for item in template}
-    if isinstance(template, dict) and template:
-        if "default" not in template and len(template) > 1:
-            raise CheckpointError(
-                f"{source} has the chat templates {quoted(list(template))}, but none named default"
-            )
-        template = template.get("default", next(iter(template.values())))
-    if template and not isinstance(template, str):
-        raise CheckpointError(f"{source}: chat_template must be text, not {quoted(template)}")
-    return template or None
 
 
 def _declared_eos(tokenizer_config: dict[str, Any]) -> list[int]:

@@ -101,6 +101,11 @@ class Tokenizer:
             ids += self._suffix
         return ids
 
+    @property
+    def adds_bos(self) -> bool:
+        """Whether `encode` puts a token before a text."""
+        return bool(self._prefix)
+
     def starting_with(self, spelling: str) -> "Tokenizer":
         """A copy that puts this token before a text, if the vocabulary has it."""
         twin = copy.copy(self)

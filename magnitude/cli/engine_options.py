@@ -43,6 +43,9 @@ def _engine_options(
     memory: Annotated[
         str | None, Option(metavar="SIZE", help="The most memory to use, such as 8GB.")
     ] = None,
+    chat_template: Annotated[
+        str | None, Option(metavar="FILE", help="A Jinja template to use in place of the model's.")
+    ] = None,
 ) -> EngineOptions:
     return EngineOptions(
         backend=backend,
@@ -53,6 +56,7 @@ def _engine_options(
         context=context,
         threads=threads,
         memory=memory,
+        chat_template=chat_template,
     )
 
 

@@ -71,6 +71,12 @@ def write_folder(folder, sharded=False, **config):
     return folder
 
 
+def write_stale_index(folder):
+    """The index of the same model when it had five shards."""
+    names = {f"tensor{n}": f"model-{n:05}-of-00005.safetensors" for n in range(1, 6)}
+    write_json(folder / "model.safetensors.index.json", {"weight_map": names})
+
+
 def text(value):
     return struct.pack("<Q", len(value)) + value
 

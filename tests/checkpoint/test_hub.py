@@ -8,7 +8,14 @@ from magnitude.checkpoint.hub_cache import cache_root, repo_folder
 from magnitude.checkpoint.hub_choice import choose
 from magnitude.errors import CheckpointError, UnsupportedError
 from tests.checkpoint.mock_hub import COMMIT, REPO, point_client_at
-from tests.checkpoint.samples import holds_the_arrays, refusal, write_folder, write_gguf, write_json
+from tests.checkpoint.samples import (
+    holds_the_arrays,
+    refusal,
+    write_folder,
+    write_gguf,
+    write_json,
+    write_stale_index,
+)
 from tests.support.resources import SMOL, hub_folder
 
 
@@ -30,6 +37,18 @@ def test_only_the_needed_files_are_downloaded_and_only_once(hub, sharded):
     assert sorted(hub.downloads) == needed
     hub.requests.clear()
     assert open_checkpoint(REPO).fingerprint == checkpoint.fingerprint
+    assert not hub.requests
+
+
+def test_a_repository_with_a_stale_index_and_a_tool_template_also_opens_offline(hub):
+    write_stale_index(write_folder(hub.folder, sharded=True))
+    names = "chat_template.jinja", "additional_chat_templates/tool_use.jinja"
+    hub.touch(*names)
+    for _ in range(2):
+        hub.requests.clear()
+        checkpoint = open_checkpoint(REPO)
+        assert holds_the_arrays(checkpoint)
+        assert (checkpoint.chat_template, checkpoint.tool_template) == names
     assert not hub.requests
 
 

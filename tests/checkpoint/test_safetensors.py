@@ -15,6 +15,7 @@ from tests.checkpoint.samples import (
     refusal,
     write_folder,
     write_json,
+    write_stale_index,
 )
 from tests.support.resources import hub_folder
 
@@ -72,6 +73,29 @@ def test_a_missing_shard_is_named(sharded):
     (sharded / "model-00002-of-00003.safetensors").unlink()
     assert "missing" in refusal(sharded)
     assert "model-00002-of-00003" in refusal(sharded)
+
+
+def test_an_index_of_shards_that_are_gone_yields_to_a_whole_set(sharded):
+    write_stale_index(sharded)
+    for model in [sharded, *sharded.iterdir()]:
+        assert holds_the_arrays(open_checkpoint(model))
+
+
+def test_leftovers_of_the_indexed_shards_do_not_hide_a_whole_set(sharded):
+    write_stale_index(sharded)
+    save_file({"other": ARRAYS["gain"]}, sharded / "model-00001-of-00005.safetensors")
+    assert holds_the_arrays(open_checkpoint(sharded))
+
+
+def test_an_index_yields_to_nothing_else(sharded):
+    write_stale_index(sharded)
+    (sharded / "model-00002-of-00003.safetensors").rename(sharded / "vision.safetensors")
+    assert "missing" in refusal(sharded)
+
+
+def test_a_sound_index_chooses_among_sets(sharded):
+    save_file({"other": ARRAYS["gain"]}, sharded / "model-00001-of-00001.safetensors")
+    assert holds_the_arrays(open_checkpoint(sharded))
 
 
 @pytest.mark.parametrize(
@@ -145,7 +169,8 @@ def test_damaged_weights_are_refused_with_the_cause(folder, problem, data):
         ("generation_config.json", b"", "is empty"),
         ("generation_config.json", b'{"eos_token_id": [2, "x"]}', "must hold token ids"),
         ("tokenizer_config.json", b'{"chat_template": 5}', "must be text"),
-        ("chat_template.json", b'{"chat_template": {"a": "A", "b": "B"}}', "none named default"),
+        ("chat_template.json", b'{"chat_template": {"tool_use": 5}}', "must be text"),
+        ("generation_config.json", b'{"bad_words_ids": [["x"]]}', "must hold token ids"),
     ],
 )
 def test_damaged_settings_name_their_file(folder, name, data, problem):
@@ -195,3 +220,29 @@ def test_unusable_sampling_defaults_are_reported_and_left_out(folder, caplog):
     assert open_checkpoint(folder).sampling == {"temperature": 0.6, "top_k": 20}
     assert "top_p of 7" in caplog.text
     assert "repetition_penalty of '1'" in caplog.text
+
+
+@pytest.mark.parametrize(("do_sample", "temperature"), [(False, 0), (True, 0.6), (None, 0.6)])
+def test_a_publisher_may_turn_sampling_off(folder, do_sample, temperature):
+    write_json(folder / "generation_config.json", {"do_sample": do_sample, "temperature": 0.6})
+    assert open_checkpoint(folder).sampling == {"temperature": temperature}
+
+
+def test_penalties_and_banned_tokens_are_applied(folder, caplog):
+    penalties = {"presence_penalty": 1.5, "frequency_penalty": -0.5}
+    bans = {"eos_token_id": 2, "bad_words_ids": [[2], [7], [8, 9]], "suppress_tokens": [5]}
+    write_json(folder / "generation_config.json", penalties | bans)
+    checkpoint = open_checkpoint(folder)
+    assert (checkpoint.sampling, checkpoint.suppressed_tokens) == (penalties, {5, 7})
+    assert "several tokens, [[8, 9]]" in caplog.text
+
+
+def test_unsupported_defaults_are_named_unless_they_change_nothing(folder, caplog):
+    neutral = {"num_beams": 1, "typical_p": 1.0, "min_length": 0, "stop_strings": None}
+    write_json(folder / "generation_config.json", neutral)
+    open_checkpoint(folder)
+    assert not caplog.text
+    changing = {"num_beams": 4, "typical_p": 0.9, "min_length": 9, "stop_strings": ["x"]}
+    write_json(folder / "generation_config.json", changing)
+    open_checkpoint(folder)
+    assert all(f"unsupported default {name}" in caplog.text for name in changing)

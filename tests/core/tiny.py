@@ -8,8 +8,9 @@ WIDTH, MLP_WIDTH, LAYERS, CONTEXT = 128, 256, 2, 32768
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
 
 
-def write_tiny(path, family="llama", scales=None):
-    """`scales` multiplies the matrices that it names, such as `attn_v`."""
+def write_tiny(path, family="llama", scales=None, adjust=None):
+    """`scales` multiplies the matrices that it names, such as `attn_v`. `adjust(writer)` may
+    change the metadata."""
     tokens = [*sorted(ByteLevel.alphabet()), "ab", "<|im_end|>"]
     writer = gguf.GGUFWriter(path, family)
     writer.add_context_length(CONTEXT)
@@ -25,6 +26,8 @@ def write_tiny(path, family="llama", scales=None):
     writer.add_token_merges(["a b"])
     writer.add_eos_token_id(len(tokens) - 1)
     writer.add_chat_template("{% for message in messages %}{{ message.content }}{% endfor %}")
+    if adjust:
+        adjust(writer)
     random = np.random.default_rng(0)
 
     def add_matrix(prefix, name, rows, columns):
