@@ -1,5 +1,6 @@
 """What is asked of the engine, and what it streams back."""
 
+import math
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
@@ -66,7 +67,7 @@ def _logit_bias(biases: Mapping[int, float]) -> Mapping[int, float]:
     for token, bias in biases.items():
         if not _is_whole(token):
             raise _invalid("logit_bias", "keyed by token ids", token)
-        if not (_is_number(bias) and -MAX_BIAS <= bias <= MAX_BIAS):
+        if not (_is_number(bias) and (-MAX_BIAS <= bias <= MAX_BIAS or bias == -math.inf)):
             raise _invalid("logit_bias", f"made of numbers from -{MAX_BIAS} to {MAX_BIAS}", bias)
     return {int(token): float(bias) for token, bias in biases.items()}
 
@@ -125,7 +126,10 @@ class Sampling:
     """Counts the prompt and the output. The other two penalties count only the output."""
     presence_penalty: float = field(default=0.0, validator=_number(-2, 2))
     frequency_penalty: float = field(default=0.0, validator=_number(-2, 2))
+    repeat_last_n: int | None = field(default=None, validator=_whole(0, optional=True))
+    """How many of the latest tokens the three penalties count. None is all, and 0 is none."""
     logit_bias: Mapping[int, float] = field(factory=dict, converter=_logit_bias)
+    """Minus infinity bans a token."""
     seed: int | None = field(default=None, validator=_whole(-(2**63), 2**64 - 1, optional=True))
 
 

@@ -8,6 +8,7 @@ import hashlib
 import math
 import secrets
 import struct
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 from magnitude.controls.contracts import Adjust
 from magnitude.engine.processing import Processing
 from magnitude.engine.request import Sampling, TokenLogprob
-from magnitude.errors import MagnitudeError
+from magnitude.errors import MagnitudeError, RequestError
 from magnitude.plan import Draw
 from magnitude.weights.formats import Floats
 
@@ -45,9 +46,12 @@ class Sampler:
         biases = self._bias_of = {**sampling.logit_bias, **dict.fromkeys(suppressed, -math.inf)}
         self._biased = np.array(list(biases), np.intp)
         self._biases = np.array(list(biases.values()), np.float32)
-        self._seen = _Tally(prompt) if sampling.repetition_penalty != 1 else None
-        penalizes_output = sampling.presence_penalty or sampling.frequency_penalty
-        self._generated = _Tally(()) if penalizes_output else None
+        self._bans = -math.inf in sampling.logit_bias.values()
+        window = sampling.repeat_last_n
+        penalizes_all = window != 0 and sampling.repetition_penalty != 1
+        self._seen = _Tally(prompt, window) if penalizes_all else None
+        penalizes_output = window != 0 and (sampling.presence_penalty or sampling.frequency_penalty)
+        self._generated = _Tally((), window) if penalizes_output else None
         self._processing = Processing(processors, prompt) if processors else None
 
     @property
@@ -127,18 +131,26 @@ class Sampler:
             logits[self._generated.tokens] -= frequency + float(sampling.presence_penalty)
         if mask is not None:
             np.putmask(logits, ~mask, -np.inf)
-            if logits.max() == -np.inf:
-                raise MagnitudeError("the request's constraints allow no token here")
+        if (self._bans or mask is not None) and logits.max() == -np.inf:
+            if self._bans:
+                raise RequestError("logit_bias bans every token that may come next", "logit_bias")
+            raise MagnitudeError("the request's constraints allow no token here")
         return best_token(logits)
 
 
 class _Tally:
-    """Distinct tokens and how often each was added, as arrays that can index logits."""
+    """Distinct tokens and how often each was added, as arrays that can index logits.
 
-    def __init__(self, tokens: Sequence[int]) -> None:
-        self._slots = {token: slot for slot, token in enumerate(set(tokens))}
-        self.tokens = np.array(list(self._slots), np.intp)
-        self.counts = np.zeros(len(self._slots), np.float32)
+    With a `window`, only that many of the latest count.
+    """
+
+    def __init__(self, tokens: Sequence[int], window: int | None) -> None:
+        self._window = window
+        self._latest = deque(tokens[-window:] if window else ())
+        counts = Counter(self._latest if window else tokens)
+        self._slots = {token: slot for slot, token in enumerate(counts)}
+        self.tokens = np.array(list(counts), np.intp)
+        self.counts = np.array(list(counts.values()), np.float32)
 
     def add(self, token: int) -> None:
         slot = self._slots.setdefault(token, len(self._slots))
@@ -146,6 +158,19 @@ class _Tally:
             self.tokens = np.append(self.tokens, token)
             self.counts = np.append(self.counts, np.float32(0))
         self.counts[slot] += 1
+        if self._window:
+            self._latest.append(token)
+            if len(self._latest) > self._window:
+                self._forget(self._latest.popleft())
+
+    def _forget(self, token: int) -> None:
+        slot = self._slots[token]
+        self.counts[slot] -= 1
+        if not self.counts[slot]:  # The last slot's token takes its place.
+            self.tokens[slot], self.counts[slot] = self.tokens[-1], self.counts[-1]
+            self._slots[int(self.tokens[slot])] = slot
+            del self._slots[token]
+            self.tokens, self.counts = self.tokens[:-1], self.counts[:-1]
 
 
 def uniform(seed: int, position: int) -> float:

@@ -70,6 +70,30 @@ def test_distributions_match_transformers(settings):
         np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-30)
 
 
+@pytest.mark.parametrize("window", [1, 3, 8, 100])
+def test_a_window_penalizes_as_if_only_its_tokens_had_been_seen(window):
+    logits, tokens = random_logits(12), np.random.default_rng(0).integers(12, size=60).tolist()
+    sampler = Sampler(Sampling(repetition_penalty=1.5, repeat_last_n=window), tokens[:5])
+    counting = Sampler(Sampling(frequency_penalty=0.5, repeat_last_n=window), tokens[:5])
+    for end in range(6, len(tokens)):
+        sampler.accept(tokens[end - 1])
+        counting.accept(tokens[end - 1])
+        seen = tokens[:end][-window:]
+        expected = transformers_probabilities(Sampling(repetition_penalty=1.5), seen, logits)
+        np.testing.assert_allclose(probabilities(sampler, logits), expected, rtol=1e-4)
+        weights = np.exp(logits - 0.5 * np.bincount(tokens[5:end][-window:], minlength=12))
+        np.testing.assert_allclose(
+            probabilities(counting, logits), weights / weights.sum(), rtol=1e-4
+        )
+
+
+def test_an_empty_window_turns_the_penalties_off():
+    logits = random_logits(12)
+    sampler = Sampler(Sampling(repetition_penalty=2, presence_penalty=2, repeat_last_n=0), [1, 2])
+    sampler.accept(3)
+    assert (probabilities(sampler, logits) == probabilities(Sampler(Sampling(), []), logits)).all()
+
+
 @pytest.mark.parametrize("settings", [{}, {"top_p": 0.8}, {"top_k": 6, "temperature": 2}], ids=str)
 @pytest.mark.parametrize("varied", ["position", "seed"])
 def test_draws_follow_the_distribution(settings, varied):
