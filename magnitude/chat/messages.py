@@ -1,11 +1,14 @@
 """Checks OpenAI-style messages and tools, and reads them into a conversation's terms."""
 
 import json
+import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
+from magnitude.chat.attachments import Attachment, refuse_unseen
 from magnitude.chat.conversation import Conversation, Message, Role, Tool, ToolCall
+from magnitude.chat.freeform import freeform_arguments, freeform_tool
 from magnitude.errors import RequestError
 
 _ROLES: dict[str, Role] = {
@@ -16,12 +19,16 @@ _ROLES: dict[str, Role] = {
     "tool": "tool",
     "function": "tool",
 }
-_MEDIA = ("image", "audio", "video")
+HOSTED_TOOLS = ("web_search", "image_generation")
+"""How the types begin of tools that a provider would run, and that agents send unasked."""
 
 
-def omitted(kind: str) -> str:
-    """What stands in a message for an image, a file or the like."""
-    return f"[{kind} omitted: this model reads only text]"
+def unsupported_tool(kind: str, path: str) -> RequestError:
+    return RequestError(
+        f"{path}.type is {reprlib.repr(kind)}, which is not supported: "
+        "declare the tool as a function, with a schema, and run it in the client",
+        f"{path}.type",
+    )
 
 
 def join_replies(messages: Iterable[Message]) -> Iterator[Message]:
@@ -56,20 +63,37 @@ def read_conversation(
     )
 
 
-def read_messages(messages: object) -> list[Message]:
+def read_messages(messages: object, continues: bool = False) -> list[Message]:
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a list of at least one message", "messages")
-    return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    read = [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    refuse_unseen([(message.role, attached) for message, attached in read], continues)
+    return [message for message, _ in read]
 
 
 def read_tools(tools: object) -> list[Tool]:
-    """Tools that a provider would host, such as web search, are left out."""
     read = []
     for index, entry in enumerate(_list(tools, "tools")):
-        tool = _object(entry, f"tools[{index}]")
-        if tool.get("type", "function") == "function":
-            read.append(_tool(tool.get("function"), f"tools[{index}].function"))
+        tool = _object(entry, path := f"tools[{index}]")
+        match _optional_text(tool, "type", path) or "function":
+            case "function":
+                read.append(_tool(tool.get("function"), f"{path}.function"))
+            case "custom":
+                read.append(_custom_tool(tool.get("custom"), f"{path}.custom"))
+            case kind if not kind.startswith(HOSTED_TOOLS):
+                raise unsupported_tool(kind, path)
     return read
+
+
+def _custom_tool(given: object, path: str) -> Tool:
+    custom = _object(given, path)
+    format = _object(custom.get("format") or {}, f"{path}.format")
+    grammar = _object(format.get("grammar") or format, f"{path}.format.grammar")
+    return freeform_tool(
+        _name(custom, path),
+        _optional_text(custom, "description", path) or "",
+        _optional_text(grammar, "definition", f"{path}.format.grammar"),
+    )
 
 
 def _tool(given: object, path: str) -> Tool:
@@ -83,7 +107,7 @@ def _tool(given: object, path: str) -> Tool:
     )
 
 
-def _message(given: object, path: str) -> Message:
+def _message(given: object, path: str) -> tuple[Message, list[Attachment]]:
     message = _object(given, path)
     role = message.get("role")
     if not isinstance(role, str) or role not in _ROLES:
@@ -94,10 +118,14 @@ def _message(given: object, path: str) -> Message:
     ]
     if not calls and message.get("function_call"):
         calls = [_function("", message["function_call"], f"{path}.function_call")]
-    content, thought = _content(message.get("content"), f"{path}.content")
-    return Message(
+    if message.get("tools"):
+        raise RequestError(f"{path}.tools is not supported: send them in tools", f"{path}.tools")
+    parts, thought = _content(message.get("content"), f"{path}.content")
+    if message.get("images"):  # Ollama's clients put pictures beside the content.
+        parts.append(Attachment("image", f"{path}.images"))
+    read = Message(
         _ROLES[role],
-        content,
+        _joined(parts),
         reasoning=_optional_text(message, "reasoning_content", path)
         or _optional_text(message, "reasoning", path)
         or thought
@@ -106,11 +134,16 @@ def _message(given: object, path: str) -> Message:
         call_id=_optional_text(message, "tool_call_id", path),
         name=_optional_text(message, "name", path),
     )
+    return read, [part for part in parts if isinstance(part, Attachment)]
 
 
 def _call(given: object, path: str) -> ToolCall:
     call = _object(given, path)
     call_id = _optional_text(call, "id", path) or ""
+    if call.get("type") == "custom":
+        custom = _object(call.get("custom"), path := f"{path}.custom")
+        arguments = freeform_arguments(_optional_text(custom, "input", path) or "")
+        return ToolCall(call_id, _text(custom.get("name"), f"{path}.name"), arguments)
     return _function(call_id, call.get("function"), f"{path}.function")
 
 
@@ -126,29 +159,33 @@ def _function(call_id: str, given: object, path: str) -> ToolCall:
     return ToolCall(call_id, _text(function.get("name"), f"{path}.name"), text)
 
 
-def _content(content: object, path: str) -> tuple[str, str]:
-    """The text, and any reasoning among its parts."""
+def _content(content: object, path: str) -> tuple[list[str | Attachment], str]:
+    """What is said or attached, and any reasoning among its parts."""
     if content is None:
-        return "", ""
+        return [], ""
     if isinstance(content, str):
-        return _text(content, path), ""
+        return [_text(content, path)], ""
     if not isinstance(content, list | tuple):
         raise RequestError(f"{path} must be a string, a list of parts or null", path)
     parts = [_part(part, f"{path}[{index}]") for index, part in enumerate(content)]
-    return "".join(text for text, _ in parts), "".join(thought for _, thought in parts)
+    return [said for said, _ in parts], "".join(thought for _, thought in parts)
 
 
-def _part(given: object, path: str) -> tuple[str, str]:
+def _part(given: object, path: str) -> tuple[str | Attachment, str]:
     part = _object(given, path)
     kind = _text(part.get("type"), f"{path}.type")
     if kind in ("thinking", "reasoning", "redacted_thinking"):
         key = kind if kind in part else "text"
-        return "", _content(part.get(key), f"{path}.{key}")[0]
+        return "", _joined(_content(part.get(key), f"{path}.{key}")[0])
     if kind == "refusal":
         return _text(part.get("refusal"), f"{path}.refusal"), ""
     if kind in ("text", "input_text", "output_text"):
         return _text(part.get("text"), f"{path}.text"), ""
-    return omitted(next((name for name in _MEDIA if name in kind), "file")), ""
+    return Attachment(kind, path), ""
+
+
+def _joined(parts: Iterable[str | Attachment]) -> str:
+    return "".join(part if isinstance(part, str) else part.notice for part in parts)
 
 
 def _name(function: Mapping[str, Any], path: str) -> str:

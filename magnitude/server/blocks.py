@@ -72,7 +72,7 @@ class BlockReply(Reply):
     def _add_part(self, part: Part) -> str:
         if isinstance(part, CallStart):
             return self._begin("call", part.name)
-        if not part.text:
+        if not part.text or (isinstance(part, Reasoning) and not self.shows_reasoning):
             return ""
         kind = _KINDS[type(part)]
         events = "" if self.blocks and self.blocks[-1].kind == kind else self._begin(kind)

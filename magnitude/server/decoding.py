@@ -1,53 +1,84 @@
-"""Sampling fields and limits. Every protocol takes them all, spelled as OpenAI's chat does."""
+"""Sampling fields and limits. Every protocol takes them all, in every server's spelling."""
 
+import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
-from magnitude.engine.request import MAX_LOGPROBS
+from magnitude.engine.request import MAX_LOGPROBS, Sampling
 from magnitude.errors import RequestError
-from magnitude.server.fields import Fields, is_whole
+from magnitude.server.fields import Fields
 from magnitude.server.service import MAX_CHOICES, Decoding
+from magnitude.server.spellings import NO_LIMIT, Given, agreed, spelled, tightest
+from magnitude.server.unsupported import UNSUPPORTED, refuse
 
 TOP_LOGPROBS = range(MAX_LOGPROBS + 1)
 
-_NUMBERS = (
-    "temperature",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
+_LIMITS = (
+    *("max_output_tokens", "max_completion_tokens", "max_tokens"),
+    *("n_predict", "num_predict", "max_new_tokens", "max_tokens_to_sample"),
 )
-_LIMITS = ("max_output_tokens", "max_completion_tokens", "max_tokens")
+_FILL_CONTEXT = -2
+"""Ollama's other way of saying that there is no limit."""
+_STOPS = ("stop", "stop_sequences", "stop_sequence", "stop_strings", "stopping_strings")
+_CHOICES = ("n", "n_cmpl", "num_return_sequences")
+_IGNORE_EOS = ("ignore_eos", "ban_eos_token")
 _TOKEN_ID = re.compile(r"[0-9]{1,10}")
 
-# Ignoring these would give an answer that looks right and is not. Each lists the values, besides
-# null, that ask for nothing. The later ones are other local servers' extensions.
-_UNSUPPORTED: Mapping[str, Sequence[object]] = {
-    "functions": [[]],
-    "function_call": ["none", "auto"],
-    "modalities": [["text"]],
-    "audio": [],
-    "web_search_options": [],
-    "suffix": [""],
-    "echo": [False],
-    "grammar": [""],
-    "json_schema": [],
-    "structured_outputs": [],
-    "guided_choice": [],
-    "guided_grammar": [],
-    "guided_json": [],
-    "guided_regex": [],
-    "min_tokens": [0],
-    "prompt_logprobs": [],
-    "stop_token_ids": [[]],
+_Reader = Callable[[Fields, str], Any]
+
+
+def _logit_bias(holder: Fields, name: str) -> dict[int, float] | None:
+    """As in llama.cpp, pairs will do, `false` bans a token, and a token's biases add up."""
+    given = holder.get(name)
+    pairs = [*map(list, given.items())] if isinstance(given, dict) else given
+    if not isinstance(pairs, list) or not all(isinstance(p, list) and len(p) == 2 for p in pairs):
+        raise holder.error(name, "must be an object, or a list of [token id, bias] pairs")
+    biases: dict[int, float] = {}
+    for token, bias in pairs:
+        # In a pair, llama.cpp takes even a string of digits for text.
+        is_text = isinstance(token, str) and not isinstance(given, dict)
+        if is_text or not _TOKEN_ID.fullmatch(str(token)):
+            raise holder.error(name, "must be keyed by token ids")
+        if bias is not False and (type(bias) not in (int, float) or abs(bias) > 2**64):
+            raise holder.error(name, "must be made of numbers, or false to ban a token")
+        biases[int(token)] = biases.get(int(token), 0) + (-math.inf if bias is False else bias)
+    return biases or None
+
+
+def _integer(special: Mapping[int, int | None]) -> _Reader:
+    """Reads a whole number, of which some stand for another, or for none."""
+
+    def read(holder: Fields, name: str) -> int | None:
+        value = holder.integer(name)
+        return value if value is None else special.get(value, value)
+
+    return read
+
+
+_SAMPLING: Mapping[str, Mapping[str, _Reader]] = {
+    **{
+        name: dict.fromkeys([name, *aliases], Fields.number)
+        for name, *aliases in (
+            ["temperature"],
+            ["top_p"],
+            ["min_p"],
+            ["repetition_penalty", "repeat_penalty", "rep_pen"],
+            ["presence_penalty"],
+            ["frequency_penalty"],
+        )
+    },
+    "top_k": {"top_k": _integer({-1: 0})},
+    "seed": dict.fromkeys(["seed", "sampler_seed", "random_seed"], _integer({-1: None})),
+    "repeat_last_n": {
+        "repeat_last_n": _integer({-1: None}),
+        # These say "every token" with the number that says "none" in llama.cpp.
+        "repetition_penalty_range": _integer({0: None, -1: None}),
+        "rep_pen_range": _integer({0: None, -1: None}),
+    },
+    "logit_bias": {"logit_bias": _logit_bias},
 }
-
-
-def refuse(body: Fields, unsupported: Mapping[str, Sequence[object]]) -> None:
-    for name, harmless in unsupported.items():
-        if body.get(name) not in (None, *harmless):
-            raise body.error(name, "is not supported")
+"""For each field of `Sampling`, its spellings, and how each is read."""
 
 
 def read_decoding(
@@ -56,49 +87,54 @@ def read_decoding(
     logprobs: int | None = None,
     default_limit: int | None = None,
     most_choices: int = MAX_CHOICES,
-    stop_field: str = "stop",
 ) -> Decoding:
-    refuse(body, _UNSUPPORTED)
-    choices = body.integer("n", range(1, most_choices + 1)) or 1
+    refuse(body, UNSUPPORTED)
+    within = range(1, most_choices + 1)
+    choices = _setting(body, _CHOICES, lambda holder, name: holder.integer(name, within)) or 1
     if body.integer("best_of") not in (None, 1, choices):
         raise body.error("best_of", "is not supported")
-    limits = (_limit(body, name) for name in _LIMITS)
-    top_k = body.integer("top_k")
+    sampling = {name: agreed([*_readings(body, name)]) for name in _SAMPLING}
+    if _setting(body, ["do_sample"], Fields.flag) is False:
+        sampling["temperature"] = 0
+    limit = tightest(spelled(body, _LIMITS), "the output limit", 1, (NO_LIMIT, _FILL_CONTEXT))
     return Decoding(
-        sampling={
-            **{name: body.number(name) for name in _NUMBERS},
-            "top_k": 0 if top_k == -1 else top_k,  # Other servers spell "off" as -1.
-            "seed": body.integer("seed"),
-            "logit_bias": _logit_bias(body),
-        },
+        sampling=sampling,
         choices=choices,
-        max_tokens=next(filter(None, limits), default_limit),
-        stop=_stop(body, stop_field),
+        max_tokens=None if limit == NO_LIMIT else limit or default_limit,
+        stop=_stops(body),
         logprobs=logprobs,
-        ignore_eos=body.flag("ignore_eos"),
+        ignore_eos=any(given.holder.flag(given.name) for given in spelled(body, _IGNORE_EOS)),
     )
 
 
-def _limit(body: Fields, name: str) -> int | None:
-    value = body.get(name)
-    if value is None:
-        return None
-    if not is_whole(value) or value < 1:
-        # An agent that finds this field's name in a message takes it for a context overflow.
-        raise RequestError("the output limit must be a whole number of at least 1", name)
-    return int(value)
+def alternatives(body: Fields, asked: int | None) -> int | None:
+    """How many log-probabilities to list: as the protocol's own fields ask, or as llama.cpp's."""
+    return asked or body.integer("n_probs", TOP_LOGPROBS) or asked
 
 
-def _stop(body: Fields, name: str) -> list[str]:
-    value = body.get(name)
-    stops = [] if value is None else value if isinstance(value, list) else [value]
-    if not all(isinstance(stop, str) for stop in stops):
-        raise body.error(name, "must be a string or a list of strings")
-    return [stop for stop in stops if stop]
+def _setting(body: Fields, names: Sequence[str], read: _Reader) -> Any:
+    return agreed([(given, read(given.holder, given.name)) for given in spelled(body, names)])
 
 
-def _logit_bias(body: Fields) -> dict[int, object] | None:
-    biases = body.object("logit_bias").values
-    if not all(map(_TOKEN_ID.fullmatch, biases)):
-        raise body.error("logit_bias", "must be keyed by token ids")
-    return {int(token): bias for token, bias in biases.items()} or None
+def _readings(body: Fields, field: str) -> Iterator[tuple[Given, Any]]:
+    readers = _SAMPLING[field]
+    for given in spelled(body, readers):
+        value = readers[given.name](given.holder, given.name)
+        try:
+            if value is not None:
+                Sampling(**{field: value})
+        except RequestError as error:  # It must name the field as the client spelled it.
+            raise given.error(str(error).removeprefix(f"{field} ")) from None
+        yield given, value
+
+
+def _stops(body: Fields) -> list[str]:
+    """Those of every spelling. Some clients send one list under two names."""
+    stops: list[str] = []
+    for given in spelled(body, _STOPS):
+        more = given.value if isinstance(given.value, list) else [given.value]
+        if not all(isinstance(stop, str) for stop in more):
+            raise given.error("must be a string or a list of strings")
+        known = {"", *stops}
+        stops += [stop for stop in more if stop not in known]
+    return stops

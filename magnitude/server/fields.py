@@ -18,8 +18,16 @@ class Fields:
     def get(self, name: str) -> Any:
         return self.values.get(name)
 
+    def path_of(self, name: str) -> str:
+        return self._path + name
+
+    @property
+    def path(self) -> str:
+        """Where this object is in the request."""
+        return self._path.removesuffix(".")
+
     def error(self, name: str, complaint: str) -> RequestError:
-        return RequestError(f"{self._path}{name} {complaint}", self._path + name)
+        return RequestError(f"{self.path_of(name)} {complaint}", self.path_of(name))
 
     def flag(self, name: str) -> bool:
         value = self.get(name)
@@ -79,6 +87,10 @@ class Fields:
         if value is not None and not isinstance(value, dict):
             raise self.error(name, "must be an object")
         return Fields(value or {}, f"{self._path}{name}.")
+
+    def unwrapped(self, name: str) -> "Fields":
+        """Chat completions put under `name` what other protocols put beside `type`."""
+        return self if self.get(name) is None else self.object(name)
 
     def objects(self, name: str) -> list["Fields"]:
         value = self.get(name)

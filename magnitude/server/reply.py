@@ -11,6 +11,7 @@ from magnitude.chat.conversation import Part
 from magnitude.engine.request import FinishReason, TokenLogprob
 from magnitude.errors import MagnitudeError
 from magnitude.server.fields import Fields
+from magnitude.server.thinking import shows_reasoning
 
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 """ASCII only: some clients split event streams at Unicode line separators."""
@@ -68,6 +69,7 @@ class Reply(ABC):
 
     def __init__(self, body: Fields) -> None:
         self.streamed = body.flag("stream")
+        self.shows_reasoning = shows_reasoning(body)
         self.asked_model = body.text("model")
         self.tally = Tally(self.asked_model or "")
 

@@ -75,6 +75,34 @@ def test_only_what_was_asked_for_is_sent_and_through_no_proxy(site, monkeypatch)
 
 
 @pytest.mark.parametrize(
+    ("fields", "sent"),
+    [
+        ({"thinking_budget": 50}, (50, 50, {"max_tokens": 50})),
+        ({"thinking_budget": 50, "reasoning_effort": "low"}, (50, 50, None)),
+        ({"thinking_budget": 0}, (0, 0, None)),
+        ({"thinking_budget": -1}, (-1, -1, None)),
+        ({"thinking_budget": 99}, (None, None, None)),
+    ],
+)
+def test_a_reasoning_budget_is_passed_on_if_it_asks_for_something(site, fields, sent):
+    site.provider.answer = stream({"content": "Hi"})
+    site.chat(model=FAR, max_tokens=100, extra_body=fields)
+    names = ("thinking_budget_tokens", "thinking_token_budget", "reasoning")
+    assert tuple(map(site.provider.requests[-1][2].get, names)) == sent
+
+
+def test_a_ban_is_passed_on_as_the_lowest_bias(site):
+    site.provider.answer = stream({"content": "Hi"})
+    site.chat(model=FAR, extra_body={"logit_bias": [[7, False], [8, 1]]})
+    assert site.provider.requests[-1][2]["logit_bias"] == {"7": -100, "8": 1}
+
+
+def test_half_a_call_is_cut_short_whatever_the_remote_server_says(site):
+    site.provider.answer = stream(piece('{"path": "a', "read", id="a"), reason="tool_calls")
+    assert site.chat(model=FAR).choices[0].finish_reason == "length"
+
+
+@pytest.mark.parametrize(
     "pieces",
     [
         [

@@ -154,7 +154,6 @@ def test_the_model_list(scripted):
     (listed,) = scripted.client.models.list()
     assert (listed.id, listed.max_model_len, listed.context_length) == ("owner/fake", 1024, 1024)
     assert scripted.client.models.retrieve("owner/fake") == listed
-    assert scripted.client.models.retrieve("other") == listed
     assert [(m.id, m.max_input_tokens) for m in scripted.claude.models.list()] == [
         (listed.id, 1024)
     ]

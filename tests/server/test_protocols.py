@@ -49,16 +49,6 @@ def test_an_empty_answer(site, talk_to):
 
 
 @pytest.mark.parametrize("protocol", TALKS)
-def test_an_image_becomes_a_notice(site, protocol):
-    talk = TALKS[protocol](site, False, tools=[READ])
-    site.puppet.reply = call_text("read", path="a.png")
-    talk.answer(*talk.say(talk.IMAGE).ask().ids, talk.IMAGE)
-    talk.ask()
-    assert site.puppet.prompts[-1].count("[image omitted") == 2
-    assert "AAAA" not in site.puppet.prompts[-1]
-
-
-@pytest.mark.parametrize("protocol", TALKS)
 def test_an_oversized_output_limit_is_clamped(babbling, protocol):
     turn = TALKS[protocol](babbling, True).say("Hello").ask(limit=65_536)
     assert (turn.ending, turn.prompt_tokens + turn.generated_tokens) == ("length", 96)

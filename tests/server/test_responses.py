@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from magnitude.server.responses.tools import freeform_input
+from magnitude.chat.freeform import freeform_input
 from tests.server.conftest import RESPONSES, call_text
 from tests.server.talks import READ, STRICT, checked_response
 
@@ -63,15 +63,10 @@ def test_a_freeform_tool(site, stream):
 
 
 @given(st.text(), st.booleans(), st.data())
-def test_freeform_text_cut_anywhere_is_a_prefix_of_itself(text, ascii_only, data):
+def test_freeform_text_is_whole_or_absent(text, ascii_only, data):
     arguments = json.dumps({"input": text}, ensure_ascii=ascii_only)
     assert freeform_input(arguments) == text
-    cut = data.draw(st.integers(len('{"input": "'), len(arguments)))
-    assert text.startswith(freeform_input(arguments[:cut]))
-
-
-def test_freeform_text_cut_inside_an_emoji():
-    assert freeform_input(json.dumps({"input": "a🌍"})[:-4]) == "a"
+    assert freeform_input(arguments[: data.draw(st.integers(0, len(arguments) - 1))]) is None
 
 
 def test_what_codex_sends(site):

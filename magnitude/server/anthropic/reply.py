@@ -1,9 +1,8 @@
 """Words an answer as a message: a list of blocks, and the events that build it."""
 
-import json
-from contextlib import suppress
 from typing import Any
 
+from magnitude.chat.freeform import finished_arguments
 from magnitude.errors import MagnitudeError
 from magnitude.server.blocks import Block, BlockReply, new_id
 from magnitude.server.failures import code_of, status_of
@@ -113,12 +112,6 @@ def _content(block: Block) -> dict[str, Any]:
         "type": "tool_use",
         "id": f"toolu_{block.key}",
         "name": block.name,
-        "input": _input(text),
+        # It is empty if cut short, since half of a file must not pass for all of it.
+        "input": finished_arguments(text) or {},
     }
-
-
-def _input(arguments: str) -> object:
-    """Empty for a call that was cut short, since half of a file must not pass for all of it."""
-    with suppress(ValueError, RecursionError):
-        return json.loads(arguments)
-    return {}

@@ -3,65 +3,68 @@
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal
 
-from attrs import evolve
-
-from magnitude.chat.conversation import Conversation, Message, Role, Tool, ToolCall
-from magnitude.chat.messages import join_replies, omitted
+from magnitude.chat.attachments import Attachment, refuse_unseen
+from magnitude.chat.conversation import Conversation, Message, Role, ToolCall
+from magnitude.chat.messages import join_replies
 from magnitude.server.anthropic.reply import MessageReply
+from magnitude.server.anthropic.tools import CHANGES, changed_name, read_tools
 from magnitude.server.decoding import read_decoding
 from magnitude.server.fields import Fields
+from magnitude.server.options import with_options
 from magnitude.server.reply import Reply
 from magnitude.server.service import ChatRequest
+from magnitude.server.unsupported import empty, refuse
 
 _ROLES: Mapping[str, Role] = {"user": "user", "assistant": "assistant", "system": "system"}
-_MODES: Mapping[str, Literal["auto", "none", "required"]] = {
-    "auto": "auto",
-    "none": "none",
-    "any": "required",
-    "tool": "required",
-}
+_ELSEWHERE = dict.fromkeys(["logprobs", "top_logprobs", "n_probs", "instructions"], empty)
+_READABLE = ("text", "content")
+"""The sources of a document that hold its text."""
 # Claude Code's first line differs between conversations, so they would share no prefix.
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
 
 
 def read_message(body: Fields) -> tuple[ChatRequest, Reply]:
-    decoding = read_decoding(body, most_choices=1, stop_field="stop_sequences")
-    return ChatRequest(read_conversation(body), decoding), MessageReply(body)
+    refuse(body, _ELSEWHERE, "in Messages")
+    decoding, conversation = read_decoding(body, most_choices=1), read_conversation(body)
+    # Counting refuses no picture: its caller is an agent, which may be about to drop one.
+    turns = [turn for message in body.objects("messages") for turn in _turns(message)]
+    refuse_unseen(turns, conversation.continues_reply)
+    return ChatRequest(conversation, decoding), MessageReply(body)
 
 
 def read_conversation(body: Fields) -> Conversation:
-    history = [*join_replies(m for given in body.objects("messages") for m in _messages(given))]
+    messages = body.objects("messages")
+    history = [*join_replies(message for given in messages for message in _messages(given))]
     if not history:
         raise body.error("messages", "must be a list of at least one message")
-    last, output = history[-1], body.object("output_config")
+    changes = [block for given in messages for block in _of_type(given.blocks("content"), *CHANGES)]
     conversation = Conversation(
         messages=[*_system(body.blocks("system")), *history],
-        # The other types are tools that Anthropic hosts, or whose schemas only its models know.
-        tools=[_tool(t) for t in body.objects("tools") if t.get("type") in (None, "custom")],
-        answer_schema=_schema(output.object("format"), body.object("output_format")),
-        thinking=body.object("thinking").text("type") not in (None, "disabled"),
-        effort=output.text("effort"),
-        continues_reply=last.role == "assistant" and not last.tool_calls,
+        tools=read_tools(body.objects("tools"), changes),
+        thinking=False,
+        continues_reply=history[-1].role == "assistant" and not history[-1].tool_calls,
     )
-    if not (choice := body.object("tool_choice")).values:
-        return conversation
-    return evolve(
-        conversation,
-        tool_choice=choice.choice("type", _MODES),
-        callable_tools=[choice.name()] if choice.get("type") == "tool" else None,
-        parallel_calls=not choice.flag("disable_parallel_tool_use"),
-    )
+    body.object("output_config")  # Other protocols pass over one that is not an object.
+    return with_options(conversation, body, lambda tool: tool.unwrapped("function").name())
 
 
-def _tool(tool: Fields) -> Tool:
-    schema = tool.object("input_schema").values
-    return Tool(tool.name(), tool.text("description") or "", schema, tool.flag("strict"))
+def _turns(message: Fields) -> Iterator[tuple[Role, list[Attachment]]]:
+    blocks = message.blocks("content")
+    attached = [*_attachments(blocks)]
+    for read in _messages(message):
+        yield read.role, attached if read.role == "user" else []
 
 
-def _schema(*formats: Fields) -> Mapping[str, Any] | None:
-    return next((format.object("schema").values for format in formats if format.values), None)
+def _attachments(blocks: Sequence[Fields]) -> Iterator[Attachment]:
+    for block in _of_type(blocks, "image", "document", "container_upload"):
+        if (source := block.object("source")).get("type") in _READABLE:
+            yield from _attachments(source.blocks("content"))
+        else:
+            # Claude Code drops a block that an error names in this way. Otherwise it would join
+            # the refused message to the next one, and every later turn would fail.
+            kind = block.required_text("type")
+            yield Attachment(kind, block.path_of(kind))
 
 
 def _messages(message: Fields) -> Iterator[Message]:
@@ -117,13 +120,15 @@ def _block_text(block: Fields) -> str:
     match block.required_text("type"):
         case "text":
             return block.required_text("text")
-        case "image":
-            return omitted("image")
+        case "tool_addition":
+            return f"The tool {changed_name(block)} is available."
+        case "tool_removal":
+            return f"The tool {changed_name(block)} is no longer available."
         case "tool_reference":
             return f"The tool {block.required_text('tool_name')} is available."
         case "search_result":
             return _text(block.blocks("content"))
-        case "document" if (source := block.object("source")).get("type") in ("text", "content"):
+        case "document" if (source := block.object("source")).get("type") in _READABLE:
             return source.text("data") or _text(source.blocks("content"))
-        case _:
-            return omitted("file")
+        case kind:
+            return Attachment(kind, block.path).notice

@@ -1,23 +1,21 @@
 """POST /v1/chat/completions"""
 
-from collections import Counter
+from collections.abc import Container
 from typing import Any
 
-from magnitude.chat.conversation import Answer, CallStart, Conversation, Reasoning
+from magnitude.chat.conversation import Answer, Conversation, Reasoning
 from magnitude.chat.messages import read_messages, read_tools
-from magnitude.server.blocks import ending_of, new_id
-from magnitude.server.decoding import TOP_LOGPROBS, read_decoding
+from magnitude.server.blocks import ending_of
+from magnitude.server.decoding import TOP_LOGPROBS, alternatives, read_decoding
 from magnitude.server.fields import Fields
-from magnitude.server.openai.options import (
-    answer_schema,
-    unwrapped,
-    with_thinking,
-    with_tool_choice,
-)
+from magnitude.server.openai.calls import Calls
 from magnitude.server.openai.reply import OpenAIReply, finite
+from magnitude.server.options import continues_reply, with_options
 from magnitude.server.reply import Output, Reply
 from magnitude.server.service import ChatRequest, Decoding
+from magnitude.server.unsupported import empty, refuse
 
+_ELSEWHERE = dict.fromkeys(["system", "instructions", "previous_response_id"], empty)
 _FINISH_REASONS = {"stop": "stop", "stop_string": "stop", "length": "length", "calls": "tool_calls"}
 
 
@@ -25,22 +23,21 @@ def read_chat(body: Fields) -> tuple[ChatRequest, Reply]:
     top = body.integer("top_logprobs", TOP_LOGPROBS) or 0
     if top and not body.flag("logprobs"):
         raise body.error("top_logprobs", "needs logprobs to be true")
-    decoding = read_decoding(body, logprobs=top if body.flag("logprobs") else None)
-    return ChatRequest(_conversation(body), decoding), ChatReply(body, decoding)
-
-
-def _conversation(body: Fields) -> Conversation:
-    continues = body.flag("continue_final_message")
-    if body.switch("add_generation_prompt") is False and not continues:
-        raise body.error("add_generation_prompt", "can be false only with continue_final_message")
+    refuse(body, _ELSEWHERE, "in chat completions: send it all in messages")
+    logprobs = alternatives(body, top if body.flag("logprobs") else None)
+    decoding, continues = read_decoding(body, logprobs=logprobs), continues_reply(body)
     conversation = Conversation(
-        messages=read_messages(body.get("messages")),
+        messages=read_messages(body.get("messages"), continues),
         tools=read_tools(body.get("tools")),
-        answer_schema=answer_schema(body.object("response_format")),
         continues_reply=continues,
     )
-    conversation = with_tool_choice(conversation, body, lambda t: unwrapped(t, "function").name())
-    return with_thinking(conversation, body)
+    conversation = with_options(conversation, body, _name)
+    freeform = {_name(tool) for tool in body.objects("tools") if tool.get("type") == "custom"}
+    return ChatRequest(conversation, decoding), ChatReply(body, decoding, freeform)
+
+
+def _name(tool: Fields) -> str:
+    return tool.unwrapped("custom" if tool.get("type") == "custom" else "function").name()
 
 
 class ChatReply(OpenAIReply):
@@ -48,10 +45,10 @@ class ChatReply(OpenAIReply):
     OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
 
-    def __init__(self, body: Fields, decoding: Decoding) -> None:
+    def __init__(self, body: Fields, decoding: Decoding, freeform: Container[str]) -> None:
         super().__init__(body)
         self._decoding = decoding
-        self._calls: Counter[int] = Counter()
+        self._calls = [Calls(freeform) for _ in range(decoding.choices)]
 
     def opening(self) -> str:
         role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
@@ -62,7 +59,7 @@ class ChatReply(OpenAIReply):
 
     def _content(self, choice: int, output: Output) -> dict[str, Any]:
         fields = self._fields(choice, output)
-        ending = ending_of(output, self._calls[choice] > 0)
+        ending = ending_of(output, self._calls[choice].count > 0)
         rest = {
             "logprobs": self._logprobs(output),
             "finish_reason": _FINISH_REASONS.get(ending or ""),
@@ -78,24 +75,11 @@ class ChatReply(OpenAIReply):
         }
 
     def _fields(self, choice: int, output: Output) -> dict[str, Any]:
-        calls: dict[int, dict[str, Any]] = {}
-        for part in output.parts:
-            if isinstance(part, CallStart):
-                function = {"name": part.name, "arguments": ""}
-                call: dict[str, Any] = {
-                    "id": new_id("call_"),
-                    "type": "function",
-                    "function": function,
-                }
-                calls[self._calls[choice]] = call
-                self._calls[choice] += 1
-            elif not isinstance(part, Answer | Reasoning):
-                call = calls.setdefault(self._calls[choice] - 1, {"function": {"arguments": ""}})
-                call["function"]["arguments"] += part.text
+        thoughts = [part.text for part in output.parts if isinstance(part, Reasoning)]
         fields = {
-            "reasoning_content": "".join(p.text for p in output.parts if isinstance(p, Reasoning)),
-            "content": "".join(p.text for p in output.parts if isinstance(p, Answer)),
-            "tool_calls": [{"index": index, **call} for index, call in calls.items()],
+            "reasoning_content": "".join(thoughts) if self.shows_reasoning else "",
+            "content": "".join(part.text for part in output.parts if isinstance(part, Answer)),
+            "tool_calls": self._calls[choice].deltas(output),
         }
         return {name: value for name, value in fields.items() if value}
 

@@ -7,25 +7,35 @@ from typing import Any
 
 from magnitude.chat.conversation import Answer
 from magnitude.engine.request import TokenLogprob
-from magnitude.server.decoding import TOP_LOGPROBS, read_decoding, refuse
+from magnitude.server.answer_format import schemas_asked
+from magnitude.server.decoding import TOP_LOGPROBS, alternatives, read_decoding
 from magnitude.server.fields import Fields
 from magnitude.server.openai.reply import OpenAIReply, finite
 from magnitude.server.reply import Output, Reply
 from magnitude.server.service import TextRequest
+from magnitude.server.spellings import NO_LIMIT
+from magnitude.server.thinking import BUDGETS
+from magnitude.server.unsupported import Neutral, empty, one_of, refuse
 
 DEFAULT_MAX_TOKENS = 16
 """OpenAI's default. A base model may never stop by itself."""
 
-_CHAT_ONLY: Mapping[str, Sequence[object]] = {
-    "tools": [[]],
-    "tool_choice": ["none", "auto"],
-    "response_format": [{"type": "text"}],
+_RAW = "in completions, which only continue a raw prompt"
+_CHAT_ONLY: Mapping[str, Neutral] = {
+    "tools": empty,
+    "tool_choice": one_of("none", "auto"),
+    "system": empty,
+    "add_special_tokens": one_of(True),
+    **dict.fromkeys(BUDGETS, one_of(NO_LIMIT)),
 }
 
 
 def read_completion(body: Fields) -> tuple[TextRequest, Reply]:
-    refuse(body, _CHAT_ONLY)
-    logprobs = None if body.get("logprobs") is False else body.integer("logprobs", TOP_LOGPROBS)
+    refuse(body, _CHAT_ONLY, _RAW)
+    if schemas := schemas_asked(body):
+        raise schemas[0][0].error(f"is not supported {_RAW}")
+    asked = None if body.get("logprobs") is False else body.integer("logprobs", TOP_LOGPROBS)
+    logprobs = alternatives(body, asked)
     decoding = read_decoding(body, logprobs=logprobs, default_limit=DEFAULT_MAX_TOKENS)
     return TextRequest(_prompts(body), decoding), CompletionReply(body, logprobs is not None)
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from attrs import define, field
 
 from magnitude.chat.conversation import Answer, CallArguments, CallStart, Part, Reasoning
+from magnitude.chat.freeform import finished_arguments
 from magnitude.errors import RequestError
 from magnitude.server.fields import Fields
 from magnitude.server.reply import Output, Tally
@@ -97,11 +98,13 @@ class Chunks:
             return Output(parts)
         choice.finished = True
         # A filter may also end a reply, in the middle of a call.
-        whole = reason in ("stop", "tool_calls", "eos", "eos_token", "end_turn", "stop_sequence")
+        ended = reason in ("stop", "tool_calls", "eos", "eos_token", "end_turn", "stop_sequence")
+        whole = ended
         for call in choice.calls:
             if not call.name:
                 raise RequestError("a tool call has no name")
-            arguments = "".join(call.arguments) or ("{}" if whole else "")
+            arguments = "".join(call.arguments) or ("{}" if ended else "")
+            whole = whole and finished_arguments(arguments) is not None
             parts += [CallStart(call.name), CallArguments(arguments)]
         return Output(parts, finish_reason="stop" if whole else "length")
 

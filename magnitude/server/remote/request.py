@@ -7,6 +7,7 @@ from typing import Any
 
 from magnitude.chat.conversation import Conversation, Message, Tool
 from magnitude.controls.remotes import Remote
+from magnitude.engine.request import MAX_BIAS
 from magnitude.errors import RequestError
 from magnitude.server.service import ChatRequest
 
@@ -15,17 +16,20 @@ def request_body(remote: Remote, request: ChatRequest) -> dict[str, Any]:
     conversation, decoding = request.conversation, request.decoding
     if decoding.logprobs is not None:
         raise RequestError("log-probabilities of a remote model are not supported", "logprobs")
+    biases = decoding.sampling.get("logit_bias") or {}  # JSON has no infinity to ban with.
     body = {
         "model": remote.model,
         "messages": [_message(message) for message in conversation.messages],
         "stream": True,
         "stream_options": {"include_usage": True},
         **decoding.sampling,
+        "logit_bias": {token: max(bias, -MAX_BIAS) for token, bias in biases.items()} or None,
         "n": None if decoding.choices == 1 else decoding.choices,
         "max_completion_tokens": decoding.max_tokens,
         "stop": decoding.stop or None,
         "ignore_eos": decoding.ignore_eos or None,
         "reasoning_effort": conversation.effort,
+        **_budget_fields(conversation, decoding.max_tokens),
         "chat_template_kwargs": conversation.template_options or None,
         "response_format": _response_format(conversation),
         **_tool_fields(conversation),
@@ -37,6 +41,20 @@ def request_body(remote: Remote, request: ChatRequest) -> dict[str, Any]:
 
 def _given(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def _budget_fields(conversation: Conversation, max_tokens: int | None) -> dict[str, Any]:
+    """The reasoning budget as llama.cpp, vLLM and OpenRouter spell it, since OpenAI has none."""
+    budget = conversation.reasoning_budget
+    # Claude Code always sends one less than its output limit, which asks for nothing.
+    if budget is None or (budget and max_tokens and budget >= max_tokens - 1):
+        return {}
+    return {
+        "thinking_budget_tokens": budget,
+        "thinking_token_budget": budget,
+        # OpenRouter refuses it beside an effort.
+        "reasoning": {"max_tokens": budget} if budget > 0 and not conversation.effort else None,
+    }
 
 
 def _message(message: Message) -> dict[str, Any]:

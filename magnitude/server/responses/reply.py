@@ -4,12 +4,13 @@ import time
 from itertools import count
 from typing import Any
 
+from magnitude.chat.freeform import finished_arguments, freeform_input
 from magnitude.errors import ContextOverflowError, MagnitudeError
 from magnitude.server.blocks import Block, BlockReply, new_id
 from magnitude.server.failures import code_of, status_of
 from magnitude.server.fields import Fields
 from magnitude.server.reply import named_event
-from magnitude.server.responses.tools import Toolbox, freeform_input
+from magnitude.server.responses.tools import Toolbox
 
 _ID_PREFIXES = {"reasoning": "rs_", "answer": "msg_", "call": "fc_"}
 _TEXT_TYPES = {"reasoning": "reasoning_text", "answer": "output_text"}
@@ -80,8 +81,8 @@ class ResponseReply(BlockReply):
     def _extend(self, block: Block, text: str) -> str:
         if block.kind != "call":
             return self._item_event(f"{_TEXT_TYPES[block.kind]}.delta", block, delta=text)
-        if self._toolbox.target(block.name).freeform:
-            return ""  # Its text is still inside a JSON string.
+        if self._toolbox.target(block.name).type != "function":
+            return ""  # The client gets what the arguments spell, once they are whole.
         return self._item_event("function_call_arguments.delta", block, delta=text)
 
     def _stop(self, block: Block) -> str:
@@ -89,16 +90,19 @@ class ResponseReply(BlockReply):
         if block.kind != "call":
             events = self._item_event(f"{_TEXT_TYPES[block.kind]}.done", block, text=block.text)
             events += self._item_event("content_part.done", block, part=item["content"][0])
-        elif "input" in item:
+        elif "input" in item and finished_arguments(block.text) is not None:
             events = self._item_event("custom_tool_call_input.delta", block, delta=item["input"])
             events += self._item_event("custom_tool_call_input.done", block, input=item["input"])
-        else:
+        elif item["type"] == "function_call":
             fields = {"name": item["name"], "arguments": item["arguments"]}
             events = self._item_event("function_call_arguments.done", block, **fields)
+        else:
+            events = ""
         return events + self._event("output_item.done", output_index=block.index, item=item)
 
     def _item(self, block: Block, done: bool) -> dict[str, Any]:
         cut = self.ending == "length" and block is self.blocks[-1]
+        cut = cut or (block.kind == "call" and finished_arguments(block.text) is None)
         status = "in_progress" if not done else "incomplete" if cut else "completed"
         item = {"id": _item_id(block), "status": status}
         if block.kind == "call":
@@ -108,13 +112,18 @@ class ResponseReply(BlockReply):
             return {**item, "type": "reasoning", "summary": [], "content": content}
         return {**item, "type": "message", "role": "assistant", "content": content}
 
-    def _call(self, block: Block) -> dict[str, str]:
+    def _call(self, block: Block) -> dict[str, Any]:
+        """Codex runs a call whatever its status, so one that was cut short must not be usable."""
         target = self._toolbox.target(block.name)
-        call = {"call_id": f"call_{block.key}", "name": target.name}
+        call: dict[str, Any] = {"call_id": f"call_{block.key}"}
+        if target.type == "tool_search":
+            query = finished_arguments(block.text) or {}
+            return {**call, "type": "tool_search_call", "execution": "client", "arguments": query}
+        call["name"] = target.name
         if target.namespace:
             call["namespace"] = target.namespace
-        if target.freeform:
-            return {**call, "type": "custom_tool_call", "input": freeform_input(block.text)}
+        if target.type == "custom":
+            return {**call, "type": "custom_tool_call", "input": freeform_input(block.text) or ""}
         return {**call, "type": "function_call", "arguments": block.text}
 
     def _response(self, status: str, **fields: object) -> dict[str, Any]:

@@ -1,16 +1,21 @@
-"""Shows namespaced and freeform tools to the model as plain functions, and maps its calls back."""
+"""Shows all of a client's tools to the model as plain functions, and maps its calls back."""
 
-import json
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from typing import Literal
 
 from attrs import frozen
 
 from magnitude.chat.conversation import Tool
+from magnitude.chat.freeform import freeform_tool
+from magnitude.chat.messages import HOSTED_TOOLS, unsupported_tool
 from magnitude.server.fields import Fields
 
-_INPUT = "input"
-_LONGEST_ESCAPE = len(r"\ud83c\udf0d")
+ToolType = Literal["function", "custom", "tool_search"]
+
+_Key = tuple[str | None, str]
+"""A namespace and a name."""
+_SEARCH: _Key = ("", "tool_search")
+"""The search tool has no name, and no other tool has this namespace."""
 
 
 @frozen
@@ -19,84 +24,70 @@ class Target:
 
     name: str
     namespace: str | None = None
-    freeform: bool = False
+    type: ToolType = "function"
 
 
 class Toolbox:
     """Names can hold any separator, so a flat name is looked up and never split."""
 
-    def __init__(self, declared: Sequence[Fields]) -> None:
-        self.tools: list[Tool] = []
+    def __init__(self) -> None:
+        self._tools: dict[str, Tool] = {}
         self._targets: dict[str, Target] = {}
-        self._flat_names: dict[tuple[str | None, str], str] = {}
-        for namespace, tool in _callable(declared):
-            target = Target(tool.name(), namespace, tool.get("type") == "custom")
-            if (namespace, target.name) in self._flat_names:
-                continue
-            flat = _joined(namespace, target.name)
-            if flat in self._targets:
-                flat = f"{flat}_{len(self.tools)}"
-            while flat in self._targets:
-                flat += "_"
-            self._targets[flat], self._flat_names[namespace, target.name] = target, flat
-            self.tools.append(_freeform(flat, tool) if target.freeform else _function(flat, tool))
+        self._flat_names: dict[_Key, str] = {}
+
+    @property
+    def tools(self) -> list[Tool]:
+        return list(self._tools.values())
+
+    def add(self, declared: Sequence[Fields]) -> list[str]:
+        """Returns their flat names. A tool that is declared again is updated in its place."""
+        return [self._add(namespace, kind, tool) for namespace, kind, tool in _callable(declared)]
 
     def flat_name(self, reference: Fields) -> str:
         """Of the tool that a call in the history, or `tool_choice`, refers to."""
-        key = reference.text("namespace") or None, reference.name()
+        if reference.get("type") in ("tool_search", "tool_search_call"):
+            key = _SEARCH
+        else:
+            key = reference.text("namespace") or None, reference.name()
         return self._flat_names.get(key) or _joined(*key)
 
     def target(self, flat_name: str) -> Target:
         return self._targets.get(flat_name) or Target(flat_name)
 
-
-def freeform_arguments(text: str) -> str:
-    return json.dumps({_INPUT: text}, ensure_ascii=False)
-
-
-def freeform_input(arguments: str) -> str:
-    """The text of a call, even one that was cut short or that misnames its one parameter."""
-    # Codex drops an item that holds half of a surrogate pair.
-    return _only_string(arguments).encode(errors="ignore").decode()
-
-
-def _only_string(arguments: str) -> str:
-    ends = range(len(arguments), max(0, len(arguments) - _LONGEST_ESCAPE), -1)
-    for candidate in (arguments, arguments + "}", *(arguments[:end] + '"}' for end in ends)):
-        with suppress(ValueError, RecursionError):
-            match json.loads(candidate):
-                case {"input": str(text)}:
-                    return text
-                case dict(other) if [*map(type, other.values())] == [str]:
-                    return str(*other.values())
-    return arguments
+    def _add(self, namespace: str | None, kind: ToolType, tool: Fields) -> str:
+        key = _SEARCH if kind == "tool_search" else (namespace, tool.name())
+        if (flat := self._flat_names.get(key)) is None:
+            flat = _joined(*key)
+            if flat in self._targets:
+                flat = f"{flat}_{len(self._tools)}"
+            while flat in self._targets:
+                flat += "_"
+        self._targets[flat], self._flat_names[key] = Target(key[1], namespace, kind), flat
+        about = tool.text("description") or ""
+        if kind == "custom":
+            self._tools[flat] = freeform_tool(flat, about, tool.object("format").text("definition"))
+        else:
+            schema = tool.object("parameters").values
+            self._tools[flat] = Tool(flat, about, schema, tool.flag("strict"))
+        return flat
 
 
-def _callable(declared: Sequence[Fields]) -> Iterator[tuple[str | None, Fields]]:
-    """Tools that a provider would host, such as web search, are left out."""
+def _callable(declared: Sequence[Fields]) -> Iterator[tuple[str | None, ToolType, Fields]]:
     for entry in declared:
-        grouped = entry.get("type") == "namespace"
-        for tool in entry.objects("tools") if grouped else [entry]:
-            if tool.get("type") in (None, "function", "custom"):
-                yield entry.name() if grouped else None, tool
+        namespace = entry.name() if entry.get("type") == "namespace" else None
+        for tool in entry.objects("tools") if namespace else [entry]:
+            match tool.text("type") or "function":
+                case "function":
+                    yield namespace, "function", tool
+                case "custom":
+                    yield namespace, "custom", tool
+                case "tool_search":
+                    # The provider's own search has nothing to find: deferred tools are all shown.
+                    if tool.text("execution") == "client":
+                        yield None, "tool_search", tool
+                case kind if not kind.startswith(HOSTED_TOOLS):
+                    raise unsupported_tool(kind, tool.path)
 
 
 def _joined(namespace: str | None, name: str) -> str:
     return f"{namespace.removesuffix('__')}__{name}" if namespace else name
-
-
-def _function(name: str, tool: Fields) -> Tool:
-    parameters = tool.object("parameters").values
-    return Tool(name, tool.text("description") or "", parameters, tool.flag("strict"))
-
-
-def _freeform(name: str, tool: Fields) -> Tool:
-    description = "The tool's whole input, as plain text."
-    if grammar := tool.object("format").text("definition"):
-        description += f" It must follow this grammar:\n{grammar}"
-    parameters = {
-        "type": "object",
-        "properties": {_INPUT: {"type": "string", "description": description}},
-        "required": [_INPUT],
-    }
-    return Tool(name, tool.text("description") or "", parameters)
