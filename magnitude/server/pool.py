@@ -10,6 +10,7 @@ from functools import partial
 from attrs import frozen
 
 from magnitude.controls.chosen import Controls
+from magnitude.engine.prefixes.folder import expire
 from magnitude.engine.runner import Runner
 from magnitude.errors import MagnitudeError
 from magnitude.report import log, watching
@@ -19,6 +20,7 @@ from magnitude.server.service import ServedModel
 from magnitude.survey import Survey
 
 CHECK_SECONDS = 1.0
+EXPIRY_CHECK_SECONDS = 3600
 _LONGEST_RETRY_SECONDS = 600
 
 
@@ -117,9 +119,10 @@ class ModelPool:
                 stay.vacant.set()
 
     def watch(self, working: Callable[[ServedModel], bool]) -> None:
-        """Start looking out for idle models and dead engines. `working` tells of work without a
-        lease, which may finish before its model leaves as idle."""
+        """Start looking out for idle models, dead engines and expired prefixes. `working` tells of
+        work without a lease, which may finish before its model leaves as idle."""
         self._spawn(self._watch(partial(self._is_idle, working)))
+        self._spawn(_expire_prefixes())
 
     def close(self) -> None:
         """For the thread that did the chores, once the loop has ended. Saves the prefixes."""
@@ -234,3 +237,10 @@ class ModelPool:
     def _close(self, runner: Runner) -> None:
         runner.close()
         self._runners.discard(runner)
+
+
+async def _expire_prefixes() -> None:
+    """Also with no model loaded or the disk cache off, since earlier runs may have left files."""
+    while True:
+        await asyncio.to_thread(expire)
+        await asyncio.sleep(EXPIRY_CHECK_SECONDS)

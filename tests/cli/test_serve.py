@@ -4,15 +4,18 @@ import uuid
 
 import openai
 import pytest
+from tokenizers import Tokenizer
 
+from magnitude.engine.prefixes.folder import location
 from tests.cli.commands import REAL, client_of, finish, posix_only, start
-from tests.support.resources import SMOL
+from tests.engine.traces import traces
+from tests.support.resources import SMOL, hub_folder
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
 @posix_only
-def test_a_real_models_prefix_survives_a_restart():
+def test_a_real_models_prefix_survives_a_restart_and_leaves_no_text():
     messages = [{"role": "system", "content": f"{uuid.uuid4()}. Be helpful. " * 4}, *QUESTION]
     answers = []
     for size in ("1GB", "1GB", "off"):
@@ -27,6 +30,9 @@ def test_a_real_models_prefix_survives_a_restart():
     assert all("Paris" in answer.choices[0].message.content for answer in answers)
     cached = [answer.usage.prompt_tokens_details.cached_tokens for answer in answers]
     assert cached == [0, answers[0].usage.prompt_tokens - 1, 0]
+    tokenizer = Tokenizer.from_file(str(hub_folder() / "tokenizer.json"))
+    for text in (message["content"] for message in messages):
+        assert not traces(location(), tokenizer.encode(text).ids[:12], text[:36])
 
 
 @posix_only

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from magnitude.engine.prefixes import cache as caching
 from magnitude.engine.prefixes import disk as saving
 from magnitude.engine.prefixes import files
-from magnitude.engine.prefixes.disk import FOLDER, DiskCache
+from magnitude.engine.prefixes.disk import DiskCache
+from magnitude.engine.prefixes.folder import FOLDER
 from magnitude.engine.prefixes.tree import PrefixTree, as_tokens
 from magnitude.engine.state import sequence_bytes
 from magnitude.graph.state import Paged, Recurrent, Window
@@ -386,7 +387,8 @@ def test_a_prefix_that_lost_a_page_gives_way_to_a_shorter_one_unread(folder):
     second = Agents(HYBRID, disk=10**7)
     _, reply = second.computed(*history)
     second.close()
-    last_shared = second.disk._page_names(as_tokens([*history[0], *history[1]]))[0][40]
+    record = second.disk.hashes(as_tokens([*history[0], *history[1]])).record(())
+    last_shared = second.disk._page_names(record, record.length)[0][40]
     assert folder / last_shared not in before
     (folder / last_shared).unlink()
     third, written = Agents(HYBRID, disk=10**7), []
@@ -399,7 +401,7 @@ def test_a_prefix_that_lost_a_page_gives_way_to_a_shorter_one_unread(folder):
 
 def test_the_list_of_saved_prefixes_is_bounded_in_tokens(monkeypatch, folder):
     def listed(agents):
-        return sum(map(len, agents.disk._listed.values()))
+        return sum(record.length for record in agents.disk._listed.values())
 
     agents = Agents(PLAIN, disk=10**7)
     monkeypatch.setattr(saving, "MAX_LISTED_TOKENS", 2000)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from attrs import evolve
 
-from magnitude.engine.prefixes import disk
+from magnitude.engine.prefixes import folder as saving
 from magnitude.engine.request import MAX_LOGPROBS, Request
 from magnitude.engine.runner import Runner
 from magnitude.engine.state import sequence_bytes
@@ -20,6 +20,7 @@ from tests.architectures.deepseek_models import published
 from tests.architectures.deepseek_models import tiny_deepseek as deepseek
 from tests.architectures.qwen_models import tiny_qwen
 from tests.engine.test_runner import Recorder, greedy, start_together
+from tests.engine.traces import traces
 from tests.support.parity import exactness, rewritten
 
 KINDS = {
@@ -34,7 +35,7 @@ SLOW = [pytest.param(kind, marks=pytest.mark.full_if_native) for kind in ("laten
 
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(disk, "FOLDER", tmp_path / "prefixes")
+    monkeypatch.setattr(saving, "FOLDER", tmp_path / "prefixes")
 
 
 class Following:
@@ -106,6 +107,16 @@ def test_cold_warm_restored_preempted_and_batched_answers_agree(kind, backend, t
         runner.limit_state(max(one, 2 * short))
         together(runner, 55, 60)
         assert runner.preemptions
+
+
+@pytest.mark.parametrize("kind", ["plain", "hybrid", "windowed", *SLOW])
+def test_no_file_holds_the_prompts_ids(kind, backend, tmp_path, tmp_path_factory):
+    tiny = KINDS[kind](tmp_path_factory.getbasetemp())
+    options = EngineOptions(backend=backend, kv=exactness(backend)[0], quantize="none", context=150)
+    with Runner(load_model(tiny.folder, options), disk_bytes=10**9) as runner:
+        runner.complete(greedy(tiny.tokens[:130], 5))
+    assert list((tmp_path / "prefixes").glob("*.page"))
+    assert not traces(tmp_path / "prefixes", tiny.tokens[:130])
 
 
 def test_saved_pages_serve_only_the_same_weights_settings_and_format(tmp_path):

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -9,9 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from magnitude.engine.prefixes.folder import FOLDER
 from magnitude.errors import InsufficientMemoryError
 from magnitude.server import Library, event_stream, pool
 from magnitude.server.service import MAX_FAILURES
+from tests.engine.test_prefixes_on_disk import plant_old_files
 from tests.server.conftest import CHAT, RESPONSES, body_for, events_of, eventually, survey_of
 from tests.support.fake_model import fake_model
 
@@ -152,7 +155,10 @@ def test_an_engine_that_fails_every_step_is_replaced(serve):
 
 @pytest.mark.parametrize(
     ("fields", "code"),
-    [({"input": "x" * 2000}, "context_length_exceeded"), ({"top_p": 7}, "invalid_prompt")],
+    [
+        ({"input": "x" * 2000}, "context_length_exceeded"),
+        ({"input": "x", "logit_bias": {"9999": 1}}, "invalid_prompt"),
+    ],
 )
 def test_a_refusal_after_a_slow_load_comes_in_the_stream(serve, monkeypatch, fields, code):
     monkeypatch.setattr(event_stream, "HEARTBEAT_SECONDS", 0.01)
@@ -172,3 +178,19 @@ def test_among_several_models_an_unknown_name_is_refused(serve):
             request()
         assert raised.value.code == "model_not_found"
     assert site.http.post(CHAT, json=body_for(CHAT)).json()["model"] == "a"
+
+
+def test_a_server_with_no_model_and_no_disk_cache_still_deletes_old_prefixes(
+    serve, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("MAGNITUDE_HOME", str(tmp_path))
+    monkeypatch.setattr(pool, "EXPIRY_CHECK_SECONDS", 0.01)
+    plant_old_files(tmp_path / "prefixes-v1")
+    (tmp_path / FOLDER).mkdir()
+    used, unused = (tmp_path / FOLDER / f"{digit * 32}-0.page" for digit in "12")
+    used.touch()
+    unused.touch()
+    serve(Library([], SIZE), disk_bytes=0)
+    assert eventually(lambda: not (tmp_path / "prefixes-v1").exists())
+    os.utime(unused, (0, 0))
+    assert eventually(lambda: not unused.exists()) and used.exists()

@@ -18,6 +18,8 @@ MAX_ENTRIES = 1024
 MAX_SPARES = 32
 SAVE_AFTER_SECONDS = 30
 """Most snapshots of a busy agent are outdated sooner, and writing them would only wear the disk."""
+RENEW_AFTER_SECONDS = 3600
+"""A snapshot that stays in use in memory is saved again, so that its files do not expire."""
 IDLE_SECONDS = 600
 IDLE_SECONDS_WITHOUT_DISK = 3600
 _SAVED_PER_TURN = 4 << 20
@@ -33,8 +35,11 @@ class Entry:
     branch: bool
     """Several conversations start here, so it does not become a spare when one moves on."""
     reply_start: int
+    marks: Sequence[int]
+    """Lengths at which a later prompt is likely to part from it. See `DiskCache.save`."""
     used: float
     unsaved_since: float | None
+    renewed: float
 
 
 @frozen
@@ -85,6 +90,7 @@ class PrefixCache:
         spare: bool = False,
         branch: bool = False,
         reply_start: int | None = None,
+        marks: Sequence[int] = (),
         saved: bool = False,
     ) -> None:
         """Remember the state after `tokens`."""
@@ -99,7 +105,8 @@ class PrefixCache:
                 self._touch(other)
                 return
         start = len(tokens) if reply_start is None else reply_start
-        entry = Entry(tokens, state.snapshot(), spare, branch, start, now, None if saved else now)
+        unsaved = None if saved else now
+        entry = Entry(tokens, state.snapshot(), spare, branch, start, marks, now, unsaved, now)
         for shared, other in related:
             if shared == len(other.tokens) and shortest <= self._shortest(other):
                 entry.spare &= other.spare
@@ -167,7 +174,7 @@ class PrefixCache:
                 due = entry.unsaved_since + SAVE_AFTER_SECONDS
                 self._wake_at(due)
                 if due <= now:
-                    self._saving = entry, self.disk.save(entry.tokens, entry.snapshot)
+                    self._saving = entry, self.disk.save(entry.tokens, entry.snapshot, entry.marks)
                     return
             if entry.used + self._idle_seconds <= now:
                 self.forget(entry)
@@ -191,6 +198,9 @@ class PrefixCache:
     def _touch(self, entry: Entry) -> None:
         entry.used = self._clock()
         self.entries[entry] = self.entries.pop(entry)
+        if entry.unsaved_since is None and entry.used >= entry.renewed + RENEW_AFTER_SECONDS:
+            entry.unsaved_since = entry.renewed = entry.used
+            self._wake_at(entry.used + SAVE_AFTER_SECONDS)
 
     def _wake_at(self, moment: float) -> None:
         self.next_chore = moment if self.next_chore is None else min(self.next_chore, moment)
@@ -229,7 +239,7 @@ class PrefixCache:
         if self._saving and self._saving[0] is entry:
             self._saving = None
         if self.disk and entry.unsaved_since is not None and not entry.spare:
-            for _ in self.disk.save(entry.tokens, entry.snapshot):
+            for _ in self.disk.save(entry.tokens, entry.snapshot, entry.marks):
                 pass
         entry.unsaved_since = None
 

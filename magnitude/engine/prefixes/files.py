@@ -6,7 +6,6 @@ may vanish at any time, so several models and processes can share the folder wit
 """
 
 import os
-import re
 import secrets
 import stat
 import threading
@@ -19,14 +18,13 @@ from pathlib import Path
 from queue import Queue
 from shutil import disk_usage
 
+from magnitude.engine.prefixes.folder import listing
 from magnitude.report import log, notice
 
 _QUEUED = 4
 _CHECKSUM_BYTES = 4
 _BLOCK_BYTES = 4096
 _PARTIAL = ".partial"
-_OWN_NAME = re.compile(r"[0-9a-f-]{16,}\.(page|tokens|partial)")
-"""The folder may be a link to one that holds other files, which must never be evicted."""
 _ABANDONED_SECONDS = 60
 _TRIMMED_SHARE = 0.9
 _RECOUNT_SHARE = 0.05
@@ -64,7 +62,7 @@ class Files:
 
     def names(self, pattern: str) -> list[str]:
         """The newest first."""
-        return [path.name for _, _, path in self._listing(pattern)][::-1]
+        return [file.path.name for file in reversed(listing(self._folder, pattern))]
 
     def has(self, name: str) -> bool:
         return os.path.exists(self._folder / name)
@@ -139,34 +137,23 @@ class Files:
         if stat.S_ISDIR(mode) and mode & 0o077:
             with suppress(OSError):  # Some file systems have no modes.
                 self._folder.chmod(mode & 0o700)
-        for modified, _, path in self._listing(f"*{_PARTIAL}"):
+        for modified, _, path in listing(self._folder, f"*{_PARTIAL}"):
             if time.time_ns() - modified > _ABANDONED_SECONDS * 10**9:
                 self._delete(path.name)
-        listing = self._listing("*")
-        self.used = sum(size for _, size, _ in listing)
+        files = listing(self._folder)
+        self.used = sum(_on_disk(file.size) for file in files)
         limit = min(self.cap, self.used + disk_usage(self._folder).free - MIN_FREE_BYTES)
         if size > max(limit, 0):
             self._complain("the disk is nearly full" if limit < self.cap else "its cap is too low")
             return False
         if self.used + size > limit:
-            for _, freed, path in listing:
+            for file in files:
                 if self.used + size <= limit * _TRIMMED_SHARE:
                     break
-                self._delete(path.name)
-                self.used -= freed
+                self._delete(file.path.name)
+                self.used -= _on_disk(file.size)
         self._room = max(size, min(limit - self.used, int(limit * _RECOUNT_SHARE)))
         return True
-
-    def _listing(self, pattern: str) -> list[tuple[int, int, Path]]:
-        """Time, size and path, the oldest first."""
-        found = []
-        for path in self._folder.glob(pattern):
-            if not _OWN_NAME.fullmatch(path.name):
-                continue
-            with suppress(OSError):
-                status = path.stat()
-                found.append((status.st_mtime_ns, _on_disk(status.st_size), path))
-        return sorted(found)
 
     def _complain(self, cause: str) -> None:
         if self._failed_at is None:

@@ -7,6 +7,7 @@ from itertools import pairwise
 from attrs import define, field
 
 from magnitude.engine.prefixes.cache import MIN_TOKENS, SPARE_SPACING, Match, PrefixCache
+from magnitude.engine.prefixes.hashes import Hashes
 from magnitude.engine.prefixes.tree import Tokens, as_tokens, common_length
 from magnitude.engine.state import SequenceState, Snapshot
 from magnitude.engine.task import Task
@@ -26,11 +27,15 @@ class _Notes:
     prompt: Tokens
     """The tokens that could come from the cache."""
     reply_start: int
+    marks: Sequence[int]
+    """Where its messages end, and where the same request would resume."""
     stops: dict[int, _Stop] = field(factory=dict)
     """The lengths still ahead at which a step must end, for a snapshot."""
     leader: tuple[Task, int] | None = None
     """A running task that is computing this one's start, and how much of it."""
     tried_disk: bool = False
+    hashes: Hashes | None = None
+    """Of `prompt`. A waiting task looks at the disk before every step."""
 
 
 class Sharing:
@@ -46,7 +51,8 @@ class Sharing:
     def arrive(self, task: Task) -> None:
         if task.boundaries is not None:
             prompt = as_tokens(task.tokens[: task.wanted])
-            self._notes[task] = _Notes(prompt, max(task.boundaries, default=task.wanted))
+            reply_start = max(task.boundaries, default=task.wanted)
+            self._notes[task] = _Notes(prompt, reply_start, (*task.boundaries, task.wanted))
             self.cache.match(prompt)  # Now its prefix is the last to be evicted while it waits.
 
     def find(self, task: Task, running: Iterable[Task]) -> Match | None:
@@ -78,8 +84,9 @@ class Sharing:
         notes, disk = self._notes.get(task), self.cache.disk
         if not (notes and disk) or notes.tried_disk:
             return False
-        length, saved = disk.find(notes.prompt) or (0, notes.prompt)
-        if length < match.length + MIN_TOKENS:
+        notes.hashes = notes.hashes or disk.hashes(notes.prompt)
+        length, saved = disk.find(notes.hashes)
+        if not saved or length < match.length + MIN_TOKENS:
             return False
         if not self._loading:
             notes.tried_disk = True
@@ -160,10 +167,10 @@ class Sharing:
         if (notes := self._notes.get(task)) and task.state:
             self.stepped(task, task.state)
             computed = as_tokens(task.tokens[: task.state.length])
-            self.cache.keep(computed, task.state, reply_start=notes.reply_start)
+            self.cache.keep(computed, task.state, reply_start=notes.reply_start, marks=notes.marks)
             self.cache.thin(computed, self._boundaries(task, notes), task.cached or 0)
             if len(computed) > len(notes.prompt):
-                notes.prompt = computed
+                notes.prompt, notes.hashes = computed, None
             notes.stops.clear()
             notes.tried_disk = False
 
@@ -225,4 +232,5 @@ class Sharing:
             spare=stop is _Stop.SPARE,
             branch=stop is _Stop.BRANCH,
             reply_start=self._notes[task].reply_start,
+            marks=self._notes[task].marks,
         )
