@@ -33,7 +33,7 @@ def routes(state: ServerState) -> list[Route]:
         if state.remote(name):
             await state.attend(state.wait_for_library(), request.receive)
             return json_response(_describe(name, remote_context(), created))
-        survey = await state.attend(state.find(name), request.receive)
+        survey = await state.attend(state.find(name, fall_back=False), request.receive)
         return json_response(_describe(survey.name, survey.context, created))
 
     return [Route("/v1/models", list_models), Route("/v1/models/{id:path}", get_model)]

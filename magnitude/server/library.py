@@ -4,11 +4,13 @@ import re
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 from attrs import evolve
 
+from magnitude.catalog.entry import Entry
 from magnitude.catalog.lookup import Catalog, Listed
 from magnitude.checkpoint import open_checkpoint
 from magnitude.checkpoint.base import Checkpoint
@@ -16,6 +18,7 @@ from magnitude.checkpoint.hub_cache import cache_root, cached_entry
 from magnitude.errors import CheckpointError, MagnitudeError, OptionError
 from magnitude.options import EngineOptions
 from magnitude.server.failures import HTTPError
+from magnitude.server.naming import meant_by, served_as
 from magnitude.survey import Survey, Surveyor
 
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::([\w./+-]{1,200}))?", re.ASCII)
@@ -59,11 +62,22 @@ class Library:
         }
         return cls([*typed.values()], surveyor.budget, surveyor, typed)
 
-    def find(self, name: str | None) -> Survey:
-        if name and (survey := self.exactly(name)):
+    def find(self, name: str | None, *, fall_back: bool = True) -> Survey:
+        """With `fall_back`, the only named model also answers to a name that means nothing here."""
+        name = name or ""
+        if name and (survey := self.exactly(name) or self._in_any_case(name)):
             return survey
+        if meant := meant_by(name, self._entries):
+            for survey, ids in self._catalog_ids.items():
+                if ids & meant:
+                    return survey
+            message = (
+                f"no such model is served: {min(meant)} is in the catalog, and `magnitude pull` "
+                "downloads it. GET /v1/models lists the names that are served"
+            )
+            raise HTTPError(404, message, "model_not_found")
         # Agents send their vendor's model names, and with one model there is no doubt.
-        if len(self.named) == 1 or (self.named and not name):
+        if fall_back and (len(self.named) == 1 or (self.named and not name)):
             return self.named[0]
         message = "no such model is served: GET /v1/models lists those that are"
         raise HTTPError(404, message, "model_not_found")
@@ -96,6 +110,19 @@ class Library:
         for folder in sorted(cache_root().glob("models--*")) if self._surveyor else ():
             with suppress(MagnitudeError):  # The cache also holds models that are not for chat.
                 self._cached(folder.name.removeprefix("models--").replace("--", "/"))
+
+    @cached_property
+    def _entries(self) -> Mapping[str, Entry]:
+        return (self.catalog if self._surveyor else Catalog()).entries
+
+    @cached_property
+    def _catalog_ids(self) -> dict[Survey, set[str]]:
+        alone = len(self.named) == 1
+        return {survey: served_as(survey, self._entries, alone) for survey in self.named}
+
+    def _in_any_case(self, name: str) -> Survey | None:
+        names = {**{survey.name: survey for survey in self.known()}, **self._by_name}
+        return next((names[each] for each in names if each.lower() == name.lower()), None)
 
     def _cached(self, name: str) -> Survey | None:
         """The name only chooses among the cache's files. It is never opened as a path."""

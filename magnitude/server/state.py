@@ -107,8 +107,9 @@ class ServerState:
             raise HTTPError(404, message, "model_not_found")
         return self.controls.remotes[name]
 
-    async def find(self, name: str | None) -> Survey:
-        return await asyncio.to_thread((await self.wait_for_library()).find, name)
+    async def find(self, name: str | None, *, fall_back: bool = True) -> Survey:
+        library = await self.wait_for_library()
+        return await asyncio.to_thread(library.find, name, fall_back=fall_back)
 
     @asynccontextmanager
     async def lease(self, survey: Survey) -> AsyncIterator[ServedModel]:

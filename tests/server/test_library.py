@@ -8,7 +8,9 @@ from magnitude.errors import OptionError
 from magnitude.options import EngineOptions
 from magnitude.server import Library
 from magnitude.server.failures import HTTPError
-from tests.support.resources import hub_folder
+from tests.server.conftest import CHAT, MESSAGES, RESPONSES, body_for, survey_of
+from tests.support.fake_model import fake_model
+from tests.support.resources import SMOL, hub_folder
 
 OPTIONS = EngineOptions(backend="cpu")
 COMMIT = "0" * 40
@@ -66,6 +68,63 @@ def test_one_model_under_two_names_is_one_model(cache):
     library.scan()
     assert library.find("owner/whole") is library.find(typed) is library.named[0]
     assert library.known() == library.named
+
+
+OTHERS = [
+    "qwen3.5-9b",
+    "Qwen3.5-9B:Q8_0",
+    "qwen3.5-9b:latest",
+    "openai/qwen3.5-9b",
+    "unsloth/Qwen3.5-9B-MTP-GGUF:Q8_0",
+    "smollm2-360m",
+    "huggingfacetb/smollm2-360m-instruct",
+    "SmolLM2-360M-Instruct",
+]
+VENDORS = ["any", "gpt-5", "claude-sonnet-4-5", "openai/gpt-4o-mini", "", None]
+
+
+@pytest.mark.parametrize("typed", ["smollm2-135m", SMOL, "SmolLM2-135M-Instruct-f16", "renamed"])
+def test_a_model_answers_to_all_its_names_and_to_no_other_models(typed, cache):
+    if typed in ("smollm2-135m", SMOL):
+        (cache / "models--owner--whole").rename(cache / f"models--{SMOL.replace('/', '--')}")
+    else:
+        typed = copy_of_whole(cache, typed)
+    library = Library.open([typed], OPTIONS)
+    (served,) = library.named
+    own = [typed, served.name.upper(), "smollm2-135m", "SmolLM2-135M:BF16", SMOL, SMOL.lower()]
+    for name in own:
+        assert library.find(name) is library.find(name, fall_back=False) is served
+    for name in VENDORS:
+        assert library.find(name) is served
+    for name in OTHERS:
+        with pytest.raises(HTTPError, match="is in the catalog"):
+            library.find(name)
+
+
+@pytest.mark.parametrize("name", ["Qwen_Qwen3.6-27B-IQ4_XS", "someone/Qwen3.6-27B-GGUF:Q4_0"])
+def test_a_name_tells_apart_models_of_one_size(name):
+    surveys = [survey_of("mine", None), survey_of(name, None)]
+    library = Library(surveys, 0)
+    assert library.find("qwen3.6-27b") is library.find("Qwen/Qwen3.6-27B") is surveys[1]
+    with pytest.raises(HTTPError, match="is in the catalog"):
+        library.find("qwen3.8-27b")
+
+
+def test_among_several_models_a_size_is_no_name(cache):
+    library = Library.open([copy_of_whole(cache, name) for name in ("tuned", "base")], OPTIONS)
+    with pytest.raises(HTTPError, match="is in the catalog"):
+        library.find("smollm2-135m")
+
+
+def test_another_models_name_is_not_found_in_any_protocol(serve):
+    site = serve(fake_model("ok", name="mine"))
+    for path in (CHAT, RESPONSES, MESSAGES, f"{MESSAGES}/count_tokens"):
+        for name, status in [("qwen3.5-9b", 404), ("any", 200)]:
+            for stream in (False, True):
+                body = body_for(path, model=name, max_tokens=9, stream=stream)
+                assert site.http.post(path, json=body).status_code == status
+    for name, status in [("nonsense", 404), ("qwen3.5-9b", 404), ("mine", 200), ("MINE", 200)]:
+        assert site.http.get(f"/v1/models/{name}").status_code == status
 
 
 def test_two_models_with_one_name_are_refused(cache):
