@@ -6,6 +6,7 @@ import os
 import sys
 from pathlib import Path
 
+from magnitude.cli.pipes import has_input
 from magnitude.errors import OptionError
 
 MAX_PIPED_BYTES = 8 * 2**20
@@ -18,6 +19,14 @@ def piped() -> str:
     except OSError as error:
         raise OptionError(f"cannot read the prompt: {error.strerror or error}") from error
     return _decoded(data, "the prompt")
+
+
+def with_piped(question: str) -> str:
+    """Any piped text, then the question about it."""
+    text = piped() if sys.stdin and has_input(sys.stdin.fileno()) else ""
+    if not text.strip():
+        return question
+    return text.removesuffix("\n") + "\n\n" + question if question else text
 
 
 def saved(path: Path) -> str:

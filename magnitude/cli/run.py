@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from magnitude.cli.engine_options import Model
-from magnitude.cli.prompt import check, piped, typed
+from magnitude.cli.prompt import check, piped, typed, with_piped
 from magnitude.cli.terminal import show_error, write
 from magnitude.errors import OptionError, RequestError
 from magnitude.options import EngineOptions
@@ -21,7 +21,7 @@ def run(
     options: EngineOptions,
     prompt: Annotated[
         str | None,
-        Argument(metavar="PROMPT", help="Without it: what is piped in, or else a chat."),
+        Argument(metavar="PROMPT", help="It follows any piped text. With neither: a chat."),
     ] = None,
     system: Annotated[str | None, Option(metavar="TEXT", help="The system message.")] = None,
     max_tokens: Annotated[
@@ -47,8 +47,8 @@ def run(
 
     # Find what is wrong with the command before spending time on the model.
     Sampling(temperature=temperature or 0.0, seed=seed)
-    if prompt is None and not (sys.stdin and sys.stdin.isatty()):
-        prompt = piped()
+    if not (sys.stdin and sys.stdin.isatty()):
+        prompt = piped() if prompt is None else with_piped(prompt)
     if prompt is not None and not prompt.strip():
         raise OptionError("the prompt is empty")
     check(prompt or "")

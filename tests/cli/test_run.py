@@ -1,6 +1,7 @@
 import io
 import os
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -10,9 +11,70 @@ from tests.cli.commands import FAKE, finish, posix_only, start
 
 
 def test_one_answer():
-    done = finish("run", "echo", "Hi", "--system", "Be brief", stdin=b"unread")
+    done = finish("run", "echo", "Hi", "--system", "Be brief")
     turns = "(im_start)system\nBe brief(im_end)\n(im_start)user\nHi(im_end)\n(im_start)assistant\n"
     assert (done.returncode, done.stdout) == (0, turns)
+
+
+def asked(output):
+    return output.partition("user\n")[2].partition("(im_end)")[0]
+
+
+@pytest.mark.parametrize(
+    ("stdin", "question", "expected"),
+    [
+        (b"  one\r\ntwo\r\n", "Why?", "  one\ntwo\n\nWhy?"),
+        ("café".encode("utf-16"), "Why?", "café\n\nWhy?"),
+        (b"one\n", "", "one\n"),
+        (b"\n", "Why?", "Why?"),
+    ],
+)
+def test_piped_text_and_the_question_both_reach_the_model(stdin, question, expected):
+    assert asked(finish("run", "echo", question, stdin=stdin).stdout) == expected
+
+
+@posix_only
+@pytest.mark.parametrize("redirection", ["<&-", "</dev/null", "0>/dev/null"])
+def test_a_question_needs_no_standard_input(redirection):
+    shell = ["sh", "-c", f'"$@" {redirection}', "sh", *FAKE]
+    done = finish("run", "echo", "Why?", program=shell)
+    assert (asked(done.stdout), done.stderr.splitlines()[1:]) == ("Why?", [])
+
+
+@posix_only
+def test_a_question_leaves_the_terminal_unread():
+    keyboard, terminal = os.openpty()
+    try:
+        os.write(keyboard, b"typed ahead\n")
+        with start("run", "echo", "Why?", stdin=terminal) as process:
+            output, errors = process.communicate(timeout=60)
+    finally:
+        os.close(keyboard)
+        os.close(terminal)
+    assert (asked(output), errors.splitlines()[1:]) == ("Why?", [])
+
+
+IMPATIENT = [
+    sys.executable,
+    "-c",
+    "import runpy; from magnitude.cli import pipes; pipes.PATIENCE_SECONDS = 0;"
+    "runpy.run_module('tests.cli.fake_main', run_name='__main__')",
+]
+
+
+def test_a_pipe_that_a_script_left_open_does_not_hold_up_a_question():
+    with start("run", "echo", "Why?", program=IMPATIENT, stdin=subprocess.PIPE) as process:
+        assert process.wait(60) == 0
+        assert asked(process.stdout.read()) == "Why?"
+        assert "Nothing was piped in" in process.stderr.read()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_a_slow_command_in_a_pipeline_is_waited_for():
+    shell = ["sh", "-c", 'cat | "$@"', "sh", *IMPATIENT]
+    with start("run", "echo", "Why?", program=shell, stdin=subprocess.PIPE) as process:
+        assert "Waiting for the piped text" in process.stderr.readline()
+        assert asked(process.communicate("late", timeout=60)[0]) == "late\n\nWhy?"
 
 
 def test_reasoning_stays_out_of_the_answer_and_can_be_turned_off():
@@ -54,6 +116,7 @@ def test_model_text_cannot_drive_the_terminal(encoding, shown):
     [
         (["echo"], b"\n", "the prompt is empty"),
         (["echo"], b"\xff", "not valid UTF-8"),
+        (["echo", "Hi"], b"\xff", "not valid UTF-8"),
         (["echo"], b"\xff\xfeH", "not valid UTF-16"),
         (["echo"], "Hi".encode("utf-16-le"), "NUL bytes"),
         pytest.param(["echo"], b"y\n" * (2**22 + 1), "larger than 8 MiB", id="too large"),
