@@ -11,10 +11,13 @@ from magnitude.connect.documents import Key, parse
 from magnitude.connect.target import Target
 
 _INLINE = "OPENCODE_CONFIG_CONTENT"
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 def _settings(target: Target) -> dict[Key, Any]:
     limit = {"context": target.context, "output": target.max_output}
+    # It ignores a `--variant` that the model does not list.
+    variants = {effort: {"reasoningEffort": effort} for effort in _EFFORTS}
     key = f"{{env:{KEY_VARIABLE}}}" if target.key else NO_KEY
     return {
         ("model",): f"{PROVIDER}/{target.model}",
@@ -24,7 +27,7 @@ def _settings(target: Target) -> dict[Key, Any]:
             "name": "Magnitude",
             "npm": "@ai-sdk/openai-compatible",
             "options": {"baseURL": target.api, "apiKey": key},
-            "models": {target.model: {"limit": limit}},
+            "models": {target.model: {"limit": limit, "variants": variants}},
         },
     }
 

@@ -21,6 +21,8 @@ def _provider(target: Target) -> dict[str, Any]:
         "id": target.model,
         "name": target.model,
         "reasoning": True,
+        # Unless they are mapped, Pi sends nothing for "off" and lowers the last two to "high".
+        "thinkingLevelMap": {"off": "none", "xhigh": "xhigh", "max": "max"},
         "input": ["text"],
         "cost": {"input": 0, "output": 0, "cacheRead": 0, "cacheWrite": 0},
         "contextWindow": target.context,
