@@ -44,7 +44,7 @@ _INFILL = (
 )
 _HARMONY = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
 _KNOWN = frozenset(_TURN_ENDS).union(*_FILE_ENDS.values(), _INFILL, _HARMONY)
-_TAG = re.compile(r"<\S*[^\W\d]\S*>|\[/?[A-Z][A-Z_]+\]|｜\S+｜")
+_TAG = re.compile(r"<[\W\d]*[^\W\d]\S*>|\[/?[A-Z][A-Z_]+\]|｜\S+｜")
 _MARKUP = re.compile(r"</?[\w:-]+>")
 
 

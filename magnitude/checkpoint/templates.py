@@ -51,7 +51,7 @@ def read_source(path: Path) -> str:
 def _by_name(setting: object, source: Path) -> dict[str, str]:
     if isinstance(setting, list) and all(isinstance(item, dict) for item in setting):
         setting = {str(item.get("name")): item.get("template") for item in setting}
-    named = setting if isinstance(setting, dict) else {"default": setting}
+    named: dict[str, Any] = setting if isinstance(setting, dict) else {"default": setting}
     for template in named.values():
         if template and not isinstance(template, str):
             raise CheckpointError(f"{source}: chat_template must be text, not {quoted(template)}")

@@ -3,6 +3,8 @@
 import json
 import re
 import subprocess
+from itertools import takewhile
+from subprocess import PIPE
 
 import pytest
 from tokenizers.pre_tokenizers import ByteLevel
@@ -32,9 +34,11 @@ def vocabulary(folder, tags, template=None, kind=1, **keys):
 def llama_cpp(path, text):
     """Its ids for the text, and its end-of-generation tokens."""
     command = [peer("bin/llama-tokenize"), "-m", path, "--stdin", "--ids", "--no-escape", "-v"]
-    answer = subprocess.run(command, input=text.encode(), capture_output=True, check=True)
-    ends = re.findall(rb"EOG token += (\d+)", answer.stderr)
-    return json.loads(answer.stdout), set(map(int, ends))
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE) as process:
+        # It drops the rest of its log as it exits, so the text waits until the list is read.
+        log = b"".join(takewhile(lambda line: b"max token length" not in line, process.stderr))
+        ids, _ = process.communicate(text.encode())
+    return json.loads(ids), set(map(int, re.findall(rb"EOG token += (\d+)", log)))
 
 
 def stops(path):
