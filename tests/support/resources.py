@@ -23,6 +23,17 @@ SMOL_FILES = (
     "tokenizer_config.json",
     "vocab.json",
 )
+SMOL3 = "HuggingFaceTB/SmolLM3-3B"
+SMOL3_FILES = (
+    "chat_template.jinja",
+    "generation_config.json",
+    "model-00001-of-00002.safetensors",
+    "model-00002-of-00002.safetensors",
+    "model.safetensors.index.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+)
 
 
 def shared_file(name):
@@ -37,7 +48,7 @@ def hub_folder(repo=SMOL):
     from huggingface_hub import hf_hub_download
 
     folder = Path(hf_hub_download(repo, "config.json")).parent
-    for name in SMOL_FILES:
+    for name in SMOL3_FILES if repo == SMOL3 else SMOL_FILES:
         hf_hub_download(repo, name, revision=folder.name)
     return folder
 
