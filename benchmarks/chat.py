@@ -16,7 +16,17 @@ import psutil
 from magnitude.chat import ChatFormat
 from magnitude.chat.conversation import Conversation
 from magnitude.checkpoint import open_checkpoint
-from tests.chat.families import TEXT, as_written, call, conversation, model_of, tool, turn, widened
+from tests.chat.families import (
+    TEXT,
+    as_written,
+    call,
+    conversation,
+    guide_of,
+    model_of,
+    tool,
+    turn,
+    widened,
+)
 from tests.support.resources import peer, shared_file
 
 # The nearest vocabulary in llama.cpp's source. None is SmolLM2's, with the control tokens added.
@@ -73,17 +83,17 @@ def measure(name: str, book: str) -> dict[str, Any]:
     }
     prompt = chat.prepare(strict)
     reply = as_written(name, [("t1", {"p0": book[50_000:54_000]})])
-    tokens, constraint = tokenizer.encode(reply, add_special=False), prompt.constraint()
-    parser = prompt.parser()
-    texts = [tokenizer.token_bytes(token).decode(errors="replace") for token in tokens]
+    tokens = tokenizer.encode(reply, add_special=False)
+    guide = guide_of(prompt)
 
-    def constrain() -> None:
+    def follow(masks: bool) -> None:
         for token in tokens:
-            assert constraint.mask()[token]
-            constraint.accept(token)
+            assert not masks or (mask := guide.mask()) is None or mask[token]
+            guide.read(token, (), last=False)
 
-    row["mask_ms"] = 1e3 * seconds(constrain) / len(tokens)
-    row["parse_ms"] = 1e3 * seconds(lambda: list(map(parser.feed, texts))) / len(tokens)
+    row["constrained_ms"] = 1e3 * seconds(partial(follow, True)) / len(tokens)
+    guide = guide_of(chat.prepare(task(book, 1)))
+    row["parse_ms"] = 1e3 * seconds(partial(follow, False)) / len(tokens)
     return {key: round(value, 3) if type(value) is float else value for key, value in row.items()}
 
 

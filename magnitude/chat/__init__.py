@@ -1,6 +1,5 @@
 """Turns a conversation into the tokens that a model was trained to answer, and reads its reply."""
 
 from magnitude.chat.format import ChatFormat, Prompt
-from magnitude.chat.parser import ReplyParser
 
-__all__ = ["ChatFormat", "Prompt", "ReplyParser"]
+__all__ = ["ChatFormat", "Prompt"]

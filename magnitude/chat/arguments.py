@@ -1,4 +1,4 @@
-"""Rewrites a call's arguments as one JSON object while they are generated."""
+"""Rewrites arguments in JSON, or in something like it, as one JSON object while they come."""
 
 import json
 from contextlib import suppress
@@ -6,24 +6,16 @@ from typing import Any
 
 from magnitude.chat.schema import MAX_NESTING, Shape, plain_json
 from magnitude.chat.source import Reading, Sink, Source
-from magnitude.chat.syntax import SPACE, Calls, Parameter, phrase, to_json
+from magnitude.chat.syntax import SPACE, Calls, is_tag, to_json
 
 _ESCAPES = dict(zip('"\\/bfnrt', '"\\/\b\f\n\r\t', strict=True))
-_ANYTHING = Shape({})
+_CODE_DIGITS = {"u": 4, "x": 2, "U": 8}
+_CLOSERS = {"{": "}", "(": ")", "[": "]"}
+ANYTHING = Shape({})
 
 
 class UnfinishedError(Exception):
-    """The text ended where closing the object would pass a part off as the whole."""
-
-
-def read_arguments(
-    source: Source, calls: Calls, shape: Shape, sink: Sink, exact: bool
-) -> Reading[None]:
-    """`exact` says that a grammar shaped the text, so nothing in it is a slip to make up for."""
-    if calls.parameters:
-        yield from _Parameters(source, calls, sink, exact).object(shape)
-    else:
-        yield from LooseJson(source, sink, calls).object(shape)
+    """Closing the object could pass a part of it off as the whole, or a guess as what was meant."""
 
 
 def stored_arguments(text: str) -> dict[str, Any]:
@@ -37,36 +29,44 @@ def stored_arguments(text: str) -> dict[str, Any]:
         source.complete = True
         pieces: list[str] = []
         with suppress(UnfinishedError, ValueError):
-            next(LooseJson(source, pieces.append).object(_ANYTHING), None)
-            return dict(plain_json(json.loads("".join(pieces)), "arguments"))
+            next(LooseJson(source, pieces.append).members(ANYTHING), None)
+            return dict(plain_json(json.loads("".join(pieces) + "}"), "arguments"))
     return {"arguments": text} if text.strip() else {}
 
 
-def _escaping(sink: Sink) -> Sink:
+def escaping(sink: Sink) -> Sink:
     return lambda text: sink(to_json(text)[1:-1])
 
 
 class LooseJson:
-    """Reads JSON, a family's quoting of it, and common slips such as a missing brace or escape."""
+    """Reads JSON, a family's quoting of it, Python's keyword arguments, and common slips such as a
+    missing brace or escape."""
 
     def __init__(self, source: Source, sink: Sink, calls: Calls | None = None) -> None:
+        self.guessed = False
+        """Whether a quote was taken for one that the model forgot to escape."""
         self._source = source
         self._sink = sink
-        self._quote = calls.syntax.quote if calls else None
-        closing = calls.after_arguments.words if calls else ()
-        self._closing_tag = next((word for word in closing if word.startswith("<")), None)
+        self._quote = calls.quote if calls else None
+        closing = (*calls.after_arguments.words, *calls.closing.words) if calls else ()
+        self._closing_tag = next(filter(is_tag, closing), None)
+        self._parenthesis = ""
 
-    def object(self, shape: Shape, depth: int = 1) -> Reading[None]:
-        source, separator = self._source, ""
-        self._sink(source.pop())
-        while (yield from self._has_more("}")):
+    def members(self, shape: Shape, depth: int = 1) -> Reading[None]:
+        """An object without its closing brace, which says that it is whole."""
+        source, keys = self._source, set[str]()
+        bracket = _CLOSERS[source.pop()]
+        self._parenthesis += bracket.strip("}")
+        self._sink("{")
+        while (yield from self._has_more(bracket)):
             key = yield from self._key()
-            self._sink(f"{separator}{to_json(key)}: ")
-            separator = ", "
-            if (yield from source.skip_space()) in (":", "="):
-                source.pop()
+            following = yield from source.skip_space()
+            if key in keys or following not in (":", "=", ""):
+                raise UnfinishedError
+            self._sink(f"{', ' if keys else ''}{to_json(key)}: ")
+            keys.add(key)
+            source.pop(len(following))
             yield from self._value(shape.member(key), depth)
-        self._sink("}")
 
     def _array(self, shape: Shape, depth: int) -> Reading[None]:
         self._sink(self._source.pop())
@@ -85,7 +85,7 @@ class LooseJson:
             raise UnfinishedError
         if character == bracket:
             source.pop()
-        return character not in ("", "}", "]") and not (yield from self._at_closing_tag())
+        return character not in "}]" + self._parenthesis and not (yield from self._at_closing_tag())
 
     def _at_closing_tag(self, ahead: int = 0) -> Reading[bool]:
         tag = self._closing_tag
@@ -95,35 +95,41 @@ class LooseJson:
         if not (quote := (yield from self._opening_quote())):
             return (yield from self._bare(":=,}]"))
         pieces: list[str] = []
-        yield from self._string(quote, pieces.append)
+        yield from self._string(quote, pieces.append, ":=")
         return "".join(pieces)
 
     def _value(self, shape: Shape, depth: int) -> Reading[None]:
         character = yield from self._source.skip_space()
-        if character in ("{", "[") and depth < MAX_NESTING:
-            yield from (self.object if character == "{" else self._array)(shape, depth + 1)
+        if character in ("{", "[") and depth >= MAX_NESTING:
+            raise UnfinishedError
+        if character == "[":
+            yield from self._array(shape, depth + 1)
+        elif character == "{":
+            yield from self.members(shape, depth + 1)
+            self._sink("}")
         elif not (quote := (yield from self._opening_quote())):
-            text = (yield from self._bare(",}]")) or "null"
-            if self._source.cut_short and not (yield from self._source.peek()):
+            text = yield from self._bare(",}]")
+            if (self._source.cut_short or not text) and not (yield from self._source.peek()):
                 raise UnfinishedError
-            wants_text = "string" in shape.kinds and text != "null"
-            self._sink((shape if wants_text else _ANYTHING).convert(text))
+            wants_text = "string" in shape.kinds and text not in ("", "null", "None")
+            self._sink((shape if wants_text else ANYTHING).convert(text or "null"))
         elif shape.kinds and "string" not in shape.kinds:
             pieces: list[str] = []
-            yield from self._string(quote, pieces.append)
+            yield from self._string(quote, pieces.append, ",}]")
             self._sink(shape.convert("".join(pieces)))
         else:
             self._sink('"')
-            yield from self._string(quote, _escaping(self._sink))
+            yield from self._string(quote, escaping(self._sink), ",}]")
             self._sink('"')
 
     def _bare(self, stops: str) -> Reading[str]:
-        source = self._source
-        text = yield from source.read(stops + "<")
-        while (yield from source.peek()) == "<" and not (yield from self._at_closing_tag()):
-            text += source.pop()
-            text += yield from source.read(stops + "<")
-        return text.strip(SPACE)
+        source, tag = self._source, (self._closing_tag or "")[:1]
+        start, stops = source.position, stops + self._parenthesis + tag
+        yield from source.read(stops)
+        while tag and (yield from source.peek()) == tag and not (yield from self._at_closing_tag()):
+            source.pop()
+            yield from source.read(stops)
+        return source.since(start).strip(SPACE)
 
     def _opening_quote(self) -> Reading[str | None]:
         for quote in (self._quote, '"', "'"):
@@ -131,138 +137,53 @@ class LooseJson:
                 return self._source.pop(len(quote))
         return None
 
-    def _string(self, quote: str, sink: Sink) -> Reading[None]:
+    def _string(self, quote: str, sink: Sink, followers: str) -> Reading[None]:
         source, raw = self._source, quote == self._quote
         while character := (yield from source.stream(quote[0] + ("" if raw else "\\"), sink)):
             if character == "\\":
                 sink((yield from self._escape(quote)))
-            elif (yield from source.sees(quote)) and (raw or (yield from self._quote_closes())):
+            elif (yield from source.sees(quote)) and (yield from self._closes(quote, followers)):
                 source.pop(len(quote))
                 return
             else:
                 sink(source.pop())
         raise UnfinishedError
 
-    def _quote_closes(self) -> Reading[bool]:
+    def _closes(self, quote: str, followers: str) -> Reading[bool]:
         """A quote in the middle of words is one that the model forgot to escape."""
-        ahead = yield from self._source.past_space(1)
-        following = yield from self._source.peek(ahead)
-        return following in ",:=}]" or (yield from self._at_closing_tag(ahead))
+        ahead = yield from self._source.past_space(len(quote))
+        if (yield from self._source.peek(ahead)) in followers + self._parenthesis:
+            return True
+        if (yield from self._at_closing_tag(ahead)):
+            return True
+        self.guessed = True
+        return False
 
     def _escape(self, quote: str) -> Reading[str]:
         source = self._source
-        if (unit := (yield from self._code_unit())) is not None:
-            source.pop(6)
-            if 0xD800 <= unit < 0xDC00 <= (low := (yield from self._code_unit()) or 0) < 0xE000:
-                source.pop(6)
-                return chr(0x10000 + (unit - 0xD800) * 0x400 + low - 0xDC00)
-            return "\ufffd" if 0xD800 <= unit < 0xE000 else chr(unit)
+        # Python's strings have two more escapes, which in JSON are a regex's or a path's.
+        python = quote == "'" or self._parenthesis
+        if (code := (yield from self._code("uxU" if python else "u"))) is not None:
+            if 0xD800 <= code < 0xDC00:
+                start = source.position
+                if 0xDC00 <= (low := (yield from self._code("u")) or 0) < 0xE000:
+                    return chr(0x10000 + (code - 0xD800) * 0x400 + low - 0xDC00)
+                source.position = start
+            return "\ufffd" if 0xD800 <= code < 0xE000 or code > 0x10FFFF else chr(code)
         letter = yield from source.peek(1)
-        if letter != quote and letter not in _ESCAPES:
+        if letter not in _ESCAPES and letter != quote and not (python and letter == "'"):
             return source.pop()
         source.pop(2)
         return _ESCAPES.get(letter, letter)
 
-    def _code_unit(self) -> Reading[int | None]:
-        if not (yield from self._source.sees("\\u")):
+    def _code(self, letters: str) -> Reading[int | None]:
+        """Takes an escape that gives a character's number, or takes nothing."""
+        source = self._source
+        if (yield from source.peek()) != "\\" or (yield from source.peek(1)) not in tuple(letters):
             return None
-        digits = ""
-        for ahead in range(2, 6):
-            digit = yield from self._source.peek(ahead)
+        end = 2 + _CODE_DIGITS[(yield from source.peek(1))]
+        for ahead in range(2, end):
+            digit = yield from source.peek(ahead)
             if not digit or digit not in "0123456789abcdefABCDEF":
                 return None
-            digits += digit
-        return int(digits, 16)
-
-
-class _Parameters:
-    """Reads arguments that each have their own tags."""
-
-    def __init__(self, source: Source, calls: Calls, sink: Sink, exact: bool) -> None:
-        self._source = source
-        self._calls = calls
-        self._sink = sink
-        self._exact = exact
-        self._call_end = phrase("".join(calls.after_arguments.words[:1]))
-
-    def object(self, shape: Shape) -> Reading[None]:
-        source, separator = self._source, ""
-        self._sink("{")
-        while head := (yield from self._head()):
-            key, parameter = head
-            self._sink(f"{separator}{to_json(key)}: ")
-            separator = ", "
-            yield from self._value(parameter, shape.member(key))
-        if source.cut_short and not (yield from self._at_call_end()):
-            raise UnfinishedError
-        self._sink("}")
-
-    def _at_call_end(self) -> Reading[bool]:
-        ahead = yield from self._source.past_space()
-        return (yield from self._source.find(self._call_end, ahead)) is not None
-
-    def _head(self) -> Reading[tuple[str, Parameter] | None]:
-        source = self._source
-        if (yield from self._at_call_end()):
-            return None
-        with source.keeping() as start:
-            for parameter in self._calls.parameters:
-                if (yield from source.take(parameter.before_key, after_space=True)):
-                    key = yield from source.read(parameter.after_key.text[0] + "\n")
-                    if (yield from source.take(parameter.after_key)):
-                        return key, parameter
-                source.position = start
-        return None
-
-    def _value(self, parameter: Parameter, shape: Shape) -> Reading[None]:
-        parameters = self._calls.parameters
-        said_text = len(parameters) > 1 and parameter is parameters[0]
-        if said_text:
-            is_text = "string" in shape.kinds or not shape.kinds
-        else:
-            is_text = shape.kinds - {"null"} == {"string"} and not (
-                "null" in shape.kinds and (yield from self._at_null(parameter))
-            )
-        if is_text:
-            self._sink('"')
-            yield from self._text(parameter, _escaping(self._sink))
-            self._sink('"')
-            return
-        pieces: list[str] = []
-        yield from self._text(parameter, pieces.append)
-        text = "".join(pieces)
-        self._sink((shape if said_text or "string" in shape.kinds else _ANYTHING).convert(text))
-
-    def _at_null(self, parameter: Parameter) -> Reading[bool]:
-        for word in ("null", "None"):
-            if (yield from self._source.sees(word)):
-                return (yield from self._source.find(parameter.closing, len(word))) is not None
-        return False
-
-    def _text(self, parameter: Parameter, sink: Sink) -> Reading[None]:
-        source, closing = self._source, parameter.closing
-        stops = closing.lead[:1] + closing.words[0][0] + self._call_end.text[:1]
-        while (yield from source.stream(stops, sink)):
-            if (end := (yield from self._end_of_value(parameter))) is not None:
-                source.pop(end)
-                return
-            sink(source.pop())
-        raise UnfinishedError
-
-    def _end_of_value(self, parameter: Parameter) -> Reading[int | None]:
-        """Values are not escaped, so a closing tag counts only before something that may follow."""
-        source = self._source
-        if (end := (yield from source.find(parameter.closing))) is not None:
-            ahead = yield from source.past_space(end)
-            last = phrase("".join(self._calls.after_arguments.words[-1:]))
-            for following in (parameter.before_key, self._call_end, last):
-                if (yield from source.find(following, ahead, or_start=True)) is not None:
-                    return end
-        elif not self._exact:
-            # The model may close the call, and its reply, without closing the value.
-            framing = yield from source.shared(parameter.closing.lead)
-            whole = phrase(self._calls.after_arguments.text + self._calls.closing.text)
-            end = yield from source.find(whole, framing)
-            if end is not None and (yield from source.only_space_left(end)):
-                return None if source.cut_short else framing
-        return None
+        return int(source.pop(end)[2:], 16)

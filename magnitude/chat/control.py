@@ -6,18 +6,30 @@ rendered prompt is the template's own. Then it is put back and tokenized as ordi
 
 import re
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from itertools import groupby
 from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
+from magnitude.chat.syntax import MAX_MARKERS, marker
+
 if TYPE_CHECKING:
     from magnitude.checkpoint.tokenizer import Tokenizer
 
-_TAG = re.compile(r"<[^<>\s]+>")
+_TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 _BARRED = re.compile(r"<[|｜]\S+>|<\S+[|｜]>|｜\S+｜")
 _INDEX_DIGITS = 7
 _MAX_BRANCHINGS = 16
+
+
+def added_tokens(tokenizer: "Tokenizer") -> dict[int, str]:
+    """The spellings of the tokens that a vocabulary holds whole, special or not."""
+    return {
+        token: text
+        for token in range(tokenizer.size)
+        if tokenizer.is_marker(token)
+        and (text := tokenizer.token_bytes(token).decode(errors="replace"))
+    }
 
 
 class ControlTokens:
@@ -27,14 +39,10 @@ class ControlTokens:
     template or the reply's syntax writes it, or if it has bars, as no markup does.
     """
 
-    def __init__(self, tokenizer: "Tokenizer", template: str, reply_syntax: str) -> None:
+    def __init__(
+        self, tokenizer: "Tokenizer", added: Mapping[int, str], template: str, reply_syntax: str
+    ) -> None:
         self._tokenizer = tokenizer
-        added = {
-            token: text
-            for token in range(tokenizer.size)
-            if tokenizer.is_marker(token)
-            and (text := tokenizer.token_bytes(token).decode(errors="replace"))
-        }
         special = {token: text for token, text in added.items() if tokenizer.is_special(token)}
         written = set(_TAG.findall(template + reply_syntax))
         self._tags = {
@@ -42,10 +50,14 @@ class ControlTokens:
             for token, text in added.items()
             if token not in special and (text in written or _BARRED.fullmatch(text))
         }
-        self.markers = frozenset(
-            token for token, text in (special | self._tags).items() if text in reply_syntax
-        )
-        """The control tokens that a reply may hold, and that its parser must see."""
+        used = {t: text for t, text in (special | self._tags).items() if text in reply_syntax}
+        self.markers = {
+            t: marker(n, used[t]) for n, t in zip(range(MAX_MARKERS), used, strict=False)
+        }
+        """The control tokens that a reply may hold, each with the character that stands for it."""
+        self.spellings = {ord(mark): used[token] for token, mark in self.markers.items()}
+        self._marker_of = {text: chr(code) for code, text in self.spellings.items()}
+        self._marked = re.compile(any_of(self._marker_of))
         self.dividers = [
             text for text in special.values() if text in template and self._divides(text)
         ]
@@ -59,6 +71,10 @@ class ControlTokens:
             spelling: f"{mark}{index:0{_INDEX_DIGITS}d}" for index, spelling in enumerate(spellings)
         }
         self._spellings = {hidden: spelling for spelling, hidden in self._placeholders.items()}
+
+    def mark(self, text: str) -> str:
+        """As a parser sees the text, if each spelling in it was written as its token."""
+        return self._marked.sub(lambda match: self._marker_of[match[0]], text)
 
     def hide(self, text: str) -> str:
         return self._control.sub(lambda match: self._placeholders[match[0]], text)

@@ -1,13 +1,14 @@
 """A reply's deltas with its reasoning and tool calls set apart, for Python and the terminal."""
 
 import secrets
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from attrs import frozen
 
 from magnitude.chat.conversation import Answer, CallStart, Reasoning
-from magnitude.chat.parser import ReplyParser
+from magnitude.chat.guide import ReplyDelta
+from magnitude.chat.validation import BreachError, ReplyCheck
 from magnitude.engine.request import Delta
 from magnitude.engine.waiting import Stream
 
@@ -22,18 +23,16 @@ class ChatDelta(Delta):
 
 
 class DeltaReader:
-    def __init__(self, parser: ReplyParser, stop_tokens: Container[int]) -> None:
-        self._parser = parser
-        self._stop_tokens = stop_tokens
+    def __init__(self, check: ReplyCheck | None) -> None:
+        self._check = check
         self._calls: list[tuple[str, list[str]]] = []
 
     def read(self, delta: Delta) -> ChatDelta:
-        parts = self._parser.feed(delta.text)
-        if delta.finish_reason:
-            # A stop string ends a reply with the same reason as the model itself does.
-            parts += self._parser.finish(cut_short=delta.tokens[-1] not in self._stop_tokens)
+        assert isinstance(delta, ReplyDelta)
+        if self._check:
+            self._check.add(delta.parts, delta.whole_calls, delta.finish_reason == "stop")
         text = reasoning = ""
-        for part in parts:
+        for part in delta.parts:
             if isinstance(part, Answer):
                 text += part.text
             elif isinstance(part, Reasoning):
@@ -54,7 +53,7 @@ class DeltaReader:
             tokens=delta.tokens,
             text=text,
             logprobs=delta.logprobs,
-            finish_reason="length" if self._parser.unfinished else delta.finish_reason,
+            finish_reason=delta.finish_reason,
             reasoning=reasoning,
             tool_calls=calls,
         )
@@ -68,7 +67,11 @@ class ChatStream(Iterator[ChatDelta]):
         self._reader = reader
 
     def __next__(self) -> ChatDelta:
-        return self._reader.read(next(self._stream))
+        try:
+            return self._reader.read(next(self._stream))
+        except BreachError:
+            self.close()
+            raise
 
     def close(self) -> None:
         self._stream.close()

@@ -1,60 +1,52 @@
-"""What a chat template can express, learned by rendering small conversations through it."""
+"""What a chat template can express, learned by rendering small conversations through it.
+
+Each ability is learned apart, so that only one that is missing has to be supplied.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import date
 from functools import cached_property
+from itertools import product
 from typing import Any
 
-from magnitude.architecture import THINK_TAGS, Architecture
-from magnitude.chat.syntax import GENERIC, Calls, Thought
-from magnitude.chat.template import ChatTemplate
-from magnitude.errors import CheckpointError, RequestError
+from attrs import frozen
 
-Turn = dict[str, Any]
-"""A message as templates take it."""
+from magnitude.chat import probes
+from magnitude.chat.probes import ASK, RESULT, SYSTEM, TEXT, THOUGHT, Turn, said
+from magnitude.chat.syntax import to_json
+from magnitude.chat.template import ChatTemplate, TemplateError
+from magnitude.errors import RequestError
 
+SWITCHES = ("enable_thinking", "thinking")
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
-_SYSTEM: Turn = {"role": "system", "content": "SystemProbe"}
-_USER: Turn = {"role": "user", "content": "UserProbe"}
-_REPLY: Turn = {"role": "assistant", "content": "ReplyProbe"}
-_RESULT: Turn = {"role": "tool", "content": "ResultProbe", "tool_call_id": "probecall"}
-_FUNCTION: Turn = {"name": "probe", "arguments": {"count": 1, "text": "word"}}
-_CALL: Turn = {"id": "probecall", "type": "function", "function": _FUNCTION}
 _KEYWORDS = ("description", "type", "properties", "required", "nullable", "items", "enum")
+_BLOCKS = "content"
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", _BLOCKS)
+_NO_REASONING: Turn = {"reasoning_content": ""}
+
+Call = tuple[str, str, Mapping[str, Any]]
+"""An id, a name and arguments."""
 
 
-def _tool(properties: Mapping[str, Any]) -> Turn:
-    parameters = {"type": "object", "properties": properties}
-    function = {"name": "probe", "description": "ToolProbe", "parameters": parameters}
-    return {"type": "function", "function": function}
+@frozen
+class _CallStyle:
+    """How a template wants a turn with calls."""
 
-
-_TOOL = _tool({"text": {"type": "string"}})
+    arguments_as_text: bool = False
+    no_text: str | None = ""
 
 
 class Dialect:
-    """Each question costs one small rendering, the first time that it matters."""
+    """Each question costs a small rendering or a few, the first time that it matters."""
 
-    def __init__(
-        self, template: ChatTemplate, architecture: Architecture | None, named: Mapping[str, str]
-    ) -> None:
+    def __init__(self, template: ChatTemplate, named: Mapping[str, str]) -> None:
+        self.source = template.source
         self._template = template
         self._named = named
         self._efforts: dict[str, bool] = {}
-        pattern = architecture.reasoning if architecture else THINK_TAGS
-        declared = dict.fromkeys([*(architecture.calls if architecture else ()), GENERIC])
-        self._declared = [Calls(syntax) for syntax in declared]
-        thought = Thought(pattern)
-        self.thought = thought if thought.closing.words[0] in template.source else None
-        self.patterns = "\n".join(
-            [pattern, THINK_TAGS]
-            + [
-                part or ""
-                for s in declared
-                for part in (s.call, s.group, s.argument, s.json_argument, s.quote)
-            ]
-        )
-        """All the fixed text that replies may use."""
+        self._kept_in_text: dict[str, bool] = {}
 
     def render(
         self,
@@ -64,56 +56,126 @@ class Dialect:
         *,
         open_reply: bool = True,
     ) -> str:
+        if self._needs_reasoning:
+            turns = [_NO_REASONING | t if t["role"] == "assistant" else t for t in turns]
         fixed = {"messages": turns, "tools": tools or None, "add_generation_prompt": open_reply}
-        variables = {"documents": None, **(options or {}), **self._named, **fixed}
-        return self._template.render(**variables)
+        defaults: dict[str, Any] = {"documents": None}
+        if "strftime_now" not in self.source:
+            # Llama's templates otherwise say that it is the day of their release.
+            defaults["date_string"] = date.today().strftime("%d %b %Y")
+        return self._template.render(**{**defaults, **(options or {}), **self._named, **fixed})
 
-    @cached_property
-    def syntaxes(self) -> list[Calls]:
-        """The one to prompt and constrain with comes first."""
-        own = self.native_calls or next(c for c in self._declared if c.syntax == GENERIC)
-        return [own, *(calls for calls in self._declared if calls is not own)]
+    def attempt(
+        self,
+        turns: Sequence[Turn],
+        tools: Sequence[Mapping[str, Any]] = probes.TOOLS,
+        *,
+        open_reply: bool = True,
+        thinking: bool | None = None,
+        **options: Any,
+    ) -> str:
+        """Empty if the template refuses or fails."""
+        if thinking is not None:
+            options |= dict.fromkeys(SWITCHES, thinking)
+        try:
+            return self.render(turns, tools, options, open_reply=open_reply)
+        except (RequestError, TemplateError):
+            return ""
 
-    @cached_property
-    def native_calls(self) -> Calls | None:
-        rendered = "".join(self._exchange("", 1).split())
-        call = [(_FUNCTION["name"], _FUNCTION["arguments"])]
-        written = (c for c in self._declared if "".join(c.write(call).split()) in rendered)
-        return next(written, None) if _RESULT["content"] in rendered else None
+    def reply(self, text: str, calls: Sequence[Call] = (), reasoning: str = "") -> Turn:
+        """An assistant's turn, with each part where the template looks for it."""
+        return _reply(text, calls, self._call_style, reasoning, reasoning and self.reasoning_field)
+
+    def exchange(
+        self, text: str, count: int, arguments: Mapping[str, Any] = probes.ARGUMENTS, **more: str
+    ) -> list[Turn]:
+        """A question, a reply with `count` calls, and their results."""
+        return [ASK, self.reply(text, _calls(count, arguments), **more), *_results(count)]
 
     @cached_property
     def lists_tools(self) -> bool:
-        return self.native_calls is not None and "ToolProbe" in self._exchange("", 1)
+        return probes.DESCRIPTION in self.attempt([ASK])
+
+    @cached_property
+    def writes_calls(self) -> bool:
+        return probes.VALUES[0] in self.attempt(self.exchange("", 1))
+
+    @cached_property
+    def shows_results(self) -> bool:
+        """A template that knows nothing of tools may still print any role that it is given."""
+        knows = self.lists_tools or self.writes_calls
+        return knows and RESULT in self.attempt(self.exchange(TEXT * (not self.writes_calls), 1))
 
     @cached_property
     def several_calls(self) -> bool:
-        return self.native_calls is None or bool(self._exchange("", 2))
+        return self.attempt(self.exchange("", 2)).count(probes.VALUES[0]) > 1
+
+    @cached_property
+    def takes_any_id(self) -> bool:
+        long = "call_" + probes.IDS[0]
+        reply = self.reply("", [(long, probes.NAMES[0], {})])
+        return bool(self.attempt([ASK, reply, _results(1)[0] | {"tool_call_id": long}]))
 
     @cached_property
     def moves_text_after_results(self) -> bool:
-        rendered = self._exchange(_REPLY["content"], 1)
-        return rendered.find(_REPLY["content"]) > rendered.find(_RESULT["content"])
+        rendered = self.attempt(self.exchange(TEXT, 1))
+        return rendered.find(TEXT) > rendered.find(RESULT) >= 0
 
     @cached_property
     def drops_text_beside_calls(self) -> bool:
-        return _REPLY["content"] not in self._exchange(_REPLY["content"], 1)
+        rendered = self.attempt(self.exchange(TEXT, 1, reasoning=THOUGHT))
+        return TEXT not in rendered or probes.VALUES[0] not in rendered
+
+    @cached_property
+    def reasoning_field(self) -> str | None:
+        """Where the template reads an assistant's reasoning, if it does."""
+        for name, count in product(_REASONING_FIELDS, (0, 1)):
+            reply = _reply("" if count else TEXT, _calls(count), self._call_style, THOUGHT, name)
+            rendered = self.attempt([ASK, reply, *_results(count)], open_reply=False, thinking=True)
+            # A template that takes no blocks may print their list as Python spells it.
+            if THOUGHT in rendered and not re.search(f"{THOUGHT}['\"]", rendered):
+                return name
+        return None
+
+    def keeps_reasoning_in_text(self, pattern: str) -> bool:
+        """Others cut it out, as their models expect."""
+        if pattern not in self._kept_in_text:
+            reply = said("assistant", pattern.replace("$text", THOUGHT) + TEXT)
+            self._kept_in_text[pattern] = THOUGHT in self.attempt([ASK, reply, ASK], thinking=True)
+        return self._kept_in_text[pattern]
 
     @cached_property
     def needs_user(self) -> bool:
-        return _SYSTEM["content"] not in self._attempt([_SYSTEM], [_TOOL])
+        return SYSTEM not in self.attempt([said("system", SYSTEM)])
 
     @cached_property
     def first_system(self) -> bool:
-        return _SYSTEM["content"] in self._attempt([_SYSTEM, _USER])
+        return SYSTEM in self.attempt([said("system", SYSTEM), ASK])
 
     @cached_property
     def late_system(self) -> bool:
-        rendered = self._attempt([_USER, _REPLY, _SYSTEM, _USER])
-        return rendered.find(_SYSTEM["content"]) > rendered.find(_REPLY["content"])
+        rendered = self.attempt([ASK, said("assistant", TEXT), said("system", SYSTEM), ASK])
+        return rendered.find(SYSTEM) > rendered.find(TEXT)
 
     @cached_property
     def must_alternate(self) -> bool:
-        return not self._attempt([_USER, _USER])
+        return not self.attempt([ASK, ASK])
+
+    @cached_property
+    def needs_descriptions(self) -> bool:
+        bare = probes.tool(probes.NAMES[0], {"text": {"type": "string"}})
+        del bare["function"]["description"]
+        return not self.attempt([ASK], [bare])
+
+    @cached_property
+    def shows_whole_schemas(self) -> bool:
+        """Whether references and alternatives reach the prompt."""
+        inner = {"type": "object", "properties": {"FieldProbe": {"type": "string"}}}
+        choice = {"anyOf": [{"type": "string", "enum": ["ChoiceProbe"]}, {"type": "null"}]}
+        properties = {"a": {"$ref": "#/$defs/inner"}, "b": choice}
+        tool = probes.tool(probes.NAMES[0], properties, **{"$defs": {"inner": inner}})
+        rendered = self.attempt([ASK], [tool])
+        return "FieldProbe" in rendered and "ChoiceProbe" in rendered
 
     def omits_parameter(self, name: str) -> bool:
         return name in _KEYWORDS and name in self._omitted_parameters
@@ -121,7 +183,7 @@ class Dialect:
     @cached_property
     def _omitted_parameters(self) -> set[str]:
         described = {name: {"type": "string", "description": f"{name}Probe"} for name in _KEYWORDS}
-        rendered = self._attempt([_USER], [_tool(described)])
+        rendered = self.attempt([ASK], [probes.tool(probes.NAMES[0], described)])
         return {name for name in _KEYWORDS if self.lists_tools and f"{name}Probe" not in rendered}
 
     def nearest_effort(self, effort: str) -> str | None:
@@ -131,34 +193,66 @@ class Dialect:
         wanted = _EFFORTS.index(effort) + 0.1
         for level in sorted(_EFFORTS, key=lambda level: abs(_EFFORTS.index(level) - wanted)):
             if level not in self._efforts:
-                options = {"enable_thinking": True, "reasoning_effort": level}
-                self._efforts[level] = bool(self._attempt([_USER], (), options))
+                rendered = self.attempt([ASK], thinking=True, reasoning_effort=level)
+                self._efforts[level] = bool(rendered)
             if self._efforts[level]:
                 # Others ignore them, which must not give less effort than a lower level does.
                 up_to = reversed(_EFFORTS[: _EFFORTS.index(level) + 1])
-                named = (
-                    low for low in up_to if re.search(f"['\"]{low}['\"]", self._template.source)
-                )
+                named = (low for low in up_to if re.search(f"['\"]{low}['\"]", self.source))
                 return next(named, level)
         return None
 
-    def _exchange(self, text: str, calls: int) -> str:
-        reply = {"role": "assistant", "content": text, "tool_calls": [_CALL] * calls}
-        return self._attempt([_USER, reply, *[_RESULT] * calls], [_TOOL])
+    @cached_property
+    def _needs_reasoning(self) -> bool:
+        def takes(reply: Turn) -> bool:
+            with suppress(RequestError, TemplateError):
+                return bool(self._template.render(messages=[ASK, reply], **self._named))
+            return False
 
-    def _attempt(
-        self,
-        turns: Sequence[Turn],
-        tools: Sequence[Mapping[str, Any]] = (),
-        options: Mapping[str, Any] | None = None,
-    ) -> str:
-        """Empty if the template refuses or fails. One that fails on anything raises."""
-        # The answer is kept for good, so it must not come from a renderer that was killed.
-        for _ in range(2):
-            try:
-                return self.render(turns, tools, options)
-            except RequestError:
-                break
-            except CheckpointError:
-                self.render([_USER])
-        return ""
+        reply = said("assistant", TEXT)
+        return not takes(reply) and takes(_NO_REASONING | reply)
+
+    @cached_property
+    def _call_style(self) -> _CallStyle:
+        """Of those that work, the one that writes least: others add an empty text, or `None`."""
+        styles = [_CallStyle(*each) for each in product((False, True), ("", None))]
+        written = {s: self.attempt([ASK, _reply("", _calls(1), s), *_results(1)]) for s in styles}
+        working = [style for style in styles if probes.VALUES[0] in written[style]]
+        return min(working, key=lambda s: (s.arguments_as_text, len(written[s])), default=styles[0])
+
+
+def _calls(count: int, arguments: Mapping[str, Any] = probes.ARGUMENTS) -> list[Call]:
+    return [(probes.IDS[n], probes.NAMES[n], arguments) for n in range(count)]
+
+
+def _results(count: int) -> list[Turn]:
+    return [said("tool", RESULT) | {"tool_call_id": probes.IDS[n]} for n in range(count)]
+
+
+def _reply(
+    text: str,
+    calls: Sequence[Call],
+    style: _CallStyle,
+    reasoning: str = "",
+    field: str | None = None,
+) -> Turn:
+    turn = said("assistant", text)
+    if calls:
+        turn["content"] = text or style.no_text
+        turn["tool_calls"] = [
+            {
+                "id": call_id,
+                "type": "function",
+                "function": {
+                    "name": name,
+                    "arguments": to_json(arguments) if style.arguments_as_text else arguments,
+                },
+            }
+            for call_id, name, arguments in calls
+        ]
+    if reasoning and field == _BLOCKS:
+        turn["content"] = [{"type": "thinking", "thinking": reasoning}]
+        turn["content"] += [{"type": "text", "text": text}] if text else []
+    elif reasoning and field:
+        turn[field] = reasoning
+    return turn

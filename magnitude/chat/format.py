@@ -3,35 +3,52 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Literal
+from functools import partial
+from typing import TYPE_CHECKING, Literal
 
-from attrs import evolve, field, frozen
+from attrs import evolve, frozen
 
-from magnitude.chat.constraint import Constraints
-from magnitude.chat.control import ControlTokens
-from magnitude.chat.conversation import Conversation
-from magnitude.chat.dialect import Dialect, Turn
+from magnitude.architecture import Architecture
+from magnitude.chat.budget import DEFAULT_BUDGET, Budget, budget_of
+from magnitude.chat.constraint import Constraint, Constraints, Wanted
+from magnitude.chat.control import ControlTokens, added_tokens
+from magnitude.chat.conversation import Conversation, Tool
+from magnitude.chat.dialect import Dialect
 from magnitude.chat.encoding import PromptEncoder, shared_length
+from magnitude.chat.expectation import Expectation
+from magnitude.chat.guide import ReplyGuide, ReplyTokens
 from magnitude.chat.history import History
 from magnitude.chat.length import PIECE, refuse_far_too_long
-from magnitude.chat.parser import Expectation, ReplyParser
-from magnitude.chat.syntax import SPACE
+from magnitude.chat.probes import Turn
+from magnitude.chat.relaxing import ANY_OBJECT, closed
+from magnitude.chat.reply_syntax import ReplySyntax, reply_syntax
+from magnitude.chat.schema import Schema
+from magnitude.chat.syntax import SPACE, Calls, Section
 from magnitude.chat.template import ChatTemplate
-from magnitude.engine.request import Constraint
+from magnitude.chat.validation import Promise, ReplyCheck, Validator
+from magnitude.engine.request import Request
 from magnitude.errors import CheckpointError, ContextOverflowError, RequestError
 from magnitude.model import LoadedModel
+from magnitude.report import notice
+
+if TYPE_CHECKING:
+    from magnitude.checkpoint.tokenizer import Tokenizer
 
 
 @frozen
 class Prompt:
     tokens: Sequence[int]
-    boundaries: Sequence[int] = ()
-    markers: frozenset[int] = frozenset()
-    constraint: Callable[[], Constraint] | None = None
-    expected: Expectation = field(factory=Expectation)
+    boundaries: Sequence[int]
+    expected: Expectation
+    guide: Callable[[Request, int], ReplyGuide]
+    promise: Promise | None
 
-    def parser(self) -> ReplyParser:
-        return ReplyParser(self.expected)
+    def guiding(self, request: Request) -> Request:
+        """The request, with all that makes its output a reply to this prompt."""
+        return evolve(request, guide=self.guide, boundaries=self.boundaries)
+
+    def check(self) -> ReplyCheck | None:
+        return ReplyCheck(self.promise) if self.promise else None
 
 
 class ChatFormat:
@@ -40,76 +57,197 @@ class ChatFormat:
     Keep it: only its first use is slow. Safe to share between threads.
     """
 
-    def __init__(self, model: LoadedModel) -> None:
+    def __init__(self, model: LoadedModel, reasoning_budget: int = DEFAULT_BUDGET) -> None:
         self._model = model
+        self._reasoning_budget = reasoning_budget
         self._lock = threading.Lock()
-        self._writer: _Writer | None = None
+        self._writers: dict[str, _Writer] = {}
+        self._told = False
 
     def prepare(self, conversation: Conversation) -> Prompt:
-        return self._ready().prepare(conversation)
+        if conversation.tools:
+            self.tell_if_generic()
+        conversation, budget = self._budgeted(conversation)
+        return self._writer(bool(conversation.tools)).prepare(conversation, budget)
+
+    def render(self, conversation: Conversation) -> str:
+        """The prompt's text. In it, a quoted control token looks like a real one."""
+        return self._writer(bool(conversation.tools)).render(self._budgeted(conversation)[0])
 
     def count(self, conversation: Conversation) -> int:
         """The prompt's length, even past the context. Far past it, to one token in thousands."""
-        return self._ready().count(conversation)
+        return self._writer(bool(conversation.tools)).count(self._budgeted(conversation)[0])
 
-    def _ready(self) -> "_Writer":
+    def tell_if_generic(self) -> None:
+        if not self._told and (remark := self._writer(with_tools=True).syntax.remark):
+            notice(f"{self._model.name}: {remark}")
+        self._told = True
+
+    def _budgeted(self, conversation: Conversation) -> tuple[Conversation, Budget]:
+        """With no budget at all, the template is told not to reason."""
+        stated, effort = conversation.reasoning_budget, conversation.effort
+        budget = budget_of(stated, effort, self._reasoning_budget)
+        return evolve(conversation, thinking=False) if not budget.tokens else conversation, budget
+
+    def _writer(self, with_tools: bool) -> "_Writer":
+        model = self._model
+        if model.tokenizer is None:
+            raise RequestError(f"{model.name} has no tokenizer: use completions, with token ids")
+        if not (template := (with_tools and model.tool_template) or model.chat_template):
+            raise RequestError(
+                f"{model.name} has no chat template: give it one with --chat-template FILE, or use "
+                "completions (/v1/completions, or `generate` in Python)"
+            )
         with self._lock:
-            self._writer = self._writer or _Writer(self._model)
-            return self._writer
+            if template not in self._writers:
+                self._writers[template] = _Writer(model, model.tokenizer, template)
+            return self._writers[template]
+
+
+def learn(
+    template: str,
+    tokenizer: "Tokenizer | None",
+    architecture: Architecture | None,
+    stops: frozenset[int],
+    added: dict[int, str] | None = None,
+) -> tuple[Dialect, ReplySyntax]:
+    """What a template can express, and how the model that it belongs to writes its replies."""
+    added = added or (added_tokens(tokenizer) if tokenizer else {})
+    names = ("bos_token", "eos_token")
+    named = {name: text for name in names if (text := getattr(tokenizer, name, None)) is not None}
+    ends = {added[token] for token in stops if token in added}
+    written = {text for text in added.values() if text.strip() and text in template}
+    dialect = Dialect(ChatTemplate(template), named)
+    return dialect, reply_syntax(dialect, architecture, written | ends, ends)
 
 
 class _Writer:
-    def __init__(self, model: LoadedModel) -> None:
-        tokenizer = model.tokenizer
-        if tokenizer is None:
-            raise RequestError(f"{model.name} has no tokenizer: use completions, with token ids")
-        if not model.chat_template:
-            raise RequestError(
-                f"{model.name} has no chat template: use completions (/v1/completions, or "
-                "`generate` in Python), or an instruction-tuned model"
-            )
-        tokens = {"bos_token": tokenizer.bos_token, "eos_token": tokenizer.eos_token}
-        named = {name: text for name, text in tokens.items() if text is not None}
+    def __init__(self, model: LoadedModel, tokenizer: "Tokenizer", template: str) -> None:
+        added = added_tokens(tokenizer)
         self._tokenizer = tokenizer
         self._context = model.context
-        self._dialect = Dialect(ChatTemplate(model.chat_template), model.architecture, named)
-        self._control = ControlTokens(tokenizer, model.chat_template, self._dialect.patterns)
-        self._encoder = PromptEncoder(self._control)
+        self._bos = (tokenizer.bos_token or "") if model.chat_bos else ""
+        self._dialect, syntax = learn(
+            template, tokenizer, model.architecture, model.stop_tokens, added
+        )
+        self.syntax = syntax
+        self._control = control = ControlTokens(tokenizer, added, template, syntax.fixed_text)
+        self._encoder = PromptEncoder(control)
+        calls = {each: Calls(each, control.mark) for each in syntax.all_calls}
+        self._expected = Expectation(
+            thought=Section(syntax.reasoning, control.mark) if syntax.reasoning else None,
+            answer=Section(syntax.answer, control.mark) if syntax.answer else None,
+            syntaxes=[*calls.values()],
+            after_text=calls[syntax.after_text],
+            spellings=control.spellings,
+            special="".join(m for t, m in control.markers.items() if tokenizer.is_special(t)),
+        )
+        closing = Section(syntax.reasoning).closing.text.rstrip(SPACE) if syntax.reasoning else ""
+        self._tokens = ReplyTokens(
+            tokenizer=tokenizer,
+            columns=model.vocabulary,
+            ends=model.stop_tokens | {t for t, text in added.items() if text in syntax.turn_ends},
+            markers=control.markers,
+            mark=control.mark,
+            closing=control.encode(closing),
+        )
+        self._validator = Validator()
         self._constraints = Constraints(
-            tokenizer, model.vocabulary, model.stop_tokens, self._control.markers
+            tokenizer, model.vocabulary, self._tokens.ends, control.markers
         )
 
+    def render(self, conversation: Conversation) -> str:
+        return self._control.reveal(self._text(self._history(conversation))[0])
+
     def count(self, conversation: Conversation) -> int:
-        text = History(conversation, self._dialect, self._control).prompt()
         try:
-            return len(self._encode(text, [])[0])
+            return len(self._encode(self._text(self._history(conversation))[0], [])[0])
         except ContextOverflowError as error:
             return error.tokens
 
-    def prepare(self, conversation: Conversation) -> Prompt:
-        history = History(conversation, self._dialect, self._control)
-        text = history.prompt()
+    def prepare(self, conversation: Conversation, budget: Budget) -> Prompt:
+        history = self._history(conversation)
+        text, start = self._text(history)
         expected = self._expect(conversation, history, text)
+        begun = history.begun.content if history.begun else ""
+        promise = self._promise(conversation, expected, begun)
         places: list[int] = []
         # Boundaries only help the cache, so a template may refuse to show them.
         with suppress(RequestError, CheckpointError):
-            places.extend(_places(history, text))
+            places.extend(start + place for place in _places(history, text[start:]))
         tokens, counts = self._encode(text, places)
         constraint = None
         if expected.constrained:
-            begun = history.begun.content if history.begun else ""
-            grammar = self._constraints.compile(conversation, expected, begun)
-            constraint, expected = grammar.constraint, evolve(expected, allows=grammar.allows)
-        if conversation.tool_choice == "none" or not expected.tools:
+            constraint = self._constrain(expected, promise)
+            expected = evolve(expected, allows=constraint.allows)
+        if not expected.tools:
             expected = evolve(expected, syntaxes=())
+        if history.thinking_off and expected.reasoning == "open":
+            budget = Budget(0, stated=True)  # The template has no switch.
+        guide = partial(
+            ReplyGuide,
+            tokens=self._tokens,
+            expected=expected,
+            constraint=constraint,
+            budget=budget,
+            continues=conversation.continues_reply,
+            has_answer=bool(begun),
+        )
+        binding = promise.tools or promise.answer is not None or promise.must_call
         boundaries = tuple(sorted(set(counts) - {0}))
-        return Prompt(tokens, boundaries, self._control.markers, constraint, expected)
+        return Prompt(tokens, boundaries, expected, guide, promise if binding else None)
+
+    def _history(self, conversation: Conversation) -> History:
+        return History(conversation, self._dialect, self.syntax, self._control)
+
+    def _text(self, history: History) -> tuple[str, int]:
+        """The prompt, and where in it the template's own text starts."""
+        text = history.prompt()
+        bos = "" if text.lstrip(SPACE).startswith(self._bos) else self._bos
+        return bos + text, len(bos)
 
     def _encode(self, text: str, places: Sequence[int]) -> tuple[list[int], list[int]]:
         pieces = self._encoder.divide(text)
         if any(len(piece) > PIECE for piece in pieces):
             refuse_far_too_long(self._control.reveal(text), self._tokenizer, self._context)
         return self._encoder.encode(pieces, places)
+
+    def _promise(self, conversation: Conversation, expected: Expectation, begun: str) -> Promise:
+        validator, must_call = self._validator, conversation.tool_choice == "required"
+        strict = {
+            tool.name: validator.valid(tool.parameters, f"the tool {tool.name[:80]!r}", "tools")
+            for tool in conversation.tools
+            if tool.strict
+        }
+        if (answer := conversation.answer_schema) is not None:
+            answer = validator.valid(answer, "the answer", "response_format")
+        return Promise(
+            validator=validator,
+            tools={name: strict[name] for name in expected.tools if name in strict},
+            answer=None if must_call else answer,
+            begun=begun,
+            must_call=must_call,
+        )
+
+    def _constrain(self, expected: Expectation, promise: Promise) -> Constraint:
+        def arguments(tool: Tool) -> Schema:
+            if tool.strict:
+                return closed(promise.tools[tool.name])
+            if promise.must_call:
+                return closed(self._validator.mended(tool.parameters, "tools"))
+            return ANY_OBJECT
+
+        wanted = Wanted(
+            arguments={name: arguments(tool) for name, tool in expected.tools.items()},
+            answer=promise.answer,
+            must_call=promise.must_call,
+        )
+        constraint = self._constraints.compile(wanted, expected)
+        if promise.begun and promise.answer is not None:
+            constraint.accept_text(promise.begun)
+            if constraint.lost:
+                raise RequestError("the reply to continue does not fit the schema", "messages")
+        return constraint
 
     def _expect(self, conversation: Conversation, history: History, text: str) -> Expectation:
         offered = {tool.name: tool for tool in conversation.tools}
@@ -119,37 +257,34 @@ class _Writer:
                 f"tool_choice names an unknown tool: {unknown[0][:80]!r}", "tool_choice"
             )
         tools = {} if conversation.tool_choice == "none" else {n: offered[n] for n in names}
-        if conversation.tool_choice == "required" and not tools:
+        must_call = conversation.tool_choice == "required"
+        if must_call and not tools:
             raise RequestError("tool_choice requires a call, but there is no tool", "tool_choice")
         structured = conversation.answer_schema is not None
         limits_calls = (
-            conversation.tool_choice != "auto"
-            or len(tools) < len(offered)
-            or not conversation.parallel_calls
-            or any(tool.strict for tool in tools.values())
+            must_call or len(tools) < len(offered) or any(t.strict for t in tools.values())
         )
-        constrained = structured or bool(offered and limits_calls)
-        return Expectation(
-            thought=self._dialect.thought,
+        constrained = structured or limits_calls
+        # Made to call a tool, a model that never learned to goes on calling to the token limit.
+        untaught = must_call and not self.syntax.taught
+        single = constrained and self._dialect.writes_calls and not self._dialect.several_calls
+        return evolve(
+            self._expected,
             reasoning=self._reasoning(history, text, constrained),
-            syntaxes=self._dialect.syntaxes if offered else (),
+            syntaxes=self._expected.syntaxes if offered else (),
             tools=tools,
-            parallel=bool(tools) and self._allows_several(conversation),
+            parallel=conversation.parallel_calls and not (untaught or single),
             constrained=constrained,
             structured=structured,
         )
 
-    def _allows_several(self, conversation: Conversation) -> bool:
-        # Made to call a tool, a model that never learned to goes on calling to the token limit.
-        untaught = conversation.tool_choice == "required" and self._dialect.native_calls is None
-        return conversation.parallel_calls and self._dialect.several_calls and not untaught
-
     def _reasoning(
         self, history: History, text: str, constrained: bool
     ) -> Literal["open", "possible", "over"]:
-        thought, begun, text = self._dialect.thought, history.begun, text.rstrip(SPACE)
-        if thought is None or (begun and begun.content):
+        begun, text = history.begun, text.rstrip(SPACE)
+        if self.syntax.reasoning is None or (begun and begun.content):
             return "over"
+        thought = Section(self.syntax.reasoning)
         if (begun and begun.reasoning) or text.endswith(thought.opening.text.strip(SPACE)):
             return "open"
         # A model may reason though it was told not to. Only a grammar can keep it from that.

@@ -17,13 +17,13 @@ from magnitude.chat.messages import join_replies
 
 def with_reply(conversation: Conversation, parts: Sequence[Part]) -> list[Message]:
     """The conversation's messages, ending with the whole reply."""
-    messages, reply = list(conversation.messages), _gather(parts)
+    messages, reply = list(conversation.messages), gather(parts)
     if conversation.continues_reply:
         [reply] = join_replies([messages.pop(), reply])
     return [*messages, reply]
 
 
-def _gather(parts: Sequence[Part]) -> Message:
+def gather(parts: Sequence[Part]) -> Message:
     calls: list[tuple[str, list[str]]] = []
     for part in parts:
         if isinstance(part, CallStart):

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Mapping
 
-from magnitude.chat.parser import Expectation
+from magnitude.chat.expectation import Expectation
+from magnitude.chat.rules import ANY_SPACE, Rules, literal, loosely
 from magnitude.chat.schema import Schema
-from magnitude.chat.syntax import SPACE, Calls, Phrase
-from magnitude.chat.value_rules import Rules, arguments_rule, literal
+from magnitude.chat.syntax import SPACE, Calls, Phrase, is_tag, phrase
+from magnitude.chat.value_rules import arguments_rule
 
-_ANY_SPACE = r"/[ \t\r\n]*/"
 # Where nothing else is allowed, a model could write white space for ever.
-_SOME_SPACE = r"/[ \t\r\n]{0,4}/"
+_SOME_SPACE = r"/[ \t\r\n]{1,4}/"
 _ANSWER_SPACING = {"whitespace_pattern": r"[ ]|\n[ \t]{0,40}"}
 
 
@@ -21,54 +21,69 @@ def reply_grammar(
     rules, thought = Rules(), expected.thought
     reasoning, not_reasoning = "", "ANY"
     if thought and expected.reasoning == "open":
-        reasoning = rules.shortest(f"ANY {_words(thought.closing)}")
+        reasoning = rules.shortest(f"ANY {loosely(thought.closing)}")
     elif thought and expected.reasoning == "possible":
-        opening, closing = _words(thought.opening), _words(thought.closing)
-        reasoning = rules.shortest(f"{_SOME_SPACE} {opening} ANY {closing}") + "?"
-        not_reasoning = f"ANY & ~({_ANY_SPACE} {opening} ANY)"
+        opening, closing = loosely(thought.opening), loosely(thought.closing)
+        reasoning = rules.shortest(f"{_SOME_SPACE}? {opening} ANY {closing}") + "?"
+        not_reasoning = f"ANY & ~({ANY_SPACE} {opening} ANY)"
+    if answer is None and not must_call:
+        ways = _text_or_calls(rules, expected, arguments, not_reasoning)
+        return rules.text(f"{reasoning} {rules.rule(' | '.join(ways))}")
 
     ways = []
-    free_text = answer is None and not must_call
     if answer is not None and not must_call:
-        space = rules.terminal(r"/[ \t\r\n]{1,4}/")
-        ways.append(f"{space}? {rules.json(answer, _ANSWER_SPACING)}")
-    if expected.syntaxes:
+        frame = expected.answer
+        before, after = (frame.opening.text, frame.closing.text) if frame else ("", "")
+        before, after = (text and f"{rules.fixed(text.lstrip(SPACE))}?" for text in (before, after))
+        ways.append(f"{before} {rules.json(answer, _ANSWER_SPACING)} {after}")
+    if arguments:
         calls = expected.syntaxes[0]
-        trigger = literal(calls.start.words[0]) if calls.tagged else _words(calls.start)
-        before = "ANY" if calls.tagged else _ANY_SPACE
-        if free_text:
-            text = rules.terminal(f"{not_reasoning} & ~({before} {trigger} ANY)")
-            ways.append(f"{text}?")
+        start = calls.start.text.lstrip(SPACE)
+        opening = _as_json_lexemes(start) if start.startswith("{") else rules.fixed(start)
+        ways.append(f"{opening} {_calls(rules, calls, arguments, expected.parallel)}")
+    return rules.text(f"{reasoning} {rules.terminal(_SOME_SPACE)}? {rules.rule(' | '.join(ways))}")
+
+
+def _text_or_calls(
+    rules: Rules, expected: Expectation, arguments: Mapping[str, Schema], text: str
+) -> list[str]:
+    """Any text, until it starts a call."""
+    first, later = expected.syntaxes[0], expected.after_text or expected.syntaxes[0]
+    starts = []
+    if first is not later or not first.tagged:
+        starts.append((first, ANY_SPACE, phrase(first.start.text.strip(SPACE))))
+    if later.tagged:
+        starts.append((later, "ANY", _trigger(later, expected)))
+    ways = []
+    for calls, before, trigger in starts:
+        started = f"{before} {loosely(trigger)}"
         if arguments:
-            start = calls.start.text.lstrip(SPACE)
-            rest = literal(start.removeprefix(calls.start.words[0]))
-            if free_text:
-                opening = rules.shortest(f"{not_reasoning} & ({before} {trigger})")
-                opening += f" {rest}" if calls.tagged else ""
-            elif calls.tagged:
-                opening = f"{rules.terminal(f'{_SOME_SPACE} {trigger}')} {rest}"
-            else:
-                opening = _as_json_lexemes(start)
-            ways.append(f"{opening} {_calls(rules, calls, arguments, expected.parallel)}")
-    return rules.text(f"{reasoning} {rules.rule(' | '.join(ways))}")
+            rest = rules.fixed(calls.start.text.lstrip(SPACE).removeprefix(trigger.text))
+            opening = rules.shortest(f"{text} & ({started})")
+            ways.append(f"{opening} {rest} {_calls(rules, calls, arguments, expected.parallel)}")
+        text += f" & ~({started} ANY)"
+    return [f"{rules.terminal(text)}?", *ways]
+
+
+def _trigger(calls: Calls, expected: Expectation) -> Phrase:
+    """As little of a call's start as can mean nothing else."""
+    tag = calls.start.words[0]
+    sections = filter(None, (expected.thought, expected.answer))
+    shared = any(tag in section.opening.words + section.closing.words for section in sections)
+    return phrase(tag if is_tag(tag) and not shared else calls.start.text.strip(SPACE))
 
 
 def _calls(rules: Rules, calls: Calls, arguments: Mapping[str, Schema], parallel: bool) -> str:
     """From the first name on."""
     call = rules.rule(
         " | ".join(
-            f"{literal(name + calls.after_name.text)} {arguments_rule(rules, calls, schema)}"
+            f"{rules.terminal(f'{literal(name)} {rules.fixed(calls.after_name.text)}')} "
+            + arguments_rule(rules, calls, schema)
             for name, schema in arguments.items()
         )
     )
-    call += f" {literal(calls.after_arguments.text)}"
-    another = f"({literal(calls.syntax.separator + calls.before_name.text)} {call})*"
-    return f"{call} {another if parallel else ''} {literal(calls.closing.text)}"
-
-
-def _words(phrase: Phrase) -> str:
-    """As the parser reads it."""
-    return f" {_ANY_SPACE} ".join(map(literal, phrase.words))
+    another = f"({rules.fixed(calls.another.text)} {call})*" if parallel else ""
+    return f"{call} {another} {rules.fixed(calls.closing.text)}"
 
 
 def _as_json_lexemes(text: str) -> str:

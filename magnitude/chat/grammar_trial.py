@@ -1,8 +1,8 @@
 """The program that tries a grammar before the serving process compiles it. See `worker.py`.
 
 llguidance recurses over a schema, and a stack that overflows ends its whole process. This is run by
-path and imports nothing of Magnitude. Each line in is a JSON object of `grammar`; each line out is
-empty, or has the key `broken`.
+path and imports nothing of Magnitude. Each line in is a JSON object of `grammars`; each line out
+says under `compiles` which of them do.
 """
 
 import faulthandler
@@ -19,14 +19,17 @@ def serve() -> None:
     from llguidance import LLMatcher, LLTokenizer
 
     tokenizer = LLTokenizer("byte")
+
+    def compiles(grammar: str) -> bool:
+        matcher = LLMatcher(tokenizer, grammar, log_level=0)
+        matcher.compute_bitmask()
+        return not matcher.is_error()
+
     for line in sys.stdin.buffer:
         # The parent enforces the limits. This ends a runaway grammar whose parent has died.
         faulthandler.dump_traceback_later(ORPHAN_SECONDS, exit=True)
-        matcher = LLMatcher(tokenizer, json.loads(line)["grammar"], log_level=0)
-        matcher.compute_bitmask()
-        print(
-            json.dumps({"broken": "it does not compile"} if matcher.is_error() else {}), flush=True
-        )
+        answers = [compiles(grammar) for grammar in json.loads(line)["grammars"]]
+        print(json.dumps({"compiles": answers}), flush=True)
         faulthandler.cancel_dump_traceback_later()
 
 

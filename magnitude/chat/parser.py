@@ -1,69 +1,99 @@
-"""Divides a reply into reasoning, answer and tool calls while it is generated."""
+"""Divides a reply into reasoning, answer and tool calls while it is generated.
 
-import json
-import re
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+It reads marked text, in which each control token is one character. So text that only spells such a
+token is never taken for it.
+"""
+
+from collections.abc import Sequence
 from itertools import groupby
-from typing import Literal
 
-from attrs import field, frozen
+from attrs import evolve
 
-from magnitude.chat.arguments import LooseJson, UnfinishedError, read_arguments, stored_arguments
-from magnitude.chat.conversation import Answer, CallArguments, CallStart, Part, Reasoning, Tool
-from magnitude.chat.schema import Shape
+from magnitude.chat.calls import CallReader
+from magnitude.chat.conversation import Answer, CallArguments, CallStart, Part, Reasoning
+from magnitude.chat.expectation import Expectation
 from magnitude.chat.source import Reading, Source
-from magnitude.chat.syntax import SPACE, Calls, Thought, phrase, to_json
-
-_NAME = re.compile(r"[\w.:/-]{1,256}")
-
-
-@frozen(kw_only=True)
-class Expectation:
-    """What one reply may hold."""
-
-    thought: Thought | None = None
-    reasoning: Literal["open", "possible", "over"] = "over"
-    """Where the prompt left it."""
-    syntaxes: Sequence[Calls] = ()
-    """The model's own, then those that it may drift into. Empty if nothing may be called."""
-    tools: Mapping[str, Tool] = field(factory=dict)
-    """Those that may be called."""
-    parallel: bool = True
-    constrained: bool = False
-    """A grammar shapes the answer. Only what it saw as a call is one."""
-    allows: Callable[[str], bool] = lambda reply: True
-    """Whether that grammar allows a whole reply."""
-    structured: bool = False
-    """The answer is JSON, so no call can be inside it."""
+from magnitude.chat.syntax import SPACE, Section, to_json
+from magnitude.engine.text import StopStrings
 
 
 class ReplyParser:
-    """Drops nothing but the syntax: what turns out not to be a call comes back as text."""
-
-    def __init__(self, expected: Expectation) -> None:
+    def __init__(self, expected: Expectation, stop: Sequence[str] = ()) -> None:
+        """The strings of `stop` count only outside the reasoning."""
         self.reasoning = expected.reasoning == "open"
         """Whether the reply is inside its reasoning now."""
-        self.unfinished = False
-        """Whether it ended inside a call's arguments. Unless that is reported as a limit reached,
-        some agents mend the JSON and write half a file."""
+        self.reasoned = False
+        """Whether that reasoning has any text."""
         self._expected = expected
-        self._syntaxes = expected.syntaxes[:1] if expected.constrained else expected.syntaxes
+        self._escaped = {code: to_json(text)[1:-1] for code, text in expected.spellings.items()}
         self._source = Source()
-        self._ready: list[Part] = []
-        self._parts = self._ready
+        self._parts: list[Part] = []
+        self._stops = StopStrings(stop)
+        self._answer = CallReader(expected, self._parts)
+        self._answering = self._answer.answer()
+        self._thought: CallReader | None = None
+        self._said = False
+        self._calls = 0
         self._reading = self._reply()
+
+    @property
+    def answered(self) -> bool:
+        """Whether the reply would have an answer or a call, if it ended now."""
+        if self._said or self.holds_call:
+            return True
+        held = self._answer.source.text[self._answer.source.position :] + self._stops.held
+        if not self.reasoning:
+            held += self._source.text[self._source.position :]
+        return bool(held.strip(SPACE + self._expected.special))
+
+    @property
+    def holds_call(self) -> bool:
+        """Whether the reasoning ends with a call so far, which counts if nothing follows."""
+        return bool(self._thought and self._thought.holds_call)
+
+    @property
+    def whole_calls(self) -> int:
+        return self._calls - self._answer.in_call
+
+    @property
+    def unfinished(self) -> bool:
+        """Whether a call was left open. Unless that is reported as a limit reached, some agents
+        mend the JSON and write half a file."""
+        return self._answer.unfinished
+
+    @property
+    def done(self) -> bool:
+        """Whether nothing more can belong to the reply."""
+        return self._answer.done or self._stops.found is not None
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.found and self._stops.found.translate(self._expected.spellings)
+
+    @property
+    def quoting(self) -> bool:
+        """Whether what looks like syntax may be only quoted, so that a grammar must rest."""
+        return self._answer.quoting
+
+    def unquoted(self) -> str:
+        """All the text since `quoting` last ended."""
+        read = self._answer.source.text[self._answer.quoted_until :]
+        return read + self._stops.held + self._source.text[self._source.position :]
 
     def feed(self, text: str) -> list[Part]:
         self._source.add(text)
         next(self._reading, None)
         joined: list[Part] = []
-        for kind, run in groupby(self._ready, type):
+        for kind, run in groupby(self._parts, type):
             if kind is CallStart:
-                joined += run
+                starts = list(run)
+                joined += starts
+                self._calls, self._said = self._calls + len(starts), True
             elif text := "".join(part.text for part in run if not isinstance(part, CallStart)):
-                joined.append(kind(text))
-        self._ready.clear()
+                spellings = self._escaped if kind is CallArguments else self._expected.spellings
+                joined.append(kind(text.translate(spellings)))
+                self._said |= kind is Answer and bool(text.strip(SPACE))
+        self._parts.clear()
         return joined
 
     def finish(self, cut_short: bool) -> list[Part]:
@@ -71,143 +101,87 @@ class ReplyParser:
         return self.feed("")
 
     def _reply(self) -> Reading[None]:
-        thought = self._expected.thought
+        source, thought = self._source, self._expected.thought
         if thought and self._expected.reasoning == "possible":
-            self.reasoning = yield from self._source.take(thought.opening, after_space=True)
-        if thought and self.reasoning:
-            yield from self._reasoning(thought)
-        try:
-            yield from self._answer()
-        except UnfinishedError:
-            self.unfinished = True
+            self.reasoning = yield from source.take(thought.opening, after_space=True)
+        while thought:
+            if self.reasoning:
+                yield from self._reasoning(thought)
+            if not (yield from self._until_reasoning(thought)):
+                break
+            self.reasoning = True
+        yield from source.stream("", self._pass_on)
+        self._pass_on("", last=True)
 
-    def _reasoning(self, thought: Thought) -> Reading[None]:
-        source = self._source
-        stops = self._call_starts() + thought.closing.lead[:1] + thought.closing.words[0][0]
-        while (yield from source.stream(stops, lambda text: self._parts.append(Reasoning(text)))):
-            if (yield from source.take(thought.closing)) or (yield from self._last_calls(thought)):
-                self.reasoning = False
-                return
-            self._parts.append(Reasoning(source.pop()))
+    def _pass_on(self, text: str, last: bool = False) -> None:
+        source = self._answer.source
+        source.add(self._stops.release(text, last))
+        if last or self._stops.found is not None:
+            source.complete = True
+            source.cut_short = self._source.cut_short or self._stops.found is not None
+        next(self._answering, None)
 
-    def _last_calls(self, thought: Thought) -> Reading[bool]:
-        """Calls inside reasoning are meant only if the model then stops to wait for results."""
-        source, expected = self._source, self._expected
+    def _until_reasoning(self, thought: Section) -> Reading[bool]:
+        """Passes the answer on. Some models repeat a closing tag, or start to reason again."""
+        source, answer = self._source, self._answer
+        while not answer.source.text and self._expected.reasoning != "over":
+            if (yield from source.take(thought.opening, after_space=True)):
+                return True
+            if not (yield from source.take(thought.closing, after_space=True)):
+                break
+        # Later on, a tag that could be ordinary text is taken to be quoted.
+        tags = (thought.opening.words[0], thought.closing.words[0])
+        stops = "".join(tag for tag in tags if tag in self._expected.special)
+        while (yield from source.stream(stops, self._pass_on)):
+            if not (answer.in_call or answer.quoting or self._expected.structured):
+                if (yield from source.take(thought.opening)):
+                    return True
+                if not self._expected.answer and (yield from source.take(thought.closing)):
+                    continue
+            self._pass_on(source.pop())
+        return False
+
+    def _reasoning(self, thought: Section) -> Reading[None]:
+        source, closing = self._source, thought.closing
+        reader = self._thought = CallReader(evolve(self._expected, parallel=True), self._parts)
+        reading = reader.reasoning()
         calls: list[Part] = []
-        self._parts = calls
-        with source.keeping() as start:
-            meant, written = False, ""
-            with suppress(UnfinishedError):
-                if (yield from self._calls(first=False)):
-                    written = source.since(start).strip(SPACE)
-                    yield from source.take(thought.closing, after_space=True)
-                    meant = (yield from source.only_space_left()) and not source.cut_short
-            meant = (
-                meant
-                and all(p.name in expected.tools for p in calls if isinstance(p, CallStart))
-                and expected.allows(thought.opening.text + thought.closing.text + written)
-            )
-            self._parts = self._ready
-            if meant:
-                self._parts += calls
-                yield from source.skip_space()
-            else:
-                source.position = start
-        return meant
+        written = ""
 
-    def _answer(self) -> Reading[None]:
-        source = self._source
-        stops = "" if self._expected.structured else self._call_starts()
-        called = yield from self._calls(first=True)
-        while not (called and (yield from source.only_space_left())):
-            if not (yield from source.stream(stops, lambda t: self._parts.append(Answer(t)))):
-                return
-            if not (called := (yield from self._calls(first=False))):
-                self._parts.append(Answer(source.pop()))
+        def pass_on(text: str) -> None:
+            nonlocal calls, written
+            self.reasoned = self.reasoned or bool(text.strip(SPACE))
+            reader.source.add(text)
+            try:
+                next(reading)
+            except StopIteration as end:
+                calls, written = end.value
 
-    def _call_starts(self) -> str:
-        return "".join(sorted({c.start.lead[:1] + "<" for c in self._syntaxes if c.tagged}))
+        while (yield from source.stream(closing.first, pass_on)):
+            if (yield from source.find(closing)) is not None:
+                self.reasoning = False
+                break
+            pass_on(source.pop())
+        reader.source.complete = True
+        reader.source.cut_short = self.reasoning and source.cut_short
+        pass_on("")
+        self._thought = reader if calls else None
+        yield from source.take(closing)
+        # Calls inside reasoning are meant only if the model then stops to wait for results.
+        if calls and (yield from source.only_space_left()) and self._are_meant(calls, written):
+            self._parts += calls
+            yield from source.skip_space()
+        else:
+            self._parts.append(Reasoning(written))
+        self._thought, self.reasoning = None, False
 
-    def _calls(self, first: bool) -> Reading[bool]:
-        """Reads all the calls that come next. `first` says that no text has come before."""
-        called = False
-        while (yield from self._group(after_space=first or called)):
-            called = True
-        return called
-
-    def _group(self, after_space: bool) -> Reading[bool]:
-        source = self._source
-        for calls in self._syntaxes:
-            if not (calls.tagged or after_space):
-                continue
-            name = yield from self._head(calls, after_space, opens_group=True)
-            if name is not None:
-                while name is not None:
-                    yield from self._call(calls, name)
-                    name = yield from self._head(calls, after_space=True, opens_group=False)
-                yield from source.take_any_of(calls.closing)
-                return True
-        for calls in () if self._expected.constrained else self._syntaxes:
-            if (calls.tagged or after_space) and (yield from self._described(calls, after_space)):
-                return True
-        return False
-
-    def _head(self, calls: Calls, after_space: bool, opens_group: bool) -> Reading[str | None]:
-        """Takes a call's text up to its arguments and gives its name, or takes nothing."""
-        source = self._source
-        with source.keeping() as start:
-            opening = calls.start if opens_group else calls.before_name
-            if (yield from source.take(opening, after_space=after_space)):
-                ending = calls.after_name.text[:1] or "{"
-                name = (yield from source.read(ending + "<\n")).strip(SPACE)
-                # A client can tell the model that a tool is unknown, if a call was surely meant.
-                surely = calls.tagged and calls is self._syntaxes[0] and _NAME.fullmatch(name)
-                if (
-                    (name in self._expected.tools or surely)
-                    and (yield from source.take(calls.after_name))
-                    and (calls.parameters or (yield from source.skip_space()) == "{")
-                ):
-                    return name
-            source.position = start
-        return None
-
-    def _call(self, calls: Calls, name: str) -> Reading[None]:
-        tool = self._expected.tools.get(name)
-        self._parts.append(CallStart(name))
-        yield from read_arguments(
-            self._source,
-            calls,
-            Shape(tool.parameters if tool else {}),
-            lambda text: self._parts.append(CallArguments(text)),
-            self._expected.constrained,
+    def _are_meant(self, calls: Sequence[Part], written: str) -> bool:
+        expected, thought = self._expected, self._expected.thought
+        assert thought
+        names = [part.name for part in calls if isinstance(part, CallStart)]
+        return (
+            not self._source.cut_short
+            and (expected.parallel or len(names) == 1)
+            and all(name in expected.tools for name in names)
+            and expected.allows(thought.opening.text + thought.closing.text + written.strip(SPACE))
         )
-        yield from self._source.take_any_of(calls.after_arguments)
-
-    def _described(self, calls: Calls, after_space: bool) -> Reading[bool]:
-        """Recovers a call that is written as some other JSON object with a known tool's name."""
-        source = self._source
-        tag = phrase(calls.start.lead + calls.start.words[0] if calls.tagged else "")
-        with source.keeping() as start:
-            pieces: list[str] = []
-            with suppress(UnfinishedError):
-                opened = yield from source.take(tag, after_space=after_space)
-                if opened and (yield from source.skip_space()) == "{":
-                    yield from LooseJson(source, pieces.append, calls).object(Shape({}))
-                    if call := _as_call("".join(pieces), self._expected.tools):
-                        self._parts += call
-                        yield from source.take_any_of(calls.after_arguments)
-                        return True
-            source.position = start
-        return False
-
-
-def _as_call(text: str, names: Collection[str]) -> list[Part]:
-    fields = json.loads(text)
-    name = fields.pop("name", None)
-    arguments = fields.pop("arguments" if "arguments" in fields else "parameters", {})
-    if isinstance(arguments, str):
-        arguments = stored_arguments(arguments)
-    known = isinstance(name, str) and name in names
-    if not known or not isinstance(arguments, dict) or fields.keys() - {"type", "id"}:
-        return []
-    return [CallStart(name), CallArguments(to_json(arguments))]

@@ -1,22 +1,24 @@
 """The forms of a schema to try enforcing, from all of it down to none."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from magnitude.chat.keywords import lone_keywords, without
 from magnitude.chat.schema import Schema, listed, properties_of
-from magnitude.report import notice
 
 MAX_SCHEMA_CHARACTERS = 200_000
 MAX_BOUND = 4096
 """Of lengths and counts. The work for a token can grow with them."""
 _BOUNDS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
-_STRUCTURE = ("type", "enum", "const", "required", "$ref", "nullable")
+_STRUCTURE = ("type", "enum", "const", "required", "$ref")
 _SCHEMA_MAPS = ("properties", "$defs", "definitions")
 _SCHEMA_LISTS = ("anyOf", "oneOf", "prefixItems")
 _SCHEMAS = ("items", "additionalProperties")
-_NOTES = ("description", "title", "default", "examples", "$schema", "$comment")
+_NOTES = ("description", "title", "default", "examples", "$comment")
 ANY_OBJECT: Schema = {"type": "object"}
+
+Compiles = Callable[[Sequence[Schema]], Sequence[bool]]
 
 
 def closed(parameters: Schema) -> Schema:
@@ -33,13 +35,15 @@ def closed(parameters: Schema) -> Schema:
     return {**default, **parameters, **ANY_OBJECT}
 
 
-def relaxing(schema: Schema, least: Schema) -> Iterator[Schema]:
+def relaxing(schema: Schema, least: Schema, compiles: Compiles) -> Iterator[Schema]:
+    """All of it; without the keywords that do not compile; its structure alone; and `least`."""
     full = _pruned(schema, structure_only=False)
     if len(json.dumps(full)) <= MAX_SCHEMA_CHARACTERS:
         yield full
+        limits = {path: lone for path, lone in lone_keywords(full) if path[-1] not in _STRUCTURE}
+        answers = zip(limits, compiles([*limits.values()]), strict=True)
+        yield without(full, {path for path, compiled in answers if not compiled})
         yield _pruned(schema, structure_only=True)
-    else:
-        notice(f"a schema of over {MAX_SCHEMA_CHARACTERS} characters is enforced only as JSON")
     yield least
 
 

@@ -35,6 +35,7 @@ def tojson(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
+    value = list(value) if isinstance(value, Iterator) else value  # As `map` and `select` give.
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
@@ -123,7 +124,9 @@ def compile_template(source: str) -> "Template":
                 raise exceptions.SecurityError(f"a namespace may not hold {name!r}")
             super().__setitem__(name, value)
 
-    class Environment(sandbox.ImmutableSandboxedEnvironment):
+    class Environment(sandbox.SandboxedEnvironment):
+        """Templates may change lists and dicts, since each rendering has its own copy of them."""
+
         def getattr(self, obj: Any, attribute: str) -> Any:
             """The sandbox's checks are most of a template's time, and plain data needs none."""
             kind = type(obj)

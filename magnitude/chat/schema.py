@@ -1,8 +1,11 @@
 """What a JSON schema says about a value's type. A schema may be malformed, or refer to itself."""
 
+import ast
 import json
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from magnitude.errors import RequestError
@@ -31,6 +34,22 @@ class Shape:
         self.kinds = frozenset(kind for node in self._nodes for kind in kinds_of(node))
         """Empty if the schema does not say. An integer counts as a number."""
 
+    @cached_property
+    def keys(self) -> frozenset[str]:
+        return frozenset(key for node in self._nodes for key in properties_of(node))
+
+    @cached_property
+    def required(self) -> frozenset[str]:
+        lists = (listed(node.get("required")) for node in self._nodes)
+        return frozenset(key for keys in lists for key in keys if isinstance(key, str))
+
+    @property
+    def is_free_text(self) -> bool:
+        """Whether a string of any length and content is allowed."""
+        strings = [node for node in self._nodes if "string" in kinds_of(node)]
+        limits = {"enum", "const", "pattern", "maxLength"}
+        return not self.kinds or any(not limits & node.keys() for node in strings)
+
     def member(self, key: str) -> "Shape":
         found = [
             properties_of(node).get(key, node.get("additionalProperties")) for node in self._nodes
@@ -50,10 +69,21 @@ class Shape:
         try:
             kind = kind_of(json.loads(spelled, parse_constant=_finite, parse_float=_finite))
         except (ValueError, RecursionError):
-            kind = "string"
+            spelled, kind = _from_python(spelled)
         if kind != "string" and (kind in self.kinds or not self.kinds):
             return spelled
         return json.dumps(text, ensure_ascii=False)
+
+
+def _from_python(text: str) -> tuple[str, str]:
+    """Templates that print a list or a dict teach their models Python's spelling."""
+    if text.startswith(("[", "{")):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = ast.literal_eval(text)
+            spelled = json.dumps(value, ensure_ascii=False, allow_nan=False)
+            spelled.encode()
+            return spelled, kind_of(value)
+    return text, "string"
 
 
 def _finite(text: str) -> float:

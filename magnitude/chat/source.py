@@ -5,65 +5,58 @@ piece ended and the next began, so a streamed reply is parsed exactly as a whole
 """
 
 import re
-from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator
 from functools import cache
 from typing import TypeVar
 
+from magnitude.architecture import ANY
 from magnitude.chat.syntax import SPACE, Phrase
 
 _T = TypeVar("_T")
 Reading = Generator[None, None, _T]
 Sink = Callable[[str], None]
 
+MAX_NAME = 256
+"""The most characters of a tool's name, a key or an id that are looked ahead for."""
+
 
 class Source:
     def __init__(self) -> None:
         self.position = 0
+        """It may be set back, to read again."""
         self.complete = False
         self.cut_short = False
-        self._text = ""
-        self._dropped = 0
-        self._kept: list[int] = []
+        self.text = ""
 
     def add(self, text: str) -> None:
-        needed = self._kept[0] if self._kept else self.position
-        self._text = self._text[needed - self._dropped :] + text
-        self._dropped = needed
-
-    @contextmanager
-    def keeping(self) -> Iterator[int]:
-        """Gives the position, which may be set back to that within the block."""
-        self._kept.append(self.position)
-        try:
-            yield self.position
-        finally:
-            self._kept.pop()
+        # A string with one reference grows in place, so a long reply is not copied for each token.
+        whole, self.text = self.text, ""
+        whole += text
+        self.text = whole
 
     def since(self, start: int) -> str:
-        """What was taken after a position that is being kept."""
-        return self._text[start - self._dropped : self.position - self._dropped]
+        return self.text[start : self.position]
 
     def peek(self, ahead: int = 0) -> Reading[str]:
         """One character, or none at the end."""
-        while (at := self.position + ahead - self._dropped) >= len(self._text):
+        while (at := self.position + ahead) >= len(self.text):
             if self.complete:
                 return ""
             yield
-        return self._text[at]
+        return self.text[at]
 
     def pop(self, count: int = 1) -> str:
         """Takes characters that were peeked at."""
-        at = self.position - self._dropped
+        at = self.position
         self.position += count
-        return self._text[at : at + count]
+        return self.text[at : at + count]
 
     def stream(self, stops: str, sink: Sink) -> Reading[str]:
         """Passes text on until one of the characters `stops`, which it returns and leaves."""
         while (yield from self.peek()):
-            at = self.position - self._dropped
-            stop = _any_character(stops).search(self._text, at)
-            if text := self.pop((stop.start() if stop else len(self._text)) - at):
+            at = self.position
+            stop = _any_character(stops).search(self.text, at)
+            if text := self.pop((stop.start() if stop else len(self.text)) - at):
                 sink(text)
             if stop:
                 return stop[0]
@@ -94,6 +87,15 @@ class Source:
                 return index
         return len(text)
 
+    def past_name(self, ahead: int, stops: str = "", more: str = "") -> Reading[int]:
+        """How far ahead a name ends. It has letters, digits, `_.-` and the characters `more`."""
+        limit = ahead + MAX_NAME
+        while ahead < limit and (character := (yield from self.peek(ahead))):
+            if character in stops or not (character.isalnum() or character in "_.-" + more):
+                break
+            ahead += 1
+        return ahead
+
     def sees(self, word: str, ahead: int = 0, *, or_start: bool = False) -> Reading[bool]:
         """With `or_start`, also if the text ends before the word does."""
         length = yield from self.shared(word, ahead)
@@ -107,9 +109,12 @@ class Source:
         for index, word in enumerate(phrase.words):
             if index:
                 ahead = yield from self.past_space(ahead)
-            if not (yield from self.sees(word, ahead, or_start=or_start)):
+            if word == ANY:
+                ahead = yield from self.past_name(ahead)
+            elif (yield from self.sees(word, ahead, or_start=or_start)):
+                ahead += yield from self.shared(word, ahead)
+            else:
                 return None
-            ahead += yield from self.shared(word, ahead)
         return ahead
 
     def take(self, phrase: Phrase, *, after_space: bool = False) -> Reading[bool]:
@@ -119,14 +124,22 @@ class Source:
             self.pop(end + (yield from self.shared(phrase.trail, end)))
         return end is not None
 
-    def take_any_of(self, phrase: Phrase) -> Reading[None]:
-        """Takes whichever words of a closing phrase the model did write, however often."""
+    def past_any_of(self, phrase: Phrase, ahead: int = 0) -> Reading[tuple[int, bool]]:
+        """How far ahead those words of a closing phrase end that the model did write, however
+        often, and whether its last word is among them."""
+        if (end := (yield from self.find(phrase, (yield from self.past_space(ahead))))) is not None:
+            return (end if phrase.words else ahead), True
+        seen = False
         for word in phrase.words:
-            while not (yield from self.only_space_left()):
-                ahead = yield from self.past_space()
-                if not (yield from self.sees(word, ahead, or_start=True)):
+            seen = False
+            # Plain words are left alone, since the text that follows may start with one.
+            while not word[-1].isalnum() and not (yield from self.only_space_left(ahead)):
+                start = yield from self.past_space(ahead)
+                if not (yield from self.sees(word, start, or_start=True)):
                     break
-                self.pop(ahead + (yield from self.shared(word, ahead)))
+                length = yield from self.shared(word, start)
+                ahead, seen = start + length, length == len(word) or not self.cut_short
+        return ahead, seen
 
 
 @cache

@@ -1,16 +1,34 @@
-"""An architecture's patterns, cut into the fixed phrases that parsers and grammars work with."""
+"""The patterns of a reply, cut into the fixed phrases that parsers and grammars work with."""
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from attrs import frozen
 
-from magnitude.architecture import CallSyntax
+from magnitude.architecture import ANY, SLOT, CallSyntax
 
 SPACE = " \t\r\n"
-_WORD = re.compile(r'<[^<>\s"=]+>|\w+|\S')
+MARKERS = "\ud800-\udfff"
+"""A character class. In a reply each control token is one of these, which no decoded text holds."""
+TAG = rf'<[^<>\s"=$]+>|\[/?[A-Z][A-Z_]+\]|[{MARKERS}]'
+_WORD = re.compile(rf"{re.escape(ANY)}|{TAG}|\w+|\S")
+
+_LENGTHS = 32
+MAX_MARKERS = 2048 // _LENGTHS
+
+Marking = Callable[[str], str]
+"""Replaces the spellings of control tokens by their characters."""
+
+
+def marker(index: int, spelling: str) -> str:
+    """The character for a control token. It records the length, which a grammar has to count."""
+    return chr(0xD800 + index * _LENGTHS + min(len(spelling), _LENGTHS) - 1)
+
+
+def spelled_length(marker: str) -> int:
+    return ord(marker) % _LENGTHS + 1
 
 
 @frozen
@@ -23,52 +41,69 @@ class Phrase:
     """White space that frames what comes before. A reader drops this much, and no more."""
     trail: str
 
+    @property
+    def first(self) -> str:
+        """The characters at which it may start."""
+        return self.lead[:1] + "".join(self.words)[:1]
+
 
 def phrase(text: str) -> Phrase:
     lead, trail = text[: len(text) - len(text.lstrip(SPACE))], text[len(text.rstrip(SPACE)) :]
-    return Phrase(text, tuple(_WORD.findall(text)), lead, trail)
+    return Phrase(text, tuple(_WORD.findall(text)), lead, trail if text.strip(SPACE) else "")
 
 
-def _phrases(pattern: str) -> list[Phrase]:
-    return [phrase(text) for text in re.split(r"\$\w+", pattern)]
+def is_tag(word: str) -> bool:
+    return re.fullmatch(TAG, word) is not None
 
 
-class Thought:
-    def __init__(self, pattern: str) -> None:
-        self.opening, self.closing = _phrases(pattern)
+def _phrases(pattern: str, mark: Marking) -> list[Phrase]:
+    return [phrase(mark(text)) for text in SLOT.split(pattern)]
+
+
+class Section:
+    """What surrounds a reply's reasoning, or its answer."""
+
+    def __init__(self, pattern: str, mark: Marking = str) -> None:
+        self.pattern = pattern
+        self.opening, self.closing = _phrases(pattern, mark)
 
 
 class Parameter:
-    def __init__(self, pattern: str) -> None:
-        self.before_key, self.after_key, self.closing = _phrases(pattern)
+    def __init__(self, pattern: str, mark: Marking) -> None:
+        self.before_key, self.after_key, self.closing = _phrases(pattern, mark)
 
     def write(self, key: str, value: str) -> str:
         return f"{self.before_key.text}{key}{self.after_key.text}{value}{self.closing.text}"
 
 
 class Calls:
-    def __init__(self, syntax: CallSyntax) -> None:
+    def __init__(self, syntax: CallSyntax, mark: Marking = str) -> None:
         self.syntax = syntax
-        self.opening, self.closing = _phrases(syntax.group)
-        self.before_name, self.after_name, self.after_arguments = _phrases(syntax.call)
-        self.parameters = [Parameter(p) for p in (syntax.argument, syntax.json_argument) if p]
+        self.opening, self.closing = _phrases(syntax.group, mark)
+        self.before_name, self.after_name, self.after_arguments = _phrases(syntax.call, mark)
+        self.parameters = [Parameter(p, mark) for p in (syntax.argument, syntax.json_argument) if p]
         """The first is for strings, and the last for other values."""
+        self.quote = syntax.quote and mark(syntax.quote)
         self.start = phrase(self.opening.text + self.before_name.text)
         """All that comes before the first call's name."""
-        self.tagged = self.start.text.lstrip(SPACE).startswith("<")
+        self.another = phrase(mark(syntax.separator) + self.before_name.text)
+        """All that comes between a call and the next one's name."""
+        self.tagged = self.start.words[0] == "<" or is_tag(self.start.words[0])
+        """Whether a call can be told from text, and so may follow some."""
 
     def write(self, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
         """Without the white space that follows an answer."""
-        written = self.syntax.separator.join(
-            f"{self.before_name.text}{name}{self.after_name.text}"
-            f"{self._arguments(arguments)}{self.after_arguments.text}"
+        written = self.another.text.join(
+            f"{name}{self.after_name.text}{self._arguments(arguments)}{self.after_arguments.text}"
             for name, arguments in calls
         )
-        return f"{self.opening.text}{written}{self.closing.text}".lstrip(SPACE)
+        return f"{self.start.text}{written}{self.closing.text}".lstrip(SPACE)
 
     def _arguments(self, arguments: Mapping[str, Any]) -> str:
-        if self.syntax.quote:
-            return to_quoted(arguments, self.syntax.quote)
+        if self.quote:
+            return to_quoted(arguments, self.quote)
+        if self.syntax.pythonic:
+            return f"({', '.join(f'{key}={value!r}' for key, value in arguments.items())})"
         if not self.parameters:
             return to_json(arguments)
         return "".join(
@@ -94,7 +129,7 @@ def to_quoted(value: object, quote: str) -> str:
     return to_json(value)
 
 
-# For models whose template has no tools. It is the form that open models have seen most.
+# For models whose template writes no calls. It is the form that open models have seen most.
 GENERIC = CallSyntax(
     call='<tool_call>\n{"name": "$name", "arguments": $arguments}\n</tool_call>',
     group="\n$calls",

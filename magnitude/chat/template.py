@@ -5,11 +5,15 @@ a string to a terabyte, and one such step cannot be interrupted. So it renders i
 which can be killed, and which also leaves this interpreter's lock to the engine.
 """
 
-from magnitude.chat.worker import Worker
-from magnitude.errors import CheckpointError, RequestError
+from magnitude.chat.worker import Worker, WorkerError
+from magnitude.errors import CheckpointError, MagnitudeError, RequestError
 
 MAX_SECONDS = 10.0
 MAX_MEMORY = 500_000_000
+
+
+class TemplateError(CheckpointError):
+    """The template fails on these messages, and always will."""
 
 
 class ChatTemplate:
@@ -21,13 +25,17 @@ class ChatTemplate:
 
     def render(self, /, **variables: object) -> str:
         request = {"source": self.source, "variables": variables}
-        reply = self._worker.ask(request, MAX_SECONDS, MAX_MEMORY)
+        try:
+            reply = self._worker.ask(request, MAX_SECONDS, MAX_MEMORY)
+        except WorkerError as error:
+            kind = CheckpointError if error.past_limit else MagnitudeError
+            raise kind(f"the model's chat template failed: {error}") from None
         if "text" in reply:
-            return reply["text"]
+            return str(reply["text"])
         if "refused" in reply:
             reason = _one_line(reply["refused"])
             raise RequestError(f"the chat template refuses these messages: {reason}", "messages")
-        raise CheckpointError(f"the model's chat template failed: {_one_line(reply['broken'])}")
+        raise TemplateError(f"the model's chat template failed: {_one_line(reply['broken'])}")
 
 
 def _one_line(text: str) -> str:

@@ -1,90 +1,79 @@
 """Rules of llguidance's Lark dialect for the values that a JSON schema allows.
 
-llguidance compiles JSON itself. Syntaxes with unescaped strings need the schema walked here.
+llguidance compiles JSON itself, but only with an object's keys in the schema's order, so a model
+that has passed one can never write it. A call's objects are therefore walked here.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from llguidance import regex_to_lark
 
+from magnitude.chat.rules import ANY_SPACE, Rules, TooComplexError, literal, loosely
 from magnitude.chat.schema import Schema, choices_of, listed, properties_of, referent, types_of
-from magnitude.chat.syntax import SPACE, Calls, Parameter, to_json, to_quoted
+from magnitude.chat.syntax import Calls, Parameter, to_json, to_quoted
 
-MAX_GRAMMAR_CHARACTERS = 1_000_000
 MAX_PROPERTIES = 256
 _MAX_DEPTH = 64
 _EVERY_TYPE = ("string", "number", "boolean", "null", "array", "object")
-_NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
-# The spacing that templates write, so that a replayed call has the tokens that were generated.
-_SPACED = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
-
-
-class TooComplexError(Exception):
-    """The schema must be relaxed."""
-
-
-def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f") if text else ""
-
-
-class Rules:
-    """A grammar being written. Each method gives the name of what it defines."""
-
-    def __init__(self) -> None:
-        self._lines = ["ANY: /(?s:.*)/"]
-        self._names: dict[tuple[str, str], str] = {}
-        self._count = 0
-        self._size = 0
-
-    def text(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *self._lines])
-
-    def reserve(self) -> str:
-        self._count += 1
-        return f"r{self._count}"
-
-    def define(self, name: str, body: str) -> None:
-        self._size += len(body)
-        if self._size > MAX_GRAMMAR_CHARACTERS:
-            raise TooComplexError
-        self._lines.append(f"{name}: " + (body or '""'))
-
-    def rule(self, body: str) -> str:
-        return self._named("rule", body)
-
-    def terminal(self, body: str) -> str:
-        return self._named("terminal", body)
-
-    def shortest(self, body: str) -> str:
-        """A terminal that ends as soon as it can."""
-        return self._named("lazy", self.terminal(body))
-
-    def json(self, schema: Schema, spacing: Mapping[str, Any] = _SPACED) -> str:
-        options = {"lenient": True, "coerce_one_of": True, **spacing}
-        return self.rule(f"%json {json.dumps({**schema, 'x-guidance': options})}")
-
-    def _named(self, kind: str, body: str) -> str:
-        if (kind, body) not in self._names:
-            name = self.reserve().upper() if kind == "terminal" else self.reserve()
-            self.define(f"{name}[lazy]" if kind == "lazy" else name, body)
-            self._names[kind, body] = name
-        return self._names[kind, body]
+_CONTAINERS = ("properties", "items", "prefixItems", "additionalProperties", "$defs", "definitions")
+_JSON_STRING = r'/"([^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})*"/'
+_PYTHON_STRING = r"/'([^'\\]|\\(?s:.))*'/"
+_PYTHON_WORDS: Mapping[str, list[object]] = {"boolean": [True, False], "null": [None]}
+_BARE_KEY = r"""/[^\s:=,{}()\[\]<"'\x{100000}-\x{10ffff}]+/"""
+_UNWALKED = {"patternProperties", "propertyNames", "minProperties", "maxProperties"}
+_TRACKED_KEYS = 64
+"""A rule's parameter has this many bits."""
 
 
 def arguments_rule(rules: Rules, calls: Calls, schema: Schema) -> str:
+    """A call's arguments, and the text that ends it."""
     if calls.parameters:
-        return _Tagged(rules, schema).arguments(calls.parameters)
-    if calls.syntax.quote:
-        return _Quoted(rules, schema, calls.syntax.quote).object(schema, 0)
-    return rules.json(schema)
+        return _Tagged(rules, schema, calls).arguments()
+    arguments = _Bracketed(rules, schema, calls).arguments()
+    return f"{arguments} {rules.fixed(calls.after_arguments.text)}"
+
+
+class _Keys:
+    """The members of an object, in any order. A rule's parameter has a bit for each one written."""
+
+    def __init__(self, node: Schema) -> None:
+        required = [key for key in listed(node.get("required")) if isinstance(key, str)]
+        properties = properties_of(node)
+        members = {key: properties.get(key, {}) for key in (*required, *properties)}
+        self.members = {key: schema for key, schema in members.items() if schema is not False}
+        if len(self.members) > MAX_PROPERTIES:
+            raise TooComplexError
+        self.required = min(len(self.members.keys() & required), _TRACKED_KEYS)
+        self.others = node.get("additionalProperties", True)
+
+    def new(self, index: int, *ways: tuple[str, str]) -> list[str]:
+        """Ways to write a member that has not been written, each with the rule that follows it."""
+        if index >= _TRACKED_KEYS:
+            return [f"{way} {following}::_" for way, following in ways]
+        return [f"{way} {then}::set_bit({index}) %if bit_clear({index})" for way, then in ways]
+
+    @property
+    def if_complete(self) -> str:
+        return f"%if is_ones([0:{self.required}])" if self.required else ""
+
+    def if_more(self, others: bool) -> str:
+        unlimited = others or len(self.members) > _TRACKED_KEYS
+        return "" if unlimited else f"%if not(is_ones([0:{len(self.members)}]))"
 
 
 class _Walk:
-    def __init__(self, rules: Rules, root: Schema) -> None:
+    def __init__(self, rules: Rules, root: Schema, calls: Calls) -> None:
         self._rules = rules
         self._root = root
+        self._calls = calls
+
+    def _forms(self) -> list[Schema]:
+        forms = [node for node in self._alternatives(self._root) if node.get("type") == "object"]
+        if not forms:
+            raise TooComplexError
+        return forms
 
     def _alternatives(self, schema: object) -> list[Schema]:
         """Each has one type, or lists its values."""
@@ -108,18 +97,9 @@ class _Walk:
                 found += [{**node, "type": kind} for kind in types_of(node) or _EVERY_TYPE]
         raise TooComplexError
 
-    def _members(self, node: Schema) -> list[tuple[str, object, bool]]:
-        """Each one's key, its schema and whether it is required."""
-        required = [key for key in listed(node.get("required")) if isinstance(key, str)]
-        members = {**properties_of(node)}
-        members |= {key: {} for key in required if key not in members}
-        if len(members) > MAX_PROPERTIES:
-            raise TooComplexError
-        return [(key, s, key in required) for key, s in members.items() if s is not False]
-
-    def _string(self, node: Schema, opening: str, closing: str) -> str:
-        """Unescaped text with the closing delimiter after it, which it therefore cannot hold."""
-        tag, limits = literal(closing.strip(SPACE)), []
+    def _limits(self, node: Schema) -> str:
+        """Of a string that is written unescaped."""
+        limits = []
         if "minLength" in node or "maxLength" in node:
             limits.append(f"/(?s:.){_repeats(node, 'minLength', 'maxLength')}/")
         if isinstance(pattern := node.get("pattern"), str):
@@ -127,126 +107,195 @@ class _Walk:
             anchored = pattern.endswith("$") and not pattern.endswith("\\$")
             inner = regex_to_lark(pattern.removeprefix("^")[: -1 if anchored else None], "dw")
             limits.append(f"({before} /({inner})/ {'' if anchored else 'ANY'})")
-        if not limits:
-            rest = literal(closing[len(closing.rstrip(SPACE)) :])
-            return f"{literal(opening)} {self._rules.shortest(f'ANY {tag}')} {rest}"
-        body = " & ".join([*limits, f"~(ANY {tag} ANY)"])
-        return self._rules.terminal(f"{literal(opening)} ({body}) {literal(closing)}")
+        return " & ".join(limits)
+
+    def _json(self, part: Schema) -> str:
+        """For a part of the schema, which must bring along what it refers to."""
+        if '"$ref": "#' in json.dumps(part):
+            text = json.dumps({**part, "$defs": {"root": self._root}})
+            part = json.loads(text.replace('"$ref": "#', '"$ref": "#/$defs/root'))
+        return self._rules.json(part)
 
 
 class _Tagged(_Walk):
-    def arguments(self, parameters: Sequence[Parameter]) -> str:
-        forms = [node for node in self._alternatives(self._root) if node.get("type") == "object"]
-        if not forms:
-            raise TooComplexError
-        rules = self._rules
-        return rules.rule(" | ".join(rules.rule(self._form(node, parameters)) for node in forms))
+    """A string ends only at its closing tag together with what follows that, as for the parser."""
 
-    def _form(self, node: Schema, parameters: Sequence[Parameter]) -> str:
-        if members := self._members(node):
-            return " ".join(
-                self._argument(parameters, key, schema) + ("" if required else "?")
-                for key, schema, required in members
+    def arguments(self) -> str:
+        return self._rules.rule(" | ".join(map(self._form, self._forms())))
+
+    def _form(self, node: Schema) -> str:
+        rules, keys, text = self._rules, _Keys(node), self._calls.parameters[0]
+        end = rules.fixed(self._calls.after_arguments.text)
+        others = keys.others is not False and not keys.members
+        if not (keys.members or others):
+            return end
+        tags = dict.fromkeys(rules.fixed(each.before_key.text) for each in self._calls.parameters)
+        tag = rules.rule(" | ".join(tags))
+        if others:
+            key = rules.terminal('/[^<>"\\n]+/')
+            start, after_value = rules.reserve(), rules.reserve()
+            ways = self._ways(key, keys.others, start, "", after_value)
+            rules.define(start, " | ".join(f"{way} {following}" for way, following in ways))
+            rules.define(after_value, f"{tag} {start} | {end}")
+            return after_value
+
+        start, after_text, ended, after_value = (rules.reserve() for _ in range(4))
+        members, repeats = [], []
+        for index, (key, schema) in enumerate(keys.members.items()):
+            members += keys.new(
+                index, *self._ways(literal(key), schema, after_text, ended, after_value)
             )
-        others = node.get("additionalProperties", True)
-        return "" if others is False else f"{self._argument(parameters, None, others)}*"
+            # A string may have quoted this tag, so the parser leaves the call unfinished.
+            if index < _TRACKED_KEYS:
+                repeats.append(f"{self._head(literal(key), text)} %if bit_set({index})")
+        rules.define_parametric(start, members)
+        rules.define_parametric(after_text, [f"{start}::_", *repeats])
+        missing = f'"\\n"? {tag} {start}::_ %if not(is_ones([0:{keys.required}]))'
+        rules.define_parametric(ended, [f'"" {keys.if_complete}', *[missing] * bool(keys.required)])
+        more = f"{tag} {start}::_ {keys.if_more(others)}"
+        rules.define_parametric(after_value, [more, f"{end} {keys.if_complete}"])
+        return f"{after_value}::0x0"
 
-    def _argument(self, parameters: Sequence[Parameter], key: str | None, schema: object) -> str:
-        text, other = parameters[0], parameters[-1]
+    def _ways(
+        self, key: str, schema: object, after_text: str, ended: str, after_value: str
+    ) -> list[tuple[str, str]]:
+        """Each way to write one argument, from its key on, and the rule that follows it."""
+        rules, text, other = self._rules, self._calls.parameters[0], self._calls.parameters[-1]
         nodes = self._alternatives(schema)
         strings = [n for n in nodes if n.get("type") == "string" and not choices_of(n)]
-        values = [value for node in nodes for value in choices_of(node)]
-        ways = [
-            f"{self._head(text, key)} {self._string(n, '', text.closing.text)}" for n in strings
-        ]
-        for value in values:
-            parameter, spelled = (
-                (text, value) if isinstance(value, str) else (other, to_json(value))
-            )
-            ways.append(f"{self._head(parameter, key)} {literal(spelled + parameter.closing.text)}")
+        ways = []
+        for limits in dict.fromkeys(map(self._limits, strings)):
+            bounded = any({"pattern", "maxLength"} & node.keys() for node in strings)
+            if limits and bounded:
+                body = f"{limits} & ~(ANY {loosely(text.closing)} ANY)"
+                value = rules.terminal(f"({body}) {literal(text.closing.text)}")
+                ways.append((f"{self._head(key, text)} {value}", after_value))
+                continue
+            for following, then in (
+                (text.before_key, after_text),
+                (self._calls.after_arguments, ended),
+            ):
+                value = self._string(limits, text, loosely(following))
+                ways.append((f"{self._head(key, text)} {value}", then))
         # Where one form serves for every type, free text already spells the other values.
-        free = text is other and any(
-            not n.keys() & {"pattern", "minLength", "maxLength"} for n in strings
-        )
-        rest = [node for node in nodes if node not in strings and not choices_of(node)]
-        if free:
-            ways = [f"{self._head(text, key)} {self._string({}, '', text.closing.text)}"]
-        elif rest:
-            spelled = self._rules.json(self._standing_alone({"anyOf": rest}))
-            ways.append(f"{self._head(other, key)} {spelled} {literal(other.closing.text)}")
-        return self._rules.rule(" | ".join(ways))
+        if text is other and any(not self._limits(node) for node in strings):
+            return ways
+        for choice in (choice for node in nodes for choice in choices_of(node)):
+            parameter = text if isinstance(choice, str) else other
+            spelled = choice if isinstance(choice, str) else to_json(choice)
+            value = literal(spelled + parameter.closing.text)
+            ways.append((f"{self._head(key, parameter)} {value}", after_value))
+        if rest := [node for node in nodes if node not in strings and not choices_of(node)]:
+            value = _Bracketed(rules, self._root, self._calls).value({"anyOf": rest})
+            ways.append(
+                (f"{self._head(key, other)} {value} {literal(other.closing.text)}", after_value)
+            )
+        return ways
 
-    def _head(self, parameter: Parameter, key: str | None) -> str:
-        before, after = parameter.before_key.text, parameter.after_key.text
-        if key is not None:
-            return literal(before + key + after)
-        return self._rules.terminal(f'{literal(before)} /[^<>"\\n]+/ {literal(after)}')
+    def _head(self, key: str, parameter: Parameter) -> str:
+        return self._rules.terminal(f"{key} {self._rules.fixed(parameter.after_key.text)}")
 
-    def _standing_alone(self, part: Schema) -> Schema:
-        """A part of the schema that brings along what it refers to."""
-        if '"$ref": "#' not in json.dumps(part):
-            return part
-        text = json.dumps({**part, "$defs": {"root": self._root}})
-        return dict(json.loads(text.replace('"$ref": "#', '"$ref": "#/$defs/root')))
+    def _string(self, limits: str, parameter: Parameter, following: str) -> str:
+        closing = loosely(parameter.closing)
+        whole = f"ANY {closing} {ANY_SPACE} {following}"
+        if limits:
+            lead = literal(parameter.closing.lead)
+            too_short = f"(ANY & ~(({limits}) {lead}))"
+            whole = f"({whole}) & ~({too_short} {closing} ANY)"
+        return self._rules.shortest(whole)
 
 
-class _Quoted(_Walk):
-    def __init__(self, rules: Rules, root: Schema, quote: str) -> None:
-        super().__init__(rules, root)
-        self._quote = quote
-        self._known: dict[str, str] = {}
+class _Bracketed(_Walk):
+    """JSON, a family's quoting of it, or Python's keyword arguments."""
 
-    def object(self, schema: Schema, depth: int) -> str:
-        forms = [node for node in self._alternatives(schema) if node.get("type") == "object"]
-        if not forms:
-            raise TooComplexError
-        return self._rules.rule(" | ".join(self._object(node, depth) for node in forms))
+    def __init__(self, rules: Rules, root: Schema, calls: Calls) -> None:
+        super().__init__(rules, root, calls)
+        self._quote = calls.quote
+        self._python = calls.syntax.pythonic
+        self._plain = not (self._quote or self._python)
+        self._comma = '","' if self._quote else '", "'
 
-    def _value(self, schema: Any, depth: int) -> str:
-        if depth > _MAX_DEPTH:
-            raise TooComplexError
-        if (key := json.dumps(schema)) not in self._known:
-            self._known[key] = name = self._rules.reserve()
-            ways = [self._way(node, depth + 1) for node in self._alternatives(schema)]
-            self._rules.define(name, " | ".join(ways))
-        return self._known[key]
+    def arguments(self) -> str:
+        if self._plain:
+            return self.value(self._root)
+        forms = (self._object(node, 0, keywords=self._python) for node in self._forms())
+        return self._rules.rule(" | ".join(forms))
+
+    def value(self, schema: Any, depth: int = 0) -> str:
+        spelled, known = json.dumps(schema), self._rules.walked(self._root)
+        if spelled in known:
+            return known[spelled]
+        try:
+            if depth > _MAX_DEPTH:
+                raise TooComplexError
+            nodes = self._alternatives(schema)
+        except TooComplexError:
+            if self._plain:
+                return self._json(schema)
+            raise
+        if self._plain and '"properties"' not in spelled and '"$ref"' not in spelled:
+            return self._json(schema if isinstance(schema, Mapping) else {})
+        known[spelled] = name = self._rules.reserve()
+        self._rules.define(name, " | ".join(self._way(node, depth + 1) for node in nodes))
+        return name
 
     def _way(self, node: Schema, depth: int) -> str:
-        if choices := choices_of(node):
-            return " | ".join(literal(to_quoted(value, self._quote)) for value in choices)
-        if node["type"] == "string":
-            return self._string(node, self._quote, self._quote)
-        if node["type"] == "object":
-            return self._object(node, depth)
-        if node["type"] == "array":
+        kind, choices = node.get("type"), choices_of(node)
+        if kind == "object" and not choices:
+            walked = not self._plain or (properties_of(node) and not _UNWALKED & node.keys())
+            return self._object(node, depth) if walked else self._json(node)
+        if kind == "array" and not choices:
             return self._array(node, depth)
-        return self._rules.json({k: node[k] for k in ("type", *_NUMBER_KEYWORDS) if k in node})
+        if self._quote and choices:
+            return " | ".join(literal(to_quoted(value, self._quote)) for value in choices)
+        if self._quote and kind == "string":
+            quote, limits = literal(self._quote), self._limits(node) or "ANY"
+            return self._rules.terminal(f"{quote} ({limits} & ~(ANY {quote} ANY)) {quote}")
+        ways = [self._json({k: v for k, v in node.items() if k not in _CONTAINERS})]
+        if self._python:
+            words = choices or _PYTHON_WORDS.get(str(kind), [])
+            ways += [literal(repr(word)) for word in words]
+            if kind == "string" and not choices and not self._limits(node):
+                ways.append(self._rules.terminal(_PYTHON_STRING))
+        return " | ".join(ways)
 
     def _array(self, node: Schema, depth: int) -> str:
         if fixed := listed(node.get("prefixItems")):
-            return '"[" ' + ' "," '.join(self._value(item, depth) for item in fixed) + ' "]"'
+            items = f" {self._comma} ".join(self.value(item, depth) for item in fixed)
+            return f'"[" {items} "]"'
         if node.get("maxItems") == 0:
             return '"[" "]"'
-        item = self._value(node.get("items"), depth)
-        items = f'{item} ("," {item}){_repeats(node, "minItems", "maxItems", less=1)}'
+        item = self.value(node.get("items"), depth)
+        items = f"{item} ({self._comma} {item}){_repeats(node, 'minItems', 'maxItems', less=1)}"
         return f'"[" ({items}){"" if node.get("minItems") else "?"} "]"'
 
-    def _object(self, node: Schema, depth: int) -> str:
-        rules, members = self._rules, self._members(node)
-        if not members:
-            if (others := node.get("additionalProperties")) is False:
-                return '"{" "}"'
-            key = rules.terminal("""/[^\\s:=,{}\\[\\]<"']+:/""")
-            member = f"{key} {self._value(others, depth)}"
-            return f'"{{" ({member} ("," {member})*)? "}}"'
-        # From the last member back: what may come if none was written yet, and if one was.
-        first = later = rules.rule("")
-        members.sort(key=lambda member: member[0].lower())
-        for key, schema, required in reversed(members):
-            member = f"{literal(key + ':')} {self._value(schema, depth)} {later}"
-            first = rules.rule(member if required else f"{member} | {first}")
-            later = rules.rule(f'"," {member}' if required else f'"," {member} | {later}')
-        return f'"{{" {first} "}}"'
+    def _object(self, node: Schema, depth: int, keywords: bool = False) -> str:
+        rules, keys = self._rules, _Keys(node)
+        opening, closing = ('"("', '")"') if keywords else ('"{"', '"}"')
+        colon = '"="' if keywords else '":"' if self._quote else '": "'
+        bare = keywords or bool(self._quote)
+        spell = (str,) if bare else (to_json, repr) if self._python else (to_json,)
+        names = [" | ".join({literal(f(key)): 0 for f in spell}) for key in keys.members]
+        member, after = rules.reserve(), rules.reserve()
+        ways = []
+        for index, (name, schema) in enumerate(zip(names, keys.members.values(), strict=True)):
+            ways += keys.new(
+                index, (f"{rules.rule(name)} {colon} {self.value(schema, depth)}", after)
+            )
+        others = keys.others is not False and not (bare and keys.members)
+        if others:
+            any_name = _BARE_KEY if bare else _JSON_STRING + f" | {_PYTHON_STRING}" * self._python
+            name = f"({any_name}) & ~({' | '.join(names)})" if names else any_name
+            ways.append(
+                f"{rules.terminal(name)} {colon} {self.value(keys.others, depth)} {after}::_"
+            )
+        empty = [f"{opening} {closing}"] * (not keys.required)
+        if not ways:
+            return f"{opening} {closing}"
+        rules.define_parametric(member, ways)
+        more = f"{self._comma} {member}::_ {keys.if_more(others)}"
+        rules.define_parametric(after, [more, f"{closing} {keys.if_complete}"])
+        return rules.rule(" | ".join([f"{opening} {member}::0x0", *empty]))
 
 
 def _repeats(node: Schema, least: str, most: str, less: int = 0) -> str:

@@ -1,32 +1,42 @@
 """A model's tokenizer as llguidance wants it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING
 
 from llguidance import LLTokenizer, TokenizerWrapper
 
+from magnitude.chat.syntax import spelled_length
 from magnitude.errors import RequestError
 
 if TYPE_CHECKING:
     from magnitude.checkpoint.tokenizer import Tokenizer
 
+# A marker has no UTF-8, so in a grammar it is characters of the last plane, as many as its spelling
+# has. No other token may spell one of those, and only they start with this byte.
+_IN_GRAMMAR = {
+    code: chr(0x100000 + code).ljust(spelled_length(chr(code)), "\U00100000")
+    for code in range(0xD800, 0xE000)
+}
+_LAST_PLANE = 0xF4
+
+
+def for_grammar(marked: str) -> str:
+    return marked.translate(_IN_GRAMMAR)
+
 
 def guidance_tokenizer(
-    tokenizer: "Tokenizer", stops: Collection[int], markers: Collection[int]
+    tokenizer: "Tokenizer", stops: Collection[int], markers: Mapping[int, str]
 ) -> LLTokenizer:
     vocabulary = _Vocabulary(tokenizer, stops, markers)
     return LLTokenizer(TokenizerWrapper(vocabulary), eos_token=vocabulary.ends)
 
 
 class _Vocabulary:
-    """Markers are plain text, as they are to the parser."""
-
     bos_token_id = None
 
     def __init__(
-        self, tokenizer: "Tokenizer", stops: Collection[int], markers: Collection[int]
+        self, tokenizer: "Tokenizer", stops: Collection[int], markers: Mapping[int, str]
     ) -> None:
-        self._tokenizer = tokenizer
         self.ends = sorted(token for token in stops if token < tokenizer.size)
         if not self.ends:
             raise RequestError("the model has no token that ends a reply, so none can be enforced")
@@ -34,26 +44,13 @@ class _Vocabulary:
         self.tokens = [tokenizer.token_bytes(token) for token in range(tokenizer.size)]
         self.special_token_ids = [
             token
-            for token in range(tokenizer.size)
-            if token in stops or (tokenizer.is_special(token) and token not in markers)
-        ]
-        self._special = frozenset(self.special_token_ids)
-        self._single = {
-            data[0]: token
             for token, data in enumerate(self.tokens)
-            if len(data) == 1 and token not in self._special
-        }
+            if token in stops
+            or (token not in markers and (tokenizer.is_special(token) or _LAST_PLANE in data))
+        ]
+        for token, marker in markers.items():
+            self.tokens[token] = for_grammar(marker).encode()
 
     def __call__(self, data: bytes) -> list[int]:
-        """Tokens for text that the grammar forces. They must spell exactly that."""
-        text = data.decode(errors="replace")
-        # Some tokenizers put a space before a text, so one is also tried after a line break.
-        for before, parse_special in (("", True), ("\n", True), ("", False)):
-            tokens = self._tokenizer.encode(
-                before + text, add_special=False, parse_special=parse_special
-            )
-            for start in range(3 if before else 1):
-                spelled = b"".join(self.tokens[token] for token in tokens[start:])
-                if spelled == data and self._special.isdisjoint(tokens[start:]):
-                    return tokens[start:]
-        return [self._single[byte] for byte in data if byte in self._single]
+        """llguidance would ask for the tokens of text that a grammar forces, but none does."""
+        return []

@@ -10,12 +10,21 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from magnitude.report import size_text
 
 _WATCH_SECONDS = 0.02
+
+
+class WorkerError(Exception):
+    """There is no answer. That may not last, so nothing should remember it."""
+
+    def __init__(self, limit: str | None) -> None:
+        super().__init__(limit or "its process ended unexpectedly")
+        self.past_limit = limit is not None
 
 
 class Worker:
@@ -28,12 +37,20 @@ class Worker:
         self._lock = threading.Lock()
         self._child: _Child | None = None
 
-    def ask(self, request: Mapping[str, object], seconds: float, memory: int) -> dict[str, str]:
-        """The program's answer, or else `broken` and the reason that there is none."""
+    def ask(self, request: Mapping[str, object], seconds: float, memory: int) -> dict[str, Any]:
+        """A process that dies is given a second try, since something else may have killed it."""
         with self._lock:
-            if self._child is None or not self._child.alive:
-                self._child = _Child([self._program, *map(_folder_holding, self._packages)])
-            return self._child.ask(request, seconds, memory)
+            try:
+                return self._started().ask(request, seconds, memory)
+            except WorkerError as error:
+                if error.past_limit:
+                    raise
+            return self._started().ask(request, seconds, memory)
+
+    def _started(self) -> "_Child":
+        if self._child is None or not self._child.alive:
+            self._child = _Child([self._program, *map(_folder_holding, self._packages)])
+        return self._child
 
 
 class _Child:
@@ -47,13 +64,13 @@ class _Child:
             stderr=subprocess.DEVNULL,
         )
         self._stop = weakref.finalize(self, _stop, self._process)
-        self._failure = "its process ended unexpectedly"
+        self._limit: str | None = None
 
     @property
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def ask(self, request: Mapping[str, object], seconds: float, memory: int) -> dict[str, str]:
+    def ask(self, request: Mapping[str, object], seconds: float, memory: int) -> dict[str, Any]:
         assert self._process.stdin and self._process.stdout
         answered = threading.Event()
         watcher = threading.Thread(
@@ -72,16 +89,18 @@ class _Child:
             # Also when interrupted, or the unread reply would answer the next request.
             if not line.endswith(b"\n"):
                 self._stop()
-        return dict(json.loads(line)) if line.endswith(b"\n") else {"broken": self._failure}
+        if not line.endswith(b"\n"):
+            raise WorkerError(self._limit)
+        return dict(json.loads(line))
 
     def _watch(self, answered: threading.Event, seconds: float, memory: int) -> None:
         deadline = time.monotonic() + seconds
         with suppress(psutil.Error):
             while not answered.wait(_WATCH_SECONDS):
                 if time.monotonic() > deadline:
-                    self._failure = f"it ran for more than {seconds:g} s"
+                    self._limit = f"it ran for more than {seconds:g} s"
                 elif psutil.Process(self._process.pid).memory_info().rss > memory:
-                    self._failure = f"it took more than {size_text(memory)} of memory"
+                    self._limit = f"it took more than {size_text(memory)} of memory"
                 else:
                     continue
                 self._process.kill()

@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 
-from attrs import evolve
-
 from magnitude.chat import ChatFormat
 from magnitude.chat.conversation import Conversation, Message
 from magnitude.chat.deltas import ChatDelta, ChatStream, DeltaReader
@@ -49,13 +47,8 @@ class Dialogue:
             return
         messages = [*self._history, Message("user", text)]
         prompt = self._format.prepare(Conversation(messages=messages, thinking=self._thinking))
-        request = evolve(
-            self._request(prompt.tokens),
-            continues_text=False,
-            markers=prompt.markers,
-            boundaries=prompt.boundaries,
-        )
-        reader = DeltaReader(prompt.parser(), self._runner.model.stop_tokens)
+        request = prompt.guiding(self._request(prompt.tokens))
+        reader = DeltaReader(prompt.check())
         with closing(ChatStream(self._runner.stream(request), reader)) as reply:
             self._history = [*messages, self._show(reply)]
 

@@ -4,6 +4,7 @@ import signal
 from contextlib import suppress
 from typing import Annotated
 
+from attrs import evolve
 from typer import Argument, Option
 
 from magnitude.errors import OptionError
@@ -34,6 +35,15 @@ def serve(
     unload_after: Annotated[
         int, Option(metavar="SECONDS", min=0, help="When an idle model leaves memory. 0 is never.")
     ] = 1800,
+    reasoning_budget: Annotated[
+        int | None,
+        Option(
+            metavar="TOKENS",
+            min=-1,
+            help="The most that a reply reasons, unless its request says. -1 is all that leaves "
+            "room for an answer. Default: 16384.",
+        ),
+    ] = None,
     throttle: Annotated[
         float, Option(metavar="LEVEL", help="The share of the time to compute, from 0.05 to 1.")
     ] = 1,
@@ -68,6 +78,8 @@ def serve(
         from magnitude.server import Library, Server
 
         controls = choose_controls(throttle, max_temp, enable or (), remote or ())
+        if reasoning_budget is not None:
+            controls = evolve(controls, reasoning_budget=reasoning_budget)
         # Listening comes first, so that a busy port fails before a long download.
         with Server(host, port, api_key, controls) as server:
             for name in models or ():

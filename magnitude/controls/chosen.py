@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from attrs import field, frozen
 
+from magnitude.chat.budget import DEFAULT_BUDGET
 from magnitude.controls.contracts import InlineTool, LogitsProcessor, ThrottlePolicy
 from magnitude.controls.remotes import Remote, read_remotes
 from magnitude.controls.sensors import Sensors
@@ -22,6 +23,7 @@ class Controls:
     tools: Sequence[InlineTool] = ()
     remotes: Mapping[str, Remote] = field(factory=dict)
     """By the name that a request gives."""
+    reasoning_budget: int = DEFAULT_BUDGET
 
 
 def choose_controls(

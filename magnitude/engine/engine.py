@@ -16,6 +16,7 @@ from magnitude.weights.formats import Floats
 
 if TYPE_CHECKING:
     from magnitude.chat import ChatFormat
+    from magnitude.chat.conversation import Conversation
     from magnitude.chat.deltas import ChatDelta
 
 _Prompt = str | Sequence[int]
@@ -31,17 +32,23 @@ class _Options(TypedDict, total=False):
     top_p: float | None
     min_p: float | None
     repetition_penalty: float | None
+    repeat_last_n: int | None
     presence_penalty: float | None
     frequency_penalty: float | None
     logit_bias: Mapping[int, float] | None
     seed: int | None
 
 
-class _ChatOptions(_Options, total=False):
+class _PromptOptions(TypedDict, total=False):
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: Literal["auto", "none", "required"]
     schema: Mapping[str, Any] | None
     thinking: bool | None
+    reasoning_budget: int | None
+
+
+class _ChatOptions(_Options, _PromptOptions, total=False):
+    pass
 
 
 @frozen(kw_only=True)
@@ -89,7 +96,8 @@ class Engine:
         """Continue a text, or a list of token ids.
 
         Options: `max_tokens`, `stop`, `logprobs`, `temperature`, `top_k`, `top_p`, `min_p`,
-        `repetition_penalty`, `presence_penalty`, `frequency_penalty`, `logit_bias` and `seed`.
+        `repetition_penalty`, `presence_penalty`, `frequency_penalty`, `repeat_last_n`, `logit_bias`
+        and `seed`.
         Sampling options that are left out take the values that the model's publisher recommends.
         """
         tokens = self._encode(prompt) if isinstance(prompt, str) else prompt
@@ -118,27 +126,13 @@ class Engine:
         """Answer messages such as `{"role": "user", "content": "Hi"}`.
 
         Options: those of `generate`; `tools`, shaped as for OpenAI's chat completions;
-        `tool_choice`; `schema`, a JSON schema for the answer; and `thinking`.
+        `tool_choice`; `schema`, a JSON schema for the answer; `thinking`; and `reasoning_budget`.
         """
         from magnitude.chat.deltas import ChatStream, DeltaReader
-        from magnitude.chat.messages import read_conversation
 
-        conversation = read_conversation(
-            messages,
-            tools=options.pop("tools", None),
-            tool_choice=options.pop("tool_choice", "auto"),
-            schema=options.pop("schema", None),
-            thinking=options.pop("thinking", None),
-        )
-        prompt = self._chat_format.prepare(conversation)
-        request = evolve(
-            self._request(prompt.tokens, options),
-            continues_text=False,
-            markers=prompt.markers,
-            constraint=prompt.constraint,
-            boundaries=prompt.boundaries,
-        )
-        reader = DeltaReader(prompt.parser(), self._runner.model.stop_tokens)
+        prompt = self._chat_format.prepare(_conversation(messages, options))
+        request = prompt.guiding(self._request(prompt.tokens, options))
+        reader = DeltaReader(prompt.check())
         if stream:
             return ChatStream(self._stream(request), reader)
         deltas = list(map(reader.read, self._runner.complete(request)))
@@ -147,6 +141,13 @@ class Engine:
             reasoning="".join(delta.reasoning for delta in deltas),
             tool_calls=list(deltas[-1].tool_calls),
         )
+
+    def apply_template(self, messages: _Messages, **options: Unpack[_PromptOptions]) -> str:
+        """The text of the prompt that `chat` would give the model."""
+        conversation = _conversation(messages, options)
+        for unknown in options:
+            raise TypeError(f"apply_template() got an unexpected keyword argument {unknown!r}")
+        return self._chat_format.render(conversation)
 
     def logits(self, token_ids: Sequence[int]) -> Floats:
         """Float32 `[tokens, vocabulary]`. Row i scores the token that follows `token_ids[i]`."""
@@ -192,6 +193,23 @@ class Engine:
         stream = self._runner.stream(request)
         stream.owner = self
         return stream
+
+
+def _conversation(messages: _Messages, options: _PromptOptions) -> "Conversation":
+    """Takes its own options out."""
+    from magnitude.chat.messages import read_conversation
+
+    budget = options.pop("reasoning_budget", None)
+    if budget is not None and (type(budget) is not int or budget < -1):
+        raise RequestError("reasoning_budget must be a count of tokens, or -1", "reasoning_budget")
+    conversation = read_conversation(
+        messages,
+        tools=options.pop("tools", None),
+        tool_choice=options.pop("tool_choice", "auto"),
+        schema=options.pop("schema", None),
+        thinking=options.pop("thinking", None),
+    )
+    return evolve(conversation, reasoning_budget=budget)
 
 
 def _completion(request: Request, deltas: Sequence[Delta]) -> Completion:

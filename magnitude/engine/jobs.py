@@ -113,17 +113,15 @@ class Generation(Job):
         self._sampler = Sampler(
             request.sampling, prompt, model.suppressed_tokens, request.processors
         )
-        self._constraint = request.constraint() if request.constraint else None
-        self._text = None
-        if model.tokenizer is not None:
-            self._text = TextStream(
-                model.tokenizer, request.stop, request.continues_text, request.markers
-            )
+        self._guide = request.guide(request, max_tokens) if request.guide else None
+        self._text = TextStream(model.tokenizer, request.stop) if model.tokenizer else None
+        self.rejected = False
+        """Whether the task holds a token that the guide turned down. `restart` mends that."""
         self._deltas: list[Delta] = []
 
     @property
     def needs_logits(self) -> bool:
-        on_host = self._alternatives is not None or self._constraint is not None
+        on_host = self._alternatives is not None or bool(self._guide and self._guide.needs_logits)
         return on_host or not self._sampler.can_draw
 
     @property
@@ -149,7 +147,13 @@ class Generation(Job):
 
     def receive(self, tokens: Sequence[int]) -> bool:
         """As `advance`, with the tokens that a plan chose."""
-        return self._take_all((token, ()) for token in tokens)
+        return self._take_all(((token, ()) for token in tokens), unmasked=True)
+
+    def restart(self) -> None:
+        """Replace the task by one without the rejected token, which a later step may have read."""
+        old, self.rejected = self.task, False
+        self.task = Task(old.tokens[: self.known], self.known - 1, old.origin, old.boundaries)
+        self.task.cached, self.task.diverged_at = old.cached, old.diverged_at
 
     def report(self) -> None:
         deltas, self._deltas = self._deltas, []
@@ -157,47 +161,56 @@ class Generation(Job):
             self._tell(self._listener, delta)
 
     def _sample(self, row: Floats) -> _Chosen:
-        mask = self._constraint.mask() if self._constraint else None
         if self._alternatives is None:
-            return self._sampler.choose(row, self.known, mask), ()
+            return self._choose(row), ()
         unadjusted = log_softmax(row)
-        token = self._sampler.choose(row, self.known, mask)
+        token = self._choose(row)
         return token, (token_logprob(unadjusted, token, self._alternatives),)
 
-    def _take_all(self, chosen: Iterator[_Chosen]) -> bool:
+    def _choose(self, row: Floats) -> int:
+        if not (guide := self._guide):
+            return self._sampler.choose(row, self.known)
+        while guide.rejects(token := self._sampler.choose(row.copy(), self.known, guide.mask())):
+            pass
+        return token
+
+    def _take_all(self, chosen: Iterator[_Chosen], unmasked: bool = False) -> bool:
         """Each token is chosen as if there were no draft, so drafting cannot change the output.
         The next row is valid only if the draft had that very token."""
         task, before, finished = self.task, self.known, False
         draft, task.draft = task.draft, ()
         for guess in (*draft, None):
             token, logprobs = next(chosen)
+            if token < 0:
+                raise unusable_logit("that is not a finite number")
+            task.tokens[self.known : self.known + 1] = [token]
+            if unmasked and self._guide and self._guide.rejects(token):
+                self.rejected = True
+                break
             finished = self._take(token, logprobs)
             self.usage.accepted += token == guess
             if finished or token != guess:
                 break
         self.usage.drafted += len(draft)
         if draft and task.state:
-            task.state.keep(self.known - before)
+            task.state.keep(self.known - before + self.rejected)
         if finished and self._keep_prefix and not self.cancelled and task.state:
             self.prefix = Prefix(tuple(task.tokens[: task.state.length]), task.state.snapshot())
         return finished
 
     def _take(self, token: int, logprobs: Sequence[TokenLogprob]) -> bool:
-        if token < 0:
-            raise unusable_logit("that is not a finite number")
-        self.task.tokens[self.known : self.known + 1] = [token]
         self.known += 1
         self.generated += 1
         self.usage.cached_tokens = self.task.cached or 0
         self.usage.diverged_at = self.task.diverged_at
         self._sampler.accept(token)
-        text, reason = self._read(token)
-        if self._constraint and not reason:
-            self._constraint.accept(token)
-        self._deltas.append(
-            Delta(tokens=(token,), text=text, logprobs=logprobs, finish_reason=reason)
-        )
-        return reason is not None
+        if self._guide:
+            delta = self._guide.read(token, logprobs, last=self.known == self._end)
+        else:
+            text, reason = self._read(token)
+            delta = Delta(tokens=(token,), text=text, logprobs=logprobs, finish_reason=reason)
+        self._deltas.append(delta)
+        return delta.finish_reason is not None
 
     def _read(self, token: int) -> tuple[str, FinishReason | None]:
         """The text that the token releases, and why it is the last, if it is."""
@@ -212,7 +225,7 @@ class Generation(Job):
         if reason:
             text += self._text.flush()
         self.usage.stop_string = self._text.stop_string
-        return text, "stop" if self._text.stopped else reason
+        return text, reason if self._text.stop_string is None else "stop"
 
 
 class Scoring(Job):

@@ -133,14 +133,21 @@ class Sampling:
     seed: int | None = field(default=None, validator=_whole(-(2**63), 2**64 - 1, optional=True))
 
 
-class Constraint(Protocol):
-    """Limits one output's tokens, as a grammar does. Used on the engine thread."""
+class Guide(Protocol):
+    """Steers one output and decodes it, as a chat reply needs. Used on the engine thread."""
+
+    @property
+    def needs_logits(self) -> bool:
+        """Whether `mask` is about to matter, so that tokens should not be sampled without it."""
 
     def mask(self) -> NDArray[np.bool_] | None:
         """Which columns of the logits may come next. None allows all."""
 
-    def accept(self, token: int) -> None:
-        """Told of every token that is kept, and of no other."""
+    def rejects(self, token: int) -> bool:
+        """Whether a sampled token must be sampled again, under a new `mask`."""
+
+    def read(self, token: int, logprobs: "Sequence[TokenLogprob]", last: bool) -> "Delta":
+        """Takes a token that is kept. `last` says that there is no room for another."""
 
 
 @frozen(kw_only=True)
@@ -155,15 +162,10 @@ class Request:
     logprobs: int | None = field(default=None, validator=_whole(0, MAX_LOGPROBS, optional=True))
     """None for no log-probabilities, else how many alternatives to list for each token."""
     ignore_eos: bool = field(default=False, validator=_flag)
-    continues_text: bool = field(default=True, validator=_flag)
-    """False if the output starts a text of its own, as a chat reply does. It then loses the space
-    that some tokenizers put before a text's first word."""
-    markers: frozenset[int] = frozenset()
-    """Special tokens whose spelling stays in the text, for a parser to find."""
-    constraint: Callable[[], Constraint] | None = None
-    """Called once, on the thread that submits the request."""
+    guide: "Callable[[Request, int], Guide] | None" = None
+    """Called once, on the thread that submits the request, with the most tokens that may come."""
     processors: Mapping[str, Adjust] = field(factory=dict)
-    """By name. They see the logits in this order, before bias, penalties and the constraint."""
+    """By name. They see the logits in this order, before bias, penalties and the guide's mask."""
     boundaries: Sequence[int] = ()
     """The few lengths of the prompt, ascending, after which later prompts are likely to differ."""
 

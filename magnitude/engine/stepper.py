@@ -181,6 +181,10 @@ class Stepper:
                 self.accepted += job.usage.accepted - accepted
                 if finished:
                     self._retire(job, sound)
+                elif isinstance(job, Generation) and job.rejected:
+                    self._remove(job, sound)
+                    job.restart()
+                    self.enter([job])
                 job.report()
         if self.policy:
             since, self._since = self._since, self._clock()
@@ -192,11 +196,14 @@ class Stepper:
                 self.policy.learn()
 
     def _retire(self, job: Job, sound: bool = True) -> None:
+        self._remove(job, sound)
+        self._on_end(job)
+
+    def _remove(self, job: Job, sound: bool) -> None:
         self.scheduler.remove(job.task, sound=sound)
         del self.jobs[job.task]
         if self.policy and isinstance(job, Generation):
             self.policy.leave(job)
-        self._on_end(job)
 
     def _fail(self, tasks: Sequence[Task], cause: Exception) -> None:
         log.debug("a step failed", exc_info=cause)

@@ -8,68 +8,89 @@ if TYPE_CHECKING:
     from magnitude.checkpoint.tokenizer import Tokenizer
 
 
-class TextStream:
-    """Holds back only an incomplete character, and text that could still become a stop string.
+class Detokenizer:
+    """Holds back only an incomplete character. Special tokens have no text."""
 
-    The joined pieces depend on the bytes alone, not on where the tokens divide them.
-    """
-
-    def __init__(
-        self,
-        tokenizer: "Tokenizer",
-        stop: Sequence[str],
-        continues_text: bool,
-        markers: Container[int] = (),
-    ) -> None:
-        self.stop_string: str | None = None
-        """The one that appeared. Neither it nor anything after it is returned."""
-        self._markers = markers
+    def __init__(self, tokenizer: "Tokenizer", continues_text: bool = True) -> None:
+        """A text that starts here loses the space that some tokenizers put before a first word."""
         self._tokenizer = tokenizer
-        self._stop = stop
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._strip_space = tokenizer.strips_leading_space and not continues_text
-        self._held = ""
 
     @property
-    def stopped(self) -> bool:
-        return self.stop_string is not None
+    def pending(self) -> bytes:
+        """The start of a character whose end has not come."""
+        return self._decoder.getstate()[0]
 
     def push(self, token: int) -> str:
-        if self.stopped:
+        if self._tokenizer.is_special(token):
             return ""
         data = self._tokenizer.token_bytes(token)
-        if self._tokenizer.is_special(token) and token not in self._markers:
-            # It adds no text, but callers do name such tokens as stop strings.
-            if (spelling := data.decode(errors="replace")) not in self._stop:
-                return ""
-            text = self.flush()
-            self.stop_string = self.stop_string or spelling
-            return text
         if self._strip_space and data:
             self._strip_space = False
             data = data.removeprefix(b" ")
-        text = self._decoder.decode(data)
-        return self._release(text) if self._stop else text
+        return self._decoder.decode(data)
 
     def flush(self) -> str:
-        """What is still held when the output ends."""
-        if self.stopped:
-            return ""
-        text = self._release(self._decoder.decode(b"", final=True))
-        text, self._held = text + self._held, ""
-        return text
+        return self._decoder.decode(b"", final=True)
 
-    def _release(self, new: str) -> str:
-        text = self._held + new
+
+class StopStrings:
+    """Holds back text that could still become a stop string, however the text is cut."""
+
+    def __init__(self, stop: Sequence[str]) -> None:
+        self.found: str | None = None
+        """The one that appeared. Neither it nor anything after it is released."""
+        self.held = ""
+        self._stop = stop
+
+    def release(self, new: str, last: bool = False) -> str:
+        if self.found is not None:
+            return ""
+        text = self.held + new
         matches = [(at + len(stop), at) for stop in self._stop if (at := text.find(stop)) >= 0]
         if matches:
             # The first to end is the one that a stream of single characters would have met.
             end, start = min(matches)
-            self.stop_string, self._held = text[start:end], ""
+            self.found, self.held = text[start:end], ""
             return text[:start]
-        safe = min((_partial_match(text, stop) for stop in self._stop), default=len(text))
-        self._held = text[safe:]
+        starts = () if last else (_partial_match(text, stop) for stop in self._stop)
+        safe = min(starts, default=len(text))
+        self.held = text[safe:]
         return text[:safe]
+
+
+class TextStream:
+    """A completion's text, up to its first stop string."""
+
+    def __init__(self, tokenizer: "Tokenizer", stop: Sequence[str]) -> None:
+        self._tokenizer = tokenizer
+        self._stop = stop
+        self._text = Detokenizer(tokenizer)
+        self._strings = StopStrings(stop)
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._strings.found
+
+    def push(self, token: int) -> str:
+        if spelling := special_stop(self._tokenizer, token, self._stop):
+            text = self.flush()
+            self._strings.found = self._strings.found or spelling
+            return text
+        return self._strings.release(self._text.push(token))
+
+    def flush(self) -> str:
+        """What is still held when the output ends."""
+        return self._strings.release(self._text.flush(), last=True)
+
+
+def special_stop(tokenizer: "Tokenizer", token: int, stop: Container[str]) -> str | None:
+    """A special token adds no text, but callers do name such tokens as stop strings."""
+    if not tokenizer.is_special(token):
+        return None
+    spelling = tokenizer.token_bytes(token).decode(errors="replace")
+    return spelling if spelling in stop else None
 
 
 def _partial_match(text: str, stop: str) -> int:

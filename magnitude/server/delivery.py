@@ -104,7 +104,13 @@ class Delivery:
         reply, more = self._reply, True
         while more:
             more = await generation.wait()
-            if stream:
+            if stream and generation.checks:
+                taken: list[tuple[int, Output]] = []
+                try:
+                    await asyncio.to_thread(taken.extend, take())
+                finally:  # What came before an error is still sent.
+                    stream.write("".join(reply.add(*new) for new in taken))
+            elif stream:
                 for choice, output in take():
                     stream.write(reply.add(choice, output))
         if not stream:

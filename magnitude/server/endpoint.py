@@ -12,7 +12,7 @@ from magnitude.server.body import parse_object, read_body
 from magnitude.server.delivery import Delivery, json_response
 from magnitude.server.fields import Fields
 from magnitude.server.reply import Reply
-from magnitude.server.service import ChatRequest, TextRequest
+from magnitude.server.service import ChatRequest, ServedModel, TextRequest
 from magnitude.server.state import ServerState
 
 T = TypeVar("T")
@@ -32,24 +32,39 @@ class Generating:
             await Delivery(self._state, request, reply)(scope, receive, send)
 
 
-class Counting:
-    def __init__(self, state: ServerState, read: Callable[[Fields], Conversation]) -> None:
+class Rendering:
+    """Answers with something about a conversation's prompt, and generates nothing."""
+
+    def __init__(
+        self,
+        state: ServerState,
+        read: Callable[[Fields], Conversation],
+        field: str,
+        find: Callable[[ServedModel, Conversation], object],
+    ) -> None:
         self._state = state
         self._read = read
+        self._field = field
+        self._find = find
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._state.admit():
             name, conversation = await _read(
                 Request(scope, receive), lambda body: (body.text("model"), self._read(body))
             )
-            count = await self._state.attend(self._count(name, conversation), receive)
-        await json_response({"input_tokens": count})(scope, receive, send)
+            found = await self._state.attend(self._render(name, conversation), receive)
+        await json_response({self._field: found})(scope, receive, send)
 
-    async def _count(self, name: str | None, conversation: Conversation) -> int:
+    async def _render(self, name: str | None, conversation: Conversation) -> object:
         state, loop = self._state, asyncio.get_running_loop()
-        # Chat completions cannot count, so a remote model's count is the first local one's.
+        # A remote model's template is unknown, so its answer is the first local one's.
         async with state.lease(await state.find(None if state.remote(name) else name)) as served:
-            return await loop.run_in_executor(state.counter, served.count, conversation)
+            return await loop.run_in_executor(state.counter, self._find, served, conversation)
+
+
+class Counting(Rendering):
+    def __init__(self, state: ServerState, read: Callable[[Fields], Conversation]) -> None:
+        super().__init__(state, read, "input_tokens", ServedModel.count)
 
 
 async def _read(http: Request, adapter: Callable[[Fields], T]) -> T:

@@ -9,7 +9,8 @@ from functools import partial
 
 from attrs import frozen
 
-from magnitude.chat.conversation import Answer, Part
+from magnitude.chat.conversation import Answer
+from magnitude.chat.guide import ReplyDelta
 from magnitude.engine import jobs
 from magnitude.engine.processing import ProcessorError
 from magnitude.engine.request import Delta
@@ -72,6 +73,11 @@ class Generation:
         if self._closed:
             self._cancel()
 
+    @property
+    def checks(self) -> bool:
+        """Whether `take` may wait for a validator, and so must stay off the event loop."""
+        return any(choice.check for choice in self.choices)
+
     def generated(self, sequence: int) -> int:
         return self._jobs[sequence].generated
 
@@ -90,7 +96,7 @@ class Generation:
         """What has arrived, by sequence. Then raises the error that ended a job, if one did."""
         while self._deltas:
             choice, delta = self._deltas.popleft()
-            yield choice, self._parse(choice, delta)
+            yield choice, self._output(choice, delta)
         if self._error:
             raise self._error
 
@@ -116,20 +122,16 @@ class Generation:
         for job in self._jobs:
             job.cancel()
 
-    def _parse(self, choice: int, delta: Delta) -> Output:
-        parser, reason = self.choices[choice].parser, delta.finish_reason
-        stop_string = self._jobs[choice].usage.stop_string if reason else None
-        parts: list[Part] = [Answer(delta.text)] if delta.text else []
-        if parser:
-            was_reasoning = parser.reasoning
-            parts = parser.feed(delta.text)
-            if was_reasoning or parser.reasoning:
-                self._tally.reasoning += len(delta.tokens)
-            if reason:
-                parts = [*parts, *parser.finish(reason == "length" or stop_string is not None)]
-            if parser.unfinished:
-                reason, stop_string = "length", None
-        return Output(parts, delta.logprobs, reason, stop_string)
+    def _output(self, choice: int, delta: Delta) -> Output:
+        reason = delta.finish_reason
+        if not isinstance(delta, ReplyDelta):
+            stop_string = self._jobs[choice].usage.stop_string if reason else None
+            parts = [Answer(delta.text)] if delta.text else []
+            return Output(parts, delta.logprobs, reason, stop_string)
+        self._tally.reasoning += delta.in_reasoning * len(delta.tokens)
+        if check := self.choices[choice].check:
+            check.add(delta.parts, delta.whole_calls, complete=reason == "stop")
+        return Output(delta.parts, delta.logprobs, reason, delta.stop_string)
 
     def _count_usage(self) -> None:
         """Of a prompt's choices, one computes what the others then find cached."""

@@ -1,21 +1,23 @@
 """What every protocol asks of the model, in terms that belong to none of them."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from attrs import evolve, frozen
 
-from magnitude.chat import ChatFormat, ReplyParser
+from magnitude.chat import ChatFormat
 from magnitude.chat.conversation import Conversation, Tool
 from magnitude.chat.length import encode_raw
+from magnitude.chat.validation import ReplyCheck
 from magnitude.controls.calling import Caller
 from magnitude.controls.chosen import Controls
 from magnitude.controls.contracts import Adjust
 from magnitude.engine.processing import start_processors
 from magnitude.engine.request import Request, Sampling
 from magnitude.engine.runner import Runner
-from magnitude.errors import ContextOverflowError, RequestError
+from magnitude.errors import ContextOverflowError, MagnitudeError, RequestError
 
 MAX_CHOICES = 64
 """Sequences that one request may start: its prompts times `n`."""
@@ -51,11 +53,11 @@ class Choice:
     """One sequence to generate."""
 
     request: Request
-    parser: ReplyParser | None = None
+    check: ReplyCheck | None = None
 
 
 class ServedModel:
-    """`prepare` and `count` can take seconds, so keep them off the event loop."""
+    """`prepare`, `render` and `count` can take seconds, so keep them off the event loop."""
 
     def __init__(self, runner: Runner, controls: Controls) -> None:
         self.runner = runner
@@ -63,7 +65,10 @@ class ServedModel:
         self._controls = controls
         self._callers = {tool.name: Caller(tool) for tool in controls.tools}
         self._failures = 0
-        self._chat = ChatFormat(runner.model)
+        self._chat = ChatFormat(runner.model, controls.reasoning_budget)
+        # A model that cannot chat can still complete, and a chat request is told why not.
+        with suppress(MagnitudeError):
+            self._chat.tell_if_generic()
 
     @property
     def healthy(self) -> bool:
@@ -82,22 +87,17 @@ class ServedModel:
         except ContextOverflowError as error:
             return error.tokens
 
+    def render(self, conversation: Conversation) -> str:
+        return self._chat.render(self._with_inline_tools(conversation))
+
     def prepare(self, request: ChatRequest | TextRequest) -> list[Choice]:
         """Render and tokenize. The choices of a prompt come together."""
         decoding = request.decoding
         sampling = self.runner.sampling(**decoding.sampling)
         if isinstance(request, ChatRequest):
             prompt = self._chat.prepare(self._with_inline_tools(request.conversation))
-            requests = self._requests(
-                prompt.tokens,
-                decoding,
-                sampling,
-                continues_text=request.conversation.continues_reply,
-                markers=prompt.markers,
-                constraint=prompt.constraint,
-                boundaries=prompt.boundaries,
-            )
-            return [Choice(each, prompt.parser()) for each in requests]
+            requests = self._requests(prompt.tokens, decoding, sampling)
+            return [Choice(prompt.guiding(each), prompt.check()) for each in requests]
         if len(request.prompts) * decoding.choices > MAX_CHOICES:
             raise RequestError(f"prompts times n must be at most {MAX_CHOICES}", "prompt")
         return [
@@ -133,7 +133,7 @@ class ServedModel:
         return start_processors(self._controls.processors, self.model)
 
     def _requests(
-        self, prompt: Sequence[int], decoding: Decoding, sampling: Sampling, **more: Any
+        self, prompt: Sequence[int], decoding: Decoding, sampling: Sampling
     ) -> list[Request]:
         # The engine would refuse it too, but only after it had been checked once for each choice.
         if len(prompt) >= self.model.context:
@@ -147,7 +147,6 @@ class ServedModel:
                 logprobs=decoding.logprobs,
                 ignore_eos=decoding.ignore_eos,
                 processors=self._processors,
-                **more,
             )
             for choice in range(decoding.choices)
         ]

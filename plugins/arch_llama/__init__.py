@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from magnitude.api import Architecture, CallSyntax, hookimpl
+from magnitude.api import Architecture, hookimpl
 
 from .model import build
 
@@ -17,6 +17,5 @@ def register_architectures(register: Callable[[Architecture], None]) -> None:
             stop_tokens=("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>"),
             # Old checkpoints saved RoPE's frequencies.
             ignored_tensors=("*.rotary_emb.inv_freq",),
-            calls=(CallSyntax(call='{"name": "$name", "parameters": $arguments}'),),
         )
     )

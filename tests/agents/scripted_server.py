@@ -2,7 +2,7 @@
 
     python -m tests.agents.scripted_server JOURNAL serve MODEL ...
 
-Each request gets a constraint that allows one token at a time, so the reply goes through the real
+Each request gets a guide that allows one token at a time, so the reply goes through the real
 sampler, cache, parser and protocol. JOURNAL gains a line of JSON for each finished request.
 """
 
@@ -20,18 +20,25 @@ from tests.agents.model import VOCABULARY, tokenizer
 
 
 class Dictation:
-    def __init__(self, tokens, grammar):
-        self.left, self.grammar = list(tokens), grammar
+    """Stands between the engine and the request's own guide."""
+
+    needs_logits = True
+
+    def __init__(self, tokens, guide):
+        self.left, self.guide = list(tokens), guide
 
     def mask(self):
-        allowed = self.grammar and self.grammar.mask()
+        allowed = self.guide.mask()
         assert allowed is None or allowed[self.left[0]], "the request's grammar forbids the script"
         return np.arange(VOCABULARY) == self.left[0]
 
-    def accept(self, token):
+    def rejects(self, token):
+        assert not self.guide.rejects(token), "the request's guide turns the script down"
+        return False
+
+    def read(self, token, logprobs, last):
         assert token == self.left.pop(0)
-        if self.grammar:
-            self.grammar.accept(token)
+        return self.guide.read(token, logprobs, last)
 
 
 def dictate(journal, submit=Runner.submit):
@@ -39,7 +46,9 @@ def dictate(journal, submit=Runner.submit):
         prompt = tokenizer().decode(list(request.prompt), skip_special_tokens=False)
         step, reply = script.reply(prompt)
         tokens = tokenizer().encode(reply + "<|im_end|>").ids
-        grammar = request.constraint and request.constraint()
+
+        def guide(*arguments):
+            return Dictation(tokens, request.guide(*arguments))
 
         def listen(event):
             if getattr(event, "finish_reason", None):
@@ -49,7 +58,7 @@ def dictate(journal, submit=Runner.submit):
                     print(json.dumps(entry), file=file)
             listener(event)
 
-        job = submit(runner, evolve(request, constraint=lambda: Dictation(tokens, grammar)), listen)
+        job = submit(runner, evolve(request, guide=guide), listen)
         return job
 
     Runner.submit = scripted

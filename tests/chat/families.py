@@ -2,15 +2,19 @@
 
 import json
 import re
+from datetime import date
 from functools import cache
 
 import tokenizers
 from attrs import evolve
 
 from magnitude.chat import ChatFormat
-from magnitude.chat.conversation import Answer, CallStart, Reasoning
+from magnitude.chat.control import any_of
+from magnitude.chat.gathering import gather
 from magnitude.chat.messages import read_conversation
+from magnitude.chat.parser import ReplyParser
 from magnitude.checkpoint.tokenizer import Spelling, Tokenizer
+from magnitude.engine.request import Request
 from magnitude_plugins import arch_deepseek, arch_gemma, arch_llama, arch_qwen
 from tests.support.fake_model import fake_model
 from tests.support.resources import hub_folder, shared_file
@@ -136,6 +140,7 @@ def spelled(tokens):
 
 def their_text(name, messages, tools=None, **options):
     options = {"add_generation_prompt": True, "tokenize": False} | options
+    options.setdefault("date_string", f"{date.today():%d %b %Y}")
     return widened()[0].apply_chat_template(
         messages, tools, chat_template=source_of(name), **options
     )
@@ -156,26 +161,70 @@ def as_written(name, calls, text=""):
     )
 
 
-def parse(prompt, pieces, cut_short=False):
+def spelt(text):
+    """Makes `marked` take the tags in this text for ordinary text, written in pieces."""
+    return re.sub(r"([<\[｜])", "\\1\0", text)
+
+
+def marked(prompt, text):
+    """As the parser sees the text, if the model writes each control token as that token."""
+    codes = {spelling: chr(code) for code, spelling in prompt.expected.spellings.items()}
+    return re.sub(any_of(codes), lambda found: codes[found[0]], text).replace("\0", "")
+
+
+def sorted_out(parts):
     """The reasoning, the answer, and each call's name and argument text."""
-    parser = prompt.parser()
-    parts = [part for piece in pieces for part in parser.feed(piece)] + parser.finish(cut_short)
-    texts, calls = {Reasoning: "", Answer: ""}, []
-    for part in parts:
-        if isinstance(part, CallStart):
-            calls.append((part.name, ""))
-        elif type(part) in texts:
-            texts[type(part)] += part.text
-        else:
-            calls[-1] = (calls[-1][0], calls[-1][1] + part.text)
-    return texts[Reasoning], texts[Answer], calls
+    reply = gather(parts)
+    calls = [(call.name, call.arguments) for call in reply.tool_calls]
+    return reply.reasoning or "", reply.content, calls
+
+
+def parse(prompt, pieces, cut_short=False):
+    """A text is fed one character or control token at a time, and a list piece by piece."""
+    parser = ReplyParser(prompt.expected)
+    pieces = (
+        marked(prompt, pieces) if isinstance(pieces, str) else [marked(prompt, p) for p in pieces]
+    )
+    return sorted_out([part for p in pieces for part in parser.feed(p)] + parser.finish(cut_short))
 
 
 def read(prompt, text, cut_short=False):
     """As `parse`, with arguments decoded, after checking that no way of streaming it differs."""
-    whole = parse(prompt, [text], cut_short)
+    whole, units = parse(prompt, [text], cut_short), marked(prompt, text)
     assert parse(prompt, text, cut_short) == whole
-    for at in range(0, len(text), 1 + len(text) // 50):
-        assert parse(prompt, [text[:at], text[at:]], cut_short) == whole
+    for at in range(0, len(units), 1 + len(units) // 50):
+        parser = ReplyParser(prompt.expected)
+        parts = parser.feed(units[:at]) + parser.feed(units[at:]) + parser.finish(cut_short)
+        assert sorted_out(parts) == whole
     reasoning, answer, calls = whole
     return reasoning, answer, calls if cut_short else [(n, json.loads(a)) for n, a in calls]
+
+
+def guide_of(prompt, room=10_000, **fields):
+    return prompt.guide(Request(prompt=prompt.tokens, **fields), room)
+
+
+def tokens_of(text, tokenizer=None):
+    """With what `spelt` protects in pieces."""
+    tokenizer = tokenizer or widened()[1]
+    return [t for piece in text.split("\0") for t in tokenizer.encode(piece, add_special=False)]
+
+
+def dictate(prompt, text, tokenizer=None, room=10_000, **fields):
+    """The reasoning, answer, calls and finish reason of a model that wants to write this text and
+    end. Raises `Forbidden` where the guide does not let it."""
+    guide, parts, check = guide_of(prompt, room, **fields), [], prompt.check()
+    for token in [*tokens_of(text, tokenizer), min(guide._ends)]:
+        mask = guide.mask()
+        if (mask is not None and not mask[token]) or guide.rejects(token):
+            raise Forbidden(sorted_out(parts))
+        delta = guide.read(token, (), last=False)
+        parts += delta.parts
+        if check:
+            check.add(delta.parts, delta.whole_calls, delta.finish_reason == "stop")
+        if delta.finish_reason:
+            return *sorted_out(parts), delta.finish_reason
+
+
+class Forbidden(Exception):
+    pass

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from magnitude.chat.conversation import Answer, CallArguments, CallStart, Reasoning
-from magnitude.engine.text import TextStream
+from magnitude.chat.parser import ReplyParser
 from tests.chat.families import (
     ASK,
     ONE_OF_EACH_SYNTAX,
@@ -14,6 +14,8 @@ from tests.chat.families import (
     TOOLS,
     WITH_TOOLS,
     as_written,
+    guide_of,
+    marked,
     parse,
     prepare,
     read,
@@ -58,7 +60,7 @@ def test_calls_are_read_as_each_template_writes_them(name):
 def test_reasoning_loses_only_its_framing(name, reply):
     prompt = prepare(name, ASK, TOOLS, thinking=True)
     assert read(prompt, reply) == (" a\n", "\nb \n", [])
-    parser = prompt.parser()
+    parser, reply = ReplyParser(prompt.expected), marked(prompt, reply)
     parser.feed(reply[: reply.index(" a") + 2])
     assert parser.reasoning
     parser.feed(reply[reply.index(" a") + 2 :])
@@ -155,6 +157,15 @@ def test_fault_11_nested_objects_and_commands_arrive_intact(name, text):
     [
         ("gemma-4-31B-it", '<|tool_call>call:read{"path": "a"}<tool_call|>'),
         ("gemma-4-31B-it", "<|tool_call>call:read{path='a'}<tool_call|>"),
+        ("gemma-4-31B-it", '<|tool_call>call:read(path="a")<tool_call|>'),
+        ("gemma-4-31B-it", 'call:read(path="a")'),
+        ("Qwen2.5", '{"name": "read", "arguments": {"path": "a"}}'),
+        ("Qwen2.5", '```json\n{\n  "name": "read",\n  "arguments": {"path": "a"}\n}\n```\n'),
+        (
+            "Qwen2.5",
+            '[{"type": "function", "function": {"name": "read", "arguments": {"path": "a"}}}]',
+        ),
+        ("Qwen2.5", hermes('[{"name": "read", "arguments": {"path": "a"}}]')),
         ("gemma-4-31B-it", "<|tool_call>call:read{path:a<tool_call|>"),
         ("gemma-4-31B-it", f"call:read{{path:{QUOTE}a{QUOTE}}}"),
         ("gemma-4-31B-it", f"<|tool_call>read{{path:{QUOTE}a{QUOTE}}}<tool_call|>"),
@@ -181,10 +192,11 @@ def test_fault_12_a_call_in_another_syntax_is_recovered(name, reply):
 @pytest.mark.parametrize(
     ("name", "reply"),
     [
-        ("gemma-4-31B-it", '<|tool_call>call:read(path="a")<tool_call|>'),
         ("gemma-4-31B-it", "call:unknown{}"),
         ("gemma-4-31B-it", hermes('{"name": "unknown", "arguments": {}}')),
         ("Qwen3", "Write <tool_call> and then\n<tool_call>\nread\n</tool_call>\n"),
+        ("Qwen2.5", '{"name": "read", "arguments": {}} is how I would call it.'),
+        ("Qwen2.5", '{"name": "unknown", "arguments": {}}'),
         ("Llama-3.1", '{"name": "read", "age": 3}'),
         ("Llama-3.1", 'Like {"name": "read", "parameters": {}}'),
     ],
@@ -221,19 +233,22 @@ def test_fault_13_a_call_that_is_cut_short_never_looks_whole(name):
 
 @pytest.mark.parametrize("name", ONE_OF_EACH_SYNTAX)
 def test_arguments_stream_as_they_are_generated(name):
-    reply, parser = as_written(name, [("edit", {"text": "one two"})]), answering(name).parser()
-    parts = parser.feed(reply[: reply.index(" two")])
+    reply, parser = (
+        as_written(name, [("edit", {"text": "one two"})]),
+        ReplyParser(answering(name).expected),
+    )
+    parts = parser.feed(marked(answering(name), reply[: reply.index(" two")]))
     assert parts == [CallStart("edit"), CallArguments('{"text": "one')]
     assert parser.feed(" two") == [CallArguments(" two")]
 
 
 def test_fault_18_characters_that_span_tokens_arrive_whole_and_at_once():
     tokenizer, prompt = widened()[1], prepare("gemma-4-31B-it", ASK, TOOLS, thinking=True)
-    stream, parser = TextStream(tokenizer, (), False, prompt.markers), prompt.parser()
+    guide = guide_of(prompt)
 
     def parts(text):
         tokens = tokenizer.encode(text, add_special=False)
-        return [part for token in tokens for part in parser.feed(stream.push(token))]
+        return [part for token in tokens for part in guide.read(token, (), False).parts]
 
     assert len(tokenizer.encode("🦑", add_special=False)) > 1
     assert parts("<|channel>thought\n🦑") == [Reasoning("🦑")]
@@ -285,7 +300,11 @@ def test_random_arguments_come_back_from_the_templates_spelling(name):
         arguments = {"options": {"k": random_value(rng)}, "text": text}
         reply = as_written(name, [("edit", arguments)])
         wanted = ("", "", [("edit", json.dumps(arguments, ensure_ascii=False))])
-        assert parse(prompt, reply) == parse(prompt, random_pieces(rng, reply)) == wanted
+        assert (
+            parse(prompt, reply)
+            == parse(prompt, random_pieces(rng, marked(prompt, reply)))
+            == wanted
+        )
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH_SYNTAX)
@@ -294,9 +313,10 @@ def test_damaged_replies_stream_as_they_read_whole(name):
     prompts = [answering(name), prepare(name, ASK, TOOLS, thinking=True)]
     sound = as_written(name, [("edit", EDIT)])
     for _ in range(120):
-        pieces = random_pieces(rng, sound + rng.choice(["", sound]))
+        pieces = random_pieces(rng, marked(prompts[0], sound + rng.choice(["", sound])))
         for _ in range(rng.randrange(4)):
             noise = rng.choice([*FRAGMENTS, *pieces, "", "<think>", "</think>", "<channel|>"])
+            noise = marked(prompts[0], noise)
             pieces.insert(rng.randrange(len(pieces)), noise)
             del pieces[rng.randrange(len(pieces))]
         prompt, cut_short, reply = rng.choice(prompts), rng.random() < 0.3, "".join(pieces)
@@ -304,6 +324,7 @@ def test_damaged_replies_stream_as_they_read_whole(name):
         assert parse(prompt, reply, cut_short) == parse(prompt, pieces, cut_short) == whole
         for _, arguments in calls[:-1]:
             assert isinstance(json.loads(arguments), dict)
+        reply = reply.translate(prompt.expected.spellings)
         if not calls and "think>" not in reply and "channel" not in reply:
             assert reasoning + answer == reply
 
@@ -313,4 +334,4 @@ def test_endless_nesting_does_not_break_the_parser(opening):
     for head in ('{"name": "edit", "arguments": {"any": ', '{"any": '):
         reply = f"<tool_call>{head}{opening * 5000}"
         _, answer, calls = parse(answering("Qwen3"), [reply])
-        assert answer == reply or json.loads(calls[0][1])
+        assert answer == reply or not calls[0][1].endswith("}")

@@ -21,6 +21,7 @@ from tests.architectures.deepseek_models import tiny_deepseek as deepseek
 from tests.architectures.qwen_models import tiny_qwen
 from tests.engine.test_runner import Recorder, greedy, start_together
 from tests.engine.traces import traces
+from tests.support.guides import Masking
 from tests.support.parity import exactness, rewritten
 
 KINDS = {
@@ -38,15 +39,13 @@ def own_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(saving, "FOLDER", tmp_path / "prefixes")
 
 
-class Following:
+class Following(Masking):
     def __init__(self, tokens, vocabulary):
-        self._left, self._vocabulary = list(tokens), vocabulary
+        super().__init__()
+        self._tokens, self._vocabulary = tokens, vocabulary
 
     def mask(self):
-        return np.arange(self._vocabulary) == self._left[0]
-
-    def accept(self, token):
-        self._left.pop(0)
+        return np.arange(self._vocabulary) == self._tokens[self.count]
 
 
 class Judge(Recorder):
@@ -57,7 +56,7 @@ class Judge(Recorder):
             max_tokens=end - start,
             logprobs=MAX_LOGPROBS,
             ignore_eos=True,
-            constraint=lambda: Following(tiny.tokens[start:], tiny.logits.shape[1]),
+            guide=lambda *_: Following(tiny.tokens[start:], tiny.logits.shape[1]),
         )
         self._expected = tiny.logits[start - 1 : end - 1].astype(np.float64)
         self._allowed = 2 * tolerance * np.abs(tiny.logits).max()  # A logit's, and the total's.

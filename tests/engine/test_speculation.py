@@ -27,6 +27,7 @@ from tests.engine.audit import audit
 from tests.engine.test_runner import greedy
 from tests.engine.test_running_ahead import choosing_model
 from tests.support.fake_model import ALL_RETENTIONS, fake_model
+from tests.support.guides import Masking
 
 WRONG = 0
 
@@ -151,15 +152,9 @@ def test_a_draft_that_the_host_samples_is_learnt_from_at_once():
     assert machine.stepper.policy._unlearnt is None
 
 
-class EveryThirdIsAVowel:
-    def __init__(self):
-        self.count = 0
-
+class EveryThirdIsAVowel(Masking):
     def mask(self):
         return np.isin(np.arange(264), list(b"aeiou")) if self.count % 3 == 2 else None
-
-    def accept(self, token):
-        self.count += 1
 
 
 @settings(max_examples=30)
@@ -180,7 +175,7 @@ def test_drafts_change_nothing_that_any_request_receives(seed, budget):
             max_tokens=random.choice([1, 2, 9, 70]),
             stop=random.choice([(), ("ab", "e", "zq")]),
             logprobs=random.choice([None, 2]),
-            constraint=random.choice([None, EveryThirdIsAVowel]),
+            guide=random.choice([None, EveryThirdIsAVowel]),
         )
         for index in range(5)
     ]

@@ -3,18 +3,18 @@ from itertools import pairwise
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from magnitude.engine.text import TextStream
+from magnitude.engine.text import Detokenizer, TextStream
 from tests.support.fake_model import IM_END, IM_START, FakeTokenizer
 
 FRAGMENTS = [b"a", b"b", b" ", "é".encode(), "🙂".encode(), b"\xff", b"\xe4\xb8"]
 
 
-def pushed(pieces, stop=(), continues_text=True, strips=False):
+def pushed(pieces, stop=()):
     """What each piece releases, then what the end does."""
-    tokenizer = FakeTokenizer(pieces, strips)
-    stream = TextStream(tokenizer, stop, continues_text)
+    tokenizer = FakeTokenizer(pieces)
+    stream = TextStream(tokenizer, stop)
     tokens = range(tokenizer.size - len(pieces), tokenizer.size)
-    return [*map(stream.push, tokens), stream.flush()], stream.stopped
+    return [*map(stream.push, tokens), stream.flush()], stream.stop_string is not None
 
 
 def cut_at_stop(text, stop):
@@ -51,16 +51,19 @@ def test_a_character_is_released_with_its_last_byte():
 
 
 def test_only_a_new_text_loses_the_space_before_its_first_word():
-    words = [b" Hi", b" there"]
-    assert pushed(words, continues_text=False, strips=True)[0] == ["Hi", " there", ""]
-    assert pushed(words, continues_text=True, strips=True)[0][0] == " Hi"
-    assert pushed(words, continues_text=False, strips=False)[0][0] == " Hi"
+    def words(continues_text, strips):
+        text = Detokenizer(tokenizer := FakeTokenizer([b" Hi", b" there"], strips), continues_text)
+        return [text.push(tokenizer.size - 2), text.push(tokenizer.size - 1)]
+
+    assert words(continues_text=False, strips=True) == ["Hi", " there"]
+    assert words(continues_text=True, strips=True)[0] == " Hi"
+    assert words(continues_text=False, strips=False)[0] == " Hi"
 
 
 def test_special_and_padding_tokens_add_no_text_but_can_be_named_as_stops():
     tokenizer = FakeTokenizer()
-    stream = TextStream(tokenizer, ["<|im_start|>"], True)
+    stream = TextStream(tokenizer, ["<|im_start|>"])
     assert [stream.push(token) for token in (IM_END, tokenizer.size, ord("<"))] == ["", "", ""]
-    assert not stream.stopped
+    assert stream.stop_string is None
     assert stream.push(IM_START) == "<"
-    assert stream.stopped
+    assert stream.stop_string == "<|im_start|>"

@@ -94,7 +94,7 @@ def test_every_sampling_option_reaches_the_engine(babbling, monkeypatch):
     babbling.chat(max_tokens=1, temperature=None, extra_body={"top_k": -1})
     given, default = requests
     assert given.sampling == Sampling(**options, logit_bias={65: 2})
-    assert given.ignore_eos and not given.continues_text
+    assert given.ignore_eos
     assert default.sampling == Sampling(temperature=0.8)
 
 

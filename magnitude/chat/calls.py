@@ -1,0 +1,296 @@
+"""Divides an answer into text and tool calls while it is generated."""
+
+import json
+from collections.abc import Collection
+from contextlib import suppress
+
+from magnitude.chat.arguments import ANYTHING, LooseJson, UnfinishedError, stored_arguments
+from magnitude.chat.conversation import Answer, CallArguments, CallStart, Part, Reasoning
+from magnitude.chat.expectation import Expectation
+from magnitude.chat.fences import Fences
+from magnitude.chat.parameters import Parameters
+from magnitude.chat.schema import Shape
+from magnitude.chat.source import Reading, Source
+from magnitude.chat.syntax import SPACE, Calls, Phrase, is_tag, phrase, to_json
+
+_JSON_FENCES = (phrase("```json"), phrase("```"))
+_DESCRIBING = tuple(
+    phrase(f'{{"{key}"') for key in ("name", "arguments", "parameters", "type", "function", "id")
+)
+
+
+class CallReader:
+    """Drops nothing but the syntax: what turns out not to be a call comes back as text."""
+
+    def __init__(self, expected: Expectation, parts: list[Part]) -> None:
+        self.source = Source()
+        self.in_call = False
+        self.unfinished = False
+        self.done = False
+        """Whether the reply holds all that it may."""
+        self.quoted_until = 0
+        """The position at which `quoting` last ended."""
+        self._expected = expected
+        self._parts = self._shown = parts
+        self._fences = Fences()
+        self._quoting_value = False
+        self._tried_until = 0
+        self._call_starts = "".join(c.start.first for c in expected.syntaxes if c.tagged)
+
+    @property
+    def quoting(self) -> bool:
+        """Whether what looks like syntax may be only quoted, so that a grammar must rest."""
+        return self._quoting_value or self._fences.inside
+
+    def answer(self) -> Reading[None]:
+        source, expected = self.source, self._expected
+        frames = [expected.answer.opening, expected.answer.closing] if expected.answer else []
+        frames = [frame for frame in frames if frame.words]
+        stops = "" if expected.structured else self._call_starts
+        stops += "".join(frame.first for frame in frames if is_tag(frame.words[0]))
+        try:
+            called = yield from self._calls(first=True)
+            if not called and expected.answer:
+                yield from source.take(expected.answer.opening, after_space=True)
+            while not self.done and not (called and (yield from source.only_space_left())):
+                if not (yield from source.stream(stops, self._say)):
+                    return
+                called = not (expected.structured or self._fences.inside) and (
+                    yield from self._calls(first=False)
+                )
+                if not (called or (yield from self._take_any(frames))):
+                    self._say(source.pop())
+        except UnfinishedError:
+            self.unfinished = self.done = True
+
+    def reasoning(self) -> Reading[tuple[list[Part], str]]:
+        """Passes reasoning on, but for calls at its very end. Returns those, and their text."""
+        source = self.source
+
+        def say(text: str) -> None:
+            self._fences.add(text)
+            self._shown.append(Reasoning(text))
+
+        while (yield from source.stream(self._call_starts, say)):
+            start, self._parts = source.position, []
+            with suppress(UnfinishedError):
+                called = not self._fences.inside and (yield from self._calls(first=False))
+                if called and (yield from source.only_space_left()):
+                    return self._parts, source.text[start:]
+            # What was read is not tried again, which keeps the work linear.
+            self._parts, self.in_call, self.done = self._shown, False, False
+            say(source.since(start) or source.pop())
+        return [], ""
+
+    @property
+    def holds_call(self) -> bool:
+        """Whether `reasoning` is holding a call back."""
+        return self._parts is not self._shown and bool(self._parts)
+
+    def _say(self, text: str) -> None:
+        if self._expected.syntaxes and not self._expected.structured:
+            was_inside = self._fences.inside
+            self._fences.add(text)
+            if was_inside:
+                self.quoted_until = self.source.position
+        self._parts.append(Answer(text))
+
+    def _quote(self, quoting: bool) -> None:
+        if self._quoting_value:
+            self.quoted_until = self.source.position
+        self._quoting_value = quoting
+
+    def _take_any(self, phrases: Collection[Phrase], after_space: bool = False) -> Reading[bool]:
+        for each in phrases:
+            if (yield from self.source.take(each, after_space=after_space)):
+                return True
+        return False
+
+    def _calls(self, first: bool) -> Reading[bool]:
+        """Reads all the calls that come next. `first` says that no text has come before."""
+        called = False
+        while not self.done and (yield from self._group(after_space=first or called)):
+            called = True
+            if not self._expected.parallel:
+                self.done = True
+        if not called and first and self._expected.syntaxes and not self._expected.structured:
+            called = yield from self._described(None, after_space=True)
+        # A grammar allows nothing after calls, though it rests while they may still be quoted.
+        self.done |= called and self._expected.constrained and self._expected.syntaxes[0].tagged
+        return called
+
+    def _group(self, after_space: bool) -> Reading[bool]:
+        source, expected = self.source, self._expected
+        syntaxes = [calls for calls in expected.syntaxes if calls.tagged or after_space]
+        for calls in syntaxes:
+            if (name := (yield from self._head(calls, calls.start, after_space))) is None:
+                continue
+            while name is not None:
+                yield from self._call(calls, name)
+                if not expected.parallel:
+                    return True
+                name = yield from self._next_head(calls)
+            source.pop((yield from source.past_any_of(calls.closing))[0])
+            return True
+        for calls in () if expected.structured else syntaxes:
+            if calls.tagged and (yield from self._described(calls, after_space)):
+                return True
+        return False
+
+    def _next_head(self, calls: Calls) -> Reading[str | None]:
+        """Models also join calls by a semicolon or a comma, whatever their template does."""
+        joined = [phrase(f"{mark}{calls.before_name.text}") for mark in ";,"]
+        for opening in (calls.another, *joined):
+            if (name := (yield from self._head(calls, opening, after_space=True))) is not None:
+                return name
+        return None
+
+    def _head(self, calls: Calls, opening: Phrase, after_space: bool) -> Reading[str | None]:
+        """Takes a call's text up to its arguments and gives its name, or takes nothing."""
+        source, expected = self.source, self._expected
+        start = source.position
+        if (yield from source.take(opening, after_space=after_space)):
+            yield from source.skip_space()
+            name = yield from self._name(calls)
+            # A client can tell the model that a tool is unknown, if a call was surely meant.
+            own = calls in (expected.syntaxes[0], expected.after_text)
+            surely = name and calls.tagged and own and not expected.constrained
+            if (
+                (name in expected.tools or surely)
+                and (
+                    yield from source.take(
+                        calls.after_name, after_space=bool(calls.after_name.words)
+                    )
+                )
+                and (yield from self._at_arguments(calls))
+            ):
+                return name
+        source.position = start
+        return None
+
+    def _name(self, calls: Calls) -> Reading[str]:
+        source = self.source
+        length = yield from source.past_name(0, calls.after_name.first, ":/")
+        # A known name may hold anything, such as the character that ends other names.
+        for name in self._expected.tools:
+            if len(name) > length and (yield from source.sees(name)):
+                length = len(name)
+        return source.pop(length)
+
+    def _at_arguments(self, calls: Calls) -> Reading[bool]:
+        source = self.source
+        following = yield from source.skip_space()
+        if not calls.parameters:
+            return following in ("{", "(")
+        if any(map(is_tag, calls.after_name.words)) or ">" in calls.after_name.words:
+            return True
+        # Nothing marks the name's end, so a word after a quoted tag would pass for one.
+        for each in (calls.parameters[0].before_key, calls.after_arguments):
+            if (yield from source.find(each, or_start=True)) is not None:
+                return True
+        return False
+
+    def _call(self, calls: Calls, name: str) -> Reading[None]:
+        source, tool = self.source, self._expected.tools.get(name)
+        shape = Shape(tool.parameters if tool else {})
+        self.in_call = True
+        self._parts.append(CallStart(name))
+
+        def sink(text: str) -> None:
+            self._parts.append(CallArguments(text))
+
+        if calls.parameters:
+            constrained = self._expected.constrained
+            yield from Parameters(source, sink, calls, shape, constrained, self._quote).members()
+            # Anything else than the call's end is a part of it that could not be read.
+            needs_end = True
+        else:
+            reader = LooseJson(source, sink, calls)
+            yield from reader.members(shape)
+            needs_end = reader.guessed or any(map(is_tag, calls.after_arguments.words))
+        yield from self._end(calls, needs_end)
+        sink("}")
+        self.in_call = False
+
+    def _end(self, calls: Calls, needed: bool) -> Reading[None]:
+        """Arguments that stop short of their call's end may have ended at a quoted bracket."""
+        source = self.source
+        end, whole = yield from source.past_any_of(calls.after_arguments)
+        source.pop(end)
+        if not needed or (whole and any(map(is_tag, calls.after_arguments.words))):
+            return
+        if calls.parameters and whole:
+            return
+        ahead = yield from source.past_space()
+        for following in (calls.another, calls.start, calls.closing):
+            found = yield from source.find(phrase(following.text.lstrip(SPACE)), ahead)
+            if following.words and found is not None:
+                return
+        if not (yield from source.only_space_left()):
+            raise UnfinishedError
+
+    def _described(self, calls: Calls | None, after_space: bool) -> Reading[bool]:
+        """Recovers calls that are written as some other JSON with a known tool's name. Without the
+        tag of `calls`, they must be the whole reply."""
+        source = self.source
+        start = source.position
+        if start < self._tried_until:
+            return False
+        if calls:
+            tag = phrase(calls.start.lead + calls.start.words[0])
+            opened, fenced = (yield from source.take(tag, after_space=after_space)), False
+        else:
+            opened, fenced = True, (yield from self._take_any(_JSON_FENCES, after_space=True))
+        if opened and (found := (yield from self._json_calls(calls))):
+            if calls:
+                for ending in (calls.after_arguments, calls.closing):
+                    source.pop((yield from source.past_any_of(ending))[0])
+            elif fenced:
+                yield from self._take_any(_JSON_FENCES[1:], after_space=True)
+            if calls or ((yield from source.only_space_left()) and not source.cut_short):
+                self._parts += found if self._expected.parallel else found[:2]
+                return True
+        if opened and calls:
+            self._tried_until = source.position
+        source.position = start
+        return False
+
+    def _json_calls(self, calls: Calls | None) -> Reading[list[Part]]:
+        """One object, or several in a row or in a list."""
+        source, found = self.source, list[Part]()
+        listed = yield from source.take(phrase("["), after_space=True)
+        while True:
+            ahead = yield from source.past_space()
+            if found and (yield from source.peek(ahead)) in (",", ";"):
+                ahead = yield from source.past_space(ahead + 1)
+            for opening in _DESCRIBING:
+                if (yield from source.find(opening, ahead)) is not None:
+                    break
+            else:
+                closed = not listed or (yield from source.take(phrase("]"), after_space=True))
+                return found if closed else []
+            source.pop(ahead)
+            pieces: list[str] = []
+            reader = LooseJson(source, pieces.append, calls)
+            try:
+                yield from reader.members(ANYTHING)
+            except UnfinishedError:
+                return []
+            call = self._as_call("".join(pieces) + "}")
+            if reader.guessed or not call:
+                return []
+            found += call
+
+    def _as_call(self, text: str) -> list[Part]:
+        fields = json.loads(text)
+        fields.pop("type", None), fields.pop("id", None)
+        if isinstance(fields.get("function"), dict) and len(fields) == 1:
+            fields = fields["function"]
+        name = fields.pop("name", None)
+        arguments = fields.pop("arguments" if "arguments" in fields else "parameters", {})
+        if isinstance(arguments, str):
+            arguments = stored_arguments(arguments)
+        known = isinstance(name, str) and name in self._expected.tools
+        if not known or not isinstance(arguments, dict) or fields:
+            return []
+        return [CallStart(name), CallArguments(to_json(arguments))]

@@ -1,0 +1,162 @@
+"""Steers a chat reply and parses it, token by token, on the engine's thread."""
+
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from attrs import frozen
+from numpy.typing import NDArray
+
+from magnitude.chat.budget import Budget
+from magnitude.chat.constraint import Constraint
+from magnitude.chat.conversation import Part
+from magnitude.chat.expectation import Expectation
+from magnitude.chat.parser import ReplyParser
+from magnitude.engine.request import Delta, FinishReason, Request, TokenLogprob
+from magnitude.engine.text import Detokenizer, special_stop
+
+if TYPE_CHECKING:
+    from magnitude.checkpoint.tokenizer import Tokenizer
+
+_NEAR_BUDGET = 32
+"""More tokens than a device samples before the host has seen the first of them."""
+
+
+@frozen(kw_only=True)
+class ReplyDelta(Delta):
+    """Its `text` is empty: `parts` has all of it."""
+
+    parts: Sequence[Part]
+    in_reasoning: bool
+    whole_calls: int
+    """How many of the reply's calls are complete by now."""
+    stop_string: str | None = None
+
+
+@frozen(kw_only=True)
+class ReplyTokens:
+    """The tokens that mean something in one model's replies."""
+
+    tokenizer: "Tokenizer"
+    columns: int
+    ends: frozenset[int]
+    markers: Mapping[int, str]
+    mark: Callable[[str], str]
+    closing: Sequence[int]
+    """Those that end reasoning."""
+
+
+class ReplyGuide:
+    def __init__(
+        self,
+        request: Request,
+        room: int,
+        *,
+        tokens: ReplyTokens,
+        expected: Expectation,
+        constraint: Constraint | None,
+        budget: Budget,
+        continues: bool,
+        has_answer: bool,
+    ) -> None:
+        """`has_answer` says that the prompt has begun one, so that the reply may be empty."""
+        self._tokens = tokens
+        self._ends = frozenset() if request.ignore_eos else tokens.ends
+        self._stop = request.stop
+        self._parser = ReplyParser(expected, [*{*request.stop, *map(tokens.mark, request.stop)}])
+        self._text = Detokenizer(tokens.tokenizer, continues)
+        self._constraint = constraint and constraint.copy()
+        self._quoted: list[str] | None = None
+        """What the grammar has not been given, while it rests."""
+        self._budget = budget.within(room)
+        self._has_answer = has_answer
+        self._forced: deque[int] = deque()
+        self._awaits_answer = False
+        """Whether the model has tried to end without one."""
+
+    @property
+    def needs_logits(self) -> bool:
+        closes_soon = self._parser.reasoning and self._budget <= _NEAR_BUDGET
+        return bool(self._constraint or self._forced or self._awaits_answer or closes_soon)
+
+    def mask(self) -> NDArray[np.bool_] | None:
+        columns = self._tokens.columns
+        if self._forced:
+            only = np.zeros(columns, np.bool_)
+            only[self._forced[0]] = True
+            return only
+        mask = self._constraint.mask() if self._constraint and self._quoted is None else None
+        ends = [token for token in self._ends if token < columns]
+        if self._parser.reasoning:
+            if mask is not None:
+                mask[ends] = True  # To want the end is to want the reasoning closed.
+        elif self._awaits_answer:
+            mask = np.ones(columns, np.bool_) if mask is None else mask
+            mask[ends] = False
+        return mask
+
+    def rejects(self, token: int) -> bool:
+        parser = self._parser
+        if self._forced:
+            return token != self._forced[0]
+        if token not in self._ends:
+            return False
+        if parser.reasoning and (self._constraint or not parser.holds_call):
+            self._forced.extend(self._tokens.closing)
+            return True
+        self._awaits_answer = not (self._has_answer or parser.answered)
+        return self._awaits_answer
+
+    def read(self, token: int, logprobs: Sequence[TokenLogprob], last: bool) -> ReplyDelta:
+        parser, ended = self._parser, token in self._ends
+        was_reasoning = parser.reasoning
+        text = "" if ended else self._decode(token)
+        parts = parser.feed(text + (self._text.flush() if ended or last else ""))
+        reason: FinishReason | None = None
+        if ended or last or parser.done:
+            whole = ended or parser.done
+            parts += parser.finish(cut_short=not whole)
+            answered = self._has_answer or parser.answered or parser.stop_string
+            reason = "stop" if (whole or parser.stop_string) and answered else "length"
+            reason = "length" if parser.unfinished else reason
+        else:
+            self._steer(token, text)
+        return ReplyDelta(
+            tokens=(token,),
+            text="",
+            logprobs=logprobs,
+            finish_reason=reason,
+            parts=parts,
+            in_reasoning=was_reasoning or parser.reasoning,
+            whole_calls=parser.whole_calls,
+            stop_string=parser.stop_string if reason == "stop" else None,
+        )
+
+    def _decode(self, token: int) -> str:
+        tokens = self._tokens
+        whole = tokens.markers.get(token) or special_stop(tokens.tokenizer, token, self._stop)
+        return self._text.flush() + whole if whole else self._text.push(token)
+
+    def _steer(self, token: int, text: str) -> None:
+        parser = self._parser
+        if self._forced:
+            self._forced.popleft()
+        elif parser.reasoning:
+            self._budget -= 1
+            if self._budget <= 0 and parser.reasoned and not self._text.pending:
+                self._forced.extend(self._tokens.closing)
+        self._awaits_answer = self._awaits_answer and not parser.answered
+        if self._constraint:
+            self._follow(self._constraint, token, text)
+
+    def _follow(self, constraint: Constraint, token: int, text: str) -> None:
+        """The grammar rests while the parser finds that syntax may be only quoted."""
+        if self._quoted is None and not self._parser.quoting:
+            constraint.accept(token)
+            return
+        self._quoted = self._quoted or []
+        self._quoted.append(text)
+        if not (self._parser.quoting or self._text.pending):
+            constraint.accept_text(min("".join(self._quoted), self._parser.unquoted(), key=len))
+            self._quoted = None

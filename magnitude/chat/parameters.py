@@ -1,0 +1,218 @@
+"""Rewrites arguments that each have their own tags as one JSON object while they come.
+
+Values are not escaped, so a value may hold the very tags that end one. A closing tag therefore
+counts only before what may follow it. Where both readings stay possible, the call is unfinished.
+"""
+
+from collections.abc import Callable
+
+from attrs import define, frozen
+
+from magnitude.chat.arguments import ANYTHING, UnfinishedError, escaping
+from magnitude.chat.schema import Shape
+from magnitude.chat.source import MAX_NAME, Reading, Sink, Source
+from magnitude.chat.syntax import SPACE, Calls, Parameter, phrase, to_json
+
+
+@frozen
+class _Head:
+    key: str
+    parameter: Parameter
+    end: int
+    """How far ahead its value starts."""
+
+
+@define
+class _Quotes:
+    """What one value has shown of the syntax itself."""
+
+    possible: bool
+    """False if a grammar has left no room for that."""
+    depth: int = 0
+    """Arguments that it has opened and not closed."""
+    doubtful: bool = False
+    """Whether it passed a place where the model may have meant it to end."""
+
+
+class Parameters:
+    def __init__(
+        self,
+        source: Source,
+        sink: Sink,
+        calls: Calls,
+        shape: Shape,
+        constrained: bool,
+        quoting: Callable[[bool], None],
+    ) -> None:
+        """`quoting` is told when what follows may be a value's text, though it looks like syntax,
+        and when that is over."""
+        self._source = source
+        self._sink = sink
+        self._calls = calls
+        self._shape = shape
+        self._constrained = constrained
+        self._quoting = quoting
+        self._keys: set[str] = set()
+
+    def members(self) -> Reading[None]:
+        """An object without its closing brace, which says that it is whole."""
+        source, separator = self._source, ""
+        self._sink("{")
+        while head := (yield from self._next_head()):
+            if head.key in self._keys:
+                raise UnfinishedError
+            self._keys.add(head.key)
+            source.pop(head.end)
+            if (yield from self._value(head, f"{separator}{to_json(head.key)}: ")):
+                separator = ", "
+        if source.cut_short and not (yield from source.past_any_of(self._calls.after_arguments))[1]:
+            raise UnfinishedError
+
+    def _next_head(self, ahead: int = 0) -> Reading[_Head | None]:
+        source = self._source
+        ahead = yield from source.past_space(ahead)
+        if (end := (yield from source.find(self._calls.after_arguments, ahead))) is None:
+            return (yield from self._head(ahead))
+        # The grammar lets a call end too early, and then asks for what is missing.
+        if self._constrained and self._shape.required - self._keys:
+            return (yield from self._head((yield from source.past_space(end))))
+        return None
+
+    def _head(self, ahead: int) -> Reading[_Head | None]:
+        source = self._source
+        for parameter in self._calls.parameters:
+            if (at := (yield from source.find(parameter.before_key, ahead))) is None:
+                continue
+            key, stops = "", parameter.after_key.first + "\n"
+            while len(key) < MAX_NAME and (letter := (yield from source.peek(at))) not in stops:
+                key, at = key + letter, at + 1
+            if (end := (yield from source.find(parameter.after_key, at))) is not None:
+                end += yield from source.shared(parameter.after_key.trail, end)
+                return _Head(key.strip(SPACE), parameter, end)
+        return None
+
+    def _value(self, head: _Head, label: str) -> Reading[bool]:
+        """Returns whether there was one."""
+        parameters, parameter = self._calls.parameters, head.parameter
+        shape = self._shape.member(head.key)
+        quotes = _Quotes(possible=not self._constrained or shape.is_free_text)
+        said_text = len(parameters) > 1 and parameter is parameters[0]
+        if said_text:
+            is_text = "string" in shape.kinds or not shape.kinds
+        else:
+            is_text = shape.kinds - {"null"} == {"string"} and not (
+                "null" in shape.kinds and (yield from self._at_null(parameter))
+            )
+        if is_text:
+            self._sink(label + '"')
+            yield from self._text(parameter, escaping(self._sink), quotes)
+            self._sink('"')
+            return True
+        pieces: list[str] = []
+        yield from self._text(parameter, pieces.append, quotes)
+        text = "".join(pieces)
+        needed = "string" in shape.kinds or not shape.kinds or head.key in self._shape.required
+        if not (needed or text.strip(SPACE)):
+            return False
+        self._sink(
+            label + (shape if said_text or "string" in shape.kinds else ANYTHING).convert(text)
+        )
+        return True
+
+    def _at_null(self, parameter: Parameter) -> Reading[bool]:
+        for word in ("null", "None"):
+            if (yield from self._source.sees(word)):
+                return (yield from self._source.find(parameter.closing, len(word))) is not None
+        return False
+
+    def _text(self, parameter: Parameter, sink: Sink, quotes: _Quotes) -> Reading[None]:
+        source, closing = self._source, parameter.closing
+        stops = closing.first + parameter.before_key.first + self._calls.after_arguments.first
+        while (yield from source.stream(stops, sink)):
+            if (end := (yield from source.find(closing))) is not None:
+                if (yield from self._ends(end, quotes)):
+                    self._quoting(False)
+                    source.pop(end)
+                    return
+                sink(source.pop(end))
+                quotes.depth = max(0, quotes.depth - 1)
+                self._quoting(quotes.depth > 0)
+            elif (end := (yield from self._unclosed(parameter, quotes))) is not None:
+                source.pop(end)
+                return
+            else:
+                opens = quotes.possible and (yield from source.peek()) not in SPACE
+                if opens and (head := (yield from self._head(0))):
+                    # On a line of its own, it may be the next argument after a forgotten tag.
+                    starts_line = source.text[source.position - 1] == "\n"
+                    quotes.doubtful |= starts_line and self._is_awaited(head.key)
+                    quotes.depth += 1
+                    self._quoting(True)
+                sink(source.pop())
+        raise UnfinishedError
+
+    def _is_awaited(self, key: str) -> bool:
+        return key in self._shape.keys and key not in self._keys
+
+    def _ends(self, ahead: int, quotes: _Quotes) -> Reading[bool]:
+        """Whether a closing tag that ends so far ahead is the value's own."""
+        source, calls = self._source, self._calls
+        if head := (yield from self._next_head(ahead)):
+            ends = not quotes.depth or self._is_awaited(head.key)
+        else:
+            end, whole = yield from source.past_any_of(calls.after_arguments, ahead)
+            if whole and not quotes.possible:
+                return True
+            if whole:
+                self._quoting(True)
+            following = yield from source.past_space(end)
+            another = end > ahead and (yield from self._starts_call(following))
+            if not another and (
+                yield from source.only_space_left(
+                    (yield from source.past_any_of(calls.closing, end))[0]
+                )
+            ):
+                if source.cut_short and not whole:
+                    raise UnfinishedError
+                ends = True
+            elif quotes.depth:
+                quotes.doubtful |= whole or another
+                return False
+            else:
+                ends = another or (whole and not (yield from self._closes_later(end)))
+        if ends and quotes.depth and quotes.doubtful:
+            raise UnfinishedError
+        return ends
+
+    def _starts_call(self, ahead: int) -> Reading[bool]:
+        for opening in (self._calls.another, self._calls.start):
+            if (yield from self._source.find(phrase(opening.text.lstrip(SPACE)), ahead)):
+                return True
+        return False
+
+    def _closes_later(self, ahead: int) -> Reading[bool]:
+        """Text after a call is the rest of its value, if a closing tag comes before any call."""
+        source, closing = self._source, self._calls.parameters[0].closing
+        closing = phrase(closing.text.lstrip(SPACE))
+        starts = self._calls.another.first + self._calls.start.first
+        while character := (yield from source.peek(ahead)):
+            if character in closing.first and (yield from source.find(closing, ahead)):
+                return True
+            if character in starts and (yield from self._starts_call(ahead)):
+                return False
+            ahead += 1
+        if source.cut_short:
+            raise UnfinishedError
+        return False
+
+    def _unclosed(self, parameter: Parameter, quotes: _Quotes) -> Reading[int | None]:
+        """The model may close the call, and its reply, without closing the value."""
+        source, calls = self._source, self._calls
+        if self._constrained or quotes.depth:
+            return None
+        framing = yield from source.shared(parameter.closing.lead)
+        whole = phrase(calls.after_arguments.text + calls.closing.text)
+        end = yield from source.find(whole, framing)
+        if end is None or not (yield from source.only_space_left(end)) or source.cut_short:
+            return None
+        return framing

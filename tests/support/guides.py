@@ -1,0 +1,20 @@
+"""Guides that only mask tokens, for the engine's tests."""
+
+from magnitude.engine.request import Delta
+
+
+class Masking:
+    """Subclasses give `mask`, from `count`, the number of tokens so far."""
+
+    needs_logits = True
+
+    def __init__(self, request=None, room=None):
+        self.count = 0
+
+    def rejects(self, token):
+        return False
+
+    def read(self, token, logprobs, last):
+        self.count += 1
+        reason = "length" if last else None
+        return Delta(tokens=(token,), text="", logprobs=logprobs, finish_reason=reason)
