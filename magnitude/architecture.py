@@ -52,6 +52,8 @@ class CallSyntax:
     """One argument. A string is written as it is, and any other value as JSON."""
     json_argument: str | None = field(default=None, validator=_holding("$key", "$value"))
     """Replaces `argument` for values that are not strings."""
+    markup_argument: str | None = field(default=None, validator=_holding("$key", "$value"))
+    """Replaces `argument` for strings that hold markup, as CDATA does."""
     quote: str | None = None
     """Arguments are like JSON, with sorted bare keys, and unescaped strings between two of this."""
     pythonic: bool = False

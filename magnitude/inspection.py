@@ -10,6 +10,7 @@ from attrs import define, field, frozen
 from magnitude import choosing
 from magnitude.architecture import Architecture
 from magnitude.backend import Footprint
+from magnitude.chat import ChatFormat
 from magnitude.checkpoint import open_checkpoint
 from magnitude.checkpoint.base import Checkpoint, StoredTensor
 from magnitude.checkpoint.layout import listing
@@ -18,6 +19,8 @@ from magnitude.graph.graph import Graph
 from magnitude.graph.state import Paged, Window
 from magnitude.options import EngineOptions
 from magnitude.registry import Registry, installed
+from magnitude.unloaded import unloaded
+from magnitude.user_template import read_template, with_template
 from magnitude.weights.formats import FloatFormat
 from magnitude.weights.source import Weights
 
@@ -46,6 +49,18 @@ class TokenizerFacts:
     adds_bos: bool
 
 
+@frozen
+class ChatFacts:
+    """How the model's replies are read."""
+
+    calls_from: str
+    """`plugin`, `template` or `generic`."""
+    call: str
+    """An example."""
+    reasoning: str | None
+    remark: str | None
+
+
 @define
 class Inspection:
     """What could not be worked out is None or empty, and `unsupported` says why."""
@@ -65,16 +80,22 @@ class Inspection:
     state: Mapping[str, StateSize] = field(factory=dict)
     """By cache format."""
     tokenizer: TokenizerFacts | None = None
+    chat: ChatFacts | None = None
     unused_tensors: Sequence[str] = ()
     notices: Sequence[str] = ()
     """How loading would change the stored weights."""
     unsupported: list[str] = field(factory=list)
 
 
-def inspect_model(model: str | os.PathLike[str], registry: Registry | None = None) -> Inspection:
+def inspect_model(
+    model: str | os.PathLike[str],
+    registry: Registry | None = None,
+    chat_template: str | None = None,
+) -> Inspection:
     """A repository's weights are not downloaded."""
     registry = registry or installed()
-    stored = open_checkpoint(model, download=False)
+    template = read_template(chat_template)
+    stored = with_template(open_checkpoint(model, download=False), template)
     found = Inspection(stored.name, stored.container, stored.family, bool(stored.chat_template))
     adapted = architecture = None
     with _noting(found):
@@ -87,16 +108,14 @@ def inspect_model(model: str | os.PathLike[str], registry: Registry | None = Non
     if adapted:
         _try_building(found, adapted, architecture, registry)
     with _noting(found):
-        if tokenizer := stored.load_tokenizer():
-            if architecture and architecture.start_token:
-                tokenizer = tokenizer.starting_with(architecture.start_token)
-            bos = tokenizer.token_id(tokenizer.bos_token) if tokenizer.bos_token else None
-            found.tokenizer = TokenizerFacts(
-                tokenizer.size,
-                tokenizer.bos_token,
-                tokenizer.eos_token,
-                adds_bos=tokenizer.encode("")[:1] == [bos],
-            )
+        chatting = unloaded(stored, architecture)
+        if tokenizer := chatting.tokenizer:
+            facts = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.adds_bos)
+            found.tokenizer = TokenizerFacts(tokenizer.size, *facts)
+        if tokenizer and found.chat_template:
+            syntax = ChatFormat(chatting).syntax(with_tools=True)
+            origin = "template" if syntax.origin == "generic" and syntax.taught else syntax.origin
+            found.chat = ChatFacts(origin, syntax.example, syntax.reasoning, syntax.remark)
     return found
 
 

@@ -24,6 +24,7 @@ from magnitude.tuning.cache_format import choose_format
 from magnitude.tuning.contract import Tunable, Tuned
 from magnitude.tuning.gain import TuneReport, compare
 from magnitude.tuning.kernels import allowed_seconds, stored_choices, tune_kernels
+from magnitude.unloaded import chat_tokenizer, starts_chats_with_bos, stop_tokens
 from magnitude.user_template import read_template, with_template
 from magnitude.weights.source import is_quantized
 
@@ -94,8 +95,7 @@ def load_model(
         architecture=loader.architecture,
         drafting=drafted.drafting,
         tool_template=checkpoint.tool_template,
-        # transformers leaves a chat's BOS to the template, whereas llama.cpp always adds it.
-        chat_bos=checkpoint.container == "gguf" and bool(tokenizer and tokenizer.adds_bos),
+        chat_bos=starts_chats_with_bos(checkpoint, tokenizer),
     )
 
 
@@ -163,11 +163,9 @@ class _Loader:
             notice(f"Running with {arrangement}.")
         outline.encode_weights(site.threads)
         with ThreadPoolExecutor(1) as beside:
-            tokenizer = beside.submit(self.checkpoint.load_tokenizer)
+            tokenizer = beside.submit(chat_tokenizer, self.checkpoint, self.architecture)
             self.resident = self.placement.load()
         self.tokenizer = tokenizer.result()
-        if self.tokenizer and self.architecture.start_token:
-            self.tokenizer = self.tokenizer.starting_with(self.architecture.start_token)
 
         self.measuring_since = time.monotonic()
         if options.kv == "auto" and self.tokenizer:
@@ -194,13 +192,8 @@ class _Loader:
         return tune_kernels(kernels, self._tuner, max(left, own_share))
 
     def stop_tokens(self) -> frozenset[int]:
-        stops = set(self.checkpoint.stop_tokens)
-        if self.tokenizer:
-            spellings = filter(None, (*self.architecture.stop_tokens, self.tokenizer.eos_token))
-            found = map(self.tokenizer.token_id, spellings)
-            vocabulary = self.graph.outputs["logits"].width
-            stops |= {token for token in found if token is not None and token < vocabulary}
-        return frozenset(stops)
+        stops = stop_tokens(self.checkpoint, self.architecture, self.tokenizer)
+        return frozenset(token for token in stops if token < self.graph.outputs["logits"].width)
 
     def _suppressed_tokens(self) -> tuple[int, ...]:
         vocabulary = self.graph.outputs["logits"].width

@@ -8,9 +8,9 @@ from magnitude.chat.arguments import ANYTHING, LooseJson, UnfinishedError, store
 from magnitude.chat.conversation import Answer, CallArguments, CallStart, Part, Reasoning
 from magnitude.chat.expectation import Expectation
 from magnitude.chat.fences import Fences
-from magnitude.chat.parameters import Parameters
+from magnitude.chat.parameters import Parameters, Quoting
 from magnitude.chat.schema import Shape
-from magnitude.chat.source import Reading, Source
+from magnitude.chat.source import MAX_NAME, Reading, Source
 from magnitude.chat.syntax import SPACE, Calls, Phrase, is_tag, phrase, to_json
 
 _JSON_FENCES = (phrase("```json"), phrase("```"))
@@ -28,19 +28,17 @@ class CallReader:
         self.unfinished = False
         self.done = False
         """Whether the reply holds all that it may."""
-        self.quoted_until = 0
-        """The position at which `quoting` last ended."""
+        self.values = Quoting(self.source)
         self._expected = expected
         self._parts = self._shown = parts
         self._fences = Fences()
-        self._quoting_value = False
         self._tried_until = 0
         self._call_starts = "".join(c.start.first for c in expected.syntaxes if c.tagged)
 
     @property
     def quoting(self) -> bool:
         """Whether what looks like syntax may be only quoted, so that a grammar must rest."""
-        return self._quoting_value or self._fences.inside
+        return self.values.active or self._fences.inside
 
     def answer(self) -> Reading[None]:
         source, expected = self.source, self._expected
@@ -55,7 +53,7 @@ class CallReader:
             while not self.done and not (called and (yield from source.only_space_left())):
                 if not (yield from source.stream(stops, self._say)):
                     return
-                called = not (expected.structured or self._fences.inside) and (
+                called = not (expected.structured or self._is_quoted()) and (
                     yield from self._calls(first=False)
                 )
                 if not (called or (yield from self._take_any(frames))):
@@ -74,7 +72,7 @@ class CallReader:
         while (yield from source.stream(self._call_starts, say)):
             start, self._parts = source.position, []
             with suppress(UnfinishedError):
-                called = not self._fences.inside and (yield from self._calls(first=False))
+                called = not self._is_quoted() and (yield from self._calls(first=False))
                 if called and (yield from source.only_space_left()):
                     return self._parts, source.text[start:]
             # What was read is not tried again, which keeps the work linear.
@@ -87,18 +85,24 @@ class CallReader:
         """Whether `reasoning` is holding a call back."""
         return self._parts is not self._shown and bool(self._parts)
 
+    def _is_quoted(self) -> bool:
+        """After an opening tag that is only spelled, no other syntax may make a call."""
+        source, expected = self.source, self._expected
+        if self._fences.inside or not expected.syntaxes:
+            return True
+        spelled = expected.syntaxes[0].start.words[0].translate(expected.spellings)
+        before = source.text[max(0, source.position - MAX_NAME) : source.position]
+        return spelled != expected.syntaxes[0].start.words[0] and before.rstrip(SPACE).endswith(
+            spelled
+        )
+
     def _say(self, text: str) -> None:
         if self._expected.syntaxes and not self._expected.structured:
             was_inside = self._fences.inside
             self._fences.add(text)
             if was_inside:
-                self.quoted_until = self.source.position
+                self.values.ended_at = self.source.position
         self._parts.append(Answer(text))
-
-    def _quote(self, quoting: bool) -> None:
-        if self._quoting_value:
-            self.quoted_until = self.source.position
-        self._quoting_value = quoting
 
     def _take_any(self, phrases: Collection[Phrase], after_space: bool = False) -> Reading[bool]:
         for each in phrases:
@@ -200,8 +204,8 @@ class CallReader:
             self._parts.append(CallArguments(text))
 
         if calls.parameters:
-            constrained = self._expected.constrained
-            yield from Parameters(source, sink, calls, shape, constrained, self._quote).members()
+            enforced = bool(tool and (tool.strict or self._expected.must_call))
+            yield from Parameters(source, sink, calls, shape, enforced, self.values).members()
             # Anything else than the call's end is a part of it that could not be read.
             needs_end = True
         else:

@@ -33,7 +33,7 @@ from magnitude.chat.syntax import SPACE, Section, to_json
 
 _TAG = r"<[^<>\s]+>|\[/?[A-Z][A-Z_]+\]"
 _NAMED_CLOSING = re.compile(r"</([\w:|]*think[\w:|]*)>|\[/(THINK)\]")
-_NUMBER, _LIST = 4711, [4711]
+_NUMBER, _LIST, _MARKUP = 4711, [4711], "a<b"
 _ONE, _TWO = (f'{key}"?\\s*[:=]\\s*[\'"]{value}[\'"]' for key, value in ARGUMENTS.items())
 _JSON = re.compile(rf'\{{\s*"{_ONE},\s*"{_TWO}\s*\}}')
 _PYTHON = re.compile(rf"\({_ONE},\s*{_TWO}\)")
@@ -82,6 +82,10 @@ class Derivation:
     def turn_ends(self) -> set[str]:
         """The tags that end a reply with an answer, and one with calls."""
         return {self._end[1], self._call_end[1]} - {""}
+
+    @property
+    def answer_end(self) -> str:
+        return self._end[1]
 
     def reply(self, text: str, count: int, arguments: Mapping[str, Any] = ARGUMENTS) -> str:
         """A reply with calls, as the model would write it, without the end of its turn."""
@@ -145,10 +149,17 @@ class Derivation:
             start, end = self._prefix(for_number, for_list), self._suffix(for_number, for_list)
             for_number = f"{start}{ANY}{end}"
         other = f"{before_key}$key{for_number}$value{closing}"
+        _, before_markup, after_markup = _split(
+            self.reply("", 1, {KEYS[0]: _MARKUP}), KEYS[0], _MARKUP
+        )
+        markup = (
+            f"{before_key}$key{before_markup}$value{after_markup.partition(closing)[0]}{closing}"
+        )
         return self._framed(
             written.split("".join(filled)),
             argument=pattern,
             json_argument=None if other == pattern else other,
+            markup_argument=None if markup == pattern else markup,
         )
 
     def _opening(self, before: str, closing: str) -> str:
@@ -172,7 +183,7 @@ class Derivation:
         )
         shared = self._tag.findall(self._prefix(last, earlier))
         candidates = [
-            *(tag for tag in shared if tag in self._stops),
+            *(tag for tag in shared if tag in self._stops or self._ends_any_turn(tag, shared)),
             *shared[-1:],
             *self._tag.findall(last),
             *self._tag.findall(earlier),
@@ -181,6 +192,11 @@ class Derivation:
             return "", ""
         tag = candidates[0]
         return (last if tag in last else earlier).partition(tag)[0], tag
+
+    def _ends_any_turn(self, tag: str, after_answer: Sequence[str]) -> bool:
+        after_call = self._after_question(self._dialect.exchange("", 1)[:2]).partition(VALUES[1])[2]
+        once = after_answer.count(tag) == self._prompt(False).count(tag) == 1
+        return once and tag in after_call and not self._closes_call(tag)
 
     @cached_property
     def _call_end(self) -> tuple[str, str]:

@@ -24,6 +24,7 @@ _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _KEYWORDS = ("description", "type", "properties", "required", "nullable", "items", "enum")
 _BLOCKS = "content"
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", _BLOCKS)
+_TEXT: Turn = {"type": "string", "description": "Text."}
 _NO_REASONING: Turn = {"reasoning_content": ""}
 
 Call = tuple[str, str, Mapping[str, Any]]
@@ -123,8 +124,15 @@ class Dialect:
 
     @cached_property
     def drops_text_beside_calls(self) -> bool:
-        rendered = self.attempt(self.exchange(TEXT, 1, reasoning=THOUGHT))
-        return TEXT not in rendered or probes.VALUES[0] not in rendered
+        return not self._shows_text_and_call(self.exchange(TEXT, 1))
+
+    @cached_property
+    def drops_text_beside_reasoning_and_calls(self) -> bool:
+        return not self._shows_text_and_call(self.exchange(TEXT, 1, reasoning=THOUGHT))
+
+    def _shows_text_and_call(self, turns: Sequence[Turn]) -> bool:
+        rendered = self.attempt(turns)
+        return TEXT in rendered and probes.VALUES[0] in rendered
 
     @cached_property
     def reasoning_field(self) -> str | None:
@@ -153,6 +161,11 @@ class Dialect:
         return SYSTEM in self.attempt([said("system", SYSTEM), ASK])
 
     @cached_property
+    def system_without_question(self) -> bool:
+        """Mistral Nemo's template shows the system text only with a user turn that comes last."""
+        return SYSTEM in self.attempt([said("system", SYSTEM), ASK, said("assistant", TEXT)])
+
+    @cached_property
     def late_system(self) -> bool:
         rendered = self.attempt([ASK, said("assistant", TEXT), said("system", SYSTEM), ASK])
         return rendered.find(SYSTEM) > rendered.find(TEXT)
@@ -176,6 +189,26 @@ class Dialect:
         tool = probes.tool(probes.NAMES[0], properties, **{"$defs": {"inner": inner}})
         rendered = self.attempt([ASK], [tool])
         return "FieldProbe" in rendered and "ChoiceProbe" in rendered
+
+    @cached_property
+    def shows_fields_and_choices(self) -> bool:
+        """Others show only a parameter's type and description."""
+        inner = {"type": "object", "properties": {"FieldProbe": _TEXT}, "additionalProperties": {}}
+        rendered = self._with_parameter(inner) + self._with_parameter(
+            _TEXT | {"enum": ["ChoiceProbe"]}
+        )
+        return "FieldProbe" in rendered and "ChoiceProbe" in rendered
+
+    @cached_property
+    def takes_type_lists(self) -> bool:
+        return bool(self._with_parameter({"type": ["string", "null"]}))
+
+    @cached_property
+    def takes_bare_objects(self) -> bool:
+        return bool(self._with_parameter({"type": "object"}))
+
+    def _with_parameter(self, schema: Mapping[str, Any]) -> str:
+        return self.attempt([ASK], [probes.tool(probes.NAMES[0], {"a": {**_TEXT, **schema}})])
 
     def omits_parameter(self, name: str) -> bool:
         return name in _KEYWORDS and name in self._omitted_parameters

@@ -25,6 +25,7 @@ class Expectation:
     parallel: bool = True
     constrained: bool = False
     """A grammar shapes the answer."""
+    must_call: bool = False
     allows: Callable[[str], bool] = lambda reply: True
     """Whether that grammar allows a whole reply."""
     structured: bool = False

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Literal
 
 from attrs import evolve, frozen
 
-from magnitude.architecture import Architecture
 from magnitude.chat.budget import DEFAULT_BUDGET, Budget, budget_of
 from magnitude.chat.constraint import Constraint, Constraints, Wanted
 from magnitude.chat.control import ControlTokens, added_tokens
@@ -30,9 +29,12 @@ from magnitude.engine.request import Request
 from magnitude.errors import CheckpointError, ContextOverflowError, RequestError
 from magnitude.model import LoadedModel
 from magnitude.report import notice
+from magnitude.unloaded import UnloadedModel
 
 if TYPE_CHECKING:
     from magnitude.checkpoint.tokenizer import Tokenizer
+
+Model = LoadedModel | UnloadedModel
 
 
 @frozen
@@ -57,7 +59,7 @@ class ChatFormat:
     Keep it: only its first use is slow. Safe to share between threads.
     """
 
-    def __init__(self, model: LoadedModel, reasoning_budget: int = DEFAULT_BUDGET) -> None:
+    def __init__(self, model: Model, reasoning_budget: int = DEFAULT_BUDGET) -> None:
         self._model = model
         self._reasoning_budget = reasoning_budget
         self._lock = threading.Lock()
@@ -78,9 +80,12 @@ class ChatFormat:
         """The prompt's length, even past the context. Far past it, to one token in thousands."""
         return self._writer(bool(conversation.tools)).count(self._budgeted(conversation)[0])
 
-    def tell_if_generic(self) -> None:
-        if not self._told and (remark := self._writer(with_tools=True).syntax.remark):
-            notice(f"{self._model.name}: {remark}")
+    def syntax(self, with_tools: bool) -> ReplySyntax:
+        return self._writer(with_tools).syntax
+
+    def tell_if_generic(self, say: Callable[[str], None] = notice) -> None:
+        if not self._told and (remark := self.syntax(with_tools=True).remark):
+            say(f"{self._model.name}: {remark}")
         self._told = True
 
     def _budgeted(self, conversation: Conversation) -> tuple[Conversation, Budget]:
@@ -104,33 +109,19 @@ class ChatFormat:
             return self._writers[template]
 
 
-def learn(
-    template: str,
-    tokenizer: "Tokenizer | None",
-    architecture: Architecture | None,
-    stops: frozenset[int],
-    added: dict[int, str] | None = None,
-) -> tuple[Dialect, ReplySyntax]:
-    """What a template can express, and how the model that it belongs to writes its replies."""
-    added = added or (added_tokens(tokenizer) if tokenizer else {})
-    names = ("bos_token", "eos_token")
-    named = {name: text for name in names if (text := getattr(tokenizer, name, None)) is not None}
-    ends = {added[token] for token in stops if token in added}
-    written = {text for text in added.values() if text.strip() and text in template}
-    dialect = Dialect(ChatTemplate(template), named)
-    return dialect, reply_syntax(dialect, architecture, written | ends, ends)
-
-
 class _Writer:
-    def __init__(self, model: LoadedModel, tokenizer: "Tokenizer", template: str) -> None:
+    def __init__(self, model: Model, tokenizer: "Tokenizer", template: str) -> None:
         added = added_tokens(tokenizer)
         self._tokenizer = tokenizer
         self._context = model.context
         self._bos = (tokenizer.bos_token or "") if model.chat_bos else ""
-        self._dialect, syntax = learn(
-            template, tokenizer, model.architecture, model.stop_tokens, added
+        named = {"bos_token": tokenizer.bos_token, "eos_token": tokenizer.eos_token}
+        self._dialect = Dialect(ChatTemplate(template), {k: v for k, v in named.items() if v})
+        stops = {added[token] for token in model.stop_tokens if token in added}
+        written = {text for text in added.values() if text.strip() and text in template}
+        self.syntax = syntax = reply_syntax(
+            self._dialect, model.architecture, written | stops, stops
         )
-        self.syntax = syntax
         self._control = control = ControlTokens(tokenizer, added, template, syntax.fixed_text)
         self._encoder = PromptEncoder(control)
         calls = {each: Calls(each, control.mark) for each in syntax.all_calls}
@@ -275,6 +266,7 @@ class _Writer:
             tools=tools,
             parallel=conversation.parallel_calls and not (untaught or single),
             constrained=constrained,
+            must_call=must_call,
             structured=structured,
         )
 

@@ -4,13 +4,11 @@ import re
 from collections.abc import Mapping
 
 from magnitude.chat.expectation import Expectation
-from magnitude.chat.rules import ANY_SPACE, Rules, literal, loosely
+from magnitude.chat.rules import ANY_SPACE, SOME_SPACE, Rules, literal, loosely
 from magnitude.chat.schema import Schema
 from magnitude.chat.syntax import SPACE, Calls, Phrase, is_tag, phrase
 from magnitude.chat.value_rules import arguments_rule
 
-# Where nothing else is allowed, a model could write white space for ever.
-_SOME_SPACE = r"/[ \t\r\n]{1,4}/"
 _ANSWER_SPACING = {"whitespace_pattern": r"[ ]|\n[ \t]{0,40}"}
 
 
@@ -24,7 +22,7 @@ def reply_grammar(
         reasoning = rules.shortest(f"ANY {loosely(thought.closing)}")
     elif thought and expected.reasoning == "possible":
         opening, closing = loosely(thought.opening), loosely(thought.closing)
-        reasoning = rules.shortest(f"{_SOME_SPACE}? {opening} ANY {closing}") + "?"
+        reasoning = rules.shortest(f"{SOME_SPACE}? {opening} ANY {closing}") + "?"
         not_reasoning = f"ANY & ~({ANY_SPACE} {opening} ANY)"
     if answer is None and not must_call:
         ways = _text_or_calls(rules, expected, arguments, not_reasoning)
@@ -41,7 +39,7 @@ def reply_grammar(
         start = calls.start.text.lstrip(SPACE)
         opening = _as_json_lexemes(start) if start.startswith("{") else rules.fixed(start)
         ways.append(f"{opening} {_calls(rules, calls, arguments, expected.parallel)}")
-    return rules.text(f"{reasoning} {rules.terminal(_SOME_SPACE)}? {rules.rule(' | '.join(ways))}")
+    return rules.text(f"{reasoning} {rules.terminal(SOME_SPACE)}? {rules.rule(' | '.join(ways))}")
 
 
 def _text_or_calls(
@@ -83,7 +81,7 @@ def _calls(rules: Rules, calls: Calls, arguments: Mapping[str, Schema], parallel
         )
     )
     another = f"({rules.fixed(calls.another.text)} {call})*" if parallel else ""
-    return f"{call} {another} {rules.fixed(calls.closing.text)}"
+    return f"{call} {another} {rules.fixed(calls.closing.text)} {rules.terminal(SOME_SPACE)}?"
 
 
 def _as_json_lexemes(text: str) -> str:

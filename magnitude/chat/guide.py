@@ -14,7 +14,7 @@ from magnitude.chat.conversation import Part
 from magnitude.chat.expectation import Expectation
 from magnitude.chat.parser import ReplyParser
 from magnitude.engine.request import Delta, FinishReason, Request, TokenLogprob
-from magnitude.engine.text import Detokenizer, special_stop
+from magnitude.engine.text import Detokenizer
 
 if TYPE_CHECKING:
     from magnitude.checkpoint.tokenizer import Tokenizer
@@ -69,6 +69,7 @@ class ReplyGuide:
         self._constraint = constraint and constraint.copy()
         self._quoted: list[str] | None = None
         """What the grammar has not been given, while it rests."""
+        self._insists = False
         self._budget = budget.within(room)
         self._has_answer = has_answer
         self._forced: deque[int] = deque()
@@ -100,6 +101,11 @@ class ReplyGuide:
         parser = self._parser
         if self._forced:
             return token != self._forced[0]
+        if self._constraint and self._quoted and self._is_syntax(token) and parser.ends_early:
+            # The end of the call was meant, so the grammar must ask for what is missing.
+            self._constraint.accept_text("".join(self._quoted))
+            self._quoted, self._insists = None, True
+            return True
         if token not in self._ends:
             return False
         if parser.reasoning and (self._constraint or not parser.holds_call):
@@ -133,9 +139,15 @@ class ReplyGuide:
             stop_string=parser.stop_string if reason == "stop" else None,
         )
 
+    def _is_syntax(self, token: int) -> bool:
+        return token in self._ends or token in self._tokens.markers
+
     def _decode(self, token: int) -> str:
-        tokens = self._tokens
-        whole = tokens.markers.get(token) or special_stop(tokens.tokenizer, token, self._stop)
+        tokenizer, whole = self._tokens.tokenizer, self._tokens.markers.get(token)
+        if not whole and tokenizer.is_special(token):
+            # A value must be exact, and callers name such tokens as stop strings.
+            spelling = tokenizer.token_bytes(token).decode(errors="replace")
+            whole = spelling if self._parser.in_call or spelling in self._stop else None
         return self._text.flush() + whole if whole else self._text.push(token)
 
     def _steer(self, token: int, text: str) -> None:
@@ -152,7 +164,8 @@ class ReplyGuide:
 
     def _follow(self, constraint: Constraint, token: int, text: str) -> None:
         """The grammar rests while the parser finds that syntax may be only quoted."""
-        if self._quoted is None and not self._parser.quoting:
+        self._insists = self._insists and self._parser.quoting
+        if self._quoted is None and (self._insists or not self._parser.quoting):
             constraint.accept(token)
             return
         self._quoted = self._quoted or []

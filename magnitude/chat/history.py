@@ -14,7 +14,7 @@ from magnitude.chat.control import ControlTokens
 from magnitude.chat.conversation import Conversation, Message
 from magnitude.chat.dialect import SWITCHES, Call, Dialect
 from magnitude.chat.pairing import pair
-from magnitude.chat.probes import Turn, said
+from magnitude.chat.probes import ASK, TOOLS, Turn, said
 from magnitude.chat.reply_syntax import ReplySyntax
 from magnitude.chat.schema import plain_json
 from magnitude.chat.syntax import SPACE, Calls, Section
@@ -76,14 +76,16 @@ class History:
         """`bare` leaves out the system text and the tools."""
         dialect, tools, turns = self._dialect, [] if bare else self.tools, list(turns)
         if self._system is not None and not bare:
-            turns.insert(0, said("system" if dialect.first_system else "user", self._system))
+            asks = not turns or turns[-1]["role"] == "user"
+            shown = dialect.first_system and (asks or dialect.system_without_question)
+            turns.insert(0, said("system" if shown else "user", self._system))
         if _breaks_alternation(turns) and dialect.must_alternate:
             turns = _alternating(turns)
         try:
             text = dialect.render(turns, tools, self._options, open_reply=open_reply)
         except CheckpointError as error:
             # The fault is the model's only if its template fails on anything.
-            dialect.render([said("user", "Hello")])
+            dialect.render([ASK], TOOLS if tools else ())
             raise RequestError(f"on this request, {error}") from None
         return self._put_texts_before_calls(text) if self._texts_before_calls else text
 
@@ -117,16 +119,18 @@ class History:
         if thought and divided:
             before, reasoning, text = map(hide, divided)
             if self._dialect.reasoning_field:
-                reasoning = reasoning.removeprefix(thought.opening.trail)
-                reasoning = reasoning.removesuffix(thought.closing.lead)
-                text = text.removeprefix(thought.closing.trail)
+                reasoning, text = reasoning.strip("\n"), text.lstrip("\n")
             else:
                 opening, closing = (p.text.strip(SPACE) for p in (thought.opening, thought.closing))
                 text, reasoning = f"{before}{opening}{reasoning}{closing}{text}", ""
-        elif thought and reasoning and not (self._dialect.reasoning_field or self.thinking_off):
-            if self._dialect.keeps_reasoning_in_text(thought.pattern):
-                text = f"{thought.opening.text}{reasoning}{thought.closing.text}{text}"
+        elif thought and reasoning and self._reasoning_goes_in_text(thought):
+            text = f"{thought.opening.text}{reasoning}{thought.closing.text}{text}"
         return self._dialect.reply(text, calls, reasoning) | self._names(message)
+
+    def _reasoning_goes_in_text(self, thought: Section) -> bool:
+        """A model that sees past replies without their reasoning stops reasoning."""
+        wanted = not (self.thinking_off or self._dialect.reasoning_field)
+        return wanted and self._dialect.keeps_reasoning_in_text(thought.pattern)
 
     def _take_begun(self, messages: list[Message]) -> Message:
         if not messages or messages[-1].role != "assistant" or messages[-1].tool_calls:
@@ -175,7 +179,9 @@ class History:
         results = [self._turn(message) for message in answers]
         notes = list(self._arrange([message for message in following if message.role != "tool"]))
 
-        if results and not dialect.shows_results:
+        # A template that writes calls itself takes no result without one.
+        orphans = self._syntax.origin == "generic" and dialect.writes_calls
+        if results and (orphans or not dialect.shows_results):
             text = "\n".join(_as_user_text(result["content"]) for result in results)
             results = [said("user", text)]
         if results and notes and not dialect.late_system:
@@ -192,12 +198,23 @@ class History:
                 *notes,
             ]
         turns = []
-        if reply.content and dialect.moves_text_after_results:
+        dropped = reply.content and (
+            dialect.drops_text_beside_reasoning_and_calls
+            if reply.reasoning or self._divided(reply.content)
+            else dialect.drops_text_beside_calls
+        )
+        if (dropped and dialect.must_alternate) or (
+            reply.content and dialect.moves_text_after_results
+        ):
+            if divided := self._divided(reply.content):
+                reply = evolve(
+                    reply, reasoning=divided[1].strip("\n"), content=divided[2].lstrip("\n")
+                )
             (first, name, arguments), index = calls[0], len(self._texts_before_calls)
             self._texts_before_calls.append(control.hide(reply.content))
             calls[0] = (first, f"{_MARK}{index:0{_INDEX_DIGITS}d}{name}", arguments)
             reply = evolve(reply, content="")
-        elif reply.content and dialect.drops_text_beside_calls:
+        elif dropped:
             turns, reply = [self._reply(reply)], Message("assistant")
         if len(calls) == 1 or dialect.several_calls:
             return [*turns, self._reply(reply, calls), *results, *notes]

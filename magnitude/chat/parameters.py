@@ -4,8 +4,6 @@ Values are not escaped, so a value may hold the very tags that end one. A closin
 counts only before what may follow it. Where both readings stay possible, the call is unfinished.
 """
 
-from collections.abc import Callable
-
 from attrs import define, frozen
 
 from magnitude.chat.arguments import ANYTHING, UnfinishedError, escaping
@@ -34,6 +32,23 @@ class _Quotes:
     """Whether it passed a place where the model may have meant it to end."""
 
 
+@define
+class Quoting:
+    """Where text that looks like syntax may be only quoted, so that a grammar must rest."""
+
+    source: Source
+    active: bool = False
+    ended_at: int = 0
+    """The position at which that was last so."""
+    early_end: int | None = None
+    """Where the call ends if that text is syntax, though it lacks a required argument."""
+
+    def set(self, active: bool) -> None:
+        if self.active:
+            self.ended_at = self.source.position
+        self.active, self.early_end = active, None
+
+
 class Parameters:
     def __init__(
         self,
@@ -41,16 +56,15 @@ class Parameters:
         sink: Sink,
         calls: Calls,
         shape: Shape,
-        constrained: bool,
-        quoting: Callable[[bool], None],
+        enforced: bool,
+        quoting: Quoting,
     ) -> None:
-        """`quoting` is told when what follows may be a value's text, though it looks like syntax,
-        and when that is over."""
+        """`enforced` says that a grammar holds the arguments to their schema."""
         self._source = source
         self._sink = sink
         self._calls = calls
         self._shape = shape
-        self._constrained = constrained
+        self._enforced = enforced
         self._quoting = quoting
         self._keys: set[str] = set()
 
@@ -65,6 +79,8 @@ class Parameters:
             source.pop(head.end)
             if (yield from self._value(head, f"{separator}{to_json(head.key)}: ")):
                 separator = ", "
+        if self._enforced and self._shape.required - self._keys:
+            raise UnfinishedError
         if source.cut_short and not (yield from source.past_any_of(self._calls.after_arguments))[1]:
             raise UnfinishedError
 
@@ -74,13 +90,13 @@ class Parameters:
         if (end := (yield from source.find(self._calls.after_arguments, ahead))) is None:
             return (yield from self._head(ahead))
         # The grammar lets a call end too early, and then asks for what is missing.
-        if self._constrained and self._shape.required - self._keys:
+        if self._enforced and self._shape.required - self._keys:
             return (yield from self._head((yield from source.past_space(end))))
         return None
 
     def _head(self, ahead: int) -> Reading[_Head | None]:
         source = self._source
-        for parameter in self._calls.parameters:
+        for parameter in (*self._calls.markup, *self._calls.parameters):
             if (at := (yield from source.find(parameter.before_key, ahead))) is None:
                 continue
             key, stops = "", parameter.after_key.first + "\n"
@@ -95,8 +111,8 @@ class Parameters:
         """Returns whether there was one."""
         parameters, parameter = self._calls.parameters, head.parameter
         shape = self._shape.member(head.key)
-        quotes = _Quotes(possible=not self._constrained or shape.is_free_text)
-        said_text = len(parameters) > 1 and parameter is parameters[0]
+        quotes = _Quotes(possible=not self._enforced or shape.is_free_text)
+        said_text = parameter is not parameters[-1]
         if said_text:
             is_text = "string" in shape.kinds or not shape.kinds
         else:
@@ -131,12 +147,12 @@ class Parameters:
         while (yield from source.stream(stops, sink)):
             if (end := (yield from source.find(closing))) is not None:
                 if (yield from self._ends(end, quotes)):
-                    self._quoting(False)
+                    self._quoting.set(False)
                     source.pop(end)
                     return
                 sink(source.pop(end))
                 quotes.depth = max(0, quotes.depth - 1)
-                self._quoting(quotes.depth > 0)
+                self._quoting.set(quotes.depth > 0)
             elif (end := (yield from self._unclosed(parameter, quotes))) is not None:
                 source.pop(end)
                 return
@@ -147,7 +163,7 @@ class Parameters:
                     starts_line = source.text[source.position - 1] == "\n"
                     quotes.doubtful |= starts_line and self._is_awaited(head.key)
                     quotes.depth += 1
-                    self._quoting(True)
+                    self._quoting.set(True)
                 sink(source.pop())
         raise UnfinishedError
 
@@ -157,14 +173,16 @@ class Parameters:
     def _ends(self, ahead: int, quotes: _Quotes) -> Reading[bool]:
         """Whether a closing tag that ends so far ahead is the value's own."""
         source, calls = self._source, self._calls
+        end, whole = yield from source.past_any_of(calls.after_arguments, ahead)
+        if whole and quotes.possible:
+            self._quoting.set(True)
+            if self._enforced and not quotes.depth and self._shape.required - self._keys:
+                self._quoting.early_end = source.position + end
         if head := (yield from self._next_head(ahead)):
             ends = not quotes.depth or self._is_awaited(head.key)
+        elif whole and not quotes.possible:
+            return True
         else:
-            end, whole = yield from source.past_any_of(calls.after_arguments, ahead)
-            if whole and not quotes.possible:
-                return True
-            if whole:
-                self._quoting(True)
             following = yield from source.past_space(end)
             another = end > ahead and (yield from self._starts_call(following))
             if not another and (
@@ -194,11 +212,11 @@ class Parameters:
         """Text after a call is the rest of its value, if a closing tag comes before any call."""
         source, closing = self._source, self._calls.parameters[0].closing
         closing = phrase(closing.text.lstrip(SPACE))
-        starts = self._calls.another.first + self._calls.start.first
+        start = phrase(self._calls.start.text.lstrip(SPACE))
         while character := (yield from source.peek(ahead)):
             if character in closing.first and (yield from source.find(closing, ahead)):
                 return True
-            if character in starts and (yield from self._starts_call(ahead)):
+            if character in start.first and (yield from source.find(start, ahead)):
                 return False
             ahead += 1
         if source.cut_short:
@@ -208,7 +226,7 @@ class Parameters:
     def _unclosed(self, parameter: Parameter, quotes: _Quotes) -> Reading[int | None]:
         """The model may close the call, and its reply, without closing the value."""
         source, calls = self._source, self._calls
-        if self._constrained or quotes.depth:
+        if self._enforced or quotes.depth:
             return None
         framing = yield from source.shared(parameter.closing.lead)
         whole = phrase(calls.after_arguments.text + calls.closing.text)

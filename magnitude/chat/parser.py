@@ -52,6 +52,10 @@ class ReplyParser:
         return bool(self._thought and self._thought.holds_call)
 
     @property
+    def in_call(self) -> bool:
+        return self._answer.in_call
+
+    @property
     def whole_calls(self) -> int:
         return self._calls - self._answer.in_call
 
@@ -75,9 +79,15 @@ class ReplyParser:
         """Whether what looks like syntax may be only quoted, so that a grammar must rest."""
         return self._answer.quoting
 
+    @property
+    def ends_early(self) -> bool:
+        """Whether a call that lacks a required argument has just ended, unless that was quoted."""
+        end = self._answer.values.early_end
+        return end is not None and not self._answer.source.text[end:].strip(SPACE)
+
     def unquoted(self) -> str:
         """All the text since `quoting` last ended."""
-        read = self._answer.source.text[self._answer.quoted_until :]
+        read = self._answer.source.text[self._answer.values.ended_at :]
         return read + self._stops.held + self._source.text[self._source.position :]
 
     def feed(self, text: str) -> list[Part]:

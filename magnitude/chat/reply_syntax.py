@@ -17,7 +17,7 @@ from magnitude.chat.gathering import gather
 from magnitude.chat.parser import ReplyParser
 from magnitude.chat.syntax import GENERIC, SPACE, Calls, Section
 
-_TRIAL = {"count": 12, "items": ["a b", {"deep": True}], "text": "some words"}
+_TRIAL = {"count": 12, "items": ["a b", {"deep": True}], "text": "a <b> & c"}
 _TRIAL_SCHEMA = {"properties": {"count": {"type": "integer"}, "text": {"type": "string"}}}
 
 
@@ -51,7 +51,7 @@ class ReplySyntax:
 
     @property
     def example(self) -> str:
-        return Calls(self.calls).write([("TOOL_NAME", {"ARGUMENT": "VALUE"})])
+        return Calls(self.calls).write([("TOOL_NAME", {"ARGUMENT": "VALUE"})]).replace(ANY, "0")
 
     @property
     def fixed_text(self) -> str:
@@ -59,7 +59,7 @@ class ReplySyntax:
         parts = [self.reasoning, self.answer, THINK_TAGS]
         for each in self.all_calls:
             parts += [each.call, each.group, each.separator, each.quote]
-            parts += [each.argument, each.json_argument]
+            parts += [each.argument, each.json_argument, each.markup_argument]
         return "\n".join(filter(None, parts))
 
 
@@ -98,6 +98,8 @@ def reply_syntax(
     # Some families also end their reasoning with the tag that ends a turn.
     inner = [syntax.reasoning or "", *(Calls(each).start.text for each in syntax.all_calls)]
     ends = {tag for tag in derived.turn_ends if not any(tag in text for text in inner)}
+    if derived.answer_end not in ("", *ends):
+        syntax = evolve(syntax, answer=f"{syntax.answer or '$text'}{derived.answer_end}")
     return evolve(syntax, turn_ends=frozenset(ends))
 
 

@@ -11,9 +11,12 @@ from magnitude.chat.vocabulary import for_grammar
 
 MAX_GRAMMAR_CHARACTERS = 1_000_000
 ANY_SPACE = r"/[ \t\r\n]*/"
+SOME_SPACE = r"/[ \t\r\n]{1,4}/"
+"""Where nothing else is allowed, a model could write white space for ever."""
 _ID = "/[A-Za-z0-9_.-]{1,64}/"
-# The spacing that templates write, so that a replayed call has the tokens that were generated.
-_SPACED = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+COMMA, COLON = ", ?", ": ?"
+"""The spacings that templates write. With more freedom a replayed call would have other tokens."""
+_SPACED = {"item_separator": COMMA, "key_separator": COLON, "whitespace_flexible": False}
 
 
 class TooComplexError(Exception):

@@ -40,8 +40,9 @@ class Shape:
 
     @cached_property
     def required(self) -> frozenset[str]:
-        lists = (listed(node.get("required")) for node in self._nodes)
-        return frozenset(key for keys in lists for key in keys if isinstance(key, str))
+        """The keys that the schema itself demands, whichever alternative is taken."""
+        keys = listed(self._nodes[0].get("required")) if self._nodes else []
+        return frozenset(key for key in keys if isinstance(key, str))
 
     @property
     def is_free_text(self) -> bool:

@@ -24,11 +24,13 @@ Marking = Callable[[str], str]
 
 def marker(index: int, spelling: str) -> str:
     """The character for a control token. It records the length, which a grammar has to count."""
-    return chr(0xD800 + index * _LENGTHS + min(len(spelling), _LENGTHS) - 1)
+    fits_json = to_json(spelling)[1:-1] == spelling
+    return chr(0xD800 + index * _LENGTHS + min(len(spelling), _LENGTHS - 1) * fits_json)
 
 
 def spelled_length(marker: str) -> int:
-    return ord(marker) % _LENGTHS + 1
+    """0 if the spelling cannot stand in a JSON string as it is."""
+    return ord(marker) % _LENGTHS
 
 
 @frozen
@@ -83,6 +85,7 @@ class Calls:
         self.before_name, self.after_name, self.after_arguments = _phrases(syntax.call, mark)
         self.parameters = [Parameter(p, mark) for p in (syntax.argument, syntax.json_argument) if p]
         """The first is for strings, and the last for other values."""
+        self.markup = [Parameter(p, mark) for p in [syntax.markup_argument] if p]
         self.quote = syntax.quote and mark(syntax.quote)
         self.start = phrase(self.opening.text + self.before_name.text)
         """All that comes before the first call's name."""

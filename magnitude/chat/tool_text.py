@@ -46,6 +46,8 @@ class ToolText:
         parameters = plain_json(tool.parameters, "tools") or {"type": "object", "properties": {}}
         if self._listed and not dialect.shows_whole_schemas:
             parameters = _Inliner(parameters).plain(parameters)
+            if not dialect.shows_fields_and_choices:
+                _describe_in_words(parameters)
         parameters = control.hide_json(parameters)
         function: dict[str, Any] = {"name": control.hide_name(tool.name)}
         if tool.description or (self._listed and dialect.needs_descriptions):
@@ -60,6 +62,10 @@ class ToolText:
         for _, node in subschemas(schema):
             if node.get("type") == "object" and node.get("required") is True:
                 del node["required"]
+            if node.get("type") == "object" and not dialect.takes_bare_objects:
+                node.setdefault("additionalProperties", {})
+            if isinstance(node.get("type"), list) and not dialect.takes_type_lists:
+                node.setdefault("anyOf", [{"type": kind} for kind in node.pop("type")])
             if properties := properties_of(node):
                 node["properties"] = {
                     control.disguise(name) if dialect.omits_parameter(name) else name: inner
@@ -68,6 +74,13 @@ class ToolText:
             for inner in properties.values() if dialect.needs_descriptions else ():
                 if isinstance(inner, dict):
                     inner.setdefault("description", "")
+
+
+def _describe_in_words(parameters: Mapping[str, Any]) -> None:
+    for node in properties_of(parameters).values():
+        if isinstance(node, dict) and node.keys() & {"properties", "items", "enum"}:
+            schema = to_json({key: value for key, value in node.items() if key != "description"})
+            node["description"] = f"{node.get('description', '')} Schema: {schema}".lstrip()
 
 
 class _Inliner:

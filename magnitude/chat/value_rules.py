@@ -10,7 +10,16 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
-from magnitude.chat.rules import ANY_SPACE, Rules, TooComplexError, literal, loosely
+from magnitude.chat.rules import (
+    ANY_SPACE,
+    COLON,
+    COMMA,
+    SOME_SPACE,
+    Rules,
+    TooComplexError,
+    literal,
+    loosely,
+)
 from magnitude.chat.schema import Schema, choices_of, listed, properties_of, referent, types_of
 from magnitude.chat.syntax import Calls, Parameter, to_json, to_quoted
 
@@ -150,7 +159,8 @@ class _Tagged(_Walk):
                 repeats.append(f"{self._head(literal(key), text)} %if bit_set({index})")
         rules.define_parametric(start, members)
         rules.define_parametric(after_text, [f"{start}::_", *repeats])
-        missing = f'"\\n"? {tag} {start}::_ %if not(is_ones([0:{keys.required}]))'
+        space = rules.terminal(SOME_SPACE)
+        missing = f"{space}? {tag} {start}::_ %if not(is_ones([0:{keys.required}]))"
         rules.define_parametric(ended, [f'"" {keys.if_complete}', *[missing] * bool(keys.required)])
         more = f"{tag} {start}::_ {keys.if_more(others)}"
         rules.define_parametric(after_value, [more, f"{end} {keys.if_complete}"])
@@ -200,7 +210,7 @@ class _Tagged(_Walk):
         whole = f"ANY {closing} {ANY_SPACE} {following}"
         if limits:
             lead = literal(parameter.closing.lead)
-            too_short = f"(ANY & ~(({limits}) {lead}))"
+            too_short = f"(ANY & ~({limits})) {lead and f'{lead}?'}"
             whole = f"({whole}) & ~({too_short} {closing} ANY)"
         return self._rules.shortest(whole)
 
@@ -213,7 +223,7 @@ class _Bracketed(_Walk):
         self._quote = calls.quote
         self._python = calls.syntax.pythonic
         self._plain = not (self._quote or self._python)
-        self._comma = '","' if self._quote else '", "'
+        self._comma = '","' if self._quote else f"/{COMMA}/"
 
     def arguments(self) -> str:
         if self._plain:
@@ -272,7 +282,7 @@ class _Bracketed(_Walk):
     def _object(self, node: Schema, depth: int, keywords: bool = False) -> str:
         rules, keys = self._rules, _Keys(node)
         opening, closing = ('"("', '")"') if keywords else ('"{"', '"}"')
-        colon = '"="' if keywords else '":"' if self._quote else '": "'
+        colon = '"="' if keywords else '":"' if self._quote else f"/{COLON}/"
         bare = keywords or bool(self._quote)
         spell = (str,) if bare else (to_json, repr) if self._python else (to_json,)
         names = [" | ".join({literal(f(key)): 0 for f in spell}) for key in keys.members]

@@ -13,9 +13,11 @@ if TYPE_CHECKING:
 
 # A marker has no UTF-8, so in a grammar it is characters of the last plane, as many as its spelling
 # has. No other token may spell one of those, and only they start with this byte.
+# A control character after it keeps a marker out of JSON's strings.
 _IN_GRAMMAR = {
-    code: chr(0x100000 + code).ljust(spelled_length(chr(code)), "\U00100000")
+    code: chr(0x100000 + code) + ("\U00100000" * (length - 1) if length else "\x01")
     for code in range(0xD800, 0xE000)
+    for length in [spelled_length(chr(code))]
 }
 _LAST_PLANE = 0xF4
 

@@ -56,6 +56,6 @@ app.command("eval")(with_engine_options(evaluate, ("backend", "kv", "quantize", 
 app.command()(remove)
 app.command()(connect)
 app.command()(throttle)
-app.command()(inspect)
+app.command()(with_engine_options(inspect, ("chat_template",)))
 app.command()(plugins)
 app.add_typer(catalog, name="catalog")

@@ -8,6 +8,7 @@ from typer import Option
 
 from magnitude.cli.engine_options import Model
 from magnitude.cli.terminal import write, write_table
+from magnitude.options import EngineOptions
 from magnitude.report import size_text
 
 if TYPE_CHECKING:
@@ -15,12 +16,14 @@ if TYPE_CHECKING:
 
 
 def inspect(
-    model: Model, as_json: Annotated[bool, Option("--json", help="Print a JSON object.")] = False
+    model: Model,
+    options: EngineOptions,
+    as_json: Annotated[bool, Option("--json", help="Print a JSON object.")] = False,
 ) -> None:
     """Show what a model holds and needs, without reading or downloading its weights."""
     from magnitude.inspection import inspect_model
 
-    found = inspect_model(model)
+    found = inspect_model(model, chat_template=options.chat_template)
     if as_json:
         write(json.dumps(asdict(found), indent=2) + "\n")
         return
@@ -38,6 +41,8 @@ def inspect(
             for name, size in found.state.items()
         ]
         write_table([("--kv", "each token", "each sequence"), *sizes], align="<>>")
+    if found.chat and found.chat.remark:
+        write(f"\nFor tools, {found.chat.remark}\n")
     for notice in found.notices:
         write(f"\n{notice}\n")
     write("\nUnsupported:\n" if found.unsupported else "\nNothing is unsupported.\n")
@@ -61,8 +66,18 @@ def _summary(found: "Inspection") -> list[tuple[str, str]]:
         start = f", starts with {facts.bos}" if facts.adds_bos else ""
         end = f", ends with {facts.eos}" if facts.eos else ""
         tokenizer = f"{facts.tokens:,} tokens{start}{end}"
-    return [
-        *rows,
-        ("tokenizer", tokenizer),
-        ("chat template", "yes" if found.chat_template else "no"),
-    ]
+    rows += [("tokenizer", tokenizer), ("chat template", "yes" if found.chat_template else "no")]
+    if chat := found.chat:
+        origin = (
+            "the generic format" if chat.calls_from == "generic" else f"from its {chat.calls_from}"
+        )
+        reasoning = chat.reasoning.replace("$text", "...") if chat.reasoning else "none"
+        rows += [
+            ("reasoning", _one_line(reasoning)),
+            ("tool calls", f"{origin}: {_one_line(chat.call)}"),
+        ]
+    return rows
+
+
+def _one_line(text: str) -> str:
+    return "".join(filter(str.isprintable, text))

@@ -1,7 +1,7 @@
 """Turns tokens into text as they arrive."""
 
 import codecs
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -74,7 +74,9 @@ class TextStream:
         return self._strings.found
 
     def push(self, token: int) -> str:
-        if spelling := special_stop(self._tokenizer, token, self._stop):
+        # A special token adds no text, but callers do name such tokens as stop strings.
+        special = self._tokenizer.token_bytes(token) if self._tokenizer.is_special(token) else b""
+        if (spelling := special.decode(errors="replace")) in self._stop:
             text = self.flush()
             self._strings.found = self._strings.found or spelling
             return text
@@ -83,14 +85,6 @@ class TextStream:
     def flush(self) -> str:
         """What is still held when the output ends."""
         return self._strings.release(self._text.flush(), last=True)
-
-
-def special_stop(tokenizer: "Tokenizer", token: int, stop: Container[str]) -> str | None:
-    """A special token adds no text, but callers do name such tokens as stop strings."""
-    if not tokenizer.is_special(token):
-        return None
-    spelling = tokenizer.token_bytes(token).decode(errors="replace")
-    return spelling if spelling in stop else None
 
 
 def _partial_match(text: str, stop: str) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from attrs import evolve, frozen
@@ -18,6 +18,7 @@ from magnitude.engine.processing import start_processors
 from magnitude.engine.request import Request, Sampling
 from magnitude.engine.runner import Runner
 from magnitude.errors import ContextOverflowError, MagnitudeError, RequestError
+from magnitude.report import log
 
 MAX_CHOICES = 64
 """Sequences that one request may start: its prompts times `n`."""
@@ -68,7 +69,7 @@ class ServedModel:
         self._chat = ChatFormat(runner.model, controls.reasoning_budget)
         # A model that cannot chat can still complete, and a chat request is told why not.
         with suppress(MagnitudeError):
-            self._chat.tell_if_generic()
+            self._chat.tell_if_generic(partial(log.info, "%s"))
 
     @property
     def healthy(self) -> bool:

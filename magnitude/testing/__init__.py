@@ -2,6 +2,7 @@
 
 from magnitude.testing.architectures import check_architecture
 from magnitude.testing.backends import backend_cases, check_backend
+from magnitude.testing.chat import check_chat
 from magnitude.testing.comparison import ConformanceError
 from magnitude.testing.controls import (
     check_inline_tool,
@@ -18,6 +19,7 @@ __all__ = [
     "backend_cases",
     "check_architecture",
     "check_backend",
+    "check_chat",
     "check_drafter",
     "check_inline_tool",
     "check_logits_processor",

@@ -2,11 +2,14 @@ import gc
 
 import pytest
 
+from tests.chat import published
 from tests.chat.families import chat_of
+from tests.chat.smollm3 import chat_of_smollm3
 
 
 @pytest.fixture(scope="package", autouse=True)
 def end_the_templates_processes():
     yield
-    chat_of.cache_clear()
+    for cached in (chat_of, published.chat_of, chat_of_smollm3):
+        cached.cache_clear()
     gc.collect()

@@ -84,7 +84,7 @@ def test_each_request_logs_one_line_without_its_text(serve, caplog):
         site.http.get("/a%0Ab")
         assert eventually(lambda: "404" in caplog.text)
     lines = [r.getMessage() for r in caplog.records if r.name == "magnitude"]
-    served, refused, unknown = (line for line in lines if not line.startswith("Serving"))
+    served, refused, unknown = (line for line in lines if line.startswith(("POST", "GET")))
     assert served.startswith(f"POST {CHAT} 200") and "0 cached + 2 new + 8 gen" in served
     assert refused.startswith(f"POST {CHAT} 400")
     assert unknown.startswith("GET /a%0Ab 404")

@@ -42,10 +42,10 @@ def test_a_number_too_large_for_clients_stays_text(site, talk_to):
     assert turn.calls == [("read", '{"path": "a", "commit": "123e456"}')]
 
 
-def test_an_empty_answer(site, talk_to):
+def test_a_model_that_ends_at_once_is_made_to_say_something(site, talk_to):
     site.puppet.reply = ""
-    talk = talk_to(site).say("Hello")
-    assert (talk.ask().text, talk.say("Well?").ask().ending) == ("", "stop")
+    turn = talk_to(site).say("Hello").ask()
+    assert turn.text and turn.ending == "stop"
 
 
 @pytest.mark.parametrize("protocol", TALKS)
