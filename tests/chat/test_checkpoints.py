@@ -96,6 +96,6 @@ def test_the_token_that_ends_a_turn_in_the_template_ends_the_reply():
 
 
 def test_a_template_may_change_a_list():
-    source = "{% set seen = [] %}{% for m in messages %}{{ seen.append(m.content) or '' }}{% endfor %}{{ seen }}"
+    source = "{% set seen = [] %}{{ seen.append(messages[0].content) or seen }}"
     with Engine(fake_model(chat_template=source)) as engine:
         assert engine.apply_template(ASK) == engine.apply_template(ASK) == "['Go on.']"

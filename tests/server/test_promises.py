@@ -36,7 +36,7 @@ FORMATS = {
 @pytest.mark.parametrize("path", FORMATS)
 def test_an_answer_that_breaks_its_schema_is_an_error(site, path):
     site.puppet.reply = '{"a": [1, 1]}'
-    body = body_for(path, max_tokens=500, **FORMATS[path])
+    body = body_for(path, max_tokens=500) | FORMATS[path]
     response = site.http.post(path, json=body)
     assert response.status_code == 500 and "uniqueItems" in response.text
     *_, last = events_of(site.http.post(path, json=body | {"stream": True}).iter_lines())

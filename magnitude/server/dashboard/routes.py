@@ -34,7 +34,7 @@ def routes(state: ServerState) -> list[Route]:
         return [{"name": survey.name, "context": survey.context} for survey in surveys]
 
     async def get_model(request: Request) -> object:
-        """Unlike /v1/models/ID, this never answers with another model."""
+        """This never answers with another model."""
         library = await state.attend(state.wait_for_library(), request.receive)
         survey = await asyncio.to_thread(library.exactly, request.query_params.get("name", ""))
         if survey is None:
