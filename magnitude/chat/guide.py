@@ -19,9 +19,6 @@ from magnitude.engine.text import Detokenizer
 if TYPE_CHECKING:
     from magnitude.checkpoint.tokenizer import Tokenizer
 
-_NEAR_BUDGET = 32
-"""More tokens than a device samples before the host has seen the first of them."""
-
 
 @frozen(kw_only=True)
 class ReplyDelta(Delta):
@@ -78,8 +75,11 @@ class ReplyGuide:
 
     @property
     def needs_logits(self) -> bool:
-        closes_soon = self._parser.reasoning and self._budget <= _NEAR_BUDGET
-        return bool(self._constraint or self._forced or self._awaits_answer or closes_soon)
+        return bool(self._constraint or self._forced or self._awaits_answer)
+
+    @property
+    def forced(self) -> int | None:
+        return self._forced[0] if self._forced else None
 
     def mask(self) -> NDArray[np.bool_] | None:
         columns = self._tokens.columns

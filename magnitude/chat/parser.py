@@ -168,7 +168,8 @@ class ReplyParser:
                 calls, written = end.value
 
         while (yield from source.stream(closing.first, pass_on)):
-            if (yield from source.find(closing)) is not None:
+            if (end := (yield from source.find(closing))) is not None:
+                source.pop(end)
                 self.reasoning = False
                 break
             pass_on(source.pop())
@@ -176,7 +177,7 @@ class ReplyParser:
         reader.source.cut_short = self.reasoning and source.cut_short
         pass_on("")
         self._thought = reader if calls else None
-        yield from source.take(closing)
+        source.pop((yield from source.shared(closing.trail)))
         # Calls inside reasoning are meant only if the model then stops to wait for results.
         if calls and (yield from source.only_space_left()) and self._are_meant(calls, written):
             self._parts += calls

@@ -183,9 +183,13 @@ class Generation(Job):
             token, logprobs = next(chosen)
             if token < 0:
                 raise unusable_logit("that is not a finite number")
-            task.tokens[self.known : self.known + 1] = [token]
             if unmasked and self._guide and self._guide.rejects(token):
-                self.rejected = True
+                # Once a later step has read the token, it cannot simply be replaced.
+                read = len(task.tokens) > self.known + 1
+                self.rejected = read or self._guide.forced is None
+                token = token if self.rejected else self._guide.forced or 0
+            task.tokens[self.known : self.known + 1] = [token]
+            if self.rejected:
                 break
             finished = self._take(token, logprobs)
             self.usage.accepted += token == guess

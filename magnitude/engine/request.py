@@ -138,7 +138,11 @@ class Guide(Protocol):
 
     @property
     def needs_logits(self) -> bool:
-        """Whether `mask` is about to matter, so that tokens should not be sampled without it."""
+        """Whether the next token should not be sampled without `mask`."""
+
+    @property
+    def forced(self) -> int | None:
+        """The only token that may come next, if there is one."""
 
     def mask(self) -> NDArray[np.bool_] | None:
         """Which columns of the logits may come next. None allows all."""

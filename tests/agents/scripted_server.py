@@ -22,7 +22,7 @@ from tests.agents.model import VOCABULARY, tokenizer
 class Dictation:
     """Stands between the engine and the request's own guide."""
 
-    needs_logits = True
+    needs_logits, forced = True, None
 
     def __init__(self, tokens, guide):
         self.left, self.guide = list(tokens), guide

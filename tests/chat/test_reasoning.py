@@ -88,6 +88,15 @@ def test_a_call_that_ends_the_reasoning_needs_no_closing(chat):
 
 def test_a_reply_cannot_end_before_it_has_said_something(chat):
     assert chat("Hm.\n</think>", "\n\n") == ("Hm.", "!", "stop", 0)
+    assert chat("Hm.", "") == ("Hm.", "!", "stop", 0)
+
+
+def test_the_budget_computes_no_token_twice_and_leaves_the_device_only_to_close():
+    model = thinker("m" * 3000, "Yes.", "on the device")
+    with Engine(model) as engine:
+        reply = engine.chat(ASK, temperature=0, reasoning_budget=100)
+    rows = sum(len(span.tokens) for step in model.plan.steps for span in step)
+    assert rows <= reply.prompt_tokens + len(reply.tokens) and model.plan.ahead >= 99
 
 
 def test_stop_strings_count_only_in_the_answer(chat):
