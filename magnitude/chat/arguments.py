@@ -156,6 +156,11 @@ class LooseJson:
             return True
         if (yield from self._at_closing_tag(ahead)):
             return True
+        if self._source.text[self._source.position + ahead] == quote and ahead > len(quote):
+            # A key after a forgotten comma cannot be told from more of the string.
+            end = yield from self._source.past_name(ahead + 1)
+            if (yield from self._source.sees(f"{quote}:", end)):
+                raise UnfinishedError
         self.guessed = True
         return False
 

@@ -15,7 +15,9 @@ from magnitude.chat.syntax import SPACE, Calls, Phrase, is_tag, phrase, to_json
 
 _JSON_FENCES = (phrase("```json"), phrase("```"))
 _DESCRIBING = tuple(
-    phrase(f'{{"{key}"') for key in ("name", "arguments", "parameters", "type", "function", "id")
+    phrase(f"{{{quote}{key}{quote}")
+    for quote in "\"'"
+    for key in ("name", "arguments", "parameters", "type", "function", "id")
 )
 
 
@@ -29,6 +31,8 @@ class CallReader:
         self.done = False
         """Whether the reply holds all that it may."""
         self.values = Quoting(self.source)
+        self.held_from: int | None = None
+        """Where the text starts that `reasoning` holds back, since it may be calls."""
         self._expected = expected
         self._parts = self._shown = parts
         self._fences = Fences()
@@ -36,9 +40,26 @@ class CallReader:
         self._call_starts = "".join(c.start.first for c in expected.syntaxes if c.tagged)
 
     @property
+    def in_code(self) -> bool:
+        return self._fences.inside
+
+    @property
     def quoting(self) -> bool:
         """Whether what looks like syntax may be only quoted, so that a grammar must rest."""
-        return self.values.active or self._fences.inside
+        return self.values.active or (self.in_code and bool(self._expected.syntaxes))
+
+    @property
+    def in_shown_call(self) -> bool:
+        return self.in_call and not self._on_trial
+
+    @property
+    def _on_trial(self) -> bool:
+        """Whether the calls being read are held back, since they may turn out to be text."""
+        return self._parts is not self._shown
+
+    @property
+    def _one_call(self) -> bool:
+        return not (self._expected.parallel or self._on_trial)
 
     def answer(self) -> Reading[None]:
         source, expected = self.source, self._expected
@@ -53,11 +74,15 @@ class CallReader:
             while not self.done and not (called and (yield from source.only_space_left())):
                 if not (yield from source.stream(stops, self._say)):
                     return
-                called = not (expected.structured or self._is_quoted()) and (
-                    yield from self._calls(first=False)
-                )
-                if not (called or (yield from self._take_any(frames))):
-                    self._say(source.pop())
+                start, called = source.position, False
+                if self.in_code:
+                    # A fence that no text follows was never meant as one, or was left open.
+                    self._parts += (found := (yield from self._last_calls()))
+                    called = bool(found)
+                elif not (expected.structured or self._follows_spelled_tag()):
+                    called = yield from self._calls(first=False)
+                if not called and (source.since(start) or not (yield from self._take_any(frames))):
+                    self._say(source.since(start) or source.pop())
         except UnfinishedError:
             self.unfinished = self.done = True
 
@@ -70,26 +95,34 @@ class CallReader:
             self._shown.append(Reasoning(text))
 
         while (yield from source.stream(self._call_starts, say)):
-            start, self._parts = source.position, []
-            with suppress(UnfinishedError):
-                called = not self._is_quoted() and (yield from self._calls(first=False))
-                if called and (yield from source.only_space_left()):
-                    return self._parts, source.text[start:]
-            # What was read is not tried again, which keeps the work linear.
-            self._parts, self.in_call, self.done = self._shown, False, False
-            say(source.since(start) or source.pop())
+            self.held_from = source.position
+            if not self.in_code and (calls := (yield from self._last_calls())):
+                return calls, source.since(self.held_from)
+            say(source.since(self.held_from) or source.pop())
+            self.held_from = None
         return [], ""
 
-    @property
-    def holds_call(self) -> bool:
-        """Whether `reasoning` is holding a call back."""
-        return self._parts is not self._shown and bool(self._parts)
+    def _last_calls(self) -> Reading[list[Part]]:
+        """The calls that come next, if they end the text. Either way what was read stays taken,
+        and is not tried again, which keeps the work linear."""
+        calls: list[Part] = []
+        self._parts, last = calls, False
+        with suppress(UnfinishedError):
+            called = not self._follows_spelled_tag() and (yield from self._calls(first=False))
+            last = called and (yield from self.source.only_space_left())
+        self._parts, self.in_call = self._shown, False
+        self.values.set(False)
+        if last and not self.source.cut_short:
+            yield from self.source.skip_space()
+            starts = [at for at, part in enumerate(calls) if isinstance(part, CallStart)]
+            return calls[: starts[1]] if starts[1:] and self._one_call else calls
+        return []
 
-    def _is_quoted(self) -> bool:
+    def _follows_spelled_tag(self) -> bool:
         """After an opening tag that is only spelled, no other syntax may make a call."""
         source, expected = self.source, self._expected
-        if self._fences.inside or not expected.syntaxes:
-            return True
+        if not expected.syntaxes:
+            return False
         spelled = expected.syntaxes[0].start.words[0].translate(expected.spellings)
         before = source.text[max(0, source.position - MAX_NAME) : source.position]
         return spelled != expected.syntaxes[0].start.words[0] and before.rstrip(SPACE).endswith(
@@ -97,7 +130,7 @@ class CallReader:
         )
 
     def _say(self, text: str) -> None:
-        if self._expected.syntaxes and not self._expected.structured:
+        if not self._expected.structured:
             was_inside = self._fences.inside
             self._fences.add(text)
             if was_inside:
@@ -115,12 +148,12 @@ class CallReader:
         called = False
         while not self.done and (yield from self._group(after_space=first or called)):
             called = True
-            if not self._expected.parallel:
-                self.done = True
+            self.done = self._one_call
         if not called and first and self._expected.syntaxes and not self._expected.structured:
             called = yield from self._described(None, after_space=True)
         # A grammar allows nothing after calls, though it rests while they may still be quoted.
-        self.done |= called and self._expected.constrained and self._expected.syntaxes[0].tagged
+        if called and self._expected.constrained and not self._on_trial:
+            self.done |= self._expected.syntaxes[0].tagged
         return called
 
     def _group(self, after_space: bool) -> Reading[bool]:
@@ -131,7 +164,7 @@ class CallReader:
                 continue
             while name is not None:
                 yield from self._call(calls, name)
-                if not expected.parallel:
+                if self._one_call:
                     return True
                 name = yield from self._next_head(calls)
             source.pop((yield from source.past_any_of(calls.closing))[0])
@@ -211,7 +244,7 @@ class CallReader:
         else:
             reader = LooseJson(source, sink, calls)
             yield from reader.members(shape)
-            needs_end = reader.guessed or any(map(is_tag, calls.after_arguments.words))
+            needs_end = reader.guessed
         yield from self._end(calls, needs_end)
         sink("}")
         self.in_call = False
@@ -221,9 +254,9 @@ class CallReader:
         source = self.source
         end, whole = yield from source.past_any_of(calls.after_arguments)
         source.pop(end)
-        if not needed or (whole and any(map(is_tag, calls.after_arguments.words))):
-            return
-        if calls.parameters and whole:
+        # Brackets alone prove nothing, since a string may have held them.
+        proves = calls.parameters or any(map(is_tag, calls.after_arguments.words))
+        if not needed or (whole and proves):
             return
         ahead = yield from source.past_space()
         for following in (calls.another, calls.start, calls.closing):
@@ -252,7 +285,7 @@ class CallReader:
             elif fenced:
                 yield from self._take_any(_JSON_FENCES[1:], after_space=True)
             if calls or ((yield from source.only_space_left()) and not source.cut_short):
-                self._parts += found if self._expected.parallel else found[:2]
+                self._parts += found[:2] if self._one_call else found
                 return True
         if opened and calls:
             self._tried_until = source.position
@@ -286,8 +319,7 @@ class CallReader:
             found += call
 
     def _as_call(self, text: str) -> list[Part]:
-        fields = json.loads(text)
-        fields.pop("type", None), fields.pop("id", None)
+        fields = {k: v for k, v in json.loads(text).items() if k not in ("type", "id")}
         if isinstance(fields.get("function"), dict) and len(fields) == 1:
             fields = fields["function"]
         name = fields.pop("name", None)

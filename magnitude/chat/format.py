@@ -280,8 +280,15 @@ class _Writer:
         if (begun and begun.reasoning) or text.endswith(thought.opening.text.strip(SPACE)):
             return "open"
         # A model may reason though it was told not to. Only a grammar can keep it from that.
-        told_not_to = history.thinking_off or text.endswith(thought.closing.text.strip(SPACE))
+        told_not_to = history.thinking_off or _ends_reasoning(text, thought)
         return "over" if constrained and told_not_to else "possible"
+
+
+def _ends_reasoning(text: str, thought: Section) -> bool:
+    """Some families close their reasoning with the very text that opens any reply."""
+    opening, closing = (part.text.strip(SPACE) for part in (thought.opening, thought.closing))
+    empty = text.removesuffix(closing).rstrip(SPACE).endswith(opening)
+    return text.endswith(closing) and (empty or closing.startswith(("</", "[/")))
 
 
 def _places(history: History, text: str) -> Iterator[int]:

@@ -75,7 +75,7 @@ class ReplyGuide:
 
     @property
     def needs_logits(self) -> bool:
-        return bool(self._constraint or self._forced or self._awaits_answer)
+        return bool(self._constraint or self._awaits_answer)
 
     @property
     def forced(self) -> int | None:
@@ -108,7 +108,7 @@ class ReplyGuide:
             return True
         if token not in self._ends:
             return False
-        if parser.reasoning and (self._constraint or not parser.holds_call):
+        if parser.reasoning and not parser.ends_with_calls():
             self._forced.extend(self._tokens.closing)
             return True
         self._awaits_answer = not (self._has_answer or parser.answered)
@@ -171,5 +171,6 @@ class ReplyGuide:
         self._quoted = self._quoted or []
         self._quoted.append(text)
         if not (self._parser.quoting or self._text.pending):
+            # Both end here. The grammar skips what was quoted, and what it has had already.
             constraint.accept_text(min("".join(self._quoted), self._parser.unquoted(), key=len))
             self._quoted = None

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from magnitude.chat.schema import Schema, referent
+from magnitude.chat.schema import Schema, properties_of, referent
 
 Path = tuple[str | int, ...]
 
@@ -59,6 +59,9 @@ def without(schema: Schema, keywords: Collection[Path]) -> Schema:
     for path, node in subschemas(pruned):
         for key in [key for key in node if (*path, key) in keywords]:
             del node[key]
+        for name in properties_of(node):
+            if (*path, "properties", name) in keywords:
+                node["properties"][name] = {}
     return pruned
 
 
@@ -83,6 +86,9 @@ def contradictions(schema: Schema) -> Iterator[tuple[Path, str]]:
     for path, node in subschemas(schema):
         if _is_pointer(node.get("$ref")) and not isinstance(referent(schema, node), dict | bool):
             yield (*path, "$ref"), "it names nothing in this schema"
+        for name, inner in properties_of(node).items():
+            if not isinstance(inner, dict | bool):
+                yield (*path, "properties", name), "it is not a schema"
         if node.get("enum") == []:
             yield (*path, "enum"), "it is empty, so no value fits"
         for low, high in _RANGES:

@@ -28,6 +28,8 @@ class _Quotes:
     """False if a grammar has left no room for that."""
     depth: int = 0
     """Arguments that it has opened and not closed."""
+    calls: int = 0
+    """Calls that it has opened and not closed."""
     doubtful: bool = False
     """Whether it passed a place where the model may have meant it to end."""
 
@@ -67,19 +69,23 @@ class Parameters:
         self._enforced = enforced
         self._quoting = quoting
         self._keys: set[str] = set()
+        self._quoted_keys: set[str] = set()
+        """Those whose opening tag a value holds, which may be a forgotten closing tag's doing."""
 
     def members(self) -> Reading[None]:
         """An object without its closing brace, which says that it is whole."""
         source, separator = self._source, ""
         self._sink("{")
         while head := (yield from self._next_head()):
-            if head.key in self._keys:
+            # After a value, a key that cannot be there was more likely a part of that value.
+            if head.key in self._keys or (self._keys and self._shape.forbids(head.key)):
                 raise UnfinishedError
             self._keys.add(head.key)
             source.pop(head.end)
             if (yield from self._value(head, f"{separator}{to_json(head.key)}: ")):
                 separator = ", "
-        if self._enforced and self._shape.required - self._keys:
+        expected = self._quoted_keys | (self._shape.required if self._enforced else set())
+        if expected - self._keys:
             raise UnfinishedError
         if source.cut_short and not (yield from source.past_any_of(self._calls.after_arguments))[1]:
             raise UnfinishedError
@@ -144,6 +150,7 @@ class Parameters:
     def _text(self, parameter: Parameter, sink: Sink, quotes: _Quotes) -> Reading[None]:
         source, closing = self._source, parameter.closing
         stops = closing.first + parameter.before_key.first + self._calls.after_arguments.first
+        stops += self._calls.start.first + self._calls.another.first
         while (yield from source.stream(stops, sink)):
             if (end := (yield from source.find(closing))) is not None:
                 if (yield from self._ends(end, quotes)):
@@ -157,15 +164,19 @@ class Parameters:
                 source.pop(end)
                 return
             else:
-                opens = quotes.possible and (yield from source.peek()) not in SPACE
-                if opens and (head := (yield from self._head(0))):
-                    # On a line of its own, it may be the next argument after a forgotten tag.
-                    starts_line = source.text[source.position - 1] == "\n"
-                    quotes.doubtful |= starts_line and self._is_awaited(head.key)
-                    quotes.depth += 1
-                    self._quoting.set(True)
+                if quotes.possible and (yield from source.peek()) not in SPACE:
+                    yield from self._note_opening(quotes)
                 sink(source.pop())
         raise UnfinishedError
+
+    def _note_opening(self, quotes: _Quotes) -> Reading[None]:
+        if head := (yield from self._head(0)):
+            if not quotes.calls and self._is_awaited(head.key):
+                self._quoted_keys.add(head.key)
+            quotes.depth += 1
+            self._quoting.set(True)
+        elif (yield from self._starts_call(0)):
+            quotes.calls += 1
 
     def _is_awaited(self, key: str) -> bool:
         return key in self._shape.keys and key not in self._keys
@@ -180,27 +191,30 @@ class Parameters:
                 self._quoting.early_end = source.position + end
         if head := (yield from self._next_head(ahead)):
             ends = not quotes.depth or self._is_awaited(head.key)
-        elif whole and not quotes.possible:
-            return True
         else:
-            following = yield from source.past_space(end)
-            another = end > ahead and (yield from self._starts_call(following))
-            if not another and (
-                yield from source.only_space_left(
-                    (yield from source.past_any_of(calls.closing, end))[0]
-                )
-            ):
-                if source.cut_short and not whole:
-                    raise UnfinishedError
-                ends = True
-            elif quotes.depth:
-                quotes.doubtful |= whole or another
-                return False
-            else:
-                ends = another or (whole and not (yield from self._closes_later(end)))
+            ends = (whole and not quotes.possible) or (
+                yield from self._ends_call(end, whole, end > ahead, quotes)
+            )
         if ends and quotes.depth and quotes.doubtful:
             raise UnfinishedError
         return ends
+
+    def _ends_call(self, end: int, whole: bool, begun: bool, quotes: _Quotes) -> Reading[bool]:
+        """`end` is how far ahead the call's closing tags end, of which the model has written
+        none, some (`begun`) or the last too (`whole`)."""
+        source = self._source
+        another = begun and (yield from self._starts_call((yield from source.past_space(end))))
+        if not another:
+            past_group, _ = yield from source.past_any_of(self._calls.closing, end)
+            if (yield from source.only_space_left(past_group)):
+                if source.cut_short and not whole:
+                    raise UnfinishedError
+                return True
+        if quotes.depth and quotes.calls:
+            quotes.doubtful |= whole or another
+            quotes.calls -= whole
+            return False
+        return another or (whole and not (yield from self._closes_later(end)))
 
     def _starts_call(self, ahead: int) -> Reading[bool]:
         for opening in (self._calls.another, self._calls.start):
@@ -219,7 +233,7 @@ class Parameters:
             if character in start.first and (yield from source.find(start, ahead)):
                 return False
             ahead += 1
-        if source.cut_short:
+        if source.cut_short and not source.stopped:
             raise UnfinishedError
         return False
 
@@ -229,8 +243,11 @@ class Parameters:
         if self._enforced or quotes.depth:
             return None
         framing = yield from source.shared(parameter.closing.lead)
-        whole = phrase(calls.after_arguments.text + calls.closing.text)
-        end = yield from source.find(whole, framing)
-        if end is None or not (yield from source.only_space_left(end)) or source.cut_short:
+        if (end := (yield from source.find(phrase(calls.after_arguments.text), framing))) is None:
             return None
-        return framing
+        quoted = quotes.calls or quotes.doubtful
+        if not quoted and (yield from self._starts_call((yield from source.past_space(end)))):
+            raise UnfinishedError
+        end, closed = yield from source.past_any_of(calls.closing, end)
+        ended = closed and (yield from source.only_space_left(end)) and not source.cut_short
+        return framing if ended else None

@@ -7,13 +7,11 @@ token is never taken for it.
 from collections.abc import Sequence
 from itertools import groupby
 
-from attrs import evolve
-
 from magnitude.chat.calls import CallReader
 from magnitude.chat.conversation import Answer, CallArguments, CallStart, Part, Reasoning
 from magnitude.chat.expectation import Expectation
 from magnitude.chat.source import Reading, Source
-from magnitude.chat.syntax import SPACE, Section, to_json
+from magnitude.chat.syntax import SPACE, Section, is_tag, to_json
 from magnitude.engine.text import StopStrings
 
 
@@ -39,17 +37,25 @@ class ReplyParser:
     @property
     def answered(self) -> bool:
         """Whether the reply would have an answer or a call, if it ended now."""
-        if self._said or self.holds_call:
+        if self._said or self.ends_with_calls():
             return True
         held = self._answer.source.text[self._answer.source.position :] + self._stops.held
         if not self.reasoning:
             held += self._source.text[self._source.position :]
         return bool(held.strip(SPACE + self._expected.special))
 
-    @property
-    def holds_call(self) -> bool:
-        """Whether the reasoning ends with a call so far, which counts if nothing follows."""
-        return bool(self._thought and self._thought.holds_call)
+    def ends_with_calls(self) -> bool:
+        """Whether the reasoning ends with calls that would count, if the reply ended now."""
+        if not (reader := self._thought) or reader.held_from is None:
+            return False
+        trial = CallReader(self._expected, [])
+        trial.source.add(reader.source.text[reader.held_from :])
+        trial.source.complete = True
+        try:
+            next(trial.reasoning())
+        except StopIteration as end:
+            return self._are_meant(*end.value)
+        return False
 
     @property
     def in_call(self) -> bool:
@@ -57,7 +63,7 @@ class ReplyParser:
 
     @property
     def whole_calls(self) -> int:
-        return self._calls - self._answer.in_call
+        return self._calls - self._answer.in_shown_call
 
     @property
     def unfinished(self) -> bool:
@@ -126,9 +132,15 @@ class ReplyParser:
     def _pass_on(self, text: str, last: bool = False) -> None:
         source = self._answer.source
         source.add(self._stops.release(text, last))
-        if last or self._stops.found is not None:
-            source.complete = True
-            source.cut_short = self._source.cut_short or self._stops.found is not None
+        if (stop := self._stops.found) is not None and not source.complete:
+            # A caller may stop at the tag that closes a call, which the model did write.
+            closers = (calls.after_arguments.words for calls in self._expected.syntaxes)
+            next(self._answering, None)
+            closes = self._answer.in_call and is_tag(stop) and any(stop in each for each in closers)
+            source.add(stop if closes else "")
+            source.complete = source.cut_short = source.stopped = True
+        elif last and not source.complete:
+            source.complete, source.cut_short = True, self._source.cut_short
         next(self._answering, None)
 
     def _until_reasoning(self, thought: Section) -> Reading[bool]:
@@ -143,7 +155,7 @@ class ReplyParser:
         tags = (thought.opening.words[0], thought.closing.words[0])
         stops = "".join(tag for tag in tags if tag in self._expected.special)
         while (yield from source.stream(stops, self._pass_on)):
-            if not (answer.in_call or answer.quoting or self._expected.structured):
+            if not (answer.in_call or answer.in_code or self._expected.structured):
                 if (yield from source.take(thought.opening)):
                     return True
                 if not self._expected.answer and (yield from source.take(thought.closing)):
@@ -153,7 +165,7 @@ class ReplyParser:
 
     def _reasoning(self, thought: Section) -> Reading[None]:
         source, closing = self._source, thought.closing
-        reader = self._thought = CallReader(evolve(self._expected, parallel=True), self._parts)
+        reader = self._thought = CallReader(self._expected, self._parts)
         reading = reader.reasoning()
         calls: list[Part] = []
         written = ""
@@ -191,8 +203,8 @@ class ReplyParser:
         assert thought
         names = [part.name for part in calls if isinstance(part, CallStart)]
         return (
-            not self._source.cut_short
-            and (expected.parallel or len(names) == 1)
+            bool(names)
+            and not self._source.cut_short
             and all(name in expected.tools for name in names)
             and expected.allows(thought.opening.text + thought.closing.text + written.strip(SPACE))
         )

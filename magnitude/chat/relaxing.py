@@ -1,20 +1,20 @@
 """The forms of a schema to try enforcing, from all of it down to none."""
 
+import copy
 import json
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
-from magnitude.chat.keywords import lone_keywords, without
+from magnitude.chat.keywords import lone_keywords, subschemas, without
 from magnitude.chat.schema import Schema, listed, properties_of
 
 MAX_SCHEMA_CHARACTERS = 200_000
 MAX_BOUND = 4096
 """Of lengths and counts. The work for a token can grow with them."""
 _BOUNDS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
-_STRUCTURE = ("type", "enum", "const", "required", "$ref")
-_SCHEMA_MAPS = ("properties", "$defs", "definitions")
-_SCHEMA_LISTS = ("anyOf", "oneOf", "prefixItems")
-_SCHEMAS = ("items", "additionalProperties")
+_STRUCTURE = (
+    *("type", "enum", "const", "required", "$ref", "$defs", "definitions", "anyOf", "oneOf"),
+    *("properties", "additionalProperties", "items", "prefixItems"),
+)
 _NOTES = ("description", "title", "default", "examples", "$comment")
 ANY_OBJECT: Schema = {"type": "object"}
 
@@ -47,21 +47,12 @@ def relaxing(schema: Schema, least: Schema, compiles: Compiles) -> Iterator[Sche
     yield least
 
 
-def _pruned(node: Any, structure_only: bool) -> Any:
-    if not isinstance(node, dict):
-        return node
-    kept: dict[str, Any] = {}
-    for key, value in node.items():
-        if key in _SCHEMA_MAPS and isinstance(value, dict):
-            kept[key] = {name: _pruned(inner, structure_only) for name, inner in value.items()}
-        elif isinstance(value, list) and (
-            key in _SCHEMA_LISTS or (key == "allOf" and (len(value) == 1 or not structure_only))
-        ):
-            kept[key] = [_pruned(inner, structure_only) for inner in value]
-        elif key in _SCHEMAS and isinstance(value, dict | bool):
-            kept[key] = _pruned(value, structure_only)
-        elif key in _BOUNDS and not (isinstance(value, int) and 0 <= value <= MAX_BOUND):
-            continue
-        elif key in _STRUCTURE or not (structure_only or key in _NOTES):
-            kept[key] = value
-    return kept
+def _pruned(schema: Schema, structure_only: bool) -> Schema:
+    pruned = copy.deepcopy(schema)
+    for _, node in subschemas(pruned):
+        for key, value in list(node.items()):
+            too_large = key in _BOUNDS and not (isinstance(value, int) and 0 <= value <= MAX_BOUND)
+            structural = key in _STRUCTURE or (key == "allOf" and len(listed(value)) == 1)
+            if too_large or key in _NOTES or (structure_only and not structural):
+                del node[key]
+    return pruned

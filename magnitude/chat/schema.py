@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
+from urllib.parse import unquote
 
 from magnitude.errors import RequestError
 
@@ -50,6 +51,10 @@ class Shape:
         strings = [node for node in self._nodes if "string" in kinds_of(node)]
         limits = {"enum", "const", "pattern", "maxLength"}
         return not self.kinds or any(not limits & node.keys() for node in strings)
+
+    def forbids(self, key: str) -> bool:
+        closed = len(self._nodes) == 1 and self._nodes[0].get("additionalProperties") is False
+        return closed and key not in self.keys and "patternProperties" not in self._nodes[0]
 
     def member(self, key: str) -> "Shape":
         found = [
@@ -136,7 +141,7 @@ def referent(root: Schema, node: Schema) -> object:
             found = {str(index): item for index, item in enumerate(found)}
         if not isinstance(found, Mapping):
             return None
-        found = found.get(step.replace("~1", "/").replace("~0", "~"))
+        found = found.get(unquote(step).replace("~1", "/").replace("~0", "~"))
     return found
 
 

@@ -26,6 +26,8 @@ class Source:
         """It may be set back, to read again."""
         self.complete = False
         self.cut_short = False
+        self.stopped = False
+        """Whether it was a stop string that cut it short."""
         self.text = ""
 
     def add(self, text: str) -> None:

@@ -58,7 +58,8 @@ class Validator:
     def _find_faults(self, text: str) -> Mapping[Path, str]:
         schema = json.loads(text)
         faults = dict(contradictions(schema))
-        if whole := self._ask([without(schema, faults)])[0]:
+        schema = without(schema, faults)
+        if whole := self._ask([schema])[0]:
             keywords = dict(lone_keywords(schema))
             answers = zip(keywords, self._ask([*keywords.values()]), strict=True)
             faults |= {path: fault for path, fault in answers if fault} or {(): whole}

@@ -5,6 +5,7 @@ that has passed one can never write it. A call's objects are therefore walked he
 """
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,7 +31,7 @@ _CONTAINERS = ("properties", "items", "prefixItems", "additionalProperties", "$d
 _JSON_STRING = r'/"([^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})*"/'
 _PYTHON_STRING = r"/'([^'\\]|\\(?s:.))*'/"
 _PYTHON_WORDS: Mapping[str, list[object]] = {"boolean": [True, False], "null": [None]}
-_BARE_KEY = r"""/[^\s:=,{}()\[\]<"'\x{100000}-\x{10ffff}]+/"""
+_BARE_KEY = r"""/[^\s:=,{}()\[\]<"'\x{100000}-\x{10ffff}]+( [\w.-]+)*/"""
 _UNWALKED = {"patternProperties", "propertyNames", "minProperties", "maxProperties"}
 _TRACKED_KEYS = 64
 """A rule's parameter has this many bits."""
@@ -77,6 +78,7 @@ class _Walk:
         self._rules = rules
         self._root = root
         self._calls = calls
+        self._compiles_all_of = False
 
     def _forms(self) -> list[Schema]:
         forms = [node for node in self._alternatives(self._root) if node.get("type") == "object"]
@@ -96,6 +98,8 @@ class _Walk:
             key = next((key for key in ("$ref", "anyOf", "oneOf", "allOf") if key in node), None)
             if key:
                 inner = [referent(self._root, node)] if key == "$ref" else listed(node[key])
+                if key == "allOf" and len(inner) > 1 and not self._compiles_all_of:
+                    inner = inner[:1]  # The other parts are checked afterwards.
                 if not inner or (key == "allOf" and len(inner) > 1):
                     raise TooComplexError
                 rest = {name: value for name, value in node.items() if name != key}
@@ -112,10 +116,7 @@ class _Walk:
         if "minLength" in node or "maxLength" in node:
             limits.append(f"/(?s:.){_repeats(node, 'minLength', 'maxLength')}/")
         if isinstance(pattern := node.get("pattern"), str):
-            before = "" if pattern.startswith("^") else "ANY"
-            anchored = pattern.endswith("$") and not pattern.endswith("\\$")
-            inner = regex_to_lark(pattern.removeprefix("^")[: -1 if anchored else None], "dw")
-            limits.append(f"({before} /({inner})/ {'' if anchored else 'ANY'})")
+            limits.append(f"({' | '.join(map(_searching, _branches(pattern)))})")
         return " & ".join(limits)
 
     def _json(self, part: Schema) -> str:
@@ -223,6 +224,7 @@ class _Bracketed(_Walk):
         self._quote = calls.quote
         self._python = calls.syntax.pythonic
         self._plain = not (self._quote or self._python)
+        self._compiles_all_of = self._plain
         self._comma = '","' if self._quote else f"/{COMMA}/"
 
     def arguments(self) -> str:
@@ -272,6 +274,9 @@ class _Bracketed(_Walk):
     def _array(self, node: Schema, depth: int) -> str:
         if fixed := listed(node.get("prefixItems")):
             items = f" {self._comma} ".join(self.value(item, depth) for item in fixed)
+            rest = node.get("items", True)
+            if rest is not False and node.get("maxItems") != len(fixed):
+                items += f" ({self._comma} {self.value(rest, depth)})*"
             return f'"[" {items} "]"'
         if node.get("maxItems") == 0:
             return '"[" "]"'
@@ -306,6 +311,25 @@ class _Bracketed(_Walk):
         more = f"{self._comma} {member}::_ {keys.if_more(others)}"
         rules.define_parametric(after, [more, f"{closing} {keys.if_complete}"])
         return rules.rule(" | ".join([f"{opening} {member}::0x0", *empty]))
+
+
+def _branches(pattern: str) -> list[str]:
+    """Each alternative of a whole regex has its own anchors."""
+    branches, depth = [""], 0
+    for piece in re.findall(r"\\.|\[(?:\\.|[^\]\\])*\]|.", pattern, re.DOTALL):
+        depth += (piece == "(") - (piece == ")")
+        if piece == "|" and not depth:
+            branches.append("")
+        else:
+            branches[-1] += piece
+    return branches
+
+
+def _searching(pattern: str) -> str:
+    before = "" if pattern.startswith("^") else "ANY"
+    anchored = pattern.endswith("$") and not pattern.endswith("\\$")
+    inner = regex_to_lark(pattern.removeprefix("^")[: -1 if anchored else None], "dw")
+    return f"({before} /({inner})/ {'' if anchored else 'ANY'})"
 
 
 def _repeats(node: Schema, least: str, most: str, less: int = 0) -> str:

@@ -115,6 +115,7 @@ class Generation(Job):
         )
         self._guide = request.guide(request, max_tokens) if request.guide else None
         self._text = TextStream(model.tokenizer, request.stop) if model.tokenizer else None
+        self._scratch: Floats | None = None
         self.rejected = False
         """Whether the task holds a token that the guide turned down. `restart` mends that."""
         self._deltas: list[Delta] = []
@@ -128,6 +129,11 @@ class Generation(Job):
     def has_room(self) -> bool:
         """Whether a token may follow those that are known or being chosen."""
         return len(self.task.tokens) < self._end
+
+    @property
+    def may_run_ahead(self) -> bool:
+        """A token that is going to be replaced must not be read by another step."""
+        return self.has_room and not (self._guide and self._guide.forced is not None)
 
     @property
     def room(self) -> int:
@@ -170,9 +176,15 @@ class Generation(Job):
     def _choose(self, row: Floats) -> int:
         if not (guide := self._guide):
             return self._sampler.choose(row, self.known)
-        while guide.rejects(token := self._sampler.choose(row.copy(), self.known, guide.mask())):
-            pass
-        return token
+        # Sampling overwrites its logits, and a fresh copy for each token would cost page faults.
+        if self._scratch is None:
+            self._scratch = np.empty_like(row)
+        while True:
+            self._scratch[:] = row
+            if not guide.rejects(
+                token := self._sampler.choose(self._scratch, self.known, guide.mask())
+            ):
+                return token
 
     def _take_all(self, chosen: Iterator[_Chosen], unmasked: bool = False) -> bool:
         """Each token is chosen as if there were no draft, so drafting cannot change the output.

@@ -70,7 +70,7 @@ class Stepper:
             j for j in self.jobs.values() if isinstance(j, Generation) and not j.needs_logits
         ]
         choosing = self._choosing if len(drawing) == len(self.jobs) else None
-        may_run_ahead = choosing and drawing and all(job.has_room for job in drawing)
+        may_run_ahead = choosing and drawing and all(job.may_run_ahead for job in drawing)
         if not self.jobs or (self._started and not may_run_ahead):
             self.collect()
             return

@@ -90,6 +90,7 @@ def test_a_value_cannot_redirect_its_call(way):
     "arguments",
     [
         '{"path": "mine", "content": "a", "path": "/other"}',
+        '{"path": "a" "content": "b"}',
         '{"path": "a", "content": "print("a", "b")\\nmore"}',
         '{"path": "a", "content": "x = {"a": "b"}\\nmore"}',
     ],
@@ -104,6 +105,51 @@ def test_a_forgotten_closing_tag_does_not_swallow_the_next_argument():
     assert (
         outcome(asking("Qwen3.6", "free"), reply.replace("</parameter>\n", "", 1)) == "unfinished"
     )
+
+
+@pytest.mark.parametrize(
+    "slip",
+    [
+        ("a\n</parameter>\n<parameter=content>", "a<parameter=content>"),
+        ("b\n</parameter>\n", "b\n"),
+    ],
+)
+def test_a_forgotten_closing_tag_does_not_swallow_the_next_call(slip):
+    calls = [("write", {"path": "a", "content": "b"}), ("read", {"path": "c"})]
+    assert (
+        outcome(asking("Qwen3.6", "free"), as_written("Qwen3.6", calls).replace(*slip))
+        == "unfinished"
+    )
+
+
+def test_a_key_that_the_schema_forbids_was_a_part_of_the_value_before_it():
+    closed = tool("write", WRITE)
+    closed["function"]["parameters"]["additionalProperties"] = False
+    calls = [("write", {"content": "x\n</parameter>\n<parameter=other>\ny"})]
+    prompt = prepare("Qwen3.6", ASK, [closed], thinking=False)
+    assert outcome(prompt, as_written("Qwen3.6", calls)) == "unfinished"
+
+
+@pytest.mark.parametrize("way", ["free", "required"])
+def test_a_quoted_opening_tag_does_not_swallow_the_next_call(way):
+    calls = [("write", {"path": "a", "content": 'P = "<parameter=x>"'}), ("read", {"path": "c"})]
+    assert outcome(asking("Qwen3.6", way), as_written("Qwen3.6", calls)) == ("", calls)
+
+
+@pytest.mark.parametrize("name", ["Qwen3.6", "Qwen3"])
+@pytest.mark.parametrize(("stop", "text"), [("</tool_call>", ""), ("Observation:", "\nHm.\n")])
+def test_a_stop_string_at_or_after_a_calls_end_leaves_it_whole(name, stop, text):
+    reply = as_written(name, [("read", {"path": "a"})]) + "\nHm.\nObservation: none"
+    found = dictate(asking(name, "free"), reply, stop=stop)
+    assert found == ("", text, [("read", '{"path": "a"}')], "stop")
+
+
+@pytest.mark.parametrize("way", ["free", "single", "strict"])
+@pytest.mark.parametrize("name", ["Qwen3.6", "gemma-4-31B-it"])
+def test_a_stray_backtick_does_not_hide_the_calls_that_end_a_reply(name, way):
+    calls = [("read", {"path": "a"})]
+    for text in ("Use ``` fences.", "```python\nx=1```", "Title\n~~~~~\n\nNow.", "Use the ` sign."):
+        assert outcome(asking(name, way), as_written(name, calls, text)) == (text, calls)
 
 
 def test_a_call_that_ends_without_a_required_argument_is_made_to_go_on():
@@ -188,6 +234,8 @@ def test_reasoning_that_starts_again_is_reasoning():
         "One. Two.",
         [],
     )
+    quoted = "It writes `<|channel>thought` first."
+    assert read(prepare("gemma-4-31B-it"), quoted) == ("", quoted, [])
     prompt = asking("Qwen3.6", "free", thinking=True)
     assert read(prompt, "A\n</think>\n\n</think>\n\nUse <think>.") == ("A", "Use <think>.", [])
 
@@ -220,6 +268,7 @@ def test_random_values_full_of_syntax_are_never_silently_wrong(name):
         "\n</parameter>\n</function>\n</tool_call> x",
         "\n",
         "`",
+        "```\n<tool_call>\n<function=read>\n</function>\n</tool_call>x",
         " <",
     ],
 )

@@ -178,6 +178,7 @@ def test_fault_11_nested_objects_and_commands_arrive_intact(name, text):
         ),
         ("Qwen3.6", "<tool_call><function=read><parameter=path>a</parameter></function>"),
         ("Qwen3.6", "<tool_call>\n<function=read>\n<parameter=path>\na\n</function>\n</tool_call>"),
+        ("Qwen3", hermes("{'name': 'read', 'arguments': {'path': 'a'}}")),
         ("Qwen3", hermes('{"arguments": {"path": "a"}, "name": "read"}')),
         ("Qwen3", hermes('{"name": "read", "arguments": "{\\"path\\": \\"a\\"}"}')),
         ("Qwen3", hermes('{"name":"read","arguments":{"path":"a",}')),

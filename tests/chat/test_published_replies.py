@@ -108,3 +108,8 @@ def test_the_rest_say_that_they_get_the_generic_format(name, caplog):
     assert "the generic format is used" in caplog.text
     reply = '<tool_call>\n{"name": "edit", "arguments": {"path": "a"}}\n</tool_call>'
     assert read(prompt, reply)[2] == [("edit", {"path": "a"})]
+
+
+@pytest.mark.parametrize("name", ["openai-gpt-oss-120b", "upstage-Solar-Open-100B"])
+def test_a_prompt_that_ends_like_reasoning_does_not_forbid_it(name):
+    assert prepare(name, ASK, TOOLS, tool_choice="required").expected.reasoning == "possible"

@@ -86,6 +86,11 @@ def test_a_call_that_ends_the_reasoning_needs_no_closing(chat):
     assert chat(f"Hm.\n{CALL}", "Never.", tools=TOOLS) == ("Hm.", "", "stop", 1)
 
 
+@pytest.mark.parametrize("written", [CALL.replace("read", "grep"), CALL[:-20], f"{CALL}\nWait."])
+def test_reasoning_that_ends_with_no_usable_call_is_closed(chat, written):
+    assert chat(f"Hm.\n{written}", "Yes.", tools=TOOLS) == (f"Hm.\n{written}", "Yes.", "stop", 0)
+
+
 def test_a_reply_cannot_end_before_it_has_said_something(chat):
     assert chat("Hm.\n</think>", "\n\n") == ("Hm.", "!", "stop", 0)
     assert chat("Hm.", "") == ("Hm.", "!", "stop", 0)

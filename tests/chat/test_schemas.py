@@ -16,6 +16,7 @@ from tests.support.fake_model import fake_model
 AGE = {"type": "integer", "minimum": 1000, "maximum": 1005}
 EMAIL = {"type": "string", "pattern": r"^(?!\.)(?!.*\.\.)[a-z.]+@[a-z]+\.[a-z]{2,}$"}
 INVALID = {
+    "/properties/x": "string",
     "/properties/x/type": {"type": "str"},
     "/properties/x/$ref": {"$ref": "#/$defs/missing"},
     "/properties/x/enum": {"enum": []},
@@ -58,7 +59,7 @@ def test_an_invalid_schema_is_refused_and_its_place_named(place):
 
 
 @pytest.mark.parametrize("name", ["Qwen3", "Qwen3.6"])
-@pytest.mark.parametrize("schema", [*INVALID.values(), EMAIL])
+@pytest.mark.parametrize("schema", [*INVALID.values(), EMAIL, {"allOf": [TEXT, {"minLength": 1}]}])
 def test_a_tool_that_is_not_strict_loses_only_the_keyword_at_fault(name, schema):
     prompt = prepare(name, ASK, as_tool(beside_age(schema)), tool_choice="required", thinking=False)
     assert dictate(prompt, call_of(name, age=1003))[2] == [("make", '{"age": 1003}')]
@@ -78,6 +79,21 @@ def test_what_a_grammar_cannot_enforce_is_checked_afterwards(kind):
             dictate(prompt, write({"age": 1001, "x": bad}))
         with pytest.raises(Forbidden):
             dictate(prompt, write({"age": 10, "x": good}))
+
+
+@pytest.mark.parametrize("name", ["Qwen3.6", "gemma-4-31B-it"])
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"type": "string", "pattern": "^a|b$"}, "axx"),
+        ({"type": "array", "prefixItems": [TEXT], "items": AGE}, ["a", 1000]),
+        ({"type": "object", "additionalProperties": TEXT}, {"two words": "a"}),
+        ({"$ref": "#/properties/x/$defs/A%5BB%5D", "$defs": {"A[B]": TEXT}}, "a"),
+    ],
+)
+def test_the_grammar_allows_what_the_schema_does(name, schema, value):
+    prompt = prepare(name, ASK, as_tool(beside_age(schema), strict=True), thinking=False)
+    assert dictate(prompt, call_of(name, age=1000, x=value))[3] == "stop"
 
 
 def nested(depth):
