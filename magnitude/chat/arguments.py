@@ -139,8 +139,16 @@ class LooseJson:
 
     def _string(self, quote: str, sink: Sink, followers: str) -> Reading[None]:
         source, raw = self._source, quote == self._quote
+        start, unescaped = source.position, None
         while character := (yield from source.stream(quote[0] + ("" if raw else "\\"), sink)):
             if character == "\\":
+                # `\b` is a regex's or a path's, if the model wrote other backslashes unescaped.
+                if (yield from source.peek(1)) in ("b", "f"):
+                    if unescaped is None:
+                        unescaped = yield from self._has_stray_backslash(start, quote)
+                    if unescaped:
+                        sink(source.pop(2))
+                        continue
                 sink((yield from self._escape(quote)))
             elif (yield from source.sees(quote)) and (yield from self._closes(quote, followers)):
                 source.pop(len(quote))
@@ -148,6 +156,17 @@ class LooseJson:
             else:
                 sink(source.pop())
         raise UnfinishedError
+
+    def _has_stray_backslash(self, start: int, quote: str) -> Reading[bool]:
+        source = self._source
+        ahead = start - source.position
+        while (character := (yield from source.peek(ahead))) not in ("", quote):
+            if character == "\\":
+                ahead += 1
+                if (yield from source.peek(ahead)) not in (*_ESCAPES, *_CODE_DIGITS, "'"):
+                    return True
+            ahead += 1
+        return False
 
     def _closes(self, quote: str, followers: str) -> Reading[bool]:
         """A quote in the middle of words is one that the model forgot to escape."""

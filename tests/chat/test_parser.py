@@ -211,6 +211,15 @@ def test_slips_inside_json_strings_lose_nothing():
     assert read(answering("Qwen3"), hermes(body))[2] == [("edit", {"text": 'a\n\\d "b" é🌍\ufffd'})]
 
 
+@pytest.mark.parametrize(
+    ("written", "text"),
+    [(r"\bdef\s+\b", r"\bdef\s+\b"), (r"C:\Users\foo", r"C:\Users\foo"), (r"\b\f\\s", "\b\f\\s")],
+)
+def test_a_string_that_escapes_no_backslash_has_no_backspace(written, text):
+    body = f'{{"name": "edit", "arguments": {{"text": "{written}"}}}}'
+    assert read(answering("Qwen3"), hermes(body))[2] == [("edit", {"text": text})]
+
+
 def test_text_after_a_call_is_kept():
     assert read(answering("Qwen3.6"), f"{tagged('read')}\nDone.") == ("", "\nDone.", [("read", {})])
 
