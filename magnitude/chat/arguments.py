@@ -10,7 +10,9 @@ from magnitude.chat.syntax import SPACE, Calls, is_tag, to_json
 
 _ESCAPES = dict(zip('"\\/bfnrt', '"\\/\b\f\n\r\t', strict=True))
 _CODE_DIGITS = {"u": 4, "x": 2, "U": 8}
+_HEX = "0123456789abcdefABCDEF"
 _CLOSERS = {"{": "}", "(": ")", "[": "]"}
+NULLS = ("null", "None")
 ANYTHING = Shape({})
 
 
@@ -54,7 +56,7 @@ class LooseJson:
 
     def members(self, shape: Shape, depth: int = 1) -> Reading[None]:
         """An object without its closing brace, which says that it is whole."""
-        source, keys = self._source, set[str]()
+        source, keys, separator = self._source, set[str](), ""
         bracket = _CLOSERS[source.pop()]
         self._parenthesis += bracket.strip("}")
         self._sink("{")
@@ -63,10 +65,23 @@ class LooseJson:
             following = yield from source.skip_space()
             if key in keys or following not in (":", "=", ""):
                 raise UnfinishedError
-            self._sink(f"{', ' if keys else ''}{to_json(key)}: ")
             keys.add(key)
             source.pop(len(following))
+            if shape.omits_null(key) and (yield from self._take_null()):
+                continue
+            self._sink(f"{separator}{to_json(key)}: ")
+            separator = ", "
             yield from self._value(shape.member(key), depth)
+
+    def _take_null(self) -> Reading[bool]:
+        source = self._source
+        yield from source.skip_space()
+        for word in NULLS:
+            if (yield from source.sees(word)):
+                following = yield from source.peek((yield from source.past_space(len(word))))
+                if following and following in ",})":
+                    return bool(source.pop(len(word)))
+        return False
 
     def _array(self, shape: Shape, depth: int) -> Reading[None]:
         self._sink(self._source.pop())
@@ -111,7 +126,7 @@ class LooseJson:
             text = yield from self._bare(",}]")
             if (self._source.cut_short or not text) and not (yield from self._source.peek()):
                 raise UnfinishedError
-            wants_text = "string" in shape.kinds and text not in ("", "null", "None")
+            wants_text = "string" in shape.kinds and text not in ("", *NULLS)
             self._sink((shape if wants_text else ANYTHING).convert(text or "null"))
         elif shape.kinds and "string" not in shape.kinds:
             pieces: list[str] = []
@@ -163,7 +178,8 @@ class LooseJson:
         while (character := (yield from source.peek(ahead))) not in ("", quote):
             if character == "\\":
                 ahead += 1
-                if (yield from source.peek(ahead)) not in (*_ESCAPES, *_CODE_DIGITS, "'"):
+                letter, digit = (yield from source.peek(ahead)), (yield from source.peek(ahead + 1))
+                if not (letter in (*_ESCAPES, "'") or (letter in _CODE_DIGITS and digit in _HEX)):
                     return True
             ahead += 1
         return False
@@ -208,6 +224,6 @@ class LooseJson:
         end = 2 + _CODE_DIGITS[(yield from source.peek(1))]
         for ahead in range(2, end):
             digit = yield from source.peek(ahead)
-            if not digit or digit not in "0123456789abcdefABCDEF":
+            if not digit or digit not in _HEX:
                 return None
         return int(source.pop(end)[2:], 16)

@@ -6,7 +6,7 @@ counts only before what may follow it. Where both readings stay possible, the ca
 
 from attrs import define, frozen
 
-from magnitude.chat.arguments import ANYTHING, UnfinishedError, escaping
+from magnitude.chat.arguments import ANYTHING, NULLS, UnfinishedError, escaping
 from magnitude.chat.schema import Shape
 from magnitude.chat.source import MAX_NAME, Reading, Sink, Source
 from magnitude.chat.syntax import SPACE, Calls, Parameter, phrase, to_json
@@ -134,7 +134,8 @@ class Parameters:
         yield from self._text(parameter, pieces.append, quotes)
         text = "".join(pieces)
         needed = "string" in shape.kinds or not shape.kinds or head.key in self._shape.required
-        if not (needed or text.strip(SPACE)):
+        blank = ("", *NULLS) if self._shape.omits_null(head.key) else ("",)
+        if not needed and text.strip(SPACE) in blank:
             return False
         self._sink(
             label + (shape if said_text or "string" in shape.kinds else ANYTHING).convert(text)
@@ -142,7 +143,7 @@ class Parameters:
         return True
 
     def _at_null(self, parameter: Parameter) -> Reading[bool]:
-        for word in ("null", "None"):
+        for word in NULLS:
             if (yield from self._source.sees(word)):
                 return (yield from self._source.find(parameter.closing, len(word))) is not None
         return False

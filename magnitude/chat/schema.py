@@ -52,6 +52,12 @@ class Shape:
         limits = {"enum", "const", "pattern", "maxLength"}
         return not self.kinds or any(not limits & node.keys() for node in strings)
 
+    def omits_null(self, key: str) -> bool:
+        """Whether null for this member can only mean that it is left out."""
+        kinds = self.member(key).kinds
+        needed = any(key in listed(node.get("required")) for node in self._nodes)
+        return bool(kinds) and "null" not in kinds and not needed
+
     def forbids(self, key: str) -> bool:
         closed = len(self._nodes) == 1 and self._nodes[0].get("additionalProperties") is False
         return closed and key not in self.keys and "patternProperties" not in self._nodes[0]

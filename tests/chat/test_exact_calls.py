@@ -178,6 +178,15 @@ def test_a_special_token_inside_a_value_is_its_spelling():
     assert outcome(asking("Qwen3.6", "free"), as_written("Qwen3.6", calls)) == ("", calls)
 
 
+@pytest.mark.parametrize("name", ONE_OF_EACH_SYNTAX)
+def test_null_for_an_optional_argument_that_cannot_be_null_is_no_argument(name):
+    written = {"limit": None, "offset": 1, "options": {"a": None}, "path": "a", "tags": None}
+    wanted = {"offset": 1, "options": {"a": None}, "path": "a"}
+    assert read(asking(name, "free"), as_written(name, [("read", written)]))[2] == [
+        ("read", wanted)
+    ]
+
+
 def test_values_in_pythons_spelling_and_empty_tags():
     reply = as_written(
         "Qwen3.6", [("read", {"tags": "['x', 'y']", "options": "{'a': True}", "offset": ""})]
