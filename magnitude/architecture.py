@@ -74,6 +74,8 @@ class Architecture:
     """Defaults for a checkpoint that states none, keyed by the field names of `Sampling`."""
     ignored_tensors: tuple[str, ...] = ()
     """Shell patterns of tensors that the graph may leave unused."""
+    sensitive_values: bool = False
+    """`--kv auto` gives the cache's values 8 bits, since 4 are known to harm these models."""
     reasoning: str = field(default=THINK_TAGS, validator=_holding("$text"))
     """How a reply's reasoning is written, if the chat template holds its closing tag. Left as it
     is, it yields to what the template is seen to write."""

@@ -142,9 +142,9 @@ class _Loader:
         if draft_scores and self.drafted.draft:
             self.graph = join(outline.target, self.drafted.draft, scores=True)
         self.suppressed_tokens = self._suppressed_tokens()
-        self.placement = site.place(
-            self.graph, choosing.largest_kv_format(site, options.kv), options
-        )
+        largest = choosing.largest_kv_format(site, options.kv)
+        self.placement = site.place(self.graph, largest, options)
+        self.kv = largest if self.architecture.sensitive_values else self.kv
         self.fit = self.placement.fit(self.kv)
         if outline is not wished and (source := wished.drafted.source):
             which = "the model's own head" if source.weights is wished.weights else None
@@ -168,7 +168,7 @@ class _Loader:
         self.tokenizer = tokenizer.result()
 
         self.measuring_since = time.monotonic()
-        if options.kv == "auto" and self.tokenizer:
+        if self.kv != largest and self.tokenizer:
             self._check_cache_format(self.tokenizer, (site.backend, quantized))
         if not options.context and self.fit.context < self.graph.context:
             notice(f"Memory holds {self.fit.context} of the model's {self.graph.context} tokens.")

@@ -52,7 +52,9 @@ for command in (serve, run, pull, bench, tune):
 app.command()(with_engine_options(models, ("backend", "devices", "kv", "threads", "memory")))
 app.command()(with_engine_options(hardware, ("threads",)))
 app.command()(with_engine_options(report, draft="none", quantize="none"))
-app.command("eval")(with_engine_options(evaluate, ("backend", "kv", "quantize", "threads")))
+app.command("eval")(
+    with_engine_options(evaluate, ("backend", "kv", "quantize", "threads", "chat_template"))
+)
 app.command()(remove)
 app.command()(connect)
 app.command()(throttle)

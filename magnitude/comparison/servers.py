@@ -69,7 +69,7 @@ def named_server(option: str) -> Server:
 def own_server(model: str, options: EngineOptions) -> Iterator[Server]:
     """`magnitude serve`, as users run it, but with no prefixes on disk."""
     given = {k: v for k, v in asdict(options).items() if v is not None and k != "limits"}
-    flags = [f"--{name}={value}" for name, value in given.items() if value]
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value]
     flags += "--port=0", "--disk-cache=off", "--unload-after=0"
     key = secrets.token_urlsafe()
     with subprocess.Popen(

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from attrs import evolve
+
 from magnitude.api import Architecture, hookimpl
 
 from .model import build
@@ -9,13 +11,14 @@ from .model import build
 
 @hookimpl
 def register_architectures(register: Callable[[Architecture], None]) -> None:
-    register(
-        Architecture(
-            name="llama",
-            families=("llama", "mistral", "ministral", "smollm3"),
-            build=build,
-            stop_tokens=("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>"),
-            # Old checkpoints saved RoPE's frequencies.
-            ignored_tensors=("*.rotary_emb.inv_freq",),
-        )
+    llama = Architecture(
+        name="llama",
+        families=("llama", "mistral", "ministral"),
+        build=build,
+        stop_tokens=("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>"),
+        # Old checkpoints saved RoPE's frequencies.
+        ignored_tensors=("*.rotary_emb.inv_freq",),
     )
+    register(llama)
+    # The harm is to short texts that the model knows well, which the check on first use misses.
+    register(evolve(llama, name="smollm3", families=("smollm3",), sensitive_values=True))

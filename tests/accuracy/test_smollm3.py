@@ -15,9 +15,6 @@ pytestmark = pytest.mark.full
 
 TOKENS = 256
 TEXT = "<|im_start|>assistant\n<think>\n</think><tool_call>{}</tool_call><code>x</code><|im_end|>\n"
-OVER_THE_LIMIT = pytest.mark.xfail(
-    reason="0.034 on this short text: see docs/accuracy.md", raises=AssertionError, strict=True
-)
 CONTAINERS = {"safetensors": lambda: hub_folder(SMOL3), "gguf": lambda: peer_gguf("bf16", SMOL3)}
 
 
@@ -62,7 +59,7 @@ def test_token_ids(container, tokenizer):
         ("safetensors", "none", "f16", 0.002),
         ("gguf", "none", "f16", 0.002),
         ("safetensors", "q8_0", "f16", 0.01),
-        pytest.param("safetensors", "q8_0", "k8v4", 0.02, marks=OVER_THE_LIMIT),
+        ("safetensors", "auto", "auto", 0.02),
     ],
 )
 def test_mean_divergence_from_transformers(original, container, quantize, kv, limit):
