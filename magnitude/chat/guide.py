@@ -81,12 +81,12 @@ class ReplyGuide:
     def forced(self) -> int | None:
         return self._forced[0] if self._forced else None
 
+    @property
+    def may_resample(self) -> bool:
+        return bool(self._quoted) or not (self._parser.reasoning or self._parser.said)
+
     def mask(self) -> NDArray[np.bool_] | None:
         columns = self._tokens.columns
-        if self._forced:
-            only = np.zeros(columns, np.bool_)
-            only[self._forced[0]] = True
-            return only
         mask = self._constraint.mask() if self._constraint and self._quoted is None else None
         ends = [token for token in self._ends if token < columns]
         if self._parser.reasoning:

@@ -30,14 +30,15 @@ class ReplyParser:
         self._answer = CallReader(expected, self._parts)
         self._answering = self._answer.answer()
         self._thought: CallReader | None = None
-        self._said = False
+        self.said = False
+        """Whether an answer or a call has been passed on."""
         self._calls = 0
         self._reading = self._reply()
 
     @property
     def answered(self) -> bool:
         """Whether the reply would have an answer or a call, if it ended now."""
-        if self._said or self.ends_with_calls():
+        if self.said or self.ends_with_calls():
             return True
         held = self._answer.source.text[self._answer.source.position :] + self._stops.held
         if not self.reasoning:
@@ -104,11 +105,11 @@ class ReplyParser:
             if kind is CallStart:
                 starts = list(run)
                 joined += starts
-                self._calls, self._said = self._calls + len(starts), True
+                self._calls, self.said = self._calls + len(starts), True
             elif text := "".join(part.text for part in run if not isinstance(part, CallStart)):
                 spellings = self._escaped if kind is CallArguments else self._expected.spellings
                 joined.append(kind(text.translate(spellings)))
-                self._said |= kind is Answer and bool(text.strip(SPACE))
+                self.said |= kind is Answer and bool(text.strip(SPACE))
         self._parts.clear()
         return joined
 

@@ -115,7 +115,6 @@ class Generation(Job):
         )
         self._guide = request.guide(request, max_tokens) if request.guide else None
         self._text = TextStream(model.tokenizer, request.stop) if model.tokenizer else None
-        self._scratch: Floats | None = None
         self.rejected = False
         """Whether the task holds a token that the guide turned down. `restart` mends that."""
         self._deltas: list[Delta] = []
@@ -176,15 +175,12 @@ class Generation(Job):
     def _choose(self, row: Floats) -> int:
         if not (guide := self._guide):
             return self._sampler.choose(row, self.known)
-        # Sampling overwrites its logits, and a fresh copy for each token would cost page faults.
-        if self._scratch is None:
-            self._scratch = np.empty_like(row)
-        while True:
-            self._scratch[:] = row
-            if not guide.rejects(
-                token := self._sampler.choose(self._scratch, self.known, guide.mask())
-            ):
-                return token
+        while (token := guide.forced) is None:
+            # Sampling overwrites its logits, and a copy costs too much to make for every token.
+            logits = row.copy() if guide.may_resample else row
+            if not guide.rejects(token := self._sampler.choose(logits, self.known, guide.mask())):
+                break
+        return token
 
     def _take_all(self, chosen: Iterator[_Chosen], unmasked: bool = False) -> bool:
         """Each token is chosen as if there were no draft, so drafting cannot change the output.

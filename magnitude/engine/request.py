@@ -144,11 +144,15 @@ class Guide(Protocol):
     def forced(self) -> int | None:
         """The only token that may come next, if there is one."""
 
+    @property
+    def may_resample(self) -> bool:
+        """Whether `rejects` may turn the next token down without forcing another."""
+
     def mask(self) -> NDArray[np.bool_] | None:
         """Which columns of the logits may come next. None allows all."""
 
     def rejects(self, token: int) -> bool:
-        """Whether a sampled token must be sampled again, under a new `mask`."""
+        """Whether a sampled token must give way to `forced`, or to another under a new `mask`."""
 
     def read(self, token: int, logprobs: "Sequence[TokenLogprob]", last: bool) -> "Delta":
         """Takes a token that is kept. `last` says that there is no room for another."""

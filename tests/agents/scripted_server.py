@@ -22,7 +22,7 @@ from tests.agents.model import VOCABULARY, tokenizer
 class Dictation:
     """Stands between the engine and the request's own guide."""
 
-    needs_logits, forced = True, None
+    needs_logits, forced, may_resample = True, None, False
 
     def __init__(self, tokens, guide):
         self.left, self.guide = list(tokens), guide

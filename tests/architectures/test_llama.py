@@ -1,5 +1,6 @@
 """Llama 3, Mistral, SmolLM2 and SmolLM3 against transformers, from both containers."""
 
+from contextlib import closing
 from functools import cache
 
 import pytest
@@ -9,6 +10,8 @@ from transformers import AutoConfig
 
 from magnitude.api import BlockFormat, CheckpointError, Paged, UnsupportedError, Window
 from magnitude.checkpoint import open_checkpoint
+from magnitude.loading import load_model
+from magnitude.options import EngineOptions
 from magnitude.testing import check_architecture
 from tests.support.edits import assert_noticed, assert_same_logits, by_default, with_settings
 from tests.support.full_size import build_graph
@@ -210,6 +213,16 @@ def test_an_early_smollm3_gguf_does_not_list_its_layers_without_rope(tiny, gguf)
 def test_rope_in_every_layer_of_a_smollm3_would_be_noticed(tiny):
     model = tiny("smollm3")
     assert_noticed(model, with_settings(model.folder, {"no_rope_layers": [1] * 5}))
+
+
+@pytest.mark.parametrize(
+    ("name", "asked", "kv"),
+    [("smollm3", "auto", "k8v8"), ("smollm3", "k8v4", "k8v4"), ("smollm2", "auto", "k8v4")],
+)
+def test_smollm3_keeps_8_bit_values_unless_told_otherwise(name, asked, kv, tiny):
+    options = EngineOptions(backend="cpu", kv=asked)
+    with closing(load_model(tiny(name).folder, options, tune=False)) as model:
+        assert model.settings["kv"] == kv
 
 
 def test_llama_3_1_8b_holds_128_kib_a_token():

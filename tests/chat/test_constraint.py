@@ -77,6 +77,7 @@ def walk(name, prompt, seed, start=""):
             token = planned.pop(0)
         else:
             token, planned = int(rng.choice(np.flatnonzero(mask))), []
+        token = token if guide.forced is None else guide.forced
         if not guide.rejects(token):
             delta = guide.read(token, (), last=False)
             parts += delta.parts

@@ -6,7 +6,7 @@ from magnitude.engine.request import Delta
 class Masking:
     """Subclasses give `mask`, from `count`, the number of tokens so far."""
 
-    needs_logits, forced = True, None
+    needs_logits, forced, may_resample = True, None, False
 
     def __init__(self, request=None, room=None):
         self.count = 0
