@@ -4,6 +4,7 @@ from attrs import frozen
 
 UNLIMITED = -1
 DEFAULT_BUDGET = 16_384
+_MOST_KEPT = 8192
 _OF_EFFORT = {
     "minimal": 512,
     "low": 2048,
@@ -24,7 +25,7 @@ class Budget:
         """Of a reply of at most `room` tokens, some are kept for the answer."""
         if self.stated:
             return room if self.tokens == UNLIMITED else min(self.tokens, room - room // 8)
-        kept = min(max(room // 4, min(room // 2, 1024)), 8192)
+        kept = min(room // 4, _MOST_KEPT)
         return room - kept if self.tokens == UNLIMITED else min(self.tokens, room - kept)
 
 

@@ -268,7 +268,7 @@ class CallReader:
 
     def _described(self, calls: Calls | None, after_space: bool) -> Reading[bool]:
         """Recovers calls that are written as some other JSON with a known tool's name. Without the
-        tag of `calls`, they must be the whole reply."""
+        tag of `calls`, they must be the whole reply or have a closing tag."""
         source = self.source
         start = source.position
         if start < self._tried_until:
@@ -284,6 +284,8 @@ class CallReader:
                     source.pop((yield from source.past_any_of(ending))[0])
             elif fenced:
                 yield from self._take_any(_JSON_FENCES[1:], after_space=True)
+            elif (yield from self._take_closing_tag()):
+                calls = self._expected.syntaxes[0]  # The model forgot only the opening one.
             if calls or ((yield from source.only_space_left()) and not source.cut_short):
                 self._parts += found[:2] if self._one_call else found
                 return True
@@ -291,6 +293,10 @@ class CallReader:
             self._tried_until = source.position
         source.position = start
         return False
+
+    def _take_closing_tag(self) -> Reading[bool]:
+        tags = filter(is_tag, self._expected.syntaxes[0].after_arguments.words)
+        return (yield from self._take_any([*map(phrase, tags)][-1:], after_space=True))
 
     def _json_calls(self, calls: Calls | None) -> Reading[list[Part]]:
         """One object, or several in a row or in a list."""

@@ -63,7 +63,7 @@ def test_an_answer_follows_the_budget(chat, budget):
 
 
 def test_the_default_leaves_room_for_an_answer(chat):
-    assert chat("m" * 3000, "Yes.", max_tokens=200) == ("m" * 100, "Yes.", "stop", 0)
+    assert chat("m" * 3000, "Yes.", max_tokens=200) == ("m" * 150, "Yes.", "stop", 0)
     assert chat("m" * 3000, "Yes.", max_tokens=200, reasoning_budget=-1)[1:3] == ("", "length")
 
 
