@@ -1,24 +1,17 @@
 """Divides an answer into text and tool calls while it is generated."""
 
-import json
 from collections.abc import Collection
 from contextlib import suppress
 
-from magnitude.chat.arguments import ANYTHING, LooseJson, UnfinishedError, stored_arguments
+from magnitude.chat.arguments import LooseJson, UnfinishedError
 from magnitude.chat.conversation import Answer, CallArguments, CallStart, Part, Reasoning
 from magnitude.chat.expectation import Expectation
 from magnitude.chat.fences import Fences
 from magnitude.chat.parameters import Parameters, Quoting
+from magnitude.chat.recovery import Recovery
 from magnitude.chat.schema import Shape
 from magnitude.chat.source import MAX_NAME, Reading, Source
-from magnitude.chat.syntax import SPACE, Calls, Phrase, is_tag, phrase, to_json
-
-_JSON_FENCES = (phrase("```json"), phrase("```"))
-_DESCRIBING = tuple(
-    phrase(f"{{{quote}{key}{quote}")
-    for quote in "\"'"
-    for key in ("name", "arguments", "parameters", "type", "function", "id")
-)
+from magnitude.chat.syntax import SPACE, Calls, Phrase, is_tag, phrase
 
 
 class CallReader:
@@ -36,7 +29,7 @@ class CallReader:
         self._expected = expected
         self._parts = self._shown = parts
         self._fences = Fences()
-        self._tried_until = 0
+        self._recovery = Recovery(self.source, expected)
         self._call_starts = "".join(c.start.first for c in expected.syntaxes if c.tagged)
 
     @property
@@ -150,7 +143,7 @@ class CallReader:
             called = True
             self.done = self._one_call
         if not called and first and self._expected.syntaxes and not self._expected.structured:
-            called = yield from self._described(None, after_space=True)
+            called = yield from self._recovered(None, after_space=True)
         # A grammar allows nothing after calls, though it rests while they may still be quoted.
         if called and self._expected.constrained and not self._on_trial:
             self.done |= self._expected.syntaxes[0].tagged
@@ -170,7 +163,7 @@ class CallReader:
             source.pop((yield from source.past_any_of(calls.closing))[0])
             return True
         for calls in () if expected.structured else syntaxes:
-            if calls.tagged and (yield from self._described(calls, after_space)):
+            if calls.tagged and (yield from self._recovered(calls, after_space)):
                 return True
         return False
 
@@ -266,73 +259,7 @@ class CallReader:
         if not (yield from source.only_space_left()):
             raise UnfinishedError
 
-    def _described(self, calls: Calls | None, after_space: bool) -> Reading[bool]:
-        """Recovers calls that are written as some other JSON with a known tool's name. Without the
-        tag of `calls`, they must be the whole reply or have a closing tag."""
-        source = self.source
-        start = source.position
-        if start < self._tried_until:
-            return False
-        if calls:
-            tag = phrase(calls.start.lead + calls.start.words[0])
-            opened, fenced = (yield from source.take(tag, after_space=after_space)), False
-        else:
-            opened, fenced = True, (yield from self._take_any(_JSON_FENCES, after_space=True))
-        if opened and (found := (yield from self._json_calls(calls))):
-            if calls:
-                for ending in (calls.after_arguments, calls.closing):
-                    source.pop((yield from source.past_any_of(ending))[0])
-            elif fenced:
-                yield from self._take_any(_JSON_FENCES[1:], after_space=True)
-            elif (yield from self._take_closing_tag()):
-                calls = self._expected.syntaxes[0]  # The model forgot only the opening one.
-            if calls or ((yield from source.only_space_left()) and not source.cut_short):
-                self._parts += found[:2] if self._one_call else found
-                return True
-        if opened and calls:
-            self._tried_until = source.position
-        source.position = start
-        return False
-
-    def _take_closing_tag(self) -> Reading[bool]:
-        tags = filter(is_tag, self._expected.syntaxes[0].after_arguments.words)
-        return (yield from self._take_any([*map(phrase, tags)][-1:], after_space=True))
-
-    def _json_calls(self, calls: Calls | None) -> Reading[list[Part]]:
-        """One object, or several in a row or in a list."""
-        source, found = self.source, list[Part]()
-        listed = yield from source.take(phrase("["), after_space=True)
-        while True:
-            ahead = yield from source.past_space()
-            if found and (yield from source.peek(ahead)) in (",", ";"):
-                ahead = yield from source.past_space(ahead + 1)
-            for opening in _DESCRIBING:
-                if (yield from source.find(opening, ahead)) is not None:
-                    break
-            else:
-                closed = not listed or (yield from source.take(phrase("]"), after_space=True))
-                return found if closed else []
-            source.pop(ahead)
-            pieces: list[str] = []
-            reader = LooseJson(source, pieces.append, calls)
-            try:
-                yield from reader.members(ANYTHING)
-            except UnfinishedError:
-                return []
-            call = self._as_call("".join(pieces) + "}")
-            if reader.guessed or not call:
-                return []
-            found += call
-
-    def _as_call(self, text: str) -> list[Part]:
-        fields = {k: v for k, v in json.loads(text).items() if k not in ("type", "id")}
-        if isinstance(fields.get("function"), dict) and len(fields) == 1:
-            fields = fields["function"]
-        name = fields.pop("name", None)
-        arguments = fields.pop("arguments" if "arguments" in fields else "parameters", {})
-        if isinstance(arguments, str):
-            arguments = stored_arguments(arguments)
-        known = isinstance(name, str) and name in self._expected.tools
-        if not known or not isinstance(arguments, dict) or fields:
-            return []
-        return [CallStart(name), CallArguments(to_json(arguments))]
+    def _recovered(self, calls: Calls | None, after_space: bool) -> Reading[bool]:
+        found = yield from self._recovery.calls(calls, after_space)
+        self._parts += found[:2] if self._one_call else found
+        return bool(found)

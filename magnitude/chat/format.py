@@ -1,24 +1,24 @@
 """A conversation in; its prompt, and the means to steer and read the reply, out."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 from attrs import evolve, frozen
 
+from magnitude.chat.boundaries import boundaries_of
 from magnitude.chat.budget import DEFAULT_BUDGET, Budget, budget_of
 from magnitude.chat.constraint import Constraint, Constraints, Wanted
 from magnitude.chat.control import ControlTokens, added_tokens
 from magnitude.chat.conversation import Conversation, Tool
 from magnitude.chat.dialect import Dialect
-from magnitude.chat.encoding import PromptEncoder, shared_length
+from magnitude.chat.encoding import PromptEncoder
 from magnitude.chat.expectation import Expectation
 from magnitude.chat.guide import ReplyGuide, ReplyTokens
 from magnitude.chat.history import History
 from magnitude.chat.length import PIECE, refuse_far_too_long
-from magnitude.chat.probes import Turn
 from magnitude.chat.relaxing import ANY_OBJECT, closed
 from magnitude.chat.reply_syntax import ReplySyntax, reply_syntax
 from magnitude.chat.schema import Schema
@@ -165,7 +165,7 @@ class _Writer:
         places: list[int] = []
         # Boundaries only help the cache, so a template may refuse to show them.
         with suppress(RequestError, CheckpointError):
-            places.extend(start + place for place in _places(history, text[start:]))
+            places.extend(start + place for place in boundaries_of(history, text[start:]))
         tokens, counts = self._encode(text, places)
         constraint = None
         if expected.constrained:
@@ -289,30 +289,3 @@ def _ends_reasoning(text: str, thought: Section) -> bool:
     opening, closing = (part.text.strip(SPACE) for part in (thought.opening, thought.closing))
     empty = text.removesuffix(closing).rstrip(SPACE).endswith(opening)
     return text.endswith(closing) and (empty or closing.startswith(("</", "[/")))
-
-
-def _places(history: History, text: str) -> Iterator[int]:
-    """Where the system text and tools, the last user message and the last message end."""
-    turns = history.turns
-    if history.has_preamble:
-        yield shared_length(text, history.render([{"role": "user", "content": "\0"}]))
-    users = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
-    if not users:
-        return
-    user = users[-1]
-    if history.begun or 2 * user < len(turns) - 1:
-        yield shared_length(text, history.render(turns[: user + 1], open_reply=False))
-    elif user < len(turns) - 1:
-        yield from _counted_back(history, text, turns[user:], 1)
-    if not history.begun:
-        replies = [i for i in range(user, len(turns)) if turns[i]["role"] == "assistant"]
-        last = [turns[user], *turns[replies[-1] if replies else user + 1 :]]
-        yield from _counted_back(history, text, last, len(last))
-
-
-def _counted_back(history: History, text: str, last: Sequence[Turn], count: int) -> Iterator[int]:
-    """Where `count` of the last turns end. Rendering only those is quicker than rendering all."""
-    whole = history.render(last, bare=True)
-    rest = whole[shared_length(history.render(last[:count], open_reply=False, bare=True), whole) :]
-    if text.endswith(rest):
-        yield len(text) - len(rest)

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Mapping
 
+from magnitude.chat.bracketed_rules import Bracketed
 from magnitude.chat.expectation import Expectation
 from magnitude.chat.rules import ANY_SPACE, SOME_SPACE, Rules, literal, loosely
 from magnitude.chat.schema import Schema
 from magnitude.chat.syntax import SPACE, Calls, Phrase, is_tag, phrase
-from magnitude.chat.value_rules import arguments_rule
+from magnitude.chat.tagged_rules import Tagged
 
 _ANSWER_SPACING = {"whitespace_pattern": r"[ ]|\n[ \t]{0,40}"}
 
@@ -76,12 +77,20 @@ def _calls(rules: Rules, calls: Calls, arguments: Mapping[str, Schema], parallel
     call = rules.rule(
         " | ".join(
             f"{rules.terminal(f'{literal(name)} {rules.fixed(calls.after_name.text)}')} "
-            + arguments_rule(rules, calls, schema)
+            + _arguments(rules, calls, schema)
             for name, schema in arguments.items()
         )
     )
     another = f"({rules.fixed(calls.another.text)} {call})*" if parallel else ""
     return f"{call} {another} {rules.fixed(calls.closing.text)} {rules.terminal(SOME_SPACE)}?"
+
+
+def _arguments(rules: Rules, calls: Calls, schema: Schema) -> str:
+    """A call's arguments, and the text that ends it."""
+    if calls.parameters:
+        return Tagged(rules, schema, calls).arguments()
+    arguments = Bracketed(rules, schema, calls).arguments()
+    return f"{arguments} {rules.fixed(calls.after_arguments.text)}"
 
 
 def _as_json_lexemes(text: str) -> str:

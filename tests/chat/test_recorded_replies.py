@@ -24,15 +24,13 @@ def test_a_real_reply_gives_its_calls_and_loses_no_text(number):
     reasoning, answer, found = read(prompt, reply)
     assert found == calls
 
-    thought = re.match(r"<think>\n(.*?)(\n</think>|$)", reply, re.DOTALL)
+    thought = re.match(r"<think>\n(.*?)\n</think>", reply, re.DOTALL)
     said = reply[thought.end() :] if thought else reply
     if calls:
         outside = r'(<tool_call>\n|^\s*)\{"name".*?\n</tool_call>'
         said = re.sub(outside, "", said, flags=re.DOTALL)
     assert answer.split() == said.split()
-    assert not thought or (
-        thought[1].startswith(reasoning) and len(reasoning) > len(thought[1]) / 2
-    )
+    assert reasoning == (thought[1] if thought else "")
 
     *_, by_token, reason = dictate(prompt, reply, chat._model.tokenizer)
     assert ([(name, json.loads(text)) for name, text in by_token], reason) == (calls, "stop")
