@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Fetch llama.cpp's source, whose converter writes the tests' GGUF files.
 
-With --build, also compile the programs that tests and benchmarks compare with (6-10 minutes).
+With --build, also compile the programs that tests and benchmarks compare with.
 """
 
 import os
@@ -44,7 +44,7 @@ def keep_tile_settings() -> None:
 
 
 def build() -> None:
-    say("Building llama.cpp, which takes 6-10 minutes on two cores ...")
+    say("Building llama.cpp, which takes a while ...")
     keep_tile_settings()
     unwanted = ["OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP", "USE_PREBUILT_UI"]
     settings = [f"-DLLAMA_{name}=OFF" for name in unwanted]

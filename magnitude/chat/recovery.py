@@ -24,7 +24,7 @@ class Recovery:
         """What has failed once is not read again, which keeps the work linear."""
 
     def calls(self, syntax: Calls | None, after_space: bool) -> Reading[list[Part]]:
-        """Takes those that follow the first tag of `syntax`, or with None those that have no tag."""
+        """Takes those that follow the first tag of `syntax`, or with None the untagged ones."""
         source, start = self._source, self._source.position
         if start < self._tried_until:
             return []

@@ -35,6 +35,7 @@ class Tagged(Walk):
             return after_value
 
         start, after_text, ended, after_value = (rules.reserve() for _ in range(4))
+        ended = ended if keys.required else ""
         members, repeated = [], []
         for index, (key, schema) in enumerate(keys.members.items()):
             members += keys.new(
@@ -45,9 +46,10 @@ class Tagged(Walk):
                 repeated.append(f"{self._head(literal(key), text)} %if bit_set({index})")
         rules.define_parametric(start, members)
         rules.define_parametric(after_text, [f"{start}::_", *repeated])
-        space = rules.terminal(SOME_SPACE)
-        missing = f"{space}? {tag} {start}::_ %if not(is_ones([0:{keys.required}]))"
-        rules.define_parametric(ended, [f'"" {keys.if_complete}', *[missing] * bool(keys.required)])
+        if ended:
+            missing = f"{rules.terminal(SOME_SPACE)}? {tag} {start}::_"
+            lacking = f"%if not(is_ones([0:{keys.required}]))"
+            rules.define_parametric(ended, [f'"" {keys.if_complete}', f"{missing} {lacking}"])
         more = f"{tag} {start}::_ {keys.if_more(others)}"
         rules.define_parametric(after_value, [more, f"{end} {keys.if_complete}"])
         return f"{after_value}::0x0"

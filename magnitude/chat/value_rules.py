@@ -38,9 +38,11 @@ class Keys:
 
     def new(self, index: int, *ways: tuple[str, str]) -> list[str]:
         """Ways to write a member that has not been written, each with the rule that follows it."""
-        if index >= TRACKED_KEYS:
-            return [f"{way} {following}::_" for way, following in ways]
-        return [f"{way} {then}::set_bit({index}) %if bit_clear({index})" for way, then in ways]
+        tracked = index < TRACKED_KEYS
+        state, condition = (
+            (f"set_bit({index})", f"%if bit_clear({index})") if tracked else ("_", "")
+        )
+        return [f"{way} {then and f'{then}::{state}'} {condition}" for way, then in ways]
 
     @property
     def if_complete(self) -> str:

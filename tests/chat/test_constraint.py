@@ -1,6 +1,7 @@
 """Replies drawn at random under the mask must parse, and pass the `jsonschema` package's check."""
 
 import json
+import random
 
 import jsonschema
 import numpy as np
@@ -14,6 +15,7 @@ from tests.chat.families import (
     TEXT,
     TOOLS,
     as_written,
+    dictate,
     guide_of,
     model_of,
     parse,
@@ -207,6 +209,44 @@ def test_fault_8_a_call_that_ends_the_reasoning_counts_if_the_grammar_allows_it(
         assert allows(name, prompt, reply)
         found = parse(prompt, reply)
         assert (found[0], len(found[2])) == (reasoning, count)
+
+
+def random_schema(rng, depth=0):
+    """With a value that fits it."""
+    kind = rng.randrange(7 if depth > 1 else 10) if depth else 9
+    if kind < 7:
+        return [
+            (TEXT, "a b"),
+            (TEXT | {"minLength": 1}, "a\nb"),
+            (TEXT | {"maxLength": 9}, "ab"),
+            ({"type": "integer"}, 7),
+            ({"enum": ["on", "off"]}, "off"),
+            ({"anyOf": [{"type": "boolean"}, {"type": "null"}]}, True),
+            ({"type": "object"}, {"k": 1}),
+        ][kind]
+    if kind == 7:
+        items, value = random_schema(rng, depth + 1)
+        return {"type": "array", "items": items}, [value, value]
+    members = {
+        f"k{n}": random_schema(rng, depth + 1)
+        for n in range(rng.choice([0, 1, 3, 70 >> 6 * depth]))
+    }
+    required = [key for key in members if rng.random() < rng.choice([0, 0.5, 1])]
+    written = [key for key in members if key in required or rng.random() < 0.5]
+    schema = {"type": "object", "properties": {key: each[0] for key, each in members.items()}}
+    schema |= rng.choice([{}, {"additionalProperties": False}]) | {"required": required}
+    return schema, {key: members[key][1] for key in rng.sample(written, len(written))}
+
+
+@pytest.mark.usefixtures("nothing_relaxed")
+@pytest.mark.parametrize("name", ONE_OF_EACH_SYNTAX)
+def test_ordinary_schemas_compile_whole_and_allow_their_values_in_any_order(name):
+    rng = random.Random(name)
+    for _ in range(25):
+        schema, value = random_schema(rng)
+        prompt = prepare(name, ASK, [taking("make", schema, strict=True)], thinking=False)
+        *_, [(_, arguments)], reason = dictate(prompt, as_written(name, [("make", value)]))
+        assert (json.loads(arguments), reason) == (value, "stop")
 
 
 def test_white_space_cannot_go_on_for_ever():
