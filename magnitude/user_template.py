@@ -1,5 +1,6 @@
 """`--chat-template`: a user's own template, in place of a checkpoint's."""
 
+import json
 import os
 from contextlib import suppress
 from functools import partial
@@ -30,8 +31,7 @@ def read_template(name: str | None) -> str | None:
         if path.suffix.lower() == ".json":
             raise CheckpointError(f"{path} is JSON: save its chat_template as a file of its own")
         _check_syntax(template, path)
-        if "messages" not in template:
-            raise CheckpointError(f"{path} never reads `messages`")
+        _check_use(template, path)
     except CheckpointError as error:
         raise OptionError(f"--chat-template takes a Jinja file, but {error}") from error
     return template
@@ -50,6 +50,22 @@ def with_template(checkpoint: Checkpoint, template: str | None) -> Checkpoint:
     return evolve(
         checkpoint, chat_template=template, tool_template=None, load_tokenizer=load_tokenizer
     )
+
+
+def _check_use(template: str, path: Path) -> None:
+    from magnitude.chat.dialect import Dialect
+    from magnitude.chat.probes import ASK, USER
+    from magnitude.chat.template import ChatTemplate
+
+    with suppress(ValueError):
+        if isinstance(json.loads(template), str):
+            raise CheckpointError(
+                f"{path} is a JSON string: save it without its quotes and escapes"
+            )
+    named = {"bos_token": "", "eos_token": ""}
+    text = Dialect(ChatTemplate(template), named).attempt([ASK])
+    if text and USER not in text:
+        raise CheckpointError(f"{path} never writes the `content` of `messages`")
 
 
 def _check_syntax(template: str, path: Path) -> None:

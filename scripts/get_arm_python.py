@@ -15,7 +15,7 @@ from environment import ROOT, TOOLS, run, say
 
 FOLDER = TOOLS / "arm64"  # tests/portability/test_arm.py looks here
 STAMP = FOLDER / "requirements.txt"
-PLATFORMS = ["manylinux_2_28_aarch64", "manylinux_2_27_aarch64", "manylinux2014_aarch64"]
+PLATFORMS = [f"manylinux{version}_aarch64" for version in ("_2_31", "_2_28", "_2_27", "2014")]
 
 
 def requirements() -> list[str]:

@@ -48,6 +48,8 @@ class Conversation:
     """The JSON schema of the answer. JSON mode is `{"type": "object"}`."""
     thinking: bool | None = None
     """None leaves it to the template."""
+    thinking_stated: bool = True
+    """False if `thinking` is only a protocol's default, which is not worth forcing on a model."""
     effort: str | None = None
     reasoning_budget: int | None = None
     """The most tokens of reasoning. None leaves it to `effort` or the default; -1 is no limit."""

@@ -63,7 +63,7 @@ class Dialect:
         defaults: dict[str, Any] = {"documents": None}
         if "strftime_now" not in self.source:
             # Llama's templates otherwise say that it is the day of their release.
-            defaults["date_string"] = date.today().strftime("%d %b %Y")
+            defaults["date_string"] = today()
         return self._template.render(**{**defaults, **(options or {}), **self._named, **fixed})
 
     def attempt(
@@ -153,6 +153,11 @@ class Dialect:
         return self._kept_in_text[pattern]
 
     @cached_property
+    def has_switch(self) -> bool:
+        """Whether it can tell its model not to reason."""
+        return self.attempt([ASK], thinking=True) != self.attempt([ASK], thinking=False)
+
+    @cached_property
     def needs_user(self) -> bool:
         return SYSTEM not in self.attempt([said("system", SYSTEM)])
 
@@ -191,6 +196,11 @@ class Dialect:
         return "FieldProbe" in rendered and "ChoiceProbe" in rendered
 
     @cached_property
+    def shows_alternative_arguments(self) -> bool:
+        ways = [{"type": "object", "properties": {"FieldProbe": _TEXT}}]
+        return "FieldProbe" in self.attempt([ASK], [probes.tool(probes.NAMES[0], {}, anyOf=ways)])
+
+    @cached_property
     def shows_fields_and_choices(self) -> bool:
         """Others show only a parameter's type and description."""
         inner = {"type": "object", "properties": {"FieldProbe": _TEXT}, "additionalProperties": {}}
@@ -198,6 +208,15 @@ class Dialect:
             _TEXT | {"enum": ["ChoiceProbe"]}
         )
         return "FieldProbe" in rendered and "ChoiceProbe" in rendered
+
+    @cached_property
+    def shows_choices_of_numbers(self) -> bool:
+        return "4711" in self._with_parameter({"type": "integer", "enum": [4711]})
+
+    @cached_property
+    def shows_choices_of_items(self) -> bool:
+        items = _TEXT | {"enum": ["ChoiceProbe"]}
+        return "ChoiceProbe" in self._with_parameter({"type": "array", "items": items})
 
     @cached_property
     def takes_type_lists(self) -> bool:
@@ -252,6 +271,10 @@ class Dialect:
         written = {s: self.attempt([ASK, _reply("", _calls(1), s), *_results(1)]) for s in styles}
         working = [style for style in styles if probes.VALUES[0] in written[style]]
         return min(working, key=lambda s: (s.arguments_as_text, len(written[s])), default=styles[0])
+
+
+def today() -> str:
+    return date.today().strftime("%d %b %Y")
 
 
 def _calls(count: int, arguments: Mapping[str, Any] = probes.ARGUMENTS) -> list[Call]:

@@ -24,7 +24,7 @@ from magnitude.chat.reply_syntax import ReplySyntax, reply_syntax
 from magnitude.chat.schema import Schema
 from magnitude.chat.syntax import SPACE, Calls, Section
 from magnitude.chat.template import ChatTemplate
-from magnitude.chat.validation import Promise, ReplyCheck, Validator
+from magnitude.chat.validation import Promise, ReplyCheck, Validator, promise_of
 from magnitude.engine.request import Request
 from magnitude.errors import CheckpointError, ContextOverflowError, RequestError
 from magnitude.model import LoadedModel
@@ -43,14 +43,14 @@ class Prompt:
     boundaries: Sequence[int]
     expected: Expectation
     guide: Callable[[Request, int], ReplyGuide]
-    promise: Promise | None
+    promise: Promise
 
     def guiding(self, request: Request) -> Request:
         """The request, with all that makes its output a reply to this prompt."""
         return evolve(request, guide=self.guide, boundaries=self.boundaries)
 
     def check(self) -> ReplyCheck | None:
-        return ReplyCheck(self.promise) if self.promise else None
+        return self.promise.check()
 
 
 class ChatFormat:
@@ -161,7 +161,7 @@ class _Writer:
         text, start = self._text(history)
         expected = self._expect(conversation, history, text)
         begun = history.begun.content if history.begun else ""
-        promise = self._promise(conversation, expected, begun)
+        promise = promise_of(conversation, self._validator, begun)
         places: list[int] = []
         # Boundaries only help the cache, so a template may refuse to show them.
         with suppress(RequestError, CheckpointError):
@@ -173,8 +173,8 @@ class _Writer:
             expected = evolve(expected, allows=constraint.allows)
         if not expected.tools:
             expected = evolve(expected, syntaxes=())
-        if history.thinking_off and expected.reasoning == "open":
-            budget = Budget(0, stated=True)  # The template has no switch.
+        if history.thinking_off and conversation.thinking_stated and not self._dialect.has_switch:
+            budget = Budget(0, stated=True)
         guide = partial(
             ReplyGuide,
             tokens=self._tokens,
@@ -184,9 +184,8 @@ class _Writer:
             continues=conversation.continues_reply,
             has_answer=bool(begun),
         )
-        binding = promise.tools or promise.answer is not None or promise.must_call
         boundaries = tuple(sorted(set(counts) - {0}))
-        return Prompt(tokens, boundaries, expected, guide, promise if binding else None)
+        return Prompt(tokens, boundaries, expected, guide, promise)
 
     def _history(self, conversation: Conversation) -> History:
         return History(conversation, self._dialect, self.syntax, self._control)
@@ -202,23 +201,6 @@ class _Writer:
         if any(len(piece) > PIECE for piece in pieces):
             refuse_far_too_long(self._control.reveal(text), self._tokenizer, self._context)
         return self._encoder.encode(pieces, places)
-
-    def _promise(self, conversation: Conversation, expected: Expectation, begun: str) -> Promise:
-        validator, must_call = self._validator, conversation.tool_choice == "required"
-        strict = {
-            tool.name: validator.valid(tool.parameters, f"the tool {tool.name[:80]!r}", "tools")
-            for tool in conversation.tools
-            if tool.strict
-        }
-        if (answer := conversation.answer_schema) is not None:
-            answer = validator.valid(answer, "the answer", "response_format")
-        return Promise(
-            validator=validator,
-            tools={name: strict[name] for name in expected.tools if name in strict},
-            answer=None if must_call else answer,
-            begun=begun,
-            must_call=must_call,
-        )
 
     def _constrain(self, expected: Expectation, promise: Promise) -> Constraint:
         def arguments(tool: Tool) -> Schema:

@@ -44,10 +44,12 @@ class ToolText:
     def _definition(self, tool: Tool) -> Mapping[str, Any]:
         control, dialect = self._control, self._dialect
         parameters = plain_json(tool.parameters, "tools") or {"type": "object", "properties": {}}
-        if self._listed and not dialect.shows_whole_schemas:
-            parameters = _Inliner(parameters).plain(parameters)
-            if not dialect.shows_fields_and_choices:
-                _describe_in_words(parameters)
+        divided = bool(parameters.keys() & {"anyOf", "oneOf", "allOf", "$ref"})
+        if self._listed and not (
+            dialect.shows_whole_schemas and (not divided or dialect.shows_alternative_arguments)
+        ):
+            parameters = _Inliner(parameters).plain(parameters, is_root=True)
+            self._describe_in_words(parameters)
         parameters = control.hide_json(parameters)
         function: dict[str, Any] = {"name": control.hide_name(tool.name)}
         if tool.description or (self._listed and dialect.needs_descriptions):
@@ -75,12 +77,27 @@ class ToolText:
                 if isinstance(inner, dict):
                     inner.setdefault("description", "")
 
+    def _describe_in_words(self, schema: Mapping[str, Any]) -> None:
+        """Puts into a field's description what the template would not show of it."""
+        for _, node in subschemas(schema):
+            for field in properties_of(node).values():
+                if isinstance(field, dict) and self._hides(field):
+                    shown = to_json({k: v for k, v in field.items() if k != "description"})
+                    field["description"] = (
+                        f"{field.get('description', '')} Schema: {shown}".lstrip()
+                    )
+                    if "additionalProperties" in field:
+                        field.setdefault("properties", {})  # Or that keyword passes for a field.
 
-def _describe_in_words(parameters: Mapping[str, Any]) -> None:
-    for node in properties_of(parameters).values():
-        if isinstance(node, dict) and node.keys() & {"properties", "items", "enum"}:
-            schema = to_json({key: value for key, value in node.items() if key != "description"})
-            node["description"] = f"{node.get('description', '')} Schema: {schema}".lstrip()
+    def _hides(self, field: Mapping[str, Any]) -> bool:
+        dialect, items = self._dialect, field.get("items")
+        if field.keys() & {"properties", "items", "enum"} and not dialect.shows_fields_and_choices:
+            return True
+        if "enum" in field and field.get("type") != "string":
+            return not dialect.shows_choices_of_numbers
+        if isinstance(items, dict) and "enum" in items:
+            return not (items.get("type") == "string" and dialect.shows_choices_of_items)
+        return "additionalProperties" in field and "properties" not in field
 
 
 class _Inliner:
@@ -90,7 +107,7 @@ class _Inliner:
         self._root = root
         self._room = MAX_INLINED_CHARACTERS
 
-    def plain(self, node: Any, within: tuple[object, ...] = ()) -> Any:
+    def plain(self, node: Any, within: tuple[object, ...] = (), is_root: bool = False) -> Any:
         if not isinstance(node, dict):
             return node
         node = {key: value for key, value in node.items() if key not in ("$defs", "definitions")}
@@ -99,11 +116,15 @@ class _Inliner:
             self._room -= len(to_json(target)) if self._room > 0 else 0
             if reference in within or self._room <= 0 or len(within) > _MAX_DEPTH:
                 return {"type": target.get("type", "object"), **node}
-            return self.plain(target | node, (*within, reference))
+            return self.plain(target | node, (*within, reference), is_root)
         for key in ("allOf", "anyOf", "oneOf"):
             if ways := [self.plain(way, within) for way in listed(node.get(key))]:
                 del node[key]
-                node = _merged(node, [way for way in ways if isinstance(way, dict)], key == "allOf")
+                ways = [way for way in ways if isinstance(way, dict)]
+                if is_root and key != "allOf":
+                    # A description here is not shown, so all their fields become optional.
+                    ways = [way | {"required": []} for way in ways]
+                node = _merged(node, ways, all_of=is_root or key == "allOf")
         if isinstance(node.get("properties"), dict):
             node["properties"] = {k: self.plain(v, within) for k, v in node["properties"].items()}
         if "items" in node:
@@ -130,7 +151,8 @@ def _merged(node: dict[str, Any], ways: list[dict[str, Any]], all_of: bool) -> d
             merged |= copy.copy(way) | (
                 {"properties": fields, "required": required} if fields else {}
             )
-        return merged | node
+        fields = {**properties_of(merged), **properties_of(node)}
+        return merged | node | ({"properties": fields} if fields else {})
     if real and all(listed(way.get("enum")) for way in real):
         return merged | real[0] | {"enum": [v for way in real for v in way["enum"]]} | node
     said = f"{node.get('description', '')} One of: {to_json(real)}".lstrip()

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from attrs import field, frozen
 
-from magnitude.chat.conversation import Answer, CallArguments, CallStart, Part
+from magnitude.chat.conversation import Answer, CallArguments, CallStart, Conversation, Part
 from magnitude.chat.keywords import Path, contradictions, lone_keywords, modernized, place, without
 from magnitude.chat.schema import Schema, plain_json
 from magnitude.chat.worker import Worker, WorkerError
@@ -81,6 +81,26 @@ class Promise:
     begun: str = ""
     """The part of the answer that the prompt has."""
     must_call: bool = False
+
+    def check(self) -> "ReplyCheck | None":
+        """For one reply, unless nothing was promised."""
+        return ReplyCheck(self) if self.tools or self.answer is not None or self.must_call else None
+
+
+def promise_of(conversation: Conversation, validator: Validator, begun: str) -> Promise:
+    """Raises `RequestError` for a schema that is invalid."""
+    must_call = conversation.tool_choice == "required"
+    strict = {
+        tool.name: validator.valid(tool.parameters, f"the tool {tool.name[:80]!r}", "tools")
+        for tool in conversation.tools
+        if tool.strict
+    }
+    if (answer := conversation.answer_schema) is not None:
+        answer = validator.valid(answer, "the answer", "response_format")
+    answer = None if must_call else answer
+    return Promise(
+        validator=validator, tools=strict, answer=answer, begun=begun, must_call=must_call
+    )
 
 
 class ReplyCheck:

@@ -18,8 +18,10 @@ def meant_by(name: str, entries: Mapping[str, Entry]) -> set[str]:
     """The ids that it spells in full, or by a repository or a file, whatever owner or variant it
     adds. Vendors' names give none."""
     bare = _bare(name)
-    if bare in entries:
-        return {bare}
+    # Ollama puts a model's size where the catalog puts its variant.
+    for spelling in (bare, _bare(name.replace(":", "-", 1))):
+        if spelling in entries:
+            return {spelling}
     return {id for id, entry in entries.items() if bare in _spellings(entry)}
 
 

@@ -44,10 +44,12 @@ def with_thinking(conversation: Conversation, body: Fields) -> Conversation:
         wishes = [(False, None)]
     elif spelled(body, ["reasoning.max_tokens"]):  # At OpenRouter this turns reasoning on.
         wishes.append((True, None))
+    stated = next((on for on, _ in wishes if on is not None), None)
     template = body.object("chat_template_kwargs").values
     return evolve(
         conversation,
-        thinking=next((on for on, _ in wishes if on is not None), conversation.thinking),
+        thinking=conversation.thinking if stated is None else stated,
+        thinking_stated=stated is not None,
         effort=next((effort for _, effort in wishes if effort), None),
         reasoning_budget=budget,
         template_options={k: v for k, v in template.items() if k != "enable_thinking"},

@@ -74,12 +74,13 @@ _CONSTRAINTS = _all(
     structured_outputs.grammar structured_outputs.structural_tag
     structured_outputs.whitespace_pattern structured_outputs.disable_any_whitespace
     structured_outputs.disable_additional_properties allowed_token_ids bad_words bad_words_ids
-    banned_strings banned_tokens custom_token_bans""",
+    banned_strings banned_tokens custom_token_bans suppress_tokens begin_suppress_tokens
+    sequence_bias top_h""",
 )
 _ENDINGS = {
     **_all(
         empty,
-        """min_tokens min_new_tokens min_length stop_token_ids stop_regex n_indent
+        """min_tokens min_new_tokens min_length stop_token_ids stop_regex n_indent eos_token_id
         include_stop_str_in_output no_stop_trim reasoning_budget_message
         reasoning_budget_start_tag reasoning_budget_end_tag reasoning_budget_end_tags""",
     ),

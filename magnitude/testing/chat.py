@@ -2,12 +2,15 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from magnitude import choosing
+from magnitude.architecture import ANY
 from magnitude.chat import ChatFormat, Prompt
 from magnitude.chat.conversation import Conversation
+from magnitude.chat.dialect import SWITCHES, today
 from magnitude.chat.encoding import shared_length
 from magnitude.chat.gathering import gather
 from magnitude.chat.messages import read_conversation
@@ -19,9 +22,11 @@ from magnitude.unloaded import unloaded
 
 _Messages = Sequence[Mapping[str, Any]]
 
+_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_FIELD = re.compile(r"reasoning_content|(\.|\[['\"])(reasoning|thinking)\b")
 _QUESTION = {"role": "user", "content": "Read config.py"}
 _NEXT = {"role": "user", "content": "Now 17*23?"}
-_DESCRIPTION, _THOUGHT, _RESULT = "Gives a file's text.", "Let me multiply.", "DEBUG = True"
+_DESCRIPTION, _THOUGHT, _RESULT = "Gives the text of a file.", "Let me multiply.", "DEBUG = True"
 _ARGUMENTS = {"path": 'a "b" é.py'}
 _PATH = {"path": {"type": "string", "description": "The file."}}
 _PARAMETERS = {"type": "object", "properties": _PATH, "required": ["path"]}
@@ -30,7 +35,7 @@ _TOOLS = [{"type": "function", "function": _FUNCTION}]
 
 
 def check_chat(checkpoint: str | os.PathLike[str], render: Callable[..., str]) -> None:
-    """Compare prompts with those of `render(messages, tools=..., enable_thinking=...)`.
+    """Compare prompts with those of `render(messages, tools=..., **template_variables)`.
 
     No weights are loaded. It raises `ConformanceError` where Magnitude replaces the template's own
     tool text, loses reasoning, calls or results from a history, or cannot read its own syntax.
@@ -42,14 +47,15 @@ def check_chat(checkpoint: str | os.PathLike[str], render: Callable[..., str]) -
     model = unloaded(opened, choosing.architecture(installed(), opened))
     chat = ChatFormat(model)
     bos = (model.tokenizer and model.chat_bos and model.tokenizer.bos_token) or ""
-    reads_a_field = "reasoning_content" in (model.chat_template or "")
+    reads_a_field = _FIELD.search(model.chat_template or "") is not None
     for thinking in (False, True):
 
         def ours(messages: _Messages, tools: object = None, thinking: bool = thinking) -> str:
             return chat.render(_conversation(messages, tools, thinking)).removeprefix(bos)
 
         def theirs(messages: _Messages, tools: object = None, thinking: bool = thinking) -> str:
-            return render(messages, tools=tools, enable_thinking=thinking).removeprefix(bos)
+            variables = {**dict.fromkeys(SWITCHES, thinking), "date_string": today()}
+            return render(messages, tools=tools, **variables).removeprefix(bos)
 
         _same("a question", ours([_QUESTION]), theirs([_QUESTION]))
         _check_tool_text(ours, theirs)
@@ -93,7 +99,7 @@ def _check_reasoning(
         reply | {"content": pattern.replace("$text", _THOUGHT) + "It is 4."},
         _NEXT,
     ]
-    apart = [_QUESTION, reply | {"reasoning_content": _THOUGHT}, _NEXT]
+    apart = [_QUESTION, reply | dict.fromkeys(_FIELDS, _THOUGHT), _NEXT]
     text = ours(inline)
     if not (reads_a_field and text == theirs(apart)):
         _same("reasoning in a history", text, theirs(inline))
@@ -101,7 +107,7 @@ def _check_reasoning(
 
 def _check_reply(prompt: Prompt) -> None:
     expected = prompt.expected
-    reply = expected.syntaxes[0].write([("read_file", _ARGUMENTS)])
+    reply = expected.syntaxes[0].write([("read_file", _ARGUMENTS)]).replace(ANY, "0")
     if expected.thought and expected.reasoning == "open":
         reply = expected.thought.closing.text + reply
     parser = ReplyParser(expected)

@@ -1,5 +1,6 @@
 """Chat as a checkpoint's files set it up: SmolLM3's own, and small ones written here."""
 
+import shutil
 from functools import partial
 
 import pytest
@@ -99,3 +100,26 @@ def test_a_template_may_change_a_list():
     source = "{% set seen = [] %}{{ seen.append(messages[0].content) or seen }}"
     with Engine(fake_model(chat_template=source)) as engine:
         assert engine.apply_template(ASK) == engine.apply_template(ASK) == "['Go on.']"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Mistral-Small-3.2-24B-Instruct-2506",
+        "meta-llama-Llama-3.3-70B-Instruct",
+        "openai-gpt-oss-120b",
+        "ibm-granite-granite-3.3-2B-Instruct",
+        "meetkai-functionary-medium-v3.1",
+        "upstage-Solar-Open-100B",
+        "Qwen3.5-4B",
+        "google-gemma-4-31B-it",
+    ],
+)
+def test_the_chat_check_passes_other_families(name, tmp_path):
+    for file in ("config.json", "model.safetensors"):
+        shutil.copy(smollm3_folder() / file, tmp_path)
+    theirs, _ = published.tokenizers_of(source := published.source_of(name))
+    theirs.save_pretrained(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text(source, "utf-8")
+    apply = partial(theirs.apply_chat_template, chat_template=source, tokenize=False)
+    check_chat(tmp_path, partial(apply, add_generation_prompt=True))

@@ -249,12 +249,15 @@ def test_the_text_has_the_ids_of_transformers(name):
             assert chat_of(name).prepare(asked).tokens == ids
 
 
+EITHER_FIELD = [{"type": "object", "properties": {key: TEXT}} for key in ("way", "second_way")]
 AGENTS_SCHEMA = {
     "type": "object",
     "properties": {
         "file": {"$ref": "#/$defs/File"},
         "mode": {"anyOf": [{"enum": ["fastest", "safest"], "type": "string"}, {"type": "null"}]},
         "either": {"anyOf": [{"const": "automatic"}, {"type": "integer"}], "description": "Which."},
+        "level": {"type": "integer", "enum": [777, 888]},
+        "kinds": {"type": "array", "items": {"enum": ["oddest", "evenest"]}},
         "maybe": {"type": ["string", "null"]},
         "extra": {"type": "object"},
         "list": {"type": "array"},
@@ -275,9 +278,10 @@ def test_tools_as_agents_write_them_are_shown_with_their_fields_and_choices(name
     tools = [
         {"type": "function", "function": {"name": "open", "parameters": AGENTS_SCHEMA}},
         {"type": "function", "function": {"name": "nothing"}},
+        {"type": "function", "function": {"name": "pick", "parameters": {"anyOf": EITHER_FIELD}}},
     ]
     reply = turn("assistant", None, tool_calls=[call("nothing", "{}", "call_0123456789abcdef")])
     messages = [ASK, reply, turn("tool", "W5", tool_call_id="call_0123456789abcdef")]
     text = chat_of(name).render(conversation(messages, tools))
-    words = ["W5", "anything", "filename", "safest", "automatic"]
+    words = ["W5", "anything", "filename", "safest", "automatic", "888", "evenest", "second_way"]
     assert [word for word in words if word not in text] == []

@@ -76,6 +76,12 @@ def test_a_template_without_a_switch_still_stops_reasoning(chat):
     assert chat("Hm, well", "Yes.", thinking=False) == ("H", "Yes.", "stop", 0)
 
 
+def test_so_does_one_whose_model_opens_its_reasoning_itself():
+    model = fake_model("<think>\nHm, well", chat_template=CHATML + "{# </think> #}")
+    with Engine(model) as engine:
+        assert engine.chat(ASK, thinking=False, max_tokens=18).reasoning == "H"
+
+
 def test_ending_inside_the_reasoning_closes_it(chat):
     assert chat("Hmmmm.", "\n\nYes.") == ("Hmmmm.", "Yes.", "stop", 0)
     assert chat("Hm.", '{"a": 1}', schema={"type": "object"}) == ("Hm.", '{"a": 1}', "stop", 0)

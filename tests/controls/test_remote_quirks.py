@@ -202,3 +202,21 @@ def test_events_do_not_depend_on_line_ends_or_packets(texts, end, sizes):
         found += events.feed(rest[:size])
         rest = rest[size:]
     assert found == [text.encode() for text in texts]
+
+
+def test_a_remote_model_is_held_to_schemas_and_never_succeeds_with_nothing(site):
+    def formatted(age):
+        schema = {"type": "object", "properties": {"age": age}}
+        return {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+
+    site.provider.answer = stream({"content": '{"age": 10}'})
+    assert site.chat(model=FAR, response_format=formatted({"minimum": 10})).choices
+    with pytest.raises(openai.InternalServerError, match="/age breaks"):
+        site.chat(model=FAR, response_format=formatted({"minimum": 1000}))
+    with pytest.raises(openai.BadRequestError, match="/properties/age/type"):
+        site.chat(model=FAR, response_format=formatted({"type": "str"}))
+    site.provider.answer = stream(piece('{"path": 1}', "read", index=0), reason="tool_calls")
+    with pytest.raises(openai.InternalServerError, match="/path breaks"):
+        site.chat(model=FAR, tools=[{"type": "function", "function": READ | {"strict": True}}])
+    site.provider.answer = stream({"reasoning_content": "Hm."})
+    assert site.chat(model=FAR).choices[0].finish_reason == "length"

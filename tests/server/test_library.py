@@ -74,6 +74,7 @@ OTHERS = [
     "qwen3.5-9b",
     "Qwen3.5-9B:Q8_0",
     "qwen3.5-9b:latest",
+    "qwen3.5:9b",
     "openai/qwen3.5-9b",
     "unsloth/Qwen3.5-9B-MTP-GGUF:Q8_0",
     "smollm2-360m",

@@ -13,6 +13,7 @@ from magnitude.controls.remotes import Remote
 from magnitude.errors import MagnitudeError
 from magnitude.server.body import parse_object
 from magnitude.server.fields import Fields
+from magnitude.server.remote.checking import checked, promised
 from magnitude.server.remote.chunks import Chunks, Events
 from magnitude.server.remote.refusals import failure, refusal
 from magnitude.server.remote.request import request_body
@@ -30,6 +31,7 @@ async def asking(
 ) -> AsyncIterator[AsyncIterator[tuple[int, Output]]]:
     """Entered once the remote server has taken the request. Leaving hangs up on it."""
     body = await asyncio.to_thread(lambda: to_json(request_body(remote, request)).encode())
+    promise = await promised(request.conversation)
     # Uncompressed, so that limits on what is received also limit memory.
     headers = {"content-type": "application/json", "accept-encoding": "identity"}
     if remote.key:
@@ -46,7 +48,8 @@ async def asking(
         ):
             if response.status_code != 200:
                 raise refusal(remote, response.status_code, await _start_of(response))
-            yield _outputs(remote, response, Chunks(request.decoding.choices, tally))
+            choices = request.decoding.choices
+            yield checked(_outputs(remote, response, Chunks(choices, tally)), promise, choices)
     except (httpx.HTTPError, ssl.SSLError) as error:  # After the handshake, httpx wraps none.
         raise failure(remote, _trouble(error)) from None
 
