@@ -67,6 +67,7 @@ class ReplyGuide:
         self._quoted: list[str] | None = None
         """What the grammar has not been given, while it rests."""
         self._insists = False
+        """Whether the grammar stays awake to get the arguments that a call still lacks."""
         self._budget = budget.within(room)
         self._has_answer = has_answer
         self._forced: deque[int] = deque()
