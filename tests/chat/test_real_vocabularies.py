@@ -4,8 +4,7 @@ import pytest
 
 from magnitude.chat import ChatFormat
 from magnitude.checkpoint import open_checkpoint
-from magnitude.engine.text import TextStream
-from tests.chat.families import ASK, TOOLS, as_written, call, conversation, model_of, parse, turn
+from tests.chat.families import ASK, TOOLS, as_written, call, conversation, dictate, model_of, turn
 from tests.support.resources import peer
 
 pytestmark = pytest.mark.full
@@ -18,19 +17,13 @@ pytestmark = pytest.mark.full
 def test_a_forced_call_is_allowed_read_and_replayed_token_for_token(name, vocabulary):
     path = peer(f"llama.cpp/models/ggml-vocab-{vocabulary}.gguf")
     tokenizer = open_checkpoint(path).load_tokenizer()
-    model = model_of(name, tokenizer)
-    chat = ChatFormat(model)
+    chat = ChatFormat(model_of(name, tokenizer))
     prompt = chat.prepare(conversation(ASK, TOOLS, tool_choice="required"))
     written = as_written(name, [("edit", {"path": "鱿.html", "text": "  <b>🦑</b>\n"})])
-    reply, constraint = tokenizer.encode(written, add_special=False), prompt.constraint()
-    for token in reply:
-        assert constraint.mask()[token]
-        constraint.accept(token)
-    assert constraint.mask()[list(model.stop_tokens)].all()
+    arguments = '{"path": "鱿.html", "text": "  <b>🦑</b>\\n"}'
+    assert dictate(prompt, written, tokenizer) == ("", "", [("edit", arguments)], "stop")
 
-    stream = TextStream(tokenizer, (), False, prompt.markers)
-    _, _, [(called, arguments)] = parse(prompt, map(stream.push, reply))
-    assert (called, arguments) == ("edit", '{"path": "鱿.html", "text": "  <b>🦑</b>\\n"}')
-    history = [*ASK, turn("assistant", "", tool_calls=[call(called, arguments)]), turn("tool", "")]
+    reply, made = tokenizer.encode(written, add_special=False), call("edit", arguments)
+    history = [*ASK, turn("assistant", "", tool_calls=[made]), turn("tool", "")]
     replayed = chat.prepare(conversation(history, TOOLS)).tokens
     assert replayed[: len(prompt.tokens) + len(reply)] == [*prompt.tokens, *reply]
