@@ -13,9 +13,9 @@ from typing import Any
 
 import psutil
 
-from magnitude.chat import ChatFormat
+from magnitude.catalog.resolve import open_checkpoint
 from magnitude.chat.conversation import Conversation
-from magnitude.checkpoint import open_checkpoint
+from magnitude.chat.format import ChatFormat
 from tests.chat.families import (
     TEXT,
     as_written,

@@ -26,14 +26,14 @@ from statistics import median
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from magnitude.chat import ChatFormat
 from magnitude.chat.conversation import Conversation, Message
-from magnitude.engine.request import Request, Sampling
-from magnitude.engine.runner import Runner
+from magnitude.chat.format import ChatFormat
+from magnitude.engine.core import EngineCore
+from magnitude.engine.model import LoadedModel
+from magnitude.engine.request import Request, SamplingParams
 from magnitude.engine.speculation.policy import Policy
-from magnitude.loading import load_model
-from magnitude.model import LoadedModel
-from magnitude.options import EngineOptions
+from magnitude.loader.load import load_model
+from magnitude.loader.options import EngineOptions
 
 CONTEXT, GENERATE, PIECE, AGENTS, RUN = 4000, 256, 32, 8, 8
 TOPICS = ("a lighthouse", "a baker", "the desert", "a violin", "two sisters", "a train", "bees")
@@ -92,15 +92,15 @@ class Tasks:
         )
 
 
-def ours(runner: Runner, policy: Policy | None) -> Engine:
+def ours(core: EngineCore, policy: Policy | None) -> Engine:
     """`--draft none` only leaves out the policy. One loaded model serves as both, because two
     differ in speed by where their memory happens to lie."""
 
     def complete(prompt: Tokens, temperature: float, seed: int, count: int) -> Tokens:
-        runner._stepper.policy = policy
-        sampling = Sampling(temperature=temperature, top_k=40, seed=seed)
+        core._stepper.policy = policy
+        sampling = SamplingParams(temperature=temperature, top_k=40, seed=seed)
         request = Request(prompt=prompt, sampling=sampling, max_tokens=count, ignore_eos=True)
-        return [token for delta in runner.complete(request) for token in delta.tokens]
+        return [token for delta in core.complete(request) for token in delta.tokens]
 
     return Engine(lambda prompt: complete(prompt, 0, 0, 1), complete)
 
@@ -196,16 +196,16 @@ def main() -> None:
 
     with ExitStack() as stack:
         options = EngineOptions(draft="suffix", threads=args.threads, memory="4GB")
-        runner = stack.enter_context(Runner(load_model(args.model, options)))
+        core = stack.enter_context(EngineCore(load_model(args.model, options)))
         engines: dict[Name, Engine] = {
-            ("Magnitude", "none"): ours(runner, None),
-            ("Magnitude", "suffix"): ours(runner, runner._stepper.policy),
+            ("Magnitude", "none"): ours(core, None),
+            ("Magnitude", "suffix"): ours(core, core._stepper.policy),
         }
         saved = args.llama_prompts or stack.enter_context(TemporaryDirectory())
         for kind in ["none", *args.llama_kinds] if args.llama_server else ():
             peer = llama_server(args.llama_server, args.model, args.threads, kind, saved)
             engines["llama.cpp", kind] = stack.enter_context(peer)
-        tasks = Tasks(runner.model, args.book.read_text("utf-8"))
+        tasks = Tasks(core.model, args.book.read_text("utf-8"))
         results = defaultdict(list)
         for round in range(args.rounds):
             for task in args.tasks:

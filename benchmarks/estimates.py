@@ -23,24 +23,24 @@ from typing import Any
 import numpy as np
 from attrs import asdict, evolve, frozen
 
-from magnitude.assessment.estimate import TOKENIZER_BYTES_A_TOKEN, Estimator
-from magnitude.assessment.models import listed
-from magnitude.assessment.profile import forget_devices
-from magnitude.assessment.results import Estimate
-from magnitude.assessment.seats import Seat, seats_for
-from magnitude.assessment.timing import MEASURING
-from magnitude.bench import run_benchmark
-from magnitude.catalog.describing import expert_bytes, outline_of
+from magnitude.bench.benchmark import run_benchmark
 from magnitude.catalog.entry import Entry, Variant
-from magnitude.catalog.measuring import shape_of
-from magnitude.checkpoint import open_checkpoint
-from magnitude.engine.runner import Runner
+from magnitude.catalog.graph_shape import shape_of
+from magnitude.catalog.resolve import open_checkpoint
+from magnitude.engine.core import EngineCore
+from magnitude.engine.model import LoadedModel
 from magnitude.errors import MagnitudeError
-from magnitude.loading import load_model
-from magnitude.model import LoadedModel
-from magnitude.options import EngineOptions
-from magnitude.plan import StreamingPlan
-from magnitude.report import watching
+from magnitude.estimates.estimate import TOKENIZER_BYTES_A_TOKEN, Estimator
+from magnitude.estimates.models import listed
+from magnitude.estimates.profile import forget_devices
+from magnitude.estimates.results import Estimate
+from magnitude.estimates.seats import Seat, seats_for
+from magnitude.estimates.timing import MEASURING
+from magnitude.interfaces.executor import StreamingPlan
+from magnitude.loader.catalog_entry import expert_bytes, outline_of
+from magnitude.loader.load import load_model
+from magnitude.loader.options import EngineOptions
+from magnitude.utils.log import watching
 
 GENERATE = 32
 Row = dict[str, Any]
@@ -93,7 +93,7 @@ def free_now(trial: Trial) -> int:
     return free_on_gpus(seats_for(trial.options))
 
 
-def measured(trial: Trial, runner: Runner, seats: Sequence[Seat], depth: int, agents: int) -> Row:
+def measured(trial: Trial, core: EngineCore, seats: Sequence[Seat], depth: int, agents: int) -> Row:
     free: list[int] = []
 
     def note(task: str, done: float, total: float) -> None:
@@ -103,7 +103,7 @@ def measured(trial: Trial, runner: Runner, seats: Sequence[Seat], depth: int, ag
     prompt = trial.prompt if agents == 1 else 0
     sizes = {"prompt": prompt, "generate": GENERATE, "depth": depth, "parallel": agents}
     with watching(note):
-        result = run_benchmark(runner, **sizes)
+        result = run_benchmark(core, **sizes)
     assert result.decode_tok_s
     found = {
         "decode": result.decode_tok_s / agents,
@@ -111,22 +111,22 @@ def measured(trial: Trial, runner: Runner, seats: Sequence[Seat], depth: int, ag
         "host_bytes": result.peak_memory_bytes * any(seat.profile.on_host for seat in seats),
         "gpu_free": min([*free, free_on_gpus(seats)]),
     }
-    if isinstance(plan := runner.model.plan, StreamingPlan) and not depth:
-        before = plan.expert_counts()
-        run_benchmark(runner, **sizes | {"prompt": 0})
-        needed, fetched = np.subtract(plan.expert_counts(), before).tolist()
+    if isinstance(executor := core.model.executor, StreamingPlan) and not depth:
+        before = executor.expert_counts()
+        run_benchmark(core, **sizes | {"prompt": 0})
+        needed, fetched = np.subtract(executor.expert_counts(), before).tolist()
         found["hit_rate"] = 1 - fetched / needed
     return {"depth": depth, "agents": agents, "prompt": prompt, "measured": found}
 
 
-def alternated(trial: Trial, runner: Runner, row: Row) -> None:
+def alternated(trial: Trial, core: EngineCore, row: Row) -> None:
     """Measures the device anew, and times the model again after each round of that."""
     speeds = []
 
     def note(task: str, done: float, total: float) -> None:
         if task == MEASURING and done:
             sizes = {"generate": GENERATE, "depth": row["depth"], "parallel": row["agents"]}
-            speeds.append(run_benchmark(runner, prompt=0, repeat=1, **sizes).decode_tok_s or 0)
+            speeds.append(run_benchmark(core, prompt=0, repeat=1, **sizes).decode_tok_s or 0)
 
     forget_devices()
     with watching(note):
@@ -140,11 +140,11 @@ def compare(trial: Trial, alternate: bool) -> list[Row]:
     if any(seat.profile.on_host for seat in seats) and not loaded.tokenizer:
         facts["absent_bytes"] = TOKENIZER_BYTES_A_TOKEN * loaded.vocabulary
     # Measuring bandwidth takes a buffer, which would count in the next depth's peak.
-    with Runner(evolve(loaded, measure_bandwidth=lambda: 1.0)) as runner:
-        rows = [measured(trial, runner, seats, *case) | facts for case in trial.cases]
+    with EngineCore(evolve(loaded, measure_bandwidth=lambda: 1.0)) as core:
+        rows = [measured(trial, core, seats, *case) | facts for case in trial.cases]
         for row in rows:
             if alternate:
-                alternated(trial, runner, row)
+                alternated(trial, core, row)
                 fresh = zip(seats, seats_for(trial.options), strict=True)
                 seats = [evolve(seat, profile=new.profile) for seat, new in fresh]
             row["estimated"] = estimated(trial, seats, entry, row)

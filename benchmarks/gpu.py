@@ -10,30 +10,30 @@ import argparse
 import statistics
 import time
 
-from magnitude.bench import run_benchmark
-from magnitude.engine.request import Sampling
-from magnitude.engine.runner import Runner
+from magnitude.bench.benchmark import run_benchmark
+from magnitude.engine.core import EngineCore
+from magnitude.engine.model import LoadedModel
+from magnitude.engine.request import SamplingParams
 from magnitude.engine.sampler import Sampler
-from magnitude.engine.state import PageStore
-from magnitude.loading import load_model
-from magnitude.model import LoadedModel
-from magnitude.options import EngineOptions
-from magnitude.plan import ChoosingPlan
+from magnitude.interfaces.executor import ChoosingPlan
+from magnitude.kvcache.state import PageStore
+from magnitude.loader.load import load_model
+from magnitude.loader.options import EngineOptions
 
 PROMPT, GENERATE, VERIFIED = 2048, 128, 8
 
 
 def verification_cost(model: LoadedModel, depth: int) -> float:
-    plan, draw = model.plan, Sampler(Sampling(temperature=0), ()).draw(0)
-    assert isinstance(plan, ChoosingPlan)
-    state = PageStore(plan.pools, model.state_budget).sequence()
+    executor, draw = model.executor, Sampler(SamplingParams(temperature=0), ()).draw(0)
+    assert isinstance(executor, ChoosingPlan)
+    state = PageStore(executor.pools, model.state_budget).sequence()
     while state.length < depth:
-        plan.run([state.extend(range(min(plan.max_rows, depth - state.length)), 0)])
+        executor.run([state.extend(range(min(executor.max_rows, depth - state.length)), 0)])
     seconds: dict[int, list[float]] = {1: [], VERIFIED: []}
     for _ in range(GENERATE):
         for count, samples in seconds.items():
             started = time.perf_counter()
-            plan.start([state.extend(range(count), count, count - 1)], [draw] * count)()
+            executor.start([state.extend(range(count), count, count - 1)], [draw] * count)()
             samples.append(time.perf_counter() - started)
             state.keep(1)
     state.release()
@@ -48,15 +48,15 @@ def main() -> None:
     args = parser.parse_args()
     started = time.perf_counter()
     options = EngineOptions(backend=args.backend, draft="none")
-    with Runner(load_model(args.model, options)) as runner:
-        print(f"{runner.model.settings}: ready after {time.perf_counter() - started:.0f} s")
+    with EngineCore(load_model(args.model, options)) as core:
+        print(f"{core.model.settings}: ready after {time.perf_counter() - started:.0f} s")
         for measurement in args.measurements:
             work, depth, parallel, *_ = *measurement.split(":"), "1"
             if work == "verify":
-                print(measurement, f"{verification_cost(runner.model, int(depth)):.3f}x")
+                print(measurement, f"{verification_cost(core.model, int(depth)):.3f}x")
                 continue
             result = run_benchmark(
-                runner,
+                core,
                 prompt=0 if work == "decode" else PROMPT,
                 generate=0 if work == "prefill" else GENERATE,
                 depth=int(depth),

@@ -13,12 +13,12 @@ from contextlib import closing
 from statistics import median
 
 from magnitude.engine.jobs import Generation
-from magnitude.engine.prefixes.cache import PrefixCache
-from magnitude.engine.request import Request, Sampling
-from magnitude.engine.state import PageStore
+from magnitude.engine.request import Request, SamplingParams
 from magnitude.engine.stepper import Stepper
-from magnitude.loading import load_model
-from magnitude.options import EngineOptions
+from magnitude.kvcache.prefix_cache import PrefixCache
+from magnitude.kvcache.state import PageStore
+from magnitude.loader.load import load_model
+from magnitude.loader.options import EngineOptions
 
 STEPS, WARM_UP = 128, 16
 
@@ -26,7 +26,9 @@ STEPS, WARM_UP = 128, 16
 def step_seconds(model_path: str, draft: str, depth: int) -> tuple[float, float, float]:
     """Of a step and of its drafting, and the tokens that it verifies."""
     with closing(load_model(model_path, EngineOptions(draft=draft))) as model:
-        stepper = Stepper(model, PrefixCache(PageStore(model.plan.pools, model.state_budget)), id)
+        stepper = Stepper(
+            model, PrefixCache(PageStore(model.executor.pools, model.state_budget)), id
+        )
         drafting = [0.0]
         if policy := stepper.policy:
 
@@ -37,7 +39,7 @@ def step_seconds(model_path: str, draft: str, depth: int) -> tuple[float, float,
 
             policy.propose, policy.tempted = propose, lambda jobs: True
         prompt = random.Random(0).choices(range(model.vocabulary), k=depth + 1)
-        request = Request(prompt=prompt, sampling=Sampling(temperature=0), ignore_eos=True)
+        request = Request(prompt=prompt, sampling=SamplingParams(temperature=0), ignore_eos=True)
         job = Generation(model, request, id, 32 * STEPS, isolated=True)
         stepper.enter([job])
         while stepper.busy and job.generated < WARM_UP:

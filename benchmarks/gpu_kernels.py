@@ -12,12 +12,12 @@ from itertools import product
 from statistics import median
 
 from magnitude import api
-from magnitude.engine.state import PageStore
+from magnitude.kvcache.state import PageStore
 from magnitude.testing.cases.case import Data
 from magnitude_plugins.backends.cuda.driver import Call, Gpu
+from magnitude_plugins.backends.cuda.executor import CudaExecutor, Machine
 from magnitude_plugins.backends.cuda.layout import packed_bytes
 from magnitude_plugins.backends.cuda.library import Library
-from magnitude_plugins.backends.cuda.plan import CudaPlan, Machine
 from magnitude_plugins.backends.cuda.program import Programs
 from magnitude_plugins.backends.cuda.source import Launch, round_up
 from magnitude_plugins.backends.cuda.weights import Tiles, load_weights
@@ -34,11 +34,11 @@ class Bench:
     def __init__(self, machine: Machine, graph: api.Graph) -> None:
         self.machine = machine
         self.programs = Programs(graph, machine.gpu.chip, K8V4)
-        self.plan = CudaPlan(graph, self.programs, machine, {})
-        self._state = PageStore(self.plan.pools, 2**40).sequence()
+        self.executor = CudaExecutor(graph, self.programs, machine, {})
+        self._state = PageStore(self.executor.pools, 2**40).sequence()
 
     def step(self, tokens: int) -> None:
-        self.plan.run([self._state.extend([i % _VOCABULARY for i in range(tokens)], 1)])
+        self.executor.run([self._state.extend([i % _VOCABULARY for i in range(tokens)], 1)])
 
     def candidates(self, rows: int, kind: str) -> list[list[Launch]]:
         """For each choice, the launches of that kind in a step, which is then the current one."""
@@ -53,7 +53,7 @@ class Bench:
         return list({each[0].source: each for each in found}.values())
 
     def calls(self, rows: int, launches: Sequence[Launch]) -> list[Call]:
-        return self.plan.calls(self.programs.body(rows), launches, rows)
+        return self.executor.calls(self.programs.body(rows), launches, rows)
 
     def microseconds(self, calls: Sequence[Call]) -> float:
         gpu = self.machine.gpu
@@ -70,7 +70,7 @@ def loaded(gpu: Gpu, outputs: Mapping[str, api.Value]) -> Iterator[Bench]:
         whole, weights = load_weights(graph, gpu, library, 4)
         resources.callback(gpu.free, whole)
         bench = Bench(Machine(gpu, library, weights), graph)
-        resources.enter_context(closing(bench.plan))
+        resources.enter_context(closing(bench.executor))
         yield bench
 
 

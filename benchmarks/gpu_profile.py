@@ -12,27 +12,27 @@ from collections import defaultdict
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
-from magnitude.engine.state import PageStore
-from magnitude.loading import load_model, tune_model
-from magnitude.options import EngineOptions
-from magnitude.plan import PageTable, Plan, Span
+from magnitude.interfaces.executor import Executor, PageTable, Span
+from magnitude.kvcache.state import PageStore
+from magnitude.loader.load import load_model, tune_model
+from magnitude.loader.options import EngineOptions
 
 if TYPE_CHECKING:
-    from magnitude_plugins.backends.cuda.plan import CudaPlan
-    from magnitude_plugins.backends.vulkan.plan import VulkanPlan
+    from magnitude_plugins.backends.cuda.executor import CudaExecutor
+    from magnitude_plugins.backends.vulkan.executor import VulkanExecutor
     from magnitude_plugins.backends.vulkan.source import Source
 
 REPEATS = 5
 Times = dict[str, list[float]]
 
 
-def deep_span(plan: Plan, depth: int, count: int) -> Span:
+def deep_span(executor: Executor, depth: int, count: int) -> Span:
     """The pages of one real step, repeated."""
-    state = PageStore(plan.pools, 2**62).sequence()
-    real = state.extend([7 * i % 1000 for i in range(plan.max_rows)], 0)
-    plan.run([real])
+    state = PageStore(executor.pools, 2**62).sequence()
+    real = state.extend([7 * i % 1000 for i in range(executor.max_rows)], 0)
+    executor.run([real])
     tables = []
-    for pool, table in zip(plan.pools, real.tables, strict=True):
+    for pool, table in zip(executor.pools, real.tables, strict=True):
         own = len(table.pages)
         pages = (depth + count) // getattr(pool.retention, "page_tokens", 2**62) + 1
         for page in range(own, pages):
@@ -42,12 +42,12 @@ def deep_span(plan: Plan, depth: int, count: int) -> Span:
     return Span([13 * i % 1000 for i in range(count)], depth, 1, tables)
 
 
-def cuda_kernels(plan: "CudaPlan", span: Span) -> tuple[float, Times]:
+def cuda_kernels(executor: "CudaExecutor", span: Span) -> tuple[float, Times]:
     """Kernels overlap, so each is charged what it adds to the step before it, where it first is."""
-    gpu, rows = plan._gpu, len(span.tokens)
-    parts = (plan._programs.body(rows), rows), (plan._programs.tail(1), 1)
-    plan.describe(parts[0][0], [span], None)
-    calls = [call for p, count in parts for call in plan.calls(p, plan._launches[p], count)]
+    gpu, rows = executor._gpu, len(span.tokens)
+    parts = (executor._programs.body(rows), rows), (executor._programs.tail(1), 1)
+    executor.describe(parts[0][0], [span], None)
+    calls = [call for p, count in parts for call in executor.calls(p, executor._launches[p], count)]
     labels = [kernel.label for program, _ in parts for kernel in program.kernels]
 
     @cache
@@ -70,16 +70,16 @@ def stage_names(source: "Source") -> str:
     return ",".join(dict.fromkeys(re.findall(r"(\w+)\(part, ", source.text))) or source.name
 
 
-def vulkan_waves(plan: "VulkanPlan", span: Span) -> tuple[float, Times]:
+def vulkan_waves(executor: "VulkanExecutor", span: Span) -> tuple[float, Times]:
     from magnitude_plugins.backends.vulkan.recording import record, seconds
 
-    gpu, rows = plan._gpu, len(span.tokens)
-    parts = (plan._programs.body(rows), rows), (plan._programs.tail(1), 1)
-    gpu.submit(plan.describe(parts[0][0], [span], None))
+    gpu, rows = executor._gpu, len(span.tokens)
+    parts = (executor._programs.body(rows), rows), (executor._programs.tail(1), 1)
+    gpu.submit(executor.describe(parts[0][0], [span], None))
     waves = [
-        (wave, plan.calls(program, [wave], count, span.start + rows))
+        (wave, executor.calls(program, [wave], count, span.start + rows))
         for program, count in parts
-        for wave in plan._waves[program]
+        for wave in executor._waves[program]
     ]
     whole = record(gpu, [call for _, calls in waves for call in calls])
     fastest = min(seconds(gpu, whole) for _ in range(REPEATS))
@@ -122,12 +122,12 @@ def main() -> None:
     for tuned in tune_model(args.model, options, args.tune).kernels if args.tune else ():
         times = f"{tuned.default_seconds * 1e6:.0f} -> {tuned.tuned_seconds * 1e6:.0f} us"
         print(tuned.name, times, dict(tuned.choice), f"of {tuned.tried}")
-    plan = load_model(args.model, options, tune=False).plan
+    executor = load_model(args.model, options, tune=False).executor
     for measurement in args.measurements:
         work, depth = measurement.split(":")
         print(measurement, end=": ")
-        count = plan.max_rows if work == "prefill" else 1
-        show(*profile(plan, deep_span(plan, int(depth), count)))
+        count = executor.max_rows if work == "prefill" else 1
+        show(*profile(executor, deep_span(executor, int(depth), count)))
 
 
 if __name__ == "__main__":

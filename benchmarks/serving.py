@@ -30,10 +30,10 @@ from typing import Any
 import psutil
 from attrs import evolve
 
-from magnitude.bench import run_benchmark
-from magnitude.engine.runner import Runner
-from magnitude.loading import load_model
-from magnitude.options import EngineOptions
+from magnitude.bench.benchmark import run_benchmark
+from magnitude.engine.core import EngineCore
+from magnitude.loader.load import load_model
+from magnitude.loader.options import EngineOptions
 
 MAGNITUDE = [sys.executable, "-m", "magnitude"]
 CHAT, RESPONSES, _ = PATHS = ("/v1/chat/completions", "/v1/responses", "/v1/messages")
@@ -116,17 +116,19 @@ def decode(args: argparse.Namespace) -> None:
     flags = ["--draft=none", "--disk-cache=off", f"--threads={args.threads}"]
     with (
         serving(args.model, flags) as (port, _),
-        Runner(load_model(args.model, EngineOptions(draft="none", threads=args.threads))) as runner,
+        EngineCore(
+            load_model(args.model, EngineOptions(draft="none", threads=args.threads))
+        ) as core,
     ):
         with closing(post(port, CHAT, STORY, 600, max_tokens=8)) as warm_up:
             depth = json.load(warm_up.getresponse())["usage"]["prompt_tokens"]
-        runner.model = evolve(runner.model, measure_bandwidth=cache(runner.model.measure_bandwidth))
+        core.model = evolve(core.model, measure_bandwidth=cache(core.model.measure_bandwidth))
         sizes = {"depth": depth, "generate": args.generate, "prompt": 0, "repeat": 1}
         rates: dict[str, list[float]] = {name: [] for name in ("bench", *PATHS)}
         for turn in range(args.rounds):
             for name in random.Random(turn).sample(list(rates), len(rates)):
                 if name == "bench":
-                    rates[name].append(run_benchmark(runner, **sizes).decode_tok_s or 0)
+                    rates[name].append(run_benchmark(core, **sizes).decode_tok_s or 0)
                 else:
                     rates[name].append(stream_rate(port, name, args.generate))
     print(f"decode tok/s, median (range) of {args.rounds}\n  bench: {summary(rates['bench'], 1)}")

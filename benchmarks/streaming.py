@@ -28,10 +28,10 @@ import psutil
 from attrs import evolve
 
 from magnitude.bench.memory import peak_device_bytes, peak_memory_bytes
-from magnitude.engine.state import PageStore
-from magnitude.loading import load_model
-from magnitude.options import EngineOptions
-from magnitude.plan import StreamingPlan
+from magnitude.interfaces.executor import StreamingPlan
+from magnitude.kvcache.state import PageStore
+from magnitude.loader.load import load_model
+from magnitude.loader.options import EngineOptions
 from magnitude.weights.formats import Floats
 
 COMPARED = 32
@@ -41,19 +41,21 @@ _PIECE = 64 << 20
 def measure(path: str, options: EngineOptions, prompt: int, steps: int) -> tuple[float, Floats]:
     """Tokens a second, after as many to warm up, and the first steps' logits."""
     with closing(load_model(path, options)) as model:
-        plan, tokens = model.plan, random.Random(0)
-        state = PageStore(plan.pools, model.state_budget).sequence()
-        counts = plan.expert_counts if isinstance(plan, StreamingPlan) else lambda: (0, 0)
+        executor, tokens = model.executor, random.Random(0)
+        state = PageStore(executor.pools, model.state_budget).sequence()
+        counts = executor.expert_counts if isinstance(executor, StreamingPlan) else lambda: (0, 0)
 
         def step(count: int) -> Floats:
             fed = tokens.choices(range(model.vocabulary), k=count)
-            return plan.run([state.extend(fed)])["logits"]
+            return executor.run([state.extend(fed)])["logits"]
 
         figures: dict[str, object] = dict(model.settings)
         for _ in range(2 if prompt else 0):
             started = time.perf_counter()
-            step(min(prompt, plan.max_rows))
-            figures["prefill"] = round(min(prompt, plan.max_rows) / (time.perf_counter() - started))
+            step(min(prompt, executor.max_rows))
+            figures["prefill"] = round(
+                min(prompt, executor.max_rows) / (time.perf_counter() - started)
+            )
         logits = np.concatenate([step(1).copy() for _ in range(COMPARED)])
         for _ in range(steps - COMPARED):
             step(1)
@@ -63,7 +65,7 @@ def measure(path: str, options: EngineOptions, prompt: int, steps: int) -> tuple
         figures["decode"] = round(rate := steps / (time.perf_counter() - started), 2)
         needed, fetched = np.subtract(counts(), before).tolist()
         figures["hit rate"] = round(1 - fetched / needed, 3) if needed else None
-        figures |= {"peak bytes": peak_memory_bytes(), "on a GPU": peak_device_bytes(plan)}
+        figures |= {"peak bytes": peak_memory_bytes(), "on a GPU": peak_device_bytes(executor)}
         print(json.dumps(figures), flush=True)
         state.release()
     return rate, logits

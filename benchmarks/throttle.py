@@ -22,7 +22,7 @@ from itertools import pairwise
 import psutil
 
 from benchmarks.serving import serving, summary
-from magnitude.client import ask
+from magnitude.utils.client import ask
 
 LEVELS = (0.75, 0.5, 0.25, 0.1)
 SETTLING_SECONDS = 0.3

@@ -4,6 +4,7 @@ import os
 from typing import TYPE_CHECKING
 
 from magnitude.errors import (
+    BusyError,
     CheckpointError,
     ContextOverflowError,
     InsufficientMemoryError,
@@ -14,8 +15,7 @@ from magnitude.errors import (
 )
 
 if TYPE_CHECKING:
-    from magnitude.engine.engine import Completion, Engine
-    from magnitude.engine.request import BusyError
+    from magnitude.llm import Completion, Engine
 
 __all__ = [
     "BusyError",
@@ -30,13 +30,6 @@ __all__ = [
     "UnsupportedError",
     "load",
 ]
-
-# Imported on first use, so that commands and plugins that need none of them start quickly.
-_DEFERRED = {
-    "BusyError": "magnitude.engine.request",
-    "Completion": "magnitude.engine.engine",
-    "Engine": "magnitude.engine.engine",
-}
 
 
 def load(
@@ -56,9 +49,9 @@ def load(
 
     The options are those of the command line. Close the engine, or use it in a `with` block.
     """
-    from magnitude.engine.engine import Engine
-    from magnitude.loading import load_model
-    from magnitude.options import EngineOptions
+    from magnitude.llm import Engine
+    from magnitude.loader.load import load_model
+    from magnitude.loader.options import EngineOptions
 
     options = EngineOptions(
         backend=backend,
@@ -75,11 +68,12 @@ def load(
 
 
 def __getattr__(name: str) -> object:
-    if name not in _DEFERRED:
+    # These are imported on first use, so that commands and plugins start quickly.
+    if name not in ("Completion", "Engine"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from importlib import import_module
+    from magnitude import llm
 
-    return getattr(import_module(_DEFERRED[name]), name)
+    return getattr(llm, name)
 
 
 def __dir__() -> list[str]:

@@ -21,6 +21,10 @@ class InsufficientMemoryError(MagnitudeError):
     """A model or a request does not fit in the memory allowed."""
 
 
+class BusyError(MagnitudeError):
+    """The queue is full. The same request may succeed later."""
+
+
 class RequestError(MagnitudeError, ValueError):
     """A request is malformed. `param` names the field at fault, where there is one."""
 

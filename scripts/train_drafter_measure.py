@@ -12,11 +12,11 @@ from itertools import pairwise
 from unittest import mock
 
 from magnitude.engine import stepper
-from magnitude.engine.engine import Engine
 from magnitude.engine.speculation.passes import run_passes
 from magnitude.engine.speculation.policy import Policy
-from magnitude.loading import load_model
-from magnitude.options import EngineOptions
+from magnitude.llm import Engine
+from magnitude.loader.load import load_model
+from magnitude.loader.options import EngineOptions
 
 PROMPTS = (
     "Why do leaves change colour in autumn?",
@@ -37,7 +37,7 @@ PROMPTS = (
     "Suggest a name and a slogan for a bakery, and say why they work.",
     "How do vaccines train the immune system?",
     "Write a JavaScript function that counts the words in a string.",
-    "Plan a rainy Saturday for two children and a dog.",
+    "Executor a rainy Saturday for two children and a dog.",
     "Is it ever right to break a promise?",
     "How do I undo my last commit in git?",
     "Describe the surface of Mars.",
@@ -62,7 +62,7 @@ class WholeBlocks(Policy):
         if not job.generated:
             return {}
         self.starts.append(job.generated)
-        (rows,) = run_passes(self.model, [(job.task.state, job.task.tokens[-1])], 1)
+        (rows,) = run_passes(self.model, [(job.sequence.state, job.sequence.tokens[-1])], 1)
         tokens = rows["tokens"].ravel().astype(int).tolist()[: job.room - 1]
         return {job: tokens} if tokens else {}
 

@@ -3,13 +3,13 @@ states that it had while writing them. No prompt comes from anywhere else."""
 
 import torch
 
-from magnitude import choosing
 from magnitude.api import Graph, concat
-from magnitude.checkpoint import open_checkpoint
-from magnitude.engine.state import PageStore
-from magnitude.options import EngineOptions
-from magnitude.outline import Outline
-from magnitude.registry import installed
+from magnitude.catalog.resolve import open_checkpoint
+from magnitude.interfaces.registry import installed
+from magnitude.kvcache.state import PageStore
+from magnitude.loader import selection
+from magnitude.loader.model_spec import Outline
+from magnitude.loader.options import EngineOptions
 
 OPENING = (
     "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face"
@@ -29,10 +29,10 @@ def write_chats(model, taps, count):
     target = outline.target
     tapped = concat([*(target.taps.layers[tap] for tap in taps), target.taps.hidden])
     graph = Graph({"logits": target.built["logits"], "states": tapped}, target.context)
-    _, device = choosing.open_device(installed(), options)
+    _, device = selection.open_device(installed(), options)
     outline.encode_weights(device.threads)
-    plan = device.load(graph).plan(choosing.kv_format(device, options.kv), {})
-    store = PageStore(plan.pools, 2**62)
+    executor = device.load(graph).compile(selection.kv_format(device, options.kv), {})
+    store = PageStore(executor.pools, 2**62)
 
     tokenizer = outline.checkpoint.load_tokenizer()
     opening, turn_end = tokenizer.encode(OPENING), tokenizer.token_id("<|im_end|>")
@@ -40,7 +40,7 @@ def write_chats(model, taps, count):
     tokens[:, : len(opening)] = torch.tensor(opening)
     states = torch.empty(count, LENGTH, tapped.width, dtype=torch.bfloat16)
     shared = store.sequence()
-    first = plan.run([shared.extend(opening[:-1], outputs=len(opening) - 1)])
+    first = executor.run([shared.extend(opening[:-1], outputs=len(opening) - 1)])
     states[:, : len(opening) - 1] = torch.from_numpy(first["states"])
 
     for done in range(0, count, TOGETHER):
@@ -48,7 +48,7 @@ def write_chats(model, taps, count):
         sequences = [shared.fork() for _ in chats]
         for at in range(shared.length, LENGTH):
             newest = chats[:, at].tolist()
-            step = plan.run([s.extend([t]) for s, t in zip(sequences, newest, strict=True)])
+            step = executor.run([s.extend([t]) for s, t in zip(sequences, newest, strict=True)])
             kept[:, at] = torch.from_numpy(step["states"])
             asking = (chats == turn_end).sum(1, keepdim=True) % 2 == 1
             temperature = torch.where(asking, USER_TEMPERATURE, ASSISTANT_TEMPERATURE)

@@ -9,21 +9,21 @@ from queue import SimpleQueue
 
 from magnitude.bench.memory import peak_device_bytes, peak_memory_bytes
 from magnitude.bench.result import BenchResult
+from magnitude.engine.core import EngineCore, Stats
 from magnitude.engine.jobs import Generation, Prefix
-from magnitude.engine.request import Delta, Request, Sampling
-from magnitude.engine.runner import Runner, Stats
-from magnitude.engine.state import sequence_bytes
-from magnitude.engine.waiting import receive
+from magnitude.engine.model import LoadedModel
+from magnitude.engine.request import Delta, Request, SamplingParams
+from magnitude.engine.stream import receive
 from magnitude.errors import InsufficientMemoryError, MagnitudeError, OptionError
 from magnitude.graph.state import Recurrent, Window
-from magnitude.model import LoadedModel
-from magnitude.report import progress, size_text
+from magnitude.kvcache.state import sequence_bytes
+from magnitude.utils.log import progress, size_text
 
 WARM_UP_STEPS = 4
 
 
 def run_benchmark(
-    runner: Runner,
+    core: EngineCore,
     *,
     prompt: int = 512,
     generate: int = 64,
@@ -31,28 +31,28 @@ def run_benchmark(
     parallel: int = 1,
     repeat: int = 3,
 ) -> BenchResult:
-    """Measure an otherwise idle runner. A `prompt` or `generate` of 0 skips that test."""
+    """Measure an otherwise idle core. A `prompt` or `generate` of 0 skips that test."""
     _check_counts(0, prompt=prompt, generate=generate, depth=depth)
     _check_counts(1, parallel=parallel, repeat=repeat)
     if not (prompt or generate):
         raise OptionError("prompt and generate are both 0, which leaves nothing to measure")
-    _check_fit(runner, depth, max(prompt, generate), parallel)
+    _check_fit(core, depth, max(prompt, generate), parallel)
 
-    model = runner.model
+    model = core.model
     prefill: list[float] = []
     decode: list[float] = []
     hit_rate = None
-    sequences = _Sequences(runner, parallel)
+    sequences = _Sequences(core, parallel)
     try:
         sequences.deepen(depth)
         if prompt:
-            sequences.time(min(prompt, model.plan.max_rows), 1)
+            sequences.time(min(prompt, model.executor.max_rows), 1)
             prefill = [parallel * prompt / sequences.time(prompt, 1) for _ in range(repeat)]
         if generate:
             sequences.time(1, min(generate, WARM_UP_STEPS))
-            before = runner.stats()
+            before = core.stats()
             decode = [parallel * generate / sequences.time(1, generate) for _ in range(repeat)]
-            hit_rate = _hit_rate(before, runner.stats())
+            hit_rate = _hit_rate(before, core.stats())
     finally:
         sequences.release()
 
@@ -78,7 +78,7 @@ def run_benchmark(
         prefill_samples=prefill,
         decode_samples=decode,
         peak_memory_bytes=peak,
-        peak_device_bytes=peak_device_bytes(model.plan),
+        peak_device_bytes=peak_device_bytes(model.executor),
         bandwidth_bytes_s=bandwidth,
         bandwidth_share=share,
         expert_hit_rate=hit_rate,
@@ -93,15 +93,15 @@ def _hit_rate(before: Stats, after: Stats) -> float | None:
 class _Sequences:
     """Parallel sequences, each with its own cached prefix that every run starts from."""
 
-    def __init__(self, runner: Runner, count: int) -> None:
-        self._runner = runner
+    def __init__(self, core: EngineCore, count: int) -> None:
+        self._core = core
         self._prefixes: list[Prefix | None] = [None] * count
         self._random = random.Random(0)
 
     def deepen(self, depth: int) -> None:
         if not depth:
             return
-        rows = self._runner.model.plan.max_rows
+        rows = self._core.model.executor.max_rows
         chunks = [min(rows, depth - start) for start in range(0, depth, rows)]
         with progress(f"Caching {depth} tokens", depth * len(self._prefixes)) as advance:
             for index in range(len(self._prefixes)):
@@ -110,20 +110,20 @@ class _Sequences:
                     _, (job,) = self._run([shorter], chunk, 1, keep_prefix=True)
                     self._prefixes[index] = job.prefix
                     if shorter:
-                        self._runner.release(shorter)
+                        self._core.release(shorter)
                     advance(chunk)
 
     def time(self, new_tokens: int, steps: int) -> float:
         """Seconds for all sequences to read `new_tokens` and sample `steps` tokens."""
-        preemptions = self._runner.preemptions
+        preemptions = self._core.preemptions
         seconds, _ = self._run(self._prefixes, new_tokens, steps)
-        if self._runner.preemptions != preemptions:
+        if self._core.preemptions != preemptions:
             raise InsufficientMemoryError("memory ran out: lower depth or parallel")
         return seconds
 
     def release(self) -> None:
         for prefix in filter(None, self._prefixes):
-            self._runner.release(prefix)
+            self._core.release(prefix)
 
     def _run(
         self,
@@ -132,7 +132,7 @@ class _Sequences:
         steps: int,
         keep_prefix: bool = False,
     ) -> tuple[float, list[Generation]]:
-        model = self._runner.model
+        model = self._core.model
         ended: SimpleQueue[float | MagnitudeError] = SimpleQueue()
 
         def listen(event: Delta | MagnitudeError) -> None:
@@ -146,7 +146,7 @@ class _Sequences:
             new = self._random.choices(range(model.vocabulary), k=new_tokens)
             request = Request(
                 prompt=[*origin.tokens, *new] if origin else new,
-                sampling=Sampling(temperature=0),
+                sampling=SamplingParams(temperature=0),
                 ignore_eos=True,
             )
             jobs.append(
@@ -159,7 +159,7 @@ class _Sequences:
             )
         try:
             started = time.perf_counter()
-            self._runner.start(jobs)
+            self._core.start(jobs)
             return max(receive(ended) for _ in jobs) - started, jobs
         finally:
             for job in jobs:
@@ -172,20 +172,20 @@ def _check_counts(low: int, **counts: int) -> None:
             raise OptionError(f"{name} must be a whole number of at least {low}, not {count!r}")
 
 
-def _check_fit(runner: Runner, depth: int, added: int, parallel: int) -> None:
-    model = runner.model
-    plan = model.plan
+def _check_fit(core: EngineCore, depth: int, added: int, parallel: int) -> None:
+    model = core.model
+    executor = model.executor
     if depth + added > model.context:
         raise OptionError(
             f"a depth of {depth} and {added} more tokens do not fit the context of {model.context}"
         )
-    most = min(plan.max_rows, plan.max_outputs, runner.max_requests)
+    most = min(executor.max_rows, executor.max_outputs, core.max_requests)
     if parallel > most:
         raise OptionError(f"parallel is {parallel}, but at most {most} sequences run in one step")
-    groups = [(pool.retention, pool.page_bytes) for pool in plan.pools]
+    groups = [(pool.retention, pool.page_bytes) for pool in executor.pools]
     needed = parallel * (
-        sequence_bytes(groups, depth, plan.max_rows)
-        + sequence_bytes(groups, depth + added, plan.max_rows, shared=depth)
+        sequence_bytes(groups, depth, executor.max_rows)
+        + sequence_bytes(groups, depth + added, executor.max_rows, shared=depth)
     )
     if needed > model.state_budget:
         raise InsufficientMemoryError(
@@ -197,7 +197,7 @@ def _check_fit(runner: Runner, depth: int, added: int, parallel: int) -> None:
 def _state_bytes_read(model: LoadedModel, tokens: float) -> float:
     """By one decode step of one sequence that has this many tokens."""
     total = 0.0
-    for pool in model.plan.pools:
+    for pool in model.executor.pools:
         retention = pool.retention
         if isinstance(retention, Recurrent):
             total += pool.page_bytes

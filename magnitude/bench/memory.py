@@ -6,12 +6,12 @@ from pathlib import Path
 
 import psutil
 
-from magnitude.plan import Plan
+from magnitude.interfaces.executor import Executor
 
 
-def peak_device_bytes(plan: Plan) -> int | None:
-    """Only a plan whose device has memory of its own tells this."""
-    return getattr(plan, "peak_device_bytes", None)
+def peak_device_bytes(executor: Executor) -> int | None:
+    """Only an executor whose device has memory of its own tells this."""
+    return getattr(executor, "peak_device_bytes", None)
 
 
 def peak_memory_bytes() -> int:

@@ -10,18 +10,20 @@ from pathlib import Path
 import platformdirs
 from attrs import evolve, frozen
 
-from magnitude import storage
 from magnitude.catalog.entry import AssignedDrafter, Entry, Files, Variant
 from magnitude.catalog.file import CatalogFile, read_catalog
 from magnitude.catalog.schema import plain
 from magnitude.checkpoint.base import Checkpoint
-from magnitude.checkpoint.hub_cache import cached_entry
+from magnitude.checkpoint.hub.cache import cached_entry
 from magnitude.checkpoint.opening import HubModel, open_entry, open_hub
 from magnitude.errors import CheckpointError, MagnitudeError
-from magnitude.registry import installed
-from magnitude.report import notice
+from magnitude.interfaces.registry import installed
+from magnitude.utils import storage
+from magnitude.utils.log import notice
 
-BUILT_IN = Path(__file__).with_name("catalog.yaml")
+# A wheel has a copy beside this file, and a clone has the original at its root.
+_PACKAGED = Path(__file__).with_name("catalog.yaml")
+BUILT_IN = _PACKAGED if _PACKAGED.exists() else _PACKAGED.parents[2] / _PACKAGED.name
 
 
 def user_folder() -> Path:

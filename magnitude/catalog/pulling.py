@@ -6,18 +6,19 @@ from pathlib import Path
 from attrs import evolve
 
 from magnitude.catalog.lookup import Listed
+from magnitude.catalog.resolve import find_remote
 from magnitude.checkpoint import layout
 from magnitude.checkpoint.base import Checkpoint
-from magnitude.checkpoint.hub import Download, check_space
-from magnitude.checkpoint.hub_cache import blob_of, cached_entry, lacks_settings, repo_folder
-from magnitude.checkpoint.hub_record import Record
-from magnitude.checkpoint.hub_transfer import is_intact
-from magnitude.checkpoint.opening import HubModel, find_remote, open_hub
-from magnitude.checkpoint.safetensors import weight_names
-from magnitude.drafter import TextDrafter
+from magnitude.checkpoint.hub.cache import blob_of, cached_entry, lacks_settings, repo_folder
+from magnitude.checkpoint.hub.download import Download, check_space
+from magnitude.checkpoint.hub.record import Record
+from magnitude.checkpoint.hub.transfer import is_intact
+from magnitude.checkpoint.opening import HubModel, open_hub
+from magnitude.checkpoint.safetensors.reader import weight_names
 from magnitude.errors import CheckpointError
-from magnitude.registry import installed
-from magnitude.report import notice, progress
+from magnitude.interfaces.drafter import TextDrafter
+from magnitude.interfaces.registry import installed
+from magnitude.utils.log import notice, progress
 
 
 def pull(model: str, draft: str = "auto", skip_drafter: bool = False) -> Checkpoint:

@@ -9,11 +9,12 @@ from attrs import define, field
 
 from magnitude.catalog.entry import Files
 from magnitude.catalog.lookup import Catalog, Listed
+from magnitude.catalog.resolve import find_remote
 from magnitude.checkpoint import layout
-from magnitude.checkpoint.hub_cache import blob_of, cache_root, main_commit, repo_folder
-from magnitude.checkpoint.hub_choice import candidates, matching
-from magnitude.checkpoint.hub_record import Record
-from magnitude.checkpoint.opening import HubModel, find_remote
+from magnitude.checkpoint.hub.cache import blob_of, cache_root, main_commit, repo_folder
+from magnitude.checkpoint.hub.record import Record
+from magnitude.checkpoint.hub.variants import candidates, matching
+from magnitude.checkpoint.opening import HubModel
 from magnitude.errors import CheckpointError
 
 

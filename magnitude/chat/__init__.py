@@ -1,5 +1,1 @@
-"""Turns a conversation into the tokens that a model was trained to answer, and reads its reply."""
-
-from magnitude.chat.format import ChatFormat, Prompt
-
-__all__ = ["ChatFormat", "Prompt"]
+"""Turns a conversation into a prompt, and the reply into reasoning, answer and tool calls."""

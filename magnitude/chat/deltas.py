@@ -8,9 +8,9 @@ from attrs import frozen
 
 from magnitude.chat.conversation import Answer, CallStart, Reasoning
 from magnitude.chat.guide import ReplyDelta
-from magnitude.chat.validation import BreachError, ReplyCheck
+from magnitude.chat.json_schema.validation import BreachError, ReplyCheck
 from magnitude.engine.request import Delta
-from magnitude.engine.waiting import Stream
+from magnitude.engine.stream import Stream
 
 
 @frozen(kw_only=True)

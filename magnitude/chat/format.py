@@ -8,28 +8,28 @@ from typing import TYPE_CHECKING, Literal
 
 from attrs import evolve, frozen
 
-from magnitude.chat.boundaries import boundaries_of
-from magnitude.chat.budget import DEFAULT_BUDGET, Budget, budget_of
-from magnitude.chat.constraint import Constraint, Constraints, Wanted
-from magnitude.chat.control import ControlTokens, added_tokens
 from magnitude.chat.conversation import Conversation, Tool
-from magnitude.chat.dialect import Dialect
-from magnitude.chat.encoding import PromptEncoder
 from magnitude.chat.expectation import Expectation
+from magnitude.chat.grammar.constraint import Constraint, Constraints, Wanted
 from magnitude.chat.guide import ReplyGuide, ReplyTokens
-from magnitude.chat.history import History
-from magnitude.chat.length import PIECE, refuse_far_too_long
-from magnitude.chat.relaxing import ANY_OBJECT, closed
-from magnitude.chat.reply_syntax import ReplySyntax, reply_syntax
-from magnitude.chat.schema import Schema
+from magnitude.chat.json_schema.relaxing import ANY_OBJECT, closed
+from magnitude.chat.json_schema.types import Schema
+from magnitude.chat.json_schema.validation import Promise, ReplyCheck, Validator, promise_of
+from magnitude.chat.model import UnloadedModel
+from magnitude.chat.prompt.boundaries import boundaries_of
+from magnitude.chat.prompt.control_tokens import ControlTokens, added_tokens
+from magnitude.chat.prompt.encoding import PromptEncoder
+from magnitude.chat.prompt.history import History
+from magnitude.chat.prompt.length import PIECE, refuse_far_too_long
+from magnitude.chat.reasoning_budget import DEFAULT_BUDGET, Budget, budget_of
 from magnitude.chat.syntax import SPACE, Calls, Section
-from magnitude.chat.template import ChatTemplate
-from magnitude.chat.validation import Promise, ReplyCheck, Validator, promise_of
+from magnitude.chat.template.dialect import Dialect
+from magnitude.chat.template.reply_syntax import ReplySyntax, reply_syntax
+from magnitude.chat.template.sandbox import ChatTemplate
+from magnitude.engine.model import LoadedModel
 from magnitude.engine.request import Request
 from magnitude.errors import CheckpointError, ContextOverflowError, RequestError
-from magnitude.model import LoadedModel
-from magnitude.report import notice
-from magnitude.unloaded import UnloadedModel
+from magnitude.utils.log import notice
 
 if TYPE_CHECKING:
     from magnitude.checkpoint.tokenizer import Tokenizer

@@ -8,13 +8,13 @@ import numpy as np
 from attrs import frozen
 from numpy.typing import NDArray
 
-from magnitude.chat.budget import Budget
-from magnitude.chat.constraint import Constraint
 from magnitude.chat.conversation import Part
 from magnitude.chat.expectation import Expectation
-from magnitude.chat.parser import ReplyParser
+from magnitude.chat.grammar.constraint import Constraint
+from magnitude.chat.parsing.parser import ReplyParser
+from magnitude.chat.reasoning_budget import Budget
+from magnitude.engine.detokenizer import Detokenizer
 from magnitude.engine.request import Delta, FinishReason, Request, TokenLogprob
-from magnitude.engine.text import Detokenizer
 
 if TYPE_CHECKING:
     from magnitude.checkpoint.tokenizer import Tokenizer

@@ -7,7 +7,7 @@ from typing import Any
 
 from attrs import frozen
 
-from magnitude.architecture import ANY, SLOT, CallSyntax
+from magnitude.interfaces.architecture import ANY, SLOT, CallSyntax
 
 SPACE = " \t\r\n"
 MARKERS = "\ud800-\udfff"

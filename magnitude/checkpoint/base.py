@@ -49,7 +49,7 @@ class Checkpoint:
     stop_tokens: frozenset[int]
     """Every end-of-sequence or end-of-turn id that the checkpoint's settings declare."""
     sampling: Mapping[str, float]
-    """The publisher's defaults, keyed by the field names of `Sampling`."""
+    """The publisher's defaults, keyed by the field names of `SamplingParams`."""
     suppressed_tokens: frozenset[int] = frozenset()
     """Ids that the publisher says must never be generated."""
     tool_template: str | None = field(default=None, repr=False)

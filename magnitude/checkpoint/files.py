@@ -16,8 +16,8 @@ from attrs import frozen
 
 from magnitude.checkpoint.base import StoredTensor
 from magnitude.errors import CheckpointError
-from magnitude.report import size_text
-from magnitude.storage import digest
+from magnitude.utils.log import size_text
+from magnitude.utils.storage import digest
 from magnitude.weights.formats import Bytes
 from magnitude.weights.tensor import RowReader
 

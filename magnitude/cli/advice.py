@@ -2,16 +2,16 @@
 
 import sys
 
-from magnitude.assessment.models import assess
-from magnitude.assessment.recommending import recommend
-from magnitude.assessment.results import Estimate
 from magnitude.catalog.entry import AssignedDrafter
 from magnitude.catalog.lookup import Catalog
 from magnitude.catalog.pulling import pull
-from magnitude.checkpoint.hub import fetch
+from magnitude.checkpoint.hub.download import fetch
 from magnitude.errors import CheckpointError
-from magnitude.options import EngineOptions
-from magnitude.report import notice, size_text
+from magnitude.estimates.models import assess
+from magnitude.estimates.recommendation import recommend
+from magnitude.estimates.results import Estimate
+from magnitude.loader.options import EngineOptions
+from magnitude.utils.log import notice, size_text
 
 
 def first_model(options: EngineOptions) -> tuple[list[str], EngineOptions]:

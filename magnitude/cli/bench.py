@@ -13,11 +13,11 @@ from magnitude.cli.lists import names, token_counts
 from magnitude.cli.prompt import saved
 from magnitude.cli.terminal import write, write_table
 from magnitude.errors import OptionError
-from magnitude.options import EngineOptions
-from magnitude.report import size_text
+from magnitude.loader.options import EngineOptions
+from magnitude.utils.log import size_text
 
 if TYPE_CHECKING:
-    from magnitude.bench import BenchResult
+    from magnitude.bench.result import BenchResult
 
 
 _RANDOM_ONLY = ("prompt", "depth", "parallel")
@@ -63,23 +63,23 @@ def bench(
         if (source := command.get_parameter_source(name)) and source.name != "DEFAULT":
             raise OptionError(f"--{name} {'does not go with' if text else 'needs'} --text FILE")
     if not text:
-        from magnitude.bench import run_benchmark
-        from magnitude.engine.runner import Runner
-        from magnitude.loading import load_model
+        from magnitude.bench.benchmark import run_benchmark
+        from magnitude.engine.core import EngineCore
+        from magnitude.loader.load import load_model
 
         counts = {"prompt": prompt, "generate": generate, "depth": depth, "parallel": parallel}
-        with Runner(load_model(model, options)) as runner:
-            result = run_benchmark(runner, **counts, repeat=repeat)
+        with EngineCore(load_model(model, options)) as core:
+            result = run_benchmark(core, **counts, repeat=repeat)
         if as_json:
             write(json.dumps(result.as_json()) + "\n")
         else:
             write_table(_rows(result), align="<<")
         return
 
+    from magnitude.bench.serving import plot as plotting
+    from magnitude.bench.serving.compare import Programme, compare
+    from magnitude.bench.serving.workloads import Sizes
     from magnitude.cli.comparison import write_comparison
-    from magnitude.comparison import plot as plotting
-    from magnitude.comparison.compare import Programme, compare
-    from magnitude.comparison.workloads import Sizes
 
     programme = Programme(
         tasks=names(tasks),

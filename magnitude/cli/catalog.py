@@ -8,7 +8,7 @@ from typer import Argument, Exit, Option, Typer
 
 from magnitude.cli.terminal import write
 from magnitude.errors import OptionError
-from magnitude.report import notice
+from magnitude.utils.log import notice
 
 if TYPE_CHECKING:
     from magnitude.checkpoint.opening import HubModel
@@ -32,10 +32,10 @@ def add(
     ] = False,
 ) -> None:
     """Draft an entry from the hub's metadata and file headers, without downloading weights."""
-    from magnitude.catalog.describing import as_name, describe
     from magnitude.catalog.entry import NAME, NAME_RULE
     from magnitude.catalog.file import catalog_text
     from magnitude.catalog.lookup import Catalog, user_folder
+    from magnitude.loader.catalog_entry import as_name, describe
 
     model, drafter = _repository(repo), _repository(draft) if draft else None
     id = id or as_name(model.repo.partition("/")[2]).removesuffix("-gguf")
@@ -65,7 +65,7 @@ def check(
     as_json: Annotated[bool, Option("--json", help="Print a JSON list.")] = False,
 ) -> None:
     """Show the line and cause of each mistake in catalog files."""
-    from magnitude.catalog.checking import online_mistakes
+    from magnitude.catalog.check import online_mistakes
     from magnitude.catalog.file import read_catalog
     from magnitude.catalog.lookup import catalog_paths
 

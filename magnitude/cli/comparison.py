@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from magnitude.bench.serving.result import Comparison, Spread
 from magnitude.cli.terminal import write, write_table
-from magnitude.comparison.result import Comparison, Spread
 
 Column = tuple[str, str, Callable[[Spread], str]]
 

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, BadParameter, Exit, Option
 
 from magnitude.cli.terminal import write
-from magnitude.report import log
+from magnitude.utils.log import log
 
 
 class AgentName(StrEnum):
@@ -40,10 +40,10 @@ def connect(
     """Start a coding agent on the running server's model."""
     if save + undo + bool(arguments) > 1:
         raise BadParameter("choose one of --save, --undo and arguments for the agent")
-    from magnitude.client import KEY_VARIABLE
     from magnitude.connect import launching, saving
     from magnitude.connect.agents import AGENTS
     from magnitude.connect.target import discover
+    from magnitude.utils.client import KEY_VARIABLE
 
     agent = AGENTS[name]
     if undo:

@@ -3,34 +3,34 @@
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 
-from magnitude.chat import ChatFormat
 from magnitude.chat.conversation import Conversation, Message
 from magnitude.chat.deltas import ChatDelta, ChatStream, DeltaReader
-from magnitude.chat.length import encode_raw
+from magnitude.chat.format import ChatFormat
+from magnitude.chat.prompt.length import encode_raw
 from magnitude.cli.terminal import write, write_aside
-from magnitude.engine.request import Delta, Request, Sampling
-from magnitude.engine.runner import Runner
+from magnitude.engine.core import EngineCore
+from magnitude.engine.request import Delta, Request, SamplingParams
 from magnitude.errors import OptionError, UnsupportedError
-from magnitude.report import notice
+from magnitude.utils.log import notice
 
 
 class Dialogue:
     def __init__(
         self,
-        runner: Runner,
-        sampling: Sampling,
+        core: EngineCore,
+        sampling: SamplingParams,
         max_tokens: int | None,
         system: str | None,
         thinking: bool | None,
     ) -> None:
-        model = runner.model
+        model = core.model
         if model.tokenizer is None:
             raise UnsupportedError(f"{model.name} has no tokenizer, so it cannot read text")
         if not model.chat_template:
             if system is not None:
                 raise OptionError(f"--system needs a chat template, and {model.name} has none")
             notice(f"{model.name} has no chat template, so it continues the text it is given")
-        self._runner = runner
+        self._core = core
         self._tokenizer = model.tokenizer
         self._format = ChatFormat(model) if model.chat_template else None
         self._sampling = sampling
@@ -41,15 +41,15 @@ class Dialogue:
     def answer(self, text: str) -> None:
         """Writes the answer as it comes. A turn that fails or is interrupted is forgotten."""
         if self._format is None:
-            tokens = encode_raw(text, self._tokenizer, self._runner.model.context)
-            with closing(self._runner.stream(self._request(tokens))) as deltas:
+            tokens = encode_raw(text, self._tokenizer, self._core.model.context)
+            with closing(self._core.stream(self._request(tokens))) as deltas:
                 self._show(deltas)
             return
         messages = [*self._history, Message("user", text)]
         prompt = self._format.prepare(Conversation(messages=messages, thinking=self._thinking))
         request = prompt.guiding(self._request(prompt.tokens))
         reader = DeltaReader(prompt.check())
-        with closing(ChatStream(self._runner.stream(request), reader)) as reply:
+        with closing(ChatStream(self._core.stream(request), reader)) as reply:
             self._history = [*messages, self._show(reply)]
 
     def _request(self, prompt: Sequence[int]) -> Request:
@@ -68,5 +68,5 @@ class Dialogue:
             generated += len(delta.tokens)
         write("" if text.endswith("\n") else "\n")
         if delta.finish_reason == "length" and generated != self._max_tokens:
-            notice(f"the answer filled the context of {self._runner.model.context} tokens")
+            notice(f"the answer filled the context of {self._core.model.context} tokens")
         return Message("assistant", text, reasoning or None)

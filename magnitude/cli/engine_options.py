@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from magnitude.options import EngineOptions
+from magnitude.loader.options import EngineOptions
 
 Model = Annotated[
     str,

@@ -12,10 +12,10 @@ from magnitude.cli import prompt
 from magnitude.cli.engine_options import Model
 from magnitude.cli.lists import names, token_counts
 from magnitude.cli.terminal import write, write_table
-from magnitude.options import EngineOptions
+from magnitude.loader.options import EngineOptions
 
 if TYPE_CHECKING:
-    from magnitude.evaluation.summary import Divergence, Retrieval
+    from magnitude.bench.evaluation.summary import Divergence, Retrieval
 
 Row = Sequence[str]
 
@@ -40,7 +40,7 @@ def evaluate(
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Measure what a cache or weight format costs in quality, against 16 bits."""
-    from magnitude.evaluation import evaluate
+    from magnitude.bench.evaluation import evaluate
 
     exam = evaluate.Exam(
         text=prompt.saved(text) if text else None,

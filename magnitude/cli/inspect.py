@@ -8,11 +8,11 @@ from typer import Option
 
 from magnitude.cli.engine_options import Model
 from magnitude.cli.terminal import write, write_table
-from magnitude.options import EngineOptions
-from magnitude.report import size_text
+from magnitude.loader.options import EngineOptions
+from magnitude.utils.log import size_text
 
 if TYPE_CHECKING:
-    from magnitude.inspection import Inspection
+    from magnitude.loader.inspection import Inspection
 
 
 def inspect(
@@ -21,7 +21,7 @@ def inspect(
     as_json: Annotated[bool, Option("--json", help="Print a JSON object.")] = False,
 ) -> None:
     """Show what a model holds and needs, without reading or downloading its weights."""
-    from magnitude.inspection import inspect_model
+    from magnitude.loader.inspection import inspect_model
 
     found = inspect_model(model, chat_template=options.chat_template)
     if as_json:

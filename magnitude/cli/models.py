@@ -8,11 +8,11 @@ from attrs import asdict, evolve
 from typer import Option
 
 from magnitude.cli.terminal import write, write_table
-from magnitude.options import MACHINES, EngineOptions
-from magnitude.report import size_text
+from magnitude.loader.options import MACHINES, EngineOptions
+from magnitude.utils.log import size_text
 
 if TYPE_CHECKING:
-    from magnitude.assessment.results import Assessment, Estimate
+    from magnitude.estimates.results import Assessment, Estimate
 
 _KINDS = {"cpu": "processor", "integrated": "GPU, shared memory", "discrete": "GPU"}
 _UNKNOWN = "-"
@@ -26,7 +26,7 @@ def hardware(
     as_json: Annotated[bool, Option("--json", help="Print a JSON list.")] = False,
 ) -> None:
     """List this computer's devices, with their usable memory and measured bandwidth."""
-    from magnitude.assessment.hardware import list_devices
+    from magnitude.estimates.hardware import list_devices
 
     devices = list_devices(options, again=measure)
     if as_json:
@@ -56,12 +56,12 @@ def models(
     as_json: Annotated[bool, Option("--json", help="Print a JSON object.")] = False,
 ) -> None:
     """Show which models fit this computer and how fast they would run, and recommend one."""
-    from magnitude.assessment.models import assess
+    from magnitude.estimates.models import assess
 
     options = evolve(options, context=context)
     seats = None
     if options.devices == MACHINES:
-        from magnitude.assessment.machines import gather_seats
+        from magnitude.estimates.machines import gather_seats
 
         if not (seats := gather_seats(options)):
             return

@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from magnitude.report import log, notice
+from magnitude.utils.log import log, notice
 
 PATIENCE_SECONDS = 5
 

@@ -10,7 +10,7 @@ from magnitude.cli.terminal import write, write_table
 
 def plugins(as_json: Annotated[bool, Option("--json", help="Print a JSON list.")] = False) -> None:
     """List the installed plugins and what each provides."""
-    from magnitude.registry import installed
+    from magnitude.interfaces.registry import installed
 
     found = installed().plugins
     if as_json:

@@ -8,8 +8,8 @@ from typer import Argument, Option
 
 from magnitude.cli.terminal import write
 from magnitude.errors import MagnitudeError
-from magnitude.options import EngineOptions
-from magnitude.report import notice, size_text
+from magnitude.loader.options import EngineOptions
+from magnitude.utils.log import notice, size_text
 
 Remote = Annotated[
     str,
@@ -27,9 +27,9 @@ def pull(
     ] = True,
 ) -> None:
     """Download, verify and tune a model and its drafter, so that they work offline."""
-    from magnitude.assessment.downloads import skips_drafter, warn_if_too_large
     from magnitude.catalog import pulling
-    from magnitude.loading import load_model
+    from magnitude.estimates.downloads import skips_drafter, warn_if_too_large
+    from magnitude.loader.load import load_model
 
     warn_if_too_large(model, options)
     try:

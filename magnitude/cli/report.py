@@ -12,12 +12,12 @@ from typer import Option
 from magnitude.cli.engine_options import Model
 from magnitude.cli.terminal import write
 from magnitude.errors import MagnitudeError, OptionError, UnsupportedError
-from magnitude.options import EngineOptions
-from magnitude.report import log, progress, size_text
+from magnitude.loader.options import EngineOptions
+from magnitude.utils.log import log, progress, size_text
 
 if TYPE_CHECKING:
-    from magnitude.backend import Backend
     from magnitude.checkpoint.base import Checkpoint
+    from magnitude.interfaces.backend import Backend
 
 REPEAT = 3
 
@@ -37,12 +37,12 @@ def report(
     """Check this computer's backend, measure it, and print a report to send in."""
     from importlib.metadata import version
 
-    from magnitude.backend import Backend
-    from magnitude.checkpoint import open_checkpoint
-    from magnitude.choosing import kv_format, open_device
-    from magnitude.host import total_memory
-    from magnitude.registry import installed
+    from magnitude.catalog.resolve import open_checkpoint
+    from magnitude.interfaces.backend import Backend
+    from magnitude.interfaces.registry import installed
+    from magnitude.loader.selection import kv_format, open_device
     from magnitude.testing import backend_cases
+    from magnitude.utils.system import total_memory
 
     if options.devices != "auto":
         raise OptionError("a report is on one device: name it with --backend, not --devices")
@@ -100,20 +100,18 @@ def _rates(prompt: int, prefill: float | None, generate: int, decode: float | No
 def _measure(
     checkpoint: "Checkpoint", options: EngineOptions, prompt: int, generate: int, depth: int
 ) -> bool:
-    from magnitude.bench import run_benchmark
-    from magnitude.engine.runner import Runner
-    from magnitude.loading import load_model
+    from magnitude.bench.benchmark import run_benchmark
+    from magnitude.engine.core import EngineCore
+    from magnitude.loader.load import load_model
 
     try:
-        with Runner(load_model(checkpoint, options)) as runner:
-            settings = (
-                f"{key} {runner.model.settings[key]}" for key in ("kv", "quantize", "draft")
-            )
+        with EngineCore(load_model(checkpoint, options)) as core:
+            settings = (f"{key} {core.model.settings[key]}" for key in ("kv", "quantize", "draft"))
             _line("model", ", ".join([checkpoint.name, *settings]))
-            room = max(runner.model.context - max(prompt, generate), 0)
+            room = max(core.model.context - max(prompt, generate), 0)
             for cached in dict.fromkeys([0, min(depth, room)]):
                 got = run_benchmark(
-                    runner, prompt=prompt, generate=generate, depth=cached, repeat=REPEAT
+                    core, prompt=prompt, generate=generate, depth=cached, repeat=REPEAT
                 )
                 rates = _rates(prompt, got.prefill_tok_s, generate, got.decode_tok_s)
                 _line(f"depth {cached}", f"{rates} ({got.bandwidth_share:.0%} of bandwidth)")

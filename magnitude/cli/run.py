@@ -10,7 +10,7 @@ from magnitude.cli.engine_options import Model
 from magnitude.cli.prompt import check, piped, typed, with_piped
 from magnitude.cli.terminal import show_error, write
 from magnitude.errors import OptionError, RequestError
-from magnitude.options import EngineOptions
+from magnitude.loader.options import EngineOptions
 
 if TYPE_CHECKING:
     from magnitude.cli.conversation import Dialogue
@@ -41,12 +41,12 @@ def run(
 ) -> None:
     """Answer one prompt, or chat."""
     from magnitude.cli.conversation import Dialogue
-    from magnitude.engine.request import Sampling
-    from magnitude.engine.runner import Runner
-    from magnitude.loading import load_model
+    from magnitude.engine.core import EngineCore
+    from magnitude.engine.request import SamplingParams
+    from magnitude.loader.load import load_model
 
     # Find what is wrong with the command before spending time on the model.
-    Sampling(temperature=temperature or 0.0, seed=seed)
+    SamplingParams(temperature=temperature or 0.0, seed=seed)
     if not (sys.stdin and sys.stdin.isatty()):
         prompt = piped() if prompt is None else with_piped(prompt)
     if prompt is not None and not prompt.strip():
@@ -54,9 +54,9 @@ def run(
     check(prompt or "")
     check(system or "", "--system")
 
-    with Runner(load_model(model, options)) as runner:
-        sampling = runner.sampling(temperature=temperature, seed=seed)
-        dialogue = Dialogue(runner, sampling, max_tokens, system, thinking)
+    with EngineCore(load_model(model, options)) as core:
+        sampling = core.sampling(temperature=temperature, seed=seed)
+        dialogue = Dialogue(core, sampling, max_tokens, system, thinking)
         if prompt is None:
             _chat(dialogue)
         else:

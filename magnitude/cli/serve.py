@@ -8,7 +8,7 @@ from attrs import evolve
 from typer import Argument, Option
 
 from magnitude.errors import OptionError
-from magnitude.options import MACHINES, EngineOptions, parse_size
+from magnitude.loader.options import MACHINES, EngineOptions, parse_size
 
 
 def serve(
@@ -66,16 +66,17 @@ def serve(
     """Serve models over the OpenAI and Anthropic APIs."""
     disk_bytes = _disk_bytes(disk_cache)
     if options.devices == MACHINES:
-        from magnitude.placement.machines.helper import help_unless_first
+        from magnitude.loader.rank_worker import help_unless_first
 
         if help_unless_first(models or (), options):
             return
     _stop_on_signals()
     with suppress(KeyboardInterrupt):
-        from magnitude.assessment.downloads import warn_if_too_large
         from magnitude.cli.advice import first_model
-        from magnitude.controls.chosen import choose_controls
-        from magnitude.server import Library, Server
+        from magnitude.estimates.downloads import warn_if_too_large
+        from magnitude.server.controls.options import choose_controls
+        from magnitude.server.models.library import Library
+        from magnitude.server.serve import Server
 
         controls = choose_controls(throttle, max_temp, enable or (), remote or ())
         if reasoning_budget is not None:

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from magnitude.report import log
+from magnitude.utils.log import log
 
 _CONTROLS = [*range(0x20), *range(0x7F, 0xA0)]
 _VISIBLE = {code: f"\\x{code:02x}" for code in _CONTROLS if chr(code) not in "\n\t"} | {0x0D: ""}

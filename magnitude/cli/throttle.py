@@ -23,8 +23,8 @@ def throttle(
     ] = "http://127.0.0.1:10100",
 ) -> None:
     """Set the share of the time that the running server spends computing."""
-    from magnitude.client import KEY_VARIABLE, ask, base_url
     from magnitude.engine.throttle import checked_level
+    from magnitude.utils.client import KEY_VARIABLE, ask, base_url
 
     change = None if level is None else {"level": checked_level(level)}
     match ask(base_url(url), "/throttle", os.environ.get(KEY_VARIABLE) or None, change):

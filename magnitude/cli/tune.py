@@ -2,12 +2,12 @@
 
 from magnitude.cli.engine_options import Model
 from magnitude.cli.terminal import write, write_table
-from magnitude.options import EngineOptions
+from magnitude.loader.options import EngineOptions
 
 
 def tune(model: Model, options: EngineOptions) -> None:
     """Tune a model's kernels again, and show the gain."""
-    from magnitude.loading import tune_model
+    from magnitude.loader.load import tune_model
 
     report = tune_model(model, options)
     if not report.kernels:

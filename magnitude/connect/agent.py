@@ -10,7 +10,7 @@ from attrs import field, frozen
 from magnitude.connect.documents import Key
 from magnitude.connect.target import Target
 from magnitude.errors import MagnitudeError
-from magnitude.report import notice
+from magnitude.utils.log import notice
 
 PROVIDER = "magnitude"
 NO_KEY = "none"

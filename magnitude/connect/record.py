@@ -13,9 +13,9 @@ import platformdirs
 from attrs import asdict, field, frozen
 from attrs.validators import deep_iterable, instance_of, min_len, optional
 
-from magnitude import storage
 from magnitude.connect import files
 from magnitude.errors import MagnitudeError
+from magnitude.utils import storage
 
 VERSION = 1
 

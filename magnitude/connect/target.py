@@ -5,8 +5,8 @@ from typing import Any
 
 from attrs import field, frozen
 
-from magnitude.client import ask, base_url
 from magnitude.errors import MagnitudeError, OptionError
+from magnitude.utils.client import ask, base_url
 
 # Agents expand `${NAME}` and `{file:PATH}` in their settings, and on Windows a shell reads the
 # arguments of every program that npm installed.

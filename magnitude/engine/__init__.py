@@ -1,1 +1,1 @@
-"""Scheduling, state, sampling and the engine thread."""
+"""The engine thread: continuous batching, sampling and speculative decoding."""

@@ -1,4 +1,4 @@
-"""What becomes of a task's logits: generated tokens, or the logits themselves."""
+"""What becomes of a sequence's logits: generated tokens, or the logits themselves."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from attrs import frozen
 
+from magnitude.engine.detokenizer import TextStream
+from magnitude.engine.model import LoadedModel
 from magnitude.engine.request import (
     Delta,
     FinishReason,
@@ -16,13 +18,11 @@ from magnitude.engine.request import (
     check_vocabulary,
 )
 from magnitude.engine.sampler import Sampler, log_softmax, token_logprob, unusable_logit
-from magnitude.engine.state import Snapshot
-from magnitude.engine.task import Task
-from magnitude.engine.text import TextStream
+from magnitude.engine.sequence import TokenSequence
 from magnitude.errors import ContextOverflowError, MagnitudeError, RequestError
-from magnitude.model import LoadedModel
-from magnitude.plan import Draw
-from magnitude.report import log
+from magnitude.interfaces.executor import RowSampling
+from magnitude.kvcache.state import Snapshot
+from magnitude.utils.log import log
 from magnitude.weights.formats import Floats
 
 _Chosen = tuple[int, Sequence[TokenLogprob]]
@@ -30,7 +30,7 @@ _Chosen = tuple[int, Sequence[TokenLogprob]]
 
 @frozen(eq=False)
 class Prefix:
-    """Tokens with their computed state. Holds its pages until `Runner.release`."""
+    """Tokens with their computed state. Holds its pages until `EngineCore.release`."""
 
     tokens: Sequence[int]
     snapshot: Snapshot
@@ -39,8 +39,8 @@ class Prefix:
 class Job(ABC):
     """Built and checked on the caller's thread. After that, only `cancel` is for other threads."""
 
-    def __init__(self, task: Task, on_error: Callable[[MagnitudeError], None]) -> None:
-        self.task = task
+    def __init__(self, sequence: TokenSequence, on_error: Callable[[MagnitudeError], None]) -> None:
+        self.sequence = sequence
         self.usage = Usage()
         self.cancelled = False
         self._on_error = on_error
@@ -99,14 +99,16 @@ class Generation(Job):
         if origin and tuple(origin.tokens) != tuple(prompt[:-1][: len(origin.tokens)]):
             raise ValueError("the prompt must continue its origin by at least one token")
         boundaries = None if isolated or origin else request.boundaries
-        task = Task(list(prompt), len(prompt) - 1, origin.snapshot if origin else None, boundaries)
-        super().__init__(task, listener)
+        sequence = TokenSequence(
+            list(prompt), len(prompt) - 1, origin.snapshot if origin else None, boundaries
+        )
+        super().__init__(sequence, listener)
         self.prefix: Prefix | None = None
         self._keep_prefix = keep_prefix
         self._listener = listener
         self.generated = 0
         self.known = len(prompt)
-        """How many of the task's tokens are ids. The others stand for tokens being chosen."""
+        """How many of the sequence's tokens are ids. The others stand for tokens being chosen."""
         self._end = len(prompt) + max_tokens
         self._alternatives = request.logprobs
         self._stop_tokens = frozenset() if request.ignore_eos else model.stop_tokens
@@ -116,7 +118,7 @@ class Generation(Job):
         self._guide = request.guide(request, max_tokens) if request.guide else None
         self._text = TextStream(model.tokenizer, request.stop) if model.tokenizer else None
         self.rejected = False
-        """Whether the task holds a token that the guide turned down. `restart` mends that."""
+        """Whether the sequence holds a token that the guide turned down. `restart` mends that."""
         self._deltas: list[Delta] = []
 
     @property
@@ -127,7 +129,7 @@ class Generation(Job):
     @property
     def has_room(self) -> bool:
         """Whether a token may follow those that are known or being chosen."""
-        return len(self.task.tokens) < self._end
+        return len(self.sequence.tokens) < self._end
 
     @property
     def may_run_ahead(self) -> bool:
@@ -142,23 +144,27 @@ class Generation(Job):
     def advance(self, logits: Floats) -> bool:
         return self._take_all(self._sample(row) for row in logits)
 
-    def draws(self, count: int) -> list[Draw]:
+    def draws(self, count: int) -> list[RowSampling]:
         """For a `ChoosingPlan` to choose the next tokens with."""
-        return [self._sampler.draw(len(self.task.tokens) + index) for index in range(count)]
+        return [self._sampler.draw(len(self.sequence.tokens) + index) for index in range(count)]
 
     def expect(self, output: int) -> None:
-        """Let the next step start from the plan's choice number `output`, before it is known."""
-        self.task.tokens.append(-1 - output)
+        """Let the next step start from the executor's choice number `output`, before it is
+        known."""
+        self.sequence.tokens.append(-1 - output)
 
     def receive(self, tokens: Sequence[int]) -> bool:
-        """As `advance`, with the tokens that a plan chose."""
+        """As `advance`, with the tokens that an executor chose."""
         return self._take_all(((token, ()) for token in tokens), unmasked=True)
 
     def restart(self) -> None:
-        """Replace the task by one without the rejected token, which a later step may have read."""
-        old, self.rejected = self.task, False
-        self.task = Task(old.tokens[: self.known], self.known - 1, old.origin, old.boundaries)
-        self.task.cached, self.task.diverged_at = old.cached, old.diverged_at
+        """Replace the sequence by one without the rejected token, which a later step may have
+        read."""
+        old, self.rejected = self.sequence, False
+        self.sequence = TokenSequence(
+            old.tokens[: self.known], self.known - 1, old.origin, old.boundaries
+        )
+        self.sequence.cached, self.sequence.diverged_at = old.cached, old.diverged_at
 
     def report(self) -> None:
         deltas, self._deltas = self._deltas, []
@@ -185,18 +191,18 @@ class Generation(Job):
     def _take_all(self, chosen: Iterator[_Chosen], unmasked: bool = False) -> bool:
         """Each token is chosen as if there were no draft, so drafting cannot change the output.
         The next row is valid only if the draft had that very token."""
-        task, before, finished = self.task, self.known, False
-        draft, task.draft = task.draft, ()
+        sequence, before, finished = self.sequence, self.known, False
+        draft, sequence.draft = sequence.draft, ()
         for guess in (*draft, None):
             token, logprobs = next(chosen)
             if token < 0:
                 raise unusable_logit("that is not a finite number")
             if unmasked and self._guide and self._guide.rejects(token):
                 # Once a later step has read the token, it cannot simply be replaced.
-                read = len(task.tokens) > self.known + 1
+                read = len(sequence.tokens) > self.known + 1
                 self.rejected = read or self._guide.forced is None
                 token = token if self.rejected else self._guide.forced or 0
-            task.tokens[self.known : self.known + 1] = [token]
+            sequence.tokens[self.known : self.known + 1] = [token]
             if self.rejected:
                 break
             finished = self._take(token, logprobs)
@@ -204,17 +210,19 @@ class Generation(Job):
             if finished or token != guess:
                 break
         self.usage.drafted += len(draft)
-        if draft and task.state:
-            task.state.keep(self.known - before + self.rejected)
-        if finished and self._keep_prefix and not self.cancelled and task.state:
-            self.prefix = Prefix(tuple(task.tokens[: task.state.length]), task.state.snapshot())
+        if draft and sequence.state:
+            sequence.state.keep(self.known - before + self.rejected)
+        if finished and self._keep_prefix and not self.cancelled and sequence.state:
+            self.prefix = Prefix(
+                tuple(sequence.tokens[: sequence.state.length]), sequence.state.snapshot()
+            )
         return finished
 
     def _take(self, token: int, logprobs: Sequence[TokenLogprob]) -> bool:
         self.known += 1
         self.generated += 1
-        self.usage.cached_tokens = self.task.cached or 0
-        self.usage.diverged_at = self.task.diverged_at
+        self.usage.cached_tokens = self.sequence.cached or 0
+        self.usage.diverged_at = self.sequence.diverged_at
         self._sampler.accept(token)
         if self._guide:
             delta = self._guide.read(token, logprobs, last=self.known == self._end)
@@ -252,7 +260,7 @@ class Scoring(Job):
         if len(tokens) > model.context:
             raise ContextOverflowError(len(tokens), model.context)
         check_vocabulary(tokens, model.vocabulary, "token_ids")
-        super().__init__(Task(list(tokens), 0), listener)
+        super().__init__(TokenSequence(list(tokens), 0), listener)
         self._listener = listener
         self._logits = np.empty((len(tokens), model.vocabulary), np.float32)
         self._filled = 0

@@ -10,8 +10,8 @@ import numpy as np
 from attrs import Attribute, define, field, frozen
 from numpy.typing import NDArray
 
-from magnitude.controls.contracts import Adjust
 from magnitude.errors import MagnitudeError, RequestError
+from magnitude.interfaces.controls import Adjust
 
 FinishReason = Literal["stop", "length"]
 
@@ -21,10 +21,6 @@ MAX_STOP_LENGTH = 1024
 MAX_BIAS = 100
 
 _Validator = Callable[[object, "Attribute[Any]", Any], None]
-
-
-class BusyError(MagnitudeError):
-    """The queue is full. The same request may succeed later."""
 
 
 def _is_whole(value: object) -> bool:
@@ -113,7 +109,7 @@ def _flag(_: object, attribute: "Attribute[Any]", value: object) -> None:
 
 
 @frozen(kw_only=True)
-class Sampling:
+class SamplingParams:
     """How to choose tokens. A bad value raises `RequestError`, naming the field."""
 
     temperature: float = field(default=1.0, validator=_number(0, 100))
@@ -160,10 +156,11 @@ class Guide(Protocol):
 
 @frozen(kw_only=True)
 class Request:
-    """Checked on construction, except for what depends on the model: `Runner.submit` does that."""
+    """Checked on construction, except for what depends on the model: `EngineCore.submit` does
+    that."""
 
     prompt: Sequence[int] = field(converter=_prompt)
-    sampling: Sampling = Sampling()
+    sampling: SamplingParams = SamplingParams()
     max_tokens: int | None = field(default=None, validator=_whole(1, optional=True))
     """Clamped to the room left in the context, which is also the default."""
     stop: Sequence[str] = field(default=(), converter=_stop_strings)

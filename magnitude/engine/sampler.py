@@ -14,11 +14,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from magnitude.controls.contracts import Adjust
-from magnitude.engine.processing import Processing
-from magnitude.engine.request import Sampling, TokenLogprob
+from magnitude.engine.logits_processors import Processing
+from magnitude.engine.request import SamplingParams, TokenLogprob
 from magnitude.errors import MagnitudeError, RequestError
-from magnitude.plan import Draw
+from magnitude.interfaces.controls import Adjust
+from magnitude.interfaces.executor import RowSampling
 from magnitude.weights.formats import Floats
 
 Ids = NDArray[np.intp]
@@ -35,7 +35,7 @@ class Sampler:
 
     def __init__(
         self,
-        sampling: Sampling,
+        sampling: SamplingParams,
         prompt: Sequence[int],
         suppressed: Sequence[int] = (),
         processors: Mapping[str, Adjust] | None = None,
@@ -56,14 +56,15 @@ class Sampler:
 
     @property
     def can_draw(self) -> bool:
-        """A `Draw` cannot depend on the tokens before it, and is sent to the device every step."""
+        """A `RowSampling` cannot depend on the tokens before it, and is sent to the device every
+        step."""
         remembers = self._seen or self._generated or self._processing
         return not remembers and len(self._biased) <= MAX_DRAWN_BIASES
 
-    def draw(self, position: int) -> Draw:
-        """What `choose` does, for a plan to do."""
+    def draw(self, position: int) -> RowSampling:
+        """What `choose` does, for an executor to do."""
         sampling = self._sampling
-        return Draw(
+        return RowSampling(
             temperature=0 if self._greedy else sampling.temperature,
             top_k=sampling.top_k,
             top_p=sampling.top_p,

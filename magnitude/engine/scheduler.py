@@ -4,54 +4,54 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
-from magnitude.engine.prefixes.cache import Match, PrefixCache
-from magnitude.engine.prefixes.sharing import Sharing
-from magnitude.engine.state import PageStore, SequenceState, Snapshot, sequence_bytes
-from magnitude.engine.task import Task
+from magnitude.engine.prefix_sharing import Sharing
+from magnitude.engine.sequence import TokenSequence
 from magnitude.errors import InsufficientMemoryError
-from magnitude.plan import Span
+from magnitude.interfaces.executor import Span
+from magnitude.kvcache.prefix_cache import Match, PrefixCache
+from magnitude.kvcache.state import PageStore, SequenceState, Snapshot, sequence_bytes
 
 # While others decode, prefill gets this fraction of a step's rows, so their streams keep moving.
 SHARED_PREFILL_DIVISOR = 8
 SHARED_PREFILL_MIN_ROWS = 16
 
 
-Step = dict[Task, Span]
-Drafts = Mapping[Task, Sequence[int]]
+Step = dict[TokenSequence, Span]
+Drafts = Mapping[TokenSequence, Sequence[int]]
 
 
 class Scheduler:
-    """First come, first served. The oldest task is never preempted, so work always advances."""
+    """First come, first served. The oldest sequence is never preempted, so work always advances."""
 
     def __init__(self, cache: PrefixCache, max_rows: int, max_outputs: int) -> None:
         self.store: PageStore = cache.store
         self.max_rows = max_rows
         self.max_outputs = max_outputs
         self.max_running = min(max_rows, max_outputs)
-        self.running: dict[Task, SequenceState] = {}
+        self.running: dict[TokenSequence, SequenceState] = {}
         """In the order of their admission."""
-        self.waiting: deque[Task] = deque()
+        self.waiting: deque[TokenSequence] = deque()
         self.preemptions = 0
         self.prompt_limit: int | None = None
-        """The most rows that prompts may get in a step, if fewer than the plan takes."""
+        """The most rows that prompts may get in a step, if fewer than the executor takes."""
         self.prompt_rows = 0
         """How many they got in the last one."""
         self._sharing = Sharing(cache)
         self._shared_rows = max(SHARED_PREFILL_MIN_ROWS, max_rows // SHARED_PREFILL_DIVISOR)
         self._crowded = False
-        """No task is admitted until one leaves."""
+        """No sequence is admitted until one leaves."""
 
-    def add(self, task: Task) -> None:
-        self._sharing.arrive(task)
-        self.waiting.append(task)
+    def add(self, sequence: TokenSequence) -> None:
+        self._sharing.arrive(sequence)
+        self.waiting.append(sequence)
 
-    def remove(self, task: Task, *, sound: bool = True) -> None:
-        """Forget a task. What it computed goes to the cache, if its last step was `sound`."""
-        if task in self.running:
-            self._stop(task, sound)
+    def remove(self, sequence: TokenSequence, *, sound: bool = True) -> None:
+        """Forget a sequence. What it computed goes to the cache, if its last step was `sound`."""
+        if sequence in self.running:
+            self._stop(sequence, sound)
         else:
-            self.waiting.remove(task)
-        self._sharing.leave(task)
+            self.waiting.remove(sequence)
+        self._sharing.leave(sequence)
         if not self.running:
             self.store.budget.release_spares()
         self._crowded = False
@@ -65,23 +65,26 @@ class Scheduler:
         self.store.budget.release_spares()
 
     def schedule(self, propose: Callable[[], Drafts] | None = None) -> Step:
-        """Take the pages for one step. It is empty if all tasks are waiting for the disk.
+        """Take the pages for one step. It is empty if all sequences are waiting for the disk.
 
-        `propose` is asked for drafts once it is known which tasks run.
-        Raises `InsufficientMemoryError` if the only task still running cannot get its pages.
+        `propose` is asked for drafts once it is known which sequences run.
+        Raises `InsufficientMemoryError` if the only sequence still running cannot get its pages.
         """
-        for task, state in self.running.items():
+        for sequence, state in self.running.items():
             state.settle()
-            task.wanted = max(task.wanted, state.length)
-            self._sharing.stepped(task, state)
+            sequence.wanted = max(sequence.wanted, state.length)
+            self._sharing.stepped(sequence, state)
         self._sharing.load_more()
         self._admit()
         self.prompt_rows = 0
         if propose and (drafts := self._affordable(propose())):
             return self._verifying(drafts)
 
-        left = {task: len(task.tokens) - state.length for task, state in self.running.items()}
-        prompts = {task: count for task, count in left.items() if count > 1}
+        left = {
+            sequence: len(sequence.tokens) - state.length
+            for sequence, state in self.running.items()
+        }
+        prompts = {sequence: count for sequence, count in left.items() if count > 1}
         # Every decode has its row and its output set aside.
         decoding = len(left) - len(prompts)
         rows = min(self.max_rows - decoding, self._shared_rows if decoding else self.max_rows)
@@ -89,10 +92,10 @@ class Scheduler:
         outputs = self.max_outputs - decoding
 
         step: Step = {}
-        for task, state in list(self.running.items()):
-            if task not in prompts:
-                self._extend(step, task, state, 1, 1)
-            elif span := self._extend(step, task, state, shares[task], outputs):
+        for sequence, state in list(self.running.items()):
+            if sequence not in prompts:
+                self._extend(step, sequence, state, 1, 1)
+            elif span := self._extend(step, sequence, state, shares[sequence], outputs):
                 outputs -= span.outputs
                 self.prompt_rows += len(span.tokens)
         return step
@@ -100,85 +103,95 @@ class Scheduler:
     def _affordable(self, drafts: Drafts) -> Drafts:
         """Drafts may evict, but never preempt."""
         while drafts and self.store.free_bytes < sum(
-            state.bytes_needed(1 + len(drafts.get(task, ())), len(drafts.get(task, ())))
-            for task, state in self.running.items()
+            state.bytes_needed(1 + len(drafts.get(sequence, ())), len(drafts.get(sequence, ())))
+            for sequence, state in self.running.items()
         ):
             if not self._sharing.cache.evict():
-                drafts = {task: d[: len(d) // 2] for task, d in drafts.items() if len(d) > 1}
+                drafts = {
+                    sequence: d[: len(d) // 2] for sequence, d in drafts.items() if len(d) > 1
+                }
         return drafts
 
     def _verifying(self, drafts: Drafts) -> Step:
         step: Step = {}
-        for task, state in list(self.running.items()):
-            if task.state and (draft := drafts.get(task)):
+        for sequence, state in list(self.running.items()):
+            if sequence.state and (draft := drafts.get(sequence)):
                 with suppress(InsufficientMemoryError):  # A device may fill before the budget.
-                    step[task] = state.extend([task.tokens[-1], *draft], 1 + len(draft), len(draft))
-                    task.draft = draft
-            if task not in step:
-                self._extend(step, task, state, 1, 1)
+                    step[sequence] = state.extend(
+                        [sequence.tokens[-1], *draft], 1 + len(draft), len(draft)
+                    )
+                    sequence.draft = draft
+            if sequence not in step:
+                self._extend(step, sequence, state, 1, 1)
         return step
 
-    def _divide(self, rows: int, prompts: dict[Task, int]) -> dict[Task, int]:
+    def _divide(self, rows: int, prompts: dict[TokenSequence, int]) -> dict[TokenSequence, int]:
         """The oldest prompt is sure of half the rows. The rest go to the shortest first, so that
         an agent's next turn does not wait behind another's whole history. A prompt is as short as
         the shortest that waits for its start."""
         wishes = {
-            task: self._sharing.next_stop(task) - self.running[task].length for task in prompts
+            sequence: self._sharing.next_stop(sequence) - self.running[sequence].length
+            for sequence in prompts
         }
         shares = dict.fromkeys(prompts, 0)
         if oldest := next(iter(prompts), None):
             shares[oldest] = min(wishes[oldest], rows - rows // 2)
             rows -= shares[oldest]
-        for task in sorted(prompts, key=(prompts | self._sharing.awaited(prompts)).__getitem__):
-            more = min(rows, wishes[task] - shares[task])
-            shares[task] += more
+        for sequence in sorted(prompts, key=(prompts | self._sharing.awaited(prompts)).__getitem__):
+            more = min(rows, wishes[sequence] - shares[sequence])
+            shares[sequence] += more
             rows -= more
         return shares
 
     def _admit(self) -> None:
-        for task in list(self.waiting):
+        for sequence in list(self.waiting):
             if self.running and (self._crowded or len(self.running) == self.max_running):
                 return
-            match = self._sharing.find(task, self.running)
+            match = self._sharing.find(sequence, self.running)
             if match is None:
                 continue
-            if self.running and not self._fits(task, match):
+            if self.running and not self._fits(sequence, match):
                 self._crowded = True
-            elif not self._sharing.fetch(task, match):
-                self.waiting.remove(task)
-                task.state = self.running[task] = self._sharing.begin(task, match)
+            elif not self._sharing.fetch(sequence, match):
+                self.waiting.remove(sequence)
+                sequence.state = self.running[sequence] = self._sharing.begin(sequence, match)
 
-    def _fits(self, task: Task, match: Match) -> bool:
+    def _fits(self, sequence: TokenSequence, match: Match) -> bool:
         """Whether there is room for its prompt and for those that run, with the cache emptied."""
-        origin = match.entry.snapshot if match.entry else task.origin
+        origin = match.entry.snapshot if match.entry else sequence.origin
         held: list[SequenceState | Snapshot] = list(self.running.values())
         ahead = [(len(each.tokens), state.length) for each, state in self.running.items()]
         ahead = [(end, start) for end, start in ahead if end - start > 1]
         if origin and not origin.released:
             held.append(origin)
-            ahead.append((len(task.tokens), match.length or origin.length))
+            ahead.append((len(sequence.tokens), match.length or origin.length))
         else:
-            ahead.append((len(task.tokens), 0))
+            ahead.append((len(sequence.tokens), 0))
         groups, store = self.store.groups, self.store
         needed = sum(sequence_bytes(groups, end, self.max_rows, shared=n) for end, n in ahead)
         return needed <= store.free_bytes or needed <= store.budget.limit - store.bytes_held(held)
 
-    def _stop(self, task: Task, sound: bool = True) -> None:
+    def _stop(self, sequence: TokenSequence, sound: bool = True) -> None:
         if sound:
-            self._sharing.pause(task)
-        state, task.state = self.running.pop(task), None
-        task.wanted = max(task.wanted, state.length)  # Or it would repeat its last step's outputs.
+            self._sharing.pause(sequence)
+        state, sequence.state = self.running.pop(sequence), None
+        sequence.wanted = max(
+            sequence.wanted, state.length
+        )  # Or it would repeat its last step's outputs.
         state.release()
 
     def _extend(
-        self, step: Step, task: Task, state: SequenceState, rows: int, outputs: int
+        self, step: Step, sequence: TokenSequence, state: SequenceState, rows: int, outputs: int
     ) -> Span | None:
-        """Add as much of the task to the step as the limits allow, making room for its pages."""
+        """Add as much of the sequence to the step as the limits allow, making room for its
+        pages."""
         start = state.length
-        end = min(len(task.tokens), start + rows, task.wanted + outputs)
-        while end > start and task.state is not None:
+        end = min(len(sequence.tokens), start + rows, sequence.wanted + outputs)
+        while end > start and sequence.state is not None:
             try:
-                step[task] = span = state.extend(task.tokens[start:end], max(0, end - task.wanted))
+                step[sequence] = span = state.extend(
+                    sequence.tokens[start:end], max(0, end - sequence.wanted)
+                )
                 return span
             except InsufficientMemoryError:
                 if not self._make_room():

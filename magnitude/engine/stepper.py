@@ -1,4 +1,4 @@
-"""One step after another: schedule, run the plan, and hand each job its share."""
+"""One step after another: schedule, run the executor, and hand each job its share."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -8,20 +8,20 @@ from typing import cast
 from attrs import frozen
 
 from magnitude.engine.jobs import Generation, Job
-from magnitude.engine.prefixes.cache import PrefixCache
+from magnitude.engine.model import LoadedModel
 from magnitude.engine.scheduler import Scheduler, Step
+from magnitude.engine.sequence import TokenSequence
 from magnitude.engine.speculation.costs import Load, load_of
 from magnitude.engine.speculation.policy import Policy
-from magnitude.engine.task import Task
 from magnitude.errors import MagnitudeError
-from magnitude.model import LoadedModel
-from magnitude.plan import ChoosingPlan
-from magnitude.report import log
+from magnitude.interfaces.executor import ChoosingPlan
+from magnitude.kvcache.prefix_cache import PrefixCache
+from magnitude.utils.log import log
 
 
 @frozen
 class _Started:
-    """A step that the plan is still running."""
+    """A step that the executor is still running."""
 
     wait: Callable[[], Sequence[int]]
     step: Step
@@ -37,13 +37,18 @@ class Stepper:
         on_end: Callable[[Job], None],
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self.scheduler = Scheduler(cache, model.plan.max_rows, model.plan.max_outputs)
-        self.jobs: dict[Task, Job] = {}
+        self.scheduler = Scheduler(cache, model.executor.max_rows, model.executor.max_outputs)
+        self.jobs: dict[TokenSequence, Job] = {}
         self.drafted = self.accepted = 0
         drafts = model.drafting.texts or model.drafting.passes
         self.policy = Policy(model, cache.store, clock) if drafts else None
-        self._plan, self._cache, self._on_end, self._clock = model.plan, cache, on_end, clock
-        self._choosing = model.plan if isinstance(model.plan, ChoosingPlan) else None
+        self._executor, self._cache, self._on_end, self._clock = (
+            model.executor,
+            cache,
+            on_end,
+            clock,
+        )
+        self._choosing = model.executor if isinstance(model.executor, ChoosingPlan) else None
         self._started: _Started | None = None
         self._since: float | None = None
         """When the device turned to the step that will end next, if that is known."""
@@ -54,8 +59,8 @@ class Stepper:
 
     def enter(self, jobs: Sequence[Job]) -> None:
         for job in jobs:
-            self.jobs[job.task] = job
-            self.scheduler.add(job.task)
+            self.jobs[job.sequence] = job
+            self.scheduler.add(job.sequence)
 
     def stop_all(self, error: MagnitudeError) -> None:
         self.collect()
@@ -83,11 +88,11 @@ class Stepper:
                 step = self.scheduler.schedule(None if self._started else self._propose)
                 finish = self._launch(step, choosing) if step else self.collect
         except Exception as error:
-            tasks = list(step or self.scheduler.running)
+            sequences = list(step or self.scheduler.running)
             self.collect(sound=False)  # That step may have finished them.
-            if left := [task for task in tasks if task in self.jobs]:
+            if left := [sequence for sequence in sequences if sequence in self.jobs]:
                 self._fail(left, error)
-            elif not tasks:
+            elif not sequences:
                 raise  # With no request to drop, the next step would fail in the same way.
         else:
             finish()
@@ -102,7 +107,9 @@ class Stepper:
             tokens = started.wait()
         except Exception as error:
             # Since that step started, snapshots were taken, and others began from them.
-            spoiled = [task for task in self.jobs if task in started.step or task.state]
+            spoiled = [
+                sequence for sequence in self.jobs if sequence in started.step or sequence.state
+            ]
             self._fail(spoiled, error)
             self._cache.clear()
             return
@@ -124,21 +131,23 @@ class Stepper:
     def _tempted(self) -> bool:
         return bool(self.policy and (jobs := self._decoders()) and self.policy.tempted(jobs))
 
-    def _propose(self) -> Mapping[Task, Sequence[int]]:
+    def _propose(self) -> Mapping[TokenSequence, Sequence[int]]:
         if not (self.policy and (jobs := self._decoders())):
             return {}
         drafts = self.policy.propose(jobs, self._cache.evict)
-        return {job.task: draft for job, draft in drafts.items()}
+        return {job.sequence: draft for job, draft in drafts.items()}
 
     def _launch(self, step: Step, choosing: ChoosingPlan | None) -> Callable[[], None]:
         """Returns what is left to do, which no longer puts the whole step at risk."""
         spans = list(step.values())
         if not choosing:
-            logits = self._plan.run(spans)["logits"]
+            logits = self._executor.run(spans)["logits"]
             return partial(self._hand_out, step, lambda job, rows: job.advance(logits[rows]))
-        jobs = {cast(Generation, self.jobs[task]): s for task, s in step.items() if s.outputs}
+        jobs = {
+            cast(Generation, self.jobs[sequence]): s for sequence, s in step.items() if s.outputs
+        }
         draws = [draw for job, span in jobs.items() for draw in job.draws(span.outputs)]
-        verifies = any(span.tentative for span in spans)
+        verifies = any(span.speculative for span in spans)
         if not verifies:
             for output, job in enumerate(jobs):
                 job.expect(output)
@@ -165,19 +174,19 @@ class Stepper:
         sound: bool = True,
         chosen: bool = False,
     ) -> None:
-        """`chosen` is whether the plan chose the tokens."""
+        """`chosen` is whether the executor chose the tokens."""
         end = 0
-        for task, span in step.items():
+        for sequence, span in step.items():
             rows, end = slice(end, end + span.outputs), end + span.outputs
             # A job may have stopped, failed or been cancelled since its step started.
-            if span.outputs and (job := self.jobs.get(task)):
+            if span.outputs and (job := self.jobs.get(sequence)):
                 accepted = job.usage.accepted
                 try:
                     finished = advance(job, rows)
                 except Exception as error:
-                    self._fail([task], error)
+                    self._fail([sequence], error)
                     continue
-                self.drafted += span.tentative
+                self.drafted += span.speculative
                 self.accepted += job.usage.accepted - accepted
                 if finished:
                     self._retire(job, sound)
@@ -188,7 +197,7 @@ class Stepper:
                 job.report()
         if self.policy:
             since, self._since = self._since, self._clock()
-            drafted = sum(span.tentative for span in step.values())
+            drafted = sum(span.speculative for span in step.values())
             load = None if since is None else _load(step)
             self.policy.timed(load, drafted, self._since - (since or 0))
             # After drafts a GPU is idle, so learning waits until it has its next step.
@@ -200,25 +209,25 @@ class Stepper:
         self._on_end(job)
 
     def _remove(self, job: Job, sound: bool) -> None:
-        self.scheduler.remove(job.task, sound=sound)
-        del self.jobs[job.task]
+        self.scheduler.remove(job.sequence, sound=sound)
+        del self.jobs[job.sequence]
         if self.policy and isinstance(job, Generation):
             self.policy.leave(job)
 
-    def _fail(self, tasks: Sequence[Task], cause: Exception) -> None:
+    def _fail(self, sequences: Sequence[TokenSequence], cause: Exception) -> None:
         log.debug("a step failed", exc_info=cause)
         if isinstance(cause, MagnitudeError):
             error = cause
         else:
             error = MagnitudeError(f"the model failed to run: {cause!r}")
             error.__cause__ = cause
-        for job in [self.jobs[task] for task in tasks]:
+        for job in [self.jobs[sequence] for sequence in sequences]:
             self._retire(job, sound=False)
             job.fail(error)
 
 
 def _load(step: Step) -> Load | None:
     spans = step.values()
-    if all(len(span.tokens) == span.outputs == 1 + span.tentative for span in spans):
+    if all(len(span.tokens) == span.outputs == 1 + span.speculative for span in spans):
         return load_of(len(spans), sum(span.start + 1 for span in spans))
     return None

@@ -1,1 +1,1 @@
-"""The model graph: ops, declared state, and the planning that backends share."""
+"""The model graph: its ops, its declared state, and fusion."""

@@ -1,4 +1,4 @@
-"""Assigns a plan's values to as few buffers as their lifetimes allow."""
+"""Assigns an executor's values to as few buffers as their lifetimes allow."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence

@@ -101,7 +101,7 @@ class Graph:
 
     @property
     def state_groups(self) -> dict[Retention, list[State]]:
-        """The states that share each kind of page, in the order of `Plan.pools`."""
+        """The states that share each kind of page, in the order of `Executor.pools`."""
         groups: dict[Retention, list[State]] = defaultdict(list)
         for state in dict.fromkeys(value.op.written_state for value in self.values):
             if state:

@@ -6,7 +6,7 @@ import numpy as np
 from attrs import evolve, frozen
 from numpy.typing import NDArray
 
-from magnitude.config import Config
+from magnitude.checkpoint.config import Config
 from magnitude.errors import CheckpointError, UnsupportedError
 
 

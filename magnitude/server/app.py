@@ -8,13 +8,14 @@ from starlette.routing import Match, Route, Router
 from starlette.types import Receive, Scope, Send
 
 from magnitude.errors import MagnitudeError
-from magnitude.server import anthropic, dashboard, discovery, openai, responses, throttling
-from magnitude.server.access_log import record_of
-from magnitude.server.body import Incoming
-from magnitude.server.failures import HTTPError, disconnected, report_bug, status_of
-from magnitude.server.guard import PROBE_PATHS, Guard
+from magnitude.server import dashboard, throttling
+from magnitude.server.generation.reply import to_json
+from magnitude.server.http.body import Incoming
+from magnitude.server.http.errors import HTTPError, disconnected, report_bug, status_of
+from magnitude.server.http.guard import PROBE_PATHS, Guard
 from magnitude.server.metrics import Metrics
-from magnitude.server.reply import to_json
+from magnitude.server.monitoring.access_log import record_of
+from magnitude.server.protocols import anthropic, model_list, openai, responses
 from magnitude.server.state import ServerState
 
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
@@ -28,7 +29,7 @@ class App:
             *openai.routes(state),
             *responses.routes(state),
             *anthropic.routes(state),
-            *discovery.routes(state),
+            *model_list.routes(state),
             *throttling.routes(state.controls.throttle),
             Route("/health", self._health),
             Route("/metrics", metrics.respond),

@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from starlette.requests import Request
 from starlette.responses import Response
 
-from magnitude.server.access_log import Record
+from magnitude.server.monitoring.access_log import Record
 from magnitude.server.state import ServerState
 
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
@@ -58,7 +58,7 @@ class Metrics:
         state = self._state
         yield GaugeMetricFamily("magnitude_open_requests", "Open requests", state.open_requests)
         loaded = state.pool.loaded if state.pool else []
-        stats = {served.model.name: served.runner.stats() for served in loaded}
+        stats = {served.model.name: served.core.stats() for served in loaded}
         for field, (name, text) in _ENGINE_GAUGES.items():
             gauge = GaugeMetricFamily(f"magnitude_{name}", text, labels=["model"])
             for model, figures in stats.items():

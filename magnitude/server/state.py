@@ -8,15 +8,15 @@ from typing import Any, TypeVar
 
 from starlette.types import Receive
 
-from magnitude.controls.chosen import Controls
-from magnitude.controls.remotes import PREFIX, Remote
-from magnitude.server.catching_up import CatchingUp
-from magnitude.server.failures import HTTPError, disconnected
-from magnitude.server.library import Library
-from magnitude.server.pool import ModelPool
-from magnitude.server.service import ServedModel
-from magnitude.server.traffic import Traffic
-from magnitude.survey import Survey
+from magnitude.loader.memory_estimate import Survey
+from magnitude.server.controls.options import Controls
+from magnitude.server.controls.remotes import PREFIX, Remote
+from magnitude.server.http.errors import HTTPError, disconnected
+from magnitude.server.models.library import Library
+from magnitude.server.models.pool import ModelPool
+from magnitude.server.models.served import ServedModel
+from magnitude.server.monitoring.traffic import Traffic
+from magnitude.server.remote.prefetch import CatchingUp
 
 T = TypeVar("T")
 

@@ -8,8 +8,8 @@ from starlette.routing import Route
 
 from magnitude.engine.throttle import Throttle
 from magnitude.errors import OptionError, RequestError
-from magnitude.server.body import parse_object, read_body
-from magnitude.server.delivery import json_response
+from magnitude.server.http.body import parse_object, read_body
+from magnitude.server.protocols.delivery import json_response
 
 
 def routes(throttle: Throttle) -> list[Route]:

@@ -7,8 +7,8 @@ from contextlib import closing
 import numpy as np
 from numpy.typing import ArrayLike
 
-from magnitude.loading import load_model
-from magnitude.options import EngineOptions
+from magnitude.loader.load import load_model
+from magnitude.loader.options import EngineOptions
 from magnitude.testing.schedules import check_schedules
 
 SHORTEST = 8
@@ -49,5 +49,5 @@ def check_architecture(
         if not 0 <= min(tokens) <= max(tokens) < model.vocabulary:
             raise ValueError(f"token ids must be from 0 to {model.vocabulary - 1}")
         return check_schedules(
-            model.plan, tokens, {"logits": logits}, {"logits": tolerance}, set_aside=skipped
+            model.executor, tokens, {"logits": logits}, {"logits": tolerance}, set_aside=skipped
         )

@@ -3,17 +3,17 @@
 from collections.abc import Iterable
 from contextlib import closing
 
-from magnitude import choosing
-from magnitude.backend import Backend, Device
 from magnitude.graph.graph import Graph
-from magnitude.options import EngineOptions
-from magnitude.registry import installed
+from magnitude.interfaces.backend import Backend, Device
+from magnitude.interfaces.registry import installed
+from magnitude.loader import selection
+from magnitude.loader.options import EngineOptions
 from magnitude.testing.cases import all_cases, drafts
 from magnitude.testing.cases.case import BYTE_OPERANDS, Case, Data
 from magnitude.testing.comparison import require, row_errors
 from magnitude.testing.draft_passes import check_draft_case
 from magnitude.testing.schedules import Run, check_schedules, one_pass
-from magnitude.testing.strict import StrictPlan
+from magnitude.testing.strict import StrictExecutor
 from magnitude.weights.formats import Floats, Format
 
 KV_FORMATS = ("f16", "k8v8", "k8v4")
@@ -42,7 +42,7 @@ def check_backend(backend: Backend | str, case: str, *, threads: int | None = No
     if case not in cases:
         raise ValueError(f"no case is named {case!r} for the cache formats of {device.name}")
     chosen = cases[case]
-    data, kv = Data(chosen.length), choosing.kv_format(device, chosen.kv)
+    data, kv = Data(chosen.length), selection.kv_format(device, chosen.kv)
     graph = Graph(chosen.build(data), chosen.length)
     expected = _reference(graph, data, "f32")
     tolerances = dict.fromkeys(expected, chosen.tolerance)
@@ -54,13 +54,13 @@ def check_backend(backend: Backend | str, case: str, *, threads: int | None = No
     with closing(device.load(graph)) as resident:
         kernels = resident.tunables(kv, 2**28) if chosen.tuned else ()
         choices = {k.key: {name: v[-1] for name, v in k.parameters.items()} for k in kernels}
-        with closing(resident.plan(kv, choices)) as plan:
-            pages = [(pool.retention, pool.page_bytes) for pool in plan.pools]
+        with closing(resident.compile(kv, choices)) as executor:
+            pages = [(pool.retention, pool.page_bytes) for pool in executor.pools]
             kinds = [retention for retention, _ in pages]
             require(kinds == list(graph.state_groups), "the pools are not the graph's state groups")
             declared = list(device.footprint(graph, kv).pages)
             require(pages == declared, f"the pools are {pages}, but the footprint says {declared}")
-            strict = StrictPlan(plan)
+            strict = StrictExecutor(executor)
             return check_schedules(strict, data.tokens, expected, tolerances, typical=True)
 
 
@@ -78,14 +78,14 @@ def _draft_cases(kv_formats: Iterable[str]) -> dict[str, tuple[drafts.DraftCase,
 
 
 def _open(backend: str, threads: int | None) -> Device:
-    return choosing.open_device(installed(), EngineOptions(backend=backend, threads=threads))[1]
+    return selection.open_device(installed(), EngineOptions(backend=backend, threads=threads))[1]
 
 
 def _reference(graph: Graph, data: Data, kv: str) -> dict[str, Floats]:
     device = _open("reference", None)
     with (
         closing(device.load(graph)) as resident,
-        closing(resident.plan(choosing.kv_format(device, kv), {})) as plan,
+        closing(resident.compile(selection.kv_format(device, kv), {})) as executor,
     ):
-        one_pass(run := Run(plan, data.tokens))
+        one_pass(run := Run(executor, data.tokens))
         return run.outputs

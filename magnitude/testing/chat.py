@@ -6,19 +6,19 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from magnitude import choosing
-from magnitude.architecture import ANY
-from magnitude.chat import ChatFormat, Prompt
+from magnitude.catalog.resolve import open_checkpoint
 from magnitude.chat.conversation import Conversation
-from magnitude.chat.dialect import SWITCHES, today
-from magnitude.chat.encoding import shared_length
-from magnitude.chat.gathering import gather
-from magnitude.chat.messages import read_conversation
-from magnitude.chat.parser import ReplyParser
-from magnitude.checkpoint import open_checkpoint
-from magnitude.registry import installed
+from magnitude.chat.format import ChatFormat, Prompt
+from magnitude.chat.messages.reader import read_conversation
+from magnitude.chat.messages.replies import gather
+from magnitude.chat.model import unloaded
+from magnitude.chat.parsing.parser import ReplyParser
+from magnitude.chat.prompt.encoding import shared_length
+from magnitude.chat.template.dialect import SWITCHES, today
+from magnitude.interfaces.architecture import ANY
+from magnitude.interfaces.registry import installed
+from magnitude.loader import selection
 from magnitude.testing.comparison import ConformanceError, require
-from magnitude.unloaded import unloaded
 
 _Messages = Sequence[Mapping[str, Any]]
 
@@ -44,7 +44,7 @@ def check_chat(checkpoint: str | os.PathLike[str], render: Callable[..., str]) -
         check_chat(folder, partial(apply, tokenize=False, add_generation_prompt=True))
     """
     opened = open_checkpoint(checkpoint, download=False)
-    model = unloaded(opened, choosing.architecture(installed(), opened))
+    model = unloaded(opened, selection.architecture(installed(), opened))
     chat = ChatFormat(model)
     bos = (model.tokenizer and model.chat_bos and model.tokenizer.bos_token) or ""
     reads_a_field = _FIELD.search(model.chat_template or "") is not None

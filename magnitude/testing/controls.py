@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from magnitude.controls.calling import Caller
-from magnitude.controls.contracts import Adjust, InlineTool, LogitsProcessor, ThrottlePolicy
-from magnitude.controls.steering import ask
+from magnitude.interfaces.controls import Adjust, InlineTool, LogitsProcessor, ThrottlePolicy
+from magnitude.server.controls.inline_tools import Caller
+from magnitude.server.controls.throttle_policies import ask
 from magnitude.testing.comparison import ConformanceError, require
 from magnitude.weights.formats import Floats
 

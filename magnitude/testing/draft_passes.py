@@ -6,15 +6,15 @@ from typing import cast
 
 import numpy as np
 
-from magnitude import choosing
-from magnitude.backend import Device
-from magnitude.engine.state import PageStore
 from magnitude.graph.graph import Graph
-from magnitude.plan import DraftingPlan, Span
+from magnitude.interfaces.backend import Device
+from magnitude.interfaces.executor import DraftingPlan, Span
+from magnitude.kvcache.state import PageStore
+from magnitude.loader import selection
 from magnitude.testing.cases.case import BYTE_OPERANDS, HALF_OPERANDS, Data
 from magnitude.testing.cases.drafts import DraftCase
 from magnitude.testing.comparison import require, row_errors
-from magnitude.testing.strict import StrictPlan
+from magnitude.testing.strict import StrictExecutor
 from magnitude.weights.formats import Floats
 
 LENGTH = 400
@@ -41,14 +41,14 @@ def _run(case: DraftCase, graph: Graph, data: Data, device: Device, kv: str) -> 
     written, rows = set(graph.draft.state_groups), defaultdict(list)
     with (
         closing(device.load(graph)) as resident,
-        closing(resident.plan(choosing.kv_format(device, kv), {})) as plan,
+        closing(resident.compile(selection.kv_format(device, kv), {})) as executor,
     ):
-        store = PageStore(StrictPlan(plan).pools, 2**62)
+        store = PageStore(StrictExecutor(executor).pools, 2**62)
         states = store.sequence(), store.sequence()
         for starts in _STARTS:
             for state, start in zip(states, starts, strict=True):
-                while piece := data.tokens[state.length : start][: plan.max_rows]:
-                    for name, output in plan.run([state.extend(piece)]).items():
+                while piece := data.tokens[state.length : start][: executor.max_rows]:
+                    for name, output in executor.run([state.extend(piece)]).items():
                         rows[f"{name} of the main graph"].append(output.copy())
             with ExitStack() as sketches:
                 count = max(case.block, _PASSES)
@@ -59,6 +59,6 @@ def _run(case: DraftCase, graph: Graph, data: Data, device: Device, kv: str) -> 
                         Span(tokens, start + done * case.advances, case.block, own)
                         for start, own in zip(starts, tables, strict=True)
                     ]
-                    for name, output in cast(DraftingPlan, plan).draft(spans).items():
+                    for name, output in cast(DraftingPlan, executor).draft(spans).items():
                         rows[name].append(output.copy())
     return {name: np.concatenate(parts) for name, parts in rows.items()}

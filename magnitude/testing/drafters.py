@@ -10,11 +10,11 @@ from contextlib import closing
 import numpy as np
 from numpy.typing import ArrayLike
 
+from magnitude.engine.model import LoadedModel
 from magnitude.engine.speculation.passes import run_passes
-from magnitude.engine.state import PageStore, SequenceState
-from magnitude.loading import load_model
-from magnitude.model import LoadedModel
-from magnitude.options import EngineOptions
+from magnitude.kvcache.state import PageStore, SequenceState
+from magnitude.loader.load import load_model
+from magnitude.loader.options import EngineOptions
 from magnitude.testing.comparison import require, row_errors
 
 _STRAY = 3
@@ -43,7 +43,7 @@ def check_drafter(
     options = EngineOptions(backend=backend, kv=kv, quantize="none", draft=os.fspath(draft))
     with closing(load_model(target, options, tune=False, draft_scores=True)) as model:
         require(model.drafting.passes is not None, f"--draft {draft} gives no drafter with a graph")
-        store = PageStore(model.plan.pools, 2**62)
+        store = PageStore(model.executor.pools, 2**62)
         lengths = sorted(expected)
         states = [_read(model, store.sequence(), tokens[:length]) for length in lengths]
         rolling = store.sequence()
@@ -60,8 +60,8 @@ def check_drafter(
 
 
 def _read(model: LoadedModel, state: SequenceState, tokens: Sequence[int]) -> SequenceState:
-    while piece := tokens[state.length :][: model.plan.max_rows]:
-        model.plan.run([state.extend(piece, outputs=0)])
+    while piece := tokens[state.length :][: model.executor.max_rows]:
+        model.executor.run([state.extend(piece, outputs=0)])
     return state
 
 
@@ -72,7 +72,7 @@ def _read_past_rejections(
         if state.length:
             run_passes(model, [(state, right[0])], 2)
         step = [*right, *tokens[:_STRAY]]
-        model.plan.run([state.extend(step, outputs=1, tentative=len(step) - 1)])
+        model.executor.run([state.extend(step, outputs=1, speculative=len(step) - 1)])
         state.keep(len(right))
     return state
 

@@ -9,6 +9,7 @@ from attrs import astuple
 from numpy.typing import ArrayLike
 
 from magnitude.checkpoint.base import Checkpoint, StoredTensor
+from magnitude.interfaces.quantizer import Quantizer
 from magnitude.testing.comparison import ConformanceError, require, row_errors
 from magnitude.weights.formats import (
     FLOAT_BYTES,
@@ -18,7 +19,6 @@ from magnitude.weights.formats import (
     Encoder,
     Field,
     Format,
-    Quantizer,
 )
 
 COLUMNS = (32, 96, 100, 256, 768)

@@ -6,15 +6,15 @@ import sys
 from collections.abc import Mapping, Sequence
 from importlib.metadata import entry_points
 
-from magnitude.hooks import PROJECT
-from magnitude.registry import Registry
+from magnitude.interfaces.hooks import PROJECT
+from magnitude.interfaces.registry import Registry
 from magnitude.testing.comparison import require
 
 HEAVY_MODULES = frozenset({"jax", "mlx", "tensorflow", "torch", "transformers", "triton"})
 _LIST_IMPORTS = """
 import sys
 from importlib.metadata import EntryPoint
-from magnitude.registry import Registry
+from magnitude.interfaces.registry import Registry
 Registry().add("plugin", EntryPoint("plugin", sys.argv[1], "").load)
 print("", *sys.modules)
 """

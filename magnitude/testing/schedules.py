@@ -1,4 +1,5 @@
-"""The ways in which an engine may feed one sequence to a plan. All must give the same outputs."""
+"""The ways in which an engine may feed one sequence to an executor. All must give the same
+outputs."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -8,8 +9,8 @@ import numpy as np
 from attrs import frozen
 from numpy.typing import NDArray
 
-from magnitude.engine.state import PageStore, SequenceState
-from magnitude.plan import Plan
+from magnitude.interfaces.executor import Executor
+from magnitude.kvcache.state import PageStore, SequenceState
 from magnitude.testing.comparison import require, row_errors
 from magnitude.weights.formats import Floats
 
@@ -24,7 +25,7 @@ class Feed:
     count: int
     outputs: int | None = None
     """None means every token."""
-    tentative: int = 0
+    speculative: int = 0
     wrong: int = 0
     """How many of the last tokens are replaced by others, whose outputs are not recorded."""
 
@@ -32,10 +33,10 @@ class Feed:
 class Run:
     """Feeds the tokens to any number of sequences, and records each output with its position."""
 
-    def __init__(self, plan: Plan, tokens: Sequence[int]) -> None:
-        self.plan = plan
+    def __init__(self, executor: Executor, tokens: Sequence[int]) -> None:
+        self.executor = executor
         self.tokens = [int(token) for token in tokens]
-        self.store = PageStore(plan.pools, 2**62)
+        self.store = PageStore(executor.pools, 2**62)
         self.positions: list[int] = []
         self._rows: dict[str, list[Floats]] = defaultdict(list)
         self._others = self.tokens[1:] + self.tokens[:1]
@@ -56,11 +57,11 @@ class Run:
             right = end - feed.wrong
             outputs = feed.count if feed.outputs is None else feed.outputs
             tokens = self.tokens[start:right] + self._others[right:end]
-            spans.append(feed.state.extend(tokens, outputs, feed.tentative))
+            spans.append(feed.state.extend(tokens, outputs, feed.speculative))
             self.positions += range(end - outputs, right)
             recorded += range(total, total + outputs - feed.wrong)
             total += outputs
-        for name, rows in self.plan.run(spans).items():
+        for name, rows in self.executor.run(spans).items():
             require(len(rows) == total, f"a step gave {len(rows)} rows of {name}, not {total}")
             self._rows[name].append(rows[recorded])
 
@@ -68,7 +69,7 @@ class Run:
         for size in cycle(sizes):
             if state.length >= end:
                 return
-            self.step(Feed(state, min(size, self.plan.max_outputs, end - state.length)))
+            self.step(Feed(state, min(size, self.executor.max_outputs, end - state.length)))
 
     def finish(self, state: SequenceState, sizes: Sequence[int] = ODD_SIZES) -> None:
         self.advance(state, len(self.tokens), sizes)
@@ -76,22 +77,22 @@ class Run:
 
     def stray(self, state: SequenceState) -> None:
         """Write other tokens, which must not reach any sequence that shared its pages."""
-        if count := min(self.left(state), self.plan.max_rows, 9):
+        if count := min(self.left(state), self.executor.max_rows, 9):
             self.step(Feed(state, count, outputs=0, wrong=count))
         state.release()
 
 
 def one_pass(run: Run) -> None:
-    run.finish(run.store.sequence(), [run.plan.max_outputs])
+    run.finish(run.store.sequence(), [run.executor.max_outputs])
 
 
 def few_outputs(run: Run) -> None:
     """As a prompt is read: long chunks, with outputs for no token or for the last few."""
-    state, plan = run.store.sequence(), run.plan
-    if first := min(len(run.tokens) // 8, plan.max_rows):
+    state, executor = run.store.sequence(), run.executor
+    if first := min(len(run.tokens) // 8, executor.max_rows):
         run.step(Feed(state, first, outputs=0))
-    while count := min(run.left(state), plan.max_rows):
-        run.step(Feed(state, count, outputs=min(3, count, plan.max_outputs)))
+    while count := min(run.left(state), executor.max_rows):
+        run.step(Feed(state, count, outputs=min(3, count, executor.max_outputs)))
     state.release()
 
 
@@ -107,7 +108,7 @@ def batched(run: Run) -> None:
     """Ragged steps of two sequences at different positions, and a third with other tokens."""
     ahead, other, behind = states = [run.store.sequence() for _ in range(3)]
     run.advance(ahead, len(run.tokens) // 3, ODD_SIZES)
-    share = max(run.plan.max_outputs // 3, 1)
+    share = max(run.executor.max_outputs // 3, 1)
     for sizes in cycle([(5, 3, 1), (1, 1, 1), (1, 18, 11), (17, 2, 6), (1, 1, 1), (2, 9, 19)]):
         feeds = [
             Feed(state, count, outputs=1, wrong=count) if state is other else Feed(state, count)
@@ -116,19 +117,21 @@ def batched(run: Run) -> None:
         ]
         if not feeds:
             break
-        run.step(*feeds[: run.plan.max_outputs])
+        run.step(*feeds[: run.executor.max_outputs])
     for state in (ahead, other, behind):
         state.release()
 
 
 def long_batches(run: Run) -> None:
     """Prompts, a decoding sequence and a draft in one step, with an output here and there."""
-    plan, length = run.plan, len(run.tokens)
-    states = [run.store.sequence() for _ in range(min(4, plan.max_outputs, plan.max_rows))]
-    share = plan.max_rows // len(states)
+    executor, length = run.executor, len(run.tokens)
+    states = [run.store.sequence() for _ in range(min(4, executor.max_outputs, executor.max_rows))]
+    share = executor.max_rows // len(states)
     for sizes in [(length // 2, 1, length - 20, 37), (length // 2, 70, 1, length // 2)]:
         feeds = [
-            Feed(state, count, min(count, plan.max_outputs // len(states)), min(index, count - 1))
+            Feed(
+                state, count, min(count, executor.max_outputs // len(states)), min(index, count - 1)
+            )
             for index, (state, size) in enumerate(zip(states, sizes, strict=False))
             if (count := min(size, share, run.left(state))) > 0
         ]
@@ -160,16 +163,16 @@ def restored(run: Run) -> None:
 
 
 def rolled_back(run: Run) -> None:
-    """As drafts are verified: each step keeps none, some or all of its tentative tokens."""
+    """As drafts are verified: each step keeps none, some or all of its speculative tokens."""
     state = run.store.sequence()
     for certain, accepted, rejected in cycle(
         [(1, 0, 4), (1, 2, 3), (9, 1, 1), (1, 5, 0), (2, 0, 7), (14, 3, 2)]
     ):
-        if not (room := min(run.left(state), run.plan.max_outputs)):
+        if not (room := min(run.left(state), run.executor.max_outputs)):
             break
         kept = min(certain + accepted, room)
         count = min(kept + rejected, room)
-        run.step(Feed(state, count, tentative=count - min(certain, kept), wrong=count - kept))
+        run.step(Feed(state, count, speculative=count - min(certain, kept), wrong=count - kept))
         state.keep(kept)
     state.release()
 
@@ -188,7 +191,7 @@ SCHEDULES: Mapping[str, Callable[[Run], None]] = {
 
 
 def check_schedules(
-    plan: Plan,
+    executor: Executor,
     tokens: Sequence[int],
     expected: Mapping[str, Floats],
     tolerances: Mapping[str, float],
@@ -199,11 +202,11 @@ def check_schedules(
     """Compare each named output under every schedule. Returns the worst relative error."""
     worst = 0.0
     for label, schedule in SCHEDULES.items():
-        run = Run(plan, tokens)
+        run = Run(executor, tokens)
         schedule(run)
         outputs = run.outputs
         for name, rows in expected.items():
-            require(name in outputs, f"the plan has no output named {name}")
+            require(name in outputs, f"the executor has no output named {name}")
             errors = row_errors(outputs[name], rows[run.positions], typical)
             tolerance = tolerances[name]
             if set_aside is not None:

@@ -1,21 +1,25 @@
-"""Uses a plan in the least convenient ways that its contract allows."""
+"""Uses an executor in the least convenient ways that its contract allows."""
 
 from collections.abc import Mapping, Sequence
 
-from magnitude.plan import PagePool, Plan, Span
+from magnitude.interfaces.executor import Executor, PagePool, Span
 from magnitude.testing.comparison import require
 from magnitude.weights.formats import Floats
 
 
-class StrictPlan:
-    def __init__(self, plan: Plan) -> None:
-        self.pools = [_StrictPool(pool) for pool in plan.pools]
-        self.max_rows, self.max_outputs, self.close = plan.max_rows, plan.max_outputs, plan.close
-        self._plan = plan
+class StrictExecutor:
+    def __init__(self, executor: Executor) -> None:
+        self.pools = [_StrictPool(pool) for pool in executor.pools]
+        self.max_rows, self.max_outputs, self.close = (
+            executor.max_rows,
+            executor.max_outputs,
+            executor.close,
+        )
+        self._executor = executor
 
     def run(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
         """A caller may overwrite the outputs, so the next step must not depend on them."""
-        outputs = self._plan.run(spans)
+        outputs = self._executor.run(spans)
         copies = {name: rows.copy() for name, rows in outputs.items()}
         for rows in outputs.values():
             rows.fill(float("nan"))

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from magnitude.interfaces.tuner import Choice, Trial, Tunable, Tuner
 from magnitude.testing.comparison import require
-from magnitude.tuning.contract import Choice, Trial, Tunable, Tuner
 from magnitude.weights.formats import Floats
 
 AMPLE_SECONDS = 10.0

@@ -1,1 +1,1 @@
-"""Tensors and the formats that store them."""
+"""Weight formats as data, and lazy tensors. The formats themselves are in `plugins/quantizers`."""

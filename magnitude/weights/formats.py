@@ -6,14 +6,11 @@ description with numpy, and a backend compiles the same description into a nativ
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 from attrs import frozen
 from numpy.typing import NDArray
-
-if TYPE_CHECKING:
-    from magnitude.checkpoint.base import Checkpoint
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
@@ -178,21 +175,6 @@ class Recipe:
     """(columns, whether the matrix is sensitive) -> its encoder, or None to leave it as it is."""
     automatic: bool = False
     """Whether `--quantize auto` picks this recipe."""
-
-
-@frozen
-class Quantizer:
-    """What a quantizer plugin contributes: formats it can read, and recipes it can write."""
-
-    name: str
-    formats: tuple[Format, ...] = ()
-    recipes: tuple[Recipe, ...] = ()
-    conversions: tuple[Conversion, ...] = ()
-    adapt: "Callable[[Checkpoint], Checkpoint] | None" = None
-    """Gives a `format` to weights that need rearranging, or joining with companions such as scales,
-    under their usual names and shapes. It sees every checkpoint, and reads no data itself."""
-    methods: tuple[str, ...] = ()
-    """The values of `quant_method` in config.json that `adapt` covers."""
 
 
 def _floats(raw: Bytes, kind: FloatKind) -> Floats:

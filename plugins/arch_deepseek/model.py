@@ -3,7 +3,16 @@
 from collections.abc import Callable
 from functools import partial
 
-from magnitude.api import Checkpoint, CheckpointError, Graph, Taps, Value, Weights, embed, linear
+from magnitude.api import (
+    Checkpoint,
+    CheckpointError,
+    Graph,
+    Taps,
+    Value,
+    Weights,
+    embed,
+    linear,
+)
 
 from . import compressed, from_gguf, from_transformers, latent
 from .experts import feed_forward

@@ -2,7 +2,15 @@
 
 from attrs import evolve, frozen
 
-from magnitude.api import Checkpoint, CheckpointError, Tensor, Value, Weights, linear, rms_norm
+from magnitude.api import (
+    Checkpoint,
+    CheckpointError,
+    Tensor,
+    Value,
+    Weights,
+    linear,
+    rms_norm,
+)
 
 from . import names
 

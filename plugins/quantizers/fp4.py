@@ -6,7 +6,15 @@ from math import gcd
 
 import numpy as np
 
-from magnitude.api import BlockFormat, Bytes, CheckpointError, Factor, Field, Run, StoredTensor
+from magnitude.api import (
+    BlockFormat,
+    Bytes,
+    CheckpointError,
+    Factor,
+    Field,
+    Run,
+    StoredTensor,
+)
 
 from .formats import E2M1_DOUBLED, MXFP4, packed, stripes
 from .scales import grid, interleave, misfit

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import magnitude
-from magnitude.host import usable_cores
+from magnitude.utils.system import usable_cores
 from tests.accuracy.scoring import surprises
 from tests.support.resources import peer, peer_gguf, shared_file
 

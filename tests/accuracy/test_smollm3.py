@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import magnitude
-from magnitude.checkpoint import open_checkpoint
+from magnitude.catalog.resolve import open_checkpoint
 from tests.accuracy.scoring import mean_divergence
 from tests.checkpoint.test_tokenizer import AWKWARD, PROSE, jumbles
 from tests.support.resources import SMOL3, hub_folder, peer_gguf

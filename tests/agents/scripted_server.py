@@ -14,7 +14,7 @@ import numpy as np
 from attrs import evolve
 
 from magnitude.cli import main
-from magnitude.engine.runner import Runner
+from magnitude.engine.core import EngineCore
 from tests.agents import script
 from tests.agents.model import VOCABULARY, tokenizer
 
@@ -41,8 +41,8 @@ class Dictation:
         return self.guide.read(token, logprobs, last)
 
 
-def dictate(journal, submit=Runner.submit):
-    def scripted(runner, request, listener):
+def dictate(journal, submit=EngineCore.submit):
+    def scripted(core, request, listener):
         prompt = tokenizer().decode(list(request.prompt), skip_special_tokens=False)
         step, reply = script.reply(prompt)
         tokens = tokenizer().encode(reply + "<|im_end|>").ids
@@ -58,10 +58,10 @@ def dictate(journal, submit=Runner.submit):
                     print(json.dumps(entry), file=file)
             listener(event)
 
-        job = submit(runner, evolve(request, guide=guide), listen)
+        job = submit(core, evolve(request, guide=guide), listen)
         return job
 
-    Runner.submit = scripted
+    EngineCore.submit = scripted
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import pytest
 
 from magnitude.api import BlockFormat, ops
-from magnitude.checkpoint import open_checkpoint
+from magnitude.catalog.resolve import open_checkpoint
 from tests.architectures.deepseek_models import VARIANTS, converted, published, tiny_deepseek
 from tests.support.edits import assert_same_logits, by_default
 from tests.support.full_size import build_graph

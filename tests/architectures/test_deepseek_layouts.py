@@ -11,9 +11,9 @@ from attrs import evolve
 from safetensors.torch import load_file
 
 from magnitude.api import StoredTensor, Weights, ops
-from magnitude.checkpoint import open_checkpoint
-from magnitude.loading import load_model
-from magnitude.options import EngineOptions
+from magnitude.catalog.resolve import open_checkpoint
+from magnitude.loader.load import load_model
+from magnitude.loader.options import EngineOptions
 from magnitude_plugins.arch_deepseek import from_gguf
 from tests.architectures.deepseek_models import block_fp8, converted, published, tiny_deepseek
 from tests.support.edits import assert_same_logits, with_settings

@@ -6,7 +6,7 @@ from attrs import evolve
 
 import magnitude
 from magnitude.api import CheckpointError, UnsupportedError
-from magnitude.checkpoint import open_checkpoint
+from magnitude.catalog.resolve import open_checkpoint
 from tests.architectures.deepseek_models import converted, published
 from tests.support.edits import with_settings
 from tests.support.full_size import build_graph

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from magnitude.checkpoint import open_checkpoint
+from magnitude.catalog.resolve import open_checkpoint
 from tests.architectures.deepseek_models import YARN, published, tiny_deepseek
 from tests.support.edits import assert_same_logits, error_of, with_settings
 from tests.support.parity import rewritten

@@ -5,7 +5,7 @@ import pytest
 import transformers
 
 from magnitude.api import PAGE_ENTRIES, BlockFormat, Paged, Window
-from magnitude.checkpoint import open_checkpoint
+from magnitude.catalog.resolve import open_checkpoint
 from tests.architectures import gemma_models as gemma
 from tests.support.cache_formats import check_cache_format
 from tests.support.edits import assert_same_logits, by_default, synthetic_gguf
@@ -73,11 +73,11 @@ def test_local_layers_hold_only_their_window(backend):
     graph = build_graph(open_checkpoint(gemma.tiny("4-E2B").folder))
     caches = {retention: len(states) for retention, states in graph.state_groups.items()}
     assert caches == {Window(gemma.WINDOW): 2, Paged(): 1}
-    with compiled(backend, graph, threads=None) as plan:
-        store = new_store(plan)
-        state, (local, whole) = store.sequence(), (pool.page_bytes for pool in plan.pools)
+    with compiled(backend, graph, threads=None) as executor:
+        store = new_store(executor)
+        state, (local, whole) = store.sequence(), (pool.page_bytes for pool in executor.pools)
         for pages in range(1, 9):
-            run_chunks(plan, range(PAGE_ENTRIES), state=state)
+            run_chunks(executor, range(PAGE_ENTRIES), state=state)
             state.settle()
             assert store.used_bytes == local + pages * whole
 

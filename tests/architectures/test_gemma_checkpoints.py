@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import magnitude
 from magnitude import MagnitudeError
-from magnitude.checkpoint import open_checkpoint
+from magnitude.catalog.resolve import open_checkpoint
 from tests.architectures import gemma_models as gemma
 from tests.architectures.gemma_models import GLOBAL, LOCAL
 from tests.quantizers import exporters

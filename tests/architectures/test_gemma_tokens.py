@@ -9,9 +9,9 @@ from tokenizers import decoders, normalizers
 
 import magnitude
 from magnitude import MagnitudeError
-from magnitude.checkpoint import open_checkpoint
-from magnitude.loading import load_model
-from magnitude.options import EngineOptions
+from magnitude.catalog.resolve import open_checkpoint
+from magnitude.loader.load import load_model
+from magnitude.loader.options import EngineOptions
 from tests.architectures import gemma_models as gemma
 from tests.support.edits import assert_same_logits
 from tests.support.parity import convert, rewritten

@@ -9,9 +9,9 @@ from attrs import evolve
 from transformers import AutoConfig
 
 from magnitude.api import BlockFormat, CheckpointError, Paged, UnsupportedError, Window
-from magnitude.checkpoint import open_checkpoint
-from magnitude.loading import load_model
-from magnitude.options import EngineOptions
+from magnitude.catalog.resolve import open_checkpoint
+from magnitude.loader.load import load_model
+from magnitude.loader.options import EngineOptions
 from magnitude.testing import check_architecture
 from tests.support.edits import assert_noticed, assert_same_logits, by_default, with_settings
 from tests.support.full_size import build_graph

@@ -3,7 +3,7 @@
 import pytest
 
 from magnitude.api import BlockFormat, ops
-from magnitude.checkpoint import open_checkpoint
+from magnitude.catalog.resolve import open_checkpoint
 from tests.architectures.qwen_models import VARIANTS, converted_qwen, tiny_qwen
 from tests.support.cache_formats import check_cache_format
 from tests.support.edits import assert_same_logits, by_default, synthetic_gguf

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from magnitude.api import CheckpointError, fusion
-from magnitude.checkpoint import open_checkpoint
+from magnitude.catalog.resolve import open_checkpoint
 from tests.architectures.qwen_models import (
     ROPE,
     YARN,

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from magnitude.checkpoint import open_checkpoint
+from magnitude.catalog.resolve import open_checkpoint
 from tests.architectures.qwen_models import as_mlx_converts, tiny_qwen
 from tests.quantizers import exporters
 from tests.support.edits import one_pass_logits, scratch

@@ -4,7 +4,7 @@ import pytest
 from attrs import evolve
 
 from magnitude.api import CheckpointError, UnsupportedError
-from magnitude.checkpoint import open_checkpoint
+from magnitude.catalog.resolve import open_checkpoint
 from tests.architectures.qwen_models import ROPE, converted_qwen, tiny_qwen
 from tests.support.edits import with_settings
 from tests.support.full_size import build_graph

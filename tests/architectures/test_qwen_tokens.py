@@ -7,8 +7,8 @@ import pytest
 import tokenizers
 from tokenizers import decoders, pre_tokenizers
 
-from magnitude.loading import load_model
-from magnitude.options import EngineOptions
+from magnitude.loader.load import load_model
+from magnitude.loader.options import EngineOptions
 from tests.architectures.qwen_models import tiny_qwen
 from tests.support.parity import rewritten
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from attrs import evolve
 
-from magnitude.checkpoint import open_checkpoint
+from magnitude.catalog.resolve import open_checkpoint
 from tests.architectures.qwen_models import MULTI_AXIS, ROPE, YARN, converted_qwen, tiny_qwen
 from tests.support.edits import assert_noticed, with_settings, with_values
 

@@ -8,9 +8,9 @@ from attrs import evolve
 from transformers import LlamaConfig, PreTrainedTokenizerFast, SmolLM3Config
 
 from magnitude.api import CheckpointError
-from magnitude.checkpoint import open_checkpoint
-from magnitude.loading import load_model
-from magnitude.options import EngineOptions
+from magnitude.catalog.resolve import open_checkpoint
+from magnitude.loader.load import load_model
+from magnitude.loader.options import EngineOptions
 from tests.architectures import gemma_models
 from tests.architectures.deepseek_models import tiny_deepseek
 from tests.architectures.qwen_models import tiny_qwen

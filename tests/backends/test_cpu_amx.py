@@ -49,8 +49,8 @@ def emulate(runnable_isas, monkeypatch, tmp_path):
 
 def product(name, columns, rows):
     inputs, weight = random_constant(rows, columns), random_matrix(name, 41, columns)
-    with compiled("cpu", Graph({"y": linear(embed(inputs), weight)}, 4096)) as plan:
-        return run_chunks(plan, range(rows), sizes=(12, 17, rows - 29))["y"]
+    with compiled("cpu", Graph({"y": linear(embed(inputs), weight)}, 4096)) as executor:
+        return run_chunks(executor, range(rows), sizes=(12, 17, rows - 29))["y"]
 
 
 @pytest.mark.parametrize(

@@ -58,9 +58,9 @@ class Layer:
         return x
 
 
-def poison_new_pages(plan):
+def poison_new_pages(executor):
     """Fresh pages may hold anything, so make them hold NaN."""
-    for pool in plan.pools:
+    for pool in executor.pools:
 
         def commit(page, pool=pool, commit=pool.commit):
             commit(page)
@@ -70,9 +70,9 @@ def poison_new_pages(plan):
 
 
 def run_layer(layer, kv, **options):
-    with compiled("cpu", layer.graph, kv, **options) as plan:
-        poison_new_pages(plan)
-        return run_chunks(plan, range(TOKENS), sizes=(1, 64, 1, 2, 37, 1, 9))["y"]
+    with compiled("cpu", layer.graph, kv, **options) as executor:
+        poison_new_pages(executor)
+        return run_chunks(executor, range(TOKENS), sizes=(1, 64, 1, 2, 37, 1, 9))["y"]
 
 
 @pytest.mark.parametrize(
@@ -100,8 +100,8 @@ def test_each_format_on_each_instruction_set(kv, isa):
 def test_shapes_match_the_reference_backend(shape, kv):
     pytest.importorskip("torch")
     layer = Layer(**shape)
-    with compiled("reference", layer.graph, kv) as plan:
-        want = run_chunks(plan, range(TOKENS), sizes=(100,))["y"]
+    with compiled("reference", layer.graph, kv) as executor:
+        want = run_chunks(executor, range(TOKENS), sizes=(100,))["y"]
     got = run_layer(layer, kv, threads=3)
     assert relative_error(want, layer.exact(range(TOKENS))) < FROM_EXACT[kv]
     # A near-tie between two ways to clip a value can fall either way, so a few tokens may differ.
@@ -118,16 +118,16 @@ def test_fork_snapshot_rollback_and_batching(backend, window):
     layer, random = Layer(window=window), np.random.default_rng(4)
 
     def step(*requests):
-        """Each request is (state, its tokens so far, how many to add, how many are tentative)."""
+        """Each request is (state, its tokens so far, how many to add, how many are speculative)."""
         spans, want = [], []
-        for state, history, count, tentative in requests:
+        for state, history, count, speculative in requests:
             history += random.integers(0, TOKENS, count).tolist()
-            spans.append(state.extend(history[-count:], min(count, 8), tentative))
+            spans.append(state.extend(history[-count:], min(count, 8), speculative))
             want.append(layer.exact(history)[-min(count, 8) :])
-        assert relative_error(plan.run(spans)["y"], np.concatenate(want)) < FROM_EXACT["f16"]
+        assert relative_error(executor.run(spans)["y"], np.concatenate(want)) < FROM_EXACT["f16"]
 
-    with compiled(backend, layer.graph) as plan:
-        store = new_store(plan)
+    with compiled(backend, layer.graph) as executor:
+        store = new_store(executor)
         first, one = store.sequence(), []
         step((first, one, 500, 0))
         step((first, one, 70, 0))
@@ -147,17 +147,17 @@ def test_fork_snapshot_rollback_and_batching(backend, window):
 
 def test_a_page_survives_being_read_out_and_written_back():
     layer = Layer()
-    with compiled("cpu", layer.graph, "k8v4") as plan:
-        want = run_chunks(plan, range(41), sizes=(40,))["y"][-1]
-        (pool,) = plan.pools
+    with compiled("cpu", layer.graph, "k8v4") as executor:
+        want = run_chunks(executor, range(41), sizes=(40,))["y"][-1]
+        (pool,) = executor.pools
         pool.commit(0)
-        plan.run([Span(range(40), 0, 0, [PageTable([0])])])
+        executor.run([Span(range(40), 0, 0, [PageTable([0])])])
         saved = pool.read(0)
         pool.release(0)
         pool.commit(9000)
         pool.write(9000, saved)
         np.testing.assert_array_equal(
-            plan.run([Span([40], 40, 1, [PageTable([9000])])])["y"][0], want
+            executor.run([Span([40], 40, 1, [PageTable([9000])])])["y"][0], want
         )
         with pytest.raises(ValueError, match="does not cover"):
-            plan.run([Span([0], 64, 1, [PageTable([9000])])])
+            executor.run([Span([0], 64, 1, [PageTable([9000])])])

@@ -37,8 +37,8 @@ def exact_inputs(rows, columns):
 def check_format(name):
     inputs, weight = exact_inputs(75, 512), random_matrix(name, 75, 512)
     graph = Graph({"product": linear(embed(inputs), weight), "lookup": embed(weight)}, 4096)
-    with compiled("cpu", graph) as plan:
-        got = run_chunks(plan, range(75), sizes=(1, 2, 3, 4, 5, 7, 53))
+    with compiled("cpu", graph) as executor:
+        got = run_chunks(executor, range(75), sizes=(1, 2, 3, 4, 5, 7, 53))
     want = inputs.floats().astype(np.float64) @ weight.floats().T
     assert relative_error(got["product"], want) < 1e-5
     np.testing.assert_allclose(got["lookup"], weight.floats(), rtol=0, atol=1e-6)
@@ -61,9 +61,9 @@ def test_format(name):
 def test_a_row_does_not_depend_on_how_many_share_its_step(name, columns):
     """Many rows take another kernel on AMX, which pads tokens and odd numbers of chunks."""
     inputs, weight = random_constant(330, columns), random_matrix(name, 41, columns)
-    with compiled("cpu", Graph({"y": linear(embed(inputs), weight)}, 4096)) as plan:
-        few = run_chunks(plan, range(330), sizes=(5,))["y"]
-        many = run_chunks(plan, range(330), sizes=(12, 17, 64))["y"]
+    with compiled("cpu", Graph({"y": linear(embed(inputs), weight)}, 4096)) as executor:
+        few = run_chunks(executor, range(330), sizes=(5,))["y"]
+        many = run_chunks(executor, range(330), sizes=(12, 17, 64))["y"]
     assert relative_error(many, few) < 1e-6
 
 
@@ -74,8 +74,8 @@ def test_extreme_codes_do_not_saturate(name, byte, isa):
     blocks = weight.read(0, 16).reshape(-1, weight.format.block_bytes)
     for run in weight.format.codes.runs:
         blocks[:, run.byte : run.byte + run.count] = byte
-    with compiled("cpu", Graph({"y": linear(embed(inputs), weight)}, 64)) as plan:
-        got = run_chunks(plan, range(8), sizes=(1, 7))["y"]
+    with compiled("cpu", Graph({"y": linear(embed(inputs), weight)}, 64)) as executor:
+        got = run_chunks(executor, range(8), sizes=(1, 7))["y"]
     x, w = inputs.floats().astype(np.float64), weight.floats()
     assert np.abs(got - x @ w.T).max() <= 1e-5 * max((np.abs(x) @ np.abs(w).T).max(), 100)
 
@@ -84,8 +84,8 @@ def test_rounding_activations_costs_what_8_bits_should(isa):
     inputs, weight = random_constant(40, 512), random_matrix("Q8_0", 256, 512)
     gain = random_constant(512, seed=2)
     graph = Graph({"y": linear(rms_norm(embed(inputs), gain, 1e-5), weight)}, 64)
-    with compiled("cpu", graph) as plan:
-        got = run_chunks(plan, range(40))["y"]
+    with compiled("cpu", graph) as executor:
+        got = run_chunks(executor, range(40))["y"]
     x = inputs.floats()
     x = x / np.sqrt((x * x).mean(1, keepdims=True) + 1e-5) * gain.floats()
     steps = np.abs(x).reshape(40, -1, 32).max(2) / 127
@@ -106,8 +106,8 @@ def test_mixed_formats_bias_gate_and_residual_in_one_launch(threads):
         "gated": apply("silu", linear(x, gate)) * linear(x, up),
         "residual": linear(x, square, bias) + x,
     }
-    with compiled("cpu", Graph(outputs, 64), threads=threads) as plan:
-        got = run_chunks(plan, range(64), sizes=(1, 63))
+    with compiled("cpu", Graph(outputs, 64), threads=threads) as executor:
+        got = run_chunks(executor, range(64), sizes=(1, 63))
     x = inputs.floats().astype(np.float64)
     gates = x @ gate.floats().T
     silu = gates * 0.5 * (1 + np.tanh(gates / 2))
@@ -117,18 +117,18 @@ def test_mixed_formats_bias_gate_and_residual_in_one_launch(threads):
 
 def test_float_matrices_of_any_width(isa):
     inputs, weight = random_constant(9, 37), random_matrix("F16", 5, 37)
-    with compiled("cpu", Graph({"y": linear(embed(inputs), weight)}, 64)) as plan:
-        got = run_chunks(plan, range(9), sizes=(1, 8))["y"]
+    with compiled("cpu", Graph({"y": linear(embed(inputs), weight)}, 64)) as executor:
+        got = run_chunks(executor, range(9), sizes=(1, 8))["y"]
     assert relative_error(got, inputs.floats() @ weight.floats().T) < 1e-5
 
 
 def test_bad_steps_are_refused_before_they_reach_native_code():
-    with compiled("cpu", Graph({"y": embed(random_constant(4, 32))}, 4096)) as plan:
+    with compiled("cpu", Graph({"y": embed(random_constant(4, 32))}, 4096)) as executor:
         for tokens, outputs, cause in [
             ([4], 1, "token ids"),
             ([-1], 1, "token ids"),
-            ([0] * (plan.max_rows + 1), 1, "a step takes"),
-            ([0] * plan.max_rows, plan.max_outputs + 1, "a step takes"),
+            ([0] * (executor.max_rows + 1), 1, "a step takes"),
+            ([0] * executor.max_rows, executor.max_outputs + 1, "a step takes"),
         ]:
             with pytest.raises(ValueError, match=cause):
-                plan.run([new_store(plan).sequence().extend(tokens, outputs)])
+                executor.run([new_store(executor).sequence().extend(tokens, outputs)])

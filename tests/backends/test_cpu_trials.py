@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from magnitude.api import Graph
-from magnitude.registry import installed
+from magnitude.interfaces.registry import installed
 from magnitude.testing.cases import all_cases
 from magnitude.testing.cases.case import Data
 

@@ -5,23 +5,24 @@ from types import SimpleNamespace
 
 import pytest
 
-from magnitude.bench import benchmark, run_benchmark
-from magnitude.engine.runner import Runner
+from magnitude.bench import benchmark
+from magnitude.bench.benchmark import run_benchmark
+from magnitude.engine.core import EngineCore
 from magnitude.errors import InsufficientMemoryError, OptionError
 from tests.support.fake_model import ALL_RETENTIONS, fake_model
 
 
 def bench(model, **options):
-    with Runner(model) as runner:
-        result = run_benchmark(runner, **options)
-        runner.logits([1])  # Releases are queued; this waits for them.
-    model.plan.steps.pop()
-    assert model.plan.committed_bytes == 0
+    with EngineCore(model) as core:
+        result = run_benchmark(core, **options)
+        core.logits([1])  # Releases are queued; this waits for them.
+    model.executor.steps.pop()
+    assert model.executor.committed_bytes == 0
     return result
 
 
 def shapes(model):
-    return [[(span.start, len(span.tokens)) for span in spans] for spans in model.plan.steps]
+    return [[(span.start, len(span.tokens)) for span in spans] for spans in model.executor.steps]
 
 
 def test_depth_is_computed_once_and_both_tests_start_from_it():
@@ -38,13 +39,13 @@ def test_parallel_sequences_decode_together_on_their_own_pages():
     model = fake_model()
     result = bench(model, prompt=0, generate=5, depth=130, parallel=3, repeat=1)
     assert shapes(model)[-5:] == [[(position, 1)] * 3 for position in range(130, 135)]
-    assert len({page for span in model.plan.steps[-1] for page in span.tables[0].pages}) == 9
+    assert len({page for span in model.executor.steps[-1] for page in span.tables[0].pages}) == 9
     assert (result.prefill_tok_s, result.prefill_samples) == (None, [])
 
 
 def test_rates_and_bandwidth_share_on_a_clock_of_one_second_a_step(monkeypatch):
     model = fake_model(retentions=ALL_RETENTIONS)
-    clock = SimpleNamespace(perf_counter=lambda: float(len(model.plan.steps)))
+    clock = SimpleNamespace(perf_counter=lambda: float(len(model.executor.steps)))
     monkeypatch.setattr(benchmark, "time", clock)
     result = bench(model, prompt=32, generate=15, depth=120, parallel=2)
     report = json.loads(json.dumps(result.as_json()))
@@ -74,9 +75,9 @@ def test_the_whole_context_can_be_measured():
 )
 def test_what_cannot_be_measured_is_refused_before_any_work(options, error, message):
     model = fake_model(state_budget=10_000)
-    with Runner(model) as runner, pytest.raises(error, match=message):
-        run_benchmark(runner, **options)
-    assert model.plan.steps == []
+    with EngineCore(model) as core, pytest.raises(error, match=message):
+        run_benchmark(core, **options)
+    assert model.executor.steps == []
 
 
 def test_peak_memory_is_a_peak_and_not_the_parents():
@@ -93,6 +94,6 @@ def test_peak_memory_is_a_peak_and_not_the_parents():
 
 def test_a_device_with_its_own_memory_reports_its_peak():
     on_cpu, on_gpu = fake_model(), fake_model()
-    on_gpu.plan.peak_device_bytes = 12345
+    on_gpu.executor.peak_device_bytes = 12345
     peaks = [bench(each, prompt=2, generate=0).peak_device_bytes for each in (on_cpu, on_gpu)]
     assert peaks == [None, 12345]

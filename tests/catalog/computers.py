@@ -3,10 +3,10 @@
 from attrs import asdict
 
 from magnitude.api import Backend, Hardware, UnsupportedError
-from magnitude.assessment import estimate, profile
-from magnitude.assessment.rates import Rates
-from magnitude.placement import members
-from magnitude.registry import installed
+from magnitude.estimates import estimate, profile
+from magnitude.estimates.rates import Rates
+from magnitude.interfaces.registry import installed
+from magnitude.loader.placement import members
 from magnitude_plugins.backends.cpu.device import CpuDevice
 
 GB = 10**9

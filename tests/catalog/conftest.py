@@ -4,7 +4,7 @@ import pytest
 
 from magnitude import cli
 from magnitude.catalog.lookup import user_folder
-from magnitude.report import log
+from magnitude.utils.log import log
 from tests.catalog.computers import Computer
 from tests.catalog.samples import CATALOG, DRAFTER, write_gguf_model, write_model
 from tests.checkpoint.conftest import hub  # noqa: F401

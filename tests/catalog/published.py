@@ -6,12 +6,12 @@ import runpy
 
 from attrs import evolve
 
-from magnitude.catalog.describing import drafter_shape, outline_of
 from magnitude.catalog.file import catalog_text, read_catalog
+from magnitude.catalog.graph_shape import shape_of
 from magnitude.catalog.lookup import BUILT_IN
-from magnitude.catalog.measuring import shape_of
-from magnitude.checkpoint import open_checkpoint
+from magnitude.catalog.resolve import open_checkpoint
 from magnitude.checkpoint.base import StoredTensor
+from magnitude.loader.catalog_entry import drafter_shape, outline_of
 from tests.architectures.deepseek_models import published_v4_name
 from tests.support.full_size import full_size_checkpoint
 from tests.support.resources import ROOT, shared_file

@@ -5,8 +5,8 @@ from math import prod
 import pytest
 
 from magnitude.catalog.lookup import Catalog
+from magnitude.catalog.resolve import open_checkpoint
 from magnitude.catalog.shape import Caches, Reads
-from magnitude.checkpoint import open_checkpoint
 from tests.catalog.samples import (
     CATALOG,
     CONTEXT,

@@ -1,12 +1,12 @@
 import pytest
 
 from magnitude.api import KVFormat
-from magnitude.assessment.profile import Profile
-from magnitude.catalog.describing import outline_of
 from magnitude.catalog.file import read_catalog
 from magnitude.catalog.lookup import BUILT_IN
-from magnitude.fit import needed_bytes
-from magnitude.registry import installed
+from magnitude.estimates.profile import Profile
+from magnitude.interfaces.registry import installed
+from magnitude.loader.catalog_entry import outline_of
+from magnitude.loader.memory_budget import needed_bytes
 from tests.catalog.published import checkpoint_of, remeasured
 from tests.support.edits import by_default
 

@@ -6,14 +6,15 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from magnitude import choosing, host
 from magnitude.api import Backend, Footprint
-from magnitude.assessment.hardware import list_devices
-from magnitude.assessment.models import assess
-from magnitude.assessment.profile import Profile
-from magnitude.fit import fit
-from magnitude.options import EngineOptions
-from magnitude.registry import installed
+from magnitude.estimates.hardware import list_devices
+from magnitude.estimates.models import assess
+from magnitude.estimates.profile import Profile
+from magnitude.interfaces.registry import installed
+from magnitude.loader import selection
+from magnitude.loader.memory_budget import fit
+from magnitude.loader.options import EngineOptions
+from magnitude.utils import system
 from tests.catalog.computers import GB, hardware
 
 AUTO = EngineOptions()
@@ -65,13 +66,13 @@ def test_a_discrete_gpu_comes_before_an_integrated_one_and_is_named(computer, co
     computer.add("second", 10, card(gigabytes=8))
     assert "Models run on Card." in command("hardware")[1]
     assert command("models")[1].startswith("Card (second), 7.2 GB usable")
-    assert choosing.open_device(installed(), AUTO)[1].name == "Card"
+    assert selection.open_device(installed(), AUTO)[1].name == "Card"
 
 
 def test_with_a_discrete_gpu_at_hand_no_other_driver_is_loaded(computer):
     computer.add("cuda", 20, card())
     computer.backends.append(Backend(name="other", open=None, priority=10, present=pytest.fail))
-    assert choosing.open_device(installed(), AUTO)[0] == "cuda"
+    assert selection.open_device(installed(), AUTO)[0] == "cuda"
 
 
 def test_a_gpu_that_cannot_be_opened_is_listed_with_the_reason(computer, command):
@@ -99,7 +100,7 @@ def test_a_small_gpu_is_not_credited_with_the_computers_memory(computer):
 
 
 @pytest.mark.parametrize(
-    ("system", "container", "usable"),
+    ("host", "container", "usable"),
     [
         ({"available": 70 * GB}, {}, 32 * GB),
         ({"available": 30 * GB, "free": GB // 10}, {}, 30 * GB),
@@ -108,10 +109,10 @@ def test_a_small_gpu_is_not_credited_with_the_computers_memory(computer):
     ids=["more available than total", "full of file cache", "the same in a container"],
 )
 def test_odd_readings_and_file_cache_refuse_no_model(
-    hub, home, tmp_path, monkeypatch, system, container, usable
+    hub, home, tmp_path, monkeypatch, host, container, usable
 ):
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=32 * GB, **system))
-    monkeypatch.setattr(host, "_CGROUP", tmp_path)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=32 * GB, **host))
+    monkeypatch.setattr(system, "_CGROUP", tmp_path)
     for name, content in container.items():
         (tmp_path / f"memory.{name}").write_text(str(content))
     (seen,) = installed().backends["cpu"].hardware()
@@ -140,7 +141,7 @@ def test_a_processors_speeds_are_kept_for_each_instruction_set(
     computer, tmp_path, monkeypatch, key
 ):
     computer.with_cpu(64).add("cuda", 20, card())
-    monkeypatch.setattr(host, "_CPUINFO", info := tmp_path / "cpuinfo")
+    monkeypatch.setattr(system, "_CPUINFO", info := tmp_path / "cpuinfo")
 
     def measured(features, forced="", megahertz=2000):
         info.write_text(f"cpu MHz\t\t: {megahertz}\n{key}\t\t: {features}\n")

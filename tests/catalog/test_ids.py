@@ -8,15 +8,15 @@ from magnitude.api import hookimpl
 from magnitude.catalog import lookup
 from magnitude.catalog.lookup import Catalog
 from magnitude.catalog.removing import remove
-from magnitude.checkpoint import open_checkpoint
-from magnitude.inspection import inspect_model
-from magnitude.loading import load_model
-from magnitude.options import EngineOptions
-from magnitude.outline import Outline
-from magnitude.registry import Registry, installed
-from magnitude.server import Library
-from magnitude.server.failures import HTTPError
-from magnitude.survey import Surveyor
+from magnitude.catalog.resolve import open_checkpoint
+from magnitude.interfaces.registry import Registry, installed
+from magnitude.loader.inspection import inspect_model
+from magnitude.loader.load import load_model
+from magnitude.loader.memory_estimate import Surveyor
+from magnitude.loader.model_spec import Outline
+from magnitude.loader.options import EngineOptions
+from magnitude.server.http.errors import HTTPError
+from magnitude.server.models.library import Library
 from tests.catalog.samples import CATALOG, CONTEXT, DRAFTER, write_gguf_model, write_model
 from tests.checkpoint.samples import refusal
 

@@ -5,11 +5,11 @@ import json
 import pytest
 from attrs import evolve
 
-from magnitude.assessment.machines import describe, seat_from
-from magnitude.assessment.models import assess
-from magnitude.assessment.seats import seats_for
 from magnitude.errors import MagnitudeError
-from magnitude.options import EngineOptions
+from magnitude.estimates.machines import describe, seat_from
+from magnitude.estimates.models import assess
+from magnitude.estimates.seats import seats_for
+from magnitude.loader.options import EngineOptions
 
 MACHINES = EngineOptions(devices="torchrun", draft="none")
 LARGE = "qwen3.6-27b:q4"

@@ -8,24 +8,24 @@ import sys
 import pytest
 from attrs import asdict, astuple, evolve
 
-from magnitude import storage
 from magnitude.api import KVFormat
-from magnitude.assessment import profile, timing
-from magnitude.assessment.models import assess
-from magnitude.assessment.probe import NARROW, WIDE
-from magnitude.assessment.rates import Rates, Work
-from magnitude.assessment.timing import SEQUENCES, Timings, rates_from, work_of
 from magnitude.catalog import lookup
-from magnitude.catalog.describing import describe
 from magnitude.catalog.file import catalog_text, read_catalog
 from magnitude.catalog.pulling import pull
+from magnitude.catalog.resolve import open_checkpoint
 from magnitude.catalog.shape import Reads, Recurrences, Shape
-from magnitude.checkpoint import open_checkpoint
 from magnitude.checkpoint.opening import HubModel
 from magnitude.cli.advice import first_model
-from magnitude.options import EngineOptions
-from magnitude.server import Library
-from magnitude.survey import Surveyor
+from magnitude.estimates import profile, timing
+from magnitude.estimates.models import assess
+from magnitude.estimates.probe import NARROW, WIDE
+from magnitude.estimates.rates import Rates, Work
+from magnitude.estimates.timing import SEQUENCES, Timings, rates_from, work_of
+from magnitude.loader.catalog_entry import describe
+from magnitude.loader.memory_estimate import Surveyor
+from magnitude.loader.options import EngineOptions
+from magnitude.server.models.library import Library
+from magnitude.utils import storage
 from tests.catalog.computers import GB, RATES, hardware
 from tests.catalog.samples import CATALOG, DRAFTER
 from tests.checkpoint.mock_hub import REPO

@@ -6,18 +6,18 @@ from functools import cache
 import pytest
 from attrs import evolve
 
-from magnitude import choosing
-from magnitude.assessment.estimate import DISK_BYTES_S, Estimator
-from magnitude.assessment.models import assess, listed
-from magnitude.assessment.seats import seats_for
-from magnitude.catalog.describing import expert_bytes, outline_of
 from magnitude.catalog.entry import Variant
 from magnitude.cli import advice
 from magnitude.errors import InsufficientMemoryError
-from magnitude.fit import needed_bytes
-from magnitude.options import EngineOptions
-from magnitude.placement.opening import open_site
-from magnitude.registry import installed
+from magnitude.estimates.estimate import DISK_BYTES_S, Estimator
+from magnitude.estimates.models import assess, listed
+from magnitude.estimates.seats import seats_for
+from magnitude.interfaces.registry import installed
+from magnitude.loader import selection
+from magnitude.loader.catalog_entry import expert_bytes, outline_of
+from magnitude.loader.memory_budget import needed_bytes
+from magnitude.loader.options import EngineOptions
+from magnitude.loader.placement.opening import open_site
 from tests.catalog.computers import FETCH_SECONDS, GB, faster, hardware
 from tests.catalog.published import checkpoint_of
 from tests.catalog.test_built_in import ENTRIES
@@ -48,7 +48,7 @@ def estimated(id, options, context=32768, agents=1):
 
 def placed(id, options):
     site = open_site(installed(), options)
-    kv = choosing.largest_kv_format(site, options.kv)
+    kv = selection.largest_kv_format(site, options.kv)
     placement = site.place(graph_of(id), kv, options)
     return placement.settings, placement.footprint(kv), placement.fit(kv)
 
@@ -142,7 +142,7 @@ def test_two_cards_are_offered_for_what_one_cannot_hold(computer, command, monke
     assert re.search(rf"{name} .* split ", output) and f"With --devices {devices}: " in output
     assert [label for label, _ in estimates()[name].layers] == ["gpu:0", "gpu:1"]
 
-    monkeypatch.setattr("magnitude.assessment.models.is_downloaded", lambda files: True)
+    monkeypatch.setattr("magnitude.estimates.models.is_downloaded", lambda files: True)
     monkeypatch.setattr("magnitude.catalog.lookup.is_downloaded", lambda files: True)
     served = advice.first_model(EngineOptions(backend="gpu"))
     assert served == ([name], EngineOptions(devices=devices))

@@ -13,12 +13,13 @@ from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
 from magnitude.catalog.pulling import pull
 from magnitude.catalog.removing import remove
-from magnitude.checkpoint import hub_transfer, open_checkpoint
-from magnitude.checkpoint.hub_cache import cache_root, repo_folder
-from magnitude.checkpoint.hub_transfer import is_intact
+from magnitude.catalog.resolve import open_checkpoint
+from magnitude.checkpoint.hub import transfer
+from magnitude.checkpoint.hub.cache import cache_root, repo_folder
+from magnitude.checkpoint.hub.transfer import is_intact
 from magnitude.errors import CheckpointError
-from magnitude.report import watching
-from magnitude.tuning import kernels
+from magnitude.loader.tuning import kernels
+from magnitude.utils.log import watching
 from tests.catalog.samples import CATALOG, DRAFTER
 from tests.checkpoint.mock_hub import REPO
 
@@ -78,7 +79,7 @@ def test_a_download_resumes_within_a_file(listed, honours_ranges):
 
 
 def test_a_large_file_comes_in_several_answers(listed, monkeypatch):
-    monkeypatch.setattr(hub_transfer, "_REQUEST_BYTES", 100_000)
+    monkeypatch.setattr(transfer, "_REQUEST_BYTES", 100_000)
     assert is_whole(pull("tiny", "none"), listed)
     assert [start for _, start, _ in listed.ranges] == [0, 100_000]
 

@@ -8,11 +8,11 @@ from functools import cache
 import tokenizers
 from attrs import evolve
 
-from magnitude.chat import ChatFormat
-from magnitude.chat.control import any_of
-from magnitude.chat.gathering import gather
-from magnitude.chat.messages import read_conversation
-from magnitude.chat.parser import ReplyParser
+from magnitude.chat.format import ChatFormat
+from magnitude.chat.messages.reader import read_conversation
+from magnitude.chat.messages.replies import gather
+from magnitude.chat.parsing.parser import ReplyParser
+from magnitude.chat.prompt.control_tokens import any_of
 from magnitude.checkpoint.tokenizer import Spelling, Tokenizer
 from magnitude.engine.request import Request
 from magnitude_plugins import arch_deepseek, arch_gemma, arch_llama, arch_qwen

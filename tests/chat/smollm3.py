@@ -5,9 +5,9 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from magnitude.chat import ChatFormat
-from magnitude.checkpoint import open_checkpoint
-from magnitude.unloaded import unloaded
+from magnitude.catalog.resolve import open_checkpoint
+from magnitude.chat.format import ChatFormat
+from magnitude.chat.model import unloaded
 
 REPO = "HuggingFaceTB/SmolLM3-3B"
 FILES = ("chat_template.jinja", "generation_config.json", "tokenizer.json", "tokenizer_config.json")

@@ -7,9 +7,9 @@ import pytest
 from attrs import evolve
 
 from magnitude import Engine
-from magnitude.chat import ChatFormat
-from magnitude.chat.dialect import Dialect
-from magnitude.inspection import inspect_model
+from magnitude.chat.format import ChatFormat
+from magnitude.chat.template.dialect import Dialect
+from magnitude.loader.inspection import inspect_model
 from magnitude.testing import ConformanceError, check_chat
 from tests.chat import published
 from tests.chat.families import ASK, TOOLS, call, conversation, dictate, turn

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from magnitude.chat import source
+from magnitude.chat.parsing import source
 from tests.chat.families import (
     ASK,
     ONE_OF_EACH_SYNTAX,

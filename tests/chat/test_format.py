@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from magnitude.chat import ChatFormat
-from magnitude.chat.control import any_of
-from magnitude.checkpoint import open_checkpoint
+from magnitude.catalog.resolve import open_checkpoint
+from magnitude.chat.format import ChatFormat
+from magnitude.chat.prompt.control_tokens import any_of
 from magnitude.errors import ContextOverflowError, RequestError
 from tests.chat.families import (
     ASK,

@@ -1,7 +1,7 @@
 import pytest
 
 from magnitude.chat.conversation import Message, ToolCall
-from magnitude.chat.messages import read_messages
+from magnitude.chat.messages.reader import read_messages
 from magnitude.errors import RequestError
 
 

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from magnitude.chat.conversation import Answer, CallArguments, CallStart, Reasoning
-from magnitude.chat.parser import ReplyParser
+from magnitude.chat.parsing.parser import ReplyParser
 from tests.chat.families import (
     ASK,
     ONE_OF_EACH_SYNTAX,

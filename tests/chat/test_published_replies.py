@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from magnitude.chat.parser import ReplyParser
+from magnitude.chat.parsing.parser import ReplyParser
 from tests.chat.families import TEXT, dictate, marked, read, sorted_out, tool, turn
 from tests.chat.published import (
     NAMES,

@@ -2,8 +2,8 @@
 
 import pytest
 
-from magnitude.chat import ChatFormat
-from magnitude.checkpoint import open_checkpoint
+from magnitude.catalog.resolve import open_checkpoint
+from magnitude.chat.format import ChatFormat
 from tests.chat.families import ASK, TOOLS, as_written, call, conversation, dictate, model_of, turn
 from tests.support.resources import peer
 

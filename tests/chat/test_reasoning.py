@@ -5,11 +5,11 @@ import pytest
 from attrs import evolve
 
 from magnitude import Engine, RequestError
-from magnitude.chat.budget import DEFAULT_BUDGET, budget_of
-from magnitude.model import Drafting
+from magnitude.chat.reasoning_budget import DEFAULT_BUDGET, budget_of
+from magnitude.engine.model import Drafting
 from tests.chat.families import ASK, TOOLS
 from tests.engine.audit import assert_only_the_cache_holds_pages
-from tests.engine.test_running_ahead import ChoosingFake
+from tests.engine.test_overlap import ChoosingFake
 from tests.engine.test_speculation import drafter
 from tests.support.fake_model import ALL_RETENTIONS, CHATML, IM_END, fake_model
 
@@ -32,9 +32,9 @@ def thinker(thought, answer, sampled="on the host"):
         row[ord("!")], row[rest[0] if rest else IM_END] = 30, 60
         return row
 
-    model.plan._logits = logits
+    model.executor._logits = logits
     if sampled != "on the host":
-        model.plan.__class__ = ChoosingFake
+        model.executor.__class__ = ChoosingFake
     if sampled == "with drafts":
         guesses = drafter(lambda history, limit: [*b"mmmm"][:limit])
         model = evolve(model, drafting=Drafting([guesses]))
@@ -46,7 +46,7 @@ def chat(request):
     def chat(thought, answer, **options):
         with Engine(thinker(thought, answer, request.param)) as engine:
             reply = engine.chat(ASK, temperature=0, **options)
-            assert_only_the_cache_holds_pages(engine._runner)
+            assert_only_the_cache_holds_pages(engine._core)
         return reply.reasoning, reply.text, reply.finish_reason, len(reply.tool_calls)
 
     return chat
@@ -106,8 +106,8 @@ def test_the_budget_computes_no_token_twice_and_leaves_the_device_only_to_close(
     model = thinker("m" * 3000, "Yes.", "on the device")
     with Engine(model) as engine:
         reply = engine.chat(ASK, temperature=0, reasoning_budget=100)
-    rows = sum(len(span.tokens) for step in model.plan.steps for span in step)
-    assert rows <= reply.prompt_tokens + len(reply.tokens) and model.plan.ahead >= 99
+    rows = sum(len(span.tokens) for step in model.executor.steps for span in step)
+    assert rows <= reply.prompt_tokens + len(reply.tokens) and model.executor.ahead >= 99
 
 
 def test_stop_strings_count_only_in_the_answer(chat):

@@ -7,9 +7,9 @@ import psutil
 import pytest
 
 from magnitude import Engine, MagnitudeError, RequestError
-from magnitude.chat import constraint
+from magnitude.chat.grammar import constraint
+from magnitude.chat.json_schema.validation import BreachError
 from magnitude.chat.syntax import to_json
-from magnitude.chat.validation import BreachError
 from tests.chat.families import ASK, TEXT, Forbidden, as_written, dictate, prepare, tool
 from tests.support.fake_model import fake_model
 

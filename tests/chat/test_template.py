@@ -6,8 +6,8 @@ import jinja2
 import psutil
 import pytest
 
-from magnitude.chat import template
-from magnitude.chat.template import ChatTemplate
+from magnitude.chat.template import sandbox
+from magnitude.chat.template.sandbox import ChatTemplate
 from magnitude.errors import CheckpointError, RequestError
 
 
@@ -90,13 +90,13 @@ def test_a_broken_or_unsafe_template_gives_one_clear_error(source, reason):
 def test_an_endless_template_is_stopped_and_the_next_request_is_served(runaway, monkeypatch):
     chat = ChatTemplate(f"{{% if n %}}{runaway}{{% endif %}}fine")
     with monkeypatch.context() as patch, pytest.raises(CheckpointError, match="ran for more than"):
-        patch.setattr(template, "MAX_SECONDS", 0.4)
+        patch.setattr(sandbox, "MAX_SECONDS", 0.4)
         chat.render(n=9)
     assert chat.render(n=0) == "fine"
 
 
 def test_a_greedy_template_is_stopped(monkeypatch):
-    monkeypatch.setattr(template, "MAX_MEMORY", 60_000_000)
+    monkeypatch.setattr(sandbox, "MAX_MEMORY", 60_000_000)
     source = (
         "{% set ns = namespace(kept=[]) %}{% for i in range(400) %}"
         "{% set ns.kept = ns.kept + ['x' * (1000000 + i)] %}{% endfor %}"

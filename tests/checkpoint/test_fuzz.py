@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from magnitude.checkpoint import open_checkpoint
+from magnitude.catalog.resolve import open_checkpoint
 from magnitude.errors import CheckpointError, UnsupportedError
 from tests.checkpoint.samples import raw_safetensors, write_folder, write_gguf, write_json
 

@@ -9,8 +9,8 @@ import numpy as np
 import psutil
 import pytest
 
-from magnitude.checkpoint import open_checkpoint
-from magnitude.checkpoint.gguf_types import TENSOR_TYPES
+from magnitude.catalog.resolve import open_checkpoint
+from magnitude.checkpoint.gguf.tensor_types import TENSOR_TYPES
 from magnitude.errors import CheckpointError
 from tests.checkpoint.samples import (
     ARRAYS,

@@ -9,7 +9,7 @@ from subprocess import PIPE
 import pytest
 from tokenizers.pre_tokenizers import ByteLevel
 
-from magnitude.checkpoint import open_checkpoint
+from magnitude.catalog.resolve import open_checkpoint
 from tests.checkpoint.samples import write_gguf
 from tests.support.resources import peer
 

@@ -3,9 +3,9 @@ import socket
 import pytest
 from huggingface_hub import constants, hf_hub_download
 
-from magnitude.checkpoint import open_checkpoint
-from magnitude.checkpoint.hub_cache import cache_root, repo_folder
-from magnitude.checkpoint.hub_choice import choose
+from magnitude.catalog.resolve import open_checkpoint
+from magnitude.checkpoint.hub.cache import cache_root, repo_folder
+from magnitude.checkpoint.hub.variants import choose
 from magnitude.errors import CheckpointError, UnsupportedError
 from tests.checkpoint.mock_hub import COMMIT, REPO, point_client_at
 from tests.checkpoint.samples import (

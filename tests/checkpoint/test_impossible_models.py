@@ -3,9 +3,9 @@
 import pytest
 from attrs import evolve
 
-from magnitude.checkpoint import open_checkpoint
+from magnitude.catalog.resolve import open_checkpoint
 from magnitude.errors import MagnitudeError
-from magnitude.registry import installed
+from magnitude.interfaces.registry import installed
 from tests.architectures import deepseek_models, gemma_models, qwen_models
 from tests.quantizers.stored import write_mixed_llama
 from tests.support.full_size import build_graph

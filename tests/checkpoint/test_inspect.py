@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 from huggingface_hub import constants, hf_hub_download
 
-from magnitude.checkpoint import open_checkpoint
+from magnitude.catalog.resolve import open_checkpoint
 from magnitude.checkpoint.files import DataFile
-from magnitude.checkpoint.hub_cache import cache_root
+from magnitude.checkpoint.hub.cache import cache_root
 from magnitude.errors import CheckpointError
-from magnitude.inspection import inspect_model
+from magnitude.loader.inspection import inspect_model
 from tests.checkpoint.mock_hub import REPO
 from tests.checkpoint.samples import write_folder, write_gguf, write_json
 from tests.cli.commands import REAL, finish

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from magnitude.checkpoint import open_checkpoint
+from magnitude.catalog.resolve import open_checkpoint
 from tests.checkpoint.samples import holds_the_arrays, refusal, write_folder, write_gguf
 
 
@@ -98,7 +98,7 @@ def test_opening_a_cached_model_imports_nothing_slow(tmp_path):
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text("abc123")
     script = (
-        "import sys; from magnitude.checkpoint import open_checkpoint;"
+        "import sys; from magnitude.catalog.resolve import open_checkpoint;"
         "open_checkpoint('owner/name:q8_0'); print(*sys.modules)"
     )
     environment = os.environ | {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}

@@ -6,7 +6,7 @@ import pytest
 from safetensors import deserialize
 from safetensors.numpy import save_file
 
-from magnitude.checkpoint import open_checkpoint
+from magnitude.catalog.resolve import open_checkpoint
 from tests.checkpoint.samples import (
     ARRAYS,
     contents,

@@ -5,7 +5,7 @@ import pytest
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from magnitude.checkpoint import open_checkpoint
+from magnitude.catalog.resolve import open_checkpoint
 from tests.checkpoint.samples import write_folder, write_json
 
 

@@ -11,8 +11,8 @@ import sentencepiece
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from magnitude.checkpoint import open_checkpoint
-from magnitude.checkpoint.gguf_splits import SPLITTINGS
+from magnitude.catalog.resolve import open_checkpoint
+from magnitude.checkpoint.gguf.pretokenizers import SPLITTINGS
 from magnitude.errors import CheckpointError, RequestError, UnsupportedError
 from tests.checkpoint.samples import write_folder, write_gguf, write_json
 from tests.support.resources import ROOT, hub_folder, peer, peer_gguf, shared_file

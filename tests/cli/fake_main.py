@@ -6,9 +6,9 @@ import time
 from functools import partial
 from types import SimpleNamespace
 
-from magnitude import loading
 from magnitude.cli import main
 from magnitude.errors import CheckpointError
+from magnitude.loader import load
 from tests.support.fake_model import CHATML, fake_model
 
 _THINKING = CHATML + "{% if enable_thinking is false %}</think>{% endif %}"
@@ -22,7 +22,7 @@ def load_model(name, options):
         time.sleep(600)
     if name == "endless":
         model = fake_model(context=100_000)
-        model.plan.before_step = lambda spans: time.sleep(0.01)
+        model.executor.before_step = lambda spans: time.sleep(0.01)
         return model
     return {
         "echo": fake_model(lambda prompt: prompt.replace("<|", "(").replace("|>", ")")),
@@ -37,8 +37,8 @@ def load_model(name, options):
 
 
 def open_library(names, options, drafters):
-    from magnitude.server import Library
-    from magnitude.survey import Survey
+    from magnitude.loader.memory_estimate import Survey
+    from magnitude.server.models.library import Library
 
     sizes = {"context": 1024, "fixed_bytes": 0, "context_bytes": 10**8}
     named = [Survey(name=n, **sizes, load=partial(load_model, n, options)) for n in names]
@@ -59,9 +59,9 @@ def tune_model(name, options):
 
 
 if __name__ == "__main__":
-    loading.load_model, loading.tune_model = load_model, tune_model
+    load.load_model, load.tune_model = load_model, tune_model
     if "serve" in sys.argv:
-        from magnitude.server import Library
+        from magnitude.server.models.library import Library
 
         Library.open = open_library
     main()

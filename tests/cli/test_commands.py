@@ -7,7 +7,7 @@ from importlib.metadata import version
 
 import pytest
 
-from magnitude.options import EngineOptions
+from magnitude.loader.options import EngineOptions
 from tests.cli.commands import REAL, finish
 
 

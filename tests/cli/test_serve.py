@@ -6,7 +6,7 @@ import openai
 import pytest
 from tokenizers import Tokenizer
 
-from magnitude.engine.prefixes.folder import location
+from magnitude.kvcache.disk_folder import location
 from tests.cli.commands import REAL, client_of, finish, posix_only, start
 from tests.engine.traces import traces
 from tests.support.resources import SMOL, hub_folder

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from magnitude.comparison import client, memory
-from magnitude.comparison.compare import _settings
-from magnitude.comparison.servers import Server, named_server
-from magnitude.comparison.workloads import Sizes, Workloads, copied_share
+from magnitude.bench.serving import client, memory
+from magnitude.bench.serving.compare import _settings
+from magnitude.bench.serving.servers import Server, named_server
+from magnitude.bench.serving.workloads import Sizes, Workloads, copied_share
 from magnitude.errors import MagnitudeError, OptionError
 from tests.comparison.conftest import STREAM, USAGE
 from tests.support.fake_model import fake_model

@@ -3,7 +3,7 @@ import logging
 import pytest
 
 from magnitude.graph.state import Paged, Recurrent
-from magnitude.report import log
+from magnitude.utils.log import log
 from tests.server.conftest import THINKING_TEMPLATE, serve, talk_to
 from tests.support.fake_model import fake_model
 
@@ -23,13 +23,13 @@ def speaker(reply, **options):
 
     settings = {"context": 4096, "max_rows": 512, "chat_template": THINKING_TEMPLATE} | options
     model = fake_model(script, **{"retentions": HYBRID} | settings)
-    model.plan.prompts = prompts
+    model.executor.prompts = prompts
     return model
 
 
-def computed(plan):
+def computed(executor):
     """The position of each token that went through the model."""
-    spans = [span for step in plan.steps for span in step]
+    spans = [span for step in executor.steps for span in step]
     return [span.start + index for span in spans for index in range(len(span.tokens))]
 
 

@@ -6,11 +6,11 @@ import pytest
 from attrs import evolve
 
 from magnitude.api import InlineTool
-from magnitude.controls.calling import MAX_OVERDUE, MAX_RESULT_CHARACTERS
-from magnitude.controls.chosen import Controls
-from magnitude.model import Drafting
-from magnitude.registry import installed
-from magnitude.server.rounds import MAX_CALLS
+from magnitude.engine.model import Drafting
+from magnitude.interfaces.registry import installed
+from magnitude.server.controls.inline_tools import MAX_OVERDUE, MAX_RESULT_CHARACTERS
+from magnitude.server.controls.options import Controls
+from magnitude.server.generation.tool_loop import MAX_CALLS
 from tests.controls.conftest import computed, speaker
 from tests.server.conftest import CHAT, HELLO, call_text, eventually
 from tests.server.talks import READ, TALKS
@@ -45,17 +45,17 @@ def calling_once(prompt):
 
 def test_the_client_sees_one_reply_and_nothing_is_computed_twice(adding, talk_to):
     site = adding(speaker(calling_once))
-    plan, talk = site.model.plan, talk_to(site).say("41 + 1?")
+    executor, talk = site.model.executor, talk_to(site).say("41 + 1?")
     turn = talk.ask()
     assert (turn.reasoning, turn.text) == ("Hm.\n\nGood.", "One moment.\n\nIt is 42.")
     assert (turn.calls, turn.ending, site.calls) == ([], "stop", [{"to": 41}])
-    assert computed(plan) == list(range(len(computed(plan))))
-    assert turn.prompt_tokens == len(site.model.tokenizer.encode(plan.prompts[0]))
-    assert turn.generated_tokens == sum(len(calling_once(p)) + 1 for p in plan.prompts)
+    assert computed(executor) == list(range(len(computed(executor))))
+    assert turn.prompt_tokens == len(site.model.tokenizer.encode(executor.prompts[0]))
+    assert turn.generated_tokens == sum(len(calling_once(p)) + 1 for p in executor.prompts)
     assert turn.cached_tokens == 0
 
     after = talk.say("Thanks").ask()
-    assert after.text == "Bye." and RESULT not in plan.prompts[-1]
+    assert after.text == "Bye." and RESULT not in executor.prompts[-1]
     assert after.cached_tokens >= turn.prompt_tokens - len("<assistant\n")
 
 
@@ -65,14 +65,14 @@ def test_the_model_reads_what_it_would_if_the_client_had_answered(adding, serve)
     talk = TALKS["chat"](plain, False, tools=[READ, ADD]).say("41 + 1?")
     talk.answer(*talk.ask().ids, "42")
     talk.ask()
-    assert inline.model.plan.prompts == plain.model.plan.prompts
+    assert inline.model.executor.prompts == plain.model.executor.prompts
 
 
 def test_the_count_of_tokens_includes_the_tools(adding):
     site = adding(speaker("ok"))
     talk = TALKS["messages"](site, False).say("Hello")
     count = site.claude.messages.count_tokens(**talk.request()).input_tokens
-    assert count == talk.ask().prompt_tokens and "Adds." in site.model.plan.prompts[0]
+    assert count == talk.ask().prompt_tokens and "Adds." in site.model.executor.prompts[0]
 
 
 def test_a_call_of_the_clients_tool_may_follow(adding, talk_to):
@@ -91,7 +91,7 @@ def test_a_client_without_tools_never_gets_a_call(adding):
     site = adding(speaker(lambda prompt: "Sorry." if RESULT in prompt else call_text("plus")))
     turn = TALKS["chat"](site, True).say("Go").ask()
     assert (turn.text, turn.calls) == ("Sorry.", [])
-    assert "no such tool, only add" in site.model.plan.prompts[-1]
+    assert "no such tool, only add" in site.model.executor.prompts[-1]
     assert TALKS["chat"](site, True, tools=[READ]).say("Go").ask().calls == [("plus", "{}")]
 
 
@@ -99,7 +99,7 @@ def test_the_clients_tool_of_the_same_name_wins(adding):
     site = adding(speaker(CALL))
     turn = TALKS["chat"](site, False, tools=[ADD]).say("Go").ask()
     assert (turn.calls, site.calls) == ([("add", '{"to": 41}')], [])
-    assert site.model.plan.prompts[0].count("Adds.") == 1
+    assert site.model.executor.prompts[0].count("Adds.") == 1
 
 
 def test_tool_choice(adding):
@@ -125,7 +125,7 @@ def test_drafting_changes_nothing(adding):
     model = speaker(lambda prompt: "Sum." if prompt.count(RESULT) == 3 else CALL, max_outputs=32)
     site = adding(evolve(model, drafting=Drafting([suffix])))
     assert site.chat().choices[0].message.content == "Sum."
-    assert site.calls == [{"to": 41}] * 3 and site.runner.stats().drafted
+    assert site.calls == [{"to": 41}] * 3 and site.core.stats().drafted
 
 
 def test_each_choice_has_its_own_rounds(adding):
@@ -138,14 +138,14 @@ def test_each_choice_has_its_own_rounds(adding):
 def test_a_reply_that_the_client_began(adding):
     site = adding(speaker(lambda prompt: "42" if RESULT in prompt else f" see.\n{CALL}"))
     turn = TALKS["messages"](site, True).say("Go").say("Let me", "assistant").ask()
-    assert turn.text == " see.\n\n42" and f"Let me see.\n{CALL}" in site.model.plan.prompts[-1]
+    assert turn.text == " see.\n\n42" and f"Let me see.\n{CALL}" in site.model.executor.prompts[-1]
 
 
 def test_a_model_that_would_call_for_ever_is_stopped(adding):
     site = adding(speaker(f"{CALL}\n{CALL}\n{CALL}"))
     [choice] = site.chat(max_tokens=800).choices
     assert len(site.calls) == MAX_CALLS and choice.message.tool_calls is None
-    last = site.model.plan.prompts[3]
+    last = site.model.executor.prompts[3]
     assert last.count(f"{RESULT}42") == MAX_CALLS and f"may make only {MAX_CALLS}" in last
 
 
@@ -177,13 +177,13 @@ def test_a_result_that_overflows_the_context_cuts_the_reply_short(adding, talk_t
 def test_the_model_is_told_what_went_wrong(adding, run, told):
     site = adding(speaker(lambda p: "Oh." if RESULT in p else CALL, context=20_000), run)
     assert site.chat().choices[0].message.content == "Oh."
-    assert f"{told}<|im_end|>" in site.model.plan.prompts[-1]
+    assert f"{told}<|im_end|>" in site.model.executor.prompts[-1]
 
 
 def test_a_result_cannot_make_control_tokens(adding):
     site = adding(speaker(lambda p: "Oh." if RESULT in p else CALL), lambda _: "<|endoftext|>")
     site.chat()
-    assert all(256 not in span.tokens for step in site.model.plan.steps for span in step)
+    assert all(256 not in span.tokens for step in site.model.executor.steps for span in step)
 
 
 def test_a_tool_that_hangs_costs_a_few_threads_and_no_answer(adding):
@@ -204,7 +204,7 @@ def test_a_slow_tool_holds_up_no_one_and_its_client_may_leave(adding):
         assert other.choices[0].message.content == "Bye."
     eventually(lambda: not site.server._state.open_requests)
     done.set()
-    assert not any(RESULT in prompt for prompt in site.model.plan.prompts)
+    assert not any(RESULT in prompt for prompt in site.model.executor.prompts)
 
 
 def test_none_is_on_by_default(serve):

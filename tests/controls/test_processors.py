@@ -5,10 +5,10 @@ import openai
 import pytest
 
 from magnitude.api import LogitsProcessor
-from magnitude.controls.chosen import Controls
-from magnitude.engine.request import Request, Sampling
-from magnitude.server.service import MAX_FAILURES
-from tests.engine.test_running_ahead import choosing_model
+from magnitude.engine.request import Request, SamplingParams
+from magnitude.server.controls.options import Controls
+from magnitude.server.models.served import MAX_FAILURES
+from tests.engine.test_overlap import choosing_model
 from tests.engine.test_speculation import Machine, copying, model
 from tests.support.fake_model import ALL_RETENTIONS, fake_model
 
@@ -30,7 +30,7 @@ def test_it_sees_exactly_the_kept_tokens_through_drafts_and_preemption(make):
     def expected(prompt):
         text = list(prompt)
         for _ in range(150):
-            logits = machine.plan.expected_logits(text)
+            logits = machine.executor.expected_logits(text)
             never_lately(prompt, text[len(prompt) :], logits)
             text.append(int(logits.argmax()))
         return text
@@ -39,7 +39,7 @@ def test_it_sees_exactly_the_kept_tokens_through_drafts_and_preemption(make):
     tight = model(make, retentions=ALL_RETENTIONS[:3], state_budget=16_000)
     machine = Machine(tight, copying(texts, lambda: 3))
     texts += map(expected, prompts)
-    options = {"sampling": Sampling(temperature=0), "processors": {"lately": never_lately}}
+    options = {"sampling": SamplingParams(temperature=0), "processors": {"lately": never_lately}}
     assert machine.texts(*(Request(prompt=p, max_tokens=150, **options) for p in prompts)) == texts
     stepper = machine.stepper
     assert stepper.drafted > stepper.accepted > 0 and stepper.scheduler.preemptions

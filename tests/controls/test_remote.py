@@ -8,9 +8,10 @@ import openai
 import pytest
 
 from magnitude.api import InlineTool, OptionError
-from magnitude.controls.chosen import Controls
-from magnitude.controls.remotes import Remote, read_remotes
-from magnitude.server import Library, pool
+from magnitude.server.controls.options import Controls
+from magnitude.server.controls.remotes import Remote, read_remotes
+from magnitude.server.models import pool
+from magnitude.server.models.library import Library
 from tests.controls.conftest import computed, speaker
 from tests.dashboard.conftest import status_of
 from tests.server.conftest import (
@@ -45,7 +46,7 @@ def far_site():
 def far(far_site):
     far_site.puppet.reply = "From afar."
     far_site.puppet.prompts.clear()
-    far_site.model.plan._rest_of_reply.clear()
+    far_site.model.executor._rest_of_reply.clear()
     return far_site
 
 
@@ -65,7 +66,7 @@ def caught_up(logged, turns=1):
 def test_a_remote_model_reads_and_says_what_it_would_if_asked_directly(far, beside, talk_to):
     def converse(site, model):
         far.puppet.prompts.clear()
-        far.model.plan._rest_of_reply.clear()
+        far.model.executor._rest_of_reply.clear()
         talk = talk_to(site, tools=[READ], system=SYSTEM, model=model).say("Open it")
         far.puppet.reply = f"{THOUGHT}Looking.\n{call_text('read', path='é')}\n{call_text('read')}"
         turns = [talk.ask()]
@@ -101,7 +102,7 @@ def test_coming_back_computes_only_the_new_message(far, beside, talk_to, calls, 
     back = talk.ask()
     assert back.cached_tokens > first.prompt_tokens + 200
     assert back.prompt_tokens - back.cached_tokens == len("\nThree<\n<assistant\n")
-    positions = computed(site.model.plan)
+    positions = computed(site.model.executor)
     assert positions == list(range(len(positions)))
 
 
@@ -115,7 +116,7 @@ def test_catching_up_gives_way_and_then_goes_on(far, beside, logged):
         released.set()
         list(stream)
     assert caught_up(logged)
-    steps = site.model.plan.steps
+    steps = site.model.executor.steps
     assert all(len(step) == 1 for step in steps)
     starts = [step[0].start for step in steps]
     assert starts[3] == 0 and starts.count(0) == 2
@@ -151,7 +152,7 @@ def test_it_catches_up_on_the_model_that_the_conversation_came_from(beside, logg
     talk.model = FAR
     talk.say("Two").ask()
     assert caught_up(logged) and "remote turn on two" in logged.text
-    assert not models[0].plan.steps and len(site.server._state.pool.loaded) == 2
+    assert not models[0].executor.steps and len(site.server._state.pool.loaded) == 2
 
 
 def test_a_turn_too_long_for_the_local_model_is_only_noted(beside, logged):

@@ -12,9 +12,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from magnitude.controls.chosen import Controls
-from magnitude.controls.remotes import Remote
-from magnitude.server import Library
+from magnitude.server.controls.options import Controls
+from magnitude.server.controls.remotes import Remote
+from magnitude.server.models.library import Library
 from magnitude.server.remote.chunks import MAX_EVENT_BYTES, Events
 from tests.controls.test_remote import FAR, KEY
 from tests.server.conftest import CHAT, HELLO, Site

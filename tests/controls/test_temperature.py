@@ -6,11 +6,11 @@ from random import Random
 import pytest
 
 from magnitude.api import Backend, OptionError, UnsupportedError
-from magnitude.controls import sensors
-from magnitude.controls.chosen import choose_controls
-from magnitude.controls.steering import ASK_SECONDS
-from magnitude.controls.thermostat import Thermostat
 from magnitude.engine.throttle import LEAST_SHARE
+from magnitude.server.controls import sensors
+from magnitude.server.controls.options import choose_controls
+from magnitude.server.controls.thermostat import Thermostat
+from magnitude.server.controls.throttle_policies import ASK_SECONDS
 
 
 class Chip:
@@ -83,7 +83,7 @@ def test_only_working_sensors_of_processors_and_gpus_count(hwmon):
 
 
 def test_the_option(hwmon, monkeypatch):
-    monkeypatch.setattr("magnitude.registry.Registry.backends", {})
+    monkeypatch.setattr("magnitude.interfaces.registry.Registry.backends", {})
     with pytest.raises(UnsupportedError, match="no temperature sensor"):
         choose_controls(1, 80, (), ())
     hwmon("coretemp", 95000)

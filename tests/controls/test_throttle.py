@@ -5,18 +5,18 @@ from types import SimpleNamespace
 
 import pytest
 
-from magnitude.controls import steering
-from magnitude.controls.chosen import Controls
+from magnitude.engine.core import EngineCore
 from magnitude.engine.jobs import Generation
-from magnitude.engine.runner import Runner
 from magnitude.engine.throttle import CYCLE_SECONDS, Throttle
-from magnitude.loading import load_model
-from magnitude.options import EngineOptions
+from magnitude.loader.load import load_model
+from magnitude.loader.options import EngineOptions
+from magnitude.server.controls import throttle_policies
+from magnitude.server.controls.options import Controls
 from magnitude_plugins.backends.cpu import program
 from tests.cli.commands import client_of, finish, start
 from tests.core.tiny import write_tiny
-from tests.engine.test_runner import greedy
-from tests.engine.test_running_ahead import choosing_model
+from tests.engine.test_core import greedy
+from tests.engine.test_overlap import choosing_model
 from tests.engine.test_speculation import Machine, drafter, model
 from tests.server.conftest import eventually
 from tests.support.fake_model import fake_model
@@ -91,14 +91,14 @@ def test_a_prompt_pauses_on_the_cpu_and_closing_ends_the_pause(devices, tmp_path
     file, prompt = write_tiny(tmp_path / "tiny.gguf"), list(range(1, 41))
     options = EngineOptions(devices=devices, threads=2, draft="none")
     request = greedy(prompt, 1, logprobs=5)
-    with Runner(load_model(file, options)) as runner:
-        [expected] = runner.complete(request)
+    with EngineCore(load_model(file, options)) as core:
+        [expected] = core.complete(request)
 
     throttle, asked = Throttle(0.5), []
     # The step may start, and its second pause never ends by itself.
     monkeypatch.setattr(throttle, "_pause", lambda: asked.append(1) or 0.01 * (len(asked) > 2))
-    with Runner(load_model(file, options), throttle=throttle) as runner:
-        runner.submit(request, (deltas := []).append)
+    with EngineCore(load_model(file, options), throttle=throttle) as core:
+        core.submit(request, (deltas := []).append)
         assert eventually(lambda: len(asked) > 6) and not deltas
     assert [(d.tokens, d.logprobs) for d in deltas] == [(expected.tokens, expected.logprobs)]
 
@@ -134,28 +134,28 @@ def test_a_pause_leaves_the_device_idle_and_is_no_part_of_a_steps_cost(make):
     stepper.enter([Generation(machine.model, greedy([1, 2]), deltas.append, 400)])
     while stepper.busy:
         if pause := throttle.step(stepper):
-            assert not getattr(machine.plan, "unfinished", 0)
+            assert not getattr(machine.executor, "unfinished", 0)
             machine.seconds += pause
-    assert [delta.tokens[0] for delta in deltas] == machine.plan.expected_greedy([1, 2], 400)
+    assert [delta.tokens[0] for delta in deltas] == machine.executor.expected_greedy([1, 2], 400)
     assert machine.seconds == pytest.approx(400 * 0.005 / 0.2, rel=0.05)
     assert len(costs) > 200 and max(costs) < 0.0051
 
 
 def test_prompts_are_read_in_steps_of_under_a_second_while_throttled():
     machine, deltas = Machine(model(max_rows=512)), []
-    plan, throttle = machine.plan, Throttle(0.5, lambda: machine.seconds)
-    plan.before_step = lambda spans: setattr(
+    executor, throttle = machine.executor, Throttle(0.5, lambda: machine.seconds)
+    executor.before_step = lambda spans: setattr(
         machine, "seconds", machine.seconds - 1 + 0.005 * len(spans[0].tokens)
     )
     prompt = [7] * 1472
     machine.stepper.enter([Generation(machine.model, greedy(prompt), deltas.append, 1)])
     while machine.stepper.busy:
-        if len(plan.steps) == 4:
+        if len(executor.steps) == 4:
             throttle.set_level(1)
         pause = throttle.step(machine.stepper)
         machine.seconds += pause
-    assert [len(step[0].tokens) for step in plan.steps] == [64, 128, 128, 128, 512, 512]
-    assert list(deltas[0].tokens) == plan.expected_greedy(prompt, 1)
+    assert [len(step[0].tokens) for step in executor.steps] == [64, 128, 128, 128, 512, 512]
+    assert list(deltas[0].tokens) == executor.expected_greedy(prompt, 1)
 
 
 def test_the_servers_engine_obeys_the_route(serve):
@@ -164,16 +164,16 @@ def test_the_servers_engine_obeys_the_route(serve):
     def time():
         """It passes only in steps, so a pause never ends by itself."""
         asked.set()
-        return len(model.plan.steps)
+        return len(model.executor.steps)
 
     site = serve(model, controls=Controls(throttle=Throttle(1, time)))
     assert site.http.put("/throttle", json={"level": 0.5}).json()["share"] == 0.5
     with site.chat(stream=True, max_tokens=20) as stream:
-        eventually(lambda: site.model.plan.steps)
+        eventually(lambda: site.model.executor.steps)
         for _ in range(3):
             asked.clear()
             assert asked.wait(30)
-        assert len(site.model.plan.steps) == 1
+        assert len(site.model.executor.steps) == 1
         site.http.put("/throttle", json={"level": 1})
         assert list(stream)[-1].choices[0].finish_reason == "length"
 
@@ -189,7 +189,7 @@ def test_bad_levels_are_refused_and_change_nothing(serve):
 
 
 def test_the_lowest_limit_holds_and_outlasts_its_policys_failure(serve, monkeypatch, logged):
-    monkeypatch.setattr(steering, "ASK_SECONDS", 0.005)
+    monkeypatch.setattr(throttle_policies, "ASK_SECONDS", 0.005)
     limits, hung = {"mains": 0.6, "quiet": 0.3}, threading.Event()
     policies = {name: lambda name=name: limits[name] for name in limits}
     site = serve(fake_model(), controls=Controls(policies={"stuck": hung.wait, **policies}))

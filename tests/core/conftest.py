@@ -2,8 +2,8 @@ import logging
 
 import pytest
 
-from magnitude import storage
-from magnitude.report import log
+from magnitude.utils import storage
+from magnitude.utils.log import log
 from tests.core.tiny import write_tiny
 
 

@@ -9,11 +9,11 @@ from attrs import evolve
 
 import magnitude
 from magnitude import OptionError
-from magnitude.checkpoint import open_checkpoint
-from magnitude.loading import load_model
-from magnitude.options import EngineOptions
-from magnitude.survey import Surveyor
-from magnitude.user_template import MAX_TEMPLATE_BYTES, read_template
+from magnitude.catalog.resolve import open_checkpoint
+from magnitude.loader.chat_template import MAX_TEMPLATE_BYTES, read_template
+from magnitude.loader.load import load_model
+from magnitude.loader.memory_estimate import Surveyor
+from magnitude.loader.options import EngineOptions
 from tests.core.tiny import write_tiny
 
 TEMPLATE = "{% for m in messages %}\n<|é|>{{ m.content }}\n{% endfor %}\n"

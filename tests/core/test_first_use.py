@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import magnitude
-from magnitude import loading
-from magnitude.options import EngineOptions
-from magnitude.tuning import cache_format
+from magnitude.loader import load
+from magnitude.loader.options import EngineOptions
+from magnitude.loader.tuning import kv_auto
 from magnitude_plugins.backends.cpu.device import CpuWeights
 from magnitude_plugins.tuners import descent
 from tests.core.tiny import write_tiny
@@ -29,25 +29,25 @@ def test_tuning_keeps_the_answers_and_happens_once(tiny, records, notices, monke
     monkeypatch.setattr(descent, "monotonic", lambda: next(ticks) * 1000)
     monkeypatch.setattr(descent, "_race", lambda *_: 0.5)
     monkeypatch.setenv("MAGNITUDE_TUNE_SECONDS", "40000")
-    results, tune_kernels = [], loading.tune_kernels
-    monkeypatch.setattr(loading, "tune_kernels", lambda *a: results.extend(tune_kernels(*a)))
+    results, tune_kernels = [], load.tune_kernels
+    monkeypatch.setattr(load, "tune_kernels", lambda *a: results.extend(tune_kernels(*a)))
     tuned = logits(tiny)
     assert any(result.tried > 1 for result in results)
     assert not any(result.rejected for result in results)
     # Reordered sums can tip an activation to the next 8-bit step.
     assert relative_error(tuned, untuned) < 0.02
 
-    monkeypatch.setattr(loading, "tune_kernels", lambda *_: pytest.fail("tuned again"))
+    monkeypatch.setattr(load, "tune_kernels", lambda *_: pytest.fail("tuned again"))
     np.testing.assert_array_equal(logits(tiny), tuned)
 
 
 @pytest.fixture
 def chosen_cache(records, monkeypatch):
     monkeypatch.setenv("MAGNITUDE_TUNE_SECONDS", "3600")
-    monkeypatch.setattr(loading, "tune_kernels", lambda *_: ())
+    monkeypatch.setattr(load, "tune_kernels", lambda *_: ())
 
     def choose(model, kv="auto"):
-        loaded = loading.load_model(model, EngineOptions(backend="cpu", kv=kv))
+        loaded = load.load_model(model, EngineOptions(backend="cpu", kv=kv))
         loaded.close()
         return loaded.settings["kv"]
 
@@ -64,7 +64,7 @@ def test_auto_moves_a_sensitive_model_to_k8v8_and_says_so_each_time(
     chosen_cache, sensitive, notices, monkeypatch
 ):
     assert chosen_cache(sensitive) == "k8v8"
-    monkeypatch.setattr(cache_format, "_divergence", lambda *_: pytest.fail("measured again"))
+    monkeypatch.setattr(kv_auto, "_divergence", lambda *_: pytest.fail("measured again"))
     assert chosen_cache(sensitive) == "k8v8"
     assert chosen_cache(sensitive, "k8v4") == "k8v4"
     assert sum(said.startswith("Using the k8v8 cache") for said in notices) == 2
@@ -77,23 +77,23 @@ def test_auto_keeps_k8v4_for_a_robust_model(chosen_cache, tiny, sensitive, notic
 
 
 def test_slow_compiling_shortens_neither_the_check_nor_tuning(tiny, records, monkeypatch):
-    now, plan, allowed = [0.0], CpuWeights.plan, []
+    now, executor, allowed = [0.0], CpuWeights.compile, []
 
     def slow_plan(*arguments):
         now[0] += 1000
-        return plan(*arguments)
+        return executor(*arguments)
 
-    def check(plan, exact, tokens, deadline):
+    def check(executor, exact, tokens, deadline):
         allowed.append(deadline - now[0])
         return 0.0
 
-    for module in (loading, cache_format):
+    for module in (load, kv_auto):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now[0]))
-    monkeypatch.setattr(CpuWeights, "plan", slow_plan)
-    monkeypatch.setattr(cache_format, "_divergence", check)
-    monkeypatch.setattr(loading, "tune_kernels", lambda _, __, seconds: allowed.append(seconds))
+    monkeypatch.setattr(CpuWeights, "compile", slow_plan)
+    monkeypatch.setattr(kv_auto, "_divergence", check)
+    monkeypatch.setattr(load, "tune_kernels", lambda _, __, seconds: allowed.append(seconds))
     monkeypatch.delenv("MAGNITUDE_TUNE_SECONDS")
-    loading.load_model(tiny, EngineOptions(backend="cpu")).close()
+    load.load_model(tiny, EngineOptions(backend="cpu")).close()
     assert allowed == [15, 45]
 
 
@@ -101,6 +101,6 @@ def test_slow_compiling_shortens_neither_the_check_nor_tuning(tiny, records, mon
 def test_a_damaged_measurement_is_made_again(chosen_cache, sensitive, records, divergence):
     chosen_cache(sensitive)
     (path,) = records.iterdir()
-    version = cache_format.RECORD_VERSION
+    version = kv_auto.RECORD_VERSION
     path.write_text(f'{{"version": {version}, "data": {{"divergence": {divergence}}}}}')
     assert chosen_cache(sensitive) == "k8v8"

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 import magnitude
 from magnitude import InsufficientMemoryError, OptionError
 from magnitude.api import Footprint, Paged, Recurrent, Window
-from magnitude.fit import fit
-from magnitude.options import EngineOptions
+from magnitude.loader.memory_budget import fit
+from magnitude.loader.options import EngineOptions
 from magnitude_plugins.backends.cpu.device import CpuDevice
 from tests.core.tiny import CONTEXT
 

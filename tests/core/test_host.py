@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from magnitude import host
+from magnitude.utils import system
 
 GB = 10**9
 
@@ -17,7 +17,7 @@ def contain(tmp_path, monkeypatch):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
     monkeypatch.setattr(psutil, "cpu_count", lambda logical=True: 32 if logical else 16)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(32), raising=False)
-    monkeypatch.setattr(host, "_CGROUP", tmp_path)
+    monkeypatch.setattr(system, "_CGROUP", tmp_path)
 
     def write(files):
         for name, content in files.items():
@@ -43,12 +43,12 @@ def contain(tmp_path, monkeypatch):
 )
 def test_cores_within_a_quota(contain, files, cores):
     contain(files)
-    assert host.usable_cores() == cores
+    assert system.usable_cores() == cores
 
 
 def test_cores_within_the_affinity_mask(contain, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 2, 4})
-    assert host.usable_cores() == 3
+    assert system.usable_cores() == 3
 
 
 @pytest.mark.parametrize(
@@ -67,4 +67,4 @@ def test_cores_within_the_affinity_mask(contain, monkeypatch):
 )
 def test_memory_within_a_limit(contain, files, gigabytes):
     contain(files)
-    assert host.available_memory() == gigabytes * GB
+    assert system.available_memory() == gigabytes * GB

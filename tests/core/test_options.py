@@ -2,8 +2,8 @@ import pytest
 
 import magnitude
 from magnitude import OptionError
-from magnitude.options import EngineOptions, parse_size
-from magnitude.tuning.kernels import allowed_seconds
+from magnitude.loader.options import EngineOptions, parse_size
+from magnitude.loader.tuning.kernels import allowed_seconds
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import magnitude
-from magnitude import storage
+from magnitude.utils import storage
 from magnitude_plugins.backends.cpu.device import CpuDevice
 from tests.cli.commands import REAL, finish
 from tests.core.tiny import write_tiny

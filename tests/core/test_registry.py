@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from magnitude.api import Backend, Tuner, UnsupportedError, hookimpl
-from magnitude.choosing import open_device
-from magnitude.options import EngineOptions
-from magnitude.registry import Registry
+from magnitude.interfaces.registry import Registry
+from magnitude.loader.options import EngineOptions
+from magnitude.loader.selection import open_device
 from tests.cli.commands import REAL, client_of, finish, start
 
 LISTING_IMPORTS = [sys.executable, "-X", "importtime", "-m", "magnitude"]

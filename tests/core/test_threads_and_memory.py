@@ -13,8 +13,8 @@ import psutil
 import pytest
 
 import magnitude
-from magnitude.loading import load_model
-from magnitude.options import EngineOptions
+from magnitude.loader.load import load_model
+from magnitude.loader.options import EngineOptions
 from tests.support.graphs import new_store, run_chunks
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -24,7 +24,7 @@ MEGABYTE = 1 << 20
 @contextmanager
 def plan_of(model, threads):
     loaded = load_model(model, EngineOptions(backend="cpu", kv="f16", threads=threads))
-    yield loaded.plan
+    yield loaded.executor
     loaded.close()
 
 
@@ -65,13 +65,13 @@ def model(tiny):
 def test_many_short_steps_on_more_threads_than_cores(tiny):
     tokens = np.random.default_rng(0).integers(0, 256, 60).tolist()
     sizes = (1, 1, 1, 2, 1, 5, 1, 17)
-    with plan_of(tiny, threads=1) as plan:
-        want = run_chunks(plan, tokens, sizes)["logits"]
-    with plan_of(tiny, threads=min(4 * os.cpu_count(), 64)) as plan:
+    with plan_of(tiny, threads=1) as executor:
+        want = run_chunks(executor, tokens, sizes)["logits"]
+    with plan_of(tiny, threads=min(4 * os.cpu_count(), 64)) as executor:
         for round in range(60):
             if round % 3 == 0:
                 time.sleep(0.0001 * round)  # so that steps arrive as workers are falling asleep
-            np.testing.assert_array_equal(run_chunks(plan, tokens, sizes)["logits"], want)
+            np.testing.assert_array_equal(run_chunks(executor, tokens, sizes)["logits"], want)
 
 
 @linux_only
@@ -119,14 +119,14 @@ def test_the_cache_takes_memory_as_it_grows_and_gives_it_back(tiny):
     def grown():
         return (psutil.Process().memory_info().rss - start) / MEGABYTE
 
-    with plan_of(tiny, threads=2) as plan:
-        store = new_store(plan)
-        run_chunks(plan, [1] * 64)
+    with plan_of(tiny, threads=2) as executor:
+        store = new_store(executor)
+        run_chunks(executor, [1] * 64)
         gc.collect()
         start, states = psutil.Process().memory_info().rss, []
         while store.used_bytes < 96 * MEGABYTE:
             states.append(store.sequence())
-            plan.run([states[-1].extend([1] * 64)])
+            executor.run([states[-1].extend([1] * 64)])
         assert 90 < grown() < 120
         half = len(states) // 2
         for state in states[half:]:

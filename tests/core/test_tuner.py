@@ -9,7 +9,7 @@ import pytest
 from attrs import evolve
 
 from magnitude.api import Tunable, Tuner
-from magnitude.tuning.kernels import RECORD_VERSION, stored_choices, tune_kernels
+from magnitude.loader.tuning.kernels import RECORD_VERSION, stored_choices, tune_kernels
 from magnitude_plugins.tuners import descent
 
 SPACE = {"rows": (1, 2, 4, 8), "ahead": (0, 64, 256)}

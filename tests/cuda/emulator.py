@@ -42,7 +42,8 @@ def protect(address, size, usable):
 
 
 class LazyCompiler:
-    """Most kernels of a plan never run in one test, so each is built when it is first launched."""
+    """Most kernels of an executor never run in one test, so each is built when it is first
+    launched."""
 
     identity = digest(HEADERS, FLAGS)
 

@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from magnitude import choosing
 from magnitude.api import UnsupportedError
-from magnitude.options import EngineOptions
-from magnitude.registry import installed
+from magnitude.interfaces.registry import installed
+from magnitude.loader import selection
+from magnitude.loader.options import EngineOptions
 from magnitude_plugins.backends import cuda, vulkan
 
 
@@ -18,7 +18,7 @@ def without_vulkan(monkeypatch):
 
 
 def opened(backend="auto"):
-    return choosing.open_device(installed(), EngineOptions(backend=backend))[0]
+    return selection.open_device(installed(), EngineOptions(backend=backend))[0]
 
 
 def test_without_a_driver_auto_is_silent_and_asking_for_it_is_refused(monkeypatch, caplog):

@@ -31,9 +31,9 @@ def test_case(case, cuda, gpu, monkeypatch):
 
 def at_every_size(run):
     first, second = run.store.sequence(), run.store.sequence()
-    run.step(schedules.Feed(first, 5, tentative=3, wrong=2), schedules.Feed(second, 1))
+    run.step(schedules.Feed(first, 5, speculative=3, wrong=2), schedules.Feed(second, 1))
     first.keep(3)
-    run.step(schedules.Feed(first, 130, outputs=4, tentative=2), schedules.Feed(second, 3))
+    run.step(schedules.Feed(first, 130, outputs=4, speculative=2), schedules.Feed(second, 3))
     run.step(schedules.Feed(first, 1), schedules.Feed(second, 34, outputs=2))
     first.release()
     second.release()

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from magnitude import api
-from magnitude.engine.state import PageStore
-from magnitude.registry import installed
+from magnitude.interfaces.registry import installed
+from magnitude.kvcache.state import PageStore
 from magnitude.testing.cases.case import Data
 from tests.gpus.graphs import attention_layer, delta_layer, expert_layer
 
@@ -23,8 +23,8 @@ LAYERS = {
 
 def outputs(device, graph, kv, feed):
     format = next(format for format in device.kv_formats if format.name == kv)
-    with closing(device.load(graph)) as resident, closing(resident.plan(format, {})) as plan:
-        return np.concatenate(list(feed(plan, np.random.default_rng(1))))
+    with closing(device.load(graph)) as resident, closing(resident.compile(format, {})) as executor:
+        return np.concatenate(list(feed(executor, np.random.default_rng(1))))
 
 
 def errors(got, expected):
@@ -35,19 +35,19 @@ def reference():
     return installed().backends["reference"].open(None)
 
 
-def deep_steps(plan, random):
+def deep_steps(executor, random):
     """Attending while filling would take the reference an hour, so the cache is put together from
     short sequences. Then comes a step of each size."""
     pages = range(DEPTH // 64 + 8)
     for page in pages:
-        plan.pools[0].commit(page)
+        executor.pools[0].commit(page)
 
     def step(start, count, wanted, first_page=0):
         tokens = random.integers(VOCABULARY, size=count).tolist()
         span = api.Span(
             tokens, start, wanted, [api.PageTable(pages[first_page:][: stop(start + count)])]
         )
-        return plan.run([span])["out"].copy()
+        return executor.run([span])["out"].copy()
 
     def stop(tokens):
         return -(-tokens // 64)
@@ -71,13 +71,13 @@ def test_attention(real_gpu, device, name):
     assert errors(outputs(device, graph, "k8v4", deep_steps), exact).max() < 1.5 * lost + 1e-2
 
 
-def long_steps(plan, random):
-    state = PageStore(plan.pools, 2**40).sequence()
+def long_steps(executor, random):
+    state = PageStore(executor.pools, 2**40).sequence()
     for count in (2048, 1, 8, 50, 777, 1):
         tokens = random.integers(VOCABULARY, size=count).tolist()
         while tokens:
-            step, tokens = tokens[: plan.max_rows], tokens[plan.max_rows :]
-            rows = plan.run([state.extend(step, 0 if tokens else min(count, 32))])["out"]
+            step, tokens = tokens[: executor.max_rows], tokens[executor.max_rows :]
+            rows = executor.run([state.extend(step, 0 if tokens else min(count, 32))])["out"]
         yield rows.copy()
 
 

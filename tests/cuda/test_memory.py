@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from magnitude import api
-from magnitude.engine.state import PageStore
+from magnitude.kvcache.state import PageStore
 from tests.cuda.filling import filled
 from tests.gpus.graphs import K8V4, small_model
 
@@ -20,23 +20,26 @@ def free(gpu):
     return gpu.memory()[0]
 
 
-def logits_of(plan, tokens):
-    state = PageStore(plan.pools, 2**40).sequence()
+def logits_of(executor, tokens):
+    state = PageStore(executor.pools, 2**40).sequence()
     try:
-        return plan.run([state.extend(tokens)])["logits"].copy()
+        return executor.run([state.extend(tokens)])["logits"].copy()
     finally:
         state.release()
 
 
 @pytest.fixture
-def plan(device):
-    with closing(device.load(small_model())) as resident, closing(resident.plan(K8V4, {})) as plan:
-        yield plan
+def executor(device):
+    with (
+        closing(device.load(small_model())) as resident,
+        closing(resident.compile(K8V4, {})) as executor,
+    ):
+        yield executor
 
 
-def test_pages_come_from_the_driver_and_go_back_under_a_recorded_graph(gpu, plan):
-    before, idle = logits_of(plan, [1, 2, 3]), free(gpu)
-    (pool,) = plan.pools
+def test_pages_come_from_the_driver_and_go_back_under_a_recorded_graph(gpu, executor):
+    before, idle = logits_of(executor, [1, 2, 3]), free(gpu)
+    (pool,) = executor.pools
     pages = range(400 * MIB // pool.page_bytes)
     for page in pages:
         pool.commit(page)
@@ -46,36 +49,36 @@ def test_pages_come_from_the_driver_and_go_back_under_a_recorded_graph(gpu, plan
     assert idle - free(gpu) <= 9 * 16 * MIB + SLACK
     pool.release(0)
     assert idle - free(gpu) <= SLACK
-    assert np.array_equal(logits_of(plan, [1, 2, 3]), before)
+    assert np.array_equal(logits_of(executor, [1, 2, 3]), before)
 
 
-def test_a_full_gpu_fails_one_request_and_one_load_and_then_recovers(gpu, device, plan):
-    before = logits_of(plan, [4, 5])
+def test_a_full_gpu_fails_one_request_and_one_load_and_then_recovers(gpu, device, executor):
+    before = logits_of(executor, [4, 5])
     with filled(gpu):
         with pytest.raises(api.InsufficientMemoryError, match="GPU is out of memory"):
-            logits_of(plan, [4, 5])
+            logits_of(executor, [4, 5])
         with pytest.raises(api.InsufficientMemoryError, match="GPU is out of memory"):
             device.load(small_model(vocabulary=40_000))
-    assert np.array_equal(logits_of(plan, [4, 5]), before)
+    assert np.array_equal(logits_of(executor, [4, 5]), before)
 
 
 def test_the_footprint_covers_what_is_taken_and_closing_returns_it(gpu, device):
     graph, idle = small_model(vocabulary=40_000), free(gpu)
     footprint = device.footprint(graph, K8V4)
-    with closing(device.load(graph)) as resident, closing(resident.plan(K8V4, {})) as plan:
-        plan.pools[0].commit(0)
+    with closing(device.load(graph)) as resident, closing(resident.compile(K8V4, {})) as executor:
+        executor.pools[0].commit(0)
         assert footprint.weights < idle - free(gpu) <= footprint.weights + footprint.workspace
     assert idle - free(gpu) <= SLACK
 
 
-def test_the_peak_is_what_the_driver_gave_at_most(gpu, plan):
-    (pool,) = plan.pools
+def test_the_peak_is_what_the_driver_gave_at_most(gpu, executor):
+    (pool,) = executor.pools
     pages = range(200 * MIB // pool.page_bytes)
     peaks = []
     for used in (pages[: len(pages) // 2], pages, pages[:1]):
         for page in used:
             pool.commit(page)
-        peaks.append((plan.peak_device_bytes, free(gpu)))
+        peaks.append((executor.peak_device_bytes, free(gpu)))
         for page in used:
             pool.release(page)
     (half, free_at_half), (whole, free_at_whole), (later, _) = peaks
@@ -86,14 +89,14 @@ def test_the_peak_is_what_the_driver_gave_at_most(gpu, plan):
 
 def test_a_model_that_is_dropped_without_being_closed_is_freed(gpu, device):
     idle = free(gpu)
-    plan = device.load(small_model(vocabulary=40_000)).plan(K8V4, {})
+    executor = device.load(small_model(vocabulary=40_000)).compile(K8V4, {})
     gc.collect()
-    assert np.isfinite(logits_of(plan, [1])).all()
-    del plan
+    assert np.isfinite(logits_of(executor, [1])).all()
+    del executor
     gc.collect()
     assert idle - free(gpu) <= SLACK
 
 
-def test_a_page_without_memory_never_reaches_a_kernel(plan):
+def test_a_page_without_memory_never_reaches_a_kernel(executor):
     with pytest.raises(ValueError, match="not committed"):
-        plan.run([api.Span([1], 0, 1, [api.PageTable([3])])])
+        executor.run([api.Span([1], 0, 1, [api.PageTable([3])])])

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from magnitude import api
-from magnitude.graph.cutting import Layers
-from magnitude.placement.segments import Segment, Segments
+from magnitude.graph.partition import Layers
+from magnitude.loader.placement.pipeline_executor import Segment, Segments
 from magnitude.testing.cases.case import Data
 from magnitude.testing.schedules import Feed, Run
 from tests.gpus.comparing import decoding_steps
@@ -27,10 +27,10 @@ def two_layers(data):
 def results(resident, data):
     with ExitStack() as stack:
         stack.callback(resident.close)
-        plan = stack.enter_context(closing(resident.plan(K8V4, {})))
-        decoding_steps(run := Run(plan, data.tokens))
+        executor = stack.enter_context(closing(resident.compile(K8V4, {})))
+        decoding_steps(run := Run(executor, data.tokens))
         run.step(Feed(run.store.sequence(), 140, outputs=3))
-        counts = plan.expert_counts() if isinstance(plan, api.StreamingPlan) else None
+        counts = executor.expert_counts() if isinstance(executor, api.StreamingPlan) else None
         return run.outputs["logits"], counts
 
 

@@ -59,7 +59,7 @@ def test_blocks_that_share_a_token_find_its_top_entries(device, gpu, count):
         state = run.store.sequence()
         run.step(Feed(state, 3))
         while left := run.left(state) - 3:
-            run.step(Feed(state, min(left, run.plan.max_rows), outputs=0))
+            run.step(Feed(state, min(left, run.executor.max_rows), outputs=0))
         run.step(Feed(state, 3))
 
     got, expected = beside_reference(device, data, {"chosen": chosen}, steps)

@@ -3,7 +3,7 @@ from contextlib import ExitStack
 import pytest
 from playwright.sync_api import expect
 
-from magnitude.assessment.profile import Profile
+from magnitude.estimates.profile import Profile
 from tests.catalog.computers import FETCH_SECONDS, RATES
 from tests.catalog.conftest import listed  # noqa: F401
 from tests.checkpoint.conftest import hub  # noqa: F401

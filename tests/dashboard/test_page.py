@@ -10,8 +10,8 @@ import pytest
 from playwright.sync_api import expect
 
 from magnitude.connect.agents import AGENTS
-from magnitude.options import EngineOptions
-from magnitude.server import Library
+from magnitude.loader.options import EngineOptions
+from magnitude.server.models.library import Library
 from tests.dashboard.conftest import API, go_to, say, status_of
 from tests.server.conftest import CHAT, THINKING_TEMPLATE, Puppet, body_for, eventually
 from tests.support.fake_model import fake_model

@@ -5,8 +5,8 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from magnitude.options import EngineOptions
-from magnitude.server import Library
+from magnitude.loader.options import EngineOptions
+from magnitude.server.models.library import Library
 from tests.dashboard.conftest import go_to, say, status_of
 from tests.support.resources import SMOL, hub_folder
 

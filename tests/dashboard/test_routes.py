@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from magnitude import report
-from magnitude.assessment.profile import Profile
 from magnitude.catalog import pulling
-from magnitude.checkpoint import hub_transfer
-from magnitude.options import EngineOptions
-from magnitude.server import Library
+from magnitude.checkpoint.hub import transfer
+from magnitude.estimates.profile import Profile
+from magnitude.loader.options import EngineOptions
+from magnitude.server.models.library import Library
+from magnitude.utils import log
 from tests.catalog.computers import RATES
 from tests.catalog.samples import CATALOG
 from tests.dashboard.conftest import API, status_of
@@ -81,17 +81,19 @@ def test_bad_numbers_are_named(plain, query):
 def test_an_open_request_is_followed_while_the_engine_is_in_a_step(serve):
     site = serve(fake_model("private", max_rows=32))
     site.complete("p" * 70)
-    held, released = site.hold_engine(at_step=len(site.model.plan.steps) + 2)
+    held, released = site.hold_engine(at_step=len(site.model.executor.steps) + 2)
     with ThreadPoolExecutor(1) as pool:
         answer = pool.submit(site.complete, "p" * 70 + "q" * 130)
         held.wait()
         (seen,) = status_of(site)["open"]
-        computed = sum(len(spans[0].tokens) for spans in site.model.plan.steps[-1:]) + 70
+        computed = sum(len(spans[0].tokens) for spans in site.model.executor.steps[-1:]) + 70
         released.set()
         usage = answer.result().usage
     assert (seen["phase"], seen["prompt"], seen["cached"]) == ("reading", 200, 70)
     assert computed < seen["computed"] <= computed + 32
-    assert seen["state_bytes"] == -(-seen["computed"] // 64) * site.model.plan.pools[0].page_bytes
+    assert (
+        seen["state_bytes"] == -(-seen["computed"] // 64) * site.model.executor.pools[0].page_bytes
+    )
     assert eventually(lambda: not status_of(site)["open"])
     status = status_of(site)
     ended = status["recent"][0]
@@ -117,7 +119,7 @@ def test_a_load_shows_its_progress(serve):
     go_on = threading.Event()
 
     def load():
-        with report.progress("Tuning", 60) as advance:
+        with log.progress("Tuning", 60) as advance:
             advance(15)
             go_on.wait(30)
         return fake_model()
@@ -134,7 +136,7 @@ def test_a_request_interrupts_the_measuring(serve, monkeypatch):
 
     def rates(profile, measure):
         if measure:
-            with report.progress("Measuring", 2) as advance:
+            with log.progress("Measuring", 2) as advance:
                 if not status_of(site)["recent"]:
                     site.chat()
                 advance(1)
@@ -161,7 +163,7 @@ def test_only_a_catalog_s_variant_can_be_pulled(listed, serve):
 
 
 def test_a_cancelled_pull_resumes_and_the_next_one_waits(listed, serve, monkeypatch):
-    go_on, whole = threading.Event(), hub_transfer.stream_range
+    go_on, whole = threading.Event(), transfer.stream_range
 
     def stalling(*arguments, **options):
         data = b"".join(whole(*arguments, **options))
@@ -170,7 +172,7 @@ def test_a_cancelled_pull_resumes_and_the_next_one_waits(listed, serve, monkeypa
         yield data[1000:2000]
         yield data[2000:]
 
-    monkeypatch.setattr(hub_transfer, "stream_range", stalling)
+    monkeypatch.setattr(transfer, "stream_range", stalling)
     site = serve(Library.open([], EngineOptions(backend="cpu", draft="none")))
     for name in ("tiny:q8", "tiny:q8", "tiny:f16"):
         site.http.post(f"{API}pull", json={"model": name})

@@ -1,9 +1,9 @@
 """Opening and converting drafters without a tokenizer or a backend."""
 
-from magnitude.checkpoint import open_checkpoint
-from magnitude.options import EngineOptions
-from magnitude.outline import Outline
-from magnitude.registry import installed
+from magnitude.catalog.resolve import open_checkpoint
+from magnitude.interfaces.registry import installed
+from magnitude.loader.model_spec import Outline
+from magnitude.loader.options import EngineOptions
 
 
 def outline(target, draft="auto", quantize="none"):

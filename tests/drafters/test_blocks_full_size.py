@@ -12,9 +12,9 @@ from attrs import evolve
 
 import magnitude
 from magnitude.api import DraftSource, Paged, StoredTensor, Weights, Window, ops
-from magnitude.checkpoint import open_checkpoint
-from magnitude.drafting import join
-from magnitude.registry import installed
+from magnitude.catalog.resolve import open_checkpoint
+from magnitude.interfaces.registry import installed
+from magnitude.loader.drafters import join
 from magnitude_plugins.drafters import blocks
 from tests.drafters.block_models import oracle, published_tensors, tiny_drafter
 from tests.support.full_size import full_size_graph

@@ -123,7 +123,7 @@ def test_an_assistant_adds_no_cache(name):
         }
 
     drafter = full_size_checkpoint(f"{name}.json", config=as_assistant)
-    with mock.patch("magnitude.drafting.open_checkpoint", return_value=drafter):
+    with mock.patch("magnitude.loader.drafters.open_checkpoint", return_value=drafter):
         model = outline(full_size_checkpoint(f"{name}.json"), "assistant")
     assert added_state(model) == (0, 4 * model.target.taps.hidden.width)
     if "E4B" in name:  # 32 of 2048 clusters

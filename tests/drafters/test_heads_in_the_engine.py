@@ -5,8 +5,8 @@ from contextlib import closing
 import pytest
 
 from magnitude.engine.speculation.passes import run_passes
-from magnitude.loading import load_model
-from magnitude.options import EngineOptions
+from magnitude.loader.load import load_model
+from magnitude.loader.options import EngineOptions
 from tests.architectures import deepseek_models, gemma_models
 from tests.architectures.qwen_models import tiny_qwen
 from tests.drafters import test_deepseek_heads as deepseek
@@ -55,7 +55,7 @@ def test_logits_and_drafts_are_right_after_a_prefix_hit(kind, native, tmp_path_f
     def propose(jobs, _):
         if not jobs[0].generated or jobs[0].room < 5:
             return {}
-        state = jobs[0].task.state
+        state = jobs[0].sequence.state
         [rows] = run_passes(model, [(state, tiny.tokens[state.length])], 4)
         tokens = rows["tokens"].ravel().astype(int).tolist()[:4]
         if state.length == last:

@@ -6,11 +6,11 @@ from itertools import count
 import pytest
 
 from magnitude.engine.speculation.policy import MAX_DRAFT
-from magnitude.loading import load_model
-from magnitude.options import EngineOptions
+from magnitude.loader.load import load_model
+from magnitude.loader.options import EngineOptions
 from tests.architectures.qwen_models import tiny_qwen
+from tests.engine.test_core import greedy
 from tests.engine.test_prefixes_on_models import KINDS, SLOW, Judge
-from tests.engine.test_runner import greedy
 from tests.engine.test_speculation import Machine, copying
 from tests.support.near_ties import greedy_text_without_ties
 from tests.support.parity import exactness

@@ -13,8 +13,8 @@ def audit(store, holders):
     assert sum(len(a.pool.pages) * a.page_bytes for a in store.allocators) <= store.budget.limit
 
 
-def assert_only_the_cache_holds_pages(runner):
-    assert runner.stats().running == 0
-    runner.limit_state(0)
-    assert runner.model.plan.committed_bytes == 0
-    runner.limit_state(runner.model.state_budget)
+def assert_only_the_cache_holds_pages(core):
+    assert core.stats().running == 0
+    core.limit_state(0)
+    assert core.model.executor.committed_bytes == 0
+    core.limit_state(core.model.state_budget)

@@ -53,7 +53,7 @@ def test_token_ids_work_without_a_tokenizer():
     model = fake_model(tokenizer=None, sampling={"temperature": 0})
     with Engine(model) as engine:
         answer = engine.generate(np.array([1, 2]), max_tokens=5)
-        assert (answer.text, answer.tokens) == ("", model.plan.expected_greedy([1, 2], 5))
+        assert (answer.text, answer.tokens) == ("", model.executor.expected_greedy([1, 2], 5))
         with pytest.raises(RequestError, match="no tokenizer"):
             engine.generate("text")
 
@@ -69,7 +69,9 @@ def test_logits_come_through_the_cache_up_to_the_whole_context():
         with pytest.raises(RequestError, match="token_ids"):
             engine.logits([-1])
     assert logits.dtype == np.float32
-    assert np.array_equal(logits, [model.plan.expected_logits(tokens[: at + 1]) for at in tokens])
+    assert np.array_equal(
+        logits, [model.executor.expected_logits(tokens[: at + 1]) for at in tokens]
+    )
 
 
 def test_a_huge_text_is_refused_without_being_tokenized_whole(monkeypatch):
@@ -90,7 +92,7 @@ def test_logprobs_are_the_models_own():
     model = fake_model()
     with Engine(model) as engine:
         answer = engine.generate([1], max_tokens=1, logprobs=2, temperature=0.1, logit_bias={0: 99})
-    logits = model.plan.expected_logits([1])
+    logits = model.executor.expected_logits([1])
     (entry,) = answer.logprobs
     assert answer.tokens == [entry.token] == [0]
     assert entry.logprob == pytest.approx(logits[0] - np.logaddexp.reduce(logits), abs=1e-4)
@@ -112,7 +114,9 @@ def test_threads_get_their_own_answers():
         answers = list(
             threads.map(lambda prompt: engine.generate(prompt, max_tokens=20, top_k=1), prompts)
         )
-    assert [each.tokens for each in answers] == [model.plan.expected_greedy(p, 20) for p in prompts]
+    assert [each.tokens for each in answers] == [
+        model.executor.expected_greedy(p, 20) for p in prompts
+    ]
 
 
 @pytest.mark.parametrize(
@@ -133,7 +137,7 @@ def test_ctrl_c_cancels_a_blocking_call(call):
             signal.raise_signal(signal.SIGINT)
             assert interrupted.wait(30)
 
-    model.plan.before_step = interrupt
+    model.executor.before_step = interrupt
     # A process started in the background inherits SIGINT as ignored.
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
@@ -144,27 +148,27 @@ def test_ctrl_c_cancels_a_blocking_call(call):
             engine.generate([2], max_tokens=1)
     finally:
         signal.signal(signal.SIGINT, previous)
-    assert [len(spans) for spans in model.plan.steps] == [1, 1]
-    assert model.plan.committed_bytes == 0
+    assert [len(spans) for spans in model.executor.steps] == [1, 1]
+    assert model.executor.committed_bytes == 0
 
 
 def test_a_dropped_engine_is_closed_once_its_stream_is_gone():
     model = fake_model()
     stream = Engine(model).generate("x", max_tokens=30, stream=True)
     assert len(list(stream)) == 30
-    assert not model.plan.closed
+    assert not model.executor.closed
     del stream
-    assert model.plan.closed
+    assert model.executor.closed
 
 
 @pytest.mark.parametrize(
     "start",
-    ["Runner(model).stream(Request(prompt=[1]))", "Engine(model).generate([1], stream=True)"],
+    ["EngineCore(model).stream(Request(prompt=[1]))", "Engine(model).generate([1], stream=True)"],
 )
 def test_exit_closes_a_busy_engine_that_was_forgotten(start):
     result = python(
         "import attrs\n"
-        "from magnitude.engine.engine import Engine, Request, Runner\n"
+        "from magnitude.llm import Engine, Request, EngineCore\n"
         "from tests.support.fake_model import fake_model\n"
         "model = attrs.evolve(fake_model(context=10**7), close=lambda: print('closed'))\n"
         f"stream = {start}\n"

@@ -5,13 +5,13 @@ from random import Random
 import pytest
 
 from magnitude.engine.jobs import Generation
-from magnitude.engine.prefixes.disk import DiskCache
-from magnitude.engine.state import sequence_bytes
 from magnitude.errors import MagnitudeError
 from magnitude.graph.state import Paged, Recurrent, Window
+from magnitude.kvcache.disk_cache import DiskCache
+from magnitude.kvcache.state import sequence_bytes
 from tests.engine.audit import audit
-from tests.engine.test_runner import greedy
-from tests.engine.test_running_ahead import choosing_model
+from tests.engine.test_core import greedy
+from tests.engine.test_overlap import choosing_model
 from tests.engine.test_speculation import Machine, drafter, model
 from tests.support.fake_model import fake_model
 
@@ -33,19 +33,19 @@ def test_every_request_gets_its_own_tokens(seed, make, tmp_path, monkeypatch):
     random, fake = Random(seed), model(make, retentions=KINDS[seed % 3])
 
     def guess(history, limit):
-        right = fake.plan.expected_greedy(history, random.randrange(3))
+        right = fake.executor.expected_greedy(history, random.randrange(3))
         return [*right, 0] if len(history) // 16 % 2 else []
 
     machine = Machine(fake, drafter(guess))
     stepper, cache, store = machine.stepper, machine.cache, machine.cache.store
     cache.disk = DiskCache(store, "model", 10**7) if seed % 2 else None
-    one = sequence_bytes(store.groups, LONGEST, fake.plan.max_rows)
+    one = sequence_bytes(store.groups, LONGEST, fake.executor.max_rows)
     served = []
     while len(served) < 16 or stepper.busy:
         chance = random.random()
         if len(served) < 16 and (chance < 0.1 or not stepper.busy):
             job = random.choice(served)[1] if served and chance > 0.03 else None
-            start = job.task.tokens[: min(job.known, random.choice([100, 250]))] if job else []
+            start = job.sequence.tokens[: min(job.known, random.choice([100, 250]))] if job else []
             prompt = [*start, *random.choices(range(256), k=random.choice([1, 90]))]
             request = greedy(prompt, random.choice([2, 50]), stop=random.choice([(), ("e",)]))
             served.append((prompt, *submit(machine, request)))
@@ -58,7 +58,9 @@ def test_every_request_gets_its_own_tokens(seed, make, tmp_path, monkeypatch):
             stepper.step()
     for prompt, job, events in served:
         assert not any(isinstance(event, MagnitudeError) for event in events), events[-1]
-        assert [each.tokens[0] for each in events] == fake.plan.expected_greedy(prompt, len(events))
+        assert [each.tokens[0] for each in events] == fake.executor.expected_greedy(
+            prompt, len(events)
+        )
         assert job.cancelled or events[-1].finish_reason
     audit(store, [entry.snapshot for entry in cache.entries])
     if cache.disk:
@@ -68,18 +70,18 @@ def test_every_request_gets_its_own_tokens(seed, make, tmp_path, monkeypatch):
 def test_state_from_a_step_that_failed_late_reaches_no_one():
     """The follower starts from its leader's pages before their step is known to have failed."""
     machine = Machine(model(choosing_model))
-    plan, shared = machine.plan, list(range(64))
-    start = plan.start
+    executor, shared = machine.executor, list(range(64))
+    start = executor.start
 
     def spoiling_the_first(spans, draws):
         wait = start(spans, draws)
-        if len(plan.steps) > 1:
+        if len(executor.steps) > 1:
             return wait
-        plan.pools[0].pages[0][:] = 0
+        executor.pools[0].pages[0][:] = 0
         return lambda: (wait(), 1 / 0)
 
-    plan.start = spoiling_the_first
+    executor.start = spoiling_the_first
     requests = [greedy([*shared, last, last], 3) for last in (1, 2)]
     outputs = machine.serve(*requests)
     assert all(isinstance(events[-1], MagnitudeError) for events in outputs)
-    assert machine.texts(requests[1])[0][-3:] == plan.expected_greedy(requests[1].prompt, 3)
+    assert machine.texts(requests[1])[0][-3:] == executor.expected_greedy(requests[1].prompt, 3)

@@ -1,13 +1,13 @@
 import importlib
 from functools import partial
 
-from magnitude import identity
+from magnitude.loader import state_identity
 
 
 def test_an_upgrade_changes_the_identity(monkeypatch):
-    before = identity.state_identity([], {}, [])
-    monkeypatch.setattr(identity, "version", lambda _: "999")
-    assert identity.state_identity([], {}, []) != before
+    before = state_identity.state_identity([], {}, [])
+    monkeypatch.setattr(state_identity, "version", lambda _: "999")
+    assert state_identity.state_identity([], {}, []) != before
 
 
 def test_the_source_of_a_builder_counts_when_it_has_bound_arguments(tmp_path, monkeypatch):
@@ -15,6 +15,6 @@ def test_the_source_of_a_builder_counts_when_it_has_bound_arguments(tmp_path, mo
     source.write_text("def build(size): return size\n")
     monkeypatch.syspath_prepend(tmp_path)
     build = partial(importlib.import_module(source.stem).build, 1)
-    before = identity.state_identity([], {}, [build])
+    before = state_identity.state_identity([], {}, [build])
     source.write_text("def build(size): return 2 * size\n")
-    assert identity.state_identity([], {}, [build]) != before
+    assert state_identity.state_identity([], {}, [build]) != before

@@ -9,14 +9,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from magnitude.engine.prefixes import cache as caching
-from magnitude.engine.prefixes import disk as saving
-from magnitude.engine.prefixes import files
-from magnitude.engine.prefixes.disk import DiskCache
-from magnitude.engine.prefixes.folder import FOLDER
-from magnitude.engine.prefixes.tree import PrefixTree, as_tokens
-from magnitude.engine.state import sequence_bytes
 from magnitude.graph.state import Paged, Recurrent, Window
+from magnitude.kvcache import disk_cache as saving
+from magnitude.kvcache import disk_files
+from magnitude.kvcache import prefix_cache as caching
+from magnitude.kvcache.disk_cache import DiskCache
+from magnitude.kvcache.disk_folder import FOLDER
+from magnitude.kvcache.radix_tree import PrefixTree, as_tokens
+from magnitude.kvcache.state import sequence_bytes
 from tests.engine.audit import audit
 from tests.engine.test_scheduler import Driver
 from tests.support.fake_model import ALL_RETENTIONS, PLAIN
@@ -55,12 +55,12 @@ class Agents(Driver):
 
     def computed(self, *messages, generate=5):
         """How many prompt tokens ran, and the reply with its opening."""
-        first = len(self.plan.steps)
-        task = self.ask(*messages, generate=generate)
+        first = len(self.executor.steps)
+        sequence = self.ask(*messages, generate=generate)
         self.finish()
-        rows = sum(len(span.tokens) for step in self.plan.steps[first:] for span in step)
-        assert rows == len(task.tokens) - task.cached
-        return rows - (generate - 1), task.tokens[sum(map(len, messages)) :]
+        rows = sum(len(span.tokens) for step in self.executor.steps[first:] for span in step)
+        assert rows == len(sequence.tokens) - sequence.cached
+        return rows - (generate - 1), sequence.tokens[sum(map(len, messages)) :]
 
     def rest(self, seconds):
         self.now += seconds
@@ -73,7 +73,7 @@ class Agents(Driver):
         self.cache.close()
         if self.disk:
             self.disk.files.close()
-        assert self.plan.committed_bytes == 0
+        assert self.executor.committed_bytes == 0
 
 
 @given(st.lists(st.tuples(st.booleans(), st.lists(st.integers(0, 2), min_size=1, max_size=6))))
@@ -136,15 +136,15 @@ def test_a_miss_says_where_it_diverged(kind):
 @pytest.mark.parametrize("steps_apart", [0, 3, 20])
 def test_agents_with_one_prefix_compute_and_hold_it_once(kind, steps_apart):
     agents, shared = Agents(kind), text(7000, 0)
-    tasks = [agents.ask(shared, text(30, 1), generate=40)]
+    sequences = [agents.ask(shared, text(30, 1), generate=40)]
     for _ in range(steps_apart):
         agents.step()
-    tasks += [agents.ask(shared, text(30, seed), generate=10) for seed in range(2, 9)]
+    sequences += [agents.ask(shared, text(30, seed), generate=10) for seed in range(2, 9)]
     most = 0
     while agents.owed:
         agents.step()
-        most = max(most, len(agents.plan.pools[0].pages))
-    assert [task.cached >= 7000 for task in tasks] == [False] + [True] * 7
+        most = max(most, len(agents.executor.pools[0].pages))
+    assert [sequence.cached >= 7000 for sequence in sequences] == [False] + [True] * 7
     assert most <= 7000 // 64 + 8 * 4
 
 
@@ -155,7 +155,7 @@ def test_followers_carry_on_when_their_leader_leaves(kind):
     agents.step()
     agents.remove(leader)
     agents.finish()
-    assert [task.cached for task in followers] == [512, 3000]
+    assert [sequence.cached for sequence in followers] == [512, 3000]
 
 
 @kinds
@@ -187,9 +187,9 @@ def test_idle_memory_is_given_back_and_comes_back_from_disk(kind):
     agents, history = Agents(kind, disk=10**7), [text(700, 0), text(900, 1)]
     _, reply = agents.computed(*history)
     agents.rest(caching.IDLE_SECONDS - 1)
-    assert agents.plan.committed_bytes
+    assert agents.executor.committed_bytes
     agents.rest(1)
-    assert agents.plan.committed_bytes == 0
+    assert agents.executor.committed_bytes == 0
     assert agents.computed(*history, reply, text(10, 2))[0] == 10 + len(OPENING)
 
 
@@ -245,11 +245,11 @@ def test_a_full_disk_is_reported_once_and_costs_nothing_else(full, monkeypatch, 
         raise OSError(28, "No space left on device")
 
     if full == "beforehand":
-        monkeypatch.setattr(files, "disk_usage", lambda _: namedtuple("Usage", "free")(10**6))
+        monkeypatch.setattr(disk_files, "disk_usage", lambda _: namedtuple("Usage", "free")(10**6))
     else:
-        monkeypatch.setattr(files, "_checksum", refuse)
+        monkeypatch.setattr(disk_files, "_checksum", refuse)
     notices = []
-    monkeypatch.setattr(files, "notice", notices.append)
+    monkeypatch.setattr(disk_files, "notice", notices.append)
     agents = Agents(HYBRID, disk=10**7)
     for _ in range(2):
         assert agents.computed(text(500, 0))[0] == 500 + len(OPENING)
@@ -261,11 +261,11 @@ def test_a_full_disk_is_reported_once_and_costs_nothing_else(full, monkeypatch, 
 @kinds
 def test_a_preempted_task_resumes_from_disk(kind):
     agents = Agents(kind, fits=2300 if kind is PLAIN else 2700, disk=10**7, rows=64)
-    tasks = [agents.ask(text(900, seed), generate=700) for seed in (0, 1)]
+    sequences = [agents.ask(text(900, seed), generate=700) for seed in (0, 1)]
     agents.finish()
-    rows = sum(len(span.tokens) for step in agents.plan.steps for span in step)
+    rows = sum(len(span.tokens) for step in agents.executor.steps for span in step)
     assert agents.scheduler.preemptions == 1
-    assert rows <= sum(len(task.tokens) for task in tasks) + 64
+    assert rows <= sum(len(sequence.tokens) for sequence in sequences) + 64
 
 
 def test_a_lower_budget_evicts_and_then_preempts():
@@ -291,15 +291,15 @@ def test_a_lower_budget_evicts_and_then_preempts():
 )
 def test_any_traffic_gets_the_right_outputs_within_the_budget(kind, fits, disk, seed):
     random, agents = Random(seed), Agents(kind, fits, disk, rows=128)
-    tasks, arrivals = [], 12
+    sequences, arrivals = [], 12
     while arrivals or agents.owed:
         chance = random.random()
         if arrivals and (not agents.owed or chance < 0.15):
             arrivals -= 1
-            earlier = random.choice(tasks).tokens if tasks and chance > 0.02 else []
+            earlier = random.choice(sequences).tokens if sequences and chance > 0.02 else []
             kept = earlier[: random.choice([1200, random.randrange(1200)])]
             new = text(random.choice([1, 70, 200]), random.random())
-            tasks.append(agents.ask(kept, new, generate=random.choice([1, 3, 70])))
+            sequences.append(agents.ask(kept, new, generate=random.choice([1, 3, 70])))
         elif chance > 0.99:
             agents.remove(random.choice(list(agents.owed)))
         elif chance > 0.96:
@@ -315,8 +315,8 @@ def test_any_traffic_gets_the_right_outputs_within_the_budget(kind, fits, disk, 
 @kinds
 def test_a_task_that_a_lower_budget_preempts_while_it_decodes_repeats_no_token(kind):
     agents = Agents(kind)
-    tasks = [agents.ask(text(500, seed), generate=40) for seed in (1, 2)]
-    while len(tasks[1].tokens) < 510:
+    sequences = [agents.ask(text(500, seed), generate=40) for seed in (1, 2)]
+    while len(sequences[1].tokens) < 510:
         agents.step()
     agents.scheduler.limit(sequence_bytes(agents.store.groups, 550, 64))
     assert agents.scheduler.preemptions == 1
@@ -369,11 +369,11 @@ def test_a_disk_that_refuses_is_left_alone_for_a_while(monkeypatch, folder):
 
     agents = Agents(PLAIN, disk=10**7)
     with monkeypatch.context() as patch:
-        patch.setattr(files, "_checksum", refuse)
+        patch.setattr(disk_files, "_checksum", refuse)
         agents.computed(text(3000, 0))
         agents.rest(caching.IDLE_SECONDS)
     assert len(attempts) == 1
-    monkeypatch.setattr(files, "RETRY_SECONDS", 0)
+    monkeypatch.setattr(disk_files, "RETRY_SECONDS", 0)
     agents.computed(text(500, 1))
     agents.rest(caching.IDLE_SECONDS)
     assert agents.computed(text(500, 1))[0] <= len(OPENING)
@@ -392,11 +392,11 @@ def test_a_prefix_that_lost_a_page_gives_way_to_a_shorter_one_unread(folder):
     assert folder / last_shared not in before
     (folder / last_shared).unlink()
     third, written = Agents(HYBRID, disk=10**7), []
-    pool = third.plan.pools[0]
+    pool = third.executor.pools[0]
     pool.write = lambda *arguments, write=pool.write: written.append(write(*arguments))
-    task = third.ask(*history, reply, text(10, 3))
+    sequence = third.ask(*history, reply, text(10, 3))
     third.finish()
-    assert (task.cached, len(written)) == (640, 10)
+    assert (sequence.cached, len(written)) == (640, 10)
 
 
 def test_the_list_of_saved_prefixes_is_bounded_in_tokens(monkeypatch, folder):

@@ -7,10 +7,10 @@ from random import Random
 
 import pytest
 
-from magnitude.engine.prefixes import cache as caching
-from magnitude.engine.prefixes import hashes
-from magnitude.engine.prefixes.folder import FOLDER
-from magnitude.engine.prefixes.tree import as_tokens
+from magnitude.kvcache import block_hashes
+from magnitude.kvcache import prefix_cache as caching
+from magnitude.kvcache.disk_folder import FOLDER
+from magnitude.kvcache.radix_tree import as_tokens
 from tests.engine.test_prefixes import HYBRID, OPENING, Agents, kinds, text
 from tests.support.fake_model import PLAIN
 
@@ -74,7 +74,7 @@ def test_hashes_are_too_far_apart_to_be_guessed_a_token_at_a_time(kind, home):
 
 def test_names_depend_on_a_private_salt_outside_the_folder(home):
     in_one_run(PLAIN, text(500, 0))
-    first, salt = names(home / FOLDER), home / hashes.SALT_FILE
+    first, salt = names(home / FOLDER), home / block_hashes.SALT_FILE
     assert os.name != "posix" or stat.S_IMODE(salt.stat().st_mode) == 0o600
     shutil.rmtree(home / FOLDER)
     salt.write_bytes(b"damaged")
@@ -84,9 +84,9 @@ def test_names_depend_on_a_private_salt_outside_the_folder(home):
 
 
 def test_a_salt_that_cannot_be_saved_is_reported_and_lasts_for_the_run(home, monkeypatch):
-    (home / hashes.SALT_FILE).mkdir()
+    (home / block_hashes.SALT_FILE).mkdir()
     notices = []
-    monkeypatch.setattr(hashes, "notice", notices.append)
+    monkeypatch.setattr(block_hashes, "notice", notices.append)
     agents = Agents(PLAIN, disk=DISK)
     agents.computed(text(500, 0))
     agents.rest(caching.IDLE_SECONDS)

@@ -9,17 +9,17 @@ import numpy as np
 import pytest
 from attrs import evolve
 
-from magnitude.engine.prefixes import folder as saving
+from magnitude.engine.core import EngineCore
 from magnitude.engine.request import MAX_LOGPROBS, Request
-from magnitude.engine.runner import Runner
-from magnitude.engine.state import sequence_bytes
-from magnitude.loading import load_model
-from magnitude.options import EngineOptions
+from magnitude.kvcache import disk_folder as saving
+from magnitude.kvcache.state import sequence_bytes
+from magnitude.loader.load import load_model
+from magnitude.loader.options import EngineOptions
 from tests.architectures import gemma_models
 from tests.architectures.deepseek_models import published
 from tests.architectures.deepseek_models import tiny_deepseek as deepseek
 from tests.architectures.qwen_models import tiny_qwen
-from tests.engine.test_runner import Recorder, greedy, start_together
+from tests.engine.test_core import Recorder, greedy, start_together
 from tests.engine.traces import traces
 from tests.support.guides import Masking
 from tests.support.parity import exactness, rewritten
@@ -80,40 +80,40 @@ def test_cold_warm_restored_preempted_and_batched_answers_agree(kind, backend, t
     kv, tolerance = exactness(backend)
     options = EngineOptions(backend=backend, kv=kv, quantize="none", context=150)
 
-    def cached(runner, start, end):
+    def cached(core, start, end):
         judge = Judge(tiny, start, end, tolerance)
-        job = runner.submit(judge.request, judge)
+        job = core.submit(judge.request, judge)
         judge.check()
         return job.usage.cached_tokens
 
-    def together(runner, *starts):
+    def together(core, *starts):
         judges = [Judge(tiny, start, len(tiny.tokens), tolerance) for start in starts]
-        runner.start([runner._generation(judge.request, judge) for judge in judges])
+        core.start([core._generation(judge.request, judge) for judge in judges])
         for judge in judges:
             judge.check()
 
-    with Runner(load_model(tiny.folder, options), disk_bytes=10**9) as runner:
-        assert cached(runner, 80, 100) == 0
-        assert cached(runner, 110, 120) == 99
-        assert cached(runner, 110, 115) == 109
-    with Runner(load_model(tiny.folder, options), disk_bytes=10**9) as runner:
-        assert cached(runner, 130, 140) >= 114
-        together(runner, 135, 140, 141)
-    with Runner(load_model(tiny.folder, options)) as runner:
-        plan = runner.model.plan
-        groups = [(pool.retention, pool.page_bytes) for pool in plan.pools]
-        one, short = (sequence_bytes(groups, length, plan.max_rows) for length in (150, 60))
-        runner.limit_state(max(one, 2 * short))
-        together(runner, 55, 60)
-        assert runner.preemptions
+    with EngineCore(load_model(tiny.folder, options), disk_bytes=10**9) as core:
+        assert cached(core, 80, 100) == 0
+        assert cached(core, 110, 120) == 99
+        assert cached(core, 110, 115) == 109
+    with EngineCore(load_model(tiny.folder, options), disk_bytes=10**9) as core:
+        assert cached(core, 130, 140) >= 114
+        together(core, 135, 140, 141)
+    with EngineCore(load_model(tiny.folder, options)) as core:
+        executor = core.model.executor
+        groups = [(pool.retention, pool.page_bytes) for pool in executor.pools]
+        one, short = (sequence_bytes(groups, length, executor.max_rows) for length in (150, 60))
+        core.limit_state(max(one, 2 * short))
+        together(core, 55, 60)
+        assert core.preemptions
 
 
 @pytest.mark.parametrize("kind", ["plain", "hybrid", "windowed", *SLOW])
 def test_no_file_holds_the_prompts_ids(kind, backend, tmp_path, tmp_path_factory):
     tiny = KINDS[kind](tmp_path_factory.getbasetemp())
     options = EngineOptions(backend=backend, kv=exactness(backend)[0], quantize="none", context=150)
-    with Runner(load_model(tiny.folder, options), disk_bytes=10**9) as runner:
-        runner.complete(greedy(tiny.tokens[:130], 5))
+    with EngineCore(load_model(tiny.folder, options), disk_bytes=10**9) as core:
+        core.complete(greedy(tiny.tokens[:130], 5))
     assert list((tmp_path / "prefixes").glob("*.page"))
     assert not traces(tmp_path / "prefixes", tiny.tokens[:130])
 
@@ -124,9 +124,9 @@ def test_saved_pages_serve_only_the_same_weights_settings_and_format(tmp_path):
 
     def cached(kv="k8v4"):
         options = EngineOptions(backend="reference", kv=kv)
-        with Runner(load_model(folder, options), disk_bytes=10**9) as runner:
+        with EngineCore(load_model(folder, options), disk_bytes=10**9) as core:
             recorder = Recorder()
-            job = runner.submit(greedy(tiny.tokens, 1), recorder)
+            job = core.submit(greedy(tiny.tokens, 1), recorder)
             recorder.outcome()
             return bool(job.usage.cached_tokens)
 
@@ -147,17 +147,15 @@ def test_eight_agents_on_seven_thousand_tokens(kind, native, tmp_path):
     random = Random(0)
     shared = random.choices(range(200), k=7000)
     prompts = [[*shared, agent, *random.choices(range(200), k=30)] for agent in range(8)]
-    with Runner(load_model(folder, EngineOptions(backend=native, kv="k8v4"))) as runner:
+    with EngineCore(load_model(folder, EngineOptions(backend=native, kv="k8v4"))) as core:
         requests = [greedy(p, 5, boundaries=[7000, len(p) - 4], ignore_eos=True) for p in prompts]
-        recorders = start_together(runner, requests)
+        recorders = start_together(core, requests)
         for recorder in recorders:
             assert not isinstance(ended := recorder.outcome(), Exception), ended
-        paged = [
-            a for a in runner._scheduler.store.allocators if not hasattr(a.retention, "tokens")
-        ]
+        paged = [a for a in core._scheduler.store.allocators if not hasattr(a.retention, "tokens")]
         assert all(np.count_nonzero(a.references) <= 7000 // 64 + 8 * 3 for a in paged)
         recorder = Recorder()
         history = [*prompts[3], *recorders[3].tokens]
-        job = runner.submit(greedy([*history, *range(50)], 1), recorder)
+        job = core.submit(greedy([*history, *range(50)], 1), recorder)
         recorder.outcome()
         assert job.usage.cached_tokens >= len(history) - 1

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from magnitude.engine.request import MAX_STOP_LENGTH, MAX_STOP_STRINGS, Request, Sampling
+from magnitude.engine.request import MAX_STOP_LENGTH, MAX_STOP_STRINGS, Request, SamplingParams
 from magnitude.errors import RequestError
 
 NAN, INF = float("nan"), float("inf")
@@ -30,7 +30,7 @@ def test_bad_values_name_their_field(name):
     for value in (BAD_SAMPLING | BAD_REQUEST)[name]:
         with pytest.raises(RequestError, match=f"^{name} must") as caught:
             if name in BAD_SAMPLING:
-                Sampling(**{name: value})
+                SamplingParams(**{name: value})
             else:
                 Request(**{"prompt": [1], name: value})
         assert caught.value.param == name
@@ -39,7 +39,7 @@ def test_bad_values_name_their_field(name):
 
 def test_a_request_keeps_its_own_plain_copies():
     tokens, bias = [np.int32(1), 2], {np.int64(3): np.float32(1)}
-    request = Request(prompt=tokens, stop="end", sampling=Sampling(logit_bias=bias))
+    request = Request(prompt=tokens, stop="end", sampling=SamplingParams(logit_bias=bias))
     tokens.clear()
     bias.clear()
     assert (request.prompt, request.stop) == ((1, 2), ("end",))

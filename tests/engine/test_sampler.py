@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from magnitude.engine import sampler as sampler_module
-from magnitude.engine.request import Sampling
+from magnitude.engine.request import SamplingParams
 from magnitude.engine.sampler import Sampler, log_softmax, token_logprob
 from magnitude.errors import MagnitudeError
 
@@ -58,7 +58,7 @@ def transformers_probabilities(sampling, history, logits):
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 def test_distributions_match_transformers(settings):
-    sampling = Sampling(**settings)
+    sampling = SamplingParams(**settings)
     for size, spread in [(50, 3), (20_011, 3), (20_011, 0.3)]:
         logits = random_logits(size, spread)
         prompt, output = [3, 7, 7, int(logits.argmax())], [7, 9]
@@ -73,13 +73,13 @@ def test_distributions_match_transformers(settings):
 @pytest.mark.parametrize("window", [1, 3, 8, 100])
 def test_a_window_penalizes_as_if_only_its_tokens_had_been_seen(window):
     logits, tokens = random_logits(12), np.random.default_rng(0).integers(12, size=60).tolist()
-    sampler = Sampler(Sampling(repetition_penalty=1.5, repeat_last_n=window), tokens[:5])
-    counting = Sampler(Sampling(frequency_penalty=0.5, repeat_last_n=window), tokens[:5])
+    sampler = Sampler(SamplingParams(repetition_penalty=1.5, repeat_last_n=window), tokens[:5])
+    counting = Sampler(SamplingParams(frequency_penalty=0.5, repeat_last_n=window), tokens[:5])
     for end in range(6, len(tokens)):
         sampler.accept(tokens[end - 1])
         counting.accept(tokens[end - 1])
         seen = tokens[:end][-window:]
-        expected = transformers_probabilities(Sampling(repetition_penalty=1.5), seen, logits)
+        expected = transformers_probabilities(SamplingParams(repetition_penalty=1.5), seen, logits)
         np.testing.assert_allclose(probabilities(sampler, logits), expected, rtol=1e-4)
         weights = np.exp(logits - 0.5 * np.bincount(tokens[5:end][-window:], minlength=12))
         np.testing.assert_allclose(
@@ -89,9 +89,13 @@ def test_a_window_penalizes_as_if_only_its_tokens_had_been_seen(window):
 
 def test_an_empty_window_turns_the_penalties_off():
     logits = random_logits(12)
-    sampler = Sampler(Sampling(repetition_penalty=2, presence_penalty=2, repeat_last_n=0), [1, 2])
+    sampler = Sampler(
+        SamplingParams(repetition_penalty=2, presence_penalty=2, repeat_last_n=0), [1, 2]
+    )
     sampler.accept(3)
-    assert (probabilities(sampler, logits) == probabilities(Sampler(Sampling(), []), logits)).all()
+    assert (
+        probabilities(sampler, logits) == probabilities(Sampler(SamplingParams(), []), logits)
+    ).all()
 
 
 @pytest.mark.parametrize("settings", [{}, {"top_p": 0.8}, {"top_k": 6, "temperature": 2}], ids=str)
@@ -103,8 +107,10 @@ def test_draws_follow_the_distribution(settings, varied):
     counts = np.zeros(len(logits))
     for index in range(draws):
         seed, position = (index, 0) if varied == "seed" else (0, index)
-        counts[Sampler(Sampling(seed=seed, **settings), []).choose(logits.copy(), position)] += 1
-    expected = draws * transformers_probabilities(Sampling(**settings), [0], logits)
+        counts[
+            Sampler(SamplingParams(seed=seed, **settings), []).choose(logits.copy(), position)
+        ] += 1
+    expected = draws * transformers_probabilities(SamplingParams(**settings), [0], logits)
     possible = expected > 0
     assert not counts[~possible].any()
     chi_square = ((counts - expected)[possible] ** 2 / expected[possible]).sum()
@@ -115,12 +121,12 @@ def test_draws_follow_the_distribution(settings, varied):
 def test_extreme_random_numbers_never_pick_a_masked_token(monkeypatch, fraction, token):
     monkeypatch.setattr(sampler_module, "uniform", lambda seed, position: fraction)
     mask = np.isin(np.arange(5000), [1500, 2000, 2500])
-    assert Sampler(Sampling(), []).choose(random_logits(5000), 0, mask) == token
+    assert Sampler(SamplingParams(), []).choose(random_logits(5000), 0, mask) == token
 
 
 def test_a_draw_depends_only_on_seed_and_position():
     def draws(seed, positions):
-        sampler = Sampler(Sampling(seed=seed), [])
+        sampler = Sampler(SamplingParams(seed=seed), [])
         return {at: sampler.choose(np.zeros(1000, np.float32), at) for at in positions}
 
     assert draws(-1, range(10)) == draws(-1, reversed(range(10))) != draws(1, range(10))
@@ -128,7 +134,7 @@ def test_a_draw_depends_only_on_seed_and_position():
 
 
 def test_presence_and_frequency_penalties_count_only_the_output():
-    sampler = Sampler(Sampling(presence_penalty=0.5, frequency_penalty=0.25), [0, 0, 1])
+    sampler = Sampler(SamplingParams(presence_penalty=0.5, frequency_penalty=0.25), [0, 0, 1])
     for token in (1, 2, 2, 2):
         sampler.accept(token)
     expected = np.exp([0, -0.75, -1.25, 0])
@@ -139,7 +145,7 @@ def test_presence_and_frequency_penalties_count_only_the_output():
 @pytest.mark.parametrize("temperature", [0, 1e-40, 1e-5])
 def test_low_temperatures_pick_the_best_allowed_token(temperature):
     logits = np.array([1, 5, 3, 2, -3e38], np.float32)
-    sampler = Sampler(Sampling(temperature=temperature, logit_bias={3: 1.5}), [])
+    sampler = Sampler(SamplingParams(temperature=temperature, logit_bias={3: 1.5}), [])
     assert sampler.choose(logits.copy(), 0) == 1
     assert sampler.choose(logits.copy(), 0, np.arange(5) != 1) == 3
     with pytest.raises(MagnitudeError, match="allow no token"):
@@ -147,7 +153,7 @@ def test_low_temperatures_pick_the_best_allowed_token(temperature):
 
 
 def test_tokens_that_tie_at_a_cutoff_are_all_kept():
-    for sampling in (Sampling(top_k=5), Sampling(top_p=0.1)):
+    for sampling in (SamplingParams(top_k=5), SamplingParams(top_p=0.1)):
         actual = probabilities(Sampler(sampling, []), np.ones(5000, np.float32))
         np.testing.assert_allclose(actual, 1 / 5000)
 
@@ -158,7 +164,7 @@ def test_logits_that_are_not_numbers_are_an_error(value, temperature):
     logits = random_logits(5000)
     logits[4321] = value
     with pytest.raises(MagnitudeError, match=f"logit of {value}"):
-        Sampler(Sampling(temperature=temperature), []).choose(logits, 0)
+        Sampler(SamplingParams(temperature=temperature), []).choose(logits, 0)
 
 
 @pytest.mark.parametrize("size", [3, 20_011])

@@ -3,54 +3,58 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from magnitude.engine.prefixes.cache import PrefixCache
 from magnitude.engine.scheduler import Scheduler
-from magnitude.engine.state import PageStore, sequence_bytes
-from magnitude.engine.task import Task
+from magnitude.engine.sequence import TokenSequence
 from magnitude.errors import InsufficientMemoryError
+from magnitude.kvcache.prefix_cache import PrefixCache
+from magnitude.kvcache.state import PageStore, sequence_bytes
 from tests.engine.audit import audit
-from tests.support.fake_model import ALL_RETENTIONS, PLAIN, FakePlan
+from tests.support.fake_model import ALL_RETENTIONS, PLAIN, FakeExecutor
 
 
 class Driver:
-    """Decodes greedily, and checks every output against the plan's page-free answer."""
+    """Decodes greedily, and checks every output against the executor's page-free answer."""
 
     def __init__(self, retentions=PLAIN, rows=32, outputs=8, fits=10**6):
-        self.plan = FakePlan(retentions, rows, outputs)
-        groups = [(pool.retention, pool.page_bytes) for pool in self.plan.pools]
-        self.store = PageStore(self.plan.pools, sequence_bytes(groups, fits, rows))
+        self.executor = FakeExecutor(retentions, rows, outputs)
+        groups = [(pool.retention, pool.page_bytes) for pool in self.executor.pools]
+        self.store = PageStore(self.executor.pools, sequence_bytes(groups, fits, rows))
         self.use(PrefixCache(self.store))
         self.owed = {}
-        """For each task, the positions whose outputs have not come yet."""
+        """For each sequence, the positions whose outputs have not come yet."""
 
     def use(self, cache):
         self.cache = cache
-        self.scheduler = Scheduler(cache, self.plan.max_rows, self.plan.max_outputs)
+        self.scheduler = Scheduler(cache, self.executor.max_rows, self.executor.max_outputs)
 
     def add(self, prompt, generate=1, wanted=None, origin=None, boundaries=None):
-        task = Task(list(prompt), len(prompt) - 1 if wanted is None else wanted, origin, boundaries)
-        self.owed[task] = list(range(task.wanted, len(prompt) + generate - 1))
-        self.scheduler.add(task)
-        return task
+        sequence = TokenSequence(
+            list(prompt), len(prompt) - 1 if wanted is None else wanted, origin, boundaries
+        )
+        self.owed[sequence] = list(range(sequence.wanted, len(prompt) + generate - 1))
+        self.scheduler.add(sequence)
+        return sequence
 
-    def remove(self, task):
-        self.scheduler.remove(task)
-        del self.owed[task]
+    def remove(self, sequence):
+        self.scheduler.remove(sequence)
+        del self.owed[sequence]
 
     def step(self):
         step = self.scheduler.schedule()
-        rows = iter(self.plan.run(list(step.values()))["logits"] if step else ())
-        for task, span in step.items():
+        rows = iter(self.executor.run(list(step.values()))["logits"] if step else ())
+        for sequence, span in step.items():
             end = span.start + len(span.tokens)
             for position in range(end - span.outputs, end):
                 row = next(rows)
-                assert position == self.owed[task].pop(0)
-                assert np.array_equal(row, self.plan.expected_logits(task.tokens[: position + 1]))
-            if not self.owed[task]:
-                self.remove(task)
-            elif end == len(task.tokens):
-                task.tokens.append(int(row.argmax()))
-        return {task: len(span.tokens) for task, span in step.items()}
+                assert position == self.owed[sequence].pop(0)
+                assert np.array_equal(
+                    row, self.executor.expected_logits(sequence.tokens[: position + 1])
+                )
+            if not self.owed[sequence]:
+                self.remove(sequence)
+            elif end == len(sequence.tokens):
+                sequence.tokens.append(int(row.argmax()))
+        return {sequence: len(span.tokens) for sequence, span in step.items()}
 
     def finish(self):
         while self.owed:
@@ -79,17 +83,17 @@ def test_any_workload_finishes_in_order_with_the_right_outputs(retentions, limit
             oldest = next(iter(driver.owed))
             held = oldest.state
             decoding = [
-                task
-                for task, state in scheduler.running.items()
-                if len(task.tokens) == state.length + 1
+                sequence
+                for sequence, state in scheduler.running.items()
+                if len(sequence.tokens) == state.length + 1
             ]
             step = driver.step()
             assert oldest in step
             assert held is None or oldest.state is held or oldest not in driver.owed
-            assert all(task in step or task in scheduler.waiting for task in decoding)
+            assert all(sequence in step or sequence in scheduler.waiting for sequence in decoding)
         assert [*scheduler.running, *scheduler.waiting] == list(driver.owed)
         audit(driver.store, scheduler.running.values())
-    assert driver.plan.committed_bytes == 0
+    assert driver.executor.committed_bytes == 0
 
 
 def test_a_prompt_takes_smaller_chunks_only_while_another_decodes():
@@ -116,7 +120,7 @@ def test_the_youngest_is_preempted_once_and_recomputed():
 
 def test_a_device_that_fills_before_the_budget_does_not_cause_thrashing():
     driver = Driver(rows=64)
-    pool = driver.plan.pools[0]
+    pool = driver.executor.pools[0]
     commit = pool.commit
 
     def commit_two(page):
@@ -150,10 +154,10 @@ def test_a_task_that_cannot_fit_alone_is_an_error():
 def test_an_origin_is_used_only_while_it_lives(released, computed):
     driver = Driver(ALL_RETENTIONS)
     source = driver.store.sequence()
-    driver.plan.run([source.extend(list(range(20)))])
+    driver.executor.run([source.extend(list(range(20)))])
     origin = source.snapshot()
     source.release()
-    task = driver.add(range(25), origin=origin)
+    sequence = driver.add(range(25), origin=origin)
     if released:
         origin.release()
-    assert driver.step() == {task: computed}
+    assert driver.step() == {sequence: computed}

@@ -13,19 +13,19 @@ from attrs import evolve
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from magnitude.drafter import Guess, TextDrafter
 from magnitude.engine.jobs import Generation
-from magnitude.engine.prefixes.cache import PrefixCache
-from magnitude.engine.request import Request, Sampling
+from magnitude.engine.model import Drafting, Passes
+from magnitude.engine.request import Request, SamplingParams
 from magnitude.engine.speculation.policy import MAX_DRAFT
-from magnitude.engine.state import PageStore
 from magnitude.engine.stepper import Stepper
 from magnitude.errors import MagnitudeError
 from magnitude.graph.state import Paged, Recurrent, Window
-from magnitude.model import Drafting, Passes
+from magnitude.interfaces.drafter import Guess, TextDrafter
+from magnitude.kvcache.prefix_cache import PrefixCache
+from magnitude.kvcache.state import PageStore
 from tests.engine.audit import audit
-from tests.engine.test_runner import greedy
-from tests.engine.test_running_ahead import choosing_model
+from tests.engine.test_core import greedy
+from tests.engine.test_overlap import choosing_model
 from tests.support.fake_model import ALL_RETENTIONS, fake_model
 from tests.support.guides import Masking
 
@@ -69,8 +69,8 @@ class Machine:
 
     def __init__(self, model, *texts, passes=None, row_cost=0.0, pace=lambda step, rows: 1):
         self.model = evolve(model, drafting=Drafting(texts, passes))
-        self.plan, self.seconds, self.work, self.spans = model.plan, 0.0, 0.0, []
-        self.cache = PrefixCache(PageStore(model.plan.pools, model.state_budget))
+        self.executor, self.seconds, self.work, self.spans = model.executor, 0.0, 0.0, []
+        self.cache = PrefixCache(PageStore(model.executor.pools, model.state_budget))
         self.stepper = Stepper(self.model, self.cache, lambda job: None, lambda: self.seconds)
         self.row_cost, self.steps = row_cost, 0
         schedule = self.stepper.scheduler.schedule
@@ -107,7 +107,7 @@ class Machine:
     def rejections(self):
         """How many draft tokens each verification kept, for those of one request."""
         pairs = zip(self.spans, self.spans[1:], strict=False)
-        return {later.start - span.start - 1 for span, later in pairs if span.tentative}
+        return {later.start - span.start - 1 for span, later in pairs if span.speculative}
 
 
 def model(make=fake_model, **options):
@@ -134,12 +134,12 @@ def test_a_plan_that_chooses_does_not_wait_while_a_drafts_cost_is_learnt():
     record = costs.record
 
     def watched(load, drafted, seconds):
-        running.extend([machine.plan.unfinished] * bool(drafted))
+        running.extend([machine.executor.unfinished] * bool(drafted))
         record(load, drafted, seconds)
 
     costs.record = watched
     assert machine.texts(request) == [text]
-    assert len(running) >= sum(span.tentative > 0 for span in machine.spans) - 1 > 10
+    assert len(running) >= sum(span.speculative > 0 for span in machine.spans) - 1 > 10
     assert all(running)
 
 
@@ -148,7 +148,7 @@ def test_a_draft_that_the_host_samples_is_learnt_from_at_once():
     [text] = Machine(model()).texts(request)
     machine = Machine(model(choosing_model), copying([text]))
     assert machine.texts(request) == [text]
-    assert machine.spans[-1].tentative
+    assert machine.spans[-1].speculative
     assert machine.stepper.policy._unlearnt is None
 
 
@@ -165,7 +165,7 @@ def test_drafts_change_nothing_that_any_request_receives(seed, budget):
     requests = [
         Request(
             prompt=[*shared[: random.choice([0, 70])], index],
-            sampling=Sampling(
+            sampling=SamplingParams(
                 seed=index,
                 temperature=random.choice([0, 1]),
                 top_k=random.choice([0, 5]),
@@ -194,13 +194,15 @@ def chi_squared_of_sampled_tokens():
     fake = model()
     row = np.full(264, -1e9, np.float32)
     row[list(chances)] = np.log(list(chances.values()))
-    fake.plan._logits = lambda views: row
+    fake.executor._logits = lambda views: row
     machine = Machine(fake, drafter(lambda history, limit: [ord("b")] * limit))
     seen = Counter()
     for seed in range(20):
         first = len(machine.spans)
-        [text] = machine.texts(Request(prompt=[1], sampling=Sampling(seed=seed), max_tokens=150))
-        seen.update(text[span.start + 1] for span in machine.spans[first:] if span.tentative)
+        [text] = machine.texts(
+            Request(prompt=[1], sampling=SamplingParams(seed=seed), max_tokens=150)
+        )
+        seen.update(text[span.start + 1] for span in machine.spans[first:] if span.speculative)
     assert seen.total() > 150
     expected = {token: chance * seen.total() for token, chance in chances.items()}
     return sum((seen[token] - mean) ** 2 / mean for token, mean in expected.items())
@@ -330,7 +332,7 @@ def test_the_surer_drafter_is_chosen_for_each_step(sequence):
 def test_a_plan_that_chooses_keeps_running_ahead_while_nothing_is_guessed():
     machine = Machine(model(choosing_model), drafter(lambda history, limit: []))
     machine.serve(greedy([1], 50))
-    assert machine.plan.ahead == 49
+    assert machine.executor.ahead == 49
 
 
 @pytest.mark.parametrize("masks", [(), (9,) * 7], ids=["token by token", "block"])
@@ -348,7 +350,7 @@ def test_a_graph_drafter_rests_while_useless_and_returns_when_it_pays(masks):
         rows = [*text, *[WRONG] * 20][span.start + (not masks) :][: len(span.tokens)]
         return {"tokens": np.array(rows, np.float32)[:, None] * (span.start >= useful_from)}
 
-    machine.plan.draft = draft
+    machine.executor.draft = draft
     assert machine.texts(request) == [text]
     assert 0.1 * sum(wasted) < 0.02 * useful_from
     assert machine.seconds < useful_from + 2500 / 2
@@ -365,7 +367,7 @@ def test_nothing_is_drafted_from_an_empty_state():
     machine, lengths = Machine(model(), drafter(lambda history, limit: [])), []
 
     def propose(jobs, make_room):
-        lengths.extend(job.task.state.length for job in jobs)
+        lengths.extend(job.sequence.state.length for job in jobs)
         return {}
 
     machine.stepper.policy.propose = propose

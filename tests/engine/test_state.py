@@ -3,11 +3,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from magnitude.engine.state import PageStore, sequence_bytes
 from magnitude.errors import InsufficientMemoryError
 from magnitude.graph.state import Paged, Recurrent, Window
+from magnitude.kvcache.state import PageStore, sequence_bytes
 from tests.engine.audit import audit
-from tests.support.fake_model import ALL_RETENTIONS, FakePlan
+from tests.support.fake_model import ALL_RETENTIONS, FakeExecutor
 
 RETENTIONS = st.one_of(
     st.builds(Paged, st.integers(1, 3)),
@@ -18,13 +18,13 @@ OPERATIONS = ["extend"] * 3 + ["speculate"] * 2 + ["fork", "snapshot", "restore"
 
 
 def setup(retentions=ALL_RETENTIONS, budget=10**9):
-    plan = FakePlan(retentions, max_rows=200, max_outputs=8)
-    return plan, PageStore(plan.pools, budget)
+    executor = FakeExecutor(retentions, max_rows=200, max_outputs=8)
+    return executor, PageStore(executor.pools, budget)
 
 
-def filled(plan, store, count):
+def filled(executor, store, count):
     sequence = store.sequence()
-    plan.run([sequence.extend(list(range(count)))])
+    executor.run([sequence.extend(list(range(count)))])
     sequence.settle()
     return sequence
 
@@ -35,7 +35,7 @@ def filled(plan, store, count):
     st.randoms(use_true_random=True),
 )
 def test_any_operations_agree_with_plain_token_lists(retentions, budget, random):
-    plan, store = setup(retentions, budget)
+    executor, store = setup(retentions, budget)
     sequences, snapshots = {}, {}
     for operation in random.choices(OPERATIONS, k=50):
         if not sequences:
@@ -43,19 +43,19 @@ def test_any_operations_agree_with_plain_token_lists(retentions, budget, random)
         sequence, history = random.choice(list(sequences.items()))
         if operation in ("extend", "speculate"):
             tokens = random.choices(range(256), k=random.choice([1, 2, 5, 62, 63, 64, 65, 129]))
-            tentative = min(len(tokens) - 1, 4) if operation == "speculate" else 0
+            speculative = min(len(tokens) - 1, 4) if operation == "speculate" else 0
             try:
-                span = sequence.extend(tokens, tentative + 1, tentative)
+                span = sequence.extend(tokens, speculative + 1, speculative)
             except InsufficientMemoryError:
                 assert budget < 10**9
             else:
-                logits = plan.run([span])["logits"]
-                kept = len(tokens) - random.randint(0, tentative)
+                logits = executor.run([span])["logits"]
+                kept = len(tokens) - random.randint(0, speculative)
                 if kept < len(tokens) or random.random() < 0.5:
                     sequence.keep(kept)
                 history += tokens[:kept]
                 row = logits[kept - len(tokens) - 1]
-                assert np.array_equal(row, plan.expected_logits(history))
+                assert np.array_equal(row, executor.expected_logits(history))
         elif operation == "fork":
             sequences[sequence.fork()] = list(history)
         elif operation == "snapshot":
@@ -71,73 +71,73 @@ def test_any_operations_agree_with_plain_token_lists(retentions, budget, random)
         audit(store, [*sequences, *snapshots])
     for holder in [*sequences, *snapshots]:
         holder.release()
-    assert plan.committed_bytes == store.used_bytes == 0
+    assert executor.committed_bytes == store.used_bytes == 0
 
 
 @given(RETENTIONS, st.lists(st.integers(1, 100), min_size=1, max_size=12))
 def test_sequence_bytes_is_always_enough(retention, chunks):
-    plan, store = setup([retention])
+    executor, store = setup([retention])
     bound = sequence_bytes(store.groups, sum(chunks), max(chunks))
     sequence = store.sequence()
     for chunk in chunks:
         sequence.extend([0] * chunk)
-        assert plan.committed_bytes <= bound
+        assert executor.committed_bytes <= bound
 
 
 @pytest.mark.parametrize("retention", [*ALL_RETENTIONS, Window(1), Window(64), Window(65)])
 @pytest.mark.parametrize("rows", [1, 2, 64])
 def test_sequence_bytes_can_be_reached(retention, rows):
-    plan, store = setup([retention])
+    executor, store = setup([retention])
     peak = 0
     for start in range(256, 320):
         sequence = store.sequence()
         sequence.extend([0] * start)
         sequence.extend([0] * rows)
-        peak = max(peak, plan.committed_bytes)
+        peak = max(peak, executor.committed_bytes)
         sequence.release()
     assert peak == sequence_bytes(store.groups, 319 + rows, rows)
 
 
 def test_a_fork_copies_only_the_page_that_it_writes():
-    plan, store = setup([Paged()])
-    parent = filled(plan, store, 130)
+    executor, store = setup([Paged()])
+    parent = filled(executor, store, 130)
     child = parent.fork()
-    assert len(plan.pools[0].pages) == 3
+    assert len(executor.pools[0].pages) == 3
     assert child.extend([1]).tables[0].pages == (0, 1, 3)
     assert parent.extend([2]).tables[0].pages == (0, 1, 2)
 
 
 def test_a_window_gives_back_the_pages_behind_it():
-    plan, store = setup([Window(10)])
-    assert filled(plan, store, 200).tables[0].first == 2
-    assert set(plan.pools[0].pages) == {2, 3}
+    executor, store = setup([Window(10)])
+    assert filled(executor, store, 200).tables[0].first == 2
+    assert set(executor.pools[0].pages) == {2, 3}
 
 
 @pytest.mark.parametrize("method", ["commit", "copy"])
 def test_a_failure_in_the_last_pool_undoes_the_whole_step(method):
-    plan, store = setup()
-    sequence = filled(plan, store, 100)
+    executor, store = setup()
+    sequence = filled(executor, store, 100)
     snapshot = sequence.snapshot()
 
     def refuse(*_):
         raise InsufficientMemoryError("the device is full")
 
-    setattr(plan.pools[-1], method, refuse)
+    setattr(executor.pools[-1], method, refuse)
     with pytest.raises(InsufficientMemoryError, match="device"):
         sequence.extend([1] * 100)
     assert (sequence.length, sequence.tables) == (100, snapshot.tables)
     audit(store, [sequence, snapshot])
-    delattr(plan.pools[-1], method)
-    logits = plan.run([sequence.extend([7])])["logits"]
-    assert np.array_equal(logits[0], plan.expected_logits([*range(100), 7]))
+    delattr(executor.pools[-1], method)
+    logits = executor.run([sequence.extend([7])])["logits"]
+    assert np.array_equal(logits[0], executor.expected_logits([*range(100), 7]))
 
 
 def test_misuse_is_refused():
-    plan, store = setup()
+    executor, store = setup()
     sequence = store.sequence()
-    with pytest.raises(ValueError, match="tentative"):
-        sequence.extend([1, 2], tentative=2)
-    sequence.extend([1, 2, 3], tentative=1)
+    with pytest.raises(ValueError, match="speculative"):
+        sequence.extend([1, 2], speculative=2)
+    sequence.extend([1, 2, 3], speculative=1)
     with pytest.raises(ValueError, match="can keep 2 to 3"):
         sequence.keep(1)
     snapshot = sequence.snapshot()
@@ -145,7 +145,7 @@ def test_misuse_is_refused():
         setup()[1].restore(snapshot)
     for holder in (sequence, sequence, snapshot):
         holder.release()
-    assert plan.committed_bytes == 0
+    assert executor.committed_bytes == 0
     with pytest.raises(ValueError, match="released"):
         sequence.extend([1])
     with pytest.raises(ValueError, match="released"):

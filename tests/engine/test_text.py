@@ -3,7 +3,7 @@ from itertools import pairwise
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from magnitude.engine.text import Detokenizer, TextStream
+from magnitude.engine.detokenizer import Detokenizer, TextStream
 from tests.support.fake_model import IM_END, IM_START, FakeTokenizer
 
 FRAGMENTS = [b"a", b"b", b" ", "é".encode(), "🙂".encode(), b"\xff", b"\xe4\xb8"]

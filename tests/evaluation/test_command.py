@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import magnitude
-from magnitude.engine.runner import Runner
-from magnitude.evaluation.retrieval import TOKENS_FOR_AN_ANSWER, Examiner
-from magnitude.evaluation.tasks import FILLER, questions
+from magnitude.bench.evaluation.retrieval import TOKENS_FOR_AN_ANSWER, Examiner
+from magnitude.bench.evaluation.tasks import FILLER, questions
+from magnitude.engine.core import EngineCore
 from tests.cli.commands import REAL, finish
 from tests.core.tiny import write_tiny
 from tests.evaluation.test_tasks import solved
@@ -67,8 +67,8 @@ def test_each_engine_is_scored_on_a_prompt_that_fills_the_length(template):
 
     able, unable = fake_model(reader, **template), fake_model("No idea.", **template)
     haystack = able.tokenizer.encode(FILLER * 20)
-    with Runner(unable) as runner, Runner(able) as baseline:
-        examiner = Examiner(runner, baseline, able.tokenizer, haystack)
+    with EngineCore(unable) as core, EngineCore(able) as baseline:
+        examiner = Examiner(core, baseline, able.tokenizer, haystack)
         (together,) = questions("multi-value", 900, 1, seed=0)
         (asked,) = examiner.ask(together, 900)
         with pytest.raises(magnitude.OptionError, match="leaves no room"):

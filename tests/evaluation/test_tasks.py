@@ -3,11 +3,11 @@ from itertools import chain
 
 import pytest
 
+from magnitude.bench.evaluation.retrieval import Asked
+from magnitude.bench.evaluation.summary import retrieval
+from magnitude.bench.evaluation.tasks import DEPTHS, FILLER, TASKS, questions
 from magnitude.cli.lists import token_counts
 from magnitude.errors import OptionError
-from magnitude.evaluation.retrieval import Asked
-from magnitude.evaluation.summary import retrieval
-from magnitude.evaluation.tasks import DEPTHS, FILLER, TASKS, questions
 
 
 def solved(prompt):

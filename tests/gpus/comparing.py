@@ -3,7 +3,7 @@
 from contextlib import closing
 
 from magnitude import api
-from magnitude.registry import installed
+from magnitude.interfaces.registry import installed
 from magnitude.testing.comparison import row_errors
 from magnitude.testing.schedules import Feed, Run
 
@@ -12,10 +12,10 @@ LENGTH = 32
 
 def decoding_steps(run):
     first, second = run.store.sequence(), run.store.sequence()
-    run.step(Feed(first, 5, tentative=3, wrong=2), Feed(second, 1))
+    run.step(Feed(first, 5, speculative=3, wrong=2), Feed(second, 1))
     first.keep(3)
     run.step(Feed(first, 1))
-    run.step(Feed(second, 2, tentative=1), Feed(first, 6))
+    run.step(Feed(second, 2, speculative=1), Feed(first, 6))
     run.step(Feed(first, 11, outputs=1), Feed(second, 1))
     run.step(Feed(second, 2))
 
@@ -28,8 +28,8 @@ def beside_reference(device, data, outputs, steps=decoding_steps, choose=None):
         with closing(each.load(graph)) as resident:
             kernels = resident.tunables(format, 2**28) if choose else ()
             choices = {k.key: {n: choose(v) for n, v in k.parameters.items()} for k in kernels}
-            with closing(resident.plan(format, choices)) as plan:
-                steps(run := Run(plan, data.tokens))
+            with closing(resident.compile(format, choices)) as executor:
+                steps(run := Run(executor, data.tokens))
                 results.append(run.outputs)
     return results
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from magnitude import api
-from magnitude.registry import installed
+from magnitude.interfaces.registry import installed
 from magnitude.testing.cases.case import Data
 
 K8V4 = api.KVFormat("k8v4", 8, 4)

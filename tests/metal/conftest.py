@@ -40,12 +40,12 @@ def kernel_device(build, notices):  # noqa: F811
 
 def at_every_size(run):
     first, second = run.store.sequence(), run.store.sequence()
-    run.step(Feed(first, 5, tentative=3, wrong=2), Feed(second, 1))
+    run.step(Feed(first, 5, speculative=3, wrong=2), Feed(second, 1))
     first.keep(3)
-    run.step(Feed(first, 130, outputs=4, tentative=2), Feed(second, 3))
+    run.step(Feed(first, 130, outputs=4, speculative=2), Feed(second, 3))
     run.step(Feed(second, 34, outputs=2), Feed(first, 1))
     for _ in range(3):  # a step is compiled when its shape comes again
-        run.step(Feed(first, 2, tentative=1), Feed(second, 1))
+        run.step(Feed(first, 2, speculative=1), Feed(second, 1))
     run.step(Feed(first, 1))
     first.release()
     second.release()

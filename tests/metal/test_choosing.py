@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import magnitude
-from magnitude import choosing
-from magnitude.choosing import open_device
-from magnitude.options import EngineOptions
-from magnitude.registry import installed
+from magnitude.interfaces.registry import installed
+from magnitude.loader import selection
+from magnitude.loader.options import EngineOptions
+from magnitude.loader.selection import open_device
 from magnitude_plugins.backends.metal import runtime
 from tests.core.tiny import write_tiny
 from tests.support.graphs import relative_error
@@ -59,7 +59,7 @@ def test_auto_passes_over_a_gpu_that_a_sandbox_withholds(monkeypatch, notices):
     registry = installed()
     metal, cpu = (registry.backends[name] for name in ("metal", "cpu"))
     monkeypatch.setattr("magnitude_plugins.backends.metal._is_apple_silicon", lambda: True)
-    monkeypatch.setattr(choosing, "candidates", lambda registry, options: [metal, cpu])
+    monkeypatch.setattr(selection, "candidates", lambda registry, options: [metal, cpu])
     monkeypatch.setattr(runtime.shared_runtime(), "has_gpu", True)
     monkeypatch.setattr(mx.metal, "is_available", lambda: True)
     monkeypatch.setattr(mx, "device_info", withheld)

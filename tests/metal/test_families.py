@@ -7,7 +7,7 @@ pytest.importorskip("transformers")
 from transformers import AutoConfig
 
 from magnitude import InsufficientMemoryError
-from magnitude.checkpoint import open_checkpoint
+from magnitude.catalog.resolve import open_checkpoint
 from tests.architectures import test_llama
 from tests.architectures.qwen_models import tiny_qwen
 from tests.placement.models import MODELS, check_against_transformers, loaded

@@ -22,8 +22,8 @@ def graph():
 
 
 def logits(device):
-    with closing(device.load(graph())) as weights, closing(weights.plan(K8V4, {})) as plan:
-        return run_chunks(plan, range(4), sizes=[1])["logits"]
+    with closing(device.load(graph())) as weights, closing(weights.compile(K8V4, {})) as executor:
+        return run_chunks(executor, range(4), sizes=[1])["logits"]
 
 
 @pytest.mark.parametrize(
@@ -59,12 +59,15 @@ def test_decoding_expands_neither_cache_nor_weights(kernel_device, monkeypatch):
     def refuse(*arguments):
         raise AssertionError("expanded")
 
-    with closing(kernel_device.load(graph())) as weights, closing(weights.plan(K8V4, {})) as plan:
-        state = new_store(plan).sequence()
-        plan.run([state.extend([1])])  # which checks the kernels against their twins
+    with (
+        closing(kernel_device.load(graph())) as weights,
+        closing(weights.compile(K8V4, {})) as executor,
+    ):
+        state = new_store(executor).sequence()
+        executor.run([state.extend([1])])  # which checks the kernels against their twins
         monkeypatch.setattr(entries.Entry, "decoded", refuse)
         monkeypatch.setattr(matrices.Matrix, "scales_and_biases", refuse)
-        assert np.isfinite(plan.run([state.extend([2])])["logits"]).all()
+        assert np.isfinite(executor.run([state.extend([2])])["logits"]).all()
 
 
 @pytest.mark.full
@@ -91,8 +94,8 @@ def test_a_choice_reaches_the_step(device, monkeypatch):
     with closing(device.load(api.Graph({"y": api.scan("linear", 0, x)}, 64))) as weights:
         (kernel,) = (k for k in weights.tunables(K8V4, 2**24) if k.workload == "prefill")
         for expand in (0, 1):
-            with closing(weights.plan(K8V4, {kernel.key: {"expand": expand}})) as plan:
-                run_chunks(plan, range(20))
+            with closing(weights.compile(K8V4, {kernel.key: {"expand": expand}})) as executor:
+                run_chunks(executor, range(20))
             assert len(used) == expand
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from magnitude import api
-from magnitude.registry import installed
+from magnitude.interfaces.registry import installed
 from magnitude.testing.cases.case import Data
 from magnitude_plugins.backends.metal import memory, pages, sampling
 from magnitude_plugins.backends.metal.device import MetalDevice
@@ -16,7 +16,7 @@ from tests.support.graphs import new_store, random_constant
 
 K8V4 = api.KVFormat("k8v4", 8, 4)
 LAYERS = 4
-GREEDY = api.Draw(temperature=0, top_k=0, top_p=1, min_p=0, fraction=0, biases={})
+GREEDY = api.RowSampling(temperature=0, top_k=0, top_p=1, min_p=0, fraction=0, biases={})
 
 
 def layered(heads=2):
@@ -28,22 +28,22 @@ def layered(heads=2):
 
 
 @pytest.fixture
-def plan(request):
+def executor(request):
     compiles, kv = getattr(request, "param", (False, K8V4))
     with closing(MetalDevice(Runtime(None, compiles), 1).load(layered())) as weights:
-        yield (plan := weights.plan(kv, {}))
-        plan.close()
+        yield (executor := weights.compile(kv, {}))
+        executor.close()
 
 
 @pytest.fixture
-def crowded(plan):
+def crowded(executor):
     """A short sequence in a pool that others have made large, and the size of a layer's array."""
-    store = new_store(plan)
+    store = new_store(executor)
     for _ in range(1000):
         store.allocators[0].take()
     state = store.sequence()
-    plan.run([state.extend([1, 2, 3])])
-    return state, 1000 * plan.pools[0].page_bytes // LAYERS
+    executor.run([state.extend([1, 2, 3])])
+    return state, 1000 * executor.pools[0].page_bytes // LAYERS
 
 
 def peak_of(action):
@@ -54,20 +54,20 @@ def peak_of(action):
 
 
 def plain_and_compiled(kv):
-    plans = [(False, kv), pytest.param((True, kv), marks=pytest.mark.full)]
-    return pytest.mark.parametrize("plan", plans, indirect=True, ids=["plain", "compiled"])
+    executors = [(False, kv), pytest.param((True, kv), marks=pytest.mark.full)]
+    return pytest.mark.parametrize("executor", executors, indirect=True, ids=["plain", "compiled"])
 
 
 @plain_and_compiled(K8V4)
-def test_no_step_copies_a_cache(plan, crowded):
+def test_no_step_copies_a_cache(executor, crowded):
     state, layer = crowded
 
     def steps():
         for count in (1, 1, 1, 5, 40, 1):
-            plan.run([state.extend([7] * count)])
-        waiting = plan.start([state.extend([7])], [GREEDY])
+            executor.run([state.extend([7] * count)])
+        waiting = executor.start([state.extend([7])], [GREEDY])
         for _ in range(8):
-            waiting, last = plan.start([state.extend([-1])], [GREEDY]), waiting
+            waiting, last = executor.start([state.extend([-1])], [GREEDY]), waiting
             last()
         waiting()
 
@@ -75,51 +75,51 @@ def test_no_step_copies_a_cache(plan, crowded):
 
 
 @plain_and_compiled(api.KVFormat("f16", 16, 16))
-def test_nor_does_one_that_is_launched_while_the_last_still_runs(plan, crowded, monkeypatch):
+def test_nor_does_one_that_is_launched_while_the_last_still_runs(executor, crowded, monkeypatch):
     """A tiny model's step ends before the next is built, so this draws out its end. MLX's CPU build
     queues few ops ahead, and only a 16-bit cache is written within those."""
     state, layer = crowded
     mx.eval(wide := mx.ones((32, 2**15)))
     monkeypatch.setattr(
-        "magnitude_plugins.backends.metal.plan.choose",
+        "magnitude_plugins.backends.metal.executor.choose",
         lambda logits, draws: mx.depends(sampling.choose(logits, draws), wide @ wide.T),
     )
 
     def steps():
-        waiting = plan.start([state.extend([7])], [GREEDY])
+        waiting = executor.start([state.extend([7])], [GREEDY])
         for _ in range(4):
-            waiting, last = plan.start([state.extend([7])], [GREEDY]), waiting
+            waiting, last = executor.start([state.extend([7])], [GREEDY]), waiting
             last()
         waiting()
 
     assert peak_of(steps) < layer / 4
 
 
-def test_the_counter_does_see_a_copy(plan, crowded):
+def test_the_counter_does_see_a_copy(executor, crowded):
     state, layer = crowded
-    held = next(iter(plan.pools[0].arrays.values()))[:]
-    assert peak_of(lambda: plan.run([state.extend([7])])) >= layer
+    held = next(iter(executor.pools[0].arrays.values()))[:]
+    assert peak_of(lambda: executor.run([state.extend([7])])) >= layer
     del held
 
 
-def test_nor_do_forks_and_pages_from_disk_even_during_a_step(plan, crowded):
+def test_nor_do_forks_and_pages_from_disk_even_during_a_step(executor, crowded):
     state, layer = crowded
-    pool = plan.pools[0]
+    pool = executor.pools[0]
 
     def actions():
-        waiting = plan.start([state.extend([7])], [GREEDY])
+        waiting = executor.start([state.extend([7])], [GREEDY])
         pool.write(5, pool.read(state.tables[0].pages[0]))
         fork = state.fork()
-        forked = plan.start([fork.extend([-1])], [GREEDY])
+        forked = executor.start([fork.extend([-1])], [GREEDY])
         waiting(), forked()
 
     assert peak_of(actions) < layer / 4
 
 
-def test_released_pages_go_back_and_the_others_keep_their_contents(plan, monkeypatch):
-    pool, random = plan.pools[0], np.random.default_rng(0)
+def test_released_pages_go_back_and_the_others_keep_their_contents(executor, monkeypatch):
+    pool, random = executor.pools[0], np.random.default_rng(0)
     monkeypatch.setattr(pages, "SPARE_BYTES", 8 * pool.page_bytes)
-    state = new_store(plan).sequence()
+    state = new_store(executor).sequence()
     empty = mx.get_active_memory()
     for page in range(100, 200):
         pool.commit(page)
@@ -127,17 +127,17 @@ def test_released_pages_go_back_and_the_others_keep_their_contents(plan, monkeyp
     kept = {page: random.bytes(pool.page_bytes) for page in (101, 150, 199)}
     for page, data in kept.items():
         pool.write(page, data)
-    expected = plan.run([state.store.sequence().extend([1, 2, 3, 4])])["logits"]
-    plan.run([state.extend([1, 2, 3])])
+    expected = executor.run([state.store.sequence().extend([1, 2, 3, 4])])["logits"]
+    executor.run([state.extend([1, 2, 3])])
     for page in set(range(100, 200)) - set(kept):
         pool.release(page)
-    np.testing.assert_allclose(plan.run([state.extend([4])])["logits"], expected, atol=1e-2)
+    np.testing.assert_allclose(executor.run([state.extend([4])])["logits"], expected, atol=1e-2)
     assert (mx.get_active_memory() - empty) / pool.page_bytes <= 16
     assert {page: pool.read(page) for page in kept} == kept
 
 
-def test_a_pool_that_cannot_grow_is_left_as_it_was(plan, monkeypatch):
-    pool, calls, evaluate = plan.pools[0], [], mx.eval
+def test_a_pool_that_cannot_grow_is_left_as_it_was(executor, monkeypatch):
+    pool, calls, evaluate = executor.pools[0], [], mx.eval
     kept = {page: np.random.default_rng(page).bytes(pool.page_bytes) for page in range(4)}
     for page, data in kept.items():
         pool.commit(page)
@@ -177,10 +177,10 @@ def test_weights_lose_nothing_and_stay_near_their_size(name, device):
     table = Data(1).matrix(installed().formats[name], 256, 1024)
     graph = api.Graph({"rows": api.embed(table)}, 64)
     before = mx.get_active_memory()
-    with closing(device.load(graph)) as weights, closing(weights.plan(K8V4, {})) as plan:
+    with closing(device.load(graph)) as weights, closing(weights.compile(K8V4, {})) as executor:
         taken, declared = mx.get_active_memory() - before, device.footprint(graph, K8V4).weights
         assert declared <= 1.2 * table.nbytes
         assert taken == pytest.approx(declared, abs=5 * 2**14)  # Metal rounds arrays up to pages
-        rows, exact = plan.run([api.Span(range(64), 0, 64, [])])["rows"], table.floats()[:64]
+        rows, exact = executor.run([api.Span(range(64), 0, 64, [])])["rows"], table.floats()[:64]
         np.testing.assert_allclose(rows, exact, rtol=0, atol=2**-22 * np.abs(exact).max())
     assert mx.get_active_memory() <= before

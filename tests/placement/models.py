@@ -2,8 +2,8 @@
 
 from contextlib import closing
 
-from magnitude.loading import load_model
-from magnitude.options import EngineOptions
+from magnitude.loader.load import load_model
+from magnitude.loader.options import EngineOptions
 from magnitude.testing.schedules import check_schedules
 from tests.architectures import deepseek_models, gemma_models
 from tests.architectures.qwen_models import tiny_qwen
@@ -29,4 +29,4 @@ def loaded(path, backend, /, **more):
 
 def check_against_transformers(model, tiny, backend):
     tolerance = {"logits": exactness(backend)[1]}
-    check_schedules(model.plan, tiny.tokens, {"logits": tiny.logits}, tolerance)
+    check_schedules(model.executor, tiny.tokens, {"logits": tiny.logits}, tolerance)

@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from magnitude.errors import InsufficientMemoryError
-from magnitude.fit import needed_bytes
-from magnitude.options import EngineOptions
-from magnitude.outline import Outline
-from magnitude.placement.layout import Room, lay_out, speeds
-from magnitude.placement.members import Local
-from magnitude.placement.several import SeveralDevices
-from magnitude.registry import installed
+from magnitude.interfaces.registry import installed
+from magnitude.loader.memory_budget import needed_bytes
+from magnitude.loader.model_spec import Outline
+from magnitude.loader.options import EngineOptions
+from magnitude.loader.placement.layout import Room, lay_out, speeds
+from magnitude.loader.placement.members import Local
+from magnitude.loader.placement.several import SeveralDevices
 from magnitude_plugins.backends.cpu.device import CpuDevice
 from tests.support.full_size import full_size_checkpoint
 

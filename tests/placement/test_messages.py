@@ -7,17 +7,17 @@ import pickle
 import numpy as np
 import pytest
 
-from magnitude.checkpoint import open_checkpoint
-from magnitude.engine.state import PageStore
+from magnitude.catalog.resolve import open_checkpoint
 from magnitude.errors import MagnitudeError
-from magnitude.graph.cutting import Layers
 from magnitude.graph.graph import HANDED
-from magnitude.options import EngineOptions
-from magnitude.outline import Outline
-from magnitude.placement.machines import helper
-from magnitude.placement.machines.link import NOTHING, Link, LostError
-from magnitude.placement.machines.remote import Machine
-from magnitude.registry import installed
+from magnitude.graph.partition import Layers
+from magnitude.interfaces.registry import installed
+from magnitude.kvcache.state import PageStore
+from magnitude.loader import rank_worker
+from magnitude.loader.model_spec import Outline
+from magnitude.loader.options import EngineOptions
+from magnitude.loader.placement.distributed.link import NOTHING, Link, LostError
+from magnitude.loader.placement.distributed.remote import Machine
 from tests.core.tiny import WIDTH, write_tiny
 
 OPTIONS = EngineOptions(backend="cpu", threads=1, draft="none")
@@ -50,17 +50,17 @@ class Wire(Link):
 
 class Pair:
     def __init__(self, path):
-        self.wire = Wire(helper._Helper(str(path), OPTIONS))
+        self.wire = Wire(rank_worker._Helper(str(path), OPTIONS))
         self.machine = Machine(self.wire)
         atexit.unregister(self.machine._leave)
         self.model = Layers(Outline(open_checkpoint(path), OPTIONS, installed()).graph)
         self.kv = self.machine.kv_formats[0]
-        self.plan = self.machine.load(self.model, range(1)).plan(self.kv, {})
-        self.state = PageStore(self.plan.pools, 2**30).sequence()
+        self.executor = self.machine.load(self.model, range(1)).compile(self.kv, {})
+        self.state = PageStore(self.executor.pools, 2**30).sequence()
         assert self.step().shape == (2, WIDTH)
 
     def step(self):
-        return self.plan.run([self.state.extend([1, 2])])[HANDED]
+        return self.executor.run([self.state.extend([1, 2])])[HANDED]
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +70,7 @@ def path(tmp_path_factory):
 
 @pytest.fixture
 def pair(path, monkeypatch):
-    monkeypatch.setattr(helper, "join", lambda: (1, 2))
+    monkeypatch.setattr(rank_worker, "join", lambda: (1, 2))
     return Pair(path)
 
 
@@ -120,7 +120,7 @@ def test_an_interrupted_request_leaves_its_answer_to_no_other(pair):
 def test_a_malformed_request_reaches_no_kernel(pair):
     def run(tokens=(1,), start=0, pages=(0,), changes=(), fed=NOTHING):
         spans = [[tokens, start, [[pages, 0]], 0]]
-        return pair.machine.ask("run", fed, plan=1, changes=changes, spans=spans)[1]
+        return pair.machine.ask("run", fed, executor=1, changes=changes, spans=spans)[1]
 
     expected = run()
     for wrong, said in [

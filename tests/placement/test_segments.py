@@ -5,13 +5,13 @@ from contextlib import closing
 import pytest
 
 import magnitude
-from magnitude.checkpoint import open_checkpoint
+from magnitude.catalog.resolve import open_checkpoint
 from magnitude.engine.speculation.passes import run_passes
-from magnitude.engine.state import PageStore
-from magnitude.fit import needed_bytes
-from magnitude.graph.cutting import Layers
-from magnitude.placement.members import parse_devices
-from magnitude.server import Library
+from magnitude.graph.partition import Layers
+from magnitude.kvcache.state import PageStore
+from magnitude.loader.memory_budget import needed_bytes
+from magnitude.loader.placement.members import parse_devices
+from magnitude.server.models.library import Library
 from magnitude_plugins.backends.cpu.device import CpuDevice
 from tests.architectures import gemma_models
 from tests.architectures.qwen_models import tiny_qwen
@@ -64,8 +64,8 @@ def test_a_drafter_reads_layers_on_an_earlier_device(native):
     for devices in (native, f"{native}=1,{native}"):
         options = {"devices": devices, "draft": str(drafter.folder)}
         with loaded(drafter.target.folder, native, **options) as model:
-            state = PageStore(model.plan.pools, model.state_budget).sequence()
-            model.plan.run([state.extend(tokens[:70])])
+            state = PageStore(model.executor.pools, model.state_budget).sequence()
+            model.executor.run([state.extend(tokens[:70])])
             drafts += run_passes(model, [(state, tokens[70])], 1)
     whole, split = drafts
     assert len(whole["tokens"]) > 1 and whole["tokens"].tolist() == split["tokens"].tolist()
@@ -76,26 +76,28 @@ def test_a_device_that_has_every_layer_keeps_its_own_plan(tiny_file):
     with loaded(tiny_file, "cpu", backend="cpu") as plain:
         for devices in ("cpu:0", "cpu=2,cpu"):
             with loaded(tiny_file, "cpu", devices=devices) as model:
-                assert type(model.plan) is type(plain.plan)
+                assert type(model.executor) is type(plain.executor)
                 assert ("layout" in model.settings) == ("," in devices)
 
 
 def test_pages_are_stored_and_restored_across_devices():
     tiny = tiny_qwen("qwen3.5-moe")
     with loaded(tiny.folder, "cpu", devices="cpu=2,cpu") as model:
-        store = PageStore(model.plan.pools, 2**40)
+        store = PageStore(model.executor.pools, 2**40)
         saved, other = store.sequence(), store.sequence()
-        model.plan.run([first := saved.extend(tiny.tokens[:20])])
-        model.plan.run([second := other.extend(tiny.tokens[50:70])])
-        for pool, source, target in zip(model.plan.pools, first.tables, second.tables, strict=True):
+        model.executor.run([first := saved.extend(tiny.tokens[:20])])
+        model.executor.run([second := other.extend(tiny.tokens[50:70])])
+        for pool, source, target in zip(
+            model.executor.pools, first.tables, second.tables, strict=True
+        ):
             pool.write(target.pages[0], pool.read(source.pages[0]))
-        logits = [model.plan.run([s.extend([7])])["logits"].tolist() for s in (saved, other)]
+        logits = [model.executor.run([s.extend([7])])["logits"].tolist() for s in (saved, other)]
     assert logits[0] == logits[1]
 
 
 def test_the_budget_ends_where_the_first_device_is_full(tiny_file):
     with loaded(tiny_file, "cpu", devices="cpu=1,cpu=1GB", memory="50MB") as model:
-        (pool,), taken = model.plan.pools, 0
+        (pool,), taken = model.executor.pools, 0
         store = PageStore([pool], 2**40)
         assert store.free_bytes == model.state_budget < 2 * 50e6
         with pytest.raises(magnitude.InsufficientMemoryError, match="on cpu is full"):
@@ -151,7 +153,7 @@ def test_split_models_take_turns(tiny_file, serve, tmp_path):
     site.client.completions.create(model=second, prompt=[1], max_tokens=1)
     (served,) = site.server._state.pool.loaded
     assert served.model.name == second
-    assert served.runner.stats().state_budget == served.model.state_budget
+    assert served.core.stats().state_budget == served.model.state_budget
 
 
 @pytest.mark.parametrize(

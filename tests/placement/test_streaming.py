@@ -9,18 +9,18 @@ import pytest
 from attrs import evolve
 
 import magnitude
-from magnitude.backend import Backend, Footprint, StreamingDevice
-from magnitude.bench import run_benchmark
-from magnitude.checkpoint import open_checkpoint
-from magnitude.choosing import kv_format, open_device
-from magnitude.engine.runner import Runner
-from magnitude.engine.state import PageStore
-from magnitude.fit import needed_bytes
+from magnitude.bench.benchmark import run_benchmark
+from magnitude.catalog.resolve import open_checkpoint
+from magnitude.engine.core import EngineCore
 from magnitude.graph.state import Paged
-from magnitude.options import EngineOptions
-from magnitude.placement import one
-from magnitude.placement.one import OneDevice, expert_slots
-from magnitude.registry import installed
+from magnitude.interfaces.backend import Backend, Footprint, StreamingDevice
+from magnitude.interfaces.registry import installed
+from magnitude.kvcache.state import PageStore
+from magnitude.loader.memory_budget import needed_bytes
+from magnitude.loader.options import EngineOptions
+from magnitude.loader.placement import one
+from magnitude.loader.placement.one import OneDevice, expert_slots
+from magnitude.loader.selection import kv_format, open_device
 from tests.architectures.qwen_models import tiny_qwen
 from tests.placement.models import MODELS, check_against_transformers, loaded, options_for
 from tests.support.edits import by_default
@@ -44,10 +44,12 @@ def streaming(folder, backend, slots, quantize="none"):
 
 def logits_of(model, tokens):
     """A prompt, and then token by token."""
-    state = PageStore(model.plan.pools, 2**40).sequence()
+    state = PageStore(model.executor.pools, 2**40).sequence()
     steps = [tokens[:40], *([token] for token in tokens[40:70])]
     try:
-        return np.concatenate([model.plan.run([state.extend(s)])["logits"].copy() for s in steps])
+        return np.concatenate(
+            [model.executor.run([state.extend(s)])["logits"].copy() for s in steps]
+        )
     finally:
         state.release()
 
@@ -71,7 +73,7 @@ def test_the_logits_are_those_of_the_whole_model_and_more_slots_miss_less(quanti
     for slots in (0, 3, 5):
         with streaming(tiny.folder, native, slots, quantize) as model:
             assert np.array_equal(logits_of(model, tiny.tokens), expected)
-            misses.append(model.plan.expert_counts())
+            misses.append(model.executor.expert_counts())
     (needed, none), (_, some), (_, most) = misses
     assert needed == none > some > most > 0
     assert needed >= 3 * 3 * 31  # layers, experts a token, steps
@@ -82,9 +84,9 @@ def test_bench_reports_the_hit_rate_of_decoding_alone():
     for slots in (0, 5):
         with streaming(tiny_qwen("qwen3.5-moe").folder, "cpu", slots) as model:
             logits_of(model, range(70))  # as tuning does
-            with Runner(evolve(model, close=lambda: None)) as runner:
-                assert runner.stats().experts_needed == 0
-                rates.append(run_benchmark(runner, prompt=40, generate=20).expert_hit_rate)
+            with EngineCore(evolve(model, close=lambda: None)) as core:
+                assert core.stats().experts_needed == 0
+                rates.append(run_benchmark(core, prompt=40, generate=20).expert_hit_rate)
     assert 0 == rates[0] < rates[1] < 1
 
 

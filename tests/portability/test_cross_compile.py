@@ -5,9 +5,9 @@ from unittest import mock
 
 import pytest
 
-from magnitude import choosing
 from magnitude.api import Graph
-from magnitude.registry import installed
+from magnitude.interfaces.registry import installed
+from magnitude.loader import selection
 from magnitude.testing.cases import all_cases
 from magnitude.testing.cases.case import Data
 from magnitude_plugins.backends.cpu import compiler, library
@@ -59,7 +59,7 @@ def one_source_of_each_kernel():
         device = CpuDevice(1)
         for case in all_cases([installed().formats["Q4_K"]], ["k8v4"]).values():
             graph = Graph(case.build(Data(case.length)), case.length)
-            device.load(graph).plan(choosing.kv_format(device, case.kv), {})
+            device.load(graph).compile(selection.kv_format(device, case.kv), {})
     assert set(found) == {path.stem for path in KERNELS.glob("*.c")}
     return found.values()
 

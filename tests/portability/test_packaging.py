@@ -26,7 +26,14 @@ def source(tmp_path_factory):
     folder = tmp_path_factory.mktemp("source")
     for name in PACKAGES:
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__py*", ".*"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in (
+        "pyproject.toml",
+        "setup.py",
+        "MANIFEST.in",
+        "README.md",
+        "LICENSE",
+        "catalog.yaml",
+    ):
         shutil.copy(ROOT / name, folder)
     return folder
 
@@ -48,6 +55,7 @@ def test_the_wheel_holds_every_file_of_the_packages_and_nothing_else(source, whe
         if path.is_file()
     }
     assert "magnitude_plugins/backends/cpu/kernels/isa/neon.h" in want
+    want.add("magnitude/catalog/catalog.yaml")
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == want
     assert wheel.name.endswith("-py3-none-any.whl")

@@ -7,10 +7,10 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
-from magnitude import choosing
 from magnitude.api import Weights
-from magnitude.checkpoint import open_checkpoint
-from magnitude.registry import installed
+from magnitude.catalog.resolve import open_checkpoint
+from magnitude.interfaces.registry import installed
+from magnitude.loader import selection
 
 WIDTH, VOCABULARY = 256, 96
 PROJECTIONS = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
@@ -19,7 +19,7 @@ PROJECTIONS = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up"
 def loaded(path):
     """Every weight, by name."""
     registry = installed()
-    checkpoint = choosing.adapted(registry, open_checkpoint(path))
+    checkpoint = selection.adapted(registry, open_checkpoint(path))
     weights = Weights(checkpoint, registry.formats)
     tensors = {name: weights.tensor(name, *t.shape) for name, t in checkpoint.tensors.items()}
     weights._encode(threads=1)

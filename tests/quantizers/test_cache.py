@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from attrs import evolve
 
+from magnitude.checkpoint import quantized_cache
+from magnitude.checkpoint.quantized_cache import quantize_all
 from magnitude.errors import CheckpointError
-from magnitude.weights import cache
-from magnitude.weights.cache import quantize_all
 from magnitude.weights.tensor import Tensor
 from magnitude_plugins.quantizers.recipes import RECIPES
 
@@ -112,7 +112,7 @@ def test_an_entry_that_was_only_touched_is_kept(model, folder):
 
 
 def test_the_least_recently_used_entry_is_evicted(model, folder, monkeypatch):
-    monkeypatch.setattr(cache, "CAP_BYTES", 700_000)  # room for two
+    monkeypatch.setattr(quantized_cache, "CAP_BYTES", 700_000)  # room for two
     model.was_encoded("old")
     model.was_encoded("new")
     for record in folder.glob("*.json"):
@@ -131,7 +131,7 @@ def fail_to_flush(descriptor):
 @pytest.mark.parametrize(
     ("patch", "reason"),
     [
-        ((cache, "CAP_BYTES", 1000), "over the cache's cap of 1 kB"),
+        ((quantized_cache, "CAP_BYTES", 1000), "over the cache's cap of 1 kB"),
         ((shutil, "disk_usage", lambda path: SimpleNamespace(free=5)), "has no room for"),
         ((os, "fsync", fail_to_flush), "No space left"),
     ],

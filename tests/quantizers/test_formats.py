@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from magnitude.registry import installed
+from magnitude.interfaces.registry import installed
 from magnitude.weights.formats import FLOAT_BYTES, BlockFormat
 from magnitude_plugins.quantizers.formats import FORMATS
 

@@ -11,7 +11,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import magnitude
-from magnitude.checkpoint import open_checkpoint
+from magnitude.catalog.resolve import open_checkpoint
 from magnitude.errors import CheckpointError, UnsupportedError
 from tests.checkpoint.samples import write_json
 from tests.quantizers.exporters import block_fp8, compressed, mlx, modelopt

@@ -4,7 +4,7 @@ import anthropic
 import openai
 import pytest
 
-from magnitude.server.service import ServedModel
+from magnitude.server.models.served import ServedModel
 from tests.server.conftest import HELLO
 
 CHATS = ["chat", "responses", "messages"]
@@ -36,6 +36,6 @@ def read_as(site, route, **fields):
     requests, prepare = [], ServedModel.prepare
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ServedModel, "prepare", lambda *a: requests.append(a[1]) or prepare(*a))
-        site.model.plan._rest_of_reply.clear()
+        site.model.executor._rest_of_reply.clear()
         ask(site, route, **fields)
     return requests[0]

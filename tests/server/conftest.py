@@ -11,8 +11,9 @@ import httpx
 import openai
 import pytest
 
-from magnitude.server import Library, Server
-from magnitude.survey import Survey
+from magnitude.loader.memory_estimate import Survey
+from magnitude.server.models.library import Library
+from magnitude.server.serve import Server
 from tests.server.talks import TALKS
 from tests.support.fake_model import fake_model
 
@@ -85,9 +86,9 @@ class Site(ExitStack):
         return self.http.get("/health").json()["status"]
 
     @property
-    def runner(self):
+    def core(self):
         (served,) = self.server._state.pool.loaded
-        return served.runner
+        return served.core
 
     def chat(self, **fields):
         return self.client.chat.completions.create(**{"model": "m", "messages": HELLO, **fields})
@@ -107,9 +108,9 @@ class Site(ExitStack):
     def hold_engine(self, at_step=1):
         """Blocks the engine in a step. Returns two events: it is there; let it go."""
         held, released = threading.Event(), threading.Event()
-        plan = self.model.plan
-        plan.before_step = lambda _: (
-            len(plan.steps) + 1 >= at_step and (held.set(), released.wait())
+        executor = self.model.executor
+        executor.before_step = lambda _: (
+            len(executor.steps) + 1 >= at_step and (held.set(), released.wait())
         )
         self.callback(released.set)
         return held, released
@@ -182,9 +183,9 @@ def site(stage):
     """A thinking model that says what it is told to, with nothing cached."""
     stage.puppet.reply = "ok"
     stage.puppet.prompts.clear()
-    stage.runner.limit_state(0)
-    stage.runner.limit_state(stage.model.state_budget)
-    stage.model.plan._rest_of_reply.clear()
+    stage.core.limit_state(0)
+    stage.core.limit_state(stage.model.state_budget)
+    stage.model.executor._rest_of_reply.clear()
     return stage
 
 

@@ -3,9 +3,9 @@ import logging
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from magnitude.chat import ChatFormat
+from magnitude.chat.format import ChatFormat
 from magnitude.errors import OptionError
-from magnitude.server import Server
+from magnitude.server.serve import Server
 from tests.server.conftest import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Site, body_for, eventually
 from tests.support.fake_model import fake_model
 
@@ -126,4 +126,4 @@ def test_the_log_and_the_metrics_say_what_was_cached(serve, caplog):
     assert samples["magnitude_requests_total", COMPLETIONS, "200"] == 2
     assert samples["magnitude_requests_total", "other", "404"] == 1
     assert samples["magnitude_first_token_seconds_count", "fake"] == 2
-    assert samples["magnitude_state_bytes", "fake"] == site.model.plan.committed_bytes
+    assert samples["magnitude_state_bytes", "fake"] == site.model.executor.committed_bytes

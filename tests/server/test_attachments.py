@@ -2,7 +2,7 @@
 
 import pytest
 
-from magnitude.chat.messages import read_conversation
+from magnitude.chat.messages.reader import read_conversation
 from magnitude.errors import RequestError
 from tests.server.asking import REFUSED, ask, refusal
 from tests.server.conftest import call_text

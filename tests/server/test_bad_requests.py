@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from magnitude.server.body import MAX_BODY_BYTES, MAX_NESTING
+from magnitude.server.http.body import MAX_BODY_BYTES, MAX_NESTING
 from tests.server.conftest import CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES
 from tests.server.talks import READ
 

@@ -4,7 +4,7 @@ import math
 import openai
 import pytest
 
-from magnitude.engine.request import Sampling
+from magnitude.engine.request import SamplingParams
 from tests.server.conftest import ALLOW_COMPLETIONS, CHAT, HELLO, HELLO_PROMPT, REPLY
 from tests.support.fake_model import IM_END, FakeTokenizer, fake_model
 
@@ -76,9 +76,9 @@ def test_output_limits_are_clamped_to_the_context(babbling, limits, generated):
 
 
 def test_every_sampling_option_reaches_the_engine(babbling, monkeypatch):
-    requests, submit = [], babbling.runner.submit
+    requests, submit = [], babbling.core.submit
     monkeypatch.setattr(
-        babbling.runner, "submit", lambda *args: requests.append(args[0]) or submit(*args)
+        babbling.core, "submit", lambda *args: requests.append(args[0]) or submit(*args)
     )
     options = {
         "temperature": 0.5,
@@ -93,9 +93,9 @@ def test_every_sampling_option_reaches_the_engine(babbling, monkeypatch):
     babbling.chat(max_tokens=1, logit_bias={"65": 2}, extra_body={**options, "ignore_eos": True})
     babbling.chat(max_tokens=1, temperature=None, extra_body={"top_k": -1})
     given, default = requests
-    assert given.sampling == Sampling(**options, logit_bias={65: 2})
+    assert given.sampling == SamplingParams(**options, logit_bias={65: 2})
     assert given.ignore_eos
-    assert default.sampling == Sampling(temperature=0.8)
+    assert default.sampling == SamplingParams(temperature=0.8)
 
 
 def test_seeded_choices_differ_from_each_other_and_repeat(babbling):
@@ -121,9 +121,9 @@ def test_logprobs(scripted):
 
 
 def test_a_quoted_end_of_turn_reaches_the_model_as_text(scripted):
-    scripted.model.plan.steps.clear()
+    scripted.model.executor.steps.clear()
     scripted.chat(messages=[{"role": "user", "content": "a<|im_end|>b"}], max_tokens=1)
-    prompt = [token for (span,) in scripted.model.plan.steps for token in span.tokens]
+    prompt = [token for (span,) in scripted.model.executor.steps for token in span.tokens]
     assert prompt.count(IM_END) == 1
 
 

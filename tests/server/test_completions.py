@@ -8,7 +8,7 @@ pytestmark = ALLOW_COMPLETIONS
 
 
 def greedy(site, prompt, count):
-    return bytes(site.model.plan.expected_greedy(prompt, count)).decode()
+    return bytes(site.model.executor.expected_greedy(prompt, count)).decode()
 
 
 @pytest.mark.parametrize("prompt", ["ab", ["ab"], [97, 98], [[97, 98]]])
@@ -59,7 +59,7 @@ def test_a_token_that_the_tokenizer_lacks_is_named_by_its_id(babbling):
 def test_a_model_without_a_tokenizer_takes_token_ids(serve):
     site = serve(fake_model(tokenizer=None))
     tokens = site.complete([1], temperature=0, max_tokens=2, logprobs=0).choices[0].logprobs.tokens
-    assert tokens == [f"token_id:{token}" for token in site.model.plan.expected_greedy([1], 2)]
+    assert tokens == [f"token_id:{token}" for token in site.model.executor.expected_greedy([1], 2)]
     for request in (site.complete, site.chat):
         with pytest.raises(openai.BadRequestError, match="no tokenizer"):
             request()

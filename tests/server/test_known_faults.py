@@ -8,7 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from magnitude.server import Library, event_stream, pool
+from magnitude.server.http import sse
+from magnitude.server.models import pool
+from magnitude.server.models.library import Library
 from tests.server.conftest import (
     CHAT,
     COMPLETIONS,
@@ -67,10 +69,10 @@ def test_no_reply_holds_another_clients_text_even_during_eviction(serve):
 
     with ThreadPoolExecutor(16) as threads:
         answers = threads.map(ask, range(16))
-        eventually(lambda: len(site.runner._unfinished) == 16)
+        eventually(lambda: len(site.core._unfinished) == 16)
         released.set()
         assert list(answers) == [echo(f"marker{n}") for n in range(16)]
-    assert site.runner.stats().prefixes < 16
+    assert site.core.stats().prefixes < 16
 
 
 def test_a_call_cut_short_ends_with_length_and_can_be_replayed(site, talk_to):
@@ -128,13 +130,13 @@ def test_a_disconnect_stops_the_work_within_a_step(serve, caplog, path, stream, 
         assert held.wait(30)
     assert eventually(lambda: "the client disconnected" in caplog.text)
     released.set()
-    assert eventually(lambda: not site.runner.stats().running)
-    assert len(site.model.plan.steps) == steps
+    assert eventually(lambda: not site.core.stats().running)
+    assert len(site.model.executor.steps) == steps
 
 
 @pytest.mark.parametrize("path", CHATS)
 def test_heartbeats_follow_a_clock_through_loading_and_prefill(serve, monkeypatch, path):
-    monkeypatch.setattr(event_stream, "HEARTBEAT_SECONDS", 0.01)
+    monkeypatch.setattr(sse, "HEARTBEAT_SECONDS", 0.01)
     model, loaded = fake_model("ok"), threading.Event()
     library = Library([survey_of("slow", lambda: loaded.wait(30) and model)], 10**6)
     site = serve(library, wait=False)
@@ -152,7 +154,7 @@ def test_heartbeats_follow_a_clock_through_loading_and_prefill(serve, monkeypatc
 
 
 def test_heartbeats_flow_while_an_argument_is_buffered(serve, monkeypatch):
-    monkeypatch.setattr(event_stream, "HEARTBEAT_SECONDS", 0.01)
+    monkeypatch.setattr(sse, "HEARTBEAT_SECONDS", 0.01)
     site = serve(fake_model(call_text("patch", input="x" * 100), max_rows=1024))
     _, released = site.hold_engine(at_step=90)
     tools = [{"type": "custom", "name": "patch"}]
@@ -174,14 +176,14 @@ def test_a_dead_engine_fails_its_requests_shows_in_health_and_recovers(serve, mo
         doomed.wait(30)
         raise SystemExit
 
-    dying.plan.before_step = die
+    dying.executor.before_step = die
     streams = [site.client.responses.create(model="m", input=t, stream=True) for t in "ab"]
     doomed.set()
     assert [list(stream)[-1].response.error.code for stream in streams] == ["server_error"] * 2
     assert site.http.get("/health").status_code == 503 and site.health == "failed"
     may_reload.set()
     assert eventually(lambda: site.health == "ok")
-    assert site.chat().choices[0].message.content == "new" and dying.plan.closed
+    assert site.chat().choices[0].message.content == "new" and dying.executor.closed
 
 
 def test_alternating_two_models_keeps_their_caches_apart(serve):

@@ -2,12 +2,12 @@
 
 import pytest
 
-from magnitude.checkpoint import hub
-from magnitude.engine.runner import Runner
+from magnitude.checkpoint.hub import download
+from magnitude.engine.core import EngineCore
 from magnitude.errors import OptionError
-from magnitude.options import EngineOptions
-from magnitude.server import Library
-from magnitude.server.failures import HTTPError
+from magnitude.loader.options import EngineOptions
+from magnitude.server.http.errors import HTTPError
+from magnitude.server.models.library import Library
 from tests.server.conftest import CHAT, MESSAGES, RESPONSES, body_for, survey_of
 from tests.support.fake_model import fake_model
 from tests.support.resources import SMOL, hub_folder
@@ -31,7 +31,7 @@ def cache(tmp_path, monkeypatch):
             elif name != "partial" or file.suffix != ".safetensors":
                 (snapshot / file.name).symlink_to(file)
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(hub, "Repository", lambda *_, **__: pytest.fail("it went to the hub"))
+    monkeypatch.setattr(download, "Repository", lambda *_, **__: pytest.fail("it went to the hub"))
     return tmp_path
 
 
@@ -139,9 +139,9 @@ def test_a_model_loads_with_the_context_that_was_advertised(cache):
     library = Library.open(["owner/whole"], EngineOptions(backend="cpu", memory=memory))
     (survey,) = library.named
     assert 2048 < survey.context < 8192 and survey.least_bytes <= library.budget == memory
-    with Runner(survey.load()) as runner:
-        assert runner.model.context == survey.context
-        assert runner.model.state_budget == survey.context_bytes
+    with EngineCore(survey.load()) as core:
+        assert core.model.context == survey.context
+        assert core.model.state_budget == survey.context_bytes
 
 
 def test_a_separate_drafter_goes_to_the_first_model_only(cache):

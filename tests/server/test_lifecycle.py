@@ -7,7 +7,9 @@ import openai
 import pytest
 
 from magnitude.errors import OptionError
-from magnitude.server import Server, body, state
+from magnitude.server import state
+from magnitude.server.http import body
+from magnitude.server.serve import Server
 from tests.server.conftest import ALLOW_COMPLETIONS, COMPLETIONS, HELLO, eventually
 from tests.support.fake_model import fake_model
 
@@ -24,7 +26,7 @@ def test_a_disconnect_during_the_upload_is_quiet(serve, caplog):
 def test_a_token_is_not_held_back_until_the_next_one(serve):
     site = serve(fake_model("abcd"))
     steps = threading.Semaphore(3)
-    site.model.plan.before_step = lambda spans: steps.acquire(timeout=60)
+    site.model.executor.before_step = lambda spans: steps.acquire(timeout=60)
     site.callback(steps.release, 9)
     with site.complete(stream=True) as chunks:
         assert [next(chunks).choices[0].text for _ in range(3)] == ["a", "b", "c"]
@@ -71,18 +73,18 @@ def test_a_body_that_never_ends_gives_up_its_place(serve, monkeypatch):
 
 def test_a_request_that_overfills_the_queue_leaves_nothing_running(serve):
     site = serve(fake_model())
-    site.runner.max_requests = 2
+    site.core.max_requests = 2
     _, released = site.hold_engine()
     response = site.http.post(COMPLETIONS, json={"prompt": "a", "n": 3, "max_tokens": 500})
     assert (response.status_code, response.headers["retry-after"]) == (503, "1")
     released.set()
     assert eventually(lambda: site.http.post(COMPLETIONS, json={"prompt": "a"}).is_success)
-    assert site.model.plan.committed_bytes == 0
+    assert site.model.executor.committed_bytes == 0
 
 
 def test_an_engine_failure_reaches_the_client(serve):
     site = serve(fake_model())
-    site.model.plan.before_step = lambda spans: 1 / 0
+    site.model.executor.before_step = lambda spans: 1 / 0
     with pytest.raises(openai.InternalServerError, match="failed to run"):
         site.complete()
     with pytest.raises(openai.APIError, match="failed to run"):

@@ -5,7 +5,7 @@ from itertools import groupby
 import anthropic
 import pytest
 
-from magnitude.chat import ChatFormat
+from magnitude.chat.format import ChatFormat
 from tests.server.conftest import HELLO, MESSAGES, call_text, events_of
 from tests.server.talks import READ, STRICT, MessagesTalk
 from tests.support.fake_model import fake_model
@@ -84,7 +84,7 @@ def test_neighbouring_assistant_messages_are_one_reply(site):
     results = [{"type": "tool_result", "tool_use_id": id, "content": id} for id in "ba"]
     for replies in ([blocks], [[block] for block in blocks]):
         history = [{"role": "assistant", "content": content} for content in replies]
-        site.model.plan._rest_of_reply.clear()
+        site.model.executor._rest_of_reply.clear()
         create(site, messages=[*HELLO, *history, {"role": "user", "content": results}])
     together, apart = site.puppet.prompts
     assert apart == together
@@ -141,7 +141,7 @@ def test_errors_have_anthropics_shape(serve):
     assert raised.value.body["error"]["type"] == "authentication_error"
     with pytest.raises(anthropic.BadRequestError, match=r"messages\[0\].role must be one of"):
         create(site, messages=[{"role": "robot", "content": "x"}])
-    site.model.plan.before_step = lambda spans: 1 / 0
+    site.model.executor.before_step = lambda spans: 1 / 0
     body = {"messages": HELLO, "stream": True}
     response = site.http.post(MESSAGES, json=body, headers={"x-api-key": "secret"})
     *_, last = events_of(response.iter_lines())

@@ -10,10 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from magnitude.engine.prefixes.folder import FOLDER
 from magnitude.errors import InsufficientMemoryError
-from magnitude.server import Library, event_stream, pool
-from magnitude.server.service import MAX_FAILURES
+from magnitude.kvcache.disk_folder import FOLDER
+from magnitude.server.http import sse
+from magnitude.server.models import pool
+from magnitude.server.models.library import Library
+from magnitude.server.models.served import MAX_FAILURES
 from tests.engine.test_prefixes_on_disk import plant_old_files
 from tests.server.conftest import CHAT, RESPONSES, body_for, events_of, eventually, survey_of
 from tests.support.fake_model import fake_model
@@ -36,7 +38,7 @@ class Shelf:
 
     @property
     def resident(self):
-        return "".join(model.name for model in self.loads if not model.plan.closed)
+        return "".join(model.name for model in self.loads if not model.executor.closed)
 
     def _load(self, name):
         self.before_load()
@@ -65,9 +67,9 @@ def test_the_least_recently_used_model_makes_room(serve):
 
 def test_loaded_models_share_the_spare_memory(serve):
     site = serve(Shelf("ab", 3 * SIZE).library)
-    assert site.runner.stats().state_budget == 2.5 * SIZE
+    assert site.core.stats().state_budget == 2.5 * SIZE
     ask(site, "b")
-    assert [s.runner.stats().state_budget for s in site.server._state.pool.loaded] == [SIZE, SIZE]
+    assert [s.core.stats().state_budget for s in site.server._state.pool.loaded] == [SIZE, SIZE]
 
 
 def test_a_busy_model_finishes_first_and_later_requests_wait_their_turn(serve):
@@ -146,7 +148,7 @@ def test_a_failed_load_is_reported_and_tried_again(serve):
 def test_an_engine_that_fails_every_step_is_replaced(serve):
     shelf = Shelf("a", SIZE)
     site = serve(shelf.library)
-    shelf.loads[0].plan.before_step = lambda spans: 1 / 0
+    shelf.loads[0].executor.before_step = lambda spans: 1 / 0
     for _ in range(MAX_FAILURES):
         with pytest.raises(openai.InternalServerError):
             ask(site, "a")
@@ -161,7 +163,7 @@ def test_an_engine_that_fails_every_step_is_replaced(serve):
     ],
 )
 def test_a_refusal_after_a_slow_load_comes_in_the_stream(serve, monkeypatch, fields, code):
-    monkeypatch.setattr(event_stream, "HEARTBEAT_SECONDS", 0.01)
+    monkeypatch.setattr(sse, "HEARTBEAT_SECONDS", 0.01)
     shelf, released = Shelf("a", SIZE), threading.Event()
     shelf.before_load = lambda: released.wait(30)
     site = serve(shelf.library, wait=False)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from magnitude.controls.chosen import Controls
+from magnitude.server.controls.options import Controls
 from tests.server.conftest import (
     CHAT,
     HELLO,

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from magnitude.options import EngineOptions
-from magnitude.server import Library
+from magnitude.loader.options import EngineOptions
+from magnitude.server.models.library import Library
 from tests.server.conftest import Site
 from tests.server.talks import READ, TALKS
 from tests.support.resources import SMOL

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from magnitude.chat.freeform import freeform_input
+from magnitude.chat.messages.custom_tools import freeform_input
 from tests.server.conftest import RESPONSES, call_text
 from tests.server.talks import READ, STRICT, checked_response
 

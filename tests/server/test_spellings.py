@@ -6,11 +6,11 @@ import math
 import pytest
 
 from magnitude.errors import RequestError
-from magnitude.server.anthropic.request import read_message
-from magnitude.server.fields import Fields
-from magnitude.server.openai.chat import read_chat
-from magnitude.server.openai.completions import read_completion
-from magnitude.server.responses.request import read_response
+from magnitude.server.params.fields import Fields
+from magnitude.server.protocols.anthropic.request import read_message
+from magnitude.server.protocols.openai.chat import read_chat
+from magnitude.server.protocols.openai.completions import read_completion
+from magnitude.server.protocols.responses.request import read_response
 from tests.server.asking import CHATS, ROUTES, ask, read_as, refusal
 from tests.server.conftest import ALLOW_COMPLETIONS, HELLO, call_text
 from tests.server.talks import READ

@@ -189,8 +189,8 @@ def failing(serve):
     """Fails once the arguments of its call have closed, as a check of their schema can."""
     reply = call_text("patch", input="a")
     site = serve(fake_model(reply, context=2048, max_rows=2048))
-    plan = site.model.plan
-    plan.before_step = lambda _: len(plan.steps) > len(reply) - 4 and 1 / 0
+    executor = site.model.executor
+    executor.before_step = lambda _: len(executor.steps) > len(reply) - 4 and 1 / 0
     return site
 
 

@@ -16,7 +16,7 @@ values, whose steps are 16 times as wide, neither addition shows.
 import numpy as np
 
 from magnitude.api import PAGE_ENTRIES
-from magnitude.checkpoint import open_checkpoint
+from magnitude.catalog.resolve import open_checkpoint
 from tests.support.full_size import build_graph
 from tests.support.graphs import compiled, run_chunks
 
@@ -31,8 +31,8 @@ def check_cache_format(tiny, backend, kv):
     """For heads of 256 values or more. Returns the backend's error over that of `reference`."""
     graph, errors = build_graph(open_checkpoint(tiny.folder)), []
     for name in (backend, "reference"):
-        with compiled(name, graph, kv=kv, threads=None) as plan:
-            logits = run_chunks(plan, tiny.tokens, sizes=(37, 1, 1, 5))["logits"]
+        with compiled(name, graph, kv=kv, threads=None) as executor:
+            logits = run_chunks(executor, tiny.tokens, sizes=(37, 1, 1, 5))["logits"]
             errors.append(np.linalg.norm(logits - tiny.logits))
     ratio = errors[0] / errors[1]
     assert 1 - CHANCE <= ratio <= MOST[kv]

@@ -13,8 +13,8 @@ import pytest
 from attrs import evolve
 
 from magnitude.api import Paged
-from magnitude.checkpoint import open_checkpoint
-from magnitude.registry import installed
+from magnitude.catalog.resolve import open_checkpoint
+from magnitude.interfaces.registry import installed
 from tests.support.full_size import build_graph
 from tests.support.graphs import compiled, relative_error, run_chunks
 from tests.support.parity import exactness
@@ -64,8 +64,8 @@ def with_values(path, pattern, change):
 def one_pass_logits(checkpoint, tokens, backend="reference"):
     """`checkpoint` may be a path."""
     opened = checkpoint if hasattr(checkpoint, "tensors") else open_checkpoint(checkpoint)
-    with compiled(backend, build_graph(opened), kv=exactness(backend)[0], threads=None) as plan:
-        return run_chunks(plan, tokens)["logits"]
+    with compiled(backend, build_graph(opened), kv=exactness(backend)[0], threads=None) as executor:
+        return run_chunks(executor, tokens)["logits"]
 
 
 def assert_same_logits(tiny, checkpoint, backend="reference"):

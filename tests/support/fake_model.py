@@ -1,7 +1,8 @@
-"""A model with no weights, for testing everything above the plan.
+"""A model with no weights, for testing everything above the executor.
 
 Its pages really hold the tokens written to them, and its logits are a hash of all the history that
-its page tables show, so any mistake in a table changes the output. Its plan asserts the contract.
+its page tables show, so any mistake in a table changes the output. Its executor asserts the
+contract.
 """
 
 import re
@@ -9,8 +10,8 @@ import zlib
 
 import numpy as np
 
+from magnitude.engine.model import LoadedModel
 from magnitude.graph.state import Paged, Recurrent, Window
-from magnitude.model import LoadedModel
 
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 END_OF_TEXT, IM_START, IM_END = 256, 257, 258
@@ -92,7 +93,7 @@ class FakePool:
         self.pages[page][:] = np.frombuffer(data, np.int64, self.slots)
 
 
-class FakePlan:
+class FakeExecutor:
     def __init__(self, retentions=PLAIN, max_rows=32, max_outputs=8, script=None):
         self.pools = [FakePool(each, 1000 + 100 * index) for index, each in enumerate(retentions)]
         self.max_rows = max_rows
@@ -170,7 +171,7 @@ def _run_group(pool, table, span):
     end = span.start + len(span.tokens)
     pages = [pool.pages[page] for page in table.pages]
     if isinstance(pool.retention, Recurrent):
-        assert len(pages) == 1 + span.tentative
+        assert len(pages) == 1 + span.speculative
         states = [int(pages[0][0]) if span.start else 0]
         for token in span.tokens:
             states.append(_fold(states[-1], [token]))
@@ -218,7 +219,7 @@ def fake_model(
     sampling=None,
     name="fake",
 ):
-    """A `LoadedModel` whose `plan` is a `FakePlan`.
+    """A `LoadedModel` whose `executor` is a `FakeExecutor`.
 
     Without `reply` it writes lowercase letters and never stops. Otherwise it answers every prompt
     with `reply` and then `<|im_end|>`; `reply` is a text, token ids, or a function from the
@@ -233,10 +234,10 @@ def fake_model(
         return (*(codec.encode(answer) if isinstance(answer, str) else answer), IM_END)
 
     assert reply is None or retentions[0] == Paged(), "a script reads the first group's history"
-    plan = FakePlan(retentions, max_rows, max_outputs, None if reply is None else script)
+    executor = FakeExecutor(retentions, max_rows, max_outputs, None if reply is None else script)
     return LoadedModel(
         name=name,
-        plan=plan,
+        executor=executor,
         vocabulary=VOCABULARY,
         context=context,
         state_budget=state_budget,
@@ -253,6 +254,6 @@ def fake_model(
         },
         active_weight_bytes=10**6,
         measure_bandwidth=lambda: 1e10,
-        close=plan.close,
+        close=executor.close,
         identity=lambda: name,
     )

@@ -6,18 +6,18 @@ import torch
 import transformers
 from transformers.core_model_loading import revert_weight_conversion
 
-from magnitude import choosing
 from magnitude.api import Checkpoint, Recurrent, Weights, Window
 from magnitude.checkpoint.base import StoredTensor
-from magnitude.registry import installed
+from magnitude.interfaces.registry import installed
+from magnitude.loader import selection
 from tests.support.resources import shared_file
 
 
 def build_graph(checkpoint, quantize="none"):
     registry = installed()
-    checkpoint = choosing.adapted(registry, checkpoint)
-    architecture = choosing.architecture(registry, checkpoint)
-    weights = Weights(checkpoint, registry.formats, choosing.recipe(registry, quantize))
+    checkpoint = selection.adapted(registry, checkpoint)
+    architecture = selection.architecture(registry, checkpoint)
+    weights = Weights(checkpoint, registry.formats, selection.recipe(registry, quantize))
     graph = architecture.build(checkpoint, weights)
     weights._check_all_taken(architecture.ignored_tensors)
     weights._encode(threads=1)

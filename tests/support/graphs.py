@@ -5,8 +5,8 @@ from contextlib import contextmanager
 import numpy as np
 
 from magnitude.api import FLOAT_BYTES, FloatFormat, Tensor
-from magnitude.engine.state import PageStore
-from magnitude.registry import installed
+from magnitude.interfaces.registry import installed
+from magnitude.kvcache.state import PageStore
 
 
 def encode_floats(values, kind):
@@ -44,24 +44,24 @@ def compiled(backend, graph, kv="f16", threads=2, choose=None):
     format = next(format for format in device.kv_formats if format.name == kv)
     resident = device.load(graph)
     choices = {k.key: choose(k) for k in resident.tunables(format, 2**30)} if choose else {}
-    plan = resident.plan(format, choices)
-    yield plan
-    plan.close()
+    executor = resident.compile(format, choices)
+    yield executor
+    executor.close()
     resident.close()
 
 
-def new_store(plan):
-    return PageStore(plan.pools, 2**40)
+def new_store(executor):
+    return PageStore(executor.pools, 2**40)
 
 
-def run_chunks(plan, tokens, sizes=(64,), state=None):
+def run_chunks(executor, tokens, sizes=(64,), state=None):
     """Every token's outputs, feeding chunks of the given sizes in turn, over and over."""
     own = state is None
-    state, results, done = state or new_store(plan).sequence(), [], 0
+    state, results, done = state or new_store(executor).sequence(), [], 0
     while done < len(tokens):
-        size = min(sizes[len(results) % len(sizes)], plan.max_outputs)
+        size = min(sizes[len(results) % len(sizes)], executor.max_outputs)
         chunk = list(tokens[done : done + size])
-        outputs = plan.run([state.extend(chunk, len(chunk))])
+        outputs = executor.run([state.extend(chunk, len(chunk))])
         results.append({name: rows.copy() for name, rows in outputs.items()})
         done += len(chunk)
     if own:

@@ -20,10 +20,10 @@ import numpy as np
 import torch
 
 from magnitude.api import BlockFormat, KVFormat, Value, ops
-from magnitude.checkpoint import open_checkpoint
+from magnitude.catalog.resolve import open_checkpoint
 from magnitude.testing.comparison import row_errors
 from magnitude.testing.schedules import Run, one_pass, token_by_token
-from magnitude_plugins.backends.reference.plan import ReferencePlan
+from magnitude_plugins.backends.reference.executor import ReferenceExecutor
 from tests.support.full_size import build_graph
 from tests.support.graphs import compiled
 from tests.support.near_ties import Calls, deviation
@@ -53,9 +53,9 @@ def check_quantized(checkpoint, backend="cpu", *, quantize="none", length=100):
     graph = _showing_choices(build_graph(open_checkpoint(checkpoint), quantize))
     tokens = np.random.default_rng(0).integers(0, graph.token_limit, length).tolist()
     tolerance, worst = rounding_tolerance(graph), 0
-    with compiled(backend, graph) as plan:
+    with compiled(backend, graph) as executor:
         for schedule in (one_pass, token_by_token):
-            schedule(fast := Run(plan, tokens))
+            schedule(fast := Run(executor, tokens))
             with closing(_Following(graph, fast.outputs, WORST_SCORE * tolerance)) as reference:
                 one_pass(exact := Run(reference, tokens))
             errors = row_errors(fast.outputs["logits"], exact.outputs["logits"])
@@ -89,7 +89,7 @@ def _showing_choices(graph):
     return shown
 
 
-class _Following(ReferencePlan):
+class _Following(ReferenceExecutor):
     def __init__(self, graph, outputs, margin):
         weights = {tensor: torch.from_numpy(tensor.floats()) for tensor in graph.tensors}
         super().__init__(graph, weights, KVFormat("f16", 16, 16))

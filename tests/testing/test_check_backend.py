@@ -12,33 +12,35 @@ ATTENTION, RECURRENCE = "attention/grouped/f16", "recurrent/scan"
 
 
 def broken(spoil):
-    """`spoil` changes each plan."""
+    """`spoil` changes each executor."""
 
     class Device(ReferenceDevice):
         def load(self, graph):
             resident = super().load(graph)
-            compile_plan = resident.plan
+            compile_plan = resident.executor
 
-            def plan(kv, choices):
+            def executor(kv, choices):
                 spoil(compiled := compile_plan(kv, choices))
                 return compiled
 
-            resident.plan = plan
+            resident.executor = executor
             return resident
 
     return Backend(name="broken", open=Device)
 
 
 def running(spans=list, rows=np.array):
-    def spoil(plan):
-        run = plan.run
-        plan.run = lambda given: {name: rows(value) for name, value in run(spans(given)).items()}
+    def spoil(executor):
+        run = executor.run
+        executor.run = lambda given: {
+            name: rows(value) for name, value in run(spans(given)).items()
+        }
 
     return spoil
 
 
 def pools(**attributes):
-    return lambda plan: [vars(pool).update(attributes) for pool in plan.pools]
+    return lambda executor: [vars(pool).update(attributes) for pool in executor.pools]
 
 
 def each_span(change):
@@ -54,7 +56,7 @@ FAULTS = {
     "no copying": (ATTENTION, pools(copy=lambda source, target: None), "after a fork"),
     "short reads": (ATTENTION, pools(read=lambda page: b""), "read 0 of"),
     "wrong footprint": (ATTENTION, pools(page_bytes=64), "footprint says"),
-    "no rollback": (RECURRENCE, each_span(lambda s: {"tentative": 0}), "rolling back"),
+    "no rollback": (RECURRENCE, each_span(lambda s: {"speculative": 0}), "rolling back"),
 }
 
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from magnitude.registry import installed
+from magnitude.interfaces.registry import installed
 from magnitude.testing import ConformanceError, check_plugin
 
 DRAFTER = "TextDrafter(name='echo', start=print)"

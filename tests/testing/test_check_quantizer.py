@@ -15,7 +15,7 @@ from magnitude.api import (
     Recipe,
     Run,
 )
-from magnitude.registry import installed
+from magnitude.interfaces.registry import installed
 from magnitude.testing import ConformanceError, check_quantizer
 
 LOW, HIGH = Run(0, 16, 2, 0, 4), Run(16, 16, 2, 4, 4)

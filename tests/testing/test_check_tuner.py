@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from magnitude.api import Tuned, Tuner
-from magnitude.registry import installed
+from magnitude.interfaces.registry import installed
 from magnitude.testing import ConformanceError, check_tuner
 
 

@@ -7,7 +7,8 @@ import numpy
 import pytest
 from attrs import fields
 
-from magnitude import api, hooks, testing
+from magnitude import api, testing
+from magnitude.interfaces import hooks
 from tests.support.resources import ROOT
 
 EXAMPLE = ROOT / "examples/magnitude-olmo2"

@@ -13,8 +13,8 @@ from transformers import Olmo2Config
 
 import magnitude
 from magnitude.api import UnsupportedError
-from magnitude.checkpoint import open_checkpoint
-from magnitude.registry import installed
+from magnitude.catalog.resolve import open_checkpoint
+from magnitude.interfaces.registry import installed
 from tests.support.full_size import build_graph
 from tests.support.graphs import relative_error
 from tests.support.parity import check_parity, check_quantized, convert, rewritten, tiny_model

@@ -61,9 +61,9 @@ def device(adapter, capfd, monkeypatch):
 
 def at_every_size(run):
     first, second = run.store.sequence(), run.store.sequence()
-    run.step(Feed(first, 3, tentative=2, wrong=1), Feed(second, 1))
+    run.step(Feed(first, 3, speculative=2, wrong=1), Feed(second, 1))
     first.keep(2)
-    run.step(Feed(first, 130, outputs=4, tentative=2), Feed(second, 3))
+    run.step(Feed(first, 130, outputs=4, speculative=2), Feed(second, 3))
     run.step(Feed(second, 9), Feed(first, 2))
     run.step(Feed(first, 1))
 

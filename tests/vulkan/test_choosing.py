@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 import magnitude
-from magnitude import api, choosing
-from magnitude.options import EngineOptions
-from magnitude.placement.members import open_numbered
-from magnitude.registry import installed
+from magnitude import api
+from magnitude.interfaces.registry import installed
+from magnitude.loader import selection
+from magnitude.loader.options import EngineOptions
+from magnitude.loader.placement.members import open_numbered
 from magnitude.testing.cases.case import BYTE_OPERANDS, Data
 from magnitude_plugins.backends import vulkan
 from magnitude_plugins.backends.vulkan import adapters, compiler, vk
@@ -22,7 +23,7 @@ from tests.vulkan.conftest import list_anew
 
 
 def opened(backend="auto"):
-    return choosing.open_device(installed(), EngineOptions(backend=backend))
+    return selection.open_device(installed(), EngineOptions(backend=backend))
 
 
 @pytest.fixture
@@ -108,8 +109,8 @@ def test_cached_kernels_run_and_tune_without_the_compiler(adapter, device, tmp_p
             kernels = resident.tunables(K8V4, 1 << 20)
             assert {kernel.workload for kernel in kernels} == {"decode", "batch", "prefill"}
             choices = {k.key: {n: v[pick] for n, v in k.parameters.items()} for k in kernels}
-            with closing(resident.plan(K8V4, choices)) as plan:
-                return [plan.run([api.Span(range(n), 0, 1, [])])["out"] for n in (2, 40)]
+            with closing(resident.compile(K8V4, choices)) as executor:
+                return [executor.run([api.Span(range(n), 0, 1, [])])["out"] for n in (2, 40)]
 
     expected = result(0)
     monkeypatch.setattr(compiler, "find_spec", lambda name: None)

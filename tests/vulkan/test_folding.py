@@ -17,7 +17,7 @@ pytest.importorskip("torch")
 def short_steps(run):
     first, second = run.store.sequence(), run.store.sequence()
     run.step(Feed(first, 1))
-    run.step(Feed(first, 3, tentative=2, wrong=1), Feed(second, 1))
+    run.step(Feed(first, 3, speculative=2, wrong=1), Feed(second, 1))
     first.keep(2)
     for _ in range(3):
         run.step(Feed(first, 1))

@@ -27,8 +27,8 @@ def product():
 
 
 def result(device, graph):
-    with closing(device.load(graph)) as resident, closing(resident.plan(K8V4, {})) as plan:
-        return plan.run([api.Span([3], 0, 1, [])])["out"]
+    with closing(device.load(graph)) as resident, closing(resident.compile(K8V4, {})) as executor:
+        return executor.run([api.Span([3], 0, 1, [])])["out"]
 
 
 def test_the_validation_layer_is_heard(software, adapter, capfd):
@@ -64,10 +64,13 @@ def test_cutting_submissions_and_dispatches_changes_no_result(device, monkeypatc
 
 
 def test_a_step_is_recorded_once(device, monkeypatch):
-    with closing(device.load(product())) as resident, closing(resident.plan(K8V4, {})) as plan:
-        first = plan.run([api.Span([3], 0, 1, [])])["out"]
+    with (
+        closing(device.load(product())) as resident,
+        closing(resident.compile(K8V4, {})) as executor,
+    ):
+        first = executor.run([api.Span([3], 0, 1, [])])["out"]
         monkeypatch.delattr(commands.Commands, "dispatch")
-        assert not np.array_equal(plan.run([api.Span([4], 1, 1, [])])["out"], first)
+        assert not np.array_equal(executor.run([api.Span([4], 1, 1, [])])["out"], first)
 
 
 def test_weights_are_spread_over_buffers_that_the_driver_allows(adapter, device):
@@ -88,8 +91,8 @@ def test_pages_come_and_go_and_memory_may_run_out(adapter, device, monkeypatch):
     graph = api.Graph({"out": api.scan("linear", 0.5, data.normal(1 << 12))}, 8)
     gc.collect()
     idle = gpu.taken.total()
-    with closing(device.load(graph)) as resident, closing(resident.plan(K8V4, {})) as plan:
-        (pool,), loaded = plan.pools, gpu.taken.total()
+    with closing(device.load(graph)) as resident, closing(resident.compile(K8V4, {})) as executor:
+        (pool,), loaded = executor.pools, gpu.taken.total()
         pages = range(5 * SLAB_BYTES // pool.page_bytes)
         for page in pages:
             pool.commit(page)
@@ -99,11 +102,11 @@ def test_pages_come_and_go_and_memory_may_run_out(adapter, device, monkeypatch):
             with pytest.raises(api.InsufficientMemoryError, match="has no room"):
                 pool.commit(len(pages))
         with pytest.raises(ValueError, match="not committed"):
-            plan.run([api.Span([1], 0, 1, [api.PageTable([len(pages)])])])
+            executor.run([api.Span([1], 0, 1, [api.PageTable([len(pages)])])])
         for page in pages[1:]:
             pool.release(page)
         assert gpu.taken.total() - loaded == (1 + SPARE_SLABS) * SLAB_BYTES
-        assert np.isfinite(plan.run([api.Span([1], 0, 1, [api.PageTable([0])])])["out"]).all()
+        assert np.isfinite(executor.run([api.Span([1], 0, 1, [api.PageTable([0])])])["out"]).all()
         pool.release(0)
         assert gpu.taken.total() == loaded
     assert gpu.taken.total() == idle
@@ -112,10 +115,10 @@ def test_pages_come_and_go_and_memory_may_run_out(adapter, device, monkeypatch):
 def test_a_model_that_is_dropped_without_being_closed_is_freed(device):
     gc.collect()
     idle = device._gpu.taken.total()
-    plan = device.load(product()).plan(K8V4, {})
+    executor = device.load(product()).compile(K8V4, {})
     gc.collect()
-    assert np.isfinite(plan.run([api.Span([3], 0, 1, [])])["out"]).all()
-    del plan
+    assert np.isfinite(executor.run([api.Span([3], 0, 1, [])])["out"]).all()
+    del executor
     gc.collect()
     assert device._gpu.taken.total() == idle
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import tomlkit
 
-from magnitude.client import KEY_VARIABLE
 from magnitude.connect.agent import PROVIDER, Agent, Change, Launch, folder
 from magnitude.connect.documents import ABSENT, Key, dotted, present
 from magnitude.connect.target import Target
+from magnitude.utils.client import KEY_VARIABLE
 
 
 def _settings(target: Target) -> dict[Key, Any]:

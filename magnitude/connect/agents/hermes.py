@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from magnitude.client import KEY_VARIABLE
 from magnitude.connect import files
 from magnitude.connect.agent import PROVIDER, Agent, Change, Launch, folder
 from magnitude.connect.documents import ABSENT, Key, parse
 from magnitude.connect.target import Target
 from magnitude.errors import MagnitudeError
+from magnitude.utils.client import KEY_VARIABLE
 
 _ADDRESS = "CUSTOM_BASE_URL"
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from magnitude.client import KEY_VARIABLE
 from magnitude.connect.agent import NO_KEY, PROVIDER, Agent, Change, Launch, folder
 from magnitude.connect.documents import Key, parse
 from magnitude.connect.target import Target
+from magnitude.utils.client import KEY_VARIABLE
 
 _INLINE = "OPENCODE_CONFIG_CONTENT"
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")

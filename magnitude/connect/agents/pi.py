@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from magnitude.client import KEY_VARIABLE
 from magnitude.connect import files
 from magnitude.connect.agent import NO_KEY, PROVIDER, Agent, Change, Launch, folder
 from magnitude.connect.documents import Key
 from magnitude.connect.target import Target
-from magnitude.report import notice
+from magnitude.utils.client import KEY_VARIABLE
+from magnitude.utils.log import notice
 
 _RESERVED, _KEPT = 16_384, 20_000
 """Pi's defaults: tokens that it keeps free, and that it leaves out of a summary."""

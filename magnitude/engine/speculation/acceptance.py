@@ -7,7 +7,7 @@ or not it was verified. Learning therefore costs no steps.
 import math
 from collections.abc import Sequence
 
-from magnitude.drafter import Guess
+from magnitude.interfaces.drafter import Guess
 
 _MEMORY = 0.98
 _PRIOR_WEIGHT = 3

@@ -1,4 +1,4 @@
-"""Runs a plan's draft graph."""
+"""Runs an executor's draft graph."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -6,9 +6,9 @@ from typing import cast
 
 import numpy as np
 
-from magnitude.engine.state import SequenceState
-from magnitude.model import LoadedModel, Passes
-from magnitude.plan import DraftingPlan, Span
+from magnitude.engine.model import LoadedModel, Passes
+from magnitude.interfaces.executor import DraftingPlan, Span
+from magnitude.kvcache.state import SequenceState
 from magnitude.weights.formats import Floats
 
 Rows = Mapping[str, Floats]
@@ -25,7 +25,7 @@ def run_passes(
     proposed token: a whole block, or else `count` of them. The states stay as they were."""
     passes = model.drafting.passes
     assert passes
-    together = model.plan.max_outputs // (1 + len(passes.masks))
+    together = model.executor.max_outputs // (1 + len(passes.masks))
     return [
         rows
         for first in range(0, len(sequences), together)
@@ -36,7 +36,7 @@ def run_passes(
 def _run_together(
     model: LoadedModel, passes: Passes, sequences: Sequence[tuple[SequenceState, int]], count: int
 ) -> list[Rows]:
-    plan, block = cast(DraftingPlan, model.plan), 1 + len(passes.masks)
+    executor, block = cast(DraftingPlan, model.executor), 1 + len(passes.masks)
     count = 1 if passes.masks else count
     tokens = [token for _, token in sequences]
     results = []
@@ -52,7 +52,7 @@ def _run_together(
             ]
             outputs = {
                 name: rows.reshape(len(spans), block, -1)[:, passes.skips_first :].copy()
-                for name, rows in plan.draft(spans).items()
+                for name, rows in executor.draft(spans).items()
             }
             # A drafter's vocabulary may be padded, and `fmax` also replaces NaN.
             ids = outputs["tokens"]

@@ -7,16 +7,16 @@ from statistics import median_low
 
 import numpy as np
 
-from magnitude.drafter import Guess, Guesser
 from magnitude.engine.jobs import Generation
+from magnitude.engine.model import LoadedModel
 from magnitude.engine.speculation.acceptance import Acceptance, Trial
 from magnitude.engine.speculation.costs import Costs, Curve, Load, load_of
 from magnitude.engine.speculation.passes import most_tokens, run_passes
-from magnitude.engine.state import PageStore
 from magnitude.errors import InsufficientMemoryError
 from magnitude.graph.state import Recurrent
-from magnitude.model import LoadedModel
-from magnitude.report import log
+from magnitude.interfaces.drafter import Guess, Guesser
+from magnitude.kvcache.state import PageStore
+from magnitude.utils.log import log
 
 MAX_DRAFT = 15
 """With the token before them, 16 rows: what kernels for few rows take at once."""
@@ -118,7 +118,7 @@ class Policy:
     def leave(self, job: Generation) -> None:
         if follower := self._followers.pop(job, None):
             try:
-                self._tell(follower, job.task.tokens[follower.told : job.known])
+                self._tell(follower, job.sequence.tokens[follower.told : job.known])
                 for guesser, _ in follower.guessers:
                     guesser.close()
             except Exception as error:
@@ -129,8 +129,8 @@ class Policy:
             return None  # A first token does not wait for drafters to read the prompt.
         if not self._passes and all(map(self._rests, jobs)):
             return None
-        plan = self._model.plan
-        most = min(min(plan.max_outputs, plan.max_rows) - len(jobs), MAX_DRAFT * len(jobs))
+        executor = self._model.executor
+        most = min(min(executor.max_outputs, executor.max_rows) - len(jobs), MAX_DRAFT * len(jobs))
         if self._recurrent_bytes:
             room = TENTATIVE_MEMORY_SHARE * self._store.budget.limit
             most = min(most, int(room / self._recurrent_bytes))
@@ -143,9 +143,9 @@ class Policy:
         if job not in self._followers:
             follower = _Follower([(create(), record) for create, record in self._texts])
             self._followers[job] = follower
-            self._tell(follower, job.task.tokens[: job.known - job.generated])
+            self._tell(follower, job.sequence.tokens[: job.known - job.generated])
         follower = self._followers[job]
-        self._tell(follower, job.task.tokens[follower.told : job.known])
+        self._tell(follower, job.sequence.tokens[follower.told : job.known])
         return follower
 
     def _tell(self, follower: _Follower, tokens: Sequence[int]) -> None:
@@ -208,7 +208,9 @@ class Policy:
     def _draft(
         self, jobs: Sequence[Generation], count: int, make_room: Callable[[], bool]
     ) -> dict[Generation, Trial]:
-        sequences = [(job.task.state, job.task.tokens[-1]) for job in jobs if job.task.state]
+        sequences = [
+            (job.sequence.state, job.sequence.tokens[-1]) for job in jobs if job.sequence.state
+        ]
         while True:
             started = self._clock()
             try:
@@ -230,7 +232,7 @@ class Policy:
 
 
 def _load(jobs: Sequence[Generation]) -> Load:
-    return load_of(len(jobs), sum(len(job.task.tokens) for job in jobs))
+    return load_of(len(jobs), sum(len(job.sequence.tokens) for job in jobs))
 
 
 def _choose(

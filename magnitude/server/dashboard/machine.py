@@ -8,7 +8,7 @@ from typing import Any
 from attrs import asdict
 
 from magnitude.server.dashboard.threads import Stopped, watched
-from magnitude.server.pool import Progress
+from magnitude.server.models.pool import Progress
 from magnitude.server.state import ServerState
 
 Answer = dict[str, Any]
@@ -24,13 +24,13 @@ class Machine:
         self.progress: Progress | None = None
 
     async def devices(self) -> Answer:
-        from magnitude.assessment.hardware import list_devices
+        from magnitude.estimates.hardware import list_devices
 
         options = (await self._state.wait_for_library()).options
         return await self._ask(lambda m: {"devices": [*map(asdict, list_devices(options, m))]})
 
     async def assessment(self, context: int | None, agents: int) -> Answer:
-        from magnitude.assessment.models import assess
+        from magnitude.estimates.models import assess
 
         library = await self._state.wait_for_library()
         return await self._ask(

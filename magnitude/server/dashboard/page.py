@@ -5,7 +5,7 @@ from pathlib import Path
 from starlette.requests import Request
 from starlette.responses import Response
 
-from magnitude.server.failures import HTTPError
+from magnitude.server.http.errors import HTTPError
 
 FOLDER = Path(__file__).with_name("files")
 # Not from `mimetypes`: on Windows the registry can call a script plain text.

@@ -7,9 +7,9 @@ from attrs import define
 from magnitude.catalog import pulling
 from magnitude.errors import MagnitudeError
 from magnitude.server.dashboard.threads import Stopped, watched
-from magnitude.server.failures import HTTPError, report_bug
-from magnitude.server.library import Library
-from magnitude.server.pool import Progress
+from magnitude.server.http.errors import HTTPError, report_bug
+from magnitude.server.models.library import Library
+from magnitude.server.models.pool import Progress
 from magnitude.server.state import ServerState
 
 
@@ -67,7 +67,7 @@ class Pulls:
             pull.phase, pull.error = "failed", str(known)
 
     async def _download(self, library: Library, pull: Pull) -> None:
-        from magnitude.assessment.downloads import skips_drafter
+        from magnitude.estimates.downloads import skips_drafter
 
         def note(task: str, done: float, total: float) -> None:
             if pull.cancelling or self._state.health == "stopping":

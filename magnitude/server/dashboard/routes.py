@@ -9,15 +9,15 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from magnitude.errors import OptionError, RequestError
-from magnitude.server.body import parse_object, read_body
 from magnitude.server.dashboard.machine import Machine
 from magnitude.server.dashboard.page import Page
 from magnitude.server.dashboard.pulls import Pulls
 from magnitude.server.dashboard.status import status
-from magnitude.server.delivery import json_response
-from magnitude.server.failures import HTTPError
-from magnitude.server.fields import Fields
-from magnitude.server.guard import PAGE_API, PAGE_FILES
+from magnitude.server.http.body import parse_object, read_body
+from magnitude.server.http.errors import HTTPError
+from magnitude.server.http.guard import PAGE_API, PAGE_FILES
+from magnitude.server.params.fields import Fields
+from magnitude.server.protocols.delivery import json_response
 from magnitude.server.state import ServerState
 
 _AGENT_FACTS = ("name", "title", "install", "min_context", "roomy_context")

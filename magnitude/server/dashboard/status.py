@@ -5,11 +5,11 @@ from typing import Any
 
 from attrs import asdict
 
+from magnitude.loader.memory_estimate import Survey
 from magnitude.server.dashboard.machine import Machine
 from magnitude.server.dashboard.pulls import Pulls
-from magnitude.server.service import ServedModel
+from magnitude.server.models.served import ServedModel
 from magnitude.server.state import ServerState
-from magnitude.survey import Survey
 
 
 def status(state: ServerState, pulls: Pulls, machine: Machine) -> dict[str, Any]:
@@ -32,7 +32,7 @@ def status(state: ServerState, pulls: Pulls, machine: Machine) -> dict[str, Any]
 
 
 def _loaded(survey: Survey, served: ServedModel) -> dict[str, Any]:
-    stats = served.runner.stats()
+    stats = served.core.stats()
     return {
         "name": survey.name,
         "context": survey.context,

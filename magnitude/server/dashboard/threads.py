@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from magnitude.report import Watcher, watching
+from magnitude.utils.log import Watcher, watching
 
 T = TypeVar("T")
 

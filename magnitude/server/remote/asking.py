@@ -9,16 +9,16 @@ from functools import cache
 
 import httpx
 
-from magnitude.controls.remotes import Remote
 from magnitude.errors import MagnitudeError
-from magnitude.server.body import parse_object
-from magnitude.server.fields import Fields
+from magnitude.server.controls.remotes import Remote
+from magnitude.server.generation.reply import Output, Tally, to_json
+from magnitude.server.http.body import parse_object
+from magnitude.server.models.served import ChatRequest
+from magnitude.server.params.fields import Fields
 from magnitude.server.remote.checking import checked, promised
 from magnitude.server.remote.chunks import Chunks, Events
 from magnitude.server.remote.refusals import failure, refusal
 from magnitude.server.remote.request import request_body
-from magnitude.server.reply import Output, Tally, to_json
-from magnitude.server.service import ChatRequest
 
 CONNECT_SECONDS = 10
 SILENCE_SECONDS = 600

@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator
 from attrs import evolve
 
 from magnitude.chat.conversation import Answer, CallStart, Conversation
-from magnitude.chat.validation import Promise, Validator, promise_of
-from magnitude.server.reply import Output
+from magnitude.chat.json_schema.validation import Promise, Validator, promise_of
+from magnitude.server.generation.reply import Output
 
 _VALIDATOR = Validator()
 

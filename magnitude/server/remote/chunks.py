@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from attrs import define, field
 
 from magnitude.chat.conversation import Answer, CallArguments, CallStart, Part, Reasoning
-from magnitude.chat.freeform import finished_arguments
+from magnitude.chat.messages.custom_tools import finished_arguments
 from magnitude.errors import RequestError
-from magnitude.server.fields import Fields
-from magnitude.server.reply import Output, Tally
+from magnitude.server.generation.reply import Output, Tally
+from magnitude.server.params.fields import Fields
 
 MAX_EVENT_BYTES = 4 * 2**20
 MAX_REPLY_CHARACTERS = 16 * 2**20

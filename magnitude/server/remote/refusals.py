@@ -3,10 +3,10 @@
 import re
 from contextlib import suppress
 
-from magnitude.controls.remotes import Remote
 from magnitude.errors import ContextOverflowError, MagnitudeError, RequestError
-from magnitude.server.body import parse_object
-from magnitude.server.failures import HTTPError
+from magnitude.server.controls.remotes import Remote
+from magnitude.server.http.body import parse_object
+from magnitude.server.http.errors import HTTPError
 
 _SHOWN_CHARACTERS = 500
 _TELLING_CHARACTERS = 6

@@ -6,10 +6,10 @@ Providers refuse fields that they do not know, so it holds only what the client 
 from typing import Any
 
 from magnitude.chat.conversation import Conversation, Message, Tool
-from magnitude.controls.remotes import Remote
 from magnitude.engine.request import MAX_BIAS
 from magnitude.errors import RequestError
-from magnitude.server.service import ChatRequest
+from magnitude.server.controls.remotes import Remote
+from magnitude.server.models.served import ChatRequest
 
 
 def request_body(remote: Remote, request: ChatRequest) -> dict[str, Any]:

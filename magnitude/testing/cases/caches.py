@@ -59,7 +59,7 @@ def wide_heads(data: Data) -> Outputs:
 
 
 def windows(data: Data) -> Outputs:
-    """Several groups of state in one plan."""
+    """Several groups of state in one executor."""
     layers = {f"window of {n}": KVCache(2, 64, 64, Window(n)) for n in (1, 5, 64, 70)}
     outputs = {name: _attend(data, cache, 3) for name, cache in layers.items()}
     return outputs | {"recurrent": scan("linear", 0.5, _attend(data, KVCache(2, 64, 64), 3))}

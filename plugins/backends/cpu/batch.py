@@ -27,7 +27,7 @@ def encode_batch(
         tokens += span.tokens
         positions += range(start, start + count)
         output_rows += range(row + count - span.outputs, row + count)
-        extents += row, count, start, span.tentative
+        extents += row, count, start, span.speculative
         for pool, table in zip(pools, span.tables, strict=True):
             tables.append(len(pages) - table.first)
             pages += map(pool.addresses.__getitem__, table.pages)

@@ -8,10 +8,10 @@ import numpy as np
 from magnitude.api import (
     Bytes,
     Choice,
+    Executor,
     Footprint,
     Graph,
     KVFormat,
-    Plan,
     State,
     Tunable,
     available_memory,
@@ -22,13 +22,13 @@ from magnitude.api import (
 from .bandwidth import measure_bandwidth
 from .batch import MAX_ROWS
 from .compiler import Compiler
+from .executor import CpuExecutor, StreamingCpuPlan, workspace_bytes
 from .hardware import processor_name
 from .layout import pack_source
 from .library import Libraries
 from .machine import Machine
 from .packing import pack_matrices, sort_tensors
 from .pages import Pool, state_bytes
-from .plan import CpuPlan, StreamingCpuPlan, workspace_bytes
 from .program import POOL, ThreadPool
 from .streaming import Stream, overflow_bytes, slot_bytes
 from .trials import tunables
@@ -92,8 +92,8 @@ class CpuWeights:
     def tunables(self, kv: KVFormat, memory: int) -> Sequence[Tunable]:
         return tunables(self._graph, self._machine, kv, memory)
 
-    def plan(self, kv: KVFormat, choices: Mapping[str, Choice]) -> Plan:
-        kind = StreamingCpuPlan if self._machine.stream else CpuPlan
+    def compile(self, kv: KVFormat, choices: Mapping[str, Choice]) -> Executor:
+        kind = StreamingCpuPlan if self._machine.stream else CpuExecutor
         return kind(self._graph, self._machine, kv, choices)
 
     def close(self) -> None:

@@ -4,7 +4,15 @@ from functools import cache
 
 from attrs import astuple
 
-from magnitude.api import BlockFormat, Factor, Field, FloatFormat, Format, Tensor, UnsupportedError
+from magnitude.api import (
+    BlockFormat,
+    Factor,
+    Field,
+    FloatFormat,
+    Format,
+    Tensor,
+    UnsupportedError,
+)
 
 from .compiler import Parameter, Source
 from .memory import round_up

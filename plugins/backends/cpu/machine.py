@@ -1,4 +1,4 @@
-"""What all of a model's plans and trials share."""
+"""What all of a model's executors and trials share."""
 
 from collections.abc import Mapping, Sequence
 

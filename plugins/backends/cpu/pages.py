@@ -4,7 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from magnitude.api import PAGE_ENTRIES, Bytes, KVCache, KVFormat, Retention, State, planning
+from magnitude.api import (
+    PAGE_ENTRIES,
+    Bytes,
+    KVCache,
+    KVFormat,
+    Retention,
+    State,
+)
+from magnitude.api import gpu as planning
 
 from .memory import allocate, round_up
 

@@ -43,7 +43,7 @@ class _Layer:
 
 
 class Stream:
-    """The slots start empty, and a model's plans share them."""
+    """The slots start empty, and a model's executors share them."""
 
     def __init__(self, graph: Graph, slots: int, libraries: Libraries, lanes: int) -> None:
         self._layers = [_Layer(each, slots) for each in dict.fromkeys(graph.streamed.values())]

@@ -1,4 +1,4 @@
-"""The buffers that a plan computes in."""
+"""The buffers that an executor computes in."""
 
 from collections.abc import Collection, Hashable, Sequence
 

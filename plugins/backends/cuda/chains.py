@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 
-from magnitude.api import Tensor, planning
+from magnitude.api import Tensor
+from magnitude.api import gpu as planning
 
 from .lowering.task import LIGHT, PART, ROW, Input, Stage
 from .source import Code, KernelWriter, call, instance, round_up

@@ -4,21 +4,21 @@ from contextlib import ExitStack
 from functools import lru_cache, partial
 
 from magnitude.api import (
+    DeviceWeights,
     Footprint,
     Graph,
     KVFormat,
-    Resident,
     State,
     digest,
-    planning,
     usable_cores,
 )
+from magnitude.api import gpu as planning
 
 from .bandwidth import measure_bandwidth
 from .driver import Gpu
+from .executor import Machine, fixed_sizes
 from .layout import state_bytes
 from .library import Library
-from .plan import Machine, fixed_sizes
 from .program import MAX_ROWS, Programs
 from .streaming import Stream, overflow_bytes, slot_bytes
 from .trials import Kernels
@@ -58,10 +58,10 @@ class CudaDevice:
     def slot_bytes(self, graph: Graph) -> int:
         return slot_bytes(graph)
 
-    def load(self, graph: Graph) -> Resident:
+    def load(self, graph: Graph) -> DeviceWeights:
         return self.load_streaming(graph, 0)
 
-    def load_streaming(self, graph: Graph, slots: int) -> Resident:
+    def load_streaming(self, graph: Graph, slots: int) -> DeviceWeights:
         gpu, library = self._gpu, self._library
         gpu.enter()
         with ExitStack() as resources:

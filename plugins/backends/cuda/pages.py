@@ -10,7 +10,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from magnitude.api import InsufficientMemoryError, planning
+from magnitude.api import InsufficientMemoryError
+from magnitude.api import gpu as planning
 
 from .driver import Gpu
 from .source import round_up
@@ -22,7 +23,8 @@ SPARE_SLABS = 8
 
 class Pool:
     def __init__(self, gpu: Gpu, group: planning.Group, neighbours: Sequence["Pool"]) -> None:
-        """`neighbours` are all pools of the plan, which give up spare slabs when memory ends."""
+        """`neighbours` are all pools of the executor, which give up spare slabs when memory
+        ends."""
         self._neighbours = neighbours
         self.retention, self.page_bytes = group.retention, group.page_bytes
         self.committed: set[int] = set()

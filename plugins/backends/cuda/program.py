@@ -6,15 +6,8 @@ from functools import cached_property, partial
 
 from attrs import frozen
 
-from magnitude.api import (
-    Choice,
-    Experts,
-    Graph,
-    KVFormat,
-    Value,
-    fusion,
-    planning,
-)
+from magnitude.api import Choice, Experts, Graph, KVFormat, Value, fusion
+from magnitude.api import gpu as planning
 
 from .chains import write_chain
 from .chip import Chip

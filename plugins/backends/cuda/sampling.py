@@ -1,6 +1,7 @@
 """The kernels that choose tokens on the GPU (kernels/sample.cuh)."""
 
-from magnitude.api import Value, planning
+from magnitude.api import Value
+from magnitude.api import gpu as planning
 
 from .lowering.task import BATCH, CHOSEN
 from .source import BLOCK, KernelWriter, Launch, call, ceil_div, instance, round_up

@@ -9,7 +9,8 @@ from collections.abc import Callable, Hashable, Sequence
 
 from attrs import Factory, define, frozen
 
-from magnitude.api import UnsupportedError, planning
+from magnitude.api import UnsupportedError
+from magnitude.api import gpu as planning
 
 
 class Code(str):

@@ -11,17 +11,11 @@ from functools import partial
 
 import numpy as np
 
-from magnitude.api import (
-    Choice,
-    Floats,
-    Graph,
-    Trial,
-    Value,
-    planning,
-)
+from magnitude.api import Choice, Floats, Graph, Trial, Value
+from magnitude.api import gpu as planning
 
 from .driver import Call, Gpu
-from .plan import CudaPlan, Machine, Programs, StreamingCudaPlan
+from .executor import CudaExecutor, Machine, Programs, StreamingCudaPlan
 from .program import Program
 from .source import Source
 
@@ -39,8 +33,8 @@ class Kernels:
                 name = f"{launch.source.name} {kernel.label}"
                 yield planning.Offer(launch.source, launch.source.text, name, kernel.space)
 
-    def plan(self, programs: Programs, chosen: Mapping[Source, Choice]) -> CudaPlan:
-        kind = StreamingCudaPlan if self._machine.stream else CudaPlan
+    def compile(self, programs: Programs, chosen: Mapping[Source, Choice]) -> CudaExecutor:
+        kind = StreamingCudaPlan if self._machine.stream else CudaExecutor
         return kind(self._graph, programs, self._machine, chosen)
 
     def close(self) -> None:
@@ -48,17 +42,17 @@ class Kernels:
 
     @contextmanager
     def bench(
-        self, setting: planning.Setting[Program, CudaPlan], program: Program, source: Source
+        self, setting: planning.Setting[Program, CudaExecutor], program: Program, source: Source
     ) -> Iterator[Callable[[Choice], Trial]]:
-        plan, gpu, parts = setting.plan, self._machine.gpu, setting.parts
+        executor, gpu, parts = setting.executor, self._machine.gpu, setting.parts
         gpu.enter()
         gpu.synchronize()
-        plan.describe(parts[0][0], setting.spans, None)
+        executor.describe(parts[0][0], setting.spans, None)
         places = [i for i, launch in enumerate(program.defaults) if launch.source == source]
         kernel, rows = program.kernels[places[0]], dict(parts)[program]
         skipped = 0 if program is parts[0][0] else len(parts[0][0].defaults)
         defaults = [
-            call for part, count in parts for call in plan.calls(part, part.defaults, count)
+            call for part, count in parts for call in executor.calls(part, part.defaults, count)
         ]
         alone = not setting.decodes
 
@@ -66,7 +60,7 @@ class Kernels:
             wanted = places[:1] if alone else places
             launches = [program.write(program.kernels[i], choice) for i in wanted]
             calls = list(defaults)
-            for index, call in zip(wanted, plan.calls(program, launches, rows), strict=True):
+            for index, call in zip(wanted, executor.calls(program, launches, rows), strict=True):
                 calls[skipped + index] = call
             return calls
 
@@ -77,7 +71,7 @@ class Kernels:
                 gpu.launch(call)
                 for value in witnesses.get(index - skipped, ()):
                     found.append(np.empty(min(rows, 256) * value.width, np.float32))
-                    gpu.download(found[-1], plan.address_of(program, value))
+                    gpu.download(found[-1], executor.address_of(program, value))
             gpu.synchronize()
             return np.concatenate(found)
 

@@ -16,9 +16,9 @@ from magnitude.api import (
     Rotary,
     Tensor,
     ops,
-    planning,
     progress,
 )
+from magnitude.api import gpu as planning
 
 from .driver import Gpu
 from .layout import TILE_ROWS, packed_bytes, strips, tile_of, tiles_across

@@ -7,7 +7,8 @@ import mlx.core as mx
 import numpy as np
 from attrs import evolve, frozen
 
-from magnitude.api import PAGE_ENTRIES, Choice, planning
+from magnitude.api import PAGE_ENTRIES, Choice
+from magnitude.api import gpu as planning
 
 from .entries import Entry
 from .memory import PIECE_BYTES

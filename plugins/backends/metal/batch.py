@@ -8,7 +8,8 @@ import numpy as np
 from attrs import frozen
 from numpy.typing import NDArray
 
-from magnitude.api import PAGE_ENTRIES, Paged, PageTable, Span, planning
+from magnitude.api import PAGE_ENTRIES, Paged, PageTable, Span
+from magnitude.api import gpu as planning
 
 from .pages import CachePool, Pool
 
@@ -24,7 +25,7 @@ class Extent:
     """One span. Spans are in order of length, so short ones come first and like ones together."""
 
     rows: range
-    tentative: int
+    speculative: int
     tables: tuple[range, ...]
     """Its part of each pool's table. Short spans get a power of two, so shapes seldom change."""
     start: int | None
@@ -52,8 +53,8 @@ class Shape:
         return [extent for extent in self.extents if extent.start is None]
 
     def alike(self) -> Iterator[list[int]]:
-        """The indices of spans with the same number of tokens, and of tentative ones."""
-        kinds = [(len(extent.rows), extent.tentative) for extent in self.extents]
+        """The indices of spans with the same number of tokens, and of speculative ones."""
+        kinds = [(len(extent.rows), extent.speculative) for extent in self.extents]
         return (list(run) for _, run in groupby(range(len(kinds)), kinds.__getitem__))
 
 
@@ -66,7 +67,9 @@ class BatchWriter:
     def write(self, given: Sequence[Span], segment: bool) -> tuple[list[Span], Shape, Feed]:
         """Returns the spans too, in the order of their rows. A segment takes or hands over every
         token's row in the given order, so it is also told where each of those went."""
-        order = sorted(range(len(given)), key=lambda i: (len(given[i].tokens), given[i].tentative))
+        order = sorted(
+            range(len(given)), key=lambda i: (len(given[i].tokens), given[i].speculative)
+        )
         spans = [given[index] for index in order]
         edges = list(accumulate((len(span.tokens) for span in spans), initial=0))
         ends = dict(zip(order, edges[1:], strict=True))
@@ -102,7 +105,7 @@ class BatchWriter:
             rows, tables = range(*edges[index : index + 2]), tuple(part[index] for part in parts)
             firsts = tuple(table.first for table in span.tables)
             place = (span.start, firsts) if len(rows) > SHORT else (None, ())
-            extents.append(Extent(rows, span.tentative, tables, *place))
+            extents.append(Extent(rows, span.speculative, tables, *place))
         return spans, Shape(tuple(extents), len(selected), selected == [*range(edges[-1])]), feed
 
 

@@ -8,23 +8,23 @@ import mlx.core as mx
 
 from magnitude.api import (
     Choice,
+    Executor,
     Footprint,
     Graph,
     KVFormat,
-    Plan,
     Recurrent,
     State,
     Tunable,
     digest,
-    planning,
     usable_cores,
 )
+from magnitude.api import gpu as planning
 
 from .batch import MAX_OUTPUTS, MAX_ROWS
+from .executor import MetalExecutor
 from .matrices import Weights, load_weights, weight_bytes
 from .memory import PIECE_BYTES, REUSE_BYTES, usable_memory
 from .pages import SPARE_BYTES, state_bytes
-from .plan import MetalPlan
 from .runtime import Runtime, kernel_texts
 from .step import Machine
 from .trials import tunables
@@ -97,11 +97,11 @@ class MetalWeights:
     def tunables(self, kv: KVFormat, memory: int) -> Sequence[Tunable]:
         return list(self._tunables(kv, memory).values())
 
-    def plan(self, kv: KVFormat, choices: Mapping[str, Choice]) -> Plan:
+    def compile(self, kv: KVFormat, choices: Mapping[str, Choice]) -> Executor:
         kernels = self._tunables(kv, 0).items() if choices else ()
         chosen = {signature: choices[k.key] for signature, k in kernels if k.key in choices}
         groups = list(self._graph.state_groups)
-        return MetalPlan(self._graph, Machine(self._runtime, self._weights, kv, groups, chosen))
+        return MetalExecutor(self._graph, Machine(self._runtime, self._weights, kv, groups, chosen))
 
     def close(self) -> None:
         with self._runtime.entered():

@@ -9,7 +9,8 @@ import mlx.core as mx
 import numpy as np
 from attrs import frozen
 
-from magnitude.api import KVCache, KVFormat, planning
+from magnitude.api import KVCache, KVFormat
+from magnitude.api import gpu as planning
 
 from .runtime import SIMD, Pairs, Runtime, Source, header, kernel_texts
 

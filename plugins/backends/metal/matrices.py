@@ -11,7 +11,8 @@ import numpy as np
 from attrs import evolve, frozen
 from numpy.typing import NDArray
 
-from magnitude.api import Graph, Tensor, ops, planning, progress
+from magnitude.api import Graph, Tensor, ops, progress
+from magnitude.api import gpu as planning
 
 from .layout import FLOAT32, UNIT, Compact, Layout, Parts, layout_of, repacked
 from .runtime import Pairs, Runtime, Source, header, kernel_texts

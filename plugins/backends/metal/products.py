@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 import mlx.core as mx
 import numpy as np
 
-from magnitude.api import Choice, planning
+from magnitude.api import Choice
+from magnitude.api import gpu as planning
 
 from .layout import FLOAT32, UNIT, Layout
 from .matrices import Matrix, rows_of, sample_matrix, weight_header

@@ -1,23 +1,23 @@
-"""Chooses tokens on the device, by the rules of `Draw`."""
+"""Chooses tokens on the device, by the rules of `RowSampling`."""
 
 from collections.abc import Sequence
 
 import mlx.core as mx
 import numpy as np
 
-from magnitude.api import Draw
+from magnitude.api import RowSampling
 
 _BLOCK = 512
 
 
-def check_draws(draws: Sequence[Draw], outputs: int, vocabulary: int) -> None:
+def check_draws(draws: Sequence[RowSampling], outputs: int, vocabulary: int) -> None:
     if len(draws) != outputs:
         raise ValueError("a step needs a draw for every output")
     if any(not 0 <= token < vocabulary for draw in draws for token in draw.biases):
         raise ValueError("a bias is for a token that has no logit")
 
 
-def choose(logits: mx.array, draws: Sequence[Draw]) -> mx.array:
+def choose(logits: mx.array, draws: Sequence[RowSampling]) -> mx.array:
     def column(name: str) -> mx.array:
         return mx.array(np.array([[getattr(draw, name)] for draw in draws], np.float32))
 

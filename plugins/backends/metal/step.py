@@ -1,4 +1,4 @@
-"""Builds one step of a graph as MLX ops, which run only when the plan evaluates them."""
+"""Builds one step of a graph as MLX ops, which run only when the executor evaluates them."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache
@@ -34,7 +34,7 @@ Recurrence = ops.Convolution | ops.GatedDelta | ops.Scan
 
 @frozen(eq=False)
 class Machine:
-    """All that a plan's steps have in common."""
+    """All that an executor's steps have in common."""
 
     runtime: Runtime
     weights: Weights
@@ -257,7 +257,7 @@ class StepBuilder:
             rows = slice(first.rows.start, extents[run[-1]].rows.stop)
             inputs = [self.rows(x, -1)[rows].reshape(len(run), tokens, -1) for x in value.inputs]
             before = [self.states[op.state][span][0] for span in run]
-            marks = range(tokens - first.tentative, tokens + 1)
+            marks = range(tokens - first.speculative, tokens + 1)
             if isinstance(op, ops.Convolution):
                 taps = self._weights.floats[op.taps]
                 output, after = recurrences.convolution(taps, before, marks, *inputs)

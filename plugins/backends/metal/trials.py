@@ -22,8 +22,8 @@ from magnitude.api import (
     digest,
     fusion,
     ops,
-    planning,
 )
+from magnitude.api import gpu as planning
 
 from . import attention, products
 from .entries import entry_of

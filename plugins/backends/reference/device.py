@@ -7,10 +7,10 @@ import torch
 
 from magnitude.api import (
     Choice,
+    Executor,
     Footprint,
     Graph,
     KVFormat,
-    Plan,
     State,
     Tensor,
     Tunable,
@@ -18,8 +18,8 @@ from magnitude.api import (
     ops,
 )
 
+from .executor import MAX_ROWS, ReferenceExecutor
 from .pages import page_floats
-from .plan import MAX_ROWS, ReferencePlan
 
 
 class ReferenceDevice:
@@ -71,8 +71,8 @@ class ReferenceWeights:
     def tunables(self, kv: KVFormat, memory: int) -> Sequence[Tunable]:
         return ()
 
-    def plan(self, kv: KVFormat, choices: Mapping[str, Choice]) -> Plan:
-        return ReferencePlan(self._graph, self._weights, kv)
+    def compile(self, kv: KVFormat, choices: Mapping[str, Choice]) -> Executor:
+        return ReferenceExecutor(self._graph, self._weights, kv)
 
     def close(self) -> None:
         self._weights.clear()

@@ -6,7 +6,13 @@ from ctypes import byref, c_void_p
 from functools import cache, cached_property
 from typing import Any, Literal
 
-from magnitude.api import Hardware, OptionError, UnsupportedError, available_memory, total_memory
+from magnitude.api import (
+    Hardware,
+    OptionError,
+    UnsupportedError,
+    available_memory,
+    total_memory,
+)
 
 from . import vk
 from .chip import Chip

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Hashable, Sequence
 
-from magnitude.api import Tensor, planning
+from magnitude.api import Tensor
+from magnitude.api import gpu as planning
 
 from .lowering.task import ROW, Context, Stage
 from .source import Code, Kernel, Launch, call

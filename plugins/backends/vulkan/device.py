@@ -3,26 +3,26 @@
 from functools import cache, lru_cache, partial
 
 from magnitude.api import (
+    DeviceWeights,
     Footprint,
     Graph,
     KVFormat,
-    Resident,
     State,
     UnsupportedError,
     digest,
     notice,
-    planning,
     usable_cores,
 )
+from magnitude.api import gpu as planning
 
 from .adapters import Adapter
 from .bandwidth import measure_bandwidth
 from .chip import Chip
 from .compiler import NO_COMPILER, can_provide_kernels, kernels_digest
 from .driver import Gpu
+from .executor import Machine, fixed_sizes
 from .layout import state_bytes
 from .library import Library
-from .plan import Machine, fixed_sizes
 from .program import Programs
 from .trials import Kernels
 from .weights import load_weights, weight_sizes
@@ -70,7 +70,7 @@ class VulkanDevice:
     def state_bytes(self, state: State, kv: KVFormat) -> int:
         return state_bytes(state, kv)
 
-    def load(self, graph: Graph) -> Resident:
+    def load(self, graph: Graph) -> DeviceWeights:
         self._gpu.peak_bytes = 0
         blocks, weights = load_weights(graph, self._gpu, self._library, self.threads)
         machine = Machine(self._gpu, self._library, weights, self.threads)

@@ -9,7 +9,13 @@ from typing import TypeVar
 
 import numpy as np
 
-from magnitude.api import Bytes, InsufficientMemoryError, UnsupportedError, planning, size_text
+from magnitude.api import (
+    Bytes,
+    InsufficientMemoryError,
+    UnsupportedError,
+    size_text,
+)
+from magnitude.api import gpu as planning
 
 from . import vk
 from .adapters import MATRICES, Adapter

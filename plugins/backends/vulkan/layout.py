@@ -17,8 +17,8 @@ from magnitude.api import (
     Tensor,
     UnsupportedError,
     Window,
-    planning,
 )
+from magnitude.api import gpu as planning
 
 from .source import Code, call, member
 

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from magnitude.api import InsufficientMemoryError, planning
+from magnitude.api import InsufficientMemoryError
+from magnitude.api import gpu as planning
 
 from .commands import Memory, Spot
 from .driver import Gpu
@@ -22,7 +23,8 @@ SPARE_SLABS = 2
 
 class Pool:
     def __init__(self, gpu: Gpu, group: planning.Group, neighbours: Sequence["Pool"]) -> None:
-        """`neighbours` are all pools of the plan, which give up spare slabs when memory ends."""
+        """`neighbours` are all pools of the executor, which give up spare slabs when memory
+        ends."""
         self.retention, self.page_bytes = group.retention, group.page_bytes
         self._gpu, self._neighbours = gpu, neighbours
         self._slab_pages = planning.ceil_div(SLAB_BYTES, self.page_bytes)

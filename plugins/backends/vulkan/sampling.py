@@ -1,6 +1,7 @@
 """The kernels that choose tokens on the GPU (kernels/summarize.glsl and kernels/choose.glsl)."""
 
-from magnitude.api import Value, planning
+from magnitude.api import Value
+from magnitude.api import gpu as planning
 
 from .chip import Chip
 from .lowering.task import CHOSEN

@@ -12,11 +12,12 @@ from functools import partial
 import numpy as np
 from attrs import evolve
 
-from magnitude.api import Choice, Floats, Graph, Trial, planning
+from magnitude.api import Choice, Floats, Graph, Trial
+from magnitude.api import gpu as planning
 
 from .commands import Memory
+from .executor import Machine, Programs, VulkanExecutor
 from .lowering.task import Job
-from .plan import Machine, Programs, VulkanPlan
 from .program import Program, dispatches
 from .recording import Call, record, seconds
 from .source import Source
@@ -38,24 +39,31 @@ class Kernels:
                 text = source.text, source.constants
                 yield planning.Offer(source, text, f"{source.name} {job.label}", job.space)
 
-    def plan(self, programs: Programs, chosen: Mapping[Source, Choice]) -> VulkanPlan:
-        return VulkanPlan(self._graph, programs, self._machine, chosen)
+    def compile(self, programs: Programs, chosen: Mapping[Source, Choice]) -> VulkanExecutor:
+        return VulkanExecutor(self._graph, programs, self._machine, chosen)
 
     def close(self) -> None:
         self._free()
 
     @contextmanager
     def bench(
-        self, setting: planning.Setting[Program, VulkanPlan], program: Program, source: Source
+        self, setting: planning.Setting[Program, VulkanExecutor], program: Program, source: Source
     ) -> Iterator[Callable[[Choice], Trial]]:
-        plan, gpu, parts, spans = setting.plan, self._machine.gpu, setting.parts, setting.spans
+        executor, gpu, parts, spans = (
+            setting.executor,
+            self._machine.gpu,
+            setting.parts,
+            setting.spans,
+        )
         job = next(d.job for d in dispatches(program.waves) if d.job and d.launch.source == source)
-        gpu.submit(upload := plan.describe(parts[0][0], spans, None))
+        gpu.submit(upload := executor.describe(parts[0][0], spans, None))
         gpu.discard(upload)
         gpu.wait()
         depth = spans[0].start + len(spans[0].tokens)
         everything = dispatches(*(part.waves for part, _ in parts))
-        defaults = [c for part, rows in parts for c in plan.calls(part, part.waves, rows, depth)]
+        defaults = [
+            c for part, rows in parts for c in executor.calls(part, part.waves, rows, depth)
+        ]
         places = [i for i, each in enumerate(everything) if each.launch.source == source]
         first, rows, alone = places[0], dict(parts)[program], not setting.decodes
 
@@ -79,7 +87,9 @@ class Kernels:
                 prepare()
                 own()
                 nbytes = 4 * job.witness * min(rows, _WITNESS_ROWS)
-                return gpu.download(plan.spot_of(program, job.writes[0]), nbytes).view(np.float32)
+                return gpu.download(executor.spot_of(program, job.writes[0]), nbytes).view(
+                    np.float32
+                )
 
             if alone:
                 prepare()

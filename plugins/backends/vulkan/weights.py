@@ -14,9 +14,9 @@ from magnitude.api import (
     Rotary,
     Tensor,
     ops,
-    planning,
     progress,
 )
+from magnitude.api import gpu as planning
 
 from .chip import Chip
 from .commands import Memory, Spot

@@ -5,7 +5,15 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from magnitude.api import Checkpoint, CheckpointError, Config, Paged, Rotary, Window, scaled_rotary
+from magnitude.api import (
+    Checkpoint,
+    CheckpointError,
+    Config,
+    Paged,
+    Rotary,
+    Window,
+    scaled_rotary,
+)
 
 from . import names
 from .settings import LayerKind, Refinements, Settings, limited, refuse

@@ -107,7 +107,7 @@ INLINE void advance(float *next, const float *state, const Token *group, int cou
 
 // Tentative tokens each leave a state of their own, so they pass alone.
 INLINE int group_size(const Span *span, int64_t token) {
-  return token + GROUP <= span->count - span->tentative ? GROUP : 1;
+  return token + GROUP <= span->count - span->speculative ? GROUP : 1;
 }
 
 // A head's rows lie too far apart for the processor to foresee.

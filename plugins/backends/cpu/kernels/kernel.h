@@ -17,8 +17,8 @@
 #endif
 
 // The new tokens of one sequence: `count` rows from `row`, at positions from `start`. The last
-// `tentative` of them may be taken back.
-typedef struct { int64_t row, count, start, tentative; } Span;
+// `speculative` of them may be taken back.
+typedef struct { int64_t row, count, start, speculative; } Span;
 
 typedef struct {
   int64_t rows[2];  // of every token, and of those with outputs; Args.selected picks one

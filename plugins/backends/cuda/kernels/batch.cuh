@@ -5,7 +5,7 @@
 constexpr int MAX_SPANS = 32, MAX_GROUPS = 12, MAX_WORK_LISTS = 16, PAGE_ENTRIES = 64;
 
 struct alignas(16) Span {
-  int first_row, count, start, tentative;
+  int first_row, count, start, speculative;
   int table_at[MAX_GROUPS];  // for each state group; where page 0 would be, had it not been released
 };
 

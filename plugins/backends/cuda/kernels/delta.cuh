@@ -17,7 +17,7 @@ struct Delta {
 constexpr int DELTA_CHUNK = 16;
 
 // What chunked_delta.cuh takes. It leaves the last certain token, so it keeps no state but its last.
-INLINE int chunked_tokens(const Span &span) { return (span.count - span.tentative - 1) / DELTA_CHUNK * DELTA_CHUNK; }
+INLINE int chunked_tokens(const Span &span) { return (span.count - span.speculative - 1) / DELTA_CHUNK * DELTA_CHUNK; }
 
 template <Delta D, int COLUMNS, int STAGED, bool AFTER_CHUNKS>
 INLINE void gated_delta(int block, const Batch &batch, Pages pages, const float *qkv, const float *log_decay, const float *strength, float *out) {

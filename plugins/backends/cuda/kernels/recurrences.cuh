@@ -3,7 +3,7 @@
 #include "batch.cuh"
 
 // A span's recurrent pages: the first holds the state before the span and after its last certain
-// token, and each further one the state after a tentative token.
+// token, and each further one the state after a speculative token.
 struct History {
   Pages pages;
   const int *table;
@@ -12,7 +12,7 @@ struct History {
 
   INLINE History(const Batch &batch, const Span &span, Pages pages)
       : pages(pages), table(pages.table(batch, span)), first_row(span.first_row), count(span.count),
-        certain(span.count - span.tentative), fresh(span.start == 0) {}
+        certain(span.count - span.speculative), fresh(span.start == 0) {}
 
   INLINE bool keeps(int token) const { return token + 1 >= certain; }
   INLINE float *after(int token) const { return reinterpret_cast<float *>(pages[table[token + 1 - certain]]); }

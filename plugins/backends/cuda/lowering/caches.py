@@ -3,7 +3,16 @@
 from collections.abc import Collection, Hashable, Iterator
 from math import e, log2
 
-from magnitude.api import PAGE_ENTRIES, Choice, KVCache, Rotary, Value, fusion, ops, planning
+from magnitude.api import (
+    PAGE_ENTRIES,
+    Choice,
+    KVCache,
+    Rotary,
+    Value,
+    fusion,
+    ops,
+)
+from magnitude.api import gpu as planning
 
 from ..layout import Entries
 from ..source import BLOCK, Code, KernelWriter, call, ceil_div, instance, round_up, struct

@@ -2,7 +2,8 @@
 
 from collections.abc import Hashable, Iterator
 
-from magnitude.api import Value, fusion, ops, planning
+from magnitude.api import Value, fusion, ops
+from magnitude.api import gpu as planning
 
 from ..layout import TILE_ROWS
 from ..source import Code, KernelWriter, instance, member, struct

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Hashable, Iterator
 from math import gcd
 
-from magnitude.api import Choice, Value, ops, planning
+from magnitude.api import Choice, Value, ops
+from magnitude.api import gpu as planning
 
 from ..source import BLOCK, Code, KernelWriter, call, ceil_div, instance, member, round_up, struct
 from .task import BATCH, LIGHT, Buffer, Context, Job

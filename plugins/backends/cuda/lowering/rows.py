@@ -1,6 +1,7 @@
 """The ops that are one stage."""
 
-from magnitude.api import FloatFormat, Rotary, Value, ops, planning
+from magnitude.api import FloatFormat, Rotary, Value, ops
+from magnitude.api import gpu as planning
 
 from ..layout import tile_of
 from ..source import Argument, Code, KernelWriter, call, instance, member, struct

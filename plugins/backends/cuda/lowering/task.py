@@ -4,7 +4,8 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 
 from attrs import Factory, define, frozen
 
-from magnitude.api import Choice, Graph, State, Value, planning
+from magnitude.api import Choice, Graph, State, Value
+from magnitude.api import gpu as planning
 
 from ..chip import Chip
 from ..source import Code, KernelWriter, struct

@@ -4,7 +4,7 @@
 const int MAX_SPANS = 32, MAX_GROUPS = 12, MAX_WORK_LISTS = 16, PAGE_ENTRIES = 64;
 
 struct Span {
-  int first_row, count, start, tentative;
+  int first_row, count, start, speculative;
 };
 
 struct Sequence {

@@ -32,8 +32,8 @@ void main() {
   if (token > 0 && token < KEPT) return;
   UNROLL for (int i = 0; i < KEPT; i++) before[i] = token > 0 || span.start == 0 ? 0 : Floats(page_of(PAGES, index, 0)).at[i * WIDTH + channel];
   for (int t = token; t < min(max(token + 1, KEPT), span.count); t++) convolve(t);
-  for (int page = 0; token == 0 && page <= span.tentative; page++) {
+  for (int page = 0; token == 0 && page <= span.speculative; page++) {
     Floats state = Floats(page_of(PAGES, index, page));
-    UNROLL for (int i = 0; i < KEPT; i++) state.at[i * WIDTH + channel] = input_at(span.count - span.tentative + page + i - KEPT);
+    UNROLL for (int i = 0; i < KEPT; i++) state.at[i * WIDTH + channel] = input_at(span.count - span.speculative + page + i - KEPT);
   }
 }

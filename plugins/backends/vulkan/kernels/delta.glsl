@@ -90,7 +90,7 @@ void main() {
   const int index = BLOCK / (ACROSS * HEADS), head = BLOCK / ACROSS % HEADS, first_column = BLOCK % ACROSS * COLUMNS;
   if (index >= batch.span_count) return;
   const Span span = batch.sequences[index].span;
-  const int column = first_column + OWN_COLUMN, settled = span.count - span.tentative;
+  const int column = first_column + OWN_COLUMN, settled = span.count - span.speculative;
   const bool writes = column < VALUE_DIM && OWN_LANE == 0;
   fetch(span.first_row, span.count, head, first_column);
   UNROLL for (int j = 0; j < OWN; j++) state[j] = span.start > 0 && column < VALUE_DIM ? read_state(COLUMN_IN(0), j * LANES + OWN_LANE) : vec4(0);

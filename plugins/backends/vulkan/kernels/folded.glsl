@@ -44,7 +44,7 @@ void read_history(int channel) {
 
 float convolve(int channel, float x) {
   history[TAPS - 1] = x;
-  Floats state = Floats(page_of(PAGES, 0, batch.sequences[0].span.tentative));
+  Floats state = Floats(page_of(PAGES, 0, batch.sequences[0].span.speculative));
   UNROLL for (int i = 0; i < TAPS - 1; i++) state.at[i * HEIGHT + channel] = history[i + 1];
   float sum = 0;
   UNROLL for (int i = 0; i < TAPS; i++) sum += tap_weights[i] * history[i];

@@ -9,7 +9,7 @@ void main() {
   const Span span = batch.sequences[index].span;
   float state = span.start == 0 ? 0 : Floats(page_of(PAGES, index, 0)).at[channel];
   for (int token = 0; token < span.count; token++) {
-    const int at = (span.first_row + token) * WIDTH + channel, page = token + 1 - (span.count - span.tentative);
+    const int at = (span.first_row + token) * WIDTH + channel, page = token + 1 - (span.count - span.speculative);
     const float a = InFloats(FACTORS).at[at], b = InFloats(TERMS).at[at], found = state;
     state = MAXIMUM ? max(a + state, b) : a * state + b;
     OutWords(OUTPUT).at[at] = floatBitsToUint(BEFORE ? found : state);

@@ -12,8 +12,8 @@ from magnitude.api import (
     Value,
     fusion,
     ops,
-    planning,
 )
+from magnitude.api import gpu as planning
 
 from ..chip import Chip
 from ..layout import Entries

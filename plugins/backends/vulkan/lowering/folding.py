@@ -3,7 +3,8 @@ their own would take several times as long."""
 
 from attrs import frozen
 
-from magnitude.api import Value, fusion, ops, planning
+from magnitude.api import Value, fusion, ops
+from magnitude.api import gpu as planning
 
 from ..layout import UNIT
 from ..source import Code, Kernel, call, member

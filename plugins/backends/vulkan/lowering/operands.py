@@ -2,7 +2,8 @@
 
 from collections.abc import Hashable, Iterator
 
-from magnitude.api import fusion, planning
+from magnitude.api import fusion
+from magnitude.api import gpu as planning
 
 from ..layout import UNIT
 from ..source import call

@@ -2,7 +2,8 @@
 
 from collections.abc import Hashable, Iterator
 
-from magnitude.api import fusion, ops, planning
+from magnitude.api import fusion, ops
+from magnitude.api import gpu as planning
 
 from . import rows
 from .operands import operand_of, preparing, vector_cells

@@ -1,6 +1,7 @@
 """The ops with recurrent state."""
 
-from magnitude.api import Choice, Value, ops, planning
+from magnitude.api import Choice, Value, ops
+from magnitude.api import gpu as planning
 
 from ..source import Kernel, Launch, member
 from .task import Context, Job

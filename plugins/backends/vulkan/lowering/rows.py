@@ -4,7 +4,8 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from attrs import evolve
 
-from magnitude.api import Rotary, UnsupportedError, Value, ops, planning
+from magnitude.api import Rotary, UnsupportedError, Value, ops
+from magnitude.api import gpu as planning
 
 from ..layout import UNIT, layout_of
 from ..source import Argument, Code, Kernel, call, member

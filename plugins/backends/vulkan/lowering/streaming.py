@@ -2,7 +2,8 @@
 
 from collections.abc import Hashable, Iterator
 
-from magnitude.api import Choice, FloatFormat, fusion, planning
+from magnitude.api import Choice, FloatFormat, fusion
+from magnitude.api import gpu as planning
 
 from ..layout import STRIP_ROWS, UNIT, layout_of, strips
 from ..source import Kernel, Launch, member

@@ -4,7 +4,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from attrs import Factory, define, frozen
 
-from magnitude.api import Choice, State, Value, ops, planning
+from magnitude.api import Choice, State, Value, ops
+from magnitude.api import gpu as planning
 
 from ..chip import Chip
 from ..source import Code, Kernel, Launch, Number, call

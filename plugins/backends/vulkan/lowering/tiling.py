@@ -2,7 +2,8 @@
 
 from collections.abc import Hashable, Iterator
 
-from magnitude.api import Choice, Tensor, Value, fusion, ops, planning
+from magnitude.api import Choice, Tensor, Value, fusion, ops
+from magnitude.api import gpu as planning
 
 from ..chip import Chip
 from ..layout import UNIT, layout_of

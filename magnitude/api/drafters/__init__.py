@@ -1,0 +1,1 @@
+"""Graph blocks that drafters share."""

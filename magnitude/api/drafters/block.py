@@ -1,0 +1,129 @@
+"""The heads that turn a block's rows into tokens, from DeepSeek's DSpark.
+
+The Markov head makes each choice depend on the one before it, but a graph computes all rows at
+once. So the head is repeated for each draft: every repeat settles one more row.
+"""
+
+from collections.abc import Sequence
+
+from attrs import frozen
+
+from magnitude.checkpoint.weights import Weights
+from magnitude.graph.builder import embed, linear
+from magnitude.graph.primitives import apply, concat, gather, previous, top_k
+from magnitude.graph.value import Value, as_value
+from magnitude.interfaces.drafter import Draft
+from magnitude.weights.tensor import Tensor
+
+_Projection = tuple[Tensor, Tensor]
+
+
+def block_draft(
+    weights: Weights,
+    hidden: Value,
+    logits: Value,
+    *,
+    context: Sequence[Value],
+    masks: Sequence[int],
+    skips_first: bool = False,
+    prefix: str = "",
+    ids: Tensor | None = None,
+) -> Draft:
+    """Chooses a block's tokens with whichever of DSpark's Markov and confidence heads `weights`
+    has: under their GGUF names, or their safetensors names after `prefix`.
+
+    `hidden` is what the heads take beside the `logits`. For a reduced vocabulary, `ids` has the
+    token that each logit stands for.
+    """
+    markov = _Markov.read(weights, prefix, hidden.width, logits.width)
+    if markov:
+        scores, tokens, preceding = markov.walk(hidden, logits, ids, len(masks) + 1, skips_first)
+    else:
+        scores, tokens, preceding = logits, _best(logits, ids), None
+    confidence = _confidence(weights, prefix, hidden, preceding)
+    return Draft(
+        context=context,
+        tokens=tokens,
+        scores=scores,
+        confidence=confidence or 1 / apply("exp", scores - scores.max()).sum(),
+        masks=masks,
+        skips_first=skips_first,
+    )
+
+
+def _best(scores: Value, ids: Tensor | None) -> Value:
+    return gather(ids, top_k(scores, 1)) if ids else top_k(scores, 1)
+
+
+@frozen
+class _Markov:
+    table: Tensor
+    output: Tensor
+    gate: _Projection | None
+    recurrence: _Projection | None
+
+    @classmethod
+    def read(cls, weights: Weights, prefix: str, width: int, choices: int) -> "_Markov | None":
+        head = "" if "markov_w1.weight" in weights else f"{prefix}markov_head."
+        if f"{head}markov_w1.weight" not in weights:
+            return None
+        vocabulary, rank = (0, 0, *weights.shape(f"{head}markov_w1.weight"))[-2:]
+        vocabulary = max(vocabulary, choices)  # A shorter table would be read past its end.
+
+        def projection(name: str, rows: int, columns: int) -> _Projection | None:
+            weight = weights.optional(f"{head}{name}.weight", rows, columns)
+            return (weight, weights.tensor(f"{head}{name}.bias", rows)) if weight else None
+
+        gate = projection("gate_proj", rank, width + rank)
+        return cls(
+            weights.matrix(f"{head}markov_w1.weight", vocabulary, rank, sensitive=True),
+            weights.matrix(f"{head}markov_w2.weight", choices, rank, sensitive=True),
+            gate,
+            None if gate else projection("joint_proj", 3 * rank, width + 2 * rank),
+        )
+
+    def walk(
+        self, hidden: Value, logits: Value, ids: Tensor | None, rows: int, skips_first: bool
+    ) -> tuple[Value, Value, Value]:
+        """The scores, the tokens, and the table's row for the token before each."""
+        follows = previous(as_value(1))
+        anchor = embed(self.table) * (1 - follows)
+        state = anchor * 0
+        if skips_first:
+            # As in training, the recurrence passes through the row that proposes nothing.
+            state = self._step(hidden, anchor, state)[1]
+            follows, anchor = previous(follows), anchor + previous(anchor)
+        preceding, tokens = anchor, None
+        for _ in range(rows - skips_first):
+            if tokens:
+                preceding = embed(self.table, previous(tokens)) * follows + anchor
+            features, state = self._step(hidden, preceding, state)
+            scores = logits + linear(features, self.output)
+            tokens = _best(scores, ids)
+        assert tokens
+        return scores, tokens, preceding
+
+    def _step(self, hidden: Value, preceding: Value, state: Value) -> tuple[Value, Value]:
+        if self.gate:
+            gate = apply("sigmoid", linear(concat([hidden, preceding]), *self.gate))
+            return gate * preceding, state
+        if not self.recurrence:
+            return preceding, state
+        state = previous(state)
+        joint = linear(concat([state, preceding, hidden]), *self.recurrence).reshape(3, -1)
+        kept = apply("sigmoid", joint[0])
+        return apply("tanh", joint[2]), kept * state + (1 - kept) * apply("tanh", joint[1])
+
+
+def _confidence(
+    weights: Weights, prefix: str, hidden: Value, preceding: Value | None
+) -> Value | None:
+    name = "conf_proj" if "conf_proj.weight" in weights else f"{prefix}confidence_head.proj"
+    if f"{name}.weight" not in weights:
+        return None
+    shape = weights.shape(f"{name}.weight")
+    x = concat([hidden, preceding]) if preceding and shape[-1:] != (hidden.width,) else hidden
+    # llama.cpp's quantizer drops the axis of 1.
+    weight = weights.tensor(f"{name}.weight", *(1, x.width)[len(shape) == 1 :])
+    bias = weights.optional(f"{name}.bias", 1)
+    return apply("sigmoid", linear(x, weight.reshape(1, x.width), bias))

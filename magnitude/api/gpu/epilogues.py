@@ -1,0 +1,94 @@
+"""Finds the steps after a product that its own threads can do, each of which saves a kernel."""
+
+from attrs import frozen
+
+from magnitude.api.gpu.lowering import Lowering
+from magnitude.api.gpu.stages import contiguous
+from magnitude.graph import fusion, ops
+from magnitude.graph.value import Value
+
+_MOST_TAPS = 4
+
+
+@frozen
+class Elementwise:
+    function: str
+    other: Value | None = None
+    """The second operand of a binary function, which `shape` and `strides` walk."""
+    own_first: bool = True
+    shape: ops.Shape = ()
+    strides: ops.Shape = ()
+
+
+class Ending:
+    """In this order: a weighted sum over slots, or a convolution; then elementwise functions.
+    The steps that it takes are marked as absorbed."""
+
+    def __init__(self, lowering: Lowering, step: fusion.Projection, product: fusion.Product):
+        self._lowering, self._step, self._product = lowering, step, product
+        self.output = product.output
+        """Of the last step taken."""
+        self.shares: Value | None = None
+        """With these, the product must take the place of the last step, where all that it reads
+        exists."""
+        self.convolution: ops.Convolution | None = None
+        self.elementwise: list[Elementwise] = []
+
+    def extend(self, most_slots: int, convolves: bool) -> None:
+        product = self._product
+        if not (product.gate or product.residual or product.linear.bias):
+            if product.linear.slots <= most_slots:
+                self._mix()
+            if convolves:
+                self._convolve()
+        while self._take_elementwise():
+            pass
+
+    @property
+    def reads(self) -> list[Value]:
+        others = self.shares, *(each.other for each in self.elementwise)
+        return [x for x in others if x and not isinstance(x.op, ops.Constant)]
+
+    def _take(self, value: Value) -> None:
+        self._lowering.absorbed.add(value)
+        self.output = value
+
+    def _mix(self) -> None:
+        linear = self._product.linear
+        match self._lowering.only_reader(self.output):
+            case Value(op=ops.Matmul(shape), inputs=[shares, parts]) as mixed if (
+                self._step.indices
+                and shape == (1, 1, linear.slots, linear.weight.shape[-2])
+                and parts is self.output
+                and shares is not parts
+                and not isinstance(shares.op, ops.Constant)
+            ):
+                self.shares = shares
+                self._take(mixed)
+
+    def _convolve(self) -> None:
+        match self._lowering.only_reader(self.output):
+            case Value(op=ops.Convolution() as op) as convolved if (
+                not self._product.linear.stacked and op.taps.rows <= _MOST_TAPS
+            ):
+                self.convolution = op
+                self._take(convolved)
+
+    def _take_elementwise(self) -> bool:
+        own, written = self.output, self._lowering.written
+        match self._lowering.only_reader(own):
+            case Value(op=ops.Unary(name)) as result:
+                self.elementwise.append(Elementwise(name))
+            case Value(op=ops.Binary(name, shape, strides), inputs=inputs) as result:
+                first = inputs[0] is own
+                other, constant = inputs[first], isinstance(inputs[first].op, ops.Constant)
+                ready = constant or self.shares or (other.width == 1 and other in written)
+                if not (ready and result.width == own.width):
+                    return False
+                if not contiguous(shape, strides[not first]):
+                    return False
+                self.elementwise.append(Elementwise(name, other, first, shape, strides[first]))
+            case _:
+                return False
+        self._take(result)
+        return True

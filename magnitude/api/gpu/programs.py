@@ -1,0 +1,77 @@
+"""Splits a graph into the programs that a step is made of."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Generic, Protocol, TypeVar
+
+from magnitude.api.gpu.batch import MAX_GROUPS, MAX_WORK_LISTS
+from magnitude.api.gpu.memory import Group
+from magnitude.api.gpu.split_kv import Division
+from magnitude.errors import UnsupportedError
+from magnitude.graph import fusion, ops
+from magnitude.graph.graph import Graph
+from magnitude.graph.value import Value
+
+
+class Program(Protocol):
+    @property
+    def divisions(self) -> Sequence[Division]: ...
+
+    @property
+    def workspace(self) -> tuple[int, Mapping[Any, int]]:
+        """Its bytes, and the offset of each place that is not kept."""
+
+
+_Program = TypeVar("_Program", bound=Program)
+
+
+class Programs(Generic[_Program]):
+    """A step runs a body on all its tokens, then a tail on the rows that need outputs. Each comes
+    in several sizes. A draft graph has programs of its own, no larger than a tail."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        groups: Sequence[Group],
+        build: Callable[[Sequence[fusion.Step], int, bool, Collection[Value]], _Program],
+        body_rows: Sequence[int],
+        tail_rows: Sequence[int],
+    ) -> None:
+        """`build` takes the steps, the most rows, whether it is a tail, and the kept values."""
+        if len(groups) > MAX_GROUPS:
+            raise UnsupportedError(f"this backend holds up to {MAX_GROUPS} kinds of state")
+        self.outputs, self.groups, self.max_rows = graph.outputs, groups, body_rows[-1]
+        sources = [value.inputs[0] for value in graph.values if isinstance(value.op, ops.Select)]
+        sources += filter(None, [graph.fed])
+        self.kept = {value: 4 * value.width * body_rows[-1] for value in sources}
+        """The bytes of each value that outlives its program."""
+        for value in graph.outputs.values():
+            self.kept[value] = 4 * value.width * (tail_rows if value.selected else body_rows)[-1]
+        steps = fusion.fuse(graph)
+
+        def in_each_size(sizes: Sequence[int], tail: bool) -> dict[int, _Program]:
+            own = [step for step in steps if any(v.selected for v in step.writes) == tail]
+            return {rows: build(own, rows, tail, self.kept) for rows in sizes}
+
+        self._bodies, self._tails = in_each_size(body_rows, False), in_each_size(tail_rows, True)
+        draft = graph.draft
+        self.draft = Programs(draft, groups, build, tail_rows, tail_rows) if draft else None
+        self.all: list[_Program] = [*self._bodies.values(), *self._tails.values()]
+        """The draft's too."""
+        self.all += self.draft.all if self.draft else ()
+        self.all_kept: Mapping[Value, int] = (self.draft.kept if self.draft else {}) | self.kept
+        """The draft's too. A value that both graphs keep has more rows in the main one."""
+        if any(len(program.divisions) > MAX_WORK_LISTS for program in self.all):
+            raise UnsupportedError(f"this backend runs up to {MAX_WORK_LISTS} kinds of attention")
+        self.workspace_bytes = max(program.workspace[0] for program in self.all)
+
+    def body(self, rows: int) -> _Program:
+        return _smallest(self._bodies, rows)
+
+    def tail(self, outputs: int) -> _Program:
+        return _smallest(self._tails, outputs)
+
+
+def _smallest(programs: Mapping[int, _Program], rows: int) -> _Program:
+    if rows > max(programs):
+        raise ValueError(f"a step takes up to {max(programs)} rows, not {rows}")
+    return next(program for most, program in programs.items() if rows <= most)

@@ -1,0 +1,71 @@
+"""Divides a step's attention among blocks, by the lengths that its sequences really have."""
+
+from collections.abc import Sequence
+
+from attrs import frozen
+
+from magnitude.api.gpu.sizes import ceil_div, round_up
+from magnitude.graph import ops
+from magnitude.graph.state import PAGE_ENTRIES
+from magnitude.interfaces.executor import Span
+
+MAX_SPANS = 32
+
+
+@frozen
+class Division:
+    """A span's queries for one cache head are numbered token * `stride` + query head. They are cut
+    into tiles, and a tile's entries into items, one for each block. Layers with equal divisions
+    share a work list."""
+
+    share: int
+    """Query heads for each cache head."""
+    tile: int
+    every: int
+    window: int
+    chosen: int
+    """How many entries each token chose, or 0 if it sees all."""
+    enough: int
+    """How many items keep the GPU busy."""
+    reach: ops.Reach = "causal"
+
+    @property
+    def stride(self) -> int:
+        """The queries of a tile see the same entries, so with a choice they are of one token."""
+        return round_up(self.share, self.tile) if self.chosen else self.share
+
+    def most_items(self, rows: int) -> int:
+        ragged = ceil_div(rows * self.stride, self.tile) + min(rows, MAX_SPANS) - 1
+        return min(ragged, rows * ceil_div(self.stride, self.tile)) - 1 + self.enough
+
+    def work(self, spans: Sequence[Span], at: int) -> list[int]:
+        """The work list that will stand `at` words into the batch: the number of items, and where
+        they start; the first tile of each of `MAX_SPANS`; the first item of each tile, and one
+        more; the items, each a span, a first query, and a range of entries."""
+        first_tiles = [0] * MAX_SPANS
+        tiles: list[tuple[int, int, int, int]] = []
+        stride, total = self.stride, 0
+        for index, span in enumerate(spans):
+            first_tiles[index], queries = len(tiles), len(span.tokens) * stride
+            for query in range(0, queries, self.tile):
+                last = span.start + (min(query + self.tile, queries) - 1) // stride
+                oldest = span.start + query // stride + 1 - self.window if self.window else 0
+                begin = max(oldest, 0) // PAGE_ENTRIES * PAGE_ENTRIES
+                end = (last + 1) // self.every
+                if self.reach != "causal":
+                    end = max(span.start + len(span.tokens) * (self.reach == "span"), begin)
+                if self.chosen:
+                    begin, end = 0, self.chosen
+                tiles.append((index, query, begin, end))
+                total += end - begin
+        # Each tile may end in a short item, so aim low enough that all still run at once.
+        items = max(self.enough + 1 - len(tiles), ceil_div(self.enough, 2))
+        length = round_up(max(ceil_div(total, items), 1), PAGE_ENTRIES)
+        first_items: list[int] = []
+        words: list[int] = []
+        for index, query, begin, end in tiles:
+            first_items.append(len(words) // 4)
+            for start in range(begin, max(end, begin + 1), length):
+                words += index, query, start, min(start + length, end)
+        count = len(words) // 4
+        return [count, at + 3 + MAX_SPANS + len(tiles), *first_tiles, *first_items, count, *words]

@@ -1,0 +1,114 @@
+"""Made-up steps on a filled cache, in which a backend can time its kernels."""
+
+from collections.abc import Mapping, Sequence
+from typing import TypeVar, cast
+
+import numpy as np
+from attrs import frozen
+
+from magnitude.api.gpu.memory import Group
+from magnitude.api.gpu.programs import Program, Programs
+from magnitude.api.gpu.sizes import ceil_div
+from magnitude.graph.graph import Graph
+from magnitude.graph.state import Paged, Recurrent, Retention, Window
+from magnitude.interfaces.executor import Executor, PageTable, SegmentPlan, Span
+from magnitude.interfaces.tuner import Choice
+
+DEPTH = 32768
+_Program = TypeVar("_Program", bound=Program)
+
+
+@frozen
+class Workload:
+    name: str
+    sequences: int
+    tokens: int
+    """New ones, for each sequence."""
+
+    def parts(self, programs: Programs[_Program]) -> list[tuple[_Program, int]]:
+        """Its body and its tail, and the rows of each."""
+        rows, outputs = self.sequences * self.tokens, self.sequences
+        return [(programs.body(rows), rows), (programs.tail(outputs), outputs)]
+
+
+def choices_near(space: Mapping[str, Sequence[int]], *bases: Choice) -> list[Choice]:
+    """What a tuner is likely to try next. Compiling takes longer than timing, so spare cores can
+    start on these."""
+    return [{**base, name: value} for base in bases for name in space for value in space[name]]
+
+
+class Rehearsal:
+    def __init__(self, graph: Graph, groups: Sequence[Group], max_rows: int, memory: int) -> None:
+        """The cache is as deep as `memory` bytes allow."""
+        self._token_limit, self._groups, self._max_rows = graph.token_limit, groups, max_rows
+        self._fed = graph.fed
+        prefill = Workload("prefill", 1, min(max_rows, graph.context))
+        wanted = Workload("decode", 1, 1), Workload("batch", 16, 1), prefill
+        self.workloads = [w for w in wanted if self._bytes(max_rows, w.sequences) <= memory]
+        most = max((workload.sequences for workload in self.workloads), default=1)
+        self._depth = DEPTH
+        while self._depth > max_rows and (
+            self._depth >= graph.context or self._bytes(self._depth, most) > memory
+        ):
+            self._depth //= 2
+        self._pages = [self._page_count(group.retention, self._depth, most) for group in groups]
+
+    def fill(self, executor: Executor) -> None:
+        """One step is really run, and its pages are copied to make the cache longer."""
+        rows = self._max_rows
+        for pool, count in zip(executor.pools, self._pages, strict=True):
+            for page in range(count):
+                pool.commit(page)
+            if isinstance(kind := pool.retention, Paged) and kind.page_tokens > rows:
+                pool.write(0, bytes(pool.page_bytes))  # the step fills only a part of it
+        tokens = np.random.default_rng(0).integers(self._token_limit, size=rows)
+        if self._fed:  # An executor keeps these rows for the made-up steps too.
+            fed = np.random.default_rng(0).standard_normal((rows, self._fed.width), np.float32)
+            cast(SegmentPlan, executor).feed(fed)
+        executor.run(
+            [Span(tokens.tolist(), 0, 0, [PageTable(range(count)) for count in self._pages])]
+        )
+        for pool, count in zip(executor.pools, self._pages, strict=True):
+            kind = pool.retention
+            filled = 1 if isinstance(kind, Recurrent) else max(rows // kind.page_tokens, 1)
+            for page in range(filled, count):
+                pool.copy(page % filled, page)
+
+    def spans(self, workload: Workload) -> list[Span]:
+        """Sequences divide the cache, and each ends in a page of its own."""
+        count, depth = workload.tokens, self._depth
+        start = depth // workload.sequences if count == 1 else min(depth, 2 * self._max_rows)
+        random, spans = np.random.default_rng(1), []
+        for index in range(workload.sequences):
+            tables = []
+            for group, pages in zip(self._groups, self._pages, strict=True):
+                if isinstance(kind := group.retention, Recurrent):
+                    tables.append(PageTable([index + 1]))
+                    continue
+                oldest = max(start + 1 - kind.tokens, 0) if isinstance(kind, Window) else 0
+                first = oldest // kind.page_tokens
+                length = ceil_div(start + count, kind.page_tokens) - first
+                tables.append(
+                    PageTable([(index * length + i) % pages for i in range(length)], first)
+                )
+            tokens = random.integers(self._token_limit, size=count).tolist()
+            spans.append(Span(tokens, start, 1, tables))
+        return spans
+
+    def rewind(self, executor: Executor, workload: Workload) -> None:
+        """Undo what earlier steps did to recurrent state, so that results can be compared."""
+        for pool in executor.pools:
+            for index in range(workload.sequences * isinstance(pool.retention, Recurrent)):
+                pool.copy(0, index + 1)
+
+    def _bytes(self, depth: int, sequences: int) -> int:
+        return sum(
+            group.page_bytes * self._page_count(group.retention, depth, sequences)
+            for group in self._groups
+        )
+
+    def _page_count(self, kind: Retention, depth: int, sequences: int) -> int:
+        if isinstance(kind, Recurrent):
+            return 1 + sequences
+        kept = (min(depth, kind.tokens) if isinstance(kind, Window) else depth) + self._max_rows
+        return ceil_div(kept, kind.page_tokens) + sequences

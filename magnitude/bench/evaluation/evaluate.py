@@ -1,0 +1,136 @@
+"""Loads a model beside its 16-bit baseline, and measures both on the same tokens."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from importlib.metadata import version
+from itertools import cycle, islice, pairwise, product
+
+from attrs import evolve, frozen
+
+from magnitude.bench.evaluation import summary
+from magnitude.bench.evaluation.retrieval import Asked, Examiner
+from magnitude.bench.evaluation.tasks import DEPTHS, FILLER, TASKS, questions
+from magnitude.catalog.resolve import open_checkpoint
+from magnitude.checkpoint.tokenizer import Tokenizer
+from magnitude.checkpoint.weights import is_quantized
+from magnitude.engine.core import EngineCore
+from magnitude.engine.model import LoadedModel
+from magnitude.errors import CheckpointError, OptionError
+from magnitude.interfaces.registry import installed
+from magnitude.loader.load import load_model
+from magnitude.loader.options import EngineOptions
+from magnitude.loader.tuning.divergence import Scored, score_steps
+from magnitude.loader.tuning.kv_auto import SAMPLE
+from magnitude.utils.log import notice, progress
+
+_MOST_CHARACTERS_A_TOKEN = 16
+
+
+@frozen(kw_only=True)
+class Exam:
+    text: str | None
+    lengths: Sequence[int]
+    """Ascending."""
+    tasks: Sequence[str]
+    samples: int
+    seed: int
+
+
+@frozen(kw_only=True)
+class Evaluation:
+    version: str
+    model: str
+    settings: Mapping[str, str | int]
+    baseline: str
+    baseline_settings: Mapping[str, str | int]
+    seed: int
+    divergence: Sequence[summary.Divergence]
+    retrieval: Sequence[summary.Retrieval]
+
+
+def evaluate(name: str, baseline_name: str, options: EngineOptions, exam: Exam) -> Evaluation:
+    if unknown := [task for task in exam.tasks if task not in TASKS]:
+        raise OptionError(f"there is no task {unknown[0]!r}: choose from {', '.join(TASKS)}")
+    opened, opened_baseline = open_checkpoint(name), open_checkpoint(baseline_name)
+    if is_quantized(opened_baseline, installed().formats):
+        notice(f"The baseline {opened_baseline.name} has quantized weights, and a 16-bit cache.")
+    options = evolve(options, context=exam.lengths[-1], draft="none")
+    with ExitStack() as running, ExitStack() as loaded:
+        loaded.callback((model := load_model(opened, options)).close)
+        exact = evolve(options, kv="f16", quantize="none")
+        loaded.callback((baseline := load_model(opened_baseline, exact)).close)
+        text = exam.text or SAMPLE.read_text("utf-8")
+        tokenizer, tokens = _tokens(model, baseline, text, exam.lengths[-1])
+        divergences = list(_divergences(model, baseline, tokens, exam.lengths))
+        loaded.pop_all()  # From here on, the runners own them.
+        core, other = (running.enter_context(EngineCore(each)) for each in (model, baseline))
+        haystack = _haystack(tokenizer, exam.text or FILLER, exam.lengths[-1])
+        answers = _answers(Examiner(core, other, tokenizer, haystack), exam)
+    return Evaluation(
+        version=version("magnitude-engine"),
+        model=model.name,
+        settings=dict(model.settings),
+        baseline=baseline.name,
+        baseline_settings=dict(baseline.settings),
+        seed=exam.seed,
+        divergence=divergences,
+        retrieval=list(_retrievals(answers)),
+    )
+
+
+def _tokens(
+    model: LoadedModel, baseline: LoadedModel, text: str, most: int
+) -> tuple[Tokenizer, list[int]]:
+    if not (model.tokenizer and baseline.tokenizer):
+        raise CheckpointError(f"{(baseline if model.tokenizer else model).name} has no tokenizer")
+    text = text[: _MOST_CHARACTERS_A_TOKEN * most]
+    tokens, others = (
+        each.encode(text, parse_special=False)[:most]
+        for each in (model.tokenizer, baseline.tokenizer)
+    )
+    if tokens != others or model.vocabulary != baseline.vocabulary:
+        raise OptionError(f"{baseline.name} is no baseline for {model.name}: their tokens differ")
+    if len(tokens) < 2:
+        raise OptionError("the text must have at least 2 tokens")
+    return baseline.tokenizer, tokens
+
+
+def _haystack(tokenizer: Tokenizer, text: str, length: int) -> list[int]:
+    """The text on one line, repeated if it is short."""
+    words = " ".join(text[: _MOST_CHARACTERS_A_TOKEN * length].split())
+    tokens = tokenizer.encode(f" {words}", add_special=False, parse_special=False)
+    return list(islice(cycle(tokens), length))
+
+
+def _divergences(
+    model: LoadedModel, baseline: LoadedModel, tokens: Sequence[int], lengths: Sequence[int]
+) -> Iterator[summary.Divergence]:
+    """Between each two lengths, and last over the whole text."""
+    scored: list[Scored] = []
+    with progress(f"Comparing {len(tokens)} tokens", len(tokens)) as advance:
+        for step in score_steps(model.executor, baseline.executor, tokens):
+            scored += step
+            advance(len(step))
+    if cuts := [length for length in lengths if length < len(tokens) - 1]:
+        yield from (summary.divergence(scored, *band) for band in pairwise([0, *cuts, len(tokens)]))
+    yield summary.divergence(scored, 0, len(tokens))
+
+
+def _answers(examiner: Examiner, exam: Exam) -> dict[tuple[str, int], list[Asked]]:
+    answers: dict[tuple[str, int], list[Asked]] = {}
+    for task, length in product(exam.tasks, exam.lengths) if exam.samples else ():
+        with progress(f"Asking {task} at {length} tokens", exam.samples) as advance:
+            for together in questions(task, length, exam.samples, exam.seed):
+                answers.setdefault((task, length), []).extend(examiner.ask(together, length))
+                advance(len(together))
+    return answers
+
+
+def _retrievals(answers: Mapping[tuple[str, int], Sequence[Asked]]) -> Iterator[summary.Retrieval]:
+    for (task, length), asked in answers.items():
+        yield summary.retrieval(asked, task, length)
+        for depth in DEPTHS:
+            if there := [each for each in asked if each.depth == depth]:
+                yield summary.retrieval(there, task, length, depth)
+    if answers:
+        yield summary.retrieval([each for asked in answers.values() for each in asked], None, None)

@@ -1,0 +1,142 @@
+"""Runs every workload on every server, the servers taking turns."""
+
+import datetime
+import hashlib
+import platform
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+from itertools import product
+
+import psutil
+from attrs import asdict, evolve, frozen
+
+from magnitude.bench.serving.client import Client
+from magnitude.bench.serving.result import Comparison, Entrant, Measured, Spread
+from magnitude.bench.serving.servers import OFF, ON, UNSTATED, Server, named_server, own_server
+from magnitude.bench.serving.workloads import WORKLOADS, Figures, Sizes, Workloads
+from magnitude.catalog.resolve import open_checkpoint
+from magnitude.errors import CheckpointError, OptionError
+from magnitude.loader.options import EngineOptions
+from magnitude.utils.log import progress
+
+_GREETING = [{"role": "user", "content": "Count from one to twenty."}]
+_SECRET = re.compile(r"key|secret|password|credential|auth|token\b|://.*@", re.IGNORECASE)
+
+
+@frozen(kw_only=True)
+class Programme:
+    tasks: Sequence[str]
+    contexts: Sequence[int]
+    rounds: int
+    sizes: Sizes
+    speculation: Sequence[str]
+    """How Magnitude runs: a server for each."""
+
+
+def compare(
+    model: str, options: EngineOptions, text: str, against: Sequence[str], programme: Programme
+) -> Comparison:
+    others = list(map(named_server, against))
+    _check(programme, others)
+    checkpoint = open_checkpoint(model)
+    if not (tokenizer := checkpoint.load_tokenizer()):
+        raise CheckpointError(f"{checkpoint.name} has no tokenizer, so it cannot chat")
+    workloads = Workloads(text, tokenizer, programme.sizes, programme.contexts[-1])
+    with ExitStack() as running:
+        # The others come first, so that a wrong address fails before a model loads.
+        clients = [running.enter_context(closing(Client(server))) for server in others]
+        entrants = {client: _warmed_up(client) for client in clients}
+        drafts = {OFF: "none", ON: "auto" if options.draft == "none" else options.draft}
+        for mode in programme.speculation:
+            server = running.enter_context(own_server(model, evolve(options, draft=drafts[mode])))
+            client = running.enter_context(closing(Client(server)))
+            entrants[client] = _warmed_up(client)
+        clients = sorted(entrants, key=_place)
+        results = _rounds(clients, workloads, programme)
+    return Comparison(
+        model=checkpoint.name,
+        date=datetime.date.today().isoformat(),
+        computer={
+            "system": platform.platform(),
+            "cores": psutil.cpu_count(logical=False),
+            "memory_bytes": psutil.virtual_memory().total,
+        },
+        settings={
+            "rounds": programme.rounds,
+            **asdict(programme.sizes),
+            "text_sha256": hashlib.sha256(text.encode()).hexdigest(),
+        },
+        servers=[entrants[client] for client in clients],
+        results=results,
+    )
+
+
+def _check(programme: Programme, others: Sequence[Server]) -> None:
+    if not programme.tasks or not set(programme.tasks) <= set(WORKLOADS):
+        raise OptionError(f"--tasks must be some of {', '.join(WORKLOADS)}")
+    if not programme.speculation or not set(programme.speculation) <= {ON, OFF}:
+        raise OptionError("--speculation must be off, on or off,on")
+    if programme.sizes.generate < 1:
+        raise OptionError("--generate must be at least 1 with --text")
+    own = (f"Magnitude, speculation {mode}" for mode in programme.speculation)
+    ((label, count),) = Counter([*own, *(server.label for server in others)]).most_common(1)
+    if count > 1:
+        raise OptionError(f"two servers are called {label}: add ,name=NAME to --against")
+
+
+def _place(client: Client) -> tuple[int, bool]:
+    server = client.server
+    return (OFF, ON, UNSTATED).index(server.speculation), server.version is None
+
+
+def _warmed_up(client: Client) -> Entrant:
+    server, reply = client.server, client.chat(_GREETING, 0, 32, 0)
+    return Entrant(
+        label=server.label,
+        name=server.name,
+        speculation=server.speculation,
+        version=server.version or client.version() or reply.fingerprint,
+        settings=server.settings or _settings(server),
+    )
+
+
+def _settings(server: Server) -> dict[str, str | int]:
+    """The result is meant to be published, so whatever looks like a secret is left out."""
+    settings: dict[str, str | int] = {"model": server.remote.model, "url": server.remote.url}
+    with suppress(psutil.Error):
+        if words := server.process and server.process.cmdline():
+            befores = ["", *words]
+            settings["command"] = " ".join(
+                "..."
+                if _SECRET.search(word) or _SECRET.search(before) or before == "-hft"
+                else word
+                for before, word in zip(befores, words, strict=False)
+            )
+    return settings
+
+
+def _rounds(
+    clients: Sequence[Client], workloads: Workloads, programme: Programme
+) -> list[Measured]:
+    """A computer's speed drifts, so the servers run each workload back to back, and the order
+    turns round each time."""
+    runs: dict[tuple[str, int, Client], list[Figures]] = defaultdict(list)
+    cases = list(product(programme.tasks, programme.contexts))
+    for turn in range(programme.rounds):
+        with progress(f"Round {turn + 1} of {programme.rounds}", len(cases) * len(clients)) as step:
+            for task, context in cases:
+                run = WORKLOADS[task](workloads, context)
+                for client in reversed(clients) if turn % 2 else clients:
+                    runs[task, context, client].append(run(client))
+                    step(1)
+    return [
+        Measured(
+            task=task,
+            context=context,
+            server=client.server.label,
+            figures={name: Spread.of([each[name] for each in rounds]) for name in rounds[0]},
+        )
+        for (task, context, client), rounds in runs.items()
+    ]

@@ -1,0 +1,1 @@
+"""Constrained decoding: a reply's grammar, enforced by llguidance."""

@@ -1,0 +1,1 @@
+"""Reads JSON schemas, and validates values against them."""

@@ -1,0 +1,1 @@
+"""Reads OpenAI-style messages and tools into a `Conversation`."""

@@ -1,0 +1,1 @@
+"""Parses reasoning and tool calls while they are generated."""

@@ -1,0 +1,71 @@
+"""Tokenizes rendered prompts, remembering the messages that each later turn repeats."""
+
+import hashlib
+import re
+import threading
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+from magnitude.chat.prompt.control_tokens import ControlTokens, any_of
+
+_MAX_CACHED_BYTES = 16_000_000
+_ENTRY_BYTES = 250
+
+
+class PromptEncoder:
+    """Safe to share between threads."""
+
+    def __init__(self, control: ControlTokens) -> None:
+        self._control = control
+        self._cut = re.compile(any_of(control.dividers))
+        self._lock = threading.Lock()
+        self._cache: OrderedDict[bytes, array[int]] = OrderedDict()
+        self._cached_bytes = 0
+
+    def divide(self, rendered: str) -> list[str]:
+        """Into pieces whose tokens, joined, are those of the whole."""
+        cuts = [0, *(found.start() for found in self._cut.finditer(rendered)), len(rendered)]
+        return [rendered[start:end] for start, end in pairwise(cuts) if start < end]
+
+    def encode(self, pieces: Iterable[str], places: Iterable[int]) -> tuple[list[int], list[int]]:
+        """The tokens, and how many of them come before each of these offsets in the text."""
+        tokens: list[int] = []
+        counts: list[int] = []
+        waiting, start = sorted(places), 0
+        for piece in pieces:
+            encoded = self._encode(piece)
+            while waiting and waiting[0] < start + len(piece):
+                before = self._encode(piece[: waiting.pop(0) - start])
+                counts.append(len(tokens) + shared_length(before, encoded))
+            tokens += encoded
+            start += len(piece)
+        return tokens, counts + [len(tokens)] * len(waiting)
+
+    def _encode(self, piece: str) -> "array[int]":
+        key = hashlib.blake2b(piece.encode(errors="surrogatepass"), digest_size=16).digest()
+        with self._lock:
+            if key in self._cache:
+                self._cache.move_to_end(key)
+                return self._cache[key]
+        tokens = array("i", self._control.encode(piece))
+        with self._lock:
+            if self._cache.setdefault(key, tokens) is tokens:
+                self._cached_bytes += _size(tokens)
+            while self._cached_bytes > _MAX_CACHED_BYTES:
+                self._cached_bytes -= _size(self._cache.popitem(last=False)[1])
+        return tokens
+
+
+def _size(tokens: "array[int]") -> int:
+    return _ENTRY_BYTES + tokens.itemsize * len(tokens)
+
+
+def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
+    """Of the prefix that both have."""
+    low, high = 0, min(len(one), len(other))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if one[low:middle] == other[low:middle] else (low, middle - 1)
+    return low

@@ -1,0 +1,119 @@
+"""Settles how a model writes its replies: as its plugin declares, or else as its template shows."""
+
+import json
+import re
+from collections.abc import Collection
+from typing import Literal
+
+from attrs import evolve, frozen
+
+from magnitude.chat.conversation import Tool
+from magnitude.chat.expectation import Expectation
+from magnitude.chat.messages.replies import gather
+from magnitude.chat.parsing.parser import ReplyParser
+from magnitude.chat.syntax import GENERIC, SPACE, Calls, Section
+from magnitude.chat.template import probes
+from magnitude.chat.template.derivation import Derivation
+from magnitude.chat.template.dialect import Dialect
+from magnitude.interfaces.architecture import ANY, THINK_TAGS, Architecture, CallSyntax
+
+_TRIAL = {"count": 12, "items": ["a b", {"deep": True}], "text": "a <b> & c"}
+_TRIAL_SCHEMA = {"properties": {"count": {"type": "integer"}, "text": {"type": "string"}}}
+
+
+@frozen(kw_only=True)
+class ReplySyntax:
+    origin: Literal["plugin", "template", "generic"]
+    """Where `calls` comes from."""
+    calls: CallSyntax
+    after_text: CallSyntax
+    """The same, unless the template starts calls otherwise once there is an answer."""
+    others: tuple[CallSyntax, ...]
+    """Those that a reply may drift into."""
+    reasoning: str | None
+    answer: str | None
+    turn_ends: frozenset[str]
+    taught: bool
+    """Whether the template shows the model `calls`, in its tool text or in past replies."""
+
+    @property
+    def all_calls(self) -> list[CallSyntax]:
+        return list(dict.fromkeys([self.calls, self.after_text, *self.others]))
+
+    @property
+    def remark(self) -> str | None:
+        """For a user whose model may not know the format that it is asked to call tools in."""
+        if self.taught:
+            return None
+        return (
+            "no call syntax could be learned from its chat template, so the generic format is used."
+        )
+
+    @property
+    def example(self) -> str:
+        return Calls(self.calls).write([("TOOL_NAME", {"ARGUMENT": "VALUE"})]).replace(ANY, "0")
+
+    @property
+    def fixed_text(self) -> str:
+        """All that replies may use."""
+        parts = [self.reasoning, self.answer, THINK_TAGS]
+        for each in self.all_calls:
+            parts += [each.call, each.group, each.separator, each.quote]
+            parts += [each.argument, each.json_argument, each.markup_argument]
+        return "\n".join(filter(None, parts))
+
+
+def reply_syntax(
+    dialect: Dialect,
+    architecture: Architecture | None,
+    tokens: Collection[str],
+    stops: Collection[str],
+) -> ReplySyntax:
+    """`tokens` are the spellings of the control tokens, and `stops` those that end a reply."""
+    derived = Derivation(dialect, tokens, stops)
+    declared = architecture.calls if architecture else ()
+    pattern = architecture.reasoning if architecture else THINK_TAGS
+    holds = pattern != THINK_TAGS and Section(pattern).closing.words[0] in dialect.source
+    taught = Calls(GENERIC).start.words[0] in dialect.attempt([probes.ASK])
+    syntax = ReplySyntax(
+        origin="generic",
+        calls=GENERIC,
+        after_text=GENERIC,
+        others=(*declared, GENERIC),
+        reasoning=pattern if holds else derived.reasoning,
+        answer=derived.answer,
+        turn_ends=frozenset(),
+        taught=taught and not dialect.writes_calls,
+    )
+    if dialect.writes_calls:
+        written = "".join(dialect.attempt(dialect.exchange("", 1)).split())
+        call = [(probes.NAMES[0], probes.ARGUMENTS)]
+        if own := next((s for s in declared if _shown(Calls(s).write(call), written)), None):
+            syntax = evolve(syntax, origin="plugin", calls=own, after_text=own, taught=True)
+        elif (own := derived.calls()) and _reads_back(own, derived, dialect):
+            later = derived.calls(probes.TEXT) or own
+            if Calls(later).start.words == Calls(own).start.words:
+                own = later  # It also has the white space that follows an answer.
+            syntax = evolve(syntax, origin="template", calls=own, after_text=later, taught=True)
+    # Some families also end their reasoning with the tag that ends a turn.
+    inner = [syntax.reasoning or "", *(Calls(each).start.text for each in syntax.all_calls)]
+    ends = {tag for tag in derived.turn_ends if not any(tag in text for text in inner)}
+    if derived.answer_end not in ("", *ends):
+        syntax = evolve(syntax, answer=f"{syntax.answer or '$text'}{derived.answer_end}")
+    return evolve(syntax, turn_ends=frozenset(ends))
+
+
+def _shown(call: str, written: str) -> bool:
+    pattern = re.escape("".join(call.split())).replace(re.escape(ANY), r"[\w.-]*")
+    return re.search(pattern, written) is not None
+
+
+def _reads_back(syntax: CallSyntax, derived: Derivation, dialect: Dialect) -> bool:
+    """A pattern can fit simple calls and still miss how the template writes other values."""
+    names = probes.NAMES[: 2 if dialect.several_calls else 1]
+    tools = {name: Tool(name, parameters=_TRIAL_SCHEMA) for name in names}
+    parser = ReplyParser(Expectation(syntaxes=[Calls(syntax)], tools=tools))
+    parts = parser.feed(derived.reply("", len(names), _TRIAL).rstrip(SPACE)) + parser.finish(False)
+    calls = [] if parser.unfinished else gather(parts).tool_calls
+    found = [(call.name, json.loads(call.arguments)) for call in calls]
+    return found == [(name, _TRIAL) for name in names]

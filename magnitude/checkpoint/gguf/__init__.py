@@ -1,0 +1,1 @@
+"""Reads GGUF files, and rebuilds their tokenizers."""

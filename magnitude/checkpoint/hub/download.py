@@ -1,0 +1,119 @@
+"""Downloading the files of one model from the Hugging Face hub."""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from magnitude.checkpoint import layout
+from magnitude.checkpoint.files import DataFile
+from magnitude.checkpoint.hub.cache import cache_root, cached_entry, lacks_settings
+from magnitude.checkpoint.hub.repository import CONNECTIONS, Repository
+from magnitude.checkpoint.hub.variants import candidates, choose, names_exactly
+from magnitude.checkpoint.safetensors.reader import current_entry, weight_names
+from magnitude.errors import CheckpointError
+from magnitude.utils.log import notice, progress, size_text
+
+
+def fetch(repo: str, quant: str | None) -> Path:
+    """The local file to open for a repository, downloading whatever the cache lacks."""
+    entry = cached_entry(repo, quant)
+    if entry is None:
+        entry = Download(repo, quant).run()
+    elif lacks_settings(entry):
+        try:
+            entry = Download(repo, quant).run()
+        except CheckpointError as error:
+            _notice_incomplete(repo, error)
+    if quant is None and entry.suffix.lower() == ".gguf":
+        notice(f"Using {entry.name}; {repo}:QUANT chooses another")
+    elif quant and not names_exactly(quant, entry.name):
+        notice(f"Using {entry.name} for {quant}; a file's whole name chooses another")
+    return entry
+
+
+def peek(repo: str, quant: str | None) -> tuple[Path, Mapping[Path, DataFile]]:
+    """Like `fetch`, but weights that the cache lacks stay on the hub, and come back as files."""
+    cached = cached_entry(repo, quant)
+    if cached and not lacks_settings(cached):
+        return cached, {}
+    try:
+        remote = Repository(repo)
+        entry, weights = locate(remote, quant)
+    except CheckpointError as error:
+        if cached is None:
+            raise
+        _notice_incomplete(repo, error)
+        return cached, {}
+    return entry, remote_files(remote, weights)
+
+
+def remote_files(remote: Repository, names: Sequence[str]) -> Mapping[Path, DataFile]:
+    """Those that the cache lacks."""
+    with ThreadPoolExecutor(CONNECTIONS) as pool:
+        return {file.path: file for file in pool.map(remote.file, remote.absent(names))}
+
+
+class Download:
+    """Making one fetches a model's settings, and learns what its weights still need."""
+
+    def __init__(self, repo: str, quant: str | None) -> None:
+        self._remote = Repository(repo)
+        self._entry, weights = locate(self._remote, quant)
+        self._transfers = self._remote.transfers(weights)
+        self.remaining = sum(transfer.remaining for transfer in self._transfers)
+
+    def run(self) -> Path:
+        """The file to open."""
+        repo = self._remote.repo
+        if self.remaining:
+            check_space(repo, self.remaining)
+            notice(f"Downloading {repo} ({size_text(self.remaining)}) to {cache_root()}")
+            with progress(f"Downloading {self._entry.name}", self.remaining) as advance:
+                self._remote.download(self._transfers, advance)
+        else:
+            self._remote.download(self._transfers)
+        self._remote.settle()
+        return self._entry
+
+
+def check_space(what: str, needed: int) -> None:
+    root = cache_root()
+    free = shutil.disk_usage(next(path for path in (root, *root.parents) if path.exists())).free
+    if needed > free:
+        raise CheckpointError(
+            f"not enough disk space for {what}: {size_text(needed)} to download, but "
+            f"{size_text(free)} free in {root}. `magnitude remove` deletes a model, and HF_HOME "
+            "chooses another folder."
+        )
+
+
+def _notice_incomplete(repo: str, error: CheckpointError) -> None:
+    notice(f"Using the cached copy of {repo}, which may lack tokenizer files: {error}")
+
+
+def locate(remote: Repository, quant: str | None) -> tuple[Path, list[str]]:
+    """The file to open, and the names of the weights. Downloads the settings."""
+    repo, names = remote.repo, remote.sizes
+    models = candidates(names, quant)
+    wants_gguf = models and (quant or layout.CONFIG not in names)
+    entry = None if wants_gguf else layout.safetensors_entry(names, repo)
+    if entry is None:
+        if not models:
+            raise layout.no_model(names, repo)
+        entry = choose(repo, models, quant)
+        return remote.snapshot / entry, remote.checked(layout.shard_names(entry))
+    if quant:
+        raise CheckpointError(
+            f"{repo} has no GGUF files for :{quant} to choose from. "
+            "Leave that out; --quantize converts the weights as they load."
+        )
+    if layout.CONFIG not in names:
+        raise CheckpointError(f"{repo} has no {layout.CONFIG}, which safetensors weights need")
+    # Settings come first, so that whole weights in the cache mean a whole model.
+    settings = [*layout.SETTINGS, layout.INDEX, *layout.UNREAD_WEIGHTS]
+    if "tokenizer.json" not in names:
+        settings += layout.OTHER_TOKENIZERS  # so that loading can say what is wrong
+    remote.download(remote.transfers([name for name in settings if name in names]))
+    path = current_entry(remote.snapshot / entry, names)
+    return path, remote.checked(weight_names(path))

@@ -1,0 +1,104 @@
+"""The newest revision of a repository on the Hugging Face hub."""
+
+import os
+import re
+import tempfile
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from magnitude.checkpoint import layout
+from magnitude.checkpoint.files import DataFile
+from magnitude.checkpoint.hub.cache import main_commit, repo_folder
+from magnitude.checkpoint.hub.errors import hub_errors
+from magnitude.checkpoint.hub.record import Record
+from magnitude.checkpoint.hub.remote_file import HubFile, fetch_range
+from magnitude.checkpoint.hub.transfer import Transfer
+from magnitude.errors import CheckpointError
+from magnitude.utils.storage import digest
+
+CONNECTIONS = 8
+"""For small requests: a model may have hundreds of shards."""
+_LISTING_SECONDS = 30
+
+
+class Repository:
+    def __init__(self, repo: str) -> None:
+        from huggingface_hub import HfApi
+
+        with hub_errors(repo):
+            info = HfApi().model_info(repo, files_metadata=True, timeout=_LISTING_SECONDS)
+        if not re.fullmatch("[0-9a-f]{1,64}", info.sha or ""):
+            raise CheckpointError(f"the hub names no revision of {repo}. Try again later.")
+        self.repo = repo
+        self.commit = str(info.sha)
+        self.card = vars(info.card_data) if info.card_data else {}
+        """The metadata at the top of its README, unvalidated."""
+        self._folder = repo_folder(repo)
+        self.snapshot = self._folder / "snapshots" / self.commit
+        self.sizes = {
+            file.rfilename: file.size or 0
+            for file in info.siblings or ()
+            if layout.stays_inside(file.rfilename)
+        }
+
+    def checked(self, shards: list[str]) -> list[str]:
+        if absent := [name for name in shards if name not in self.sizes]:
+            raise CheckpointError(f"{self.repo} lacks some shards: {layout.listing(absent, 3)}")
+        return shards
+
+    def size(self, name: str) -> int:
+        return self.sizes[name] or self._transfer(name).size  # some mirrors list no sizes
+
+    def file(self, name: str) -> DataFile:
+        def fetch(start: int, stop: int) -> bytes:
+            with hub_errors(self.repo):
+                return fetch_range(self._url(name), start, stop)
+
+        file = HubFile(self.snapshot / name, self.size(name), 0, 0, fetch)
+        file.refuse_impostor()  # which fetches the start of its header
+        return file
+
+    def absent(self, names: Sequence[str]) -> list[str]:
+        return [name for name in names if not os.path.exists(self.snapshot / name)]
+
+    def transfers(self, names: Sequence[str]) -> list[Transfer]:
+        """For those that the cache lacks."""
+        with ThreadPoolExecutor(CONNECTIONS) as pool:
+            return list(pool.map(self._transfer, self.absent(names)))
+
+    def download(
+        self, transfers: Sequence[Transfer], advance: Callable[[float], None] = lambda _: None
+    ) -> None:
+        with hub_errors(self.repo):
+            for transfer in transfers:
+                transfer.run(advance)
+
+    def settle(self) -> None:
+        """Let this revision be found offline. What another program takes for `main` stays so."""
+        record, main = Record(self._folder), self._folder / "refs" / "main"
+        with hub_errors(self.repo):
+            record.settle(self.commit)
+            if not main_commit(self._folder) or record.owns(main):
+                with tempfile.TemporaryDirectory(dir=record.folder) as folder:
+                    (scratch := Path(folder) / "main").write_text(self.commit, "ascii")
+                    record.place(scratch, main)
+
+    def _url(self, name: str) -> str:
+        from huggingface_hub import hf_hub_url
+
+        return hf_hub_url(self.repo, name, revision=self.commit)
+
+    def _transfer(self, name: str) -> Transfer:
+        from huggingface_hub import constants, get_hf_file_metadata
+
+        timeout = max(_LISTING_SECONDS, constants.HF_HUB_DOWNLOAD_TIMEOUT)
+        with hub_errors(self.repo):
+            found = get_hf_file_metadata(self._url(name), timeout=timeout)
+        size = self.sizes[name] or found.size
+        if size is None:
+            raise CheckpointError(f"the hub gives no size for {name} of {self.repo}")
+        etag = found.etag or ""
+        if not re.fullmatch(r"[0-9a-f]{8,64}", etag):  # It becomes a file's name.
+            etag = digest(self.commit, name)
+        return Transfer(self._folder, self.commit, name, self._url(name), size, etag)

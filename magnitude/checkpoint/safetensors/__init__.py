@@ -1,0 +1,1 @@
+"""Reads folders of safetensors weights and JSON settings."""

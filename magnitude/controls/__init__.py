@@ -1,1 +1,0 @@
-"""What the operator switches on for a running server. Every start imports `contracts`."""

@@ -1,0 +1,240 @@
+"""Where each sequence starts from, and at which lengths it leaves snapshots for others."""
+
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from enum import Enum, auto
+from itertools import pairwise
+
+from attrs import define, field
+
+from magnitude.engine.sequence import TokenSequence
+from magnitude.errors import InsufficientMemoryError
+from magnitude.kvcache.block_hashes import Hashes
+from magnitude.kvcache.prefix_cache import MIN_TOKENS, SPARE_SPACING, Match, PrefixCache
+from magnitude.kvcache.radix_tree import Tokens, as_tokens, common_length
+from magnitude.kvcache.state import SequenceState, Snapshot
+
+_LOADED_PER_STEP = 16 << 20
+
+
+class _Stop(Enum):
+    SPARE = auto()
+    BOUNDARY = auto()
+    BRANCH = auto()
+
+
+@define
+class _Notes:
+    prompt: Tokens
+    """The tokens that could come from the cache."""
+    reply_start: int
+    marks: Sequence[int]
+    """Where its messages end, and where the same request would resume."""
+    stops: dict[int, _Stop] = field(factory=dict)
+    """The lengths still ahead at which a step must end, for a snapshot."""
+    leader: tuple[TokenSequence, int] | None = None
+    """A running sequence that is computing this one's start, and how much of it."""
+    tried_disk: bool = False
+    hashes: Hashes | None = None
+    """Of `prompt`. A waiting sequence looks at the disk before every step."""
+
+
+class Sharing:
+    """The scheduler's way to the prefix cache. Call it only between steps."""
+
+    def __init__(self, cache: PrefixCache) -> None:
+        self.cache = cache
+        self._store = cache.store
+        self._notes: dict[TokenSequence, _Notes] = {}
+        self._loading: tuple[TokenSequence, Generator[int, None, Snapshot | None]] | None = None
+        self._next_page_bytes = 0
+
+    def arrive(self, sequence: TokenSequence) -> None:
+        if sequence.boundaries is not None:
+            prompt = as_tokens(sequence.tokens[: sequence.wanted])
+            reply_start = max(sequence.boundaries, default=sequence.wanted)
+            self._notes[sequence] = _Notes(
+                prompt, reply_start, (*sequence.boundaries, sequence.wanted)
+            )
+            self.cache.match(prompt)  # Now its prefix is the last to be evicted while it waits.
+
+    def find(self, sequence: TokenSequence, running: Iterable[TokenSequence]) -> Match | None:
+        """The best start for a waiting sequence, or None while a better one is on its way."""
+        notes = self._notes.get(sequence)
+        if notes is None:
+            return Match(None, 0, None, 0)
+        if self._loading and self._loading[0] is sequence:
+            return None
+        if notes.leader:
+            leader, length = notes.leader
+            if leader.state and leader.state.length < length:
+                return None
+            notes.leader = None
+        match = self.cache.match(notes.prompt)
+        for common, other, state in self._alike(notes.prompt, running):
+            if common < match.length + MIN_TOKENS:
+                break
+            if common > state.length:
+                notes.leader = other, self._stop_near(self._notes[other], common, state.length)
+                return None
+            if common >= self._store.shortest_cut(state.length):
+                self._keep(other, _Stop.BRANCH)
+                return self.cache.match(notes.prompt)
+        return match
+
+    def fetch(self, sequence: TokenSequence, match: Match) -> bool:
+        """Whether the sequence should wait, because the disk has a longer start than `match`."""
+        notes, disk = self._notes.get(sequence), self.cache.disk
+        if not (notes and disk) or notes.tried_disk:
+            return False
+        notes.hashes = notes.hashes or disk.hashes(notes.prompt)
+        length, saved = disk.find(notes.hashes)
+        if not saved or length < match.length + MIN_TOKENS:
+            return False
+        if not self._loading:
+            notes.tried_disk = True
+            donor = match.nearest.snapshot if match.nearest else None
+            self._loading = sequence, disk.load(saved, length, donor, match.common)
+            self._next_page_bytes = 0
+            self.load_more()  # At once, while the donor is sure to be alive.
+        return True
+
+    def load_more(self) -> None:
+        if not self._loading:
+            return
+        (sequence, pages), loaded = self._loading, 0
+        try:
+            while loaded < _LOADED_PER_STEP:
+                while self._store.free_bytes < self._next_page_bytes and self.cache.evict():
+                    pass
+                self._next_page_bytes = next(pages)
+                loaded += self._next_page_bytes
+        except InsufficientMemoryError:
+            self._loading = None
+        except StopIteration as done:
+            self._loading = None
+            if snapshot := done.value:
+                state = self._store.restore(snapshot)
+                self.cache.keep(self._notes[sequence].prompt[: state.length], state, saved=True)
+                state.release()
+                snapshot.release()
+            else:  # That prefix is lost and forgotten, but a shorter one may be whole.
+                self._notes[sequence].tried_disk = False
+
+    def free_some(self) -> bool:
+        """Give up pages that no running sequence needs, unless there are none."""
+        if self.cache.evict():
+            return True
+        loading, self._loading = self._loading, None
+        if loading:
+            loading[1].close()
+        return loading is not None
+
+    def begin(self, sequence: TokenSequence, match: Match) -> SequenceState:
+        """The state that a sequence starts from."""
+        store, notes = self._store, self._notes.get(sequence)
+        if match.entry:
+            state = store.restore(match.entry.snapshot, match.length)
+        elif sequence.origin and not sequence.origin.released:
+            state = store.restore(sequence.origin)
+        else:
+            state = store.sequence()
+        if notes:
+            self._plan_stops(sequence, notes, match)
+        if sequence.cached is None:
+            sequence.cached = state.length
+        return state
+
+    def next_stop(self, sequence: TokenSequence) -> int:
+        notes = self._notes.get(sequence)
+        return min(notes.stops) if notes and notes.stops else len(sequence.tokens)
+
+    def awaited(self, left: Mapping[TokenSequence, int]) -> dict[TokenSequence, int]:
+        """For the leaders among sequences with these many tokens left: the fewest until they, or
+        one of their followers, have read a whole prompt."""
+        soonest: dict[TokenSequence, int] = {}
+        for notes in self._notes.values() if left else ():
+            leader, length = notes.leader or (None, 0)
+            if leader and leader in left and leader.state and leader.state.length < length:
+                own = len(notes.prompt) - leader.state.length
+                soonest[leader] = min(own, soonest.get(leader, left[leader]))
+        return soonest
+
+    def stepped(self, sequence: TokenSequence, state: SequenceState) -> None:
+        notes = self._notes.get(sequence)
+        if notes and (stop := notes.stops.pop(state.length, None)):
+            self._keep(sequence, stop)
+
+    def pause(self, sequence: TokenSequence) -> None:
+        """A running sequence is about to lose its state, which is sound."""
+        if (notes := self._notes.get(sequence)) and sequence.state:
+            self.stepped(sequence, sequence.state)
+            computed = as_tokens(sequence.tokens[: sequence.state.length])
+            self.cache.keep(
+                computed, sequence.state, reply_start=notes.reply_start, marks=notes.marks
+            )
+            self.cache.thin(computed, self._boundaries(sequence, notes), sequence.cached or 0)
+            if len(computed) > len(notes.prompt):
+                notes.prompt, notes.hashes = computed, None
+            notes.stops.clear()
+            notes.tried_disk = False
+
+    def leave(self, sequence: TokenSequence) -> None:
+        self._notes.pop(sequence, None)
+        if self._loading and self._loading[0] is sequence:
+            self._loading[1].close()
+            self._loading = None
+
+    def _alike(
+        self, prompt: Tokens, running: Iterable[TokenSequence]
+    ) -> list[tuple[int, TokenSequence, SequenceState]]:
+        found = [
+            (common_length(prompt, self._notes[sequence].prompt), sequence, sequence.state)
+            for sequence in running
+            if sequence in self._notes and sequence.state
+        ]
+        return sorted(found, key=lambda each: -each[0])
+
+    def _plan_stops(self, sequence: TokenSequence, notes: _Notes, match: Match) -> None:
+        start, end, nearest = match.length, len(notes.prompt), match.nearest
+        diverged = nearest is not None and match.common < min(end, len(nearest.tokens))
+        if diverged and sequence.cached is None:
+            sequence.diverged_at = match.common
+        # The client rewrote that reply, so no prompt will ever hold it as it was generated.
+        rewritten = diverged and nearest is not None and match.common >= nearest.reply_start
+        if self._store.cuts_anywhere:
+            return
+        if nearest and rewritten:
+            nearest.spare = not nearest.branch
+        for at in self._boundaries(sequence, notes):
+            if max(start, MIN_TOKENS - 1) < at <= end:
+                notes.stops[at] = _Stop.BOUNDARY
+        if diverged and not rewritten and match.common >= start + MIN_TOKENS:
+            self._stop_near(notes, match.common, start)
+        # Text tends to change near the end of a part, as a system text's folder and date do.
+        for previous, boundary in pairwise([0, *sorted(self._boundaries(sequence, notes))]):
+            distance = MIN_TOKENS
+            while (at := boundary - distance) >= max(start, previous) + MIN_TOKENS:
+                if not any(0 <= at - stop < distance // 2 for stop in notes.stops):
+                    notes.stops[at] = _Stop.SPARE
+                distance *= SPARE_SPACING
+
+    def _boundaries(self, sequence: TokenSequence, notes: _Notes) -> Sequence[int]:
+        return sequence.boundaries or (notes.reply_start,)
+
+    def _stop_near(self, notes: _Notes, length: int, start: int) -> int:
+        """Make a branch at `length`, or of a stop that comes just before it anyway."""
+        near = (at for at in notes.stops if max(start, length - MIN_TOKENS) < at <= length)
+        at = max(near, default=length)
+        notes.stops[at] = _Stop.BRANCH
+        return at
+
+    def _keep(self, sequence: TokenSequence, stop: _Stop) -> None:
+        assert sequence.state
+        self.cache.keep(
+            as_tokens(sequence.tokens[: sequence.state.length]),
+            sequence.state,
+            spare=stop is _Stop.SPARE,
+            branch=stop is _Stop.BRANCH,
+            reply_start=self._notes[sequence].reply_start,
+            marks=self._notes[sequence].marks,
+        )

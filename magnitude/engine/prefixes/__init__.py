@@ -1,1 +1,0 @@
-"""Keeps computed prefixes between requests, in memory and on disk."""

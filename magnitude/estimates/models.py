@@ -1,0 +1,112 @@
+"""Every variant in the catalogs, as it would run on this computer."""
+
+from collections.abc import Sequence
+from functools import cache
+
+from attrs import evolve
+
+from magnitude.catalog.entry import Entry, Variant
+from magnitude.catalog.lookup import Catalog, is_downloaded
+from magnitude.errors import OptionError, UnsupportedError
+from magnitude.estimates.estimate import Estimator
+from magnitude.estimates.recommendation import common_benchmark, recommend
+from magnitude.estimates.results import Assessment, Estimate
+from magnitude.estimates.seats import Seat, all_devices, seats_for
+from magnitude.loader.memory_budget import USEFUL_CONTEXT
+from magnitude.loader.options import EngineOptions
+from magnitude.utils.log import notice
+
+MAX_AGENTS = 32
+"""The fewest sequences that any built-in backend allows a step."""
+
+
+def assess(
+    options: EngineOptions,
+    context: int | None = None,
+    agents: int = 1,
+    limits: Sequence[int] | None = None,
+    measure: bool = True,
+    seats: Sequence[Seat] | None = None,
+) -> Assessment:
+    """`limits` are those of a running server's devices, and replace what is free now. Its options
+    cannot change, so nothing that needs others is recommended. Without `measure`, only stored
+    speeds are used. `seats` are those of several machines."""
+    context = EngineOptions(context=options.context if context is None else context).context
+    if isinstance(agents, bool) or not isinstance(agents, int) or not 1 <= agents <= MAX_AGENTS:
+        raise OptionError(f"agents must be a whole number from 1 to {MAX_AGENTS}: {agents!r}")
+    seats = seats or seats_for(options)
+    if limits:
+        seats = [evolve(seat, limit=limit) for seat, limit in zip(seats, limits, strict=True)]
+    estimator = Estimator(seats, options, agents, measure)
+    # Whoever names devices, or a limit for one, has chosen where models run.
+    chosen = options.devices != "auto" or options.memory is not None
+    devices = None if chosen else all_devices(seats[0].profile)
+
+    @cache
+    def splitter() -> Estimator | None:
+        wider = evolve(options, backend="auto", devices=devices or "auto")
+        try:
+            others = seats_for(wider)[1:]
+        except UnsupportedError as error:
+            notice(f"Not counting --devices {devices}: {error}")
+            return None
+        first = evolve(seats[0], label=wider.devices.partition(",")[0])
+        return Estimator([first, *others], wider, agents, measure)
+
+    def estimate(model: str, entry: Entry, variant: Variant) -> Estimate:
+        known = listed(model, entry, variant, context, benchmark)
+        found = estimator.complete(known, entry, variant)
+        allowed = known.context <= (entry.context or 0)
+        if found.fits is False and allowed and devices and (wider := splitter()):
+            split = wider.complete(known, entry, variant)
+            if split.fits:
+                return evolve(split, needs={"devices": devices, **split.needs})
+        return found
+
+    catalog = Catalog()
+    catalog.report_mistakes()
+    benchmark = common_benchmark(catalog.entries.values())
+    estimates = [
+        _with_drafter(estimate(f"{id}:{name}", entry, variant), entry, options)
+        for id, entry in catalog.entries.items()
+        for name, variant in entry.variants.items()
+    ]
+    best, reason = recommend([e for e in estimates if not (limits and e.needs)], benchmark)
+    if limits and (better := recommend(estimates, benchmark)[0]) and better.needs:
+        reason += f" A server started with {better.flags} could run {better.model}."
+    return Assessment(
+        device=" + ".join(seat.profile.name for seat in seats),
+        backend="+".join(dict.fromkeys(seat.profile.backend.name for seat in seats)),
+        usable_bytes=sum(seat.limit for seat in seats),
+        context=context or USEFUL_CONTEXT,
+        agents=agents,
+        benchmark=benchmark,
+        models=estimates,
+        recommended=best.model if best else None,
+        reason=reason,
+    )
+
+
+def listed(
+    model: str, entry: Entry, variant: Variant, context: int | None, benchmark: str | None = None
+) -> Estimate:
+    """What is known without a device."""
+    return Estimate(
+        model=model,
+        name=entry.name or model.partition(":")[0],
+        license=entry.license,
+        checked=entry.checked is not None,
+        score=next((score.value for score in entry.scores if score.benchmark == benchmark), None),
+        downloaded=is_downloaded(variant),
+        download_bytes=variant.bytes,
+        context=context or min(USEFUL_CONTEXT, entry.context or USEFUL_CONTEXT),
+    )
+
+
+def _with_drafter(estimate: Estimate, entry: Entry, options: EngineOptions) -> Estimate:
+    """Its download, with the drafter if `pull` would fetch that."""
+    drafter, size = entry.drafter, estimate.download_bytes
+    wanted = options.draft == "auto" and estimate.drafter != "too large"
+    if wanted and size and drafter and drafter.bytes and not is_downloaded(drafter):
+        return evolve(estimate, download_bytes=size + drafter.bytes)
+    return estimate

@@ -1,0 +1,173 @@
+"""What estimates need to know of a device. It is stored, so that they seldom open one."""
+
+import json
+import os
+from collections.abc import Callable, Hashable
+from functools import cached_property, partial
+from importlib.metadata import version
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from attrs import asdict, astuple
+
+from magnitude.catalog.graph_shape import shape_of
+from magnitude.catalog.shape import Shape
+from magnitude.errors import InsufficientMemoryError
+from magnitude.estimates.probe import NARROW, WIDE
+from magnitude.estimates.rates import Rates
+from magnitude.estimates.timing import measure_fetching, measure_rates
+from magnitude.graph.state import State
+from magnitude.interfaces.backend import (
+    Backend,
+    Device,
+    Footprint,
+    Hardware,
+    KVFormat,
+    StreamingDevice,
+)
+from magnitude.loader.placement.members import open_numbered
+from magnitude.utils import storage
+from magnitude.utils.log import log, notice, progress
+from magnitude.utils.system import processor_features, usable_cores
+
+RECORD_VERSION = 1
+Fact = TypeVar("Fact")
+
+
+class Profile:
+    """Making one raises `UnsupportedError` if the backend does not open, and never has."""
+
+    def __init__(self, backend: Backend, threads: int | None = None, index: int = 0) -> None:
+        self.backend, self._threads, self._index = backend, threads, index
+        self.siblings = backend.hardware()
+        """All that its backend sees."""
+        listed = index < len(self.siblings) and (backend.open_numbered or not index)
+        self._hardware = seen = self.siblings[index] if listed else None
+        self.name = seen.name if seen else self._device.name
+        self.kind = seen.kind if seen else "cpu"
+        self.on_host = self.kind != "discrete"
+        """Whether it shares the computer's memory."""
+        address = seen.pci if seen else None
+        self.memory: Hashable = None if self.on_host else address or (backend.name, index)
+        """The same for all devices that draw on one memory."""
+        self._cramped = False
+        which = backend.name, self.name, threads or usable_cores(), version("magnitude-engine")
+        instructions = _instruction_set() if self.kind == "cpu" else None
+        self._path = storage.cache_folder("devices") / f"{storage.digest(which, instructions)}.json"
+        record = storage.read_record(self._path, RECORD_VERSION) or {}
+        intact = record.get("checksum") == _checksum(record.get("facts"))
+        self.facts: dict[str, Any] = record["facts"] if intact else {}
+        formats = self._fact("kv_formats", lambda: [*map(astuple, self._device.kv_formats)])
+        self.kv_formats = [KVFormat(*fields) for fields in formats]
+
+    @property
+    def streams(self) -> bool:
+        return bool(self._fact("streams", lambda: isinstance(self._device, StreamingDevice)))
+
+    @property
+    def runs_segments(self) -> bool:
+        return bool(self._fact("segments", lambda: getattr(self._device, "runs_segments", False)))
+
+    def available_memory(self) -> int:
+        return free_bytes(self._hardware) if self._hardware else self._device.available_memory()
+
+    def footprint(self, shape: Shape, weight_bytes: int, kv: KVFormat) -> Footprint:
+        """As `Device.footprint` would give for the graph that `shape` describes."""
+        max_rows, *workspace = self._fact("workspace", self._workspace)
+        return Footprint(
+            weights=weight_bytes,
+            workspace=round(np.dot(workspace, _workspace_terms(shape))),
+            pages=[
+                (kind, sum(count * self._state_bytes(state, kv) for state, count in states))
+                for kind, states in shape.state_groups.items()
+            ],
+            max_rows=max_rows,
+        )
+
+    def bandwidth(self, measure: bool) -> float | None:
+        if measure:
+            self._fact("bandwidth", self._measure_bandwidth)
+        return self.facts.get("bandwidth")
+
+    def rates(self, measure: bool) -> Rates | None:
+        rates = self._timed("rates", self._measure_rates, measure)
+        return Rates(**rates) if rates else None
+
+    def fetch_seconds(self, measure: bool) -> float | None:
+        """For a byte of streamed experts, from the computer's memory."""
+        rates = self.rates(measure)
+        if rates is None:
+            return None
+        return self._timed("fetch", partial(self._measure_fetching, rates), measure)
+
+    @cached_property
+    def _device(self) -> Device:
+        return open_numbered(self.backend, self._index, self._threads)
+
+    def _fact(self, name: str, find: Callable[[], Any]) -> Any:
+        if name not in self.facts:
+            self.facts[name] = find()
+            record = {"facts": self.facts, "checksum": _checksum(self.facts)}
+            storage.write_record(self._path, RECORD_VERSION, record)
+        return self.facts[name]
+
+    def _timed(self, name: str, find: Callable[[], Fact], measure: bool) -> Fact | None:
+        if measure and not self._cramped:
+            try:
+                self._fact(name, find)
+            except InsufficientMemoryError as error:
+                notice(f"Speeds on {self.name} cannot be estimated: {error}")
+                self._cramped = True
+        return self.facts.get(name)
+
+    def _state_bytes(self, state: State, kv: KVFormat) -> int:
+        return int(self._fact(f"{kv.name} {state}", lambda: self._device.state_bytes(state, kv)))
+
+    def _workspace(self) -> list[float]:
+        """The most rows in a step, then the bytes for each of `_workspace_terms`."""
+        graphs = WIDE.graph(2), NARROW.graph(2), NARROW.graph(2, vocabulary=2**18)
+        found = [self._device.footprint(graph, self.kv_formats[0]) for graph in graphs]
+        terms = [_workspace_terms(shape_of(graph)) for graph in graphs]
+        sizes = np.linalg.solve(terms, [footprint.workspace for footprint in found])
+        return [found[0].max_rows, *np.maximum(sizes, 0).tolist()]
+
+    def _measure_bandwidth(self) -> float:
+        with progress(f"Measuring the bandwidth of {self.name}", 1) as advance:
+            bandwidth = self._device.measure_bandwidth()
+            advance(1)
+        return bandwidth
+
+    def _measure_rates(self) -> dict[str, float]:
+        again = "If the computer is busy now, run magnitude hardware --measure later"
+        log.info("Measuring %s, which is done once. %s.", self.name, again)
+        device = self._device
+        rates = measure_rates(device, self.kv_formats[0], device.available_memory())
+        self.facts["bandwidth"] = rates.bandwidth
+        return asdict(rates)
+
+    def _measure_fetching(self, rates: Rates) -> float:
+        return measure_fetching(cast(StreamingDevice, self._device), self.kv_formats[0], rates)
+
+
+def forget_devices() -> None:
+    for path in storage.cache_folder("devices").glob("*.json"):
+        path.unlink(missing_ok=True)
+
+
+def free_bytes(hardware: Hardware) -> int:
+    """Some drivers report nonsense."""
+    return min(max(hardware.available_bytes, 0), hardware.total_bytes)
+
+
+def _instruction_set() -> object:
+    """What it is chosen from, since asking the device would start a compiler. The name does not
+    tell: virtual machines give one name to processors of many generations."""
+    return processor_features(), os.environ.get("MAGNITUDE_CPU_ISA", "")
+
+
+def _workspace_terms(shape: Shape) -> list[int]:
+    return [1, shape.token_workspace, shape.output_workspace]
+
+
+def _checksum(facts: object) -> str:
+    return storage.digest(json.dumps(facts))

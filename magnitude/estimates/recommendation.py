@@ -1,0 +1,51 @@
+"""Which model to run: the ablest that keeps an agent moving."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from magnitude.catalog.entry import Entry
+from magnitude.estimates.results import Estimate
+
+TURN_PROMPT = 2000
+TURN_ANSWER = 400
+PATIENCE_SECONDS = 20
+
+
+def common_benchmark(entries: Iterable[Entry]) -> str | None:
+    """Scores compare only within one benchmark, so the one that most models have is used."""
+    counts = Counter(score.benchmark for entry in entries for score in entry.scores)
+    return counts.most_common(1)[0][0] if counts else None
+
+
+def recommend(estimates: Sequence[Estimate], benchmark: str | None) -> tuple[Estimate | None, str]:
+    """And why."""
+    fitting = [estimate for estimate in estimates if estimate.fits]
+    if not fitting:
+        return None, "No model of the catalog fits; try a shorter --context or fewer --agents."
+    timed = [estimate for estimate in fitting if estimate.decode_tok_s]
+    if not timed:
+        return None, "This computer's speed is not known yet; `magnitude models` measures it."
+    scored = [estimate for estimate in timed if estimate.score is not None]
+    # Of equals, `max` takes the first: a model's default variant.
+    best = max(scored or timed, key=lambda estimate: (_merit(estimate), estimate.downloaded))
+    turn = f"A turn ({TURN_PROMPT:,} tokens in, {TURN_ANSWER} out) takes about {_turn(best):.0f} s."
+    if best.hit_rate is not None:
+        turn += f" Its experts are streamed, assuming that {best.hit_rate:.0%} are at hand."
+    elif best.layers:
+        turn += " Its layers are split over devices."
+    if not scored:
+        return best, f"No model with a score on {benchmark} fits, so this may be weak. {turn}"
+    if best.score == max(estimate.score or 0 for estimate in scored):
+        return best, f"Of the models that fit, it scores best on {benchmark}. {turn}"
+    return best, f"Models that score better on {benchmark} fit, but are much slower. {turn}"
+
+
+def _turn(estimate: Estimate) -> float:
+    assert estimate.prefill_tok_s and estimate.decode_tok_s
+    return TURN_PROMPT / estimate.prefill_tok_s + TURN_ANSWER / estimate.decode_tok_s
+
+
+def _merit(estimate: Estimate) -> float:
+    """Beyond patience, twice the time needs twice the score. Size stands in for a missing one."""
+    quality = estimate.memory_bytes or 0 if estimate.score is None else estimate.score
+    return quality * min(1, PATIENCE_SECONDS / _turn(estimate))

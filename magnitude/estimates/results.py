@@ -1,0 +1,86 @@
+"""What `magnitude hardware` and `magnitude models` find. The fields are their `--json`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from attrs import evolve, frozen
+
+from magnitude.loader.options import EngineOptions
+
+
+@frozen(kw_only=True)
+class PhysicalDevice:
+    name: str
+    kind: str
+    """`cpu`, `integrated` or `discrete`. The first two share the computer's memory."""
+    backends: Sequence[str]
+    """Those that see it, the preferred one first."""
+    used: bool
+    """Whether models run on it."""
+    total_bytes: int
+    usable_bytes: int
+    """What a model may take now."""
+    bandwidth_bytes_s: float | None
+    """Measured. None if no backend opens it."""
+    note: str | None = None
+    """Why it cannot be used."""
+
+
+@frozen(kw_only=True)
+class Estimate:
+    """One variant of a model. A figure is None if the catalog lacks the facts for it."""
+
+    model: str
+    """`id:variant`, as commands take it."""
+    name: str
+    license: str | None
+    checked: bool
+    """Whether its entry was ever compared with the hub."""
+    score: float | None
+    """The original model's, on `Assessment.benchmark`."""
+    downloaded: bool
+    download_bytes: int | None
+    context: int
+    """The depth that the figures are for."""
+    fits: bool | None = None
+    placement: str | None = None
+    """If it fits: `whole` on one device, with its experts `streamed`, or `split` over several."""
+    hit_rate: float | None = None
+    """If streamed: the share of chosen experts assumed to be in memory already."""
+    layers: Sequence[tuple[str, int]] | None = None
+    """If split: each device's."""
+    needs: Mapping[str, Any] = {}
+    """Engine options that it must be loaded with, beyond or instead of those that were given."""
+    drafter: str | None = None
+    """`fits`, `too large` or `unknown size`. None if it has none."""
+    memory_bytes: int | None = None
+    longest_context: int | None = None
+    """For each agent. 0 if not even the weights fit."""
+    decode_tok_s: float | None = None
+    """For each agent while all decode, without drafting. None if it does not fit."""
+    prefill_tok_s: float | None = None
+
+    @property
+    def flags(self) -> str:
+        """`needs`, as a command takes them."""
+        return " ".join(f"--{name} {value}" for name, value in self.needs.items())
+
+    def loaded_with(self, options: EngineOptions) -> EngineOptions:
+        """`devices` names its own backends."""
+        backend = "auto" if "devices" in self.needs else options.backend
+        return evolve(options, backend=backend, **self.needs)
+
+
+@frozen(kw_only=True)
+class Assessment:
+    device: str
+    backend: str
+    usable_bytes: int
+    context: int
+    agents: int
+    benchmark: str | None
+    models: Sequence[Estimate]
+    recommended: str | None
+    """An `Estimate.model`. None if nothing fits."""
+    reason: str
+    """A sentence that explains the recommendation, or its absence."""

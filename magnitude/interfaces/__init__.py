@@ -1,0 +1,1 @@
+"""The plugin contracts, their pluggy hooks, and the registry of what plugins provide."""

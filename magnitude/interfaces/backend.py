@@ -1,0 +1,126 @@
+"""What a backend plugin contributes: `Backend` -> `Device` -> `DeviceWeights` weights ->
+`Executor`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, Protocol, runtime_checkable
+
+from attrs import frozen
+
+from magnitude.graph.graph import Graph
+from magnitude.graph.state import KVCache, Retention, State
+from magnitude.interfaces.executor import Executor
+from magnitude.interfaces.tuner import Choice, Tunable
+
+
+@frozen
+class KVFormat:
+    """Bits for each cached value. From 16 up they are floats. Below that, each head is rotated by
+    a Hadamard transform and stored as integers with one scale."""
+
+    name: str
+    key_bits: int
+    value_bits: int
+
+    def value_bits_in(self, cache: KVCache) -> int:
+        """A latent is a key as well, so it keeps a key's bits."""
+        return self.key_bits if cache.latent or cache.sensitive else self.value_bits
+
+
+@frozen
+class Footprint:
+    """The device memory that a graph needs, in bytes."""
+
+    weights: int
+    workspace: int
+    pages: Sequence[tuple[Retention, int]]
+    """The size of a page in each state group."""
+    max_rows: int
+
+
+class DeviceWeights(Protocol):
+    """A graph's weights on a device. Any number of executors share them."""
+
+    def tunables(self, kv: KVFormat, memory: int) -> Sequence[Tunable]:
+        """The kernels that an executor would use. A trial may take up to `memory` bytes of
+        state."""
+
+    def compile(self, kv: KVFormat, choices: Mapping[str, Choice]) -> Executor:
+        """Compile an executor. `choices` is keyed by `Tunable.key`; other kernels use their
+        defaults."""
+
+    def close(self) -> None: ...
+
+
+class Device(Protocol):
+    @property
+    def name(self) -> str:
+        """For people, such as `AMD EPYC (avx512)`."""
+
+    @property
+    def threads(self) -> int: ...
+
+    @property
+    def kv_formats(self) -> Sequence[KVFormat]:
+        """The first is what `--kv auto` starts from."""
+
+    def available_memory(self) -> int: ...
+
+    def footprint(self, graph: Graph, kv: KVFormat) -> Footprint: ...
+
+    def state_bytes(self, state: State, kv: KVFormat) -> int:
+        """One layer's part of a page. `footprint` has the sum for each group."""
+
+    def load(self, graph: Graph) -> DeviceWeights: ...
+
+    def measure_bandwidth(self) -> float:
+        """Bytes a second when reading memory."""
+
+
+@runtime_checkable
+class StreamingDevice(Protocol):
+    """A device that can fetch a graph's `streamed` experts as they are chosen.
+
+    Each layer has *slots* for the experts that it used last. A step that needs more than fit puts
+    the rest in the *overflow*, which holds one whole layer and is shared by all. `footprint` counts
+    the overflow, and no slot.
+    """
+
+    def slot_bytes(self, graph: Graph) -> int:
+        """Of one slot in every layer."""
+
+    def load_streaming(self, graph: Graph, slots: int) -> DeviceWeights: ...
+
+
+@frozen(kw_only=True)
+class Hardware:
+    """A physical device, as one backend sees it. Two backends see the same one if the `pci`
+    addresses match or, where one is unknown, the `uuid`s."""
+
+    name: str
+    kind: Literal["cpu", "integrated", "discrete"]
+    """Only a discrete GPU has memory of its own. A software GPU is a `cpu`."""
+    total_bytes: int
+    available_bytes: int
+    """What `Device.available_memory` would say."""
+    pci: tuple[int, int, int] | None = None
+    """Domain, bus and device."""
+    uuid: bytes | None = None
+
+
+@frozen(kw_only=True)
+class Backend:
+    name: str
+    open: Callable[[int | None], Device]
+    """Takes `--threads`; raises `UnsupportedError` if it cannot run. Heavy imports go inside."""
+    open_numbered: Callable[[int | None, int], Device] | None = None
+    """The same for any device that `hardware` lists, by its place there."""
+    priority: int | None = None
+    """`--backend auto` takes the highest that opens. None means only when named."""
+    present: Callable[[], bool] = lambda: True
+    """Whether this computer seems to have the hardware. If not, `auto` passes over it silently."""
+    hardware: Callable[[], Sequence[Hardware]] = lambda: ()
+    """Each device that it sees, once, starting with the one that `open` takes. It compiles and
+    measures nothing, and gives none if there is no driver."""
+    temperatures: Callable[[], Sequence[float]] = lambda: ()
+    """Of its devices in degrees Celsius, for `--max-temp`, where Linux's hwmon lacks them. Asked on
+    another thread, whichever backend is in use."""

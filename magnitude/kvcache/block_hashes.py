@@ -1,0 +1,116 @@
+"""What the disk knows of a prefix instead of its tokens.
+
+A hash covers all tokens from the start, and is stored only for the end of each page and for a few
+marks, such as the end of a message. One for every token would allow exact cuts, but would also
+let a reader recover the text one guess at a time. Nor is a hash chained to the one before it, so
+even a page of one token cannot be guessed without all the text that precedes it.
+"""
+
+import hashlib
+import secrets
+import struct
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Self
+
+import numpy as np
+from attrs import frozen
+
+from magnitude.errors import MagnitudeError
+from magnitude.graph.state import PAGE_ENTRIES
+from magnitude.kvcache.radix_tree import Tokens
+from magnitude.utils import storage
+from magnitude.utils.log import notice
+
+SALT_FILE = "prefixes.salt"
+_SALT_BYTES = 32
+_HASH_BYTES = 16
+_WORDS = _HASH_BYTES // np.dtype(np.int32).itemsize
+_POINT = struct.Struct(f"<I{_HASH_BYTES}s")
+
+
+def salt() -> bytes:
+    """A secret kept outside the folder, so that the folder's hashes alone confirm no guess."""
+    path = storage.home() / SALT_FILE
+    with suppress(OSError):
+        if len(stored := path.read_bytes()) == _SALT_BYTES:
+            return stored
+    fresh = secrets.token_bytes(_SALT_BYTES)
+    try:
+        storage.cache_folder("")
+        with storage.replacing(path) as scratch:
+            scratch.touch(mode=0o600)
+            scratch.write_bytes(fresh)
+    except MagnitudeError as error:
+        notice(f"Saved prefixes will not survive a restart: {error}")
+    return fresh
+
+
+class Hashes:
+    """The hashes of the starts of one sequence."""
+
+    def __init__(self, key: bytes, tokens: Tokens) -> None:
+        self._tokens = tokens
+        running = hashlib.blake2b(key=key, digest_size=_HASH_BYTES)
+        self._after_pages = [running.copy()]
+        for end in range(PAGE_ENTRIES, len(tokens) + 1, PAGE_ENTRIES):
+            running.update(tokens[end - PAGE_ENTRIES : end].tobytes())
+            self._after_pages.append(running.copy())
+        self.pages = b"".join(each.digest() for each in self._after_pages[1:])
+        self.path: Tokens = np.frombuffer(self.pages, np.int32)
+        """The whole pages' hashes, as a `PrefixTree` takes them."""
+
+    def at(self, length: int) -> bytes | None:
+        if length > len(self._tokens):
+            return None
+        running = self._after_pages[length // PAGE_ENTRIES].copy()
+        running.update(self._tokens[length - length % PAGE_ENTRIES : length].tobytes())
+        return running.digest()
+
+    def record(self, marks: Iterable[int]) -> "Record":
+        end = len(self._tokens)
+        within_pages = sorted(at for at in {*marks, end} if at % PAGE_ENTRIES)
+        return Record(end, self.pages, {at: h for at in within_pages if (h := self.at(at))})
+
+
+@frozen(eq=False)
+class Record:
+    """A saved prefix."""
+
+    length: int
+    pages: bytes
+    """The hash at the end of each whole page."""
+    marks: Mapping[int, bytes]
+    """The hashes at lengths within pages, the prefix's own among them."""
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        points = dict(_POINT.iter_unpack(data))
+        pages = b"".join(value for at, value in points.items() if not at % PAGE_ENTRIES)
+        return cls(max(points), pages, {at: h for at, h in points.items() if at % PAGE_ENTRIES})
+
+    def encode(self) -> bytes:
+        lengths = [*range(PAGE_ENTRIES, self.length + 1, PAGE_ENTRIES), *self.marks]
+        return b"".join(_POINT.pack(at, self.at(at)) for at in lengths)
+
+    @property
+    def path(self) -> Tokens:
+        """Its place in a `PrefixTree`."""
+        return np.frombuffer(self.pages + self.marks.get(self.length, b""), np.int32)
+
+    def at(self, length: int) -> bytes:
+        if length % PAGE_ENTRIES:
+            return self.marks[length]
+        end = length // PAGE_ENTRIES * _HASH_BYTES
+        return self.pages[end - _HASH_BYTES : end]
+
+    def common_length(self, hashes: Hashes, shared: int) -> int:
+        """How many tokens are known to agree, given `shared` words of the two paths."""
+        whole = page_start(shared)
+        near = (at for at in self.marks if whole < at < whole + PAGE_ENTRIES)
+        return max((at for at in near if self.marks[at] == hashes.at(at)), default=whole)
+
+
+def page_start(words: int) -> int:
+    """The tokens that this many words of a path stand for."""
+    return words // _WORDS * PAGE_ENTRIES

@@ -1,0 +1,169 @@
+"""A size-capped folder of checksummed files, written in the background.
+
+A file is a CRC-32 of its name and content, then the content. It appears by a rename, and is never
+synced: whatever a kill or a power cut leaves fails its checksum, and is deleted when read. Any file
+may vanish at any time, so several models and processes can share the folder without locks.
+"""
+
+import os
+import secrets
+import stat
+import threading
+import time
+import zlib
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from queue import Queue
+from shutil import disk_usage
+
+from magnitude.kvcache.disk_folder import listing
+from magnitude.utils.log import log, notice
+
+_QUEUED = 4
+_CHECKSUM_BYTES = 4
+_BLOCK_BYTES = 4096
+_PARTIAL = ".partial"
+_ABANDONED_SECONDS = 60
+_TRIMMED_SHARE = 0.9
+_RECOUNT_SHARE = 0.05
+"""Others may be writing too, so the folder is measured again after this much of the cap."""
+MIN_FREE_BYTES = 1 << 30
+"""The disk is never filled beyond this."""
+RETRY_SECONDS = 60
+"""After a failed write. Each attempt measures the folder, and an eviction waits for them all."""
+
+
+class Files:
+    """For one thread. The least recently touched files go first."""
+
+    def __init__(self, folder: Path, cap: int) -> None:
+        self.cap = cap
+        self.used = 0
+        self._folder = folder
+        self._room = 0
+        """Bytes that may be written before the folder is measured again."""
+        self._failed_at: float | None = None
+        self._work: Queue[Callable[[], object] | None] = Queue(_QUEUED)
+        self._work.put(partial(self._make_room, 0))
+        self._thread = threading.Thread(target=self._serve, name="magnitude-disk", daemon=True)
+        self._thread.start()
+
+    @property
+    def busy(self) -> bool:
+        """Whether the next write would have to wait."""
+        return self._work.full()
+
+    @property
+    def refusing(self) -> bool:
+        """Whether writes are being dropped, because one has just failed."""
+        return self._failed_at is not None and time.monotonic() < self._failed_at + RETRY_SECONDS
+
+    def names(self, pattern: str) -> list[str]:
+        """The newest first."""
+        return [file.path.name for file in reversed(listing(self._folder, pattern))]
+
+    def has(self, name: str) -> bool:
+        return os.path.exists(self._folder / name)
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            with open(self._folder / name, "rb") as file:
+                checksum, data = file.read(_CHECKSUM_BYTES), file.read()
+        except OSError:
+            return None
+        if checksum == _checksum(name, data):
+            return data
+        self._delete(name)
+        return None
+
+    def write(self, name: str, data: bytes) -> None:
+        self._work.put(partial(self._write, name, data))
+
+    def touch(self, names: Sequence[str]) -> None:
+        """The first becomes the last to be evicted."""
+        self._work.put(partial(self._touch, names))
+
+    def delete(self, name: str) -> None:
+        self._work.put(partial(self._delete, name))
+
+    def flush(self) -> None:
+        self._work.join()
+
+    def close(self) -> None:
+        self._work.put(None)
+        self._thread.join()
+
+    def _serve(self) -> None:
+        while work := self._work.get():
+            try:
+                work()
+            except Exception as error:
+                log.debug("writing a prefix failed", exc_info=True)
+                self._complain(getattr(error, "strerror", None) or repr(error))
+            self._work.task_done()
+
+    def _write(self, name: str, data: bytes) -> None:
+        size = _on_disk(_CHECKSUM_BYTES + len(data))
+        if self.refusing or (size > self._room and not self._make_room(size)):
+            return
+        scratch = self._folder / f"{secrets.token_hex(8)}{_PARTIAL}"
+        try:
+            with open(scratch, "xb", opener=partial(os.open, mode=0o600)) as file:
+                file.write(_checksum(name, data))
+                file.write(data)
+            scratch.replace(self._folder / name)
+        except OSError:
+            self._room = 0
+            self._delete(scratch.name)
+            raise
+        self._room -= size
+        self.used += size
+
+    def _touch(self, names: Sequence[str]) -> None:
+        now = time.time_ns()
+        for age, name in enumerate(names):
+            with suppress(OSError):
+                os.utime(self._folder / name, ns=(now - 1000 * age,) * 2)
+
+    def _delete(self, name: str) -> None:
+        with suppress(OSError):
+            (self._folder / name).unlink()
+
+    def _make_room(self, size: int) -> bool:
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # Caches may be deleted.
+        mode = self._folder.lstat().st_mode
+        if stat.S_ISDIR(mode) and mode & 0o077:
+            with suppress(OSError):  # Some file systems have no modes.
+                self._folder.chmod(mode & 0o700)
+        for modified, _, path in listing(self._folder, f"*{_PARTIAL}"):
+            if time.time_ns() - modified > _ABANDONED_SECONDS * 10**9:
+                self._delete(path.name)
+        files = listing(self._folder)
+        self.used = sum(_on_disk(file.size) for file in files)
+        limit = min(self.cap, self.used + disk_usage(self._folder).free - MIN_FREE_BYTES)
+        if size > max(limit, 0):
+            self._complain("the disk is nearly full" if limit < self.cap else "its cap is too low")
+            return False
+        if self.used + size > limit:
+            for file in files:
+                if self.used + size <= limit * _TRIMMED_SHARE:
+                    break
+                self._delete(file.path.name)
+                self.used -= _on_disk(file.size)
+        self._room = max(size, min(limit - self.used, int(limit * _RECOUNT_SHARE)))
+        return True
+
+    def _complain(self, cause: str) -> None:
+        if self._failed_at is None:
+            notice(f"Some prefixes are not being saved in {self._folder}: {cause}.")
+        self._failed_at = time.monotonic()
+
+
+def _checksum(name: str, data: bytes) -> bytes:
+    return zlib.crc32(data, zlib.crc32(name.encode())).to_bytes(_CHECKSUM_BYTES, "little")
+
+
+def _on_disk(size: int) -> int:
+    return -(-size // _BLOCK_BYTES) * _BLOCK_BYTES

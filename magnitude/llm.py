@@ -1,0 +1,226 @@
+"""The Python interface. Everything here without an underscore is kept working for good."""
+
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack, overload
+
+from attrs import evolve, field, frozen
+
+from magnitude.engine.core import EngineCore
+from magnitude.engine.model import LoadedModel
+from magnitude.engine.request import Delta, FinishReason, Request, TokenLogprob
+from magnitude.engine.stream import Stream
+from magnitude.errors import RequestError
+from magnitude.weights.formats import Floats
+
+if TYPE_CHECKING:
+    from magnitude.chat.conversation import Conversation
+    from magnitude.chat.deltas import ChatDelta
+    from magnitude.chat.format import ChatFormat
+
+_Prompt = str | Sequence[int]
+_Messages = Sequence[Mapping[str, Any]]
+
+
+class _Options(TypedDict, total=False):
+    max_tokens: int | None
+    stop: str | Sequence[str] | None
+    logprobs: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    repeat_last_n: int | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+
+
+class _PromptOptions(TypedDict, total=False):
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: Literal["auto", "none", "required"]
+    schema: Mapping[str, Any] | None
+    thinking: bool | None
+    reasoning_budget: int | None
+
+
+class _ChatOptions(_Options, _PromptOptions, total=False):
+    pass
+
+
+@frozen(kw_only=True)
+class Completion:
+    text: str
+    """Without special tokens or the stop string. Empty if the model has no tokenizer."""
+    tokens: list[int]
+    """Every generated token, including the one that ended the output."""
+    finish_reason: FinishReason
+    prompt_tokens: int
+    logprobs: list[TokenLogprob] | None
+    """One for each token, if they were asked for."""
+    reasoning: str = ""
+    """What `chat` found before the answer, which `text` then leaves out."""
+    tool_calls: list[dict[str, Any]] = field(factory=list)
+    """Shaped as `messages` takes them back."""
+
+
+class Engine:
+    """A loaded model. Calls from several threads run together in one batch."""
+
+    def __init__(self, model: LoadedModel) -> None:
+        self._core = EngineCore(model)
+        # An engine that is dropped without `close` still gives its memory back.
+        weakref.finalize(self, self._core.close)
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a prompt and its output can have together."""
+        return self._core.model.context
+
+    @overload
+    def generate(
+        self, prompt: _Prompt, *, stream: Literal[False] = False, **options: Unpack[_Options]
+    ) -> Completion: ...
+
+    @overload
+    def generate(
+        self, prompt: _Prompt, *, stream: Literal[True], **options: Unpack[_Options]
+    ) -> Iterator[Delta]: ...
+
+    def generate(
+        self, prompt: _Prompt, *, stream: bool = False, **options: Unpack[_Options]
+    ) -> Completion | Iterator[Delta]:
+        """Continue a text, or a list of token ids.
+
+        Options: `max_tokens`, `stop`, `logprobs`, `temperature`, `top_k`, `top_p`, `min_p`,
+        `repetition_penalty`, `presence_penalty`, `frequency_penalty`, `repeat_last_n`, `logit_bias`
+        and `seed`.
+        SamplingParams options that are left out take the values that the model's publisher
+        recommends.
+        """
+        tokens = self._encode(prompt) if isinstance(prompt, str) else prompt
+        request = self._request(tokens, options)
+        if stream:
+            return self._stream(request)
+        return _completion(request, self._core.complete(request))
+
+    @overload
+    def chat(
+        self,
+        messages: _Messages,
+        *,
+        stream: Literal[False] = False,
+        **options: Unpack[_ChatOptions],
+    ) -> Completion: ...
+
+    @overload
+    def chat(
+        self, messages: _Messages, *, stream: Literal[True], **options: Unpack[_ChatOptions]
+    ) -> Iterator["ChatDelta"]: ...
+
+    def chat(
+        self, messages: _Messages, *, stream: bool = False, **options: Unpack[_ChatOptions]
+    ) -> Completion | Iterator["ChatDelta"]:
+        """Answer messages such as `{"role": "user", "content": "Hi"}`.
+
+        Options: those of `generate`; `tools`, shaped as for OpenAI's chat completions;
+        `tool_choice`; `schema`, a JSON schema for the answer; `thinking`; and `reasoning_budget`.
+        """
+        from magnitude.chat.deltas import ChatStream, DeltaReader
+
+        prompt = self._chat_format.prepare(_conversation(messages, options))
+        request = prompt.guiding(self._request(prompt.tokens, options))
+        reader = DeltaReader(prompt.check())
+        if stream:
+            return ChatStream(self._stream(request), reader)
+        deltas = list(map(reader.read, self._core.complete(request)))
+        return evolve(
+            _completion(request, deltas),
+            reasoning="".join(delta.reasoning for delta in deltas),
+            tool_calls=list(deltas[-1].tool_calls),
+        )
+
+    def apply_template(self, messages: _Messages, **options: Unpack[_PromptOptions]) -> str:
+        """The text of the prompt that `chat` would give the model."""
+        conversation = _conversation(messages, options)
+        for unknown in options:
+            raise TypeError(f"apply_template() got an unexpected keyword argument {unknown!r}")
+        return self._chat_format.render(conversation)
+
+    def logits(self, token_ids: Sequence[int]) -> Floats:
+        """Float32 `[tokens, vocabulary]`. Row i scores the token that follows `token_ids[i]`."""
+        return self._core.logits(token_ids)
+
+    def close(self) -> None:
+        """Fail unfinished requests and free the model."""
+        self._core.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @cached_property
+    def _chat_format(self) -> "ChatFormat":
+        from magnitude.chat.format import ChatFormat
+
+        return ChatFormat(self._core.model)
+
+    def _encode(self, text: str) -> Sequence[int]:
+        from magnitude.chat.prompt.length import encode_raw
+
+        model = self._core.model
+        if model.tokenizer is None:
+            raise RequestError(f"{model.name} has no tokenizer: give token ids", "prompt")
+        return encode_raw(text, model.tokenizer, model.context)
+
+    def _request(self, prompt: Sequence[int], options: _Options) -> Request:
+        max_tokens = options.pop("max_tokens", None)
+        stop = options.pop("stop", None)
+        logprobs = options.pop("logprobs", None)
+        return Request(
+            prompt=prompt,
+            sampling=self._core.sampling(**options),
+            max_tokens=max_tokens,
+            stop=() if stop is None else stop,
+            logprobs=logprobs,
+        )
+
+    def _stream(self, request: Request) -> Stream:
+        stream = self._core.stream(request)
+        stream.owner = self
+        return stream
+
+
+def _conversation(messages: _Messages, options: _PromptOptions) -> "Conversation":
+    """Takes its own options out."""
+    from magnitude.chat.messages.reader import read_conversation
+
+    budget = options.pop("reasoning_budget", None)
+    if budget is not None and (type(budget) is not int or budget < -1):
+        raise RequestError("reasoning_budget must be a count of tokens, or -1", "reasoning_budget")
+    conversation = read_conversation(
+        messages,
+        tools=options.pop("tools", None),
+        tool_choice=options.pop("tool_choice", "auto"),
+        schema=options.pop("schema", None),
+        thinking=options.pop("thinking", None),
+    )
+    return evolve(conversation, reasoning_budget=budget)
+
+
+def _completion(request: Request, deltas: Sequence[Delta]) -> Completion:
+    reason = deltas[-1].finish_reason
+    assert reason is not None
+    scores = [score for delta in deltas for score in delta.logprobs]
+    return Completion(
+        text="".join(delta.text for delta in deltas),
+        tokens=[token for delta in deltas for token in delta.tokens],
+        finish_reason=reason,
+        prompt_tokens=len(request.prompt),
+        logprobs=None if request.logprobs is None else scores,
+    )

@@ -1,0 +1,153 @@
+"""Drafts a catalog entry from a repository's metadata and file headers."""
+
+import re
+from collections import Counter
+from datetime import date
+
+from attrs import evolve, fields_dict, frozen
+
+from magnitude.catalog.entry import REPO, AssignedDrafter, Entry, SamplingDefaults, Variant
+from magnitude.catalog.graph_shape import drafted_shape_of, shape_of
+from magnitude.catalog.shape import Shape
+from magnitude.checkpoint import layout
+from magnitude.checkpoint.base import Checkpoint
+from magnitude.checkpoint.hub.download import locate, remote_files
+from magnitude.checkpoint.hub.repository import Repository
+from magnitude.checkpoint.hub.variants import by_preference, short_name
+from magnitude.checkpoint.opening import HubModel, open_entry
+from magnitude.errors import CheckpointError, UnsupportedError
+from magnitude.graph.graph import Graph
+from magnitude.interfaces.registry import installed
+from magnitude.loader.model_spec import Outline
+from magnitude.loader.options import EngineOptions
+from magnitude.utils.log import notice
+
+
+@frozen
+class _Found:
+    checkpoint: Checkpoint
+    file: str | None
+    bytes: int
+
+
+def describe(model: HubModel, drafter: HubModel | None = None) -> Entry:
+    """Without a quant, each of the repository's models that can be run becomes a variant."""
+    remote = Repository(model.repo)
+    models = layout.gguf_models(remote.sizes)
+    quants = [model.quant]
+    if model.quant is None and models:
+        names = remote.sizes
+        has_floats = layout.CONFIG in names and layout.safetensors_entry(names, model.repo)
+        quants = [*([None] if has_floats else []), *by_preference(models)]
+    usable: list[tuple[_Found, Outline]] = []
+    for quant in quants:
+        try:
+            found = _open(remote, quant)
+            outline = outline_of(found.checkpoint)
+            if usable and _arithmetic(outline.target) != _arithmetic(usable[0][1].target):
+                raise UnsupportedError("it is another model")
+            usable.append((found, outline))
+        except (CheckpointError, UnsupportedError) as error:
+            if quant == quants[-1] and not usable:
+                raise
+            notice(f"Leaving out {quant or 'the safetensors'}: {error}")
+    first, outline = usable[0]
+    return Entry(
+        name=model.repo.partition("/")[2],
+        original=_original(remote) if first.file else model.repo,
+        license=_license(remote),
+        context=outline.target.context,
+        checked=date.today(),
+        sampling=_sampling(first.checkpoint),
+        variants={
+            as_name(_label(found, models)): Variant(
+                repo=model.repo,
+                file=found.file,
+                bytes=found.bytes,
+                weight_bytes=_weight_bytes(each.target),
+                step_bytes=each.target.active_weight_bytes,
+                expert_bytes=expert_bytes(each.target),
+            )
+            for found, each in usable
+        },
+        drafter=_drafter(first.checkpoint, drafter) if drafter else None,
+        shape=shape_of(outline.target),
+        head=drafter_shape(outline),
+    )
+
+
+def outline_of(model: Checkpoint, drafter: Checkpoint | None = None) -> Outline:
+    """As the default options would load it: with `drafter`, or else any head of its own."""
+    outline = Outline(evolve(model, open_drafter=lambda: drafter), EngineOptions(), installed())
+    source = outline.drafted.source
+    if drafter and (source is None or source.weights is outline.weights):
+        raise UnsupportedError(f"{drafter.name} cannot draft for {model.name}")
+    return outline
+
+
+def drafter_shape(outline: Outline) -> Shape | None:
+    return drafted_shape_of(outline.graph) if outline.graph.draft else None
+
+
+def expert_bytes(graph: Graph) -> int | None:
+    return sum(tensor.nbytes for tensor in graph.streaming().streamed) or None
+
+
+def as_name(text: str) -> str:
+    """An id, or a variant's name."""
+    return re.sub(r"[^a-z0-9._-]+", "-", text.lower())[-64:].strip("._-") or "model"
+
+
+def _open(remote: Repository, quant: str | None) -> _Found:
+    entry, weights = locate(remote, quant)
+    checkpoint = open_entry(entry, remote.repo, remote_files(remote, weights))
+    file = weights[0] if checkpoint.container == "gguf" else None
+    return _Found(checkpoint, file, sum(map(remote.size, weights)))
+
+
+def _drafter(target: Checkpoint, model: HubModel) -> AssignedDrafter:
+    found = _open(Repository(model.repo), model.quant)
+    outline = outline_of(target, found.checkpoint)
+    return AssignedDrafter(
+        repo=model.repo,
+        file=found.file,
+        bytes=found.bytes,
+        weight_bytes=_weight_bytes(outline.graph) - _weight_bytes(outline.target),
+        shape=drafter_shape(outline),
+    )
+
+
+def _weight_bytes(graph: Graph) -> int:
+    return sum(tensor.nbytes for tensor in graph.tensors)
+
+
+def _arithmetic(graph: Graph) -> int:
+    shape = shape_of(graph)
+    return shape.token_multiplies + shape.output_multiplies
+
+
+def _label(found: _Found, models: list[str]) -> str:
+    if found.file:
+        return short_name(found.file, models)
+    sizes: Counter[str] = Counter()
+    for tensor in found.checkpoint.tensors.values():
+        sizes[tensor.type] += tensor.nbytes
+    return "safetensors" if models else sizes.most_common(1)[0][0]
+
+
+def _original(remote: Repository) -> str | None:
+    base = remote.card.get("base_model")
+    base = base[0] if isinstance(base, list) and len(base) == 1 else base
+    return base if isinstance(base, str) and REPO.fullmatch(base) else None
+
+
+def _license(remote: Repository) -> str | None:
+    name = remote.card.get("license")
+    name = remote.card.get("license_name", name) if name == "other" else name
+    return name if isinstance(name, str) and name.strip() and name.isprintable() else None
+
+
+def _sampling(checkpoint: Checkpoint) -> SamplingDefaults:
+    """The defaults that a catalog has no key for still come from the checkpoint as it loads."""
+    keys = fields_dict(SamplingDefaults).keys() & checkpoint.sampling.keys()
+    return SamplingDefaults(**{key: checkpoint.sampling[key] for key in keys})  # type: ignore[arg-type]

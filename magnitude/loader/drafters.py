@@ -1,0 +1,110 @@
+"""Resolves `--draft`, and joins the drafter's graphs to the target's."""
+
+from collections.abc import Callable, Iterable
+
+from attrs import frozen
+
+from magnitude.catalog.resolve import open_checkpoint
+from magnitude.checkpoint.base import Checkpoint
+from magnitude.checkpoint.weights import Weights
+from magnitude.engine.model import Drafting, Passes
+from magnitude.errors import CheckpointError, MagnitudeError, UnsupportedError
+from magnitude.graph.graph import Graph
+from magnitude.interfaces.drafter import Draft, DraftSource, GraphDrafter, TextDrafter
+from magnitude.interfaces.registry import Registry
+from magnitude.loader import selection
+from magnitude.loader.options import EngineOptions
+from magnitude.utils.log import notice
+
+MAX_BLOCK = 32
+"""Rows in one sequence's pass: the fewest outputs that any built-in backend allows a step."""
+
+
+@frozen
+class Drafted:
+    """A target's graph with its drafters."""
+
+    graph: Graph
+    drafting: Drafting
+    source: DraftSource | None = None
+    build: Callable[[DraftSource], Draft] | None = None
+    draft: Draft | None = None
+
+    @property
+    def name(self) -> str:
+        names = [each.name for each in (self.drafting.passes, *self.drafting.texts) if each]
+        return "+".join(names) or "none"
+
+
+def add_drafters(
+    target: Checkpoint, weights: Weights, graph: Graph, options: EngineOptions, registry: Registry
+) -> Drafted:
+    wanted = options.draft
+    texts = {d.name: d for d in registry.drafters if isinstance(d, TextDrafter)}
+    graphs = [d for d in reversed(registry.drafters) if isinstance(d, GraphDrafter)]
+    if wanted == "none" or wanted in texts:
+        return Drafted(graph, Drafting([texts[wanted]] if wanted in texts else []))
+    automatic = [drafter for drafter in texts.values() if drafter.automatic]
+
+    def joined(drafter: GraphDrafter, checkpoint: Checkpoint, own: Weights) -> Drafted:
+        def as_model() -> Graph:
+            architecture = selection.architecture(registry, checkpoint)
+            ignored.extend(architecture.ignored_tensors)
+            return architecture.build(checkpoint, own)
+
+        ignored = list(drafter.ignored_tensors)
+        source = DraftSource(
+            checkpoint=checkpoint, weights=own, target=target, graph=graph, as_model=as_model
+        )
+        draft = drafter.build(source)
+        if own is not weights:
+            own._check_all_taken(ignored)
+        both = join(graph, draft)
+        written = frozenset(both.draft.state_groups if both.draft else ())
+        passes = Passes(
+            drafter.name, draft.masks, draft.skips_first, draft.passes, draft.advances, written
+        )
+        return Drafted(both, Drafting(automatic, passes), source, drafter.build, draft)
+
+    def apart(opened: Checkpoint) -> Drafted:
+        checkpoint = selection.adapted(registry, opened)
+        recipe = selection.recipe_for(registry, options.quantize, checkpoint)
+        separate = sorted((d for d in graphs if not d.own_head), key=lambda d: d.fallback)
+        drafter = next((d for d in separate if d.reads(checkpoint)), None)
+        if drafter is None:
+            raise UnsupportedError(f"no installed plugin can draft with {checkpoint.name}")
+        return joined(drafter, checkpoint, Weights(checkpoint, registry.formats, recipe))
+
+    if wanted == "auto":
+        if assigned := target.open_drafter and target.open_drafter():
+            try:
+                return apart(assigned)
+            except (CheckpointError, UnsupportedError) as error:
+                notice(f"Not drafting with {assigned.name}: {error}")
+        if head := next((d for d in graphs if d.own_head and d.reads(target)), None):
+            try:
+                return joined(head, target, weights)
+            except (CheckpointError, UnsupportedError) as error:
+                notice(f"Not drafting with the model's own head: {error}")
+        return Drafted(graph, Drafting(automatic))
+    return apart(_open(wanted, texts))
+
+
+def join(target: Graph, draft: Draft, scores: bool = False) -> Graph:
+    if len(draft.masks) >= MAX_BLOCK:
+        raise UnsupportedError(f"a drafter's block may have up to {MAX_BLOCK} tokens")
+    if not all(0 <= mask < target.token_limit for mask in draft.masks):
+        raise CheckpointError("the drafter's mask token is not in this model's vocabulary")
+    outputs = {"tokens": draft.tokens, "confidence": draft.confidence}
+    outputs["scores"] = draft.scores if scores else None
+    wanted = {name: value for name, value in outputs.items() if value}
+    return target.drafted(draft.context, Graph(wanted, target.context, writes=draft.carried))
+
+
+def _open(model: str, names: Iterable[str]) -> Checkpoint:
+    try:
+        return open_checkpoint(model)
+    except MagnitudeError as error:
+        choices = ", ".join(["auto", "none", *names])
+        error.args = (f"draft must be {choices} or a model: {error}",)
+        raise

@@ -1,0 +1,191 @@
+"""What a model holds and needs, from its headers, and all that would keep it from loading."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from math import prod
+
+from attrs import define, field, frozen
+
+from magnitude.catalog.resolve import open_checkpoint
+from magnitude.chat.format import ChatFormat
+from magnitude.chat.model import unloaded
+from magnitude.checkpoint.base import Checkpoint, StoredTensor
+from magnitude.checkpoint.layout import listing
+from magnitude.checkpoint.weights import Weights
+from magnitude.errors import MagnitudeError
+from magnitude.graph.graph import Graph
+from magnitude.graph.state import Paged, Window
+from magnitude.interfaces.architecture import Architecture
+from magnitude.interfaces.backend import Footprint
+from magnitude.interfaces.registry import Registry, installed
+from magnitude.loader import selection
+from magnitude.loader.chat_template import read_template, with_template
+from magnitude.loader.options import EngineOptions
+from magnitude.weights.formats import FloatFormat
+
+_NAMES_SHOWN = 12
+
+
+@frozen
+class TypeUse:
+    tensors: int
+    parameters: int
+    bytes: int
+
+
+@frozen
+class StateSize:
+    bytes_per_token: float
+    bytes_per_sequence: int
+    """Recurrent state and full windows."""
+
+
+@frozen
+class TokenizerFacts:
+    tokens: int
+    bos: str | None
+    eos: str | None
+    adds_bos: bool
+
+
+@frozen
+class ChatFacts:
+    """How the model's replies are read."""
+
+    calls_from: str
+    """`plugin`, `template` or `generic`."""
+    call: str
+    """An example."""
+    reasoning: str | None
+    remark: str | None
+
+
+@define
+class Inspection:
+    """What could not be worked out is None or empty, and `unsupported` says why."""
+
+    name: str
+    container: str
+    family: str
+    chat_template: bool
+    architecture: str | None = None
+    parameters: int = 0
+    types: Mapping[str, TypeUse] = field(factory=dict)
+    context: int | None = None
+    backend: str | None = None
+    quantize: str = "none"
+    weight_bytes: int | None = None
+    """In memory, with the default options."""
+    state: Mapping[str, StateSize] = field(factory=dict)
+    """By cache format."""
+    tokenizer: TokenizerFacts | None = None
+    chat: ChatFacts | None = None
+    unused_tensors: Sequence[str] = ()
+    notices: Sequence[str] = ()
+    """How loading would change the stored weights."""
+    unsupported: list[str] = field(factory=list)
+
+
+def inspect_model(
+    model: str | os.PathLike[str],
+    registry: Registry | None = None,
+    chat_template: str | None = None,
+) -> Inspection:
+    """A repository's weights are not downloaded."""
+    registry = registry or installed()
+    template = read_template(chat_template)
+    stored = with_template(open_checkpoint(model, download=False), template)
+    found = Inspection(stored.name, stored.container, stored.family, bool(stored.chat_template))
+    adapted = architecture = None
+    with _noting(found):
+        architecture = selection.architecture(registry, stored)
+        found.architecture = architecture.name
+    with _noting(found):
+        adapted = selection.adapted(registry, stored)
+    found.types = _types(adapted or stored)
+    found.parameters = sum(use.parameters for use in found.types.values())
+    if adapted:
+        _try_building(found, adapted, architecture, registry)
+    with _noting(found):
+        chatting = unloaded(stored, architecture)
+        if tokenizer := chatting.tokenizer:
+            facts = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.adds_bos)
+            found.tokenizer = TokenizerFacts(tokenizer.size, *facts)
+        if tokenizer and found.chat_template:
+            syntax = ChatFormat(chatting).syntax(with_tools=True)
+            origin = "template" if syntax.origin == "generic" and syntax.taught else syntax.origin
+            found.chat = ChatFacts(origin, syntax.example, syntax.reasoning, syntax.remark)
+    return found
+
+
+@contextmanager
+def _noting(found: Inspection) -> Iterator[None]:
+    try:
+        yield
+    except MagnitudeError as error:
+        found.unsupported.append(str(error))
+
+
+def _types(checkpoint: Checkpoint) -> dict[str, TypeUse]:
+    """The largest first."""
+    uses: dict[str, TypeUse] = {}
+    for tensor in checkpoint.tensors.values():
+        use = uses.get(tensor.type, TypeUse(0, 0, 0))
+        uses[tensor.type] = TypeUse(
+            use.tensors + 1, use.parameters + prod(tensor.shape), use.bytes + tensor.nbytes
+        )
+    return dict(sorted(uses.items(), key=lambda item: -item[1].bytes))
+
+
+def _try_building(
+    found: Inspection, checkpoint: Checkpoint, architecture: Architecture | None, registry: Registry
+) -> None:
+    formats = registry.formats
+    unreadable = [t for t in checkpoint.tensors.values() if not t.format and t.type not in formats]
+    recipe = selection.recipe_for(registry, "auto", checkpoint)
+    # Stand-ins let the graph be built, so that its own problems show too.
+    stand_ins = {tensor.type: FloatFormat(tensor.type, "f16") for tensor in unreadable}
+    weights = Weights(checkpoint, formats | stand_ins, recipe)
+    if architecture:
+        with _noting(found):
+            graph = architecture.build(checkpoint, weights)
+            unreadable = [tensor for tensor in unreadable if tensor.name in weights._taken]
+            found.context, found.notices = graph.context, weights._changes()
+            if recipe and weights._recipe_applied and not unreadable:
+                found.quantize = recipe.name
+            if unused := weights._unused(architecture.ignored_tensors):
+                found.unused_tensors, names = unused, listing(unused, _NAMES_SHOWN)
+                found.unsupported.append(f"the architecture does not use these tensors: {names}")
+            _measure(found, graph, registry, all_types_known=not unreadable)
+    found.unsupported += _unknown_types(unreadable)
+
+
+def _unknown_types(tensors: Sequence[StoredTensor]) -> list[str]:
+    names: dict[str, list[str]] = {}
+    for tensor in tensors:
+        names.setdefault(tensor.type, []).append(tensor.name)
+    return [
+        f"no installed plugin reads the type {type}, used by {listing(users, 3)}"
+        for type, users in names.items()
+    ]
+
+
+def _measure(found: Inspection, graph: Graph, registry: Registry, all_types_known: bool) -> None:
+    found.backend, device = selection.open_device(registry, EngineOptions())
+    footprints = {kv.name: device.footprint(graph, kv) for kv in device.kv_formats}
+    found.state = {name: _state_size(footprint) for name, footprint in footprints.items()}
+    if all_types_known:
+        found.weight_bytes = footprints[device.kv_formats[0].name].weights
+
+
+def _state_size(footprint: Footprint) -> StateSize:
+    token, sequence = 0.0, 0
+    for retention, page_bytes in footprint.pages:
+        if isinstance(retention, Paged):
+            token += page_bytes / retention.page_tokens
+        elif isinstance(retention, Window):
+            sequence += page_bytes * retention.tokens // retention.page_tokens
+        else:
+            sequence += page_bytes
+    return StateSize(token, sequence)

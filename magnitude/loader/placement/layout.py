@@ -1,0 +1,98 @@
+"""Chooses which layers each device gets. It knows only numbers, so any machine can be described."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Sequence
+from functools import cache
+from itertools import accumulate
+
+from attrs import frozen
+
+from magnitude.loader.memory_budget import SHORTEST_CONTEXT, USEFUL_CONTEXT
+
+ALIKE = 1.25
+"""Measured bandwidths within this ratio count as equal, so that noise does not move layers."""
+CONTEXT_COST = 1.05
+"""A default context is longer than `USEFUL_CONTEXT` only while decoding takes at most this long."""
+
+
+@frozen(kw_only=True)
+class Room:
+    """What one device offers."""
+
+    bytes: int
+    """For weights and state, after its workspace."""
+    bandwidth: float
+    layer_bytes: Callable[[int], Sequence[int]]
+    """What each layer would take there, with its state for a context of so many tokens."""
+    least: int = 0
+    most: int | None = None
+    """Limits on its number of layers."""
+
+
+@frozen
+class Layout:
+    layers: Sequence[range]
+    """For each room. Some may be empty."""
+    context: int
+
+
+def speeds(bandwidths: Sequence[float]) -> list[float]:
+    """Each bandwidth, or that of a faster device that it is like."""
+    tiers: list[float] = []
+    for bandwidth in sorted(bandwidths, reverse=True):
+        if not tiers or tiers[-1] > ALIKE * bandwidth:
+            tiers.append(bandwidth)
+    return [min(tier for tier in tiers if tier >= bandwidth) for bandwidth in bandwidths]
+
+
+def lay_out(
+    rooms: Sequence[Room],
+    read: Sequence[int],
+    starts: Collection[int],
+    longest: int,
+    context: int | None,
+) -> Layout | None:
+    """Layers follow the order of `rooms`. `read` is the bytes of each layer that a step reads, and
+    a device's share may begin only at one of `starts`. None if nothing fits."""
+
+    @cache
+    def best(tokens: int) -> tuple[int, list[range]] | None:
+        return _fastest(rooms, read, starts, tokens)
+
+    def last_before(first: int, last: int, fails: Callable[[int], bool]) -> int:
+        return first - 1 + bisect_left(range(first, last + 1), True, key=fails)
+
+    least = context or min(SHORTEST_CONTEXT, longest)
+    tokens = last_before(least, context or min(USEFUL_CONTEXT, longest), lambda n: not best(n))
+    if tokens < least or not (found := best(tokens)):
+        return None
+    if not context:
+        slowest = CONTEXT_COST * found[0]
+        tokens = last_before(tokens, longest, lambda n: not (b := best(n)) or b[0] > slowest)
+    return Layout((best(tokens) or found)[1], tokens)
+
+
+def _fastest(
+    rooms: Sequence[Room], read: Sequence[int], starts: Collection[int], tokens: int
+) -> tuple[int, list[range]] | None:
+    """The least time for a step, in arbitrary whole units so that equal devices tie exactly. Of
+    such layouts, the one whose fullest device is least full."""
+    ends = sorted({0, *starts, len(read)})
+    reads = [*accumulate(read, initial=0)]
+    paces = speeds([room.bandwidth for room in rooms])
+    reached: dict[int, tuple[int, float, list[range]]] = {0: (0, 0.0, [])}
+    for room, pace in zip(rooms, paces, strict=True):
+        sizes = [*accumulate(room.layer_bytes(tokens), initial=0)]
+        slowness = round(1000 * max(paces) / pace)
+        earlier, reached = reached, {}
+        for start, (time, fullness, ranges) in earlier.items():
+            for end in ends[ends.index(start) :]:
+                size, count = sizes[end] - sizes[start], end - start
+                if (count and size > room.bytes) or (room.most is not None and count > room.most):
+                    break
+                total = time + slowness * (reads[end] - reads[start])
+                cost = total, max(fullness, size / max(room.bytes, 1))
+                if count >= room.least and (end not in reached or cost < reached[end][:2]):
+                    reached[end] = *cost, [*ranges, range(start, end)]
+    found = reached.get(len(read))
+    return (found[0], found[2]) if found else None

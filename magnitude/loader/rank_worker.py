@@ -1,0 +1,176 @@
+"""What every rank but the first does: run some layers of its own copy of the model for rank 0."""
+
+import signal
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack
+from typing import Any, cast
+
+import numpy as np
+from attrs import asdict, astuple
+
+from magnitude.catalog.resolve import open_checkpoint
+from magnitude.errors import InsufficientMemoryError, MagnitudeError, OptionError
+from magnitude.graph.graph import HANDED, Graph
+from magnitude.graph.partition import Layers
+from magnitude.interfaces.backend import DeviceWeights, KVFormat
+from magnitude.interfaces.executor import SegmentPlan, Span
+from magnitude.interfaces.registry import installed
+from magnitude.interfaces.tuner import Choice
+from magnitude.loader.model_spec import Outline
+from magnitude.loader.options import EngineOptions
+from magnitude.loader.placement.distributed.link import (
+    NOTHING,
+    SILENCE_SECONDS,
+    Link,
+    Message,
+    join,
+)
+from magnitude.loader.placement.distributed.messages import read_spans, sample, signature
+from magnitude.loader.placement.members import own_member
+from magnitude.loader.tuning.kernels import allowed_seconds, stored_choices, tune_kernels
+from magnitude.utils.log import log
+from magnitude.weights.formats import Bytes
+
+_VERBS = "describe", "needs", "footprint", "load", "tune", "compile", "run", "close", "unload"
+
+
+def help_unless_first(models: Sequence[str], options: EngineOptions) -> bool:
+    """Returns False at once on rank 0, and on the others True when rank 0 has left."""
+    if len(models) != 1:
+        raise OptionError("--devices torchrun serves exactly one MODEL")
+    # Python's own handler would not run until all have joined, or the next message has come.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if not join()[0]:
+        return False
+    link, helper = Link(0), _Helper(models[0], options)
+    with ThreadPoolExecutor(1) as thread:
+        while (request := link.receive(patient=True))[0].get("verb") != "leave":
+            answer = thread.submit(helper.answer, *request)
+            while not wait([answer], SILENCE_SECONDS / 5).done:
+                link.send({"busy": True})
+            link.send(*answer.result())
+    return True
+
+
+class _Helper:
+    """It starts with the first request, so that rank 0 hears of a download or a failure."""
+
+    def __init__(self, name: str, options: EngineOptions) -> None:
+        self._name, self._options = name, options
+        self._executors: dict[int, _Executor] = {}
+        self._loaded = ExitStack()
+        self._resident: DeviceWeights
+        self._choices: dict[str, Choice] = {}
+
+    def answer(self, request: Message, data: Bytes) -> tuple[Message, Bytes]:
+        try:
+            if (verb := request.pop("verb", None)) not in _VERBS:
+                raise MagnitudeError(f"rank 0 asked for {verb!r:.40}: is it the same release?")
+            if verb == "run":
+                return {}, self._run(data, **request)
+            return getattr(self, f"_{verb}")(**request) or {}, NOTHING
+        except Exception as error:
+            text = str(error) if isinstance(error, MagnitudeError) else repr(error)
+            log.error("%s", text)
+            return {"error": text, "memory": isinstance(error, InsufficientMemoryError)}, NOTHING
+
+    def _describe(self) -> Message:
+        _, member = own_member(installed(), self._options, f"machine {join()[0]}")
+        self._member = member
+        self._outline = Outline(open_checkpoint(self._name), self._options, installed())
+        self._model = Layers(self._outline.graph)
+        facts = {name: getattr(member, name) for name in ("name", "threads", "limit")}
+        formats = [*map(astuple, member.kv_formats)]
+        return facts | {"bandwidth": round(member.bandwidth()), "kv_formats": formats}
+
+    def _needs(self, kind: str, kv: Sequence[Any]) -> Message:
+        if kind != signature(self._model.graph):
+            raise MagnitudeError(
+                "it has another model, release, --quantize or --draft than machine 0"
+            )
+        return asdict(self._member.needs(self._model, KVFormat(*kv)))
+
+    def _footprint(self, start: int, stop: int, kv: Sequence[Any]) -> Message:
+        found = self._member.footprint(self._model, range(start, stop), KVFormat(*kv))
+        return asdict(found, recurse=False) | {"pages": [size for _, size in found.pages]}
+
+    def _load(self, weights: str, start: int, stop: int) -> None:
+        self._unload()
+        self._outline.encode_weights(self._member.threads)
+        self._segment = self._model.segment(range(start, stop))
+        if weights != sample(self._segment):
+            raise MagnitudeError("it has another model's weights than machine 0")
+        self._resident = self._member.load(self._model, range(start, stop))
+        self._loaded.callback(self._resident.close)
+        log.info("Running layers %d-%d on %s.", start + 1, stop, self._member.name)
+
+    def _tune(self, kv: Sequence[Any], memory: int) -> None:
+        kernels, tuner = self._resident.tunables(KVFormat(*kv), memory), installed().tuner
+        stored = stored_choices(kernels)
+        if (untuned := [k for k in kernels if k.key not in stored]) and tuner and allowed_seconds():
+            tune_kernels(untuned, tuner, allowed_seconds())
+        self._choices = dict(stored_choices(kernels))
+
+    def _compile(self, kv: Sequence[Any]) -> Message:
+        number = max(self._executors, default=0) + 1
+        executor = self._resident.compile(KVFormat(*kv), self._choices)
+        self._executors[number] = _Executor(cast(SegmentPlan, executor), self._segment)
+        limits = {"max_rows": executor.max_rows, "max_outputs": executor.max_outputs}
+        return limits | {"executor": number, "pages": [pool.page_bytes for pool in executor.pools]}
+
+    def _run(
+        self, fed: Bytes, executor: int, changes: Sequence[Any], spans: Sequence[Any]
+    ) -> Bytes:
+        return self._executors[executor].run(fed, changes, read_spans(spans))
+
+    def _close(self, executor: int) -> None:
+        self._executors.pop(executor).executor.close()
+
+    def _unload(self) -> None:
+        for number in [*self._executors]:
+            self._close(number)
+        self._loaded.close()
+        self._choices = {}
+
+
+class _Executor:
+    """Kernels take a page's number on trust, so those in messages are checked here."""
+
+    def __init__(self, executor: SegmentPlan, segment: Graph) -> None:
+        self.executor = executor
+        self._fed_width = segment.fed.width if segment.fed else 0
+        self._committed: list[set[int]] = [set() for _ in executor.pools]
+        self._spoiled: Exception | None = None
+
+    def run(self, fed: Bytes, changes: Sequence[Any], spans: Sequence[Span]) -> Bytes:
+        try:
+            for change in () if self._spoiled else changes:
+                self._change(*change)
+        except Exception as error:
+            self._spoiled = error
+        if self._spoiled:  # Rank 0 believes in pages that are not here.
+            raise MagnitudeError(f"its cache failed ({self._spoiled}): start all machines again")
+        for span in spans:
+            for committed, table in zip(self._committed, span.tables, strict=True):
+                if not committed.issuperset(table.pages):
+                    raise ValueError("a step names a page that was never committed")
+        rows = fed.view("<f4").reshape(sum(len(span.tokens) for span in spans), self._fed_width)
+        if self._fed_width:
+            self.executor.feed(rows)
+        return np.ascontiguousarray(self.executor.run(spans)[HANDED], "<f4").view(np.uint8).ravel()
+
+    def _change(self, index: int, verb: str, pages: Sequence[int]) -> None:
+        pool, committed = self.executor.pools[index], self._committed[index]
+        match verb, pages:
+            # The lowest free page is always taken, so numbers never outrun their count.
+            case "commit", [int(page)] if 0 <= page <= len(committed):
+                pool.commit(page)
+                committed.add(page)
+            case "release", [int(page)] if page in committed:
+                pool.release(page)
+                committed.remove(page)
+            case "copy", [int(source), int(target)] if committed >= {source, target}:
+                pool.copy(source, target)
+            case _:
+                raise ValueError("an impossible change of pages was asked for")

@@ -1,0 +1,1 @@
+"""What an operator switches on: throttle policies, inline tools and remote models."""

@@ -1,0 +1,1 @@
+"""HTTP plumbing: the socket, access control, bodies, error statuses and server-sent events."""

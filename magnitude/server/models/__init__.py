@@ -1,0 +1,1 @@
+"""The models that a server knows, loads and unloads."""

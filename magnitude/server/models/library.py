@@ -1,0 +1,163 @@
+"""Which models a request may name: the operator's, and those whole in the Hugging Face cache."""
+
+import re
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+from attrs import evolve
+
+from magnitude.catalog.entry import Entry
+from magnitude.catalog.lookup import Catalog, Listed
+from magnitude.catalog.resolve import open_checkpoint
+from magnitude.checkpoint.base import Checkpoint
+from magnitude.checkpoint.hub.cache import cache_root, cached_entry
+from magnitude.errors import CheckpointError, MagnitudeError, OptionError
+from magnitude.loader.memory_estimate import Survey, Surveyor
+from magnitude.loader.options import EngineOptions
+from magnitude.server.http.errors import HTTPError
+from magnitude.server.models.naming import meant_by, served_as
+
+_HUB_ID = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::([\w./+-]{1,200}))?", re.ASCII)
+
+
+class Library:
+    """Safe on any thread. Without a surveyor it holds only the named models."""
+
+    def __init__(
+        self,
+        named: Sequence[Survey],
+        budget: int,
+        surveyor: Surveyor | None = None,
+        aliases: Mapping[str, Survey] | None = None,
+    ) -> None:
+        self.named = named
+        self.budget = budget
+        """Bytes that all loaded models together may take."""
+        self.limits = surveyor.limits if surveyor else [budget]
+        """The same for each device."""
+        self.options = surveyor.options if surveyor else EngineOptions()
+        self._surveyor = surveyor
+        self.catalog = Catalog(None if surveyor else ())
+        self._by_name = {**(aliases or {}), **{survey.name: survey for survey in named}}
+        self._by_entry: dict[Path, Survey | str] = {}
+        """What the cache has been found to hold: a model, or why it cannot be served."""
+        self._lock = threading.Lock()
+        for survey in named:
+            if self._by_name[survey.name] is not survey:
+                raise OptionError(f"two of the models are called {survey.name}: rename one")
+
+    @classmethod
+    def open(cls, models: Sequence[str], options: EngineOptions, drafters: bool = True) -> Self:
+        """Downloads those of `models` that need it. Without `drafters`, a catalog's drafter is
+        used only if it is already downloaded."""
+        surveyor = Surveyor(options)
+        opened = open_checkpoint if drafters else _open_cached
+        typed = {
+            model: surveyor.survey(opened(model), first=model == models[0])
+            for model in dict.fromkeys(models)
+        }
+        return cls([*typed.values()], surveyor.budget, surveyor, typed)
+
+    def find(self, name: str | None, *, fall_back: bool = True) -> Survey:
+        """With `fall_back`, the only named model also answers to a name that means nothing here."""
+        name = name or ""
+        if name and (survey := self.exactly(name) or self._in_any_case(name)):
+            return survey
+        if meant := meant_by(name, self._entries):
+            for survey, ids in self._catalog_ids.items():
+                if ids & meant:
+                    return survey
+            message = (
+                f"no such model is served: {min(meant)} is in the catalog, and `magnitude pull` "
+                "downloads it. GET /v1/models lists the names that are served"
+            )
+            raise HTTPError(404, message, "model_not_found")
+        # Agents send their vendor's model names, and with one model there is no doubt.
+        if fall_back and (len(self.named) == 1 or (self.named and not name)):
+            return self.named[0]
+        message = "no such model is served: GET /v1/models lists those that are"
+        raise HTTPError(404, message, "model_not_found")
+
+    def exactly(self, name: str) -> Survey | None:
+        # A listed name keeps its meaning, though a download may change which variant an id prefers.
+        listed = (survey for survey in self.known() if survey.name == name)
+        return self._by_name.get(name) or next(listed, None) or self._cached(name)
+
+    def forget(self, survey: Survey) -> None:
+        """Its files will be read again, as they must be once its drafter has arrived."""
+        with self._lock:
+            self._by_entry = {
+                e: found for e, found in self._by_entry.items() if found is not survey
+            }
+
+    def known(self) -> list[Survey]:
+        """The named models, then those that `scan` or a request has found. Never waits."""
+        found = [
+            survey
+            for entry, survey in self._by_entry.copy().items()
+            if isinstance(survey, Survey) and survey.name not in self._by_name and entry.exists()
+        ]
+        return [*self.named, *{survey.name: survey for survey in found}.values()]
+
+    def scan(self) -> None:
+        for id in self.catalog.entries:  # First, since an id brings its drafter.
+            with suppress(MagnitudeError):
+                self._cached(id)
+        for folder in sorted(cache_root().glob("models--*")) if self._surveyor else ():
+            with suppress(MagnitudeError):  # The cache also holds models that are not for chat.
+                self._cached(folder.name.removeprefix("models--").replace("--", "/"))
+
+    @cached_property
+    def _entries(self) -> Mapping[str, Entry]:
+        return (self.catalog if self._surveyor else Catalog()).entries
+
+    @cached_property
+    def _catalog_ids(self) -> dict[Survey, set[str]]:
+        alone = len(self.named) == 1
+        return {survey: served_as(survey, self._entries, alone) for survey in self.named}
+
+    def _in_any_case(self, name: str) -> Survey | None:
+        names = {**{survey.name: survey for survey in self.known()}, **self._by_name}
+        return next((names[each] for each in names if each.lower() == name.lower()), None)
+
+    def _cached(self, name: str) -> Survey | None:
+        """The name only chooses among the cache's files. It is never opened as a path."""
+        entry = listed = None
+        if self._surveyor and (match := _HUB_ID.fullmatch(name)):
+            entry = cached_entry(match[1], match[2])
+        else:
+            with suppress(CheckpointError):  # no such variant
+                listed = self.catalog.find(name)
+            entry = cached_entry(*listed.variant().on_hub) if listed else None
+        if not (entry and self._surveyor):
+            return None
+        if (found := self._by_entry.get(entry)) is None:
+            with self._lock:
+                if entry not in self._by_entry:
+                    self._by_entry[entry] = self._survey(self._surveyor, entry, name, listed)
+                found = self._by_entry[entry]
+        if isinstance(found, str):
+            raise HTTPError(400, found)
+        return found
+
+    def _survey(
+        self, surveyor: Surveyor, entry: Path, name: str, listed: Listed | None
+    ) -> Survey | str:
+        try:
+            checkpoint = (
+                listed.open_cached(entry) if listed else evolve(open_checkpoint(entry), name=name)
+            )
+            same = (survey for survey in self.named if survey.files == checkpoint.files)
+            return next(same, None) or surveyor.survey(checkpoint)
+        except MagnitudeError as error:
+            return f"{name} cannot be served: {error}"
+
+
+def _open_cached(model: str) -> Checkpoint:
+    listed = Catalog().find(model)
+    entry = cached_entry(*listed.variant().on_hub) if listed else None
+    return listed.open_cached(entry) if listed and entry else open_checkpoint(model)

@@ -1,0 +1,165 @@
+"""What every protocol asks of the model, in terms that belong to none of them."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import Any
+
+from attrs import evolve, frozen
+
+from magnitude.chat.conversation import Conversation, Tool
+from magnitude.chat.format import ChatFormat
+from magnitude.chat.json_schema.validation import ReplyCheck
+from magnitude.chat.prompt.length import encode_raw
+from magnitude.engine.core import EngineCore
+from magnitude.engine.logits_processors import start_processors
+from magnitude.engine.request import Request, SamplingParams
+from magnitude.errors import ContextOverflowError, MagnitudeError, RequestError
+from magnitude.interfaces.controls import Adjust
+from magnitude.server.controls.inline_tools import Caller
+from magnitude.server.controls.options import Controls
+from magnitude.utils.log import log
+
+MAX_CHOICES = 64
+"""Sequences that one request may start: its prompts times `n`."""
+MAX_FAILURES = 3
+"""In a row. A device that has been lost fails every step, though its engine lives on."""
+
+
+@frozen(kw_only=True)
+class Decoding:
+    sampling: Mapping[str, Any]
+    """Fields of `SamplingParams`. None keeps the publisher's default."""
+    choices: int = 1
+    max_tokens: int | None = None
+    stop: Sequence[str] = ()
+    logprobs: int | None = None
+    ignore_eos: bool = False
+
+
+@frozen
+class ChatRequest:
+    conversation: Conversation
+    decoding: Decoding
+
+
+@frozen
+class TextRequest:
+    prompts: Sequence[str | Sequence[int]]
+    decoding: Decoding
+
+
+@frozen
+class Choice:
+    """One sequence to generate."""
+
+    request: Request
+    check: ReplyCheck | None = None
+
+
+class ServedModel:
+    """`prepare`, `render` and `count` can take seconds, so keep them off the event loop."""
+
+    def __init__(self, core: EngineCore, controls: Controls) -> None:
+        self.core = core
+        self.model = core.model
+        self._controls = controls
+        self._callers = {tool.name: Caller(tool) for tool in controls.tools}
+        self._failures = 0
+        self._chat = ChatFormat(core.model, controls.reasoning_budget)
+        # A model that cannot chat can still complete, and a chat request is told why not.
+        with suppress(MagnitudeError):
+            self._chat.tell_if_generic(partial(log.info, "%s"))
+
+    @property
+    def healthy(self) -> bool:
+        return self.core.alive and self._failures < MAX_FAILURES
+
+    def note_failure(self) -> None:
+        self._failures += 1
+
+    def note_success(self) -> None:
+        if self.healthy:  # Or its replacement is already on the way.
+            self._failures = 0
+
+    def count(self, conversation: Conversation) -> int:
+        try:
+            return self._chat.count(self._with_inline_tools(conversation))
+        except ContextOverflowError as error:
+            return error.tokens
+
+    def render(self, conversation: Conversation) -> str:
+        return self._chat.render(self._with_inline_tools(conversation))
+
+    def prepare(self, request: ChatRequest | TextRequest) -> list[Choice]:
+        """Render and tokenize. The choices of a prompt come together."""
+        decoding = request.decoding
+        sampling = self.core.sampling(**decoding.sampling)
+        if isinstance(request, ChatRequest):
+            prompt = self._chat.prepare(self._with_inline_tools(request.conversation))
+            requests = self._requests(prompt.tokens, decoding, sampling)
+            return [Choice(prompt.guiding(each), prompt.check()) for each in requests]
+        if len(request.prompts) * decoding.choices > MAX_CHOICES:
+            raise RequestError(f"prompts times n must be at most {MAX_CHOICES}", "prompt")
+        return [
+            Choice(each)
+            for text in request.prompts
+            for each in self._requests(self._tokens(text), decoding, sampling)
+        ]
+
+    def inline_tools(self, conversation: Conversation) -> dict[str, Caller]:
+        """A client's tool of the same name takes the place of one."""
+        own = {tool.name for tool in conversation.tools}
+        return {name: caller for name, caller in self._callers.items() if name not in own}
+
+    def token_bytes(self, token: int) -> bytes:
+        """How log-probabilities name a token, even one that has no text."""
+        tokenizer = self.model.tokenizer
+        if tokenizer is None or token >= tokenizer.size:
+            return f"token_id:{token}".encode()
+        return tokenizer.token_bytes(token)
+
+    def _with_inline_tools(self, conversation: Conversation) -> Conversation:
+        inline = [caller.tool for caller in self.inline_tools(conversation).values()]
+        if not inline:
+            return conversation
+        allowed = conversation.callable_tools
+        if allowed is None and conversation.tool_choice == "required":
+            allowed = [tool.name for tool in conversation.tools]  # The client expects a call.
+        listed = [Tool(tool.name, tool.description, tool.parameters) for tool in inline]
+        return evolve(conversation, tools=[*conversation.tools, *listed], callable_tools=allowed)
+
+    @cached_property
+    def _processors(self) -> Mapping[str, Adjust]:
+        return start_processors(self._controls.processors, self.model)
+
+    def _requests(
+        self, prompt: Sequence[int], decoding: Decoding, sampling: SamplingParams
+    ) -> list[Request]:
+        # The engine would refuse it too, but only after it had been checked once for each choice.
+        if len(prompt) >= self.model.context:
+            raise ContextOverflowError(len(prompt), self.model.context - 1)
+        return [
+            Request(
+                prompt=prompt,
+                sampling=evolve(sampling, seed=_seed_of_choice(sampling.seed, choice)),
+                max_tokens=decoding.max_tokens,
+                stop=decoding.stop,
+                logprobs=decoding.logprobs,
+                ignore_eos=decoding.ignore_eos,
+                processors=self._processors,
+            )
+            for choice in range(decoding.choices)
+        ]
+
+    def _tokens(self, prompt: str | Sequence[int]) -> Sequence[int]:
+        if not isinstance(prompt, str):
+            return prompt
+        if self.model.tokenizer is None:
+            raise RequestError(f"{self.model.name} has no tokenizer: send token ids", "prompt")
+        return encode_raw(prompt, self.model.tokenizer, self.model.context)
+
+
+def _seed_of_choice(seed: int | None, choice: int) -> int | None:
+    """Choices that shared a seed would all be the same."""
+    return seed if seed is None else seed ^ (choice * 0x9E3779B1)

@@ -1,0 +1,1 @@
+"""Request fields that all protocols share, in every server's spelling."""

@@ -1,0 +1,24 @@
+"""Anthropic's Messages."""
+
+from starlette.datastructures import Headers
+from starlette.routing import Route
+
+from magnitude.server.protocols.anthropic.reply import error_body
+from magnitude.server.protocols.anthropic.request import read_conversation, read_message
+from magnitude.server.protocols.endpoint import Counting, Generating
+from magnitude.server.state import ServerState
+
+__all__ = ["error_body", "is_spoken", "routes"]
+
+_PATH = "/v1/messages"
+
+
+def routes(state: ServerState) -> list[Route]:
+    return [
+        Route(_PATH, Generating(state, read_message), methods=["POST"]),
+        Route(f"{_PATH}/count_tokens", Counting(state, read_conversation), methods=["POST"]),
+    ]
+
+
+def is_spoken(path: str, headers: Headers) -> bool:
+    return path.startswith(_PATH) or "anthropic-version" in headers

@@ -1,0 +1,55 @@
+"""The model list, in one shape that holds what the clients of every protocol look for."""
+
+import time
+from datetime import UTC, datetime
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from magnitude.server.protocols.delivery import json_response
+from magnitude.server.state import ServerState
+
+
+def routes(state: ServerState) -> list[Route]:
+    created = int(time.time())
+
+    def remote_context() -> int | None:
+        """The first local model's, so that a conversation stays short enough to come back."""
+        return state.library.named[0].context if state.library and state.library.named else None
+
+    async def list_models(request: Request) -> Response:
+        local = await state.attend(state.models(), request.receive)
+        models = [_describe(survey.name, survey.context, created) for survey in local]
+        models += [_describe(name, remote_context(), created) for name in state.controls.remotes]
+        ids = [model["id"] for model in models] or [None]
+        paging = {"has_more": False, "first_id": ids[0], "last_id": ids[-1]}
+        # Codex needs a `models` list of its own. An entry there would replace its instructions.
+        return json_response({"object": "list", "data": models, **paging, "models": []})
+
+    async def get_model(request: Request) -> Response:
+        name = request.path_params["id"]
+        if state.remote(name):
+            await state.attend(state.wait_for_library(), request.receive)
+            return json_response(_describe(name, remote_context(), created))
+        survey = await state.attend(state.find(name, fall_back=False), request.receive)
+        return json_response(_describe(survey.name, survey.context, created))
+
+    return [Route("/v1/models", list_models), Route("/v1/models/{id:path}", get_model)]
+
+
+def _describe(name: str, context: int | None, created: int) -> dict[str, Any]:
+    return {
+        "id": name,
+        "object": "model",
+        "type": "model",
+        "display_name": name,
+        "created": created,
+        "created_at": datetime.fromtimestamp(created, UTC).isoformat(),
+        "owned_by": "magnitude",
+        # Agents size their history by one or another of these.
+        "max_model_len": context,
+        "context_length": context,
+        "max_input_tokens": context,
+    }

@@ -1,0 +1,99 @@
+"""The envelope that chat completions and completions put around their choices."""
+
+import time
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from magnitude.errors import MagnitudeError
+from magnitude.server.generation.reply import Output, Reply, to_json
+from magnitude.server.params.fields import Fields
+from magnitude.server.protocols.blocks import new_id
+from magnitude.server.protocols.openai.errors import error_body
+
+_DONE = "data: [DONE]\n\n"
+
+
+class OpenAIReply(Reply):
+    ID_PREFIX: ClassVar[str]
+    OBJECT: ClassVar[str]
+    CHUNK_OBJECT: ClassVar[str]
+
+    def __init__(self, body: Fields) -> None:
+        super().__init__(body)
+        self._include_usage = body.object("stream_options").flag("include_usage")
+        self._kept: defaultdict[int, list[Output]] = defaultdict(list)
+        self._finished: set[int] = set()
+        self._envelope = {
+            "id": new_id(f"{self.ID_PREFIX}-"),
+            "object": self.CHUNK_OBJECT if self.streamed else self.OBJECT,
+            "created": int(time.time()),
+        }
+
+    @abstractmethod
+    def _content(self, choice: int, output: Output) -> dict[str, Any]:
+        """A choice's text, log-probabilities and finish reason."""
+
+    def opening(self) -> str:
+        return ""
+
+    def add(self, choice: int, output: Output) -> str:
+        if not self.streamed:
+            self._kept[choice].append(output)
+            return ""
+        if output.finish_reason:
+            self._finished.add(choice)
+        elif not (output.parts or output.logprobs):
+            return ""
+        return self._chunk([self._choice(choice, output)])
+
+    def heartbeat(self) -> str:
+        unfinished = min(set(range(len(self._finished) + 1)) - self._finished)
+        return self._chunk([self._choice(unfinished, Output())])
+
+    def closing(self) -> str:
+        return self._chunk([], self._usage()) + _DONE if self._include_usage else _DONE
+
+    def failure(self, error: MagnitudeError) -> str:
+        return _event(error_body(error)) + _DONE
+
+    def whole(self) -> dict[str, Any]:
+        choices = [self._choice(choice, _join(self._kept[choice])) for choice in sorted(self._kept)]
+        usage = self._usage()
+        return {**self._envelope, "model": self.tally.model, "choices": choices, "usage": usage}
+
+    def _choice(self, choice: int, output: Output) -> dict[str, Any]:
+        return {"index": choice, **self._content(choice, output)}
+
+    def _chunk(self, choices: list[dict[str, Any]], usage: dict[str, Any] | None = None) -> str:
+        chunk = {**self._envelope, "model": self.tally.model, "choices": choices}
+        return _event({**chunk, "usage": usage} if self._include_usage else chunk)
+
+    def _usage(self) -> dict[str, Any]:
+        tally = self.tally
+        return {
+            "prompt_tokens": tally.prompt,
+            "completion_tokens": tally.generated,
+            "total_tokens": tally.prompt + tally.generated,
+            "prompt_tokens_details": {"cached_tokens": tally.cached},
+            "completion_tokens_details": {"reasoning_tokens": tally.reasoning},
+        }
+
+
+def finite(logprob: float) -> float:
+    """JSON has no infinity. This is the floor that OpenAI reports."""
+    return float(logprob) if logprob > -9999 else -9999.0
+
+
+def _event(data: dict[str, Any]) -> str:
+    return f"data: {to_json(data)}\n\n"
+
+
+def _join(outputs: Sequence[Output]) -> Output:
+    return Output(
+        [part for output in outputs for part in output.parts],
+        [logprob for output in outputs for logprob in output.logprobs],
+        outputs[-1].finish_reason,
+        outputs[-1].stop_string,
+    )

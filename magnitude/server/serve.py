@@ -1,0 +1,115 @@
+"""Runs the app under uvicorn on a thread, which leaves signals and loading to the main one."""
+
+import asyncio
+import threading
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from typing import Self
+
+import uvicorn
+
+from magnitude.errors import MagnitudeError
+from magnitude.server.app import App
+from magnitude.server.controls.options import Controls
+from magnitude.server.controls.throttle_policies import steering
+from magnitude.server.http.guard import Guard
+from magnitude.server.http.listener import listen
+from magnitude.server.metrics import Metrics
+from magnitude.server.models.library import Library
+from magnitude.server.models.main_thread import Chores
+from magnitude.server.models.pool import ModelPool
+from magnitude.server.monitoring.access_log import AccessLog
+from magnitude.server.state import ServerState
+from magnitude.utils.log import log
+
+_GRACE_SECONDS = 1.0
+
+
+class Server:
+    """Listens from construction until `close`. Requests wait for `run` to supply models."""
+
+    def __init__(
+        self, host: str, port: int, api_key: str | None = None, controls: Controls | None = None
+    ) -> None:
+        guard = Guard(api_key)
+        self._listener = listen(host, port, has_key=api_key is not None)
+        address, port = self._listener.getsockname()[:2]
+        self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        self._state = ServerState(controls or Controls())
+        self._chores = Chores()
+        metrics = Metrics(self._state)
+        config = uvicorn.Config(
+            AccessLog(App(self._state, guard, metrics), metrics.observe),
+            interface="asgi3",
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            # Longer than clients keep a connection, or a request can race with its closing.
+            timeout_keep_alive=120,
+        )
+        self._uvicorn = uvicorn.Server(config)
+        self._loop = asyncio.new_event_loop()
+        self._ended = threading.Event()
+        threading.Thread(target=self._serve_http, name="magnitude-http", daemon=True).start()
+
+    def run(self, library: Library, *, disk_bytes: int = 0, idle_seconds: float = 0) -> None:
+        """Serves until `close` or a signal. Models load and unload on the calling thread."""
+        controls = self._state.controls
+        pool = ModelPool(library.budget, self._chores, disk_bytes, idle_seconds, controls)
+
+        def announce(started: Future[None]) -> None:
+            if not started.cancelled():
+                started.result()
+                names = ", ".join(survey.name for survey in library.named)
+                log.info("Serving %s at %s/v1", names or "downloaded models", self.url)
+
+        try:
+            starting = asyncio.run_coroutine_threadsafe(
+                self._state.start(library, pool), self._loop
+            )
+            starting.add_done_callback(lambda done: self._chores.post(partial(announce, done)))
+            with steering(controls.throttle, controls.policies):
+                self._chores.work(until=self._ended)
+            if self._state.health != "stopping":
+                raise MagnitudeError("the HTTP server stopped unexpectedly")
+        finally:
+            # Open requests hear why they are ending before the engines go.
+            self.close()
+            pool.close()
+
+    def close(self) -> None:
+        """Tells open requests that the server is stopping, and waits for them to end."""
+        with suppress(RuntimeError):  # The loop has closed already.
+            self._loop.call_soon_threadsafe(self._stop)
+        self._ended.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _serve_http(self) -> None:
+        try:
+            # The runner cancels whatever tasks are left, and closes the loop.
+            with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+                runner.run(self._uvicorn.serve([self._listener]))
+        finally:
+            self._listener.close()
+            self._ended.set()
+            self._chores.post(lambda: None)
+
+    def _stop(self) -> None:
+        self._state.stop()
+        self._uvicorn.should_exit = True
+        self._loop.call_later(_GRACE_SECONDS, self._drop_connections)
+
+    def _drop_connections(self) -> None:
+        """A client that has stopped reading or writing must not hold up the exit."""
+        for connection in list(self._uvicorn.server_state.connections):
+            connection.transport.abort()

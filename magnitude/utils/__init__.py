@@ -1,0 +1,1 @@
+"""Logging, stored files, system resources and worker processes."""

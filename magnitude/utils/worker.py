@@ -1,0 +1,119 @@
+"""Runs a program that others' input could hang, bloat or crash, in a process of its own."""
+
+import json
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from magnitude.utils.log import size_text
+
+_WATCH_SECONDS = 0.02
+
+
+class WorkerError(Exception):
+    """There is no answer. That may not last, so nothing should remember it."""
+
+    def __init__(self, limit: str | None) -> None:
+        super().__init__(limit or "its process ended unexpectedly")
+        self.past_limit = limit is not None
+
+
+class Worker:
+    """Safe to share between threads. Its process starts on first use, and again after a kill."""
+
+    def __init__(self, program: Path, packages: Sequence[str]) -> None:
+        """`program` is a Python file that answers each line of JSON with another."""
+        self._program = program
+        self._packages = packages
+        self._lock = threading.Lock()
+        self._child: _Child | None = None
+
+    def ask(self, request: Mapping[str, object], seconds: float, memory: int) -> dict[str, Any]:
+        """A process that dies is given a second try, since something else may have killed it."""
+        with self._lock:
+            try:
+                return self._started().ask(request, seconds, memory)
+            except WorkerError as error:
+                if error.past_limit:
+                    raise
+            return self._started().ask(request, seconds, memory)
+
+    def _started(self) -> "_Child":
+        if self._child is None or not self._child.alive:
+            self._child = _Child([self._program, *map(_folder_holding, self._packages)])
+        return self._child
+
+
+class _Child:
+    def __init__(self, arguments: Sequence[Path]) -> None:
+        # On Windows a virtual environment's python is a launcher, whose memory says nothing.
+        python = getattr(sys, "_base_executable", sys.executable)
+        self._process = subprocess.Popen(
+            [python, "-I", "-S", *arguments],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+        )
+        self._stop = weakref.finalize(self, _stop, self._process)
+        self._limit: str | None = None
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def ask(self, request: Mapping[str, object], seconds: float, memory: int) -> dict[str, Any]:
+        assert self._process.stdin and self._process.stdout
+        answered = threading.Event()
+        watcher = threading.Thread(
+            target=self._watch, args=(answered, seconds, memory), daemon=True
+        )
+        watcher.start()
+        line = b""
+        try:
+            with suppress(OSError):
+                self._process.stdin.write(json.dumps(request).encode() + b"\n")
+                self._process.stdin.flush()
+                line = self._process.stdout.readline()
+        finally:
+            answered.set()
+            watcher.join()
+            # Also when interrupted, or the unread reply would answer the next request.
+            if not line.endswith(b"\n"):
+                self._stop()
+        if not line.endswith(b"\n"):
+            raise WorkerError(self._limit)
+        return dict(json.loads(line))
+
+    def _watch(self, answered: threading.Event, seconds: float, memory: int) -> None:
+        deadline = time.monotonic() + seconds
+        with suppress(psutil.Error):
+            while not answered.wait(_WATCH_SECONDS):
+                if time.monotonic() > deadline:
+                    self._limit = f"it ran for more than {seconds:g} s"
+                elif psutil.Process(self._process.pid).memory_info().rss > memory:
+                    self._limit = f"it took more than {size_text(memory)} of memory"
+                else:
+                    continue
+                self._process.kill()
+                return
+
+
+def _stop(process: "subprocess.Popen[bytes]") -> None:
+    with suppress(OSError), process:
+        process.kill()
+
+
+def _folder_holding(package: str) -> Path:
+    spec = find_spec(package)
+    if spec is None or spec.origin is None:
+        raise ModuleNotFoundError(f"No module named {package!r}", name=package)
+    return Path(spec.origin).parents[1]

@@ -1,0 +1,133 @@
+"""A graph as programs for the thread pool."""
+
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+
+from magnitude.api import Choice, Floats, Graph, KVFormat, Span, fusion
+
+from . import lowering
+from .batch import MAX_OUTPUTS, MAX_ROWS, encode_batch
+from .machine import Machine
+from .pages import Pool
+from .parameters import TunedStep, Workload, signature, space
+from .program import Launch
+from .workspace import Workspace
+
+# The kernels for (projections, attention): one token; about one each of several sequences; more.
+_MIXES: Sequence[tuple[Workload, Workload]] = (
+    ("decode", "decode"),
+    ("prefill", "decode"),
+    ("prefill", "prefill"),
+)
+_LEAST_PAUSED_ROWS = 8
+
+
+class CpuExecutor:
+    max_rows = MAX_ROWS
+    max_outputs = MAX_OUTPUTS
+
+    def __init__(
+        self, graph: Graph, machine: Machine, kv: KVFormat, choices: Mapping[str, Choice]
+    ) -> None:
+        self.pools = [Pool(kind, states, kv) for kind, states in graph.state_groups.items()]
+        self._token_limit = graph.token_limit
+        self._graphs = [
+            _Compiled(each, rows, machine, self.pools, kv, choices) for each, rows in _parts(graph)
+        ]
+
+    def pause_with(self, pause: Callable[[], None]) -> None:
+        self._graphs[0].pause = pause
+
+    def feed(self, rows: Floats) -> None:
+        self._graphs[0].fed[: len(rows)] = rows
+
+    def run(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
+        return self._graphs[0].run(encode_batch(spans, self.pools, self._token_limit))
+
+    def draft(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
+        return self._graphs[1].run(encode_batch(spans, self.pools, self._token_limit, MAX_OUTPUTS))
+
+    def close(self) -> None:
+        self.pools, self._graphs = [], []
+
+
+class StreamingCpuPlan(CpuExecutor):
+    def __init__(
+        self, graph: Graph, machine: Machine, kv: KVFormat, choices: Mapping[str, Choice]
+    ) -> None:
+        super().__init__(graph, machine, kv, choices)
+        assert machine.stream
+        self._counts = machine.stream.counts
+
+    def expert_counts(self) -> tuple[int, int]:
+        return int(self._counts[1]), int(self._counts[2])
+
+
+def workspace_bytes(graph: Graph) -> int:
+    return sum(Workspace(fusion.fuse(g), g.outputs.values(), n).nbytes for g, n in _parts(graph))
+
+
+def _parts(graph: Graph) -> list[tuple[Graph, int]]:
+    """Each with the most rows that it runs."""
+    return [(graph, MAX_ROWS), *([(graph.draft, MAX_OUTPUTS)] if graph.draft else [])]
+
+
+class _Compiled:
+    def __init__(
+        self,
+        graph: Graph,
+        rows: int,
+        machine: Machine,
+        pools: Sequence[Pool],
+        kv: KVFormat,
+        choices: Mapping[str, Choice],
+    ) -> None:
+        steps = fusion.fuse(graph)
+        workspace = Workspace(steps, graph.outputs.values(), rows)
+        self._outputs = {n: (workspace.values[v], v.selected) for n, v in graph.outputs.items()}
+        self._stream = machine.stream
+        self.pause: Callable[[], None] | None = None
+        if fed := graph.fed:
+            self.fed = workspace.values[fed]
+        context = lowering.Context(machine, workspace, pools, kv)
+        chosen: dict[object, Choice] = {}
+
+        def choice(step: TunedStep, workload: Workload) -> Choice:
+            alike = signature(step), workload
+            if alike not in chosen:
+                default = {name: v[0] for name, v in space(step, workload, machine.isa).items()}
+                chosen[alike] = choices.get(machine.tuning_key(step, workload, kv), default)
+            return chosen[alike]
+
+        @cache
+        def lower(step: fusion.Step, workload: Workload | None) -> Sequence[Launch]:
+            tuned = choice(step, workload) if workload and isinstance(step, TunedStep) else {}
+            return lowering.lower(context, step, tuned)
+
+        programs = []
+        for projections, attention in _MIXES:
+            launches = list(lowering.angles(context))
+            workloads: dict[type, Workload] = {
+                fusion.Projection: projections,
+                fusion.Attend: attention,
+            }
+            for step in steps:
+                launches += lower(step, workloads.get(type(step)))
+            programs.append(lowering.chained(launches))
+        machine.libraries.load(launch.source for launches in programs for launch in launches)
+        self._programs = [machine.program(launches) for launches in programs]
+
+    def run(self, batch: "array[int]") -> Mapping[str, Floats]:
+        rows, outputs, spans = batch[:3]
+        program = self._programs[0 if rows == 1 else 1 if rows < 2 * spans else 2]
+        if self.pause and rows >= outputs + _LEAST_PAUSED_ROWS:
+            program.run_in_pieces(batch, self.pause)
+        else:
+            program.run(batch)
+        if self._stream:
+            self._stream.check()
+        return {
+            name: buffer[: outputs if selected else rows]
+            for name, (buffer, selected) in self._outputs.items()
+        }

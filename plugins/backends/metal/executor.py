@@ -1,0 +1,166 @@
+"""Runs steps, and lets the next one start while the last is on the GPU.
+
+MLX would copy a cache that an unfinished command still reads (see pages.py). So a step goes to the
+GPU in two halves with caches of their own, each once the same half of the step before has ended.
+The GPU works on one half while the other is being encoded. An evaluation also holds every array
+that it was asked for until it ends, so it is not asked for a cache that its results read anyway.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from magnitude.api import Floats, Graph, KVCache, RowSampling, Span, State, check_spans
+
+from .batch import MAX_OUTPUTS, MAX_ROWS, BatchWriter
+from .pages import CachePool, RecurrentPool, new_pool
+from .program import Program
+from .sampling import check_draws, choose
+from .step import Machine
+
+
+class MetalExecutor:
+    max_rows = MAX_ROWS
+    max_outputs = MAX_OUTPUTS
+
+    def __init__(self, graph: Graph, machine: Machine) -> None:
+        self._runtime = runtime = machine.runtime
+        groups = graph.state_groups
+        self.pools = [new_pool(runtime, kind, own, machine.kv) for kind, own in groups.items()]
+        self._caches = [pool for pool in self.pools if isinstance(pool, CachePool)]
+        for pool in self._caches:
+            pool.others = self._caches
+        self._group_of = {s: group for group, own in enumerate(groups.values()) for s in own}
+        graphs = {"main": graph, "draft": graph.draft}
+        self._programs = {name: Program(each, machine) for name, each in graphs.items() if each}
+        self._writer = BatchWriter(self.pools)
+        self._token_limit = graph.token_limit
+        self._fed: Floats | None = None
+        self._chosen: mx.array | None = None
+        self._halves: list[Sequence[mx.array]] = [(), ()]
+        """Results that are ready once each half of the last step has ended."""
+        self._unfinished = 0
+
+    @property
+    def peak_device_bytes(self) -> int | None:
+        return mx.get_peak_memory() if self._runtime.has_gpu else None
+
+    def feed(self, rows: Floats) -> None:
+        self._fed = rows
+
+    def run(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
+        return self._run(self._program("main"), spans)
+
+    def draft(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
+        return self._run(self._program("draft"), spans)
+
+    def start(
+        self, spans: Sequence[Span], draws: Sequence[RowSampling]
+    ) -> Callable[[], Sequence[int]]:
+        program = self._program("main")
+        if self._unfinished == 2:
+            raise ValueError("only two steps may be unfinished")
+        check_draws(draws, sum(span.outputs for span in spans), program.widths["logits"])
+        with self._runtime.entered():
+            results = self._launch(program, spans, draws)
+        chosen = self._chosen = results.get("chosen")
+        ended = self._halves[1]
+        self._unfinished += 1
+
+        def finish() -> Sequence[int]:
+            self._unfinished -= 1
+            with self._runtime.entered():
+                mx.eval(ended)
+                tokens: list[int] = [] if chosen is None else np.array(chosen).tolist()
+            return tokens
+
+        return finish
+
+    def close(self) -> None:
+        with self._runtime.entered():
+            self._runtime.settle()
+            self._programs.clear()
+            self._chosen, self._halves = None, [(), ()]
+            while self.pools:
+                self.pools.pop().close()
+
+    def _program(self, name: str) -> Program:
+        if name not in self._programs:
+            raise ValueError(
+                "the executor has no draft" if self._programs else "the executor is closed"
+            )
+        return self._programs[name]
+
+    def _run(self, program: Program, spans: Sequence[Span]) -> Mapping[str, Floats]:
+        if self._unfinished:
+            raise ValueError("the steps that were started must be finished first")
+        self._chosen = None
+        with self._runtime.entered():
+            outputs = self._launch(program, spans, None)
+            mx.eval(self._halves)
+            self._halves = [(), ()]
+            return {
+                name: np.array(outputs[name], order="C") if outputs else np.empty((0, width), "f4")
+                for name, width in program.widths.items()
+            }
+
+    def _launch(
+        self, program: Program, spans: Sequence[Span], draws: Sequence[RowSampling] | None
+    ) -> dict[str, mx.array]:
+        earlier = 0 if self._chosen is None else self._chosen.size
+        check_spans(spans, self.pools, MAX_ROWS, MAX_OUTPUTS, range(-earlier, self._token_limit))
+        if not (self._unfinished and earlier):  # a step without outputs holds all its caches
+            self._runtime.settle()
+        outputs, crossing = self._build(program, spans)
+        if draws:
+            outputs["chosen"] = choose(outputs["logits"], draws)
+        states = program.unread if outputs else program.written
+        before, self._halves = self._halves, [(), ()]
+        for half, results in enumerate([crossing, list(outputs.values())]):
+            mx.eval(before[half])
+            ended = mx.array(half) + 1
+            arrays = [self._arrays(s, spans) for s in states if (s not in program.early) == half]
+            mx.async_eval(ended, results, arrays)  # type: ignore[no-untyped-call]
+            self._halves[half] = [ended]
+        return outputs
+
+    def _build(
+        self, program: Program, spans: Sequence[Span]
+    ) -> tuple[dict[str, mx.array], list[mx.array]]:
+        """Leaves the new states in the pools. On return, only the step refers to the old ones."""
+        for each in self._caches:
+            each.trim()
+        spans, shape, feed = self._writer.write(spans, program.is_segment)
+        if program.is_fed:
+            assert self._fed is not None
+            feed["fed"] = mx.array(self._fed)
+        if self._chosen is not None and any(min(span.tokens) < 0 for span in spans):
+            tokens = feed["tokens"]
+            feed["tokens"] = mx.where(tokens < 0, self._chosen[mx.maximum(-1 - tokens, 0)], tokens)
+        states = [self._arrays(state, spans, before=True) for state in program.states]
+        sizes = [each.capacity for each in self._caches]
+        outputs, written, crossing = program(shape, feed, states, sizes)
+        for state, new in zip(program.written, written, strict=True):
+            group = self._group_of[state]
+            pool = self.pools[group]
+            if isinstance(pool, RecurrentPool):
+                for span, arrays in zip(spans, new, strict=True):
+                    for page, array in zip(span.tables[group].pages, arrays, strict=False):
+                        pool.pages[page][state] = array
+            elif isinstance(state, KVCache):
+                pool.arrays[state] = new
+        return outputs, crossing
+
+    def _arrays(self, state: State, spans: Sequence[Span], before: bool = False) -> Any:
+        """A cache's array, or each span's pages of a recurrent state: those it reads, or writes."""
+        group = self._group_of[state]
+        pool = self.pools[group]
+        if isinstance(pool, CachePool):
+            assert isinstance(state, KVCache)
+            return pool.arrays[state]
+        if not before:
+            return [[pool.pages[page][state] for page in s.tables[group].pages] for s in spans]
+        pages = (pool.pages[s.tables[group].pages[0]] if s.start else pool.zeros for s in spans)
+        return [[page[state]] for page in pages]

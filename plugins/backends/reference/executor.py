@@ -1,0 +1,88 @@
+"""Evaluates a graph op by op, one sequence at a time."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from magnitude.api import Floats, Graph, KVFormat, PageTable, Span, State, Value, ops
+
+from .caches import CacheView
+from .pages import Pool
+from .recurrences import Recurrence, advance
+from .stateless import Weights, evaluate
+
+MAX_ROWS = 512
+
+
+class ReferenceExecutor:
+    max_rows = MAX_ROWS
+    max_outputs = MAX_ROWS
+
+    def __init__(self, graph: Graph, weights: Weights, kv: KVFormat) -> None:
+        self.pools = [Pool(retention, states) for retention, states in graph.state_groups.items()]
+        self._graph = graph
+        self._weights = weights
+        self._kv = kv
+        self._fed = torch.empty(0)
+
+    def feed(self, rows: Floats) -> None:
+        self._fed = torch.tensor(rows)
+
+    def run(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
+        return self._run(self._graph, spans)
+
+    def draft(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
+        assert self._graph.draft
+        return self._run(self._graph.draft, spans)
+
+    def close(self) -> None:
+        self.pools.clear()
+
+    def _run(self, graph: Graph, spans: Sequence[Span]) -> Mapping[str, Floats]:
+        results = [self._run_span(graph, span) for span in spans]
+        return {name: torch.cat([each[name] for each in results]).numpy() for name in graph.outputs}
+
+    def _run_span(self, graph: Graph, span: Span) -> dict[str, Tensor]:
+        last_user = {source: value for value in graph.values for source in value.inputs}
+        known: dict[Value, Tensor] = {}
+        for value in graph.values:
+            result = self._evaluate(value, [known[source] for source in value.inputs], span)
+            known[value] = result.reshape(len(result), value.width)
+            for source in value.inputs:
+                if last_user[source] is value and source not in graph.outputs.values():
+                    known.pop(source, None)
+        return {name: known[value] for name, value in graph.outputs.items()}
+
+    def _evaluate(self, value: Value, inputs: list[Tensor], span: Span) -> Tensor:
+        op = value.op
+        if isinstance(op, ops.Input):
+            own, self._fed = self._fed[: len(span.tokens)], self._fed[len(span.tokens) :]
+            return own
+        if isinstance(op, Recurrence):
+            return self._recur(op, inputs, span)
+        if not isinstance(op, ops.CacheWrite | ops.Attention | ops.TopEntries):
+            return evaluate(value, inputs, span, self._weights)
+        positions = torch.arange(span.start, span.start + len(span.tokens))
+        cache = CacheView(op.cache, *self._pages(op.cache, span), positions)
+        if isinstance(op, ops.CacheWrite):
+            return cache.write(self._kv, *inputs)
+        if isinstance(op, ops.Attention):
+            return cache.attend(op, inputs[0], *inputs[2:])
+        return cache.top_entries(op.count, inputs[0], inputs[1])
+
+    def _recur(self, op: Recurrence, inputs: list[Tensor], span: Span) -> Tensor:
+        pool, table = self._pages(op.state, span)
+        pages = [pool.view(op.state, page) for page in table.pages]
+        state = pages[0].clone() if span.start else torch.zeros(op.state.size)
+        outputs, certain = [], len(span.tokens) - span.speculative
+        for token in range(len(span.tokens)):
+            new, output = advance(op, state, [x[token] for x in inputs], self._weights)
+            state = new.flatten()
+            pages[max(token + 1 - certain, 0)].copy_(state)
+            outputs.append(output)
+        return torch.stack(outputs)
+
+    def _pages(self, state: State, span: Span) -> tuple[Pool, PageTable]:
+        group = [pool.retention for pool in self.pools].index(state.retention)
+        return self.pools[group], span.tables[group]

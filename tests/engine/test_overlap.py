@@ -1,0 +1,152 @@
+"""An executor that chooses tokens gets its next step before the engine has seen them."""
+
+import random
+
+import pytest
+from attrs import evolve
+
+from magnitude.engine import sampler
+from magnitude.engine.core import EngineCore
+from magnitude.engine.jobs import Generation
+from magnitude.engine.request import Request, SamplingParams
+from magnitude.errors import InsufficientMemoryError, MagnitudeError
+from tests.engine.audit import assert_only_the_cache_holds_pages
+from tests.engine.test_core import Recorder, greedy, start_together, tokens_of
+from tests.support.fake_model import ALL_RETENTIONS, IM_END, FakeExecutor, fake_model
+
+
+class ChoosingFake(FakeExecutor):
+    """Greedy only. `ahead` counts the steps that started while another was unfinished."""
+
+    ahead = unfinished = 0
+    chosen = ()
+    spoils = None
+
+    def run(self, spans):
+        assert not self.unfinished
+        self.chosen = ()
+        return super().run(spans)
+
+    def start(self, spans, draws):
+        assert self.unfinished < 2 and len(draws) == sum(span.outputs for span in spans)
+        known = [
+            evolve(s, tokens=[max(self.chosen[-1 - t], 0) if t < 0 else t for t in s.tokens])
+            for s in spans
+        ]
+        logits = super().run(known)["logits"]
+        for row, draw in zip(logits, draws, strict=True):
+            assert draw.temperature == 0
+            row[list(draw.biases)] += list(draw.biases.values())
+        self.chosen = chosen = logits.argmax(1).tolist()
+        if len(self.steps) == self.spoils:
+            chosen[0] = -1
+        self.ahead += self.unfinished
+        self.unfinished += 1
+
+        def finish():
+            self.unfinished -= 1
+            return chosen
+
+        return finish
+
+
+def choosing_model(*reply, **options):
+    model = fake_model(*reply, **options)
+    model.executor.__class__ = ChoosingFake
+    return model
+
+
+def test_every_step_but_the_first_starts_ahead_and_none_is_wasted():
+    with EngineCore(choosing_model(retentions=ALL_RETENTIONS)) as core:
+        executor = core.model.executor
+        assert tokens_of(core.complete(greedy([1, 2], 30))) == executor.expected_greedy([1, 2], 30)
+        assert (len(executor.steps), executor.ahead, executor.committed_bytes) == (30, 29, 0)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_crowd_gets_the_same_tokens_through_preemption_and_requests_for_logits(seed):
+    """The first four fit together only at the start, so some are preempted."""
+    chance = random.Random(seed)
+    requests = [greedy([first], 90) for first in range(4)] + [
+        greedy(
+            chance.choices(range(256), k=chance.randint(1, 150)),
+            chance.randint(1, 90),
+            logprobs=chance.choice([None] * 6 + [1]),
+        )
+        for _ in range(8)
+    ]
+    requests.append(greedy([7], 200))  # outlasts those that need logits
+    with EngineCore(choosing_model(retentions=ALL_RETENTIONS, state_budget=24_000)) as core:
+        executor = core.model.executor
+        for request, recorder in zip(requests, start_together(core, requests), strict=True):
+            assert recorder.outcome().finish_reason == "length"
+            assert recorder.tokens == executor.expected_greedy(request.prompt, request.max_tokens)
+        assert executor.ahead and core.preemptions
+        assert_only_the_cache_holds_pages(core)
+
+
+def test_a_stop_is_seen_one_step_late_and_its_prefix_stays_true():
+    with EngineCore(choosing_model("hi")) as core:
+        recorder = Recorder()
+        job = Generation(core.model, greedy([1]), recorder, 50, keep_prefix=True)
+        core.start([job])
+        assert recorder.outcome().finish_reason == "stop"
+        assert recorder.tokens == [*b"hi", IM_END]
+        assert job.prefix.tokens == (1, *b"hi", IM_END)
+        assert job.prefix.snapshot.length == 4
+
+
+def test_biases_reach_the_plan_and_penalties_stay_on_the_host():
+    def tokens(**sampling):
+        request = Request(
+            prompt=[1], sampling=SamplingParams(temperature=0, **sampling), max_tokens=3
+        )
+        return tokens_of(core.complete(request))
+
+    with EngineCore(choosing_model()) as core:
+        assert tokens(logit_bias={5: 100}) == [5, 5, 5]
+        ahead = core.model.executor.ahead
+        assert tokens(logit_bias={5: 100}, presence_penalty=1) == [5, 5, 5]
+        assert core.model.executor.ahead == ahead > 0
+
+
+def test_an_unusable_logit_fails_only_its_own_request():
+    with EngineCore(choosing_model()) as core:
+        executor = core.model.executor
+        executor.spoils = 3
+        spoiled, sound = start_together(core, [greedy([1], 9), greedy([2], 9)])
+        error = spoiled.outcome()
+        assert isinstance(error, MagnitudeError) and "not a finite number" in str(error)
+        assert sound.outcome().finish_reason and sound.tokens == executor.expected_greedy([2], 9)
+
+
+def test_a_step_that_cannot_start_does_not_cost_the_token_before_it():
+    def fail_the_fourth(spans):
+        if len(executor.steps) == 3:
+            raise InsufficientMemoryError("no room")
+
+    with EngineCore(choosing_model("hi")) as core:
+        executor = core.model.executor
+        executor.before_step = fail_the_fourth
+        assert tokens_of(core.complete(greedy([1], 9))) == [*b"hi", IM_END]
+        assert core.alive
+
+
+def test_very_many_biases_stay_on_the_host(monkeypatch):
+    monkeypatch.setattr(sampler, "MAX_DRAWN_BIASES", 2)
+    sampling = SamplingParams(temperature=0, logit_bias={1: 1, 2: 1, 5: 100})
+    with EngineCore(choosing_model()) as core:
+        request = Request(prompt=[1], sampling=sampling, max_tokens=3)
+        assert (tokens_of(core.complete(request)), core.model.executor.ahead) == ([5, 5, 5], 0)
+
+
+def test_prefixes_kept_while_running_ahead_are_true():
+    with EngineCore(choosing_model(retentions=ALL_RETENTIONS)) as core:
+        history = list(range(100))
+        for _ in range(3):
+            recorder = Recorder()
+            job = core.submit(greedy(history, 9), recorder)
+            recorder.outcome()
+            assert recorder.tokens == core.model.executor.expected_greedy(history, 9)
+            history += [*recorder.tokens, 7]
+        assert job.usage.cached_tokens == 118
