@@ -1,7 +1,8 @@
-"""Hands a checkpoint's tensors to an architecture, checked, and quantized where asked."""
+"""`Weights`, from which a plugin takes a checkpoint's tensors, and the loader behind it."""
 
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
+from typing import Protocol
 
 import numpy as np
 
@@ -22,8 +23,32 @@ from magnitude.weights.tensor import Tensor
 _NOTABLE_GROWTH = 1.15
 
 
-class Weights:
-    """Reads no weights itself, so a graph of any size is built in an instant."""
+class Weights(Protocol):
+    """Hands out lazy tensors by name and expected shape, so a graph of any size builds at once."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def shape(self, name: str) -> tuple[int, ...]: ...
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        """A tensor as it is stored, unless its type has to be converted."""
+
+    def optional(self, name: str, *shape: int) -> Tensor | None:
+        return self.tensor(name, *shape) if name in self else None
+
+    def matrix(self, name: str, rows: int, columns: int, sensitive: bool = False) -> Tensor:
+        """A matrix that `--quantize` applies to. Sensitive ones keep more bits."""
+        return self.quantized(self.tensor(name, rows, columns), sensitive)
+
+    def quantized(self, tensor: Tensor, sensitive: bool = False) -> Tensor:
+        """Applies `--quantize` to a matrix, or a stack of them, made from stored tensors."""
+
+    def skip(self, prefix: str) -> None:
+        """Accounts for any tensors whose names start so, where only the settings tell which."""
+
+
+class WeightLoader(Weights):
+    """The core's side of `Weights`: tracks what a graph took, and quantizes it before loading."""
 
     def __init__(
         self,
@@ -31,15 +56,16 @@ class Weights:
         formats: Mapping[str, Format | Conversion],
         recipe: Recipe | None = None,
     ) -> None:
+        self.taken: set[str] = set()
+        self.applied_recipe: Recipe | None = None
+        """The recipe, once it has applied to at least one matrix."""
         self._checkpoint = checkpoint
         self._formats = formats
         self._recipe = recipe
-        self._taken: set[str] = set()
         self._skipped: set[str] = set()
         self._converted: dict[str, Tensor] = {}
         self._grown: dict[str, Tensor] = {}
         self._exact: set[Format] = set()
-        self._recipe_applied = False
         self._to_encode: list[tuple[Tensor, Encoder]] = []
         self._encoded: list[Tensor] = []
 
@@ -52,7 +78,6 @@ class Weights:
         return self._checkpoint.tensors[name].shape
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        """A tensor as it is stored, unless its type has to be converted."""
         if self.shape(name) != shape:
             raise CheckpointError(
                 f"{name} has shape {self.shape(name)}, but the model's settings call for {shape}"
@@ -64,7 +89,7 @@ class Weights:
                 f"{name} has the type {stored.type}, which no installed plugin reads. "
                 "`magnitude inspect` lists all that a model lacks."
             )
-        self._taken.add(name)
+        self.taken.add(name)
         if not isinstance(format, Conversion):
             tensor = Tensor(name, shape, format, stored.read)
             if stored.format and tensor.nbytes > _NOTABLE_GROWTH * stored.nbytes:
@@ -80,25 +105,16 @@ class Weights:
             self._converted[name] = tensor
         return tensor
 
-    def optional(self, name: str, *shape: int) -> Tensor | None:
-        return self.tensor(name, *shape) if name in self else None
-
     def skip(self, prefix: str) -> None:
-        """Accounts for any tensors whose names start so, where only the settings tell which."""
         self._skipped |= {name for name in self._checkpoint.tensors if name.startswith(prefix)}
 
-    def matrix(self, name: str, rows: int, columns: int, sensitive: bool = False) -> Tensor:
-        """A matrix that `--quantize` applies to. Sensitive ones keep more bits."""
-        return self.quantized(self.tensor(name, rows, columns), sensitive)
-
     def quantized(self, tensor: Tensor, sensitive: bool = False) -> Tensor:
-        """Applies `--quantize` to a matrix, or a stack of them, made from stored tensors."""
         if not self._recipe or not isinstance(tensor.format, FloatFormat):
             return tensor
         encoder = self._recipe.choose(tensor.columns, sensitive)
         if not encoder or tensor.format in self._exact:
             return tensor
-        self._recipe_applied = True
+        self.applied_recipe = self._recipe
         return self._encoding(tensor, encoder)
 
     def _encoding(self, tensor: Tensor, encoder: Encoder) -> Tensor:
@@ -108,22 +124,23 @@ class Weights:
             tensor.name, tensor.shape, encoder.format, lambda a, b: self._encoded[index].read(a, b)
         )
 
-    def _unused(self, ignored: Sequence[str]) -> list[str]:
+    def unused(self, ignored: Sequence[str]) -> list[str]:
+        """The tensors that were neither taken nor skipped, and match no pattern of `ignored`."""
         return sorted(
             name
-            for name in self._checkpoint.tensors.keys() - self._taken - self._skipped
+            for name in self._checkpoint.tensors.keys() - self.taken - self._skipped
             if not any(fnmatchcase(name, pattern) for pattern in ignored)
         )
 
-    def _check_all_taken(self, ignored: Sequence[str]) -> None:
-        """A tensor that the graph leaves out would change the answers without a sign."""
-        if left := self._unused(ignored):
+    def check_all_taken(self, ignored: Sequence[str]) -> None:
+        """Refuses unused tensors: leaving one out would change the answers without a sign."""
+        if left := self.unused(ignored):
             names = ", ".join(left[:3]) + (f" and {len(left) - 3} more" if len(left) > 3 else "")
             raise UnsupportedError(
                 f"{self._checkpoint.name} has tensors that its architecture does not use: {names}"
             )
 
-    def _changes(self) -> list[str]:
+    def changes(self) -> list[str]:
         """A sentence for each way in which weights will differ from what is stored."""
         fates: dict[str, dict[str, Tensor]] = {}
         for name, tensor in (self._grown | self._converted).items():
@@ -140,9 +157,9 @@ class Weights:
             )
         return changes
 
-    def _encode(self, threads: int) -> None:
-        """Make the matrices that are to be quantized or converted readable."""
-        for change in self._changes():
+    def encode(self, threads: int) -> None:
+        """Makes the matrices that are to be quantized or converted readable."""
+        for change in self.changes():
             notice(change)
         if self._to_encode:
             from magnitude.checkpoint.quantized_cache import quantize_all

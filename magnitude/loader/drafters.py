@@ -6,7 +6,7 @@ from attrs import frozen
 
 from magnitude.catalog.resolve import open_checkpoint
 from magnitude.checkpoint.base import Checkpoint
-from magnitude.checkpoint.weights import Weights
+from magnitude.checkpoint.weights import WeightLoader
 from magnitude.engine.model import Drafting, Passes
 from magnitude.errors import CheckpointError, MagnitudeError, UnsupportedError
 from magnitude.graph.graph import Graph
@@ -29,6 +29,8 @@ class Drafted:
     source: DraftSource | None = None
     build: Callable[[DraftSource], Draft] | None = None
     draft: Draft | None = None
+    weights: WeightLoader | None = None
+    """The loader behind `source.weights`."""
 
     @property
     def name(self) -> str:
@@ -37,7 +39,11 @@ class Drafted:
 
 
 def add_drafters(
-    target: Checkpoint, weights: Weights, graph: Graph, options: EngineOptions, registry: Registry
+    target: Checkpoint,
+    weights: WeightLoader,
+    graph: Graph,
+    options: EngineOptions,
+    registry: Registry,
 ) -> Drafted:
     wanted = options.draft
     texts = {d.name: d for d in registry.drafters if isinstance(d, TextDrafter)}
@@ -46,7 +52,7 @@ def add_drafters(
         return Drafted(graph, Drafting([texts[wanted]] if wanted in texts else []))
     automatic = [drafter for drafter in texts.values() if drafter.automatic]
 
-    def joined(drafter: GraphDrafter, checkpoint: Checkpoint, own: Weights) -> Drafted:
+    def joined(drafter: GraphDrafter, checkpoint: Checkpoint, own: WeightLoader) -> Drafted:
         def as_model() -> Graph:
             architecture = selection.architecture(registry, checkpoint)
             ignored.extend(architecture.ignored_tensors)
@@ -58,13 +64,13 @@ def add_drafters(
         )
         draft = drafter.build(source)
         if own is not weights:
-            own._check_all_taken(ignored)
+            own.check_all_taken(ignored)
         both = join(graph, draft)
         written = frozenset(both.draft.state_groups if both.draft else ())
         passes = Passes(
             drafter.name, draft.masks, draft.skips_first, draft.passes, draft.advances, written
         )
-        return Drafted(both, Drafting(automatic, passes), source, drafter.build, draft)
+        return Drafted(both, Drafting(automatic, passes), source, drafter.build, draft, own)
 
     def apart(opened: Checkpoint) -> Drafted:
         checkpoint = selection.adapted(registry, opened)
@@ -73,7 +79,7 @@ def add_drafters(
         drafter = next((d for d in separate if d.reads(checkpoint)), None)
         if drafter is None:
             raise UnsupportedError(f"no installed plugin can draft with {checkpoint.name}")
-        return joined(drafter, checkpoint, Weights(checkpoint, registry.formats, recipe))
+        return joined(drafter, checkpoint, WeightLoader(checkpoint, registry.formats, recipe))
 
     if wanted == "auto":
         if assigned := target.open_drafter and target.open_drafter():

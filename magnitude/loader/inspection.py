@@ -12,7 +12,7 @@ from magnitude.chat.format import ChatFormat
 from magnitude.chat.model import unloaded
 from magnitude.checkpoint.base import Checkpoint, StoredTensor
 from magnitude.checkpoint.layout import listing
-from magnitude.checkpoint.weights import Weights
+from magnitude.checkpoint.weights import WeightLoader
 from magnitude.errors import MagnitudeError
 from magnitude.graph.graph import Graph
 from magnitude.graph.state import Paged, Window
@@ -146,15 +146,15 @@ def _try_building(
     recipe = selection.recipe_for(registry, "auto", checkpoint)
     # Stand-ins let the graph be built, so that its own problems show too.
     stand_ins = {tensor.type: FloatFormat(tensor.type, "f16") for tensor in unreadable}
-    weights = Weights(checkpoint, formats | stand_ins, recipe)
+    weights = WeightLoader(checkpoint, formats | stand_ins, recipe)
     if architecture:
         with _noting(found):
             graph = architecture.build(checkpoint, weights)
-            unreadable = [tensor for tensor in unreadable if tensor.name in weights._taken]
-            found.context, found.notices = graph.context, weights._changes()
-            if recipe and weights._recipe_applied and not unreadable:
-                found.quantize = recipe.name
-            if unused := weights._unused(architecture.ignored_tensors):
+            unreadable = [tensor for tensor in unreadable if tensor.name in weights.taken]
+            found.context, found.notices = graph.context, weights.changes()
+            if weights.applied_recipe and not unreadable:
+                found.quantize = weights.applied_recipe.name
+            if unused := weights.unused(architecture.ignored_tensors):
                 found.unused_tensors, names = unused, listing(unused, _NAMES_SHOWN)
                 found.unsupported.append(f"the architecture does not use these tensors: {names}")
             _measure(found, graph, registry, all_types_known=not unreadable)

@@ -137,7 +137,7 @@ class _Loader:
         wished = Outline(vet_drafter(opened, options, registry, site), options, registry)
         outline = wished.within(site)
         self.checkpoint, self.architecture = outline.checkpoint, outline.architecture
-        self.graph, weights, recipe = outline.graph, outline.weights, outline.recipe
+        self.graph, recipe = outline.graph, outline.weights.applied_recipe
         self.drafted = outline.drafted
         if draft_scores and self.drafted.draft:
             self.graph = join(outline.target, self.drafted.draft, scores=True)
@@ -150,7 +150,7 @@ class _Loader:
             which = "the model's own head" if source.weights is wished.weights else None
             notice_no_room(which or source.checkpoint.name)
 
-        quantized = recipe.name if recipe and weights._recipe_applied else "none"
+        quantized = recipe.name if recipe else "none"
         if quantized != "none" and options.quantize == "auto":
             notice(
                 f"Quantizing the weights to {quantized}; --quantize none keeps them as they are."

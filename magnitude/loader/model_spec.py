@@ -3,7 +3,7 @@
 from attrs import evolve
 
 from magnitude.checkpoint.base import Checkpoint
-from magnitude.checkpoint.weights import Weights
+from magnitude.checkpoint.weights import WeightLoader
 from magnitude.engine.model import Drafting
 from magnitude.interfaces.registry import Registry
 from magnitude.loader import selection
@@ -22,9 +22,9 @@ class Outline:
         self.checkpoint = selection.adapted(registry, opened)
         self.architecture = selection.architecture(registry, self.checkpoint)
         self.recipe = selection.recipe_for(registry, options.quantize, self.checkpoint)
-        self.weights = Weights(self.checkpoint, registry.formats, self.recipe)
+        self.weights = WeightLoader(self.checkpoint, registry.formats, self.recipe)
         self.target = self.architecture.build(self.checkpoint, self.weights)
-        self.weights._check_all_taken(self.architecture.ignored_tensors)
+        self.weights.check_all_taken(self.architecture.ignored_tensors)
         self.drafted = add_drafters(self.checkpoint, self.weights, self.target, options, registry)
         self.graph = self.drafted.graph
 
@@ -44,9 +44,8 @@ class Outline:
         return alone
 
     def encode_weights(self, threads: int) -> None:
-        source = self.drafted.source
-        for weights in dict.fromkeys([self.weights, source.weights if source else self.weights]):
-            weights._encode(threads)
+        for weights in dict.fromkeys([self.weights, self.drafted.weights or self.weights]):
+            weights.encode(threads)
 
 
 def vet_drafter(

@@ -10,8 +10,9 @@ import torch
 from attrs import evolve
 from safetensors.torch import load_file
 
-from magnitude.api import StoredTensor, Weights, ops
+from magnitude.api import StoredTensor, ops
 from magnitude.catalog.resolve import open_checkpoint
+from magnitude.checkpoint.weights import WeightLoader
 from magnitude.loader.load import load_model
 from magnitude.loader.options import EngineOptions
 from magnitude_plugins.arch_deepseek import from_gguf
@@ -92,7 +93,7 @@ def test_early_gguf_of_a_full_size_model_still_routes_by_groups(sizes, groups, r
     )
     changes |= dict.fromkeys(["expert_group_count", "expert_group_used_count"])
     checkpoint = with_settings(converted("v3", root), changes)
-    experts = from_gguf.read_settings(checkpoint, Weights(checkpoint, {})).experts
+    experts = from_gguf.read_settings(checkpoint, WeightLoader(checkpoint, {})).experts
     assert (experts.groups, experts.active_groups) == groups
 
 

@@ -11,8 +11,9 @@ import torch
 from attrs import evolve
 
 import magnitude
-from magnitude.api import DraftSource, Paged, StoredTensor, Weights, Window, ops
+from magnitude.api import DraftSource, Paged, StoredTensor, Window, ops
 from magnitude.catalog.resolve import open_checkpoint
+from magnitude.checkpoint.weights import WeightLoader
 from magnitude.interfaces.registry import installed
 from magnitude.loader.drafters import join
 from magnitude_plugins.drafters import blocks
@@ -56,14 +57,14 @@ def test_it_builds(name):
     tensors = {key: StoredTensor(key, shape, "BF16", None) for key, shape in shapes.items()}
     checkpoint = evolve(open_checkpoint(tiny_drafter("dflash").folder), config=config)
     checkpoint, graph = evolve(checkpoint, tensors=tensors), target_graph(target, config)
-    weights = Weights(checkpoint, installed().formats)
+    weights = WeightLoader(checkpoint, installed().formats)
     assert blocks.method_of(checkpoint) == name.split("-")[-1].lower()
     draft = blocks.build(
         DraftSource(
             checkpoint=checkpoint, weights=weights, target=checkpoint, graph=graph, as_model=None
         )
     )
-    weights._check_all_taken(())
+    weights.check_all_taken(())
     assert len(draft.masks) + (not draft.skips_first) == drafts
     found = [v.op for v in join(graph, draft).draft.values if isinstance(v.op, ops.Attention)]
     assert [(op.cache.retention, op.reach) for op in found] == layers

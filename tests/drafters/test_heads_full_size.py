@@ -40,7 +40,7 @@ def width_of(shapes):
 def added_state(model):
     """Bytes a token and a sequence. Each of the head's stored tensors must have been used."""
     assert model.drafted.draft
-    assert not [name for name in model.weights._unused(()) if "mtp." in name]
+    assert not [name for name in model.weights.unused(()) if "mtp." in name]
     with_head, without = state_bytes(model.graph), state_bytes(model.target)
     return tuple(a - b for a, b in zip(with_head, without, strict=True))
 

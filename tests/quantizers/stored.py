@@ -7,8 +7,8 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
-from magnitude.api import Weights
 from magnitude.catalog.resolve import open_checkpoint
+from magnitude.checkpoint.weights import WeightLoader
 from magnitude.interfaces.registry import installed
 from magnitude.loader import selection
 
@@ -20,9 +20,9 @@ def loaded(path):
     """Every weight, by name."""
     registry = installed()
     checkpoint = selection.adapted(registry, open_checkpoint(path))
-    weights = Weights(checkpoint, registry.formats)
+    weights = WeightLoader(checkpoint, registry.formats)
     tensors = {name: weights.tensor(name, *t.shape) for name, t in checkpoint.tensors.items()}
-    weights._encode(threads=1)
+    weights.encode(threads=1)
     return tensors
 
 

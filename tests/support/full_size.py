@@ -6,8 +6,9 @@ import torch
 import transformers
 from transformers.core_model_loading import revert_weight_conversion
 
-from magnitude.api import Checkpoint, Recurrent, Weights, Window
+from magnitude.api import Checkpoint, Recurrent, Window
 from magnitude.checkpoint.base import StoredTensor
+from magnitude.checkpoint.weights import WeightLoader
 from magnitude.interfaces.registry import installed
 from magnitude.loader import selection
 from tests.support.resources import shared_file
@@ -17,10 +18,10 @@ def build_graph(checkpoint, quantize="none"):
     registry = installed()
     checkpoint = selection.adapted(registry, checkpoint)
     architecture = selection.architecture(registry, checkpoint)
-    weights = Weights(checkpoint, registry.formats, selection.recipe(registry, quantize))
+    weights = WeightLoader(checkpoint, registry.formats, selection.recipe(registry, quantize))
     graph = architecture.build(checkpoint, weights)
-    weights._check_all_taken(architecture.ignored_tensors)
-    weights._encode(threads=1)
+    weights.check_all_taken(architecture.ignored_tensors)
+    weights.encode(threads=1)
     return graph
 
 
