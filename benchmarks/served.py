@@ -1,0 +1,162 @@
+"""Times any OpenAI-compatible server on the requests that coding agents send, and prints JSON.
+
+    python -m benchmarks.served URL [--depth 65536] [--generate 384]
+                                    [--agents 8] [--agent-depth 8192]
+
+Every request has 20 tools, and samples as Qwen's publisher advises. Rates are tokens a second from
+the first streamed text to the last event, and waits are seconds to that text. A measurement that
+the server fails is reported as its error, and the exit status is then 1.
+"""
+
+import argparse
+import json
+import sys
+import time
+import uuid
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from statistics import median
+from typing import Any
+
+import httpx
+from attrs import frozen
+
+from benchmarks.text import long_text
+
+Json = dict[str, Any]
+CHARACTERS_A_TOKEN = 4.14
+"""Qwen's tokens hold 4.6 characters of the text, and the calls around it take a tenth more."""
+RESULT_CHARACTERS, NEXT_RESULT_CHARACTERS = 2000, 1200
+SAMPLING = {"temperature": 0.6, "top_p": 0.95, "top_k": 20, "min_p": 0}
+PARAMETERS = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}
+FUNCTION = {"description": "Reads a file.", "parameters": PARAMETERS}
+TOOLS = [{"type": "function", "function": {"name": f"tool_{n}", **FUNCTION}} for n in range(20)]
+VARIANTS: dict[str, Json] = {
+    "plain": {},
+    "presence_penalty": {"presence_penalty": 1.5},
+    "one_call_at_most": {"parallel_tool_calls": False},
+    "top_p_only": {"temperature": 1.0, "top_k": 0},
+}
+
+
+class StreamError(Exception):
+    pass
+
+
+@frozen
+class Timing:
+    """The moments of a request, of its first text and of its last event."""
+
+    start: float
+    first: float
+    end: float
+    prompt_tokens: int
+    output_tokens: int
+
+    @property
+    def wait(self) -> float:
+        return self.first - self.start
+
+    @property
+    def rate(self) -> float:
+        if self.output_tokens < 2 or self.first == self.end:
+            raise StreamError("the reply was too short to time")
+        return (self.output_tokens - 1) / (self.end - self.first)
+
+
+def stream(url: str, messages: list[Json], tokens: int, options: Json | None = None) -> Timing:
+    body = {"model": "any", "messages": messages, "tools": TOOLS, "max_tokens": tokens}
+    body |= {"stream": True, "stream_options": {"include_usage": True}} | SAMPLING | (options or {})
+    start, first, usage = time.perf_counter(), None, None
+    address = f"{url}/v1/chat/completions"
+    with httpx.stream("POST", address, json=body, timeout=3600, trust_env=False) as reply:
+        if reply.is_error:
+            raise StreamError(f"status {reply.status_code}: {reply.read().decode()[:200]}")
+        for event in (json.loads(s[6:]) for s in reply.iter_lines() if s.startswith("data: {")):
+            if "error" in event:
+                raise StreamError(event["error"])
+            usage = event.get("usage") or usage
+            deltas = [choice.get("delta", {}) for choice in event.get("choices", [])]
+            if not first and any(text for d in deltas for key, text in d.items() if key != "role"):
+                first = time.perf_counter()
+    end = time.perf_counter()
+    if not usage:
+        raise StreamError("the stream did not report its usage")
+    return Timing(start, first or end, end, usage["prompt_tokens"], usage["completion_tokens"])
+
+
+def exchange(number: int, result: str) -> list[Json]:
+    function = {"name": "tool_1", "arguments": '{"path": "a"}'}
+    call = {"id": f"c{number}", "type": "function", "function": function}
+    return [
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": call["id"], "content": result},
+    ]
+
+
+def history(text: str, tokens: int) -> list[Json]:
+    """Turns of about 500 tokens, under a system text that no cache has seen."""
+    messages = [{"role": "system", "content": f"Run {uuid.uuid4()}."}]
+    messages.append({"role": "user", "content": "Read."})
+    text = text[: int(tokens * CHARACTERS_A_TOKEN)]
+    for start in range(0, len(text), RESULT_CHARACTERS):
+        messages += exchange(len(messages), text[start : start + RESULT_CHARACTERS])
+    return messages
+
+
+def together(url: str, chats: list[list[Json]], tokens: int, first_options: Json) -> float:
+    """The rate of all these agents at once. Only the first has the options."""
+    options = [first_options] + [{}] * (len(chats) - 1)
+    with ThreadPoolExecutor(len(chats)) as pool:
+        runs = list(pool.map(lambda chat, own: stream(url, chat, tokens, own), chats, options))
+    seconds = max(run.end for run in runs) - min(run.first for run in runs)
+    return sum(run.output_tokens for run in runs) / seconds
+
+
+def measure(url: str, text: str, depth: int, generate: int, agents: int, agent_depth: int) -> Json:
+    figures: Json = {}
+
+    def record(name: str, once: Callable[[], float], rounds: int = 3) -> None:
+        try:
+            figures[name] = round(median(once() for _ in range(rounds)), 3)
+        except (httpx.HTTPError, StreamError) as error:
+            figures[name] = repr(error)[:120]
+
+    def next_turn() -> float:
+        chat.extend(exchange(len(chat), text[: -len(chat)][-NEXT_RESULT_CHARACTERS:]))
+        return stream(url, chat, 2).wait
+
+    stream(url, history(text, 600), 16)
+    chat = history(text, depth)
+    cold = stream(url, chat, 2)
+    figures |= {"prompt_tokens": cold.prompt_tokens, "cold_wait": round(cold.wait, 3)}
+    for name, options in VARIANTS.items():
+        record(f"decode_{name}", lambda own=options: stream(url, chat, generate, own).rate)
+    record("next_turn_wait", next_turn, 5)
+    if agents:
+        chats = [history(text[agent * 1000 :], agent_depth) for agent in range(agents)]
+        together(url, chats, 2, {})
+        penalty = VARIANTS["presence_penalty"]
+        record("agents_plain", lambda: together(url, chats, generate, {}))
+        record("agents_one_penalized", lambda: together(url, chats, generate, penalty))
+    return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("url", help="without /v1")
+    for name, default in ("depth", 65536), ("generate", 384), ("agents", 8), ("agent-depth", 8192):
+        parser.add_argument(f"--{name}", type=int, default=default)
+    args = parser.parse_args()
+    deepest = max(args.depth, args.agent_depth)
+    text = long_text(int(deepest * CHARACTERS_A_TOKEN) + 1000 * args.agents + 10_000)
+    try:
+        figures = measure(args.url, text, args.depth, args.generate, args.agents, args.agent_depth)
+    except (httpx.HTTPError, StreamError) as error:
+        sys.exit(f"failed: {error}")
+    print(json.dumps(figures))
+    sys.exit(any(isinstance(figure, str) for figure in figures.values()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,414 @@
+"""The shapes of published models and drafters, for benchmarks and tests that need no weights.
+
+`model_config` and `drafter_config` give them as the settings of a `config.json`. Releases spell the
+same setting in different ways, and each is spelled here as its release does. Settings for training
+are left out, and vision and audio towers have transformers' default sizes.
+"""
+
+from copy import deepcopy
+from typing import Any
+
+Config = dict[str, Any]
+LINEAR, SLIDING, FULL = "linear_attention", "sliding_attention", "full_attention"
+FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
+FP8 |= {"weight_block_size": [128, 128]}
+
+
+def _decoder(layers: int, width: int, mlp: int | None, heads: int, kv_heads: int) -> Config:
+    return {
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        **({"intermediate_size": mlp} if mlp else {}),
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "rms_norm_eps": 1e-6,
+        "attention_bias": False,
+    }
+
+
+def _experts(count: int, chosen: int, width: int, shared_width: int = 0) -> Config:
+    routed = {"num_experts": count, "num_experts_per_tok": chosen, "moe_intermediate_size": width}
+    return routed | ({"shared_expert_intermediate_size": shared_width} if shared_width else {})
+
+
+def _layer_types(layers: int, usual: str, period: int) -> list[str]:
+    """The last layer of each period attends to everything."""
+    return [usual if (layer + 1) % period else FULL for layer in range(layers)]
+
+
+def _qwen3(sizes: Config, tied: bool = False) -> Config:
+    config = sizes | {
+        "model_type": "qwen3",
+        "architectures": ["Qwen3ForCausalLM"],
+        "vocab_size": 151936,
+        "max_position_embeddings": 40960,
+        "head_dim": 128,
+        "hidden_act": "silu",
+        "rope_theta": 1_000_000,
+        "rope_scaling": None,
+        "use_sliding_window": False,
+        "sliding_window": None,
+        "max_window_layers": sizes["num_hidden_layers"],
+        "tie_word_embeddings": tied,
+    }
+    if "num_experts" in sizes:
+        config |= {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"]}
+        config |= {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": []}
+    return config
+
+
+def _hybrid(value_heads: int) -> Config:
+    return {
+        "max_position_embeddings": 262144,
+        "head_dim": 256,
+        "full_attention_interval": 4,
+        "linear_conv_kernel_dim": 4,
+        "linear_num_key_heads": 16,
+        "linear_key_head_dim": 128,
+        "linear_num_value_heads": value_heads,
+        "linear_value_head_dim": 128,
+    }
+
+
+def _qwen3_next() -> Config:
+    """It lists no layer types, and states its rotation among the other settings."""
+    config = _qwen3(_decoder(48, 2048, 5120, 16, 2) | _experts(512, 10, 512, 512)) | _hybrid(32)
+    config |= {"model_type": "qwen3_next", "architectures": ["Qwen3NextForCausalLM"]}
+    config |= {"rope_theta": 10_000_000, "partial_rotary_factor": 0.25}
+    unstated = ("attention_bias", "sliding_window", "max_window_layers")
+    return {key: value for key, value in config.items() if key not in unstated}
+
+
+def _qwen35(sizes: Config, value_heads: int, tied: bool = False, **text_settings: Any) -> Config:
+    """Only the outer settings always say whether the embedding is tied."""
+    kind, prefix = (
+        ("qwen3_5_moe", "Qwen3_5Moe") if "num_experts" in sizes else ("qwen3_5", "Qwen3_5")
+    )
+    rope = {"rope_type": "default", "rope_theta": 10_000_000, "partial_rotary_factor": 0.25}
+    text = {
+        "model_type": f"{kind}_text",
+        "vocab_size": 248320,
+        "hidden_act": "silu",
+        "layer_types": _layer_types(sizes["num_hidden_layers"], LINEAR, 4),
+        "attn_output_gate": True,
+        "rope_parameters": rope | {"mrope_section": [11, 11, 10], "mrope_interleaved": True},
+        "mtp_num_hidden_layers": 1,
+        "mtp_use_dedicated_embeddings": False,
+        **({"tie_word_embeddings": True} if tied else {}),
+    }
+    return {
+        "model_type": kind,
+        "architectures": [f"{prefix}ForConditionalGeneration"],
+        "text_config": sizes | _hybrid(value_heads) | text | text_settings,
+        "vision_config": {"out_hidden_size": sizes["hidden_size"]},
+        "tie_word_embeddings": tied,
+    }
+
+
+def _modelopt_mixture(layers: int) -> Config:
+    """FP8 for the matrices that mix tokens, and NVFP4 for the experts and the output."""
+    fp8, nvfp4 = {"quant_algo": "FP8"}, {"quant_algo": "W4A16_NVFP4", "group_size": 16}
+    mixers = {
+        LINEAR: [f"linear_attn.{part}" for part in ("in_proj_qkv", "in_proj_z", "out_proj")],
+        FULL: [f"self_attn.{part}_proj" for part in "qkvo"],
+    }
+    experts = ["mlp.experts", *(f"mlp.shared_expert.{p}_proj" for p in ("gate", "up", "down"))]
+    schemes = {"lm_head": nvfp4}
+    for layer, kind in enumerate(_layer_types(layers, LINEAR, 4)):
+        parts = dict.fromkeys(mixers[kind], fp8) | dict.fromkeys(experts, nvfp4)
+        schemes |= {f"model.language_model.layers.{layer}.{p}": s for p, s in parts.items()}
+    groups = {}
+    for scheme, numbers in (fp8, {"num_bits": 8}), (nvfp4, {"num_bits": 4, "group_size": 16}):
+        targets = sorted(name for name in schemes if schemes[name] == scheme)
+        both = dict.fromkeys(("weights", "input_activations"), numbers | {"type": "float"})
+        groups[f"group_{len(groups)}"] = both | {"targets": targets}
+    return {
+        "quant_method": "modelopt",
+        "quant_algo": "MIXED_PRECISION",
+        "config_groups": groups,
+        "quantized_layers": schemes,
+        "ignore": ["mtp*"],
+    }
+
+
+def _gemma3() -> Config:
+    text = _decoder(34, 2560, 10240, 8, 4) | {
+        "model_type": "gemma3_text",
+        "vocab_size": 262208,
+        "max_position_embeddings": 131072,
+        "head_dim": 256,
+        "query_pre_attn_scalar": 256,
+        "hidden_activation": "gelu_pytorch_tanh",
+        "sliding_window": 1024,
+        "sliding_window_pattern": 6,
+        "rope_theta": 1e6,
+        "rope_local_base_freq": 1e4,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        "attn_logit_softcapping": None,
+        "final_logit_softcapping": None,
+    }
+    return {
+        "model_type": "gemma3",
+        "architectures": ["Gemma3ForConditionalGeneration"],
+        "text_config": text,
+        "vision_config": {"vision_use_head": False},
+    }
+
+
+def _gemma4(
+    sizes: Config, global_kv_heads: int | None, kind: str = "gemma4", **text_settings: Any
+) -> Config:
+    """A size that does not apply is null or 0, rather than absent."""
+    wide = {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25}
+    text = {
+        "model_type": f"{kind}_text",
+        "vocab_size": 262144,
+        "max_position_embeddings": 262144,
+        "head_dim": 256,
+        "global_head_dim": 512,
+        "num_global_key_value_heads": global_kv_heads,
+        "attention_k_eq_v": global_kv_heads is not None,
+        "layer_types": _layer_types(sizes["num_hidden_layers"], SLIDING, 6),
+        "sliding_window": 1024,
+        "rope_parameters": {FULL: wide, SLIDING: {"rope_type": "default", "rope_theta": 1e4}},
+        "use_bidirectional_attention": "vision",
+        "num_kv_shared_layers": 0,
+        "hidden_activation": "gelu_pytorch_tanh",
+        "use_double_wide_mlp": False,
+        "enable_moe_block": "num_experts" in text_settings,
+        "num_experts": None,
+        "top_k_experts": None,
+        "hidden_size_per_layer_input": 0,
+        "vocab_size_per_layer_input": 262144,
+        "final_logit_softcapping": 30.0,
+        "tie_word_embeddings": True,
+    }
+    return {
+        "model_type": kind,
+        "architectures": [f"{kind.title().replace('_', '')}ForConditionalGeneration"],
+        "text_config": sizes | text | text_settings,
+        "vision_config": {},
+        "audio_config": None if kind == "gemma4" and global_kv_heads else {},
+        "tie_word_embeddings": True,
+    }
+
+
+def _deepseek(version: str, sizes: Config, *parts: Config) -> Config:
+    config = sizes | {
+        "model_type": f"deepseek_{version}",
+        "architectures": [f"Deepseek{version.upper()}ForCausalLM"],
+        "hidden_act": "silu",
+        "qk_rope_head_dim": 64,
+        "rope_theta": 10000,
+        "tie_word_embeddings": False,
+    }
+    return config | {key: value for part in parts for key, value in part.items()}
+
+
+def _yarn(factor: int, original: int, mscale: float | None = None) -> Config:
+    """DeepSeek's releases say `type` where others say `rope_type`."""
+    scaling = {"type": "yarn", "factor": factor, "original_max_position_embeddings": original}
+    scaling |= {"beta_fast": 32, "beta_slow": 1}
+    scaling |= {"mscale": mscale, "mscale_all_dim": mscale} if mscale else {}
+    return {"rope_scaling": scaling, "max_position_embeddings": factor * original}
+
+
+def _routed(count: int, chosen: int, shared: int, width: int, scoring: str, scale: float) -> Config:
+    return {
+        "n_routed_experts": count,
+        "num_experts_per_tok": chosen,
+        "n_shared_experts": shared,
+        "moe_intermediate_size": width,
+        "scoring_func": scoring,
+        "routed_scaling_factor": scale,
+        "topk_method": "greedy" if scoring == "softmax" else "noaux_tc",
+        "norm_topk_prob": scoring != "softmax",
+    }
+
+
+def _indexer(chosen: int) -> Config:
+    scales = {"quantization_config": FP8 | {"scale_fmt": "ue8m0"}}
+    return {"index_n_heads": 64, "index_head_dim": 128, "index_topk": chosen} | scales
+
+
+_LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "v_head_dim": 128, "moe_layer_freq": 1}
+_V2_LITE = (
+    _decoder(27, 2048, 10944, 16, 16),
+    _LATENT | _routed(64, 6, 2, 1408, "softmax", 1.0) | _yarn(40, 4096, 0.707),
+    {"vocab_size": 102400, "q_lora_rank": None},
+    {"first_k_dense_replace": 1, "n_group": 1, "topk_group": 1},
+)
+_V3 = (
+    _decoder(61, 7168, 18432, 128, 128),
+    _LATENT | _routed(256, 8, 1, 2048, "sigmoid", 2.5) | _yarn(40, 4096, 1.0),
+    {"vocab_size": 129280, "q_lora_rank": 1536, "num_nextn_predict_layers": 1},
+    {"first_k_dense_replace": 3, "n_group": 8, "topk_group": 4, "quantization_config": FP8},
+)
+_V4_FLASH = (
+    _decoder(43, 4096, None, 64, 1),
+    _routed(256, 6, 1, 2048, "sqrtsoftplus", 1.5) | _yarn(16, 65536) | _indexer(512),
+    {"vocab_size": 129280, "q_lora_rank": 1024, "num_nextn_predict_layers": 1},
+    {"head_dim": 512, "o_groups": 8, "o_lora_rank": 1024, "sliding_window": 128},
+    {"hc_mult": 4, "hc_sinkhorn_iters": 20, "hc_eps": 1e-6},
+    {"num_hash_layers": 3, "swiglu_limit": 10.0, "expert_dtype": "fp4"},
+    # The last ratio is that of the prediction head's layer.
+    {"compress_ratios": [0, 0, *[4, 128] * 20, 4, 0], "compress_rope_theta": 160000},
+)
+_LLAMA = _decoder(32, 4096, 14336, 32, 8) | {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "vocab_size": 128256,
+    "max_position_embeddings": 131072,
+    "hidden_act": "silu",
+    "mlp_bias": False,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 5e5,
+    "rope_scaling": {"rope_type": "llama3", "original_max_position_embeddings": 8192}
+    | {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    "tie_word_embeddings": False,
+}
+_30B = _qwen3(_decoder(48, 2048, 6144, 32, 4) | _experts(128, 8, 768))
+_30B_UNQUANTIZED = ["lm_head"] + [
+    f"model.layers.{layer}.{part}"
+    for layer in range(48)
+    for part in ("input_layernorm", "mlp.gate", "post_attention_layernorm")
+]
+_27B = _decoder(64, 5120, 17408, 24, 4)
+_35B = _decoder(40, 2048, None, 16, 2) | _experts(256, 8, 512, 512)
+_RESTATED = {"partial_rotary_factor": 0.25, "tie_word_embeddings": False}
+"""From Qwen3.6 on, the text model's settings repeat these."""
+_EDGE = {"max_position_embeddings": 131072, "sliding_window": 512}
+_EDGE |= {"hidden_size_per_layer_input": 256, "use_bidirectional_attention": None}
+
+MODELS: dict[str, Config] = {
+    "Qwen3-0.6B": _qwen3(_decoder(28, 1024, 3072, 16, 8), tied=True),
+    "Qwen3-8B": _qwen3(_decoder(36, 4096, 12288, 32, 8)),
+    "Qwen3-30B-A3B": _30B,
+    "Qwen3-30B-A3B-FP8": _30B
+    | {"quantization_config": FP8 | {"modules_to_not_convert": _30B_UNQUANTIZED}},
+    "Qwen3-Next-80B-A3B": _qwen3_next(),
+    "Qwen3.5-0.8B": _qwen35(_decoder(24, 1024, 3584, 8, 2), 16, tied=True),
+    "Qwen3.5-4B": _qwen35(_decoder(32, 2560, 9216, 16, 4), 32, tied=True),
+    "Qwen3.5-9B": _qwen35(_decoder(32, 4096, 12288, 16, 4), 32),
+    "Qwen3.5-27B": _qwen35(_27B, 48),
+    "Qwen3.5-35B-A3B": _qwen35(_35B, 32),
+    "Qwen3.5-122B-A10B": _qwen35(
+        _decoder(48, 3072, None, 32, 2) | _experts(256, 8, 1024, 1024), 64
+    ),
+    "Qwen3.6-27B": _qwen35(_27B | _RESTATED, 48, output_gate_type="swish"),
+    "Qwen3.6-35B-A3B": _qwen35(_35B | _RESTATED, 32),
+    "Qwen3.6-35B-A3B-NVFP4": _qwen35(_35B | _RESTATED, 32)
+    | {"quantization_config": _modelopt_mixture(40)},
+    "Qwen3.8-27B": _qwen35(_27B | _RESTATED, 48, output_gate_type="swish"),
+    "gemma-3-4b-it": _gemma3(),
+    # The E2B's sizes are as a third party reports them.
+    "gemma-4-E2B-it": _gemma4(
+        _decoder(35, 1536, 6144, 8, 1),
+        None,
+        **_EDGE,
+        num_kv_shared_layers=20,
+        use_double_wide_mlp=True,
+        layer_types=_layer_types(35, SLIDING, 5),
+    ),
+    "gemma-4-E4B-it": _gemma4(
+        _decoder(42, 2560, 10240, 8, 2), None, **_EDGE, num_kv_shared_layers=18
+    ),
+    "gemma-4-12B-it": _gemma4(
+        _decoder(48, 3840, 15360, 16, 8), 1, "gemma4_unified", moe_intermediate_size=None
+    ),
+    "gemma-4-26B-A4B-it": _gemma4(
+        _decoder(30, 2816, 2112, 16, 8),
+        2,
+        num_experts=128,
+        top_k_experts=8,
+        moe_intermediate_size=704,
+    ),
+    "gemma-4-31B-it": _gemma4(_decoder(60, 5376, 21504, 32, 16), 4, expert_intermediate_size=None),
+    "DeepSeek-V2-Lite": _deepseek("v2", *_V2_LITE),
+    "DeepSeek-V3": _deepseek("v3", *_V3),
+    "DeepSeek-V3.2": _deepseek("v32", *_V3, _indexer(2048)),
+    "DeepSeek-V4-Flash": _deepseek("v4", *_V4_FLASH),
+    "Meta-Llama-3.1-8B": _LLAMA,
+}
+
+
+def _drafter(method: str, layer_types: list[str], width: int, mlp: int, *parts: Config) -> Config:
+    config = _qwen3(_decoder(len(layer_types), width, mlp, 32, 8))
+    config |= {"architectures": [f"{method}DraftModel"], "layer_types": layer_types}
+    if SLIDING in layer_types:
+        config |= {"use_sliding_window": True, "sliding_window": 2048}
+    return config | {key: value for part in parts for key, value in part.items()}
+
+
+def _reads(layers: list[int], of: int, mask: int, **own: Any) -> Config:
+    """The target's layers that a drafter reads, its mask token, and its method's own settings."""
+    settings = {"target_layer_ids": layers, "mask_token_id": mask} | own
+    return {"num_target_layers": of, "dflash_config": settings}
+
+
+def _dflash2(layers: int, width: int, mlp: int, *parts: Config) -> Config:
+    """These releases nest their block size and their rotation, which the earlier ones do not."""
+    config = _drafter("DFlash2", [SLIDING] * layers, width, mlp, {"is_causal": False}, *parts)
+    config["dflash_config"] |= {"conv_group_size": 16, "conv_kernel_size": 2}
+    config["dflash_config"] |= {"selector_rank": 256, "selector_top_k": 16}
+    config["rope_parameters"] = {"rope_type": "default", "rope_theta": config.pop("rope_theta")}
+    del config["rope_scaling"]
+    return config
+
+
+_FOR_QWEN35 = {"vocab_size": 248320, "max_position_embeddings": 262144, "rope_theta": 10_000_000}
+_FOR_MUSE = {"vocab_size": 202048, "max_position_embeddings": 131072, "rope_theta": 5e5}
+_MUSE_LOGITS = {"final_logit_softcapping": 20.0, "output_multiplier": 0.19611613513818404}
+_DSPARK = {"projector_type": "dspark", "attention_mode": "gqa"}
+_DSPARK |= {"markov_rank": 256, "markov_head_type": "vanilla"}
+_DSPARK |= {"enable_confidence_head": True, "confidence_head_with_markov": True}
+
+DRAFTERS: dict[str, Config] = {
+    "Qwen3-8B-DFlash": _drafter(
+        "DFlash",
+        [FULL] * 5,
+        4096,
+        12288,
+        _reads([1, 9, 17, 25, 33], 36, 151669),
+        {"block_size": 16},
+    ),
+    "Qwen3.6-27B-DFlash": _drafter(
+        "DFlash",
+        [SLIDING] * 4 + [FULL],
+        5120,
+        17408,
+        _reads([1, 16, 31, 46, 61], 64, 248070),
+        _FOR_QWEN35 | {"block_size": 16},
+    ),
+    "Qwen3-4B-DSpark": _drafter(
+        "DSpark",
+        [FULL] * 5,
+        2560,
+        9728,
+        _reads([1, 9, 17, 25, 33], 36, 151669, **_DSPARK),
+        {"block_size": 7},
+    ),
+    "Qwen3.8-27B-DFlash2": _dflash2(
+        5, 5120, 17408, _reads([5, 19, 33, 47, 61], 64, 248070, block_size=8), _FOR_QWEN35
+    ),
+    "Qwen3.6-35B-A3B-DFlash2": _dflash2(
+        6, 2048, 6144, _reads([1, 6, 11, 16, 22, 27, 32, 37], 40, 248077, block_size=8), _FOR_QWEN35
+    ),
+    "Muse-Glimmer-30B-DFlash2": _dflash2(
+        5,
+        6656,
+        19968,
+        _reads([1, 13, 25, 37, 49], 52, 201818, block_size=16, **_MUSE_LOGITS),
+        _FOR_MUSE | {"rms_norm_eps": 1e-5},
+    ),
+}
+
+
+def model_config(name: str) -> Config:
+    """A copy of a model's settings, which the caller may change."""
+    return deepcopy(MODELS[name])
+
+
+def drafter_config(name: str) -> Config:
+    """A copy of a drafter's settings, which the caller may change."""
+    return deepcopy(DRAFTERS[name])

@@ -1,0 +1,366 @@
+"""Writes a GGUF file with a published model's shape and random weights, for speed measurements.
+
+    python -m benchmarks.synth_gguf MODEL OUT.gguf [--quant q4_k_m|q4_0] [--layers N]
+                                    [--vocab VOCAB.gguf --template CHAT.jinja]
+
+MODEL is a name from `shapes.py`, such as Qwen3.6-35B-A3B. llama.cpp loads the file too, so both
+engines can be timed on the same bytes. Its output is noise, which says nothing about quality or
+about how many drafts are accepted.
+
+The file has no tokenizer, which `magnitude bench` does not need. To time a Qwen through a server,
+name `models/ggml-vocab-qwen35.gguf` and `models/templates/Qwen3.5-4B.jinja` in llama.cpp's source.
+"""
+
+import argparse
+import sys
+from collections.abc import Iterator
+from math import prod
+from pathlib import Path
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+from benchmarks.shapes import MODELS, Config, model_config
+
+Shape = tuple[int, ...]
+Tensor = tuple[str, Shape]
+ARCHITECTURES = {
+    "qwen3": "qwen3",
+    "qwen3_5": "qwen35",
+    "qwen3_5_moe": "qwen35moe",
+    "gemma4": "gemma4",
+    "gemma4_unified": "gemma4",
+    "deepseek_v2": "deepseek2",
+}
+POOL_BLOCKS = 1 << 20
+"""Matrices draw their blocks from a pool of this many, which is faster than making each anew."""
+
+
+class RandomWeights:
+    """Weights that keep activations near unit size. The same requests get the same bytes."""
+
+    def __init__(self) -> None:
+        self._random = np.random.default_rng(0)
+        self._pools: dict[tuple[Type, int], np.ndarray] = {}
+
+    def tensor(self, name: str, shape: Shape, kind: Type) -> np.ndarray:
+        if kind != Type.F32:
+            picks = self._random.integers(0, POOL_BLOCKS, block_count(shape, kind))
+            return self._pool(kind, shape[-1]).take(picks, axis=0)
+        if name.endswith("ssm_a"):
+            return -self._random.uniform(0.01, 1, shape).astype(np.float32)
+        if name == "rope_freqs.weight":  # Only the first quarter of each global head rotates.
+            return np.where(np.arange(shape[0]) < shape[0] // 4, 1, 1e30).astype(np.float32)
+        if "norm" in name or "scale" in name:
+            return np.ones(shape, np.float32)
+        return (self._random.standard_normal(shape) / shape[-1] ** 0.5).astype(np.float32)
+
+    def unit_table(self, shape: Shape, kind: Type) -> np.ndarray:
+        """An embedding whose entries have unit size."""
+        return self._pool(kind, 1).take(range(block_count(shape, kind)), axis=0, mode="wrap")
+
+    def _pool(self, kind: Type, fan_in: int) -> np.ndarray:
+        if (kind, fan_in) not in self._pools:
+            spread = gguf.quants.dequantize(self._blocks(kind, 4096, 1.0), kind).std()
+            self._pools[kind, fan_in] = self._blocks(kind, POOL_BLOCKS, 1 / (spread * fan_in**0.5))
+        return self._pools[kind, fan_in]
+
+    def _blocks(self, kind: Type, count: int, scale: float) -> np.ndarray:
+        """Blocks with random codes, a mean of zero and this scale."""
+        blocks = self._random.integers(0, 256, (count, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
+        halves = blocks.view(np.float16)
+        if kind == Type.Q4_K:  # Each minimum equals its scale, which centres the codes on 7.5.
+            blocks[:, 8:12] = blocks[:, 4:8]
+            blocks[:, 12:16] = (blocks[:, 12:16] & 15) * 17
+            halves[:, 0], halves[:, 1] = scale, 7.5 * scale
+        else:
+            halves[:, -1 if kind == Type.Q6_K else 0] = scale * self._random.choice([-1, 1], count)
+        return blocks
+
+
+def block_count(shape: Shape, kind: Type) -> int:
+    return prod(shape) // gguf.GGML_QUANT_SIZES[kind][0]
+
+
+def tensor_type(arch: str, name: str, shape: Shape, quant: str, layers: int) -> Type:
+    """A mixture like llama-quantize's. DeepSeek's is exactly that one."""
+    deepseek = arch == "deepseek2"
+    if len(shape) == 1 or "gate_inp" in name or "conv1d" in name:
+        return Type.F32
+    if not name.startswith("blk."):
+        return Type.Q4_K if deepseek and name == "token_embd.weight" else Type.Q6_K
+    if quant == "q4_0":
+        return Type.Q4_0
+    layer, eighth = int(name.split(".")[1]), layers // 8
+    favoured = not eighth <= layer < 7 * layers // 8 or (layer - eighth) % 3 == 2
+    more_bits = favoured and any(part in name for part in ("ffn_down", "attn_v.", "attn_qkv"))
+    if shape[-1] % 256:
+        return Type.Q5_0 if deepseek and not more_bits else Type.Q8_0
+    return Type.Q6_K if more_bits else Type.Q4_K
+
+
+def mlp(width: int, inner: int, suffix: str = "", experts: Shape = ()) -> list[Tensor]:
+    return [
+        (f"ffn_gate{suffix}.weight", (*experts, inner, width)),
+        (f"ffn_up{suffix}.weight", (*experts, inner, width)),
+        (f"ffn_down{suffix}.weight", (*experts, width, inner)),
+    ]
+
+
+def attention(width: int, head: int, q: int, kv: int, gated: bool = False) -> list[Tensor]:
+    return [
+        ("attn_q.weight", (q * head * (2 if gated else 1), width)),
+        ("attn_k.weight", (kv * head, width)),
+        ("attn_v.weight", (kv * head, width)),
+        ("attn_output.weight", (width, q * head)),
+        ("attn_q_norm.weight", (head,)),
+        ("attn_k_norm.weight", (head,)),
+    ]
+
+
+def qwen_layer(c: Config, i: int) -> Iterator[Tensor]:
+    width, hybrid = c["hidden_size"], "linear_conv_kernel_dim" in c
+    yield "attn_norm.weight", (width,)
+    yield "post_attention_norm.weight" if hybrid else "ffn_norm.weight", (width,)
+    if hybrid and c["layer_types"][i] == "linear_attention":
+        heads, head = c["linear_num_value_heads"], c["linear_value_head_dim"]
+        channels = (2 * c["linear_num_key_heads"] + heads) * head
+        yield "attn_qkv.weight", (channels, width)
+        yield "attn_gate.weight", (heads * head, width)
+        yield "ssm_conv1d.weight", (channels, c["linear_conv_kernel_dim"])
+        yield from [("ssm_dt.bias", (heads,)), ("ssm_a", (heads,)), ("ssm_norm.weight", (head,))]
+        yield from [("ssm_beta.weight", (heads, width)), ("ssm_alpha.weight", (heads, width))]
+        yield "ssm_out.weight", (width, heads * head)
+    else:
+        q, kv = c["num_attention_heads"], c["num_key_value_heads"]
+        yield from attention(width, c["head_dim"], q, kv, gated=hybrid)
+    if "num_experts" in c:
+        yield "ffn_gate_inp.weight", (c["num_experts"], width)
+        yield "ffn_gate_inp_shexp.weight", (width,)
+        yield from mlp(width, c["moe_intermediate_size"], "_exps", (c["num_experts"],))
+        yield from mlp(width, c["shared_expert_intermediate_size"], "_shexp")
+    else:
+        yield from mlp(width, c["intermediate_size"])
+
+
+def gemma_kv_heads(c: Config, i: int) -> int:
+    local = c["layer_types"][i] == "sliding_attention"
+    return c["num_key_value_heads" if local else "num_global_key_value_heads"]
+
+
+def gemma_layer(c: Config, i: int) -> Iterator[Tensor]:
+    width, local = c["hidden_size"], c["layer_types"][i] == "sliding_attention"
+    head = c["head_dim" if local else "global_head_dim"]
+    for name, shape in attention(width, head, c["num_attention_heads"], gemma_kv_heads(c, i)):
+        if local or not c["attention_k_eq_v"] or name != "attn_v.weight":
+            yield name, shape
+    norms = ["attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm"]
+    yield from mlp(width, c["intermediate_size"])
+    yield "layer_output_scale.weight", (1,)
+    if c.get("enable_moe_block"):
+        experts, inner = c["num_experts"], c["moe_intermediate_size"]
+        norms += ["pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2"]
+        yield from [("ffn_gate_inp.weight", (experts, width)), ("ffn_gate_inp.scale", (width,))]
+        yield "ffn_gate_up_exps.weight", (experts, 2 * inner, width)
+        yield "ffn_down_exps.weight", (experts, width, inner)
+        yield "ffn_down_exps.scale", (experts,)
+    yield from ((f"{norm}.weight", (width,)) for norm in norms)
+
+
+def deepseek_layer(c: Config, i: int) -> Iterator[Tensor]:
+    width, heads = c["hidden_size"], c["num_attention_heads"]
+    latent, value = c["kv_lora_rank"], c["v_head_dim"]
+    plain, rotated = c["qk_nope_head_dim"], c["qk_rope_head_dim"]
+    yield from [("attn_norm.weight", (width,)), ("ffn_norm.weight", (width,))]
+    yield "attn_kv_a_norm.weight", (latent,)
+    yield "attn_q.weight", (heads * (plain + rotated), width)
+    yield "attn_kv_a_mqa.weight", (latent + rotated, width)
+    yield "attn_k_b.weight", (heads, latent, plain)
+    yield "attn_v_b.weight", (heads, value, latent)
+    yield "attn_output.weight", (width, heads * value)
+    if i < c["first_k_dense_replace"]:
+        yield from mlp(width, c["intermediate_size"])
+        return
+    experts, inner = c["n_routed_experts"], c["moe_intermediate_size"]
+    yield "ffn_gate_inp.weight", (experts, width)
+    yield from mlp(width, inner, "_exps", (experts,))
+    yield from mlp(width, inner * c["n_shared_experts"], "_shexp")
+
+
+def model_tensors(arch: str, c: Config, layers: int, tied: bool) -> Iterator[Tensor]:
+    table = c["vocab_size"], c["hidden_size"]
+    yield "token_embd.weight", table
+    yield "output_norm.weight", table[1:]
+    if not tied:
+        yield "output.weight", table
+    if arch == "gemma4":
+        yield "rope_freqs.weight", (c["global_head_dim"] // 2,)
+    layer = {"gemma4": gemma_layer, "deepseek2": deepseek_layer}.get(arch, qwen_layer)
+    yield from ((f"blk.{i}.{name}", shape) for i in range(layers) for name, shape in layer(c, i))
+
+
+def metadata(arch: str, c: Config, layers: int) -> Config:
+    rope = c.get("rope_parameters", c)
+    keys = {
+        "block_count": layers,
+        "vocab_size": c["vocab_size"],
+        "context_length": c["max_position_embeddings"],
+        "embedding_length": c["hidden_size"],
+        "feed_forward_length": c.get("intermediate_size"),
+        "attention.head_count": c["num_attention_heads"],
+        "attention.head_count_kv": c["num_key_value_heads"],
+        "attention.key_length": c.get("head_dim"),
+        "attention.value_length": c.get("head_dim"),
+        "attention.layer_norm_rms_epsilon": c["rms_norm_eps"],
+        "rope.freq_base": float(rope.get("full_attention", rope)["rope_theta"]),
+        "expert_count": c.get("num_experts"),
+        "expert_used_count": c.get("num_experts_per_tok") or c.get("top_k_experts"),
+        "expert_feed_forward_length": c.get("moe_intermediate_size"),
+        "expert_shared_feed_forward_length": c.get("shared_expert_intermediate_size"),
+    }
+    if arch.startswith("qwen35"):
+        keys |= {
+            "rope.dimension_count": int(c["head_dim"] * rope["partial_rotary_factor"]),
+            "rope.dimension_sections": [*rope["mrope_section"], 0],
+            "full_attention_interval": c["full_attention_interval"],
+            "ssm.conv_kernel": c["linear_conv_kernel_dim"],
+            "ssm.state_size": c["linear_key_head_dim"],
+            "ssm.group_count": c["linear_num_key_heads"],
+            "ssm.time_step_rank": c["linear_num_value_heads"],
+            "ssm.inner_size": c["linear_num_value_heads"] * c["linear_value_head_dim"],
+        }
+    if arch == "gemma4":
+        for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
+            keys |= {key: c["global_head_dim"], f"{key}_swa": c["head_dim"]}
+        keys |= {
+            "attention.head_count_kv": [gemma_kv_heads(c, i) for i in range(layers)],
+            "attention.sliding_window": c["sliding_window"],
+            "attention.sliding_window_pattern": [
+                kind == "sliding_attention" for kind in c["layer_types"][:layers]
+            ],
+            "attention.shared_kv_layers": 0,
+            "embedding_length_per_layer_input": 0,
+            "final_logit_softcapping": c["final_logit_softcapping"],
+            "rope.freq_base_swa": rope["sliding_attention"]["rope_theta"],
+        }
+    if arch == "deepseek2":
+        keys |= deepseek_metadata(c)
+    return {f"{arch}.{key}": value for key, value in keys.items() if value is not None}
+
+
+def deepseek_metadata(c: Config) -> Config:
+    latent, rotated = c["kv_lora_rank"], c["qk_rope_head_dim"]
+    yarn = c["rope_scaling"]
+    return {
+        "leading_dense_block_count": c["first_k_dense_replace"],
+        "attention.head_count_kv": 1,
+        "attention.q_lora_rank": 0,
+        "attention.kv_lora_rank": latent,
+        "attention.key_length": latent + rotated,
+        "attention.value_length": latent,
+        "attention.key_length_mla": c["qk_nope_head_dim"] + rotated,
+        "attention.value_length_mla": c["v_head_dim"],
+        "rope.dimension_count": rotated,
+        "rope.scaling.type": "yarn",
+        "rope.scaling.factor": float(yarn["factor"]),
+        "rope.scaling.original_context_length": yarn["original_max_position_embeddings"],
+        "rope.scaling.yarn_log_multiplier": 0.1 * yarn["mscale_all_dim"],
+        "expert_count": c["n_routed_experts"],
+        "expert_shared_count": c["n_shared_experts"],
+        "expert_weights_scale": c["routed_scaling_factor"],
+        "expert_gating_func": int(gguf.ExpertGatingFuncType.SOFTMAX),
+    }
+
+
+def add_qwen_tokenizer(writer: gguf.GGUFWriter, vocab: Path, template: Path, size: int) -> None:
+    """The vocabulary is padded to the model's size with made-up words."""
+    fields = gguf.GGUFReader(vocab).fields
+    tokens = fields["tokenizer.ggml.tokens"].contents()
+    tokens = tokens[: tokens.index("<|im_end|>") + 1]
+    kinds = fields["tokenizer.ggml.token_type"].contents()[: len(tokens)]
+    writer.add_eos_token_id(len(tokens) - 1)
+    tags = [f"<{end}{tag}>" for tag in ("think", "tool_call", "tool_response") for end in ("", "/")]
+    words = [f"\u0120w{number}" for number in range(size - len(tokens) - len(tags))]
+    kinds += [gguf.TokenType.USER_DEFINED] * len(tags) + [gguf.TokenType.NORMAL] * len(words)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("qwen35")
+    writer.add_token_list(tokens + tags + words)
+    writer.add_token_types([int(kind) for kind in kinds])
+    writer.add_token_merges(fields["tokenizer.ggml.merges"].contents())
+    writer.add_add_bos_token(False)
+    writer.add_chat_template(template.read_text("utf-8"))
+
+
+def can_write(config: Config) -> bool:
+    per_layer_embeddings = config.get("text_config", config).get("hidden_size_per_layer_input")
+    return config["model_type"] in ARCHITECTURES and not per_layer_embeddings
+
+
+def write_gguf(
+    path: Path,
+    name: str,
+    config: Config,
+    quant: str = "q4_k_m",
+    layers: int | None = None,
+    tokenizer: tuple[Path, Path] | None = None,
+) -> None:
+    """Writes the first `layers` of a model. `tokenizer` is a Qwen's vocabulary and template."""
+    arch, c = ARCHITECTURES[config["model_type"]], config.get("text_config", config)
+    layers = layers or c["num_hidden_layers"]
+    writer = gguf.GGUFWriter(path, arch)
+    writer.add_name(f"{name} (random weights)")
+    if tokenizer:
+        add_qwen_tokenizer(writer, *tokenizer, c["vocab_size"])
+    else:
+        writer.add_tokenizer_model("none")
+    add = {int: writer.add_uint32, float: writer.add_float32}
+    add |= {str: writer.add_string, list: writer.add_array}
+    for key, value in metadata(arch, c, layers).items():
+        add[type(value)](key, value)
+    tensors = [
+        (key, shape, tensor_type(arch, key, shape, quant, layers))
+        for key, shape in model_tensors(arch, c, layers, config["tie_word_embeddings"])
+    ]
+    for key, shape, kind in tensors:
+        size = block_count(shape, kind) * gguf.GGML_QUANT_SIZES[kind][1]
+        writer.add_tensor_info(key, shape, np.dtype("f4"), size, kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    weights = RandomWeights()
+    for key, shape, kind in tensors:
+        # A larger embedding spreads DeepSeek's tokens evenly over its experts.
+        unit = arch == "deepseek2" and key == "token_embd.weight"
+        data = weights.unit_table(shape, kind) if unit else weights.tensor(key, shape, kind)
+        writer.write_tensor_data(data)
+    writer.close()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", choices=[name for name in MODELS if can_write(MODELS[name])])
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--quant", choices=["q4_k_m", "q4_0"], default="q4_k_m")
+    parser.add_argument("--layers", type=int, help="keep only the first N layers")
+    parser.add_argument("--vocab", type=Path, help="a Qwen vocabulary, as GGUF")
+    parser.add_argument("--template", type=Path, help="the chat template that goes with --vocab")
+    args = parser.parse_args()
+    config = model_config(args.model)
+    most = config.get("text_config", config)["num_hidden_layers"]
+    if args.layers is not None and not 1 <= args.layers <= most:
+        parser.error(f"--layers must be from 1 to {most}")
+    if bool(args.vocab) != bool(args.template):
+        parser.error("--vocab and --template go together")
+    if args.vocab and not args.model.startswith("Qwen"):
+        parser.error("only a Qwen can be given a vocabulary")
+    tokenizer = (args.vocab, args.template) if args.vocab else None
+    try:
+        write_gguf(args.out, args.model, config, args.quant, args.layers, tokenizer)
+    except OSError as error:
+        sys.exit(f"failed: {error}")
+    print(f"{args.out}: {args.out.stat().st_size / 1e9:.2f} GB")
+
+
+if __name__ == "__main__":
+    main()
