@@ -97,7 +97,7 @@ def ours(core: EngineCore, policy: Policy | None) -> Engine:
     differ in speed by where their memory happens to lie."""
 
     def complete(prompt: Tokens, temperature: float, seed: int, count: int) -> Tokens:
-        core._stepper.policy = policy
+        core._stepper.speculator.policy = policy
         sampling = SamplingParams(temperature=temperature, top_k=40, seed=seed)
         request = Request(prompt=prompt, sampling=sampling, max_tokens=count, ignore_eos=True)
         return [token for delta in core.complete(request) for token in delta.tokens]
@@ -199,7 +199,7 @@ def main() -> None:
         core = stack.enter_context(EngineCore(load_model(args.model, options)))
         engines: dict[Name, Engine] = {
             ("Magnitude", "none"): ours(core, None),
-            ("Magnitude", "suffix"): ours(core, core._stepper.policy),
+            ("Magnitude", "suffix"): ours(core, core._stepper.speculator.policy),
         }
         saved = args.llama_prompts or stack.enter_context(TemporaryDirectory())
         for kind in ["none", *args.llama_kinds] if args.llama_server else ():

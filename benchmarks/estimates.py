@@ -36,7 +36,6 @@ from magnitude.estimates.profile import forget_devices
 from magnitude.estimates.results import Estimate
 from magnitude.estimates.seats import Seat, seats_for
 from magnitude.estimates.timing import MEASURING
-from magnitude.interfaces.executor import StreamingPlan
 from magnitude.loader.catalog_entry import expert_bytes, outline_of
 from magnitude.loader.load import load_model
 from magnitude.loader.options import EngineOptions
@@ -111,7 +110,7 @@ def measured(trial: Trial, core: EngineCore, seats: Sequence[Seat], depth: int, 
         "host_bytes": result.peak_memory_bytes * any(seat.profile.on_host for seat in seats),
         "gpu_free": min([*free, free_on_gpus(seats)]),
     }
-    if isinstance(executor := core.model.executor, StreamingPlan) and not depth:
+    if (executor := core.model.executor).expert_counts()[0] and not depth:
         before = executor.expert_counts()
         run_benchmark(core, **sizes | {"prompt": 0})
         needed, fetched = np.subtract(executor.expert_counts(), before).tolist()

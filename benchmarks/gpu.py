@@ -10,12 +10,13 @@ import argparse
 import statistics
 import time
 
+from attrs import evolve
+
 from magnitude.bench.benchmark import run_benchmark
 from magnitude.engine.core import EngineCore
 from magnitude.engine.model import LoadedModel
 from magnitude.engine.request import SamplingParams
 from magnitude.engine.sampler import Sampler
-from magnitude.interfaces.executor import ChoosingPlan
 from magnitude.kvcache.state import PageStore
 from magnitude.loader.load import load_model
 from magnitude.loader.options import EngineOptions
@@ -24,8 +25,8 @@ PROMPT, GENERATE, VERIFIED = 2048, 128, 8
 
 
 def verification_cost(model: LoadedModel, depth: int) -> float:
-    executor, draw = model.executor, Sampler(SamplingParams(temperature=0), ()).draw(0)
-    assert isinstance(executor, ChoosingPlan)
+    executor, draw = model.executor, Sampler(SamplingParams(temperature=0), ()).for_device(0)
+    assert executor.capabilities.sampling
     state = PageStore(executor.pools, model.state_budget).sequence()
     while state.length < depth:
         executor.run([state.extend(range(min(executor.max_rows, depth - state.length)), 0)])
@@ -33,7 +34,8 @@ def verification_cost(model: LoadedModel, depth: int) -> float:
     for _ in range(GENERATE):
         for count, samples in seconds.items():
             started = time.perf_counter()
-            executor.start([state.extend(range(count), count, count - 1)], [draw] * count)()
+            span = state.extend(range(count), count, count - 1)
+            executor.start([evolve(span, sampling=[draw] * count)])()
             samples.append(time.perf_counter() - started)
             state.keep(1)
     state.release()

@@ -12,7 +12,7 @@ import time
 from contextlib import closing
 from statistics import median
 
-from magnitude.engine.jobs import Generation
+from magnitude.engine.jobs import GenerationJob
 from magnitude.engine.request import Request, SamplingParams
 from magnitude.engine.stepper import Stepper
 from magnitude.kvcache.prefix_cache import PrefixCache
@@ -30,7 +30,7 @@ def step_seconds(model_path: str, draft: str, depth: int) -> tuple[float, float,
             model, PrefixCache(PageStore(model.executor.pools, model.state_budget)), id
         )
         drafting = [0.0]
-        if policy := stepper.policy:
+        if policy := stepper.speculator.policy:
 
             def propose(jobs, make_room):
                 trials = policy._draft(jobs, 7, make_room)
@@ -40,7 +40,7 @@ def step_seconds(model_path: str, draft: str, depth: int) -> tuple[float, float,
             policy.propose, policy.tempted = propose, lambda jobs: True
         prompt = random.Random(0).choices(range(model.vocabulary), k=depth + 1)
         request = Request(prompt=prompt, sampling=SamplingParams(temperature=0), ignore_eos=True)
-        job = Generation(model, request, id, 32 * STEPS, isolated=True)
+        job = GenerationJob(model, request, id, 32 * STEPS, isolated=True)
         stepper.enter([job])
         while stepper.busy and job.generated < WARM_UP:
             stepper.step()

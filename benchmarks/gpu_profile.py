@@ -46,7 +46,7 @@ def cuda_kernels(executor: "CudaExecutor", span: Span) -> tuple[float, Times]:
     """Kernels overlap, so each is charged what it adds to the step before it, where it first is."""
     gpu, rows = executor._gpu, len(span.tokens)
     parts = (executor._programs.body(rows), rows), (executor._programs.tail(1), 1)
-    executor.describe(parts[0][0], [span], None)
+    executor.upload_batch(executor.write_batch(parts[0][0], [span]))
     calls = [call for p, count in parts for call in executor.calls(p, executor._launches[p], count)]
     labels = [kernel.label for program, _ in parts for kernel in program.kernels]
 
@@ -75,7 +75,7 @@ def vulkan_waves(executor: "VulkanExecutor", span: Span) -> tuple[float, Times]:
 
     gpu, rows = executor._gpu, len(span.tokens)
     parts = (executor._programs.body(rows), rows), (executor._programs.tail(1), 1)
-    gpu.submit(executor.describe(parts[0][0], [span], None))
+    gpu.submit(executor.upload(executor.write_batch(parts[0][0], [span]), {}))
     waves = [
         (wave, executor.calls(program, [wave], count, span.start + rows))
         for program, count in parts

@@ -27,8 +27,7 @@ import numpy as np
 import psutil
 from attrs import evolve
 
-from magnitude.bench.memory import peak_device_bytes, peak_memory_bytes
-from magnitude.interfaces.executor import StreamingPlan
+from magnitude.bench.memory import peak_memory_bytes
 from magnitude.kvcache.state import PageStore
 from magnitude.loader.load import load_model
 from magnitude.loader.options import EngineOptions
@@ -43,7 +42,7 @@ def measure(path: str, options: EngineOptions, prompt: int, steps: int) -> tuple
     with closing(load_model(path, options)) as model:
         executor, tokens = model.executor, random.Random(0)
         state = PageStore(executor.pools, model.state_budget).sequence()
-        counts = executor.expert_counts if isinstance(executor, StreamingPlan) else lambda: (0, 0)
+        counts = executor.expert_counts
 
         def step(count: int) -> Floats:
             fed = tokens.choices(range(model.vocabulary), k=count)
@@ -65,7 +64,7 @@ def measure(path: str, options: EngineOptions, prompt: int, steps: int) -> tuple
         figures["decode"] = round(rate := steps / (time.perf_counter() - started), 2)
         needed, fetched = np.subtract(counts(), before).tolist()
         figures["hit rate"] = round(1 - fetched / needed, 3) if needed else None
-        figures |= {"peak bytes": peak_memory_bytes(), "on a GPU": peak_device_bytes(executor)}
+        figures |= {"peak bytes": peak_memory_bytes(), "on a GPU": executor.peak_device_bytes()}
         print(json.dumps(figures), flush=True)
         state.release()
     return rate, logits

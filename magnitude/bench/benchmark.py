@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from queue import SimpleQueue
 
-from magnitude.bench.memory import peak_device_bytes, peak_memory_bytes
+from magnitude.bench.memory import peak_memory_bytes
 from magnitude.bench.result import BenchResult
 from magnitude.engine.core import EngineCore, Stats
-from magnitude.engine.jobs import Generation, Prefix
+from magnitude.engine.jobs import GenerationJob, Prefix
 from magnitude.engine.model import LoadedModel
 from magnitude.engine.request import Delta, Request, SamplingParams
 from magnitude.engine.stream import receive
@@ -78,7 +78,7 @@ def run_benchmark(
         prefill_samples=prefill,
         decode_samples=decode,
         peak_memory_bytes=peak,
-        peak_device_bytes=peak_device_bytes(model.executor),
+        peak_device_bytes=model.executor.peak_device_bytes(),
         bandwidth_bytes_s=bandwidth,
         bandwidth_share=share,
         expert_hit_rate=hit_rate,
@@ -131,7 +131,7 @@ class _Sequences:
         new_tokens: int,
         steps: int,
         keep_prefix: bool = False,
-    ) -> tuple[float, list[Generation]]:
+    ) -> tuple[float, list[GenerationJob]]:
         model = self._core.model
         ended: SimpleQueue[float | MagnitudeError] = SimpleQueue()
 
@@ -150,7 +150,7 @@ class _Sequences:
                 ignore_eos=True,
             )
             jobs.append(
-                Generation(
+                GenerationJob(
                     *(model, request, listen, steps),
                     isolated=True,
                     origin=origin,

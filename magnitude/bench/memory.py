@@ -6,13 +6,6 @@ from pathlib import Path
 
 import psutil
 
-from magnitude.interfaces.executor import Executor
-
-
-def peak_device_bytes(executor: Executor) -> int | None:
-    """Only an executor whose device has memory of its own tells this."""
-    return getattr(executor, "peak_device_bytes", None)
-
 
 def peak_memory_bytes() -> int:
     """The most physical memory that this process has held, mapped files included."""

@@ -11,14 +11,13 @@ from typing import Any, Self
 
 from attrs import evolve, fields_dict, frozen
 
-from magnitude.engine.jobs import Generation, Job, Prefix, Scoring
+from magnitude.engine.jobs import GenerationJob, Job, Prefix, ScoringJob
 from magnitude.engine.model import LoadedModel
 from magnitude.engine.request import Delta, Listener, Request, SamplingParams, token_ids
 from magnitude.engine.stepper import Stepper
 from magnitude.engine.stream import Stream, receive
 from magnitude.engine.throttle import Throttle
 from magnitude.errors import BusyError, ContextOverflowError, MagnitudeError, RequestError
-from magnitude.interfaces.executor import PausingPlan, StreamingPlan
 from magnitude.kvcache.disk_cache import DiskCache
 from magnitude.kvcache.prefix_cache import PrefixCache
 from magnitude.kvcache.state import PageStore
@@ -44,7 +43,7 @@ class Stats:
     drafted: int
     accepted: int
     experts_needed: int
-    """By steps, of a model whose experts are streamed."""
+    """How often steps needed an offloaded expert."""
     experts_fetched: int
 
 
@@ -68,11 +67,10 @@ class EngineCore:
         self._stepper = Stepper(model, self._cache, self._forget)
         self._scheduler = self._stepper.scheduler
         self._throttle = throttle or Throttle()
-        if throttle and isinstance(model.executor, PausingPlan):
+        if throttle:
             model.executor.pause_with(partial(throttle.pause_step, self._sleep))
         self._defaults = _publisher_sampling(model)
-        self._streaming = model.executor if isinstance(model.executor, StreamingPlan) else None
-        self._counts_of_loading = self._expert_counts()
+        self._counts_of_loading = self.model.executor.expert_counts()
         self._unfinished: set[Job] = set()
         """Those in the inbox and in the stepper. Guarded by the lock."""
         self._lock = threading.Lock()
@@ -95,7 +93,7 @@ class EngineCore:
 
     def stats(self) -> Stats:
         scheduler = self._scheduler
-        needed, fetched = map(sub, self._expert_counts(), self._counts_of_loading)
+        needed, fetched = map(sub, self.model.executor.expert_counts(), self._counts_of_loading)
         return Stats(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
@@ -109,9 +107,6 @@ class EngineCore:
             experts_needed=needed,
             experts_fetched=fetched,
         )
-
-    def _expert_counts(self) -> tuple[int, int]:
-        return (0, 0) if self._streaming is None else self._streaming.expert_counts()
 
     def limit_state(self, size: int) -> None:
         """Change the budget for pages, and return once they fit it. It must hold one context."""
@@ -135,7 +130,7 @@ class EngineCore:
         given = {name: value for name, value in overrides.items() if value is not None}
         return evolve(self._defaults, **given)
 
-    def submit(self, request: Request, listener: Listener) -> Generation:
+    def submit(self, request: Request, listener: Listener) -> GenerationJob:
         """Queue a request, or raise `RequestError`, `ContextOverflowError` or `BusyError`."""
         job = self._generation(request, listener)
         self.start([job])
@@ -167,7 +162,7 @@ class EngineCore:
     def logits(self, ids: Sequence[int]) -> Floats:
         """The logits after each token, one row a token."""
         result: SimpleQueue[Floats | MagnitudeError] = SimpleQueue()
-        job = Scoring(self.model, token_ids(ids, "token_ids"), result.put)
+        job = ScoringJob(self.model, token_ids(ids, "token_ids"), result.put)
         try:
             self.start([job])
             return receive(result)
@@ -204,11 +199,11 @@ class EngineCore:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _generation(self, request: Request, listener: Listener) -> Generation:
+    def _generation(self, request: Request, listener: Listener) -> GenerationJob:
         room = self.model.context - len(request.prompt)
         if room < 1:
             raise ContextOverflowError(len(request.prompt), self.model.context - 1)
-        return Generation(self.model, request, listener, min(room, request.max_tokens or room))
+        return GenerationJob(self.model, request, listener, min(room, request.max_tokens or room))
 
     def _serve(self) -> None:
         reason = "the engine was closed before the request finished"

@@ -1,10 +1,10 @@
-"""What becomes of a sequence's logits: generated tokens, or the logits themselves."""
+"""What becomes of a sequence's outputs: generated tokens, or the logits themselves."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
-from attrs import frozen
+from attrs import evolve, frozen
 
 from magnitude.engine.detokenizer import TextStream
 from magnitude.engine.model import LoadedModel
@@ -20,12 +20,12 @@ from magnitude.engine.request import (
 from magnitude.engine.sampler import Sampler, log_softmax, token_logprob, unusable_logit
 from magnitude.engine.sequence import TokenSequence
 from magnitude.errors import ContextOverflowError, MagnitudeError, RequestError
-from magnitude.interfaces.executor import RowSampling
+from magnitude.interfaces.executor import NO_TOKEN, Span, SpanOutput
 from magnitude.kvcache.state import Snapshot
 from magnitude.utils.log import log
 from magnitude.weights.formats import Floats
 
-_Chosen = tuple[int, Sequence[TokenLogprob]]
+_Sampled = tuple[int, Sequence[TokenLogprob]]
 
 
 @frozen(eq=False)
@@ -45,13 +45,22 @@ class Job(ABC):
         self.cancelled = False
         self._on_error = on_error
 
+    @property
+    def may_overlap(self) -> bool:
+        """Whether its next step may start before its last token is known."""
+        return False
+
+    def with_sampling(self, span: Span) -> Span:
+        """Its span for a device that can sample. Left as it is, it gets its rows back."""
+        return span
+
     def cancel(self) -> None:
         """Stop reporting, and free the job's pages before the next step. Harmless once done."""
         self.cancelled = True
 
     @abstractmethod
-    def advance(self, logits: Floats) -> bool:
-        """Take this job's rows of one step. Returns whether it is finished."""
+    def advance(self, output: SpanOutput) -> bool:
+        """Take this job's output of one step. Returns whether it is finished."""
 
     @abstractmethod
     def report(self) -> None:
@@ -70,7 +79,7 @@ class Job(ABC):
             self.cancel()
 
 
-class Generation(Job):
+class GenerationJob(Job):
     """Generates at most `max_tokens`, all but perhaps the last of which enter the state.
 
     A benchmark says exactly what is cached: with `isolated`, the prefix cache plays no part. The
@@ -100,7 +109,11 @@ class Generation(Job):
             raise ValueError("the prompt must continue its origin by at least one token")
         boundaries = None if isolated or origin else request.boundaries
         sequence = TokenSequence(
-            list(prompt), len(prompt) - 1, origin.snapshot if origin else None, boundaries
+            list(prompt),
+            len(prompt) - 1,
+            origin.snapshot if origin else None,
+            boundaries,
+            request.inputs,
         )
         super().__init__(sequence, listener)
         self.prefix: Prefix | None = None
@@ -108,7 +121,7 @@ class Generation(Job):
         self._listener = listener
         self.generated = 0
         self.known = len(prompt)
-        """How many of the sequence's tokens are ids. The others stand for tokens being chosen."""
+        """How many of the sequence's tokens are ids. Any other is a `pending_token`."""
         self._end = len(prompt) + max_tokens
         self._alternatives = request.logprobs
         self._stop_tokens = frozenset() if request.ignore_eos else model.stop_tokens
@@ -122,47 +135,38 @@ class Generation(Job):
         self._deltas: list[Delta] = []
 
     @property
-    def needs_logits(self) -> bool:
-        on_host = self._alternatives is not None or bool(self._guide and self._guide.needs_logits)
-        return on_host or not self._sampler.can_draw
-
-    @property
-    def has_room(self) -> bool:
-        """Whether a token may follow those that are known or being chosen."""
-        return len(self.sequence.tokens) < self._end
-
-    @property
-    def may_run_ahead(self) -> bool:
-        """A token that is going to be replaced must not be read by another step."""
-        return self.has_room and not (self._guide and self._guide.forced is not None)
+    def may_overlap(self) -> bool:
+        # A token that is going to be replaced must not be read by another step.
+        forced = self._guide and self._guide.forced is not None
+        return len(self.sequence.tokens) < self._end and not (forced or self._needs_logits)
 
     @property
     def room(self) -> int:
         """How many tokens may follow those that are known."""
         return self._end - self.known
 
-    def advance(self, logits: Floats) -> bool:
-        return self._take_all(self._sample(row) for row in logits)
+    @property
+    def _needs_logits(self) -> bool:
+        on_host = self._alternatives is not None or bool(self._guide and self._guide.needs_logits)
+        return on_host or not self._sampler.runs_on_device
 
-    def draws(self, count: int) -> list[RowSampling]:
-        """For a `ChoosingPlan` to choose the next tokens with."""
-        return [self._sampler.draw(len(self.sequence.tokens) + index) for index in range(count)]
+    def with_sampling(self, span: Span) -> Span:
+        if self._needs_logits:
+            return span
+        positions = range(first := len(self.sequence.tokens), first + span.outputs)
+        return evolve(span, sampling=[self._sampler.for_device(each) for each in positions])
 
-    def expect(self, output: int) -> None:
-        """Let the next step start from the executor's choice number `output`, before it is
-        known."""
-        self.sequence.tokens.append(-1 - output)
-
-    def receive(self, tokens: Sequence[int]) -> bool:
-        """As `advance`, with the tokens that an executor chose."""
-        return self._take_all(((token, ()) for token in tokens), unmasked=True)
+    def advance(self, output: SpanOutput) -> bool:
+        if output.tokens:
+            return self._take_all(((token, ()) for token in output.tokens), unmasked=True)
+        return self._take_all(self._sample(row) for row in output.rows["logits"])
 
     def restart(self) -> None:
         """Replace the sequence by one without the rejected token, which a later step may have
         read."""
         old, self.rejected = self.sequence, False
         self.sequence = TokenSequence(
-            old.tokens[: self.known], self.known - 1, old.origin, old.boundaries
+            old.tokens[: self.known], self.known - 1, old.origin, old.boundaries, old.inputs
         )
         self.sequence.cached, self.sequence.diverged_at = old.cached, old.diverged_at
 
@@ -171,31 +175,31 @@ class Generation(Job):
         for delta in deltas:
             self._tell(self._listener, delta)
 
-    def _sample(self, row: Floats) -> _Chosen:
+    def _sample(self, row: Floats) -> _Sampled:
         if self._alternatives is None:
-            return self._choose(row), ()
+            return self._sample_guided(row), ()
         unadjusted = log_softmax(row)
-        token = self._choose(row)
+        token = self._sample_guided(row)
         return token, (token_logprob(unadjusted, token, self._alternatives),)
 
-    def _choose(self, row: Floats) -> int:
+    def _sample_guided(self, row: Floats) -> int:
         if not (guide := self._guide):
-            return self._sampler.choose(row, self.known)
+            return self._sampler.sample(row, self.known)
         while (token := guide.forced) is None:
             # Sampling overwrites its logits, and a copy costs too much to make for every token.
             logits = row.copy() if guide.may_resample else row
-            if not guide.rejects(token := self._sampler.choose(logits, self.known, guide.mask())):
+            if not guide.rejects(token := self._sampler.sample(logits, self.known, guide.mask())):
                 break
         return token
 
-    def _take_all(self, chosen: Iterator[_Chosen], unmasked: bool = False) -> bool:
-        """Each token is chosen as if there were no draft, so drafting cannot change the output.
+    def _take_all(self, sampled: Iterator[_Sampled], unmasked: bool = False) -> bool:
+        """Each token is sampled as if there were no draft, so drafting cannot change the output.
         The next row is valid only if the draft had that very token."""
         sequence, before, finished = self.sequence, self.known, False
         draft, sequence.draft = sequence.draft, ()
-        for guess in (*draft, None):
-            token, logprobs = next(chosen)
-            if token < 0:
+        for drafted in (*draft, None):
+            token, logprobs = next(sampled)
+            if token == NO_TOKEN:
                 raise unusable_logit("that is not a finite number")
             if unmasked and self._guide and self._guide.rejects(token):
                 # Once a later step has read the token, it cannot simply be replaced.
@@ -206,8 +210,8 @@ class Generation(Job):
             if self.rejected:
                 break
             finished = self._take(token, logprobs)
-            self.usage.accepted += token == guess
-            if finished or token != guess:
+            self.usage.accepted += token == drafted
+            if finished or token != drafted:
                 break
         self.usage.drafted += len(draft)
         if draft and sequence.state:
@@ -248,7 +252,7 @@ class Generation(Job):
         return text, reason if self._text.stop_string is None else "stop"
 
 
-class Scoring(Job):
+class ScoringJob(Job):
     """Collects the logits after every token."""
 
     def __init__(
@@ -265,7 +269,8 @@ class Scoring(Job):
         self._logits = np.empty((len(tokens), model.vocabulary), np.float32)
         self._filled = 0
 
-    def advance(self, logits: Floats) -> bool:
+    def advance(self, output: SpanOutput) -> bool:
+        logits = output.rows["logits"]
         self._logits[self._filled : self._filled + len(logits)] = logits
         self._filled += len(logits)
         return self._filled == len(self._logits)

@@ -10,7 +10,7 @@ from magnitude.engine.sequence import TokenSequence
 from magnitude.errors import InsufficientMemoryError
 from magnitude.kvcache.block_hashes import Hashes
 from magnitude.kvcache.prefix_cache import MIN_TOKENS, SPARE_SPACING, Match, PrefixCache
-from magnitude.kvcache.radix_tree import Tokens, as_tokens, common_length
+from magnitude.kvcache.radix_tree import Keys, common_length
 from magnitude.kvcache.state import SequenceState, Snapshot
 
 _LOADED_PER_STEP = 16 << 20
@@ -24,8 +24,8 @@ class _Stop(Enum):
 
 @define
 class _Notes:
-    prompt: Tokens
-    """The tokens that could come from the cache."""
+    prompt: Keys
+    """The keys of the tokens that could come from the cache."""
     reply_start: int
     marks: Sequence[int]
     """Where its messages end, and where the same request would resume."""
@@ -50,7 +50,7 @@ class Sharing:
 
     def arrive(self, sequence: TokenSequence) -> None:
         if sequence.boundaries is not None:
-            prompt = as_tokens(sequence.tokens[: sequence.wanted])
+            prompt = sequence.keys(sequence.wanted)
             reply_start = max(sequence.boundaries, default=sequence.wanted)
             self._notes[sequence] = _Notes(
                 prompt, reply_start, (*sequence.boundaries, sequence.wanted)
@@ -165,10 +165,10 @@ class Sharing:
             self._keep(sequence, stop)
 
     def pause(self, sequence: TokenSequence) -> None:
-        """A running sequence is about to lose its state, which is sound."""
+        """A running sequence is about to lose its state, which is valid."""
         if (notes := self._notes.get(sequence)) and sequence.state:
             self.stepped(sequence, sequence.state)
-            computed = as_tokens(sequence.tokens[: sequence.state.length])
+            computed = sequence.keys(sequence.state.length)
             self.cache.keep(
                 computed, sequence.state, reply_start=notes.reply_start, marks=notes.marks
             )
@@ -185,7 +185,7 @@ class Sharing:
             self._loading = None
 
     def _alike(
-        self, prompt: Tokens, running: Iterable[TokenSequence]
+        self, prompt: Keys, running: Iterable[TokenSequence]
     ) -> list[tuple[int, TokenSequence, SequenceState]]:
         found = [
             (common_length(prompt, self._notes[sequence].prompt), sequence, sequence.state)
@@ -196,7 +196,7 @@ class Sharing:
 
     def _plan_stops(self, sequence: TokenSequence, notes: _Notes, match: Match) -> None:
         start, end, nearest = match.length, len(notes.prompt), match.nearest
-        diverged = nearest is not None and match.common < min(end, len(nearest.tokens))
+        diverged = nearest is not None and match.common < min(end, len(nearest.keys))
         if diverged and sequence.cached is None:
             sequence.diverged_at = match.common
         # The client rewrote that reply, so no prompt will ever hold it as it was generated.
@@ -231,7 +231,7 @@ class Sharing:
     def _keep(self, sequence: TokenSequence, stop: _Stop) -> None:
         assert sequence.state
         self.cache.keep(
-            as_tokens(sequence.tokens[: sequence.state.length]),
+            sequence.keys(sequence.state.length),
             sequence.state,
             spare=stop is _Stop.SPARE,
             branch=stop is _Stop.BRANCH,

@@ -10,6 +10,7 @@ import numpy as np
 from attrs import Attribute, define, field, frozen
 from numpy.typing import NDArray
 
+from magnitude.engine.sequence import RowInput
 from magnitude.errors import MagnitudeError, RequestError
 from magnitude.interfaces.controls import Adjust
 
@@ -171,6 +172,8 @@ class Request:
     """Called once, on the thread that submits the request, with the most tokens that may come."""
     processors: Mapping[str, Adjust] = field(factory=dict)
     """By name. They see the logits in this order, before bias, penalties and the guide's mask."""
+    inputs: Sequence[RowInput] = ()
+    """What the model is given besides tokens. Where they overlap, rows of one name add up."""
     boundaries: Sequence[int] = ()
     """The few lengths of the prompt, ascending, after which later prompts are likely to differ."""
 

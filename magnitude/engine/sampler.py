@@ -1,4 +1,4 @@
-"""Chooses tokens from logits.
+"""Samples tokens from logits on the host. Devices that sample follow the same rules.
 
 This runs between every two steps, so nothing here sorts a whole vocabulary, and nothing calls
 BLAS, whose threads would compete with a backend's.
@@ -25,13 +25,13 @@ Ids = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 
 GREEDY_BELOW = 1e-6
-MAX_DRAWN_BIASES = 1024
+MAX_DEVICE_BIASES = 1024
 _SHORT = 1024
 """Sorting or accumulating this many values costs a few microseconds."""
 
 
 class Sampler:
-    """One request's choices. Choosing changes nothing; `accept` records a token that was kept."""
+    """One request's sampler. Sampling changes nothing; `accept` records a token that was kept."""
 
     def __init__(
         self,
@@ -49,20 +49,20 @@ class Sampler:
         self._bans = -math.inf in sampling.logit_bias.values()
         window = sampling.repeat_last_n
         penalizes_all = window != 0 and sampling.repetition_penalty != 1
-        self._seen = _Tally(prompt, window) if penalizes_all else None
+        self._seen = _TokenCounts(prompt, window) if penalizes_all else None
         penalizes_output = window != 0 and (sampling.presence_penalty or sampling.frequency_penalty)
-        self._generated = _Tally((), window) if penalizes_output else None
+        self._generated = _TokenCounts((), window) if penalizes_output else None
         self._processing = Processing(processors, prompt) if processors else None
 
     @property
-    def can_draw(self) -> bool:
+    def runs_on_device(self) -> bool:
         """A `RowSampling` cannot depend on the tokens before it, and is sent to the device every
         step."""
         remembers = self._seen or self._generated or self._processing
-        return not remembers and len(self._biased) <= MAX_DRAWN_BIASES
+        return not remembers and len(self._biased) <= MAX_DEVICE_BIASES
 
-    def draw(self, position: int) -> RowSampling:
-        """What `choose` does, for an executor to do."""
+    def for_device(self, position: int) -> RowSampling:
+        """What `sample` does, for an executor to do."""
         sampling = self._sampling
         return RowSampling(
             temperature=0 if self._greedy else sampling.temperature,
@@ -73,12 +73,12 @@ class Sampler:
             biases=self._bias_of,
         )
 
-    def choose(self, logits: Floats, position: int, mask: Mask | None = None) -> int:
+    def sample(self, logits: Floats, position: int, mask: Mask | None = None) -> int:
         """The token for `position`, among those that `mask` allows. Overwrites `logits`."""
         if self._greedy:
             return self._adjust(logits, mask)
         tokens, weights = self.distribution(logits, mask)
-        index = _draw(weights, uniform(self._seed, position))
+        index = _inverse_cdf(weights, uniform(self._seed, position))
         return index if tokens is None else int(tokens[index])
 
     def distribution(self, logits: Floats, mask: Mask | None = None) -> tuple[Ids | None, Floats]:
@@ -139,7 +139,7 @@ class Sampler:
         return best_token(logits)
 
 
-class _Tally:
+class _TokenCounts:
     """Distinct tokens and how often each was added, as arrays that can index logits.
 
     With a `window`, only that many of the latest count.
@@ -175,7 +175,7 @@ class _Tally:
 
 
 def uniform(seed: int, position: int) -> float:
-    """A number in [0, 1) that depends on nothing else, such as batching or earlier draws."""
+    """A number in [0, 1) that depends on nothing else, such as batching or earlier tokens."""
     digest = hashlib.blake2b(struct.pack("<QQ", seed, position), digest_size=8).digest()
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
@@ -243,7 +243,7 @@ def _nucleus_floor(weights: Floats, share: float) -> float:
     return float(ordered[min(last, len(ordered) - 1)])
 
 
-def _draw(weights: Floats, fraction: float) -> int:
+def _inverse_cdf(weights: Floats, fraction: float) -> int:
     """The index at which the running sum passes `fraction` of the total."""
     offset = 0
     if len(weights) > _SHORT:

@@ -1,4 +1,7 @@
-"""Decides which tokens each step computes. Holds only integers and lists."""
+"""Continuous batching with chunked prefill: decides which tokens each step computes.
+
+It reaches a device only through its page pools, so it is tested on fake ones.
+"""
 
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -45,10 +48,10 @@ class Scheduler:
         self._sharing.arrive(sequence)
         self.waiting.append(sequence)
 
-    def remove(self, sequence: TokenSequence, *, sound: bool = True) -> None:
-        """Forget a sequence. What it computed goes to the cache, if its last step was `sound`."""
+    def remove(self, sequence: TokenSequence, *, keep_state: bool = True) -> None:
+        """Forget a sequence. With `keep_state`, what it computed goes to the prefix cache."""
         if sequence in self.running:
-            self._stop(sequence, sound)
+            self._stop(sequence, keep_state)
         else:
             self.waiting.remove(sequence)
         self._sharing.leave(sequence)
@@ -127,8 +130,8 @@ class Scheduler:
 
     def _divide(self, rows: int, prompts: dict[TokenSequence, int]) -> dict[TokenSequence, int]:
         """The oldest prompt is sure of half the rows. The rest go to the shortest first, so that
-        an agent's next turn does not wait behind another's whole history. A prompt is as short as
-        the shortest that waits for its start."""
+        an agent's next turn does not wait behind another's whole history. A prompt that
+        others wait for, to share its prefix, counts as the shortest of them."""
         wishes = {
             sequence: self._sharing.next_stop(sequence) - self.running[sequence].length
             for sequence in prompts
@@ -171,8 +174,8 @@ class Scheduler:
         needed = sum(sequence_bytes(groups, end, self.max_rows, shared=n) for end, n in ahead)
         return needed <= store.free_bytes or needed <= store.budget.limit - store.bytes_held(held)
 
-    def _stop(self, sequence: TokenSequence, sound: bool = True) -> None:
-        if sound:
+    def _stop(self, sequence: TokenSequence, keep_state: bool = True) -> None:
+        if keep_state:
             self._sharing.pause(sequence)
         state, sequence.state = self.running.pop(sequence), None
         sequence.wanted = max(

@@ -1,27 +1,75 @@
-"""What the scheduler knows of a request."""
+"""What the scheduler knows of a request: its tokens, its other inputs, and their cache keys."""
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
 
-from attrs import define, field
+import numpy as np
+from attrs import define, evolve, field, frozen
 
+from magnitude.interfaces.executor import Span, pending_token
+from magnitude.kvcache.radix_tree import Keys, as_keys
 from magnitude.kvcache.state import SequenceState, Snapshot
+from magnitude.weights.formats import Floats
+
+
+@frozen(kw_only=True, eq=False)
+class RowInput:
+    """Rows of one of `Graph.inputs`, such as an image's embeddings or their positions."""
+
+    name: str
+    positions: range
+    """Where in the sequence they belong. This may reach past the prompt."""
+    digest: bytes
+    """Identifies the rows' content to the prefix cache."""
+    rows: Callable[[range], Floats]
+    """Gives the rows for some of `positions`. It is never asked for those that are cached."""
 
 
 @define(eq=False)
 class TokenSequence:
-    """Tokens to compute. After a step that reaches their end, the owner appends or removes."""
+    """Tokens to compute. After a step that reaches their end, its job appends or removes some."""
 
     tokens: list[int]
     wanted: int
     """The first position whose output is still needed. Earlier ones only build state."""
     origin: Snapshot | None = None
-    """State for a prefix of `tokens[:wanted]`. Borrowed: if it was released, it is recomputed."""
+    """State for a prefix of `tokens[:wanted]`. It is borrowed, and recomputed if released."""
     boundaries: Sequence[int] | None = None
     """As in `Request`. With None, the sequence neither uses the prefix cache nor adds to it."""
+    inputs: Sequence[RowInput] = ()
     state: SequenceState | None = field(default=None, init=False)
-    """None while the sequence waits."""
+    """Its pages, or None while it waits."""
     draft: Sequence[int] = field(default=(), init=False)
-    """Guesses that the last step computed after `tokens`, until the owner settles them."""
+    """The draft that the last step computed after `tokens`, until its job accepts or rejects it."""
     cached: int | None = field(default=None, init=False)
     """How many tokens its state held when it first ran."""
     diverged_at: int | None = field(default=None, init=False)
+
+    def expect_token(self, row: int) -> None:
+        """Append the token that the step in flight is sampling from that output row."""
+        self.tokens.append(pending_token(row))
+
+    def keys(self, length: int) -> Keys:
+        """What the prefix cache knows the first positions by. A key is the token's id, unless the
+        position has inputs: then it is a negative number that also stands for their content."""
+        keys = as_keys(self.tokens[:length])
+        for each, own in self._inputs_within(0, length):
+            stream = hashlib.shake_128(each.name.encode() + b"\0" + each.digest)
+            keys[own.start : own.stop] += np.frombuffer(stream.digest(8 * len(own)), keys.dtype)
+            keys[own.start : own.stop] |= np.iinfo(keys.dtype).min
+        return keys
+
+    def with_inputs(self, span: Span) -> Span:
+        start, end = span.start, span.start + len(span.tokens)
+        inputs: dict[str, Floats] = {}
+        for each, own in self._inputs_within(start, end):
+            rows = each.rows(own)
+            if each.name not in inputs:
+                inputs[each.name] = np.zeros((end - start, rows.shape[1]), np.float32)
+            inputs[each.name][own.start - start : own.stop - start] += rows
+        return evolve(span, inputs=inputs) if inputs else span
+
+    def _inputs_within(self, start: int, end: int) -> Iterator[tuple[RowInput, range]]:
+        for each in self.inputs:
+            if own := range(max(start, each.positions.start), min(end, each.positions.stop)):
+                yield each, own

@@ -1,30 +1,31 @@
-"""One step after another: schedule, run the executor, and hand each job its share."""
+"""One step after another: schedule, start the executor, and hand each job its output.
+
+With overlap scheduling, a step starts before the tokens of the one before it are read, so that the
+device does not wait for the host. Its spans then hold a `pending_token` for each of those.
+"""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import cast
+from collections.abc import Callable, Sequence
 
 from attrs import frozen
 
-from magnitude.engine.jobs import Generation, Job
+from magnitude.engine.jobs import GenerationJob, Job
 from magnitude.engine.model import LoadedModel
 from magnitude.engine.scheduler import Scheduler, Step
 from magnitude.engine.sequence import TokenSequence
-from magnitude.engine.speculation.costs import Load, load_of
-from magnitude.engine.speculation.policy import Policy
+from magnitude.engine.speculation.speculator import Speculator
 from magnitude.errors import MagnitudeError
-from magnitude.interfaces.executor import ChoosingPlan
+from magnitude.interfaces.executor import SpanOutput, returns_rows
 from magnitude.kvcache.prefix_cache import PrefixCache
 from magnitude.utils.log import log
 
 
 @frozen
-class _Started:
-    """A step that the executor is still running."""
-
-    wait: Callable[[], Sequence[int]]
+class _InFlight:
     step: Step
+    wait: Callable[[], Sequence[SpanOutput]]
+    overlaps: bool
+    """Whether the next step may start before this one is collected."""
 
 
 class Stepper:
@@ -39,23 +40,14 @@ class Stepper:
     ) -> None:
         self.scheduler = Scheduler(cache, model.executor.max_rows, model.executor.max_outputs)
         self.jobs: dict[TokenSequence, Job] = {}
+        self.speculator = Speculator(model, cache, self._decoding, clock)
         self.drafted = self.accepted = 0
-        drafts = model.drafting.texts or model.drafting.passes
-        self.policy = Policy(model, cache.store, clock) if drafts else None
-        self._executor, self._cache, self._on_end, self._clock = (
-            model.executor,
-            cache,
-            on_end,
-            clock,
-        )
-        self._choosing = model.executor if isinstance(model.executor, ChoosingPlan) else None
-        self._started: _Started | None = None
-        self._since: float | None = None
-        """When the device turned to the step that will end next, if that is known."""
+        self._executor, self._cache, self._on_end = model.executor, cache, on_end
+        self._in_flight: _InFlight | None = None
 
     @property
     def busy(self) -> bool:
-        return bool(self.jobs or self._started)
+        return bool(self.jobs or self._in_flight)
 
     def enter(self, jobs: Sequence[Job]) -> None:
         for job in jobs:
@@ -69,150 +61,119 @@ class Stepper:
             job.fail(error)
 
     def step(self) -> None:
+        """Start the next step, and collect the one before it. Where they cannot overlap, only
+        collect that one."""
         for job in [job for job in self.jobs.values() if job.cancelled]:
             self._retire(job)
-        drawing = [
-            j for j in self.jobs.values() if isinstance(j, Generation) and not j.needs_logits
-        ]
-        choosing = self._choosing if len(drawing) == len(self.jobs) else None
-        may_run_ahead = choosing and drawing and all(job.may_run_ahead for job in drawing)
-        if not self.jobs or (self._started and not may_run_ahead):
-            self.collect()
-            return
-        step = None
+        step: Step = {}
         try:
-            if self._started and self._tempted():
-                finish: Callable[[], None] = self.collect
-            else:
-                self._since = self._since if self._started else self._clock()
-                step = self.scheduler.schedule(None if self._started else self._propose)
-                finish = self._launch(step, choosing) if step else self.collect
+            step = self._schedule()
+            started = self._start(step) if step else None
         except Exception as error:
-            sequences = list(step or self.scheduler.running)
-            self.collect(sound=False)  # That step may have finished them.
-            if left := [sequence for sequence in sequences if sequence in self.jobs]:
-                self._fail(left, error)
-            elif not sequences:
-                raise  # With no request to drop, the next step would fail in the same way.
+            self._abandon(step, error)
         else:
-            finish()
+            self._follow_with(started)
 
-    def collect(self, sound: bool = True) -> None:
-        """Wait for the step that has started. Unless `sound`, states have since been extended for
-        one that did not run."""
-        if not self._started:
+    def collect(self, keep_state: bool = True) -> None:
+        """Wait for the step in flight, if there is one, and hand out its outputs. The states of the
+        jobs that it finishes go to the prefix cache only with `keep_state`."""
+        flight, self._in_flight = self._in_flight, None
+        if not flight:
             return
-        started, self._started = self._started, None
         try:
-            tokens = started.wait()
+            outputs = flight.wait()
         except Exception as error:
             # Since that step started, snapshots were taken, and others began from them.
-            spoiled = [
-                sequence for sequence in self.jobs if sequence in started.step or sequence.state
-            ]
-            self._fail(spoiled, error)
+            self._fail([each for each in self.jobs if each in flight.step or each.state], error)
             self._cache.clear()
             return
-
-        def receive(job: Job, rows: slice) -> bool:
-            return cast(Generation, job).receive(tokens[rows])
-
-        self._hand_out(started.step, receive, sound, chosen=True)
-
-    def _decoders(self) -> list[Generation]:
-        """All that run, if they all have one token to compute, and state to draft from."""
-        running = self.scheduler.running
-        jobs = [
-            self.jobs[t] for t, state in running.items() if 0 < state.length == len(t.tokens) - 1
-        ]
-        decoders = [job for job in jobs if isinstance(job, Generation)]
-        return decoders if len(decoders) == len(running) else []
-
-    def _tempted(self) -> bool:
-        return bool(self.policy and (jobs := self._decoders()) and self.policy.tempted(jobs))
-
-    def _propose(self) -> Mapping[TokenSequence, Sequence[int]]:
-        if not (self.policy and (jobs := self._decoders())):
-            return {}
-        drafts = self.policy.propose(jobs, self._cache.evict)
-        return {job.sequence: draft for job, draft in drafts.items()}
-
-    def _launch(self, step: Step, choosing: ChoosingPlan | None) -> Callable[[], None]:
-        """Returns what is left to do, which no longer puts the whole step at risk."""
-        spans = list(step.values())
-        if not choosing:
-            logits = self._executor.run(spans)["logits"]
-            return partial(self._hand_out, step, lambda job, rows: job.advance(logits[rows]))
-        jobs = {
-            cast(Generation, self.jobs[sequence]): s for sequence, s in step.items() if s.outputs
-        }
-        draws = [draw for job, span in jobs.items() for draw in job.draws(span.outputs)]
-        verifies = any(span.speculative for span in spans)
-        if not verifies:
-            for output, job in enumerate(jobs):
-                job.expect(output)
-        started = _Started(choosing.start(spans, draws), step)
-
-        def finish() -> None:
-            # The step before is collected only now, so that the device stays busy.
-            follows = self._started is not None
-            self.collect()
-            self._started = started
-            if self.policy:
-                self.policy.learn()
-            if verifies or (self.policy and self.policy.drafting_seconds):
-                self.collect()
-            elif not follows:
-                self._since = None
-
-        return finish
-
-    def _hand_out(
-        self,
-        step: Step,
-        advance: Callable[[Job, slice], bool],
-        sound: bool = True,
-        chosen: bool = False,
-    ) -> None:
-        """`chosen` is whether the executor chose the tokens."""
-        end = 0
-        for sequence, span in step.items():
-            rows, end = slice(end, end + span.outputs), end + span.outputs
+        for (sequence, span), output in zip(flight.step.items(), outputs, strict=True):
             # A job may have stopped, failed or been cancelled since its step started.
             if span.outputs and (job := self.jobs.get(sequence)):
-                accepted = job.usage.accepted
-                try:
-                    finished = advance(job, rows)
-                except Exception as error:
-                    self._fail([sequence], error)
-                    continue
-                self.drafted += span.speculative
-                self.accepted += job.usage.accepted - accepted
-                if finished:
-                    self._retire(job, sound)
-                elif isinstance(job, Generation) and job.rejected:
-                    self._remove(job, sound)
-                    job.restart()
-                    self.enter([job])
-                job.report()
-        if self.policy:
-            since, self._since = self._since, self._clock()
-            drafted = sum(span.speculative for span in step.values())
-            load = None if since is None else _load(step)
-            self.policy.timed(load, drafted, self._since - (since or 0))
-            # After drafts a GPU is idle, so learning waits until it has its next step.
-            if not (drafted and chosen):
-                self.policy.learn()
+                self._hand_out(job, output, span.speculative, keep_state)
+        self.speculator.step_ended(flight.step)
 
-    def _retire(self, job: Job, sound: bool = True) -> None:
-        self._remove(job, sound)
+    def _schedule(self) -> Step:
+        if not self.jobs:
+            return {}
+        if not self._in_flight:
+            self.speculator.start_timing()
+            return self.scheduler.schedule(self.speculator.propose)
+        sampled = (self.jobs.get(s) for s, span in self._in_flight.step.items() if span.outputs)
+        if all(job.may_overlap for job in sampled if job) and not self.speculator.should_draft():
+            return self.scheduler.schedule()
+        return {}
+
+    def _start(self, step: Step) -> _InFlight:
+        can = self._executor.capabilities
+        step = {each: each.with_inputs(span) for each, span in step.items()}
+        if can.sampling:
+            step = {each: self.jobs[each].with_sampling(span) for each, span in step.items()}
+        spans = list(step.values())
+        # How much of a draft is accepted decides where the next step starts.
+        verifies = any(span.speculative for span in spans)
+        if not verifies:
+            for row, sequence in enumerate(each for each, span in step.items() if span.sampling):
+                sequence.expect_token(row)
+        overlaps = can.overlap and not (verifies or returns_rows(spans))
+        return _InFlight(step, self._executor.start(spans), overlaps)
+
+    def _follow_with(self, started: _InFlight | None) -> None:
+        """The step before is collected only after its successor has started."""
+        overlapped = self._in_flight is not None
+        self.collect()
+        if not started:
+            return
+        self._in_flight = started
+        self.speculator.learn()
+        if not started.overlaps or self.speculator.ran_draft_graph:
+            self.collect()
+        elif not overlapped:
+            self.speculator.stop_timing()  # It would include scheduling the next step too.
+
+    def _abandon(self, step: Step, error: Exception) -> None:
+        """Fails the jobs of a step that could not start, whose states were extended for it."""
+        sequences = list(step or self.scheduler.running)
+        self.collect(keep_state=False)
+        if unfinished := [sequence for sequence in sequences if sequence in self.jobs]:
+            self._fail(unfinished, error)
+        elif not sequences:
+            raise error  # With no request to drop, the next step would fail in the same way.
+
+    def _hand_out(self, job: Job, output: SpanOutput, drafted: int, keep_state: bool) -> None:
+        accepted = job.usage.accepted
+        try:
+            finished = job.advance(output)
+        except Exception as error:
+            self._fail([job.sequence], error)
+            return
+        self.drafted += drafted
+        self.accepted += job.usage.accepted - accepted
+        if finished:
+            self._retire(job, keep_state)
+        elif isinstance(job, GenerationJob) and job.rejected:
+            self._remove(job, keep_state)
+            job.restart()
+            self.enter([job])
+        job.report()
+
+    def _decoding(self) -> list[GenerationJob]:
+        """The running jobs, if they all have one token to compute and state to draft from."""
+        running = self.scheduler.running
+        jobs = [
+            self.jobs[s] for s, state in running.items() if 0 < state.length == len(s.tokens) - 1
+        ]
+        decoding = [job for job in jobs if isinstance(job, GenerationJob)]
+        return decoding if len(decoding) == len(running) else []
+
+    def _retire(self, job: Job, keep_state: bool = True) -> None:
+        self._remove(job, keep_state)
         self._on_end(job)
 
-    def _remove(self, job: Job, sound: bool) -> None:
-        self.scheduler.remove(job.sequence, sound=sound)
+    def _remove(self, job: Job, keep_state: bool) -> None:
+        self.scheduler.remove(job.sequence, keep_state=keep_state)
         del self.jobs[job.sequence]
-        if self.policy and isinstance(job, Generation):
-            self.policy.leave(job)
+        self.speculator.leave(job)
 
     def _fail(self, sequences: Sequence[TokenSequence], cause: Exception) -> None:
         log.debug("a step failed", exc_info=cause)
@@ -222,12 +183,5 @@ class Stepper:
             error = MagnitudeError(f"the model failed to run: {cause!r}")
             error.__cause__ = cause
         for job in [self.jobs[sequence] for sequence in sequences]:
-            self._retire(job, sound=False)
+            self._retire(job, keep_state=False)
             job.fail(error)
-
-
-def _load(step: Step) -> Load | None:
-    spans = step.values()
-    if all(len(span.tokens) == span.outputs == 1 + span.speculative for span in spans):
-        return load_of(len(spans), sum(span.start + 1 for span in spans))
-    return None

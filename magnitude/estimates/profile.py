@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Hashable
 from functools import cached_property, partial
 from importlib.metadata import version
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
 from attrs import asdict, astuple
@@ -23,7 +23,6 @@ from magnitude.interfaces.backend import (
     Footprint,
     Hardware,
     KVFormat,
-    StreamingDevice,
 )
 from magnitude.loader.placement.members import open_numbered
 from magnitude.utils import storage
@@ -62,11 +61,11 @@ class Profile:
 
     @property
     def streams(self) -> bool:
-        return bool(self._fact("streams", lambda: isinstance(self._device, StreamingDevice)))
+        return bool(self._fact("streams", lambda: self._device.capabilities.expert_offloading))
 
     @property
     def runs_segments(self) -> bool:
-        return bool(self._fact("segments", lambda: getattr(self._device, "runs_segments", False)))
+        return bool(self._fact("segments", lambda: self._device.capabilities.inputs))
 
     def available_memory(self) -> int:
         return free_bytes(self._hardware) if self._hardware else self._device.available_memory()
@@ -146,7 +145,7 @@ class Profile:
         return asdict(rates)
 
     def _measure_fetching(self, rates: Rates) -> float:
-        return measure_fetching(cast(StreamingDevice, self._device), self.kv_formats[0], rates)
+        return measure_fetching(self._device, self.kv_formats[0], rates)
 
 
 def forget_devices() -> None:

@@ -13,7 +13,7 @@ from magnitude.estimates.probe import NARROW, WIDE, routed_graph
 from magnitude.estimates.rates import Rates, Work
 from magnitude.graph.graph import Graph
 from magnitude.graph.state import PAGE_ENTRIES
-from magnitude.interfaces.backend import Device, KVFormat, StreamingDevice
+from magnitude.interfaces.backend import Device, KVFormat
 from magnitude.interfaces.executor import Executor, PageTable, Span
 from magnitude.loader.memory_budget import longest_context
 from magnitude.utils.log import progress
@@ -56,12 +56,12 @@ def measure_rates(device: Device, kv: KVFormat, memory: int) -> Rates:
     return rates_from(timings, *(work_of(graph, kv) for graph in graphs))
 
 
-def measure_fetching(device: StreamingDevice, kv: KVFormat, rates: Rates) -> float:
+def measure_fetching(device: Device, kv: KVFormat, rates: Rates) -> float:
     """Seconds to bring in a byte of experts. With no slots, each chosen one is fetched."""
     graph = routed_graph().streaming()
     with (
         progress("Measuring how fast experts are fetched", 1) as advance,
-        closing(device.load_streaming(graph, 0)) as resident,
+        closing(device.load_offloaded(graph, 0)) as resident,
         closing(resident.compile(kv, {})) as executor,
     ):
         seconds = median(_seconds(executor, [Span([1], 0, 1, [])]) for _ in range(_ROUNDS))

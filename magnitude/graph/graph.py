@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 from copy import copy
+from functools import cached_property
 
 from attrs import frozen
 
@@ -12,8 +13,9 @@ from magnitude.graph.state import Retention, State
 from magnitude.graph.value import Value
 from magnitude.weights.tensor import Tensor
 
-HANDED = "handed"
-"""The one output of a segment before the last. It has a row for every token."""
+HANDED = "stage output"
+"""The one output of a pipeline stage before the last, and the next stage's input of that name. It
+has a row for every token."""
 
 
 @frozen(kw_only=True)
@@ -48,9 +50,9 @@ class Graph:
         needed = ancestors([*self.built.values(), *(value.stored for value in writes)])
         self.values, self.outputs = _select_early(needed, self.built)
         self.draft: Graph | None = None
-        """A second graph over the same weights and state: see `DraftingPlan`."""
+        """A second graph over the same weights and state: see `Executor.draft`."""
         self.streamed: Mapping[Tensor, Experts] = {}
-        """The experts that a `StreamingDevice` fetches as they are chosen."""
+        """The experts that are offloaded, and fetched as they are chosen."""
         self._target: Graph | None = None
 
     def drafted(self, writes: Sequence[Value], draft: "Graph") -> "Graph":
@@ -80,10 +82,13 @@ class Graph:
         graph.streamed = {tensor: experts for experts in found for tensor in experts.tensors}
         return graph
 
-    @property
-    def fed(self) -> Value | None:
-        """The input of a segment after the first."""
-        return next((value for value in self.values if isinstance(value.op, ops.Input)), None)
+    @cached_property
+    def inputs(self) -> Mapping[str, Value]:
+        """The values that steps are given besides tokens, by name."""
+        found = [(value.op.name, value) for value in self.values if isinstance(value.op, ops.Input)]
+        if len(dict(found)) < len(found):
+            raise ValueError("two inputs of a graph have the same name")
+        return dict(found)
 
     @property
     def layers(self) -> Sequence[Value]:

@@ -52,7 +52,9 @@ class Position(Op):
 
 @frozen(eq=False)
 class Input(Op):
-    """What the segment before handed over. No step computes it: see `SegmentPlan`."""
+    """A row that each token is given in `Span.inputs`. No kernel computes it."""
+
+    name: str
 
 
 @frozen(eq=False)

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from magnitude.errors import UnsupportedError
 from magnitude.graph import ops
-from magnitude.graph.graph import Graph, ancestors
-from magnitude.graph.primitives import concat
+from magnitude.graph.graph import HANDED, Graph, ancestors
+from magnitude.graph.primitives import concat, row_input
 from magnitude.graph.state import State
 from magnitude.graph.value import Value
 
-_CHEAP = ops.Constant, ops.Position
+_CHEAP = ops.Constant, ops.Position, ops.Input
 """Each segment computes these for itself."""
 
 
@@ -59,7 +59,7 @@ class Layers:
     def _cut(self, layers: range) -> Graph:
         twins: dict[Value, Value] = {}
         if arriving := self._crossing(layers.start):
-            fed, start = Value(ops.Input(), (), (self.width(layers.start),)), 0
+            fed, start = row_input(HANDED, self.width(layers.start)), 0
             for value in arriving:
                 twins[value] = fed[start : start + value.width]
                 start += value.width

@@ -19,6 +19,12 @@ def position() -> Value:
     return Value(ops.Position(), (), ())
 
 
+def row_input(name: str, width: int) -> Value:
+    """A row that comes with each token, such as an image's embedding. It is zeros for a token that
+    was given none."""
+    return Value(ops.Input(name), (), (width,))
+
+
 def previous(x: Value) -> Value:
     """In a drafter's block: x of the row before, and zeros in the first row."""
     return Value(ops.Previous(), (x,), x.shape)

@@ -1,14 +1,15 @@
-"""What a backend plugin contributes: `Backend` -> `Device` -> `DeviceWeights` weights ->
-`Executor`."""
+"""What a backend plugin contributes: `Backend` -> `Device` -> `DeviceWeights` -> `Executor`."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, Protocol, runtime_checkable
+from typing import Literal, Protocol
 
 from attrs import frozen
 
+from magnitude.errors import UnsupportedError
 from magnitude.graph.graph import Graph
 from magnitude.graph.state import KVCache, Retention, State
-from magnitude.interfaces.executor import Executor
+from magnitude.interfaces.executor import Capabilities, Executor
 from magnitude.interfaces.tuner import Choice, Tunable
 
 
@@ -51,44 +52,47 @@ class DeviceWeights(Protocol):
     def close(self) -> None: ...
 
 
-class Device(Protocol):
-    @property
-    def name(self) -> str:
-        """For people, such as `AMD EPYC (avx512)`."""
+class Device(ABC):
+    name: str
+    """What people are shown, such as `AMD EPYC (avx512)`."""
+    threads: int
+    capabilities = Capabilities()
+    kv_formats: Sequence[KVFormat] = (
+        KVFormat("k8v4", 8, 4),
+        KVFormat("k8v8", 8, 8),
+        KVFormat("f16", 16, 16),
+    )
+    """The first is what `--kv auto` starts from."""
 
-    @property
-    def threads(self) -> int: ...
-
-    @property
-    def kv_formats(self) -> Sequence[KVFormat]:
-        """The first is what `--kv auto` starts from."""
-
+    @abstractmethod
     def available_memory(self) -> int: ...
 
+    @abstractmethod
     def footprint(self, graph: Graph, kv: KVFormat) -> Footprint: ...
 
+    @abstractmethod
     def state_bytes(self, state: State, kv: KVFormat) -> int:
         """One layer's part of a page. `footprint` has the sum for each group."""
 
+    @abstractmethod
     def load(self, graph: Graph) -> DeviceWeights: ...
 
+    @abstractmethod
     def measure_bandwidth(self) -> float:
         """Bytes a second when reading memory."""
 
+    def load_offloaded(self, graph: Graph, slots: int) -> DeviceWeights:
+        """With `Capabilities.expert_offloading`: load all but the graph's `streamed` experts.
 
-@runtime_checkable
-class StreamingDevice(Protocol):
-    """A device that can fetch a graph's `streamed` experts as they are chosen.
-
-    Each layer has *slots* for the experts that it used last. A step that needs more than fit puts
-    the rest in the *overflow*, which holds one whole layer and is shared by all. `footprint` counts
-    the overflow, and no slot.
-    """
+        Each layer caches the experts that it used last in `slots` slots. A step that needs more
+        puts the rest in the *overflow*, which holds one whole layer and is shared by all.
+        `footprint` counts the overflow, and no slot.
+        """
+        raise UnsupportedError(f"{self.name} cannot offload experts")
 
     def slot_bytes(self, graph: Graph) -> int:
-        """Of one slot in every layer."""
-
-    def load_streaming(self, graph: Graph, slots: int) -> DeviceWeights: ...
+        """With `Capabilities.expert_offloading`: the size of one slot in every layer."""
+        raise UnsupportedError(f"{self.name} cannot offload experts")
 
 
 @frozen(kw_only=True)

@@ -1,12 +1,39 @@
-"""The contract between the engine and a backend's compiled model."""
+"""The step contract: how the engine runs a backend's compiled model.
 
+A step is a ragged batch of spans, one for each sequence. A span brings its own inputs and says how
+its rows are sampled, and gets its own outputs back, so one request never decides how another runs.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol, runtime_checkable
 
-from attrs import frozen
+import numpy as np
+from attrs import field, frozen
+from numpy.typing import NDArray
 
+from magnitude.graph.graph import Graph
 from magnitude.graph.state import Recurrent, Retention, Window
 from magnitude.weights.formats import Floats
+
+NO_TOKEN = -1
+"""What a device samples from a row whose best logit is not a finite number."""
+
+
+@frozen(kw_only=True)
+class Capabilities:
+    """What a backend can do beyond `Executor.run`. A device declares them, and its executors repeat
+    them. The engine asks for nothing that is not declared."""
+
+    inputs: bool = False
+    """It takes `Span.inputs`, and can give an output for every token, as pipeline stages need."""
+    sampling: bool = False
+    """`Executor.start` takes `Span.sampling`."""
+    overlap: bool = False
+    """A step may start while the one before runs, and read its tokens by `pending_token`."""
+    draft_graphs: bool = False
+    """`Executor.draft` runs `Graph.draft`."""
+    expert_offloading: bool = False
+    """`Device.load_offloaded` keeps only some experts on the device."""
 
 
 @frozen
@@ -24,6 +51,25 @@ class PageTable:
     first: int = 0
 
 
+@frozen(kw_only=True, eq=False)
+class RowSampling:
+    """How to sample a token from a row of logits. The default is greedy.
+
+    Add `biases`, and drop the tokens that `mask` does not allow. At a `temperature` of 0, take the
+    first of the best. Otherwise keep the `top_k` best (all if 0) and their ties; of those, the
+    fewest best that hold `top_p` of the weight, and weigh at least `min_p` of the best. Take the
+    token, in order of id, at which their running weight passes `fraction` of their total.
+    """
+
+    temperature: float = 0
+    top_k: int = 0
+    top_p: float = 1
+    min_p: float = 0
+    fraction: float = 0
+    biases: Mapping[int, float] = field(factory=dict)
+    mask: NDArray[np.bool_] | None = None
+
+
 @frozen
 class Span:
     """The new tokens of one sequence. No other span of the step touches a page that it writes."""
@@ -32,125 +78,165 @@ class Span:
     start: int
     """The position of `tokens[0]`: how many tokens the state already holds."""
     outputs: int
-    """How many of the last tokens need outputs; 0 in the middle of a prompt."""
+    """How many of the last tokens need outputs; 0 in the middle of a chunked prefill."""
     tables: Sequence[PageTable]
-    """One for each of `Executor.pools`."""
+    """One table for each of `Executor.pools`."""
     speculative: int = 0
-    """How many of the last tokens may be taken back. Fewer than `len(tokens)`."""
+    """How many of the last tokens are a draft, which may be taken back. Never all of them."""
+    inputs: Mapping[str, Floats] = field(factory=dict)
+    """Values of `Graph.inputs`, with a row for each token. One that is left out is zeros."""
+    sampling: Sequence[RowSampling] = ()
+    """One for each output row, if the device is to sample them. Otherwise the rows come back."""
 
 
-class PagePool(Protocol):
+@frozen
+class SpanOutput:
+    """What a step gives one span: sampled tokens, or else its rows of the graph's outputs."""
+
+    tokens: Sequence[int] = ()
+    rows: Mapping[str, Floats] = field(factory=dict)
+
+
+def pending_token(row: int) -> int:
+    """Stands in a span for the token that the step before is sampling from that output row."""
+    return -1 - row
+
+
+class PagePool(ABC):
     """The memory of one state group. The engine numbers pages from 0, lowest free first."""
 
-    @property
-    def retention(self) -> Retention: ...
+    retention: Retention
+    page_bytes: int
 
-    @property
-    def page_bytes(self) -> int: ...
-
+    @abstractmethod
     def commit(self, page: int) -> None:
         """Back a page with memory, of any content. May raise `InsufficientMemoryError`."""
 
+    @abstractmethod
     def release(self, page: int) -> None:
         """Let the page's memory go back to the system."""
 
+    @abstractmethod
     def copy(self, source: int, target: int) -> None: ...
 
+    @abstractmethod
     def read(self, page: int) -> bytes: ...
 
+    @abstractmethod
     def write(self, page: int, data: bytes) -> None: ...
 
+    def room(self) -> int | None:
+        """The bytes that still fit, for a pool that may fill before the engine's budget does."""
+        return None
 
-class Executor(Protocol):
-    """A graph compiled for one device and cache format. Used by one thread at a time."""
 
-    @property
-    def pools(self) -> Sequence[PagePool]: ...
+class Executor(ABC):
+    """A graph compiled for one device and cache format, which vLLM calls a model runner. It is used
+    by one thread at a time."""
 
-    @property
-    def max_rows(self) -> int:
-        """The most tokens in one step, over all spans."""
+    capabilities = Capabilities()
+    pools: Sequence[PagePool]
+    max_rows: int
+    """The most tokens in one step, over all spans."""
+    max_outputs: int
+    """The most output rows in one step, and the most spans."""
 
-    @property
-    def max_outputs(self) -> int:
-        """The most output rows in one step, and the most spans."""
-
+    @abstractmethod
     def run(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
-        """Run one step. Returns the graph's outputs, such as `logits`, with the spans' rows in
-        order. They are valid until the next call, and the caller may overwrite them."""
+        """Run one step that samples nothing. Returns the graph's outputs, such as `logits`, with
+        the spans' rows in order. The caller may use and overwrite them until the next step."""
 
+    def start(self, spans: Sequence[Span]) -> Callable[[], Sequence[SpanOutput]]:
+        """Start one step. The result waits for it, and gives each span's output.
+
+        With `Capabilities.overlap`, one more step may start before that call, unless this one
+        `returns_rows`. Pools may be used meanwhile, and act after the steps that have started.
+        """
+        outputs = span_outputs(spans, (), self.run(spans))
+        return lambda: outputs
+
+    def draft(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
+        """Run the draft graph on the same pools, as `run` does the main one. Every row is an
+        output, so there are at most `max_outputs`, and none is speculative."""
+        raise ValueError("the executor has no draft graph")
+
+    def pause_with(self, pause: Callable[[], None]) -> None:  # noqa: B027
+        """Lets the throttle act within long prefill steps, which may then call `pause` several
+        times a second with the device idle. It may block, and does not use the executor. A step
+        with an output for every row must not call it, since drafting goes by the times of those."""
+
+    def expert_counts(self) -> tuple[int, int]:
+        """How often a step needed an offloaded expert, and how often that had to be fetched. Any
+        thread may ask, and it never waits."""
+        return 0, 0
+
+    def peak_device_bytes(self) -> int | None:
+        """The most memory taken so far, on a device that has its own."""
+        return None
+
+    @abstractmethod
     def close(self) -> None: ...
 
 
-@frozen(kw_only=True)
-class RowSampling:
-    """How to choose a token from a row of logits.
-
-    Add `biases`. At a `temperature` of 0, take the first of the best. Otherwise keep the `top_k`
-    best (all if 0) and their ties; of those, the fewest best that hold `top_p` of the weight, and
-    weigh at least `min_p` of the best. Take the token, in order of id, at which their running
-    weight passes `fraction` of their total.
-    """
-
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    fraction: float
-    biases: Mapping[int, float]
+def returns_rows(spans: Sequence[Span]) -> bool:
+    return any(span.outputs and not span.sampling for span in spans)
 
 
-@runtime_checkable
-class ChoosingPlan(Protocol):
-    """An executor that can also choose tokens, so that its device need not wait between steps."""
-
-    def start(
-        self, spans: Sequence[Span], draws: Sequence[RowSampling]
-    ) -> Callable[[], Sequence[int]]:
-        """Start a step, with a draw for each output row. The result waits for the chosen tokens,
-        which are -1 where the best logit is not finite.
-
-        One more step may start before that call; its token -1 - i is this step's choice i. Pools
-        may be used meanwhile, and act after the steps that have started.
-        """
-
-
-class DraftingPlan(Protocol):
-    """An executor for a graph that has a `draft`."""
-
-    def draft(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
-        """Run the draft graph on the executor's pools, as `run` does the main one. Every row is an
-        output, so there are at most `max_outputs`, and none is speculative."""
+def step_sampling(spans: Sequence[Span], vocabulary: int) -> list[RowSampling]:
+    """How to sample every output row, or nothing if no span asks. Rows that come back are sampled
+    greedily, which leaves their logits as they are."""
+    if not any(span.sampling for span in spans):
+        return []
+    rows = [row for span in spans for row in span.sampling or [RowSampling()] * span.outputs]
+    if any(len(span.sampling) not in (0, span.outputs) for span in spans):
+        raise ValueError("a span samples all of its outputs, or none")
+    if any(not 0 <= token < vocabulary for row in rows for token in row.biases):
+        raise ValueError("a bias is for a token that has no logit")
+    if any(row.mask is not None and row.mask.shape != (vocabulary,) for row in rows):
+        raise ValueError("a mask needs one entry for each logit")
+    return rows
 
 
-class SegmentPlan(Executor, Protocol):
-    """An executor on a device that has `runs_segments = True`, for some of a model's layers.
-
-    Any segment but the last has one output, which is not `selected`: `run` gives its row for every
-    token. Any but the first has `Graph.fed`.
-    """
-
-    def feed(self, rows: Floats) -> None:
-        """The value of `fed` in the next step, for every token."""
-
-
-@runtime_checkable
-class PausingPlan(Protocol):
-    """An executor whose steps can last so long that the throttle must act within them."""
-
-    def pause_with(self, pause: Callable[[], None]) -> None:
-        """From now on, a long step that reads a prompt calls `pause` several times a second,
-        with its device idle. That call may block, and does not use the executor. A step with an
-        output for every row never calls it, since drafting goes by the times of those."""
+def span_outputs(
+    spans: Sequence[Span], tokens: Sequence[int], rows: Mapping[str, Floats]
+) -> list[SpanOutput]:
+    """Divides a step's sampled tokens and output rows among its spans."""
+    outputs, end = [], 0
+    for span in spans:
+        own, end = slice(end, end + span.outputs), end + span.outputs
+        if span.sampling:
+            outputs.append(SpanOutput(tokens[own]))
+        else:
+            outputs.append(SpanOutput(rows={name: each[own] for name, each in rows.items()}))
+    return outputs
 
 
-@runtime_checkable
-class StreamingPlan(Protocol):
-    """An executor for a graph that has `streamed` experts."""
+def step_inputs(graph: Graph, spans: Sequence[Span]) -> dict[str, Floats]:
+    """Each of the graph's inputs, with a row for every token of the step."""
+    for span in spans:
+        for name, rows in span.inputs.items():
+            if name not in graph.inputs:
+                raise ValueError(f"the model has no input named {name}")
+            if rows.shape != (shape := (len(span.tokens), graph.inputs[name].width)):
+                raise ValueError(f"the input {name} must have the shape {shape}, not {rows.shape}")
+    joined = {}
+    for name, value in graph.inputs.items():
+        parts = [
+            s.inputs[name] if name in s.inputs else np.zeros((len(s.tokens), value.width), "f4")
+            for s in spans
+        ]
+        whole = np.concatenate(parts) if len(parts) > 1 else parts[0]
+        joined[name] = np.ascontiguousarray(whole, np.float32)
+    return joined
 
-    def expert_counts(self) -> tuple[int, int]:
-        """How often a step needed an expert, and how often that had to be fetched. Any thread may
-        ask, and it never waits."""
+
+def split_inputs(spans: Sequence[Span], inputs: Mapping[str, Floats]) -> list[dict[str, Floats]]:
+    """The reverse of `step_inputs`: each span's rows."""
+    own, end = [], 0
+    for span in spans:
+        start, end = end, end + len(span.tokens)
+        own.append({name: rows[start:end] for name, rows in inputs.items()})
+    return own
 
 
 def check_spans(

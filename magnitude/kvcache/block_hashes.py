@@ -18,7 +18,7 @@ from attrs import frozen
 
 from magnitude.errors import MagnitudeError
 from magnitude.graph.state import PAGE_ENTRIES
-from magnitude.kvcache.radix_tree import Tokens
+from magnitude.kvcache.radix_tree import Keys
 from magnitude.utils import storage
 from magnitude.utils.log import notice
 
@@ -49,7 +49,7 @@ def salt() -> bytes:
 class Hashes:
     """The hashes of the starts of one sequence."""
 
-    def __init__(self, key: bytes, tokens: Tokens) -> None:
+    def __init__(self, key: bytes, tokens: Keys) -> None:
         self._tokens = tokens
         running = hashlib.blake2b(key=key, digest_size=_HASH_BYTES)
         self._after_pages = [running.copy()]
@@ -57,8 +57,8 @@ class Hashes:
             running.update(tokens[end - PAGE_ENTRIES : end].tobytes())
             self._after_pages.append(running.copy())
         self.pages = b"".join(each.digest() for each in self._after_pages[1:])
-        self.path: Tokens = np.frombuffer(self.pages, np.int32)
-        """The whole pages' hashes, as a `PrefixTree` takes them."""
+        self.path: Keys = np.frombuffer(self.pages, np.int32)
+        """The whole pages' hashes, as a `RadixTree` takes them."""
 
     def at(self, length: int) -> bytes | None:
         if length > len(self._tokens):
@@ -94,8 +94,8 @@ class Record:
         return b"".join(_POINT.pack(at, self.at(at)) for at in lengths)
 
     @property
-    def path(self) -> Tokens:
-        """Its place in a `PrefixTree`."""
+    def path(self) -> Keys:
+        """Its place in a `RadixTree`."""
         return np.frombuffer(self.pages + self.marks.get(self.length, b""), np.int32)
 
     def at(self, length: int) -> bytes:

@@ -15,7 +15,7 @@ from magnitude.interfaces.executor import PageTable
 from magnitude.kvcache import disk_folder
 from magnitude.kvcache.block_hashes import Hashes, Record, page_start, salt
 from magnitude.kvcache.disk_files import Files
-from magnitude.kvcache.radix_tree import PrefixTree, Tokens
+from magnitude.kvcache.radix_tree import Keys, RadixTree
 from magnitude.kvcache.state import PageStore, Snapshot, pages_held
 from magnitude.utils import storage
 
@@ -32,7 +32,7 @@ class DiskCache:
         self._store = store
         self._key = hmac.digest(salt(), storage.digest(identity, store.groups).encode(), "sha256")
         self._identity = storage.digest(self._key)
-        self._tree: PrefixTree[Record] = PrefixTree()
+        self._tree: RadixTree[Record] = RadixTree()
         self._listed: dict[str, Record] = {}
         """Oldest first."""
         self._listed_tokens = 0
@@ -40,7 +40,7 @@ class DiskCache:
             if data := self.files.read(name):
                 self._list(Record.decode(data))
 
-    def hashes(self, tokens: Tokens) -> Hashes:
+    def hashes(self, tokens: Keys) -> Hashes:
         return Hashes(self._key, tokens)
 
     def find(self, prompt: Hashes) -> tuple[int, Record | None]:
@@ -54,7 +54,7 @@ class DiskCache:
                 longest, best = length, record
         return longest, best
 
-    def save(self, tokens: Tokens, snapshot: Snapshot, marks: Iterable[int]) -> Iterator[int]:
+    def save(self, tokens: Keys, snapshot: Snapshot, marks: Iterable[int]) -> Iterator[int]:
         """The snapshot must stay alive meanwhile. A later prompt can resume at its end, at the end
         of a page, or at one of the lengths in `marks`."""
         if self._store.bytes_held([snapshot]) > self.files.cap:

@@ -1,4 +1,4 @@
-"""Snapshots of computed prefixes, and which of them to give up first."""
+"""The prefix cache: matches a prompt with snapshots of computed prefixes, and evicts them."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -7,7 +7,7 @@ from attrs import define, frozen
 
 from magnitude.graph.state import PAGE_ENTRIES
 from magnitude.kvcache.disk_cache import DiskCache
-from magnitude.kvcache.radix_tree import PrefixTree, Tokens
+from magnitude.kvcache.radix_tree import Keys, RadixTree
 from magnitude.kvcache.state import PageStore, SequenceState, Snapshot
 
 MIN_TOKENS = 64
@@ -28,7 +28,7 @@ _CUT_TOKENS = 4 * PAGE_ENTRIES
 
 @define(eq=False)
 class Entry:
-    tokens: Tokens
+    keys: Keys
     snapshot: Snapshot
     spare: bool
     """Kept only in case a prompt changes unexpectedly: it goes first, and never to disk."""
@@ -68,11 +68,11 @@ class PrefixCache:
         self.next_chore: float | None = None
         """When `tidy` may have something to do, by the clock."""
         self._clock = clock
-        self._tree: PrefixTree[Entry] = PrefixTree()
+        self._tree: RadixTree[Entry] = RadixTree()
         self._idle_seconds = IDLE_SECONDS if disk else IDLE_SECONDS_WITHOUT_DISK
         self._saving: tuple[Entry, Iterator[int]] | None = None
 
-    def match(self, prompt: Tokens) -> Match:
+    def match(self, prompt: Keys) -> Match:
         nearest, common = None, 0
         for shared, entry in self._tree.nearest(prompt):
             if nearest is None:
@@ -84,7 +84,7 @@ class PrefixCache:
 
     def keep(
         self,
-        tokens: Tokens,
+        keys: Keys,
         state: SequenceState,
         *,
         spare: bool = False,
@@ -93,22 +93,22 @@ class PrefixCache:
         marks: Sequence[int] = (),
         saved: bool = False,
     ) -> None:
-        """Remember the state after `tokens`."""
-        if len(tokens) < MIN_TOKENS:
+        """Remember the state after `keys`."""
+        if len(keys) < MIN_TOKENS:
             return
-        shortest, now = self.store.shortest_cut(len(tokens)), self._clock()
-        related = list(self._tree.nearest(tokens))
+        shortest, now = self.store.shortest_cut(len(keys)), self._clock()
+        related = list(self._tree.nearest(keys))
         for shared, other in related:
-            if shared == len(tokens) and self._shortest(other) <= shortest:
+            if shared == len(keys) and self._shortest(other) <= shortest:
                 other.spare &= spare
                 other.branch |= branch
                 self._touch(other)
                 return
-        start = len(tokens) if reply_start is None else reply_start
+        start = len(keys) if reply_start is None else reply_start
         unsaved = None if saved else now
-        entry = Entry(tokens, state.snapshot(), spare, branch, start, marks, now, unsaved, now)
+        entry = Entry(keys, state.snapshot(), spare, branch, start, marks, now, unsaved, now)
         for shared, other in related:
-            if shared == len(other.tokens) and shortest <= self._shortest(other):
+            if shared == len(other.keys) and shortest <= self._shortest(other):
                 entry.spare &= other.spare
                 entry.branch |= other.branch
                 if other.unsaved_since is not None and not saved:
@@ -120,16 +120,16 @@ class PrefixCache:
         if len(self.entries) > MAX_ENTRIES:
             self._spill(next(iter(self.entries)))
 
-    def thin(self, tokens: Tokens, boundaries: Sequence[int], resumed_at: int) -> None:
-        """A conversation has reached `tokens`. Of its earlier snapshots, keep those at its present
+    def thin(self, keys: Keys, boundaries: Sequence[int], resumed_at: int) -> None:
+        """A conversation has reached `keys`. Of its earlier snapshots, keep those at its present
         boundaries, and before each, spares ever further apart. The one it resumed at stays a spare
         for now, since this may be a side request, which the next turn will not follow."""
-        on_the_way = [e for shared, e in self._tree.nearest(tokens) if shared == len(e.tokens)]
-        ends = (*boundaries, len(tokens))
+        on_the_way = [e for shared, e in self._tree.nearest(keys) if shared == len(e.keys)]
+        ends = (*boundaries, len(keys))
         spares: dict[tuple[int, int], Entry] = {}
         for entry in on_the_way:  # The longest first, so that eviction starts at the end.
             self._touch(entry)
-            length = len(entry.tokens)
+            length = len(entry.keys)
             needed = any(self._shortest(entry) <= at <= length for at in ends)
             entry.spare = not (needed or entry.branch)
             if entry.spare and length != resumed_at:
@@ -144,7 +144,7 @@ class PrefixCache:
         if self._saving and self._saving[0] is entry:
             self._saving = None
         del self.entries[entry]
-        self._tree.remove(entry.tokens)
+        self._tree.remove(entry.keys)
         entry.snapshot.release()
 
     def evict(self) -> bool:
@@ -153,7 +153,7 @@ class PrefixCache:
             return False
         candidates = sorted(self.entries, key=lambda entry: not entry.spare)
         victim = next(filter(self._frees_memory, candidates), candidates[0])
-        kept = (len(victim.tokens) - 1) // _CUT_TOKENS * _CUT_TOKENS
+        kept = (len(victim.keys) - 1) // _CUT_TOKENS * _CUT_TOKENS
         if kept and self.store.cuts_anywhere:
             self._cut(victim, kept)
         else:
@@ -174,7 +174,7 @@ class PrefixCache:
                 due = entry.unsaved_since + SAVE_AFTER_SECONDS
                 self._wake_at(due)
                 if due <= now:
-                    self._saving = entry, self.disk.save(entry.tokens, entry.snapshot, entry.marks)
+                    self._saving = entry, self.disk.save(entry.keys, entry.snapshot, entry.marks)
                     return
             if entry.used + self._idle_seconds <= now:
                 self.forget(entry)
@@ -192,7 +192,7 @@ class PrefixCache:
 
     def _add(self, entry: Entry) -> None:
         self.entries[entry] = None
-        self._tree.put(entry.tokens, entry)
+        self._tree.put(entry.keys, entry)
         self._wake_at(entry.used + SAVE_AFTER_SECONDS)
 
     def _touch(self, entry: Entry) -> None:
@@ -206,7 +206,7 @@ class PrefixCache:
         self.next_chore = moment if self.next_chore is None else min(self.next_chore, moment)
 
     def _shortest(self, entry: Entry) -> int:
-        return self.store.shortest_cut(len(entry.tokens))
+        return self.store.shortest_cut(len(entry.keys))
 
     def _frees_memory(self, entry: Entry) -> bool:
         groups = zip(self.store.allocators, entry.snapshot.tables, strict=True)
@@ -219,15 +219,15 @@ class PrefixCache:
     def _cut(self, entry: Entry, length: int) -> None:
         """A short request must not cost a long conversation more than its end."""
         self._save(entry)
-        shorter = entry.tokens[:length]
+        shorter = entry.keys[:length]
         others = (other for shared, other in self._tree.nearest(shorter) if shared == length)
         if any(other is not entry for other in others):
             self.forget(entry)
             return
         state = self.store.restore(entry.snapshot, length)
-        self._tree.remove(entry.tokens)
+        self._tree.remove(entry.keys)
         entry.snapshot.release()
-        entry.tokens, entry.snapshot = shorter, state.snapshot()
+        entry.keys, entry.snapshot = shorter, state.snapshot()
         self._tree.put(shorter, entry)
         state.release()
 
@@ -239,7 +239,7 @@ class PrefixCache:
         if self._saving and self._saving[0] is entry:
             self._saving = None
         if self.disk and entry.unsaved_since is not None and not entry.spare:
-            for _ in self.disk.save(entry.tokens, entry.snapshot, entry.marks):
+            for _ in self.disk.save(entry.keys, entry.snapshot, entry.marks):
                 pass
         entry.unsaved_since = None
 

@@ -8,7 +8,6 @@ one holder is never written: the writer copies it first.
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 from magnitude.graph.state import Paged, Recurrent, Retention, Window
 from magnitude.interfaces.executor import PagePool, PageTable, Span
@@ -63,8 +62,7 @@ class PageStore:
         self.budget = Budget(budget_bytes)
         self.allocators = [PageAllocator(pool, self.budget) for pool in pools]
         self.groups = [(pool.retention, pool.page_bytes) for pool in pools]
-        self._bounded: list[Any] = [pool for pool in pools if hasattr(pool, "free_bytes")]
-        """Those that lie on several devices, one of which may fill before the budget does."""
+        self._bounded = [pool for pool in pools if pool.room() is not None]
         self.cuts_anywhere = all(isinstance(pool.retention, Paged) for pool in pools)
 
     @property
@@ -73,7 +71,7 @@ class PageStore:
 
     @property
     def free_bytes(self) -> int:
-        return min([self.budget.limit - self.budget.used, *(p.free_bytes for p in self._bounded)])
+        return min([self.budget.limit - self.budget.used, *(p.room() or 0 for p in self._bounded)])
 
     def shortest_cut(self, length: int) -> int:
         """The fewest tokens that the state after `length` can be cut back to."""
@@ -147,7 +145,7 @@ class SequenceState(_Holder):
     """
 
     _step_tokens = 0
-    _step_tentative = 0
+    _step_speculative = 0
 
     def extend(self, tokens: Sequence[int], outputs: int = 1, speculative: int = 0) -> Span:
         """Take the pages for the next step. On failure the sequence is as it was, and no page has
@@ -164,7 +162,7 @@ class SequenceState(_Holder):
             self._grow(needs)
         self.length = end
         self._step_tokens = len(tokens)
-        self._step_tentative = speculative
+        self._step_speculative = speculative
         return Span(tokens, start, outputs, self.tables, speculative)
 
     def bytes_needed(self, count: int, speculative: int) -> int:
@@ -195,13 +193,13 @@ class SequenceState(_Holder):
     def keep(self, count: int) -> None:
         """Close the last step with only its first `count` tokens. The rest must be speculative."""
         self.require_live()
-        certain = self._step_tokens - self._step_tentative
+        certain = self._step_tokens - self._step_speculative
         if not certain <= count <= self._step_tokens:
             raise ValueError(
                 f"can keep {certain} to {self._step_tokens} tokens of the last step, not {count}"
             )
         self.length -= self._step_tokens - count
-        self._step_tokens = self._step_tentative = 0
+        self._step_tokens = self._step_speculative = 0
         self._trim(count - certain)
 
     def settle(self) -> None:

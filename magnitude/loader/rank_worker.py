@@ -4,17 +4,17 @@ import signal
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from attrs import asdict, astuple
 
 from magnitude.catalog.resolve import open_checkpoint
 from magnitude.errors import InsufficientMemoryError, MagnitudeError, OptionError
-from magnitude.graph.graph import HANDED, Graph
+from magnitude.graph.graph import HANDED
 from magnitude.graph.partition import Layers
 from magnitude.interfaces.backend import DeviceWeights, KVFormat
-from magnitude.interfaces.executor import SegmentPlan, Span
+from magnitude.interfaces.executor import Executor, Span
 from magnitude.interfaces.registry import installed
 from magnitude.interfaces.tuner import Choice
 from magnitude.loader.model_spec import Outline
@@ -115,14 +115,14 @@ class _Helper:
     def _compile(self, kv: Sequence[Any]) -> Message:
         number = max(self._executors, default=0) + 1
         executor = self._resident.compile(KVFormat(*kv), self._choices)
-        self._executors[number] = _Executor(cast(SegmentPlan, executor), self._segment)
+        self._executors[number] = _Executor(executor)
         limits = {"max_rows": executor.max_rows, "max_outputs": executor.max_outputs}
         return limits | {"executor": number, "pages": [pool.page_bytes for pool in executor.pools]}
 
     def _run(
-        self, fed: Bytes, executor: int, changes: Sequence[Any], spans: Sequence[Any]
+        self, inputs: Bytes, executor: int, changes: Sequence[Any], spans: Sequence[Any]
     ) -> Bytes:
-        return self._executors[executor].run(fed, changes, read_spans(spans))
+        return self._executors[executor].run(changes, read_spans(self._segment, spans, inputs))
 
     def _close(self, executor: int) -> None:
         self._executors.pop(executor).executor.close()
@@ -137,13 +137,12 @@ class _Helper:
 class _Executor:
     """Kernels take a page's number on trust, so those in messages are checked here."""
 
-    def __init__(self, executor: SegmentPlan, segment: Graph) -> None:
+    def __init__(self, executor: Executor) -> None:
         self.executor = executor
-        self._fed_width = segment.fed.width if segment.fed else 0
         self._committed: list[set[int]] = [set() for _ in executor.pools]
         self._spoiled: Exception | None = None
 
-    def run(self, fed: Bytes, changes: Sequence[Any], spans: Sequence[Span]) -> Bytes:
+    def run(self, changes: Sequence[Any], spans: Sequence[Span]) -> Bytes:
         try:
             for change in () if self._spoiled else changes:
                 self._change(*change)
@@ -155,9 +154,6 @@ class _Executor:
             for committed, table in zip(self._committed, span.tables, strict=True):
                 if not committed.issuperset(table.pages):
                     raise ValueError("a step names a page that was never committed")
-        rows = fed.view("<f4").reshape(sum(len(span.tokens) for span in spans), self._fed_width)
-        if self._fed_width:
-            self.executor.feed(rows)
         return np.ascontiguousarray(self.executor.run(spans)[HANDED], "<f4").view(np.uint8).ravel()
 
     def _change(self, index: int, verb: str, pages: Sequence[int]) -> None:

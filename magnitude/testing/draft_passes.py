@@ -2,13 +2,12 @@
 
 from collections import defaultdict
 from contextlib import ExitStack, closing
-from typing import cast
 
 import numpy as np
 
 from magnitude.graph.graph import Graph
 from magnitude.interfaces.backend import Device
-from magnitude.interfaces.executor import DraftingPlan, Span
+from magnitude.interfaces.executor import Span
 from magnitude.kvcache.state import PageStore
 from magnitude.loader import selection
 from magnitude.testing.cases.case import BYTE_OPERANDS, HALF_OPERANDS, Data
@@ -59,6 +58,6 @@ def _run(case: DraftCase, graph: Graph, data: Data, device: Device, kv: str) -> 
                         Span(tokens, start + done * case.advances, case.block, own)
                         for start, own in zip(starts, tables, strict=True)
                     ]
-                    for name, output in cast(DraftingPlan, executor).draft(spans).items():
+                    for name, output in executor.draft(spans).items():
                         rows[name].append(output.copy())
     return {name: np.concatenate(parts) for name, parts in rows.items()}

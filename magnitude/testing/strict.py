@@ -7,15 +7,14 @@ from magnitude.testing.comparison import require
 from magnitude.weights.formats import Floats
 
 
-class StrictExecutor:
+class StrictExecutor(Executor):
     def __init__(self, executor: Executor) -> None:
         self.pools = [_StrictPool(pool) for pool in executor.pools]
-        self.max_rows, self.max_outputs, self.close = (
-            executor.max_rows,
-            executor.max_outputs,
-            executor.close,
-        )
+        self.max_rows, self.max_outputs = executor.max_rows, executor.max_outputs
         self._executor = executor
+
+    def close(self) -> None:
+        self._executor.close()
 
     def run(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
         """A caller may overwrite the outputs, so the next step must not depend on them."""
@@ -26,11 +25,19 @@ class StrictExecutor:
         return copies
 
 
-class _StrictPool:
+class _StrictPool(PagePool):
     def __init__(self, pool: PagePool) -> None:
         self.retention, self.page_bytes = pool.retention, pool.page_bytes
-        self.release, self.read, self.write = pool.release, pool.read, pool.write
         self._pool = pool
+
+    def release(self, page: int) -> None:
+        self._pool.release(page)
+
+    def read(self, page: int) -> bytes:
+        return self._pool.read(page)
+
+    def write(self, page: int, data: bytes) -> None:
+        self._pool.write(page, data)
 
     def commit(self, page: int) -> None:
         """A new page may hold anything, and these bytes are NaN in every float type."""

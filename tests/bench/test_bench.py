@@ -94,6 +94,6 @@ def test_peak_memory_is_a_peak_and_not_the_parents():
 
 def test_a_device_with_its_own_memory_reports_its_peak():
     on_cpu, on_gpu = fake_model(), fake_model()
-    on_gpu.executor.peak_device_bytes = 12345
+    on_gpu.executor.peak_device_bytes = lambda: 12345
     peaks = [bench(each, prompt=2, generate=0).peak_device_bytes for each in (on_cpu, on_gpu)]
     assert peaks == [None, 12345]

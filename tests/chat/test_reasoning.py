@@ -9,7 +9,7 @@ from magnitude.chat.reasoning_budget import DEFAULT_BUDGET, budget_of
 from magnitude.engine.model import Drafting
 from tests.chat.families import ASK, TOOLS
 from tests.engine.audit import assert_only_the_cache_holds_pages
-from tests.engine.test_overlap import ChoosingFake
+from tests.engine.test_overlap import SamplingFake
 from tests.engine.test_speculation import drafter
 from tests.support.fake_model import ALL_RETENTIONS, CHATML, IM_END, fake_model
 
@@ -34,7 +34,7 @@ def thinker(thought, answer, sampled="on the host"):
 
     model.executor._logits = logits
     if sampled != "on the host":
-        model.executor.__class__ = ChoosingFake
+        model.executor.__class__ = SamplingFake
     if sampled == "with drafts":
         guesses = drafter(lambda history, limit: [*b"mmmm"][:limit])
         model = evolve(model, drafting=Drafting([guesses]))

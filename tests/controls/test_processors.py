@@ -8,7 +8,7 @@ from magnitude.api import LogitsProcessor
 from magnitude.engine.request import Request, SamplingParams
 from magnitude.server.controls.options import Controls
 from magnitude.server.models.served import MAX_FAILURES
-from tests.engine.test_overlap import choosing_model
+from tests.engine.test_overlap import sampling_model
 from tests.engine.test_speculation import Machine, copying, model
 from tests.support.fake_model import ALL_RETENTIONS, fake_model
 
@@ -25,7 +25,7 @@ def banning(letters):
     return Controls(processors=[LogitsProcessor(name="ban", start=start)])
 
 
-@pytest.mark.parametrize("make", [fake_model, choosing_model])
+@pytest.mark.parametrize("make", [fake_model, sampling_model])
 def test_it_sees_exactly_the_kept_tokens_through_drafts_and_preemption(make):
     def expected(prompt):
         text = list(prompt)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from magnitude.engine.core import EngineCore
-from magnitude.engine.jobs import Generation
+from magnitude.engine.jobs import GenerationJob
 from magnitude.engine.throttle import CYCLE_SECONDS, Throttle
 from magnitude.loader.load import load_model
 from magnitude.loader.options import EngineOptions
@@ -16,7 +16,7 @@ from magnitude_plugins.backends.cpu import program
 from tests.cli.commands import client_of, finish, start
 from tests.core.tiny import write_tiny
 from tests.engine.test_core import greedy
-from tests.engine.test_overlap import choosing_model
+from tests.engine.test_overlap import sampling_model
 from tests.engine.test_speculation import Machine, drafter, model
 from tests.server.conftest import eventually
 from tests.support.fake_model import fake_model
@@ -116,12 +116,15 @@ def test_engines_that_compute_at_once_are_counted_once_and_pause_together():
     assert engine.share_over(20) == pytest.approx(0.5, rel=0.02)
 
 
-@pytest.mark.parametrize("make", [fake_model, choosing_model])
+@pytest.mark.parametrize("make", [fake_model, sampling_model])
 def test_a_pause_leaves_the_device_idle_and_is_no_part_of_a_steps_cost(make):
     machine, costs = Machine(model(make), drafter(lambda history, limit: [])), []
     stepper, throttle = machine.stepper, Throttle(0.2, lambda: machine.seconds)
-    record = stepper.policy._costs.record
-    stepper.policy._costs.record = lambda *sample: (costs.append(sample[2]), record(*sample))
+    record = stepper.speculator.policy._costs.record
+    stepper.speculator.policy._costs.record = lambda *sample: (
+        costs.append(sample[2]),
+        record(*sample),
+    )
     # Steps are short beside a cycle, so that some run ahead.
     schedule = stepper.scheduler.schedule
 
@@ -131,7 +134,7 @@ def test_a_pause_leaves_the_device_idle_and_is_no_part_of_a_steps_cost(make):
         return step
 
     stepper.scheduler.schedule, deltas = brief, []
-    stepper.enter([Generation(machine.model, greedy([1, 2]), deltas.append, 400)])
+    stepper.enter([GenerationJob(machine.model, greedy([1, 2]), deltas.append, 400)])
     while stepper.busy:
         if pause := throttle.step(stepper):
             assert not getattr(machine.executor, "unfinished", 0)
@@ -148,7 +151,7 @@ def test_prompts_are_read_in_steps_of_under_a_second_while_throttled():
         machine, "seconds", machine.seconds - 1 + 0.005 * len(spans[0].tokens)
     )
     prompt = [7] * 1472
-    machine.stepper.enter([Generation(machine.model, greedy(prompt), deltas.append, 1)])
+    machine.stepper.enter([GenerationJob(machine.model, greedy(prompt), deltas.append, 1)])
     while machine.stepper.busy:
         if len(executor.steps) == 4:
             throttle.set_level(1)

@@ -78,7 +78,7 @@ def test_the_peak_is_what_the_driver_gave_at_most(gpu, executor):
     for used in (pages[: len(pages) // 2], pages, pages[:1]):
         for page in used:
             pool.commit(page)
-        peaks.append((executor.peak_device_bytes, free(gpu)))
+        peaks.append((executor.peak_device_bytes(), free(gpu)))
         for page in used:
             pool.release(page)
     (half, free_at_half), (whole, free_at_whole), (later, _) = peaks

@@ -7,7 +7,7 @@ import pytest
 
 from magnitude import api
 from magnitude.graph.partition import Layers
-from magnitude.loader.placement.pipeline_executor import Segment, Segments
+from magnitude.loader.placement.pipeline_executor import PipelineWeights, Stage
 from magnitude.testing.cases.case import Data
 from magnitude.testing.schedules import Feed, Run
 from tests.gpus.comparing import decoding_steps
@@ -30,7 +30,7 @@ def results(resident, data):
         executor = stack.enter_context(closing(resident.compile(K8V4, {})))
         decoding_steps(run := Run(executor, data.tokens))
         run.step(Feed(run.store.sequence(), 140, outputs=3))
-        counts = executor.expert_counts() if isinstance(executor, api.StreamingPlan) else None
+        counts = executor.expert_counts()
         return run.outputs["logits"], counts
 
 
@@ -40,7 +40,7 @@ def test_streamed_experts(device):
     expected, _ = results(device.load(graph), data)
     fetched = []
     for slots in (0, 4, 10):
-        logits, counts = results(device.load_streaming(graph.streaming(), slots), data)
+        logits, counts = results(device.load_offloaded(graph.streaming(), slots), data)
         assert np.array_equal(logits, expected, equal_nan=True)
         fetched.append(counts[1])
     assert counts[0] == fetched[0] > fetched[1] > fetched[2]
@@ -52,7 +52,7 @@ def test_two_segments(device):
     graph = two_layers(data := Data(150))
     expected, _ = results(device.load(graph), data)
     parts = [Layers(graph).segment(range(layer, layer + 1)) for layer in range(2)]
-    segments = [Segment("cuda", lambda part=part: device.load(part), 2**30) for part in parts]
-    logits, _ = results(Segments([*graph.state_groups], segments), data)
+    segments = [Stage("cuda", part, lambda part=part: device.load(part), 2**30) for part in parts]
+    logits, _ = results(PipelineWeights([*graph.state_groups], segments), data)
     # The norm after the cut is a kernel of its own, where the whole model folds it into a product.
     assert np.nanmax(abs(logits - expected)) < 0.01 * np.nanmax(abs(expected))

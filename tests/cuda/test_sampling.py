@@ -4,6 +4,7 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+from attrs import evolve
 
 from magnitude import api
 from magnitude.engine.request import SamplingParams
@@ -30,8 +31,12 @@ def executor_for(device, logits):
     return closing(device.load(graph).compile(K8V4, {}))
 
 
-def choose(executor, rows, draws):
-    return executor.start([api.Span([row], 0, 1, []) for row in rows], draws)
+def sample(executor, rows, sampling):
+    spans = [
+        api.Span([row], 0, 1, [], sampling=[each]) for row, each in zip(rows, sampling, strict=True)
+    ]
+    wait = executor.start(spans)
+    return lambda: [token for output in wait() for token in output.tokens]
 
 
 @pytest.mark.parametrize("width", [2500, pytest.param(248320, marks=pytest.mark.full)])
@@ -46,8 +51,8 @@ def test_it_chooses_what_the_engine_would(device, width):
     cases = [(row, seed) for row in range(3) for seed in range(len(samplers))]
     with executor_for(device, logits) as executor:
         for position in range(2 if width > 10**4 else 4):
-            draws = [samplers[seed].draw(position) for _, seed in cases]
-            chosen = choose(executor, [row for row, _ in cases], draws)()
+            sampling = [samplers[seed].for_device(position) for _, seed in cases]
+            chosen = sample(executor, [row for row, _ in cases], sampling)()
             for (row, seed), token in zip(cases, chosen, strict=True):
                 ids, weights = samplers[seed].distribution(logits[row].copy())
                 index = token if ids is None else ids.tolist().index(token)
@@ -60,18 +65,54 @@ def test_it_chooses_what_the_engine_would(device, width):
 def test_a_logit_that_is_no_number_chooses_nothing(device):
     logits = np.zeros((4, 700), np.float32)
     logits[0, 600], logits[1, 5], logits[2], logits[3, :699] = np.nan, np.inf, -np.inf, -np.inf
-    draws = [Sampler(SamplingParams(seed=1), []).draw(0)] * 4
+    sampling = [Sampler(SamplingParams(seed=1), []).for_device(0)] * 4
     with executor_for(device, logits) as executor:
-        assert choose(executor, range(4), draws)() == [-1, -1, -1, 699]
+        assert sample(executor, range(4), sampling)() == [-1, -1, -1, 699]
 
 
 def test_a_step_can_read_the_choices_of_one_that_is_still_running(device):
-    draw = Sampler(SamplingParams(temperature=0), []).draw(0)
+    greedy = Sampler(SamplingParams(temperature=0), []).for_device(0)
     with executor_for(device, np.roll(np.eye(50), 1, axis=1)) as executor:  # i is followed by i + 1
-        first = choose(executor, [10, 20], [draw] * 2)
-        second = choose(executor, [-2, 30, -1], [draw] * 3)
+        first = sample(executor, [10, 20], [greedy] * 2)
+        second = sample(executor, [-2, 30, -1], [greedy] * 3)
         with pytest.raises(ValueError, match="two steps"):
-            choose(executor, [0], [draw])
+            sample(executor, [0], [greedy])
         assert (first(), second()) == ([11, 21], [22, 31, 12])
         with pytest.raises(ValueError, match="token ids"):
-            choose(executor, [-4], [draw])
+            sample(executor, [-4], [greedy])
+
+
+def test_a_mask_limits_only_its_own_row(device):
+    random = np.random.default_rng(0)
+    logits, masks = random.normal(size=(1, 700)).astype(np.float32), random.random((4, 700)) < 0.1
+    masks[3] = np.arange(700) == 699
+    sampler = Sampler(SamplingParams(seed=1, top_k=5, logit_bias={3: 1.0}), [])
+    allowed = [None, *masks]
+    sampling = [evolve(sampler.for_device(0), mask=mask) for mask in allowed]
+    with executor_for(device, logits) as executor:
+        tokens = sample(executor, [0] * 5, sampling)()
+    assert tokens == [sampler.sample(logits[0].copy(), 0, mask) for mask in allowed]
+
+
+def test_each_span_has_its_own_inputs_and_gets_tokens_or_rows(device):
+    table, extra = np.random.default_rng(0).normal(size=(2, 64, 64)).astype(np.float32)
+    rows = api.embed(api.Tensor.constant("table", table)) + api.row_input("extra", 64)
+    graph = api.Graph({"logits": rows * (api.row_input("scale", 1) + 1)}, 64)
+    biased = api.RowSampling(biases={9: 99.0})
+    spans = [
+        api.Span([1, 2, 3], 0, 2, [], inputs={"extra": extra[:3]}),
+        api.Span([4], 0, 1, [], sampling=[biased]),
+        api.Span(
+            [5, 6],
+            0,
+            1,
+            [],
+            inputs={"scale": np.float32([[0], [-2]])},
+            sampling=[api.RowSampling()],
+        ),
+    ]
+    with closing(device.load(graph).compile(K8V4, {})) as executor:
+        first, second, third = executor.start(spans)()
+        assert first.rows["logits"] == pytest.approx(table[2:4] + extra[1:3], abs=1e-6)
+        assert (first.tokens, second.tokens, third.tokens) == ((), [9], [table[6].argmin()])
+        assert not second.rows

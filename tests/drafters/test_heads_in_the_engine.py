@@ -64,7 +64,7 @@ def test_logits_and_drafts_are_right_after_a_prefix_hit(kind, native, tmp_path_f
 
     with closing(load_model(target, options)) as model:
         machine = Machine(model, passes=model.drafting.passes)
-        machine.stepper.policy.propose = propose
+        machine.stepper.speculator.policy.propose = propose
         for _ in range(2):
             judge = Judge(tiny, 100, len(tiny.tokens), tolerance)
             for delta in machine.serve(judge.request)[0]:

@@ -30,7 +30,7 @@ def test_logits_are_right_after_a_rejection_at_every_place(kind, backend, tmp_pa
 
     with closing(load_model(tiny.folder, options)) as model:
         machine = Machine(model, copying([]))
-        machine.stepper.policy.propose = propose
+        machine.stepper.speculator.policy.propose = propose
         judge = Judge(tiny, 3, len(tiny.tokens), tolerance)
         for delta in machine.serve(judge.request)[0]:
             judge(delta)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from magnitude.engine.core import EngineCore
-from magnitude.engine.jobs import Generation
+from magnitude.engine.jobs import GenerationJob
 from magnitude.engine.request import Request, SamplingParams
 from magnitude.errors import (
     BusyError,
@@ -61,7 +61,7 @@ def tokens_of(deltas):
 def start_together(core, requests):
     recorders = [Recorder() for _ in requests]
     pairs = zip(requests, recorders, strict=True)
-    core.start([Generation(core.model, each, tell, each.max_tokens) for each, tell in pairs])
+    core.start([GenerationJob(core.model, each, tell, each.max_tokens) for each, tell in pairs])
     return recorders
 
 
@@ -227,20 +227,20 @@ def test_a_kept_prefix_is_continued_without_computing_it_again():
     model = fake_model(retentions=ALL_RETENTIONS)
     with EngineCore(model) as core:
         recorder = Recorder()
-        first = Generation(model, greedy(range(100)), recorder, 5, keep_prefix=True)
+        first = GenerationJob(model, greedy(range(100)), recorder, 5, keep_prefix=True)
         core.start([first])
         recorder.outcome()
         assert first.prefix.tokens == (*range(100), *recorder.tokens[:4])
         for ending in ([1, 2], [3]):
             model.executor.steps.clear()
             prompt, recorder = [*first.prefix.tokens, *ending], Recorder()
-            core.start([Generation(model, greedy(prompt), recorder, 3, origin=first.prefix)])
+            core.start([GenerationJob(model, greedy(prompt), recorder, 3, origin=first.prefix)])
             recorder.outcome()
             assert recorder.tokens == model.executor.expected_greedy(prompt, 3)
             assert model.executor.steps[0][0].tokens == ending
         for prompt in (first.prefix.tokens, [5] * 200):
             with pytest.raises(ValueError, match="must continue"):
-                Generation(model, greedy(prompt), recorder, 1, origin=first.prefix)
+                GenerationJob(model, greedy(prompt), recorder, 1, origin=first.prefix)
         core.release(first.prefix)
         assert_still_serves(core)
 

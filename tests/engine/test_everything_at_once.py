@@ -4,14 +4,14 @@ from random import Random
 
 import pytest
 
-from magnitude.engine.jobs import Generation
+from magnitude.engine.jobs import GenerationJob
 from magnitude.errors import MagnitudeError
 from magnitude.graph.state import Paged, Recurrent, Window
 from magnitude.kvcache.disk_cache import DiskCache
 from magnitude.kvcache.state import sequence_bytes
 from tests.engine.audit import audit
 from tests.engine.test_core import greedy
-from tests.engine.test_overlap import choosing_model
+from tests.engine.test_overlap import sampling_model
 from tests.engine.test_speculation import Machine, drafter, model
 from tests.support.fake_model import fake_model
 
@@ -21,12 +21,12 @@ LONGEST = 400
 
 def submit(machine, request):
     events = []
-    job = Generation(machine.model, request, events.append, request.max_tokens)
+    job = GenerationJob(machine.model, request, events.append, request.max_tokens)
     machine.stepper.enter([job])
     return job, events
 
 
-@pytest.mark.parametrize("make", [fake_model, choosing_model])
+@pytest.mark.parametrize("make", [fake_model, sampling_model])
 @pytest.mark.parametrize("seed", range(6))
 def test_every_request_gets_its_own_tokens(seed, make, tmp_path, monkeypatch):
     monkeypatch.setenv("MAGNITUDE_HOME", str(tmp_path))
@@ -69,7 +69,7 @@ def test_every_request_gets_its_own_tokens(seed, make, tmp_path, monkeypatch):
 
 def test_state_from_a_step_that_failed_late_reaches_no_one():
     """The follower starts from its leader's pages before their step is known to have failed."""
-    machine = Machine(model(choosing_model))
+    machine = Machine(model(sampling_model))
     executor, shared = machine.executor, list(range(64))
     start = executor.start
 

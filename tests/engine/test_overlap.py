@@ -1,4 +1,4 @@
-"""An executor that chooses tokens gets its next step before the engine has seen them."""
+"""An executor that samples tokens gets its next step before the engine has seen them."""
 
 import random
 
@@ -7,57 +7,69 @@ from attrs import evolve
 
 from magnitude.engine import sampler
 from magnitude.engine.core import EngineCore
-from magnitude.engine.jobs import Generation
+from magnitude.engine.jobs import GenerationJob
 from magnitude.engine.request import Request, SamplingParams
 from magnitude.errors import InsufficientMemoryError, MagnitudeError
+from magnitude.interfaces.executor import (
+    NO_TOKEN,
+    Capabilities,
+    returns_rows,
+    span_outputs,
+    step_sampling,
+)
 from tests.engine.audit import assert_only_the_cache_holds_pages
 from tests.engine.test_core import Recorder, greedy, start_together, tokens_of
-from tests.support.fake_model import ALL_RETENTIONS, IM_END, FakeExecutor, fake_model
+from tests.support.fake_model import ALL_RETENTIONS, IM_END, VOCABULARY, FakeExecutor, fake_model
 
 
-class ChoosingFake(FakeExecutor):
+class SamplingFake(FakeExecutor):
     """Greedy only. `ahead` counts the steps that started while another was unfinished."""
 
     ahead = unfinished = 0
     chosen = ()
     spoils = None
+    rows_wanted = False
+    capabilities = Capabilities(sampling=True, overlap=True)
 
     def run(self, spans):
         assert not self.unfinished
         self.chosen = ()
         return super().run(spans)
 
-    def start(self, spans, draws):
-        assert self.unfinished < 2 and len(draws) == sum(span.outputs for span in spans)
+    def start(self, spans):
+        assert self.unfinished < 2 and not self.rows_wanted
         known = [
             evolve(s, tokens=[max(self.chosen[-1 - t], 0) if t < 0 else t for t in s.tokens])
             for s in spans
         ]
-        logits = super().run(known)["logits"]
-        for row, draw in zip(logits, draws, strict=True):
-            assert draw.temperature == 0
-            row[list(draw.biases)] += list(draw.biases.values())
-        self.chosen = chosen = logits.argmax(1).tolist()
+        rows = super().run(known)
+        sampling = step_sampling(spans, VOCABULARY)
+        for row, rules in zip(rows["logits"], sampling, strict=False):
+            assert rules.temperature == 0
+            row[list(rules.biases)] += list(rules.biases.values())
+        self.chosen = chosen = rows["logits"].argmax(1).tolist()[: len(sampling)]
         if len(self.steps) == self.spoils:
-            chosen[0] = -1
+            chosen[0] = NO_TOKEN
+        self.rows_wanted = returns_rows(spans)
         self.ahead += self.unfinished
         self.unfinished += 1
 
         def finish():
             self.unfinished -= 1
-            return chosen
+            self.rows_wanted &= not returns_rows(spans)
+            return span_outputs(spans, chosen, rows)
 
         return finish
 
 
-def choosing_model(*reply, **options):
+def sampling_model(*reply, **options):
     model = fake_model(*reply, **options)
-    model.executor.__class__ = ChoosingFake
+    model.executor.__class__ = SamplingFake
     return model
 
 
 def test_every_step_but_the_first_starts_ahead_and_none_is_wasted():
-    with EngineCore(choosing_model(retentions=ALL_RETENTIONS)) as core:
+    with EngineCore(sampling_model(retentions=ALL_RETENTIONS)) as core:
         executor = core.model.executor
         assert tokens_of(core.complete(greedy([1, 2], 30))) == executor.expected_greedy([1, 2], 30)
         assert (len(executor.steps), executor.ahead, executor.committed_bytes) == (30, 29, 0)
@@ -76,7 +88,7 @@ def test_a_crowd_gets_the_same_tokens_through_preemption_and_requests_for_logits
         for _ in range(8)
     ]
     requests.append(greedy([7], 200))  # outlasts those that need logits
-    with EngineCore(choosing_model(retentions=ALL_RETENTIONS, state_budget=24_000)) as core:
+    with EngineCore(sampling_model(retentions=ALL_RETENTIONS, state_budget=24_000)) as core:
         executor = core.model.executor
         for request, recorder in zip(requests, start_together(core, requests), strict=True):
             assert recorder.outcome().finish_reason == "length"
@@ -86,9 +98,9 @@ def test_a_crowd_gets_the_same_tokens_through_preemption_and_requests_for_logits
 
 
 def test_a_stop_is_seen_one_step_late_and_its_prefix_stays_true():
-    with EngineCore(choosing_model("hi")) as core:
+    with EngineCore(sampling_model("hi")) as core:
         recorder = Recorder()
-        job = Generation(core.model, greedy([1]), recorder, 50, keep_prefix=True)
+        job = GenerationJob(core.model, greedy([1]), recorder, 50, keep_prefix=True)
         core.start([job])
         assert recorder.outcome().finish_reason == "stop"
         assert recorder.tokens == [*b"hi", IM_END]
@@ -96,14 +108,14 @@ def test_a_stop_is_seen_one_step_late_and_its_prefix_stays_true():
         assert job.prefix.snapshot.length == 4
 
 
-def test_biases_reach_the_plan_and_penalties_stay_on_the_host():
+def test_biases_reach_the_executor_and_penalties_stay_on_the_host():
     def tokens(**sampling):
         request = Request(
             prompt=[1], sampling=SamplingParams(temperature=0, **sampling), max_tokens=3
         )
         return tokens_of(core.complete(request))
 
-    with EngineCore(choosing_model()) as core:
+    with EngineCore(sampling_model()) as core:
         assert tokens(logit_bias={5: 100}) == [5, 5, 5]
         ahead = core.model.executor.ahead
         assert tokens(logit_bias={5: 100}, presence_penalty=1) == [5, 5, 5]
@@ -111,7 +123,7 @@ def test_biases_reach_the_plan_and_penalties_stay_on_the_host():
 
 
 def test_an_unusable_logit_fails_only_its_own_request():
-    with EngineCore(choosing_model()) as core:
+    with EngineCore(sampling_model()) as core:
         executor = core.model.executor
         executor.spoils = 3
         spoiled, sound = start_together(core, [greedy([1], 9), greedy([2], 9)])
@@ -125,7 +137,7 @@ def test_a_step_that_cannot_start_does_not_cost_the_token_before_it():
         if len(executor.steps) == 3:
             raise InsufficientMemoryError("no room")
 
-    with EngineCore(choosing_model("hi")) as core:
+    with EngineCore(sampling_model("hi")) as core:
         executor = core.model.executor
         executor.before_step = fail_the_fourth
         assert tokens_of(core.complete(greedy([1], 9))) == [*b"hi", IM_END]
@@ -133,15 +145,15 @@ def test_a_step_that_cannot_start_does_not_cost_the_token_before_it():
 
 
 def test_very_many_biases_stay_on_the_host(monkeypatch):
-    monkeypatch.setattr(sampler, "MAX_DRAWN_BIASES", 2)
+    monkeypatch.setattr(sampler, "MAX_DEVICE_BIASES", 2)
     sampling = SamplingParams(temperature=0, logit_bias={1: 1, 2: 1, 5: 100})
-    with EngineCore(choosing_model()) as core:
+    with EngineCore(sampling_model()) as core:
         request = Request(prompt=[1], sampling=sampling, max_tokens=3)
         assert (tokens_of(core.complete(request)), core.model.executor.ahead) == ([5, 5, 5], 0)
 
 
-def test_prefixes_kept_while_running_ahead_are_true():
-    with EngineCore(choosing_model(retentions=ALL_RETENTIONS)) as core:
+def test_prefixes_kept_while_steps_overlap_are_true():
+    with EngineCore(sampling_model(retentions=ALL_RETENTIONS)) as core:
         history = list(range(100))
         for _ in range(3):
             recorder = Recorder()
@@ -150,3 +162,22 @@ def test_prefixes_kept_while_running_ahead_are_true():
             assert recorder.tokens == core.model.executor.expected_greedy(history, 9)
             history += [*recorder.tokens, 7]
         assert job.usage.cached_tokens == 118
+
+
+def test_a_request_that_needs_logits_takes_no_other_off_the_device():
+    requests = [greedy([1], 20), greedy([2], 10, logprobs=1)]
+    with EngineCore(sampling_model()) as core:
+        executor = core.model.executor
+        for request, recorder in zip(requests, start_together(core, requests), strict=True):
+            recorder.outcome()
+            assert recorder.tokens == executor.expected_greedy(request.prompt, request.max_tokens)
+        on_device = [[bool(span.sampling) for span in step] for step in executor.steps]
+        assert on_device == [[True, False]] * 10 + [[True]] * 10
+
+
+def test_a_device_that_samples_without_overlap_finishes_each_step_first():
+    with EngineCore(model := sampling_model()) as core:
+        executor = model.executor
+        executor.capabilities = Capabilities(sampling=True)
+        assert tokens_of(core.complete(greedy([1], 9))) == executor.expected_greedy([1], 9)
+        assert not executor.ahead and all(step[0].sampling for step in executor.steps)

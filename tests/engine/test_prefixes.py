@@ -15,7 +15,7 @@ from magnitude.kvcache import disk_files
 from magnitude.kvcache import prefix_cache as caching
 from magnitude.kvcache.disk_cache import DiskCache
 from magnitude.kvcache.disk_folder import FOLDER
-from magnitude.kvcache.radix_tree import PrefixTree, as_tokens
+from magnitude.kvcache.radix_tree import RadixTree, as_keys
 from magnitude.kvcache.state import sequence_bytes
 from tests.engine.audit import audit
 from tests.engine.test_scheduler import Driver
@@ -78,16 +78,16 @@ class Agents(Driver):
 
 @given(st.lists(st.tuples(st.booleans(), st.lists(st.integers(0, 2), min_size=1, max_size=6))))
 def test_the_tree_agrees_with_a_search_of_all_entries(operations):
-    tree, stored = PrefixTree(), set()
+    tree, stored = RadixTree(), set()
     for removing, tokens in operations:
         key = tuple(tokens)
         if removing and key in stored:
-            tree.remove(as_tokens(key))
+            tree.remove(as_keys(key))
             stored.remove(key)
         elif not removing:
-            tree.put(as_tokens(key), key)
+            tree.put(as_keys(key), key)
             stored.add(key)
-        found = list(tree.nearest(as_tokens(key)))
+        found = list(tree.nearest(as_keys(key)))
         expected = {
             (max(n for n in range(len(key) + 1) if key[:n] == each[:n]), each) for each in stored
         }
@@ -387,7 +387,7 @@ def test_a_prefix_that_lost_a_page_gives_way_to_a_shorter_one_unread(folder):
     second = Agents(HYBRID, disk=10**7)
     _, reply = second.computed(*history)
     second.close()
-    record = second.disk.hashes(as_tokens([*history[0], *history[1]])).record(())
+    record = second.disk.hashes(as_keys([*history[0], *history[1]])).record(())
     last_shared = second.disk._page_names(record, record.length)[0][40]
     assert folder / last_shared not in before
     (folder / last_shared).unlink()

@@ -10,7 +10,7 @@ import pytest
 from magnitude.kvcache import block_hashes
 from magnitude.kvcache import prefix_cache as caching
 from magnitude.kvcache.disk_folder import FOLDER
-from magnitude.kvcache.radix_tree import as_tokens
+from magnitude.kvcache.radix_tree import as_keys
 from tests.engine.test_prefixes import HYBRID, OPENING, Agents, kinds, text
 from tests.support.fake_model import PLAIN
 
@@ -65,7 +65,7 @@ def test_hashes_are_too_far_apart_to_be_guessed_a_token_at_a_time(kind, home):
     _, reply = agents.computed(*history, generate=30)
     agents.close()
     stored = b"".join(path.name.encode() + path.read_bytes() for path in (home / FOLDER).iterdir())
-    guesses = agents.disk.hashes(as_tokens([*history[0], *history[1], *reply]))
+    guesses = agents.disk.hashes(as_keys([*history[0], *history[1], *reply]))
     end = 350 + len(reply)
     digests = {at: guesses.at(at) for at in range(1, end + 1)}
     found = {at for at, each in digests.items() if each in stored or each.hex().encode() in stored}

@@ -108,7 +108,7 @@ def test_draws_follow_the_distribution(settings, varied):
     for index in range(draws):
         seed, position = (index, 0) if varied == "seed" else (0, index)
         counts[
-            Sampler(SamplingParams(seed=seed, **settings), []).choose(logits.copy(), position)
+            Sampler(SamplingParams(seed=seed, **settings), []).sample(logits.copy(), position)
         ] += 1
     expected = draws * transformers_probabilities(SamplingParams(**settings), [0], logits)
     possible = expected > 0
@@ -121,13 +121,13 @@ def test_draws_follow_the_distribution(settings, varied):
 def test_extreme_random_numbers_never_pick_a_masked_token(monkeypatch, fraction, token):
     monkeypatch.setattr(sampler_module, "uniform", lambda seed, position: fraction)
     mask = np.isin(np.arange(5000), [1500, 2000, 2500])
-    assert Sampler(SamplingParams(), []).choose(random_logits(5000), 0, mask) == token
+    assert Sampler(SamplingParams(), []).sample(random_logits(5000), 0, mask) == token
 
 
 def test_a_draw_depends_only_on_seed_and_position():
     def draws(seed, positions):
         sampler = Sampler(SamplingParams(seed=seed), [])
-        return {at: sampler.choose(np.zeros(1000, np.float32), at) for at in positions}
+        return {at: sampler.sample(np.zeros(1000, np.float32), at) for at in positions}
 
     assert draws(-1, range(10)) == draws(-1, reversed(range(10))) != draws(1, range(10))
     assert draws(None, range(10)) != draws(None, range(10))
@@ -146,10 +146,10 @@ def test_presence_and_frequency_penalties_count_only_the_output():
 def test_low_temperatures_pick_the_best_allowed_token(temperature):
     logits = np.array([1, 5, 3, 2, -3e38], np.float32)
     sampler = Sampler(SamplingParams(temperature=temperature, logit_bias={3: 1.5}), [])
-    assert sampler.choose(logits.copy(), 0) == 1
-    assert sampler.choose(logits.copy(), 0, np.arange(5) != 1) == 3
+    assert sampler.sample(logits.copy(), 0) == 1
+    assert sampler.sample(logits.copy(), 0, np.arange(5) != 1) == 3
     with pytest.raises(MagnitudeError, match="allow no token"):
-        sampler.choose(logits.copy(), 0, np.zeros(5, bool))
+        sampler.sample(logits.copy(), 0, np.zeros(5, bool))
 
 
 def test_tokens_that_tie_at_a_cutoff_are_all_kept():
@@ -164,7 +164,7 @@ def test_logits_that_are_not_numbers_are_an_error(value, temperature):
     logits = random_logits(5000)
     logits[4321] = value
     with pytest.raises(MagnitudeError, match=f"logit of {value}"):
-        Sampler(SamplingParams(temperature=temperature), []).choose(logits, 0)
+        Sampler(SamplingParams(temperature=temperature), []).sample(logits, 0)
 
 
 @pytest.mark.parametrize("size", [3, 20_011])

@@ -13,7 +13,7 @@ from attrs import evolve
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from magnitude.engine.jobs import Generation
+from magnitude.engine.jobs import GenerationJob
 from magnitude.engine.model import Drafting, Passes
 from magnitude.engine.request import Request, SamplingParams
 from magnitude.engine.speculation.policy import MAX_DRAFT
@@ -25,7 +25,7 @@ from magnitude.kvcache.prefix_cache import PrefixCache
 from magnitude.kvcache.state import PageStore
 from tests.engine.audit import audit
 from tests.engine.test_core import greedy
-from tests.engine.test_overlap import choosing_model
+from tests.engine.test_overlap import sampling_model
 from tests.support.fake_model import ALL_RETENTIONS, fake_model
 from tests.support.guides import Masking
 
@@ -90,7 +90,7 @@ class Machine:
         """The deltas of each."""
         outputs = [[] for _ in requests]
         self.jobs = [
-            Generation(self.model, request, output.append, request.max_tokens)
+            GenerationJob(self.model, request, output.append, request.max_tokens)
             for request, output in zip(requests, outputs, strict=True)
         ]
         self.stepper.enter(self.jobs)
@@ -114,7 +114,7 @@ def model(make=fake_model, **options):
     return make(**{"max_outputs": 32, "max_rows": 64, "context": 4096} | options)
 
 
-@pytest.mark.parametrize("make", [fake_model, choosing_model])
+@pytest.mark.parametrize("make", [fake_model, sampling_model])
 @pytest.mark.parametrize("kind", [Paged(), Paged(2), Window(5), Window(70), Recurrent()], ids=str)
 def test_a_rejection_at_any_place_leaves_the_state_right(kind, make):
     request = greedy([1, 2, 3], 900)
@@ -129,8 +129,8 @@ def test_a_rejection_at_any_place_leaves_the_state_right(kind, make):
 def test_a_plan_that_chooses_does_not_wait_while_a_drafts_cost_is_learnt():
     request = greedy([1, 2, 3], 400)
     [text] = Machine(model()).texts(request)
-    machine = Machine(model(choosing_model), copying([text]))
-    costs, running = machine.stepper.policy._costs, []
+    machine = Machine(model(sampling_model), copying([text]))
+    costs, running = machine.stepper.speculator.policy._costs, []
     record = costs.record
 
     def watched(load, drafted, seconds):
@@ -146,10 +146,10 @@ def test_a_plan_that_chooses_does_not_wait_while_a_drafts_cost_is_learnt():
 def test_a_draft_that_the_host_samples_is_learnt_from_at_once():
     request = evolve(greedy([1, 2, 3], 400), logprobs=1)
     [text] = Machine(model()).texts(request)
-    machine = Machine(model(choosing_model), copying([text]))
+    machine = Machine(model(sampling_model), copying([text]))
     assert machine.texts(request) == [text]
     assert machine.spans[-1].speculative
-    assert machine.stepper.policy._unlearnt is None
+    assert machine.stepper.speculator.policy._unlearnt is None
 
 
 class EveryThirdIsAVowel(Masking):
@@ -218,13 +218,13 @@ def test_sampling_keeps_the_models_distribution():
 
 def test_that_check_fails_if_a_draft_gets_a_second_chance(monkeypatch):
     """The classic mistake: after a rejection, sampling again without removing the draft's token."""
-    sample = Generation._sample
+    sample = GenerationJob._sample
 
     def generous(job, row):
         first = sample(job, row.copy())
-        return first if first[0] == ord("b") else (job._sampler.choose(row, 10**6 + job.known), ())
+        return first if first[0] == ord("b") else (job._sampler.sample(row, 10**6 + job.known), ())
 
-    monkeypatch.setattr(Generation, "_sample", generous)
+    monkeypatch.setattr(GenerationJob, "_sample", generous)
     assert chi_squared_of_sampled_tokens() > CHI_SQUARED_LIMIT
 
 
@@ -250,7 +250,7 @@ def least_speedup(row_cost, chance, agents):
     return max(0.97, 0.85 * max(map(rate, range(MAX_DRAFT + 1))) / rate(0))
 
 
-@pytest.mark.parametrize("make", [fake_model, choosing_model])
+@pytest.mark.parametrize("make", [fake_model, sampling_model])
 @pytest.mark.parametrize(
     ("row_cost", "chance", "agents"),
     [(0.3, 0, 1), (1, 0.9, 1), (0.5, 0.3, 1), (0.9, 0.5, 8), (0.1, 0.7, 1), (0.02, 0.95, 1)],
@@ -286,7 +286,7 @@ def test_so_it_does_when_times_vary_by_30_percent_and_the_pace_changes(
     row_cost, chance, agents, disturbance
 ):
     gains, length = [], 600 if agents == 1 else 300
-    for seed, make in enumerate([fake_model, choosing_model] * 2):
+    for seed, make in enumerate([fake_model, sampling_model] * 2):
 
         def pace(step, rows, random=Random(seed)):  # noqa: B008
             return random.uniform(0.7, 1.3) * DISTURBANCES[disturbance](step, random)
@@ -330,7 +330,7 @@ def test_the_surer_drafter_is_chosen_for_each_step(sequence):
 
 
 def test_a_plan_that_chooses_keeps_running_ahead_while_nothing_is_guessed():
-    machine = Machine(model(choosing_model), drafter(lambda history, limit: []))
+    machine = Machine(model(sampling_model), drafter(lambda history, limit: []))
     machine.serve(greedy([1], 50))
     assert machine.executor.ahead == 49
 
@@ -370,6 +370,6 @@ def test_nothing_is_drafted_from_an_empty_state():
         lengths.extend(job.sequence.state.length for job in jobs)
         return {}
 
-    machine.stepper.policy.propose = propose
+    machine.stepper.speculator.policy.propose = propose
     machine.serve(greedy([1], 3))
     assert lengths == [1, 2]

@@ -69,9 +69,8 @@ def test_auto_passes_over_a_gpu_that_a_sandbox_withholds(monkeypatch, notices):
 
 
 def test_registering_does_not_import_mlx():
-    code = (
-        "import sys, magnitude.interfaces.registry as r; r.installed().backends['metal']; print(*sys.modules)"
-    )
+    code = "import sys, magnitude.interfaces.registry as r; r.installed().backends['metal'];"
+    code += "print(*sys.modules)"
     loaded = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )

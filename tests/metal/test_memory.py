@@ -5,6 +5,7 @@ from contextlib import closing
 import mlx.core as mx
 import numpy as np
 import pytest
+from attrs import evolve
 
 from magnitude import api
 from magnitude.interfaces.registry import installed
@@ -16,7 +17,11 @@ from tests.support.graphs import new_store, random_constant
 
 K8V4 = api.KVFormat("k8v4", 8, 4)
 LAYERS = 4
-GREEDY = api.RowSampling(temperature=0, top_k=0, top_p=1, min_p=0, fraction=0, biases={})
+
+
+def start_greedily(executor, span):
+    wait = executor.start([evolve(span, sampling=[api.RowSampling()])])
+    return lambda: wait()[0].tokens
 
 
 def layered(heads=2):
@@ -65,9 +70,9 @@ def test_no_step_copies_a_cache(executor, crowded):
     def steps():
         for count in (1, 1, 1, 5, 40, 1):
             executor.run([state.extend([7] * count)])
-        waiting = executor.start([state.extend([7])], [GREEDY])
+        waiting = start_greedily(executor, state.extend([7]))
         for _ in range(8):
-            waiting, last = executor.start([state.extend([-1])], [GREEDY]), waiting
+            waiting, last = start_greedily(executor, state.extend([-1])), waiting
             last()
         waiting()
 
@@ -81,14 +86,14 @@ def test_nor_does_one_that_is_launched_while_the_last_still_runs(executor, crowd
     state, layer = crowded
     mx.eval(wide := mx.ones((32, 2**15)))
     monkeypatch.setattr(
-        "magnitude_plugins.backends.metal.executor.choose",
+        "magnitude_plugins.backends.metal.executor.sample",
         lambda logits, draws: mx.depends(sampling.choose(logits, draws), wide @ wide.T),
     )
 
     def steps():
-        waiting = executor.start([state.extend([7])], [GREEDY])
+        waiting = start_greedily(executor, state.extend([7]))
         for _ in range(4):
-            waiting, last = executor.start([state.extend([7])], [GREEDY]), waiting
+            waiting, last = start_greedily(executor, state.extend([7])), waiting
             last()
         waiting()
 
@@ -107,10 +112,10 @@ def test_nor_do_forks_and_pages_from_disk_even_during_a_step(executor, crowded):
     pool = executor.pools[0]
 
     def actions():
-        waiting = executor.start([state.extend([7])], [GREEDY])
+        waiting = start_greedily(executor, state.extend([7]))
         pool.write(5, pool.read(state.tables[0].pages[0]))
         fork = state.fork()
-        forked = executor.start([fork.extend([-1])], [GREEDY])
+        forked = start_greedily(executor, fork.extend([-1]))
         waiting(), forked()
 
     assert peak_of(actions) < layer / 4

@@ -13,7 +13,7 @@ from magnitude.bench.benchmark import run_benchmark
 from magnitude.catalog.resolve import open_checkpoint
 from magnitude.engine.core import EngineCore
 from magnitude.graph.state import Paged
-from magnitude.interfaces.backend import Backend, Footprint, StreamingDevice
+from magnitude.interfaces.backend import Backend, Footprint
 from magnitude.interfaces.registry import installed
 from magnitude.kvcache.state import PageStore
 from magnitude.loader.memory_budget import needed_bytes
@@ -34,7 +34,7 @@ CANNOT_GAIN = ("shared caches", "sparse latents")
 def streaming(folder, backend, slots, quantize="none"):
     """Loaded within just the memory for so many slots."""
     _, device = open_device(installed(), options_for(backend, backend=backend))
-    if not isinstance(device, StreamingDevice):
+    if not device.capabilities.expert_offloading:
         pytest.skip(f"{backend} does not stream experts")
     graph = build_graph(open_checkpoint(folder), *({quantize} - {"none"})).streaming()
     bare = needed_bytes(device.footprint(graph, kv_format(device, "f16")), 149)

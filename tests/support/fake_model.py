@@ -12,6 +12,7 @@ import numpy as np
 
 from magnitude.engine.model import LoadedModel
 from magnitude.graph.state import Paged, Recurrent, Window
+from magnitude.interfaces.executor import Executor, PagePool
 
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 END_OF_TEXT, IM_START, IM_END = 256, 257, 258
@@ -66,7 +67,7 @@ class FakeTokenizer:
         return b"".join(map(self.token_bytes, tokens)).decode(errors="replace")
 
 
-class FakePool:
+class FakePool(PagePool):
     """A slot for each position, or a single one for a recurrent hash."""
 
     def __init__(self, retention, page_bytes):
@@ -93,7 +94,7 @@ class FakePool:
         self.pages[page][:] = np.frombuffer(data, np.int64, self.slots)
 
 
-class FakeExecutor:
+class FakeExecutor(Executor):
     def __init__(self, retentions=PLAIN, max_rows=32, max_outputs=8, script=None):
         self.pools = [FakePool(each, 1000 + 100 * index) for index, each in enumerate(retentions)]
         self.max_rows = max_rows

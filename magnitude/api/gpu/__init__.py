@@ -1,7 +1,8 @@
 """The parts of planning that do not depend on the device. Plugins see this as `api.planning`."""
 
-from magnitude.api.gpu.batch import BatchWriter
+from magnitude.api.gpu.batch import GpuPool
 from magnitude.api.gpu.epilogues import Elementwise, Ending
+from magnitude.api.gpu.executor import BATCH_BYTES, GpuExecutor, GpuStep
 from magnitude.api.gpu.lowering import Lowering
 from magnitude.api.gpu.memory import Group, Ranges, groups_of, place_buffers
 from magnitude.api.gpu.programs import Programs
@@ -9,18 +10,19 @@ from magnitude.api.gpu.resident import Candidate, Offer, Setting, Weights
 from magnitude.api.gpu.sizes import bucket, ceil_div, round_up
 from magnitude.api.gpu.split_kv import MAX_SPANS, Division
 from magnitude.api.gpu.stages import Input, Stage, chains_of, contiguous, parts_of
-from magnitude.api.gpu.steps import BATCH_BYTES, Steps
 from magnitude.api.gpu.tuning_inputs import choices_near
 from magnitude.api.gpu.weights import field_pieces, read_pieces, row_pieces
 
 __all__ = [
     "BATCH_BYTES",
     "MAX_SPANS",
-    "BatchWriter",
     "Candidate",
     "Division",
     "Elementwise",
     "Ending",
+    "GpuExecutor",
+    "GpuPool",
+    "GpuStep",
     "Group",
     "Input",
     "Lowering",
@@ -29,7 +31,6 @@ __all__ = [
     "Ranges",
     "Setting",
     "Stage",
-    "Steps",
     "Weights",
     "bucket",
     "ceil_div",

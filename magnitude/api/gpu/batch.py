@@ -5,17 +5,20 @@ A batch is 32-bit words. Fields that end in `_at` count words from its start.
     rows, outputs, span_count, tokens_at
     work_at[MAX_WORK_LISTS]    one for each `Division`
     output_rows[MAX_SPANS]
-    draws[MAX_SPANS]           1 / temperature or 0, top_k, top_p, min_p, fraction, biases_at,
-                               biases, unused; a bias is a token and a float
+    sampling[MAX_SPANS]        1 / temperature or 0, top_k, top_p, min_p, fraction, biases_at,
+                               biases, mask_at or 0; a bias is a token and a float, and a mask
+                               has a bit for each token
     spans[MAX_SPANS]           first_row, count, start, speculative, table_at[MAX_GROUPS]
 
 `table_at` is where page 0 would be, had it not been released.
 """
 
+from abc import abstractmethod
 from array import array
 from collections.abc import Sequence
-from struct import pack_into
-from typing import Protocol
+from struct import pack, pack_into
+
+import numpy as np
 
 from magnitude.api.gpu.split_kv import MAX_SPANS, Division
 from magnitude.interfaces.executor import PagePool, PageTable, RowSampling, Span, check_spans
@@ -25,12 +28,13 @@ MAX_WORK_LISTS = 16
 
 _WORK_AT = 4
 _OUTPUT_ROWS_AT = _WORK_AT + MAX_WORK_LISTS
-_DRAWS_AT, _DRAW_WORDS = _OUTPUT_ROWS_AT + MAX_SPANS, 8
-_SPANS_AT, _SPAN_WORDS = _DRAWS_AT + MAX_SPANS * _DRAW_WORDS, 4 + MAX_GROUPS
+_SAMPLING_AT, _SAMPLING_WORDS = _OUTPUT_ROWS_AT + MAX_SPANS, 8
+_SPANS_AT, _SPAN_WORDS = _SAMPLING_AT + MAX_SPANS * _SAMPLING_WORDS, 4 + MAX_GROUPS
 _HEADER = bytes(4 * (_SPANS_AT + MAX_SPANS * _SPAN_WORDS))
 
 
-class _Pool(PagePool, Protocol):
+class GpuPool(PagePool):
+    @abstractmethod
     def table(self, pages: Sequence[int]) -> "array[int]":
         """As kernels read it, with equally many words for each page. Raises `ValueError` if one is
         not committed."""
@@ -38,7 +42,7 @@ class _Pool(PagePool, Protocol):
 
 class BatchWriter:
     def __init__(
-        self, pools: Sequence[_Pool], max_rows: int, token_limit: int, vocabulary: int
+        self, pools: Sequence[GpuPool], max_rows: int, token_limit: int, vocabulary: int
     ) -> None:
         self._pools = pools
         self._max_rows = max_rows
@@ -51,11 +55,11 @@ class BatchWriter:
         self,
         spans: Sequence[Span],
         divisions: Sequence[Division],
-        draws: Sequence[RowSampling] = (),
-        chosen: int = 0,
+        sampling: Sequence[RowSampling] = (),
+        pending: int = 0,
     ) -> "array[int]":
-        """`chosen` counts the tokens that the previous step chose."""
-        ids = range(-chosen, self._token_limit)
+        """`pending` counts the tokens that the previous step samples."""
+        ids = range(-pending, self._token_limit)
         check_spans(spans, self._pools, self._max_rows, MAX_SPANS, ids)
         words = array("i", _HEADER)
         words[2], words[3] = len(spans), len(words)
@@ -80,17 +84,18 @@ class BatchWriter:
         for index, division in enumerate(divisions):
             words[_WORK_AT + index] = len(words)
             words.extend(division.work(spans, len(words)))
-        for index, draw in enumerate(draws):
-            self._write_draw(words, _DRAWS_AT + index * _DRAW_WORDS, draw)
+        for index, each in enumerate(sampling):
+            self._write_sampling(words, _SAMPLING_AT + index * _SAMPLING_WORDS, each)
         return words
 
-    def _write_draw(self, words: "array[int]", at: int, draw: RowSampling) -> None:
-        inverse = 1 / draw.temperature if draw.temperature else 0
-        top_k = draw.top_k if draw.top_k < self._vocabulary else 0
-        rules = inverse, top_k, draw.top_p, draw.min_p, draw.fraction
-        pack_into("fifffii", words, 4 * at, *rules, len(words), len(draw.biases))
-        for token, amount in draw.biases.items():
-            if not 0 <= token < self._vocabulary:
-                raise ValueError(f"a bias is for the token {token}, which has no logit")
-            words.append(token)
-            words.frombytes(array("f", [amount]).tobytes())
+    def _write_sampling(self, words: "array[int]", at: int, row: RowSampling) -> None:
+        inverse = 1 / row.temperature if row.temperature else 0
+        top_k = row.top_k if row.top_k < self._vocabulary else 0
+        rules = inverse, top_k, row.top_p, row.min_p, row.fraction
+        mask_at = 0 if row.mask is None else len(words) + 2 * len(row.biases)
+        pack_into("fifffiii", words, 4 * at, *rules, len(words), len(row.biases), mask_at)
+        for token, amount in row.biases.items():
+            words.frombytes(pack("if", token, amount))
+        if row.mask is not None:
+            bits = np.packbits(row.mask, bitorder="little").tobytes()
+            words.frombytes(bits + bytes(-len(bits) % 4))

@@ -41,7 +41,7 @@ class Programs(Generic[_Program]):
             raise UnsupportedError(f"this backend holds up to {MAX_GROUPS} kinds of state")
         self.outputs, self.groups, self.max_rows = graph.outputs, groups, body_rows[-1]
         sources = [value.inputs[0] for value in graph.values if isinstance(value.op, ops.Select)]
-        sources += filter(None, [graph.fed])
+        sources += graph.inputs.values()
         self.kept = {value: 4 * value.width * body_rows[-1] for value in sources}
         """The bytes of each value that outlives its program."""
         for value in graph.outputs.values():

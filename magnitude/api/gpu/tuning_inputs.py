@@ -1,7 +1,7 @@
 """Made-up steps on a filled cache, in which a backend can time its kernels."""
 
 from collections.abc import Mapping, Sequence
-from typing import TypeVar, cast
+from typing import TypeVar
 
 import numpy as np
 from attrs import frozen
@@ -11,7 +11,7 @@ from magnitude.api.gpu.programs import Program, Programs
 from magnitude.api.gpu.sizes import ceil_div
 from magnitude.graph.graph import Graph
 from magnitude.graph.state import Paged, Recurrent, Retention, Window
-from magnitude.interfaces.executor import Executor, PageTable, SegmentPlan, Span
+from magnitude.interfaces.executor import Executor, PageTable, Span
 from magnitude.interfaces.tuner import Choice
 
 DEPTH = 32768
@@ -41,7 +41,7 @@ class Rehearsal:
     def __init__(self, graph: Graph, groups: Sequence[Group], max_rows: int, memory: int) -> None:
         """The cache is as deep as `memory` bytes allow."""
         self._token_limit, self._groups, self._max_rows = graph.token_limit, groups, max_rows
-        self._fed = graph.fed
+        self._inputs = graph.inputs
         prefill = Workload("prefill", 1, min(max_rows, graph.context))
         wanted = Workload("decode", 1, 1), Workload("batch", 16, 1), prefill
         self.workloads = [w for w in wanted if self._bytes(max_rows, w.sequences) <= memory]
@@ -61,13 +61,14 @@ class Rehearsal:
                 pool.commit(page)
             if isinstance(kind := pool.retention, Paged) and kind.page_tokens > rows:
                 pool.write(0, bytes(pool.page_bytes))  # the step fills only a part of it
-        tokens = np.random.default_rng(0).integers(self._token_limit, size=rows)
-        if self._fed:  # An executor keeps these rows for the made-up steps too.
-            fed = np.random.default_rng(0).standard_normal((rows, self._fed.width), np.float32)
-            cast(SegmentPlan, executor).feed(fed)
-        executor.run(
-            [Span(tokens.tolist(), 0, 0, [PageTable(range(count)) for count in self._pages])]
-        )
+        random = np.random.default_rng(0)
+        tokens = random.integers(self._token_limit, size=rows).tolist()
+        # The inputs stay on the device for the timed steps too.
+        inputs = {
+            n: random.standard_normal((rows, v.width), np.float32) for n, v in self._inputs.items()
+        }
+        tables = [PageTable(range(count)) for count in self._pages]
+        executor.run([Span(tokens, 0, 0, tables, inputs=inputs)])
         for pool, count in zip(executor.pools, self._pages, strict=True):
             kind = pool.retention
             filled = 1 if isinstance(kind, Recurrent) else max(rows // kind.page_tokens, 1)

@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import cast
 
 import numpy as np
 
 from magnitude.engine.model import LoadedModel, Passes
-from magnitude.interfaces.executor import DraftingPlan, Span
+from magnitude.interfaces.executor import Span
 from magnitude.kvcache.state import SequenceState
 from magnitude.weights.formats import Floats
 
@@ -36,7 +35,7 @@ def run_passes(
 def _run_together(
     model: LoadedModel, passes: Passes, sequences: Sequence[tuple[SequenceState, int]], count: int
 ) -> list[Rows]:
-    executor, block = cast(DraftingPlan, model.executor), 1 + len(passes.masks)
+    executor, block = model.executor, 1 + len(passes.masks)
     count = 1 if passes.masks else count
     tokens = [token for _, token in sequences]
     results = []

@@ -7,7 +7,7 @@ from statistics import median_low
 
 import numpy as np
 
-from magnitude.engine.jobs import Generation
+from magnitude.engine.jobs import GenerationJob
 from magnitude.engine.model import LoadedModel
 from magnitude.engine.speculation.acceptance import Acceptance, Trial
 from magnitude.engine.speculation.costs import Costs, Curve, Load, load_of
@@ -29,11 +29,11 @@ LONGEST_REST = 6
 last guess fell short of paying, or the more guesses in a row did."""
 MISSES_A_TOKEN_OF_REST = 2
 TYPICAL_DRAFT = 4
-TENTATIVE_MEMORY_SHARE = 0.25
+SPECULATIVE_MEMORY_SHARE = 0.25
 """Recurrent state is kept after each draft token, in pages that cached prefixes must give up."""
 KEPT_PASSES = 5
 
-Drafts = dict[Generation, Sequence[int]]
+Drafts = dict[GenerationJob, Sequence[int]]
 
 
 class _Follower:
@@ -66,7 +66,7 @@ class Policy:
         self._model, self._store, self._clock = model, store, clock
         self._texts = [(drafter.start(), Acceptance()) for drafter in model.drafting.texts]
         self._passes, self._record = model.drafting.passes, Acceptance()
-        self._followers: dict[Generation, _Follower] = {}
+        self._followers: dict[GenerationJob, _Follower] = {}
         self._costs = Costs(MAX_DRAFT)
         self._pass_seconds: dict[int, deque[float]] = defaultdict(lambda: deque([0.0], KEPT_PASSES))
         """By the number of sequences. The zero makes the drafter run at first."""
@@ -76,26 +76,26 @@ class Policy:
             size for retention, size in store.groups if isinstance(retention, Recurrent)
         )
 
-    def tempted(self, jobs: Sequence[Generation]) -> bool:
+    def should_draft(self, jobs: Sequence[GenerationJob]) -> bool:
         """Whether to wait for the running step, so as to draft. Judged without its tokens."""
         curve = self._curve(jobs)
         if curve is None:
             return False
-        lengths, rate = _choose(self._guesses(jobs, curve), curve, len(jobs))
+        lengths, rate = _best_lengths(self._guesses(jobs, curve), curve, len(jobs))
         return bool(lengths or self._passes_to_run(jobs, curve, rate))
 
-    def propose(self, jobs: Sequence[Generation], make_room: Callable[[], bool]) -> Drafts:
+    def propose(self, jobs: Sequence[GenerationJob], make_room: Callable[[], bool]) -> Drafts:
         """For requests that are all about to decode."""
         curve = self._curve(jobs)
         if curve is None:
             return {}
         trials = self._guesses(jobs, curve)
-        lengths, rate = _choose(trials, curve, len(jobs))
+        lengths, rate = _best_lengths(trials, curve, len(jobs))
         if count := self._passes_to_run(jobs, curve, rate):
             for job, trial in self._draft(jobs, count, make_room).items():
                 if job not in trials or sum(trial.chances) > sum(trials[job].chances):
                     trials[job] = trial
-            lengths, rate = _choose(trials, curve + self.drafting_seconds, len(jobs))
+            lengths, rate = _best_lengths(trials, curve + self.drafting_seconds, len(jobs))
         if lengths:
             self._costs.expect(_load(jobs), sum(lengths.values()), rate * curve[0] / len(jobs))
         return {job: trials[job].tokens[:length] for job, length in lengths.items()}
@@ -115,7 +115,7 @@ class Policy:
             self._costs.record(*self._unlearnt)
             self._unlearnt = None
 
-    def leave(self, job: Generation) -> None:
+    def leave(self, job: GenerationJob) -> None:
         if follower := self._followers.pop(job, None):
             try:
                 self._tell(follower, job.sequence.tokens[follower.told : job.known])
@@ -124,7 +124,7 @@ class Policy:
             except Exception as error:
                 log.warning("a drafter failed after its request: %r", error)
 
-    def _curve(self, jobs: Sequence[Generation]) -> Curve | None:
+    def _curve(self, jobs: Sequence[GenerationJob]) -> Curve | None:
         if not all(job.generated for job in jobs):
             return None  # A first token does not wait for drafters to read the prompt.
         if not self._passes and all(map(self._rests, jobs)):
@@ -132,14 +132,14 @@ class Policy:
         executor = self._model.executor
         most = min(min(executor.max_outputs, executor.max_rows) - len(jobs), MAX_DRAFT * len(jobs))
         if self._recurrent_bytes:
-            room = TENTATIVE_MEMORY_SHARE * self._store.budget.limit
+            room = SPECULATIVE_MEMORY_SHARE * self._store.budget.limit
             most = min(most, int(room / self._recurrent_bytes))
         return self._costs.curve(_load(jobs), most) if most > 0 else None
 
-    def _rests(self, job: Generation) -> bool:
+    def _rests(self, job: GenerationJob) -> bool:
         return job in self._followers and job.known < self._followers[job].rests_until
 
-    def _followed(self, job: Generation) -> _Follower:
+    def _followed(self, job: GenerationJob) -> _Follower:
         if job not in self._followers:
             follower = _Follower([(create(), record) for create, record in self._texts])
             self._followers[job] = follower
@@ -159,7 +159,7 @@ class Policy:
             if not all(map(trial.score, tokens)):
                 del follower.trials[record]
 
-    def _guesses(self, jobs: Sequence[Generation], curve: Curve) -> dict[Generation, Trial]:
+    def _guesses(self, jobs: Sequence[GenerationJob], curve: Curve) -> dict[GenerationJob, Trial]:
         trials = {}
         typical = min(TYPICAL_DRAFT * len(jobs), len(curve) - 1)
         paying = len(jobs) * float(curve[typical] / curve[0] - 1) / typical
@@ -189,7 +189,9 @@ class Policy:
             follower.trials.setdefault(record, trial)
         return trial
 
-    def _passes_to_run(self, jobs: Sequence[Generation], curve: Curve, rate_without: float) -> int:
+    def _passes_to_run(
+        self, jobs: Sequence[GenerationJob], curve: Curve, rate_without: float
+    ) -> int:
         if not self._passes or all(job.room < 2 for job in jobs):
             return 0
         count = len(jobs)
@@ -206,8 +208,8 @@ class Policy:
         return probe if self._probing_credit >= probe * one_pass else 0
 
     def _draft(
-        self, jobs: Sequence[Generation], count: int, make_room: Callable[[], bool]
-    ) -> dict[Generation, Trial]:
+        self, jobs: Sequence[GenerationJob], count: int, make_room: Callable[[], bool]
+    ) -> dict[GenerationJob, Trial]:
         sequences = [
             (job.sequence.state, job.sequence.tokens[-1]) for job in jobs if job.sequence.state
         ]
@@ -231,13 +233,13 @@ class Policy:
         return trials
 
 
-def _load(jobs: Sequence[Generation]) -> Load:
+def _load(jobs: Sequence[GenerationJob]) -> Load:
     return load_of(len(jobs), sum(len(job.sequence.tokens) for job in jobs))
 
 
-def _choose(
-    trials: Mapping[Generation, Trial], curve: Curve, sequences: int
-) -> tuple[dict[Generation, int], float]:
+def _best_lengths(
+    trials: Mapping[GenerationJob, Trial], curve: Curve, sequences: int
+) -> tuple[dict[GenerationJob, int], float]:
     """How many tokens of each guess to verify, and the tokens a second that this promises."""
     plain = sequences / float(curve[0])
     # Chances fall along a draft, so the likeliest tokens are the starts of drafts.
@@ -249,7 +251,7 @@ def _choose(
     best = int(rates.argmax())
     if rates[best] <= LEAST_GAIN * plain:
         return {}, plain
-    lengths: dict[Generation, int] = defaultdict(int)
+    lengths: dict[GenerationJob, int] = defaultdict(int)
     for _, job in rows[: best + 1]:
         lengths[job] += 1
     return lengths, float(rates[best])

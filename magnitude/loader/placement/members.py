@@ -70,7 +70,7 @@ class Local:
     def __init__(
         self, label: str, device: Device, which: Hashable, limit: int, layers: int | None = None
     ) -> None:
-        if not getattr(device, "runs_segments", False):
+        if not device.capabilities.inputs:
             raise UnsupportedError(f"{label} cannot run a part of a model")
         self.label, self.limit, self.layers, self.author = label, limit, layers, type(device)
         self.name, self.threads, self.kv_formats = device.name, device.threads, device.kv_formats

@@ -7,7 +7,7 @@ from attrs import evolve
 
 from magnitude.errors import InsufficientMemoryError
 from magnitude.graph.graph import Graph
-from magnitude.interfaces.backend import Backend, Device, Footprint, KVFormat, StreamingDevice
+from magnitude.interfaces.backend import Backend, Device, Footprint, KVFormat
 from magnitude.loader.memory_budget import (
     DEFAULT_SHARE,
     SHORTEST_CONTEXT,
@@ -63,7 +63,7 @@ class OneDevice:
         shortest = min(options.context or SHORTEST_CONTEXT, graph.context)
         if (
             streaming.streamed
-            and isinstance(device, StreamingDevice)
+            and device.capabilities.expert_offloading
             and needed_bytes(footprint(kv), context) > self.limit
             # A shorter context is better than a refusal. With neither, the device says why.
             and (needed_bytes(footprint(kv), shortest) > self.limit or self._can_fetch(streaming))
@@ -73,7 +73,7 @@ class OneDevice:
             slots = expert_slots(footprint(kv), bare, slot, graph.context, wanted, self.limit)
             if slots is not None:
                 footprint = partial(_with_slots, device, streaming, slots * slot)
-                load = partial(device.load_streaming, streaming, slots)
+                load = partial(device.load_offloaded, streaming, slots)
                 count = max(experts.count for experts in streaming.streamed.values())
                 settings["experts"] = f"{slots} of each layer's {count} experts in memory"
 
@@ -81,7 +81,7 @@ class OneDevice:
             try:
                 return fit(footprint(format), graph.context, options, self._available)
             except InsufficientMemoryError as error:
-                if isinstance(device, StreamingDevice) or not streaming.streamed:
+                if device.capabilities.expert_offloading or not streaming.streamed:
                     raise
                 advice = f"{self.backend} cannot stream experts, but --backend cpu can"
                 raise InsufficientMemoryError(f"{error}; {advice}") from None

@@ -1,141 +1,152 @@
-"""Several devices' executors, run in turn as one."""
+"""Pipeline parallelism: several devices' executors, one for each stage, run in turn as one."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import cast
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from magnitude.errors import InsufficientMemoryError
-from magnitude.graph.graph import HANDED
+from magnitude.graph.graph import Graph
 from magnitude.graph.state import Retention
 from magnitude.interfaces.backend import DeviceWeights, KVFormat
 from magnitude.interfaces.executor import (
-    DraftingPlan,
     Executor,
     PagePool,
-    PausingPlan,
-    SegmentPlan,
     Span,
+    SpanOutput,
+    split_inputs,
 )
 from magnitude.interfaces.tuner import Choice, Tunable
 from magnitude.weights.formats import Floats
 
 
 @frozen
-class Segment:
+class Stage:
     label: str
+    graph: Graph
     load: Callable[[], DeviceWeights]
     room: int
     """The bytes that its pages may take."""
 
 
-class Segments:
-    """Their weights, as one `DeviceWeights`."""
+class PipelineWeights:
+    """All stages' weights, as one `DeviceWeights`."""
 
-    def __init__(self, retentions: Sequence[Retention], segments: Sequence[Segment]) -> None:
+    def __init__(self, retentions: Sequence[Retention], stages: Sequence[Stage]) -> None:
         self._retentions = retentions
-        self._loaded: list[tuple[Segment, DeviceWeights]] = []
+        self._loaded: list[tuple[Stage, DeviceWeights]] = []
         with ExitStack() as loaded:
-            for segment in segments:
-                loaded.callback((resident := segment.load()).close)
-                self._loaded.append((segment, resident))
+            for stage in stages:
+                loaded.callback((weights := stage.load()).close)
+                self._loaded.append((stage, weights))
             self.close = loaded.pop_all().close
 
     def tunables(self, kv: KVFormat, memory: int) -> Sequence[Tunable]:
-        offered = (resident.tunables(kv, min(memory, s.room)) for s, resident in self._loaded)
+        offered = (weights.tunables(kv, min(memory, s.room)) for s, weights in self._loaded)
         return [*{tunable.key: tunable for each in offered for tunable in each}.values()]
 
     def compile(self, kv: KVFormat, choices: Mapping[str, Choice]) -> Executor:
         with ExitStack() as made:
-            parts = []
-            for segment, resident in self._loaded:
-                made.callback((executor := resident.compile(kv, choices)).close)
-                parts.append(_Part(segment, cast(SegmentPlan, executor), self._retentions))
-            return PipelineExecutor(parts, self._retentions, made.pop_all().close)
+            stages = []
+            for stage, weights in self._loaded:
+                made.callback((executor := weights.compile(kv, choices)).close)
+                stages.append(_Running(stage, executor, self._retentions))
+            return PipelineExecutor(stages, self._retentions, made.pop_all())
 
 
-class _Part:
-    def __init__(self, segment: Segment, executor: SegmentPlan, whole: Sequence[Retention]) -> None:
-        self.label, self.room, self.executor = segment.label, segment.room, executor
+class _Running:
+    """One stage, compiled."""
+
+    def __init__(self, stage: Stage, executor: Executor, whole: Sequence[Retention]) -> None:
+        self.label, self.room, self.executor = stage.label, stage.room, executor
+        self.inputs = stage.graph.inputs.keys()
         self._groups = [whole.index(pool.retention) for pool in executor.pools]
 
-    def own(self, spans: Sequence[Span], last: bool) -> list[Span]:
+    def own(self, spans: Sequence[Span], handed: Mapping[str, Floats], last: bool) -> list[Span]:
+        """The spans as this stage sees them, after the stage before has `handed` over its rows."""
         return [
-            Span(
-                s.tokens,
-                s.start,
-                s.outputs * last,
-                [s.tables[g] for g in self._groups],
-                s.speculative,
+            evolve(
+                span,
+                outputs=span.outputs * last,
+                tables=[span.tables[group] for group in self._groups],
+                inputs={name: span.inputs[name] for name in self.inputs & span.inputs} | rows,
+                sampling=span.sampling if last else (),
             )
-            for s in spans
+            for span, rows in zip(spans, split_inputs(spans, handed), strict=True)
         ]
 
 
-class PipelineExecutor:
+class PipelineExecutor(Executor):
     def __init__(
-        self, parts: Sequence[_Part], retentions: Sequence[Retention], close: Callable[[], None]
+        self, stages: Sequence[_Running], retentions: Sequence[Retention], compiled: ExitStack
     ) -> None:
-        self._parts, self.close = parts, close
-        self.pools = [_JoinedPool(retention, parts) for retention in retentions]
-        self.max_rows = min(part.executor.max_rows for part in parts)
-        self.max_outputs = min(part.executor.max_outputs for part in parts)
-
-    @property
-    def peak_device_bytes(self) -> int | None:
-        return sum(getattr(p.executor, "peak_device_bytes", 0) or 0 for p in self._parts) or None
-
-    def pause_with(self, pause: Callable[[], None]) -> None:
-        for part in self._parts:
-            if isinstance(part.executor, PausingPlan):
-                part.executor.pause_with(pause)
+        self._stages, self._last, self._compiled = stages, stages[-1], compiled
+        self.pools = [_JoinedPool(retention, stages) for retention in retentions]
+        self.max_rows = min(stage.executor.max_rows for stage in stages)
+        self.max_outputs = min(stage.executor.max_outputs for stage in stages)
+        # The last stage samples and drafts. The first cannot read its tokens without the host.
+        self.capabilities = evolve(self._last.executor.capabilities, overlap=False)
 
     def run(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
-        outputs: Mapping[str, Floats] = {}
-        for part in self._parts:
-            if outputs:
-                part.executor.feed(outputs[HANDED])
-            outputs = part.executor.run(part.own(spans, last=part is self._parts[-1]))
-        return outputs
+        return self._last.executor.run(self._run_early_stages(spans))
+
+    def start(self, spans: Sequence[Span]) -> Callable[[], Sequence[SpanOutput]]:
+        return self._last.executor.start(self._run_early_stages(spans))
 
     def draft(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
-        last = self._parts[-1]
-        return cast(DraftingPlan, last.executor).draft(last.own(spans, last=True))
+        return self._last.executor.draft(self._last.own(spans, {}, last=True))
+
+    def pause_with(self, pause: Callable[[], None]) -> None:
+        for stage in self._stages:
+            stage.executor.pause_with(pause)
+
+    def peak_device_bytes(self) -> int | None:
+        return sum(stage.executor.peak_device_bytes() or 0 for stage in self._stages) or None
+
+    def close(self) -> None:
+        self._compiled.close()
+
+    def _run_early_stages(self, spans: Sequence[Span]) -> list[Span]:
+        """Returns the spans for the last stage."""
+        for name in (name for span in spans for name in span.inputs):
+            if not any(name in stage.inputs for stage in self._stages):
+                raise ValueError(f"the model has no input named {name}")
+        handed: Mapping[str, Floats] = {}
+        for stage in self._stages[:-1]:
+            handed = stage.executor.run(stage.own(spans, handed, last=False))
+        return self._last.own(spans, handed, last=True)
 
 
-class _JoinedPool:
+class _JoinedPool(PagePool):
     """A page is the page of that number on each device whose layers have such state."""
 
-    def __init__(self, retention: Retention, parts: Sequence[_Part]) -> None:
+    def __init__(self, retention: Retention, stages: Sequence[_Running]) -> None:
         self.retention = retention
-        self._pools: list[tuple[_Part, PagePool]] = [
-            (part, pool)
-            for part in parts
-            for pool in part.executor.pools
+        self._pools: list[tuple[_Running, PagePool]] = [
+            (stage, pool)
+            for stage in stages
+            for pool in stage.executor.pools
             if pool.retention == retention
         ]
         self.page_bytes = sum(pool.page_bytes for _, pool in self._pools)
 
-    @property
-    def free_bytes(self) -> int:
-        """Until the first of its devices is full."""
-        return min(part.room * self.page_bytes // pool.page_bytes for part, pool in self._pools)
+    def room(self) -> int:
+        return min(stage.room * self.page_bytes // pool.page_bytes for stage, pool in self._pools)
 
     def commit(self, page: int) -> None:
         with ExitStack() as committed:
-            for part, pool in self._pools:
+            for stage, pool in self._pools:
                 # Devices hold each kind of state in other proportions, so one may fill first.
-                if pool.page_bytes > part.room:
-                    raise InsufficientMemoryError(f"the cache's memory on {part.label} is full")
+                if pool.page_bytes > stage.room:
+                    raise InsufficientMemoryError(f"the cache's memory on {stage.label} is full")
                 pool.commit(page)
-                part.room -= pool.page_bytes
-                committed.callback(_release, part, pool, page)
+                stage.room -= pool.page_bytes
+                committed.callback(_release, stage, pool, page)
             committed.pop_all()
 
     def release(self, page: int) -> None:
-        for part, pool in self._pools:
-            _release(part, pool, page)
+        for stage, pool in self._pools:
+            _release(stage, pool, page)
 
     def copy(self, source: int, target: int) -> None:
         for _, pool in self._pools:
@@ -150,6 +161,6 @@ class _JoinedPool:
             data = data[pool.page_bytes :]
 
 
-def _release(part: _Part, pool: PagePool, page: int) -> None:
+def _release(stage: _Running, pool: PagePool, page: int) -> None:
     pool.release(page)
-    part.room += pool.page_bytes
+    stage.room += pool.page_bytes

@@ -17,7 +17,7 @@ from magnitude.loader.memory_budget import SHORTEST_CONTEXT, Fit, check_context,
 from magnitude.loader.options import EngineOptions
 from magnitude.loader.placement.layout import Room, lay_out, speeds
 from magnitude.loader.placement.members import Member
-from magnitude.loader.placement.pipeline_executor import Segment, Segments
+from magnitude.loader.placement.pipeline_executor import PipelineWeights, Stage
 from magnitude.loader.placement.site import Placement
 from magnitude.utils.log import size_text
 
@@ -59,7 +59,13 @@ class SeveralDevices:
             raise self._refusal(model, kv, options.context)
         shares, context = found
         segments = [
-            Segment(s.member.label, partial(s.member.load, model, s.layers), s.room) for s in shares
+            Stage(
+                s.member.label,
+                model.segment(s.layers),
+                partial(s.member.load, model, s.layers),
+                s.room,
+            )
+            for s in shares
         ]
 
         @cache
@@ -77,7 +83,7 @@ class SeveralDevices:
 
         authors = [share.member.author for share in shares]
         parts = (f"layers {s.layers.start + 1}-{s.layers.stop} on {s.member.label}" for s in shares)
-        joined = partial(Segments, [*graph.state_groups], segments)
+        joined = partial(PipelineWeights, [*graph.state_groups], segments)
         return Placement(
             footprint=lambda format: _together(footprints(format)),
             fit=fit,

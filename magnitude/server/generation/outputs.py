@@ -51,7 +51,7 @@ class Generation:
         """One for each sequence: the request's own, then those that were added."""
         self._own = 0
         self._per_prompt = 1
-        self._jobs: list[jobs.Generation] = []
+        self._jobs: list[jobs.GenerationJob] = []
         self._finished = 0
         self._closed = False
 

@@ -8,6 +8,7 @@ import numpy as np
 from magnitude.api import (
     Bytes,
     Choice,
+    Device,
     Executor,
     Footprint,
     Graph,
@@ -22,7 +23,7 @@ from magnitude.api import (
 from .bandwidth import measure_bandwidth
 from .batch import MAX_ROWS
 from .compiler import Compiler
-from .executor import CpuExecutor, StreamingCpuPlan, workspace_bytes
+from .executor import CpuExecutor, workspace_bytes
 from .hardware import processor_name
 from .layout import pack_source
 from .library import Libraries
@@ -34,9 +35,8 @@ from .streaming import Stream, overflow_bytes, slot_bytes
 from .trials import tunables
 
 
-class CpuDevice:
-    runs_segments = True
-    kv_formats = (KVFormat("k8v4", 8, 4), KVFormat("k8v8", 8, 8), KVFormat("f16", 16, 16))
+class CpuDevice(Device):
+    capabilities = CpuExecutor.capabilities
 
     def __init__(self, threads: int | None) -> None:
         self.threads = threads or usable_cores()
@@ -65,9 +65,9 @@ class CpuDevice:
         return slot_bytes(graph)
 
     def load(self, graph: Graph) -> "CpuWeights":
-        return self.load_streaming(graph, 0)
+        return self.load_offloaded(graph, 0)
 
-    def load_streaming(self, graph: Graph, slots: int) -> "CpuWeights":
+    def load_offloaded(self, graph: Graph, slots: int) -> "CpuWeights":
         isa, libraries = self._compiler.isa, self._libraries
         matrices, others = sort_tensors(graph)
         libraries.load([POOL, *map(pack_source, {t.format for t in (*matrices, *graph.streamed)})])
@@ -93,8 +93,7 @@ class CpuWeights:
         return tunables(self._graph, self._machine, kv, memory)
 
     def compile(self, kv: KVFormat, choices: Mapping[str, Choice]) -> Executor:
-        kind = StreamingCpuPlan if self._machine.stream else CpuExecutor
-        return kind(self._graph, self._machine, kv, choices)
+        return CpuExecutor(self._graph, self._machine, kv, choices)
 
     def close(self) -> None:
         self.__dict__.clear()

@@ -4,7 +4,17 @@ from array import array
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
-from magnitude.api import Choice, Floats, Graph, KVFormat, Span, fusion
+from magnitude.api import (
+    Capabilities,
+    Choice,
+    Executor,
+    Floats,
+    Graph,
+    KVFormat,
+    Span,
+    fusion,
+    step_inputs,
+)
 
 from . import lowering
 from .batch import MAX_OUTPUTS, MAX_ROWS, encode_batch
@@ -23,15 +33,19 @@ _MIXES: Sequence[tuple[Workload, Workload]] = (
 _LEAST_PAUSED_ROWS = 8
 
 
-class CpuExecutor:
+class CpuExecutor(Executor):
+    capabilities = Capabilities(inputs=True, draft_graphs=True, expert_offloading=True)
     max_rows = MAX_ROWS
     max_outputs = MAX_OUTPUTS
 
     def __init__(
         self, graph: Graph, machine: Machine, kv: KVFormat, choices: Mapping[str, Choice]
     ) -> None:
-        self.pools = [Pool(kind, states, kv) for kind, states in graph.state_groups.items()]
+        self.pools: list[Pool] = [
+            Pool(kind, states, kv) for kind, states in graph.state_groups.items()
+        ]
         self._token_limit = graph.token_limit
+        self._counts = machine.stream.counts if machine.stream else None
         self._graphs = [
             _Compiled(each, rows, machine, self.pools, kv, choices) for each, rows in _parts(graph)
         ]
@@ -39,29 +53,19 @@ class CpuExecutor:
     def pause_with(self, pause: Callable[[], None]) -> None:
         self._graphs[0].pause = pause
 
-    def feed(self, rows: Floats) -> None:
-        self._graphs[0].fed[: len(rows)] = rows
+    def expert_counts(self) -> tuple[int, int]:
+        return (0, 0) if self._counts is None else (int(self._counts[1]), int(self._counts[2]))
 
     def run(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
-        return self._graphs[0].run(encode_batch(spans, self.pools, self._token_limit))
+        batch = encode_batch(spans, self.pools, self._token_limit)
+        self._graphs[0].write_inputs(spans)
+        return self._graphs[0].run(batch)
 
     def draft(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
         return self._graphs[1].run(encode_batch(spans, self.pools, self._token_limit, MAX_OUTPUTS))
 
     def close(self) -> None:
         self.pools, self._graphs = [], []
-
-
-class StreamingCpuPlan(CpuExecutor):
-    def __init__(
-        self, graph: Graph, machine: Machine, kv: KVFormat, choices: Mapping[str, Choice]
-    ) -> None:
-        super().__init__(graph, machine, kv, choices)
-        assert machine.stream
-        self._counts = machine.stream.counts
-
-    def expert_counts(self) -> tuple[int, int]:
-        return int(self._counts[1]), int(self._counts[2])
 
 
 def workspace_bytes(graph: Graph) -> int:
@@ -88,8 +92,8 @@ class _Compiled:
         self._outputs = {n: (workspace.values[v], v.selected) for n, v in graph.outputs.items()}
         self._stream = machine.stream
         self.pause: Callable[[], None] | None = None
-        if fed := graph.fed:
-            self.fed = workspace.values[fed]
+        self._graph = graph
+        self._inputs = {name: workspace.values[value] for name, value in graph.inputs.items()}
         context = lowering.Context(machine, workspace, pools, kv)
         chosen: dict[object, Choice] = {}
 
@@ -117,6 +121,10 @@ class _Compiled:
             programs.append(lowering.chained(launches))
         machine.libraries.load(launch.source for launches in programs for launch in launches)
         self._programs = [machine.program(launches) for launches in programs]
+
+    def write_inputs(self, spans: Sequence[Span]) -> None:
+        for name, rows in step_inputs(self._graph, spans).items():
+            self._inputs[name][: len(rows)] = rows
 
     def run(self, batch: "array[int]") -> Mapping[str, Floats]:
         rows, outputs, spans = batch[:3]

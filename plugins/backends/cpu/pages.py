@@ -9,6 +9,7 @@ from magnitude.api import (
     Bytes,
     KVCache,
     KVFormat,
+    PagePool,
     Retention,
     State,
 )
@@ -30,7 +31,7 @@ def state_bytes(state: State, kv: KVFormat) -> int:
     return state.heads * PAGE_ENTRIES * (bits // 8 + (4 if kv.value_bits < 16 else 0))
 
 
-class Pool:
+class Pool(PagePool):
     """A page holds its layers one after another. Pages come from slabs, large enough for huge
     pages, and a slab goes back to the system with its last page."""
 

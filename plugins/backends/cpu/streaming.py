@@ -1,4 +1,4 @@
-"""Experts that are read from their file when they are chosen (see `StreamingDevice`)."""
+"""Experts that are read from their file when they are chosen (see `Device.load_offloaded`)."""
 
 import ctypes
 import weakref

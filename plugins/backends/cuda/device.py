@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from functools import lru_cache, partial
 
 from magnitude.api import (
+    Device,
     DeviceWeights,
     Footprint,
     Graph,
@@ -16,7 +17,7 @@ from magnitude.api import gpu as planning
 
 from .bandwidth import measure_bandwidth
 from .driver import Gpu
-from .executor import Machine, fixed_sizes
+from .executor import CudaExecutor, Machine, fixed_sizes
 from .layout import state_bytes
 from .library import Library
 from .program import MAX_ROWS, Programs
@@ -28,9 +29,8 @@ DRIVER_BYTES = 768 << 20
 """Allowed for the context, kernels, recorded graphs and partly used slabs."""
 
 
-class CudaDevice:
-    runs_segments = True
-    kv_formats = (KVFormat("k8v4", 8, 4), KVFormat("k8v8", 8, 8), KVFormat("f16", 16, 16))
+class CudaDevice(Device):
+    capabilities = CudaExecutor.capabilities
 
     def __init__(self, gpu: Gpu, threads: int | None) -> None:
         self.name = gpu.name
@@ -59,9 +59,9 @@ class CudaDevice:
         return slot_bytes(graph)
 
     def load(self, graph: Graph) -> DeviceWeights:
-        return self.load_streaming(graph, 0)
+        return self.load_offloaded(graph, 0)
 
-    def load_streaming(self, graph: Graph, slots: int) -> DeviceWeights:
+    def load_offloaded(self, graph: Graph, slots: int) -> DeviceWeights:
         gpu, library = self._gpu, self._library
         gpu.enter()
         with ExitStack() as resources:

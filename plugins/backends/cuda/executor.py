@@ -1,22 +1,31 @@
 """Runs a graph's programs: one CUDA graph a step, recorded when a step of its size first comes."""
 
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from attrs import frozen
+from numpy.typing import NDArray
 
-from magnitude.api import Bytes, Choice, Floats, Graph, RowSampling, Span
+from magnitude.api import (
+    Bytes,
+    Capabilities,
+    Choice,
+    Floats,
+    Graph,
+    Value,
+)
 from magnitude.api import gpu as planning
 
 from .driver import Call, Gpu, Handle
 from .library import Library
 from .lowering.task import CHOSEN
 from .pages import Pool
-from .program import MAX_ROWS, Program
+from .program import Program
 from .sampling import REPORTED, SUMMARIES, sampling_launches, summaries_bytes
 from .source import Launch, Source, round_up
 from .streaming import Stream
@@ -47,14 +56,15 @@ def fixed_sizes(programs: Programs) -> dict[Hashable, int]:
     return {key: round_up(size, 256) for key, size in (*sizes.items(), *programs.all_kept.items())}
 
 
-class CudaExecutor:
-    max_rows = MAX_ROWS
-    max_outputs = planning.MAX_SPANS
+class CudaExecutor(planning.GpuExecutor[Program]):
+    capabilities = Capabilities(
+        inputs=True, draft_graphs=True, sampling=True, overlap=True, expert_offloading=True
+    )
 
     def __init__(
         self, graph: Graph, programs: Programs, machine: Machine, choices: Mapping[Source, Choice]
     ) -> None:
-        self._programs, self._machine, self._fed = programs, machine, graph.fed
+        self._machine = machine
         self._gpu, self._library = gpu, library = machine.gpu, machine.library
         gpu.enter()
         logits = graph.outputs.get("logits")
@@ -75,10 +85,10 @@ class CudaExecutor:
             self._addresses: dict[Hashable, int] = {}
             self._addresses |= machine.weights.items()
             self._addresses |= zip(sizes, accumulate(sizes.values(), initial=whole), strict=False)
-            self.pools: list[Pool] = []
+            pools: list[Pool] = []
             for group in programs.groups:
-                resources.callback((pool := Pool(gpu, group, self.pools)).close)
-                self.pools.append(pool)
+                resources.callback((pool := Pool(gpu, group, pools)).close)
+                pools.append(pool)
                 self._addresses |= {state: pool.address + at for state, at in group.offsets.items()}
             self._outputs = {
                 value: on_host(each.kept[value]).view(np.float32).reshape(-1, value.width)
@@ -89,62 +99,58 @@ class CudaExecutor:
             self._reported = on_host(2 * 4 * planning.MAX_SPANS).view(np.int32).reshape(2, -1)
             self._free = weakref.finalize(self, _free, gpu, self._recorded, resources.pop_all())
             self._free.atexit = False
-        vocabulary = logits.width if logits else 0
-        writer = planning.BatchWriter(self.pools, MAX_ROWS, graph.token_limit, vocabulary)
-        self._steps = planning.Steps(writer)
+        super().__init__(graph, programs, pools)
 
-    @property
     def peak_device_bytes(self) -> int:
         return self._gpu.peak_bytes
 
-    def feed(self, rows: Floats) -> None:
-        if not self._fed or len(rows) > MAX_ROWS or rows.shape[1:] != (self._fed.width,):
-            raise ValueError("those are not rows of this segment's input")
-        self._gpu.enter()
-        self._gpu.upload(self._addresses[self._fed], np.ascontiguousarray(rows, np.float32))
-
-    def run(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
-        return self._run(self._programs, spans)
-
-    def draft(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
-        if not self._programs.draft:
-            raise ValueError("the executor's graph has no draft")
-        return self._run(self._programs.draft, spans)
-
-    def start(
-        self, spans: Sequence[Span], draws: Sequence[RowSampling]
-    ) -> Callable[[], Sequence[int]]:
-        self._launch(self._programs, spans, draws)
-        reported, mark = self._reported[self._steps.turn, : len(draws)], self._gpu.mark()
-
-        def wait() -> Sequence[int]:
-            self._gpu.wait(mark)
-            tokens: list[int] = reported.tolist()
-            return tokens
-
-        return self._steps.started(len(draws), wait)
+    def expert_counts(self) -> tuple[int, int]:
+        return self._machine.stream.counts() if self._machine.stream else (0, 0)
 
     def close(self) -> None:
         self.pools, self._outputs = [], {}
         self._free()
 
-    def describe(
-        self, body: Program, spans: Sequence[Span], draws: Sequence[RowSampling] | None
-    ) -> None:
-        """Send a step's batch to the GPU."""
+    def check_open(self) -> None:
         if not self._free.alive:
             raise ValueError("the executor is closed")
-        described = self._steps.describe(spans, body.divisions, draws)
-        batch = self._batches[self._steps.turn, : len(described)]
-        batch.data[:] = described
+
+    def launch(self, step: planning.GpuStep[Program]) -> Callable[[], None]:
+        gpu = self._gpu
+        self.upload_batch(step.batch)
+        for value, rows in step.inputs.items():
+            gpu.upload(self._addresses[value], rows)
+        key = step.body, step.rows, step.outputs, self.turn if step.samples else None
+        if key not in self._recorded:
+            calls = self.calls(step.body, self._launches[step.body], step.rows)
+            if step.tail:
+                calls += self.calls(step.tail, self._launches[step.tail], step.outputs)
+                calls += self.calls(None, self._sampling if step.samples else (), step.outputs)
+            self._recorded[key] = gpu.record(calls)
+        gpu.replay(self._recorded[key])
+        for value, count in step.downloads.items():
+            if count:
+                gpu.download(self.downloaded(value, count), self._addresses[value])
+        return partial(gpu.wait, gpu.mark())
+
+    def sampled_tokens(self, turn: int) -> NDArray[np.int32]:
+        tokens: NDArray[np.int32] = self._reported[turn]
+        return tokens
+
+    def downloaded(self, output: Value, rows: int) -> Floats:
+        return self._outputs[output][:rows]
+
+    def upload_batch(self, batch: memoryview) -> None:
+        staging = self._batches[self.turn, : len(batch)]
+        staging.data[:] = batch
         self._gpu.enter()
-        self._gpu.upload(self._addresses["batch"], batch)
+        self._gpu.upload(self._addresses["batch"], staging)
 
     def address_of(self, program: Program | None, place: Hashable) -> int:
         if program and place in program.workspace[1]:
             return self._addresses["workspace"] + program.workspace[1][place]
         if place == REPORTED:
-            return int(self._reported[self._steps.turn].ctypes.data)
+            return int(self._reported[self.turn].ctypes.data)
         return self._addresses[place]
 
     def calls(self, program: Program | None, launches: Iterable[Launch], rows: int) -> list[Call]:
@@ -155,41 +161,6 @@ class CudaExecutor:
             words = [*addresses, *first_blocks]
             calls.append((self._library[launch.source], launch.source, first_blocks[-1], words))
         return calls
-
-    def _run(self, programs: Programs, spans: Sequence[Span]) -> Mapping[str, Floats]:
-        count = self._launch(programs, spans, None)
-        tokens, outputs = sum(len(span.tokens) for span in spans), {}
-        for name, value in programs.outputs.items():
-            outputs[name] = self._outputs[value][: count if value.selected else tokens]
-            if len(outputs[name]):
-                self._gpu.download(outputs[name], self._addresses[value])
-        self._gpu.synchronize()
-        return outputs
-
-    def _launch(
-        self, programs: Programs, spans: Sequence[Span], draws: Sequence[RowSampling] | None
-    ) -> int:
-        """Returns the number of outputs."""
-        rows = planning.bucket(sum(len(span.tokens) for span in spans))
-        body, count = programs.body(rows), sum(span.outputs for span in spans)
-        self.describe(body, spans, draws)
-        outputs = planning.bucket(count)
-        key = body, rows, outputs, self._steps.turn if draws else None
-        if key not in self._recorded:
-            calls = self.calls(body, self._launches[body], rows)
-            if outputs:
-                tail = programs.tail(outputs)
-                calls += self.calls(tail, self._launches[tail], outputs)
-                calls += self.calls(None, self._sampling if draws else (), outputs)
-            self._recorded[key] = self._gpu.record(calls)
-        self._gpu.replay(self._recorded[key])
-        return count
-
-
-class StreamingCudaPlan(CudaExecutor):
-    def expert_counts(self) -> tuple[int, int]:
-        assert self._machine.stream
-        return self._machine.stream.counts()
 
 
 def _free(gpu: Gpu, recorded: Mapping[Any, Handle], resources: ExitStack) -> None:

@@ -21,7 +21,7 @@ SPARE_SLABS = 8
 """Empty slabs kept while a pool is in use, since a window frees pages as fast as it takes them."""
 
 
-class Pool:
+class Pool(planning.GpuPool):
     def __init__(self, gpu: Gpu, group: planning.Group, neighbours: Sequence["Pool"]) -> None:
         """`neighbours` are all pools of the executor, which give up spare slabs when memory
         ends."""

@@ -15,7 +15,7 @@ from magnitude.api import Choice, Floats, Graph, Trial, Value
 from magnitude.api import gpu as planning
 
 from .driver import Call, Gpu
-from .executor import CudaExecutor, Machine, Programs, StreamingCudaPlan
+from .executor import CudaExecutor, Machine, Programs
 from .program import Program
 from .source import Source
 
@@ -34,8 +34,7 @@ class Kernels:
                 yield planning.Offer(launch.source, launch.source.text, name, kernel.space)
 
     def compile(self, programs: Programs, chosen: Mapping[Source, Choice]) -> CudaExecutor:
-        kind = StreamingCudaPlan if self._machine.stream else CudaExecutor
-        return kind(self._graph, programs, self._machine, chosen)
+        return CudaExecutor(self._graph, programs, self._machine, chosen)
 
     def close(self) -> None:
         self._free()
@@ -47,7 +46,7 @@ class Kernels:
         executor, gpu, parts = setting.executor, self._machine.gpu, setting.parts
         gpu.enter()
         gpu.synchronize()
-        executor.describe(parts[0][0], setting.spans, None)
+        executor.upload_batch(executor.write_batch(parts[0][0], setting.spans))
         places = [i for i, launch in enumerate(program.defaults) if launch.source == source]
         kernel, rows = program.kernels[places[0]], dict(parts)[program]
         skipped = 0 if program is parts[0][0] else len(parts[0][0].defaults)

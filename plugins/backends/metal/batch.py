@@ -64,9 +64,9 @@ class BatchWriter:
         self._slots: dict[tuple[int, int, int], tuple[PageTable, NDArray[np.uint32]]] = {}
         """Of the last step's tables. Most steps have the very same, and they can be long."""
 
-    def write(self, given: Sequence[Span], segment: bool) -> tuple[list[Span], Shape, Feed]:
-        """Returns the spans too, in the order of their rows. A segment takes or hands over every
-        token's row in the given order, so it is also told where each of those went."""
+    def write(self, given: Sequence[Span], needs_order: bool) -> tuple[list[Span], Shape, Feed]:
+        """Returns the spans too, in the order of their rows. A graph that takes or gives a row for
+        every token `needs_order`: where each of the given rows went."""
         order = sorted(
             range(len(given)), key=lambda i: (len(given[i].tokens), given[i].speculative)
         )
@@ -82,7 +82,7 @@ class BatchWriter:
             "stops": [span.start + len(span.tokens) for span in spans for _ in span.tokens],
             "selected": selected,
         }
-        if segment:
+        if needs_order:
             own = (range(ends[i] - len(span.tokens), ends[i]) for i, span in enumerate(given))
             numbers["given"] = [row for rows in own for row in rows]
         feed = {name: mx.array(np.array(values, np.int32)) for name, values in numbers.items()}

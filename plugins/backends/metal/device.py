@@ -8,6 +8,7 @@ import mlx.core as mx
 
 from magnitude.api import (
     Choice,
+    Device,
     Executor,
     Footprint,
     Graph,
@@ -33,9 +34,8 @@ _LIVE_VALUES = 6
 """MLX frees a value when its last reader ends. This allows for so many of the widest at once."""
 
 
-class MetalDevice:
-    runs_segments = True
-    kv_formats = (KVFormat("k8v4", 8, 4), KVFormat("k8v8", 8, 8), KVFormat("f16", 16, 16))
+class MetalDevice(Device):
+    capabilities = MetalExecutor.capabilities
 
     def __init__(self, runtime: Runtime, threads: int | None) -> None:
         self.threads = threads or usable_cores()

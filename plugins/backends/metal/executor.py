@@ -12,23 +12,41 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from magnitude.api import Floats, Graph, KVCache, RowSampling, Span, State, check_spans
+from magnitude.api import (
+    Capabilities,
+    Executor,
+    Floats,
+    Graph,
+    KVCache,
+    RowSampling,
+    Span,
+    SpanOutput,
+    State,
+    check_spans,
+    returns_rows,
+    span_outputs,
+    step_inputs,
+    step_sampling,
+)
 
 from .batch import MAX_OUTPUTS, MAX_ROWS, BatchWriter
-from .pages import CachePool, RecurrentPool, new_pool
+from .pages import CachePool, Pool, RecurrentPool, new_pool
 from .program import Program
-from .sampling import check_draws, choose
+from .sampling import sample
 from .step import Machine
 
 
-class MetalExecutor:
+class MetalExecutor(Executor):
+    capabilities = Capabilities(inputs=True, draft_graphs=True, sampling=True, overlap=True)
     max_rows = MAX_ROWS
     max_outputs = MAX_OUTPUTS
 
     def __init__(self, graph: Graph, machine: Machine) -> None:
         self._runtime = runtime = machine.runtime
         groups = graph.state_groups
-        self.pools = [new_pool(runtime, kind, own, machine.kv) for kind, own in groups.items()]
+        self.pools: list[Pool] = [
+            new_pool(runtime, kind, own, machine.kv) for kind, own in groups.items()
+        ]
         self._caches = [pool for pool in self.pools if isinstance(pool, CachePool)]
         for pool in self._caches:
             pool.others = self._caches
@@ -37,18 +55,13 @@ class MetalExecutor:
         self._programs = {name: Program(each, machine) for name, each in graphs.items() if each}
         self._writer = BatchWriter(self.pools)
         self._token_limit = graph.token_limit
-        self._fed: Floats | None = None
-        self._chosen: mx.array | None = None
+        self._sampled: mx.array | None = None
         self._halves: list[Sequence[mx.array]] = [(), ()]
         """Results that are ready once each half of the last step has ended."""
         self._unfinished = 0
 
-    @property
     def peak_device_bytes(self) -> int | None:
         return mx.get_peak_memory() if self._runtime.has_gpu else None
-
-    def feed(self, rows: Floats) -> None:
-        self._fed = rows
 
     def run(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
         return self._run(self._program("main"), spans)
@@ -56,25 +69,24 @@ class MetalExecutor:
     def draft(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
         return self._run(self._program("draft"), spans)
 
-    def start(
-        self, spans: Sequence[Span], draws: Sequence[RowSampling]
-    ) -> Callable[[], Sequence[int]]:
+    def start(self, spans: Sequence[Span]) -> Callable[[], Sequence[SpanOutput]]:
         program = self._program("main")
         if self._unfinished == 2:
             raise ValueError("only two steps may be unfinished")
-        check_draws(draws, sum(span.outputs for span in spans), program.widths["logits"])
+        sampling = step_sampling(spans, program.widths.get("logits", 0))
         with self._runtime.entered():
-            results = self._launch(program, spans, draws)
-        chosen = self._chosen = results.get("chosen")
-        ended = self._halves[1]
+            results = self._launch(program, spans, sampling)
+        sampled = self._sampled = results.pop("sampled", None)
+        ended, wanted = self._halves[1], results if returns_rows(spans) else {}
         self._unfinished += 1
 
-        def finish() -> Sequence[int]:
+        def finish() -> Sequence[SpanOutput]:
             self._unfinished -= 1
             with self._runtime.entered():
                 mx.eval(ended)
-                tokens: list[int] = [] if chosen is None else np.array(chosen).tolist()
-            return tokens
+                tokens = [] if sampled is None else np.array(sampled).tolist()
+                rows = {name: np.array(each, order="C") for name, each in wanted.items()}
+            return span_outputs(spans, tokens, rows)
 
         return finish
 
@@ -82,7 +94,7 @@ class MetalExecutor:
         with self._runtime.entered():
             self._runtime.settle()
             self._programs.clear()
-            self._chosen, self._halves = None, [(), ()]
+            self._sampled, self._halves = None, [(), ()]
             while self.pools:
                 self.pools.pop().close()
 
@@ -96,9 +108,9 @@ class MetalExecutor:
     def _run(self, program: Program, spans: Sequence[Span]) -> Mapping[str, Floats]:
         if self._unfinished:
             raise ValueError("the steps that were started must be finished first")
-        self._chosen = None
+        self._sampled = None
         with self._runtime.entered():
-            outputs = self._launch(program, spans, None)
+            outputs = self._launch(program, spans, ())
             mx.eval(self._halves)
             self._halves = [(), ()]
             return {
@@ -107,15 +119,15 @@ class MetalExecutor:
             }
 
     def _launch(
-        self, program: Program, spans: Sequence[Span], draws: Sequence[RowSampling] | None
+        self, program: Program, spans: Sequence[Span], sampling: Sequence[RowSampling]
     ) -> dict[str, mx.array]:
-        earlier = 0 if self._chosen is None else self._chosen.size
+        earlier = 0 if self._sampled is None else self._sampled.size
         check_spans(spans, self.pools, MAX_ROWS, MAX_OUTPUTS, range(-earlier, self._token_limit))
         if not (self._unfinished and earlier):  # a step without outputs holds all its caches
             self._runtime.settle()
         outputs, crossing = self._build(program, spans)
-        if draws:
-            outputs["chosen"] = choose(outputs["logits"], draws)
+        if sampling:
+            outputs["sampled"] = sample(outputs["logits"], sampling)
         states = program.unread if outputs else program.written
         before, self._halves = self._halves, [(), ()]
         for half, results in enumerate([crossing, list(outputs.values())]):
@@ -132,13 +144,12 @@ class MetalExecutor:
         """Leaves the new states in the pools. On return, only the step refers to the old ones."""
         for each in self._caches:
             each.trim()
-        spans, shape, feed = self._writer.write(spans, program.is_segment)
-        if program.is_fed:
-            assert self._fed is not None
-            feed["fed"] = mx.array(self._fed)
-        if self._chosen is not None and any(min(span.tokens) < 0 for span in spans):
+        inputs = step_inputs(program.graph, spans)
+        spans, shape, feed = self._writer.write(spans, program.needs_order)
+        feed |= {f"input {name}": mx.array(rows) for name, rows in inputs.items()}
+        if self._sampled is not None and any(min(span.tokens) < 0 for span in spans):
             tokens = feed["tokens"]
-            feed["tokens"] = mx.where(tokens < 0, self._chosen[mx.maximum(-1 - tokens, 0)], tokens)
+            feed["tokens"] = mx.where(tokens < 0, self._sampled[mx.maximum(-1 - tokens, 0)], tokens)
         states = [self._arrays(state, spans, before=True) for state in program.states]
         sizes = [each.capacity for each in self._caches]
         outputs, written, crossing = program(shape, feed, states, sizes)

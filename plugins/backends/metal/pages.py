@@ -12,7 +12,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from magnitude.api import PAGE_ENTRIES, KVCache, KVFormat, Retention, State
+from magnitude.api import PAGE_ENTRIES, KVCache, KVFormat, PagePool, Retention, State
 
 from .entries import entry_of
 from .runtime import Runtime
@@ -33,7 +33,7 @@ def _split(data: bytes, sizes: Sequence[int]) -> list[NDArray[np.uint32]]:
     return np.split(np.frombuffer(data, np.uint32), [n // 4 for n in accumulate(sizes[:-1])])
 
 
-class CachePool:
+class CachePool(PagePool):
     """Pages lie in slots of each layer's array. Slot 0 is no page: its first entry stays zero, and
     its second takes the writes of tokens that make no entry."""
 
@@ -149,7 +149,7 @@ class CachePool:
                 self._move(cache, sources)
 
 
-class RecurrentPool:
+class RecurrentPool(PagePool):
     """A page is an array for each layer. Steps never change one, so copies share them."""
 
     def __init__(self, runtime: Runtime, retention: Retention, sizes: dict[State, int]) -> None:

@@ -33,8 +33,8 @@ class Program:
             if isinstance(last[state], fusion.Store) or not isinstance(state, KVCache)
         ]
         """The new states that evaluating the outputs would not compute."""
-        self.is_fed = graph.fed is not None
-        self.is_segment = self.is_fed or not all(v.selected for v in graph.outputs.values())
+        self.graph = graph
+        self.needs_order = bool(graph.inputs) or not all(v.selected for v in graph.outputs.values())
         later = {value for step in steps[cut:] for value in step.reads}
         crossing = [value for step in steps[:cut] for value in step.writes if value in later]
         build = partial(_build, machine, graph, steps, self.states, self.written, crossing)
@@ -80,8 +80,8 @@ def _build(
     # Assigning to part of an array changes its Python object, so work on new ones.
     own = [x[:] if isinstance(x, mx.array) else x for x in states]
     builder = StepBuilder(machine, shape, feed, dict(zip(used, own, strict=True)))
-    if fed := graph.fed:
-        builder.known[fed] = feed["fed"][mx.argsort(feed["given"])]
+    for name, value in graph.inputs.items():
+        builder.known[value] = feed[f"input {name}"][mx.argsort(feed["given"])]
     for step in steps:
         if shape.outputs or not any(value.selected for value in step.writes):
             builder.add(step)

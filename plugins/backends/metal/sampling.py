@@ -1,45 +1,45 @@
-"""Chooses tokens on the device, by the rules of `RowSampling`."""
+"""Samples tokens on the device, by the rules of `RowSampling`."""
 
 from collections.abc import Sequence
 
 import mlx.core as mx
 import numpy as np
 
-from magnitude.api import RowSampling
+from magnitude.api import NO_TOKEN, RowSampling
 
 _BLOCK = 512
 
 
-def check_draws(draws: Sequence[RowSampling], outputs: int, vocabulary: int) -> None:
-    if len(draws) != outputs:
-        raise ValueError("a step needs a draw for every output")
-    if any(not 0 <= token < vocabulary for draw in draws for token in draw.biases):
-        raise ValueError("a bias is for a token that has no logit")
-
-
-def choose(logits: mx.array, draws: Sequence[RowSampling]) -> mx.array:
+def sample(logits: mx.array, sampling: Sequence[RowSampling]) -> mx.array:
     def column(name: str) -> mx.array:
-        return mx.array(np.array([[getattr(draw, name)] for draw in draws], np.float32))
+        return mx.array(np.array([[getattr(each, name)] for each in sampling], np.float32))
 
     # A sum is NaN if any term is, on every device.
     usable = ~mx.isnan(mx.maximum(logits, 0).sum(-1)) & ~mx.isposinf(logits.max(-1))
-    if biases := [(row, *bias) for row, draw in enumerate(draws) for bias in draw.biases.items()]:
+    if biases := [
+        (row, *bias) for row, each in enumerate(sampling) for bias in each.biases.items()
+    ]:
         rows, tokens, amounts = (mx.array(list(each)) for each in zip(*biases, strict=True))
         logits = logits.at[rows, tokens].add(amounts)
-    highest, chosen = logits.max(-1, keepdims=True), mx.argmax(logits, -1)
-    if any(draw.temperature for draw in draws):
+    if any(each.mask is not None for each in sampling):
+        allowed = np.ones(logits.shape, np.uint8)
+        for row, each in enumerate(sampling):
+            allowed[row] = 1 if each.mask is None else each.mask
+        logits = mx.where(mx.array(allowed), logits, -mx.inf)
+    highest, sampled = logits.max(-1, keepdims=True), mx.argmax(logits, -1)
+    if any(each.temperature for each in sampling):
         temperature, width = column("temperature"), logits.shape[1]
         weights = mx.exp((logits - highest) / mx.where(temperature > 0, temperature, 1))
         floor = column("min_p")
-        if any(draw.top_p < 1 or 0 < draw.top_k < width for draw in draws):
-            counts = mx.array([[min(draw.top_k or width, width) - 1] for draw in draws])
+        if any(each.top_p < 1 or 0 < each.top_k < width for each in sampling):
+            counts = mx.array([[min(each.top_k or width, width) - 1] for each in sampling])
             floor = mx.maximum(floor, _lightest_kept(weights, counts, column("top_p")))
         weights = mx.where(weights >= floor, weights, 0)
         ends = _running_sums(weights)
         passed = (ends > column("fraction") * ends[:, -1:]) & (weights > 0)
         drawn = passed.any(-1) & (temperature[:, 0] > 0)  # rounding may leave none passed
-        chosen = mx.where(drawn, mx.argmax(passed.astype(mx.uint8), -1), chosen)
-    return mx.where(usable & mx.isfinite(highest[:, 0]), chosen.astype(mx.int32), -1)
+        sampled = mx.where(drawn, mx.argmax(passed.astype(mx.uint8), -1), sampled)
+    return mx.where(usable & mx.isfinite(highest[:, 0]), sampled.astype(mx.int32), NO_TOKEN)
 
 
 def _lightest_kept(weights: mx.array, last: mx.array, top_p: mx.array) -> mx.array:

@@ -7,6 +7,7 @@ import torch
 
 from magnitude.api import (
     Choice,
+    Device,
     Executor,
     Footprint,
     Graph,
@@ -22,9 +23,9 @@ from .executor import MAX_ROWS, ReferenceExecutor
 from .pages import page_floats
 
 
-class ReferenceDevice:
+class ReferenceDevice(Device):
     name = "CPU (PyTorch)"
-    runs_segments = True
+    capabilities = ReferenceExecutor.capabilities
     kv_formats = (
         KVFormat("f16", 16, 16),
         KVFormat("f32", 32, 32),

@@ -5,7 +5,19 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from magnitude.api import Floats, Graph, KVFormat, PageTable, Span, State, Value, ops
+from magnitude.api import (
+    Capabilities,
+    Executor,
+    Floats,
+    Graph,
+    KVFormat,
+    PageTable,
+    Span,
+    State,
+    Value,
+    ops,
+    step_inputs,
+)
 
 from .caches import CacheView
 from .pages import Pool
@@ -15,19 +27,18 @@ from .stateless import Weights, evaluate
 MAX_ROWS = 512
 
 
-class ReferenceExecutor:
+class ReferenceExecutor(Executor):
+    capabilities = Capabilities(inputs=True, draft_graphs=True)
     max_rows = MAX_ROWS
     max_outputs = MAX_ROWS
 
     def __init__(self, graph: Graph, weights: Weights, kv: KVFormat) -> None:
-        self.pools = [Pool(retention, states) for retention, states in graph.state_groups.items()]
+        self.pools: list[Pool] = [
+            Pool(retention, states) for retention, states in graph.state_groups.items()
+        ]
         self._graph = graph
         self._weights = weights
         self._kv = kv
-        self._fed = torch.empty(0)
-
-    def feed(self, rows: Floats) -> None:
-        self._fed = torch.tensor(rows)
 
     def run(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
         return self._run(self._graph, spans)
@@ -40,6 +51,7 @@ class ReferenceExecutor:
         self.pools.clear()
 
     def _run(self, graph: Graph, spans: Sequence[Span]) -> Mapping[str, Floats]:
+        step_inputs(graph, spans)  # It refuses inputs that the graph lacks.
         results = [self._run_span(graph, span) for span in spans]
         return {name: torch.cat([each[name] for each in results]).numpy() for name in graph.outputs}
 
@@ -57,8 +69,7 @@ class ReferenceExecutor:
     def _evaluate(self, value: Value, inputs: list[Tensor], span: Span) -> Tensor:
         op = value.op
         if isinstance(op, ops.Input):
-            own, self._fed = self._fed[: len(span.tokens)], self._fed[len(span.tokens) :]
-            return own
+            return torch.tensor(step_inputs(self._graph, [span])[op.name])
         if isinstance(op, Recurrence):
             return self._recur(op, inputs, span)
         if not isinstance(op, ops.CacheWrite | ops.Attention | ops.TopEntries):

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from magnitude.api import PAGE_ENTRIES, KVCache, Retention, State
+from magnitude.api import PAGE_ENTRIES, KVCache, PagePool, Retention, State
 
 
 def page_floats(states: Sequence[State]) -> int:
     return sum(PAGE_ENTRIES * s.entry_values if isinstance(s, KVCache) else s.size for s in states)
 
 
-class Pool:
+class Pool(PagePool):
     def __init__(self, retention: Retention, states: Sequence[State]) -> None:
         self.retention = retention
         self.page_bytes = 4 * page_floats(states)

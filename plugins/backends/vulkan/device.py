@@ -3,6 +3,7 @@
 from functools import cache, lru_cache, partial
 
 from magnitude.api import (
+    Device,
     DeviceWeights,
     Footprint,
     Graph,
@@ -20,7 +21,7 @@ from .bandwidth import measure_bandwidth
 from .chip import Chip
 from .compiler import NO_COMPILER, can_provide_kernels, kernels_digest
 from .driver import Gpu
-from .executor import Machine, fixed_sizes
+from .executor import Machine, VulkanExecutor, fixed_sizes
 from .layout import state_bytes
 from .library import Library
 from .program import Programs
@@ -39,9 +40,8 @@ def _opened(adapter: Adapter, chip: Chip) -> tuple[Gpu, Library]:
     return (gpu := Gpu(adapter, chip)), Library(gpu)
 
 
-class VulkanDevice:
-    runs_segments = True
-    kv_formats = (KVFormat("k8v4", 8, 4), KVFormat("k8v8", 8, 8), KVFormat("f16", 16, 16))
+class VulkanDevice(Device):
+    capabilities = VulkanExecutor.capabilities
 
     def __init__(self, adapter: Adapter, threads: int | None, chip: Chip | None = None) -> None:
         """`chip` may claim less than the device has."""

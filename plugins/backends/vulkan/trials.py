@@ -56,7 +56,7 @@ class Kernels:
             setting.spans,
         )
         job = next(d.job for d in dispatches(program.waves) if d.job and d.launch.source == source)
-        gpu.submit(upload := executor.describe(parts[0][0], spans, None))
+        gpu.submit(upload := executor.upload(executor.write_batch(parts[0][0], spans), {}))
         gpu.discard(upload)
         gpu.wait()
         depth = spans[0].start + len(spans[0].tokens)

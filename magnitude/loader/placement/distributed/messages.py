@@ -3,11 +3,16 @@
 import zlib
 from collections.abc import Sequence
 from importlib.metadata import version
+from itertools import accumulate
 from typing import Any
 
+import numpy as np
+from attrs import evolve
+
 from magnitude.graph.graph import Graph
-from magnitude.interfaces.executor import PageTable, Span
+from magnitude.interfaces.executor import PageTable, Span, split_inputs, step_inputs
 from magnitude.utils.storage import digest
+from magnitude.weights.formats import Bytes
 
 
 def signature(graph: Graph) -> str:
@@ -36,11 +41,21 @@ def write_spans(spans: Sequence[Span]) -> list[Any]:
     ]
 
 
-def read_spans(written: Sequence[Any]) -> list[Span]:
-    """Without outputs, which only the last segment has."""
+def write_inputs(graph: Graph, spans: Sequence[Span]) -> Bytes:
+    """Each token's inputs side by side, in the graph's order."""
+    none = np.empty((sum(len(span.tokens) for span in spans), 0))
+    rows = np.concatenate([none, *step_inputs(graph, spans).values()], axis=1, dtype="<f4")
+    return rows.view(np.uint8).ravel()
+
+
+def read_spans(graph: Graph, written: Sequence[Any], inputs: Bytes) -> list[Span]:
+    """The spans have no outputs, which only the last stage gives."""
     spans = []
     for tokens, start, tables, speculative in written:
         counts([start, speculative, *(first for _, first in tables)])
         own = [PageTable(pages, first) for pages, first in tables]
         spans.append(Span(counts(tokens), start, 0, own, speculative))
-    return spans
+    ends = list(accumulate((value.width for value in graph.inputs.values()), initial=0))
+    rows = inputs.view("<f4").reshape(sum(len(span.tokens) for span in spans), ends[-1])
+    named = dict(zip(graph.inputs, np.hsplit(rows, ends[1:]), strict=False))
+    return [evolve(s, inputs=i) for s, i in zip(spans, split_inputs(spans, named), strict=True)]

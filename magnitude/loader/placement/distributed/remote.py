@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 
-import numpy as np
 from attrs import astuple, evolve
 
 from magnitude.errors import InsufficientMemoryError, MagnitudeError, OptionError
@@ -14,12 +13,18 @@ from magnitude.graph.graph import HANDED, Graph
 from magnitude.graph.partition import Layers
 from magnitude.graph.state import Retention
 from magnitude.interfaces.backend import Footprint, KVFormat
-from magnitude.interfaces.executor import Executor, Span
+from magnitude.interfaces.executor import Capabilities, Executor, PagePool, Span
 from magnitude.interfaces.registry import Registry
 from magnitude.interfaces.tuner import Choice, Tunable
 from magnitude.loader.options import EngineOptions
 from magnitude.loader.placement.distributed.link import NOTHING, Link, LostError, Message, join
-from magnitude.loader.placement.distributed.messages import counts, sample, signature, write_spans
+from magnitude.loader.placement.distributed.messages import (
+    counts,
+    sample,
+    signature,
+    write_inputs,
+    write_spans,
+)
 from magnitude.loader.placement.members import Needs, own_member
 from magnitude.loader.placement.several import SeveralDevices
 from magnitude.weights.formats import Bytes, Floats
@@ -118,10 +123,12 @@ class _Weights:
             self._machine.ask("unload")
 
 
-class _Executor:
+class _Executor(Executor):
+    capabilities = Capabilities(inputs=True)
+
     def __init__(self, machine: Machine, graph: Graph, kv: KVFormat) -> None:
         said, _ = machine.ask("compile", kv=astuple(kv))
-        self._machine, self._fed, self._width = machine, NOTHING, graph.outputs[HANDED].width
+        self._machine, self._graph, self._width = machine, graph, graph.outputs[HANDED].width
         self._changes: list[tuple[int, str, Sequence[int]]] = []
         with machine.reading():
             self._number, self.max_rows, self.max_outputs = counts(
@@ -130,14 +137,12 @@ class _Executor:
             groups = enumerate(zip(graph.state_groups, counts(said["pages"]), strict=True))
             self.pools = [_Pool(self._changes, index, *group) for index, group in groups]
 
-    def feed(self, rows: Floats) -> None:
-        self._fed = np.ascontiguousarray(rows, "<f4").view(np.uint8).ravel()
-
     def run(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
+        inputs = write_inputs(self._graph, spans)
         changes = self._changes.copy()
         self._changes.clear()
         step = {"executor": self._number, "changes": changes, "spans": write_spans(spans)}
-        _, data = self._machine.ask("run", self._fed, **step)
+        _, data = self._machine.ask("run", inputs, **step)
         rows = sum(len(span.tokens) for span in spans)
         with self._machine.reading():
             return {HANDED: data.view("<f4").reshape(rows, self._width)}
@@ -147,7 +152,7 @@ class _Executor:
             self._machine.ask("close", executor=self._number)
 
 
-class _Pool:
+class _Pool(PagePool):
     """Its changes travel with the next step, so that a page costs no round trip."""
 
     def __init__(

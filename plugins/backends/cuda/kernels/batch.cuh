@@ -1,4 +1,4 @@
-// A step, as magnitude/planning/batch.py describes it.
+// A step, as magnitude/api/gpu/batch.py describes it.
 #pragma once
 #include "common.cuh"
 
@@ -14,7 +14,7 @@ struct Draw {
   float inverse_temperature;  // 0 takes the best
   int top_k;
   float top_p, min_p, fraction;
-  int biases_at, biases, unused;
+  int biases_at, biases, mask_at;
 };
 
 struct Batch {

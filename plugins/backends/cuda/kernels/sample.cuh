@@ -40,6 +40,9 @@ template <int WIDTH> INLINE void summarize(int block, const Batch &batch, float 
   for (int i = lane; i < draw.biases; i += 32)
     if (const Bias bias = reinterpret_cast<const Bias *>(batch.words(draw.biases_at))[i]; bias.token / CHUNK == chunk) logits[bias.token] += bias.amount;
   __syncwarp();
+  if (draw.mask_at)
+    for (int token = chunk * CHUNK + lane; token < min((chunk + 1) * CHUNK, WIDTH); token += 32)
+      if (!(batch.words(draw.mask_at)[token / 32] >> lane & 1)) logits[token] = __uint_as_float(0xFF800000);
   load_chunk<WIDTH>(x, logits, chunk);
   float best = __uint_as_float(0xFF800000), weight = 0;
   UNROLL for (int j = 0; j < CHUNK / 32; j++) best = x[j] == x[j] ? fmaxf(best, x[j]) : __uint_as_float(0x7F800000);

@@ -1,4 +1,4 @@
-// A step, as magnitude/planning/batch.py describes it. A page table holds addresses.
+// A step, as magnitude/api/gpu/batch.py describes it. A page table holds addresses.
 #include "common.glsl"
 
 const int MAX_SPANS = 32, MAX_GROUPS = 12, MAX_WORK_LISTS = 16, PAGE_ENTRIES = 64;
@@ -16,7 +16,7 @@ struct Draw {
   float inverse_temperature;
   int top_k;
   float top_p, min_p, fraction;
-  int biases_at, biases, unused;
+  int biases_at, biases, mask_at;
 };
 
 POINTER(16) restrict readonly buffer Batch {

@@ -1,4 +1,4 @@
-// The first half of choosing tokens: adds the biases to one CHUNK of a row of logits, and notes its
+// The first half of choosing tokens: applies the biases and mask to one CHUNK of a row of logits, and notes its
 // best logit, that logit's token, and the chunk's weight if that logit weighs 1.
 #include "batch.glsl"
 #include "reductions.glsl"
@@ -18,6 +18,7 @@ void main() {
   float own[CHUNK / THREADS], best = -INFINITY, weight = 0;
   UNROLL for (int j = 0; j < CHUNK / THREADS; j++) {
     const int token = first + j * THREADS + THREAD;
+    if (draw.mask_at != 0 && token < end && (batch_word(draw.mask_at + token / 32) >> token % 32 & 1) == 0) logits.at[token] = -INFINITY;
     own[j] = token < end ? logits.at[token] : -INFINITY;
     best = magnitude_bits(own[j]) > 0x7F800000u ? INFINITY : max(best, own[j]);
   }
