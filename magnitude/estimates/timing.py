@@ -58,7 +58,7 @@ def measure_rates(device: Device, kv: KVFormat, memory: int) -> Rates:
 
 def measure_fetching(device: Device, kv: KVFormat, rates: Rates) -> float:
     """Seconds to bring in a byte of experts. With no slots, each chosen one is fetched."""
-    graph = routed_graph().streaming()
+    graph = routed_graph().with_offloading()
     with (
         progress("Measuring how fast experts are fetched", 1) as advance,
         closing(device.load_offloaded(graph, 0)) as resident,

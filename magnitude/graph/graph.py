@@ -51,7 +51,7 @@ class Graph:
         self.values, self.outputs = _select_early(needed, self.built)
         self.draft: Graph | None = None
         """A second graph over the same weights and state: see `Executor.draft`."""
-        self.streamed: Mapping[Tensor, Experts] = {}
+        self.offloaded: Mapping[Tensor, Experts] = {}
         """The experts that are offloaded, and fetched as they are chosen."""
         self._target: Graph | None = None
 
@@ -75,11 +75,11 @@ class Graph:
         graph.draft, graph._target = self.draft, self
         return graph
 
-    def streaming(self) -> "Graph":
-        """The same, with all experts `streamed` that can be."""
+    def with_offloading(self) -> "Graph":
+        """A copy of the graph in which every expert that can be is `offloaded`."""
         graph = copy(self)
         found = streamable(self.values, self.draft.values if self.draft else ())
-        graph.streamed = {tensor: experts for experts in found for tensor in experts.tensors}
+        graph.offloaded = {tensor: experts for experts in found for tensor in experts.tensors}
         return graph
 
     @cached_property

@@ -82,7 +82,7 @@ class Device(ABC):
         """Bytes a second when reading memory."""
 
     def load_offloaded(self, graph: Graph, slots: int) -> DeviceWeights:
-        """With `Capabilities.expert_offloading`: load all but the graph's `streamed` experts.
+        """With `Capabilities.expert_offloading`: load all but the graph's `offloaded` experts.
 
         Each layer caches the experts that it used last in `slots` slots. A step that needs more
         puts the rest in the *overflow*, which holds one whole layer and is shared by all.

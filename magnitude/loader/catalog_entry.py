@@ -90,7 +90,7 @@ def drafter_shape(outline: Outline) -> Shape | None:
 
 
 def expert_bytes(graph: Graph) -> int | None:
-    return sum(tensor.nbytes for tensor in graph.streaming().streamed) or None
+    return sum(tensor.nbytes for tensor in graph.with_offloading().offloaded) or None
 
 
 def as_name(text: str) -> str:

@@ -64,7 +64,7 @@ def sources_for(chip, kv=K8V4, tuned=False):
     launches += sampling_launches(graph.outputs["logits"])
     formats = {tensor.format for tensor in graph.tensors}
     packers = [pack_kernel(format)[0] for format in formats]
-    streamed = Programs(graph.streaming(), chip, kv).body(1)
+    streamed = Programs(graph.with_offloading(), chip, kv).body(1)
     launches += [launch for launch in streamed.defaults if "experts" in launch.source.name]
     launches += [launch for launch in streamed.defaults if launch.source.name == "assign_slots"]
     return {*(launch.source for launch in launches), *packers, bandwidth.SOURCE}

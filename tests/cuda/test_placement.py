@@ -40,7 +40,7 @@ def test_streamed_experts(device):
     expected, _ = results(device.load(graph), data)
     fetched = []
     for slots in (0, 4, 10):
-        logits, counts = results(device.load_offloaded(graph.streaming(), slots), data)
+        logits, counts = results(device.load_offloaded(graph.with_offloading(), slots), data)
         assert np.array_equal(logits, expected, equal_nan=True)
         fetched.append(counts[1])
     assert counts[0] == fetched[0] > fetched[1] > fetched[2]

@@ -36,7 +36,7 @@ def streaming(folder, backend, slots, quantize="none"):
     _, device = open_device(installed(), options_for(backend, backend=backend))
     if not device.capabilities.expert_offloading:
         pytest.skip(f"{backend} does not stream experts")
-    graph = build_graph(open_checkpoint(folder), *({quantize} - {"none"})).streaming()
+    graph = build_graph(open_checkpoint(folder), *({quantize} - {"none"})).with_offloading()
     bare = needed_bytes(device.footprint(graph, kv_format(device, "f16")), 149)
     memory = bare + slots * device.slot_bytes(graph)
     return loaded(folder, backend, backend=backend, memory=memory, quantize=quantize)
@@ -127,7 +127,7 @@ def test_a_card_shortens_the_context_if_the_computer_cannot_hold_the_experts(
     monkeypatch.setattr(one, "available_memory", lambda: host * GB)
     whole = Footprint(20 * GB, 0, [(Paged(), 64 * 8000)], 512)
     _, device = open_device(installed(), EngineOptions(backend="cpu"))
-    device.footprint = lambda graph, kv: evolve(whole, weights=2 * GB) if graph.streamed else whole
+    device.footprint = lambda graph, kv: evolve(whole, weights=2 * GB) if graph.offloaded else whole
     device.available_memory = lambda: 24 * GB
     backend = Backend(name="any", open=None, hardware=lambda: [SimpleNamespace(kind=kind)])
     options, kv = EngineOptions(memory=needed_bytes(whole, 25_600)), device.kv_formats[0]

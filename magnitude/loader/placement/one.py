@@ -58,11 +58,11 @@ class OneDevice:
     def place(self, graph: Graph, kv: KVFormat, options: EngineOptions) -> Placement:
         device, settings = self.device, {}
         footprint: Callable[[KVFormat], Footprint] = cache(partial(device.footprint, graph))
-        load, streaming = partial(device.load, graph), graph.streaming()
+        load, streaming = partial(device.load, graph), graph.with_offloading()
         context = min(options.context or USEFUL_CONTEXT, graph.context)
         shortest = min(options.context or SHORTEST_CONTEXT, graph.context)
         if (
-            streaming.streamed
+            streaming.offloaded
             and device.capabilities.expert_offloading
             and needed_bytes(footprint(kv), context) > self.limit
             # A shorter context is better than a refusal. With neither, the device says why.
@@ -74,14 +74,14 @@ class OneDevice:
             if slots is not None:
                 footprint = partial(_with_slots, device, streaming, slots * slot)
                 load = partial(device.load_offloaded, streaming, slots)
-                count = max(experts.count for experts in streaming.streamed.values())
+                count = max(experts.count for experts in streaming.offloaded.values())
                 settings["experts"] = f"{slots} of each layer's {count} experts in memory"
 
         def fitted(format: KVFormat) -> Fit:
             try:
                 return fit(footprint(format), graph.context, options, self._available)
             except InsufficientMemoryError as error:
-                if device.capabilities.expert_offloading or not streaming.streamed:
+                if device.capabilities.expert_offloading or not streaming.offloaded:
                     raise
                 advice = f"{self.backend} cannot stream experts, but --backend cpu can"
                 raise InsufficientMemoryError(f"{error}; {advice}") from None
@@ -101,7 +101,9 @@ class OneDevice:
         """A processor reads experts from their file, and a GPU from a copy in host memory."""
         if all(each.kind == "cpu" for each in self._hardware()[self._index : self._index + 1]):
             return True
-        return sum(tensor.nbytes for tensor in graph.streamed) <= DEFAULT_SHARE * available_memory()
+        return (
+            sum(tensor.nbytes for tensor in graph.offloaded) <= DEFAULT_SHARE * available_memory()
+        )
 
 
 def _with_slots(device: Device, graph: Graph, size: int, kv: KVFormat) -> Footprint:

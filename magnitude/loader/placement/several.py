@@ -178,7 +178,7 @@ class SeveralDevices:
             advice = f"--context {shorter[1]} would fit"
         elif counted:
             advice = "try other numbers of layers, or leave them out"
-        elif model.graph.streaming().streamed:
+        elif model.graph.with_offloading().offloaded:
             advice = "without --devices, its experts can be streamed within --memory"
         else:
             advice = "try a smaller quantization"

@@ -50,7 +50,7 @@ class CpuDevice(Device):
 
     def footprint(self, graph: Graph, kv: KVFormat) -> Footprint:
         groups = graph.state_groups.items()
-        resident = sum(tensor.nbytes for tensor in graph.tensors if tensor not in graph.streamed)
+        resident = sum(tensor.nbytes for tensor in graph.tensors if tensor not in graph.offloaded)
         return Footprint(
             weights=resident + overflow_bytes(graph),
             workspace=workspace_bytes(graph),
@@ -70,13 +70,13 @@ class CpuDevice(Device):
     def load_offloaded(self, graph: Graph, slots: int) -> "CpuWeights":
         isa, libraries = self._compiler.isa, self._libraries
         matrices, others = sort_tensors(graph)
-        libraries.load([POOL, *map(pack_source, {t.format for t in (*matrices, *graph.streamed)})])
+        libraries.load([POOL, *map(pack_source, {t.format for t in (*matrices, *graph.offloaded)})])
         whole, packed = pack_matrices(matrices, libraries, isa.lanes, self.threads)
         self._packed = weakref.ref(whole.base)
         floats = {tensor: np.ascontiguousarray(tensor.floats()) for tensor in others}
         identity = digest(self.name, self._compiler.identity)
         pool = ThreadPool(libraries, self.threads)
-        stream = Stream(graph, slots, libraries, isa.lanes) if graph.streamed else None
+        stream = Stream(graph, slots, libraries, isa.lanes) if graph.offloaded else None
         machine = Machine(identity, isa, libraries, pool, whole, packed, floats, stream)
         return CpuWeights(graph, machine)
 

@@ -22,7 +22,7 @@ def sort_tensors(graph: Graph) -> tuple[list[Tensor], list[Tensor]]:
         count = int(isinstance(op, ops.Embed | ops.Linear))
         packed += op.tensors[:count]
         floats += op.tensors[count:]
-    packed = [tensor for tensor in packed if tensor not in graph.streamed]
+    packed = [tensor for tensor in packed if tensor not in graph.offloaded]
     return list(dict.fromkeys(packed)), list(dict.fromkeys(floats))
 
 

@@ -19,11 +19,11 @@ _Read = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
 
 def slot_bytes(graph: Graph) -> int:
-    return sum(tensor.nbytes // experts.count for tensor, experts in graph.streamed.items())
+    return sum(tensor.nbytes // experts.count for tensor, experts in graph.offloaded.items())
 
 
 def overflow_bytes(graph: Graph) -> int:
-    layers = graph.streamed.values()
+    layers = graph.offloaded.values()
     return max((sum(tensor.nbytes for tensor in each.tensors) for each in layers), default=0)
 
 
@@ -46,9 +46,9 @@ class Stream:
     """The slots start empty, and a model's executors share them."""
 
     def __init__(self, graph: Graph, slots: int, libraries: Libraries, lanes: int) -> None:
-        self._layers = [_Layer(each, slots) for each in dict.fromkeys(graph.streamed.values())]
+        self._layers = [_Layer(each, slots) for each in dict.fromkeys(graph.offloaded.values())]
         self._index = {t: i for i, layer in enumerate(self._layers) for t in layer.tensors}
-        self._packers = {tensor: Packer(tensor, libraries, lanes) for tensor in graph.streamed}
+        self._packers = {tensor: Packer(tensor, libraries, lanes) for tensor in graph.offloaded}
         self.counts = np.zeros(3, np.int64)
         """As in kernels/assign.c."""
         self._slots: dict[Tensor, Bytes] = {}

@@ -65,7 +65,7 @@ class CudaDevice(Device):
         gpu, library = self._gpu, self._library
         gpu.enter()
         with ExitStack() as resources:
-            stream = Stream(graph, slots, gpu, resources) if graph.streamed else None
+            stream = Stream(graph, slots, gpu, resources) if graph.offloaded else None
             whole, weights = load_weights(graph, gpu, library, min(self.threads, 8), stream)
             resources.callback(gpu.free, whole)
             if stream:

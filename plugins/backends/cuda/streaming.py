@@ -28,11 +28,11 @@ def tile_bytes(tensor: Tensor) -> int:
 
 
 def slot_bytes(graph: Graph) -> int:
-    return sum(tile_bytes(tensor) // experts.count for tensor, experts in graph.streamed.items())
+    return sum(tile_bytes(tensor) // experts.count for tensor, experts in graph.offloaded.items())
 
 
 def overflow_bytes(graph: Graph) -> int:
-    return max((sum(map(tile_bytes, each.tensors)) for each in graph.streamed.values()), default=0)
+    return max((sum(map(tile_bytes, each.tensors)) for each in graph.offloaded.values()), default=0)
 
 
 def table_bytes(experts: Experts) -> int:
@@ -51,7 +51,7 @@ class Stream:
     """The slots start empty. `resources` frees them, the overflow and the host's copy."""
 
     def __init__(self, graph: Graph, slots: int, gpu: Gpu, resources: ExitStack) -> None:
-        needed, free = sum(map(tile_bytes, graph.streamed)), available_memory()
+        needed, free = sum(map(tile_bytes, graph.offloaded)), available_memory()
         if needed > _HOST_SHARE * free:
             raise InsufficientMemoryError(
                 f"not enough memory: the experts do not fit on the GPU, and keeping them beside it "
@@ -63,17 +63,17 @@ class Stream:
             resources.callback(gpu.free_host, memory := gpu.allocate_host(size))
             return memory
 
-        self._gpu, self._layers = gpu, [*dict.fromkeys(graph.streamed.values())]
+        self._gpu, self._layers = gpu, [*dict.fromkeys(graph.offloaded.values())]
         self._capacity = {experts: min(slots, experts.count) for experts in self._layers}
-        sizes = [tile_bytes(t) // e.count * self._capacity[e] for t, e in graph.streamed.items()]
+        sizes = [tile_bytes(t) // e.count * self._capacity[e] for t, e in graph.offloaded.items()]
         resources.callback(gpu.free, whole := gpu.allocate(overflow_bytes(graph) + sum(sizes)))
         *starts, overflow = accumulate(sizes, initial=whole)
-        self._slots = dict(zip(graph.streamed, starts, strict=True))
+        self._slots = dict(zip(graph.offloaded, starts, strict=True))
         self.overflow: dict[Tensor, int] = {}
         for tensors in (experts.tensors for experts in self._layers):
             places = accumulate(map(tile_bytes, tensors), initial=overflow)
             self.overflow |= zip(tensors, places, strict=False)
-        self.source = {tensor: on_host(tile_bytes(tensor)) for tensor in graph.streamed}
+        self.source = {tensor: on_host(tile_bytes(tensor)) for tensor in graph.offloaded}
         self._reported = on_host(16 * len(self._layers)).view(np.uint64).reshape(-1, 2)
         self._reported[:] = 0
 

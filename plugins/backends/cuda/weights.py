@@ -63,7 +63,7 @@ def weight_sizes(graph: Graph) -> dict[Weight, int]:
             weights.append(table_of(op.table, graph))
         else:
             weights += (op.rotary,) if isinstance(op, ops.Rope) else op.tensors
-    weights += graph.streamed.values()
+    weights += graph.offloaded.values()
     return {weight: round_up(_size(weight, graph), 256) for weight in weights}
 
 
@@ -71,7 +71,7 @@ def _size(weight: Weight, graph: Graph) -> int:
     match weight:
         case Experts():
             return table_bytes(weight)
-        case Tiles(tensor) if tensor in graph.streamed:
+        case Tiles(tensor) if tensor in graph.offloaded:
             return FETCHED_BYTES + packed_bytes(tensor)[1]
         case Tiles(tensor):
             return sum(packed_bytes(tensor))

@@ -32,7 +32,7 @@ def projection(context: Context, step: fusion.Projection) -> Iterator[Task]:
         if ("order", step.indices, matrices) not in context.made:
             yield _route(context, step.indices, matrices)
         routes = [context.made[part, step.indices, matrices] for part in ("order", "bundles")]
-    experts = context.graph.streamed.get(step.weights[0])
+    experts = context.graph.offloaded.get(step.weights[0])
     if experts and step.indices and experts not in context.written:
         yield from fetching(context, experts, step.indices)
     for product in step.products:
@@ -99,7 +99,7 @@ class _Product:
         self._strips, self._tiles = strips(up.weight), tiles_across(up.weight)
         self._registers = sum(tile_of(op.weight.format).registers for op in (up, gate) if op)
         self._rows = Code("batch.outputs" if product.output.selected else "batch.rows")
-        self._fetched = context.graph.streamed.get(up.weight)
+        self._fetched = context.graph.offloaded.get(up.weight)
         self.folds = Folds(context, step, product, operand)
         self._output: Value | None = self.folds.output
         self._output_operand: Buffer | None = None
