@@ -10,7 +10,7 @@ from attrs import evolve, field, frozen
 from magnitude.engine.core import EngineCore
 from magnitude.engine.model import LoadedModel
 from magnitude.engine.request import Delta, FinishReason, Request, TokenLogprob
-from magnitude.engine.stream import Stream
+from magnitude.engine.stream import DeltaStream
 from magnitude.errors import RequestError
 from magnitude.weights.formats import Floats
 
@@ -54,17 +54,17 @@ class _ChatOptions(_Options, _PromptOptions, total=False):
 @frozen(kw_only=True)
 class Completion:
     text: str
-    """Without special tokens or the stop string. Empty if the model has no tokenizer."""
+    """The output, without special tokens or the stop string. It is empty without a tokenizer."""
     tokens: list[int]
     """Every generated token, including the one that ended the output."""
     finish_reason: FinishReason
     prompt_tokens: int
     logprobs: list[TokenLogprob] | None
-    """One for each token, if they were asked for."""
+    """One log-probability for each token, if they were asked for."""
     reasoning: str = ""
     """What `chat` found before the answer, which `text` then leaves out."""
     tool_calls: list[dict[str, Any]] = field(factory=list)
-    """Shaped as `messages` takes them back."""
+    """The calls, shaped as `messages` takes them back."""
 
 
 class Engine:
@@ -190,14 +190,14 @@ class Engine:
             logprobs=logprobs,
         )
 
-    def _stream(self, request: Request) -> Stream:
+    def _stream(self, request: Request) -> DeltaStream:
         stream = self._core.stream(request)
         stream.owner = self
         return stream
 
 
 def _conversation(messages: _Messages, options: _PromptOptions) -> "Conversation":
-    """Takes its own options out."""
+    """Reads the conversation, and takes its options out of `options`."""
     from magnitude.chat.messages.reader import read_conversation
 
     budget = options.pop("reasoning_budget", None)

@@ -3,9 +3,7 @@
 Version 0 is provisional: it may change in any release until it reaches 1.
 """
 
-from magnitude.api.drafters.block import block_draft
-from magnitude.api.drafters.chained import chained_draft
-from magnitude.api.drafters.target import target_taps
+from magnitude.api.drafters import block_draft, chained_draft, target_taps
 from magnitude.checkpoint.base import Checkpoint, StoredTensor
 from magnitude.checkpoint.config import Config
 from magnitude.checkpoint.weights import Weights

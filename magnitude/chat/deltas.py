@@ -10,7 +10,7 @@ from magnitude.chat.conversation import Answer, CallStart, Reasoning
 from magnitude.chat.guide import ReplyDelta
 from magnitude.chat.json_schema.validation import BreachError, ReplyCheck
 from magnitude.engine.request import Delta
-from magnitude.engine.stream import Stream
+from magnitude.engine.stream import DeltaStream
 
 
 @frozen(kw_only=True)
@@ -62,7 +62,7 @@ class DeltaReader:
 class ChatStream(Iterator[ChatDelta]):
     """Closing, dropping or interrupting it cancels the request."""
 
-    def __init__(self, stream: Stream, reader: DeltaReader) -> None:
+    def __init__(self, stream: DeltaStream, reader: DeltaReader) -> None:
         self._stream = stream
         self._reader = reader
 

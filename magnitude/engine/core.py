@@ -15,7 +15,7 @@ from magnitude.engine.jobs import GenerationJob, Job, Prefix, ScoringJob
 from magnitude.engine.model import LoadedModel
 from magnitude.engine.request import Delta, Listener, Request, SamplingParams, token_ids
 from magnitude.engine.stepper import Stepper
-from magnitude.engine.stream import Stream, receive
+from magnitude.engine.stream import DeltaStream, receive
 from magnitude.engine.throttle import Throttle
 from magnitude.errors import BusyError, ContextOverflowError, MagnitudeError, RequestError
 from magnitude.kvcache.disk_cache import DiskCache
@@ -26,7 +26,7 @@ from magnitude.weights.formats import Floats
 
 MAX_REQUESTS = 256
 """Requests that may be unfinished at once, running or queued."""
-_CHORE_PAUSE_SECONDS = 0.002
+_UPKEEP_PAUSE_SECONDS = 0.002
 
 
 @frozen(kw_only=True)
@@ -34,11 +34,11 @@ class Stats:
     running: int
     waiting: int
     state_bytes: int
-    """Of all pages, whether requests or the prefix cache hold them."""
+    """The size of all pages, whether requests or the prefix cache hold them."""
     state_budget: int
     preemptions: int
     prefixes: int
-    """Snapshots in memory."""
+    """How many snapshots the prefix cache has in memory."""
     disk_bytes: int
     drafted: int
     accepted: int
@@ -72,7 +72,7 @@ class EngineCore:
         self._defaults = _publisher_sampling(model)
         self._counts_of_loading = self.model.executor.expert_counts()
         self._unfinished: set[Job] = set()
-        """Those in the inbox and in the stepper. Guarded by the lock."""
+        """The jobs in the inbox and in the stepper. The lock guards this set."""
         self._lock = threading.Lock()
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._closing = False
@@ -136,9 +136,9 @@ class EngineCore:
         self.start([job])
         return job
 
-    def stream(self, request: Request) -> Stream:
+    def stream(self, request: Request) -> DeltaStream:
         """Submit a request, and iterate over its deltas as they come."""
-        return Stream(partial(self.submit, request))
+        return DeltaStream(partial(self.submit, request))
 
     def complete(self, request: Request) -> list[Delta]:
         """All of a request's deltas. The caller sleeps throughout, leaving its core to kernels."""
@@ -210,9 +210,9 @@ class EngineCore:
         try:
             while not self._closing:
                 if not (self._stepper.busy and self._inbox.empty()):
-                    self._obey(self._until_chore())
+                    self._handle_message(self._until_upkeep())
                 elif pause := self._throttle.step(self._stepper):
-                    self._obey(pause)
+                    self._handle_message(pause)
                 self._cache.tidy()
             self._stepper.stop_all(MagnitudeError(reason))
             self._cache.close()
@@ -236,22 +236,22 @@ class EngineCore:
                 atexit.unregister(self.close)
 
     def _sleep(self, seconds: float) -> bool:
-        """Within a step, which is finished at full speed once the engine is closing."""
+        """Sleeps within a step. Once the engine is closing, the step finishes at full speed."""
         if not self._closing:
             time.sleep(seconds)
         return not self._closing
 
-    def _until_chore(self) -> float | None:
-        due = self._cache.next_chore
-        return None if due is None else max(_CHORE_PAUSE_SECONDS, due - time.monotonic())
+    def _until_upkeep(self) -> float | None:
+        due = self._cache.next_upkeep
+        return None if due is None else max(_UPKEEP_PAUSE_SECONDS, due - time.monotonic())
 
-    def _obey(self, seconds: float | None) -> None:
-        """The next order, if one comes in time."""
+    def _handle_message(self, seconds: float | None) -> None:
+        """Runs the next message from another thread, if one comes in time."""
         try:
-            order = self._inbox.get(timeout=seconds)
+            message = self._inbox.get(timeout=seconds)
         except Empty:
             return
-        order()
+        message()
 
     def _forget(self, job: Job) -> None:
         with self._lock:

@@ -40,7 +40,7 @@ class StopStrings:
 
     def __init__(self, stop: Sequence[str]) -> None:
         self.found: str | None = None
-        """The one that appeared. Neither it nor anything after it is released."""
+        """The stop string that appeared. Neither it nor anything after it is released."""
         self.held = ""
         self._stop = stop
 

@@ -35,7 +35,7 @@ def start_processors(
     return started
 
 
-class Processing:
+class LogitsProcessors:
     def __init__(self, processors: Mapping[str, Adjust], prompt: Sequence[int]) -> None:
         self.output: list[int] = []
         self._processors = processors

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 @frozen
-class Passes:
+class DraftPasses:
     """How to run an executor's draft graph. `Draft` explains the fields."""
 
     name: str
@@ -30,7 +30,7 @@ class Passes:
 @frozen
 class Drafting:
     texts: "Sequence[TextDrafter]" = ()
-    passes: Passes | None = None
+    passes: DraftPasses | None = None
 
 
 @frozen(eq=False, repr=False)
@@ -38,7 +38,7 @@ class LoadedModel:
     name: str
     executor: Executor
     vocabulary: int
-    """Columns of the logits. The tokenizer may know fewer tokens."""
+    """The number of logits in a row. The tokenizer may know fewer tokens."""
     context: int
     """The longest sequence granted. One sequence of this length always fits `state_budget`."""
     state_budget: int
@@ -57,7 +57,7 @@ class LoadedModel:
     close: Callable[[], None]
     """Frees the executor and the weights."""
     suppressed_tokens: tuple[int, ...] = ()
-    """Never sampled, though their logits are reported as computed."""
+    """These are never sampled, though their logits are reported as computed."""
     identity: Callable[[], str] | None = None
     """Gives a name that changes whenever a page's content may. Without it, no page is stored."""
     architecture: "Architecture | None" = None

@@ -1,4 +1,4 @@
-"""Where each sequence starts from, and at which lengths it leaves snapshots for others."""
+"""Prefix sharing: where each sequence starts from, and where it leaves snapshots for others."""
 
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from enum import Enum, auto
@@ -8,8 +8,8 @@ from attrs import define, field
 
 from magnitude.engine.sequence import TokenSequence
 from magnitude.errors import InsufficientMemoryError
-from magnitude.kvcache.block_hashes import Hashes
-from magnitude.kvcache.prefix_cache import MIN_TOKENS, SPARE_SPACING, Match, PrefixCache
+from magnitude.kvcache.block_hashes import BlockHashes
+from magnitude.kvcache.prefix_cache import MIN_TOKENS, SPARE_SPACING, PrefixCache, PrefixMatch
 from magnitude.kvcache.radix_tree import Keys, common_length
 from magnitude.kvcache.state import SequenceState, Snapshot
 
@@ -23,7 +23,7 @@ class _Stop(Enum):
 
 
 @define
-class _Notes:
+class _Tracking:
     prompt: Keys
     """The keys of the tokens that could come from the cache."""
     reply_start: int
@@ -34,17 +34,17 @@ class _Notes:
     leader: tuple[TokenSequence, int] | None = None
     """A running sequence that is computing this one's start, and how much of it."""
     tried_disk: bool = False
-    hashes: Hashes | None = None
-    """Of `prompt`. A waiting sequence looks at the disk before every step."""
+    hashes: BlockHashes | None = None
+    """The hashes of `prompt`, kept since a waiting sequence looks at the disk before every step."""
 
 
-class Sharing:
+class PrefixSharing:
     """The scheduler's way to the prefix cache. Call it only between steps."""
 
     def __init__(self, cache: PrefixCache) -> None:
         self.cache = cache
         self._store = cache.store
-        self._notes: dict[TokenSequence, _Notes] = {}
+        self._tracked: dict[TokenSequence, _Tracking] = {}
         self._loading: tuple[TokenSequence, Generator[int, None, Snapshot | None]] | None = None
         self._next_page_bytes = 0
 
@@ -52,46 +52,46 @@ class Sharing:
         if sequence.boundaries is not None:
             prompt = sequence.keys(sequence.wanted)
             reply_start = max(sequence.boundaries, default=sequence.wanted)
-            self._notes[sequence] = _Notes(
+            self._tracked[sequence] = _Tracking(
                 prompt, reply_start, (*sequence.boundaries, sequence.wanted)
             )
             self.cache.match(prompt)  # Now its prefix is the last to be evicted while it waits.
 
-    def find(self, sequence: TokenSequence, running: Iterable[TokenSequence]) -> Match | None:
+    def find(self, sequence: TokenSequence, running: Iterable[TokenSequence]) -> PrefixMatch | None:
         """The best start for a waiting sequence, or None while a better one is on its way."""
-        notes = self._notes.get(sequence)
-        if notes is None:
-            return Match(None, 0, None, 0)
+        tracking = self._tracked.get(sequence)
+        if tracking is None:
+            return PrefixMatch(None, 0, None, 0)
         if self._loading and self._loading[0] is sequence:
             return None
-        if notes.leader:
-            leader, length = notes.leader
+        if tracking.leader:
+            leader, length = tracking.leader
             if leader.state and leader.state.length < length:
                 return None
-            notes.leader = None
-        match = self.cache.match(notes.prompt)
-        for common, other, state in self._alike(notes.prompt, running):
+            tracking.leader = None
+        match = self.cache.match(tracking.prompt)
+        for common, other, state in self._alike(tracking.prompt, running):
             if common < match.length + MIN_TOKENS:
                 break
             if common > state.length:
-                notes.leader = other, self._stop_near(self._notes[other], common, state.length)
+                tracking.leader = other, self._stop_near(self._tracked[other], common, state.length)
                 return None
             if common >= self._store.shortest_cut(state.length):
                 self._keep(other, _Stop.BRANCH)
-                return self.cache.match(notes.prompt)
+                return self.cache.match(tracking.prompt)
         return match
 
-    def fetch(self, sequence: TokenSequence, match: Match) -> bool:
+    def fetch(self, sequence: TokenSequence, match: PrefixMatch) -> bool:
         """Whether the sequence should wait, because the disk has a longer start than `match`."""
-        notes, disk = self._notes.get(sequence), self.cache.disk
-        if not (notes and disk) or notes.tried_disk:
+        tracking, disk = self._tracked.get(sequence), self.cache.disk
+        if not (tracking and disk) or tracking.tried_disk:
             return False
-        notes.hashes = notes.hashes or disk.hashes(notes.prompt)
-        length, saved = disk.find(notes.hashes)
+        tracking.hashes = tracking.hashes or disk.hashes(tracking.prompt)
+        length, saved = disk.find(tracking.hashes)
         if not saved or length < match.length + MIN_TOKENS:
             return False
         if not self._loading:
-            notes.tried_disk = True
+            tracking.tried_disk = True
             donor = match.nearest.snapshot if match.nearest else None
             self._loading = sequence, disk.load(saved, length, donor, match.common)
             self._next_page_bytes = 0
@@ -114,11 +114,11 @@ class Sharing:
             self._loading = None
             if snapshot := done.value:
                 state = self._store.restore(snapshot)
-                self.cache.keep(self._notes[sequence].prompt[: state.length], state, saved=True)
+                self.cache.keep(self._tracked[sequence].prompt[: state.length], state, saved=True)
                 state.release()
                 snapshot.release()
             else:  # That prefix is lost and forgotten, but a shorter one may be whole.
-                self._notes[sequence].tried_disk = False
+                self._tracked[sequence].tried_disk = False
 
     def free_some(self) -> bool:
         """Give up pages that no running sequence needs, unless there are none."""
@@ -129,57 +129,57 @@ class Sharing:
             loading[1].close()
         return loading is not None
 
-    def begin(self, sequence: TokenSequence, match: Match) -> SequenceState:
+    def begin(self, sequence: TokenSequence, match: PrefixMatch) -> SequenceState:
         """The state that a sequence starts from."""
-        store, notes = self._store, self._notes.get(sequence)
+        store, tracking = self._store, self._tracked.get(sequence)
         if match.entry:
             state = store.restore(match.entry.snapshot, match.length)
         elif sequence.origin and not sequence.origin.released:
             state = store.restore(sequence.origin)
         else:
             state = store.sequence()
-        if notes:
-            self._plan_stops(sequence, notes, match)
+        if tracking:
+            self._plan_stops(sequence, tracking, match)
         if sequence.cached is None:
             sequence.cached = state.length
         return state
 
     def next_stop(self, sequence: TokenSequence) -> int:
-        notes = self._notes.get(sequence)
-        return min(notes.stops) if notes and notes.stops else len(sequence.tokens)
+        tracking = self._tracked.get(sequence)
+        return min(tracking.stops) if tracking and tracking.stops else len(sequence.tokens)
 
     def awaited(self, left: Mapping[TokenSequence, int]) -> dict[TokenSequence, int]:
-        """For the leaders among sequences with these many tokens left: the fewest until they, or
-        one of their followers, have read a whole prompt."""
+        """Given the tokens that each sequence has `left`, the fewest that each leader must
+        compute before it, or a sequence that waits for its prefix, has read a whole prompt."""
         soonest: dict[TokenSequence, int] = {}
-        for notes in self._notes.values() if left else ():
-            leader, length = notes.leader or (None, 0)
+        for tracking in self._tracked.values() if left else ():
+            leader, length = tracking.leader or (None, 0)
             if leader and leader in left and leader.state and leader.state.length < length:
-                own = len(notes.prompt) - leader.state.length
+                own = len(tracking.prompt) - leader.state.length
                 soonest[leader] = min(own, soonest.get(leader, left[leader]))
         return soonest
 
     def stepped(self, sequence: TokenSequence, state: SequenceState) -> None:
-        notes = self._notes.get(sequence)
-        if notes and (stop := notes.stops.pop(state.length, None)):
+        tracking = self._tracked.get(sequence)
+        if tracking and (stop := tracking.stops.pop(state.length, None)):
             self._keep(sequence, stop)
 
     def pause(self, sequence: TokenSequence) -> None:
         """A running sequence is about to lose its state, which is valid."""
-        if (notes := self._notes.get(sequence)) and sequence.state:
+        if (tracking := self._tracked.get(sequence)) and sequence.state:
             self.stepped(sequence, sequence.state)
             computed = sequence.keys(sequence.state.length)
             self.cache.keep(
-                computed, sequence.state, reply_start=notes.reply_start, marks=notes.marks
+                computed, sequence.state, reply_start=tracking.reply_start, marks=tracking.marks
             )
-            self.cache.thin(computed, self._boundaries(sequence, notes), sequence.cached or 0)
-            if len(computed) > len(notes.prompt):
-                notes.prompt, notes.hashes = computed, None
-            notes.stops.clear()
-            notes.tried_disk = False
+            self.cache.thin(computed, self._boundaries(sequence, tracking), sequence.cached or 0)
+            if len(computed) > len(tracking.prompt):
+                tracking.prompt, tracking.hashes = computed, None
+            tracking.stops.clear()
+            tracking.tried_disk = False
 
     def leave(self, sequence: TokenSequence) -> None:
-        self._notes.pop(sequence, None)
+        self._tracked.pop(sequence, None)
         if self._loading and self._loading[0] is sequence:
             self._loading[1].close()
             self._loading = None
@@ -188,14 +188,14 @@ class Sharing:
         self, prompt: Keys, running: Iterable[TokenSequence]
     ) -> list[tuple[int, TokenSequence, SequenceState]]:
         found = [
-            (common_length(prompt, self._notes[sequence].prompt), sequence, sequence.state)
+            (common_length(prompt, self._tracked[sequence].prompt), sequence, sequence.state)
             for sequence in running
-            if sequence in self._notes and sequence.state
+            if sequence in self._tracked and sequence.state
         ]
         return sorted(found, key=lambda each: -each[0])
 
-    def _plan_stops(self, sequence: TokenSequence, notes: _Notes, match: Match) -> None:
-        start, end, nearest = match.length, len(notes.prompt), match.nearest
+    def _plan_stops(self, sequence: TokenSequence, tracking: _Tracking, match: PrefixMatch) -> None:
+        start, end, nearest = match.length, len(tracking.prompt), match.nearest
         diverged = nearest is not None and match.common < min(end, len(nearest.keys))
         if diverged and sequence.cached is None:
             sequence.diverged_at = match.common
@@ -205,27 +205,27 @@ class Sharing:
             return
         if nearest and rewritten:
             nearest.spare = not nearest.branch
-        for at in self._boundaries(sequence, notes):
+        for at in self._boundaries(sequence, tracking):
             if max(start, MIN_TOKENS - 1) < at <= end:
-                notes.stops[at] = _Stop.BOUNDARY
+                tracking.stops[at] = _Stop.BOUNDARY
         if diverged and not rewritten and match.common >= start + MIN_TOKENS:
-            self._stop_near(notes, match.common, start)
+            self._stop_near(tracking, match.common, start)
         # Text tends to change near the end of a part, as a system text's folder and date do.
-        for previous, boundary in pairwise([0, *sorted(self._boundaries(sequence, notes))]):
+        for previous, boundary in pairwise([0, *sorted(self._boundaries(sequence, tracking))]):
             distance = MIN_TOKENS
             while (at := boundary - distance) >= max(start, previous) + MIN_TOKENS:
-                if not any(0 <= at - stop < distance // 2 for stop in notes.stops):
-                    notes.stops[at] = _Stop.SPARE
+                if not any(0 <= at - stop < distance // 2 for stop in tracking.stops):
+                    tracking.stops[at] = _Stop.SPARE
                 distance *= SPARE_SPACING
 
-    def _boundaries(self, sequence: TokenSequence, notes: _Notes) -> Sequence[int]:
-        return sequence.boundaries or (notes.reply_start,)
+    def _boundaries(self, sequence: TokenSequence, tracking: _Tracking) -> Sequence[int]:
+        return sequence.boundaries or (tracking.reply_start,)
 
-    def _stop_near(self, notes: _Notes, length: int, start: int) -> int:
+    def _stop_near(self, tracking: _Tracking, length: int, start: int) -> int:
         """Make a branch at `length`, or of a stop that comes just before it anyway."""
-        near = (at for at in notes.stops if max(start, length - MIN_TOKENS) < at <= length)
+        near = (at for at in tracking.stops if max(start, length - MIN_TOKENS) < at <= length)
         at = max(near, default=length)
-        notes.stops[at] = _Stop.BRANCH
+        tracking.stops[at] = _Stop.BRANCH
         return at
 
     def _keep(self, sequence: TokenSequence, stop: _Stop) -> None:
@@ -235,6 +235,6 @@ class Sharing:
             sequence.state,
             spare=stop is _Stop.SPARE,
             branch=stop is _Stop.BRANCH,
-            reply_start=self._notes[sequence].reply_start,
-            marks=self._notes[sequence].marks,
+            reply_start=self._tracked[sequence].reply_start,
+            marks=self._tracked[sequence].marks,
         )

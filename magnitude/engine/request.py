@@ -171,7 +171,8 @@ class Request:
     guide: "Callable[[Request, int], Guide] | None" = None
     """Called once, on the thread that submits the request, with the most tokens that may come."""
     processors: Mapping[str, Adjust] = field(factory=dict)
-    """By name. They see the logits in this order, before bias, penalties and the guide's mask."""
+    """Logits processors by name. They see the logits in this order, before bias, penalties and the
+    guide's mask."""
     inputs: Sequence[RowInput] = ()
     """What the model is given besides tokens. Where they overlap, rows of one name add up."""
     boundaries: Sequence[int] = ()
@@ -187,15 +188,16 @@ class Usage:
     diverged_at: int | None = None
     """Where the prompt left the most similar cached text, if that text went on differently."""
     stop_string: str | None = None
-    """The one that ended the output."""
+    """The stop string that ended the output."""
     drafted: int = 0
-    """Guessed tokens that were verified."""
+    """How many draft tokens were verified."""
     accepted: int = 0
 
 
 @frozen
 class TokenLogprob:
-    """From the model's own distribution, before bias, penalties and temperature."""
+    """A token's log-probability in the model's own distribution, before bias, penalties and
+    temperature."""
 
     token: int
     logprob: float

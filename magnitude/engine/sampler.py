@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from magnitude.engine.logits_processors import Processing
+from magnitude.engine.logits_processors import LogitsProcessors
 from magnitude.engine.request import SamplingParams, TokenLogprob
 from magnitude.errors import MagnitudeError, RequestError
 from magnitude.interfaces.controls import Adjust
@@ -52,7 +52,7 @@ class Sampler:
         self._seen = _TokenCounts(prompt, window) if penalizes_all else None
         penalizes_output = window != 0 and (sampling.presence_penalty or sampling.frequency_penalty)
         self._generated = _TokenCounts((), window) if penalizes_output else None
-        self._processing = Processing(processors, prompt) if processors else None
+        self._processing = LogitsProcessors(processors, prompt) if processors else None
 
     @property
     def runs_on_device(self) -> bool:

@@ -7,11 +7,11 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
-from magnitude.engine.prefix_sharing import Sharing
+from magnitude.engine.prefix_sharing import PrefixSharing
 from magnitude.engine.sequence import TokenSequence
 from magnitude.errors import InsufficientMemoryError
 from magnitude.interfaces.executor import Span
-from magnitude.kvcache.prefix_cache import Match, PrefixCache
+from magnitude.kvcache.prefix_cache import PrefixCache, PrefixMatch
 from magnitude.kvcache.state import PageStore, SequenceState, Snapshot, sequence_bytes
 
 # While others decode, prefill gets this fraction of a step's rows, so their streams keep moving.
@@ -32,17 +32,17 @@ class Scheduler:
         self.max_outputs = max_outputs
         self.max_running = min(max_rows, max_outputs)
         self.running: dict[TokenSequence, SequenceState] = {}
-        """In the order of their admission."""
+        """The running sequences, in the order of their admission."""
         self.waiting: deque[TokenSequence] = deque()
         self.preemptions = 0
         self.prompt_limit: int | None = None
         """The most rows that prompts may get in a step, if fewer than the executor takes."""
         self.prompt_rows = 0
-        """How many they got in the last one."""
-        self._sharing = Sharing(cache)
+        """The rows that prompts got in the last step."""
+        self._sharing = PrefixSharing(cache)
         self._shared_rows = max(SHARED_PREFILL_MIN_ROWS, max_rows // SHARED_PREFILL_DIVISOR)
         self._crowded = False
-        """No sequence is admitted until one leaves."""
+        """While this is set, no sequence is admitted until one leaves."""
 
     def add(self, sequence: TokenSequence) -> None:
         self._sharing.arrive(sequence)
@@ -159,7 +159,7 @@ class Scheduler:
                 self.waiting.remove(sequence)
                 sequence.state = self.running[sequence] = self._sharing.begin(sequence, match)
 
-    def _fits(self, sequence: TokenSequence, match: Match) -> bool:
+    def _fits(self, sequence: TokenSequence, match: PrefixMatch) -> bool:
         """Whether there is room for its prompt and for those that run, with the cache emptied."""
         origin = match.entry.snapshot if match.entry else sequence.origin
         held: list[SequenceState | Snapshot] = list(self.running.values())

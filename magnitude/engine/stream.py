@@ -26,7 +26,7 @@ def receive(events: "SimpleQueue[T | MagnitudeError]") -> T:
         return event
 
 
-class Stream(Iterator[Delta]):
+class DeltaStream(Iterator[Delta]):
     """A request's deltas. Closing, dropping or interrupting it cancels the request."""
 
     owner: object = None

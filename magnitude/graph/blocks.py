@@ -13,7 +13,7 @@ def softmax(x: Value, axis: int = -1) -> Value:
 
 
 def layer_norm(x: Value, gain: Tensor, bias: Tensor | None, epsilon: float) -> Value:
-    """Along the last axis."""
+    """LayerNorm along the last axis."""
     centred = x - x.mean(keepdims=True)
     normed = centred / apply("sqrt", (centred * centred).mean(keepdims=True) + epsilon) * gain
     return normed + bias if bias else normed

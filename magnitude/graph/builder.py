@@ -23,7 +23,7 @@ def linear(x: Value, weight: Tensor, bias: Tensor | None = None) -> Value:
 
 
 def stacked_linear(x: Value, weight: Tensor, indices: Value | None = None) -> Value:
-    """Products with a stack of matrices [count, rows, columns], giving [slots, rows].
+    """Matmuls with a stack of matrices [count, rows, columns], giving [slots, rows].
 
     With `indices`, each chooses a matrix, as in a mixture of experts; without, every matrix is used
     in turn, as for heads. `x` is one vector for all slots, or [slots, columns].
@@ -104,7 +104,8 @@ def top_entries(queries: Value, weights: Value, written: Value, count: int) -> V
 
 
 def convolution(x: Value, weight: Tensor) -> Value:
-    """Causal and depthwise over tokens. `weight` is [channels, taps], perhaps with axes of 1."""
+    """A causal, depthwise convolution over tokens. `weight` is [channels, taps], perhaps with axes
+    of 1."""
     taps, rest = divmod(weight.rows * weight.columns, x.width)
     require(weight.shape[0] == x.width and taps > 1 and not rest, f"{weight.name} does not fit")
     by_tap = weight.computed(lambda w: w.reshape(x.width, taps).T, (taps, x.width))

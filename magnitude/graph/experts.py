@@ -12,7 +12,7 @@ from magnitude.weights.tensor import Tensor
 
 @frozen(eq=False)
 class Experts:
-    """One layer's. Expert i is matrix i of each tensor."""
+    """One layer's experts. Expert i is matrix i of each tensor."""
 
     tensors: tuple[Tensor, ...]
 
@@ -22,8 +22,8 @@ class Experts:
 
 
 def streamable(values: Sequence[Value], others: Sequence[Value] = ()) -> list[Experts]:
-    """Those of `values` that `others` do not use. Each layer's last product comes before the next
-    layer's first, so all layers can share one overflow."""
+    """The experts of `values` that `others` do not use. Each layer's last matmul comes before the
+    next layer's first, so all layers can share one overflow."""
     uses = Counter(tensor for value in (*values, *others) for tensor in value.op.tensors)
     routed: dict[Value, list[tuple[int, Tensor]]] = defaultdict(list)
     for place, value in enumerate(values):

@@ -154,7 +154,8 @@ class TopEntries(Op):
 
 @frozen(eq=False)
 class Convolution(Op):
-    """Causal and depthwise, over tokens. `taps` is [taps, channels], the oldest token first."""
+    """A causal, depthwise convolution over tokens. `taps` is [taps, channels], the oldest token
+    first."""
 
     taps: Tensor
     state: RecurrentState

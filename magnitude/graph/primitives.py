@@ -65,7 +65,7 @@ def top_k(x: Value, k: int) -> Value:
 
 
 def gather(x: Operand, indices: Value) -> Value:
-    """Along the last axis; the other axes must agree."""
+    """Reads x at `indices` along the last axis; the other axes must agree."""
     x = as_value(x)
     require(x.shape[:-1] == indices.shape[:-1], f"cannot index {x.shape} by {indices.shape}")
     return Value(ops.Gather(prod(x.shape[:-1])), (x, indices), indices.shape)

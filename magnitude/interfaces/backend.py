@@ -117,7 +117,7 @@ class Backend:
     open: Callable[[int | None], Device]
     """Takes `--threads`; raises `UnsupportedError` if it cannot run. Heavy imports go inside."""
     open_numbered: Callable[[int | None, int], Device] | None = None
-    """The same for any device that `hardware` lists, by its place there."""
+    """Opens any device that `hardware` lists, by its place there."""
     priority: int | None = None
     """`--backend auto` takes the highest that opens. None means only when named."""
     present: Callable[[], bool] = lambda: True
@@ -126,5 +126,5 @@ class Backend:
     """Each device that it sees, once, starting with the one that `open` takes. It compiles and
     measures nothing, and gives none if there is no driver."""
     temperatures: Callable[[], Sequence[float]] = lambda: ()
-    """Of its devices in degrees Celsius, for `--max-temp`, where Linux's hwmon lacks them. Asked on
-    another thread, whichever backend is in use."""
+    """Gives its devices' degrees Celsius, for `--max-temp`, where Linux's hwmon lacks them. Asked
+    on another thread, whichever backend is in use."""

@@ -1,4 +1,4 @@
-"""What a drafter plugin contributes: guesses at the next tokens, which the model then verifies."""
+"""What a drafter plugin contributes: draft tokens for speculative decoding."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -33,7 +33,7 @@ class Guesser(Protocol):
 
 @frozen(kw_only=True)
 class TextDrafter:
-    """Needs no weights. `--draft NAME` chooses it, and it runs beside any `GraphDrafter`."""
+    """A drafter without weights. `--draft NAME` chooses it; it runs beside any `GraphDrafter`."""
 
     name: str
     start: Callable[[], Callable[[], Guesser]]
@@ -60,7 +60,7 @@ class Draft:
     scores: Value
     """What `tokens` were chosen by. Only checks compute it for its own sake."""
     confidence: Value | None = None
-    """As in `Guess`, for each row."""
+    """Each row's confidence, as in `Guess`."""
     carried: Sequence[Value] = ()
     """Writes of state that only the next pass reads."""
     masks: Sequence[int] = ()
@@ -80,7 +80,7 @@ class DraftSource:
     weights: Weights
     target: Checkpoint
     graph: Graph
-    """The target's."""
+    """The target's graph."""
     as_model: Callable[[], Graph] = field(repr=False)
     """Builds `checkpoint` through the architecture of its family."""
 

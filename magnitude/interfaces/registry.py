@@ -70,7 +70,7 @@ class Registry:
 
     @property
     def architectures(self) -> dict[str, Architecture]:
-        """By checkpoint family."""
+        """The architectures, by checkpoint family."""
         return {family: a for a in self._provided["architectures"] for family in a.families}
 
     @property

@@ -25,7 +25,8 @@ class Trial(Protocol):
 class Tunable:
     name: str
     key: str
-    """Changes with the device, the driver or compiler, the kernel's source and its shapes."""
+    """The key changes with the device, the driver or compiler, the kernel's source and its
+    shapes."""
     workload: str
     """The kind of step that uses it, such as `decode`. Times compare only within one workload."""
     parameters: Mapping[str, Sequence[int]]
@@ -58,4 +59,4 @@ class Tuner:
     search: Callable[[Sequence[Tunable], float, Callable[[], None]], Sequence[Tuned]]
     """(kernels, seconds allowed, a function to call after each trial) -> the kernels it reached."""
     priority: int = 0
-    """The highest is used."""
+    """The tuner with the highest is used."""

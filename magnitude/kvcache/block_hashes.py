@@ -46,7 +46,7 @@ def salt() -> bytes:
     return fresh
 
 
-class Hashes:
+class BlockHashes:
     """The hashes of the starts of one sequence."""
 
     def __init__(self, key: bytes, tokens: Keys) -> None:
@@ -67,14 +67,14 @@ class Hashes:
         running.update(self._tokens[length - length % PAGE_ENTRIES : length].tobytes())
         return running.digest()
 
-    def record(self, marks: Iterable[int]) -> "Record":
+    def record(self, marks: Iterable[int]) -> "SavedPrefix":
         end = len(self._tokens)
         within_pages = sorted(at for at in {*marks, end} if at % PAGE_ENTRIES)
-        return Record(end, self.pages, {at: h for at in within_pages if (h := self.at(at))})
+        return SavedPrefix(end, self.pages, {at: h for at in within_pages if (h := self.at(at))})
 
 
 @frozen(eq=False)
-class Record:
+class SavedPrefix:
     """A saved prefix."""
 
     length: int
@@ -104,7 +104,7 @@ class Record:
         end = length // PAGE_ENTRIES * _HASH_BYTES
         return self.pages[end - _HASH_BYTES : end]
 
-    def common_length(self, hashes: Hashes, shared: int) -> int:
+    def common_length(self, hashes: BlockHashes, shared: int) -> int:
         """How many tokens are known to agree, given `shared` words of the two paths."""
         whole = page_start(shared)
         near = (at for at in self.marks if whole < at < whole + PAGE_ENTRIES)

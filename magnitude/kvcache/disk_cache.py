@@ -1,9 +1,9 @@
-"""Prefixes on disk.
+"""The prefix cache on disk: saves snapshots page by page, and loads them again.
 
-`IDENTITY-HASH.prefix` is a prefix's `Record`, which holds hashes and no tokens. Each of its pages
-is a file `HASH-GROUP.page`, named after the hash at the page's end and the state group, so prefixes
-share pages on disk as they do in memory. Saving and loading are generators that yield the bytes
-moved after each page, so that the engine can run steps in between.
+`IDENTITY-HASH.prefix` is a prefix's `SavedPrefix`, which holds hashes and no tokens. Each of its
+pages is a file `HASH-GROUP.page`, named after the hash at the page's end and the state group, so
+prefixes share pages on disk as they do in memory. Saving and loading are generators that yield the
+bytes moved after each page, so that the engine can run steps in between.
 """
 
 import hmac
@@ -13,14 +13,15 @@ from itertools import takewhile
 from magnitude.graph.state import PAGE_ENTRIES, Paged, Recurrent
 from magnitude.interfaces.executor import PageTable
 from magnitude.kvcache import disk_folder
-from magnitude.kvcache.block_hashes import Hashes, Record, page_start, salt
-from magnitude.kvcache.disk_files import Files
+from magnitude.kvcache.block_hashes import BlockHashes, SavedPrefix, page_start, salt
+from magnitude.kvcache.disk_files import FileStore
 from magnitude.kvcache.radix_tree import Keys, RadixTree
 from magnitude.kvcache.state import PageStore, Snapshot, pages_held
 from magnitude.utils import storage
 
 MAX_LISTED = 4096
-"""Prefixes of one model that are known at a time. Files of older ones only wait to be evicted."""
+"""The most prefixes of one model that are known at a time. Files of older ones only wait to be
+evicted."""
 MAX_LISTED_TOKENS = 1 << 25
 """Their hashes stay in memory, outside the budget, even once their pages are evicted."""
 
@@ -28,22 +29,22 @@ MAX_LISTED_TOKENS = 1 << 25
 class DiskCache:
     def __init__(self, store: PageStore, identity: str, cap: int) -> None:
         disk_folder.expire()
-        self.files = Files(disk_folder.location(), cap)
+        self.files = FileStore(disk_folder.location(), cap)
         self._store = store
         self._key = hmac.digest(salt(), storage.digest(identity, store.groups).encode(), "sha256")
         self._identity = storage.digest(self._key)
-        self._tree: RadixTree[Record] = RadixTree()
-        self._listed: dict[str, Record] = {}
-        """Oldest first."""
+        self._tree: RadixTree[SavedPrefix] = RadixTree()
+        self._listed: dict[str, SavedPrefix] = {}
+        """The saved prefixes, the oldest first."""
         self._listed_tokens = 0
         for name in reversed(self.files.names(f"{self._identity}-*.prefix")[:MAX_LISTED]):
             if data := self.files.read(name):
-                self._list(Record.decode(data))
+                self._list(SavedPrefix.decode(data))
 
-    def hashes(self, tokens: Keys) -> Hashes:
-        return Hashes(self._key, tokens)
+    def hashes(self, tokens: Keys) -> BlockHashes:
+        return BlockHashes(self._key, tokens)
 
-    def find(self, prompt: Hashes) -> tuple[int, Record | None]:
+    def find(self, prompt: BlockHashes) -> tuple[int, SavedPrefix | None]:
         """How much of the prompt can be loaded, and from which saved prefix."""
         longest, best = 0, None
         for shared, record in self._tree.nearest(prompt.path):
@@ -85,7 +86,7 @@ class DiskCache:
         self._list(record)
 
     def load(
-        self, record: Record, length: int, donor: Snapshot | None, donated: int
+        self, record: SavedPrefix, length: int, donor: Snapshot | None, donated: int
     ) -> Generator[int, None, Snapshot | None]:
         """The state after `length` of a saved prefix's tokens; after fewer, or None, if pages are
         lost. Pages within the first `donated` tokens of `donor` are shared instead of read.
@@ -145,8 +146,9 @@ class DiskCache:
                 usable = min(usable, 0 if first else count * retention.page_tokens)
         return usable if usable >= self._store.shortest_cut(length) else 0
 
-    def _page_names(self, record: Record, length: int) -> list[dict[int, str]]:
-        """Those that the first `length` tokens need: for each state group, by the page's number."""
+    def _page_names(self, record: SavedPrefix, length: int) -> list[dict[int, str]]:
+        """The pages that the first `length` tokens need: for each state group, by the page's
+        number."""
         names = []
         for index, (retention, _) in enumerate(self._store.groups):
             size = record.length if isinstance(retention, Recurrent) else retention.page_tokens
@@ -154,10 +156,10 @@ class DiskCache:
             names.append({n: f"{record.at(end).hex()}-{index}.page" for n, end in ends.items()})
         return names
 
-    def _name(self, record: Record) -> str:
+    def _name(self, record: SavedPrefix) -> str:
         return f"{self._identity}-{record.at(record.length).hex()}.prefix"
 
-    def _list(self, record: Record) -> None:
+    def _list(self, record: SavedPrefix) -> None:
         name = self._name(record)
         if self._listed.pop(name, None) is None:
             self._listed_tokens += record.length
@@ -166,7 +168,7 @@ class DiskCache:
         while len(self._listed) > MAX_LISTED or self._listed_tokens > MAX_LISTED_TOKENS:
             self._forget(next(iter(self._listed.values())))
 
-    def _forget(self, record: Record) -> None:
+    def _forget(self, record: SavedPrefix) -> None:
         name = self._name(record)
         if self._listed.pop(name, None) is not None:
             self._listed_tokens -= record.length

@@ -32,11 +32,11 @@ _RECOUNT_SHARE = 0.05
 MIN_FREE_BYTES = 1 << 30
 """The disk is never filled beyond this."""
 RETRY_SECONDS = 60
-"""After a failed write. Each attempt measures the folder, and an eviction waits for them all."""
+"""The pause after a failed write, since each attempt measures the folder and delays eviction."""
 
 
-class Files:
-    """For one thread. The least recently touched files go first."""
+class FileStore:
+    """It is used by one thread. The least recently touched files go first."""
 
     def __init__(self, folder: Path, cap: int) -> None:
         self.cap = cap
@@ -61,7 +61,7 @@ class Files:
         return self._failed_at is not None and time.monotonic() < self._failed_at + RETRY_SECONDS
 
     def names(self, pattern: str) -> list[str]:
-        """The newest first."""
+        """The names of the files, the newest first."""
         return [file.path.name for file in reversed(listing(self._folder, pattern))]
 
     def has(self, name: str) -> bool:
@@ -82,7 +82,7 @@ class Files:
         self._work.put(partial(self._write, name, data))
 
     def touch(self, names: Sequence[str]) -> None:
-        """The first becomes the last to be evicted."""
+        """Marks files as used. The first becomes the last to be evicted."""
         self._work.put(partial(self._touch, names))
 
     def delete(self, name: str) -> None:

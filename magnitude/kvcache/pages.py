@@ -8,7 +8,7 @@ from magnitude.interfaces.executor import PagePool
 from magnitude.utils.log import size_text
 
 
-class Budget:
+class PageBudget:
     """The bytes that the pages of all pools may take together."""
 
     def __init__(self, limit: int) -> None:
@@ -17,7 +17,7 @@ class Budget:
         self.allocators: list[PageAllocator] = []
 
     def release_spares(self, wanted: int | None = None) -> bool:
-        """All spare pages, or only if they stand in the way of `wanted` more bytes."""
+        """Releases all spare pages; given `wanted` bytes, only if they stand in the way."""
         spare = sum(len(each.spares) * each.page_bytes for each in self.allocators)
         if not spare or (wanted is not None and self.used + spare + wanted <= self.limit):
             return False
@@ -36,13 +36,13 @@ class Budget:
 class PageAllocator:
     """One pool's pages. A page has memory behind it while something refers to it, or as a spare."""
 
-    def __init__(self, pool: PagePool, budget: Budget) -> None:
+    def __init__(self, pool: PagePool, budget: PageBudget) -> None:
         self.pool = pool
         self.retention = pool.retention
         self.page_bytes = pool.page_bytes
         self.references: list[int] = []
         self.spares: list[int] = []
-        """Drafts need large pages for one step each, too often to ask the system every time."""
+        """Free pages that keep their memory, since drafts need large ones for a step at a time."""
         self._budget = budget
         budget.allocators.append(self)
         self._free: list[int] = []

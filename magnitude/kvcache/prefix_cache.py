@@ -11,7 +11,8 @@ from magnitude.kvcache.radix_tree import Keys, RadixTree
 from magnitude.kvcache.state import PageStore, SequenceState, Snapshot
 
 MIN_TOKENS = 64
-"""Fewer are computed again rather than given a snapshot, a wait or a visit to the disk."""
+"""Fewer tokens than this are computed again rather than given a snapshot, a wait or a visit to the
+disk."""
 SPARE_SPACING = 4
 """Each spare is about this many times as far from the next boundary as the one after it."""
 MAX_ENTRIES = 1024
@@ -27,11 +28,12 @@ _CUT_TOKENS = 4 * PAGE_ENTRIES
 
 
 @define(eq=False)
-class Entry:
+class CachedPrefix:
     keys: Keys
     snapshot: Snapshot
     spare: bool
-    """Kept only in case a prompt changes unexpectedly: it goes first, and never to disk."""
+    """A spare is kept only in case a prompt changes unexpectedly: it goes first, and never to
+    disk."""
     branch: bool
     """Several conversations start here, so it does not become a spare when one moves on."""
     reply_start: int
@@ -43,17 +45,17 @@ class Entry:
 
 
 @frozen
-class Match:
-    entry: Entry | None
+class PrefixMatch:
+    entry: CachedPrefix | None
     length: int
     """How much of the prompt `entry` can be restored to."""
-    nearest: Entry | None
+    nearest: CachedPrefix | None
     common: int
     """How much of the prompt is the start of `nearest`. Never less than `length`."""
 
 
 class PrefixCache:
-    """Its pages count against the store's budget, and whoever needs room calls `evict`."""
+    """Cached pages count against the store's budget, and whoever needs room calls `evict`."""
 
     def __init__(
         self,
@@ -63,24 +65,24 @@ class PrefixCache:
     ) -> None:
         self.store = store
         self.disk = disk
-        self.entries: dict[Entry, None] = {}
-        """The least recently used first."""
-        self.next_chore: float | None = None
+        self.entries: dict[CachedPrefix, None] = {}
+        """All entries, the least recently used first."""
+        self.next_upkeep: float | None = None
         """When `tidy` may have something to do, by the clock."""
         self._clock = clock
-        self._tree: RadixTree[Entry] = RadixTree()
+        self._tree: RadixTree[CachedPrefix] = RadixTree()
         self._idle_seconds = IDLE_SECONDS if disk else IDLE_SECONDS_WITHOUT_DISK
-        self._saving: tuple[Entry, Iterator[int]] | None = None
+        self._saving: tuple[CachedPrefix, Iterator[int]] | None = None
 
-    def match(self, prompt: Keys) -> Match:
+    def match(self, prompt: Keys) -> PrefixMatch:
         nearest, common = None, 0
         for shared, entry in self._tree.nearest(prompt):
             if nearest is None:
                 nearest, common = entry, shared
             if shared >= self._shortest(entry):
                 self._touch(entry)
-                return Match(entry, shared, nearest, common)
-        return Match(None, 0, nearest, common)
+                return PrefixMatch(entry, shared, nearest, common)
+        return PrefixMatch(None, 0, nearest, common)
 
     def keep(
         self,
@@ -106,7 +108,7 @@ class PrefixCache:
                 return
         start = len(keys) if reply_start is None else reply_start
         unsaved = None if saved else now
-        entry = Entry(keys, state.snapshot(), spare, branch, start, marks, now, unsaved, now)
+        entry = CachedPrefix(keys, state.snapshot(), spare, branch, start, marks, now, unsaved, now)
         for shared, other in related:
             if shared == len(other.keys) and shortest <= self._shortest(other):
                 entry.spare &= other.spare
@@ -126,7 +128,7 @@ class PrefixCache:
         for now, since this may be a side request, which the next turn will not follow."""
         on_the_way = [e for shared, e in self._tree.nearest(keys) if shared == len(e.keys)]
         ends = (*boundaries, len(keys))
-        spares: dict[tuple[int, int], Entry] = {}
+        spares: dict[tuple[int, int], CachedPrefix] = {}
         for entry in on_the_way:  # The longest first, so that eviction starts at the end.
             self._touch(entry)
             length = len(entry.keys)
@@ -140,7 +142,7 @@ class PrefixCache:
                 spares[band] = entry
         self._wake_at(self._clock() + SAVE_AFTER_SECONDS)
 
-    def forget(self, entry: Entry) -> None:
+    def forget(self, entry: CachedPrefix) -> None:
         if self._saving and self._saving[0] is entry:
             self._saving = None
         del self.entries[entry]
@@ -163,12 +165,12 @@ class PrefixCache:
     def tidy(self) -> None:
         """Do a small part of saving what has rested, and free what has long been idle."""
         now = self._clock()
-        if self.next_chore is None or now < self.next_chore:
+        if self.next_upkeep is None or now < self.next_upkeep:
             return
         if self._saving:
             self._continue_saving()
             return
-        self.next_chore = None
+        self.next_upkeep = None
         for entry in list(self.entries):
             if self.disk and entry.unsaved_since is not None and not entry.spare:
                 due = entry.unsaved_since + SAVE_AFTER_SECONDS
@@ -190,12 +192,12 @@ class PrefixCache:
         for entry in list(self.entries):
             self._spill(entry)
 
-    def _add(self, entry: Entry) -> None:
+    def _add(self, entry: CachedPrefix) -> None:
         self.entries[entry] = None
         self._tree.put(entry.keys, entry)
         self._wake_at(entry.used + SAVE_AFTER_SECONDS)
 
-    def _touch(self, entry: Entry) -> None:
+    def _touch(self, entry: CachedPrefix) -> None:
         entry.used = self._clock()
         self.entries[entry] = self.entries.pop(entry)
         if entry.unsaved_since is None and entry.used >= entry.renewed + RENEW_AFTER_SECONDS:
@@ -203,12 +205,12 @@ class PrefixCache:
             self._wake_at(entry.used + SAVE_AFTER_SECONDS)
 
     def _wake_at(self, moment: float) -> None:
-        self.next_chore = moment if self.next_chore is None else min(self.next_chore, moment)
+        self.next_upkeep = moment if self.next_upkeep is None else min(self.next_upkeep, moment)
 
-    def _shortest(self, entry: Entry) -> int:
+    def _shortest(self, entry: CachedPrefix) -> int:
         return self.store.shortest_cut(len(entry.keys))
 
-    def _frees_memory(self, entry: Entry) -> bool:
+    def _frees_memory(self, entry: CachedPrefix) -> bool:
         groups = zip(self.store.allocators, entry.snapshot.tables, strict=True)
         return any(
             allocator.references[page] == 1
@@ -216,7 +218,7 @@ class PrefixCache:
             for page in (*table.pages[:1], *table.pages[-1:])
         )
 
-    def _cut(self, entry: Entry, length: int) -> None:
+    def _cut(self, entry: CachedPrefix, length: int) -> None:
         """A short request must not cost a long conversation more than its end."""
         self._save(entry)
         shorter = entry.keys[:length]
@@ -231,11 +233,11 @@ class PrefixCache:
         self._tree.put(shorter, entry)
         state.release()
 
-    def _spill(self, entry: Entry) -> None:
+    def _spill(self, entry: CachedPrefix) -> None:
         self._save(entry)
         self.forget(entry)
 
-    def _save(self, entry: Entry) -> None:
+    def _save(self, entry: CachedPrefix) -> None:
         if self._saving and self._saving[0] is entry:
             self._saving = None
         if self.disk and entry.unsaved_since is not None and not entry.spare:

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 
 from magnitude.graph.state import Paged, Recurrent, Retention, Window
 from magnitude.interfaces.executor import PagePool, PageTable, Span
-from magnitude.kvcache.pages import Budget, PageAllocator
+from magnitude.kvcache.pages import PageAllocator, PageBudget
 
 
 def sequence_bytes(
@@ -59,7 +59,7 @@ class PageStore:
     executor."""
 
     def __init__(self, pools: Sequence[PagePool], budget_bytes: int) -> None:
-        self.budget = Budget(budget_bytes)
+        self.budget = PageBudget(budget_bytes)
         self.allocators = [PageAllocator(pool, self.budget) for pool in pools]
         self.groups = [(pool.retention, pool.page_bytes) for pool in pools]
         self._bounded = [pool for pool in pools if pool.room() is not None]

@@ -7,7 +7,7 @@ from attrs import frozen
 from magnitude.catalog.resolve import open_checkpoint
 from magnitude.checkpoint.base import Checkpoint
 from magnitude.checkpoint.weights import WeightLoader
-from magnitude.engine.model import Drafting, Passes
+from magnitude.engine.model import Drafting, DraftPasses
 from magnitude.errors import CheckpointError, MagnitudeError, UnsupportedError
 from magnitude.graph.graph import Graph
 from magnitude.interfaces.drafter import Draft, DraftSource, GraphDrafter, TextDrafter
@@ -67,7 +67,7 @@ def add_drafters(
             own.check_all_taken(ignored)
         both = join(graph, draft)
         written = frozenset(both.draft.state_groups if both.draft else ())
-        passes = Passes(
+        passes = DraftPasses(
             drafter.name, draft.masks, draft.skips_first, draft.passes, draft.advances, written
         )
         return Drafted(both, Drafting(automatic, passes), source, drafter.build, draft, own)

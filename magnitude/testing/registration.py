@@ -51,7 +51,7 @@ def check_plugin(name: str) -> Mapping[str, Sequence[str]]:
 
 
 def _imported_by(target: str) -> set[str]:
-    """In a new interpreter, since the caller's tests have probably imported them all."""
+    """Imports in a new interpreter, since the caller's tests may have imported them all."""
     result = subprocess.run(
         [sys.executable, "-c", _LIST_IMPORTS, target],
         env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},

@@ -64,7 +64,7 @@ class Agents(Driver):
 
     def rest(self, seconds):
         self.now += seconds
-        while self.cache.next_chore is not None and self.cache.next_chore <= self.now:
+        while self.cache.next_upkeep is not None and self.cache.next_upkeep <= self.now:
             self.cache.tidy()
         if self.disk:
             self.disk.files.flush()

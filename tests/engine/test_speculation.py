@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from magnitude.engine.jobs import GenerationJob
-from magnitude.engine.model import Drafting, Passes
+from magnitude.engine.model import Drafting, DraftPasses
 from magnitude.engine.request import Request, SamplingParams
 from magnitude.engine.speculation.policy import MAX_DRAFT
 from magnitude.engine.stepper import Stepper
@@ -339,7 +339,7 @@ def test_a_plan_that_chooses_keeps_running_ahead_while_nothing_is_guessed():
 def test_a_graph_drafter_rests_while_useless_and_returns_when_it_pays(masks):
     request, useful_from = greedy([1], 4000), 1500
     [text] = Machine(model(retentions=[Window(9)])).texts(request)
-    passes = Passes("graph", masks, bool(masks), 8, True, frozenset())
+    passes = DraftPasses("graph", masks, bool(masks), 8, True, frozenset())
     machine = Machine(model(retentions=[Window(9)]), passes=passes, row_cost=0.05)
     wasted = []
 

@@ -1,1 +1,1 @@
-"""Speculative decoding: who guesses, how much of a guess to verify, and what that costs."""
+"""Speculative decoding: which drafter proposes, how much to verify, and what that costs."""

@@ -1,6 +1,6 @@
-"""How often a drafter is right.
+"""Acceptance rates: how often a drafter's tokens are kept.
 
-The target's token does not depend on the draft, so a guess can be scored against the output whether
+The target's token does not depend on the draft, so a draft can be scored against the output whether
 or not it was verified. Learning therefore costs no steps.
 """
 
@@ -35,14 +35,14 @@ class Acceptance:
         self._by_place: list[_Rate] = []
 
     def usual(self, count: int) -> list[float]:
-        """As `Trial.chances`, for a guess that is not made yet."""
+        """The `Proposal.chances` to expect of a draft that is not made yet."""
         return _running_product(self._places(count))
 
-    def trial(self, guess: Guess) -> "Trial":
+    def proposal(self, guess: Guess) -> "Proposal":
         places = self._places(len(guess.tokens))
         if guess.confidence is None:
-            return Trial(guess.tokens, places, ())
-        return Trial(guess.tokens, [self._level(each) for each in guess.confidence], places)
+            return Proposal(guess.tokens, places, ())
+        return Proposal(guess.tokens, [self._level(each) for each in guess.confidence], places)
 
     def _places(self, count: int) -> list[_Rate]:
         self._by_place += [_Rate(_UNSTATED_CHANCE) for _ in range(count - len(self._by_place))]
@@ -56,15 +56,15 @@ class Acceptance:
         return self._by_level[level]
 
 
-class Trial:
-    """A guess, on its way to being scored."""
+class Proposal:
+    """A drafter's tokens, which are scored against the output as it comes."""
 
     def __init__(
         self, tokens: Sequence[int], rates: Sequence[_Rate], also: Sequence[_Rate]
     ) -> None:
         self.tokens = tokens
         self.chances = _running_product(rates)
-        """That each token will be kept."""
+        """The probability that each token will be accepted."""
         self._rates = rates, also
         self._scored = 0
 

@@ -12,15 +12,15 @@ from numpy.typing import NDArray
 
 _JITTER, _PACE_CHANGE = 0.15, 0.05
 """Standard deviations: of one step's time, and of the pace from one step to the next."""
-_SURPRISE = 3
+_OUTLIER_DEVIATIONS = 3
 """A time this many deviations off is ignored, unless that keeps happening."""
 _JUMP_STEPS, _STAIR_STEPS = 3, 5
-"""Surprises in a row that show a new pace, or a size's own price. Fewer are often mere stalls, and
+"""Outliers in a row that show a new pace, or a size's own price. Fewer are often mere stalls, and
 a size that is wrongly taken for slow is not tried again for long."""
-_HOPE = 0.25
+_OPTIMISM_DEVIATIONS = 0.25
 """Surcharges are taken this many deviations low, so that sizes get tried. More would find the best
 size sooner, but lose over 3% where no size pays."""
-_DOUBT = 1.5
+_SIGNIFICANT_DEVIATIONS = 1.5
 """A gain of fewer deviations may be none."""
 
 _MEMORY_STEPS = 8192
@@ -43,18 +43,19 @@ def _continued(run: int, sign: int) -> int:
     return run + sign if run * sign > 0 else sign
 
 
-class _Filter:
-    """For one load. `_mean[0]` is the pace, and the others are the surcharges at `_sizes`."""
+class _KalmanFilter:
+    """Tracks the step times of one load. `_mean[0]` is the pace, and the others are the surcharges
+    at `_sizes`."""
 
     def __init__(self, sequences: int, longest: int, row_share: float, step: int) -> None:
         larger = np.geomspace(8, max(longest * sequences, 15), 8)
         self._sizes: Curve = np.append(np.arange(8), larger).astype(np.float64)
         self.wants_plain = True
         self._step = step
-        self._surprises = 0
-        """How many of the latest times were surprises; negative if they were short."""
-        self._surprises_at: dict[int, int] = {}
-        """The same for each size that has been measured."""
+        self._outliers = 0
+        """How many of the latest times were outliers; negative if they were short."""
+        self._outliers_at: dict[int, int] = {}
+        """That count for each size that has been measured."""
         self._first_errors: dict[int, float] = {}
         rows = self._sizes / sequences
         self._mean, self._low = np.log1p(row_share * rows), np.log1p(_LOW_ROW_SHARE * rows)
@@ -74,7 +75,7 @@ class _Filter:
         place, weights[0] = int(weights.argmax()), 1
         error = math.log(seconds) - float(weights @ self._mean)
         # A size starts with the better of two times, as its first step may compile or allocate.
-        if place not in self._surprises_at:
+        if place not in self._outliers_at:
             if place not in self._first_errors:
                 self._first_errors[place] = error
                 return
@@ -87,33 +88,37 @@ class _Filter:
             self._covariance -= np.outer(gain, shared)
 
     def surcharge(self, drafted: int) -> tuple[float, float]:
-        """With its deviation."""
+        """The surcharge for that many draft tokens, and its standard deviation."""
         weights = self._weights(drafted)
         weights[0] = 0
         return float(weights @ self._mean), math.sqrt(weights @ self._covariance @ weights)
 
     def curve(self, most: int) -> Curve:
-        hoped = np.maximum(self._mean - _HOPE * np.sqrt(self._covariance.diagonal()), 0)
-        hoped[0] = 0
-        curve: Curve = np.exp(self._mean[0] + np.interp(np.arange(most + 1), self._sizes, hoped))
+        optimistic = np.maximum(
+            self._mean - _OPTIMISM_DEVIATIONS * np.sqrt(self._covariance.diagonal()), 0
+        )
+        optimistic[0] = 0
+        curve: Curve = np.exp(
+            self._mean[0] + np.interp(np.arange(most + 1), self._sizes, optimistic)
+        )
         return curve
 
     def _believes(self, error: float, place: int, variance: float) -> bool:
-        """A surprise that persists is believed, and loosens what would explain it."""
-        surprising = error**2 > _SURPRISE**2 * (variance + _JITTER**2)
-        sign = int(math.copysign(surprising, error))
-        self._surprises = _continued(self._surprises, sign)
-        self._surprises_at[place] = _continued(self._surprises_at.get(place, 0), sign)
-        if abs(self._surprises) >= _JUMP_STEPS and not self.wants_plain:
+        """An outlier that persists is believed, and loosens what would explain it."""
+        is_outlier = error**2 > _OUTLIER_DEVIATIONS**2 * (variance + _JITTER**2)
+        sign = int(math.copysign(is_outlier, error))
+        self._outliers = _continued(self._outliers, sign)
+        self._outliers_at[place] = _continued(self._outliers_at.get(place, 0), sign)
+        if abs(self._outliers) >= _JUMP_STEPS and not self.wants_plain:
             self.wants_plain = True  # Only a plain step can tell the pace from a surcharge.
-        elif abs(self._surprises) >= _JUMP_STEPS and not place:
+        elif abs(self._outliers) >= _JUMP_STEPS and not place:
             self._covariance[0, 0] += error**2
-            self._surprises, self._surprises_at = 0, dict.fromkeys(self._surprises_at, 0)
+            self._outliers, self._outliers_at = 0, dict.fromkeys(self._outliers_at, 0)
             return True
-        if place and abs(self._surprises_at[place]) >= _STAIR_STEPS:
+        if place and abs(self._outliers_at[place]) >= _STAIR_STEPS:
             self._covariance[place:, place:] += error**2
             return True
-        return not surprising
+        return not is_outlier
 
     def _weights(self, drafted: int) -> Curve:
         places = np.arange(len(self._sizes))
@@ -128,18 +133,18 @@ class _Filter:
         self._covariance[0, 0] += steps * _PACE_CHANGE**2
 
 
-class Costs:
+class StepCosts:
     def __init__(self, longest: int) -> None:
         """`longest` is the most draft tokens of one sequence."""
-        self._filters: dict[Load, _Filter] = {}
+        self._filters: dict[Load, _KalmanFilter] = {}
         self._longest, self._step = longest, 0
         self._row_share = _LOW_ROW_SHARE
-        """The latest under any load, as the first guess for a new one."""
+        """The latest cost of a draft token under any load. A new load starts from it."""
 
     def record(self, load: Load, drafted: int, seconds: float) -> None:
         self._step += 1
         if load not in self._filters:
-            self._filters[load] = _Filter(load[0], self._longest, self._row_share, self._step)
+            self._filters[load] = _KalmanFilter(load[0], self._longest, self._row_share, self._step)
         known = self._filters[load]
         known.observe(drafted, max(seconds, _LEAST_SECONDS), self._step)
         if drafted:
@@ -147,10 +152,10 @@ class Costs:
             self._row_share = min(max(share, 0), _MOST_ROW_SHARE)
 
     def expect(self, load: Load, drafted: int, gain: float) -> None:
-        """Told of a step that promises `gain` times the rate of a plain one. If that is in doubt,
+        """Notes a step that promises `gain` times the rate of a plain one. If that is in doubt,
         a plain step follows it, since only neighbours show a surcharge."""
         known = self._filters[load]
-        known.wants_plain = gain < math.exp(_DOUBT * known.surcharge(drafted)[1])
+        known.wants_plain = gain < math.exp(_SIGNIFICANT_DEVIATIONS * known.surcharge(drafted)[1])
 
     def curve(self, load: Load, most: int) -> Curve | None:
         """Seconds for a step with 0 to `most` draft tokens; None while a plain one is wanted."""

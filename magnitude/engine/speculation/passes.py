@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from magnitude.engine.model import LoadedModel, Passes
+from magnitude.engine.model import DraftPasses, LoadedModel
 from magnitude.interfaces.executor import Span
 from magnitude.kvcache.state import SequenceState
 from magnitude.weights.formats import Floats
@@ -13,7 +13,7 @@ from magnitude.weights.formats import Floats
 Rows = Mapping[str, Floats]
 
 
-def most_tokens(passes: Passes) -> int:
+def most_tokens(passes: DraftPasses) -> int:
     return len(passes.masks) + (not passes.skips_first) if passes.masks else passes.most
 
 
@@ -33,7 +33,10 @@ def run_passes(
 
 
 def _run_together(
-    model: LoadedModel, passes: Passes, sequences: Sequence[tuple[SequenceState, int]], count: int
+    model: LoadedModel,
+    passes: DraftPasses,
+    sequences: Sequence[tuple[SequenceState, int]],
+    count: int,
 ) -> list[Rows]:
     executor, block = model.executor, 1 + len(passes.masks)
     count = 1 if passes.masks else count

@@ -9,8 +9,8 @@ import numpy as np
 
 from magnitude.engine.jobs import GenerationJob
 from magnitude.engine.model import LoadedModel
-from magnitude.engine.speculation.acceptance import Acceptance, Trial
-from magnitude.engine.speculation.costs import Costs, Curve, Load, load_of
+from magnitude.engine.speculation.acceptance import Acceptance, Proposal
+from magnitude.engine.speculation.costs import Curve, Load, StepCosts, load_of
 from magnitude.engine.speculation.passes import most_tokens, run_passes
 from magnitude.errors import InsufficientMemoryError
 from magnitude.graph.state import Recurrent
@@ -19,11 +19,11 @@ from magnitude.kvcache.state import PageStore
 from magnitude.utils.log import log
 
 MAX_DRAFT = 15
-"""With the token before them, 16 rows: what kernels for few rows take at once."""
+"""With the token before it, a draft then has 16 rows, the most that GEMV kernels take."""
 LEAST_GAIN = 1.05
 """A draft must promise this much over a plain step, since both figures are estimates."""
 PROBING_SHARE = 0.005
-"""Of the time, spent on learning whether a drafter that has not been paying does now."""
+"""The share of the time spent on learning whether a drafter that has not been paying does now."""
 LONGEST_REST = 6
 """Guessing takes time too. So text drafters skip up to this many tokens, the more the further their
 last guess fell short of paying, or the more guesses in a row did."""
@@ -36,16 +36,16 @@ KEPT_PASSES = 5
 Drafts = dict[GenerationJob, Sequence[int]]
 
 
-class _Follower:
+class _Proposers:
     """What the drafters know of one request."""
 
     def __init__(self, guessers: Sequence[tuple[Guesser, Acceptance]]) -> None:
         self.guessers = guessers
         self.told = 0
-        self.trials: dict[Acceptance, Trial] = {}
-        """At most one for each drafter, so that no token counts twice."""
-        self.best: Trial | None = None
-        """Of the text drafters' guesses at what follows all that they were told."""
+        self.proposals: dict[Acceptance, Proposal] = {}
+        """Each drafter has at most one proposal being scored, so that no token counts twice."""
+        self.best: Proposal | None = None
+        """The text drafters' best proposal for what follows all that they were told."""
         self.rests_until = 0
         self._misses = 0
 
@@ -62,14 +62,14 @@ class Policy:
         self, model: LoadedModel, store: PageStore, clock: Callable[[], float] = time.perf_counter
     ) -> None:
         self.drafting_seconds = 0.0
-        """Spent in the drafter's graph since the last `timed`."""
+        """The time spent in the drafter's graph since the last `timed`."""
         self._model, self._store, self._clock = model, store, clock
         self._texts = [(drafter.start(), Acceptance()) for drafter in model.drafting.texts]
         self._passes, self._record = model.drafting.passes, Acceptance()
-        self._followers: dict[GenerationJob, _Follower] = {}
-        self._costs = Costs(MAX_DRAFT)
+        self._proposers: dict[GenerationJob, _Proposers] = {}
+        self._costs = StepCosts(MAX_DRAFT)
         self._pass_seconds: dict[int, deque[float]] = defaultdict(lambda: deque([0.0], KEPT_PASSES))
-        """By the number of sequences. The zero makes the drafter run at first."""
+        """A pass's times, by the number of sequences. The zero makes the drafter run at first."""
         self._probing_credit = 0.0
         self._unlearnt: tuple[Load, int, float] | None = None
         self._recurrent_bytes = sum(
@@ -77,31 +77,31 @@ class Policy:
         )
 
     def should_draft(self, jobs: Sequence[GenerationJob]) -> bool:
-        """Whether to wait for the running step, so as to draft. Judged without its tokens."""
+        """Whether to wait for the running step, so as to draft. Its tokens are not known."""
         curve = self._curve(jobs)
         if curve is None:
             return False
-        lengths, rate = _best_lengths(self._guesses(jobs, curve), curve, len(jobs))
+        lengths, rate = _best_lengths(self._text_proposals(jobs, curve), curve, len(jobs))
         return bool(lengths or self._passes_to_run(jobs, curve, rate))
 
     def propose(self, jobs: Sequence[GenerationJob], make_room: Callable[[], bool]) -> Drafts:
-        """For requests that are all about to decode."""
+        """The drafts to verify, for requests that are all about to decode."""
         curve = self._curve(jobs)
         if curve is None:
             return {}
-        trials = self._guesses(jobs, curve)
-        lengths, rate = _best_lengths(trials, curve, len(jobs))
+        proposals = self._text_proposals(jobs, curve)
+        lengths, rate = _best_lengths(proposals, curve, len(jobs))
         if count := self._passes_to_run(jobs, curve, rate):
-            for job, trial in self._draft(jobs, count, make_room).items():
-                if job not in trials or sum(trial.chances) > sum(trials[job].chances):
-                    trials[job] = trial
-            lengths, rate = _best_lengths(trials, curve + self.drafting_seconds, len(jobs))
+            for job, proposal in self._draft(jobs, count, make_room).items():
+                if job not in proposals or sum(proposal.chances) > sum(proposals[job].chances):
+                    proposals[job] = proposal
+            lengths, rate = _best_lengths(proposals, curve + self.drafting_seconds, len(jobs))
         if lengths:
             self._costs.expect(_load(jobs), sum(lengths.values()), rate * curve[0] / len(jobs))
-        return {job: trials[job].tokens[:length] for job, length in lengths.items()}
+        return {job: proposals[job].tokens[:length] for job, length in lengths.items()}
 
     def timed(self, load: Load | None, drafted: int, seconds: float) -> None:
-        """Of a step in which every request decoded, drafting included. `load` is None otherwise.
+        """Notes a step's time, drafting included. `load` is None unless every request decoded.
         The time counts from the next `learn`."""
         self.learn()
         if load:
@@ -110,16 +110,16 @@ class Policy:
         self.drafting_seconds = 0.0
 
     def learn(self) -> None:
-        """Apart from `timed`, so that a GPU need not wait for it."""
+        """Updates the costs. This is apart from `timed`, so that a GPU need not wait for it."""
         if self._unlearnt:
             self._costs.record(*self._unlearnt)
             self._unlearnt = None
 
     def leave(self, job: GenerationJob) -> None:
-        if follower := self._followers.pop(job, None):
+        if proposers := self._proposers.pop(job, None):
             try:
-                self._tell(follower, job.sequence.tokens[follower.told : job.known])
-                for guesser, _ in follower.guessers:
+                self._tell(proposers, job.sequence.tokens[proposers.told : job.known])
+                for guesser, _ in proposers.guessers:
                     guesser.close()
             except Exception as error:
                 log.warning("a drafter failed after its request: %r", error)
@@ -137,57 +137,63 @@ class Policy:
         return self._costs.curve(_load(jobs), most) if most > 0 else None
 
     def _rests(self, job: GenerationJob) -> bool:
-        return job in self._followers and job.known < self._followers[job].rests_until
+        return job in self._proposers and job.known < self._proposers[job].rests_until
 
-    def _followed(self, job: GenerationJob) -> _Follower:
-        if job not in self._followers:
-            follower = _Follower([(create(), record) for create, record in self._texts])
-            self._followers[job] = follower
-            self._tell(follower, job.sequence.tokens[: job.known - job.generated])
-        follower = self._followers[job]
-        self._tell(follower, job.sequence.tokens[follower.told : job.known])
-        return follower
+    def _proposers_of(self, job: GenerationJob) -> _Proposers:
+        if job not in self._proposers:
+            proposers = _Proposers([(create(), record) for create, record in self._texts])
+            self._proposers[job] = proposers
+            self._tell(proposers, job.sequence.tokens[: job.known - job.generated])
+        proposers = self._proposers[job]
+        self._tell(proposers, job.sequence.tokens[proposers.told : job.known])
+        return proposers
 
-    def _tell(self, follower: _Follower, tokens: Sequence[int]) -> None:
+    def _tell(self, proposers: _Proposers, tokens: Sequence[int]) -> None:
         if not tokens:
             return
-        follower.told += len(tokens)
-        follower.best = None
-        for guesser, _ in follower.guessers:
+        proposers.told += len(tokens)
+        proposers.best = None
+        for guesser, _ in proposers.guessers:
             guesser.extend(tokens)
-        for record, trial in list(follower.trials.items()):
-            if not all(map(trial.score, tokens)):
-                del follower.trials[record]
+        for record, proposal in list(proposers.proposals.items()):
+            if not all(map(proposal.score, tokens)):
+                del proposers.proposals[record]
 
-    def _guesses(self, jobs: Sequence[GenerationJob], curve: Curve) -> dict[GenerationJob, Trial]:
-        trials = {}
+    def _text_proposals(
+        self, jobs: Sequence[GenerationJob], curve: Curve
+    ) -> dict[GenerationJob, Proposal]:
+        proposals = {}
         typical = min(TYPICAL_DRAFT * len(jobs), len(curve) - 1)
         paying = len(jobs) * float(curve[typical] / curve[0] - 1) / typical
         for job in jobs:
             if self._rests(job):
                 continue
-            follower, limit = self._followed(job), min(MAX_DRAFT, job.room - 1)
-            if follower.best is None and limit > 0:
+            proposers, limit = self._proposers_of(job), min(MAX_DRAFT, job.room - 1)
+            if proposers.best is None and limit > 0:
                 guesses = (
-                    self._try(follower, record, guesser.guess(limit), limit)
-                    for guesser, record in follower.guessers
+                    self._propose(proposers, record, guesser.guess(limit), limit)
+                    for guesser, record in proposers.guessers
                 )
-                follower.best = max(guesses, key=lambda each: sum(each.chances), default=None)
-                chance = follower.best.chances[0] if follower.best and follower.best.tokens else 0
-                follower.rest(job.known, paying - chance)
-            if follower.best and follower.best.tokens:
-                trials[job] = follower.best
-        return trials
+                proposers.best = max(guesses, key=lambda each: sum(each.chances), default=None)
+                chance = (
+                    proposers.best.chances[0] if proposers.best and proposers.best.tokens else 0
+                )
+                proposers.rest(job.known, paying - chance)
+            if proposers.best and proposers.best.tokens:
+                proposals[job] = proposers.best
+        return proposals
 
-    def _try(self, follower: _Follower, record: Acceptance, guess: Guess, limit: int) -> Trial:
+    def _propose(
+        self, proposers: _Proposers, record: Acceptance, guess: Guess, limit: int
+    ) -> Proposal:
         tokens = [int(token) for token in guess.tokens[:limit]]
         confidence = None if guess.confidence is None else list(guess.confidence[: len(tokens)])
         if not all(0 <= token < self._model.vocabulary for token in tokens):
             raise ValueError(f"a drafter guessed tokens that the model lacks: {tokens}")
-        trial = record.trial(Guess(tokens, confidence))
+        proposal = record.proposal(Guess(tokens, confidence))
         if tokens:
-            follower.trials.setdefault(record, trial)
-        return trial
+            proposers.proposals.setdefault(record, proposal)
+        return proposal
 
     def _passes_to_run(
         self, jobs: Sequence[GenerationJob], curve: Curve, rate_without: float
@@ -209,7 +215,7 @@ class Policy:
 
     def _draft(
         self, jobs: Sequence[GenerationJob], count: int, make_room: Callable[[], bool]
-    ) -> dict[GenerationJob, Trial]:
+    ) -> dict[GenerationJob, Proposal]:
         sequences = [
             (job.sequence.state, job.sequence.tokens[-1]) for job in jobs if job.sequence.state
         ]
@@ -224,13 +230,13 @@ class Policy:
         self.drafting_seconds = self._clock() - started
         self._pass_seconds[len(jobs)].append(self.drafting_seconds / count)
         self._probing_credit = 0.0
-        trials = {}
+        proposals = {}
         for job, rows in zip(jobs, results, strict=True):
             confidence = rows["confidence"].ravel().tolist() if "confidence" in rows else None
             guess = Guess(rows["tokens"].ravel().astype(int).tolist(), confidence)
             limit = min(MAX_DRAFT, job.room - 1)
-            trials[job] = self._try(self._followed(job), self._record, guess, limit)
-        return trials
+            proposals[job] = self._propose(self._proposers_of(job), self._record, guess, limit)
+        return proposals
 
 
 def _load(jobs: Sequence[GenerationJob]) -> Load:
@@ -238,12 +244,12 @@ def _load(jobs: Sequence[GenerationJob]) -> Load:
 
 
 def _best_lengths(
-    trials: Mapping[GenerationJob, Trial], curve: Curve, sequences: int
+    proposals: Mapping[GenerationJob, Proposal], curve: Curve, sequences: int
 ) -> tuple[dict[GenerationJob, int], float]:
-    """How many tokens of each guess to verify, and the tokens a second that this promises."""
+    """How many tokens of each proposal to verify, and the tokens a second that this promises."""
     plain = sequences / float(curve[0])
     # Chances fall along a draft, so the likeliest tokens are the starts of drafts.
-    rows = [(chance, job) for job, trial in trials.items() for chance in trial.chances]
+    rows = [(chance, job) for job, proposal in proposals.items() for chance in proposal.chances]
     rows = sorted(rows, key=lambda row: -row[0])[: len(curve) - 1]
     if not rows:
         return {}, plain

@@ -90,8 +90,8 @@ def _tally(data: Data, entries: Value) -> Value:
 
 
 def ranking(data: Data) -> Outputs:
-    """Halves hold these keys and queries exactly. One product is always positive, so that no two
-    scores tie at zero."""
+    """Halves hold these keys and queries exactly. One dot product is always positive, so that no
+    two scores tie at zero."""
     keys = data.random.normal(size=(data.length, 40)).astype(np.float16)
     queries = data.random.normal(size=(data.length, 5, 40)).astype(np.float16)
     keys[:, 0], queries[:, 0, 0] = 2, 16

@@ -15,11 +15,11 @@ from magnitude.weights.tensor import Tensor
 Outputs = Mapping[str, Value]
 
 FLOAT32 = 1e-4
-"""Reordered sums and polynomial approximations."""
+"""The error of reordered sums and polynomial approximations."""
 HALF_OPERANDS = 2e-3
-"""A product may round its operands to 16-bit floats."""
+"""A matmul may round its operands to 16-bit floats."""
 BYTE_OPERANDS = 0.03
-"""Or, beside quantized weights or caches, to 8 bits: 0.7% each time, more for the worst row."""
+"""Quantized weights or caches allow 8-bit operands: 0.7% each time, more for the worst row."""
 
 
 @frozen
@@ -67,7 +67,7 @@ class Data:
         return Tensor.constant("constant", self.random.standard_normal(shape))
 
     def matrix(self, format: Format, *shape: int) -> Tensor:
-        """Every code and factor is random. A product has about the size of its input."""
+        """Every code and factor is random. A result has about the size of its input."""
         rows, size = prod(shape[:-1]), shape[-1] ** -0.5
         if isinstance(format, FloatFormat):
             raw = _stored(self.random.normal(0, size, (rows, shape[-1])), format.kind)

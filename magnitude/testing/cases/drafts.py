@@ -22,7 +22,7 @@ _ROTARY = Rotary(64, tuple(0.7 ** np.arange(32)))
 class DraftCase:
     build: Callable[[Data], Graph]
     block: int
-    """Rows in a span. With 1, there are several passes."""
+    """The rows in a span. With 1, there are several passes."""
     advances: bool = True
 
 

@@ -1,4 +1,4 @@
-"""Lookups and products in each weight format, and the steps that backends fuse around them."""
+"""Lookups and matmuls in each weight format, and the steps that backends fuse around them."""
 
 from functools import partial
 from math import lcm

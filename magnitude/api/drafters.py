@@ -1,19 +1,83 @@
-"""The heads that turn a block's rows into tokens, from DeepSeek's DSpark.
+"""Graph blocks that drafters share: the target's taps, chained prediction heads (MTP), and the
+heads of DeepSeek's DSpark, which turn a block's rows into tokens."""
 
-The Markov head makes each choice depend on the one before it, but a graph computes all rows at
-once. So the head is repeated for each draft: every repeat settles one more row.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from attrs import frozen
 
 from magnitude.checkpoint.weights import Weights
+from magnitude.errors import CheckpointError, UnsupportedError
+from magnitude.graph import ops
 from magnitude.graph.builder import embed, linear
-from magnitude.graph.primitives import apply, concat, gather, previous, top_k
+from magnitude.graph.graph import Graph, Taps
+from magnitude.graph.primitives import Carry, apply, concat, gather, previous, top_k
 from magnitude.graph.value import Value, as_value
-from magnitude.interfaces.drafter import Draft
+from magnitude.interfaces.drafter import Draft, DraftSource
 from magnitude.weights.tensor import Tensor
+
+
+def target_taps(
+    source: DraftSource,
+    *,
+    width: int,
+    vocabulary: int | None,
+    families: Collection[str] | None = None,
+    layers: int | None = None,
+    tapped: Sequence[int] = (),
+    padding: float = 0,
+) -> Taps:
+    """The target's taps, if it is of one of the `families` and has the sizes that the drafter
+    expects, and the `tapped` layers. None is any. `padding` is the share of a vocabulary
+    by which the two may differ."""
+    taps, target = source.graph.taps, source.target
+    refusal = f"{source.checkpoint.name} cannot draft for {target.name}"
+    if families is not None and target.family not in families:
+        raise CheckpointError(f"{refusal}: it was not made for a {target.family} model")
+    if not taps:
+        raise UnsupportedError(f"{refusal}: that model's plugin gives drafters no taps")
+    for what, expected, found, slack in (
+        ("a hidden size", width, taps.embedding.columns, 0),
+        ("a vocabulary", vocabulary, taps.head.rows, padding),
+        ("a layer count", layers, len(taps.layers), 0),
+    ):
+        if expected and abs(expected - found) > slack * found:
+            raise CheckpointError(f"{refusal}: it was made for {what} of {expected}, not {found}")
+    if missing := [index for index in tapped if not 0 <= index < len(taps.layers)]:
+        raise CheckpointError(f"{refusal}: it reads layer {missing[0]} of {len(taps.layers)}")
+    return taps
+
+
+PASSES = 7
+
+
+def chained_draft(
+    hidden: Value, predict: Callable[[Value], tuple[Value, Value]], advances: bool = True
+) -> Draft:
+    """`predict` builds one pass. It takes the hidden state that chose the pass's token, and gives
+    the next such state and the logits.
+
+    Its cache writes are repeated for each of the target's tokens, on the target's `hidden` of the
+    token before. The first token has none, so attention must hide that entry with `first=1`.
+    """
+    carry = Carry(hidden.width)
+    latest = carry.read()
+    following, logits = predict(latest.reshape(*hidden.shape))
+    twins = {latest: carry.swap(hidden)}
+    steps = Graph({"logits": logits}, context=0).values
+    writes = [value for value in steps if isinstance(value.op, ops.CacheWrite)]
+    for value in Graph({}, context=0, writes=writes).values:
+        if value not in twins:
+            twins[value] = Value(value.op, tuple(twins[x] for x in value.inputs), value.shape)
+    return Draft(
+        context=[twins[value] for value in (latest, *writes)],
+        tokens=top_k(logits, 1),
+        scores=logits,
+        confidence=1 / apply("exp", logits - logits.max()).sum(),
+        carried=[carry.swap(following)],
+        passes=PASSES,
+        advances=advances,
+    )
+
 
 _Projection = tuple[Tensor, Tensor]
 

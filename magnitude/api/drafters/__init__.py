@@ -1,1 +1,0 @@
-"""Graph blocks that drafters share."""
