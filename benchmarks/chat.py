@@ -14,8 +14,8 @@ from typing import Any
 import psutil
 
 from magnitude.catalog.resolve import open_checkpoint
+from magnitude.chat.chat_format import ChatFormat
 from magnitude.chat.conversation import Conversation
-from magnitude.chat.format import ChatFormat
 from tests.chat.families import (
     TEXT,
     as_written,

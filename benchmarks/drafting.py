@@ -26,8 +26,8 @@ from statistics import median
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
+from magnitude.chat.chat_format import ChatFormat
 from magnitude.chat.conversation import Conversation, Message
-from magnitude.chat.format import ChatFormat
 from magnitude.engine.core import EngineCore
 from magnitude.engine.model import LoadedModel
 from magnitude.engine.request import Request, SamplingParams

@@ -23,8 +23,8 @@ from typing import Any
 import numpy as np
 from attrs import asdict, evolve, frozen
 
-from magnitude.bench.benchmark import run_benchmark
-from magnitude.catalog.entry import Entry, Variant
+from magnitude.bench.speed import run_benchmark
+from magnitude.catalog.entry import CatalogEntry, Variant
 from magnitude.catalog.graph_shape import shape_of
 from magnitude.catalog.resolve import open_checkpoint
 from magnitude.engine.core import EngineCore
@@ -66,7 +66,7 @@ def measure_devices(trial: Trial) -> None:
         seats[0].profile.fetch_seconds(measure=True)
 
 
-def entry_of(model: str) -> Entry:
+def entry_of(model: str) -> CatalogEntry:
     """Its `sized` variant knows only the size of its weights, like most built-in entries."""
     graph = outline_of(open_checkpoint(model)).target
     size = sum(tensor.nbytes for tensor in graph.tensors)
@@ -75,7 +75,7 @@ def entry_of(model: str) -> Entry:
         "read": Variant(repo=model, weight_bytes=size, **read),
         "sized": Variant(repo=model, bytes=size),
     }
-    return Entry(context=graph.context, shape=shape_of(graph), variants=variants)
+    return CatalogEntry(context=graph.context, shape=shape_of(graph), variants=variants)
 
 
 def load(trial: Trial) -> None:
@@ -151,7 +151,7 @@ def compare(trial: Trial, alternate: bool) -> list[Row]:
     return rows
 
 
-def estimated(trial: Trial, seats: Sequence[Seat], entry: Entry, row: Row) -> Row:
+def estimated(trial: Trial, seats: Sequence[Seat], entry: CatalogEntry, row: Row) -> Row:
     def at(tokens: int, name: str = "read") -> Estimate:
         estimator = Estimator(seats, trial.options, row["agents"], measure=False)
         variant = entry.variants[name]

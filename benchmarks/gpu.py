@@ -12,7 +12,7 @@ import time
 
 from attrs import evolve
 
-from magnitude.bench.benchmark import run_benchmark
+from magnitude.bench.speed import run_benchmark
 from magnitude.engine.core import EngineCore
 from magnitude.engine.model import LoadedModel
 from magnitude.engine.request import SamplingParams

@@ -30,7 +30,7 @@ from typing import Any
 import psutil
 from attrs import evolve
 
-from magnitude.bench.benchmark import run_benchmark
+from magnitude.bench.speed import run_benchmark
 from magnitude.engine.core import EngineCore
 from magnitude.loader.load import load_model
 from magnitude.loader.options import EngineOptions

@@ -27,7 +27,7 @@ import numpy as np
 import psutil
 from attrs import evolve
 
-from magnitude.bench.memory import peak_memory_bytes
+from magnitude.bench.speed import peak_memory_bytes
 from magnitude.kvcache.state import PageStore
 from magnitude.loader.load import load_model
 from magnitude.loader.options import EngineOptions

@@ -15,9 +15,9 @@ from magnitude.errors import RequestError
 from magnitude.weights.formats import Floats
 
 if TYPE_CHECKING:
+    from magnitude.chat.chat_format import ChatFormat
     from magnitude.chat.conversation import Conversation
     from magnitude.chat.deltas import ChatDelta
-    from magnitude.chat.format import ChatFormat
 
 _Prompt = str | Sequence[int]
 _Messages = Sequence[Mapping[str, Any]]
@@ -166,12 +166,12 @@ class Engine:
 
     @cached_property
     def _chat_format(self) -> "ChatFormat":
-        from magnitude.chat.format import ChatFormat
+        from magnitude.chat.chat_format import ChatFormat
 
         return ChatFormat(self._core.model)
 
     def _encode(self, text: str) -> Sequence[int]:
-        from magnitude.chat.prompt.length import encode_raw
+        from magnitude.chat.prompt.encoding import encode_raw
 
         model = self._core.model
         if model.tokenizer is None:

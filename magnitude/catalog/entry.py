@@ -6,10 +6,10 @@ from datetime import date
 
 from attrs import field, frozen
 
-from magnitude.catalog.schema import rule
 from magnitude.catalog.shape import POSITIVE, Shape
+from magnitude.catalog.yaml_reader import rule
 from magnitude.checkpoint.layout import stays_inside
-from magnitude.checkpoint.opening import HubModel
+from magnitude.checkpoint.open import HubModel
 
 NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,63}")
 NAME_RULE = "up to 64 lower-case letters, digits, dots, hyphens and underscores"
@@ -22,7 +22,7 @@ _FILE = rule(
 
 
 @frozen(kw_only=True)
-class Files:
+class WeightFiles:
     repo: str = field(metadata=_REPO)
     file: str | None = field(default=None, metadata=_FILE)
     """A GGUF file, or its first shard. Without one, the repository's safetensors."""
@@ -37,7 +37,7 @@ class Files:
 
 
 @frozen(kw_only=True)
-class Variant(Files):
+class Variant(WeightFiles):
     step_bytes: int | None = field(default=None, metadata=POSITIVE)
     """What a step of one token reads of `weight_bytes`."""
     expert_bytes: int | None = field(default=None, metadata=POSITIVE)
@@ -45,7 +45,7 @@ class Variant(Files):
 
 
 @frozen(kw_only=True)
-class AssignedDrafter(Files):
+class AssignedDrafter(WeightFiles):
     shape: Shape | None = None
     """Of the model and this drafter together."""
 
@@ -78,7 +78,7 @@ class SamplingDefaults:
 
 
 @frozen(kw_only=True)
-class Entry:
+class CatalogEntry:
     name: str | None = None
     original: str | None = field(default=None, metadata=_REPO)
     license: str | None = None

@@ -8,8 +8,16 @@ from typing import Any
 import yaml
 from attrs import frozen
 
-from magnitude.catalog.entry import NAME, NAME_RULE, Entry
-from magnitude.catalog.schema import Mistake, Place, Reader, Unreadable, compose, is_empty, plain
+from magnitude.catalog.entry import NAME, NAME_RULE, CatalogEntry
+from magnitude.catalog.yaml_reader import (
+    Mistake,
+    Place,
+    Reader,
+    Unreadable,
+    compose,
+    is_empty,
+    plain,
+)
 
 VERSION = 1
 MAX_BYTES = 2_000_000
@@ -19,7 +27,7 @@ _WIDTH = 100
 @frozen
 class CatalogFile:
     path: Path
-    entries: Mapping[str, Entry | None]
+    entries: Mapping[str, CatalogEntry | None]
     """None for one with a mistake."""
     mistakes: list[Mistake]
     lines: Mapping[Place, int]
@@ -40,7 +48,7 @@ def read_catalog(path: Path) -> CatalogFile:
     return CatalogFile(path, entries, sorted(reader.mistakes, key=lambda m: m.line), reader.lines)
 
 
-def catalog_text(entries: Mapping[str, Entry]) -> str:
+def catalog_text(entries: Mapping[str, CatalogEntry]) -> str:
     blocks = (_yaml({id: plain(entry)}) for id, entry in entries.items())
     indented = ("".join(f"  {line}\n" for line in block.splitlines()) for block in blocks)
     return f"version: {VERSION}\nmodels:\n" + "\n".join(indented)
@@ -79,7 +87,7 @@ def _text(path: Path) -> str:
         raise Unreadable(line, "is not UTF-8 or UTF-16 text: save it as UTF-8") from error
 
 
-def _entries(reader: Reader, root: yaml.Node | None) -> dict[str, Entry | None]:
+def _entries(reader: Reader, root: yaml.Node | None) -> dict[str, CatalogEntry | None]:
     top = reader.items(root, ()) if root else {}
     if "version" not in top:
         raise Unreadable(1, f"a catalog starts with `version: {VERSION}`, followed by `models:`")
@@ -98,6 +106,6 @@ def _entries(reader: Reader, root: yaml.Node | None) -> dict[str, Entry | None]:
     for id, node in reader.items(top["models"], ("models",)).items():
         if not NAME.fullmatch(id):
             reader.fail(("models", id), f"an id is {NAME_RULE}")
-        entries[id] = reader.read(node, Entry, ("models", id))
+        entries[id] = reader.read(node, CatalogEntry, ("models", id))
     faulty = {mistake.place[:2] for mistake in reader.mistakes}
     return {id.lower(): None if ("models", id) in faulty else e for id, e in entries.items()}

@@ -10,12 +10,12 @@ from pathlib import Path
 import platformdirs
 from attrs import evolve, frozen
 
-from magnitude.catalog.entry import AssignedDrafter, Entry, Files, Variant
+from magnitude.catalog.entry import AssignedDrafter, CatalogEntry, Variant, WeightFiles
 from magnitude.catalog.file import CatalogFile, read_catalog
-from magnitude.catalog.schema import plain
+from magnitude.catalog.yaml_reader import plain
 from magnitude.checkpoint.base import Checkpoint
 from magnitude.checkpoint.hub.cache import cached_entry
-from magnitude.checkpoint.opening import HubModel, open_entry, open_hub
+from magnitude.checkpoint.open import HubModel, open_entry, open_hub
 from magnitude.errors import CheckpointError, MagnitudeError
 from magnitude.interfaces.registry import installed
 from magnitude.utils import storage
@@ -42,7 +42,7 @@ def catalog_paths() -> list[Path]:
     return [BUILT_IN, *installed().catalogs, *sorted(own)]
 
 
-def is_downloaded(files: Files) -> bool:
+def is_downloaded(files: WeightFiles) -> bool:
     try:
         return cached_entry(*files.on_hub) is not None
     except CheckpointError:  # such as a damaged index of shards
@@ -54,7 +54,7 @@ class Listed:
     """What `id[:variant]` names."""
 
     id: str
-    entry: Entry
+    entry: CatalogEntry
     asked: str | None
     """The variant, if one was named."""
 
@@ -122,7 +122,7 @@ class Catalog:
                 self.faulty.append(file)
 
     @property
-    def entries(self) -> dict[str, Entry]:
+    def entries(self) -> dict[str, CatalogEntry]:
         return {id: entry for id, file in self._files.items() if (entry := file.entries[id])}
 
     def report_mistakes(self) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from magnitude.checkpoint.base import Checkpoint
 from magnitude.checkpoint.files import os_errors
-from magnitude.checkpoint.opening import SUFFIXES, HubModel, hub_model, open_hub, open_path
+from magnitude.checkpoint.open import SUFFIXES, HubModel, hub_model, open_hub, open_path
 from magnitude.errors import CheckpointError
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from attrs import field, frozen
 
-from magnitude.catalog.schema import rule
+from magnitude.catalog.yaml_reader import rule
 from magnitude.graph.state import (
     KVCache,
     Paged,

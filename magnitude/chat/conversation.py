@@ -1,4 +1,4 @@
-"""A chat request and the parts of its reply, in terms that belong to no protocol."""
+"""A chat request, its reasoning budget and the parts of its reply, in no protocol's terms."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -6,6 +6,17 @@ from typing import Any, Literal
 from attrs import field, frozen
 
 Role = Literal["system", "user", "assistant", "tool"]
+UNLIMITED = -1
+DEFAULT_BUDGET = 16_384
+_MOST_KEPT = 8192
+_OF_EFFORT = {
+    "minimal": 512,
+    "low": 2048,
+    "medium": 8192,
+    "high": 16_384,
+    "xhigh": 32_768,
+    "max": UNLIMITED,
+}
 
 
 @frozen
@@ -87,3 +98,23 @@ class CallArguments:
 
 
 Part = Reasoning | Answer | CallStart | CallArguments
+
+
+@frozen
+class ReasoningBudget:
+    tokens: int
+    stated: bool = False
+    """Whether the request gave that very number."""
+
+    def within(self, room: int) -> int:
+        """Of a reply of at most `room` tokens, some are kept for the answer."""
+        if self.stated:
+            return room if self.tokens == UNLIMITED else min(self.tokens, room - room // 8)
+        kept = min(room // 4, _MOST_KEPT)
+        return room - kept if self.tokens == UNLIMITED else min(self.tokens, room - kept)
+
+
+def budget_of(stated: int | None, effort: str | None, default: int) -> ReasoningBudget:
+    if stated is not None:
+        return ReasoningBudget(stated, stated=True)
+    return ReasoningBudget(_OF_EFFORT.get(effort or "", default))

@@ -8,11 +8,10 @@ import numpy as np
 from attrs import frozen
 from numpy.typing import NDArray
 
-from magnitude.chat.conversation import Part
-from magnitude.chat.expectation import Expectation
+from magnitude.chat.conversation import Part, ReasoningBudget
 from magnitude.chat.grammar.constraint import Constraint
 from magnitude.chat.parsing.parser import ReplyParser
-from magnitude.chat.reasoning_budget import Budget
+from magnitude.chat.syntax import Expectation
 from magnitude.engine.detokenizer import Detokenizer
 from magnitude.engine.request import Delta, FinishReason, Request, TokenLogprob
 
@@ -53,7 +52,7 @@ class ReplyGuide:
         tokens: ReplyTokens,
         expected: Expectation,
         constraint: Constraint | None,
-        budget: Budget,
+        budget: ReasoningBudget,
         continues: bool,
         has_answer: bool,
     ) -> None:

@@ -1,12 +1,14 @@
-"""The patterns of a reply, cut into the fixed phrases that parsers and grammars work with."""
+"""The syntax of a reply as the fixed phrases that parsers and grammars work with, and what one
+reply may hold of it."""
 
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
-from attrs import frozen
+from attrs import field, frozen
 
+from magnitude.chat.conversation import Tool
 from magnitude.interfaces.architecture import ANY, SLOT, CallSyntax
 
 SPACE = " \t\r\n"
@@ -78,7 +80,7 @@ class Parameter:
         return f"{self.before_key.text}{key}{self.after_key.text}{value}{self.closing.text}"
 
 
-class Calls:
+class CallPhrases:
     def __init__(self, syntax: CallSyntax, mark: Marking = str) -> None:
         self.syntax = syntax
         self.opening, self.closing = _phrases(syntax.group, mark)
@@ -138,3 +140,30 @@ GENERIC = CallSyntax(
     group="\n$calls",
     separator="\n",
 )
+
+
+@frozen(kw_only=True)
+class Expectation:
+    thought: Section | None = None
+    reasoning: Literal["open", "possible", "over"] = "over"
+    """Where the prompt left it."""
+    answer: Section | None = None
+    """What some families write around an answer."""
+    syntaxes: Sequence[CallPhrases] = ()
+    """The model's own, then those that it may drift into. Empty if nothing may be called."""
+    after_text: CallPhrases | None = None
+    """The one of `syntaxes` that the model uses after some text."""
+    tools: Mapping[str, Tool] = field(factory=dict)
+    """Those that may be called."""
+    parallel: bool = True
+    constrained: bool = False
+    """A grammar shapes the answer."""
+    must_call: bool = False
+    allows: Callable[[str], bool] = lambda reply: True
+    """Whether that grammar allows a whole reply."""
+    structured: bool = False
+    """The answer is JSON, so no call can be inside it."""
+    spellings: Mapping[int, str] = field(factory=dict)
+    """The control tokens that the reply may hold, by the code of the character that stands in."""
+    special: str = ""
+    """The characters of those that are never ordinary text."""

@@ -7,10 +7,10 @@ import typer
 from magnitude.cli.bench import bench
 from magnitude.cli.catalog import catalog
 from magnitude.cli.connect import connect
-from magnitude.cli.engine_options import with_engine_options
 from magnitude.cli.evaluate import evaluate
 from magnitude.cli.inspect import inspect
 from magnitude.cli.models import hardware, models
+from magnitude.cli.options import with_engine_options
 from magnitude.cli.plugins import plugins
 from magnitude.cli.pull import pull, remove
 from magnitude.cli.report import report

@@ -2,14 +2,14 @@
 
 import json
 import signal
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from attrs import asdict
 from typer import Context, Option
 
-from magnitude.cli.engine_options import Model
-from magnitude.cli.lists import names, token_counts
+from magnitude.cli.options import Model, names, token_counts
 from magnitude.cli.prompt import saved
 from magnitude.cli.terminal import write, write_table
 from magnitude.errors import OptionError
@@ -17,11 +17,12 @@ from magnitude.loader.options import EngineOptions
 from magnitude.utils.log import size_text
 
 if TYPE_CHECKING:
-    from magnitude.bench.result import BenchResult
-
+    from magnitude.bench.serving.compare import Comparison, Spread
+    from magnitude.bench.speed import BenchResult
 
 _RANDOM_ONLY = ("prompt", "depth", "parallel")
 _HTTP_ONLY = ("against", "tasks", "contexts", "agents", "turns", "speculation", "plot")
+Column = tuple[str, str, Callable[["Spread"], str]]
 
 
 def bench(
@@ -63,7 +64,7 @@ def bench(
         if (source := command.get_parameter_source(name)) and source.name != "DEFAULT":
             raise OptionError(f"--{name} {'does not go with' if text else 'needs'} --text FILE")
     if not text:
-        from magnitude.bench.benchmark import run_benchmark
+        from magnitude.bench.speed import run_benchmark
         from magnitude.engine.core import EngineCore
         from magnitude.loader.load import load_model
 
@@ -77,11 +78,10 @@ def bench(
         return
 
     from magnitude.bench.serving import plot as plotting
-    from magnitude.bench.serving.compare import Programme, compare
+    from magnitude.bench.serving.compare import ComparisonSettings, compare
     from magnitude.bench.serving.workloads import Sizes
-    from magnitude.cli.comparison import write_comparison
 
-    programme = Programme(
+    programme = ComparisonSettings(
         tasks=names(tasks),
         contexts=token_counts(contexts, "--contexts"),
         rounds=repeat,
@@ -95,7 +95,7 @@ def bench(
     if as_json:
         write(json.dumps(asdict(comparison)) + "\n")
     else:
-        write_comparison(comparison)
+        _write_comparison(comparison)
     if plot:
         plotting.plot(comparison, plot)
 
@@ -121,3 +121,37 @@ def _rows(result: "BenchResult") -> list[tuple[str, str]]:
     if result.peak_device_bytes is not None:
         rows.append(("peak GPU memory", size_text(result.peak_device_bytes)))
     return rows
+
+
+def _ranged(digits: int) -> Callable[["Spread"], str]:
+    return lambda s: f"{s.median:.{digits}f} ({s.low:.{digits}f}-{s.high:.{digits}f})"
+
+
+_COLUMNS: tuple[Column, ...] = (
+    ("first_token_s", "first token, s", _ranged(2)),
+    ("later_first_token_s", "in later turns", _ranged(2)),
+    ("prefill_tok_s", "prefill, tok/s", _ranged(0)),
+    ("decode_tok_s", "decode, tok/s", _ranged(1)),
+    ("total_tok_s", "all, tok/s", _ranged(1)),
+    ("output_tokens", "tokens", lambda s: f"{s.median:.0f}"),
+    ("copied_share", "copied", lambda s: f"{s.median:.0%}"),
+    ("memory_per_agent_bytes", "MB an agent", lambda s: f"{s.median / 1e6:.0f}"),
+    ("peak_memory_bytes", "peak MB", lambda s: f"{s.high / 1e6:.0f}"),
+)
+
+
+def _write_comparison(comparison: "Comparison") -> None:
+    write(f"{comparison.model}: median (range) of {comparison.settings['rounds']} rounds\n")
+    for server in comparison.servers:
+        how = server.settings.get("loaded") or server.settings.get("command") or ""
+        write(f"  {server.label}; version {server.version or 'unknown'}; {how}".rstrip("; ") + "\n")
+    for task in dict.fromkeys(each.task for each in comparison.results):
+        results = [each for each in comparison.results if each.task == task]
+        columns = [column for column in _COLUMNS if column[0] in results[0].figures]
+        rows = [("context", task, *(title for _, title, _ in columns))]
+        for each in results:
+            spreads = ((each.figures[name], shown) for name, _, shown in columns)
+            cells = (shown(spread) if spread else "-" for spread, shown in spreads)
+            rows.append((str(each.context), each.server, *cells))
+        write("\n")
+        write_table(rows, align="><" + ">" * len(columns))

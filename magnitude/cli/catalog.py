@@ -11,7 +11,7 @@ from magnitude.errors import OptionError
 from magnitude.utils.log import notice
 
 if TYPE_CHECKING:
-    from magnitude.checkpoint.opening import HubModel
+    from magnitude.checkpoint.open import HubModel
 
 catalog = Typer(
     help="Write and check catalogs, which give models short ids.",
@@ -65,9 +65,9 @@ def check(
     as_json: Annotated[bool, Option("--json", help="Print a JSON list.")] = False,
 ) -> None:
     """Show the line and cause of each mistake in catalog files."""
-    from magnitude.catalog.check import online_mistakes
     from magnitude.catalog.file import read_catalog
     from magnitude.catalog.lookup import catalog_paths
+    from magnitude.catalog.online_check import online_mistakes
 
     reports = []
     for file in map(read_catalog, files or catalog_paths()):
@@ -87,7 +87,7 @@ def check(
 
 
 def _repository(text: str) -> "HubModel":
-    from magnitude.checkpoint.opening import hub_model
+    from magnitude.checkpoint.open import hub_model
 
     if model := hub_model(text):
         return model

@@ -40,26 +40,26 @@ def connect(
     """Start a coding agent on the running server's model."""
     if save + undo + bool(arguments) > 1:
         raise BadParameter("choose one of --save, --undo and arguments for the agent")
-    from magnitude.connect import launching, saving
+    from magnitude.connect import launch, save_undo
+    from magnitude.connect.agent import discover
     from magnitude.connect.agents import AGENTS
-    from magnitude.connect.target import discover
     from magnitude.utils.client import KEY_VARIABLE
 
     agent = AGENTS[name]
     if undo:
-        for line in saving.undo(agent.name):
+        for line in save_undo.undo(agent.name):
             write(line + "\n")
         return
     # Settings also serve an agent that is not on PATH, such as one inside an editor.
-    program = None if save else launching.find(agent)
+    program = None if save else launch.find(agent)
     target = discover(url, model, os.environ.get(KEY_VARIABLE) or None)
     agent.check(target)
     choice = f"{target.model} at {target.url}, with a context of {target.context:,} tokens"
     if program:
         log.info("Starting %s on %s", agent.title, choice)
-        raise Exit(launching.run(agent, program, target, arguments or ()))
+        raise Exit(launch.run(agent, program, target, arguments or ()))
     changes = agent.changes(target)
-    for line in saving.save(agent.name, changes):
+    for line in save_undo.save(agent.name, changes):
         write(line + "\n")
     write(f"{agent.title} now uses {choice}.\n")
     if target.key and not any(change.secret for change in changes):

@@ -9,13 +9,12 @@ from attrs import asdict
 from typer import Option
 
 from magnitude.cli import prompt
-from magnitude.cli.engine_options import Model
-from magnitude.cli.lists import names, token_counts
+from magnitude.cli.options import Model, names, token_counts
 from magnitude.cli.terminal import write, write_table
 from magnitude.loader.options import EngineOptions
 
 if TYPE_CHECKING:
-    from magnitude.bench.evaluation.summary import Divergence, Retrieval
+    from magnitude.bench.quality import Divergence, Retrieval
 
 Row = Sequence[str]
 
@@ -40,16 +39,16 @@ def evaluate(
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Measure what a cache or weight format costs in quality, against 16 bits."""
-    from magnitude.bench.evaluation import evaluate
+    from magnitude.bench import quality
 
-    exam = evaluate.Exam(
+    exam = quality.EvalSettings(
         text=prompt.saved(text) if text else None,
         lengths=token_counts(lengths, "--lengths"),
         tasks=names(tasks),
         samples=samples,
         seed=seed,
     )
-    result = evaluate.evaluate(model, baseline or model, options, exam)
+    result = quality.evaluate(model, baseline or model, options, exam)
     if as_json:
         write(json.dumps(asdict(result)) + "\n")
         return

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from attrs import asdict
 from typer import Option
 
-from magnitude.cli.engine_options import Model
+from magnitude.cli.options import Model
 from magnitude.cli.terminal import write, write_table
 from magnitude.loader.options import EngineOptions
 from magnitude.utils.log import size_text

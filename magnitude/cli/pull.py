@@ -27,13 +27,13 @@ def pull(
     ] = True,
 ) -> None:
     """Download, verify and tune a model and its drafter, so that they work offline."""
-    from magnitude.catalog import pulling
+    from magnitude.catalog import downloads
     from magnitude.estimates.downloads import skips_drafter, warn_if_too_large
     from magnitude.loader.load import load_model
 
     warn_if_too_large(model, options)
     try:
-        checkpoint = pulling.pull(model, options.draft, skips_drafter(model, options))
+        checkpoint = downloads.pull(model, options.draft, skips_drafter(model, options))
     except KeyboardInterrupt:
         notice("Stopped. The same command continues from here.")
         raise
@@ -49,9 +49,9 @@ def remove(
     model: Remote, as_json: Annotated[bool, Option("--json", help="Print a JSON object.")] = False
 ) -> None:
     """Delete what Magnitude downloaded of a model. Other programs' files stay."""
-    from magnitude.catalog import removing
+    from magnitude.catalog import downloads
 
-    removal = removing.remove(model)
+    removal = downloads.remove(model)
     if as_json:
         write(json.dumps(asdict(removal), indent=2) + "\n")
         return

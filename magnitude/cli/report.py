@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from magnitude.cli.engine_options import Model
+from magnitude.cli.options import Model
 from magnitude.cli.terminal import write
 from magnitude.errors import MagnitudeError, OptionError, UnsupportedError
 from magnitude.loader.options import EngineOptions
@@ -100,7 +100,7 @@ def _rates(prompt: int, prefill: float | None, generate: int, decode: float | No
 def _measure(
     checkpoint: "Checkpoint", options: EngineOptions, prompt: int, generate: int, depth: int
 ) -> bool:
-    from magnitude.bench.benchmark import run_benchmark
+    from magnitude.bench.speed import run_benchmark
     from magnitude.engine.core import EngineCore
     from magnitude.loader.load import load_model
 

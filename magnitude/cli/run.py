@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from magnitude.cli.engine_options import Model
+from magnitude.cli.options import Model
 from magnitude.cli.prompt import check, piped, typed, with_piped
 from magnitude.cli.terminal import show_error, write
 from magnitude.errors import OptionError, RequestError
 from magnitude.loader.options import EngineOptions
 
 if TYPE_CHECKING:
-    from magnitude.cli.conversation import Dialogue
+    from magnitude.cli.dialogue import Dialogue
 
 
 def run(
@@ -40,7 +40,7 @@ def run(
     ] = None,
 ) -> None:
     """Answer one prompt, or chat."""
-    from magnitude.cli.conversation import Dialogue
+    from magnitude.cli.dialogue import Dialogue
     from magnitude.engine.core import EngineCore
     from magnitude.engine.request import SamplingParams
     from magnitude.loader.load import load_model

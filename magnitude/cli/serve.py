@@ -72,7 +72,7 @@ def serve(
             return
     _stop_on_signals()
     with suppress(KeyboardInterrupt):
-        from magnitude.cli.advice import first_model
+        from magnitude.cli.default_model import first_model
         from magnitude.estimates.downloads import warn_if_too_large
         from magnitude.server.controls.options import choose_controls
         from magnitude.server.models.library import Library

@@ -1,6 +1,6 @@
 """magnitude tune"""
 
-from magnitude.cli.engine_options import Model
+from magnitude.cli.options import Model
 from magnitude.cli.terminal import write, write_table
 from magnitude.loader.options import EngineOptions
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from attrs import evolve
 
-from magnitude.catalog.entry import AssignedDrafter, Entry, Variant
+from magnitude.catalog.entry import AssignedDrafter, CatalogEntry, Variant
 from magnitude.catalog.shape import Shape
 from magnitude.estimates.placing import Load, OneDevice, Placed, SeveralDevices, Site
 from magnitude.estimates.rates import Work
@@ -41,7 +41,7 @@ class Estimator:
             else OneDevice(seats[0], largest, self._host_bytes)
         )
 
-    def complete(self, estimate: Estimate, entry: Entry, variant: Variant) -> Estimate:
+    def complete(self, estimate: Estimate, entry: CatalogEntry, variant: Variant) -> Estimate:
         """With its figures, if the entry has the facts for them."""
         loads = list(_loads(entry, variant, self._options.draft == "auto"))
         if not loads or (self._splits and not loads[0].shape.layers):
@@ -132,7 +132,7 @@ class Estimator:
         return seconds + (1 - cached) / DISK_BYTES_S
 
 
-def _loads(entry: Entry, variant: Variant, drafting: bool) -> Iterator[Load]:
+def _loads(entry: CatalogEntry, variant: Variant, drafting: bool) -> Iterator[Load]:
     """As `--draft auto` tries them, ending with the model alone. None if facts are missing."""
     shape, weights = entry.shape, _weight_bytes(entry, variant)
     if not (shape and weights and entry.context):
@@ -153,7 +153,7 @@ def _loads(entry: Entry, variant: Variant, drafting: bool) -> Iterator[Load]:
     yield alone
 
 
-def _weight_bytes(entry: Entry, variant: Variant) -> int | None:
+def _weight_bytes(entry: CatalogEntry, variant: Variant) -> int | None:
     if not (entry.shape and entry.shape.parameters):
         return None
     if variant.weight_bytes or not variant.bytes:

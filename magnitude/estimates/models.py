@@ -5,7 +5,7 @@ from functools import cache
 
 from attrs import evolve
 
-from magnitude.catalog.entry import Entry, Variant
+from magnitude.catalog.entry import CatalogEntry, Variant
 from magnitude.catalog.lookup import Catalog, is_downloaded
 from magnitude.errors import OptionError, UnsupportedError
 from magnitude.estimates.estimate import Estimator
@@ -53,7 +53,7 @@ def assess(
         first = evolve(seats[0], label=wider.devices.partition(",")[0])
         return Estimator([first, *others], wider, agents, measure)
 
-    def estimate(model: str, entry: Entry, variant: Variant) -> Estimate:
+    def estimate(model: str, entry: CatalogEntry, variant: Variant) -> Estimate:
         known = listed(model, entry, variant, context, benchmark)
         found = estimator.complete(known, entry, variant)
         allowed = known.context <= (entry.context or 0)
@@ -88,7 +88,11 @@ def assess(
 
 
 def listed(
-    model: str, entry: Entry, variant: Variant, context: int | None, benchmark: str | None = None
+    model: str,
+    entry: CatalogEntry,
+    variant: Variant,
+    context: int | None,
+    benchmark: str | None = None,
 ) -> Estimate:
     """What is known without a device."""
     return Estimate(
@@ -103,7 +107,7 @@ def listed(
     )
 
 
-def _with_drafter(estimate: Estimate, entry: Entry, options: EngineOptions) -> Estimate:
+def _with_drafter(estimate: Estimate, entry: CatalogEntry, options: EngineOptions) -> Estimate:
     """Its download, with the drafter if `pull` would fetch that."""
     drafter, size = entry.drafter, estimate.download_bytes
     wanted = options.draft == "auto" and estimate.drafter != "too large"

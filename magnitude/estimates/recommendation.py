@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from magnitude.catalog.entry import Entry
+from magnitude.catalog.entry import CatalogEntry
 from magnitude.estimates.results import Estimate
 
 TURN_PROMPT = 2000
@@ -11,7 +11,7 @@ TURN_ANSWER = 400
 PATIENCE_SECONDS = 20
 
 
-def common_benchmark(entries: Iterable[Entry]) -> str | None:
+def common_benchmark(entries: Iterable[CatalogEntry]) -> str | None:
     """Scores compare only within one benchmark, so the one that most models have is used."""
     counts = Counter(score.benchmark for entry in entries for score in entry.scores)
     return counts.most_common(1)[0][0] if counts else None

@@ -6,7 +6,7 @@ from datetime import date
 
 from attrs import evolve, fields_dict, frozen
 
-from magnitude.catalog.entry import REPO, AssignedDrafter, Entry, SamplingDefaults, Variant
+from magnitude.catalog.entry import REPO, AssignedDrafter, CatalogEntry, SamplingDefaults, Variant
 from magnitude.catalog.graph_shape import drafted_shape_of, shape_of
 from magnitude.catalog.shape import Shape
 from magnitude.checkpoint import layout
@@ -14,7 +14,7 @@ from magnitude.checkpoint.base import Checkpoint
 from magnitude.checkpoint.hub.download import locate, remote_files
 from magnitude.checkpoint.hub.repository import Repository
 from magnitude.checkpoint.hub.variants import by_preference, short_name
-from magnitude.checkpoint.opening import HubModel, open_entry
+from magnitude.checkpoint.open import HubModel, open_entry
 from magnitude.errors import CheckpointError, UnsupportedError
 from magnitude.graph.graph import Graph
 from magnitude.interfaces.registry import installed
@@ -30,7 +30,7 @@ class _Found:
     bytes: int
 
 
-def describe(model: HubModel, drafter: HubModel | None = None) -> Entry:
+def describe(model: HubModel, drafter: HubModel | None = None) -> CatalogEntry:
     """Without a quant, each of the repository's models that can be run becomes a variant."""
     remote = Repository(model.repo)
     models = layout.gguf_models(remote.sizes)
@@ -52,7 +52,7 @@ def describe(model: HubModel, drafter: HubModel | None = None) -> Entry:
                 raise
             notice(f"Leaving out {quant or 'the safetensors'}: {error}")
     first, outline = usable[0]
-    return Entry(
+    return CatalogEntry(
         name=model.repo.partition("/")[2],
         original=_original(remote) if first.file else model.repo,
         license=_license(remote),

@@ -53,8 +53,7 @@ def with_template(checkpoint: Checkpoint, template: str | None) -> Checkpoint:
 
 
 def _check_use(template: str, path: Path) -> None:
-    from magnitude.chat.template.dialect import Dialect
-    from magnitude.chat.template.probes import ASK, USER
+    from magnitude.chat.template.dialect import ASK, USER, Dialect
     from magnitude.chat.template.sandbox import ChatTemplate
 
     with suppress(ValueError):

@@ -8,8 +8,8 @@ from math import prod
 from attrs import define, field, frozen
 
 from magnitude.catalog.resolve import open_checkpoint
-from magnitude.chat.format import ChatFormat
-from magnitude.chat.model import unloaded
+from magnitude.chat.chat_format import ChatFormat
+from magnitude.chat.model_info import unloaded
 from magnitude.checkpoint.base import Checkpoint, StoredTensor
 from magnitude.checkpoint.layout import listing
 from magnitude.checkpoint.weights import WeightLoader

@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 from functools import partial
 
 from magnitude.catalog.resolve import open_checkpoint
-from magnitude.chat.model import chat_tokenizer, starts_chats_with_bos, stop_tokens
+from magnitude.chat.model_info import chat_tokenizer, starts_chats_with_bos, stop_tokens
 from magnitude.checkpoint.base import Checkpoint
 from magnitude.checkpoint.tokenizer import Tokenizer
 from magnitude.checkpoint.weights import is_quantized

@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from magnitude.catalog.resolve import open_checkpoint
+from magnitude.chat.chat_format import ChatFormat, Prompt
 from magnitude.chat.conversation import Conversation
-from magnitude.chat.format import ChatFormat, Prompt
 from magnitude.chat.messages.reader import read_conversation
 from magnitude.chat.messages.replies import gather
-from magnitude.chat.model import unloaded
+from magnitude.chat.model_info import unloaded
 from magnitude.chat.parsing.parser import ReplyParser
 from magnitude.chat.prompt.encoding import shared_length
 from magnitude.chat.template.dialect import SWITCHES, today

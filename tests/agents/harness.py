@@ -11,8 +11,8 @@ from unittest.mock import patch
 
 import psutil
 
+from magnitude.connect.agent import Connection
 from magnitude.connect.agents import AGENTS
-from magnitude.connect.target import Target
 from tests.cli.commands import REAL, environment
 from tests.support.resources import ROOT
 
@@ -101,7 +101,7 @@ class User:
         self.variables = QUIET | server.variables | {"LANG": "C.UTF-8", "PWD": str(self.project)}
         self.variables |= {"HOME": str(folder / "home"), "PATH": f"{AGENTS_PATH}:{os.defpath}"}
         with patch.dict(os.environ, self.variables, clear=True):
-            self.settings = AGENTS[agent].changes(Target(server.url, "", 0))[0].path
+            self.settings = AGENTS[agent].changes(Connection(server.url, "", 0))[0].path
         self.settings.parent.mkdir(parents=True)
         self.own_settings = OWN_SETTINGS[agent].replace("ELSEWHERE", f"{server.url}/elsewhere")
         self.settings.write_text(self.own_settings)

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from magnitude.bench import benchmark
-from magnitude.bench.benchmark import run_benchmark
+from magnitude.bench import speed
+from magnitude.bench.speed import run_benchmark
 from magnitude.engine.core import EngineCore
 from magnitude.errors import InsufficientMemoryError, OptionError
 from tests.support.fake_model import ALL_RETENTIONS, fake_model
@@ -46,7 +46,7 @@ def test_parallel_sequences_decode_together_on_their_own_pages():
 def test_rates_and_bandwidth_share_on_a_clock_of_one_second_a_step(monkeypatch):
     model = fake_model(retentions=ALL_RETENTIONS)
     clock = SimpleNamespace(perf_counter=lambda: float(len(model.executor.steps)))
-    monkeypatch.setattr(benchmark, "time", clock)
+    monkeypatch.setattr(speed, "time", clock)
     result = bench(model, prompt=32, generate=15, depth=120, parallel=2)
     report = json.loads(json.dumps(result.as_json()))
     assert (report["prefill_tok_s"], report["decode_tok_s"]) == (32, 2)
@@ -83,7 +83,7 @@ def test_what_cannot_be_measured_is_refused_before_any_work(options, error, mess
 def test_peak_memory_is_a_peak_and_not_the_parents():
     size = 200_000_000
     code = (
-        "from magnitude.bench.memory import peak_memory_bytes as peak\n"
+        "from magnitude.bench.speed import peak_memory_bytes as peak\n"
         f"before = peak(); len(b'x' * {size}); print(before, peak())"
     )
     parent_holds = b"x" * size

@@ -5,7 +5,7 @@ from attrs import fields
 from hypothesis import given
 from hypothesis import strategies as st
 
-from magnitude.catalog.entry import Entry, Variant
+from magnitude.catalog.entry import CatalogEntry, Variant
 from magnitude.catalog.file import MAX_BYTES, catalog_text, read_catalog
 from magnitude.catalog.lookup import BUILT_IN
 from magnitude.catalog.shape import Shape
@@ -90,7 +90,7 @@ def test_the_manual_has_a_sound_example_and_every_id(read):
 
 def test_the_manual_has_every_key():
     manual = (ROOT / "docs/catalog.md").read_text("utf-8")
-    keys = [field.name for kind in (Entry, Variant, Shape) for field in fields(kind)]
+    keys = [field.name for kind in (CatalogEntry, Variant, Shape) for field in fields(kind)]
     assert [key for key in keys if f"`{key}`" not in manual] == []
 
 

@@ -6,8 +6,8 @@ from huggingface_hub import constants
 import magnitude
 from magnitude.api import hookimpl
 from magnitude.catalog import lookup
+from magnitude.catalog.downloads import remove
 from magnitude.catalog.lookup import Catalog
-from magnitude.catalog.removing import remove
 from magnitude.catalog.resolve import open_checkpoint
 from magnitude.interfaces.registry import Registry, installed
 from magnitude.loader.inspection import inspect_model

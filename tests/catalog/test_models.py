@@ -10,12 +10,12 @@ from attrs import asdict, astuple, evolve
 
 from magnitude.api import KVFormat
 from magnitude.catalog import lookup
+from magnitude.catalog.downloads import pull
 from magnitude.catalog.file import catalog_text, read_catalog
-from magnitude.catalog.pulling import pull
 from magnitude.catalog.resolve import open_checkpoint
 from magnitude.catalog.shape import Reads, Recurrences, Shape
-from magnitude.checkpoint.opening import HubModel
-from magnitude.cli.advice import first_model
+from magnitude.checkpoint.open import HubModel
+from magnitude.cli.default_model import first_model
 from magnitude.estimates import profile, timing
 from magnitude.estimates.models import assess
 from magnitude.estimates.probe import NARROW, WIDE

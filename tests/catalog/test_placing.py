@@ -7,7 +7,7 @@ import pytest
 from attrs import evolve
 
 from magnitude.catalog.entry import Variant
-from magnitude.cli import advice
+from magnitude.cli import default_model
 from magnitude.errors import InsufficientMemoryError
 from magnitude.estimates.estimate import DISK_BYTES_S, Estimator
 from magnitude.estimates.models import assess, listed
@@ -144,7 +144,7 @@ def test_two_cards_are_offered_for_what_one_cannot_hold(computer, command, monke
 
     monkeypatch.setattr("magnitude.estimates.models.is_downloaded", lambda files: True)
     monkeypatch.setattr("magnitude.catalog.lookup.is_downloaded", lambda files: True)
-    served = advice.first_model(EngineOptions(backend="gpu"))
+    served = default_model.first_model(EngineOptions(backend="gpu"))
     assert served == ([name], EngineOptions(devices=devices))
 
 

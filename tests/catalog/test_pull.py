@@ -11,8 +11,7 @@ import pytest
 from filelock import FileLock
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
-from magnitude.catalog.pulling import pull
-from magnitude.catalog.removing import remove
+from magnitude.catalog.downloads import pull, remove
 from magnitude.catalog.resolve import open_checkpoint
 from magnitude.checkpoint.hub import transfer
 from magnitude.checkpoint.hub.cache import cache_root, repo_folder

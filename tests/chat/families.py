@@ -8,7 +8,7 @@ from functools import cache
 import tokenizers
 from attrs import evolve
 
-from magnitude.chat.format import ChatFormat
+from magnitude.chat.chat_format import ChatFormat
 from magnitude.chat.messages.reader import read_conversation
 from magnitude.chat.messages.replies import gather
 from magnitude.chat.parsing.parser import ReplyParser

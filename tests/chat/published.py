@@ -10,7 +10,7 @@ import jinja2
 import tokenizers
 from attrs import evolve
 
-from magnitude.chat.format import ChatFormat
+from magnitude.chat.chat_format import ChatFormat
 from tests.chat.families import call, conversation, ours_like, turn
 from tests.support.fake_model import fake_model
 from tests.support.resources import PEER, peer

@@ -6,8 +6,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from magnitude.catalog.resolve import open_checkpoint
-from magnitude.chat.format import ChatFormat
-from magnitude.chat.model import unloaded
+from magnitude.chat.chat_format import ChatFormat
+from magnitude.chat.model_info import unloaded
 
 REPO = "HuggingFaceTB/SmolLM3-3B"
 FILES = ("chat_template.jinja", "generation_config.json", "tokenizer.json", "tokenizer_config.json")

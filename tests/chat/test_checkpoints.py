@@ -7,7 +7,7 @@ import pytest
 from attrs import evolve
 
 from magnitude import Engine
-from magnitude.chat.format import ChatFormat
+from magnitude.chat.chat_format import ChatFormat
 from magnitude.chat.template.dialect import Dialect
 from magnitude.loader.inspection import inspect_model
 from magnitude.testing import ConformanceError, check_chat

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from magnitude.catalog.resolve import open_checkpoint
-from magnitude.chat.format import ChatFormat
+from magnitude.chat.chat_format import ChatFormat
 from magnitude.chat.prompt.control_tokens import any_of
 from magnitude.errors import ContextOverflowError, RequestError
 from tests.chat.families import (

@@ -3,7 +3,7 @@
 import pytest
 
 from magnitude.catalog.resolve import open_checkpoint
-from magnitude.chat.format import ChatFormat
+from magnitude.chat.chat_format import ChatFormat
 from tests.chat.families import ASK, TOOLS, as_written, call, conversation, dictate, model_of, turn
 from tests.support.resources import peer
 

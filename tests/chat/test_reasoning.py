@@ -5,7 +5,7 @@ import pytest
 from attrs import evolve
 
 from magnitude import Engine, RequestError
-from magnitude.chat.reasoning_budget import DEFAULT_BUDGET, budget_of
+from magnitude.chat.conversation import DEFAULT_BUDGET, budget_of
 from magnitude.engine.model import Drafting
 from tests.chat.families import ASK, TOOLS
 from tests.engine.audit import assert_only_the_cache_holds_pages

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from magnitude.catalog.resolve import open_checkpoint
-from magnitude.checkpoint.gguf.tensor_types import TENSOR_TYPES
+from magnitude.checkpoint.gguf.header import TENSOR_TYPES
 from magnitude.errors import CheckpointError
 from tests.checkpoint.samples import (
     ARRAYS,

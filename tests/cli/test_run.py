@@ -57,7 +57,7 @@ def test_a_question_leaves_the_terminal_unread():
 IMPATIENT = [
     sys.executable,
     "-c",
-    "import runpy; from magnitude.cli import pipes; pipes.PATIENCE_SECONDS = 0;"
+    "import runpy; from magnitude.cli import prompt; prompt.PATIENCE_SECONDS = 0;"
     "runpy.run_module('tests.cli.fake_main', run_name='__main__')",
 ]
 

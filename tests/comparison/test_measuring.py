@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from magnitude.bench.serving import client, memory
+from magnitude.bench.serving import client, servers
 from magnitude.bench.serving.compare import _settings
-from magnitude.bench.serving.servers import Server, named_server
+from magnitude.bench.serving.servers import BenchServer, named_server
 from magnitude.bench.serving.workloads import Sizes, Workloads, copied_share
 from magnitude.errors import MagnitudeError, OptionError
 from tests.comparison.conftest import STREAM, USAGE
@@ -51,7 +51,7 @@ def test_agents_share_a_prefix_and_replay_their_own_answers(other):
     assert len({messages[-1]["content"] for messages in histories}) == 6
     assert {messages[2]["content"] for messages in histories if messages[2:]} == {"Yes."}
     assert figures["peak_memory_bytes"] == pytest.approx(
-        memory.held_bytes(psutil.Process()), rel=0.2
+        servers.held_bytes(psutil.Process()), rel=0.2
     )
 
 
@@ -61,7 +61,7 @@ def test_memory_includes_what_the_process_holds_on_gpus(tmp_path, monkeypatch):
     (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{rows}'\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert memory._gpu_bytes({os.getpid()}) == 80000 << 20
+    assert servers._gpu_bytes({os.getpid()}) == 80000 << 20
 
 
 def test_the_share_that_was_copied():
@@ -90,7 +90,9 @@ def test_a_server_that_misbehaves_is_named(status, stream, message, other, monke
 def test_secrets_in_a_servers_command_are_not_published(other):
     words = "serve --api-key sk-1 -t 2 --hf-token=hf-2 -hft hf-3 -m https://me:pw@host/m".split()  # noqa: SIM905
     process, remote = SimpleNamespace(cmdline=lambda: words), named_server(f"m={other.url}").remote
-    command = _settings(Server(name="", remote=remote, speculation="", process=process))["command"]
+    command = _settings(BenchServer(name="", remote=remote, speculation="", process=process))[
+        "command"
+    ]
     assert command.split()[3:5] == ["-t", "2"]
     assert not any(secret in command for secret in ("sk-1", "hf-2", "hf-3", "pw"))
 

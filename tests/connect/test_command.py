@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from magnitude.cli.connect import AgentName
+from magnitude.connect.agent import Connection, discover
 from magnitude.connect.agents import AGENTS
-from magnitude.connect.target import Target, discover
 from magnitude.errors import MagnitudeError
 from tests.cli.commands import REAL, finish, start
 from tests.connect.conftest import posix_only
@@ -114,7 +114,7 @@ def test_refusals_are_one_line(server, install, home):
 def test_an_address_is_taken_as_people_paste_it(form, scheme, server):
     server.models.append({"id": "second", "max_model_len": 5})
     address = form.format(server.url.replace("http://", scheme))
-    assert discover(address, "second", None) == Target(server.url, "second", 5)
+    assert discover(address, "second", None) == Connection(server.url, "second", 5)
 
 
 @pytest.mark.parametrize("address", ["", "ftp://h", "http://u:pw@h", "h:99999", "h:x", "h/?a", "["])

@@ -8,14 +8,14 @@ import pytest
 import yaml
 from attrs import evolve
 
-from magnitude.connect import files, saving
+from magnitude.connect import files, save_undo
+from magnitude.connect.agent import Connection
 from magnitude.connect.agents import AGENTS
-from magnitude.connect.target import Target
 from magnitude.errors import MagnitudeError
 from tests.connect.conftest import posix_only
 
-TARGET = Target("http://127.0.0.1:1", "owner/model:q4", 100_000)
-OTHER = Target("http://127.0.0.1:2", "other", 70_000)
+TARGET = Connection("http://127.0.0.1:1", "owner/model:q4", 100_000)
+OTHER = Connection("http://127.0.0.1:2", "other", 70_000)
 KEYED = evolve(TARGET, key="s3cret-key")
 OWN = {
     "pi": '{\n  // mine\n  "providers": {\n    "lab": {"baseUrl": "x"}\n  },\n  "size": 11\n}\n',
@@ -29,11 +29,11 @@ every_agent = pytest.mark.parametrize("agent", AGENTS)
 
 
 def save(agent, target=TARGET):
-    return "\n".join(saving.save(agent, AGENTS[agent].changes(target)))
+    return "\n".join(save_undo.save(agent, AGENTS[agent].changes(target)))
 
 
 def undo(agent):
-    return "\n".join(saving.undo(agent))
+    return "\n".join(save_undo.undo(agent))
 
 
 def own_file(agent, text=None):

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from magnitude.catalog import pulling
+from magnitude.catalog import downloads
 from magnitude.checkpoint.hub import transfer
 from magnitude.estimates.profile import Profile
 from magnitude.loader.options import EngineOptions
@@ -206,8 +206,8 @@ def test_a_pull_leaves_out_a_drafter_that_is_too_large(listed, home, serve):
 
 
 def test_a_listed_id_keeps_its_variant_when_another_arrives(listed):
-    pulling.pull("tiny:f16")
+    downloads.pull("tiny:f16")
     library = Library.open([], OPTIONS)
     first = library.find("tiny")
-    pulling.pull("tiny:q8")
+    downloads.pull("tiny:q8")
     assert library.find("tiny:q8") is not first and library.find("tiny") is first

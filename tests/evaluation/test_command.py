@@ -5,8 +5,7 @@ import pytest
 import torch
 
 import magnitude
-from magnitude.bench.evaluation.retrieval import TOKENS_FOR_AN_ANSWER, Examiner
-from magnitude.bench.evaluation.tasks import FILLER, questions
+from magnitude.bench.retrieval import FILLER, TOKENS_FOR_AN_ANSWER, RetrievalTest, questions
 from magnitude.engine.core import EngineCore
 from tests.cli.commands import REAL, finish
 from tests.core.tiny import write_tiny
@@ -68,7 +67,7 @@ def test_each_engine_is_scored_on_a_prompt_that_fills_the_length(template):
     able, unable = fake_model(reader, **template), fake_model("No idea.", **template)
     haystack = able.tokenizer.encode(FILLER * 20)
     with EngineCore(unable) as core, EngineCore(able) as baseline:
-        examiner = Examiner(core, baseline, able.tokenizer, haystack)
+        examiner = RetrievalTest(core, baseline, able.tokenizer, haystack)
         (together,) = questions("multi-value", 900, 1, seed=0)
         (asked,) = examiner.ask(together, 900)
         with pytest.raises(magnitude.OptionError, match="leaves no room"):

@@ -3,10 +3,9 @@ from itertools import chain
 
 import pytest
 
-from magnitude.bench.evaluation.retrieval import Asked
-from magnitude.bench.evaluation.summary import retrieval
-from magnitude.bench.evaluation.tasks import DEPTHS, FILLER, TASKS, questions
-from magnitude.cli.lists import token_counts
+from magnitude.bench.quality import retrieval
+from magnitude.bench.retrieval import DEPTHS, FILLER, TASKS, ScorePair, questions
+from magnitude.cli.options import token_counts
 from magnitude.errors import OptionError
 
 
@@ -49,7 +48,9 @@ def test_a_text_with_four_keys_is_asked_for_each():
 
 
 def test_the_error_is_that_of_the_paired_difference():
-    cell = retrieval([Asked(None, 1, 1), Asked(None, 0, 0), Asked(None, 0, 1)] * 3, "t", 1)
+    cell = retrieval(
+        [ScorePair(None, 1, 1), ScorePair(None, 0, 0), ScorePair(None, 0, 1)] * 3, "t", 1
+    )
     assert (cell.samples, round(cell.score), round(cell.baseline_score)) == (9, 33, 67)
     assert cell.standard_error == pytest.approx(100 * 0.5 / 3)
 

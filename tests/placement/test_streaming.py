@@ -9,7 +9,7 @@ import pytest
 from attrs import evolve
 
 import magnitude
-from magnitude.bench.benchmark import run_benchmark
+from magnitude.bench.speed import run_benchmark
 from magnitude.catalog.resolve import open_checkpoint
 from magnitude.engine.core import EngineCore
 from magnitude.graph.state import Paged

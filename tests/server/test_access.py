@@ -3,7 +3,7 @@ import logging
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from magnitude.chat.format import ChatFormat
+from magnitude.chat.chat_format import ChatFormat
 from magnitude.errors import OptionError
 from magnitude.server.serve import Server
 from tests.server.conftest import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Site, body_for, eventually

@@ -5,7 +5,7 @@ from itertools import groupby
 import anthropic
 import pytest
 
-from magnitude.chat.format import ChatFormat
+from magnitude.chat.chat_format import ChatFormat
 from tests.server.conftest import HELLO, MESSAGES, call_text, events_of
 from tests.server.talks import READ, STRICT, MessagesTalk
 from tests.support.fake_model import fake_model

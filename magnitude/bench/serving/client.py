@@ -9,7 +9,7 @@ from typing import Any
 import httpx
 from attrs import define
 
-from magnitude.bench.serving.servers import Server
+from magnitude.bench.serving.servers import BenchServer
 from magnitude.errors import MagnitudeError
 from magnitude.server.remote.chunks import MAX_REPLY_CHARACTERS, Events
 
@@ -21,7 +21,7 @@ _SHOWN = 300
 
 
 @define
-class Reply:
+class TimedReply:
     first_token_seconds: float | None = None
     seconds: float = 0.0
     text: str = ""
@@ -34,18 +34,20 @@ class Reply:
 
 
 class Client:
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: BenchServer) -> None:
         self.server, key = server, server.remote.key
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         # A proxy's delay would count against the server.
         self._http = httpx.Client(headers=headers, timeout=_TIMEOUT, trust_env=False)
         self.close = self._http.close
 
-    def chat(self, messages: Messages, temperature: float, max_tokens: int, seed: int) -> Reply:
+    def chat(
+        self, messages: Messages, temperature: float, max_tokens: int, seed: int
+    ) -> TimedReply:
         body = {"model": self.server.remote.model, "messages": messages, "max_tokens": max_tokens}
         body |= {"temperature": temperature, "top_p": 1, "seed": seed}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
-        reply, started = Reply(), time.perf_counter()
+        reply, started = TimedReply(), time.perf_counter()
         try:
             for chunk in self._chunks(body):
                 if self._read(chunk, reply) and reply.first_token_seconds is None:
@@ -76,7 +78,7 @@ class Client:
             for received in response.iter_bytes():
                 yield from (json.loads(data) for data in events.feed(received) if data != b"[DONE]")
 
-    def _read(self, chunk: Any, reply: Reply) -> bool:
+    def _read(self, chunk: Any, reply: TimedReply) -> bool:
         """Whether it had text."""
         if chunk.get("error"):
             raise self._failure(f"failed: {chunk['error']}")

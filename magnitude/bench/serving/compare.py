@@ -1,20 +1,22 @@
-"""Runs every workload on every server, the servers taking turns."""
+"""Runs every workload on every server, the servers taking turns. The results' fields are the names
+that `--json` gives."""
 
 import datetime
 import hashlib
 import platform
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from itertools import product
+from statistics import median
+from typing import Any, Self
 
 import psutil
 from attrs import asdict, evolve, frozen
 
 from magnitude.bench.serving.client import Client
-from magnitude.bench.serving.result import Comparison, Entrant, Measured, Spread
-from magnitude.bench.serving.servers import OFF, ON, UNSTATED, Server, named_server, own_server
+from magnitude.bench.serving.servers import OFF, ON, UNSTATED, BenchServer, named_server, own_server
 from magnitude.bench.serving.workloads import WORKLOADS, Figures, Sizes, Workloads
 from magnitude.catalog.resolve import open_checkpoint
 from magnitude.errors import CheckpointError, OptionError
@@ -25,8 +27,50 @@ _GREETING = [{"role": "user", "content": "Count from one to twenty."}]
 _SECRET = re.compile(r"key|secret|password|credential|auth|token\b|://.*@", re.IGNORECASE)
 
 
+@frozen
+class Spread:
+    median: float
+    low: float
+    high: float
+    samples: Sequence[float | None]
+    """One for each round, so that servers can be compared within a round."""
+
+    @classmethod
+    def of(cls, samples: Sequence[float | None]) -> Self | None:
+        known = [sample for sample in samples if sample is not None]
+        return cls(median(known), min(known), max(known), samples) if known else None
+
+
 @frozen(kw_only=True)
-class Programme:
+class ServerInfo:
+    label: str
+    name: str
+    speculation: str
+    version: str | None
+    settings: Mapping[str, str | int]
+
+
+@frozen(kw_only=True)
+class Measured:
+    task: str
+    context: int
+    server: str
+    """An entrant's label."""
+    figures: Mapping[str, Spread | None]
+
+
+@frozen(kw_only=True)
+class Comparison:
+    model: str
+    date: str
+    computer: Mapping[str, Any]
+    settings: Mapping[str, Any]
+    servers: Sequence[ServerInfo]
+    results: Sequence[Measured]
+
+
+@frozen(kw_only=True)
+class ComparisonSettings:
     tasks: Sequence[str]
     contexts: Sequence[int]
     rounds: int
@@ -36,7 +80,11 @@ class Programme:
 
 
 def compare(
-    model: str, options: EngineOptions, text: str, against: Sequence[str], programme: Programme
+    model: str,
+    options: EngineOptions,
+    text: str,
+    against: Sequence[str],
+    programme: ComparisonSettings,
 ) -> Comparison:
     others = list(map(named_server, against))
     _check(programme, others)
@@ -73,7 +121,7 @@ def compare(
     )
 
 
-def _check(programme: Programme, others: Sequence[Server]) -> None:
+def _check(programme: ComparisonSettings, others: Sequence[BenchServer]) -> None:
     if not programme.tasks or not set(programme.tasks) <= set(WORKLOADS):
         raise OptionError(f"--tasks must be some of {', '.join(WORKLOADS)}")
     if not programme.speculation or not set(programme.speculation) <= {ON, OFF}:
@@ -91,9 +139,9 @@ def _place(client: Client) -> tuple[int, bool]:
     return (OFF, ON, UNSTATED).index(server.speculation), server.version is None
 
 
-def _warmed_up(client: Client) -> Entrant:
+def _warmed_up(client: Client) -> ServerInfo:
     server, reply = client.server, client.chat(_GREETING, 0, 32, 0)
-    return Entrant(
+    return ServerInfo(
         label=server.label,
         name=server.name,
         speculation=server.speculation,
@@ -102,7 +150,7 @@ def _warmed_up(client: Client) -> Entrant:
     )
 
 
-def _settings(server: Server) -> dict[str, str | int]:
+def _settings(server: BenchServer) -> dict[str, str | int]:
     """The result is meant to be published, so whatever looks like a secret is left out."""
     settings: dict[str, str | int] = {"model": server.remote.model, "url": server.remote.url}
     with suppress(psutil.Error):
@@ -118,7 +166,7 @@ def _settings(server: Server) -> dict[str, str | int]:
 
 
 def _rounds(
-    clients: Sequence[Client], workloads: Workloads, programme: Programme
+    clients: Sequence[Client], workloads: Workloads, programme: ComparisonSettings
 ) -> list[Measured]:
     """A computer's speed drifts, so the servers run each workload back to back, and the order
     turns round each time."""

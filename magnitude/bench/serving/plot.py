@@ -4,7 +4,7 @@ import os
 from importlib.util import find_spec
 from pathlib import Path
 
-from magnitude.bench.serving.result import Comparison
+from magnitude.bench.serving.compare import Comparison
 from magnitude.bench.serving.servers import ON
 from magnitude.errors import MagnitudeError, OptionError
 

@@ -1,21 +1,23 @@
-"""The servers that take part: those that the user names, and Magnitude's own."""
+"""The servers that take part, be they the user's or Magnitude's own, and their memory use."""
 
+import ipaddress
 import os
 import re
 import secrets
+import shutil
 import subprocess
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from typing import IO
+from urllib.parse import urlsplit
 
 import psutil
 from attrs import asdict, field, frozen
 
-from magnitude.bench.serving.memory import listening_process
 from magnitude.errors import MagnitudeError, OptionError
 from magnitude.loader.options import EngineOptions
 from magnitude.server.controls.remotes import Remote, read_remote
@@ -32,10 +34,11 @@ _EXTRA = re.compile(
     re.ASCII,
 )
 _STOP_SECONDS = 20
+_POLL_SECONDS = 0.5
 
 
 @frozen(kw_only=True, eq=False)
-class Server:
+class BenchServer:
     name: str
     remote: Remote
     speculation: str
@@ -50,14 +53,14 @@ class Server:
         return f"{self.name}, speculation {self.speculation}" if stated else self.name
 
 
-def named_server(option: str) -> Server:
+def named_server(option: str) -> BenchServer:
     extras = {k: v for found in _EXTRA.finditer(option) for k, v in found.groupdict().items() if v}
     remote = read_remote(_EXTRA.sub("", option), _FORM)
     try:
         process = psutil.Process(int(extras["pid"])) if "pid" in extras else None
     except psutil.Error:
         raise OptionError(f"--against names pid {extras['pid']}, which is not running") from None
-    return Server(
+    return BenchServer(
         name=extras.get("name", "").strip() or remote.url.split("/")[2],
         remote=remote,
         speculation=extras.get("speculation", UNSTATED),
@@ -66,7 +69,7 @@ def named_server(option: str) -> Server:
 
 
 @contextmanager
-def own_server(model: str, options: EngineOptions) -> Iterator[Server]:
+def own_server(model: str, options: EngineOptions) -> Iterator[BenchServer]:
     """`magnitude serve`, as users run it, but with no prefixes on disk."""
     given = {k: v for k, v in asdict(options).items() if v is not None and k != "limits"}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value]
@@ -86,7 +89,7 @@ def own_server(model: str, options: EngineOptions) -> Iterator[Server]:
             url, loaded = _started(process.stderr)
             # It logs each request, and would block on a full pipe.
             threading.Thread(target=deque, args=(process.stderr.buffer, 0), daemon=True).start()  # type: ignore[attr-defined]
-            yield Server(
+            yield BenchServer(
                 name="Magnitude",
                 remote=Remote("any", url, key),
                 speculation=OFF if options.draft == "none" else ON,
@@ -113,3 +116,64 @@ def _started(lines: IO[str]) -> tuple[str, str]:
         if not line.startswith("error: "):
             log.info("%s", line)
     raise MagnitudeError(line.removeprefix("error: ") or "Magnitude's server did not start")
+
+
+def listening_process(url: str) -> psutil.Process | None:
+    """None for another computer's server, or where the system does not say."""
+    address = urlsplit(url)
+    with suppress(ValueError, psutil.Error):
+        if (
+            address.hostname == "localhost"
+            or ipaddress.ip_address(address.hostname or "").is_loopback
+        ):
+            for each in psutil.net_connections("tcp"):
+                if (
+                    each.status == psutil.CONN_LISTEN
+                    and each.laddr[1:] == (address.port,)
+                    and each.pid
+                ):
+                    return psutil.Process(each.pid)
+    return None
+
+
+def held_bytes(process: psutil.Process) -> int | None:
+    """DeviceWeights, and on NVIDIA GPUs, with its child processes'."""
+    try:
+        family = [process, *process.children(recursive=True)]
+        resident: int = sum(member.memory_info().rss for member in family)
+    except psutil.Error:
+        return None
+    return resident + _gpu_bytes({member.pid for member in family})
+
+
+def _gpu_bytes(pids: Collection[int]) -> int:
+    if not (program := shutil.which("nvidia-smi")):
+        return 0
+    query = [program, "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    rows = subprocess.run(query, capture_output=True, text=True).stdout.splitlines()
+    cells = ([cell.strip() for cell in row.partition(",")[::2]] for row in rows)
+    return sum(int(mib) << 20 for pid, mib in cells if (pid + mib).isdecimal() and int(pid) in pids)
+
+
+@contextmanager
+def watching(process: psutil.Process | None) -> Iterator[list[int]]:
+    """Fills the list with readings, from just before the block to just after it."""
+    readings: list[int] = []
+    done = threading.Event()
+
+    def read() -> None:
+        if process and (size := held_bytes(process)):
+            readings.append(size)
+
+    def poll() -> None:
+        while not done.wait(_POLL_SECONDS):
+            read()
+
+    read()
+    (thread := threading.Thread(target=poll, daemon=True)).start()
+    try:
+        yield readings
+    finally:
+        done.set()
+        thread.join()
+    read()

@@ -9,8 +9,8 @@ from statistics import fmean, median
 
 from attrs import frozen
 
-from magnitude.bench.serving.client import Client, Reply
-from magnitude.bench.serving.memory import watching
+from magnitude.bench.serving.client import Client, TimedReply
+from magnitude.bench.serving.servers import watching
 from magnitude.checkpoint.tokenizer import Tokenizer
 from magnitude.errors import OptionError
 
@@ -59,7 +59,7 @@ class Workloads:
             [self._passage(TURN_TOKENS) for _ in range(sizes.turns)] for _ in range(sizes.agents)
         ]
 
-        def talk(client: Client, script: Sequence[str]) -> list[Reply]:
+        def talk(client: Client, script: Sequence[str]) -> list[TimedReply]:
             messages, replies = [shared], []
             for passage in script:
                 messages.append(
@@ -132,7 +132,7 @@ def _mark() -> str:
     return f"Document {10**7 + secrets.randbelow(9 * 10**7)}:\n"
 
 
-def _of_replies(replies: Sequence[Reply]) -> Figures:
+def _of_replies(replies: Sequence[TimedReply]) -> Figures:
     return {
         "prompt_tokens": fmean(reply.prompt_tokens for reply in replies),
         "cached_tokens": fmean(reply.cached_tokens for reply in replies),
@@ -141,7 +141,7 @@ def _of_replies(replies: Sequence[Reply]) -> Figures:
     }
 
 
-def decode_rate(replies: Sequence[Reply]) -> float | None:
+def decode_rate(replies: Sequence[TimedReply]) -> float | None:
     """Of the tokens after each reply's first."""
     tokens, seconds = 0, 0.0
     for reply in replies:

@@ -13,12 +13,11 @@ from attrs import evolve, frozen
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
-from magnitude.chat.expectation import Expectation
 from magnitude.chat.grammar.reply import reply_grammar
-from magnitude.chat.grammar.rules import Rules, TooComplexError
-from magnitude.chat.grammar.vocabulary import for_grammar, guidance_tokenizer
-from magnitude.chat.json_schema.relaxing import ANY_OBJECT, relaxing
+from magnitude.chat.grammar.rules import Rules, TooComplexError, for_grammar, guidance_tokenizer
+from magnitude.chat.json_schema.keywords import ANY_OBJECT, relaxing
 from magnitude.chat.json_schema.types import Schema, types_of
+from magnitude.chat.syntax import Expectation
 from magnitude.errors import RequestError
 from magnitude.utils.log import notice
 from magnitude.utils.worker import Worker, WorkerError
@@ -71,7 +70,7 @@ class Constraint:
 
 
 @frozen(kw_only=True)
-class Wanted:
+class ReplySchemas:
     """What a request asks of its reply. Its schemas are valid."""
 
     arguments: Mapping[str, Schema]
@@ -96,7 +95,7 @@ class Constraints:
         # A trial that is cut off raises, so only llguidance's own verdicts are remembered.
         self._trial = lru_cache(maxsize=256)(self._compiler.compiles)
 
-    def compile(self, wanted: Wanted, expected: Expectation) -> Constraint:
+    def compile(self, wanted: ReplySchemas, expected: Expectation) -> Constraint:
         for attempt in self._attempts(wanted, expected):
             grammar = _written(expected, attempt)
             on_trial = any(
@@ -107,7 +106,7 @@ class Constraints:
                 return Constraint(matcher.deep_copy(), self._compiler.vocabulary(), self._columns)
         raise RequestError("there are too many tools to enforce a choice among", "tools")
 
-    def _attempts(self, wanted: Wanted, expected: Expectation) -> Iterator[Wanted]:
+    def _attempts(self, wanted: ReplySchemas, expected: Expectation) -> Iterator[ReplySchemas]:
         """Everything as asked; then each schema as far as it compiles alone; then the least."""
         least = ANY_OBJECT if wanted.answer and types_of(wanted.answer) == ["object"] else {}
         alone, deadline = evolve(expected, thought=None), time.monotonic() + 2 * MAX_SECONDS
@@ -119,7 +118,7 @@ class Constraints:
                     return step
                 if time.monotonic() > deadline:
                     break
-                only = Wanted(
+                only = ReplySchemas(
                     arguments={} if name is None else {name: step},
                     answer=step if name is None else None,
                     must_call=name is not None,
@@ -151,7 +150,7 @@ class Constraints:
         return [False] * len(grammars)
 
 
-def _written(expected: Expectation, wanted: Wanted) -> str | None:
+def _written(expected: Expectation, wanted: ReplySchemas) -> str | None:
     try:
         return reply_grammar(expected, wanted.arguments, wanted.answer, wanted.must_call)
     except TooComplexError:
@@ -163,7 +162,7 @@ class _Compiler:
         self, tokenizer: "Tokenizer", stops: Collection[int], markers: Mapping[int, str]
     ) -> None:
         self._source = (tokenizer, stops, markers)
-        self._trials = Worker(Path(__file__).with_name("trial.py"), ("llguidance",))
+        self._trials = Worker(Path(__file__).with_name("compile_worker.py"), ("llguidance",))
         self._lock = threading.Lock()
         self._vocabulary: LLTokenizer | None = None
 

@@ -3,12 +3,10 @@
 import re
 from collections.abc import Mapping
 
-from magnitude.chat.expectation import Expectation
-from magnitude.chat.grammar.bracketed_rules import Bracketed
+from magnitude.chat.grammar.arguments import Bracketed, Tagged
 from magnitude.chat.grammar.rules import ANY_SPACE, SOME_SPACE, Rules, literal, loosely
-from magnitude.chat.grammar.tagged_rules import Tagged
 from magnitude.chat.json_schema.types import Schema
-from magnitude.chat.syntax import SPACE, Calls, Phrase, is_tag, phrase
+from magnitude.chat.syntax import SPACE, CallPhrases, Expectation, Phrase, is_tag, phrase
 
 _ANSWER_SPACING = {"whitespace_pattern": r"[ ]|\n[ \t]{0,40}"}
 
@@ -64,7 +62,7 @@ def _text_or_calls(
     return [f"{rules.terminal(text)}?", *ways]
 
 
-def _trigger(calls: Calls, expected: Expectation) -> Phrase:
+def _trigger(calls: CallPhrases, expected: Expectation) -> Phrase:
     """As little of a call's start as can mean nothing else."""
     tag = calls.start.words[0]
     sections = filter(None, (expected.thought, expected.answer))
@@ -72,7 +70,9 @@ def _trigger(calls: Calls, expected: Expectation) -> Phrase:
     return phrase(tag if is_tag(tag) and not shared else calls.start.text.strip(SPACE))
 
 
-def _calls(rules: Rules, calls: Calls, arguments: Mapping[str, Schema], parallel: bool) -> str:
+def _calls(
+    rules: Rules, calls: CallPhrases, arguments: Mapping[str, Schema], parallel: bool
+) -> str:
     """From the first name on."""
     call = rules.rule(
         " | ".join(
@@ -85,7 +85,7 @@ def _calls(rules: Rules, calls: Calls, arguments: Mapping[str, Schema], parallel
     return f"{call} {another} {rules.fixed(calls.closing.text)} {rules.terminal(SOME_SPACE)}?"
 
 
-def _arguments(rules: Rules, calls: Calls, schema: Schema) -> str:
+def _arguments(rules: Rules, calls: CallPhrases, schema: Schema) -> str:
     """A call's arguments, and the text that ends it."""
     if calls.parameters:
         return Tagged(rules, schema, calls).arguments()

@@ -1,13 +1,18 @@
-"""Writes a grammar in llguidance's dialect of Lark."""
+"""Writes a grammar in llguidance's dialect of Lark, and gives llguidance the model's vocabulary."""
 
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-from magnitude.chat.grammar.vocabulary import for_grammar
+from llguidance import LLTokenizer, TokenizerWrapper
+
 from magnitude.chat.json_schema.types import Schema
-from magnitude.chat.syntax import Phrase
+from magnitude.chat.syntax import Phrase, spelled_length
+from magnitude.errors import RequestError
 from magnitude.interfaces.architecture import ANY
+
+if TYPE_CHECKING:
+    from magnitude.checkpoint.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 1_000_000
 ANY_SPACE = r"/[ \t\r\n]*/"
@@ -17,6 +22,15 @@ _ID = "/[A-Za-z0-9_.-]{1,64}/"
 COMMA, COLON = ", ?", ": ?"
 """The spacings that templates write. With more freedom a replayed call would have other tokens."""
 _SPACED = {"item_separator": COMMA, "key_separator": COLON, "whitespace_flexible": False}
+# A marker has no UTF-8, so in a grammar it is characters of the last plane, as many as its spelling
+# has. No other token may spell one of those, and only they start with this byte.
+# A control character after it keeps a marker out of JSON's strings.
+_IN_GRAMMAR = {
+    code: chr(0x100000 + code) + ("\U00100000" * (length - 1) if length else "\x01")
+    for code in range(0xD800, 0xE000)
+    for length in [spelled_length(chr(code))]
+}
+_LAST_PLANE = 0xF4
 
 
 class TooComplexError(Exception):
@@ -88,3 +102,39 @@ class Rules:
             self.define(f"{name}[lazy]" if kind == "lazy" else name, body)
             self._names[kind, body] = name
         return self._names[kind, body]
+
+
+def for_grammar(marked: str) -> str:
+    return marked.translate(_IN_GRAMMAR)
+
+
+def guidance_tokenizer(
+    tokenizer: "Tokenizer", stops: Collection[int], markers: Mapping[int, str]
+) -> LLTokenizer:
+    vocabulary = _GuidanceVocabulary(tokenizer, stops, markers)
+    return LLTokenizer(TokenizerWrapper(vocabulary), eos_token=vocabulary.ends)
+
+
+class _GuidanceVocabulary:
+    bos_token_id = None
+
+    def __init__(
+        self, tokenizer: "Tokenizer", stops: Collection[int], markers: Mapping[int, str]
+    ) -> None:
+        self.ends = sorted(token for token in stops if token < tokenizer.size)
+        if not self.ends:
+            raise RequestError("the model has no token that ends a reply, so none can be enforced")
+        self.eos_token_id = self.ends[0]
+        self.tokens = [tokenizer.token_bytes(token) for token in range(tokenizer.size)]
+        self.special_token_ids = [
+            token
+            for token, data in enumerate(self.tokens)
+            if token in stops
+            or (token not in markers and (tokenizer.is_special(token) or _LAST_PLANE in data))
+        ]
+        for token, marker in markers.items():
+            self.tokens[token] = for_grammar(marker).encode()
+
+    def __call__(self, data: bytes) -> list[int]:
+        """llguidance would ask for the tokens of text that a grammar forces, but none does."""
+        return []

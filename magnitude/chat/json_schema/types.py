@@ -19,7 +19,7 @@ _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 Schema = Mapping[str, Any]
 
 
-class Shape:
+class ValueSchema:
     """The alternatives that a schema allows for one value."""
 
     def __init__(self, root: Schema, nodes: Sequence[object] | None = None) -> None:
@@ -62,18 +62,18 @@ class Shape:
         closed = len(self._nodes) == 1 and self._nodes[0].get("additionalProperties") is False
         return closed and key not in self.keys and "patternProperties" not in self._nodes[0]
 
-    def member(self, key: str) -> "Shape":
+    def member(self, key: str) -> "ValueSchema":
         found = [
             properties_of(node).get(key, node.get("additionalProperties")) for node in self._nodes
         ]
-        return Shape(self._root, found)
+        return ValueSchema(self._root, found)
 
-    def item(self, index: int) -> "Shape":
+    def item(self, index: int) -> "ValueSchema":
         found = [
             first[index] if index < len(first := listed(n.get("prefixItems"))) else n.get("items")
             for n in self._nodes
         ]
-        return Shape(self._root, found)
+        return ValueSchema(self._root, found)
 
     def convert(self, text: str) -> str:
         """As JSON: the value that `text` spells if the schema allows its type, or else the text."""

@@ -32,7 +32,9 @@ class Validator:
     """Safe to share between threads."""
 
     def __init__(self) -> None:
-        self._worker = Worker(pathlib.Path(__file__).with_name("validator.py"), ("jsonschema_rs",))
+        self._worker = Worker(
+            pathlib.Path(__file__).with_name("validation_worker.py"), ("jsonschema_rs",)
+        )
         self._faults = lru_cache(maxsize=256)(self._find_faults)
 
     def valid(self, schema: Schema, what: str, param: str) -> Schema:
@@ -79,7 +81,7 @@ class Validator:
 
 
 @frozen(kw_only=True)
-class Promise:
+class ReplyContract:
     """What a reply must keep to, whether or not its grammar can see to that."""
 
     validator: Validator
@@ -95,7 +97,7 @@ class Promise:
         return ReplyCheck(self) if self.tools or self.answer is not None or self.must_call else None
 
 
-def promise_of(conversation: Conversation, validator: Validator, begun: str) -> Promise:
+def promise_of(conversation: Conversation, validator: Validator, begun: str) -> ReplyContract:
     """Raises `RequestError` for a schema that is invalid."""
     must_call = conversation.tool_choice == "required"
     strict = {
@@ -106,7 +108,7 @@ def promise_of(conversation: Conversation, validator: Validator, begun: str) -> 
     if (answer := conversation.answer_schema) is not None:
         answer = validator.valid(answer, "the answer", "response_format")
     answer = None if must_call else answer
-    return Promise(
+    return ReplyContract(
         validator=validator, tools=strict, answer=answer, begun=begun, must_call=must_call
     )
 
@@ -115,7 +117,7 @@ class ReplyCheck:
     """Follows one reply. It waits for another process, so keep it off the engine's thread and off
     the event loop."""
 
-    def __init__(self, promise: Promise) -> None:
+    def __init__(self, promise: ReplyContract) -> None:
         self._promise = promise
         self._answer = [promise.begun]
         self._calls: list[tuple[str, list[str]]] = []

@@ -4,16 +4,16 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from magnitude.chat.json_schema.types import MAX_NESTING, Shape, plain_json
+from magnitude.chat.json_schema.types import MAX_NESTING, ValueSchema, plain_json
 from magnitude.chat.parsing.source import Reading, Sink, Source
-from magnitude.chat.syntax import SPACE, Calls, is_tag, to_json
+from magnitude.chat.syntax import SPACE, CallPhrases, is_tag, to_json
 
 _ESCAPES = dict(zip('"\\/bfnrt', '"\\/\b\f\n\r\t', strict=True))
 _CODE_DIGITS = {"u": 4, "x": 2, "U": 8}
 _HEX = "0123456789abcdefABCDEF"
 _CLOSERS = {"{": "}", "(": ")", "[": "]"}
 NULLS = ("null", "None")
-ANYTHING = Shape({})
+ANYTHING = ValueSchema({})
 
 
 class UnfinishedError(Exception):
@@ -44,7 +44,7 @@ class LooseJson:
     """Reads JSON, a family's quoting of it, Python's keyword arguments, and common slips such as a
     missing brace or escape."""
 
-    def __init__(self, source: Source, sink: Sink, calls: Calls | None = None) -> None:
+    def __init__(self, source: Source, sink: Sink, calls: CallPhrases | None = None) -> None:
         self.guessed = False
         """Whether a quote was taken for one that the model forgot to escape."""
         self._source = source
@@ -54,7 +54,7 @@ class LooseJson:
         self._closing_tag = next(filter(is_tag, closing), None)
         self._parenthesis = ""
 
-    def members(self, shape: Shape, depth: int = 1) -> Reading[None]:
+    def members(self, shape: ValueSchema, depth: int = 1) -> Reading[None]:
         """An object without its closing brace, which says that it is whole."""
         source, keys, separator = self._source, set[str](), ""
         bracket = _CLOSERS[source.pop()]
@@ -83,7 +83,7 @@ class LooseJson:
                     return bool(source.pop(len(word)))
         return False
 
-    def _array(self, shape: Shape, depth: int) -> Reading[None]:
+    def _array(self, shape: ValueSchema, depth: int) -> Reading[None]:
         self._sink(self._source.pop())
         index = 0
         while (yield from self._has_more("]")):
@@ -113,7 +113,7 @@ class LooseJson:
         yield from self._string(quote, pieces.append, ":=")
         return "".join(pieces)
 
-    def _value(self, shape: Shape, depth: int) -> Reading[None]:
+    def _value(self, shape: ValueSchema, depth: int) -> Reading[None]:
         character = yield from self._source.skip_space()
         if character in ("{", "[") and depth >= MAX_NESTING:
             raise UnfinishedError

@@ -8,10 +8,9 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from magnitude.chat.conversation import Answer, CallArguments, CallStart, Part, Reasoning
-from magnitude.chat.expectation import Expectation
 from magnitude.chat.parsing.source import Reading, Source
 from magnitude.chat.parsing.tool_calls import CallReader
-from magnitude.chat.syntax import SPACE, Section, is_tag, to_json
+from magnitude.chat.syntax import SPACE, Expectation, Section, is_tag, to_json
 from magnitude.engine.detokenizer import StopStrings
 
 

@@ -3,7 +3,6 @@
 import json
 
 from magnitude.chat.conversation import CallArguments, CallStart, Part
-from magnitude.chat.expectation import Expectation
 from magnitude.chat.parsing.json_arguments import (
     ANYTHING,
     LooseJson,
@@ -11,7 +10,7 @@ from magnitude.chat.parsing.json_arguments import (
     stored_arguments,
 )
 from magnitude.chat.parsing.source import Reading, Source
-from magnitude.chat.syntax import Calls, is_tag, phrase, to_json
+from magnitude.chat.syntax import CallPhrases, Expectation, is_tag, phrase, to_json
 
 _FENCE, _JSON_FENCE = phrase("```"), phrase("```json")
 _DESCRIBING = tuple(
@@ -28,7 +27,7 @@ class Recovery:
         self._tried_until = 0
         """What has failed once is not read again, which keeps the work linear."""
 
-    def calls(self, syntax: Calls | None, after_space: bool) -> Reading[list[Part]]:
+    def calls(self, syntax: CallPhrases | None, after_space: bool) -> Reading[list[Part]]:
         """Takes those that follow the first tag of `syntax`, or with None the untagged ones."""
         source, start = self._source, self._source.position
         if start < self._tried_until:
@@ -39,7 +38,7 @@ class Recovery:
             source.position = start
         return found
 
-    def _in_tags(self, syntax: Calls, after_space: bool) -> Reading[list[Part]]:
+    def _in_tags(self, syntax: CallPhrases, after_space: bool) -> Reading[list[Part]]:
         source, tag = self._source, phrase(syntax.start.lead + syntax.start.words[0])
         if not (yield from source.take(tag, after_space=after_space)):
             return []
@@ -65,7 +64,7 @@ class Recovery:
                 return found
         return found if (yield from source.only_space_left()) and not source.cut_short else []
 
-    def _json_calls(self, calls: Calls | None) -> Reading[list[Part]]:
+    def _json_calls(self, calls: CallPhrases | None) -> Reading[list[Part]]:
         """One object, or several in a row or in a list."""
         source, found = self._source, list[Part]()
         listed = yield from source.take(phrase("["), after_space=True)

@@ -6,10 +6,10 @@ counts only before what may follow it. Where both readings stay possible, the ca
 
 from attrs import define, frozen
 
-from magnitude.chat.json_schema.types import Shape
+from magnitude.chat.json_schema.types import ValueSchema
 from magnitude.chat.parsing.json_arguments import ANYTHING, NULLS, UnfinishedError, escaping
 from magnitude.chat.parsing.source import MAX_NAME, Reading, Sink, Source
-from magnitude.chat.syntax import SPACE, Calls, Parameter, phrase, to_json
+from magnitude.chat.syntax import SPACE, CallPhrases, Parameter, phrase, to_json
 
 
 @frozen
@@ -56,8 +56,8 @@ class Parameters:
         self,
         source: Source,
         sink: Sink,
-        calls: Calls,
-        shape: Shape,
+        calls: CallPhrases,
+        shape: ValueSchema,
         enforced: bool,
         quoting: Quoting,
     ) -> None:

@@ -1,17 +1,17 @@
-"""Divides an answer into text and tool calls while it is generated."""
+"""The streaming tool-call parser: divides an answer into text and calls while it is generated."""
 
 from collections.abc import Collection
 from contextlib import suppress
 
 from magnitude.chat.conversation import Answer, CallArguments, CallStart, Part, Reasoning
-from magnitude.chat.expectation import Expectation
-from magnitude.chat.json_schema.types import Shape
-from magnitude.chat.parsing.fences import Fences
+from magnitude.chat.json_schema.types import ValueSchema
 from magnitude.chat.parsing.json_arguments import LooseJson, UnfinishedError
 from magnitude.chat.parsing.recovery import Recovery
 from magnitude.chat.parsing.source import MAX_NAME, Reading, Source
 from magnitude.chat.parsing.tagged_arguments import Parameters, Quoting
-from magnitude.chat.syntax import SPACE, Calls, Phrase, is_tag, phrase
+from magnitude.chat.syntax import SPACE, CallPhrases, Expectation, Phrase, is_tag, phrase
+
+_SHORTEST_FENCE = 3
 
 
 class CallReader:
@@ -167,7 +167,7 @@ class CallReader:
                 return True
         return False
 
-    def _next_head(self, calls: Calls) -> Reading[str | None]:
+    def _next_head(self, calls: CallPhrases) -> Reading[str | None]:
         """Models also join calls by a semicolon or a comma, whatever their template does."""
         joined = [phrase(f"{mark}{calls.before_name.text}") for mark in ";,"]
         for opening in (calls.another, *joined):
@@ -175,7 +175,7 @@ class CallReader:
                 return name
         return None
 
-    def _head(self, calls: Calls, opening: Phrase, after_space: bool) -> Reading[str | None]:
+    def _head(self, calls: CallPhrases, opening: Phrase, after_space: bool) -> Reading[str | None]:
         """Takes a call's text up to its arguments and gives its name, or takes nothing."""
         source, expected = self.source, self._expected
         start = source.position
@@ -198,7 +198,7 @@ class CallReader:
         source.position = start
         return None
 
-    def _name(self, calls: Calls) -> Reading[str]:
+    def _name(self, calls: CallPhrases) -> Reading[str]:
         source = self.source
         length = yield from source.past_name(0, calls.after_name.first, ":/")
         # A known name may hold anything, such as the character that ends other names.
@@ -207,7 +207,7 @@ class CallReader:
                 length = len(name)
         return source.pop(length)
 
-    def _at_arguments(self, calls: Calls) -> Reading[bool]:
+    def _at_arguments(self, calls: CallPhrases) -> Reading[bool]:
         source = self.source
         following = yield from source.skip_space()
         if not calls.parameters:
@@ -220,9 +220,9 @@ class CallReader:
                 return True
         return False
 
-    def _call(self, calls: Calls, name: str) -> Reading[None]:
+    def _call(self, calls: CallPhrases, name: str) -> Reading[None]:
         source, tool = self.source, self._expected.tools.get(name)
-        shape = Shape(tool.parameters if tool else {})
+        shape = ValueSchema(tool.parameters if tool else {})
         self.in_call = True
         self._parts.append(CallStart(name))
 
@@ -242,7 +242,7 @@ class CallReader:
         sink("}")
         self.in_call = False
 
-    def _end(self, calls: Calls, needed: bool) -> Reading[None]:
+    def _end(self, calls: CallPhrases, needed: bool) -> Reading[None]:
         """Arguments that stop short of their call's end may have ended at a quoted bracket."""
         source = self.source
         end, whole = yield from source.past_any_of(calls.after_arguments)
@@ -259,7 +259,50 @@ class CallReader:
         if not (yield from source.only_space_left()):
             raise UnfinishedError
 
-    def _recovered(self, calls: Calls | None, after_space: bool) -> Reading[bool]:
+    def _recovered(self, calls: CallPhrases | None, after_space: bool) -> Reading[bool]:
         found = yield from self._recovery.calls(calls, after_space)
         self._parts += found[:2] if self._one_call else found
         return bool(found)
+
+
+class Fences:
+    def __init__(self) -> None:
+        self._fence = ""
+        """The run that opened the block that the text is in."""
+        self._span = 0
+        """The length of the run of backticks that opened a span in this line."""
+        self._run = ""
+        self._starts_line = True
+        """Whether the line has only indentation and marks of lists before `_run`."""
+        self._opened_here = False
+
+    @property
+    def inside(self) -> bool:
+        fence, span = self._after_run()
+        return bool(fence or span)
+
+    def add(self, text: str) -> None:
+        for character in text:
+            if self._run and character != self._run[0]:
+                opens = not self._fence
+                self._fence, self._span = self._after_run()
+                self._opened_here |= opens and bool(self._fence)
+                self._run, self._starts_line = "", False
+            if character in "`~":
+                # No fence is longer than this, and a long run must not cost its square.
+                self._run = self._run[:63] + character
+            elif character == "\n":
+                self._span, self._starts_line, self._opened_here = 0, True, False
+            elif character not in " \t>-*+.0123456789":
+                self._starts_line = False
+
+    def _after_run(self) -> tuple[str, int]:
+        run = self._run
+        if self._fence:
+            closes = (self._starts_line or self._opened_here) and run.startswith(self._fence)
+            return "" if closes else self._fence, 0
+        if len(run) >= _SHORTEST_FENCE and not self._span and (self._starts_line or "`" in run):
+            return run, 0
+        if "`" not in run:
+            return "", self._span
+        return "", 0 if self._span == len(run) else self._span or len(run)

@@ -1,4 +1,5 @@
-"""Tokenizes rendered prompts, remembering the messages that each later turn repeats."""
+"""Tokenizes prompts. It caches the messages that later turns repeat, and refuses text that is far
+too long before tokenizing it whole."""
 
 import hashlib
 import re
@@ -7,11 +8,17 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
 from magnitude.chat.prompt.control_tokens import ControlTokens, any_of
+from magnitude.errors import ContextOverflowError
+
+if TYPE_CHECKING:
+    from magnitude.checkpoint.tokenizer import Tokenizer
 
 _MAX_CACHED_BYTES = 16_000_000
 _ENTRY_BYTES = 250
+PIECE = 2**17
 
 
 class PromptEncoder:
@@ -69,3 +76,24 @@ def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
         middle = (low + high + 1) // 2
         low, high = (middle, high) if one[low:middle] == other[low:middle] else (low, middle - 1)
     return low
+
+
+def encode_raw(text: str, tokenizer: "Tokenizer", context: int) -> list[int]:
+    """A prompt that goes through no chat template."""
+    refuse_far_too_long(text, tokenizer, context)
+    return tokenizer.encode(text)
+
+
+def refuse_far_too_long(text: str, tokenizer: "Tokenizer", context: int) -> None:
+    """A tokenizer takes hundreds of bytes for each character, so long text is counted in pieces.
+
+    Each cut can add a token to the count. The engine judges anything close to the limit exactly.
+    """
+    if len(text) <= PIECE:
+        return
+    count = sum(
+        len(tokenizer.encode(text[start : start + PIECE], add_special=False))
+        for start in range(0, len(text), PIECE)
+    )
+    if count > 2 * context:
+        raise ContextOverflowError(count, context - 1)

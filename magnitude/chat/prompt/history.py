@@ -3,21 +3,21 @@
 import hashlib
 import re
 import secrets
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from itertools import groupby, takewhile
 from typing import Any
 
 from attrs import evolve
 
-from magnitude.chat.conversation import Conversation, Message
+from magnitude.chat.conversation import Conversation, Message, ToolCall
 from magnitude.chat.json_schema.types import plain_json
 from magnitude.chat.parsing.json_arguments import stored_arguments
 from magnitude.chat.prompt.control_tokens import ControlTokens
-from magnitude.chat.prompt.pairing import pair
+from magnitude.chat.prompt.encoding import shared_length
 from magnitude.chat.prompt.tool_text import ToolText
-from magnitude.chat.syntax import SPACE, Calls, Section
-from magnitude.chat.template.dialect import SWITCHES, Call, Dialect
-from magnitude.chat.template.probes import ASK, TOOLS, Turn, said
+from magnitude.chat.syntax import SPACE, CallPhrases, Section
+from magnitude.chat.template.dialect import ASK, SWITCHES, TOOLS, Call, Dialect, Turn, said
 from magnitude.chat.template.reply_syntax import ReplySyntax
 from magnitude.errors import CheckpointError, RequestError
 
@@ -190,7 +190,7 @@ class History:
             results[-1]["content"] += "".join(f"\n\n{note['content']}" for note in notes)
             notes = []
         if self._syntax.origin == "generic":
-            turn, generic = self._reply(reply), Calls(self._syntax.calls)
+            turn, generic = self._reply(reply), CallPhrases(self._syntax.calls)
             written = generic.write([(name, arguments) for _, name, arguments in calls])
             return [
                 _continued(turn, generic.start.lead * bool(reply.content) + written),
@@ -225,7 +225,7 @@ class History:
 
     def _put_texts_before_calls(self, text: str) -> str:
         """Where the model wrote them. After the results they would end its turn too early."""
-        start = Calls(self._syntax.calls).start.text
+        start = CallPhrases(self._syntax.calls).start.text
         return re.sub(
             f"({re.escape(start)})?{_MARK}([0-9]{{{_INDEX_DIGITS}}})",
             lambda found: self._texts_before_calls[int(found[2])] + start if found[1] else "",
@@ -286,3 +286,54 @@ def _alternating(turns: Sequence[Turn]) -> list[Turn]:
             run = [run[-1] | {"content": text}]
         joined += run
     return joined
+
+
+def pair(
+    calls: Sequence[ToolCall], results: Sequence[Message]
+) -> tuple[Sequence[ToolCall], list[Message]]:
+    """The calls, with distinct ids, and the results in their order, each with its call's id.
+
+    Most templates show no ids, so only its place tells which call a result answers.
+    """
+    waiting: defaultdict[str | None, deque[int]] = defaultdict(deque)
+    for place, call in enumerate(calls):
+        waiting[call.id].append(place)
+    if len(waiting) < len(calls):
+        calls = [evolve(call, id=f"call{place:05d}") for place, call in enumerate(calls)]
+
+    def claim(result: Message) -> int | None:
+        places = waiting.get(result.call_id)
+        return None if not places else places.popleft() if len(places) > 1 else places[0]
+
+    claimed = [claim(result) for result in results]
+    unanswered = iter(sorted(set(range(len(calls))) - set(claimed)))
+    places = [next(unanswered, len(calls) - 1) if place is None else place for place in claimed]
+    ordered = sorted(zip(places, results, strict=True), key=lambda placed: placed[0])
+    return calls, [evolve(result, call_id=calls[place].id) for place, result in ordered]
+
+
+def boundaries_of(history: History, text: str) -> Iterator[int]:
+    """Where the system text and tools, the last user message and the last message end."""
+    turns = history.turns
+    if history.has_preamble:
+        yield shared_length(text, history.render([{"role": "user", "content": "\0"}]))
+    users = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
+    if not users:
+        return
+    user = users[-1]
+    if history.begun or 2 * user < len(turns) - 1:
+        yield shared_length(text, history.render(turns[: user + 1], open_reply=False))
+    elif user < len(turns) - 1:
+        yield from _counted_back(history, text, turns[user:], 1)
+    if not history.begun:
+        replies = [i for i in range(user, len(turns)) if turns[i]["role"] == "assistant"]
+        last = [turns[user], *turns[replies[-1] if replies else user + 1 :]]
+        yield from _counted_back(history, text, last, len(last))
+
+
+def _counted_back(history: History, text: str, last: Sequence[Turn], count: int) -> Iterator[int]:
+    """Where `count` of the last turns end. Rendering only those is quicker than rendering all."""
+    whole = history.render(last, bare=True)
+    rest = whole[shared_length(history.render(last[:count], open_reply=False, bare=True), whole) :]
+    if text.endswith(rest):
+        yield len(text) - len(rest)

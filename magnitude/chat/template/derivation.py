@@ -14,8 +14,7 @@ from typing import Any
 from attrs import evolve
 
 from magnitude.chat.syntax import SPACE, Section, to_json
-from magnitude.chat.template.dialect import Dialect
-from magnitude.chat.template.probes import (
+from magnitude.chat.template.dialect import (
     ARGUMENTS,
     ASK,
     IDS,
@@ -26,6 +25,7 @@ from magnitude.chat.template.probes import (
     THOUGHT,
     USER,
     VALUES,
+    Dialect,
     Turn,
     said,
 )

@@ -1,6 +1,6 @@
-"""What a chat template can express, learned by rendering small conversations through it.
+"""A chat template's capabilities, learned by rendering small probe conversations through it.
 
-Each ability is learned apart, so that only one that is missing has to be supplied.
+Each capability is learned apart, so that only one that is missing has to be supplied.
 """
 
 import re
@@ -14,11 +14,20 @@ from typing import Any
 from attrs import frozen
 
 from magnitude.chat.syntax import to_json
-from magnitude.chat.template import probes
-from magnitude.chat.template.probes import ASK, RESULT, SYSTEM, TEXT, THOUGHT, Turn, said
 from magnitude.chat.template.sandbox import ChatTemplate, TemplateError
 from magnitude.errors import RequestError
 
+Turn = dict[str, Any]
+"""A message as templates take it."""
+
+SYSTEM, USER, TEXT, THOUGHT = "SystemProbe", "UserProbe", "ReplyProbe", "ThoughtProbe"
+RESULT, DESCRIPTION = "ResultProbe", "ToolProbe"
+NAMES = ("firstprobe", "otherprobe")
+KEYS = ("keyone", "keytwo")
+VALUES = ("ValueOne", "ValueTwo")
+IDS = ("IdProbeAa", "IdProbeBb")
+"""Mistral's templates take only ids of nine characters."""
+ARGUMENTS: Mapping[str, Any] = dict(zip(KEYS, VALUES, strict=True))
 SWITCHES = ("enable_thinking", "thinking")
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _KEYWORDS = ("description", "type", "properties", "required", "nullable", "items", "enum")
@@ -29,6 +38,20 @@ _NO_REASONING: Turn = {"reasoning_content": ""}
 
 Call = tuple[str, str, Mapping[str, Any]]
 """An id, a name and arguments."""
+
+
+def said(role: str, content: str) -> Turn:
+    return {"role": role, "content": content}
+
+
+def probe_tool(name: str, properties: Mapping[str, Any], **more: Any) -> Turn:
+    parameters = {"type": "object", "properties": properties, "required": [], **more}
+    function = {"name": name, "description": DESCRIPTION, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+ASK = said("user", USER)
+TOOLS = [probe_tool(name, {"text": {"type": "string", "description": "Text."}}) for name in NAMES]
 
 
 @frozen
@@ -69,7 +92,7 @@ class Dialect:
     def attempt(
         self,
         turns: Sequence[Turn],
-        tools: Sequence[Mapping[str, Any]] = probes.TOOLS,
+        tools: Sequence[Mapping[str, Any]] = TOOLS,
         *,
         open_reply: bool = True,
         thinking: bool | None = None,
@@ -88,18 +111,18 @@ class Dialect:
         return _reply(text, calls, self._call_style, reasoning, reasoning and self.reasoning_field)
 
     def exchange(
-        self, text: str, count: int, arguments: Mapping[str, Any] = probes.ARGUMENTS, **more: str
+        self, text: str, count: int, arguments: Mapping[str, Any] = ARGUMENTS, **more: str
     ) -> list[Turn]:
         """A question, a reply with `count` calls, and their results."""
         return [ASK, self.reply(text, _calls(count, arguments), **more), *_results(count)]
 
     @cached_property
     def lists_tools(self) -> bool:
-        return probes.DESCRIPTION in self.attempt([ASK])
+        return DESCRIPTION in self.attempt([ASK])
 
     @cached_property
     def writes_calls(self) -> bool:
-        return probes.VALUES[0] in self.attempt(self.exchange("", 1))
+        return VALUES[0] in self.attempt(self.exchange("", 1))
 
     @cached_property
     def shows_results(self) -> bool:
@@ -109,12 +132,12 @@ class Dialect:
 
     @cached_property
     def several_calls(self) -> bool:
-        return self.attempt(self.exchange("", 2)).count(probes.VALUES[0]) > 1
+        return self.attempt(self.exchange("", 2)).count(VALUES[0]) > 1
 
     @cached_property
     def takes_any_id(self) -> bool:
-        long = "call_" + probes.IDS[0]
-        reply = self.reply("", [(long, probes.NAMES[0], {})])
+        long = "call_" + IDS[0]
+        reply = self.reply("", [(long, NAMES[0], {})])
         return bool(self.attempt([ASK, reply, _results(1)[0] | {"tool_call_id": long}]))
 
     @cached_property
@@ -132,7 +155,7 @@ class Dialect:
 
     def _shows_text_and_call(self, turns: Sequence[Turn]) -> bool:
         rendered = self.attempt(turns)
-        return TEXT in rendered and probes.VALUES[0] in rendered
+        return TEXT in rendered and VALUES[0] in rendered
 
     @cached_property
     def reasoning_field(self) -> str | None:
@@ -181,7 +204,7 @@ class Dialect:
 
     @cached_property
     def needs_descriptions(self) -> bool:
-        bare = probes.tool(probes.NAMES[0], {"text": {"type": "string"}})
+        bare = probe_tool(NAMES[0], {"text": {"type": "string"}})
         del bare["function"]["description"]
         return not self.attempt([ASK], [bare])
 
@@ -191,14 +214,14 @@ class Dialect:
         inner = {"type": "object", "properties": {"FieldProbe": {"type": "string"}}}
         choice = {"anyOf": [{"type": "string", "enum": ["ChoiceProbe"]}, {"type": "null"}]}
         properties = {"a": {"$ref": "#/$defs/inner"}, "b": choice}
-        tool = probes.tool(probes.NAMES[0], properties, **{"$defs": {"inner": inner}})
+        tool = probe_tool(NAMES[0], properties, **{"$defs": {"inner": inner}})
         rendered = self.attempt([ASK], [tool])
         return "FieldProbe" in rendered and "ChoiceProbe" in rendered
 
     @cached_property
     def shows_alternative_arguments(self) -> bool:
         ways = [{"type": "object", "properties": {"FieldProbe": _TEXT}}]
-        return "FieldProbe" in self.attempt([ASK], [probes.tool(probes.NAMES[0], {}, anyOf=ways)])
+        return "FieldProbe" in self.attempt([ASK], [probe_tool(NAMES[0], {}, anyOf=ways)])
 
     @cached_property
     def shows_fields_and_choices(self) -> bool:
@@ -227,7 +250,7 @@ class Dialect:
         return bool(self._with_parameter({"type": "object"}))
 
     def _with_parameter(self, schema: Mapping[str, Any]) -> str:
-        return self.attempt([ASK], [probes.tool(probes.NAMES[0], {"a": {**_TEXT, **schema}})])
+        return self.attempt([ASK], [probe_tool(NAMES[0], {"a": {**_TEXT, **schema}})])
 
     def omits_parameter(self, name: str) -> bool:
         return name in _KEYWORDS and name in self._omitted_parameters
@@ -235,7 +258,7 @@ class Dialect:
     @cached_property
     def _omitted_parameters(self) -> set[str]:
         described = {name: {"type": "string", "description": f"{name}Probe"} for name in _KEYWORDS}
-        rendered = self.attempt([ASK], [probes.tool(probes.NAMES[0], described)])
+        rendered = self.attempt([ASK], [probe_tool(NAMES[0], described)])
         return {name for name in _KEYWORDS if self.lists_tools and f"{name}Probe" not in rendered}
 
     def nearest_effort(self, effort: str) -> str | None:
@@ -269,7 +292,7 @@ class Dialect:
         """Of those that work, the one that writes least: others add an empty text, or `None`."""
         styles = [_CallStyle(*each) for each in product((False, True), ("", None))]
         written = {s: self.attempt([ASK, _reply("", _calls(1), s), *_results(1)]) for s in styles}
-        working = [style for style in styles if probes.VALUES[0] in written[style]]
+        working = [style for style in styles if VALUES[0] in written[style]]
         return min(working, key=lambda s: (s.arguments_as_text, len(written[s])), default=styles[0])
 
 
@@ -277,12 +300,12 @@ def today() -> str:
     return date.today().strftime("%d %b %Y")
 
 
-def _calls(count: int, arguments: Mapping[str, Any] = probes.ARGUMENTS) -> list[Call]:
-    return [(probes.IDS[n], probes.NAMES[n], arguments) for n in range(count)]
+def _calls(count: int, arguments: Mapping[str, Any] = ARGUMENTS) -> list[Call]:
+    return [(IDS[n], NAMES[n], arguments) for n in range(count)]
 
 
 def _results(count: int) -> list[Turn]:
-    return [said("tool", RESULT) | {"tool_call_id": probes.IDS[n]} for n in range(count)]
+    return [said("tool", RESULT) | {"tool_call_id": IDS[n]} for n in range(count)]
 
 
 def _reply(

@@ -8,13 +8,11 @@ from typing import Literal
 from attrs import evolve, frozen
 
 from magnitude.chat.conversation import Tool
-from magnitude.chat.expectation import Expectation
 from magnitude.chat.messages.replies import gather
 from magnitude.chat.parsing.parser import ReplyParser
-from magnitude.chat.syntax import GENERIC, SPACE, Calls, Section
-from magnitude.chat.template import probes
+from magnitude.chat.syntax import GENERIC, SPACE, CallPhrases, Expectation, Section
 from magnitude.chat.template.derivation import Derivation
-from magnitude.chat.template.dialect import Dialect
+from magnitude.chat.template.dialect import ARGUMENTS, ASK, NAMES, TEXT, Dialect
 from magnitude.interfaces.architecture import ANY, THINK_TAGS, Architecture, CallSyntax
 
 _TRIAL = {"count": 12, "items": ["a b", {"deep": True}], "text": "a <b> & c"}
@@ -51,7 +49,9 @@ class ReplySyntax:
 
     @property
     def example(self) -> str:
-        return Calls(self.calls).write([("TOOL_NAME", {"ARGUMENT": "VALUE"})]).replace(ANY, "0")
+        return (
+            CallPhrases(self.calls).write([("TOOL_NAME", {"ARGUMENT": "VALUE"})]).replace(ANY, "0")
+        )
 
     @property
     def fixed_text(self) -> str:
@@ -74,7 +74,7 @@ def reply_syntax(
     declared = architecture.calls if architecture else ()
     pattern = architecture.reasoning if architecture else THINK_TAGS
     holds = pattern != THINK_TAGS and Section(pattern).closing.words[0] in dialect.source
-    taught = Calls(GENERIC).start.words[0] in dialect.attempt([probes.ASK])
+    taught = CallPhrases(GENERIC).start.words[0] in dialect.attempt([ASK])
     syntax = ReplySyntax(
         origin="generic",
         calls=GENERIC,
@@ -87,16 +87,16 @@ def reply_syntax(
     )
     if dialect.writes_calls:
         written = "".join(dialect.attempt(dialect.exchange("", 1)).split())
-        call = [(probes.NAMES[0], probes.ARGUMENTS)]
-        if own := next((s for s in declared if _shown(Calls(s).write(call), written)), None):
+        call = [(NAMES[0], ARGUMENTS)]
+        if own := next((s for s in declared if _shown(CallPhrases(s).write(call), written)), None):
             syntax = evolve(syntax, origin="plugin", calls=own, after_text=own, taught=True)
         elif (own := derived.calls()) and _reads_back(own, derived, dialect):
-            later = derived.calls(probes.TEXT) or own
-            if Calls(later).start.words == Calls(own).start.words:
+            later = derived.calls(TEXT) or own
+            if CallPhrases(later).start.words == CallPhrases(own).start.words:
                 own = later  # It also has the white space that follows an answer.
             syntax = evolve(syntax, origin="template", calls=own, after_text=later, taught=True)
     # Some families also end their reasoning with the tag that ends a turn.
-    inner = [syntax.reasoning or "", *(Calls(each).start.text for each in syntax.all_calls)]
+    inner = [syntax.reasoning or "", *(CallPhrases(each).start.text for each in syntax.all_calls)]
     ends = {tag for tag in derived.turn_ends if not any(tag in text for text in inner)}
     if derived.answer_end not in ("", *ends):
         syntax = evolve(syntax, answer=f"{syntax.answer or '$text'}{derived.answer_end}")
@@ -110,9 +110,9 @@ def _shown(call: str, written: str) -> bool:
 
 def _reads_back(syntax: CallSyntax, derived: Derivation, dialect: Dialect) -> bool:
     """A pattern can fit simple calls and still miss how the template writes other values."""
-    names = probes.NAMES[: 2 if dialect.several_calls else 1]
+    names = NAMES[: 2 if dialect.several_calls else 1]
     tools = {name: Tool(name, parameters=_TRIAL_SCHEMA) for name in names}
-    parser = ReplyParser(Expectation(syntaxes=[Calls(syntax)], tools=tools))
+    parser = ReplyParser(Expectation(syntaxes=[CallPhrases(syntax)], tools=tools))
     parts = parser.feed(derived.reply("", len(names), _TRIAL).rstrip(SPACE)) + parser.finish(False)
     calls = [] if parser.unfinished else gather(parts).tool_calls
     found = [(call.name, json.loads(call.arguments)) for call in calls]

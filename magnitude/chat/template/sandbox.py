@@ -23,7 +23,9 @@ class ChatTemplate:
 
     def __init__(self, source: str) -> None:
         self.source = source
-        self._worker = Worker(Path(__file__).with_name("renderer.py"), ("jinja2", "markupsafe"))
+        self._worker = Worker(
+            Path(__file__).with_name("render_worker.py"), ("jinja2", "markupsafe")
+        )
 
     def render(self, /, **variables: object) -> str:
         request = {"source": self.source, "variables": variables}

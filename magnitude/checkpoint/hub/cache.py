@@ -1,12 +1,13 @@
-"""Finding a model in the Hugging Face cache without the network, or its slow-loading client."""
+"""Finds a model in the Hugging Face cache without the network or the hub's slow-loading client,
+and records which of its files Magnitude downloaded."""
 
+import json
 import os
 import re
 from pathlib import Path
 
 from magnitude.checkpoint import layout
 from magnitude.checkpoint.files import read_json, read_text
-from magnitude.checkpoint.hub.record import Record
 from magnitude.checkpoint.hub.variants import candidates, matching
 from magnitude.checkpoint.safetensors.reader import current_entry, weight_names
 from magnitude.errors import CheckpointError
@@ -32,7 +33,7 @@ def cached_entry(repo: str, quant: str | None) -> Path | None:
     """The file to open, if all the weights are there. A model that Magnitude downloaded is still
     found once the repository has a newer revision."""
     folder = repo_folder(repo)
-    commits = dict.fromkeys([main_commit(folder), *Record(folder).settled()])
+    commits = dict.fromkeys([main_commit(folder), *DownloadRecord(folder).settled()])
     snapshots = (folder / "snapshots" / commit for commit in commits if commit)
     found = [entry for snapshot in snapshots if (entry := _entry_in(snapshot, repo, quant))]
     return min(found, key=lacks_settings, default=None)
@@ -74,7 +75,71 @@ def lacks_settings(entry: Path) -> bool:
     except CheckpointError:
         offered = None
     if not isinstance(offered, dict):
-        if snapshot.name in Record(snapshot.parents[1]).settled():
+        if snapshot.name in DownloadRecord(snapshot.parents[1]).settled():
             return False
         offered = dict.fromkeys(("tokenizer.json", "tokenizer_config.json"))
     return any(name in offered and not os.path.isfile(snapshot / name) for name in layout.SETTINGS)
+
+
+class DownloadRecord:
+    """Which files of a cached repository Magnitude fetched, and so may delete.
+
+    This is no cache: it cannot be rebuilt. It lies in the repository's own folder, so that it moves
+    and goes with the files. Each file has a receipt of its own, which needs no lock. A receipt that
+    is damaged, or that no longer matches its file, claims nothing.
+    """
+
+    def __init__(self, repo_folder: Path) -> None:
+        self._repo = repo_folder
+        self.folder = repo_folder / "magnitude"
+        self._receipts = self.folder / "fetched-v1"
+        self._settled = self.folder / "settled-v1"
+        self.unfinished = self.folder / "partial-v1"
+        """NAME/ETAG holds the start of a file."""
+
+    def place(self, scratch: Path, path: Path) -> None:
+        """Move a finished file into the cache. The receipt comes first, in case of a crash."""
+        receipt = self._receipt(path)
+        for folder in (receipt.parent, path.parent):
+            folder.mkdir(parents=True, exist_ok=True)
+        receipt.write_bytes(_stamp(scratch))
+        scratch.replace(path)
+
+    def owns(self, path: Path) -> bool:
+        try:
+            return self._receipt(path).read_bytes() == _stamp(path)
+        except (OSError, ValueError):  # ValueError: a link that leads out of the repository
+            return False
+
+    def delete(self, path: Path) -> int:
+        """The bytes freed: none if the file is not Magnitude's."""
+        if not self.owns(path):
+            return 0
+        size = 0 if path.is_symlink() else path.stat().st_size
+        path.unlink()
+        self._receipt(path).unlink()
+        return size
+
+    def settle(self, commit: str) -> None:
+        """Note that a revision was downloaded, with all the settings that its weights need."""
+        self._settled.mkdir(parents=True, exist_ok=True)
+        (self._settled / commit).touch()
+
+    def unsettle(self, commit: str) -> None:
+        (self._settled / commit).unlink(missing_ok=True)
+
+    def settled(self) -> list[str]:
+        """Newest first."""
+        try:
+            marks = sorted(self._settled.iterdir(), key=os.path.getmtime, reverse=True)
+        except OSError:
+            return []
+        return [mark.name for mark in marks]
+
+    def _receipt(self, path: Path) -> Path:
+        return self._receipts / path.relative_to(self._repo)
+
+
+def _stamp(path: Path) -> bytes:
+    status = path.lstat()
+    return json.dumps({"size": status.st_size, "modified": status.st_mtime_ns}).encode()

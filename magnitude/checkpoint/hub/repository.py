@@ -1,25 +1,25 @@
-"""The newest revision of a repository on the Hugging Face hub."""
+"""The newest revision of a repository on the Hugging Face hub, and the hub's errors in words."""
 
+import errno
 import os
 import re
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 from magnitude.checkpoint import layout
 from magnitude.checkpoint.files import DataFile
-from magnitude.checkpoint.hub.cache import main_commit, repo_folder
-from magnitude.checkpoint.hub.errors import hub_errors
-from magnitude.checkpoint.hub.record import Record
-from magnitude.checkpoint.hub.remote_file import HubFile, fetch_range
-from magnitude.checkpoint.hub.transfer import Transfer
+from magnitude.checkpoint.hub.cache import DownloadRecord, cache_root, main_commit, repo_folder
+from magnitude.checkpoint.hub.transfer import HubFile, Transfer, fetch_range
 from magnitude.errors import CheckpointError
 from magnitude.utils.storage import digest
 
 CONNECTIONS = 8
 """For small requests: a model may have hundreds of shards."""
 _LISTING_SECONDS = 30
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR)
 
 
 class Repository:
@@ -76,7 +76,7 @@ class Repository:
 
     def settle(self) -> None:
         """Let this revision be found offline. What another program takes for `main` stays so."""
-        record, main = Record(self._folder), self._folder / "refs" / "main"
+        record, main = DownloadRecord(self._folder), self._folder / "refs" / "main"
         with hub_errors(self.repo):
             record.settle(self.commit)
             if not main_commit(self._folder) or record.owns(main):
@@ -102,3 +102,42 @@ class Repository:
         if not re.fullmatch(r"[0-9a-f]{8,64}", etag):  # It becomes a file's name.
             etag = digest(self.commit, name)
         return Transfer(self._folder, self.commit, name, self._url(name), size, etag)
+
+
+@contextmanager
+def hub_errors(repo: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except errors.GatedRepoError as error:
+        raise CheckpointError(
+            f"{repo} is gated: accept its terms at https://huggingface.co/{repo}, "
+            "then run `hf auth login` or set HF_TOKEN"
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise CheckpointError(
+            f"{repo} is neither a local path nor a repository on the hub. Check the spelling; "
+            "for a private repository, run `hf auth login` or set HF_TOKEN."
+        ) from error
+    except errors.OfflineModeIsEnabled as error:
+        raise CheckpointError(
+            f"{repo} is not a local path or wholly in the cache, and HF_HUB_OFFLINE is set"
+        ) from error
+    except errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        advice = "Check its name and HF_TOKEN." if status in (401, 403, 404) else "Try again later."
+        raise CheckpointError(f"the hub answered HTTP {status} for {repo}. {advice}") from error
+    except Exception as error:  # the client's transports share no base class
+        if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
+            raise CheckpointError(
+                f"cannot store {repo} in {cache_root()}: {error.strerror}. "
+                "HF_HOME chooses another folder."
+            ) from error
+        reason = str(error).partition("\n")[0] or type(error).__name__
+        raise CheckpointError(
+            f"{repo} is not a local path or wholly in the cache, and downloading it failed: "
+            f"{reason}. Check the connection and try again."
+        ) from error

@@ -1,6 +1,7 @@
-"""One file from the hub into the Hugging Face cache, laid out as the hub's client would.
+"""Reads one file from the hub: in ranges for its header, or whole into the Hugging Face cache.
 
-That client starts an interrupted file again from its first byte, and checks only its length.
+The cache is laid out as the hub's client would. That client is not used, since it starts an
+interrupted file again from its first byte, and checks only its length.
 """
 
 import hashlib
@@ -12,18 +13,23 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
-from attrs import frozen
+import numpy as np
+from attrs import field, frozen
 
-from magnitude.checkpoint.hub.record import Record
-from magnitude.checkpoint.hub.remote_file import stream_range
+from magnitude.checkpoint.files import DataFile
+from magnitude.checkpoint.hub.cache import DownloadRecord
 from magnitude.errors import CheckpointError
 from magnitude.utils.log import notice
+from magnitude.weights.formats import Bytes
 
 _REQUEST_BYTES = 10_000_000_000
 """The hub refuses to send its largest files in one answer."""
 _READ_BYTES = 1 << 22
 _WAIT_SECONDS = 0.25
 _CHECKSUM = re.compile("[0-9a-f]{40}|[0-9a-f]{64}")
+_FIRST_BYTES = 1 << 16
+_TIMEOUT_SECONDS = 30
+_PARTIAL_CONTENT = 206
 
 
 @frozen
@@ -41,7 +47,10 @@ class Transfer:
         return 0 if self._blob.exists() else self.size - self._held()
 
     def run(self, advance: Callable[[float], None]) -> None:
-        record, path = Record(self.folder), self.folder / "snapshots" / self.commit / self.name
+        record, path = (
+            DownloadRecord(self.folder),
+            self.folder / "snapshots" / self.commit / self.name,
+        )
         with self._turn(advance):
             if path.exists():
                 return
@@ -91,7 +100,7 @@ class Transfer:
 
     @property
     def _partial(self) -> Path:
-        return Record(self.folder).unfinished / self.name / self.etag
+        return DownloadRecord(self.folder).unfinished / self.name / self.etag
 
     def _held(self) -> int:
         return min(self._partial.stat().st_size, self.size) if self._partial.exists() else 0
@@ -159,3 +168,52 @@ class _Checksum:
 
     def matches(self) -> bool:
         return self._hash.hexdigest() == self._etag
+
+
+@frozen
+class HubFile(DataFile):
+    """`path` is where the file would be, once downloaded."""
+
+    fetch: Callable[[int, int], bytes] = field(repr=False)
+    """(start, stop) -> those bytes."""
+    _start: bytearray = field(factory=bytearray, init=False, repr=False, eq=False)
+
+    def read(self, offset: int, count: int) -> Bytes:
+        stop, held = offset + count, len(self._start)
+        if stop > self.size:
+            raise self.truncated(stop)
+        if not count:
+            return np.empty(0, np.uint8)
+        if offset > held:
+            return np.frombuffer(self.fetch(offset, stop), np.uint8)
+        if stop > held:  # headers are read from the start, in many small steps
+            self._start.extend(self.fetch(held, min(max(stop, _FIRST_BYTES), self.size)))
+        return np.frombuffer(self._start[offset:stop], np.uint8)
+
+
+def fetch_range(url: str, start: int, stop: int) -> bytes:
+    return b"".join(stream_range(url, start, stop))
+
+
+def stream_range(url: str, start: int, stop: int, whole: bool = False) -> Iterator[bytes]:
+    from huggingface_hub import constants, get_session, hf_raise_for_status
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+    headers = build_hf_headers() | {"Accept-Encoding": "identity"}
+    if not whole:
+        headers["Range"] = f"bytes={start}-{stop - 1}"
+    timeout = max(_TIMEOUT_SECONDS, constants.HF_HUB_DOWNLOAD_TIMEOUT)
+    with get_session().stream(
+        "GET", url, headers=headers, follow_redirects=True, timeout=timeout
+    ) as response:
+        hf_raise_for_status(response)
+        # Some mirrors ignore ranges and send the whole file, which is dropped part of the way in.
+        skip = 0 if response.status_code == _PARTIAL_CONTENT else start
+        wanted = stop - start
+        for chunk in response.iter_bytes():
+            if part := chunk[skip : skip + wanted]:
+                yield part
+            skip, wanted = max(skip - len(chunk), 0), wanted - len(part)
+            if not wanted:
+                return
+    raise CheckpointError(f"{url} is shorter than the hub says. Try again later.")

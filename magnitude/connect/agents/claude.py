@@ -5,15 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from magnitude.connect import files
-from magnitude.connect.agent import NO_KEY, Agent, Change, Launch, folder
-from magnitude.connect.target import Target
+from magnitude.connect.agent import NO_KEY, Agent, Change, Connection, Launch, folder
 
 _ALIASES = ("HAIKU", "SONNET", "OPUS", "FABLE")
 _CLOUDS = ("BEDROCK", "VERTEX", "FOUNDRY", "MANTLE", "ANTHROPIC_AWS", "ANTHROPIC_GOOGLE_CLOUD")
 _PATIENCE_MS = 30 * 60 * 1000
 
 
-def _variables(target: Target) -> dict[str, str]:
+def _variables(target: Connection) -> dict[str, str]:
     return {
         "ANTHROPIC_BASE_URL": target.url,
         "ANTHROPIC_AUTH_TOKEN": target.key or NO_KEY,
@@ -31,7 +30,7 @@ def _variables(target: Target) -> dict[str, str]:
     }
 
 
-def _changes(target: Target) -> list[Change]:
+def _changes(target: Connection) -> list[Change]:
     path = folder("CLAUDE_CONFIG_DIR", Path.home() / ".claude") / "settings.json"
     variables = _variables(target)
     return [
@@ -41,7 +40,7 @@ def _changes(target: Target) -> list[Change]:
     ]
 
 
-def _launch(target: Target, arguments: Sequence[str], scratch: Path) -> Launch:
+def _launch(target: Connection, arguments: Sequence[str], scratch: Path) -> Launch:
     settings, variables = scratch / "settings.json", _variables(target)
     files.write(settings, json.dumps({"env": variables}))
     return Launch(["--settings", str(settings), *arguments], variables)

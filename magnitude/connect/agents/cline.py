@@ -5,14 +5,13 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from magnitude.connect import files
-from magnitude.connect.agent import NO_KEY, PROVIDER, Agent, Change, Launch, folder
+from magnitude.connect.agent import NO_KEY, PROVIDER, Agent, Change, Connection, Launch, folder
 from magnitude.connect.documents import parse
-from magnitude.connect.target import Target
 
 _PROVIDERS = "CLINE_PROVIDER_SETTINGS_PATH"
 
 
-def _change(target: Target, path: Path) -> Change:
+def _change(target: Connection, path: Path) -> Change:
     settings = {
         "provider": PROVIDER,
         "client": "openai-compatible",
@@ -36,12 +35,12 @@ def _change(target: Target, path: Path) -> Change:
     )
 
 
-def _changes(target: Target) -> list[Change]:
+def _changes(target: Connection) -> list[Change]:
     data = folder("CLINE_DATA_DIR", folder("CLINE_DIR", Path.home() / ".cline") / "data")
     return [_change(target, folder(_PROVIDERS, data / "settings/providers.json"))]
 
 
-def _launch(target: Target, arguments: Sequence[str], scratch: Path) -> Launch:
+def _launch(target: Connection, arguments: Sequence[str], scratch: Path) -> Launch:
     change = _change(target, scratch / "providers.json")
     document = parse(change.path, "")
     for key, value in [*change.settings.items(), *change.required.items()]:

@@ -6,13 +6,12 @@ from typing import Any
 
 import tomlkit
 
-from magnitude.connect.agent import PROVIDER, Agent, Change, Launch, folder
+from magnitude.connect.agent import PROVIDER, Agent, Change, Connection, Launch, folder
 from magnitude.connect.documents import ABSENT, Key, dotted, present
-from magnitude.connect.target import Target
 from magnitude.utils.client import KEY_VARIABLE
 
 
-def _settings(target: Target) -> dict[Key, Any]:
+def _settings(target: Connection) -> dict[Key, Any]:
     return {
         ("model",): target.model,
         ("model_provider",): PROVIDER,
@@ -29,7 +28,7 @@ def _settings(target: Target) -> dict[Key, Any]:
     }
 
 
-def _changes(target: Target) -> list[Change]:
+def _changes(target: Connection) -> list[Change]:
     return [Change(folder("CODEX_HOME", Path.home() / ".codex") / "config.toml", _settings(target))]
 
 
@@ -39,7 +38,7 @@ def _overrides(key: Key, value: Any) -> list[str]:
     return [word for name in present(value) for word in _overrides((*key, name), value[name])]
 
 
-def _launch(target: Target, arguments: Sequence[str], scratch: Path) -> Launch:
+def _launch(target: Connection, arguments: Sequence[str], scratch: Path) -> Launch:
     overrides = [word for setting in _settings(target).items() for word in _overrides(*setting)]
     return Launch([*overrides, *arguments])
 

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from magnitude.connect import files
-from magnitude.connect.agent import PROVIDER, Agent, Change, Launch, folder
+from magnitude.connect.agent import PROVIDER, Agent, Change, Connection, Launch, folder
 from magnitude.connect.documents import ABSENT, Key, parse
-from magnitude.connect.target import Target
 from magnitude.errors import MagnitudeError
 from magnitude.utils.client import KEY_VARIABLE
 
@@ -24,7 +23,7 @@ def _home() -> Path:
     return home / "profiles" / profile if chosen else home
 
 
-def _changes(target: Target) -> list[Change]:
+def _changes(target: Connection) -> list[Change]:
     provider = {
         "base_url": target.api,
         "key_env": KEY_VARIABLE if target.key else ABSENT,
@@ -40,7 +39,7 @@ def _changes(target: Target) -> list[Change]:
     return [Change(_home() / "config.yaml", settings)]
 
 
-def _launch(target: Target, arguments: Sequence[str], scratch: Path) -> Launch:
+def _launch(target: Connection, arguments: Sequence[str], scratch: Path) -> Launch:
     path, variables = _home() / "config.yaml", _home() / ".env"
     config = parse(path, files.read(path) or "")
     context = config.get(("model", "context_length"))

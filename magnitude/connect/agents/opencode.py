@@ -5,16 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from magnitude.connect.agent import NO_KEY, PROVIDER, Agent, Change, Launch, folder
+from magnitude.connect.agent import NO_KEY, PROVIDER, Agent, Change, Connection, Launch, folder
 from magnitude.connect.documents import Key, parse
-from magnitude.connect.target import Target
 from magnitude.utils.client import KEY_VARIABLE
 
 _INLINE = "OPENCODE_CONFIG_CONTENT"
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
-def _settings(target: Target) -> dict[Key, Any]:
+def _settings(target: Connection) -> dict[Key, Any]:
     limit = {"context": target.context, "output": target.max_output}
     # It ignores a `--variant` that the model does not list.
     variants = {effort: {"reasoningEffort": effort} for effort in _EFFORTS}
@@ -32,13 +31,13 @@ def _settings(target: Target) -> dict[Key, Any]:
     }
 
 
-def _changes(target: Target) -> list[Change]:
+def _changes(target: Connection) -> list[Change]:
     home = folder("XDG_CONFIG_HOME", Path.home() / ".config") / "opencode"
     stronger = home / "opencode.jsonc"
     return [Change(stronger if stronger.exists() else home / "opencode.json", _settings(target))]
 
 
-def _launch(target: Target, arguments: Sequence[str], scratch: Path) -> Launch:
+def _launch(target: Connection, arguments: Sequence[str], scratch: Path) -> Launch:
     inline = parse(_INLINE, os.environ.get(_INLINE, ""))
     for key, value in _settings(target).items():
         inline.merge(key, value)

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from magnitude.connect import files
-from magnitude.connect.agent import NO_KEY, PROVIDER, Agent, Change, Launch, folder
+from magnitude.connect.agent import NO_KEY, PROVIDER, Agent, Change, Connection, Launch, folder
 from magnitude.connect.documents import Key
-from magnitude.connect.target import Target
 from magnitude.utils.client import KEY_VARIABLE
 from magnitude.utils.log import notice
 
@@ -16,7 +15,7 @@ _RESERVED, _KEPT = 16_384, 20_000
 """Pi's defaults: tokens that it keeps free, and that it leaves out of a summary."""
 
 
-def _provider(target: Target) -> dict[str, Any]:
+def _provider(target: Connection) -> dict[str, Any]:
     model = {
         "id": target.model,
         "name": target.model,
@@ -36,7 +35,7 @@ def _provider(target: Target) -> dict[str, Any]:
     }
 
 
-def _changes(target: Target) -> list[Change]:
+def _changes(target: Connection) -> list[Change]:
     home = folder("PI_CODING_AGENT_DIR", Path.home() / ".pi/agent")
     settings: dict[Key, Any] = {("defaultProvider",): PROVIDER, ("defaultModel",): target.model}
     settings["compaction", "modelOverrides", f"{PROVIDER}/{target.model}"] = {
@@ -49,7 +48,7 @@ def _changes(target: Target) -> list[Change]:
     ]
 
 
-def _launch(target: Target, arguments: Sequence[str], scratch: Path) -> Launch:
+def _launch(target: Connection, arguments: Sequence[str], scratch: Path) -> Launch:
     if target.context < _RESERVED + _KEPT:
         notice("Without --save, Pi ends up summarizing after every turn in a context this short.")
     extension = scratch / f"{PROVIDER}.js"

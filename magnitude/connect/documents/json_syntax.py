@@ -19,7 +19,7 @@ _DECODER = json.JSONDecoder()
 
 
 @frozen
-class _Member:
+class _Property:
     name: str
     start: int
     value: int
@@ -90,7 +90,7 @@ def _plain(text: str) -> str:
     return _blank(_TRAILING_COMMAS, _blank(_COMMENTS, text))
 
 
-def _object(text: str, key: Key) -> tuple[int, list[_Member], int]:
+def _object(text: str, key: Key) -> tuple[int, list[_Property], int]:
     """The members of the object at `key`, between the positions of its braces."""
     plain = _plain(text)
     opening = plain.index("{")
@@ -101,13 +101,13 @@ def _object(text: str, key: Key) -> tuple[int, list[_Member], int]:
     return opening, members, closing
 
 
-def _members(plain: str, opening: int) -> tuple[list[_Member], int]:
+def _members(plain: str, opening: int) -> tuple[list[_Property], int]:
     members = []
     at = _skip(_GAP, plain, opening + 1)
     while plain[at] != "}":
         name, colon = _DECODER.raw_decode(plain, at)
         value = _skip(_GAP, plain, colon)
-        members.append(_Member(name, at, value, _DECODER.raw_decode(plain, value)[1]))
+        members.append(_Property(name, at, value, _DECODER.raw_decode(plain, value)[1]))
         at = _skip(_GAP, plain, members[-1].end)
     return members, at
 

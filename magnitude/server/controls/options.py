@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from attrs import field, frozen
 
-from magnitude.chat.reasoning_budget import DEFAULT_BUDGET
+from magnitude.chat.conversation import DEFAULT_BUDGET
 from magnitude.engine.throttle import Throttle
 from magnitude.errors import MagnitudeError, OptionError
 from magnitude.interfaces.controls import InlineTool, LogitsProcessor, ThrottlePolicy

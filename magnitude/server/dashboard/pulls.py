@@ -4,7 +4,7 @@ import asyncio
 
 from attrs import define
 
-from magnitude.catalog import pulling
+from magnitude.catalog import downloads
 from magnitude.errors import MagnitudeError
 from magnitude.server.dashboard.threads import Stopped, watched
 from magnitude.server.http.errors import HTTPError, report_bug
@@ -77,7 +77,7 @@ class Pulls:
 
         def download() -> None:
             skip = skips_drafter(pull.name, library.options, library.limits)
-            pulling.pull(pull.name, library.options.draft, skip)
+            downloads.pull(pull.name, library.options.draft, skip)
 
         await watched(download, note)
 

@@ -10,7 +10,7 @@ from typing import Self
 
 from attrs import evolve
 
-from magnitude.catalog.entry import Entry
+from magnitude.catalog.entry import CatalogEntry
 from magnitude.catalog.lookup import Catalog, Listed
 from magnitude.catalog.resolve import open_checkpoint
 from magnitude.checkpoint.base import Checkpoint
@@ -112,7 +112,7 @@ class Library:
                 self._cached(folder.name.removeprefix("models--").replace("--", "/"))
 
     @cached_property
-    def _entries(self) -> Mapping[str, Entry]:
+    def _entries(self) -> Mapping[str, CatalogEntry]:
         return (self.catalog if self._surveyor else Catalog()).entries
 
     @cached_property

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from magnitude.catalog.entry import Entry
+from magnitude.catalog.entry import CatalogEntry
 from magnitude.catalog.graph_shape import shape_of
 from magnitude.catalog.resolve import open_checkpoint
 from magnitude.catalog.shape import Shape
@@ -15,7 +15,7 @@ from magnitude.loader.model_spec import Outline
 from magnitude.loader.options import EngineOptions
 
 
-def meant_by(name: str, entries: Mapping[str, Entry]) -> set[str]:
+def meant_by(name: str, entries: Mapping[str, CatalogEntry]) -> set[str]:
     """The ids that it spells in full, or by a repository or a file, whatever owner or variant it
     adds. Vendors' names give none."""
     bare = _bare(name)
@@ -26,7 +26,7 @@ def meant_by(name: str, entries: Mapping[str, Entry]) -> set[str]:
     return {id for id, entry in entries.items() if bare in _spellings(entry)}
 
 
-def served_as(survey: Survey, entries: Mapping[str, Entry], alone: bool) -> set[str]:
+def served_as(survey: Survey, entries: Mapping[str, CatalogEntry], alone: bool) -> set[str]:
     """The ids that it may be a copy of. Its name decides. People rename their files, so failing
     that, its dimensions do, but only if it is served `alone`: a fine-tune has them too."""
     name = survey.name.lower()
@@ -40,12 +40,12 @@ def _bare(name: str) -> str:
     return layout.model_stem(last) if last.endswith(".gguf") else last
 
 
-def _spellings(entry: Entry) -> set[str]:
+def _spellings(entry: CatalogEntry) -> set[str]:
     names = [entry.original, *(n for v in entry.variants.values() for n in (v.repo, v.file))]
     return {_bare(name) for name in names if name}
 
 
-def _of_the_same_size(survey: Survey, entries: Mapping[str, Entry]) -> set[str]:
+def _of_the_same_size(survey: Survey, entries: Mapping[str, CatalogEntry]) -> set[str]:
     if not survey.files:
         return set()
     try:

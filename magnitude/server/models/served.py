@@ -7,10 +7,10 @@ from typing import Any
 
 from attrs import evolve, frozen
 
+from magnitude.chat.chat_format import ChatFormat
 from magnitude.chat.conversation import Conversation, Tool
-from magnitude.chat.format import ChatFormat
 from magnitude.chat.json_schema.validation import ReplyCheck
-from magnitude.chat.prompt.length import encode_raw
+from magnitude.chat.prompt.encoding import encode_raw
 from magnitude.engine.core import EngineCore
 from magnitude.engine.logits_processors import start_processors
 from magnitude.engine.request import Request, SamplingParams

@@ -7,19 +7,19 @@ from collections.abc import AsyncIterator
 from attrs import evolve
 
 from magnitude.chat.conversation import Answer, CallStart, Conversation
-from magnitude.chat.json_schema.validation import Promise, Validator, promise_of
+from magnitude.chat.json_schema.validation import ReplyContract, Validator, promise_of
 from magnitude.server.generation.reply import Output
 
 _VALIDATOR = Validator()
 
 
-async def promised(conversation: Conversation) -> Promise:
+async def promised(conversation: Conversation) -> ReplyContract:
     begun = conversation.messages[-1].content if conversation.continues_reply else ""
     return await asyncio.to_thread(promise_of, conversation, _VALIDATOR, begun)
 
 
 async def checked(
-    outputs: AsyncIterator[tuple[int, Output]], promise: Promise, choices: int
+    outputs: AsyncIterator[tuple[int, Output]], promise: ReplyContract, choices: int
 ) -> AsyncIterator[tuple[int, Output]]:
     """A remote model's calls arrive with the end of their choice."""
     checks, calls = [promise.check() for _ in range(choices)], Counter[int]()

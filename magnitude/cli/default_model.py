@@ -2,9 +2,9 @@
 
 import sys
 
+from magnitude.catalog.downloads import pull
 from magnitude.catalog.entry import AssignedDrafter
 from magnitude.catalog.lookup import Catalog
-from magnitude.catalog.pulling import pull
 from magnitude.checkpoint.hub.download import fetch
 from magnitude.errors import CheckpointError
 from magnitude.estimates.models import assess

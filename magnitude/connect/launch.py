@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from magnitude.connect.agent import Agent
-from magnitude.connect.target import Target
+from magnitude.connect.agent import Agent, Connection
 from magnitude.errors import MagnitudeError
 
 _TO_THE_GROUP = ("SIGINT", "SIGQUIT", "SIGBREAK")
@@ -25,7 +24,7 @@ def find(agent: Agent) -> str:
     return program
 
 
-def run(agent: Agent, program: str, target: Target, arguments: Sequence[str]) -> int:
+def run(agent: Agent, program: str, target: Connection, arguments: Sequence[str]) -> int:
     """The agent's exit status, as a shell would report it."""
     with tempfile.TemporaryDirectory(prefix="magnitude-", ignore_cleanup_errors=True) as scratch:
         launch = agent.launch(target, arguments, Path(scratch))
@@ -41,7 +40,7 @@ def run(agent: Agent, program: str, target: Target, arguments: Sequence[str]) ->
     return status if status >= 0 else 128 - status
 
 
-def _proxy_exception(target: Target) -> dict[str, str]:
+def _proxy_exception(target: Connection) -> dict[str, str]:
     """The server has just been reached directly, and a proxy would see every prompt."""
     either = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
     host = urlsplit(target.url).hostname

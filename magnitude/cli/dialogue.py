@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 
+from magnitude.chat.chat_format import ChatFormat
 from magnitude.chat.conversation import Conversation, Message
 from magnitude.chat.deltas import ChatDelta, ChatStream, DeltaReader
-from magnitude.chat.format import ChatFormat
-from magnitude.chat.prompt.length import encode_raw
+from magnitude.chat.prompt.encoding import encode_raw
 from magnitude.cli.terminal import write, write_aside
 from magnitude.engine.core import EngineCore
 from magnitude.engine.request import Delta, Request, SamplingParams

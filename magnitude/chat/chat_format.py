@@ -8,21 +8,23 @@ from typing import TYPE_CHECKING, Literal
 
 from attrs import evolve, frozen
 
-from magnitude.chat.conversation import Conversation, Tool
-from magnitude.chat.expectation import Expectation
-from magnitude.chat.grammar.constraint import Constraint, Constraints, Wanted
+from magnitude.chat.conversation import (
+    DEFAULT_BUDGET,
+    Conversation,
+    ReasoningBudget,
+    Tool,
+    budget_of,
+)
+from magnitude.chat.grammar.constraint import Constraint, Constraints, ReplySchemas
 from magnitude.chat.guide import ReplyGuide, ReplyTokens
-from magnitude.chat.json_schema.relaxing import ANY_OBJECT, closed
+from magnitude.chat.json_schema.keywords import ANY_OBJECT, closed
 from magnitude.chat.json_schema.types import Schema
-from magnitude.chat.json_schema.validation import Promise, ReplyCheck, Validator, promise_of
-from magnitude.chat.model import UnloadedModel
-from magnitude.chat.prompt.boundaries import boundaries_of
+from magnitude.chat.json_schema.validation import ReplyCheck, ReplyContract, Validator, promise_of
+from magnitude.chat.model_info import UnloadedModel
 from magnitude.chat.prompt.control_tokens import ControlTokens, added_tokens
-from magnitude.chat.prompt.encoding import PromptEncoder
-from magnitude.chat.prompt.history import History
-from magnitude.chat.prompt.length import PIECE, refuse_far_too_long
-from magnitude.chat.reasoning_budget import DEFAULT_BUDGET, Budget, budget_of
-from magnitude.chat.syntax import SPACE, Calls, Section
+from magnitude.chat.prompt.encoding import PIECE, PromptEncoder, refuse_far_too_long
+from magnitude.chat.prompt.history import History, boundaries_of
+from magnitude.chat.syntax import SPACE, CallPhrases, Expectation, Section
 from magnitude.chat.template.dialect import Dialect
 from magnitude.chat.template.reply_syntax import ReplySyntax, reply_syntax
 from magnitude.chat.template.sandbox import ChatTemplate
@@ -43,7 +45,7 @@ class Prompt:
     boundaries: Sequence[int]
     expected: Expectation
     guide: Callable[[Request, int], ReplyGuide]
-    promise: Promise
+    promise: ReplyContract
 
     def guiding(self, request: Request) -> Request:
         """The request, with all that makes its output a reply to this prompt."""
@@ -88,7 +90,7 @@ class ChatFormat:
             say(f"{self._model.name}: {remark}")
         self._told = True
 
-    def _budgeted(self, conversation: Conversation) -> tuple[Conversation, Budget]:
+    def _budgeted(self, conversation: Conversation) -> tuple[Conversation, ReasoningBudget]:
         """With no budget at all, the template is told not to reason."""
         stated, effort = conversation.reasoning_budget, conversation.effort
         budget = budget_of(stated, effort, self._reasoning_budget)
@@ -124,7 +126,7 @@ class _Writer:
         )
         self._control = control = ControlTokens(tokenizer, added, template, syntax.fixed_text)
         self._encoder = PromptEncoder(control)
-        calls = {each: Calls(each, control.mark) for each in syntax.all_calls}
+        calls = {each: CallPhrases(each, control.mark) for each in syntax.all_calls}
         self._expected = Expectation(
             thought=Section(syntax.reasoning, control.mark) if syntax.reasoning else None,
             answer=Section(syntax.answer, control.mark) if syntax.answer else None,
@@ -156,7 +158,7 @@ class _Writer:
         except ContextOverflowError as error:
             return error.tokens
 
-    def prepare(self, conversation: Conversation, budget: Budget) -> Prompt:
+    def prepare(self, conversation: Conversation, budget: ReasoningBudget) -> Prompt:
         history = self._history(conversation)
         text, start = self._text(history)
         expected = self._expect(conversation, history, text)
@@ -174,7 +176,7 @@ class _Writer:
         if not expected.tools:
             expected = evolve(expected, syntaxes=())
         if history.thinking_off and conversation.thinking_stated and not self._dialect.has_switch:
-            budget = Budget(0, stated=True)
+            budget = ReasoningBudget(0, stated=True)
         guide = partial(
             ReplyGuide,
             tokens=self._tokens,
@@ -202,7 +204,7 @@ class _Writer:
             refuse_far_too_long(self._control.reveal(text), self._tokenizer, self._context)
         return self._encoder.encode(pieces, places)
 
-    def _constrain(self, expected: Expectation, promise: Promise) -> Constraint:
+    def _constrain(self, expected: Expectation, promise: ReplyContract) -> Constraint:
         def arguments(tool: Tool) -> Schema:
             if tool.strict:
                 return closed(promise.tools[tool.name])
@@ -210,7 +212,7 @@ class _Writer:
                 return closed(self._validator.mended(tool.parameters, "tools"))
             return ANY_OBJECT
 
-        wanted = Wanted(
+        wanted = ReplySchemas(
             arguments={name: arguments(tool) for name, tool in expected.tools.items()},
             answer=promise.answer,
             must_call=promise.must_call,

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from difflib import get_close_matches
 
-from magnitude.catalog.entry import Files
+from magnitude.catalog.entry import WeightFiles
 from magnitude.catalog.file import CatalogFile
-from magnitude.catalog.schema import Mistake, Place
+from magnitude.catalog.yaml_reader import Mistake, Place
 from magnitude.checkpoint.hub.download import locate
 from magnitude.checkpoint.hub.repository import Repository
 from magnitude.errors import CheckpointError
@@ -25,7 +25,7 @@ def online_mistakes(file: CatalogFile) -> Iterator[Mistake]:
             yield Mistake(file.lines[*place, key], (*place, key), cause)
 
 
-def _all_files(file: CatalogFile) -> Iterator[tuple[Place, Files]]:
+def _all_files(file: CatalogFile) -> Iterator[tuple[Place, WeightFiles]]:
     for id, entry in file.entries.items():
         for name, variant in entry.variants.items() if entry else ():
             yield ("models", id, "variants", name), variant
@@ -33,7 +33,7 @@ def _all_files(file: CatalogFile) -> Iterator[tuple[Place, Files]]:
             yield ("models", id, "drafter"), entry.drafter
 
 
-def _compare(files: Files, remote: Repository) -> tuple[str, str] | None:
+def _compare(files: WeightFiles, remote: Repository) -> tuple[str, str] | None:
     """The key at fault, and why."""
     if files.file and files.file not in remote.sizes:
         similar = get_close_matches(files.file, remote.sizes, n=1)

@@ -1,22 +1,98 @@
-"""Changes an agent's settings files, and changes them back.
+"""`connect --save` and `--undo`: changes an agent's settings files, and changes them back.
 
 Every new text is worked out before the first is written, so a broken file stops the whole change.
 The record is written before the files and dropped after them, so an interrupted run can be undone.
 """
 
 import hashlib
+import json
 import os
+import time
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from attrs import frozen
+import filelock
+import platformdirs
+from attrs import asdict, field, frozen
+from attrs.validators import deep_iterable, instance_of, min_len, optional
 
 from magnitude.connect import files
 from magnitude.connect.agent import Change
 from magnitude.connect.documents import ABSENT, Key, dotted, parse, present
-from magnitude.connect.record import Record, Saved, Written
 from magnitude.errors import MagnitudeError
+from magnitude.utils import storage
+
+VERSION = 1
+
+
+@frozen
+class Written:
+    key: Sequence[str] = field(validator=deep_iterable(instance_of(str), min_len(1)))
+    value: Any
+
+
+@frozen(kw_only=True)
+class Saved:
+    """One file."""
+
+    path: str = field(validator=instance_of(str))
+    original: str | None = field(validator=optional(instance_of(str)))
+    """The text without Magnitude's settings. None if there was no file."""
+    mode: int | None = field(validator=optional(instance_of(int)))
+    """The permissions before they were narrowed for a key, if they were."""
+    digest: str = field(validator=instance_of(str))
+    """SHA-256 of the text as last saved. While that matches, `original` can simply be put back."""
+    written: Sequence[Written]
+    """By earlier saves too, since the last may have been interrupted."""
+
+
+class UndoRecord:
+    """What `--save` changed for one agent. This is no cache: it cannot be rebuilt."""
+
+    def __init__(self, agent: str) -> None:
+        self._agent = agent
+        moved = os.environ.get("MAGNITUDE_HOME")
+        home = storage.home() if moved else platformdirs.user_state_path("magnitude", False)
+        self._folder = home / "connect"
+        self._path = self._folder / f"{agent}.json"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with filelock.FileLock(self._folder / f"{self._agent}.lock"):
+            yield
+
+    def read(self) -> list[Saved]:
+        if not self._path.exists():
+            return []
+        try:
+            record = json.loads(self._path.read_bytes())
+            if record["version"] != VERSION:
+                raise MagnitudeError(f"{self._path} is from another version of Magnitude")
+            return [
+                Saved(**entry | {"written": [Written(**each) for each in entry["written"]]})
+                for entry in record["files"]
+            ]
+        except (ValueError, LookupError, TypeError, RecursionError):
+            raise MagnitudeError(
+                f"{self._path} is damaged: delete it, and restore from {self._folder / 'backups'}"
+            ) from None
+
+    def write(self, saved: Sequence[Saved]) -> None:
+        if saved:
+            record = {"version": VERSION, "files": [asdict(entry) for entry in saved]}
+            files.write(self._path, json.dumps(record, indent=1))
+        else:
+            self._path.unlink(missing_ok=True)
+
+    def back_up(self, path: Path, text: str) -> Path:
+        """Not beside the file, where a copy with the user's keys could get into a repository."""
+        name = f"{self._agent}-{time.strftime('%Y%m%d-%H%M%S')}-{storage.digest(text)[:8]}"
+        backup = self._folder / "backups" / f"{name}-{path.name}"
+        files.write(backup, text)
+        return backup
 
 
 @frozen
@@ -31,7 +107,7 @@ class _Rewrite:
 
 def save(agent: str, changes: Sequence[Change]) -> Iterator[str]:
     """Yields a line about each step, once it is done."""
-    record = Record(agent)
+    record = UndoRecord(agent)
     with record.locked():
         known = {saved.path: saved for saved in record.read()}
         rewrites = []
@@ -45,7 +121,7 @@ def save(agent: str, changes: Sequence[Change]) -> Iterator[str]:
 
 
 def undo(agent: str) -> Iterator[str]:
-    record = Record(agent)
+    record = UndoRecord(agent)
     with record.locked():
         rewrites = [_reverted(saved, files.read(Path(saved.path))) for saved in record.read()]
         if not rewrites:
@@ -122,7 +198,7 @@ def _check_writable(rewrites: Sequence[_Rewrite]) -> None:
             files.check_writable(rewrite.path)
 
 
-def _carry_out(rewrite: _Rewrite, record: Record) -> str:
+def _carry_out(rewrite: _Rewrite, record: UndoRecord) -> str:
     path = rewrite.path
     if rewrite.new == rewrite.old and rewrite.mode is None:
         return f"Nothing to change in {path}"

@@ -1,15 +1,17 @@
-"""Loads a model beside its 16-bit baseline, and measures both on the same tokens."""
+"""`magnitude eval`: KL divergence, perplexity and retrieval scores of a model against its 16-bit
+baseline, on the same tokens. The results' fields are the names that `--json` gives."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from importlib.metadata import version
 from itertools import cycle, islice, pairwise, product
+from statistics import fmean, stdev
 
+import numpy as np
 from attrs import evolve, frozen
 
-from magnitude.bench.evaluation import summary
-from magnitude.bench.evaluation.retrieval import Asked, Examiner
-from magnitude.bench.evaluation.tasks import DEPTHS, FILLER, TASKS, questions
+from magnitude.bench.retrieval import DEPTHS, FILLER, TASKS, RetrievalTest, ScorePair, questions
 from magnitude.catalog.resolve import open_checkpoint
 from magnitude.checkpoint.tokenizer import Tokenizer
 from magnitude.checkpoint.weights import is_quantized
@@ -27,7 +29,68 @@ _MOST_CHARACTERS_A_TOKEN = 16
 
 
 @frozen(kw_only=True)
-class Exam:
+class Divergence:
+    """Over the text's tokens from `start` up to `end`."""
+
+    start: int
+    end: int
+    kl: float
+    kl_p99: float
+    top_token_agreement: float
+    perplexity: float
+    baseline_perplexity: float
+
+
+@frozen(kw_only=True)
+class Retrieval:
+    """Scores are in percent. None stands for all tasks, lengths or depths together."""
+
+    task: str | None
+    length: int | None
+    depth: float | None
+    samples: int
+    score: float
+    baseline_score: float
+    standard_error: float | None
+    """Of the difference between the two, which answered the same questions."""
+
+
+def divergence(scored: Sequence[Scored], start: int, end: int) -> Divergence:
+    rows = scored[start:end]
+    divergences = [row.divergence for row in rows]
+    return Divergence(
+        start=start,
+        end=end,
+        kl=fmean(divergences),
+        kl_p99=float(np.quantile(divergences, 0.99)),
+        top_token_agreement=fmean(row.agrees for row in rows),
+        perplexity=_perplexity([row.logprob for row in rows]),
+        baseline_perplexity=_perplexity([row.baseline_logprob for row in rows]),
+    )
+
+
+def _perplexity(logprobs: Sequence[float | None]) -> float:
+    return math.exp(min(-fmean(each for each in logprobs if each is not None), 700))
+
+
+def retrieval(
+    asked: Sequence[ScorePair], task: str | None, length: int | None, depth: float | None = None
+) -> Retrieval:
+    differences = [each.score - each.baseline_score for each in asked]
+    error = 100 * stdev(differences) / math.sqrt(len(asked)) if len(asked) > 1 else None
+    return Retrieval(
+        task=task,
+        length=length,
+        depth=depth,
+        samples=len(asked),
+        score=100 * fmean(each.score for each in asked),
+        baseline_score=100 * fmean(each.baseline_score for each in asked),
+        standard_error=error,
+    )
+
+
+@frozen(kw_only=True)
+class EvalSettings:
     text: str | None
     lengths: Sequence[int]
     """Ascending."""
@@ -44,11 +107,13 @@ class Evaluation:
     baseline: str
     baseline_settings: Mapping[str, str | int]
     seed: int
-    divergence: Sequence[summary.Divergence]
-    retrieval: Sequence[summary.Retrieval]
+    divergence: Sequence[Divergence]
+    retrieval: Sequence[Retrieval]
 
 
-def evaluate(name: str, baseline_name: str, options: EngineOptions, exam: Exam) -> Evaluation:
+def evaluate(
+    name: str, baseline_name: str, options: EngineOptions, exam: EvalSettings
+) -> Evaluation:
     if unknown := [task for task in exam.tasks if task not in TASKS]:
         raise OptionError(f"there is no task {unknown[0]!r}: choose from {', '.join(TASKS)}")
     opened, opened_baseline = open_checkpoint(name), open_checkpoint(baseline_name)
@@ -65,7 +130,7 @@ def evaluate(name: str, baseline_name: str, options: EngineOptions, exam: Exam) 
         loaded.pop_all()  # From here on, the runners own them.
         core, other = (running.enter_context(EngineCore(each)) for each in (model, baseline))
         haystack = _haystack(tokenizer, exam.text or FILLER, exam.lengths[-1])
-        answers = _answers(Examiner(core, other, tokenizer, haystack), exam)
+        answers = _answers(RetrievalTest(core, other, tokenizer, haystack), exam)
     return Evaluation(
         version=version("magnitude-engine"),
         model=model.name,
@@ -104,7 +169,7 @@ def _haystack(tokenizer: Tokenizer, text: str, length: int) -> list[int]:
 
 def _divergences(
     model: LoadedModel, baseline: LoadedModel, tokens: Sequence[int], lengths: Sequence[int]
-) -> Iterator[summary.Divergence]:
+) -> Iterator[Divergence]:
     """Between each two lengths, and last over the whole text."""
     scored: list[Scored] = []
     with progress(f"Comparing {len(tokens)} tokens", len(tokens)) as advance:
@@ -112,12 +177,12 @@ def _divergences(
             scored += step
             advance(len(step))
     if cuts := [length for length in lengths if length < len(tokens) - 1]:
-        yield from (summary.divergence(scored, *band) for band in pairwise([0, *cuts, len(tokens)]))
-    yield summary.divergence(scored, 0, len(tokens))
+        yield from (divergence(scored, *band) for band in pairwise([0, *cuts, len(tokens)]))
+    yield divergence(scored, 0, len(tokens))
 
 
-def _answers(examiner: Examiner, exam: Exam) -> dict[tuple[str, int], list[Asked]]:
-    answers: dict[tuple[str, int], list[Asked]] = {}
+def _answers(examiner: RetrievalTest, exam: EvalSettings) -> dict[tuple[str, int], list[ScorePair]]:
+    answers: dict[tuple[str, int], list[ScorePair]] = {}
     for task, length in product(exam.tasks, exam.lengths) if exam.samples else ():
         with progress(f"Asking {task} at {length} tokens", exam.samples) as advance:
             for together in questions(task, length, exam.samples, exam.seed):
@@ -126,11 +191,11 @@ def _answers(examiner: Examiner, exam: Exam) -> dict[tuple[str, int], list[Asked
     return answers
 
 
-def _retrievals(answers: Mapping[tuple[str, int], Sequence[Asked]]) -> Iterator[summary.Retrieval]:
+def _retrievals(answers: Mapping[tuple[str, int], Sequence[ScorePair]]) -> Iterator[Retrieval]:
     for (task, length), asked in answers.items():
-        yield summary.retrieval(asked, task, length)
+        yield retrieval(asked, task, length)
         for depth in DEPTHS:
             if there := [each for each in asked if each.depth == depth]:
-                yield summary.retrieval(there, task, length, depth)
+                yield retrieval(there, task, length, depth)
     if answers:
-        yield summary.retrieval([each for asked in answers.values() for each in asked], None, None)
+        yield retrieval([each for asked in answers.values() for each in asked], None, None)

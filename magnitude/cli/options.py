@@ -1,12 +1,14 @@
-"""The model argument and the engine options, declared once for every command that loads a model."""
+"""The arguments and options that several commands share, such as the engine options."""
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Collection
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from magnitude.errors import OptionError
 from magnitude.loader.options import EngineOptions
 
 Model = Annotated[
@@ -16,6 +18,8 @@ Model = Annotated[
         help="A catalog id, a hub repository (owner/name[:quant]), a GGUF file or a folder.",
     ),
 ]
+MOST_ITEMS = 32
+_COUNT = re.compile(r"([0-9]{1,7})(k?)")
 
 
 def _engine_options(
@@ -80,3 +84,20 @@ def with_engine_options(
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapper
+
+
+def names(text: str) -> list[str]:
+    return list(dict.fromkeys(filter(None, re.split(r"[,;\s]+", text.lower()))))
+
+
+def token_counts(text: str, option: str) -> list[int]:
+    """Ascending. `4k` is 4,096."""
+    found = [_COUNT.fullmatch(item) for item in names(text)]
+    counts = {int(each[1]) * (1024 if each[2] else 1) if each else 0 for each in found}
+    # The lower limit also catches "4,096", which would be 4 and 96.
+    if not 0 < len(counts) <= MOST_ITEMS or min(counts) < 128:
+        raise OptionError(
+            f"{option} must be up to {MOST_ITEMS} counts of 128 or more, such as 1024,4k: "
+            f"{text[:80]!r}"
+        )
+    return sorted(counts)

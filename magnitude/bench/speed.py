@@ -1,14 +1,20 @@
-"""Times prefill and decode on random tokens, each on top of `depth` cached ones."""
+"""`magnitude bench`: times prefill and decode on random tokens, each on top of `depth` cached
+ones, as llama-bench does."""
 
 import random
+import re
 import statistics
+import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
+from pathlib import Path
 from queue import SimpleQueue
+from typing import Any
 
-from magnitude.bench.memory import peak_memory_bytes
-from magnitude.bench.result import BenchResult
+import psutil
+from attrs import asdict, frozen
+
 from magnitude.engine.core import EngineCore, Stats
 from magnitude.engine.jobs import GenerationJob, Prefix
 from magnitude.engine.model import LoadedModel
@@ -20,6 +26,37 @@ from magnitude.kvcache.state import sequence_bytes
 from magnitude.utils.log import progress, size_text
 
 WARM_UP_STEPS = 4
+
+
+@frozen(kw_only=True)
+class BenchResult:
+    """Rates are medians of their samples, summed over parallel sequences; None if skipped."""
+
+    version: str
+    model: str
+    settings: Mapping[str, str | int]
+    prompt: int
+    generate: int
+    depth: int
+    parallel: int
+    repeat: int
+    prefill_tok_s: float | None
+    decode_tok_s: float | None
+    prefill_samples: list[float]
+    decode_samples: list[float]
+    peak_memory_bytes: int
+    """Of the whole process since it started, loading included."""
+    peak_device_bytes: int | None
+    """The same on a GPU, apart from what its driver takes; None on a CPU."""
+    bandwidth_bytes_s: float | None
+    """The device's measured read bandwidth."""
+    bandwidth_share: float | None
+    """The weights and state that decoding read in a second, over that bandwidth."""
+    expert_hit_rate: float | None
+    """The share of streamed experts that decoding found in memory."""
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self)
 
 
 def run_benchmark(
@@ -205,3 +242,18 @@ def _state_bytes_read(model: LoadedModel, tokens: float) -> float:
             visible = min(tokens, retention.tokens) if isinstance(retention, Window) else tokens
             total += pool.page_bytes * visible / retention.page_tokens
     return total
+
+
+def peak_memory_bytes() -> int:
+    """The most physical memory that this process has held, mapped files included."""
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    else:
+        import resource
+
+        # Linux carries ru_maxrss across exec, so it may be the peak of whatever started us.
+        status = Path("/proc/self/status")
+        if status.exists() and (match := re.search(rb"VmHWM:\s*(\d+) kB", status.read_bytes())):
+            return int(match[1]) * 1024
+        unit = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

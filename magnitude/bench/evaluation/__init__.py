@@ -1,1 +1,0 @@
-"""What a cache or weight format costs in quality, against 16 bits."""
