@@ -36,7 +36,7 @@ from magnitude.estimates.profile import forget_devices
 from magnitude.estimates.results import Estimate
 from magnitude.estimates.seats import Seat, seats_for
 from magnitude.estimates.timing import MEASURING
-from magnitude.loader.catalog_entry import expert_bytes, outline_of
+from magnitude.loader.catalog_entry import expert_bytes, spec_of
 from magnitude.loader.load import load_model
 from magnitude.loader.options import EngineOptions
 from magnitude.utils.log import watching
@@ -68,7 +68,7 @@ def measure_devices(trial: Trial) -> None:
 
 def entry_of(model: str) -> CatalogEntry:
     """Its `sized` variant knows only the size of its weights, like most built-in entries."""
-    graph = outline_of(open_checkpoint(model)).target
+    graph = spec_of(open_checkpoint(model)).target
     size = sum(tensor.nbytes for tensor in graph.tensors)
     read = {"step_bytes": graph.active_weight_bytes, "expert_bytes": expert_bytes(graph)}
     variants = {

@@ -8,7 +8,7 @@ from magnitude.catalog.resolve import open_checkpoint
 from magnitude.interfaces.registry import installed
 from magnitude.kvcache.state import PageStore
 from magnitude.loader import selection
-from magnitude.loader.model_spec import Outline
+from magnitude.loader.model_spec import ModelSpec
 from magnitude.loader.options import EngineOptions
 
 OPENING = (
@@ -25,7 +25,7 @@ def write_chats(model, taps, count):
     """`tokens` [count, LENGTH], and `states` [count, LENGTH, taps + 1, width]: each tap, and then
     the input of the head. `opening` tokens are the same in every chat."""
     options = EngineOptions(backend="cpu", kv="k8v8", threads=torch.get_num_threads(), draft="none")
-    outline = Outline(open_checkpoint(model), options, installed())
+    outline = ModelSpec(open_checkpoint(model), options, installed())
     target = outline.target
     tapped = concat([*(target.taps.layers[tap] for tap in taps), target.taps.hidden])
     graph = Graph({"logits": target.built["logits"], "states": tapped}, target.context)

@@ -8,7 +8,7 @@ from attrs import asdict, evolve
 from typer import Option
 
 from magnitude.cli.terminal import write, write_table
-from magnitude.loader.options import MACHINES, EngineOptions
+from magnitude.loader.options import TORCHRUN, EngineOptions
 from magnitude.utils.log import size_text
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ def models(
 
     options = evolve(options, context=context)
     seats = None
-    if options.devices == MACHINES:
+    if options.devices == TORCHRUN:
         from magnitude.estimates.machines import gather_seats
 
         if not (seats := gather_seats(options)):

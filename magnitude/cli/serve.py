@@ -8,7 +8,7 @@ from attrs import evolve
 from typer import Argument, Option
 
 from magnitude.errors import OptionError
-from magnitude.loader.options import MACHINES, EngineOptions, parse_size
+from magnitude.loader.options import TORCHRUN, EngineOptions, parse_size
 
 
 def serve(
@@ -65,10 +65,10 @@ def serve(
 ) -> None:
     """Serve models over the OpenAI and Anthropic APIs."""
     disk_bytes = _disk_bytes(disk_cache)
-    if options.devices == MACHINES:
-        from magnitude.loader.rank_worker import help_unless_first
+    if options.devices == TORCHRUN:
+        from magnitude.loader.rank_worker import work_unless_first
 
-        if help_unless_first(models or (), options):
+        if work_unless_first(models or (), options):
             return
     _stop_on_signals()
     with suppress(KeyboardInterrupt):

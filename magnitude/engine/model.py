@@ -28,7 +28,7 @@ class DraftPasses:
 
 
 @frozen
-class Drafting:
+class SpeculativeConfig:
     texts: "Sequence[TextDrafter]" = ()
     passes: DraftPasses | None = None
 
@@ -61,7 +61,7 @@ class LoadedModel:
     identity: Callable[[], str] | None = None
     """Gives a name that changes whenever a page's content may. Without it, no page is stored."""
     architecture: "Architecture | None" = None
-    drafting: Drafting = Drafting()
+    drafting: SpeculativeConfig = SpeculativeConfig()
     tool_template: str | None = None
     """Replaces `chat_template` in a request with tools."""
     chat_bos: bool = False

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from magnitude.catalog.lookup import Catalog, Listed, is_downloaded
 from magnitude.estimates.models import assess
 from magnitude.estimates.results import Assessment, Estimate
-from magnitude.loader.options import MACHINES, EngineOptions
+from magnitude.loader.options import TORCHRUN, EngineOptions
 from magnitude.utils.log import notice, size_text
 
 
@@ -44,7 +44,7 @@ def skips_drafter(model: str, options: EngineOptions, limits: Sequence[int] | No
 
 
 def _assessable(model: str, options: EngineOptions) -> Listed | None:
-    if options.devices == MACHINES or os.path.lexists(os.path.expanduser(model)):
+    if options.devices == TORCHRUN or os.path.lexists(os.path.expanduser(model)):
         return None
     return Catalog().find(model)
 

@@ -14,7 +14,7 @@ from magnitude.estimates.seats import Seat, splits
 from magnitude.interfaces.registry import installed
 from magnitude.loader import selection
 from magnitude.loader.memory_budget import USEFUL_CONTEXT, needed_bytes
-from magnitude.loader.options import MACHINES, EngineOptions
+from magnitude.loader.options import TORCHRUN, EngineOptions
 from magnitude.utils.system import available_memory
 
 PROGRAM_BYTES = 60_000_000
@@ -36,7 +36,7 @@ class Estimator:
         largest = selection.largest_kv_format(seats[-1].profile, options.kv)
         self._splits = splits(options)
         self._site: Site = (
-            SeveralDevices(seats, largest, measure, options.devices == MACHINES)
+            SeveralDevices(seats, largest, measure, options.devices == TORCHRUN)
             if self._splits
             else OneDevice(seats[0], largest, self._host_bytes)
         )
@@ -65,7 +65,7 @@ class Estimator:
         needs: dict[str, str | int] = {}
         if asked and asked != self._options.context:
             needs["context"] = asked
-        if self._options.devices == MACHINES and load is not loads[0]:
+        if self._options.devices == TORCHRUN and load is not loads[0]:
             needs["draft"] = "none"  # Machines cannot give a drafter up by themselves.
         parts, slots = placed.parts, placed.slots
         memory = sum(needed_bytes(part.footprint, context, agents) for part in parts)

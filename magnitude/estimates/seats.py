@@ -9,7 +9,7 @@ from magnitude.estimates.profile import Profile
 from magnitude.interfaces.registry import installed
 from magnitude.loader import selection
 from magnitude.loader.memory_budget import memory_limit
-from magnitude.loader.options import MACHINES, EngineOptions
+from magnitude.loader.options import TORCHRUN, EngineOptions
 from magnitude.loader.placement.members import MAX_DEVICES, parse_devices
 
 
@@ -31,7 +31,7 @@ def seats_for(options: EngineOptions) -> list[Seat]:
             registry, options, lambda b: Profile(b, options.threads)
         )
         return [Seat(name, one, memory_limit(options, one.available_memory()))]
-    if options.devices == MACHINES:
+    if options.devices == TORCHRUN:
         raise OptionError("to assess other machines, start magnitude models with torchrun")
     if options.backend != "auto":
         raise OptionError("devices names the backends, so leave out backend")
@@ -52,8 +52,8 @@ def seats_for(options: EngineOptions) -> list[Seat]:
 
 def splits(options: EngineOptions) -> bool:
     """A single name, with no size or count, only chooses the device."""
-    if options.devices in ("auto", MACHINES):
-        return options.devices == MACHINES
+    if options.devices in ("auto", TORCHRUN):
+        return options.devices == TORCHRUN
     first, *others = parse_devices(options.devices)
     return bool(others) or first.layers is not None or first.memory is not None
 

@@ -13,14 +13,14 @@ from magnitude.graph.state import Retention, State
 from magnitude.graph.value import Value
 from magnitude.weights.tensor import Tensor
 
-HANDED = "stage output"
+STAGE_OUTPUT = "stage output"
 """The one output of a pipeline stage before the last, and the next stage's input of that name. It
 has a row for every token."""
 
 
 @frozen(kw_only=True)
 class Taps:
-    """The parts of a model that drafters are built on, and where a split over devices may cut it.
+    """The parts of a model that drafters are built on, and where a pipeline stage may start.
     A value that none uses is not computed."""
 
     embedding: Tensor
@@ -53,6 +53,8 @@ class Graph:
         """A second graph over the same weights and state: see `Executor.draft`."""
         self.offloaded: Mapping[Tensor, Experts] = {}
         """The experts that are offloaded, and fetched as they are chosen."""
+        self.stage_layers: range | None = None
+        """The model's layers that this graph runs, if it is a pipeline stage."""
         self._target: Graph | None = None
 
     def drafted(self, writes: Sequence[Value], draft: "Graph") -> "Graph":
@@ -64,15 +66,20 @@ class Graph:
             raise ValueError("a drafter's passes use state that its context never writes")
         return graph
 
-    def early_segment(self, handed: Value, writes: Sequence[Value]) -> "Graph":
+    def early_stage(self, layers: range, output: Value, writes: Sequence[Value]) -> "Graph":
+        """A pipeline stage of this graph before the last."""
         graph = Graph({}, self.context)
-        graph.outputs = {HANDED: handed.stored}
-        graph.values, graph._target = ancestors([handed.stored, *writes]), self
+        graph.outputs = {STAGE_OUTPUT: output.stored}
+        graph.values = ancestors([output.stored, *writes])
+        graph.stage_layers, graph._target = layers, self
         return graph
 
-    def last_segment(self, outputs: Mapping[str, Value], writes: Sequence[Value]) -> "Graph":
+    def last_stage(
+        self, layers: range, outputs: Mapping[str, Value], writes: Sequence[Value]
+    ) -> "Graph":
+        """The last pipeline stage of this graph, which has the head and any draft graph."""
         graph = Graph(outputs, self.context, writes=writes)
-        graph.draft, graph._target = self.draft, self
+        graph.draft, graph.stage_layers, graph._target = self.draft, layers, self
         return graph
 
     def with_offloading(self) -> "Graph":
@@ -97,7 +104,7 @@ class Graph:
 
     @property
     def all_values(self) -> list[Value]:
-        """The draft's too."""
+        """The values of this graph and of its draft graph."""
         return self.values + self.draft.values if self.draft else self.values
 
     @property
@@ -128,7 +135,7 @@ class Graph:
 
 
 def bytes_read(values: Iterable[Value]) -> int:
-    """Of weights, in one decode step. A table that is only looked up adds next to nothing."""
+    """The bytes of weights that one decode step reads. A lookup in a table adds next to nothing."""
     read: dict[Tensor, int] = {}
     for op in (value.op for value in values):
         if isinstance(op, ops.Linear) and op.stacked:

@@ -1,16 +1,16 @@
-"""Cuts a graph between its layers, into segments that different devices can run in turn."""
+"""Cuts a graph between its layers, into the stages of pipeline parallelism."""
 
 from collections.abc import Iterator
 
 from magnitude.errors import UnsupportedError
 from magnitude.graph import ops
-from magnitude.graph.graph import HANDED, Graph, ancestors
+from magnitude.graph.graph import STAGE_OUTPUT, Graph, ancestors
 from magnitude.graph.primitives import concat, row_input
 from magnitude.graph.state import State
 from magnitude.graph.value import Value
 
 _CHEAP = ops.Constant, ops.Position, ops.Input
-"""Each segment computes these for itself."""
+"""Each stage computes these for itself."""
 
 
 class Layers:
@@ -32,14 +32,14 @@ class Layers:
         for value in self._values:
             for source in value.inputs:
                 self._last_use[source] = max(self._last_use[source], self._owner[value])
-        self._segments: dict[range, Graph] = {}
+        self._stages: dict[range, Graph] = {}
 
     def values(self, layer: int) -> list[Value]:
         draft = self.graph.draft.values if self.graph.draft and layer == self.count - 1 else []
         return [value for value in self._values if self._owner[value] == layer] + draft
 
     def starts(self) -> list[int]:
-        """The layers that a segment can start at. A cache stays with all that read it."""
+        """The layers that a stage can start at. A cache stays with all that read it."""
         first: dict[State, int] = {}
         barred: set[int] = set()
         for layer in range(self.count):
@@ -47,21 +47,21 @@ class Layers:
                 barred.update(range(first.setdefault(state, layer) + 1, layer + 1))
         return [layer for layer in range(self.count) if layer not in barred]
 
-    def width(self, start: int) -> int:
-        """Of the row that a segment is fed."""
+    def input_width(self, start: int) -> int:
+        """The floats for each token that a stage starting at this layer takes as its input."""
         return sum(value.width for value in self._crossing(start))
 
-    def segment(self, layers: range) -> Graph:
-        if layers not in self._segments:
-            self._segments[layers] = self.graph if len(layers) == self.count else self._cut(layers)
-        return self._segments[layers]
+    def stage(self, layers: range) -> Graph:
+        if layers not in self._stages:
+            self._stages[layers] = self.graph if len(layers) == self.count else self._cut(layers)
+        return self._stages[layers]
 
     def _cut(self, layers: range) -> Graph:
         twins: dict[Value, Value] = {}
         if arriving := self._crossing(layers.start):
-            fed, start = row_input(HANDED, self.width(layers.start)), 0
+            stage_input, start = row_input(STAGE_OUTPUT, self.input_width(layers.start)), 0
             for value in arriving:
-                twins[value] = fed[start : start + value.width]
+                twins[value] = stage_input[start : start + value.width]
                 start += value.width
         for value in self._values:
             if self._owner[value] in layers or isinstance(value.op, _CHEAP):
@@ -69,9 +69,9 @@ class Layers:
         writes = [twins[value] for value in self._writes if self._owner[value] in layers]
         if layers.stop == self.count:
             outputs = {name: twins[value] for name, value in self.graph.built.items()}
-            return self.graph.last_segment(outputs, writes)
-        handed = concat([twins[value].reshape(-1) for value in self._crossing(layers.stop)])
-        return self.graph.early_segment(handed, writes)
+            return self.graph.last_stage(layers, outputs, writes)
+        output = concat([twins[value].reshape(-1) for value in self._crossing(layers.stop)])
+        return self.graph.early_stage(layers, output, writes)
 
     def _crossing(self, layer: int) -> list[Value]:
         return [

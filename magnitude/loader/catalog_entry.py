@@ -18,7 +18,7 @@ from magnitude.checkpoint.open import HubModel, open_entry
 from magnitude.errors import CheckpointError, UnsupportedError
 from magnitude.graph.graph import Graph
 from magnitude.interfaces.registry import installed
-from magnitude.loader.model_spec import Outline
+from magnitude.loader.model_spec import ModelSpec
 from magnitude.loader.options import EngineOptions
 from magnitude.utils.log import notice
 
@@ -39,24 +39,24 @@ def describe(model: HubModel, drafter: HubModel | None = None) -> CatalogEntry:
         names = remote.sizes
         has_floats = layout.CONFIG in names and layout.safetensors_entry(names, model.repo)
         quants = [*([None] if has_floats else []), *by_preference(models)]
-    usable: list[tuple[_Found, Outline]] = []
+    usable: list[tuple[_Found, ModelSpec]] = []
     for quant in quants:
         try:
             found = _open(remote, quant)
-            outline = outline_of(found.checkpoint)
-            if usable and _arithmetic(outline.target) != _arithmetic(usable[0][1].target):
+            spec = spec_of(found.checkpoint)
+            if usable and _arithmetic(spec.target) != _arithmetic(usable[0][1].target):
                 raise UnsupportedError("it is another model")
-            usable.append((found, outline))
+            usable.append((found, spec))
         except (CheckpointError, UnsupportedError) as error:
             if quant == quants[-1] and not usable:
                 raise
             notice(f"Leaving out {quant or 'the safetensors'}: {error}")
-    first, outline = usable[0]
+    first, spec = usable[0]
     return CatalogEntry(
         name=model.repo.partition("/")[2],
         original=_original(remote) if first.file else model.repo,
         license=_license(remote),
-        context=outline.target.context,
+        context=spec.target.context,
         checked=date.today(),
         sampling=_sampling(first.checkpoint),
         variants={
@@ -71,22 +71,22 @@ def describe(model: HubModel, drafter: HubModel | None = None) -> CatalogEntry:
             for found, each in usable
         },
         drafter=_drafter(first.checkpoint, drafter) if drafter else None,
-        shape=shape_of(outline.target),
-        head=drafter_shape(outline),
+        shape=shape_of(spec.target),
+        head=drafter_shape(spec),
     )
 
 
-def outline_of(model: Checkpoint, drafter: Checkpoint | None = None) -> Outline:
+def spec_of(model: Checkpoint, drafter: Checkpoint | None = None) -> ModelSpec:
     """As the default options would load it: with `drafter`, or else any head of its own."""
-    outline = Outline(evolve(model, open_drafter=lambda: drafter), EngineOptions(), installed())
-    source = outline.drafted.source
-    if drafter and (source is None or source.weights is outline.weights):
+    spec = ModelSpec(evolve(model, open_drafter=lambda: drafter), EngineOptions(), installed())
+    source = spec.drafted.source
+    if drafter and (source is None or source.weights is spec.weights):
         raise UnsupportedError(f"{drafter.name} cannot draft for {model.name}")
-    return outline
+    return spec
 
 
-def drafter_shape(outline: Outline) -> Shape | None:
-    return drafted_shape_of(outline.graph) if outline.graph.draft else None
+def drafter_shape(spec: ModelSpec) -> Shape | None:
+    return drafted_shape_of(spec.graph) if spec.graph.draft else None
 
 
 def expert_bytes(graph: Graph) -> int | None:
@@ -107,13 +107,13 @@ def _open(remote: Repository, quant: str | None) -> _Found:
 
 def _drafter(target: Checkpoint, model: HubModel) -> AssignedDrafter:
     found = _open(Repository(model.repo), model.quant)
-    outline = outline_of(target, found.checkpoint)
+    spec = spec_of(target, found.checkpoint)
     return AssignedDrafter(
         repo=model.repo,
         file=found.file,
         bytes=found.bytes,
-        weight_bytes=_weight_bytes(outline.graph) - _weight_bytes(outline.target),
-        shape=drafter_shape(outline),
+        weight_bytes=_weight_bytes(spec.graph) - _weight_bytes(spec.target),
+        shape=drafter_shape(spec),
     )
 
 

@@ -7,7 +7,7 @@ from attrs import frozen
 from magnitude.catalog.resolve import open_checkpoint
 from magnitude.checkpoint.base import Checkpoint
 from magnitude.checkpoint.weights import WeightLoader
-from magnitude.engine.model import Drafting, DraftPasses
+from magnitude.engine.model import DraftPasses, SpeculativeConfig
 from magnitude.errors import CheckpointError, MagnitudeError, UnsupportedError
 from magnitude.graph.graph import Graph
 from magnitude.interfaces.drafter import Draft, DraftSource, GraphDrafter, TextDrafter
@@ -21,11 +21,11 @@ MAX_BLOCK = 32
 
 
 @frozen
-class Drafted:
+class DraftedGraph:
     """A target's graph with its drafters."""
 
     graph: Graph
-    drafting: Drafting
+    drafting: SpeculativeConfig
     source: DraftSource | None = None
     build: Callable[[DraftSource], Draft] | None = None
     draft: Draft | None = None
@@ -44,15 +44,15 @@ def add_drafters(
     graph: Graph,
     options: EngineOptions,
     registry: Registry,
-) -> Drafted:
+) -> DraftedGraph:
     wanted = options.draft
     texts = {d.name: d for d in registry.drafters if isinstance(d, TextDrafter)}
     graphs = [d for d in reversed(registry.drafters) if isinstance(d, GraphDrafter)]
     if wanted == "none" or wanted in texts:
-        return Drafted(graph, Drafting([texts[wanted]] if wanted in texts else []))
+        return DraftedGraph(graph, SpeculativeConfig([texts[wanted]] if wanted in texts else []))
     automatic = [drafter for drafter in texts.values() if drafter.automatic]
 
-    def joined(drafter: GraphDrafter, checkpoint: Checkpoint, own: WeightLoader) -> Drafted:
+    def joined(drafter: GraphDrafter, checkpoint: Checkpoint, own: WeightLoader) -> DraftedGraph:
         def as_model() -> Graph:
             architecture = selection.architecture(registry, checkpoint)
             ignored.extend(architecture.ignored_tensors)
@@ -70,9 +70,11 @@ def add_drafters(
         passes = DraftPasses(
             drafter.name, draft.masks, draft.skips_first, draft.passes, draft.advances, written
         )
-        return Drafted(both, Drafting(automatic, passes), source, drafter.build, draft, own)
+        return DraftedGraph(
+            both, SpeculativeConfig(automatic, passes), source, drafter.build, draft, own
+        )
 
-    def apart(opened: Checkpoint) -> Drafted:
+    def apart(opened: Checkpoint) -> DraftedGraph:
         checkpoint = selection.adapted(registry, opened)
         recipe = selection.recipe_for(registry, options.quantize, checkpoint)
         separate = sorted((d for d in graphs if not d.own_head), key=lambda d: d.fallback)
@@ -92,7 +94,7 @@ def add_drafters(
                 return joined(head, target, weights)
             except (CheckpointError, UnsupportedError) as error:
                 notice(f"Not drafting with the model's own head: {error}")
-        return Drafted(graph, Drafting(automatic))
+        return DraftedGraph(graph, SpeculativeConfig(automatic))
     return apart(_open(wanted, texts))
 
 

@@ -19,7 +19,7 @@ from magnitude.interfaces.tuner import Tunable, Tuned
 from magnitude.loader import selection
 from magnitude.loader.chat_template import read_template, with_template
 from magnitude.loader.drafters import join
-from magnitude.loader.model_spec import Outline, notice_no_room, vet_drafter
+from magnitude.loader.model_spec import ModelSpec, notice_no_room, vet_drafter
 from magnitude.loader.options import EngineOptions
 from magnitude.loader.placement.opening import open_site
 from magnitude.loader.state_identity import state_identity
@@ -134,19 +134,19 @@ class _Loader:
         template = read_template(options.chat_template)
         opened = model if isinstance(model, Checkpoint) else open_checkpoint(model)
         opened = with_template(opened, template)
-        wished = Outline(vet_drafter(opened, options, registry, site), options, registry)
-        outline = wished.within(site)
-        self.checkpoint, self.architecture = outline.checkpoint, outline.architecture
-        self.graph, recipe = outline.graph, outline.weights.applied_recipe
-        self.drafted = outline.drafted
+        wished = ModelSpec(vet_drafter(opened, options, registry, site), options, registry)
+        spec = wished.within(site)
+        self.checkpoint, self.architecture = spec.checkpoint, spec.architecture
+        self.graph, recipe = spec.graph, spec.weights.applied_recipe
+        self.drafted = spec.drafted
         if draft_scores and self.drafted.draft:
-            self.graph = join(outline.target, self.drafted.draft, scores=True)
+            self.graph = join(spec.target, self.drafted.draft, scores=True)
         self.suppressed_tokens = self._suppressed_tokens()
         largest = selection.largest_kv_format(site, options.kv)
         self.placement = site.place(self.graph, largest, options)
         self.kv = largest if self.architecture.sensitive_values else self.kv
         self.fit = self.placement.fit(self.kv)
-        if outline is not wished and (source := wished.drafted.source):
+        if spec is not wished and (source := wished.drafted.source):
             which = "the model's own head" if source.weights is wished.weights else None
             notice_no_room(which or source.checkpoint.name)
 
@@ -161,7 +161,7 @@ class _Loader:
             notice(f"--quantize {options.quantize} changes nothing: this model {reason}.")
         for arrangement in self.placement.settings.values():
             notice(f"Running with {arrangement}.")
-        outline.encode_weights(site.threads)
+        spec.encode_weights(site.threads)
         with ThreadPoolExecutor(1) as beside:
             tokenizer = beside.submit(chat_tokenizer, self.checkpoint, self.architecture)
             self.resident = self.placement.load()

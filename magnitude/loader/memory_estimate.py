@@ -14,14 +14,14 @@ from magnitude.loader import selection
 from magnitude.loader.chat_template import read_template, with_template
 from magnitude.loader.load import load_model
 from magnitude.loader.memory_budget import needed_bytes
-from magnitude.loader.model_spec import Outline, vet_drafter
-from magnitude.loader.options import MACHINES, EngineOptions
+from magnitude.loader.model_spec import ModelSpec, vet_drafter
+from magnitude.loader.options import TORCHRUN, EngineOptions
 from magnitude.loader.placement.opening import open_site
 from magnitude.utils.log import notice
 
 
 @frozen(kw_only=True, eq=False)
-class Survey:
+class MemoryEstimate:
     name: str
     context: int
     fixed_bytes: int
@@ -39,7 +39,7 @@ class Survey:
         return self.fixed_bytes + self.context_bytes
 
 
-class Surveyor:
+class MemoryEstimator:
     """Fits each model, on its own, to the memory that was free when this was made."""
 
     def __init__(self, options: EngineOptions) -> None:
@@ -58,16 +58,16 @@ class Surveyor:
         self._kv = selection.largest_kv_format(self._site, options.kv)
         self.budget, self.limits = self._site.limit, self._site.limits
 
-    def survey(self, checkpoint: Checkpoint, *, first: bool = False) -> Survey:
+    def estimate(self, checkpoint: Checkpoint, *, first: bool = False) -> MemoryEstimate:
         """A chat template, or a drafter with weights of its own, suits one model. So only the
         `first` gets them."""
-        if self.options.devices == MACHINES and not first:
+        if self.options.devices == TORCHRUN and not first:
             raise OptionError("the other machines hold only the model that they were started with")
         options = self._first_options if first else self.options
         checkpoint = with_template(checkpoint, self._template if first else None)
         checkpoint = vet_drafter(checkpoint, options, self._registry, self._site)
-        outline = Outline(checkpoint, options, self._registry)
-        graph = outline.within(self._site).graph
+        spec = ModelSpec(checkpoint, options, self._registry)
+        graph = spec.within(self._site).graph
         placement = self._site.place(graph, self._kv, options)
         context = placement.fit(self._kv).context
         footprint = placement.footprint(self._kv)
@@ -85,7 +85,7 @@ class Surveyor:
                 notice(f"Memory holds {context} of the {longest} tokens of {checkpoint.name}.")
             return load_model(checkpoint, granted, self._registry)
 
-        return Survey(
+        return MemoryEstimate(
             name=checkpoint.name,
             context=context,
             fixed_bytes=fixed,

@@ -4,7 +4,7 @@ from attrs import evolve
 
 from magnitude.checkpoint.base import Checkpoint
 from magnitude.checkpoint.weights import WeightLoader
-from magnitude.engine.model import Drafting
+from magnitude.engine.model import SpeculativeConfig
 from magnitude.interfaces.registry import Registry
 from magnitude.loader import selection
 from magnitude.loader.drafters import add_drafters
@@ -14,7 +14,7 @@ from magnitude.loader.placement.site import Site
 from magnitude.utils.log import notice
 
 
-class Outline:
+class ModelSpec:
     """A model's graph, from its headers alone."""
 
     def __init__(self, opened: Checkpoint, options: EngineOptions, registry: Registry) -> None:
@@ -28,7 +28,7 @@ class Outline:
         self.drafted = add_drafters(self.checkpoint, self.weights, self.target, options, registry)
         self.graph = self.drafted.graph
 
-    def within(self, site: Site) -> "Outline":
+    def within(self, site: Site) -> "ModelSpec":
         """`--draft auto` gives up a drafter that leaves too little memory for a useful context."""
         options, source = self._options, self.drafted.source
         if options.draft != "auto" or source is None:
@@ -38,9 +38,11 @@ class Outline:
             return self
         if source.weights is not self.weights:  # The model may still have a head of its own.
             unassigned = evolve(self._opened, open_drafter=None)
-            return Outline(unassigned, options, self._registry).within(site)
-        alone = Outline(self._opened, evolve(options, draft="none"), self._registry)
-        alone.drafted = evolve(alone.drafted, drafting=Drafting(self.drafted.drafting.texts))
+            return ModelSpec(unassigned, options, self._registry).within(site)
+        alone = ModelSpec(self._opened, evolve(options, draft="none"), self._registry)
+        alone.drafted = evolve(
+            alone.drafted, drafting=SpeculativeConfig(self.drafted.drafting.texts)
+        )
         return alone
 
     def encode_weights(self, threads: int) -> None:
@@ -55,7 +57,7 @@ def vet_drafter(
     peek, opened = opened.peek_drafter, evolve(opened, peek_drafter=None)
     if not (options.draft == "auto" and opened.open_drafter and peek and (drafter := peek())):
         return opened
-    wished = Outline(evolve(opened, open_drafter=lambda: drafter), options, registry)
+    wished = ModelSpec(evolve(opened, open_drafter=lambda: drafter), options, registry)
     source = wished.drafted.source
     if source and source.weights is not wished.weights:  # Or a notice has said that it is unsuited.
         if wished.within(site) is wished:

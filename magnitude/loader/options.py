@@ -11,7 +11,7 @@ from attrs import Attribute, field, frozen
 from magnitude.errors import OptionError
 
 MAX_THREADS = 256
-MACHINES = "torchrun"
+TORCHRUN = "torchrun"
 """As `devices`: one device of each process that torchrun started."""
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 

@@ -11,13 +11,13 @@ from attrs import asdict, astuple
 
 from magnitude.catalog.resolve import open_checkpoint
 from magnitude.errors import InsufficientMemoryError, MagnitudeError, OptionError
-from magnitude.graph.graph import HANDED
+from magnitude.graph.graph import STAGE_OUTPUT
 from magnitude.graph.partition import Layers
 from magnitude.interfaces.backend import DeviceWeights, KVFormat
 from magnitude.interfaces.executor import Executor, Span
 from magnitude.interfaces.registry import installed
 from magnitude.interfaces.tuner import Choice
-from magnitude.loader.model_spec import Outline
+from magnitude.loader.model_spec import ModelSpec
 from magnitude.loader.options import EngineOptions
 from magnitude.loader.placement.distributed.link import (
     NOTHING,
@@ -35,7 +35,7 @@ from magnitude.weights.formats import Bytes
 _VERBS = "describe", "needs", "footprint", "load", "tune", "compile", "run", "close", "unload"
 
 
-def help_unless_first(models: Sequence[str], options: EngineOptions) -> bool:
+def work_unless_first(models: Sequence[str], options: EngineOptions) -> bool:
     """Returns False at once on rank 0, and on the others True when rank 0 has left."""
     if len(models) != 1:
         raise OptionError("--devices torchrun serves exactly one MODEL")
@@ -43,7 +43,7 @@ def help_unless_first(models: Sequence[str], options: EngineOptions) -> bool:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if not join()[0]:
         return False
-    link, helper = Link(0), _Helper(models[0], options)
+    link, helper = Link(0), _Worker(models[0], options)
     with ThreadPoolExecutor(1) as thread:
         while (request := link.receive(patient=True))[0].get("verb") != "leave":
             answer = thread.submit(helper.answer, *request)
@@ -53,7 +53,7 @@ def help_unless_first(models: Sequence[str], options: EngineOptions) -> bool:
     return True
 
 
-class _Helper:
+class _Worker:
     """It starts with the first request, so that rank 0 hears of a download or a failure."""
 
     def __init__(self, name: str, options: EngineOptions) -> None:
@@ -78,7 +78,7 @@ class _Helper:
     def _describe(self) -> Message:
         _, member = own_member(installed(), self._options, f"machine {join()[0]}")
         self._member = member
-        self._outline = Outline(open_checkpoint(self._name), self._options, installed())
+        self._outline = ModelSpec(open_checkpoint(self._name), self._options, installed())
         self._model = Layers(self._outline.graph)
         facts = {name: getattr(member, name) for name in ("name", "threads", "limit")}
         formats = [*map(astuple, member.kv_formats)]
@@ -98,7 +98,7 @@ class _Helper:
     def _load(self, weights: str, start: int, stop: int) -> None:
         self._unload()
         self._outline.encode_weights(self._member.threads)
-        self._segment = self._model.segment(range(start, stop))
+        self._segment = self._model.stage(range(start, stop))
         if weights != sample(self._segment):
             raise MagnitudeError("it has another model's weights than machine 0")
         self._resident = self._member.load(self._model, range(start, stop))
@@ -154,7 +154,11 @@ class _Executor:
             for committed, table in zip(self._committed, span.tables, strict=True):
                 if not committed.issuperset(table.pages):
                     raise ValueError("a step names a page that was never committed")
-        return np.ascontiguousarray(self.executor.run(spans)[HANDED], "<f4").view(np.uint8).ravel()
+        return (
+            np.ascontiguousarray(self.executor.run(spans)[STAGE_OUTPUT], "<f4")
+            .view(np.uint8)
+            .ravel()
+        )
 
     def _change(self, index: int, verb: str, pages: Sequence[int]) -> None:
         pool, committed = self.executor.pools[index], self._committed[index]

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from starlette.types import Receive
 
-from magnitude.loader.memory_estimate import Survey
+from magnitude.loader.memory_estimate import MemoryEstimate
 from magnitude.server.controls.options import Controls
 from magnitude.server.controls.remotes import PREFIX, Remote
 from magnitude.server.http.errors import HTTPError, disconnected
@@ -91,7 +91,7 @@ class ServerState:
         finally:
             self.open_requests -= 1
 
-    async def models(self) -> list[Survey]:
+    async def models(self) -> list[MemoryEstimate]:
         library = await self.wait_for_library()
         if self._scan is None or self._scan.done():
             self._scan = asyncio.create_task(asyncio.to_thread(library.scan))
@@ -107,12 +107,12 @@ class ServerState:
             raise HTTPError(404, message, "model_not_found")
         return self.controls.remotes[name]
 
-    async def find(self, name: str | None, *, fall_back: bool = True) -> Survey:
+    async def find(self, name: str | None, *, fall_back: bool = True) -> MemoryEstimate:
         library = await self.wait_for_library()
         return await asyncio.to_thread(library.find, name, fall_back=fall_back)
 
     @asynccontextmanager
-    async def lease(self, survey: Survey) -> AsyncIterator[ServedModel]:
+    async def lease(self, survey: MemoryEstimate) -> AsyncIterator[ServedModel]:
         assert self.pool, "a survey comes from the library, which came with the pool"
         async with self.pool.lease(survey) as served:
             yield served

@@ -11,7 +11,7 @@ from magnitude.catalog.graph_shape import shape_of
 from magnitude.catalog.lookup import BUILT_IN
 from magnitude.catalog.resolve import open_checkpoint
 from magnitude.checkpoint.base import StoredTensor
-from magnitude.loader.catalog_entry import drafter_shape, outline_of
+from magnitude.loader.catalog_entry import drafter_shape, spec_of
 from tests.architectures.deepseek_models import published_v4_name
 from tests.support.full_size import full_size_checkpoint
 from tests.support.resources import ROOT, shared_file
@@ -75,15 +75,15 @@ def drafter_of(model, repo):
 
 def remeasured(id, entry):
     model = checkpoint_of(id, entry)
-    outline, drafter = outline_of(model), entry.drafter
+    spec, drafter = spec_of(model), entry.drafter
     if drafter and drafter.repo in DRAFTERS_WITH_CONFIGS:
-        drafted = outline_of(model, drafter_of(model, drafter.repo))
+        drafted = spec_of(model, drafter_of(model, drafter.repo))
         drafter = evolve(drafter, shape=drafter_shape(drafted))
     return evolve(
         entry,
-        context=outline.target.context,
-        shape=shape_of(outline.target),
-        head=drafter_shape(outline),
+        context=spec.target.context,
+        shape=shape_of(spec.target),
+        head=drafter_shape(spec),
         drafter=drafter,
     )
 

@@ -5,7 +5,7 @@ from magnitude.catalog.file import read_catalog
 from magnitude.catalog.lookup import BUILT_IN
 from magnitude.estimates.profile import Profile
 from magnitude.interfaces.registry import installed
-from magnitude.loader.catalog_entry import outline_of
+from magnitude.loader.catalog_entry import spec_of
 from magnitude.loader.memory_budget import needed_bytes
 from tests.catalog.published import checkpoint_of, remeasured
 from tests.support.edits import by_default
@@ -31,7 +31,7 @@ def test_the_shapes_are_those_of_the_graphs(id):
 @pytest.mark.parametrize("id", by_default(QUICK[:2], ENTRIES))
 def test_a_shape_gives_the_footprint_of_its_graph(id):
     entry, kv, cpu = ENTRIES[id], KVFormat("k8v4", 8, 4), installed().backends["cpu"]
-    real = cpu.open(None).footprint(outline_of(checkpoint_of(id, entry)).graph, kv)
+    real = cpu.open(None).footprint(spec_of(checkpoint_of(id, entry)).graph, kv)
     estimated = Profile(cpu).footprint(entry.head or entry.shape, real.weights, kv)
     assert (dict(estimated.pages), estimated.max_rows) == (dict(real.pages), real.max_rows)
     assert needed_bytes(estimated, 1) == pytest.approx(needed_bytes(real, 1), rel=0.01)

@@ -12,8 +12,8 @@ from magnitude.catalog.resolve import open_checkpoint
 from magnitude.interfaces.registry import Registry, installed
 from magnitude.loader.inspection import inspect_model
 from magnitude.loader.load import load_model
-from magnitude.loader.memory_estimate import Surveyor
-from magnitude.loader.model_spec import Outline
+from magnitude.loader.memory_estimate import MemoryEstimator
+from magnitude.loader.model_spec import ModelSpec
 from magnitude.loader.options import EngineOptions
 from magnitude.server.http.errors import HTTPError
 from magnitude.server.models.library import Library
@@ -22,7 +22,7 @@ from tests.checkpoint.samples import refusal
 
 
 def drafter_of(model, **options):
-    source = Outline(open_checkpoint(model), EngineOptions(**options), installed()).drafted.source
+    source = ModelSpec(open_checkpoint(model), EngineOptions(**options), installed()).drafted.source
     return source and source.checkpoint.name
 
 
@@ -125,7 +125,9 @@ def test_a_faulty_entry_is_refused_and_others_still_work(listed, home, caplog):
 
 def least_memory(**options):
     return (
-        Surveyor(EngineOptions(**options)).survey(open_checkpoint("tiny"), first=True).least_bytes
+        MemoryEstimator(EngineOptions(**options))
+        .estimate(open_checkpoint("tiny"), first=True)
+        .least_bytes
     )
 
 

@@ -11,7 +11,7 @@ from magnitude.estimates.models import assess
 from magnitude.estimates.seats import seats_for
 from magnitude.loader.options import EngineOptions
 
-MACHINES = EngineOptions(devices="torchrun", draft="none")
+TORCHRUN = EngineOptions(devices="torchrun", draft="none")
 LARGE = "qwen3.6-27b:q4"
 
 
@@ -31,7 +31,7 @@ def estimate(options, seats=None):
 
 def test_two_machines_hold_what_one_cannot(own):
     assert not estimate(EngineOptions(draft="none")).fits
-    found = estimate(MACHINES, [seat_from(sent(own), "machine 1"), own])
+    found = estimate(TORCHRUN, [seat_from(sent(own), "machine 1"), own])
     assert found.fits and found.decode_tok_s
     assert [label for label, _ in found.layers] == ["machine 1", "machine 0"]
     assert sum(count for _, count in found.layers) == 64
@@ -41,7 +41,7 @@ def test_a_machine_with_another_catalog_is_named(own):
     said = sent(own)
     said["facts"] = {name: fact for name, fact in said["facts"].items() if " " not in name}
     with pytest.raises(MagnitudeError, match="machine 1 has another release or other catalogs"):
-        estimate(MACHINES, [seat_from(said, "machine 1"), own])
+        estimate(TORCHRUN, [seat_from(said, "machine 1"), own])
 
 
 @pytest.mark.parametrize("fact", ["workspace", "bandwidth", "rates", "kv_formats"])

@@ -22,7 +22,7 @@ from magnitude.estimates.probe import NARROW, WIDE
 from magnitude.estimates.rates import Rates, Work
 from magnitude.estimates.timing import SEQUENCES, Timings, rates_from, work_of
 from magnitude.loader.catalog_entry import describe
-from magnitude.loader.memory_estimate import Surveyor
+from magnitude.loader.memory_estimate import MemoryEstimator
 from magnitude.loader.options import EngineOptions
 from magnitude.server.models.library import Library
 from magnitude.utils import storage
@@ -52,7 +52,7 @@ def only_tiny(listed, home, computer, monkeypatch):
 def test_a_further_token_costs_what_the_engine_allocates(only_tiny, draft):
     def both(context):
         options = EngineOptions(context=context, draft=draft)
-        survey = Surveyor(options).survey(open_checkpoint("tiny"), first=True)
+        survey = MemoryEstimator(options).estimate(open_checkpoint("tiny"), first=True)
         return estimates(options)["tiny:q8_0"].memory_bytes, survey.least_bytes
 
     short, long = both(64), both(512)

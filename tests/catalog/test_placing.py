@@ -14,7 +14,7 @@ from magnitude.estimates.models import assess, listed
 from magnitude.estimates.seats import seats_for
 from magnitude.interfaces.registry import installed
 from magnitude.loader import selection
-from magnitude.loader.catalog_entry import expert_bytes, outline_of
+from magnitude.loader.catalog_entry import expert_bytes, spec_of
 from magnitude.loader.memory_budget import needed_bytes
 from magnitude.loader.options import EngineOptions
 from magnitude.loader.placement.opening import open_site
@@ -35,7 +35,7 @@ def cards(computer, *gigabytes, host=64):
 @cache
 def graph_of(id):
     """Its 16-bit weights count as quantized to 8 bits."""
-    return outline_of(checkpoint_of(id, ENTRIES[id])).target
+    return spec_of(checkpoint_of(id, ENTRIES[id])).target
 
 
 def estimated(id, options, context=32768, agents=1):

@@ -6,7 +6,7 @@ from attrs import evolve
 
 from magnitude import Engine, RequestError
 from magnitude.chat.conversation import DEFAULT_BUDGET, budget_of
-from magnitude.engine.model import Drafting
+from magnitude.engine.model import SpeculativeConfig
 from tests.chat.families import ASK, TOOLS
 from tests.engine.audit import assert_only_the_cache_holds_pages
 from tests.engine.test_overlap import SamplingFake
@@ -37,7 +37,7 @@ def thinker(thought, answer, sampled="on the host"):
         model.executor.__class__ = SamplingFake
     if sampled == "with drafts":
         guesses = drafter(lambda history, limit: [*b"mmmm"][:limit])
-        model = evolve(model, drafting=Drafting([guesses]))
+        model = evolve(model, drafting=SpeculativeConfig([guesses]))
     return model
 
 

@@ -37,11 +37,11 @@ def load_model(name, options):
 
 
 def open_library(names, options, drafters):
-    from magnitude.loader.memory_estimate import Survey
+    from magnitude.loader.memory_estimate import MemoryEstimate
     from magnitude.server.models.library import Library
 
     sizes = {"context": 1024, "fixed_bytes": 0, "context_bytes": 10**8}
-    named = [Survey(name=n, **sizes, load=partial(load_model, n, options)) for n in names]
+    named = [MemoryEstimate(name=n, **sizes, load=partial(load_model, n, options)) for n in names]
     return Library(named, 10**9)
 
 

@@ -6,7 +6,7 @@ import pytest
 from attrs import evolve
 
 from magnitude.api import InlineTool
-from magnitude.engine.model import Drafting
+from magnitude.engine.model import SpeculativeConfig
 from magnitude.interfaces.registry import installed
 from magnitude.server.controls.inline_tools import MAX_OVERDUE, MAX_RESULT_CHARACTERS
 from magnitude.server.controls.options import Controls
@@ -123,7 +123,7 @@ def test_a_schema_holds_for_the_answer_after_a_call(adding, talk_to):
 def test_drafting_changes_nothing(adding):
     [suffix] = [drafter for drafter in installed().drafters if drafter.name == "suffix"]
     model = speaker(lambda prompt: "Sum." if prompt.count(RESULT) == 3 else CALL, max_outputs=32)
-    site = adding(evolve(model, drafting=Drafting([suffix])))
+    site = adding(evolve(model, drafting=SpeculativeConfig([suffix])))
     assert site.chat().choices[0].message.content == "Sum."
     assert site.calls == [{"to": 41}] * 3 and site.core.stats().drafted
 

@@ -12,7 +12,7 @@ from magnitude import OptionError
 from magnitude.catalog.resolve import open_checkpoint
 from magnitude.loader.chat_template import MAX_TEMPLATE_BYTES, read_template
 from magnitude.loader.load import load_model
-from magnitude.loader.memory_estimate import Surveyor
+from magnitude.loader.memory_estimate import MemoryEstimator
 from magnitude.loader.options import EngineOptions
 from tests.core.tiny import write_tiny
 
@@ -50,13 +50,13 @@ def test_a_gguf_with_no_template_and_unmarked_tags_chats_with_the_users(tmp_path
 
 def test_a_server_gives_it_to_its_first_model_even_once_the_file_is_gone(tiny, template, notices):
     surveyor, checkpoint = (
-        Surveyor(EngineOptions(chat_template=template, **QUICK)),
+        MemoryEstimator(EngineOptions(chat_template=template, **QUICK)),
         open_checkpoint(tiny),
     )
     template.unlink()
-    with closing(surveyor.survey(checkpoint, first=True).load()) as first:
+    with closing(surveyor.estimate(checkpoint, first=True).load()) as first:
         assert first.chat_template == TEMPLATE
-    with closing(surveyor.survey(checkpoint).load()) as other:
+    with closing(surveyor.estimate(checkpoint).load()) as other:
         assert other.chat_template == checkpoint.chat_template
     assert sum("keeps its own" in notice for notice in notices) == 1
 

@@ -51,7 +51,7 @@ def test_streamed_experts(device):
 def test_two_segments(device):
     graph = two_layers(data := Data(150))
     expected, _ = results(device.load(graph), data)
-    parts = [Layers(graph).segment(range(layer, layer + 1)) for layer in range(2)]
+    parts = [Layers(graph).stage(range(layer, layer + 1)) for layer in range(2)]
     segments = [Stage("cuda", part, lambda part=part: device.load(part), 2**30) for part in parts]
     logits, _ = results(PipelineWeights([*graph.state_groups], segments), data)
     # The norm after the cut is a kernel of its own, where the whole model folds it into a product.

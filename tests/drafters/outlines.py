@@ -2,14 +2,14 @@
 
 from magnitude.catalog.resolve import open_checkpoint
 from magnitude.interfaces.registry import installed
-from magnitude.loader.model_spec import Outline
+from magnitude.loader.model_spec import ModelSpec
 from magnitude.loader.options import EngineOptions
 
 
 def outline(target, draft="auto", quantize="none"):
     """`target` may be a path."""
     opened = target if hasattr(target, "tensors") else open_checkpoint(target)
-    return Outline(opened, EngineOptions(draft=str(draft), quantize=quantize), installed())
+    return ModelSpec(opened, EngineOptions(draft=str(draft), quantize=quantize), installed())
 
 
 def with_mask(token):

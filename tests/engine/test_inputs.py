@@ -62,7 +62,7 @@ def core(request, backend):
     if request.param == "whole":
         weights = device.load(graph)
     else:
-        parts = [Layers(graph).segment(range(layer, layer + 1)) for layer in range(2)]
+        parts = [Layers(graph).stage(range(layer, layer + 1)) for layer in range(2)]
         stages = [Stage(backend, each, lambda g=each: device.load(g), 2**30) for each in parts]
         weights = PipelineWeights([*graph.state_groups], stages)
     executor = weights.compile(device.kv_formats[0], {})

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from magnitude.engine.jobs import GenerationJob
-from magnitude.engine.model import Drafting, DraftPasses
+from magnitude.engine.model import DraftPasses, SpeculativeConfig
 from magnitude.engine.request import Request, SamplingParams
 from magnitude.engine.speculation.policy import MAX_DRAFT
 from magnitude.engine.stepper import Stepper
@@ -68,7 +68,7 @@ class Machine:
     `pace(steps so far, rows)` times as long."""
 
     def __init__(self, model, *texts, passes=None, row_cost=0.0, pace=lambda step, rows: 1):
-        self.model = evolve(model, drafting=Drafting(texts, passes))
+        self.model = evolve(model, drafting=SpeculativeConfig(texts, passes))
         self.executor, self.seconds, self.work, self.spans = model.executor, 0.0, 0.0, []
         self.cache = PrefixCache(PageStore(model.executor.pools, model.state_budget))
         self.stepper = Stepper(self.model, self.cache, lambda job: None, lambda: self.seconds)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from magnitude.errors import InsufficientMemoryError
 from magnitude.interfaces.registry import installed
 from magnitude.loader.memory_budget import needed_bytes
-from magnitude.loader.model_spec import Outline
+from magnitude.loader.model_spec import ModelSpec
 from magnitude.loader.options import EngineOptions
 from magnitude.loader.placement.layout import Room, lay_out, speeds
 from magnitude.loader.placement.members import Local
@@ -111,7 +111,7 @@ def test_22_gb_on_described_cards_with_the_backends_own_footprints():
 
     options, kv = EngineOptions(quantize="q4_k", draft="none"), CudaDevice.kv_formats[0]
     checkpoint = full_size_checkpoint("Qwen3.5-35B-A3B.json", config=larger)
-    graph = Outline(checkpoint, options, installed()).graph
+    graph = ModelSpec(checkpoint, options, installed()).graph
 
     def placed(*labels, **more):
         members = [

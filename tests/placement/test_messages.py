@@ -9,12 +9,12 @@ import pytest
 
 from magnitude.catalog.resolve import open_checkpoint
 from magnitude.errors import MagnitudeError
-from magnitude.graph.graph import HANDED
+from magnitude.graph.graph import STAGE_OUTPUT
 from magnitude.graph.partition import Layers
 from magnitude.interfaces.registry import installed
 from magnitude.kvcache.state import PageStore
 from magnitude.loader import rank_worker
-from magnitude.loader.model_spec import Outline
+from magnitude.loader.model_spec import ModelSpec
 from magnitude.loader.options import EngineOptions
 from magnitude.loader.placement.distributed.link import NOTHING, Link, LostError
 from magnitude.loader.placement.distributed.remote import Machine
@@ -50,17 +50,17 @@ class Wire(Link):
 
 class Pair:
     def __init__(self, path):
-        self.wire = Wire(rank_worker._Helper(str(path), OPTIONS))
+        self.wire = Wire(rank_worker._Worker(str(path), OPTIONS))
         self.machine = Machine(self.wire)
         atexit.unregister(self.machine._leave)
-        self.model = Layers(Outline(open_checkpoint(path), OPTIONS, installed()).graph)
+        self.model = Layers(ModelSpec(open_checkpoint(path), OPTIONS, installed()).graph)
         self.kv = self.machine.kv_formats[0]
         self.executor = self.machine.load(self.model, range(1)).compile(self.kv, {})
         self.state = PageStore(self.executor.pools, 2**30).sequence()
         assert self.step().shape == (2, WIDTH)
 
     def step(self):
-        return self.executor.run([self.state.extend([1, 2])])[HANDED]
+        return self.executor.run([self.state.extend([1, 2])])[STAGE_OUTPUT]
 
 
 @pytest.fixture(scope="module")

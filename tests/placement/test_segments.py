@@ -112,9 +112,9 @@ def test_the_budget_ends_where_the_first_device_is_full(tiny_file):
 def tight(path, context):
     """Options with which the first of two devices has room for one such context and no more."""
     model, device = Layers(build_graph(open_checkpoint(path))), CpuDevice(1)
-    first = device.footprint(model.segment(range(1)), device.kv_formats[-1])
+    first = device.footprint(model.stage(range(1)), device.kv_formats[-1])
     whole = device.footprint(model.graph, device.kv_formats[-1])
-    spare = max(whole.workspace - first.workspace, 0) + 8 * whole.max_rows * model.width(1)
+    spare = max(whole.workspace - first.workspace, 0) + 8 * whole.max_rows * model.input_width(1)
     size = needed_bytes(first, context) + spare
     return options_for("cpu", devices="cpu=1,cpu=1GB", memory=size, context=None)
 

@@ -11,7 +11,7 @@ import httpx
 import openai
 import pytest
 
-from magnitude.loader.memory_estimate import Survey
+from magnitude.loader.memory_estimate import MemoryEstimate
 from magnitude.server.models.library import Library
 from magnitude.server.serve import Server
 from tests.server.talks import TALKS
@@ -37,7 +37,7 @@ ALLOW_COMPLETIONS = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWar
 
 
 def survey_of(name, load, context=1024, fixed_bytes=0, context_bytes=10**6):
-    return Survey(
+    return MemoryEstimate(
         name=name, context=context, fixed_bytes=fixed_bytes, context_bytes=context_bytes, load=load
     )
 

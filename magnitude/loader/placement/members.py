@@ -89,10 +89,10 @@ class Local:
         return Needs(whole.weights, whole.workspace, whole.max_rows, sizes)
 
     def footprint(self, model: Layers, layers: range, kv: KVFormat) -> Footprint:
-        return self._device.footprint(model.segment(layers), kv)
+        return self._device.footprint(model.stage(layers), kv)
 
     def load(self, model: Layers, layers: range) -> DeviceWeights:
-        return self._device.load(model.segment(layers))
+        return self._device.load(model.stage(layers))
 
 
 @frozen

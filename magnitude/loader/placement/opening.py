@@ -3,7 +3,7 @@
 from magnitude.errors import OptionError
 from magnitude.interfaces.registry import Registry
 from magnitude.loader import selection
-from magnitude.loader.options import MACHINES, EngineOptions
+from magnitude.loader.options import TORCHRUN, EngineOptions
 from magnitude.loader.placement.one import OneDevice
 from magnitude.loader.placement.site import Site
 
@@ -16,7 +16,7 @@ def open_site(registry: Registry, options: EngineOptions) -> Site:
     from magnitude.loader.placement.members import open_members, open_numbered, parse_devices
     from magnitude.loader.placement.several import SeveralDevices
 
-    if options.devices == MACHINES:
+    if options.devices == TORCHRUN:
         from magnitude.loader.placement.distributed.remote import open_machines
 
         return open_machines(registry, options)

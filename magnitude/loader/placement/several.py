@@ -61,7 +61,7 @@ class SeveralDevices:
         segments = [
             Stage(
                 s.member.label,
-                model.segment(s.layers),
+                model.stage(s.layers),
                 partial(s.member.load, model, s.layers),
                 s.room,
             )
@@ -145,7 +145,7 @@ class SeveralDevices:
             rows = needs.max_rows
             return [ceil(packing * w) + sequence_bytes(pages, tokens, rows) for w, pages in layers]
 
-        handing = 2 * 4 * needs.max_rows * max(map(model.width, model.starts()))
+        handing = 2 * 4 * needs.max_rows * max(map(model.input_width, model.starts()))
         return Room(
             bytes=member.limit - needs.workspace - handing,
             bandwidth=member.bandwidth(),

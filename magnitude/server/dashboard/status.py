@@ -5,7 +5,7 @@ from typing import Any
 
 from attrs import asdict
 
-from magnitude.loader.memory_estimate import Survey
+from magnitude.loader.memory_estimate import MemoryEstimate
 from magnitude.server.dashboard.machine import Machine
 from magnitude.server.dashboard.pulls import Pulls
 from magnitude.server.models.served import ServedModel
@@ -31,7 +31,7 @@ def status(state: ServerState, pulls: Pulls, machine: Machine) -> dict[str, Any]
     }
 
 
-def _loaded(survey: Survey, served: ServedModel) -> dict[str, Any]:
+def _loaded(survey: MemoryEstimate, served: ServedModel) -> dict[str, Any]:
     stats = served.core.stats()
     return {
         "name": survey.name,

@@ -16,7 +16,7 @@ from magnitude.catalog.resolve import open_checkpoint
 from magnitude.checkpoint.base import Checkpoint
 from magnitude.checkpoint.hub.cache import cache_root, cached_entry
 from magnitude.errors import CheckpointError, MagnitudeError, OptionError
-from magnitude.loader.memory_estimate import Survey, Surveyor
+from magnitude.loader.memory_estimate import MemoryEstimate, MemoryEstimator
 from magnitude.loader.options import EngineOptions
 from magnitude.server.http.errors import HTTPError
 from magnitude.server.models.naming import meant_by, served_as
@@ -29,10 +29,10 @@ class Library:
 
     def __init__(
         self,
-        named: Sequence[Survey],
+        named: Sequence[MemoryEstimate],
         budget: int,
-        surveyor: Surveyor | None = None,
-        aliases: Mapping[str, Survey] | None = None,
+        surveyor: MemoryEstimator | None = None,
+        aliases: Mapping[str, MemoryEstimate] | None = None,
     ) -> None:
         self.named = named
         self.budget = budget
@@ -43,7 +43,7 @@ class Library:
         self._surveyor = surveyor
         self.catalog = Catalog(None if surveyor else ())
         self._by_name = {**(aliases or {}), **{survey.name: survey for survey in named}}
-        self._by_entry: dict[Path, Survey | str] = {}
+        self._by_entry: dict[Path, MemoryEstimate | str] = {}
         """What the cache has been found to hold: a model, or why it cannot be served."""
         self._lock = threading.Lock()
         for survey in named:
@@ -54,15 +54,15 @@ class Library:
     def open(cls, models: Sequence[str], options: EngineOptions, drafters: bool = True) -> Self:
         """Downloads those of `models` that need it. Without `drafters`, a catalog's drafter is
         used only if it is already downloaded."""
-        surveyor = Surveyor(options)
+        surveyor = MemoryEstimator(options)
         opened = open_checkpoint if drafters else _open_cached
         typed = {
-            model: surveyor.survey(opened(model), first=model == models[0])
+            model: surveyor.estimate(opened(model), first=model == models[0])
             for model in dict.fromkeys(models)
         }
         return cls([*typed.values()], surveyor.budget, surveyor, typed)
 
-    def find(self, name: str | None, *, fall_back: bool = True) -> Survey:
+    def find(self, name: str | None, *, fall_back: bool = True) -> MemoryEstimate:
         """With `fall_back`, the only named model also answers to a name that means nothing here."""
         name = name or ""
         if name and (survey := self.exactly(name) or self._in_any_case(name)):
@@ -82,24 +82,26 @@ class Library:
         message = "no such model is served: GET /v1/models lists those that are"
         raise HTTPError(404, message, "model_not_found")
 
-    def exactly(self, name: str) -> Survey | None:
+    def exactly(self, name: str) -> MemoryEstimate | None:
         # A listed name keeps its meaning, though a download may change which variant an id prefers.
         listed = (survey for survey in self.known() if survey.name == name)
         return self._by_name.get(name) or next(listed, None) or self._cached(name)
 
-    def forget(self, survey: Survey) -> None:
+    def forget(self, survey: MemoryEstimate) -> None:
         """Its files will be read again, as they must be once its drafter has arrived."""
         with self._lock:
             self._by_entry = {
                 e: found for e, found in self._by_entry.items() if found is not survey
             }
 
-    def known(self) -> list[Survey]:
+    def known(self) -> list[MemoryEstimate]:
         """The named models, then those that `scan` or a request has found. Never waits."""
         found = [
             survey
             for entry, survey in self._by_entry.copy().items()
-            if isinstance(survey, Survey) and survey.name not in self._by_name and entry.exists()
+            if isinstance(survey, MemoryEstimate)
+            and survey.name not in self._by_name
+            and entry.exists()
         ]
         return [*self.named, *{survey.name: survey for survey in found}.values()]
 
@@ -116,15 +118,15 @@ class Library:
         return (self.catalog if self._surveyor else Catalog()).entries
 
     @cached_property
-    def _catalog_ids(self) -> dict[Survey, set[str]]:
+    def _catalog_ids(self) -> dict[MemoryEstimate, set[str]]:
         alone = len(self.named) == 1
         return {survey: served_as(survey, self._entries, alone) for survey in self.named}
 
-    def _in_any_case(self, name: str) -> Survey | None:
+    def _in_any_case(self, name: str) -> MemoryEstimate | None:
         names = {**{survey.name: survey for survey in self.known()}, **self._by_name}
         return next((names[each] for each in names if each.lower() == name.lower()), None)
 
-    def _cached(self, name: str) -> Survey | None:
+    def _cached(self, name: str) -> MemoryEstimate | None:
         """The name only chooses among the cache's files. It is never opened as a path."""
         entry = listed = None
         if self._surveyor and (match := _HUB_ID.fullmatch(name)):
@@ -145,14 +147,14 @@ class Library:
         return found
 
     def _survey(
-        self, surveyor: Surveyor, entry: Path, name: str, listed: Listed | None
-    ) -> Survey | str:
+        self, surveyor: MemoryEstimator, entry: Path, name: str, listed: Listed | None
+    ) -> MemoryEstimate | str:
         try:
             checkpoint = (
                 listed.open_cached(entry) if listed else evolve(open_checkpoint(entry), name=name)
             )
             same = (survey for survey in self.named if survey.files == checkpoint.files)
-            return next(same, None) or surveyor.survey(checkpoint)
+            return next(same, None) or surveyor.estimate(checkpoint)
         except MagnitudeError as error:
             return f"{name} cannot be served: {error}"
 

@@ -10,8 +10,8 @@ from magnitude.catalog.shape import Shape
 from magnitude.checkpoint import layout
 from magnitude.errors import MagnitudeError
 from magnitude.interfaces.registry import installed
-from magnitude.loader.memory_estimate import Survey
-from magnitude.loader.model_spec import Outline
+from magnitude.loader.memory_estimate import MemoryEstimate
+from magnitude.loader.model_spec import ModelSpec
 from magnitude.loader.options import EngineOptions
 
 
@@ -26,7 +26,7 @@ def meant_by(name: str, entries: Mapping[str, CatalogEntry]) -> set[str]:
     return {id for id, entry in entries.items() if bare in _spellings(entry)}
 
 
-def served_as(survey: Survey, entries: Mapping[str, CatalogEntry], alone: bool) -> set[str]:
+def served_as(survey: MemoryEstimate, entries: Mapping[str, CatalogEntry], alone: bool) -> set[str]:
     """The ids that it may be a copy of. Its name decides. People rename their files, so failing
     that, its dimensions do, but only if it is served `alone`: a fine-tune has them too."""
     name = survey.name.lower()
@@ -45,11 +45,11 @@ def _spellings(entry: CatalogEntry) -> set[str]:
     return {_bare(name) for name in names if name}
 
 
-def _of_the_same_size(survey: Survey, entries: Mapping[str, CatalogEntry]) -> set[str]:
+def _of_the_same_size(survey: MemoryEstimate, entries: Mapping[str, CatalogEntry]) -> set[str]:
     if not survey.files:
         return set()
     try:
-        outline = Outline(
+        outline = ModelSpec(
             open_checkpoint(survey.files[0]), EngineOptions(draft="none"), installed()
         )
     except MagnitudeError:  # Its files have gone since, so only its name is left.

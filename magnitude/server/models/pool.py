@@ -12,7 +12,7 @@ from attrs import frozen
 from magnitude.engine.core import EngineCore
 from magnitude.errors import MagnitudeError
 from magnitude.kvcache.disk_folder import expire
-from magnitude.loader.memory_estimate import Survey
+from magnitude.loader.memory_estimate import MemoryEstimate
 from magnitude.server.controls.options import Controls
 from magnitude.server.http.errors import report_bug
 from magnitude.server.models.main_thread import Chores
@@ -34,7 +34,7 @@ class Progress:
 class _Stay:
     """One model's time in memory, from the first request that waits for it."""
 
-    def __init__(self, survey: Survey) -> None:
+    def __init__(self, survey: MemoryEstimate) -> None:
         self.survey = survey
         self.served: ServedModel | None = None
         self.error: MagnitudeError | None = None
@@ -62,10 +62,10 @@ class ModelPool:
         self._controls = controls
         self._disk_bytes = disk_bytes
         self._idle_seconds = idle_seconds
-        self._open: dict[Survey, _Stay] = {}
+        self._open: dict[MemoryEstimate, _Stay] = {}
         """The stays that a new request joins. One that is ending is not here."""
         self._loaded: list[_Stay] = []
-        self._recovering: set[Survey] = set()
+        self._recovering: set[MemoryEstimate] = set()
         self._turn = asyncio.Lock()
         """Memory changes hands one model at a time, first come, first served."""
         self._tasks: set[asyncio.Task[None]] = set()
@@ -85,19 +85,19 @@ class ModelPool:
         return self._turn.locked()
 
     @property
-    def resident(self) -> dict[Survey, ServedModel]:
+    def resident(self) -> dict[MemoryEstimate, ServedModel]:
         return {stay.survey: stay.served for stay in self._loaded if stay.served}
 
     @property
-    def arriving(self) -> dict[Survey, Progress]:
+    def arriving(self) -> dict[MemoryEstimate, Progress]:
         """The models that are loading, or waiting to."""
         return {survey: stay.progress for survey, stay in self._open.items() if not stay.served}
 
-    def holds(self, survey: Survey) -> bool:
+    def holds(self, survey: MemoryEstimate) -> bool:
         return survey in self._open or survey in self.resident
 
     @asynccontextmanager
-    async def lease(self, survey: Survey) -> AsyncIterator[ServedModel]:
+    async def lease(self, survey: MemoryEstimate) -> AsyncIterator[ServedModel]:
         """Waits for the model to load, and keeps it loaded."""
         self._replace_broken()
         stay = self._open.get(survey)
@@ -159,7 +159,7 @@ class ModelPool:
                 self._recovering.add(stay.survey)
                 self._spawn(self._recover(stay.survey))
 
-    async def _recover(self, survey: Survey) -> None:
+    async def _recover(self, survey: MemoryEstimate) -> None:
         pause = CHECK_SECONDS
         while survey in self._recovering:
             try:
@@ -211,11 +211,11 @@ class ModelPool:
         if self._open.get(stay.survey) is stay:
             del self._open[stay.survey]
 
-    def _spare(self, arriving: Sequence[Survey]) -> int:
+    def _spare(self, arriving: Sequence[MemoryEstimate]) -> int:
         surveys = [*arriving, *(stay.survey for stay in self._loaded)]
         return self.budget - sum(survey.least_bytes for survey in surveys)
 
-    async def _divide_budget(self, arriving: Sequence[Survey] = ()) -> None:
+    async def _divide_budget(self, arriving: Sequence[MemoryEstimate] = ()) -> None:
         """Each model has room for one whole context, and an equal share of what is left."""
         share = max(0, self._spare(arriving)) // max(1, len(self._loaded) + len(arriving))
         for stay in self._loaded:

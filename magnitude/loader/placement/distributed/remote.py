@@ -9,7 +9,7 @@ from functools import cache
 from attrs import astuple, evolve
 
 from magnitude.errors import InsufficientMemoryError, MagnitudeError, OptionError
-from magnitude.graph.graph import HANDED, Graph
+from magnitude.graph.graph import STAGE_OUTPUT, Graph
 from magnitude.graph.partition import Layers
 from magnitude.graph.state import Retention
 from magnitude.interfaces.backend import Footprint, KVFormat
@@ -89,14 +89,14 @@ class Machine:
 
     def footprint(self, model: Layers, layers: range, kv: KVFormat) -> Footprint:
         said, _ = self.ask("footprint", start=layers.start, stop=layers.stop, kv=astuple(kv))
-        groups = model.segment(layers).state_groups
+        groups = model.stage(layers).state_groups
         with self.reading():
             weights, workspace, rows = counts([said[name] for name in _SIZES])
             pages = list(zip(groups, counts(said["pages"]), strict=True))
         return Footprint(weights, workspace, pages, rows)
 
     def load(self, model: Layers, layers: range) -> "_Weights":
-        segment = model.segment(layers)
+        segment = model.stage(layers)
         self.ask("load", weights=sample(segment), start=layers.start, stop=layers.stop)
         return _Weights(self, segment)
 
@@ -128,7 +128,7 @@ class _Executor(Executor):
 
     def __init__(self, machine: Machine, graph: Graph, kv: KVFormat) -> None:
         said, _ = machine.ask("compile", kv=astuple(kv))
-        self._machine, self._graph, self._width = machine, graph, graph.outputs[HANDED].width
+        self._machine, self._graph, self._width = machine, graph, graph.outputs[STAGE_OUTPUT].width
         self._changes: list[tuple[int, str, Sequence[int]]] = []
         with machine.reading():
             self._number, self.max_rows, self.max_outputs = counts(
@@ -145,7 +145,7 @@ class _Executor(Executor):
         _, data = self._machine.ask("run", inputs, **step)
         rows = sum(len(span.tokens) for span in spans)
         with self._machine.reading():
-            return {HANDED: data.view("<f4").reshape(rows, self._width)}
+            return {STAGE_OUTPUT: data.view("<f4").reshape(rows, self._width)}
 
     def close(self) -> None:
         with suppress(LostError):
