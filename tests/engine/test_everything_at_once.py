@@ -73,8 +73,8 @@ def test_state_from_a_step_that_failed_late_reaches_no_one():
     executor, shared = machine.executor, list(range(64))
     start = executor.start
 
-    def spoiling_the_first(spans, draws):
-        wait = start(spans, draws)
+    def spoiling_the_first(spans):
+        wait = start(spans)
         if len(executor.steps) > 1:
             return wait
         executor.pools[0].pages[0][:] = 0

@@ -87,7 +87,7 @@ def test_nor_does_one_that_is_launched_while_the_last_still_runs(executor, crowd
     mx.eval(wide := mx.ones((32, 2**15)))
     monkeypatch.setattr(
         "magnitude_plugins.backends.metal.executor.sample",
-        lambda logits, draws: mx.depends(sampling.choose(logits, draws), wide @ wide.T),
+        lambda logits, draws: mx.depends(sampling.sample(logits, draws), wide @ wide.T),
     )
 
     def steps():
