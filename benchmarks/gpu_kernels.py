@@ -3,7 +3,7 @@
     python -m benchmarks.gpu_kernels
 
 Each is the best of its tuning candidates, in a CUDA graph of copies that wait for each other and
-together read several times the L2 cache. `triton_products.py` times the prefill product's rivals.
+together read several times the L2 cache. `triton_products.py` times the GEMM's rivals.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,11 +15,11 @@ from magnitude import api
 from magnitude.kvcache.state import PageStore
 from magnitude.testing.cases.case import Data
 from magnitude_plugins.backends.cuda.driver import Call, Gpu
-from magnitude_plugins.backends.cuda.executor import CudaExecutor, Machine
+from magnitude_plugins.backends.cuda.executor import CudaExecutor, CudaModel
 from magnitude_plugins.backends.cuda.layout import packed_bytes
 from magnitude_plugins.backends.cuda.library import Library
-from magnitude_plugins.backends.cuda.program import Programs
-from magnitude_plugins.backends.cuda.source import Launch, round_up
+from magnitude_plugins.backends.cuda.program import CudaPrograms
+from magnitude_plugins.backends.cuda.source import Launch
 from magnitude_plugins.backends.cuda.weights import Tiles, load_weights
 from tests.gpus.graphs import K8V4, matrix
 
@@ -31,10 +31,10 @@ _VOCABULARY = 256
 
 
 class Bench:
-    def __init__(self, machine: Machine, graph: api.Graph) -> None:
-        self.machine = machine
-        self.programs = Programs(graph, machine.gpu.chip, K8V4)
-        self.executor = CudaExecutor(graph, self.programs, machine, {})
+    def __init__(self, model: CudaModel, graph: api.Graph) -> None:
+        self.model = model
+        self.programs = CudaPrograms(graph, model.gpu.chip, K8V4)
+        self.executor = CudaExecutor(graph, self.programs, model, {})
         self._state = PageStore(self.executor.pools, 2**40).sequence()
 
     def step(self, tokens: int) -> None:
@@ -46,17 +46,17 @@ class Bench:
         program = self.programs.body(rows)
         pairs = zip(program.kernels, program.defaults, strict=True)
         kernels = [kernel for kernel, launch in pairs if launch.source.name == kind]
-        space = {**kernels[0].space, **({"resident": (16, 32)} if kind == "streamed" else {})}
+        space = {**kernels[0].space, **({"resident": (16, 32)} if kind == "gemv" else {})}
         choices = (dict(zip(space, values, strict=True)) for values in product(*space.values()))
         found = [[program.write(kernel, choice) for kernel in kernels] for choice in choices]
-        self.machine.library.load((each[0].source for each in found), quiet=True)
+        self.model.library.load((each[0].source for each in found), quiet=True)
         return list({each[0].source: each for each in found}.values())
 
     def calls(self, rows: int, launches: Sequence[Launch]) -> list[Call]:
         return self.executor.calls(self.programs.body(rows), launches, rows)
 
     def microseconds(self, calls: Sequence[Call]) -> float:
-        gpu = self.machine.gpu
+        gpu = self.model.gpu
         graph = gpu.record(calls)
         seconds = median(gpu.seconds(lambda: gpu.replay(graph)) for _ in range(7))
         gpu.discard(graph)
@@ -69,28 +69,28 @@ def loaded(gpu: Gpu, outputs: Mapping[str, api.Value]) -> Iterator[Bench]:
     with ExitStack() as resources:
         whole, weights = load_weights(graph, gpu, library, 4)
         resources.callback(gpu.free, whole)
-        bench = Bench(Machine(gpu, library, weights), graph)
+        bench = Bench(CudaModel(gpu, library, weights), graph)
         resources.enter_context(closing(bench.executor))
         yield bench
 
 
-def time_product(gpu: Gpu, shape: tuple[int, int], counts: Sequence[int]) -> None:
+def time_matmul(gpu: Gpu, shape: tuple[int, int], counts: Sequence[int]) -> None:
     data = Data(_VOCABULARY)
     weight = matrix(data, "Q4_K", *shape)
-    # The scan makes every token need the product.
+    # The scan makes every token need the matmul.
     with loaded(
         gpu, {"out": api.scan("linear", 0.5, api.linear(data.normal(shape[1]), weight))}
     ) as bench:
-        original = bench.machine.weights[Tiles(weight)]
+        original = bench.model.weights[Tiles(weight)]
         size = sum(packed_bytes(weight))
-        stride, count = round_up(size, 256), max(8, _BYTES_READ // size)
+        stride, count = api.round_up(size, 256), max(8, _BYTES_READ // size)
         room = gpu.allocate(count * stride)
         copies = range(room, room + count * stride, stride)
         for copy in copies:
             gpu.copy(copy, original, size)
         for tokens in counts:
             times = []
-            for launches in bench.candidates(tokens, "tiled" if tokens == PROMPT else "streamed"):
+            for launches in bench.candidates(tokens, "gemm" if tokens == PROMPT else "gemv"):
                 ((kernel, source, blocks, words),) = bench.calls(tokens, launches)
                 chain = [[copy if word == original else word for word in words] for copy in copies]
                 times.append(bench.microseconds([(kernel, source, blocks, own) for own in chain]))
@@ -115,9 +115,9 @@ def main() -> None:
     gpu = Gpu()
     print(gpu.name)
     for shape in DECODE_SHAPES:
-        time_product(gpu, shape, (1, 8))
+        time_matmul(gpu, shape, (1, 8))
     for shape in PREFILL_SHAPES:
-        time_product(gpu, shape, (PROMPT,))
+        time_matmul(gpu, shape, (PROMPT,))
     time_attention(gpu)
 
 

@@ -66,7 +66,7 @@ def cuda_kernels(executor: "CudaExecutor", span: Span) -> tuple[float, Times]:
     return until(len(calls)), times
 
 
-def stage_names(source: "Source") -> str:
+def row_op_names(source: "Source") -> str:
     return ",".join(dict.fromkeys(re.findall(r"(\w+)\(part, ", source.text))) or source.name
 
 
@@ -93,7 +93,7 @@ def vulkan_waves(executor: "VulkanExecutor", span: Span) -> tuple[float, Times]:
     times: Times = defaultdict(list)
     for (wave, calls), time in zip(waves, gpu.stamped_seconds(len(waves) + 1), strict=True):
         names = (
-            f"{(each.job and each.job.label) or stage_names(each.launch.source)}"
+            f"{(each.grid_op and each.grid_op.label) or row_op_names(each.launch.source)}"
             f" [{len(call.blocks)}]"
             for each, call in zip(wave, calls, strict=True)
         )

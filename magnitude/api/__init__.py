@@ -32,6 +32,7 @@ from magnitude.graph.builder import (
 )
 from magnitude.graph.experts import Experts
 from magnitude.graph.graph import Graph, Taps
+from magnitude.graph.pages import PageGroup, page_groups
 from magnitude.graph.primitives import (
     Carry,
     apply,
@@ -97,6 +98,7 @@ from magnitude.interfaces.hooks import hookimpl
 from magnitude.interfaces.quantizer import Quantizer
 from magnitude.interfaces.tuner import Choice, Trial, Tunable, Tuned, Tuner
 from magnitude.utils.log import notice, progress, size_text
+from magnitude.utils.sizes import bucket, ceil_div, round_up
 from magnitude.utils.storage import cache_folder, digest, replacing
 from magnitude.utils.system import available_memory, total_memory, usable_cores
 from magnitude.weights.formats import (
@@ -114,6 +116,7 @@ from magnitude.weights.formats import (
     Recipe,
     Run,
 )
+from magnitude.weights.pieces import field_pieces, read_pieces, row_pieces
 from magnitude.weights.tensor import Tensor
 
 API_VERSION = 0
@@ -161,6 +164,7 @@ __all__ = [
     "LogitsProcessor",
     "MagnitudeError",
     "OptionError",
+    "PageGroup",
     "PagePool",
     "PageTable",
     "Paged",
@@ -193,9 +197,11 @@ __all__ = [
     "attention",
     "available_memory",
     "block_draft",
+    "bucket",
     "cache_folder",
     "cache_read",
     "cache_write",
+    "ceil_div",
     "chained_draft",
     "check_spans",
     "concat",
@@ -203,6 +209,7 @@ __all__ = [
     "digest",
     "embed",
     "expert_mlp",
+    "field_pieces",
     "fusion",
     "gated_delta",
     "gated_mlp",
@@ -216,15 +223,19 @@ __all__ = [
     "minimum",
     "notice",
     "ops",
+    "page_groups",
     "pending_token",
     "position",
     "previous",
     "progress",
+    "read_pieces",
     "replacing",
     "returns_rows",
     "rms_norm",
     "rope",
+    "round_up",
     "row_input",
+    "row_pieces",
     "scaled_rotary",
     "scan",
     "scatter",

@@ -18,7 +18,7 @@ from magnitude.weights.tensor import Tensor
 
 
 @frozen(eq=False)
-class Product:
+class FusedMatmul:
     """output = activation(gate(x)) * linear(x) + residual, each extra part being optional."""
 
     linear: ops.Linear
@@ -29,26 +29,26 @@ class Product:
 
 @frozen(eq=False)
 class Projection:
-    """Products of one input, normalized first if `norm` is given. Either none of them is stacked,
+    """Matmuls of one input, normalized first if `norm` is given. Either none of them is stacked,
     or all are, with the same slots."""
 
     source: Value
     norm: ops.RMSNorm | None
-    products: tuple[Product, ...]
+    matmuls: tuple[FusedMatmul, ...]
     indices: Value | None = None
 
     @property
     def weights(self) -> tuple[Tensor, ...]:
-        gates = [product.gate[0] for product in self.products if product.gate]
-        return tuple(op.weight for op in gates + [product.linear for product in self.products])
+        gates = [matmul.gate[0] for matmul in self.matmuls if matmul.gate]
+        return tuple(op.weight for op in gates + [matmul.linear for matmul in self.matmuls])
 
     @property
     def reads(self) -> tuple[Value, ...]:
-        return self.source, *filter(None, (self.indices, *(p.residual for p in self.products)))
+        return self.source, *filter(None, (self.indices, *(p.residual for p in self.matmuls)))
 
     @property
     def writes(self) -> tuple[Value, ...]:
-        return tuple(product.output for product in self.products)
+        return tuple(matmul.output for matmul in self.matmuls)
 
 
 @frozen(eq=False)
@@ -166,10 +166,10 @@ class _Fuser:
             and (user.op.weight.shape[:-2], user.op.weight.columns)
             == (like.weight.shape[:-2], like.weight.columns)
         }
-        products = [product for gate in linears if (product := self.gated(gate, linears))]
+        matmuls = [matmul for gate in linears if (matmul := self.gated(gate, linears))]
         for value, op in linears.items():
             if value not in self.absorbed:
-                products.append(self.plain(value, op, first))
+                matmuls.append(self.plain(value, op, first))
         norm: ops.RMSNorm | None = None
         if (
             isinstance(source.op, ops.RMSNorm)
@@ -179,9 +179,9 @@ class _Fuser:
         ):
             self.absorbed.add(source)
             norm, source = source.op, source.inputs[0]
-        return Projection(source, norm, tuple(products), *indices)
+        return Projection(source, norm, tuple(matmuls), *indices)
 
-    def gated(self, gate: Value, linears: dict[Value, ops.Linear]) -> Product | None:
+    def gated(self, gate: Value, linears: dict[Value, ops.Linear]) -> FusedMatmul | None:
         activated = self.only_user(gate)
         if gate in self.absorbed or not activated or not isinstance(activated.op, ops.Unary):
             return None
@@ -193,17 +193,17 @@ class _Fuser:
             return None
         self.absorbed |= {gate, activated, up, output}
         function = cast(Activation, activated.op.function)
-        return Product(linears[up], output, gate=(linears[gate], function))
+        return FusedMatmul(linears[up], output, gate=(linears[gate], function))
 
-    def plain(self, value: Value, op: ops.Linear, first: Value) -> Product:
+    def plain(self, value: Value, op: ops.Linear, first: Value) -> FusedMatmul:
         self.absorbed.add(value)
         total = self.only_user(value)
         residual = _partner(total, "add", value)
         # The step runs where its first linear stood, so the residual must exist by then.
         if not total or not residual or self.place[residual] >= self.place[first]:
-            return Product(op, value)
+            return FusedMatmul(op, value)
         self.absorbed.add(total)
-        return Product(op, total, residual=residual)
+        return FusedMatmul(op, total, residual=residual)
 
 
 def _is_primitive(value: Value) -> bool:

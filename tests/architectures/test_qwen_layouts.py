@@ -60,7 +60,7 @@ def test_gguf_layouts(variant, flags, prepare, tensor):
 def test_split_matrices_stay_quantized_and_run_in_one_step():
     path = quantize(converted_qwen("qwen3.5", "--fuse-qkv"), "q8_0")
     steps = fusion.fuse(build_graph(open_checkpoint(path)))
-    widest = [s for s in steps if isinstance(s, fusion.Projection) and len(s.products) == 4]
+    widest = [s for s in steps if isinstance(s, fusion.Projection) and len(s.matmuls) == 4]
     # Query, key, value and gate; or qkv, a, b and z. The last layer gates only its output rows.
     assert len(widest) == 2
     assert all(step.norm for step in widest)

@@ -108,15 +108,15 @@ def run_steps(steps, owners, formula):
 
     for step in steps:
         if isinstance(step, fusion.Projection):
-            for product in step.products:
-                result = formula(product.linear, read(step.source, step.norm))
-                if product.gate:
-                    gate, function = product.gate
+            for matmul in step.matmuls:
+                result = formula(matmul.linear, read(step.source, step.norm))
+                if matmul.gate:
+                    gate, function = matmul.gate
                     activated = formula(function, formula(gate, read(step.source, step.norm)))
                     result = formula("multiply", activated, result)
-                if product.residual:
-                    result = formula("add", result, read(product.residual))
-                buffers[owners[product.output]] = result
+                if matmul.residual:
+                    result = formula("add", result, read(matmul.residual))
+                buffers[owners[matmul.output]] = result
         elif isinstance(step, fusion.Store):
             caches[step.cache] = formula(
                 step.cache, read(step.keys, step.rotary), read(step.values)

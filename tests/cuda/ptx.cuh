@@ -153,7 +153,7 @@ INLINE float rsqrtf(float x) { return 1 / sqrtf(x); }
 INLINE u8 *shared_memory() { return emulator::shared; }
 INLINE void let_next_start() {}
 INLINE void wait_for_previous() { emulator::self().waited = true; }
-template <bool BYPASS = false, class T> T stream(const T *from) { return emulator::aligned(from, sizeof(T)), *from; }
+template <bool BYPASS = false, class T> T load_once(const T *from) { return emulator::aligned(from, sizeof(T)), *from; }
 
 template <int BYTES, bool CACHED = false> void start_copy(void *to, const void *from, bool wanted = true) {
   emulator::aligned(to, BYTES), emulator::aligned(from, BYTES);

@@ -15,7 +15,7 @@ pytest.importorskip("cuda.bindings")
 from magnitude_plugins.backends.cuda import bandwidth
 from magnitude_plugins.backends.cuda.chip import Chip
 from magnitude_plugins.backends.cuda.compiler import Compiler, headers
-from magnitude_plugins.backends.cuda.program import Programs
+from magnitude_plugins.backends.cuda.program import CudaPrograms
 from magnitude_plugins.backends.cuda.sampling import sampling_launches
 from magnitude_plugins.backends.cuda.source import KernelWriter, literal, member
 from magnitude_plugins.backends.cuda.weights import pack_kernel
@@ -54,7 +54,7 @@ def every_op():
 
 def sources_for(chip, kv=K8V4, tuned=False):
     graph = every_op()
-    programs = Programs(graph, chip, kv)
+    programs = CudaPrograms(graph, chip, kv)
     used = programs.all if tuned else (programs.body(1), programs.body(2048), programs.tail(1))
     launches = [
         program.write(kernel, {name: v[-1 if tuned else 0] for name, v in kernel.space.items()})
@@ -64,9 +64,9 @@ def sources_for(chip, kv=K8V4, tuned=False):
     launches += sampling_launches(graph.outputs["logits"])
     formats = {tensor.format for tensor in graph.tensors}
     packers = [pack_kernel(format)[0] for format in formats]
-    streamed = Programs(graph.with_offloading(), chip, kv).body(1)
-    launches += [launch for launch in streamed.defaults if "experts" in launch.source.name]
-    launches += [launch for launch in streamed.defaults if launch.source.name == "assign_slots"]
+    offloaded = CudaPrograms(graph.with_offloading(), chip, kv).body(1)
+    launches += [launch for launch in offloaded.defaults if "experts" in launch.source.name]
+    launches += [launch for launch in offloaded.defaults if launch.source.name == "assign_slots"]
     return {*(launch.source for launch in launches), *packers, bandwidth.SOURCE}
 
 
@@ -109,7 +109,7 @@ def test_every_kernel_compiles(capability, kv, tuned):
 )
 @pytest.mark.parametrize("kv", [K8V4, api.KVFormat("f16", 16, 16)], ids=lambda kv: kv.name)
 def test_published_shapes_fit_the_shared_memory_of_a_consumer_card(config, kv):
-    programs = Programs(full_size_graph(config), CHIPS[89], kv)
+    programs = CudaPrograms(full_size_graph(config), CHIPS[89], kv)
     largest = max(launch.source.shared_bytes for p in programs.all for launch in p.defaults)
     assert largest <= CHIPS[89].shared_bytes
 

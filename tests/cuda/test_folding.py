@@ -21,7 +21,7 @@ pytest.importorskip("torch")
 pytest.importorskip("cuda.bindings")
 
 from magnitude_plugins.backends.cuda.chip import Chip
-from magnitude_plugins.backends.cuda.program import Programs
+from magnitude_plugins.backends.cuda.program import CudaPrograms
 from tests.support.full_size import full_size_graph
 
 
@@ -59,5 +59,5 @@ def test_results_are_the_references(device, build, choose):
     [("Qwen3-8B.json", 36, 7), ("Qwen3.5-35B-A3B.json", 40, 8), ("DeepSeek-V2-Lite.json", 27, 11)],
 )
 def test_kernels_in_a_decoding_layer(config, layers, each):
-    programs = Programs(full_size_graph(config), Chip(90, 132, 227 << 10), K8V4)
+    programs = CudaPrograms(full_size_graph(config), Chip(90, 132, 227 << 10), K8V4)
     assert round(len([*programs.body(1).kernels, *programs.tail(1).kernels]) / layers) == each

@@ -7,7 +7,7 @@ import mlx.core as mx
 import pytest
 
 from magnitude.testing import backend_cases, check_backend
-from magnitude_plugins.backends.metal import attention, products
+from magnitude_plugins.backends.metal import attention, matmuls
 from magnitude_plugins.backends.metal.device import MetalDevice
 from magnitude_plugins.backends.metal.runtime import Runtime
 from tests.metal.conftest import backend_of
@@ -62,6 +62,6 @@ def test_compiled_steps(case, briefly):
 def test_what_is_too_large_to_expand_at_once_goes_in_pieces(
     case, size, device, briefly, monkeypatch
 ):
-    for module in (attention, products):
+    for module in (attention, matmuls):
         monkeypatch.setattr(module, "PIECE_BYTES", size)
     check_backend(backend_of(device), case)

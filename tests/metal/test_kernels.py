@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from magnitude import api
-from magnitude_plugins.backends.metal import attention, entries, matrices, products, trials
+from magnitude_plugins.backends.metal import attention, entries, matmuls, matrices, trials
 from magnitude_plugins.backends.metal.device import MetalDevice
 from magnitude_plugins.backends.metal.runtime import Runtime
 from tests.support.graphs import new_store, random_matrix, relative_error, run_chunks
@@ -89,8 +89,8 @@ def test_every_value_of_every_parameter_gives_the_same_result(kernel_device, mon
 
 def test_a_choice_reaches_the_step(device, monkeypatch):
     x = api.linear(api.embed(random_matrix("F32", 20, 64)), random_matrix("Q8_0", 20, 64))
-    used, original = [], products._through_floats
-    monkeypatch.setattr(products, "_through_floats", lambda *a: used.append(1) or original(*a))
+    used, original = [], matmuls._through_floats
+    monkeypatch.setattr(matmuls, "_through_floats", lambda *a: used.append(1) or original(*a))
     with closing(device.load(api.Graph({"y": api.scan("linear", 0, x)}, 64))) as weights:
         (kernel,) = (k for k in weights.tunables(K8V4, 2**24) if k.workload == "prefill")
         for expand in (0, 1):
@@ -113,7 +113,7 @@ def test_mlx_accepts_every_launch_within_a_traced_step(monkeypatch):
         x = matrices.rows_of(runtime, matrix, token).reshape(1, 2, 128)
         mixed, _ = attention.attend_stored(runtime, sight, x, 1.0, 128, {})
         words = entries.encode(runtime, entry, x[0], x[0])
-        return words, products.product(runtime, matrix, mixed.reshape(1, -1), None, {})
+        return words, matmuls.matmul(runtime, matrix, mixed.reshape(1, -1), None, {})
 
     mx.export_function(seen.append, step, mx.array([3], mx.uint32))
     assert sum(each.get("name") == "CustomKernel" for each in seen) == 5

@@ -92,11 +92,13 @@ def test_22_gb_on_described_cards_with_the_backends_own_footprints():
     pytest.importorskip("cuda.bindings")
     from magnitude_plugins.backends.cuda.chip import Chip
     from magnitude_plugins.backends.cuda.device import CudaDevice
-    from magnitude_plugins.backends.cuda.program import Programs
+    from magnitude_plugins.backends.cuda.program import CudaPrograms
 
     class Card(CudaDevice):
         name, threads = "a 16 GB card", 1
-        _programs = staticmethod(lru_cache(lambda g, kv: Programs(g, Chip(89, 76, 99 << 10), kv)))
+        _programs = staticmethod(
+            lru_cache(lambda g, kv: CudaPrograms(g, Chip(89, 76, 99 << 10), kv))
+        )
 
         def __init__(self):
             pass

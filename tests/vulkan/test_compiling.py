@@ -10,7 +10,7 @@ from magnitude_plugins.backends.vulkan.chip import Chip
 from magnitude_plugins.backends.vulkan.compiler import spirv
 from magnitude_plugins.backends.vulkan.driver import Gpu
 from magnitude_plugins.backends.vulkan.library import Library
-from magnitude_plugins.backends.vulkan.program import Programs, dispatches
+from magnitude_plugins.backends.vulkan.program import VulkanPrograms, dispatches
 from magnitude_plugins.backends.vulkan.sampling import sampling_waves
 from tests.cuda.test_compiling import every_op
 from tests.gpus.graphs import K8V4
@@ -29,7 +29,7 @@ INTEL = evolve(AMD, subgroup=16, shared_bytes=32 << 10, matrices=(8, 16, 16))
 
 
 def sources_for(chip):
-    programs = Programs(graph := every_op(), chip, K8V4)
+    programs = VulkanPrograms(graph := every_op(), chip, K8V4)
     used = programs.body(1), programs.body(32), programs.body(chip.max_rows), programs.tail(1)
     waves = *(program.waves for program in used), sampling_waves(graph.outputs["logits"], chip)
     return {each.launch.source for each in dispatches(*waves)}
@@ -39,7 +39,7 @@ def sources_for(chip):
     "chip", [AMD, pytest.param(INTEL, marks=pytest.mark.full)], ids=["amd", "intel"]
 )
 def test_the_kernels_with_cooperative_matrices_become_spirv(chip):
-    sources = [source for source in sources_for(chip) if source.name in ("tiled", "attention")]
+    sources = [source for source in sources_for(chip) if source.name in ("gemm", "attention")]
     assert sources
     for source in sources:
         assert b"SPV_KHR_cooperative_matrix" in spirv(source.text)

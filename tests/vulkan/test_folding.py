@@ -4,7 +4,7 @@ import pytest
 
 from magnitude.testing.cases.case import Data
 from magnitude.testing.schedules import Feed
-from magnitude_plugins.backends.vulkan.program import Programs
+from magnitude_plugins.backends.vulkan.program import VulkanPrograms
 from tests.gpus.comparing import LENGTH, assert_rows_agree, beside_reference
 from tests.gpus.foldable import convolved, gated_norm, long_rows, many_experts, mixture, stacked
 from tests.gpus.graphs import K8V4
@@ -49,6 +49,6 @@ def test_results_are_the_references(device, build, choose):
     ("config", "layers", "each"), [("Qwen3-8B.json", 36, 7), ("Qwen3.5-35B-A3B.json", 40, 6.5)]
 )
 def test_waves_in_a_decoding_layer(config, layers, each):
-    programs = Programs(full_size_graph(config), AMD, K8V4)
+    programs = VulkanPrograms(full_size_graph(config), AMD, K8V4)
     waves = len([*programs.body(1).waves, *programs.tail(1).waves])
     assert waves / layers == pytest.approx(each, abs=0.2)

@@ -3,7 +3,7 @@
 A batch is 32-bit words. Fields that end in `_at` count words from its start.
 
     rows, outputs, span_count, tokens_at
-    work_at[MAX_WORK_LISTS]    one for each `Division`
+    work_at[MAX_WORK_LISTS]    one for each `SplitKV`
     output_rows[MAX_SPANS]
     sampling[MAX_SPANS]        1 / temperature or 0, top_k, top_p, min_p, fraction, biases_at,
                                biases, mask_at or 0; a bias is a token and a float, and a mask
@@ -20,7 +20,7 @@ from struct import pack, pack_into
 
 import numpy as np
 
-from magnitude.api.gpu.split_kv import MAX_SPANS, Division
+from magnitude.api.gpu.split_kv import MAX_SPANS, SplitKV
 from magnitude.interfaces.executor import PagePool, PageTable, RowSampling, Span, check_spans
 
 MAX_GROUPS = 12
@@ -54,7 +54,7 @@ class BatchWriter:
     def write(
         self,
         spans: Sequence[Span],
-        divisions: Sequence[Division],
+        kv_splits: Sequence[SplitKV],
         sampling: Sequence[RowSampling] = (),
         pending: int = 0,
     ) -> "array[int]":
@@ -81,9 +81,9 @@ class BatchWriter:
                 words += pages
         self._tables = tables
         words[0], words[1] = row, output - _OUTPUT_ROWS_AT
-        for index, division in enumerate(divisions):
+        for index, split_kv in enumerate(kv_splits):
             words[_WORK_AT + index] = len(words)
-            words.extend(division.work(spans, len(words)))
+            words.extend(split_kv.work(spans, len(words)))
         for index, each in enumerate(sampling):
             self._write_sampling(words, _SAMPLING_AT + index * _SAMPLING_WORDS, each)
         return words

@@ -1,9 +1,9 @@
-"""Finds the steps after a product that its own threads can do, each of which saves a kernel."""
+"""Finds the steps after a matmul that its own threads can do, each of which saves a kernel."""
 
 from attrs import frozen
 
 from magnitude.api.gpu.lowering import Lowering
-from magnitude.api.gpu.stages import contiguous
+from magnitude.api.gpu.row_ops import contiguous
 from magnitude.graph import fusion, ops
 from magnitude.graph.value import Value
 
@@ -20,24 +20,24 @@ class Elementwise:
     strides: ops.Shape = ()
 
 
-class Ending:
+class Epilogue:
     """In this order: a weighted sum over slots, or a convolution; then elementwise functions.
     The steps that it takes are marked as absorbed."""
 
-    def __init__(self, lowering: Lowering, step: fusion.Projection, product: fusion.Product):
-        self._lowering, self._step, self._product = lowering, step, product
-        self.output = product.output
+    def __init__(self, lowering: Lowering, step: fusion.Projection, matmul: fusion.FusedMatmul):
+        self._lowering, self._step, self._matmul = lowering, step, matmul
+        self.output = matmul.output
         """Of the last step taken."""
         self.shares: Value | None = None
-        """With these, the product must take the place of the last step, where all that it reads
+        """With these, the matmul must take the place of the last step, where all that it reads
         exists."""
         self.convolution: ops.Convolution | None = None
         self.elementwise: list[Elementwise] = []
 
     def extend(self, most_slots: int, convolves: bool) -> None:
-        product = self._product
-        if not (product.gate or product.residual or product.linear.bias):
-            if product.linear.slots <= most_slots:
+        matmul = self._matmul
+        if not (matmul.gate or matmul.residual or matmul.linear.bias):
+            if matmul.linear.slots <= most_slots:
                 self._mix()
             if convolves:
                 self._convolve()
@@ -54,7 +54,7 @@ class Ending:
         self.output = value
 
     def _mix(self) -> None:
-        linear = self._product.linear
+        linear = self._matmul.linear
         match self._lowering.only_reader(self.output):
             case Value(op=ops.Matmul(shape), inputs=[shares, parts]) as mixed if (
                 self._step.indices
@@ -69,7 +69,7 @@ class Ending:
     def _convolve(self) -> None:
         match self._lowering.only_reader(self.output):
             case Value(op=ops.Convolution() as op) as convolved if (
-                not self._product.linear.stacked and op.taps.rows <= _MOST_TAPS
+                not self._matmul.linear.stacked and op.taps.rows <= _MOST_TAPS
             ):
                 self.convolution = op
                 self._take(convolved)

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from magnitude.api.gpu.batch import BatchWriter, GpuPool
 from magnitude.api.gpu.programs import Program, Programs
-from magnitude.api.gpu.sizes import bucket
 from magnitude.api.gpu.split_kv import MAX_SPANS
 from magnitude.graph.graph import Graph
 from magnitude.graph.value import Value
@@ -24,6 +23,7 @@ from magnitude.interfaces.executor import (
     step_inputs,
     step_sampling,
 )
+from magnitude.utils.sizes import bucket
 from magnitude.weights.formats import Floats
 
 BATCH_BYTES = 8 << 20
@@ -110,7 +110,7 @@ class GpuExecutor(Executor, Generic[_Program]):
     ) -> memoryview:
         """Takes the next turn, and describes a step to its kernels in at most `BATCH_BYTES`."""
         self.check_open()
-        batch = memoryview(self._writer.write(spans, body.divisions, sampling, self._sampled))
+        batch = memoryview(self._writer.write(spans, body.kv_splits, sampling, self._sampled))
         if batch.nbytes > BATCH_BYTES:
             raise ValueError("the step's page tables, biases and masks are too large")
         self.turn = 1 - self.turn

@@ -6,9 +6,9 @@ from functools import cached_property
 
 from attrs import Factory, define
 
-from magnitude.api.gpu.memory import Group
-from magnitude.api.gpu.split_kv import Division
+from magnitude.api.gpu.split_kv import SplitKV
 from magnitude.graph import fusion
+from magnitude.graph.pages import PageGroup
 from magnitude.graph.value import Value
 from magnitude.interfaces.backend import KVFormat
 
@@ -19,14 +19,14 @@ class Lowering:
 
     steps: Sequence[fusion.Step]
     kv: KVFormat
-    groups: Sequence[Group]
+    groups: Sequence[PageGroup]
     kept: Collection[Value]
     """The values that are read after these steps."""
-    divisions: list[Division] = Factory(list)
+    kv_splits: list[SplitKV] = Factory(list)
     absorbed: set[Value] = Factory(set)
     """Values whose step was done as a part of an earlier one."""
     written: set[Hashable] = Factory(set)
-    """By the tasks so far."""
+    """By the kernel ops so far."""
 
     @cached_property
     def readers(self) -> Mapping[Value, list[fusion.Step]]:

@@ -1,32 +1,10 @@
-"""Where things lie: the layers in a page, and the buffers in a workspace."""
+"""Places buffers in a workspace, or in shared memory."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from itertools import accumulate
 from typing import TypeVar
 
-from magnitude.graph.graph import Graph
-from magnitude.graph.state import Retention, State
-
 _Place = TypeVar("_Place", bound=Hashable)
-
-
-class Group:
-    """The layers in a page, one after another."""
-
-    def __init__(self, index: int, retention: Retention, sizes: dict[State, int]) -> None:
-        *starts, self.page_bytes = accumulate(sizes.values(), initial=0)
-        self.index = index
-        self.retention = retention
-        self.offsets = dict(zip(sizes, starts, strict=True))
-
-
-def groups_of(graph: Graph, state_bytes: Callable[[State], int]) -> list[Group]:
-    """In the order of `Executor.pools`."""
-    return [
-        Group(index, retention, {state: state_bytes(state) for state in states})
-        for index, (retention, states) in enumerate(graph.state_groups.items())
-    ]
 
 
 class Ranges:

@@ -4,17 +4,17 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 from magnitude.api.gpu.batch import MAX_GROUPS, MAX_WORK_LISTS
-from magnitude.api.gpu.memory import Group
-from magnitude.api.gpu.split_kv import Division
+from magnitude.api.gpu.split_kv import SplitKV
 from magnitude.errors import UnsupportedError
 from magnitude.graph import fusion, ops
 from magnitude.graph.graph import Graph
+from magnitude.graph.pages import PageGroup
 from magnitude.graph.value import Value
 
 
 class Program(Protocol):
     @property
-    def divisions(self) -> Sequence[Division]: ...
+    def kv_splits(self) -> Sequence[SplitKV]: ...
 
     @property
     def workspace(self) -> tuple[int, Mapping[Any, int]]:
@@ -31,7 +31,7 @@ class Programs(Generic[_Program]):
     def __init__(
         self,
         graph: Graph,
-        groups: Sequence[Group],
+        groups: Sequence[PageGroup],
         build: Callable[[Sequence[fusion.Step], int, bool, Collection[Value]], _Program],
         body_rows: Sequence[int],
         tail_rows: Sequence[int],
@@ -60,7 +60,7 @@ class Programs(Generic[_Program]):
         self.all += self.draft.all if self.draft else ()
         self.all_kept: Mapping[Value, int] = (self.draft.kept if self.draft else {}) | self.kept
         """The draft's too. A value that both graphs keep has more rows in the main one."""
-        if any(len(program.divisions) > MAX_WORK_LISTS for program in self.all):
+        if any(len(program.kv_splits) > MAX_WORK_LISTS for program in self.all):
             raise UnsupportedError(f"this backend runs up to {MAX_WORK_LISTS} kinds of attention")
         self.workspace_bytes = max(program.workspace[0] for program in self.all)
 

@@ -4,18 +4,18 @@ from collections.abc import Sequence
 
 from attrs import frozen
 
-from magnitude.api.gpu.sizes import ceil_div, round_up
 from magnitude.graph import ops
 from magnitude.graph.state import PAGE_ENTRIES
 from magnitude.interfaces.executor import Span
+from magnitude.utils.sizes import ceil_div, round_up
 
 MAX_SPANS = 32
 
 
 @frozen
-class Division:
+class SplitKV:
     """A span's queries for one cache head are numbered token * `stride` + query head. They are cut
-    into tiles, and a tile's entries into items, one for each block. Layers with equal divisions
+    into tiles, and a tile's entries into items, one for each block. Layers with equal kv_splits
     share a work list."""
 
     share: int

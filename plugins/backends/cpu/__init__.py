@@ -1,10 +1,10 @@
-"""C kernels, compiled on this computer for its processor and the model's shapes."""
+"""C kernels, compiled on this computer for its CPU and the model's shapes."""
 
 from collections.abc import Callable
 
 from magnitude.api import Backend, Device, hookimpl
 
-from .hardware import list_processor
+from .hardware import list_cpu
 
 
 def _open(threads: int | None) -> Device:
@@ -15,4 +15,4 @@ def _open(threads: int | None) -> Device:
 
 @hookimpl
 def register_backends(register: Callable[[Backend], None]) -> None:
-    register(Backend(name="cpu", open=_open, priority=0, hardware=list_processor))
+    register(Backend(name="cpu", open=_open, priority=0, hardware=list_cpu))

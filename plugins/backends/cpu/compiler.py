@@ -64,7 +64,7 @@ class Compiler:
         if not any(word.startswith(("-march=", "-mcpu=")) for word in self._command):
             x86 = platform.machine().lower() in ("x86_64", "amd64")
             self._command.append("-march=native" if x86 else "-mcpu=native")
-        # Predefined macros name the compiler's version, the system and the processor's features.
+        # Predefined macros name the compiler's version, the system and the CPU's features.
         listing = self._run(["-dM", "-E", "-x", "c", str(KERNELS / "kernel.h")])
         self.macros = frozenset(re.findall(r"^#define (\w+)", listing, re.MULTILINE))
         self.isa = choose_isa(self.macros)

@@ -1,4 +1,4 @@
-"""This computer's processor, as a device."""
+"""This computer's CPU, as a device."""
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -24,14 +24,14 @@ from .bandwidth import measure_bandwidth
 from .batch import MAX_ROWS
 from .compiler import Compiler
 from .executor import CpuExecutor, workspace_bytes
-from .hardware import processor_name
+from .expert_cache import ExpertCache, overflow_bytes, slot_bytes
+from .hardware import cpu_name
 from .layout import pack_source
 from .library import Libraries
-from .machine import Machine
+from .model import CpuModel
 from .packing import pack_matrices, sort_tensors
 from .pages import Pool, state_bytes
 from .program import POOL, ThreadPool
-from .streaming import Stream, overflow_bytes, slot_bytes
 from .trials import tunables
 
 
@@ -42,7 +42,7 @@ class CpuDevice(Device):
         self.threads = threads or usable_cores()
         self._compiler = Compiler()
         self._libraries = Libraries(self._compiler, self.threads)
-        self.name = f"{processor_name()} ({self._compiler.isa.name})"
+        self.name = f"{cpu_name()} ({self._compiler.isa.name})"
         self._packed: Callable[[], Bytes | None] = lambda: None
 
     def available_memory(self) -> int:
@@ -76,24 +76,24 @@ class CpuDevice(Device):
         floats = {tensor: np.ascontiguousarray(tensor.floats()) for tensor in others}
         identity = digest(self.name, self._compiler.identity)
         pool = ThreadPool(libraries, self.threads)
-        stream = Stream(graph, slots, libraries, isa.lanes) if graph.offloaded else None
-        machine = Machine(identity, isa, libraries, pool, whole, packed, floats, stream)
-        return CpuWeights(graph, machine)
+        expert_cache = ExpertCache(graph, slots, libraries, isa.lanes) if graph.offloaded else None
+        model = CpuModel(identity, isa, libraries, pool, whole, packed, floats, expert_cache)
+        return CpuWeights(graph, model)
 
     def measure_bandwidth(self) -> float:
         return measure_bandwidth(self._libraries, self.threads, self._packed())
 
 
 class CpuWeights:
-    def __init__(self, graph: Graph, machine: Machine) -> None:
+    def __init__(self, graph: Graph, model: CpuModel) -> None:
         self._graph = graph
-        self._machine = machine
+        self._model = model
 
     def tunables(self, kv: KVFormat, memory: int) -> Sequence[Tunable]:
-        return tunables(self._graph, self._machine, kv, memory)
+        return tunables(self._graph, self._model, kv, memory)
 
     def compile(self, kv: KVFormat, choices: Mapping[str, Choice]) -> Executor:
-        return CpuExecutor(self._graph, self._machine, kv, choices)
+        return CpuExecutor(self._graph, self._model, kv, choices)
 
     def close(self) -> None:
         self.__dict__.clear()

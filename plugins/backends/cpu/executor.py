@@ -18,7 +18,7 @@ from magnitude.api import (
 
 from . import lowering
 from .batch import MAX_OUTPUTS, MAX_ROWS, encode_batch
-from .machine import Machine
+from .model import CpuModel
 from .pages import Pool
 from .parameters import TunedStep, Workload, signature, space
 from .program import Launch
@@ -39,15 +39,15 @@ class CpuExecutor(Executor):
     max_outputs = MAX_OUTPUTS
 
     def __init__(
-        self, graph: Graph, machine: Machine, kv: KVFormat, choices: Mapping[str, Choice]
+        self, graph: Graph, model: CpuModel, kv: KVFormat, choices: Mapping[str, Choice]
     ) -> None:
         self.pools: list[Pool] = [
             Pool(kind, states, kv) for kind, states in graph.state_groups.items()
         ]
         self._token_limit = graph.token_limit
-        self._counts = machine.stream.counts if machine.stream else None
+        self._counts = model.expert_cache.counts if model.expert_cache else None
         self._graphs = [
-            _Compiled(each, rows, machine, self.pools, kv, choices) for each, rows in _parts(graph)
+            _Compiled(each, rows, model, self.pools, kv, choices) for each, rows in _parts(graph)
         ]
 
     def pause_with(self, pause: Callable[[], None]) -> None:
@@ -82,7 +82,7 @@ class _Compiled:
         self,
         graph: Graph,
         rows: int,
-        machine: Machine,
+        model: CpuModel,
         pools: Sequence[Pool],
         kv: KVFormat,
         choices: Mapping[str, Choice],
@@ -90,18 +90,18 @@ class _Compiled:
         steps = fusion.fuse(graph)
         workspace = Workspace(steps, graph.outputs.values(), rows)
         self._outputs = {n: (workspace.values[v], v.selected) for n, v in graph.outputs.items()}
-        self._stream = machine.stream
+        self._expert_cache = model.expert_cache
         self.pause: Callable[[], None] | None = None
         self._graph = graph
         self._inputs = {name: workspace.values[value] for name, value in graph.inputs.items()}
-        context = lowering.Context(machine, workspace, pools, kv)
+        context = lowering.Context(model, workspace, pools, kv)
         chosen: dict[object, Choice] = {}
 
         def choice(step: TunedStep, workload: Workload) -> Choice:
             alike = signature(step), workload
             if alike not in chosen:
-                default = {name: v[0] for name, v in space(step, workload, machine.isa).items()}
-                chosen[alike] = choices.get(machine.tuning_key(step, workload, kv), default)
+                default = {name: v[0] for name, v in space(step, workload, model.isa).items()}
+                chosen[alike] = choices.get(model.tuning_key(step, workload, kv), default)
             return chosen[alike]
 
         @cache
@@ -119,8 +119,8 @@ class _Compiled:
             for step in steps:
                 launches += lower(step, workloads.get(type(step)))
             programs.append(lowering.chained(launches))
-        machine.libraries.load(launch.source for launches in programs for launch in launches)
-        self._programs = [machine.program(launches) for launches in programs]
+        model.libraries.load(launch.source for launches in programs for launch in launches)
+        self._programs = [model.program(launches) for launches in programs]
 
     def write_inputs(self, spans: Sequence[Span]) -> None:
         for name, rows in step_inputs(self._graph, spans).items():
@@ -133,8 +133,8 @@ class _Compiled:
             program.run_in_pieces(batch, self.pause)
         else:
             program.run(batch)
-        if self._stream:
-            self._stream.check()
+        if self._expert_cache:
+            self._expert_cache.check()
         return {
             name: buffer[: outputs if selected else rows]
             for name, (buffer, selected) in self._outputs.items()

@@ -1,4 +1,4 @@
-"""Describes the processor, without a compiler."""
+"""Describes the CPU, without a compiler."""
 
 import platform
 import subprocess
@@ -9,14 +9,12 @@ from pathlib import Path
 from magnitude.api import Hardware, available_memory, total_memory
 
 
-def list_processor() -> list[Hardware]:
+def list_cpu() -> list[Hardware]:
     total, available = total_memory(), available_memory()
-    return [
-        Hardware(name=processor_name(), kind="cpu", total_bytes=total, available_bytes=available)
-    ]
+    return [Hardware(name=cpu_name(), kind="cpu", total_bytes=total, available_bytes=available)]
 
 
-def processor_name() -> str:
+def cpu_name() -> str:
     with suppress(OSError, subprocess.CalledProcessError):
         if sys.platform == "darwin":
             query = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]

@@ -15,11 +15,11 @@ from magnitude.api import OptionError, notice
 class Isa:
     name: str
     macros: frozenset[str]
-    """What the compiler defines on a processor that has it."""
+    """What the compiler defines on a CPU that has it."""
     lanes: int
     registers: int
     only: tuple[str, ...] = ()
-    """Compiler flags that keep a more capable processor to this set, when it is forced."""
+    """Compiler flags that keep a more capable CPU to this set, when it is forced."""
 
 
 _AVX2 = frozenset({"__AVX2__", "__FMA__", "__F16C__"})

@@ -12,10 +12,10 @@ from magnitude.api import (
     Format,
     Tensor,
     UnsupportedError,
+    round_up,
 )
 
 from .compiler import Parameter, Source
-from .memory import round_up
 
 CHUNK = 32
 _KINDS = {"f32": 0, "f16": 1, "bf16": 2, "e8m0": 3}

@@ -31,7 +31,3 @@ def allocate(size: int) -> Bytes:
 
 def allocate_floats(rows: int, columns: int) -> Floats:
     return allocate(4 * rows * columns).view(np.float32).reshape(rows, columns)
-
-
-def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple

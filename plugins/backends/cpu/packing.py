@@ -1,15 +1,15 @@
-"""Streams a graph's weights from their files into the layout that the kernels read."""
+"""Reads a graph's weights from their files into the layout that the kernels read."""
 
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from magnitude.api import Bytes, CheckpointError, Graph, Tensor, ops, progress
+from magnitude.api import Bytes, CheckpointError, Graph, Tensor, ops, progress, round_up
 
 from .layout import pack_source, tiles_across
 from .library import Libraries
-from .memory import allocate, round_up
+from .memory import allocate
 
-# Small enough that a piece is still in the processor's cache when it is repacked.
+# Small enough that a piece is still in the CPU's cache when it is repacked.
 PIECE_BYTES = 512 << 10
 JOB_BYTES = 32 << 20
 

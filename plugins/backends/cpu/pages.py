@@ -9,13 +9,14 @@ from magnitude.api import (
     Bytes,
     KVCache,
     KVFormat,
+    PageGroup,
     PagePool,
     Retention,
     State,
+    round_up,
 )
-from magnitude.api import gpu as planning
 
-from .memory import allocate, round_up
+from .memory import allocate
 
 SLAB_BYTES = 16 << 20
 
@@ -36,7 +37,7 @@ class Pool(PagePool):
     pages, and a slab goes back to the system with its last page."""
 
     def __init__(self, retention: Retention, states: Sequence[State], kv: KVFormat) -> None:
-        group = planning.Group(0, retention, {state: state_bytes(state, kv) for state in states})
+        group = PageGroup(0, retention, {state: state_bytes(state, kv) for state in states})
         self.retention, self.page_bytes, self.offsets = retention, group.page_bytes, group.offsets
         self.addresses: dict[int, int] = {}
         self._slab_pages = max(1, SLAB_BYTES // self.page_bytes)

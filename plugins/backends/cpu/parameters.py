@@ -64,7 +64,7 @@ def signature(step: TunedStep) -> tuple[object, ...]:
     if isinstance(step, fusion.Attend):
         return astuple(step.op.cache, recurse=False), widths
     weights = tuple((weight.format, weight.shape) for weight in step.weights)
-    return weights, widths, tuple(bool(product.gate) for product in step.products)
+    return weights, widths, tuple(bool(matmul.gate) for matmul in step.matmuls)
 
 
 def _distinct(values: Iterable[int]) -> tuple[int, ...]:

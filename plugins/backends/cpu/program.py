@@ -10,11 +10,11 @@ from typing import Literal
 import numpy as np
 from attrs import frozen
 
-from magnitude.api import MagnitudeError, Value
+from magnitude.api import MagnitudeError, Value, round_up
 
 from .compiler import Source
 from .library import Argument, Libraries
-from .memory import allocate, round_up
+from .memory import allocate
 
 POOL = Source("pool")
 PIECE_MICROSECONDS = 50_000

@@ -30,13 +30,13 @@ from magnitude.api import (
 from . import lowering
 from .bandwidth import reading
 from .batch import MAX_ROWS, encode_batch
-from .machine import Machine
+from .model import CpuModel
 from .pages import Pool, state_bytes
 from .parameters import TunedStep, Workload, signature, space
 from .program import Launch, Program
 from .workspace import Workspace
 
-# Decoding reads from memory, so a trial must read much more than the processor's caches hold.
+# Decoding reads from memory, so a trial must read much more than the CPU's caches hold.
 DECODE_BYTES = 128 << 20
 PREFILL_ROWS = 192
 PREFILL_WEIGHTS = 16 << 20
@@ -44,21 +44,21 @@ DEPTH = 2048
 _TABLE = PageTable(range(DEPTH // PAGE_ENTRIES))
 
 
-def tunables(graph: Graph, machine: Machine, kv: KVFormat, memory: int) -> list[Tunable]:
+def tunables(graph: Graph, model: CpuModel, kv: KVFormat, memory: int) -> list[Tunable]:
     alike: dict[tuple[Workload, object], list[TunedStep]] = defaultdict(list)
     for step in fusion.fuse(graph):
-        if isinstance(step, TunedStep) and not machine.streams(step):
+        if isinstance(step, TunedStep) and not model.offloads(step):
             alike["decode", signature(step)].append(step)
             if not step.reads[0].selected:
                 alike["prefill", signature(step)].append(step)
     return [
         Tunable(
             name=f"{workload} {_describe(steps[0], kv)}",
-            key=machine.tuning_key(steps[0], workload, kv),
+            key=model.tuning_key(steps[0], workload, kv),
             workload=workload,
-            parameters=space(steps[0], workload, machine.isa),
+            parameters=space(steps[0], workload, model.isa),
             tolerance=1e-3,
-            bench=partial(_bench, steps, workload, machine, kv, memory),
+            bench=partial(_bench, steps, workload, model, kv, memory),
         )
         for (workload, _), steps in alike.items()
     ]
@@ -98,7 +98,7 @@ class _Trial:
 
 @contextmanager
 def _bench(
-    every: Sequence[TunedStep], workload: Workload, machine: Machine, kv: KVFormat, memory: int
+    every: Sequence[TunedStep], workload: Workload, model: CpuModel, kv: KVFormat, memory: int
 ) -> Iterator[Callable[[Choice], Trial]]:
     """Runs some of `every` one after another, all on the first one's buffers."""
     first, rows = every[0], 1 if workload == "decode" else PREFILL_ROWS
@@ -113,30 +113,30 @@ def _bench(
         count = PREFILL_WEIGHTS // sum(w.columns * _rows_used(first, w) for w in first.weights)
     steps = every[: max(count, 1)]
     small = rows == 1 and count > len(every)
-    evict = machine.program([reading(machine.block[:DECODE_BYTES])]) if small else None
+    evict = model.program([reading(model.block[:DECODE_BYTES])]) if small else None
     caches = list(dict.fromkeys(s.op.cache for s in steps if isinstance(s, fusion.Attend)))
-    pools = [_filled_pool(caches, machine, kv)] if caches else []
+    pools = [_filled_pool(caches, model, kv)] if caches else []
     workspace = _random_workspace(steps, first, rows)
     buffers = [workspace.values[value] for value in first.reads + first.writes]
     outputs = [workspace.values[value][:rows] for value in first.writes]
-    context = lowering.Context(machine, workspace, pools, kv)
+    context = lowering.Context(model, workspace, pools, kv)
     span = Span([0] * rows, DEPTH - rows, int(rows == 1), [_TABLE] * len(pools))
     batch = encode_batch([span], pools, token_limit=1)
     if angles := list(lowering.angles(context)):
-        machine.program(angles).run(batch)
+        model.program(angles).run(batch)
 
     def compile_trial(choice: Choice) -> Trial:
         launches: list[Launch] = []
         for step in steps:
             workspace.values |= zip(step.reads + step.writes, buffers, strict=True)
             launches += lowering.lower(context, step, choice)
-        return _Trial(machine.program(launches), batch, outputs, len(steps) / len(every), evict)
+        return _Trial(model.program(launches), batch, outputs, len(steps) / len(every), evict)
 
     yield compile_trial
 
 
 def _rows_used(step: fusion.Projection, weight: Tensor) -> int:
-    return weight.shape[-2] * step.products[0].linear.slots
+    return weight.shape[-2] * step.matmuls[0].linear.slots
 
 
 def _random_workspace(steps: Sequence[fusion.Step], first: fusion.Step, rows: int) -> Workspace:
@@ -152,17 +152,17 @@ def _random_workspace(steps: Sequence[fusion.Step], first: fusion.Step, rows: in
     return workspace
 
 
-def _filled_pool(caches: Sequence[KVCache], machine: Machine, kv: KVFormat) -> Pool:
+def _filled_pool(caches: Sequence[KVCache], model: CpuModel, kv: KVFormat) -> Pool:
     shape = caches[0]
     keys = Value(ops.Op(), (), (shape.heads, shape.key_dim))
     values = Value(ops.Op(), (), (shape.heads, shape.value_dim))
     stores = [fusion.Store(keys, None, None if cache.latent else values, cache) for cache in caches]
     pool = Pool(shape.retention, caches, kv)
     workspace = _random_workspace(stores, stores[0], PAGE_ENTRIES)
-    context = lowering.Context(machine, workspace, [pool], kv)
+    context = lowering.Context(model, workspace, [pool], kv)
     for page in _TABLE.pages:
         pool.commit(page)
-    program = machine.program(
+    program = model.program(
         [launch for step in stores for launch in lowering.lower(context, step, {})]
     )
     program.run(encode_batch([Span([0] * PAGE_ENTRIES, 0, 0, [_TABLE])], [pool], token_limit=1))

@@ -1,12 +1,12 @@
-"""Writes the stages of one kernel as chains (kernels/stages.cuh), each with blocks of its own."""
+"""Writes the row ops of one kernel as chains (kernels/row_ops.cuh), each with blocks of its own."""
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 
-from magnitude.api import Tensor
-from magnitude.api import gpu as planning
+from magnitude.api import Tensor, round_up
+from magnitude.api.gpu import Ranges, RowInput, parts_of
 
-from .lowering.task import LIGHT, PART, ROW, Input, Stage
-from .source import Code, KernelWriter, call, instance, round_up
+from .lowering.context import LIGHT, PART, ROW, CudaRowOp
+from .source import Code, KernelWriter, call, instance
 
 _SHARED_FLOATS = 24 << 10
 _LARGEST_FETCH = 8 << 10
@@ -14,17 +14,17 @@ _LARGEST_FETCH = 8 << 10
 
 def write_chain(
     kernel: KernelWriter,
-    chain: Sequence[Stage],
+    chain: Sequence[CudaRowOp],
     rows: str,
     decoding: bool,
     read_elsewhere: Callable[[Hashable], bool],
 ) -> None:
     """When `decoding`, a chain is spread thin and fetches its constants early, to end soonest."""
-    outputs = {stage.output for stage in chain}
-    inputs = [each for stage in chain for each in stage.inputs]
-    parts = planning.parts_of(chain, narrowest=128 if decoding else 2048)
-    last_use = {each.source: stage for stage in chain for each in stage.inputs}
-    shared = planning.Ranges(_SHARED_FLOATS)
+    outputs = {row_op.output for row_op in chain}
+    inputs = [each for row_op in chain for each in row_op.inputs]
+    parts = parts_of(chain, narrowest=128 if decoding else 2048)
+    last_use = {each.source: row_op for row_op in chain for each in row_op.inputs}
+    shared = Ranges(_SHARED_FLOATS)
     held: dict[Hashable, tuple[int, Code]] = {}
 
     def hold(source: Hashable, width: int, whole: bool = False) -> Code | None:
@@ -47,32 +47,34 @@ def write_chain(
             (early if isinstance(each.source, Tensor) else fetches).append(code)
 
     body: list[str] = []
-    for index, stage in enumerate(chain):
+    for index, row_op in enumerate(chain):
         found = Code(f"found{index}")
-        if stage.early:
-            early.append(f"const auto {found} = {stage.early(kernel)}")
+        if row_op.early:
+            early.append(f"const auto {found} = {row_op.early(kernel)}")
         places = [
             held[each.source][1] if each.source in held else in_memory(each.source, each.width)
-            for each in stage.inputs
+            for each in row_op.inputs
         ]
-        scratch = shared.take(stage.scratch, always=True) if stage.scratch else None
+        scratch = shared.take(row_op.scratch, always=True) if row_op.scratch else None
         if scratch is not None:
             places.append(call("Part<1>{0}.room<1>", scratch))
-        if (output := stage.output) is not None:
-            kept = hold(output, stage.width) if output in last_use else None
-            written = in_memory(output, stage.width) if read_elsewhere(output) or not kept else None
+        if (output := row_op.output) is not None:
+            kept = hold(output, row_op.width) if output in last_use else None
+            written = (
+                in_memory(output, row_op.width) if read_elsewhere(output) or not kept else None
+            )
             out = instance("Out", kept is not None, written is not None)
             places.insert(0, Code(f"{out}{{{kept or 'nullptr'}, {written or 'nullptr'}}}"))
         body += ["__syncthreads()"] if index else []
-        body.append(stage.code(kernel, places, found))
-        for each in stage.inputs:
-            if last_use[each.source] is stage and each.source in held:
+        body.append(row_op.code(kernel, places, found))
+        for each in row_op.inputs:
+            if last_use[each.source] is row_op and each.source in held:
                 shared.give_back(held.pop(each.source)[0])
         if scratch is not None:
             shared.give_back(scratch)
 
-    kernel.job(
-        " ".join({"stages", *(stage.header for stage in chain)}),
+    kernel.section(
+        " ".join({"row_ops", *(row_op.header for row_op in chain)}),
         lambda count: count * parts,
         f"const int row = block / {parts}",
         f"const Part<{parts}> part{{block % {parts}}}",
@@ -93,10 +95,10 @@ def _part(whole: bool) -> Code:
 
 
 def _fetched(
-    inputs: Sequence[Input], outputs: Collection[Hashable], parts: int, constants: bool
-) -> list[Input]:
+    inputs: Sequence[RowInput], outputs: Collection[Hashable], parts: int, constants: bool
+) -> list[RowInput]:
     """The inputs from outside the chain that are worth copying into shared memory."""
-    outside: dict[Hashable, Input] = {}
+    outside: dict[Hashable, RowInput] = {}
     for each in inputs:
         wanted = constants or not isinstance(each.source, Tensor)
         if wanted and each.source not in outputs and outside.get(each.source, each).aligned:

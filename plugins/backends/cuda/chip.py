@@ -14,15 +14,15 @@ class Chip:
     """The most that one block can have."""
 
     @property
-    def overlaps_kernels(self) -> bool:
+    def has_pdl(self) -> bool:
         """Whether it has programmatic dependent launch."""
         return self.capability >= 90
 
     @property
-    def has_wide_products(self) -> bool:
+    def has_wgmma(self) -> bool:
         """Whether it has `wgmma`, which later chips dropped."""
         return self.capability == 90
 
     @property
     def target(self) -> str:
-        return f"sm_{self.capability}{'a' if self.has_wide_products else ''}"
+        return f"sm_{self.capability}{'a' if self.has_wgmma else ''}"

@@ -13,15 +13,15 @@ from magnitude.api import (
     digest,
     usable_cores,
 )
-from magnitude.api import gpu as planning
+from magnitude.api.gpu import GpuWeights
 
 from .bandwidth import measure_bandwidth
 from .driver import Gpu
-from .executor import CudaExecutor, Machine, fixed_sizes
+from .executor import CudaExecutor, CudaModel, fixed_sizes
+from .expert_cache import ExpertCache, overflow_bytes, slot_bytes
 from .layout import state_bytes
 from .library import Library
-from .program import MAX_ROWS, Programs
-from .streaming import Stream, overflow_bytes, slot_bytes
+from .program import MAX_ROWS, CudaPrograms
 from .trials import Kernels
 from .weights import load_weights, weight_sizes
 
@@ -37,7 +37,7 @@ class CudaDevice(Device):
         self.threads = threads or usable_cores()
         self._gpu = gpu
         self._library = Library(gpu, self.threads)
-        self._programs = lru_cache(6)(lambda graph, kv: Programs(graph, gpu.chip, kv))
+        self._programs = lru_cache(6)(lambda graph, kv: CudaPrograms(graph, gpu.chip, kv))
 
     def available_memory(self) -> int:
         self._gpu.enter()
@@ -65,15 +65,15 @@ class CudaDevice(Device):
         gpu, library = self._gpu, self._library
         gpu.enter()
         with ExitStack() as resources:
-            stream = Stream(graph, slots, gpu, resources) if graph.offloaded else None
-            whole, weights = load_weights(graph, gpu, library, min(self.threads, 8), stream)
+            expert_cache = ExpertCache(graph, slots, gpu, resources) if graph.offloaded else None
+            whole, weights = load_weights(graph, gpu, library, min(self.threads, 8), expert_cache)
             resources.callback(gpu.free, whole)
-            if stream:
-                resources.callback(stream.forget_counts)
-            machine = Machine(gpu, library, weights, stream)
-            kernels = Kernels(graph, machine, resources.pop_all())
+            if expert_cache:
+                resources.callback(expert_cache.forget_counts)
+            model = CudaModel(gpu, library, weights, expert_cache)
+            kernels = Kernels(graph, model, resources.pop_all())
         identity = digest(gpu.name, gpu.chip, gpu.driver_version, gpu.compiler.identity)
-        return planning.Weights(graph, kernels, partial(self._programs, graph), identity)
+        return GpuWeights(graph, kernels, partial(self._programs, graph), identity)
 
     def measure_bandwidth(self) -> float:
         self._gpu.enter()

@@ -20,7 +20,7 @@ Call = tuple[Handle, Source, int, Sequence[int]]
 """A loaded kernel, its source, its blocks, and its arguments as 64-bit words."""
 
 # Kernels overlap only if they divide on-chip memory alike between shared memory and L1 cache.
-OVERLAPPING_SHARED_PERCENT = 72
+PDL_SHARED_PERCENT = 72
 
 
 def _do(function: Callable[..., Any], *arguments: object) -> Any:
@@ -154,7 +154,7 @@ class Gpu:
         self._modules.append(module)
         kernel = _do(cu.cuModuleGetFunction, module, source.name.encode())
         setting = cu.CUfunction_attribute
-        share = OVERLAPPING_SHARED_PERCENT if source.overlaps else -1
+        share = PDL_SHARED_PERCENT if source.pdl else -1
         for name, value in (
             (setting.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, source.shared_bytes),
             (setting.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, share),
@@ -171,7 +171,7 @@ class Gpu:
         config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = source.threads, 1, 1
         config.sharedMemBytes, config.hStream = source.shared_bytes, stream
-        if follows_kernel and source.overlaps and self.chip.overlaps_kernels:
+        if follows_kernel and source.pdl and self.chip.has_pdl:
             early = cu.CUlaunchAttribute()
             early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             early.value.programmaticStreamSerializationAllowed = 1

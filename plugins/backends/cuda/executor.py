@@ -18,54 +18,56 @@ from magnitude.api import (
     Floats,
     Graph,
     Value,
+    round_up,
 )
-from magnitude.api import gpu as planning
+from magnitude.api.gpu import BATCH_BYTES, MAX_SPANS, GpuExecutor, GpuStep, Programs
 
 from .driver import Call, Gpu, Handle
+from .expert_cache import ExpertCache
 from .library import Library
-from .lowering.task import CHOSEN
+from .lowering.context import SAMPLED
 from .pages import Pool
 from .program import Program
 from .sampling import REPORTED, SUMMARIES, sampling_launches, summaries_bytes
-from .source import Launch, Source, round_up
-from .streaming import Stream
+from .source import Launch, Source
 from .weights import Weight
-
-BATCH_BYTES = planning.BATCH_BYTES
-Programs = planning.Programs[Program]
 
 
 @frozen
-class Machine:
+class CudaModel:
     """A GPU with a model's weights on it."""
 
     gpu: Gpu
     library: Library
     weights: Mapping[Weight, int]
-    stream: Stream | None = None
+    expert_cache: ExpertCache | None = None
 
 
-def fixed_sizes(programs: Programs) -> dict[Hashable, int]:
+def fixed_sizes(programs: Programs[Program]) -> dict[Hashable, int]:
     """All that an executor allocates on the GPU, apart from pages."""
     sizes: dict[Hashable, int] = {
         "batch": BATCH_BYTES,
         "workspace": programs.workspace_bytes,
-        CHOSEN: 4 * planning.MAX_SPANS,
+        SAMPLED: 4 * MAX_SPANS,
         SUMMARIES: summaries_bytes(logits) if (logits := programs.outputs.get("logits")) else 0,
     }
     return {key: round_up(size, 256) for key, size in (*sizes.items(), *programs.all_kept.items())}
 
 
-class CudaExecutor(planning.GpuExecutor[Program]):
+class CudaExecutor(GpuExecutor[Program]):
     capabilities = Capabilities(
         inputs=True, draft_graphs=True, sampling=True, overlap=True, expert_offloading=True
     )
 
     def __init__(
-        self, graph: Graph, programs: Programs, machine: Machine, choices: Mapping[Source, Choice]
+        self,
+        graph: Graph,
+        programs: Programs[Program],
+        model: CudaModel,
+        choices: Mapping[Source, Choice],
     ) -> None:
-        self._machine = machine
-        self._gpu, self._library = gpu, library = machine.gpu, machine.library
+        self._model = model
+        self._gpu, self._library = gpu, library = model.gpu, model.library
         gpu.enter()
         logits = graph.outputs.get("logits")
         self._launches = {program: program.launches(choices) for program in programs.all}
@@ -83,7 +85,7 @@ class CudaExecutor(planning.GpuExecutor[Program]):
             sizes = fixed_sizes(programs)
             resources.callback(gpu.free, whole := gpu.allocate(sum(sizes.values())))
             self._addresses: dict[Hashable, int] = {}
-            self._addresses |= machine.weights.items()
+            self._addresses |= model.weights.items()
             self._addresses |= zip(sizes, accumulate(sizes.values(), initial=whole), strict=False)
             pools: list[Pool] = []
             for group in programs.groups:
@@ -96,7 +98,7 @@ class CudaExecutor(planning.GpuExecutor[Program]):
                 for value in each.outputs.values()
             }
             self._batches = on_host(2 * BATCH_BYTES).reshape(2, -1)
-            self._reported = on_host(2 * 4 * planning.MAX_SPANS).view(np.int32).reshape(2, -1)
+            self._reported = on_host(2 * 4 * MAX_SPANS).view(np.int32).reshape(2, -1)
             self._free = weakref.finalize(self, _free, gpu, self._recorded, resources.pop_all())
             self._free.atexit = False
         super().__init__(graph, programs, pools)
@@ -105,7 +107,7 @@ class CudaExecutor(planning.GpuExecutor[Program]):
         return self._gpu.peak_bytes
 
     def expert_counts(self) -> tuple[int, int]:
-        return self._machine.stream.counts() if self._machine.stream else (0, 0)
+        return self._model.expert_cache.counts() if self._model.expert_cache else (0, 0)
 
     def close(self) -> None:
         self.pools, self._outputs = [], {}
@@ -115,7 +117,7 @@ class CudaExecutor(planning.GpuExecutor[Program]):
         if not self._free.alive:
             raise ValueError("the executor is closed")
 
-    def launch(self, step: planning.GpuStep[Program]) -> Callable[[], None]:
+    def launch(self, step: GpuStep[Program]) -> Callable[[], None]:
         gpu = self._gpu
         self.upload_batch(step.batch)
         for value, rows in step.inputs.items():
@@ -156,7 +158,7 @@ class CudaExecutor(planning.GpuExecutor[Program]):
     def calls(self, program: Program | None, launches: Iterable[Launch], rows: int) -> list[Call]:
         calls: list[Call] = []
         for launch in launches:
-            first_blocks = list(accumulate((blocks(rows) for blocks in launch.jobs), initial=0))
+            first_blocks = list(accumulate((blocks(rows) for blocks in launch.sections), initial=0))
             addresses = (self.address_of(program, each) for each in ("batch", *launch.addresses))
             words = [*addresses, *first_blocks]
             calls.append((self._library[launch.source], launch.source, first_blocks[-1], words))

@@ -17,9 +17,11 @@ from magnitude.api import (
     Tensor,
     UnsupportedError,
     Window,
+    ceil_div,
+    round_up,
 )
 
-from .source import Code, ceil_div, member, round_up, struct
+from .source import Code, member, struct
 
 TILE_ROWS, TILE_COLUMNS = 16, 256
 

@@ -10,19 +10,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from magnitude.api import InsufficientMemoryError
-from magnitude.api import gpu as planning
+from magnitude.api import InsufficientMemoryError, PageGroup, round_up
+from magnitude.api.gpu import GpuPool
 
 from .driver import Gpu
-from .source import round_up
 
 SLAB_BYTES = 16 << 20
 SPARE_SLABS = 8
 """Empty slabs kept while a pool is in use, since a window frees pages as fast as it takes them."""
 
 
-class Pool(planning.GpuPool):
-    def __init__(self, gpu: Gpu, group: planning.Group, neighbours: Sequence["Pool"]) -> None:
+class Pool(GpuPool):
+    def __init__(self, gpu: Gpu, group: PageGroup, neighbours: Sequence["Pool"]) -> None:
         """`neighbours` are all pools of the executor, which give up spare slabs when memory
         ends."""
         self._neighbours = neighbours

@@ -1,70 +1,70 @@
-"""Groups tasks into as few kernels as their dependencies allow.
+"""Groups kernel ops into as few kernels as their dependencies allow.
 
-Jobs keep their order, and take along the next few that are of their kind and ready. A stage waits
-until a job needs it, so that it runs in one chain with the stages that use its result.
-If all that a job waits for is small and was ready earlier, it runs beside the jobs before it.
+Grid ops keep their order, and take along the next few that are of their kind and ready. A row op
+waits until a grid op needs it, so that it runs in one chain with the row ops that use its result.
+If all that a grid op waits for is small and was ready earlier, it runs beside the ones before it.
 """
 
 from collections.abc import Iterable, Sequence
 
-from .lowering.task import LIGHT, Job, Stage, Task
+from .lowering.context import LIGHT, CudaRowOp, GridOp, KernelOp
 
 _LOOK_AHEAD = 8
 _WIDEST_CARRIED = 1024
 
 
-def is_light(task: Task) -> bool:
-    return isinstance(task, Stage) or task.kind == LIGHT
+def is_light(op: KernelOp) -> bool:
+    return isinstance(op, CudaRowOp) or op.kind == LIGHT
 
 
-def schedule(tasks: Sequence[Task]) -> list[list[Task]]:
-    order = {task: index for index, task in enumerate(tasks)}
-    writers = {place: task for task in tasks for place in task.writes}
-    needs = {task: {writers[p] for p in task.reads if p in writers} for task in tasks}
-    kernels: list[list[Task]] = []
-    done: dict[Task, int] = {}
+def schedule(ops: Sequence[KernelOp]) -> list[list[KernelOp]]:
+    order = {op: index for index, op in enumerate(ops)}
+    writers = {place: op for op in ops for place in op.writes}
+    needs = {op: {writers[p] for p in op.reads if p in writers} for op in ops}
+    kernels: list[list[KernelOp]] = []
+    done: dict[KernelOp, int] = {}
 
-    def missing(wanted: Iterable[Task]) -> list[Task]:
-        """What these tasks need, directly or not, that has no kernel yet."""
-        found: set[Task] = set()
-        pending = [need for task in wanted for need in needs[task]]
+    def missing(wanted: Iterable[KernelOp]) -> list[KernelOp]:
+        """What these kernel ops need, directly or not, that has no kernel yet."""
+        found: set[KernelOp] = set()
+        pending = [need for op in wanted for need in needs[op]]
         while pending:
-            if (task := pending.pop()) not in done and task not in found:
-                found.add(task)
-                pending += needs[task]
+            if (op := pending.pop()) not in done and op not in found:
+                found.add(op)
+                pending += needs[op]
         return sorted(found, key=order.__getitem__)
 
-    def can_be_carried(light: Sequence[Task]) -> bool:
+    def can_be_carried(light: Sequence[KernelOp]) -> bool:
         last = kernels[-1] if kernels else ()
-        return any(isinstance(task, Job) and task.carries_stages for task in last) and all(
-            isinstance(task, Stage)
-            and not (task.far_reads or task.far_writes or needs[task].intersection(last))
-            and max([task.width, *(each.width for each in task.inputs)]) <= _WIDEST_CARRIED
-            for task in light
+        return any(isinstance(op, GridOp) and op.carries_row_ops for op in last) and all(
+            isinstance(op, CudaRowOp)
+            and not (op.far_reads or op.far_writes or needs[op].intersection(last))
+            and max([op.width, *(each.width for each in op.inputs)]) <= _WIDEST_CARRIED
+            for op in light
         )
 
-    def add_light(light: Sequence[Task]) -> None:
+    def add_light(light: Sequence[KernelOp]) -> None:
         first = len(kernels) - can_be_carried(light)
-        for task in light:
-            chained = {each.source for each in task.inputs} if isinstance(task, Stage) else ()
+        for op in light:
+            chained = {each.source for each in op.inputs} if isinstance(op, CudaRowOp) else ()
             index = first
-            for place in task.reads:
+            for place in op.reads:
                 if writer := writers.get(place):
-                    same_block = place in chained and isinstance(writer, Stage)
+                    same_block = place in chained and isinstance(writer, CudaRowOp)
                     index = max(index, done[writer] + (not same_block))
             if index == len(kernels):
                 kernels.append([])
-            kernels[index].append(task)
-            done[task] = index
+            kernels[index].append(op)
+            done[op] = index
 
-    heavy = [task for task in tasks if isinstance(task, Job) and not is_light(task)]
-    for index, job in enumerate(heavy):
-        if job in done:
+    heavy = [op for op in ops if isinstance(op, GridOp) and not is_light(op)]
+    for index, grid_op in enumerate(heavy):
+        if grid_op in done:
             continue
-        group: list[Task] = [job]
-        for other in heavy[index + 1 : index + _LOOK_AHEAD] if job.shares_kernel else ():
+        group: list[KernelOp] = [grid_op]
+        for other in heavy[index + 1 : index + _LOOK_AHEAD] if grid_op.shares_kernel else ():
             if (
-                other.kind == job.kind
+                other.kind == grid_op.kind
                 and other not in done
                 and all(map(is_light, missing([other])))
             ):
@@ -72,5 +72,5 @@ def schedule(tasks: Sequence[Task]) -> list[list[Task]]:
         add_light(missing(group))
         done |= dict.fromkeys(group, len(kernels))
         kernels.append(group)
-    add_light([task for task in tasks if task not in done])
+    add_light([op for op in ops if op not in done])
     return kernels

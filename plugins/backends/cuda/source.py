@@ -10,7 +10,6 @@ from collections.abc import Callable, Hashable, Sequence
 from attrs import Factory, define, frozen
 
 from magnitude.api import UnsupportedError
-from magnitude.api import gpu as planning
 
 
 class Code(str):
@@ -19,7 +18,7 @@ class Code(str):
 
 Argument = Code | int | float | None
 Blocks = Callable[[int], int]
-"""The most rows in a step -> the blocks that a job needs."""
+"""The most rows in a step -> the blocks that a section needs."""
 
 
 def literal(value: Argument) -> str:
@@ -56,7 +55,6 @@ def call(function: str, *arguments: Argument) -> Code:
 
 
 BLOCK = Code("block")
-ceil_div, round_up = planning.ceil_div, planning.round_up
 
 
 @frozen
@@ -65,7 +63,7 @@ class Source:
     text: str
     threads: int
     shared_bytes: int = 0
-    overlaps: bool = False
+    pdl: bool = False
     """Whether it may start before the previous kernel ends. That hides the wait for a short one,
     but its blocks crowd onto whichever multiprocessors are free first."""
 
@@ -75,7 +73,7 @@ class Launch:
     source: Source
     addresses: Sequence[Hashable]
     """What each address among its arguments is of."""
-    jobs: Sequence[Blocks]
+    sections: Sequence[Blocks]
 
 
 @define
@@ -86,39 +84,39 @@ class KernelWriter:
     """How many must fit on a multiprocessor, which limits their registers."""
     _headers: set[str] = Factory(set)
     _addresses: dict[Hashable, int] = Factory(dict)
-    _jobs: list[tuple[Blocks, Sequence[str]]] = Factory(list)
+    _sections: list[tuple[Blocks, Sequence[str]]] = Factory(list)
     _shared_bytes: int = 0
 
     @property
     def empty(self) -> bool:
-        return not self._jobs
+        return not self._sections
 
     def address(self, of: Hashable) -> Code | None:
         if of is None:
             return None
         return Code(f"arguments.addresses[{self._addresses.setdefault(of, len(self._addresses))}]")
 
-    def job(
+    def section(
         self, headers: str, blocks: Blocks, *lines: str, shared_bytes: int = 0, first: bool = False
     ) -> None:
-        """The blocks of a job that goes `first` start before those of the jobs so far."""
+        """The blocks of a section that goes `first` start before those of the sections so far."""
         self._headers.update(headers.split())
-        self._jobs.insert(0 if first else len(self._jobs), (blocks, lines))
+        self._sections.insert(0 if first else len(self._sections), (blocks, lines))
         self._shared_bytes = max(self._shared_bytes, shared_bytes)
 
-    def finish(self, overlaps: bool) -> Launch:
+    def finish(self, pdl: bool) -> Launch:
         lines = [
             f"constexpr int THREADS = {self.threads};",
             *(f'#include "{header}.cuh"' for header in sorted({"batch", *self._headers})),
             "struct Arguments {",
             "  const Batch *batch;",
             f"  Address addresses[{len(self._addresses)}];",
-            f"  u64 first_blocks[{len(self._jobs) + 1}];",
+            f"  u64 first_blocks[{len(self._sections) + 1}];",
             "};",
             f"KERNEL(THREADS, {self.blocks_together}) {self.name}(const Arguments arguments) {{",
             "  [[maybe_unused]] const Batch &batch = *arguments.batch;",
         ]
-        for index, (_, body) in enumerate(self._jobs):
+        for index, (_, body) in enumerate(self._sections):
             lines += [
                 f"  if (blockIdx.x < u32(arguments.first_blocks[{index + 1}])) {{",
                 "    [[maybe_unused]] const int block =",
@@ -128,5 +126,5 @@ class KernelWriter:
                 "  }",
             ]
         text = "\n".join([*lines, "}", ""])
-        source = Source(self.name, text, self.threads, self._shared_bytes, overlaps)
-        return Launch(source, tuple(self._addresses), [blocks for blocks, _ in self._jobs])
+        source = Source(self.name, text, self.threads, self._shared_bytes, pdl)
+        return Launch(source, tuple(self._addresses), [blocks for blocks, _ in self._sections])

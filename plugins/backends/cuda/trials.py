@@ -12,48 +12,48 @@ from functools import partial
 import numpy as np
 
 from magnitude.api import Choice, Floats, Graph, Trial, Value
-from magnitude.api import gpu as planning
+from magnitude.api.gpu import KernelTrial, Programs, TrialStep, TunableKernel, choices_near
 
 from .driver import Call, Gpu
-from .executor import CudaExecutor, Machine, Programs
+from .executor import CudaExecutor, CudaModel
 from .program import Program
 from .source import Source
 
 
 class Kernels:
-    def __init__(self, graph: Graph, machine: Machine, resources: ExitStack) -> None:
-        self._graph, self._machine = graph, machine
-        # Plans hold the machine too. A load that fails half way closes nothing, but drops them all.
-        self._free = weakref.finalize(machine, _free, machine.gpu, resources)
+    def __init__(self, graph: Graph, model: CudaModel, resources: ExitStack) -> None:
+        self._graph, self._model = graph, model
+        # Plans hold the model too. A load that fails half way closes nothing, but drops them all.
+        self._free = weakref.finalize(model, _free, model.gpu, resources)
         self._free.atexit = False
 
-    def offers(self, program: Program) -> Iterator[planning.Offer[Source]]:
+    def tunable_kernels(self, program: Program) -> Iterator[TunableKernel[Source]]:
         for kernel, launch in zip(program.kernels, program.defaults, strict=True):
             if kernel.space:
                 name = f"{launch.source.name} {kernel.label}"
-                yield planning.Offer(launch.source, launch.source.text, name, kernel.space)
+                yield TunableKernel(launch.source, launch.source.text, name, kernel.space)
 
-    def compile(self, programs: Programs, chosen: Mapping[Source, Choice]) -> CudaExecutor:
-        return CudaExecutor(self._graph, programs, self._machine, chosen)
+    def compile(self, programs: Programs[Program], chosen: Mapping[Source, Choice]) -> CudaExecutor:
+        return CudaExecutor(self._graph, programs, self._model, chosen)
 
     def close(self) -> None:
         self._free()
 
     @contextmanager
     def bench(
-        self, setting: planning.Setting[Program, CudaExecutor], program: Program, source: Source
+        self, step: TrialStep[Program, CudaExecutor], program: Program, source: Source
     ) -> Iterator[Callable[[Choice], Trial]]:
-        executor, gpu, parts = setting.executor, self._machine.gpu, setting.parts
+        executor, gpu, parts = step.executor, self._model.gpu, step.parts
         gpu.enter()
         gpu.synchronize()
-        executor.upload_batch(executor.write_batch(parts[0][0], setting.spans))
+        executor.upload_batch(executor.write_batch(parts[0][0], step.spans))
         places = [i for i, launch in enumerate(program.defaults) if launch.source == source]
         kernel, rows = program.kernels[places[0]], dict(parts)[program]
         skipped = 0 if program is parts[0][0] else len(parts[0][0].defaults)
         defaults = [
             call for part, count in parts for call in executor.calls(part, part.defaults, count)
         ]
-        alone = not setting.decodes
+        alone = not step.decodes
 
         def step_with(choice: Choice) -> list[Call]:
             wanted = places[:1] if alone else places
@@ -64,7 +64,7 @@ class Kernels:
             return calls
 
         def result(calls: Sequence[Call]) -> Floats:
-            setting.rewind()
+            step.rewind()
             witnesses, found = _witnesses(program, places[0]), []
             for index, call in enumerate(calls[: skipped + max(witnesses) + 1]):
                 gpu.launch(call)
@@ -92,9 +92,7 @@ class Kernels:
                 calls = step_with(choice)
                 if not alone:
                     time = timer(calls)
-                    return planning.Candidate(
-                        lambda: max(time() - others, 1e-7), partial(result, calls)
-                    )
+                    return KernelTrial(lambda: max(time() - others, 1e-7), partial(result, calls))
                 own = skipped + places[0]
                 time = timer(calls[own : own + 1])
 
@@ -103,16 +101,16 @@ class Kernels:
                         gpu.launch(call)
                     return repeats * time()
 
-                return planning.Candidate(seconds, partial(result, calls))
+                return KernelTrial(seconds, partial(result, calls))
 
             yield compile_trial
 
     def _compile_ahead(self, program: Program, index: int, choice: Choice, default: Choice) -> None:
-        kernel, library = program.kernels[index], self._machine.library
+        kernel, library = program.kernels[index], self._model.library
         wanted = program.write(kernel, choice).source
         if choice == default or wanted in library:
             return
-        near = planning.choices_near(kernel.space, default, choice)
+        near = choices_near(kernel.space, default, choice)
         sources = dict.fromkeys([wanted, *(program.write(kernel, each).source for each in near)])
         library.load([s for s in sources if s not in library][: library.threads], quiet=True)
 
@@ -122,9 +120,9 @@ def _witnesses(program: Program, first: int) -> dict[int, list[Value]]:
     witnesses: dict[int, list[Value]] = {}
     unseen: set[Hashable] = set()
     for index in range(first, len(program.kernels)):
-        for task in program.kernels[index].tasks:
-            if index == first or unseen.intersection(task.reads):
-                for place in task.writes:
+        for op in program.kernels[index].ops:
+            if index == first or unseen.intersection(op.reads):
+                for place in op.writes:
                     if isinstance(place, Value) and place in program.defaults[index].addresses:
                         witnesses.setdefault(index, []).append(place)
                     else:

@@ -1,4 +1,4 @@
-"""Streams a graph's weights to the GPU, where they are repacked for the kernels."""
+"""Uploads a graph's weights to the GPU, where they are repacked for the kernels."""
 
 from contextlib import ExitStack
 from itertools import accumulate
@@ -15,16 +15,20 @@ from magnitude.api import (
     Graph,
     Rotary,
     Tensor,
+    ceil_div,
+    field_pieces,
     ops,
     progress,
+    read_pieces,
+    round_up,
+    row_pieces,
 )
-from magnitude.api import gpu as planning
 
 from .driver import Gpu
+from .expert_cache import FETCHED_BYTES, ExpertCache, table_bytes
 from .layout import TILE_ROWS, packed_bytes, strips, tile_of, tiles_across
 from .library import Library
-from .source import Code, Source, ceil_div, instance, member, round_up, struct
-from .streaming import FETCHED_BYTES, Stream, table_bytes
+from .source import Code, Source, instance, member, struct
 
 PIECE_BYTES = 16 << 20
 _PACK_THREADS = 128
@@ -45,7 +49,7 @@ class AsStored:
 
 
 Weight = Tiles | AsStored | Tensor | Rotary | Experts
-"""A tensor itself stands for its values as float32, a rotary for its frequencies, and streamed
+"""A tensor itself stands for its values as float32, a rotary for its frequencies, and offloaded
 experts for their table of slots."""
 
 
@@ -115,13 +119,13 @@ KERNEL(THREADS, 1) repack(const Arguments a) {{
 def _field(field: Field | None, pieces: list[int]) -> Code:
     if field is None:
         return struct("Field")
-    first, (count, own) = len(pieces), planning.field_pieces(field)
+    first, (count, own) = len(pieces), field_pieces(field)
     pieces += own
     return struct("Field", first=first, count=count, flip=field.flip)
 
 
 def load_weights(
-    graph: Graph, gpu: Gpu, library: Library, threads: int, stream: Stream | None = None
+    graph: Graph, gpu: Gpu, library: Library, threads: int, expert_cache: ExpertCache | None = None
 ) -> tuple[int, dict[Weight, int]]:
     """One allocation, and each weight's address in it."""
     sizes = weight_sizes(graph)
@@ -141,8 +145,10 @@ def load_weights(
             if isinstance(weight, Tensor | Rotary):
                 values = weight.floats() if isinstance(weight, Tensor) else weight.frequencies
                 gpu.upload(address, np.ascontiguousarray(values, np.float32))
-            elif isinstance(weight, Experts) and stream:
-                stream.describe(weight, address, [addresses[Tiles(t)] for t in weight.tensors])
+            elif isinstance(weight, Experts) and expert_cache:
+                expert_cache.describe(
+                    weight, address, [addresses[Tiles(t)] for t in weight.tensors]
+                )
         tables = {format: borrow(pieces.nbytes) for format, (_, pieces) in packers.items()}
         for format, table in tables.items():
             gpu.upload(table, packers[format][1])
@@ -150,13 +156,13 @@ def load_weights(
         parts = [
             (weight, *rows)
             for weight in large
-            for rows in planning.row_pieces(weight.tensor, TILE_ROWS, PIECE_BYTES)
+            for rows in row_pieces(weight.tensor, TILE_ROWS, PIECE_BYTES)
         ]
         lengths = [(stop - start) * weight.tensor.row_bytes for weight, start, stop in parts]
         staging = borrow(max(lengths, default=0))
         scratch.callback(gpu.synchronize)
         with progress("Loading weights", sum(lengths)) as advance:
-            read = planning.read_pieces(((w.tensor, a, b) for w, a, b in parts), threads)
+            read = read_pieces(((w.tensor, a, b) for w, a, b in parts), threads)
             for (weight, start, stop), data in zip(parts, read, strict=True):
                 tensor, address = weight.tensor, addresses[weight]
                 if isinstance(weight, AsStored):
@@ -164,9 +170,14 @@ def load_weights(
                 else:
                     source, table = packers[tensor.format][0], tables[tensor.format]
                     start_byte, peaks, count = _place(tensor, start, stop)
-                    host = stream.source.get(tensor) if stream else None
-                    if stream and host is not None:  # packed in the overflow, and kept on the host
-                        tiles, peaks = stream.overflow[tensor], address + FETCHED_BYTES + peaks
+                    host = expert_cache.source.get(tensor) if expert_cache else None
+                    if (
+                        expert_cache and host is not None
+                    ):  # packed in the overflow, and kept on the host
+                        tiles, peaks = (
+                            expert_cache.overflow[tensor],
+                            address + FETCHED_BYTES + peaks,
+                        )
                     else:
                         tiles, peaks = address, address + packed_bytes(tensor)[0] + peaks
                     gpu.upload(staging, data)

@@ -7,8 +7,7 @@ import mlx.core as mx
 import numpy as np
 from attrs import evolve, frozen
 
-from magnitude.api import PAGE_ENTRIES, Choice
-from magnitude.api import gpu as planning
+from magnitude.api import PAGE_ENTRIES, Choice, ceil_div
 
 from .entries import Entry
 from .memory import PIECE_BYTES
@@ -143,7 +142,7 @@ def top_entries(
 
 def parameters(entry: Entry, share: int) -> Mapping[str, Sequence[int]]:
     """By default a SIMD group takes as many query heads as its registers hold."""
-    key, value = (4 * planning.ceil_div(part.size, 128) for part in (entry.key, entry.value))
+    key, value = (4 * ceil_div(part.size, 128) for part in (entry.key, entry.value))
     most = max(_REGISTERS // (key + value * (1 + entry.latent) + 4), 1)
     divisors = [heads for heads in range(min(share, 8), 0, -1) if share % heads == 0]
     return {
@@ -171,7 +170,7 @@ def attend_stored(
 
     def kernel(sight: Sight, queries: mx.array, longest: int) -> Mixed:
         rows, tiles, size = queries.shape[0], heads // launch["heads"], entry.value.size
-        wanted = planning.ceil_div(longest, launch["entries"])
+        wanted = ceil_div(longest, launch["entries"])
         splits = max(min(wanted, _MOST_SPLITS, _ENOUGH_SIMDGROUPS // (rows * tiles)), 1)
         inputs = [queries, sight.cache, sight.table, sight.origins, sight.begins, sight.ends]
         inputs += [] if sight.chosen is None else [sight.chosen]

@@ -8,8 +8,7 @@ import numpy as np
 from attrs import frozen
 from numpy.typing import NDArray
 
-from magnitude.api import PAGE_ENTRIES, Paged, PageTable, Span
-from magnitude.api import gpu as planning
+from magnitude.api import PAGE_ENTRIES, Paged, PageTable, Span, bucket
 
 from .pages import CachePool, Pool
 
@@ -127,7 +126,7 @@ def _describe(
     """Adds one pool's table, and where each row's entries go. Returns each span's part."""
     counts = [len(span.tokens) for span in spans]
     most = max((len(own) for own, n in zip(slots, counts, strict=True) if n <= SHORT), default=1)
-    padded = planning.bucket(most)
+    padded = bucket(most)
     widths = [len(own) if n > SHORT else padded for own, n in zip(slots, counts, strict=True)]
     edges = list(accumulate(widths, initial=0))
     table = np.zeros(max(edges[-1], 8), np.uint32)  # a shorter array would need another kernel

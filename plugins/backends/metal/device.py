@@ -17,9 +17,9 @@ from magnitude.api import (
     State,
     Tunable,
     digest,
+    page_groups,
     usable_cores,
 )
-from magnitude.api import gpu as planning
 
 from .batch import MAX_OUTPUTS, MAX_ROWS
 from .executor import MetalExecutor
@@ -27,7 +27,7 @@ from .matrices import Weights, load_weights, weight_bytes
 from .memory import PIECE_BYTES, REUSE_BYTES, usable_memory
 from .pages import SPARE_BYTES, state_bytes
 from .runtime import Runtime, kernel_texts
-from .step import Machine
+from .step import MetalModel
 from .trials import tunables
 
 _LIVE_VALUES = 6
@@ -50,7 +50,7 @@ class MetalDevice(Device):
         return state_bytes(state, kv)
 
     def footprint(self, graph: Graph, kv: KVFormat) -> Footprint:
-        groups = planning.groups_of(graph, lambda state: state_bytes(state, kv))
+        groups = page_groups(graph, lambda state: state_bytes(state, kv))
         pages = [(group.retention, group.page_bytes) for group in groups]
         widest = max(v.width * (MAX_OUTPUTS if v.selected else MAX_ROWS) for v in graph.all_values)
         # A step makes new recurrent state before it frees the old.
@@ -70,7 +70,7 @@ class MetalDevice(Device):
         return MetalWeights(graph, runtime, load_weights(graph, runtime, self.threads), identity)
 
     def measure_bandwidth(self) -> float:
-        """By a float32 product with one vector, which does little but read."""
+        """By a float32 matmul with one vector, which does little but read."""
         size = min(512 << 20, max(usable_memory() // 4, 16 << 20))
         with self._runtime.entered():
             matrix, vector, fastest = mx.ones((size >> 14, 4096)), mx.ones(4096), float("inf")
@@ -101,7 +101,9 @@ class MetalWeights:
         kernels = self._tunables(kv, 0).items() if choices else ()
         chosen = {signature: choices[k.key] for signature, k in kernels if k.key in choices}
         groups = list(self._graph.state_groups)
-        return MetalExecutor(self._graph, Machine(self._runtime, self._weights, kv, groups, chosen))
+        return MetalExecutor(
+            self._graph, MetalModel(self._runtime, self._weights, kv, groups, chosen)
+        )
 
     def close(self) -> None:
         with self._runtime.entered():

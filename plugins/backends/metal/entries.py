@@ -9,8 +9,7 @@ import mlx.core as mx
 import numpy as np
 from attrs import frozen
 
-from magnitude.api import KVCache, KVFormat
-from magnitude.api import gpu as planning
+from magnitude.api import KVCache, KVFormat, ceil_div
 
 from .runtime import SIMD, Pairs, Runtime, Source, header, kernel_texts
 
@@ -25,7 +24,7 @@ class Part:
 
     @property
     def words(self) -> int:
-        return planning.ceil_div(self.size, 8) * self.bits // 4
+        return ceil_div(self.size, 8) * self.bits // 4
 
     def turned(self, heads: mx.array) -> mx.array:
         """Into or out of the basis that is stored: Hadamard's, on blocks of a power of two."""

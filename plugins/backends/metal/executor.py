@@ -33,7 +33,7 @@ from .batch import MAX_OUTPUTS, MAX_ROWS, BatchWriter
 from .pages import CachePool, Pool, RecurrentPool, new_pool
 from .program import Program
 from .sampling import sample
-from .step import Machine
+from .step import MetalModel
 
 
 class MetalExecutor(Executor):
@@ -41,18 +41,18 @@ class MetalExecutor(Executor):
     max_rows = MAX_ROWS
     max_outputs = MAX_OUTPUTS
 
-    def __init__(self, graph: Graph, machine: Machine) -> None:
-        self._runtime = runtime = machine.runtime
+    def __init__(self, graph: Graph, model: MetalModel) -> None:
+        self._runtime = runtime = model.runtime
         groups = graph.state_groups
         self.pools: list[Pool] = [
-            new_pool(runtime, kind, own, machine.kv) for kind, own in groups.items()
+            new_pool(runtime, kind, own, model.kv) for kind, own in groups.items()
         ]
         self._caches = [pool for pool in self.pools if isinstance(pool, CachePool)]
         for pool in self._caches:
             pool.others = self._caches
         self._group_of = {s: group for group, own in enumerate(groups.values()) for s in own}
         graphs = {"main": graph, "draft": graph.draft}
-        self._programs = {name: Program(each, machine) for name, each in graphs.items() if each}
+        self._programs = {name: Program(each, model) for name, each in graphs.items() if each}
         self._writer = BatchWriter(self.pools)
         self._token_limit = graph.token_limit
         self._sampled: mx.array | None = None

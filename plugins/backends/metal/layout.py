@@ -1,6 +1,6 @@
 """How a weight format is held: its codes in MLX's order, and its factors without loss.
 
-Codes lie end to end along a row, lowest bits first. MLX's products also want a float32 scale and
+Codes lie end to end along a row, lowest bits first. MLX's matmuls also want a float32 scale and
 bias for each group. Those are stored if they add little; otherwise factors stay as compact as the
 file has them, and are multiplied out when needed.
 """
@@ -56,7 +56,7 @@ class Layout:
     scale: Compact | None = None
     minimum: Compact | None = None
     mode: Literal["affine", "mxfp4"] | None = None
-    """How MLX's quantized products read it, if they can."""
+    """How MLX's quantized matmuls read it, if they can."""
     ready: bool = False
     """Whether they can read it just as it is stored."""
 

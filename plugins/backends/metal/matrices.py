@@ -11,8 +11,7 @@ import numpy as np
 from attrs import evolve, frozen
 from numpy.typing import NDArray
 
-from magnitude.api import Graph, Tensor, ops, progress
-from magnitude.api import gpu as planning
+from magnitude.api import Graph, Tensor, ops, progress, read_pieces, row_pieces
 
 from .layout import FLOAT32, UNIT, Compact, Layout, Parts, layout_of, repacked
 from .runtime import Pairs, Runtime, Source, header, kernel_texts
@@ -181,7 +180,7 @@ class Weights:
 
 
 def _sorted_tensors(graph: Graph) -> tuple[list[Tensor], list[Tensor]]:
-    """Those that products and lookups read, and the small ones that other ops do."""
+    """Those that matmuls and lookups read, and the small ones that other ops do."""
     matrices: dict[Tensor, None] = {}
     floats: dict[Tensor, None] = {}
     for op in (value.op for value in graph.all_values):
@@ -207,7 +206,7 @@ def load_weights(graph: Graph, runtime: Runtime, threads: int) -> Weights:
             layout = layout_of(tensor.format, tensor.columns)
             shapes = layout.shapes(tensor.columns).items()
             parts: Parts = {name: np.empty((tensor.rows, n), dtype) for name, (n, dtype) in shapes}
-            pieces = planning.row_pieces(tensor, 1, _READ_BYTES)
+            pieces = row_pieces(tensor, 1, _READ_BYTES)
             for done in pool.map(partial(_fill, tensor, layout, parts), pieces):
                 advance(done)
             with runtime.entered():
@@ -225,7 +224,7 @@ def load_weights(graph: Graph, runtime: Runtime, threads: int) -> Weights:
 
 def _fill(tensor: Tensor, layout: Layout, parts: Parts, piece: tuple[int, int]) -> int:
     start, stop = piece
-    (raw,) = planning.read_pieces([(tensor, start, stop)], threads=1)
+    (raw,) = read_pieces([(tensor, start, stop)], threads=1)
     for name, rows in repacked(tensor.format, layout, raw.reshape(stop - start, -1)).items():
         parts[name][start:stop] = rows
     return raw.nbytes

@@ -9,7 +9,7 @@ import mlx.core as mx
 from magnitude.api import Graph, KVCache, State, Value, fusion, ops
 
 from .batch import Feed, Shape
-from .step import Machine, StepBuilder
+from .step import MetalModel, StepBuilder
 
 _COMPILED_SHAPES = 64
 Built = tuple[dict[str, mx.array], list[Any], list[mx.array]]
@@ -17,7 +17,7 @@ Built = tuple[dict[str, mx.array], list[Any], list[mx.array]]
 
 
 class Program:
-    def __init__(self, graph: Graph, machine: Machine) -> None:
+    def __init__(self, graph: Graph, model: MetalModel) -> None:
         steps = fusion.fuse(graph)
         touched = [_state_of(step) for step in steps]
         cut = _middle(touched)
@@ -37,9 +37,9 @@ class Program:
         self.needs_order = bool(graph.inputs) or not all(v.selected for v in graph.outputs.values())
         later = {value for step in steps[cut:] for value in step.reads}
         crossing = [value for step in steps[:cut] for value in step.writes if value in later]
-        build = partial(_build, machine, graph, steps, self.states, self.written, crossing)
+        build = partial(_build, model, graph, steps, self.states, self.written, crossing)
         self._function = lru_cache(_COMPILED_SHAPES)(lambda shape, sizes: _Lazy(build, shape))
-        self._build, self._compiles = build, machine.runtime.compiles
+        self._build, self._compiles = build, model.runtime.compiles
 
     def __call__(self, shape: Shape, feed: Feed, states: list[Any], sizes: Sequence[int]) -> Built:
         """`sizes` are those of the pools, whose arrays' shapes a compiled step depends on too."""
@@ -67,7 +67,7 @@ class _Lazy:
 
 
 def _build(
-    machine: Machine,
+    model: MetalModel,
     graph: Graph,
     steps: Sequence[fusion.Step],
     used: Sequence[State],
@@ -79,7 +79,7 @@ def _build(
 ) -> Built:
     # Assigning to part of an array changes its Python object, so work on new ones.
     own = [x[:] if isinstance(x, mx.array) else x for x in states]
-    builder = StepBuilder(machine, shape, feed, dict(zip(used, own, strict=True)))
+    builder = StepBuilder(model, shape, feed, dict(zip(used, own, strict=True)))
     for name, value in graph.inputs.items():
         builder.known[value] = feed[f"input {name}"][mx.argsort(feed["given"])]
     for step in steps:

@@ -21,7 +21,7 @@ from magnitude.api import (
     ops,
 )
 
-from . import attention, products, recurrences
+from . import attention, matmuls, recurrences
 from .attention import Sight
 from .batch import Extent, Feed, Shape
 from .entries import encode, entry_of
@@ -33,7 +33,7 @@ Recurrence = ops.Convolution | ops.GatedDelta | ops.Scan
 
 
 @frozen(eq=False)
-class Machine:
+class MetalModel:
     """All that an executor's steps have in common."""
 
     runtime: Runtime
@@ -41,7 +41,7 @@ class Machine:
     kv: KVFormat
     groups: Sequence[Retention]
     choices: Mapping[Hashable, Choice]
-    """By the signature of a product or of an attention."""
+    """By the signature of a matmul or of an attention."""
 
 
 def attention_signature(step: fusion.Attend, kv: KVFormat) -> Hashable:
@@ -64,11 +64,11 @@ class StepBuilder:
     Writes replace its entries."""
 
     def __init__(
-        self, machine: Machine, shape: Shape, feed: Feed, states: dict[State, Any]
+        self, model: MetalModel, shape: Shape, feed: Feed, states: dict[State, Any]
     ) -> None:
         self.known: dict[Value, mx.array] = {}
         self.states = states
-        self._machine, self._runtime, self._weights = machine, machine.runtime, machine.weights
+        self._model, self._runtime, self._weights = model, model.runtime, model.weights
         self._shape, self._feed = shape, feed
         self._limits: dict[Hashable, tuple[mx.array, mx.array]] = {}
         self._orders: dict[Value, tuple[mx.array, mx.array]] = {}
@@ -125,7 +125,7 @@ class StepBuilder:
         return primitive(value, [], 0)
 
     def _project(self, step: fusion.Projection) -> None:
-        weights, like = self._weights, step.products[0].linear
+        weights, like = self._weights, step.matmuls[0].linear
         rows, columns = self._count(step.source), like.weight.columns
         x = self.rows(step.source).reshape(-1, columns)
         if step.norm:
@@ -137,30 +137,28 @@ class StepBuilder:
             else:
                 picks = mx.array(np.tile(np.arange(like.slots, dtype=np.uint32), (rows, 1)))
             picks = picks.reshape(x.shape[0], -1)
-            if picks.size >= products.SORTED_FROM and rows > products.FEW_ROWS:
+            if picks.size >= matmuls.SORTED_FROM and rows > matmuls.FEW_ROWS:
                 order, back = self._order(step.indices or step.source, picks)
                 x, picks = x[order // picks.shape[1]], picks.reshape(-1, 1)[order]
 
         def linear(op: ops.Linear) -> mx.array:
             matrix, in_order = weights.matrices[op.weight], back is not None
-            few = not in_order if like.stacked else rows <= products.FEW_ROWS
-            choice = self._machine.choices.get(products.signature(matrix, few), {})
-            y = products.product(self._runtime, matrix, x, picks, choice, in_order)
+            few = not in_order if like.stacked else rows <= matmuls.FEW_ROWS
+            choice = self._model.choices.get(matmuls.signature(matrix, few), {})
+            y = matmuls.matmul(self._runtime, matrix, x, picks, choice, in_order)
             return y + weights.floats[op.bias] if op.bias else y
 
-        for product in step.products:
-            y = linear(product.linear)
-            if product.gate:
-                gate, function = product.gate
-                compiles = self._runtime.compiles and rows > products.FEW_ROWS
+        for matmul in step.matmuls:
+            y = linear(matmul.linear)
+            if matmul.gate:
+                gate, function = matmul.gate
+                compiles = self._runtime.compiles and rows > matmuls.FEW_ROWS
                 y = _gating(function, compiles)(linear(gate), y)
             y = (y if back is None else y[back]).reshape(rows, -1)
-            self.known[product.output] = (
-                y + self.rows(product.residual, -1) if product.residual else y
-            )
+            self.known[matmul.output] = y + self.rows(matmul.residual, -1) if matmul.residual else y
 
     def _order(self, source: Value, picks: mx.array) -> tuple[mx.array, mx.array]:
-        """What puts products in order of their matrix, and what puts them back."""
+        """What puts matmuls in order of their matrix, and what puts them back."""
         if source not in self._orders:
             order = mx.argsort(picks.reshape(-1))
             self._orders[source] = order, mx.argsort(order)
@@ -174,8 +172,8 @@ class StepBuilder:
         cache = step.cache
         keys = self._heads(step.keys, step, cache.key_dim).reshape(-1, cache.key_dim)
         values = self.rows(step.values).reshape(-1, cache.value_dim) if step.values else None
-        words = encode(self._runtime, entry_of(cache, self._machine.kv), keys, values)
-        group = self._machine.groups.index(cache.retention)
+        words = encode(self._runtime, entry_of(cache, self._model.kv), keys, values)
+        group = self._model.groups.index(cache.retention)
         self.states[cache][self._feed[f"targets {group} {cache.heads}"]] = words
 
     def _sight(
@@ -191,9 +189,9 @@ class StepBuilder:
             oldest = own - kind.tokens if isinstance(kind, Window) else mx.zeros_like(own)
             ends = {"causal": own, "span": feed["stops"], "earlier": feed["starts"]}[reach]
             self._limits[key] = mx.maximum(oldest, first), ends
-        group = self._machine.groups.index(kind)
+        group = self._model.groups.index(kind)
         return Sight(
-            entry_of(cache, self._machine.kv),
+            entry_of(cache, self._model.kv),
             cache.heads,
             self.states[cache],
             feed[f"table {group}"],
@@ -206,14 +204,14 @@ class StepBuilder:
         op, cache, shape = step.op, step.op.cache, self._shape
         sight = self._sight(cache, op.reach, op.first, step.entries)
         queries = sight.entry.turned(self._heads(step.queries, step, cache.key_dim))
-        group = self._machine.groups.index(cache.retention)
+        group = self._model.groups.index(cache.retention)
         results: list[tuple[mx.array, mx.array | None]] = []
         left = shape.extents
         if together := shape.extents if step.entries else shape.short:
             rows = slice(together[-1].rows.stop)
             pages = len(together[0].tables[group])
             longest = step.entries.width if step.entries else pages * PAGE_ENTRIES
-            choice = self._machine.choices.get(attention_signature(step, self._machine.kv), {})
+            choice = self._model.choices.get(attention_signature(step, self._model.kv), {})
             arguments = sight.of(rows), queries[rows], op.scale, longest, choice
             if stored := attention.attend_stored(self._runtime, *arguments):
                 results, left = [stored], left[len(together) :]
@@ -241,7 +239,7 @@ class StepBuilder:
         return attention.attend_in_blocks(*arguments)
 
     def _top_entries(self, value: Value, op: ops.TopEntries) -> mx.array:
-        sight, group = self._sight(op.cache), self._machine.groups.index(op.cache.retention)
+        sight, group = self._sight(op.cache), self._model.groups.index(op.cache.retention)
         queries = sight.entry.turned(self.rows(value.inputs[0], -1, op.cache.key_dim))
         weights, results = self.rows(value.inputs[1], -1), []
         for extent in self._shape.extents:

@@ -1,4 +1,4 @@
-"""Offers a model's products and attention for tuning, on its own weights."""
+"""Offers a model's matmuls and attention for tuning, on its own weights."""
 
 import time
 from collections import defaultdict
@@ -19,13 +19,13 @@ from magnitude.api import (
     Trial,
     Tunable,
     Window,
+    ceil_div,
     digest,
     fusion,
     ops,
 )
-from magnitude.api import gpu as planning
 
-from . import attention, products
+from . import attention, matmuls
 from .entries import entry_of
 from .matrices import Matrix, Weights
 from .runtime import Runtime
@@ -97,7 +97,7 @@ def tunables(
     for value in graph.values:
         if isinstance(op := value.op, ops.Linear):
             for few in (True,) if value.selected else (True, False):
-                linears[products.signature(weights.matrices[op.weight], few), few].append(op)
+                linears[matmuls.signature(weights.matrices[op.weight], few), few].append(op)
     for (signature, few), alike in linears.items():
         matrices, first = [weights.matrices[op.weight] for op in alike], alike[0]
         size = f"{first.weight.format.name} {matrices[0].rows}x{first.weight.columns}"
@@ -105,8 +105,8 @@ def tunables(
             signature,
             f"{'experts' if first.stacked else 'matmul'} {size}",
             "decode" if few else "prefill",
-            products.parameters(runtime, matrices[0], few),
-            partial(_products, runtime, matrices, first.slots * first.stacked, few),
+            matmuls.parameters(runtime, matrices[0], few),
+            partial(_matmuls, runtime, matrices, first.slots * first.stacked, few),
         )
     attends: dict[Hashable, list[fusion.Attend]] = defaultdict(list)
     for step in fusion.fuse(graph) if runtime.has_kernels else ():
@@ -132,7 +132,7 @@ def _bench(runtime: Runtime, prepare: Callable[[], _Setup]) -> Iterator[Callable
     yield partial(_Trial, runtime, setup)
 
 
-def _products(runtime: Runtime, matrices: Sequence[Matrix], slots: int, few: bool) -> _Setup:
+def _matmuls(runtime: Runtime, matrices: Sequence[Matrix], slots: int, few: bool) -> _Setup:
     random, first = np.random.default_rng(0), matrices[0]
     x = mx.array(random.standard_normal((1 if few else PREFILL_ROWS, first.columns), np.float32))
     picks = mx.array(random.integers(0, first.count, (1, slots), np.uint32)) if slots else None
@@ -140,7 +140,7 @@ def _products(runtime: Runtime, matrices: Sequence[Matrix], slots: int, few: boo
     some = matrices[: min(DECODE_BYTES // read + 1, _MOST_CALLS) if few else 1]
 
     def call(matrix: Matrix, x: mx.array, choice: Choice) -> mx.array:
-        return products.product(runtime, matrix, x, picks, choice)
+        return matmuls.matmul(runtime, matrix, x, picks, choice)
 
     return _Setup(x, [partial(call, matrix) for matrix in some], len(some) / len(matrices))
 
@@ -150,7 +150,7 @@ def _attention(
 ) -> _Setup:
     step, cache = steps[0], steps[0].op.cache
     depth = min(DEPTH, cache.retention.tokens) if isinstance(cache.retention, Window) else DEPTH
-    pages, heads = planning.ceil_div(depth, PAGE_ENTRIES), step.queries.width // cache.key_dim
+    pages, heads = ceil_div(depth, PAGE_ENTRIES), step.queries.width // cache.key_dim
     shape = entry_of(cache, kv), cache.heads, heads, 1, pages, bool(step.entries)
     sight, queries = attention.sample_sight(*shape)
     count = min(min(DECODE_BYTES, memory) // sight.cache.nbytes + 1, len(steps), _MOST_CALLS)

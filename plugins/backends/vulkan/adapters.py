@@ -211,6 +211,6 @@ def list_adapters() -> list[Adapter]:
         return adapter.kind != "cpu", not adapter.lacks, adapter.kind == "discrete", size
 
     distinct: dict[object, Adapter] = {}
-    for adapter in sorted(adapters, key=promise, reverse=True):  # two drivers may offer one GPU
+    for adapter in sorted(adapters, key=promise, reverse=True):  # two drivers may kernel one GPU
         distinct.setdefault(adapter.pci or adapter, adapter)
     return list(distinct.values())

@@ -1,11 +1,11 @@
-"""Writes the stages of one wave as a kernel, in which each chain has blocks of its own."""
+"""Writes the row ops of one wave as a kernel, in which each chain has blocks of its own."""
 
 from collections.abc import Callable, Hashable, Sequence
 
 from magnitude.api import Tensor
-from magnitude.api import gpu as planning
+from magnitude.api.gpu import Ranges, chains_of, parts_of
 
-from .lowering.task import ROW, Context, Stage
+from .lowering.context import ROW, Context, VulkanRowOp
 from .source import Code, Kernel, Launch, call
 
 _MOST_FLOATS = 8 << 10
@@ -14,13 +14,13 @@ _NOWHERE = call("Address", 0)
 
 
 def write_chains(
-    context: Context, stages: Sequence[Stage], read_later: Callable[[Hashable], bool]
+    context: Context, row_ops: Sequence[VulkanRowOp], read_later: Callable[[Hashable], bool]
 ) -> Launch:
     kernel, body, blocks, floats = Kernel("rows", context.chip), [], 0, 1
     room = min(context.chip.shared_bytes // 4 - 64, _MOST_FLOATS)
-    for chain in planning.chains_of(stages):
+    for chain in chains_of(row_ops):
         # When decoding, a chain is spread thin, to end soonest.
-        parts = planning.parts_of(chain, narrowest=128 if context.streams else 2048)
+        parts = parts_of(chain, narrowest=128 if context.uses_gemv else 2048)
         lines, used = _chain(kernel, chain, parts, room, read_later)
         body += [
             f"  if (which < {blocks + parts}) {{",
@@ -30,7 +30,7 @@ def write_chains(
             "  }",
         ]
         blocks, floats = blocks + parts, max(floats, used)
-    kernel.define(ROOM=floats, UNIT_WORDS=max(stage.unit_words for stage in stages))
+    kernel.define(ROOM=floats, UNIT_WORDS=max(row_op.unit_words for row_op in row_ops))
     main = [
         "void main() {",
         f"  const int row = BLOCK / {blocks}, which = BLOCK % {blocks};",
@@ -38,20 +38,20 @@ def write_chains(
         *body,
         "}",
     ]
-    return kernel.finish(lambda rows: rows * blocks, sorted({s.header for s in stages}), main)
+    return kernel.finish(lambda rows: rows * blocks, sorted({s.header for s in row_ops}), main)
 
 
 def _chain(
     kernel: Kernel,
-    chain: Sequence[Stage],
+    chain: Sequence[VulkanRowOp],
     parts: int,
     room: int,
     read_later: Callable[[Hashable], bool],
 ) -> tuple[list[str], int]:
     """Its statements, and the floats of shared memory that they use. Scratch comes first."""
-    scratch = max(stage.scratch for stage in chain)
-    shared = planning.Ranges(room - scratch)
-    last_use = {each.source: stage for stage in chain for each in stage.inputs}
+    scratch = max(row_op.scratch for row_op in chain)
+    shared = Ranges(room - scratch)
+    last_use = {each.source: row_op for row_op in chain for each in row_op.inputs}
     held: dict[Hashable, int] = {}
     rows: dict[Hashable, Code] = {}
 
@@ -71,20 +71,20 @@ def _chain(
         return call("Row", Code("SHARED"), _NOWHERE, at)
 
     lines: list[str] = []
-    for stage in chain:
+    for row_op in chain:
         places = [
             rows.get(each.source)
             or call("Row", Code("MEMORY"), in_memory(each.source, each.width), 0)
-            for each in stage.inputs
+            for each in row_op.inputs
         ]
         if lines:
             spilled = any(place in last_use and place not in held for place in rows)
             lines.append("buffer_barrier()" if spilled else "barrier()")
-        if stage.output is not None:
-            rows[stage.output] = place_output(stage.output, stage.width)
-            places.insert(0, rows[stage.output])
-        lines.append(stage.code(kernel, [*places, Code("0")] if stage.scratch else places))
-        for source in (each.source for each in stage.inputs if last_use[each.source] is stage):
+        if row_op.output is not None:
+            rows[row_op.output] = place_output(row_op.output, row_op.width)
+            places.insert(0, rows[row_op.output])
+        lines.append(row_op.code(kernel, [*places, Code("0")] if row_op.scratch else places))
+        for source in (each.source for each in row_op.inputs if last_use[each.source] is row_op):
             rows.pop(source, None)
             if source in held:
                 shared.give_back(held.pop(source))

@@ -14,17 +14,17 @@ from magnitude.api import (
     notice,
     usable_cores,
 )
-from magnitude.api import gpu as planning
+from magnitude.api.gpu import GpuWeights
 
 from .adapters import Adapter
 from .bandwidth import measure_bandwidth
 from .chip import Chip
 from .compiler import NO_COMPILER, can_provide_kernels, kernels_digest
 from .driver import Gpu
-from .executor import Machine, VulkanExecutor, fixed_sizes
+from .executor import VulkanExecutor, VulkanModel, fixed_sizes
 from .layout import state_bytes
 from .library import Library
-from .program import Programs
+from .program import VulkanPrograms
 from .trials import Kernels
 from .weights import load_weights, weight_sizes
 
@@ -53,7 +53,7 @@ class VulkanDevice(Device):
         self.threads = threads or usable_cores()
         self._chip = chip = chip or adapter.chip
         self._gpu, self._library = _opened(adapter, chip)
-        self._programs = lru_cache(6)(lambda graph, kv: Programs(graph, chip, kv))
+        self._programs = lru_cache(6)(lambda graph, kv: VulkanPrograms(graph, chip, kv))
 
     def available_memory(self) -> int:
         return self._gpu.adapter.available_memory(self._gpu.taken)
@@ -73,10 +73,10 @@ class VulkanDevice(Device):
     def load(self, graph: Graph) -> DeviceWeights:
         self._gpu.peak_bytes = 0
         blocks, weights = load_weights(graph, self._gpu, self._library, self.threads)
-        machine = Machine(self._gpu, self._library, weights, self.threads)
-        kernels, adapter = Kernels(graph, machine, blocks), self._gpu.adapter
+        model = VulkanModel(self._gpu, self._library, weights, self.threads)
+        kernels, adapter = Kernels(graph, model, blocks), self._gpu.adapter
         identity = digest(adapter.name, adapter.properties.driver_version, kernels_digest())
-        return planning.Weights(graph, kernels, partial(self._programs, graph), identity)
+        return GpuWeights(graph, kernels, partial(self._programs, graph), identity)
 
     def measure_bandwidth(self) -> float:
         return measure_bandwidth(self._gpu, self._library)

@@ -13,9 +13,9 @@ from magnitude.api import (
     Bytes,
     InsufficientMemoryError,
     UnsupportedError,
+    round_up,
     size_text,
 )
-from magnitude.api import gpu as planning
 
 from . import vk
 from .adapters import MATRICES, Adapter
@@ -65,7 +65,7 @@ class Gpu:
                 f"this model needs {size_text(nbytes)} in one piece, but the Vulkan driver of "
                 f"{adapter.name} allows {size_text(adapter.largest_buffer)}"
             )
-        nbytes = planning.round_up(max(nbytes, 1), 16)
+        nbytes = round_up(max(nbytes, 1), 16)
         info = vk.BufferInfo(nbytes=nbytes, usage=_COPIES_STORAGE_ADDRESS)
         buffer = vk.create("CreateBuffer", device, info)
         try:
@@ -93,7 +93,7 @@ class Gpu:
             if totals[-1] and totals[-1] + size > limit:
                 totals.append(0)
             places[key] = len(totals) - 1, totals[-1]
-            totals[-1] += planning.round_up(size, 256)
+            totals[-1] += round_up(size, 256)
         blocks: list[Memory] = []
         try:
             blocks.extend(map(self.allocate, totals))

@@ -16,13 +16,14 @@ from magnitude.api import (
     Floats,
     Graph,
     Value,
+    bucket,
 )
-from magnitude.api import gpu as planning
+from magnitude.api.gpu import BATCH_BYTES, MAX_SPANS, GpuExecutor, GpuStep, Programs
 
 from .commands import Commands, Spot
 from .driver import Gpu
 from .library import Library
-from .lowering.task import CHOSEN
+from .lowering.context import SAMPLED
 from .pages import Pool
 from .program import Program, Waves, dispatches
 from .recording import Call, record, submit
@@ -30,16 +31,13 @@ from .sampling import SUMMARIES, SUMMARIES_BYTES, sampling_waves
 from .source import BATCH, DIRECT_ADDRESSES, Launch, Number, Source
 from .weights import Weight
 
-BATCH_BYTES = planning.BATCH_BYTES
-_CHOSEN_BYTES = 4 * planning.MAX_SPANS
+_SAMPLED_BYTES = 4 * MAX_SPANS
 _WORKSPACE, _TABLES = "workspace", "the addresses that do not fit in push constants"
 _SHORTEST_DEPTH = 4096
-bucket = planning.bucket
-Programs = planning.Programs[Program]
 
 
 @frozen
-class Machine:
+class VulkanModel:
     """A GPU with a model's weights on it."""
 
     gpu: Gpu
@@ -48,11 +46,11 @@ class Machine:
     threads: int
 
 
-def fixed_sizes(programs: Programs) -> dict[Hashable, int]:
+def fixed_sizes(programs: Programs[Program]) -> dict[Hashable, int]:
     """All that an executor allocates on the GPU, apart from pages."""
     sizes: dict[Hashable, int] = {
         BATCH: BATCH_BYTES,
-        CHOSEN: _CHOSEN_BYTES,
+        SAMPLED: _SAMPLED_BYTES,
         SUMMARIES: SUMMARIES_BYTES,
         _TABLES: sum(8 * len(launch.addresses) for _, launch in _overflowing(programs)),
         _WORKSPACE: programs.workspace_bytes,
@@ -60,24 +58,28 @@ def fixed_sizes(programs: Programs) -> dict[Hashable, int]:
     return sizes | dict(programs.all_kept.items())
 
 
-def _overflowing(programs: Programs) -> list[tuple[Program, Launch]]:
+def _overflowing(programs: Programs[Program]) -> list[tuple[Program, Launch]]:
     launches = ((each, d.launch) for each in programs.all for d in dispatches(each.waves))
     return [each for each in launches if len(each[1].addresses) > DIRECT_ADDRESSES]
 
 
-class VulkanExecutor(planning.GpuExecutor[Program]):
+class VulkanExecutor(GpuExecutor[Program]):
     capabilities = Capabilities(inputs=True, draft_graphs=True, sampling=True, overlap=True)
 
     def __init__(
-        self, graph: Graph, programs: Programs, machine: Machine, choices: Mapping[Source, Choice]
+        self,
+        graph: Graph,
+        programs: Programs[Program],
+        model: VulkanModel,
+        choices: Mapping[Source, Choice],
     ) -> None:
-        self._machine = machine
-        self._gpu = gpu = machine.gpu
+        self._model = model
+        self._gpu = gpu = model.gpu
         logits = graph.outputs.get("logits")
         self._waves = {program: program.tuned(choices) for program in programs.all}
         self._sampling = sampling_waves(logits, gpu.chip) if logits else []
         everything = dispatches(*self._waves.values(), self._sampling)
-        machine.library.load((each.launch.source for each in everything), machine.threads)
+        model.library.load((each.launch.source for each in everything), model.threads)
         self._recorded: dict[Hashable, list[Commands]] = {}
 
         with ExitStack() as resources:
@@ -87,7 +89,7 @@ class VulkanExecutor(planning.GpuExecutor[Program]):
 
             blocks, spots = gpu.allocate_all(fixed_sizes(programs))
             resources.callback(gpu.free, *blocks)
-            self._spots: dict[Hashable, Spot] = spots | dict(machine.weights.items())
+            self._spots: dict[Hashable, Spot] = spots | dict(model.weights.items())
             pools: list[Pool] = []
             for group in programs.groups:
                 resources.callback((pool := Pool(gpu, group, pools)).close)
@@ -102,7 +104,7 @@ class VulkanExecutor(planning.GpuExecutor[Program]):
                 for _ in range(2)
             ]
             self._batches = [on_host(BATCH_BYTES) for _ in range(2)]
-            self._reported = [on_host(_CHOSEN_BYTES) for _ in range(2)]
+            self._reported = [on_host(_SAMPLED_BYTES) for _ in range(2)]
             self._tables = self._write_tables(programs)
             self._free = weakref.finalize(self, _free, gpu, self._recorded, resources.pop_all())
             self._free.atexit = False
@@ -119,7 +121,7 @@ class VulkanExecutor(planning.GpuExecutor[Program]):
         if not self._free.alive:
             raise ValueError("the executor is closed")
 
-    def launch(self, step: planning.GpuStep[Program]) -> Callable[[], None]:
+    def launch(self, step: GpuStep[Program]) -> Callable[[], None]:
         before = self.upload(step.batch, step.inputs)
         depth = bucket(max(_SHORTEST_DEPTH, step.depth))
         # A recording cannot be submitted again while it runs, so steps that overlap take turns.
@@ -133,7 +135,7 @@ class VulkanExecutor(planning.GpuExecutor[Program]):
             self._recorded[key] = record(self._gpu, calls)
         with self._gpu.recording() as after:
             if step.samples:
-                after.copy(self._spots[CHOSEN], self._reported[self.turn], 4 * step.outputs)
+                after.copy(self._spots[SAMPLED], self._reported[self.turn], 4 * step.outputs)
             for value, count in step.downloads.items():
                 if count:
                     after.copy(self._spots[value], self._outputs[value], 4 * value.width * count)
@@ -168,19 +170,19 @@ class VulkanExecutor(planning.GpuExecutor[Program]):
             for index, dispatch in enumerate(wave):
                 launch, work = (
                     dispatch.launch,
-                    dispatch.job.work(rows, depth) if dispatch.job else 0,
+                    dispatch.grid_op.work(rows, depth) if dispatch.grid_op else 0,
                 )
                 direct = launch.addresses[:DIRECT_ADDRESSES]
                 addresses = [self._address_of(program, place) for place in direct]
                 addresses += [self._tables[launch]] if launch in self._tables else []
-                pipeline = self._machine.library[launch.source]
+                pipeline = self._model.library[launch.source]
                 calls.append(Call(pipeline, addresses, range(launch.blocks(rows)), work, not index))
         return calls
 
     def _address_of(self, program: Program, place: Hashable) -> int:
         return place.value if isinstance(place, Number) else self.spot_of(program, place).address
 
-    def _write_tables(self, programs: Programs) -> dict[Launch, int]:
+    def _write_tables(self, programs: Programs[Program]) -> dict[Launch, int]:
         tables, words = {}, list[int]()
         for program, launch in _overflowing(programs):
             tables[launch] = self._spots[_TABLES].address + 8 * len(words)

@@ -17,8 +17,10 @@ from magnitude.api import (
     Tensor,
     UnsupportedError,
     Window,
+    bucket,
+    ceil_div,
+    round_up,
 )
-from magnitude.api import gpu as planning
 
 from .source import Code, call, member
 
@@ -41,7 +43,7 @@ def layout_of(tensor: Tensor) -> Layout:
 
 def strips(tensor: Tensor) -> int:
     """In each of its matrices."""
-    return planning.ceil_div(tensor.shape[-2], STRIP_ROWS)
+    return ceil_div(tensor.shape[-2], STRIP_ROWS)
 
 
 def packed_bytes(tensor: Tensor) -> int:
@@ -50,7 +52,7 @@ def packed_bytes(tensor: Tensor) -> int:
 
 @lru_cache(256)
 def _layout(format: Format, columns: int) -> Layout:
-    units = planning.ceil_div(columns, UNIT)
+    units = ceil_div(columns, UNIT)
     if isinstance(format, FloatFormat):
         main = 8 * format.block_bytes
         codes = member("K", format.kind), main, 0, 0.0, False, _NO_TABLE, UNIT, 1, 0, 0
@@ -66,13 +68,13 @@ def _layout(format: Format, columns: int) -> Layout:
     bits, zero, step, table = _levels(format)
     main, groups = 1 << bits.bit_length() - 1, 2 if format.group < UNIT else 1
     factors = [factor for factor in (format.scale, format.minimum) if factor]
-    group_bits = planning.bucket(groups * sum(map(_group_bits, factors)))
-    float_bits = planning.bucket(8 * sum(FLOAT_BYTES[factor.kind] for factor in factors))
-    blocks = planning.ceil_div(units * UNIT, format.block)
+    group_bits = bucket(groups * sum(map(_group_bits, factors)))
+    float_bits = bucket(8 * sum(FLOAT_BYTES[factor.kind] for factor in factors))
+    blocks = ceil_div(units * UNIT, format.block)
     ends, words = [], 0
     for plane_bits in (units * UNIT * main, units * UNIT * (bits - main), units * group_bits):
-        ends.append(words := words + planning.round_up(plane_bits * STRIP_ROWS, 256) // 32)
-    ends.append(words + planning.round_up(blocks * float_bits * STRIP_ROWS, 256) // 32)
+        ends.append(words := words + round_up(plane_bits * STRIP_ROWS, 256) // 32)
+    ends.append(words + round_up(blocks * float_bits * STRIP_ROWS, 256) // 32)
     code = call(
         "Layout",
         member("K", "none"),
@@ -102,7 +104,7 @@ def _levels(format: BlockFormat) -> tuple[int, float, int, Code | None]:
 
 
 def _group_bits(factor: Factor) -> int:
-    return max(planning.bucket(factor.groups.bits), 4) if factor.groups else 0
+    return max(bucket(factor.groups.bits), 4) if factor.groups else 0
 
 
 def _factor(factor: Factor | None, step: int) -> Code:
@@ -118,8 +120,8 @@ class Entries:
 
     def __init__(self, cache: KVCache, kv: KVFormat) -> None:
         self.key_bits, self.value_bits = kv.key_bits, kv.value_bits_in(cache)
-        self.own_key = planning.round_up(cache.key_dim - cache.latent * cache.value_dim, UNIT)
-        self.mixed = planning.round_up(cache.value_dim, UNIT)
+        self.own_key = round_up(cache.key_dim - cache.latent * cache.value_dim, UNIT)
+        self.mixed = round_up(cache.value_dim, UNIT)
         self.scored = self.own_key + cache.latent * self.mixed
         """`own_key`, `mixed` and `scored` count numbers, with their padding."""
         self.window = cache.retention.tokens if isinstance(cache.retention, Window) else 0
@@ -136,4 +138,4 @@ def state_bytes(state: State, kv: KVFormat) -> int:
     """One layer's part of a page."""
     if isinstance(state, KVCache):
         return state.heads * Entries(state, kv).head_bytes
-    return planning.round_up(4 * state.size, 128)
+    return round_up(4 * state.size, 128)

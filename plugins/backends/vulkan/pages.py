@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from magnitude.api import InsufficientMemoryError
-from magnitude.api import gpu as planning
+from magnitude.api import InsufficientMemoryError, PageGroup, ceil_div
+from magnitude.api.gpu import GpuPool
 
 from .commands import Memory, Spot
 from .driver import Gpu
@@ -21,13 +21,13 @@ SPARE_SLABS = 2
 """Empty slabs kept while a pool is in use, since a window frees pages as fast as it takes them."""
 
 
-class Pool(planning.GpuPool):
-    def __init__(self, gpu: Gpu, group: planning.Group, neighbours: Sequence["Pool"]) -> None:
+class Pool(GpuPool):
+    def __init__(self, gpu: Gpu, group: PageGroup, neighbours: Sequence["Pool"]) -> None:
         """`neighbours` are all pools of the executor, which give up spare slabs when memory
         ends."""
         self.retention, self.page_bytes = group.retention, group.page_bytes
         self._gpu, self._neighbours = gpu, neighbours
-        self._slab_pages = planning.ceil_div(SLAB_BYTES, self.page_bytes)
+        self._slab_pages = ceil_div(SLAB_BYTES, self.page_bytes)
         self._slabs: dict[int, Memory] = {}
         self._users: Counter[int] = Counter()
         self._addresses: dict[int, int] = {}

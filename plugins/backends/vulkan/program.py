@@ -5,25 +5,25 @@ from functools import cached_property, partial
 
 from attrs import frozen
 
-from magnitude.api import Choice, Graph, KVFormat, Value, fusion
-from magnitude.api import gpu as planning
+from magnitude.api import Choice, Graph, KVFormat, Value, fusion, page_groups, round_up
+from magnitude.api.gpu import Programs, place_buffers
 
 from .chains import write_chains
 from .chip import Chip
 from .layout import state_bytes
 from .lowering import lower
-from .lowering.task import MOST_STREAMED, Buffer, Context, Job, Stage
+from .lowering.context import MOST_GEMV_ROWS, Buffer, Context, GridOp, VulkanRowOp
 from .schedule import schedule
 from .source import Launch, Source
 
-STREAMED_ROWS = 1, 4, MOST_STREAMED
+GEMV_ROWS = 1, 4, MOST_GEMV_ROWS
 
 
 @frozen(eq=False)
 class Dispatch:
     launch: Launch
-    job: Job | None = None
-    """None for a wave's stages."""
+    grid_op: GridOp | None = None
+    """None for a wave's row ops."""
 
 
 Waves = Sequence[Sequence[Dispatch]]
@@ -35,8 +35,8 @@ class Program:
     def __init__(self, context: Context) -> None:
         self.rows, self._kept = context.rows, context.kept
         waves = schedule(lower(context))
-        self.divisions = context.divisions
-        last_read = {p: i for i, wave in enumerate(waves) for task in wave for p in task.reads}
+        self.kv_splits = context.kv_splits
+        last_read = {p: i for i, wave in enumerate(waves) for op in wave for p in op.reads}
 
         def read_after(index: int, place: Hashable) -> bool:
             return place in context.kept or last_read.get(place, 0) > index
@@ -44,18 +44,22 @@ class Program:
         self.waves: list[list[Dispatch]] = []
         for index, wave in enumerate(waves):
             # Small kernels go first, so that they end in the shadow of the large ones.
-            jobs = sorted((t for t in wave if isinstance(t, Job)), key=lambda job: job.work(1, 1))
-            self.waves.append([Dispatch(job.write(job.default), job) for job in jobs])
-            if stages := [task for task in wave if isinstance(task, Stage)]:
-                launch = write_chains(context, stages, partial(read_after, index))
+            grid_ops = sorted(
+                (t for t in wave if isinstance(t, GridOp)), key=lambda grid_op: grid_op.work(1, 1)
+            )
+            self.waves.append(
+                [Dispatch(grid_op.write(grid_op.default), grid_op) for grid_op in grid_ops]
+            )
+            if row_ops := [op for op in wave if isinstance(op, VulkanRowOp)]:
+                launch = write_chains(context, row_ops, partial(read_after, index))
                 self.waves[-1].insert(0, Dispatch(launch))
 
     def tuned(self, choices: Mapping[Source, Choice]) -> Waves:
         """`choices` is keyed by the source that a kernel has by default."""
         return [
             [
-                Dispatch(each.job.write(choices[each.launch.source]), each.job)
-                if each.job and each.launch.source in choices
+                Dispatch(each.grid_op.write(choices[each.launch.source]), each.grid_op)
+                if each.grid_op and each.launch.source in choices
                 else each
                 for each in wave
             ]
@@ -74,18 +78,18 @@ class Program:
             ]
             for wave in self.waves
         ]
-        return planning.place_buffers(uses, self._bytes_of)
+        return place_buffers(uses, self._bytes_of)
 
     def _bytes_of(self, place: Buffer | Value) -> int:
         nbytes = place.nbytes if isinstance(place, Buffer) else 4 * place.width * self.rows
-        return planning.round_up(nbytes, 256)
+        return round_up(nbytes, 256)
 
 
-class Programs(planning.Programs[Program]):
+class VulkanPrograms(Programs[Program]):
     """All that a graph needs, for one chip and cache format."""
 
     def __init__(self, graph: Graph, chip: Chip, kv: KVFormat) -> None:
-        groups = planning.groups_of(graph, partial(state_bytes, kv=kv))
+        groups = page_groups(graph, partial(state_bytes, kv=kv))
 
         def build(
             steps: Sequence[fusion.Step], rows: int, tail: bool, kept: Collection[Value]
@@ -95,7 +99,7 @@ class Programs(planning.Programs[Program]):
             )
             return Program(context)
 
-        super().__init__(graph, groups, build, (*STREAMED_ROWS, chip.max_rows), STREAMED_ROWS)
+        super().__init__(graph, groups, build, (*GEMV_ROWS, chip.max_rows), GEMV_ROWS)
 
 
 def dispatches(*programs: Waves) -> list[Dispatch]:

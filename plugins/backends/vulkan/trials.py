@@ -13,11 +13,11 @@ import numpy as np
 from attrs import evolve
 
 from magnitude.api import Choice, Floats, Graph, Trial
-from magnitude.api import gpu as planning
+from magnitude.api.gpu import KernelTrial, Programs, TrialStep, TunableKernel, choices_near
 
 from .commands import Memory
-from .executor import Machine, Programs, VulkanExecutor
-from .lowering.task import Job
+from .executor import VulkanExecutor, VulkanModel
+from .lowering.context import GridOp
 from .program import Program, dispatches
 from .recording import Call, record, seconds
 from .source import Source
@@ -26,36 +26,40 @@ _WITNESS_ROWS = 256
 
 
 class Kernels:
-    def __init__(self, graph: Graph, machine: Machine, blocks: Sequence[Memory]) -> None:
-        self._graph, self._machine = graph, machine
-        # Plans hold the machine too. A load that fails half way closes nothing, but drops them all.
-        self._free = weakref.finalize(machine, machine.gpu.free, *blocks)
+    def __init__(self, graph: Graph, model: VulkanModel, blocks: Sequence[Memory]) -> None:
+        self._graph, self._model = graph, model
+        # Plans hold the model too. A load that fails half way closes nothing, but drops them all.
+        self._free = weakref.finalize(model, model.gpu.free, *blocks)
         self._free.atexit = False
 
-    def offers(self, program: Program) -> Iterator[planning.Offer[Source]]:
+    def tunable_kernels(self, program: Program) -> Iterator[TunableKernel[Source]]:
         for dispatch in dispatches(program.waves):
-            if (job := dispatch.job) and job.space:
+            if (grid_op := dispatch.grid_op) and grid_op.space:
                 source = dispatch.launch.source
                 text = source.text, source.constants
-                yield planning.Offer(source, text, f"{source.name} {job.label}", job.space)
+                yield TunableKernel(source, text, f"{source.name} {grid_op.label}", grid_op.space)
 
-    def compile(self, programs: Programs, chosen: Mapping[Source, Choice]) -> VulkanExecutor:
-        return VulkanExecutor(self._graph, programs, self._machine, chosen)
+    def compile(
+        self, programs: Programs[Program], chosen: Mapping[Source, Choice]
+    ) -> VulkanExecutor:
+        return VulkanExecutor(self._graph, programs, self._model, chosen)
 
     def close(self) -> None:
         self._free()
 
     @contextmanager
     def bench(
-        self, setting: planning.Setting[Program, VulkanExecutor], program: Program, source: Source
+        self, step: TrialStep[Program, VulkanExecutor], program: Program, source: Source
     ) -> Iterator[Callable[[Choice], Trial]]:
         executor, gpu, parts, spans = (
-            setting.executor,
-            self._machine.gpu,
-            setting.parts,
-            setting.spans,
+            step.executor,
+            self._model.gpu,
+            step.parts,
+            step.spans,
         )
-        job = next(d.job for d in dispatches(program.waves) if d.job and d.launch.source == source)
+        grid_op = next(
+            d.grid_op for d in dispatches(program.waves) if d.grid_op and d.launch.source == source
+        )
         gpu.submit(upload := executor.upload(executor.write_batch(parts[0][0], spans), {}))
         gpu.discard(upload)
         gpu.wait()
@@ -65,11 +69,11 @@ class Kernels:
             c for part, rows in parts for c in executor.calls(part, part.waves, rows, depth)
         ]
         places = [i for i, each in enumerate(everything) if each.launch.source == source]
-        first, rows, alone = places[0], dict(parts)[program], not setting.decodes
+        first, rows, alone = places[0], dict(parts)[program], not step.decodes
 
         def step_with(choice: Choice) -> list[Call]:
-            launch, calls = job.write(choice), list(defaults)
-            pipeline, blocks = self._machine.library[launch.source], range(launch.blocks(rows))
+            launch, calls = grid_op.write(choice), list(defaults)
+            pipeline, blocks = self._model.library[launch.source], range(launch.blocks(rows))
             for index in places:
                 calls[index] = evolve(calls[index], pipeline=pipeline, blocks=blocks)
             return calls
@@ -83,11 +87,11 @@ class Kernels:
             prepare = timer(defaults[:first])
 
             def result(own: Callable[[], float]) -> Floats:
-                setting.rewind()
+                step.rewind()
                 prepare()
                 own()
-                nbytes = 4 * job.witness * min(rows, _WITNESS_ROWS)
-                return gpu.download(executor.spot_of(program, job.writes[0]), nbytes).view(
+                nbytes = 4 * grid_op.witness * min(rows, _WITNESS_ROWS)
+                return gpu.download(executor.spot_of(program, grid_op.writes[0]), nbytes).view(
                     np.float32
                 )
 
@@ -102,23 +106,21 @@ class Kernels:
                 others = min(_best(timer(without)), 0.97 * _best(timer(defaults)))
 
             def compile_trial(choice: Choice) -> Trial:
-                self._compile_ahead(job, choice)
+                self._compile_ahead(grid_op, choice)
                 calls = step_with(choice)
                 own = timer(calls[first : first + 1])
                 if alone:
-                    return planning.Candidate(lambda: len(places) * own(), partial(result, own))
+                    return KernelTrial(lambda: len(places) * own(), partial(result, own))
                 whole = timer(calls)
-                return planning.Candidate(
-                    lambda: max(_best(whole) - others, 1e-7), partial(result, own)
-                )
+                return KernelTrial(lambda: max(_best(whole) - others, 1e-7), partial(result, own))
 
             yield compile_trial
 
-    def _compile_ahead(self, job: Job, choice: Choice) -> None:
-        library, threads = self._machine.library, self._machine.threads
-        if job.write(choice).source not in library:
-            near = choice, *planning.choices_near(job.space, choice, job.default)
-            sources = dict.fromkeys(job.write(each).source for each in near)
+    def _compile_ahead(self, grid_op: GridOp, choice: Choice) -> None:
+        library, threads = self._model.library, self._model.threads
+        if grid_op.write(choice).source not in library:
+            near = choice, *choices_near(grid_op.space, choice, grid_op.default)
+            sources = dict.fromkeys(grid_op.write(each).source for each in near)
             library.load([s for s in sources if s not in library][:threads], threads, quiet=True)
 
 

@@ -1,4 +1,4 @@
-"""Streams a graph's weights to the GPU, where matrices are repacked for the kernels."""
+"""Uploads a graph's weights to the GPU, where matrices are repacked for the kernels."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -13,10 +13,14 @@ from magnitude.api import (
     Graph,
     Rotary,
     Tensor,
+    ceil_div,
+    field_pieces,
     ops,
     progress,
+    read_pieces,
+    round_up,
+    row_pieces,
 )
-from magnitude.api import gpu as planning
 
 from .chip import Chip
 from .commands import Memory, Spot
@@ -49,7 +53,7 @@ def weight_sizes(graph: Graph) -> dict[Weight, int]:
         floats |= {tensor: 4 * tensor.rows * tensor.columns for tensor in op.tensors[matrices:]}
         if isinstance(op, ops.Rope):
             floats[op.rotary] = 4 * len(op.rotary.frequencies)
-    return {weight: planning.round_up(size, 256) for weight, size in (floats | packed).items()}
+    return {weight: round_up(size, 256) for weight, size in (floats | packed).items()}
 
 
 def load_weights(
@@ -82,9 +86,7 @@ def _pack(gpu: Gpu, library: Library, spots: Mapping[Weight, Spot], threads: int
     alike = {(tensor.format, tensor.columns): tensor for tensor in tensors}
     packers = {key: pack_kernel(tensor, gpu.chip) for key, tensor in alike.items()}
     library.load((source for source, _ in packers.values()), threads)
-    pieces = [
-        (t, *rows) for t in tensors for rows in planning.row_pieces(t, STRIP_ROWS, PIECE_BYTES)
-    ]
+    pieces = [(t, *rows) for t in tensors for rows in row_pieces(t, STRIP_ROWS, PIECE_BYTES)]
     lengths = [(stop - start) * tensor.row_bytes for tensor, start, stop in pieces]
     with ExitStack() as scratch, progress("Loading weights", sum(lengths)) as advance:
         blocks, tables = gpu.allocate_all({key: 4 * len(t) for key, (_, t) in packers.items()})
@@ -97,13 +99,13 @@ def _pack(gpu: Gpu, library: Library, spots: Mapping[Weight, Spot], threads: int
             for mapped in (False, True, True)
         )
         tickets = [0, 0]
-        for index, data in enumerate(planning.read_pieces(pieces, min(threads, 8))):
+        for index, data in enumerate(read_pieces(pieces, min(threads, 8))):
             (tensor, start, stop), staging = pieces[index], stagings[index % 2]
             key, size = (tensor.format, tensor.columns), layout_of(tensor).strip_bytes
             first, end = _strip_at(tensor, start), _strip_at(tensor, stop)
             sizes = end - first | min(stop - start, tensor.shape[-2]) << 32
             places = spots[Strips(tensor)] + first * size, file, tables[key]
-            count = planning.ceil_div((end - first) * size // 4, gpu.chip.threads)
+            count = ceil_div((end - first) * size // 4, gpu.chip.threads)
             gpu.wait(tickets[index % 2])
             staging.memory.bytes[: data.nbytes] = data.ravel()
             with gpu.recording() as commands:
@@ -118,7 +120,7 @@ def _pack(gpu: Gpu, library: Library, spots: Mapping[Weight, Spot], threads: int
 
 def _strip_at(tensor: Tensor, row: int) -> int:
     matrix, within = divmod(row, tensor.shape[-2])
-    return matrix * strips(tensor) + planning.ceil_div(within, STRIP_ROWS)
+    return matrix * strips(tensor) + ceil_div(within, STRIP_ROWS)
 
 
 def pack_kernel(tensor: Tensor, chip: Chip) -> tuple[Source, Sequence[int]]:
@@ -126,7 +128,7 @@ def pack_kernel(tensor: Tensor, chip: Chip) -> tuple[Source, Sequence[int]]:
     format, layout, table = tensor.format, layout_of(tensor), [0]
 
     def field(described: Field | None) -> Code:
-        count, pieces = planning.field_pieces(described) if described else (0, [])
+        count, pieces = field_pieces(described) if described else (0, [])
         table.extend(pieces)
         return call("Field", len(table) - len(pieces), count, described.flip if described else 0)
 

@@ -15,7 +15,7 @@ typedef struct {
   int64_t x_size;  // of one part
   int64_t y_size;
   int64_t size;
-  int64_t columns;  // of a product
+  int64_t columns;  // of a matmul
   int64_t selected;
 } Args;
 

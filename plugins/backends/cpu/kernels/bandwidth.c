@@ -15,7 +15,7 @@ typedef struct {
 EXPORT int64_t scratch_bytes(void) { return sizeof(vu); }
 EXPORT int64_t tasks(const Args *a, const Batch *batch) { return a->bytes / TASK_BYTES; }
 
-// Each stream has instructions of its own, or the processor would prefetch along their spacing.
+// Each stream has instructions of its own, or the CPU would prefetch along their spacing.
 EXPORT void run(const Args *a, const Batch *batch, int64_t task, void *scratch) {
   const int64_t length = TASK_BYTES / STREAMS;
   vu seen = {0};

@@ -110,7 +110,7 @@ INLINE int group_size(const Span *span, int64_t token) {
   return token + GROUP <= span->count - span->speculative ? GROUP : 1;
 }
 
-// A head's rows lie too far apart for the processor to foresee.
+// A head's rows lie too far apart for the CPU to foresee.
 INLINE void prefetch_part(const Args *a, int64_t row, int64_t head, int first) {
   const Token token = locate_token(a, row, head);
   const int from = first * KEY_DIM / VALUE_DIM, size = CEIL_DIV(BAND * KEY_DIM, VALUE_DIM);

@@ -4,7 +4,7 @@
 // sums in registers. A panel's strips lie far apart, evenly spread over the matrix, so that
 // consecutive panels read STRIPS unbroken streams: memory serves several streams faster than one.
 //
-// Weights may be a stack of matrices. Each row then has `slots` products, by each matrix in turn or,
+// Weights may be a stack of matrices. Each row then has `slots` matmuls, by each matrix in turn or,
 // with `routes`, by those that it chose; a plain matrix is a stack of one.
 //
 // Parameters: those of tile.h, COLUMNS, STRIPS, TOKENS, NEAR (prefetch into the first-level cache),
@@ -28,7 +28,7 @@ typedef struct {
   float *output;
   const Route *routes;
   const int32_t *sorted;
-  const int32_t *slot_of;  // for streamed experts: each one's place in `weights`, or -1
+  const int32_t *slot_of;  // for offloaded experts: each one's place in `weights`, or -1
   const Tile *overflow;    // where those with -1 are, each at its own place
   int64_t matrices;
   int64_t slots;

@@ -1,4 +1,4 @@
-// The products of matmul.c for many tokens, on Intel's matrix unit.
+// The matmuls of matmul.c for many tokens, on Intel's matrix unit.
 //
 // One instruction takes the integer dot products of a part (matmul.c) of a strip with a *band* of
 // 16 tokens. The vector unit then scales and adds them in matmul.c's order, and is the bottleneck.

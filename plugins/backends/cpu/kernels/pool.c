@@ -10,8 +10,8 @@
 #include "kernel.h"
 #include "threads.h"
 
-// Long enough to bridge sampling and drafting between two steps, even on a slow processor, since
-// waking a core can take milliseconds. An idle engine uses no processor time.
+// Long enough to bridge sampling and drafting between two steps, even on a slow CPU, since
+// waking a core can take milliseconds. An idle engine uses no CPU time.
 #define SPIN_MICROSECONDS 5000
 
 enum {

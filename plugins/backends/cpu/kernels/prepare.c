@@ -1,4 +1,4 @@
-// Makes the input of matrix products (activations.h), RMS-normalizing it first if there is a gain.
+// Makes the input of matmuls (activations.h), RMS-normalizing it first if there is a gain.
 //
 // Parameters: COLUMNS; FLOAT_KIND, defined if the weights are floats.
 #include "activations.h"
@@ -30,7 +30,7 @@ INLINE void write_chunk(Activations *chunk, const vf *x, float factor) {
   const float scale = peak[0] * (factor / 127);
   const float first = scale * sum_across(halves[0])[0], second = scale * sum_across(halves[1])[0];
   chunk->sum = first + second, chunk->half_sums[0] = first, chunk->half_sums[1] = second;
-  chunk->scale = scale + 0 * chunk->sum;  // Codes cannot hold a NaN, and not every product reads the sum.
+  chunk->scale = scale + 0 * chunk->sum;  // Codes cannot hold a NaN, and not every matmul reads the sum.
 #endif
 }
 

@@ -1,7 +1,7 @@
 // How a matrix is packed.
 //
 // A *strip* is LANES consecutive rows, and each 32-bit lane of a vector belongs to one of them, so
-// a product needs no sums across lanes and one multiplication applies LANES scales. A strip is a
+// a matmul needs no sums across lanes and one multiplication applies LANES scales. A strip is a
 // row of *tiles*, each BLOCK columns wide. Matrices are padded with zeros to whole tiles.
 //
 // Floats (FLOAT_KIND is defined): a tile is [BLOCK columns][LANES].

@@ -61,7 +61,7 @@ INLINE vu load_u16(const void *p) { vh v; memcpy(&v, p, sizeof v); return __buil
 INLINE vu load_u8(const void *p) { vb v; memcpy(&v, p, sizeof v); return __builtin_convertvector(v, vu) & 255; }
 INLINE vi splat_four_bytes(const int8_t *p) { int32_t x; memcpy(&x, p, 4); return splat_int(x); }
 
-// Into the second-level cache, which on some processors has more reads in flight than the first.
+// Into the second-level cache, which on some CPUs has more reads in flight than the first.
 INLINE void prefetch(const void *p) { __builtin_prefetch(p, 0, 2); }
 INLINE void prefetch_near(const void *p) { __builtin_prefetch(p, 0, 3); }
 

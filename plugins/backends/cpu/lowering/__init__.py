@@ -31,7 +31,7 @@ def lower(context: Context, step: fusion.Step, choice: Choice) -> Sequence[Launc
 
 def chained(launches: Iterable[Launch]) -> list[Launch]:
     """Consecutive launches over the same rows run as one phase, a row at a time. So a long chain of
-    primitives costs no synchronization, and its values stay in the processor's cache."""
+    primitives costs no synchronization, and its values stay in the CPU's cache."""
     result: list[Launch] = []
     for launch in launches:
         follows = launch.rows and result and result[-1].rows == launch.rows

@@ -2,11 +2,20 @@
 
 from typing import get_args
 
-from magnitude.api import PAGE_ENTRIES, Choice, KVCache, Rotary, Value, Window, fusion, ops
+from magnitude.api import (
+    PAGE_ENTRIES,
+    Choice,
+    KVCache,
+    Rotary,
+    Value,
+    Window,
+    fusion,
+    ops,
+    round_up,
+)
 
 from ..compiler import Source
 from ..library import Argument
-from ..memory import round_up
 from ..parameters import query_share
 from ..program import Launch
 from .context import Context
@@ -25,7 +34,7 @@ def store(context: Context, step: fusion.Store) -> Launch:
 def attend(context: Context, step: fusion.Attend, choice: Choice) -> Launch:
     cache, values, share = step.op.cache, context.workspace.values, query_share(step)
     rows = 1 if step.entries else max(choice.get("task_queries", 1) // share, 1)
-    threads = context.machine.pool.threads
+    threads = context.model.pool.threads
     tasks = choice.get("tasks_a_thread", 8) * threads if threads > 1 else 1
     args = _reading(context, cache) | {
         "queries": values[step.queries],
@@ -56,7 +65,7 @@ def attend(context: Context, step: fusion.Attend, choice: Choice) -> Launch:
 
 def top_entries(context: Context, value: Value, op: ops.TopEntries) -> Launch:
     values, (queries, weights, _) = context.workspace.values, value.inputs
-    threads = context.machine.pool.threads
+    threads = context.model.pool.threads
     args: dict[str, Argument] = {
         "queries": values[queries],
         "weights": values[weights],
@@ -64,7 +73,7 @@ def top_entries(context: Context, value: Value, op: ops.TopEntries) -> Launch:
         "parts": context.workspace.zeroed(op.count, threads * (16 + 8 * op.count)),
         "wanted_tasks": threads,
     }
-    tile = {"QUERIES": min(weights.width, 4), "VECTORS": context.machine.isa.registers // 8}
+    tile = {"QUERIES": min(weights.width, 4), "VECTORS": context.model.isa.registers // 8}
     source = _source(
         "top_entries", context, op.cache, None, SHARE=weights.width, COUNT=op.count, **tile
     )

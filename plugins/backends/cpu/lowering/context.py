@@ -7,7 +7,7 @@ from attrs import frozen
 from magnitude.api import KVFormat, State
 
 from ..library import Argument
-from ..machine import Machine
+from ..model import CpuModel
 from ..pages import Pool
 from ..workspace import Workspace
 
@@ -17,7 +17,7 @@ ACTIVATIONS = (None, "silu", "gelu_tanh", "sigmoid")
 
 @frozen(eq=False)
 class Context:
-    machine: Machine
+    model: CpuModel
     workspace: Workspace
     pools: Sequence[Pool]
     kv: KVFormat

@@ -1,13 +1,12 @@
-"""Launches for matrix products."""
+"""Launches for matmuls."""
 
 from collections.abc import Iterator
 
-from magnitude.api import Choice, Value, fusion, ops
+from magnitude.api import Choice, Value, fusion, ops, round_up
 
 from ..compiler import Source
 from ..layout import activation_bytes, takes_floats, tile_parameters
 from ..library import Argument
-from ..memory import round_up
 from ..parameters import PREFETCH_BYTES
 from ..program import Launch, Link, rows_of
 from .context import ACTIVATIONS, Context
@@ -17,7 +16,7 @@ _AMX_BAND = 16
 
 def lower(context: Context, step: fusion.Projection, choice: Choice) -> list[Launch]:
     launches = list(_prepare(context, step))
-    like = step.products[0].linear
+    like = step.matmuls[0].linear
     shared = _task_sizes(context, step, choice) | {
         "selected": step.source.selected,
         "matrices": like.weight.shape[0] if like.stacked else 1,
@@ -35,9 +34,9 @@ def lower(context: Context, step: fusion.Projection, choice: Choice) -> list[Lau
         launches.append(
             Launch(Source("route"), sizes | args | {"routes": routes, "sorted": ordered})
         )
-        if (stream := context.machine.stream) and like.weight in stream:
-            launches += stream.launches(step.weights, routes, sizes)
-    return [*launches, *_products(context, step, choice, shared)]
+        if (expert_cache := context.model.expert_cache) and like.weight in expert_cache:
+            launches += expert_cache.launches(step.weights, routes, sizes)
+    return [*launches, *_matmuls(context, step, choice, shared)]
 
 
 def _prepare(context: Context, step: fusion.Projection) -> Iterator[Launch]:
@@ -45,7 +44,7 @@ def _prepare(context: Context, step: fusion.Projection) -> Iterator[Launch]:
     for floats in sorted(set(map(takes_floats, step.weights))):
         args = {
             "input": context.workspace.values[step.source],
-            "gain": context.machine.floats[step.norm.gain] if step.norm else None,
+            "gain": context.model.floats[step.norm.gain] if step.norm else None,
             "epsilon": step.norm.epsilon if step.norm else 0,
             "output": context.workspace.activations[floats],
             "parts": step.source.width // columns,
@@ -57,11 +56,11 @@ def _prepare(context: Context, step: fusion.Projection) -> Iterator[Launch]:
 
 def _task_sizes(context: Context, step: fusion.Projection, choice: Choice) -> dict[str, Argument]:
     """A task should be large enough to hide its overhead, yet leave several for each thread."""
-    panel_rows = choice["strips"] * context.machine.isa.lanes
+    panel_rows = choice["strips"] * context.model.isa.lanes
     panel_bytes = panel_rows * max(weight.row_bytes for weight in step.weights)
-    panels = sum(product.output.width for product in step.products) // panel_rows
+    panels = sum(fused.output.width for fused in step.matmuls) // panel_rows
     wanted = choice.get("task_kib", 64) * 1024 // panel_bytes
-    tasks = 8 * context.machine.pool.threads
+    tasks = 8 * context.model.pool.threads
     token_bytes = max(map(activation_bytes, step.weights))
     block, at_once = choice.get("block_kib", 0) * 1024 // token_bytes + 1, choice.get("tokens", 1)
     if amx_tokens := _amx_tokens(step, choice):
@@ -79,19 +78,21 @@ def _amx_tokens(step: fusion.Projection, choice: Choice) -> int:
     return min(round_up(fitting, _AMX_BAND), 8 * _AMX_BAND)
 
 
-def _products(
+def _matmuls(
     context: Context, step: fusion.Projection, choice: Choice, shared: dict[str, Argument]
 ) -> Iterator[Launch]:
-    machine, values = context.machine, context.workspace.values
+    model, values = context.model, context.workspace.values
 
     def matmul(linear: ops.Linear, output: Value, link: Link, **epilogue: Argument) -> Launch:
         weight = linear.weight
-        stream = machine.stream
-        streamed = stream.weights(weight) if stream and weight in stream else None
+        expert_cache = model.expert_cache
+        offloaded = (
+            expert_cache.weights(weight) if expert_cache and weight in expert_cache else None
+        )
         args = {
-            **(streamed or {"weights": machine.packed[weight]}),
+            **(offloaded or {"weights": model.packed[weight]}),
             "input": context.workspace.activations[takes_floats(weight)],
-            "bias": machine.floats[linear.bias] if linear.bias else None,
+            "bias": model.floats[linear.bias] if linear.bias else None,
             "output": values[output],
             "width": weight.shape[-2],
         }
@@ -106,11 +107,11 @@ def _products(
         )
         return Launch(source, {**args, **shared, **epilogue}, link)
 
-    for index, product in enumerate(step.products):
-        link, output, factor = Link.SAME_PHASE if index else Link.NEW_PHASE, product.output, None
-        if product.gate:
-            gate, function = product.gate
+    for index, fused in enumerate(step.matmuls):
+        link, output, factor = Link.SAME_PHASE if index else Link.NEW_PHASE, fused.output, None
+        if fused.gate:
+            gate, function = fused.gate
             yield matmul(gate, output, link, activation=ACTIVATIONS.index(function))
             link, factor = Link.SAME_TASKS, values[output]
-        residual = values[product.residual] if product.residual else None
-        yield matmul(product.linear, output, link, factor=factor, residual=residual)
+        residual = values[fused.residual] if fused.residual else None
+        yield matmul(fused.linear, output, link, factor=factor, residual=residual)

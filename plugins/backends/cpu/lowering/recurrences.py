@@ -14,7 +14,7 @@ def lower(context: Context, value: Value, op: Recurrence) -> Launch:
     args = context.locate(op.state) | {"output": context.workspace.values[value]}
     match op:
         case ops.Convolution(taps):
-            args |= {"input": inputs[0], "taps": context.machine.floats[taps], "width": value.width}
+            args |= {"input": inputs[0], "taps": context.model.floats[taps], "width": value.width}
             return Launch(Source.of("convolution", TAPS=taps.rows), args)
         case ops.Scan(kind, before):
             args |= {"a": inputs[0], "b": inputs[1], "width": value.width}

@@ -52,7 +52,7 @@ def lower(context: Context, value: Value) -> Launch:
 
 def _embed(context: Context, value: Value, op: ops.Embed) -> _Call:
     return Source.of("embed", **tile_parameters(op.table.format)), {
-        "table": context.machine.packed[op.table],
+        "table": context.model.packed[op.table],
         "indices": context.workspace.values[value.inputs[0]] if value.inputs else None,
         "rows": op.table.rows,
         "columns": op.table.columns,
@@ -69,7 +69,7 @@ def _rowwise(context: Context, value: Value) -> _Call:
     match value.op:
         case ops.RMSNorm(gain, epsilon):
             args |= {
-                "table": context.machine.floats[gain],
+                "table": context.model.floats[gain],
                 "head": gain.columns,
                 "epsilon": epsilon,
             }
@@ -121,7 +121,7 @@ def _operands(context: Context, value: Value, offset: int = 0) -> dict[str, Argu
     args: dict[str, Argument] = {"selected": value.selected}
     for name, source in (("x", sources[0]), ("y", sources[-1])):
         if isinstance(source.op, ops.Constant):
-            data, stride = context.machine.floats[source.op.values], 0
+            data, stride = context.model.floats[source.op.values], 0
         else:
             data, stride = context.workspace.values[source], source.width
         args |= {name: data.reshape(-1)[offset:], f"{name}_row": stride}

@@ -24,7 +24,7 @@ template <int BITS> INLINE u32 value_levels(u32 packed, int field) {
   return subtract_bf16(masked(field ? packed >> (4 * field - 3) : packed << 3, 0x00780078, 0x41804180), 0x41BC41BC);
 }
 
-template <Cache C, Division D, Attending A>
+template <Cache C, SplitKV D, Attending A>
 INLINE void attention(int block, const Batch &batch, int list, Pages pages, const u8 *queries, const float *chosen, float *partials) {
   constexpr int STAGE = A.entry_warps * A.entries, STAGE_BYTES = STAGE * STAGED_BYTES<C>, EIGHTS = A.entries / 8;
   constexpr int FIELDS = 16 / C.value_bits, COLUMNS = C.value_bytes() / 32, OWN_COLUMNS = ceil_div(COLUMNS, A.value_warps);

@@ -9,7 +9,8 @@
 //
 // `prepare_chunk` computes what does not depend on the state S, for all chunks at once.
 // `chunked_delta` then walks a span, each warp with 16 values' rows of S' in its accumulators.
-// Operands are sums of two bfloat16, so three products are nearly as exact as one of floats.
+// A warp holds all the keys of its values, since dividing them between two warps is slower.
+// Operands are sums of two bfloat16, so three matmuls are nearly as exact as one of floats.
 #pragma once
 #include "delta.cuh"
 
@@ -94,7 +95,7 @@ INLINE void prepare_chunk(int block, const Batch &batch, const float *qkv, const
   }
 }
 
-// A 16 x 16 matrix of accumulators, as the first operand of further products.
+// A 16 x 16 matrix of accumulators, as the first operand of further matmuls.
 struct Operand {
   u32 high[4], low[4];
 

@@ -35,7 +35,7 @@ struct Cache {
 
 // How attention is divided. A span's queries for one cache head are numbered token * stride +
 // query head. They are cut into tiles, and a tile's entries into items, one for each block.
-struct Division {
+struct SplitKV {
   int share, stride, tile;  // query heads for each cache head; the same, padded; queries in a tile
 };
 

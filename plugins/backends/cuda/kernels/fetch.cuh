@@ -1,8 +1,8 @@
 // Brings chosen experts from the computer's memory into a layer's slots, without the host.
 //
-// A streamed tensor holds a `Fetched`, then at byte 256 the peaks of all its matrices. Their tiles
+// An offloaded tensor holds a `Fetched`, then at byte 256 the peaks of all its matrices. Their tiles
 // are in pinned host memory, which kernels read across the bus. Neither kernel here overlaps
-// another: they replace weights, which products read through caches that assume no change.
+// another: they replace weights, which matmuls read through caches that assume no change.
 #pragma once
 #include "common.cuh"
 

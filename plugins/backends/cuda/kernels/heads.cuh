@@ -1,8 +1,8 @@
-// The stages (stages.cuh) around attention: RoPE, writing entries and queries (entry.cuh), and
+// The row ops (row_ops.cuh) around attention: RoPE, writing entries and queries (entry.cuh), and
 // merging partial results. A warp holds a head in registers, value i in lane i % 32.
 #pragma once
 #include "entry.cuh"
-#include "stages.cuh"
+#include "row_ops.cuh"
 
 struct Rotary {
   int pairs, start, shift;  // no pairs: no rotation
@@ -138,20 +138,20 @@ template <Cache C, int HEADS> INLINE void encode_queries(auto part, u8 *queries,
   });
 }
 
-// Where a token's queries are in the division of attention.
+// Where a token's queries are in the split-KV work list.
 struct Claim {
   const int *first_item;  // of the span's tiles
   int first_query;
 };
 
-template <Division D> INLINE Claim claim_of(const Batch &batch, int row, int list) {
+template <SplitKV D> INLINE Claim claim_of(const Batch &batch, int row, int list) {
   const Work &work = Work::of(batch, list);
   const int span = batch.span_of(row), first_query = (row - batch.spans[span].first_row) * D.stride;
   return {work.first_item + work.first_tile[span], first_query};
 }
 
 // With few heads in a part, several warps share one. `scratch` then holds a partial for each warp.
-template <Cache C, Division D, bool LOG_TOTAL, int PARTS>
+template <Cache C, SplitKV D, bool LOG_TOTAL, int PARTS>
 INLINE void merge(Part<PARTS> part, auto out, Claim claim, const float *partials, float *scratch) {
   constexpr int HEADS = C.heads * D.share / PARTS, TEAM = most(1, WARPS / HEADS), FLOATS = C.partial_floats();
   const int member = warp_index() % TEAM;

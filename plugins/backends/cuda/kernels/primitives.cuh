@@ -1,6 +1,6 @@
-// The graph's primitives, as stages (stages.cuh).
+// The graph's primitives, as row ops (row_ops.cuh).
 #pragma once
-#include "stages.cuh"
+#include "row_ops.cuh"
 
 // Reads an array of shape [any, second, third, fourth] through strides.
 struct View {

@@ -35,7 +35,7 @@ INLINE void wait_for_previous() {
 
 // Loads of data that is used once, and so should be the first to leave the caches.
 // With BYPASS, they leave nothing in the L1 cache.
-template <bool BYPASS = false> INLINE uint4 stream(const uint4 *from) {
+template <bool BYPASS = false> INLINE uint4 load_once(const uint4 *from) {
   uint4 v;
   if constexpr (BYPASS) {
     u64 policy;
@@ -48,13 +48,13 @@ template <bool BYPASS = false> INLINE uint4 stream(const uint4 *from) {
   return v;
 }
 
-INLINE u32 stream(const u32 *from) {
+INLINE u32 load_once(const u32 *from) {
   u32 v;
   asm volatile("ld.global.cs.u32 %0, [%1];" : "=r"(v) : "l"(from));
   return v;
 }
 
-INLINE u32 stream(const u16 *from) {
+INLINE u32 load_once(const u16 *from) {
   u32 v;
   asm volatile("ld.global.cs.u16 %0, [%1];" : "=r"(v) : "l"(from));
   return v;
@@ -94,7 +94,7 @@ INLINE void mma_f16(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) { MMA("m16
 INLINE void mma_bf16(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) { MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f"); }
 INLINE void mma_s8(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) { MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r"); }
 
-// Hopper's asynchronous products, issued by four warps together. `b` is ROWS rows of 128 bytes in
+// Hopper's asynchronous matmuls, issued by four warps together. `b` is ROWS rows of 128 bytes in
 // shared memory, swizzled, and points at the 32 bytes to use in the first of them.
 #if __CUDA_ARCH__ == 900
 #define FOUR(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])

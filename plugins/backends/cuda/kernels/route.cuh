@@ -1,4 +1,4 @@
-// Sorts the output vectors of a routed product by their matrix. One block does all of it.
+// Sorts the output vectors of a routed matmul by their matrix. One block does all of it.
 #pragma once
 #include "common.cuh"
 

@@ -1,6 +1,6 @@
-// Chooses a token from each row of logits, by the same rules as the engine's own sampler.
+// Samples a token from each row of logits, by the same rules as the engine's own sampler.
 //
-// `summarize` reads all logits once, a warp for each chunk. `choose` then has one block for a row,
+// `summarize` reads all logits once, a warp for each chunk. `sample_token` then has one block for a row,
 // and looks only into the chunks whose best logit could matter.
 #pragma once
 #include "batch.cuh"
@@ -25,30 +25,30 @@ template <int WIDTH> INLINE void load_chunk(float (&x)[CHUNK / 32], const float 
   }
 }
 
-INLINE float weight_of(float logit, float best, const Draw &draw) {
-  return logit > NOTHING ? expf((logit - best) * draw.inverse_temperature) : 0;
+INLINE float weight_of(float logit, float best, const RowSampling &rules) {
+  return logit > NOTHING ? expf((logit - best) * rules.inverse_temperature) : 0;
 }
 
 template <int WIDTH> INLINE void summarize(int block, const Batch &batch, float *all_logits, Summary *summaries) {
   constexpr int CHUNKS = ceil_div(WIDTH, CHUNK), BLOCKS = ceil_div(CHUNKS, WARPS);
   const int row = block / BLOCKS, chunk = block % BLOCKS * WARPS + warp_index(), lane = lane_index();
-  const Draw draw = batch.draws[row];
+  const RowSampling rules = batch.sampling[row];
   let_next_start();
   wait_for_previous();
   if (row >= batch.outputs || chunk >= CHUNKS) return;
   float *logits = all_logits + u64(row) * WIDTH, x[CHUNK / 32];
-  for (int i = lane; i < draw.biases; i += 32)
-    if (const Bias bias = reinterpret_cast<const Bias *>(batch.words(draw.biases_at))[i]; bias.token / CHUNK == chunk) logits[bias.token] += bias.amount;
+  for (int i = lane; i < rules.biases; i += 32)
+    if (const Bias bias = reinterpret_cast<const Bias *>(batch.words(rules.biases_at))[i]; bias.token / CHUNK == chunk) logits[bias.token] += bias.amount;
   __syncwarp();
-  if (draw.mask_at)
+  if (rules.mask_at)
     for (int token = chunk * CHUNK + lane; token < min((chunk + 1) * CHUNK, WIDTH); token += 32)
-      if (!(batch.words(draw.mask_at)[token / 32] >> lane & 1)) logits[token] = __uint_as_float(0xFF800000);
+      if (!(batch.words(rules.mask_at)[token / 32] >> lane & 1)) logits[token] = __uint_as_float(0xFF800000);
   load_chunk<WIDTH>(x, logits, chunk);
   float best = __uint_as_float(0xFF800000), weight = 0;
   UNROLL for (int j = 0; j < CHUNK / 32; j++) best = x[j] == x[j] ? fmaxf(best, x[j]) : __uint_as_float(0x7F800000);
   best = warp_max(best);
   u32 place = CHUNK;
-  UNROLL for (int j = CHUNK / 32 - 1; j >= 0; j--) place = x[j] == best ? 32 * j + lane : place, weight += weight_of(x[j], best, draw);
+  UNROLL for (int j = CHUNK / 32 - 1; j >= 0; j--) place = x[j] == best ? 32 * j + lane : place, weight += weight_of(x[j], best, rules);
   const Summary summary{best, warp_sum(weight), int(chunk * CHUNK + __reduce_min_sync(ALL_LANES, place))};
   if (lane == 0) summaries[row * CHUNKS + chunk] = summary;
 }
@@ -97,19 +97,19 @@ INLINE u32 threshold(u64 *bins, u64 point, auto visit, auto amount_of) {
   return found;
 }
 
-// `chosen` stays on the device for the next step, and `reported` is in the host's memory.
+// `sampled` stays on the device for the next step, and `reported` is in the host's memory.
 template <int WIDTH>
-INLINE void choose(int row, const Batch &batch, const float *all_logits, const Summary *all_summaries, int *chosen, int *reported) {
+INLINE void sample_token(int row, const Batch &batch, const float *all_logits, const Summary *all_summaries, int *sampled, int *reported) {
   constexpr int CHUNKS = ceil_div(WIDTH, CHUNK);
   u64 *bins = reinterpret_cast<u64 *>(shared_memory()), *weights = bins + 256;
   Summary *summaries = reinterpret_cast<Summary *>(weights + round_up(CHUNKS, 2));
-  const Draw draw = batch.draws[row];
+  const RowSampling rules = batch.sampling[row];
   const int lane = lane_index();
   wait_for_previous();
   if (row >= batch.outputs) return;
   const float *logits = all_logits + u64(row) * WIDTH;
   const auto report = [&](int token) {
-    if (threadIdx.x == 0) chosen[row] = reported[row] = token;
+    if (threadIdx.x == 0) sampled[row] = reported[row] = token;
   };
   spread<CHUNKS>([&](int c) { summaries[c] = all_summaries[row * CHUNKS + c]; });
   __syncthreads();
@@ -119,10 +119,10 @@ INLINE void choose(int row, const Batch &batch, const float *all_logits, const S
     if (summaries[c].best > own_best) own_best = summaries[c].best, own_token = summaries[c].token;
   const float best = warp_max(own_best);
   if (!(fabsf(best) < 3e38f)) return report(NO_TOKEN);
-  if (draw.inverse_temperature == 0) return report(__reduce_min_sync(ALL_LANES, own_best == best ? own_token : WIDTH));
+  if (rules.inverse_temperature == 0) return report(__reduce_min_sync(ALL_LANES, own_best == best ? own_token : WIDTH));
 
   u32 lowest = 0;  // the key of the least logit that is still a candidate
-  const auto weigh = [&](float logit) { return fixed(weight_of(logit, best, draw)); };
+  const auto weigh = [&](float logit) { return fixed(weight_of(logit, best, rules)); };
   const auto each_chunk = [&](auto f) {
     for (int first = 0; first < CHUNKS; first += THREADS) {
       const auto chunk_of = [&](int l) { return first + l * WARPS + warp_index(); };
@@ -147,11 +147,11 @@ INLINE void choose(int row, const Batch &batch, const float *all_logits, const S
     lowest = max(lowest, threshold(bins, point, candidates, amount_of));
   };
   const auto kept_weight = [&](float logit, float floor) {
-    return sortable(logit) >= lowest && weight_of(logit, best, draw) >= floor ? weigh(logit) : 0;
+    return sortable(logit) >= lowest && weight_of(logit, best, rules) >= floor ? weigh(logit) : 0;
   };
   const auto weigh_chunks = [&](float floor) {
     __syncthreads();
-    spread<CHUNKS>([&](int c) { weights[c] = lowest ? 0 : fixed(summaries[c].weight * weight_of(summaries[c].best, best, draw)); });
+    spread<CHUNKS>([&](int c) { weights[c] = lowest ? 0 : fixed(summaries[c].weight * weight_of(summaries[c].best, best, rules)); });
     __syncthreads();
     if (lowest)
       each_chunk([&](int chunk, float (&x)[CHUNK / 32]) {
@@ -166,12 +166,12 @@ INLINE void choose(int row, const Batch &batch, const float *all_logits, const S
   };
   const auto share_of = [](u64 total, float share) { return min(u64(double(total) * share), total - 1); };
 
-  if (draw.top_k) narrow(draw.top_k - 1, [](float) { return u64(1); });
-  if (draw.top_p < 1) narrow(max(share_of(weigh_chunks(0), draw.top_p), u64(1)) - 1, weigh);
-  if (draw.min_p > 0) lowest = max(lowest, sortable(best + (logf(draw.min_p) - 0.01f) / draw.inverse_temperature));
-  u64 point = share_of(weigh_chunks(draw.min_p), draw.fraction);
+  if (rules.top_k) narrow(rules.top_k - 1, [](float) { return u64(1); });
+  if (rules.top_p < 1) narrow(max(share_of(weigh_chunks(0), rules.top_p), u64(1)) - 1, weigh);
+  if (rules.min_p > 0) lowest = max(lowest, sortable(best + (logf(rules.min_p) - 0.01f) / rules.inverse_temperature));
+  u64 point = share_of(weigh_chunks(rules.min_p), rules.fraction);
   const int chunk = locate(weights, CHUNKS, point);
-  spread<CHUNK>([&](int i) { bins[i] = chunk * CHUNK + i < WIDTH ? kept_weight(logits[chunk * CHUNK + i], draw.min_p) : 0; });
+  spread<CHUNK>([&](int i) { bins[i] = chunk * CHUNK + i < WIDTH ? kept_weight(logits[chunk * CHUNK + i], rules.min_p) : 0; });
   __syncthreads();
   // A summary's weight was rounded differently, so the point may lie just past the chunk's end.
   const int place = locate(bins, CHUNK, point);

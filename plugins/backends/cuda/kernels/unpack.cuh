@@ -30,7 +30,7 @@ template <Format F, bool BYPASS = false> struct Unpacker {
   INLINE void begin_strip(const float *peaks) {
     if constexpr (!F.floats()) {
       UNROLL for (int half = 0; half < 2; half++) {
-        const int exponent = int(stream(reinterpret_cast<const u32 *>(peaks) + lane_index() / 4 + 8 * half) >> 23) - 127;
+        const int exponent = int(load_once(reinterpret_cast<const u32 *>(peaks) + lane_index() / 4 + 8 * half) >> 23) - 127;
         boost[half] = __int_as_float((127 - 10 - most(least(exponent, 90), -90)) << 23);
       }
     }
@@ -86,7 +86,7 @@ template <Format F, bool BYPASS = false> struct Unpacker {
     if constexpr (BITS > 0) {
       if ((step + 1) * BITS % 16) return;
       const int vector = step * BITS / 16;
-      const uint4 v = stream<BYPASS>(reinterpret_cast<const uint4 *>(plane) + vector * 32 + lane_index());
+      const uint4 v = load_once<BYPASS>(reinterpret_cast<const uint4 *>(plane) + vector * 32 + lane_index());
       words[4 * vector] = v.x, words[4 * vector + 1] = v.y, words[4 * vector + 2] = v.z, words[4 * vector + 3] = v.w;
     }
   }
@@ -98,14 +98,14 @@ template <Format F, bool BYPASS = false> struct Unpacker {
 
   template <int BYTES, int WORDS> INLINE static void load_floats(u32 (&words)[WORDS], const u8 *floats) {
     const u8 *own = floats + u32(lane_index()) * 64 / F.block * 2 * BYTES;
-    if constexpr (BLOCKS * BYTES == 1) words[0] = stream(reinterpret_cast<const u16 *>(own));
-    UNROLL for (int w = 0; w < BLOCKS * BYTES / 2; w++) words[w] = stream(reinterpret_cast<const u32 *>(own) + w);
+    if constexpr (BLOCKS * BYTES == 1) words[0] = load_once(reinterpret_cast<const u16 *>(own));
+    UNROLL for (int w = 0; w < BLOCKS * BYTES / 2; w++) words[w] = load_once(reinterpret_cast<const u32 *>(own) + w);
   }
 
   INLINE void load_factors(const u8 *tile) {
     const u8 *groups = tile + F.groups_at();
-    UNROLL for (int w = 0; w < HALVES / 2; w++) integers[w] = stream(reinterpret_cast<const u32 *>(groups) + 32 * w + lane_index());
-    if constexpr (HALVES % 2) integers[HALVES / 2] = stream(reinterpret_cast<const u16 *>(groups) + HALVES / 2 * 64 + lane_index());
+    UNROLL for (int w = 0; w < HALVES / 2; w++) integers[w] = load_once(reinterpret_cast<const u32 *>(groups) + 32 * w + lane_index());
+    if constexpr (HALVES % 2) integers[HALVES / 2] = load_once(reinterpret_cast<const u16 *>(groups) + HALVES / 2 * 64 + lane_index());
     load_floats<SCALE>(raw_scales, tile + F.scales_at());
     load_floats<MINIMUM>(raw_minima, tile + F.minima_at());
   }

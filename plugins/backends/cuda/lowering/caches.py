@@ -9,15 +9,17 @@ from magnitude.api import (
     KVCache,
     Rotary,
     Value,
+    ceil_div,
     fusion,
     ops,
+    round_up,
 )
-from magnitude.api import gpu as planning
+from magnitude.api.gpu import SplitKV
 
 from ..layout import Entries
-from ..source import BLOCK, Code, KernelWriter, call, ceil_div, instance, round_up, struct
+from ..source import BLOCK, Code, KernelWriter, call, instance, struct
+from .context import BATCH, PART, ROW, Buffer, Context, CudaRowOp, GridOp, KernelOp
 from .rows import POSITION, rotation, source_of
-from .task import BATCH, PART, ROW, Buffer, Context, Job, Stage, Task
 from .wide import MOST_RANKED, RANKING_THREADS, ranking_bytes, ranking_room
 
 _DECODING_ROOM = 156 << 10
@@ -26,13 +28,13 @@ _WIDEST = 256
 """The values of a head that one warp has registers for."""
 
 
-def store(context: Context, step: fusion.Store) -> Stage:
+def store(context: Context, step: fusion.Store) -> CudaRowOp:
     cache, code = step.cache, Entries(step.cache, context.kv).code
 
     def slot(kernel: KernelWriter) -> Code:
         return call(instance("slot_of", code), BATCH, ROW, context.pages(kernel, cache))
 
-    return Stage(
+    return CudaRowOp(
         code=lambda kernel, places, slot: call(
             instance("store", code),
             PART,
@@ -51,11 +53,11 @@ def store(context: Context, step: fusion.Store) -> Stage:
 
 def _queries(
     context: Context, cache: KVCache, queries: Value, rotary: Rotary | None, factor: float
-) -> tuple[Stage, Buffer]:
+) -> tuple[CudaRowOp, Buffer]:
     entries, heads = Entries(cache, context.kv), queries.width // cache.key_dim
     encoded = context.buffer(heads * entries.query_bytes)
     function = instance("encode_queries", entries.code, heads)
-    stage = Stage(
+    row_op = CudaRowOp(
         code=lambda kernel, places, at: call(
             function,
             PART,
@@ -71,25 +73,25 @@ def _queries(
         far_writes=[encoded],
         segments=heads,
     )
-    return stage, encoded
+    return row_op, encoded
 
 
-def attend(context: Context, step: fusion.Attend) -> Iterator[Task]:
+def attend(context: Context, step: fusion.Attend) -> Iterator[KernelOp]:
     cache, chip = step.op.cache, context.chip
     entries, share = Entries(cache, context.kv), step.queries.width // (cache.heads * cache.key_dim)
-    stage, queries = _queries(context, cache, step.queries, step.rotary, step.op.scale * log2(e))
-    yield stage
+    row_op, queries = _queries(context, cache, step.queries, step.rotary, step.op.scale * log2(e))
+    yield row_op
 
     value_warps = ceil_div(cache.value_dim, _WIDEST)
     staged, part_bytes = entries.entry_bytes + 16, 32 * entries.partial_floats
     chosen = step.entries.width if step.entries else 0
     # Eight warps fill a multiprocessor's registers. Decoding has work for four on each value.
-    together = 2 if context.streams and value_warps == 1 else 1
+    together = 2 if context.uses_gemv and value_warps == 1 else 1
     room = (
-        min(chip.shared_bytes, _DECODING_ROOM) if context.streams else chip.shared_bytes
+        min(chip.shared_bytes, _DECODING_ROOM) if context.uses_gemv else chip.shared_bytes
     ) // together
     query_warps, entry_warps = 1, 1
-    if context.streams:
+    if context.uses_gemv:
         while (
             entry_warps < 4
             and 2 * entry_warps * value_warps <= 8
@@ -105,14 +107,12 @@ def attend(context: Context, step: fusion.Attend) -> Iterator[Task]:
             query_warps *= 2
     tile = 16 * query_warps
     enough = max(together * chip.multiprocessors // cache.heads, 1)
-    division = planning.Division(
-        share, tile, cache.every, entries.window, chosen, enough, step.op.reach
-    )
-    if division not in context.divisions:
-        context.divisions.append(division)
-    tiling = struct("Division", share=share, stride=division.stride, tile=tile)
-    work_list = context.divisions.index(division)
-    most = division.most_items(context.mode.rows)
+    split_kv = SplitKV(share, tile, cache.every, entries.window, chosen, enough, step.op.reach)
+    if split_kv not in context.kv_splits:
+        context.kv_splits.append(split_kv)
+    tiling = struct("SplitKV", share=share, stride=split_kv.stride, tile=tile)
+    work_list = context.kv_splits.index(split_kv)
+    most = split_kv.most_items(context.mode.rows)
     partials = Buffer(4 * most * cache.heads * tile * entries.partial_floats)
 
     def write(kernel: KernelWriter, choice: Choice, unsettled: Collection[Hashable]) -> None:
@@ -135,9 +135,9 @@ def attend(context: Context, step: fusion.Attend) -> Iterator[Task]:
         )
         places = map(kernel.address, (queries, step.entries, partials))
         function = instance("attention", entries.code, tiling, shape)
-        kernel.job(
+        kernel.section(
             "attention",
-            lambda rows: division.most_items(rows) * cache.heads,
+            lambda rows: split_kv.most_items(rows) * cache.heads,
             call(function, BLOCK, BATCH, work_list, context.pages(kernel, cache), *places),
             shared_bytes=max(
                 tile * entries.query_bytes + stages * stage_bytes,
@@ -145,16 +145,16 @@ def attend(context: Context, step: fusion.Attend) -> Iterator[Task]:
             ),
         )
 
-    yield Job(
+    yield GridOp(
         kind="attend",
         write=write,
         reads=[queries, cache, *filter(None, [step.entries])],
         writes=[partials],
         label=f"{cache.heads}x{cache.key_dim}",
-        space={"stages": (3, 4, 2), "entries": (16,) if context.streams else (64, 32)},
+        space={"stages": (3, 4, 2), "entries": (16,) if context.uses_gemv else (64, 32)},
     )
     merge = instance("merge", entries.code, tiling, step.op.log_total)
-    yield Stage(
+    yield CudaRowOp(
         code=lambda kernel, places, claim: call(
             merge, PART, places[0], claim, kernel.address(partials), places[1]
         ),
@@ -168,11 +168,11 @@ def attend(context: Context, step: fusion.Attend) -> Iterator[Task]:
     )
 
 
-def top_entries(context: Context, value: Value, op: ops.TopEntries) -> Iterator[Task]:
+def top_entries(context: Context, value: Value, op: ops.TopEntries) -> Iterator[KernelOp]:
     source, weights, _ = value.inputs
     entries = Entries(op.cache, context.kv)
-    stage, queries = _queries(context, op.cache, source, None, 1.0)
-    yield stage
+    row_op, queries = _queries(context, op.cache, source, None, 1.0)
+    yield row_op
     few_tokens = context.mode.rows <= 16 and op.count <= MOST_RANKED
     parts = context.chip.multiprocessors if few_tokens else 1
     candidates = context.buffer(8 * op.count * parts) if parts > 1 else None
@@ -184,7 +184,7 @@ def top_entries(context: Context, value: Value, op: ops.TopEntries) -> Iterator[
         places = map(kernel.address, (queries, weights, candidates, None if candidates else value))
         staged = round_up(weights.width, 16) * entries.query_bytes
         staged += 2 * PAGE_ENTRIES * (entries.entry_bytes + 16)
-        kernel.job(
+        kernel.section(
             "top_entries",
             lambda rows: rows * parts,
             call(function, BLOCK, BATCH, context.pages(kernel, op.cache), *places),
@@ -195,9 +195,9 @@ def top_entries(context: Context, value: Value, op: ops.TopEntries) -> Iterator[
         kernel.threads, room = RANKING_THREADS, ranking_room(op.count)
         function = instance("join_entries", entries.code, op.count, room, parts)
         code = call(function, BLOCK, BATCH, kernel.address(candidates), kernel.address(value))
-        kernel.job("top_entries", lambda rows: rows, code, shared_bytes=ranking_bytes(room))
+        kernel.section("top_entries", lambda rows: rows, code, shared_bytes=ranking_bytes(room))
 
     reads = queries, weights, op.cache
-    yield Job(kind="rank_entries", write=write, reads=reads, writes=[candidates or value])
+    yield GridOp(kind="rank_entries", write=write, reads=reads, writes=[candidates or value])
     if candidates:
-        yield Job(kind="join_ranks", write=join, reads=[candidates], writes=[value])
+        yield GridOp(kind="join_ranks", write=join, reads=[candidates], writes=[value])

@@ -1,4 +1,4 @@
-"""The two kernels between a layer's routing and its streamed experts (kernels/fetch.cuh)."""
+"""The two kernels between a layer's routing and its offloaded experts (kernels/fetch.cuh)."""
 
 from collections.abc import Collection, Hashable, Iterator
 
@@ -6,11 +6,11 @@ from magnitude.api import Choice, Experts, Value
 
 from ..source import BLOCK, Code, KernelWriter, call, instance
 from ..weights import Tiles
-from .task import Context, Job
+from .context import Context, GridOp
 
 
-def fetching(context: Context, experts: Experts, indices: Value) -> Iterator[Job]:
-    """Products that need the experts read `experts`."""
+def fetching(context: Context, experts: Experts, indices: Value) -> Iterator[GridOp]:
+    """Matmuls that need the experts read `experts`."""
     rows, assigned = "batch.outputs" if indices.selected else "batch.rows", (experts, "assigned")
     blocks = 2 * context.chip.multiprocessors
 
@@ -18,12 +18,12 @@ def fetching(context: Context, experts: Experts, indices: Value) -> Iterator[Job
         choices = Code(f"{rows} * {indices.width:d}")
         places = map(kernel.address, (indices, experts))
         code = call(instance("assign", experts.count), choices, *places)
-        kernel.job("fetch", lambda _: 1, code, shared_bytes=12 * experts.count + 16)
+        kernel.section("fetch", lambda _: 1, code, shared_bytes=12 * experts.count + 16)
 
     def fetch(kernel: KernelWriter, choice: Choice, unsettled: Collection[Hashable]) -> None:
         places = map(kernel.address, (experts, *map(Tiles, experts.tensors)))
         code = call(instance("fetch", experts.count), BLOCK, blocks, *places)
-        kernel.job("fetch", lambda _: blocks, code)
+        kernel.section("fetch", lambda _: blocks, code)
 
-    yield Job(kind="assign_slots", write=assign, reads=[indices], writes=[assigned], alone=True)
-    yield Job(kind="fetch_experts", write=fetch, reads=[assigned], writes=[experts], alone=True)
+    yield GridOp(kind="assign_slots", write=assign, reads=[indices], writes=[assigned], alone=True)
+    yield GridOp(kind="fetch_experts", write=fetch, reads=[assigned], writes=[experts], alone=True)

@@ -3,11 +3,11 @@
 from collections.abc import Collection, Hashable, Iterator
 from math import gcd
 
-from magnitude.api import Choice, Value, ops
-from magnitude.api import gpu as planning
+from magnitude.api import Choice, Value, ceil_div, ops, round_up
+from magnitude.api.gpu import MAX_SPANS
 
-from ..source import BLOCK, Code, KernelWriter, call, ceil_div, instance, member, round_up, struct
-from .task import BATCH, LIGHT, Buffer, Context, Job
+from ..source import BLOCK, Code, KernelWriter, call, instance, member, struct
+from .context import BATCH, LIGHT, Buffer, Context, GridOp
 
 _CHUNK = 16
 _START = "let_next_start()"
@@ -15,7 +15,7 @@ _START = "let_next_start()"
 
 def recurrence(
     context: Context, value: Value, op: ops.Convolution | ops.Scan | ops.GatedDelta
-) -> Iterator[Job]:
+) -> Iterator[GridOp]:
     if isinstance(op, ops.Convolution):
         yield _convolution(context, value, op)
     elif isinstance(op, ops.Scan):
@@ -24,13 +24,13 @@ def recurrence(
         yield from _delta(context, value, op)
 
 
-def _convolution(context: Context, value: Value, op: ops.Convolution) -> Job:
+def _convolution(context: Context, value: Value, op: ops.Convolution) -> GridOp:
     output, activation = value, "none"
     match context.only_reader(value):
         case Value(op=ops.Unary(name)) as activated:
             output, activation = activated, name
             context.absorbed.add(activated)
-    together = 1 if context.streams else 16
+    together = 1 if context.uses_gemv else 16
     function = instance(
         "convolution", value.width, op.taps.rows, member("Function", activation), together
     )
@@ -39,28 +39,28 @@ def _convolution(context: Context, value: Value, op: ops.Convolution) -> Job:
         places = map(kernel.address, (op.taps, value.inputs[0], output))
         across = ceil_div(value.width, kernel.threads)
         code = call(function, BLOCK, BATCH, context.pages(kernel, op.state), *places)
-        kernel.job("recurrences", lambda rows: across * ceil_div(rows, together), _START, code)
+        kernel.section("recurrences", lambda rows: across * ceil_div(rows, together), _START, code)
 
-    return Job(kind=LIGHT, write=write, reads=value.inputs, writes=[output], shares_kernel=True)
+    return GridOp(kind=LIGHT, write=write, reads=value.inputs, writes=[output], shares_kernel=True)
 
 
-def _scan(context: Context, value: Value, op: ops.Scan) -> Job:
+def _scan(context: Context, value: Value, op: ops.Scan) -> GridOp:
     function = instance("scan", value.width, op.kind == "max", op.before)
 
     def write(kernel: KernelWriter, choice: Choice, unsettled: Collection[Hashable]) -> None:
         places = map(kernel.address, (*value.inputs, value))
         across = ceil_div(value.width, kernel.threads)
         code = call(function, BLOCK, BATCH, context.pages(kernel, op.state), *places)
-        kernel.job("recurrences", lambda rows: across * min(rows, planning.MAX_SPANS), _START, code)
+        kernel.section("recurrences", lambda rows: across * min(rows, MAX_SPANS), _START, code)
 
     # Scans that share a state must keep their order, so each writes a marker that the next reads.
     earlier = context.made.get(("scanned", op.state))
     scanned = context.made["scanned", op.state] = Buffer(0)
     reads = [*value.inputs, *filter(None, [earlier])]
-    return Job(kind=LIGHT, write=write, reads=reads, writes=[value, scanned], shares_kernel=True)
+    return GridOp(kind=LIGHT, write=write, reads=reads, writes=[value, scanned], shares_kernel=True)
 
 
-def _delta(context: Context, value: Value, op: ops.GatedDelta) -> Iterator[Job]:
+def _delta(context: Context, value: Value, op: ops.GatedDelta) -> Iterator[GridOp]:
     shape = struct(
         "Delta",
         key_heads=op.key_heads,
@@ -69,25 +69,23 @@ def _delta(context: Context, value: Value, op: ops.GatedDelta) -> Iterator[Job]:
         value_dim=op.value_dim,
         tiled=op.tiled,
     )
-    chunked = not (context.streams or op.key_dim % 16 or op.value_dim % 16 or op.key_dim > 128)
+    chunked = not (context.uses_gemv or op.key_dim % 16 or op.value_dim % 16 or op.key_dim > 128)
     if chunked:
         yield from _chunked_delta(context, value, op, shape)
 
     def write(kernel: KernelWriter, choice: Choice, unsettled: Collection[Hashable]) -> None:
         kernel.threads = 32 * choice["warps"]
-        values, staged = 4 * choice["warps"] * choice["columns"], 8 if context.streams else _CHUNK
+        values, staged = 4 * choice["warps"] * choice["columns"], 8 if context.uses_gemv else _CHUNK
         function = instance("gated_delta", shape, choice["columns"], staged, chunked)
         places = map(kernel.address, (*value.inputs, value))
-        kernel.job(
+        kernel.section(
             "delta",
-            lambda rows: (
-                op.value_heads * ceil_div(op.value_dim, values) * min(rows, planning.MAX_SPANS)
-            ),
+            lambda rows: op.value_heads * ceil_div(op.value_dim, values) * min(rows, MAX_SPANS),
             call(function, BLOCK, BATCH, context.pages(kernel, op.state), *places),
             shared_bytes=4 * staged * (2 * round_up(op.key_dim, 32) + values + 4),
         )
 
-    yield Job(
+    yield GridOp(
         kind="delta_rule",
         write=write,
         reads=value.inputs,
@@ -99,8 +97,8 @@ def _delta(context: Context, value: Value, op: ops.GatedDelta) -> Iterator[Job]:
 
 def _chunked_delta(
     context: Context, value: Value, op: ops.GatedDelta, shape: Code
-) -> Iterator[Job]:
-    """Both run before the job that finishes the output, since jobs keep their order."""
+) -> Iterator[GridOp]:
+    """Both run before the grid op that finishes the output, since grid ops keep their order."""
 
     def split_bytes(columns: int) -> int:
         return 2 * _CHUNK * (2 * columns + 16)
@@ -115,7 +113,7 @@ def _chunked_delta(
     def prepare(kernel: KernelWriter, choice: Choice, unsettled: Collection[Hashable]) -> None:
         places = map(kernel.address, (*value.inputs, *prepared))
         kernel.threads = _CHUNK**2
-        kernel.job(
+        kernel.section(
             "chunked_delta",
             lambda rows: ceil_div(rows, _CHUNK) * op.key_heads,
             call(instance("prepare_chunk", shape), BLOCK, BATCH, *places),
@@ -127,12 +125,12 @@ def _chunked_delta(
         values = gcd(op.value_dim, 64)
         kernel.threads = 2 * values
         pages = context.pages(kernel, op.state)
-        kernel.job(
+        kernel.section(
             "chunked_delta",
-            lambda _: op.value_heads * op.value_dim // values * planning.MAX_SPANS,
+            lambda _: op.value_heads * op.value_dim // values * MAX_SPANS,
             call(instance("chunked_delta", shape), BLOCK, BATCH, pages, *places),
             shared_bytes=3 * (keys_bytes + gates_bytes + 4 * _CHUNK * (values + 4)),
         )
 
-    yield Job(kind="prepare_chunks", write=prepare, reads=value.inputs, writes=prepared)
-    yield Job(kind="walk_chunks", write=walk, reads=prepared, writes=[])
+    yield GridOp(kind="prepare_chunks", write=prepare, reads=value.inputs, writes=prepared)
+    yield GridOp(kind="walk_chunks", write=walk, reads=prepared, writes=[])

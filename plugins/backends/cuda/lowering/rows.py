@@ -1,26 +1,26 @@
-"""The ops that are one stage."""
+"""The ops that are one row op."""
 
 from magnitude.api import FloatFormat, Rotary, Value, ops
-from magnitude.api import gpu as planning
+from magnitude.api.gpu import RowInput, contiguous
 
 from ..layout import tile_of
 from ..source import Argument, Code, KernelWriter, call, instance, member, struct
 from ..weights import AsStored, table_of
-from .task import BATCH, CHOSEN, PART, ROW, Context, Input, Place, Stage
+from .context import BATCH, PART, ROW, SAMPLED, Context, CudaRowOp, Place
 
 POSITION = Code("batch.position(row)")
 
 
-def source_of(value: Value, aligned: bool = True) -> Input:
+def source_of(value: Value, aligned: bool = True) -> RowInput:
     constant = value.op.values if isinstance(value.op, ops.Constant) else None
-    return Input(constant or value, value.width, aligned)
+    return RowInput(constant or value, value.width, aligned)
 
 
-def stage(context: Context, value: Value) -> Stage | None:
+def row_op(context: Context, value: Value) -> CudaRowOp | None:
     width, inputs = value.width, value.inputs
 
-    def plain(function: Code, segments: int, *aligned: bool) -> Stage:
-        return Stage(
+    def plain(function: Code, segments: int, *aligned: bool) -> CudaRowOp:
+        return CudaRowOp(
             code=lambda _, places, __: call(function, PART, *places),
             inputs=[source_of(*each) for each in zip(inputs or [value], aligned, strict=True)],
             output=value,
@@ -32,7 +32,7 @@ def stage(context: Context, value: Value) -> Stage | None:
         case ops.Embed() as op:
             return _look_up(context, value, op)
         case ops.Position():
-            return Stage(
+            return CudaRowOp(
                 code=lambda _, places, found: call("scalar", PART, *places, found),
                 early=lambda _: POSITION,
                 output=value,
@@ -46,7 +46,7 @@ def stage(context: Context, value: Value) -> Stage | None:
             return norm(op, inputs[0], value)
         case ops.Rope(rotary):
             function = instance("rope", width, rotary.head_dim)
-            return Stage(
+            return CudaRowOp(
                 code=lambda kernel, places, position: call(
                     function, PART, *places, rotation(kernel, rotary, position)
                 ),
@@ -64,7 +64,7 @@ def stage(context: Context, value: Value) -> Stage | None:
         case ops.Binary(operation, shape, both):
             views = [view(shape, strides) for strides in both]
             aligned = [
-                x.width == width and planning.contiguous(shape, strides)
+                x.width == width and contiguous(shape, strides)
                 for x, strides in zip(inputs, both, strict=True)
             ]
             function = instance("binary", width, member("Operation", operation), *views)
@@ -91,12 +91,12 @@ def stage(context: Context, value: Value) -> Stage | None:
     return None
 
 
-def norm(op: ops.RMSNorm, source: Value, output: Place) -> Stage:
+def norm(op: ops.RMSNorm, source: Value, output: Place) -> CudaRowOp:
     run = op.gain.columns
     function = instance("rms_norm", source.width, run)
-    return Stage(
+    return CudaRowOp(
         code=lambda _, places, __: call(function, PART, *places[:3], float(op.epsilon), places[3]),
-        inputs=[source_of(source), Input(op.gain, run, aligned=False)],
+        inputs=[source_of(source), RowInput(op.gain, run, aligned=False)],
         output=output,
         width=source.width,
         segments=source.width // run,
@@ -122,7 +122,7 @@ def rotation(kernel: KernelWriter, rotary: Rotary | None, position: Argument) ->
     )
 
 
-def _look_up(context: Context, value: Value, op: ops.Embed) -> Stage:
+def _look_up(context: Context, value: Value, op: ops.Embed) -> CudaRowOp:
     table, format = table_of(op.table, context.graph), op.table.format
     if isinstance(table, AsStored) and isinstance(format, FloatFormat):
         function = instance("look_up_floats", value.width, member("Kind", format.kind))
@@ -132,9 +132,9 @@ def _look_up(context: Context, value: Value, op: ops.Embed) -> Stage:
     def index(kernel: KernelWriter, places: list[Code]) -> Code:
         if value.inputs:
             return call("as_index", Code(f"{places[0]}[0]"), op.table.rows)
-        return call("token_of", BATCH, ROW, kernel.address(CHOSEN), op.table.rows)
+        return call("token_of", BATCH, ROW, kernel.address(SAMPLED), op.table.rows)
 
-    return Stage(
+    return CudaRowOp(
         code=lambda kernel, places, _: call(
             function, PART, places[0], kernel.address(table), index(kernel, list(places[1:]))
         ),
@@ -145,9 +145,9 @@ def _look_up(context: Context, value: Value, op: ops.Embed) -> Stage:
     )
 
 
-def _select(value: Value) -> Stage:
+def _select(value: Value) -> CudaRowOp:
     row_of = instance("row_of", value.width)
-    return Stage(
+    return CudaRowOp(
         code=lambda kernel, places, row: call(
             _copy(value.width), PART, *places, call(row_of, kernel.address(value.inputs[0]), row)
         ),
@@ -158,9 +158,9 @@ def _select(value: Value) -> Stage:
     )
 
 
-def _previous(value: Value) -> Stage:
+def _previous(value: Value) -> CudaRowOp:
     function = instance("previous", value.width)
-    return Stage(
+    return CudaRowOp(
         code=lambda kernel, places, first: call(
             function, PART, *places, kernel.address(value.inputs[0]), ROW, first
         ),
@@ -179,6 +179,6 @@ def _copy(width: int) -> Code:
 def view(shape: ops.Shape, strides: ops.Shape, offset: int = 0) -> Code:
     padding = ops.MAX_AXES - len(shape)
     sizes, steps = (1,) * padding + shape, (0,) * padding + strides
-    if planning.contiguous(shape, strides):
+    if contiguous(shape, strides):
         sizes, steps = (1, 1, 1, 1), (1, 0, 0, 0)
     return Code(f"View{{{', '.join(f'{n:d}' for n in (*sizes[1:], *steps, offset))}}}")

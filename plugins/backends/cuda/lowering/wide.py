@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Hashable
 
-from magnitude.api import Choice, Value, ops
+from magnitude.api import Choice, Value, ceil_div, ops, round_up
 
-from ..source import BLOCK, Code, KernelWriter, call, ceil_div, instance, member, round_up
+from ..source import BLOCK, Code, KernelWriter, call, instance, member
+from .context import LIGHT, PART, ROW, Context, CudaRowOp, GridOp, KernelOp, Place
 from .rows import source_of
-from .task import LIGHT, PART, ROW, Context, Job, Place, Stage, Task
 
 RANKING_THREADS = 1024
 MOST_RANKED = 4096
@@ -16,7 +16,7 @@ _LONGEST_IN_A_CHAIN = 16384
 
 
 def ranking_room(count: int) -> int:
-    """Places for `Ranking::rank`, which offers four keys for each thread at once."""
+    """Places for `Ranking::rank`, which tunable_kernels four keys for each thread at once."""
     return 1 << (count + 4 * RANKING_THREADS - 1).bit_length()
 
 
@@ -24,8 +24,8 @@ def ranking_bytes(room: int) -> int:
     return 8 * room + 16
 
 
-def tasks(context: Context, value: Value) -> list[Task]:
-    """None, if an ordinary stage will do."""
+def kernel_ops(context: Context, value: Value) -> list[KernelOp]:
+    """None, if an ordinary row op will do."""
     if not value.inputs or isinstance(value.inputs[0].op, ops.Constant):
         return []
     source = value.inputs[0]
@@ -55,15 +55,17 @@ def _arrays(value: Value, outer: int) -> Code:
 
 def _by_chunks(
     function: Code, value: Value, outer: int, chunks: int, source: Place, output: Place
-) -> Job:
+) -> GridOp:
     def write(kernel: KernelWriter, choice: Choice, unsettled: Collection[Hashable]) -> None:
         code = call(function, BLOCK, _arrays(value, outer), *map(kernel.address, (source, output)))
-        kernel.job("wide", lambda rows: ceil_div(32 * rows * outer * chunks, kernel.threads), code)
+        kernel.section(
+            "wide", lambda rows: ceil_div(32 * rows * outer * chunks, kernel.threads), code
+        )
 
-    return Job(kind=LIGHT, write=write, reads=[source], writes=[output], shares_kernel=True)
+    return GridOp(kind=LIGHT, write=write, reads=[source], writes=[output], shares_kernel=True)
 
 
-def _top_k(context: Context, value: Value, outer: int) -> list[Task]:
+def _top_k(context: Context, value: Value, outer: int) -> list[KernelOp]:
     (source,) = value.inputs
     size, count = source.width // outer, value.width // outer
     chunks, room = ceil_div(size, _CHUNK), ranking_room(count)
@@ -73,7 +75,7 @@ def _top_k(context: Context, value: Value, outer: int) -> list[Task]:
         kernel.threads = RANKING_THREADS
         function = instance("wide_top_k", size, _CHUNK, count, room)
         places = map(kernel.address, (source, bests, value))
-        kernel.job(
+        kernel.section(
             "wide",
             lambda rows: rows * outer,
             call(function, BLOCK, _arrays(value, outer), *places),
@@ -82,16 +84,16 @@ def _top_k(context: Context, value: Value, outer: int) -> list[Task]:
 
     return [
         _by_chunks(instance("best_of_chunks", size, _CHUNK), value, outer, chunks, source, bests),
-        Job(kind="rank", write=write, reads=[source, bests], writes=[value]),
+        GridOp(kind="rank", write=write, reads=[source, bests], writes=[value]),
     ]
 
 
-def _gather(value: Value, outer: int) -> Stage:
+def _gather(value: Value, outer: int) -> CudaRowOp:
     """It stays out of the chain that makes its source, which would then have one block."""
     source, indices = value.inputs
     function = instance("gather", outer, source.width // outer, value.width // outer)
     row_of = instance("row_of", source.width)
-    return Stage(
+    return CudaRowOp(
         code=lambda kernel, places, _: call(
             function, PART, places[0], call(row_of, kernel.address(source), ROW), places[1]
         ),

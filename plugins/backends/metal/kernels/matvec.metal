@@ -1,15 +1,15 @@
-// Products with packed weights. LANES threads share ROWS rows and TOKENS inputs, and take units of
+// Matmuls with packed weights. LANES threads share ROWS rows and TOKENS inputs, and take units of
 // 32 columns in turn. With SLOTS, each input is multiplied by so many picked matrices.
 
 const uint height = codes_shape[1];
 const uint lane = thread_position_in_grid.x % LANES;
 const uint first_row = thread_position_in_grid.x / LANES * ROWS;
-const uint first_product = thread_position_in_grid.y * TOKENS;
+const uint first_matmul = thread_position_in_grid.y * TOKENS;
 #if SLOTS
-const uint products = x_shape[0] * SLOTS, first_input = first_product / SLOTS;
-const uint matrix_start = picks[first_product] * height;
+const uint matmuls = x_shape[0] * SLOTS, first_input = first_matmul / SLOTS;
+const uint matrix_start = picks[first_matmul] * height;
 #else
-const uint products = x_shape[0], first_input = first_product, matrix_start = 0;
+const uint matmuls = x_shape[0], first_input = first_matmul, matrix_start = 0;
 #endif
 const uint last_input = x_shape[0] - 1;
 
@@ -47,8 +47,8 @@ UNROLL for (uint t = 0; t < TOKENS; t++) {
     UNROLL for (uint r = 0; r < ROWS; r++) {
         float sum = sums[t][r];
         UNROLL for (uint step = 1; step < LANES; step *= 2) sum += simd_shuffle_xor(sum, ushort(step));
-        if (lane == 0 && first_row + r < height && first_product + t < products) {
-            out[size_t(first_product + t) * height + first_row + r] = sum;
+        if (lane == 0 && first_row + r < height && first_matmul + t < matmuls) {
+            out[size_t(first_matmul + t) * height + first_row + r] = sum;
         }
     }
 }

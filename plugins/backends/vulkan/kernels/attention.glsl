@@ -4,6 +4,8 @@
 // time, while the next AHEAD chunks are on their way: one, or a page's. Scores then take the place of
 // the chunk. The queries stay in shared memory if they are RESIDENT, and otherwise come in chunks too,
 // from registers if they are HELD. The result is a partial one, for `merge` in heads.glsl.
+//
+// Scores pass through shared memory because cooperative matrices hide which thread holds which.
 #include "entries.glsl"
 #include "fragments.glsl"
 

@@ -12,7 +12,7 @@ struct Sequence {
   int table_at[MAX_GROUPS];
 };
 
-struct Draw {
+struct RowSampling {
   float inverse_temperature;
   int top_k;
   float top_p, min_p, fraction;
@@ -23,7 +23,7 @@ POINTER(16) restrict readonly buffer Batch {
   int rows, outputs, span_count, tokens_at;
   int work_at[MAX_WORK_LISTS];
   int output_rows[MAX_SPANS];
-  Draw draws[MAX_SPANS];
+  RowSampling sampling[MAX_SPANS];
   Sequence sequences[MAX_SPANS];
 };
 

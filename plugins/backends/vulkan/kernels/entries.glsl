@@ -45,7 +45,7 @@ uvec4 expand(uvec4 cell, int i, int bits, float scale) {
   return halves;
 }
 
-// The items of `planning.Division`.
+// The work items of `SplitKV`.
 struct Item {
   int span, first_query, begin, end;
 };

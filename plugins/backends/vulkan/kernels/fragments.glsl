@@ -1,4 +1,4 @@
-// Small matrix products on 16-bit floats in shared memory, with 32-bit sums.
+// Small matmuls on 16-bit floats in shared memory, with 32-bit sums.
 //
 // A team of threads holds a fragment: a subgroup if the device has cooperative matrices, and
 // otherwise one thread, with a fragment of 1 x 4. Kernels are written the same way for both.

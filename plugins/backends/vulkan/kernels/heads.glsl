@@ -1,7 +1,7 @@
-// The stages (stages.glsl) around attention: RoPE, writing entries and queries (entries.glsl), and
+// The row ops (row_ops.glsl) around attention: RoPE, writing entries and queries (entries.glsl), and
 // merging partial results. A subgroup works on one head, in its own slice of `scratch`.
 #include "entries.glsl"
-#include "stages.glsl"
+#include "row_ops.glsl"
 
 const int WIDEST_HEAD = 512;
 

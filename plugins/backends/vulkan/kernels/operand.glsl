@@ -1,4 +1,4 @@
-// The input of a streamed product. For each unit of 32 columns it has a cell with a scale and the
+// The input of a GEMV. For each unit of 32 columns it has a cell with a scale and the
 // sums of the unit's two halves, then cells of signed bytes or, for matrices of floats, 16-bit floats.
 #include "halves.glsl"
 

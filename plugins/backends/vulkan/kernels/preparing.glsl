@@ -1,6 +1,6 @@
-// The stages (stages.glsl) that make the operands of products.
+// The row ops (row_ops.glsl) that make the operands of matmuls.
 #include "operand.glsl"
-#include "stages.glsl"
+#include "row_ops.glsl"
 
 float one_from(Row x, int vector, int columns, int column) { return columns % 32 == 0 || column < columns ? get(x, vector * columns + column) : 0; }
 
@@ -10,7 +10,7 @@ vec4 four_from(Row x, int vector, int columns, int column) {
   return four;
 }
 
-void prepare_streamed(Part part, Row x, Address operand, int row, int vectors, int columns, int bits) {
+void prepare_gemv(Part part, Row x, Address operand, int row, int vectors, int columns, int bits) {
   const int units = CEIL_DIV(columns, 32);
   BY_THREAD(i, 4 * vectors * units) {
     const int vector = i / (4 * units), column = i % (4 * units) * 8, at = (row * vectors * units + i / 4) * OPERAND_CELLS(bits);
@@ -21,7 +21,7 @@ void prepare_streamed(Part part, Row x, Address operand, int row, int vectors, i
 }
 
 // Each vector is scaled into the range of 16-bit floats, so no input is too large.
-void prepare_tiled(Part part, Row x, Address operand, int row, int vectors, int columns, int vector_cells) {
+void prepare_gemm(Part part, Row x, Address operand, int row, int vectors, int columns, int vector_cells) {
   const int words = CEIL_DIV(columns, 32) * 16, threads = vectors / part.count > 1 && columns <= 32 * SUBGROUP ? SUBGROUP : THREADS;
   BY_TEAM(vector, vectors, threads) {
     uint size = 0;

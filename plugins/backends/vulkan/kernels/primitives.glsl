@@ -1,6 +1,6 @@
-// The stages (stages.glsl) of primitives, norms and lookups.
+// The row ops (row_ops.glsl) of primitives, norms and lookups.
 #include "functions.glsl"
-#include "stages.glsl"
+#include "row_ops.glsl"
 #include "strips.glsl"
 #include "views.glsl"
 
@@ -109,10 +109,10 @@ void scatter(Part part, Row y, Row x, Row indices, int outer, int size, int k) {
   }
 }
 
-// A negative token stands for one that the step before chose.
-int token_of(int row, Address chosen, int limit) {
+// A negative token stands for one that the step before sampled.
+int token_of(int row, Address sampled, int limit) {
   const int token = batch_word(batch.tokens_at + row);
-  return clamp(token < 0 ? InInts(chosen).at[-1 - token] : token, 0, limit - 1);
+  return clamp(token < 0 ? InInts(sampled).at[-1 - token] : token, 0, limit - 1);
 }
 
 void look_up(Part part, Row y, int width, Layout f, Address table, int index) {

@@ -1,33 +1,36 @@
-"""From a graph's fused steps to tasks, which `schedule` then sorts into waves."""
+"""From a graph's fused steps to kernel ops, which `schedule` then sorts into waves."""
 
 from collections.abc import Hashable, Iterator
 
 from magnitude.api import fusion, ops
 
-from . import caches, products, recurrences, rows
-from .task import Context, Stage, Task
+from . import caches, matmuls, recurrences, rows
+from .context import Context, KernelOp, VulkanRowOp
 
 
-def lower(context: Context) -> list[Task]:
-    """Without the stages that nothing reads, such as a norm that products do themselves."""
-    tasks = []
+def lower(context: Context) -> list[KernelOp]:
+    """Without the row ops that nothing reads, such as a norm that matmuls do themselves."""
+    kernel_ops = []
     for step in context.steps:
-        for task in _tasks(context, step):
-            tasks.append(task)
-            context.written.update(task.writes)
+        for kernel_op in _kernel_ops(context, step):
+            kernel_ops.append(kernel_op)
+            context.written.update(kernel_op.writes)
     needed: set[Hashable] = set(context.kept)
     kept = []
-    for task in reversed(tasks):
-        if not (isinstance(task, Stage) and task.output) or task.output in needed:
-            needed.update(task.reads)
-            kept.append(task)
+    for kernel_op in reversed(kernel_ops):
+        if (
+            not (isinstance(kernel_op, VulkanRowOp) and kernel_op.output)
+            or kernel_op.output in needed
+        ):
+            needed.update(kernel_op.reads)
+            kept.append(kernel_op)
     return kept[::-1]
 
 
-def _tasks(context: Context, step: fusion.Step) -> Iterator[Task]:
+def _kernel_ops(context: Context, step: fusion.Step) -> Iterator[KernelOp]:
     match step:
         case fusion.Projection():
-            yield from products.projection(context, step)
+            yield from matmuls.projection(context, step)
         case fusion.Store():
             yield from caches.store(context, step)
         case fusion.Attend():
@@ -47,4 +50,4 @@ def _tasks(context: Context, step: fusion.Step) -> Iterator[Task]:
                 case ops.TopK(outer):
                     yield from rows.top_k(context, value, outer)
                 case _:
-                    yield rows.stage(value)
+                    yield rows.row_op(value)

@@ -10,16 +10,17 @@ from magnitude.api import (
     Rotary,
     UnsupportedError,
     Value,
+    bucket,
     fusion,
     ops,
 )
-from magnitude.api import gpu as planning
+from magnitude.api.gpu import SplitKV
 
 from ..chip import Chip
 from ..layout import Entries
 from ..source import Kernel, Launch, call
+from .context import PART, ROW, Buffer, Context, GridOp, KernelOp, VulkanRowOp, source_of
 from .rows import rotation
-from .task import PART, ROW, Buffer, Context, Job, Stage, Task, source_of
 
 _WIDEST = 512
 """The most values of a head that a block has registers and shared memory for."""
@@ -37,11 +38,11 @@ def _scratch(chip: Chip, floats: int) -> int:
     return chip.threads // chip.subgroup * floats
 
 
-def store(context: Context, step: fusion.Store) -> Iterator[Stage]:
+def store(context: Context, step: fusion.Store) -> Iterator[VulkanRowOp]:
     cache, entries = step.cache, Entries(step.cache, context.kv)
 
-    def half(value: bool, source: Value, rotary: Rotary | None, floats: int) -> Stage:
-        return Stage(
+    def half(value: bool, source: Value, rotary: Rotary | None, floats: int) -> VulkanRowOp:
+        return VulkanRowOp(
             code=lambda kernel, places: call(
                 "store",
                 *(PART, *places, ROW, entries.code, context.pages(kernel, cache)),
@@ -64,11 +65,11 @@ def store(context: Context, step: fusion.Store) -> Iterator[Stage]:
 
 def _queries(
     context: Context, cache: KVCache, queries: Value, rotary: Rotary | None, factor: float
-) -> tuple[Stage, Buffer]:
+) -> tuple[VulkanRowOp, Buffer]:
     entries, heads = Entries(cache, context.kv), queries.width // cache.key_dim
     encoded = Buffer(2 * entries.scored * heads * context.rows)
     floats = max(entries.own_key, entries.scored - entries.own_key)
-    stage = Stage(
+    row_op = VulkanRowOp(
         code=lambda kernel, places: call(
             "encode_queries",
             *(PART, *places, ROW, entries.code),
@@ -83,31 +84,29 @@ def _queries(
         segments=heads,
         scratch=_scratch(context.chip, floats),
     )
-    return stage, encoded
+    return row_op, encoded
 
 
-def attend(context: Context, step: fusion.Attend) -> Iterator[Task]:
+def attend(context: Context, step: fusion.Attend) -> Iterator[KernelOp]:
     op, cache, chip = step.op, step.op.cache, context.chip
     entries, heads = Entries(cache, context.kv), step.queries.width // cache.key_dim
-    stage, encoded = _queries(context, cache, step.queries, step.rotary, op.scale * log2(e))
-    yield stage
+    row_op, encoded = _queries(context, cache, step.queries, step.rotary, op.scale * log2(e))
+    yield row_op
 
     share, chosen = heads // cache.heads, step.entries.width if step.entries else 0
     tile = 64 if entries.mixed <= 256 else 32
-    if context.streams:
+    if context.uses_gemv:
         tile = 32 if share > 16 else 16
-    tile = max(
-        min(tile, planning.bucket(share * (1 if chosen else context.rows))), chip.fragment[0], 4
-    )
+    tile = max(min(tile, bucket(share * (1 if chosen else context.rows))), chip.fragment[0], 4)
     enough = max(2 * chip.cores // cache.heads, 1)
-    division = planning.Division(share, tile, cache.every, entries.window, chosen, enough, op.reach)
-    if division not in context.divisions:
-        context.divisions.append(division)
+    split_kv = SplitKV(share, tile, cache.every, entries.window, chosen, enough, op.reach)
+    if split_kv not in context.kv_splits:
+        context.kv_splits.append(split_kv)
     work_list, item_floats = (
-        context.divisions.index(division),
+        context.kv_splits.index(split_kv),
         cache.heads * tile * (entries.mixed + 4),
     )
-    partials = Buffer(4 * division.most_items(context.rows) * item_floats)
+    partials = Buffer(4 * split_kv.most_items(context.rows) * item_floats)
 
     def write(choice: Choice) -> Launch:
         threads = max(choice["threads"], 4 * tile, 256 * (tile * entries.mixed > 8192))
@@ -130,20 +129,20 @@ def attend(context: Context, step: fusion.Attend) -> Iterator[Task]:
             LIST=work_list,
             TILE=tile,
             SHARE=share,
-            QUERIES=division.stride,
+            QUERIES=split_kv.stride,
             CHOICES=chosen,
             CAUSAL=op.reach == "causal",
             FIRST=op.first,
         )
-        return kernel.finish(lambda rows: division.most_items(rows) * cache.heads)
+        return kernel.finish(lambda rows: split_kv.most_items(rows) * cache.heads)
 
     def work(rows: int, depth: int) -> float:
         seen = min(depth // cache.every, chosen or entries.window or depth)
         return 2 * max(rows * heads, tile * cache.heads) * seen * (entries.scored + entries.mixed)
 
-    chunks = (64, 128, 256) if context.streams else (128, 64, 256)
+    chunks = (64, 128, 256) if context.uses_gemv else (128, 64, 256)
     resident = _sharing(chip, entries, tile, chunks[0])["RESIDENT"]
-    yield Job(
+    yield GridOp(
         write=write,
         reads=[encoded, *_halves(cache), *filter(None, [step.entries])],
         writes=[partials],
@@ -157,8 +156,8 @@ def attend(context: Context, step: fusion.Attend) -> Iterator[Task]:
         },
         witness=entries.mixed + 4,
     )
-    shape = ROW, entries.code, work_list, share, division.stride, tile
-    yield Stage(
+    shape = ROW, entries.code, work_list, share, split_kv.stride, tile
+    yield VulkanRowOp(
         code=lambda kernel, places: call(
             "merge", PART, *places, *shape, kernel.address(partials), op.log_total
         ),
@@ -189,17 +188,17 @@ def _sharing(chip: Chip, entries: Entries, tile: int, chunk: int) -> dict[str, i
     return _sharing(chip, entries, tile, chunk // 2)
 
 
-def top_entries(context: Context, value: Value, op: ops.TopEntries) -> Iterator[Task]:
+def top_entries(context: Context, value: Value, op: ops.TopEntries) -> Iterator[KernelOp]:
     source, weights, _ = value.inputs
-    stage, encoded = _queries(context, op.cache, source, None, 1.0)
-    yield stage
+    row_op, encoded = _queries(context, op.cache, source, None, 1.0)
+    yield row_op
     room = op.count + max(op.count, context.chip.threads)
     candidates = context.floats(2 * (room + op.count))
     kernel = Kernel("top_entries", context.chip)
     kernel.point(ENCODED=encoded, WEIGHTS=weights, CANDIDATES=candidates, OUTPUT=value)
     kernel.define(CACHE=Entries(op.cache, context.kv).code, PAGES=context.pages(kernel, op.cache))
     kernel.define(HEADS=weights.width, COUNT=op.count, ROOM=room)
-    yield Job(
+    yield GridOp(
         write=lambda _: kernel.finish(lambda rows: rows),
         reads=[encoded, weights, *_halves(op.cache)],
         writes=[value, candidates],

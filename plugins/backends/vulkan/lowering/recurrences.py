@@ -1,15 +1,15 @@
 """The ops with recurrent state."""
 
-from magnitude.api import Choice, Value, ops
-from magnitude.api import gpu as planning
+from magnitude.api import Choice, Value, ceil_div, ops
+from magnitude.api.gpu import MAX_SPANS
 
 from ..source import Kernel, Launch, member
-from .task import Context, Job
+from .context import Context, GridOp
 
-ceil_div = planning.ceil_div
+ceil_div = ceil_div
 
 
-def convolution(context: Context, value: Value, op: ops.Convolution) -> Job:
+def convolution(context: Context, value: Value, op: ops.Convolution) -> GridOp:
     output, activation = value, "none"
     match context.only_reader(value):
         case Value(op=ops.Unary(name)) as activated:
@@ -20,27 +20,27 @@ def convolution(context: Context, value: Value, op: ops.Convolution) -> Job:
     kernel.define(PAGES=context.pages(kernel, op.state), ACTIVATION=member("F", activation))
     kernel.define(WIDTH=value.width, TAPS=op.taps.rows)
     across = ceil_div(value.width, kernel.threads)
-    return Job(
+    return GridOp(
         write=lambda _: kernel.finish(lambda rows: across * rows),
         reads=value.inputs,
         writes=[output, op.state],
     )
 
 
-def scan(context: Context, value: Value, op: ops.Scan) -> Job:
+def scan(context: Context, value: Value, op: ops.Scan) -> GridOp:
     kernel = Kernel("scan", context.chip)
     kernel.point(OUTPUT=value, FACTORS=value.inputs[0], TERMS=value.inputs[1])
     kernel.define(PAGES=context.pages(kernel, op.state), WIDTH=value.width)
     kernel.define(MAXIMUM=op.kind == "max", BEFORE=op.before)
     across = ceil_div(value.width, kernel.threads)
-    return Job(
-        write=lambda _: kernel.finish(lambda rows: across * min(rows, planning.MAX_SPANS)),
+    return GridOp(
+        write=lambda _: kernel.finish(lambda rows: across * min(rows, MAX_SPANS)),
         reads=value.inputs,
         writes=[value, op.state],
     )
 
 
-def delta(context: Context, value: Value, op: ops.GatedDelta) -> Job:
+def delta(context: Context, value: Value, op: ops.GatedDelta) -> GridOp:
     qkv, log_decay, strength = value.inputs
 
     def write(choice: Choice) -> Launch:
@@ -56,18 +56,20 @@ def delta(context: Context, value: Value, op: ops.GatedDelta) -> Job:
             KEY_DIM=op.key_dim,
             VALUE_DIM=op.value_dim,
             TILED=op.tiled,
-            LONG=not context.streams,
-            STAGED=max(min(2048 // op.key_dim, min(context.rows, 4) if context.streams else 16), 1),
+            LONG=not context.uses_gemv,
+            STAGED=max(
+                min(2048 // op.key_dim, min(context.rows, 4) if context.uses_gemv else 16), 1
+            ),
         )
         across = op.value_heads * ceil_div(lanes * op.value_dim, threads)
-        return kernel.finish(lambda rows: across * min(rows, planning.MAX_SPANS))
+        return kernel.finish(lambda rows: across * min(rows, MAX_SPANS))
 
-    return Job(
+    return GridOp(
         write=write,
         reads=value.inputs,
         writes=[value, op.state],
         label=f"{op.value_heads}x{op.key_dim}x{op.value_dim}",
         work=lambda rows, _: 32 * rows * op.state.size,
-        space={"lanes": (8, 4, 16), "columns": (32, 16, 64) if context.streams else (16, 32, 8)},
+        space={"lanes": (8, 4, 16), "columns": (32, 16, 64) if context.uses_gemv else (16, 32, 8)},
         witness=value.width,
     )

@@ -5,23 +5,27 @@ from collections.abc import Hashable, Iterator, Sequence
 from attrs import evolve
 
 from magnitude.api import Rotary, UnsupportedError, Value, ops
-from magnitude.api import gpu as planning
+from magnitude.api.gpu import RowInput, contiguous
 
 from ..layout import UNIT, layout_of
 from ..source import Argument, Code, Kernel, call, member
 from ..weights import Strips
-from .task import CHOSEN, PART, ROW, Context, Stage, source_of
+from .context import PART, ROW, SAMPLED, Context, VulkanRowOp, source_of
 
-Input = planning.Input
 _LONGEST_RANKED, _MOST_RANKED = 1024, 2048
 _CHUNK = 4096
 
 
 def plain(
-    name: str, output: Hashable, width: int, segments: int, inputs: Sequence[Input], *more: Argument
-) -> Stage:
+    name: str,
+    output: Hashable,
+    width: int,
+    segments: int,
+    inputs: Sequence[RowInput],
+    *more: Argument,
+) -> VulkanRowOp:
     """A call of `name` with the part, the rows, and then `more`."""
-    return Stage(
+    return VulkanRowOp(
         code=lambda _, places: call(name, PART, *places, *more),
         inputs=inputs,
         output=output,
@@ -30,22 +34,22 @@ def plain(
     )
 
 
-def mapped(function: str, output: Hashable, x: Input) -> Stage:
+def mapped(function: str, output: Hashable, x: RowInput) -> VulkanRowOp:
     return plain("map", output, x.width, x.width, [x], x.width, member("F", function), view())
 
 
-def combined(function: str, output: Hashable, x: Input, y: Input) -> Stage:
+def combined(function: str, output: Hashable, x: RowInput, y: RowInput) -> VulkanRowOp:
     arguments = x.width, member("F", function), view(), view()
     return plain("combine", output, x.width, x.width, [x, y], *arguments)
 
 
-def gated(function: str, output: Hashable, gate: Input, x: Input) -> Stage:
+def gated(function: str, output: Hashable, gate: RowInput, x: RowInput) -> VulkanRowOp:
     return plain("gated", output, x.width, x.width, [gate, x], x.width, member("F", function))
 
 
-def norm(op: ops.RMSNorm, source: Value, output: Hashable) -> Stage:
+def norm(op: ops.RMSNorm, source: Value, output: Hashable) -> VulkanRowOp:
     width, run = source.width, op.gain.columns
-    inputs = source_of(source), Input(op.gain, run, aligned=False)
+    inputs = source_of(source), RowInput(op.gain, run, aligned=False)
     return plain("rms_norm", output, width, width // run, inputs, width, run, float(op.epsilon))
 
 
@@ -56,7 +60,7 @@ def rotation(kernel: Kernel, rotary: Rotary | None) -> Code:
     return call("Rotation", *pairs, float(rotary.magnitude), kernel.address(rotary))
 
 
-def stage(value: Value) -> Stage:
+def row_op(value: Value) -> VulkanRowOp:
     width, inputs = value.width, [source_of(x) for x in value.inputs]
     whole = [evolve(each, aligned=False) for each in inputs]
     match value.op:
@@ -71,7 +75,7 @@ def stage(value: Value) -> Stage:
         case ops.RMSNorm() as op:
             return norm(op, value.inputs[0], value)
         case ops.Rope(rotary):
-            return Stage(
+            return VulkanRowOp(
                 code=lambda kernel, places: call(
                     "rope", PART, *places, ROW, width, rotary.head_dim, rotation(kernel, rotary)
                 ),
@@ -87,7 +91,7 @@ def stage(value: Value) -> Stage:
             return mapped(function, value, inputs[0])
         case ops.Binary(operation, shape, both):
             operands = [
-                evolve(x, aligned=x.width == width and planning.contiguous(shape, strides))
+                evolve(x, aligned=x.width == width and contiguous(shape, strides))
                 for x, strides in zip(inputs, both, strict=True)
             ]
             codes = member("F", operation), *(view(shape, each) for each in both)
@@ -113,7 +117,7 @@ def stage(value: Value) -> Stage:
     raise UnsupportedError(f"the vulkan backend has no op {type(value.op).__name__}")
 
 
-def top_k(context: Context, value: Value, outer: int) -> Iterator[Stage]:
+def top_k(context: Context, value: Value, outer: int) -> Iterator[VulkanRowOp]:
     """A vocabulary is ranked in chunks by many blocks, and then one ranks the chunks' best."""
     x, k = source_of(value.inputs[0]), value.width // outer
     size = x.width // outer
@@ -122,8 +126,8 @@ def top_k(context: Context, value: Value, outer: int) -> Iterator[Stage]:
         yield _best(value, x, outer, k)
         return
     width = outer * chunks * k
-    places, scores = (Input(context.floats(width), width) for _ in range(2))
-    winners = Input(context.floats(value.width), value.width)
+    places, scores = (RowInput(context.floats(width), width) for _ in range(2))
+    winners = RowInput(context.floats(value.width), value.width)
     whole = evolve(x, aligned=False)
     first = plain(
         "select_best", places.source, width, outer * chunks, [whole], outer, size, chunks, k
@@ -136,30 +140,32 @@ def top_k(context: Context, value: Value, outer: int) -> Iterator[Stage]:
     yield _gather(value, places, winners, outer=outer)
 
 
-def _best(output: Hashable, x: Input, outer: int, k: int) -> Stage:
+def _best(output: Hashable, x: RowInput, outer: int, k: int) -> VulkanRowOp:
     size = x.width // outer
     if size > _LONGEST_RANKED or x.width > _MOST_RANKED:
         return plain("select_best", output, outer * k, outer, [x], outer, size, 1, k)
     return evolve(plain("rank", output, outer * k, outer, [x], outer, size, k), scratch=x.width)
 
 
-def _gather(output: Hashable, x: Input, at: Input, *, outer: int, gaps: bool = False) -> Stage:
+def _gather(
+    output: Hashable, x: RowInput, at: RowInput, *, outer: int, gaps: bool = False
+) -> VulkanRowOp:
     sizes = outer, x.width // outer, at.width // outer
     return plain("gather", output, at.width, outer, [x, at], *sizes, gaps)
 
 
-def _look_up(value: Value, op: ops.Embed) -> Stage:
+def _look_up(value: Value, op: ops.Embed) -> VulkanRowOp:
     width, layout = value.width, layout_of(op.table)
 
     def code(kernel: Kernel, places: Sequence[Code]) -> Code:
         if value.inputs:
             index = call("as_index", call("get", places[1], 0), op.table.rows)
         else:
-            index = call("token_of", ROW, kernel.address(CHOSEN), op.table.rows)
+            index = call("token_of", ROW, kernel.address(SAMPLED), op.table.rows)
         table = kernel.address(Strips(op.table))
         return call("look_up", PART, places[0], width, layout.code, table, index)
 
-    return Stage(
+    return VulkanRowOp(
         code=code,
         inputs=[source_of(x, aligned=False) for x in value.inputs],
         output=value,
@@ -169,8 +175,8 @@ def _look_up(value: Value, op: ops.Embed) -> Stage:
     )
 
 
-def _copy_row(value: Value, row: Code) -> Stage:
-    return Stage(
+def _copy_row(value: Value, row: Code) -> VulkanRowOp:
+    return VulkanRowOp(
         code=lambda kernel, places: call(
             "copy_row", PART, *places, value.width, kernel.address(value.inputs[0]), row
         ),
@@ -184,6 +190,6 @@ def _copy_row(value: Value, row: Code) -> Stage:
 def view(shape: ops.Shape = (), strides: ops.Shape = (), offset: int = 0) -> Code:
     padding = ops.MAX_AXES - len(shape)
     sizes, steps = (1,) * padding + shape, (0,) * padding + strides
-    if planning.contiguous(shape, strides):
+    if contiguous(shape, strides):
         sizes, steps = (1, 1, 1, 1), (1, 0, 0, 0)
     return call("View", call("ivec3", *sizes[1:]), call("ivec4", *steps), offset)

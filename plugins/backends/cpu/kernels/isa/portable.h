@@ -1,4 +1,4 @@
-// Any little-endian processor: plain vector arithmetic, which the compiler lowers as best it can.
+// Any little-endian CPU: plain vector arithmetic, which the compiler lowers as best it can.
 
 #define BYTE_ZERO 0
 

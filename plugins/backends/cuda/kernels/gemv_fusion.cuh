@@ -1,17 +1,17 @@
-// What a streaming product (stream_matmul.cuh) does on its way, to save the kernels around it.
+// The prologue and epilogue that are fused into a GEMV (gemv.cuh), to save the kernels around it.
 #pragma once
 #include "primitives.cuh"
 #include "recurrences.cuh"
 
-// A norm between two products is shared by them. The first writes its output times the gain as
+// A norm between two matmuls is shared by them. The first writes its output times the gain as
 // the operand, and each strip's sum of squares. The second scales its own results by those.
-struct Folding {
+struct Fusion {
   bool mixes;   // the slots are added up, weighted by `shares`
   bool begins_norm, ends_norm;
   int taps;     // of a convolution of the results; the block must have all rows of the step
 };
 
-struct Folded {
+struct FusedOperands {
   const float *shares;
   const float *gain;
   float *output_squares;
@@ -21,17 +21,17 @@ struct Folded {
   Pages history;
 };
 
-// Elementwise steps after a product. `other` can be asked for before the product is known.
+// Elementwise steps after a matmul. `other` can be asked for before the matmul is known.
 template <Function F> struct Applying {
   INLINE float other(int, int) const { return 0; }
   INLINE float operator()(float x, float) const { return apply<F>(x); }
 };
 
 // WIDTH is 0 for a constant.
-template <Operation O, bool PRODUCT_FIRST, int WIDTH, View V> struct Combining {
+template <Operation O, bool MATMUL_FIRST, int WIDTH, View V> struct Combining {
   const float *others;
   INLINE float other(int row, int i) const { return others[u64(row) * WIDTH + known<V>().at(i)]; }
-  INLINE float operator()(float x, float y) const { return PRODUCT_FIRST ? combine<O>(x, y) : combine<O>(y, x); }
+  INLINE float operator()(float x, float y) const { return MATMUL_FIRST ? combine<O>(x, y) : combine<O>(y, x); }
 };
 
 // Each warp turns the sums of squares of a few tokens into their scales.
@@ -65,7 +65,7 @@ template <int TAPS> struct Convolving {
   int earlier;   // rows of its span before this one
   float taps[TAPS], before[KEPT];
 
-  template <int WIDTH> INLINE void fetch(const Batch &batch, const Folded &f, int row, int channel) {
+  template <int WIDTH> INLINE void fetch(const Batch &batch, const FusedOperands &f, int row, int channel) {
     int span = 0;
     for (int s = 1; s < batch.span_count; s++) span += batch.spans[s].first_row <= row;
     const History history(batch, batch.spans[span], f.history);
@@ -76,7 +76,7 @@ template <int TAPS> struct Convolving {
       if (token + i < KEPT) start_copy<4>(&before[i], history.before() + (token + i) * WIDTH + channel, !history.fresh);
   }
 
-  // input(n) is the product n rows before this one.
+  // input(n) is the matmul's result n rows before this one.
   template <int WIDTH> INLINE float finish(auto input) const {
     float sum = 0;
     UNROLL for (int i = 0; i < TAPS; i++) {

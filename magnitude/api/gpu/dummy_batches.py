@@ -6,13 +6,13 @@ from typing import TypeVar
 import numpy as np
 from attrs import frozen
 
-from magnitude.api.gpu.memory import Group
 from magnitude.api.gpu.programs import Program, Programs
-from magnitude.api.gpu.sizes import ceil_div
 from magnitude.graph.graph import Graph
+from magnitude.graph.pages import PageGroup
 from magnitude.graph.state import Paged, Recurrent, Retention, Window
 from magnitude.interfaces.executor import Executor, PageTable, Span
 from magnitude.interfaces.tuner import Choice
+from magnitude.utils.sizes import ceil_div
 
 DEPTH = 32768
 _Program = TypeVar("_Program", bound=Program)
@@ -37,8 +37,10 @@ def choices_near(space: Mapping[str, Sequence[int]], *bases: Choice) -> list[Cho
     return [{**base, name: value} for base in bases for name in space for value in space[name]]
 
 
-class Rehearsal:
-    def __init__(self, graph: Graph, groups: Sequence[Group], max_rows: int, memory: int) -> None:
+class DummyBatches:
+    def __init__(
+        self, graph: Graph, groups: Sequence[PageGroup], max_rows: int, memory: int
+    ) -> None:
         """The cache is as deep as `memory` bytes allow."""
         self._token_limit, self._groups, self._max_rows = graph.token_limit, groups, max_rows
         self._inputs = graph.inputs

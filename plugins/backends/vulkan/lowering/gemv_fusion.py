@@ -1,15 +1,15 @@
-"""The steps around a streamed product that it does itself (kernels/folded.glsl), since a wave of
+"""The steps around a GEMV that it does itself (kernels/gemv_fusion.glsl), since a wave of
 their own would take several times as long."""
 
 from attrs import frozen
 
 from magnitude.api import Value, fusion, ops
-from magnitude.api import gpu as planning
+from magnitude.api.gpu import Epilogue, contiguous
 
 from ..layout import UNIT
 from ..source import Code, Kernel, call, member
+from .context import Context, source_of
 from .rows import view
-from .task import Context, source_of
 
 _MOST_ROWS = 4
 """With more, the waves that are saved cost less than the extra work of each block."""
@@ -18,7 +18,7 @@ _THREAD_COLUMNS = 8
 
 
 @frozen
-class Beginning:
+class Prologue:
     """The input is `source`, normalized, and then multiplied by `factors`."""
 
     source: Value
@@ -26,27 +26,27 @@ class Beginning:
     factors: Value | None = None
 
 
-def beginning_of(context: Context, step: fusion.Projection) -> Beginning:
+def prologue_of(context: Context, step: fusion.Projection) -> Prologue:
     """Also takes a norm that has other readers, since doing it again is quicker than a wave."""
     source, columns = step.source, step.weights[0].columns
     if step.norm:
-        return Beginning(source, step.norm)
+        return Prologue(source, step.norm)
     match source:
         case Value(op=ops.RMSNorm() as norm) if norm.gain.columns == columns:
-            return Beginning(source.inputs[0], norm)
+            return Prologue(source.inputs[0], norm)
         case Value(op=ops.Binary("multiply", shape, strides), inputs=inputs) if (
             context.rows <= _MOST_ROWS
             and source in context.written
             and source not in context.absorbed
             and source.width == columns
             and columns % UNIT == 0
-            and all(planning.contiguous(shape, each) for each in strides)
+            and all(contiguous(shape, each) for each in strides)
             and all(x.width == columns and not isinstance(x.op, ops.Constant) for x in inputs)
         ):
             for normed, factors in inputs, inputs[::-1]:
                 if isinstance(op := normed.op, ops.RMSNorm) and _fits_a_subgroup(context, op):
-                    return Beginning(normed.inputs[0], op, factors)
-    return Beginning(source)
+                    return Prologue(normed.inputs[0], op, factors)
+    return Prologue(source)
 
 
 def _fits_a_subgroup(context: Context, norm: ops.RMSNorm) -> bool:
@@ -69,23 +69,21 @@ def scores_to_rank(context: Context, step: fusion.Projection) -> Value | None:
     return None
 
 
-def ending_of(
-    context: Context, step: fusion.Projection, product: fusion.Product
-) -> planning.Ending:
-    ending, chip = planning.Ending(context, step, product), context.chip
+def epilogue_of(context: Context, step: fusion.Projection, matmul: fusion.FusedMatmul) -> Epilogue:
+    epilogue, chip = Epilogue(context, step, matmul), context.chip
     if context.rows <= _MOST_ROWS:
         most_slots = min(_MOST_SLOTS, chip.most_threads // max(chip.subgroup, 8))
-        ending.extend(most_slots, convolves=context.rows == 1)
-    return ending
+        epilogue.extend(most_slots, convolves=context.rows == 1)
+    return epilogue
 
 
-def write_ending(context: Context, kernel: Kernel, ending: planning.Ending) -> None:
-    kernel.point(SHARES=ending.shares)
-    if convolution := ending.convolution:
+def write_epilogue(context: Context, kernel: Kernel, epilogue: Epilogue) -> None:
+    kernel.point(SHARES=epilogue.shares)
+    if convolution := epilogue.convolution:
         kernel.point(TAP_WEIGHTS=convolution.taps)
         kernel.define(TAPS=convolution.taps.rows, PAGES=context.pages(kernel, convolution.state))
     result = Code("x")
-    for step in ending.elementwise:
+    for step in epilogue.elementwise:
         function = member("F", step.function)
         if not step.other:
             result = call("unary", function, result)

@@ -6,15 +6,15 @@ from attrs import frozen
 
 from magnitude.api import Bytes, Floats, KVFormat, Tensor, digest, fusion
 
+from .expert_cache import ExpertCache
 from .isa import Isa
 from .library import Libraries
 from .parameters import TunedStep, Workload, signature
 from .program import Launch, Program, ThreadPool
-from .streaming import Stream
 
 
 @frozen(eq=False)
-class Machine:
+class CpuModel:
     identity: str
     isa: Isa
     libraries: Libraries
@@ -23,11 +23,11 @@ class Machine:
     packed: Mapping[Tensor, Bytes]
     """Matrices and tables, as parts of `block`."""
     floats: Mapping[Tensor, Floats]
-    """All other weights, but for the experts in `stream`."""
-    stream: Stream | None = None
+    """All other weights, but for the experts in `expert_cache`."""
+    expert_cache: ExpertCache | None = None
 
-    def streams(self, step: fusion.Step) -> bool:
-        return isinstance(step, fusion.Projection) and step.weights[0] in (self.stream or ())
+    def offloads(self, step: fusion.Step) -> bool:
+        return isinstance(step, fusion.Projection) and step.weights[0] in (self.expert_cache or ())
 
     def program(self, launches: Sequence[Launch]) -> Program:
         return Program(launches, self.libraries, self.pool)

@@ -1,33 +1,37 @@
-// What both matrix kernels compute: activation(gate(x)) * up(x) + residual, for each slot of a row.
+// What GEMV and GEMM both compute: activation(gate(x)) * up(x) + residual, for each slot of a row.
 //
 // Their inputs are *operands*: vectors of 16-bit floats, divided by HEADROOM and padded with zeros
 // to whole tiles. Each tile's values are in the order that the kernel reads them.
+//
+// Operands are not int8, although that makes a GEMV alone a little faster. Their scale would depend
+// on a whole row, so a kernel would have to precede every matmul, and at one token that costs more
+// than it saves. Floats need no scale, so one matmul writes the next one's operand, and lose less.
 #pragma once
 #include "batch.cuh"
 #include "fetch.cuh"
 #include "unpack.cuh"
 
-// The streaming kernel's lanes read 8 values at once, and the tiled kernel's 2.
-template <bool STREAMED> constexpr int RUN = STREAMED ? 8 : 2;
+// The GEMV kernel's lanes read 8 values at once, and the GEMM kernel's 2.
+template <bool GEMV> constexpr int RUN = GEMV ? 8 : 2;
 
-template <bool STREAMED> INLINE u32 operand_place(u32 column) {
-  constexpr u32 R = RUN<STREAMED>;
+template <bool GEMV> INLINE u32 operand_place(u32 column) {
+  constexpr u32 R = RUN<GEMV>;
   return column / TILE_COLUMNS * TILE_COLUMNS + column % 64 / R * 4 * R + column / 64 % 4 * R + column % R;
 }
 
-template <bool STREAMED> INLINE u32 operand_column(u32 place) {
-  constexpr u32 R = RUN<STREAMED>;
+template <bool GEMV> INLINE u32 operand_column(u32 place) {
+  constexpr u32 R = RUN<GEMV>;
   return place / TILE_COLUMNS * TILE_COLUMNS + place / R % 4 * 64 + place % TILE_COLUMNS / (4 * R) * R + place % R;
 }
 
-struct Product {
+struct Matmul {
   Format up, gate;
   Function activation;  // none: there is no gate
   int rows, columns, matrices, slots;
   bool routed;      // an index chooses the matrix of each slot
   bool input_each;  // each slot has its own input
-  bool fetched;     // the matrices are streamed (fetch.cuh)
-  int next_columns;  // of the product that takes the output as its operand
+  bool fetched;     // the matrices are offloaded (fetch.cuh)
+  int next_columns;  // of the matmul that takes the output as its operand
 
   constexpr bool gated() const { return activation != Function::none; }
   constexpr int strips() const { return ceil_div(rows, TILE_ROWS); }
@@ -35,7 +39,7 @@ struct Product {
 };
 
 // Only `up`, `input` and one of the outputs are always there. An output vector is row * slots + slot.
-template <Product P> struct Operands {
+template <Matmul P> struct Operands {
   const u8 *up, *gate;
   const float *up_bias, *gate_bias;
   const u16 *input;
@@ -65,19 +69,19 @@ template <Product P> struct Operands {
 
   INLINE static float gated(float up_sum, float gate_sum) { return P.gated() ? up_sum * apply<P.activation>(gate_sum) : up_sum; }
 
-  template <bool STREAMED> INLINE void write(int vector, int row, float value, float gain = 1) const {
+  template <bool GEMV> INLINE void write(int vector, int row, float value, float gain = 1) const {
     if (output) output[u64(vector) * P.rows + row] = value;
     if (!output_operand) return;
     const u16 half = pair_f16(value * gain / HEADROOM, 0);
     if constexpr (P.next_columns == P.rows && P.rows % TILE_COLUMNS == 0) {
-      output_operand[u64(vector) * P.rows + operand_place<STREAMED>(row)] = half;
+      output_operand[u64(vector) * P.rows + operand_place<GEMV>(row)] = half;
     } else {
-      // The next product cuts the same values into vectors of its own, and they share out its padding.
+      // The next matmul cuts the same values into vectors of its own, and they share out its padding.
       constexpr u32 COLUMNS = P.next_columns, PADDED = round_up(P.next_columns, TILE_COLUMNS);
       const u32 index = vector * P.rows + row, column = index % COLUMNS;
       u16 *operand = output_operand + index / COLUMNS * PADDED;
-      operand[operand_place<STREAMED>(column)] = half;
-      for (u32 padding = COLUMNS + column; padding < PADDED; padding += COLUMNS) operand[operand_place<STREAMED>(padding)] = 0;
+      operand[operand_place<GEMV>(column)] = half;
+      for (u32 padding = COLUMNS + column; padding < PADDED; padding += COLUMNS) operand[operand_place<GEMV>(padding)] = 0;
     }
   }
 };

@@ -1,31 +1,30 @@
-"""Products for many tokens (kernels/tiled.glsl), and sorting those tokens by expert."""
+"""Matmuls for many tokens (kernels/gemm.glsl), and sorting those tokens by expert."""
 
 from collections.abc import Hashable, Iterator
 
-from magnitude.api import Choice, Tensor, Value, fusion, ops
-from magnitude.api import gpu as planning
+from magnitude.api import Choice, Tensor, Value, bucket, ceil_div, fusion, ops
 
 from ..chip import Chip
 from ..layout import UNIT, layout_of
 from ..source import Kernel, Launch
 from ..weights import Strips
-from .task import Buffer, Context, Job
+from .context import Buffer, Context, GridOp
 
-ceil_div = planning.ceil_div
+ceil_div = ceil_div
 
 
 def label_of(weight: Tensor) -> str:
     return f"{weight.format.name} {'x'.join(map(str, weight.shape))}"
 
 
-def tiled_product(
+def gemm(
     context: Context,
     step: fusion.Projection,
     op: ops.Linear,
     operand: Buffer,
     vector_cells: int,
     output: Hashable,
-) -> Iterator[Job]:
+) -> Iterator[GridOp]:
     chip, weight, slots = context.chip, op.weight, op.slots
     height, columns = weight.shape[-2:]
     matrices, bundle = weight.rows // height, 64 if chip.matrices else 32
@@ -37,9 +36,9 @@ def tiled_product(
 
     def write(choice: Choice) -> Launch:
         tokens = bundle if routes else choice["tokens"]
-        rows = min(choice["rows"], max(planning.bucket(height), 32))
+        rows = min(choice["rows"], max(bucket(height), 32))
         step_units = 1 if ceil_div(columns, UNIT) % 2 else choice["step"]
-        kernel, rows = _tiling(
+        kernel, rows = _gemm_kernel(
             chip, choice["threads"], tokens, rows, step_units, bool(choice["ahead"])
         )
         kernel.point(WEIGHTS=Strips(weight), OPERAND=operand, OUTPUT=output, **routes)
@@ -61,7 +60,7 @@ def tiled_product(
     sizes = (128, 64, 256) if chip.matrices else (64, 128, 32)
     # Taller tiles read each vector less often, but leave fewer blocks.
     tall = chip.matrices and context.rows * slots * height >= 256 * 128 * chip.cores
-    yield Job(
+    yield GridOp(
         write=write,
         reads=[operand, *routes.values()],
         writes=[output],
@@ -78,7 +77,7 @@ def tiled_product(
     )
 
 
-def _tiling(
+def _gemm_kernel(
     chip: Chip, threads: int, tokens: int, rows: int, step: int, ahead: bool
 ) -> tuple[Kernel, int]:
     """The nearest that fits in registers and shared memory, and the rows that it came to."""
@@ -93,7 +92,7 @@ def _tiling(
         2 * across <= min(teams, rows // n) and rows // across > tokens * across // teams
     ):
         across *= 2
-    kernel = Kernel("tiled", chip, teams * chip.team)
+    kernel = Kernel("gemm", chip, teams * chip.team)
     kernel.specialize(TOKENS=tokens, ROWS=rows, STEP=step, TEAMS_ACROSS=across)
     kernel.specialize(FRAGMENTS_AHEAD=int(ahead and 16 * step == k))
     kernel.specialize(ROOM=max((rows + tokens) * (4 * step + 1), teams * m * n // 4))
@@ -104,7 +103,7 @@ def _bundles(vectors: int, matrices: int, bundle: int) -> int:
     return vectors // bundle + min(matrices, vectors)
 
 
-def _route(context: Context, indices: Value, matrices: int, bundle: int) -> Job:
+def _route(context: Context, indices: Value, matrices: int, bundle: int) -> GridOp:
     capacity = _bundles(context.rows * indices.width, matrices, bundle)
     order = context.made["ORDER", indices, matrices] = context.floats(indices.width)
     bundles = context.made["BUNDLES", indices, matrices] = Buffer(16 * capacity)
@@ -112,4 +111,6 @@ def _route(context: Context, indices: Value, matrices: int, bundle: int) -> Job:
     kernel.point(INDICES=indices, ORDER=order, BUNDLES=bundles)
     kernel.define(MATRICES=matrices, SLOTS=indices.width, BUNDLE=bundle, CAPACITY=capacity)
     kernel.define(ROW_COUNT=context.row_count)
-    return Job(write=lambda _: kernel.finish(lambda _: 1), reads=[indices], writes=[order, bundles])
+    return GridOp(
+        write=lambda _: kernel.finish(lambda _: 1), reads=[indices], writes=[order, bundles]
+    )

@@ -1,4 +1,4 @@
-"""Work that stays within one row. Stages that feed each other form a chain, which one block of
+"""Work that stays within one row. Row ops that feed each other form a chain, which one block of
 threads runs without leaving the kernel."""
 
 from collections.abc import Hashable, Sequence
@@ -13,7 +13,7 @@ _MOST_PARTS = 64
 
 
 @frozen
-class Input:
+class RowInput:
     source: Hashable
     """A place with a row of floats for each row, or a `Tensor`, which is the same for all."""
     width: int
@@ -22,10 +22,10 @@ class Input:
 
 
 @frozen(eq=False, kw_only=True)
-class Stage:
+class RowOp:
     """A backend's subclass adds the code."""
 
-    inputs: Sequence[Input] = ()
+    inputs: Sequence[RowInput] = ()
     output: Hashable = None
     width: int = 0
     segments: int = 1
@@ -45,28 +45,28 @@ class Stage:
         return [*filter(None, [self.output]), *self.far_writes]
 
 
-_Stage = TypeVar("_Stage", bound=Stage)
+_RowOp = TypeVar("_RowOp", bound=RowOp)
 
 
-def chains_of(stages: Sequence[_Stage]) -> list[list[_Stage]]:
-    chains: list[list[_Stage]] = []
-    for stage in stages:
-        sources = {each.source for each in stage.inputs}
+def chains_of(row_ops: Sequence[_RowOp]) -> list[list[_RowOp]]:
+    chains: list[list[_RowOp]] = []
+    for row_op in row_ops:
+        sources = {each.source for each in row_op.inputs}
         joined = [chain for chain in chains if any(s.output in sources for s in chain)]
-        members = {stage, *(s for chain in joined for s in chain)}
+        members = {row_op, *(s for chain in joined for s in chain)}
         chains = [chain for chain in chains if chain not in joined]
-        chains.append([s for s in stages if s in members])
+        chains.append([s for s in row_ops if s in members])
     return chains
 
 
-def parts_of(chain: Sequence[Stage], narrowest: int) -> int:
+def parts_of(chain: Sequence[RowOp], narrowest: int) -> int:
     """Among how many blocks a row can be divided, leaving each about `narrowest` values or more."""
-    outputs = {stage.output for stage in chain}
-    inputs = [each for stage in chain for each in stage.inputs]
+    outputs = {row_op.output for row_op in chain}
+    inputs = [each for row_op in chain for each in row_op.inputs]
     if any(each.source in outputs and not each.aligned for each in inputs):
         return 1
-    segments = gcd(*(stage.segments for stage in chain))
-    widest = max([stage.width for stage in chain] + [x.width for x in inputs if x.aligned])
+    segments = gcd(*(row_op.segments for row_op in chain))
+    widest = max([row_op.width for row_op in chain] + [x.width for x in inputs if x.aligned])
     most = max(min(widest // narrowest, _MOST_PARTS), 1)
     return next(parts for parts in range(most, 0, -1) if segments % parts == 0)
 

@@ -3,7 +3,7 @@
 //
 // Inputs and outputs are always indexed from the start of the row, even where only a part is held.
 #pragma once
-#include "product.cuh"
+#include "matmul.cuh"
 
 template <int PARTS> struct Part {
   int index;
@@ -26,7 +26,7 @@ template <int PARTS> struct Part {
 
 template <int WIDTH> INLINE float *row_of(float *buffer, int row) { return buffer + u64(row) * WIDTH; }
 
-// A result is kept for later stages, written out for later kernels, or both.
+// A result is kept for later row ops, written out for later kernels, or both.
 template <bool KEPT, bool WRITTEN> struct Out {
   float *kept, *written;
   INLINE void set(int i, float value) const {
@@ -47,10 +47,10 @@ INLINE void finish_fetches() {
   __syncthreads();
 }
 
-// A negative token stands for one that the previous step chose. A drafter's table may be too short.
-INLINE int token_of(const Batch &batch, int row, const int *chosen, int table_rows) {
+// A negative token stands for one that the previous step sampled. A drafter's table may be too short.
+INLINE int token_of(const Batch &batch, int row, const int *sampled, int table_rows) {
   const int token = batch.words(batch.tokens_at)[row];
-  return least(token < 0 ? most(chosen[-1 - token], 0) : token, table_rows - 1);
+  return least(token < 0 ? most(sampled[-1 - token], 0) : token, table_rows - 1);
 }
 
 template <int WIDTH> INLINE void previous(auto part, auto out, const float *rows, int row, int first_of_span) {
@@ -91,11 +91,11 @@ INLINE void rms_norm(Part<PARTS> part, auto out, const float *x, const float *ga
   }
 }
 
-// Makes VECTORS operands (product.cuh) of COLUMNS values each.
-template <int VECTORS, int COLUMNS, bool STREAMED> INLINE void prepare(auto part, u32 *operands, int row, const float *x) {
+// Makes VECTORS operands (matmul.cuh) of COLUMNS values each.
+template <int VECTORS, int COLUMNS, bool GEMV> INLINE void prepare(auto part, u32 *operands, int row, const float *x) {
   constexpr int PAIRS = round_up(COLUMNS, TILE_COLUMNS) / 2;
   part.template each<VECTORS * PAIRS>([&](int pair) {
-    const int column = operand_column<STREAMED>(pair % PAIRS * 2), i = pair / PAIRS * COLUMNS + column;
+    const int column = operand_column<GEMV>(pair % PAIRS * 2), i = pair / PAIRS * COLUMNS + column;
     operands[u64(row) * VECTORS * PAIRS + pair] =
         pair_f16(column < COLUMNS ? x[i] / HEADROOM : 0, column + 1 < COLUMNS ? x[i + 1] / HEADROOM : 0);
   });

@@ -1,4 +1,4 @@
-// Chooses a token by the rules of `Draw`. A block has one row, and looks only into the chunks whose
+// Samples a token by the rules of `RowSampling`. A block has one row, and looks only into the chunks whose
 // best logit (summarize.glsl) could matter.
 //
 // Weights are whole multiples of 2 ^ -40, so that their sums do not depend on the order of adding.
@@ -11,7 +11,7 @@ shared float bests[CHUNKS];
 shared uint low_words[BINS], high_words[BINS];
 shared uint64_t sums_of_32[BINS / 32];
 
-Draw draw;
+RowSampling rules;
 float best;
 uint lowest = 0;  // the key of the least logit that is still a candidate
 
@@ -21,7 +21,7 @@ uint lowest = 0;  // the key of the least logit that is still a candidate
 
 float logit_of(int token) { return InFloats(advanced(LOGITS, BLOCK, 4 * WIDTH)).at[token]; }
 uvec4 summary_of(int chunk) { return InCells(SUMMARIES).at[BLOCK * CHUNKS + chunk]; }
-float weight_of(float logit) { return logit > NOTHING ? exp((logit - best) * draw.inverse_temperature) : 0; }
+float weight_of(float logit) { return logit > NOTHING ? exp((logit - best) * rules.inverse_temperature) : 0; }
 uint64_t whole(float weight) { return uint64_t(weight * 1099511627776.0); }
 uint64_t bin(int i) { return packUint2x32(uvec2(low_words[i], high_words[i])); }
 
@@ -102,22 +102,22 @@ uint64_t weigh_chunks(float least) {
   return sum_bins();
 }
 
-int draw_token() {
+int sample_token() {
   for (int rule = 0; rule < 2; rule++)
-    if (rule == 0 ? draw.top_k > 0 : draw.top_p < 1)
-      narrow(rule == 0 ? uint64_t(draw.top_k - 1) : max(share_of(weigh_chunks(0), draw.top_p), 1ul) - 1, rule == 1);
-  if (draw.min_p > 0) lowest = max(lowest, sortable(best + (log(draw.min_p) - 0.01) / draw.inverse_temperature));
-  uint64_t point = share_of(weigh_chunks(draw.min_p), draw.fraction);
+    if (rule == 0 ? rules.top_k > 0 : rules.top_p < 1)
+      narrow(rule == 0 ? uint64_t(rules.top_k - 1) : max(share_of(weigh_chunks(0), rules.top_p), 1ul) - 1, rule == 1);
+  if (rules.min_p > 0) lowest = max(lowest, sortable(best + (log(rules.min_p) - 0.01) / rules.inverse_temperature));
+  uint64_t point = share_of(weigh_chunks(rules.min_p), rules.fraction);
   const int chunk = min(locate(point), CHUNKS - 1);
   clear_bins();
-  EACH(i, min(CHUNK, WIDTH - chunk * CHUNK)) add_to_bin(i, kept_weight(chunk * CHUNK + i, draw.min_p));
+  EACH(i, min(CHUNK, WIDTH - chunk * CHUNK)) add_to_bin(i, kept_weight(chunk * CHUNK + i, rules.min_p));
   // A summary's weight was rounded differently, so the point may lie just past the chunk's end.
   return sum_bins() > point ? chunk * CHUNK + locate(point) : int(summary_of(chunk).y);
 }
 
 void main() {
   if (BLOCK >= batch.outputs) return;
-  draw = batch.draws[BLOCK];
+  rules = batch.sampling[BLOCK];
   // By keys, since a driver may assume that arithmetic on floats never gives an infinity.
   uint own_key = 0, own_token = ~0u;
   EACH(c, CHUNKS) {
@@ -130,6 +130,6 @@ void main() {
   best = uintBitsToFloat(best_key >= 0x80000000u ? best_key ^ 0x80000000u : ~best_key);
   int token = int(block_min(own_key == best_key ? own_token : ~0u));
   if (best_key >= sortable(0x7F800000u) || best_key <= sortable(0xFF800000u)) token = -1;
-  else if (draw.inverse_temperature != 0) token = draw_token();
-  if (THREAD == 0) OutWords(CHOSEN).at[BLOCK] = uint(token);
+  else if (rules.inverse_temperature != 0) token = sample_token();
+  if (THREAD == 0) OutWords(SAMPLED).at[BLOCK] = uint(token);
 }

@@ -1,25 +1,26 @@
-// Products with many tokens, which take as long as the tensor cores need.
+// GEMM: a matmul with many tokens, which takes as long as the tensor cores need.
 //
 // A block multiplies `tokens` inputs by one or two strips for each warp. Weights go from memory
 // straight to the warp's registers and are unpacked there. Inputs pass through shared memory, 64
 // columns to a stage: a row of 128 bytes a token, in which 16-byte piece p is at p ^ token % 8.
 //
 // Experts get unequal numbers of tokens, so their kernel holds the loop once for every multiple of 32.
+// They gain little from loading weights earlier, or from leaving out the fence that wgmma needs.
 #pragma once
-#include "product.cuh"
+#include "matmul.cuh"
 #include "route.cuh"
 
-struct Tiling {
+struct GemmConfig {
   int tokens;
-  int strips;  // for each warp; a gated product has one of each matrix
-  bool wide;   // use Hopper's asynchronous products
+  int strips;  // for each warp; a gated matmul has one of each matrix
+  bool wgmma;  // use Hopper's asynchronous matmuls
 };
 
-constexpr int STAGES = 5, STAGES_AHEAD = 3;  // one is being read, and one may still be by wide products
+constexpr int STAGES = 5, STAGES_AHEAD = 3;  // one is being read, and one may still be by wgmma
 
 // Eight lanes have neighbouring rows of a token, which fill a sector of memory, so results are
 // written straight from the accumulators. The residuals of 32 tokens are all asked for first.
-template <Product P, int SUMS, int EIGHTS>
+template <Matmul P, int SUMS, int EIGHTS>
 INLINE void finish_tokens(const Operands<P> &o, int first_row, const float (&sums)[SUMS][EIGHTS][4], const float (&factors)[2][2], const int *vectors, int count) {
   constexpr int ROWS = P.gated() ? 2 : 2 * SUMS;
   const int lane = lane_index();
@@ -40,10 +41,10 @@ INLINE void finish_tokens(const Operands<P> &o, int first_row, const float (&sum
   }
 }
 
-template <Product P, Tiling T> constexpr int OWN_STRIPS = P.gated() ? 1 : T.strips;
+template <Matmul P, GemmConfig T> constexpr int OWN_STRIPS = P.gated() ? 1 : T.strips;
 
 // The bundle has up to TOKENS vectors. Without an `order`, it is of rows, and `matrix` is their slot.
-template <Product P, Tiling T, int TOKENS>
+template <Matmul P, GemmConfig T, int TOKENS>
 INLINE void multiply_bundle(const Operands<P> &o, Bundle bundle, int first_strip, const int *order) {
   constexpr int OWN = OWN_STRIPS<P, T>, SUMS = P.gated() ? 2 : T.strips;
   constexpr int STAGE_BYTES = T.tokens * 128, COPIES = TOKENS * 8 / THREADS, QUARTERS = 4 * P.tiles();
@@ -87,13 +88,13 @@ INLINE void multiply_bundle(const Operands<P> &o, Bundle bundle, int first_strip
       if (step % 4 == 0) {
         wait_for_copies<STAGES_AHEAD - 1>();
 #if __CUDA_ARCH__ == 900
-        if constexpr (T.wide) publish_shared();
+        if constexpr (T.wgmma) publish_shared();
 #endif
         __syncthreads();
         fetch(4 * tile + step / 4 + STAGES_AHEAD, (stage + STAGES_AHEAD) % STAGES);
       }
       const u8 *inputs = stages + stage * STAGE_BYTES;
-      if constexpr (T.wide) {
+      if constexpr (T.wgmma) {
 #if __CUDA_ARCH__ == 900
         UNROLL for (int i = 0; i < 8 * SUMS; i++) pin(a[i / 4 % 2][i / 8][i % 4]);
         begin_wide_group();
@@ -118,7 +119,7 @@ INLINE void multiply_bundle(const Operands<P> &o, Bundle bundle, int first_strip
     }
   }
 #if __CUDA_ARCH__ == 900
-  if constexpr (T.wide) {
+  if constexpr (T.wgmma) {
     wait_for_wide<0>();
     UNROLL for (int i = 0; i < SUMS * TOKENS / 2; i++) pin(sums[i / (TOKENS / 2)][i / 4 % (TOKENS / 8)][i % 4]);
   }
@@ -128,7 +129,7 @@ INLINE void multiply_bundle(const Operands<P> &o, Bundle bundle, int first_strip
   finish_tokens<P>(o, first_strip * TILE_ROWS, sums, factors, vectors, bundle.count);
 }
 
-template <Product P, Tiling T, int TOKENS = 32>
+template <Matmul P, GemmConfig T, int TOKENS = 32>
 INLINE void multiply_fitted(const Operands<P> &o, Bundle bundle, int first_strip, const int *order) {
   if constexpr (TOKENS < T.tokens)
     if (bundle.count > TOKENS) return multiply_fitted<P, T, TOKENS + 32>(o, bundle, first_strip, order);
@@ -136,8 +137,8 @@ INLINE void multiply_fitted(const Operands<P> &o, Bundle bundle, int first_strip
 }
 
 // Neighbouring blocks share what is larger: an expert's inputs, or else the weights.
-template <Product P, Tiling T>
-INLINE void tiled_matmul(int block, int rows, Operands<P> o, const int *order, const Bundle *bundles) {
+template <Matmul P, GemmConfig T>
+INLINE void gemm_block(int block, int rows, Operands<P> o, const int *order, const Bundle *bundles) {
   constexpr int BLOCKS = ceil_div(P.strips(), WARPS * OWN_STRIPS<P, T>);
   const auto first_strip = [](int across) { return (across % BLOCKS * WARPS + warp_index()) * OWN_STRIPS<P, T>; };
   wait_for_previous();

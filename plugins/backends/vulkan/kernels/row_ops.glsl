@@ -1,4 +1,4 @@
-// What stages have in common. A stage works on one row, or on a part of one, and chains.py calls
+// What row ops have in common. A row op works on one row, or on a part of one, and chains.py calls
 // those that feed each other in turn, with their values in `room`, ROOM floats of shared memory.
 #include "batch.glsl"
 #include "reductions.glsl"

@@ -5,14 +5,14 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from attrs import Factory, define, frozen
 
 from magnitude.api import Choice, Graph, State, Value
-from magnitude.api import gpu as planning
+from magnitude.api.gpu import Lowering, RowOp
 
 from ..chip import Chip
 from ..source import Code, KernelWriter, struct
 
 Space = Mapping[str, Sequence[int]]
 """The values of each tunable parameter, the default first."""
-CHOSEN = "the tokens that the last step chose"
+SAMPLED = "the tokens that the last step sampled"
 
 
 @frozen
@@ -22,7 +22,7 @@ class Mode:
     rows: int
     """The most."""
     eights: int
-    """Streaming products take this many times eight tokens at once; 0 means tiled products."""
+    """GEMVs take this many times eight tokens at once; 0 means GEMMs."""
 
 
 @frozen(eq=False)
@@ -34,12 +34,11 @@ class Buffer:
 
 Place = Buffer | Value
 """A value's place has a row of floats for each of its rows."""
-Input = planning.Input
 
 
 @frozen(eq=False, kw_only=True)
-class Stage(planning.Stage):
-    """Work within one row (kernels/stages.cuh). Stages that feed each other share a block."""
+class CudaRowOp(RowOp):
+    """Work within one row (kernels/row_ops.cuh). Row ops that feed each other share a block."""
 
     code: Callable[[KernelWriter, Sequence[Code], Code], Code]
     """(kernel, [out if there is an output, *inputs, scratch if any], what `early` found)."""
@@ -49,8 +48,8 @@ class Stage(planning.Stage):
 
 
 @frozen(eq=False, kw_only=True)
-class Job:
-    """Work with blocks of its own. Independent jobs of one kind may share a kernel."""
+class GridOp:
+    """Work with blocks of its own. Independent grid ops of one kind may share a kernel."""
 
     kind: str
     write: Callable[[KernelWriter, Choice, Collection[Hashable]], None]
@@ -59,8 +58,8 @@ class Job:
     writes: Sequence[Hashable]
     space: Space = Factory(dict)
     shares_kernel: bool = False
-    carries_stages: bool = False
-    """Whether small stages that are ready may run beside it."""
+    carries_row_ops: bool = False
+    """Whether small row ops that are ready may run beside it."""
     alone: bool = False
     """Whether it may start only after the kernel before it has ended."""
     blocks: int = 0
@@ -71,23 +70,23 @@ class Job:
     """Tells people which of its kind it is."""
 
 
-Task = Stage | Job
+KernelOp = CudaRowOp | GridOp
 LIGHT = "rows"
-"""The kind of the jobs that can share a kernel with stages."""
+"""The kind of the grid ops that can share a kernel with row ops."""
 
 
 @define(slots=False, kw_only=True)
-class Context(planning.Lowering):
+class Context(Lowering):
     graph: Graph
     chip: Chip
     mode: Mode
     made: dict[Hashable, Buffer] = Factory(dict)
-    """Operands and routes, which several products may share."""
-    postponed: dict[Value, Job] = Factory(dict)
-    """Jobs that take the place of the last step that they absorbed."""
+    """Operands and routes, which several matmuls may share."""
+    postponed: dict[Value, GridOp] = Factory(dict)
+    """Grid ops that take the place of the last step that they absorbed."""
 
     @property
-    def streams(self) -> bool:
+    def uses_gemv(self) -> bool:
         return self.mode.eights > 0
 
     def buffer(self, row_bytes: int) -> Buffer:

@@ -42,7 +42,7 @@ class _Layer:
         self.used_at[:] = 0
 
 
-class Stream:
+class ExpertCache:
     """The slots start empty, and a model's executors share them."""
 
     def __init__(self, graph: Graph, slots: int, libraries: Libraries, lanes: int) -> None:
@@ -77,7 +77,7 @@ class Stream:
     def launches(
         self, weights: Sequence[Tensor], routes: Bytes, sizes: dict[str, Argument]
     ) -> list[Launch]:
-        """What comes between routing and a layer's first product. Later products need nothing."""
+        """What comes between routing and a layer's first matmul. Later matmuls need nothing."""
         index = self._index[weights[0]]
         layer = self._layers[index]
         if layer.tensors[0] not in weights:

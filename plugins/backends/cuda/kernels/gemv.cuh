@@ -1,12 +1,12 @@
-// Products with a few tokens, which take as long as reading the weights does.
+// GEMV: a matmul with a few tokens, which takes as long as reading the weights does.
 //
 // `split` warps share a strip and take its tiles in turn. Each keeps `depth` tiles in registers,
 // and loads the first ones while the kernel before it still runs. Eight tokens cost the same as
-// one, since they are the columns of the same tensor-core product.
+// one, since they are the columns of the same tensor-core matmul.
 #pragma once
-#include "folded.cuh"
+#include "gemv_fusion.cuh"
 
-struct Streaming {
+struct GemvConfig {
   int split, depth;
   int eights;          // a block takes up to this many times eight tokens
   bool bypass;         // weights leave the L1 cache to the inputs
@@ -14,13 +14,13 @@ struct Streaming {
   bool early_indices;  // the indices were complete before the previous kernel let this one start
 };
 
-// `steps` are elementwise, and follow the product.
-template <Product P, Streaming S, Folding F>
-INLINE void stream_matmul(int block, const Batch &batch, int rows, Operands<P> o, const float *indices, Folded f, auto... steps) {
+// `steps` are the elementwise part of the epilogue.
+template <Matmul P, GemvConfig S, Fusion F>
+INLINE void gemv_block(int block, const Batch &batch, int rows, Operands<P> o, const float *indices, FusedOperands f, auto... steps) {
   constexpr int MIXED = F.mixes ? P.slots : 1, SLOTS = P.slots / MIXED, TEAM = S.split * MIXED;
   constexpr int STRIPS = WARPS / TEAM, BLOCKS = ceil_div(P.strips(), STRIPS), TOKENS = P.routed ? 1 : 8 * S.eights;
   constexpr int TURNS = ceil_div(P.tiles(), S.split), DEPTH = least(S.depth, TURNS);
-  // Two sums for one result let products overlap, where there are no others to do so.
+  // Two sums for one result let matmuls overlap, where there are no others to do so.
   constexpr int SUMS = P.gated() || S.eights == 1 ? 2 : 1;
   const int lane = lane_index(), warp = warp_index(), own_tile = warp % S.split;
   const int job = block / BLOCKS, output_slot = job % SLOTS, slot = output_slot + warp / S.split % MIXED;

@@ -12,12 +12,12 @@ from magnitude.api import (
     InsufficientMemoryError,
     Tensor,
     available_memory,
+    round_up,
     size_text,
 )
 
 from .driver import Gpu
 from .layout import packed_bytes
-from .source import round_up
 
 FETCHED_BYTES = 256
 _HOST_SHARE = 0.9
@@ -47,7 +47,7 @@ def _empty_table(experts: Experts, capacity: int, reported: int) -> Bytes:
     return np.concatenate([head.view(np.uint8), rest.view(np.uint8)])
 
 
-class Stream:
+class ExpertCache:
     """The slots start empty. `resources` frees them, the overflow and the host's copy."""
 
     def __init__(self, graph: Graph, slots: int, gpu: Gpu, resources: ExitStack) -> None:

@@ -1,11 +1,11 @@
-// Products for a few tokens, which are as fast as the weights can be read:
+// GEMV: a matmul for a few tokens, which is as fast as the weights can be read:
 // OUTPUT = ACTIVATION(GATE x + GATE_BIAS) * (UP x + UP_BIAS) + RESIDUAL.
 //
 // SPLIT threads share a row, and each keeps DEPTH units on their way from memory. Given a SOURCE,
 // the block quantizes its one token itself meanwhile. With a GAIN it normalizes that first: as a
 // whole, or in runs of RUN that are then multiplied by FACTORS. Otherwise it reads TOKENS of a
 // prepared OPERAND. Given SHARES, a block has all MIXED slots of its rows, and adds them up.
-#include "folded.glsl"
+#include "gemv_fusion.glsl"
 #include "operand.glsl"
 #include "strips.glsl"
 

@@ -1,4 +1,4 @@
-// Products for many tokens: a block multiplies TOKENS vectors by ROWS rows of the matrix, STEP
+// GEMM, for many tokens: a block multiplies TOKENS vectors by ROWS rows of the matrix, STEP
 // units at a time. Each half of a step has its place in shared memory, so one is unpacked while the
 // other is multiplied, and the next step is on its way meanwhile. With FRAGMENTS_AHEAD, a half also
 // moves on to registers while the one before it is multiplied.

@@ -1,10 +1,10 @@
-"""The division of attention among blocks."""
+"""Split-KV: how attention is divided among blocks."""
 
 from hypothesis import given
 from hypothesis import strategies as st
 
 from magnitude.api import Span
-from magnitude.api.gpu import MAX_SPANS, Division
+from magnitude.api.gpu import MAX_SPANS, SplitKV
 
 starts = st.integers(0, 300) | st.integers(0, 300_000)
 spans = st.lists(st.tuples(st.integers(1, 70), starts), min_size=1, max_size=MAX_SPANS)
@@ -14,11 +14,11 @@ retentions = st.sampled_from([(1, 0), (4, 0), (128, 0), (1, 1), (1, 1024)])
 @given(spans, st.integers(1, 40), st.sampled_from([16, 128]), retentions, st.integers(1, 300))
 def test_each_query_meets_its_entries_once_within_the_grid(sizes, share, tile, retention, enough):
     every, window = retention
-    division = Division(share, tile, every, window, 0, enough)
-    count, at, *rest = division.work([Span([0] * n, start, 0, []) for n, start in sizes], 0)
+    split_kv = SplitKV(share, tile, every, window, 0, enough)
+    count, at, *rest = split_kv.work([Span([0] * n, start, 0, []) for n, start in sizes], 0)
     first_tiles, first_items = rest[:MAX_SPANS], rest[MAX_SPANS : at - 2]
     items = [rest[i : i + 4] for i in range(at - 2, len(rest), 4)]
-    assert count == len(items) <= division.most_items(sum(n for n, _ in sizes))
+    assert count == len(items) <= split_kv.most_items(sum(n for n, _ in sizes))
     for index, (length, start) in enumerate(sizes):
         for query in {0, length * share // 2, length * share - 1}:
             own = first_tiles[index] + query // tile

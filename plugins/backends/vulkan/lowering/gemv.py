@@ -1,43 +1,43 @@
-"""Products for a few tokens (kernels/streamed.glsl)."""
+"""Matmuls for a few tokens (kernels/gemv.glsl)."""
 
 from collections.abc import Hashable, Iterator
 
-from magnitude.api import Choice, FloatFormat, fusion
-from magnitude.api import gpu as planning
+from magnitude.api import Choice, FloatFormat, bucket, ceil_div, fusion
 
 from ..layout import STRIP_ROWS, UNIT, layout_of, strips
 from ..source import Kernel, Launch, member
 from ..weights import Strips
-from .folding import beginning_of, ending_of, scores_to_rank, write_ending
+from .context import Context, GridOp, KernelOp
+from .gemm import label_of
+from .gemv_fusion import epilogue_of, prologue_of, scores_to_rank, write_epilogue
 from .operands import operand_of, preparing
-from .task import Context, Job, Task
-from .tiling import label_of
 
-ceil_div, bucket = planning.ceil_div, planning.bucket
 _MOST_TOKENS = 8
 _BUSY_THREADS = 1536
 """For each core."""
 
 
-def streamed(context: Context, step: fusion.Projection, product: fusion.Product) -> Iterator[Task]:
-    chip, up, gate = context.chip, product.linear, product.gate[0] if product.gate else None
+def gemv(
+    context: Context, step: fusion.Projection, matmul: fusion.FusedMatmul
+) -> Iterator[KernelOp]:
+    chip, up, gate = context.chip, matmul.linear, matmul.gate[0] if matmul.gate else None
     weights = [op.weight for op in (up, gate) if op]
     columns, height = up.weight.columns, up.weight.shape[-2]
     bits = 16 if any(isinstance(weight.format, FloatFormat) for weight in weights) else 8
     units, words = ceil_div(columns, UNIT), [layout_of(weight).unit_words for weight in weights]
     tokens = 1 if step.indices else min(context.rows, _MOST_TOKENS)
-    beginning, ending = beginning_of(context, step), ending_of(context, step, product)
-    vectors, mixed = step.source.width // columns, up.slots if ending.shares else 1
+    prologue, epilogue = prologue_of(context, step), epilogue_of(context, step, matmul)
+    vectors, mixed = step.source.width // columns, up.slots if epilogue.shares else 1
 
-    scores, norm, factors = scores_to_rank(context, step), beginning.norm, beginning.factors
+    scores, norm, factors = scores_to_rank(context, step), prologue.norm, prologue.factors
     inputs: dict[str, Hashable] = {"SCORES": scores} if scores else {"INDICES": step.indices}
-    inputs["RESIDUAL"] = product.residual
+    inputs["RESIDUAL"] = matmul.residual
     staged_bytes = 16 * units * (1 + bits // 4) * min(mixed, vectors)
     if tokens > 1 or staged_bytes > chip.shared_bytes - (12 << 10) or (norm and mixed > 1):
         yield from preparing(context, step, bits)
         inputs["OPERAND"], staged_bytes, norm = operand_of(context, step, bits), 0, None
     else:
-        inputs |= {"SOURCE": beginning.source, "FACTORS": factors}
+        inputs |= {"SOURCE": prologue.source, "FACTORS": factors}
 
     def write(choice: Choice) -> Launch:
         threads = min(choice["threads"], chip.most_threads, 8 * 16 * chip.subgroup)
@@ -48,7 +48,7 @@ def streamed(context: Context, step: fusion.Projection, product: fusion.Product)
         split = max(min(bucket(ceil_div(units, choice["units"])), sharing), near)
         own_strips = min(max(sharing // split, 1), bucket(strips(up.weight)))
         depth = min(choice["depth"], ceil_div(units, split), max(32 // sum(words), 1))
-        kernel = Kernel("streamed", chip, own_strips * mixed * split * STRIP_ROWS)
+        kernel = Kernel("gemv", chip, own_strips * mixed * split * STRIP_ROWS)
         kernel.specialize(SPLIT=split, DEPTH=depth)
         kernel.point(
             UP=Strips(up.weight),
@@ -56,13 +56,13 @@ def streamed(context: Context, step: fusion.Projection, product: fusion.Product)
             UP_BIAS=up.bias,
             GATE_BIAS=gate and gate.bias,
             GAIN=norm and norm.gain,
-            OUTPUT=ending.output,
+            OUTPUT=epilogue.output,
             **inputs,
         )
         kernel.define(
             UP_LAYOUT=layout_of(up.weight).code,
             GATE_LAYOUT=layout_of(gate.weight).code if gate else None,
-            ACTIVATION=member("F", product.gate[1]) if product.gate else None,
+            ACTIVATION=member("F", matmul.gate[1]) if matmul.gate else None,
             EPSILON=float(norm.epsilon) if norm else None,
             RUN=norm.gain.columns if norm else None,
             SCORE_COUNT=scores.width if scores else None,
@@ -77,7 +77,7 @@ def streamed(context: Context, step: fusion.Projection, product: fusion.Product)
             OPERAND_BITS=bits,
             ROW_COUNT=context.row_count,
         )
-        write_ending(context, kernel, ending)
+        write_epilogue(context, kernel, epilogue)
         across = ceil_div(strips(up.weight), own_strips) * up.slots // mixed
         return kernel.finish(lambda count: across * ceil_div(count, tokens))
 
@@ -85,10 +85,10 @@ def streamed(context: Context, step: fusion.Projection, product: fusion.Product)
     each = bucket(ceil_div(units * height * up.slots, _BUSY_THREADS * chip.cores))
     each = min(max(each, 2 if max(words) <= 8 else 1), 8 // len(weights))
     size = len(weights) * height * columns * up.slots
-    job = Job(
+    grid_op = GridOp(
         write=write,
-        reads=[*filter(None, inputs.values()), *ending.reads],
-        writes=[ending.output, *([ending.convolution.state] if ending.convolution else [])],
+        reads=[*filter(None, inputs.values()), *epilogue.reads],
+        writes=[epilogue.output, *([epilogue.convolution.state] if epilogue.convolution else [])],
         label=label_of(up.weight),
         work=lambda count, _: 8 * count * size,
         space={
@@ -96,9 +96,9 @@ def streamed(context: Context, step: fusion.Projection, product: fusion.Product)
             "threads": (512, 1024, 256) if tokens == 1 else (256, 512, 128),
             "depth": (2, 4, 1) if tokens == 1 else (1, 2),
         },
-        witness=ending.output.width,
+        witness=epilogue.output.width,
     )
-    if ending.shares:
-        context.postponed[ending.output] = job
+    if epilogue.shares:
+        context.postponed[epilogue.output] = grid_op
     else:
-        yield job
+        yield grid_op

@@ -1,12 +1,11 @@
-"""Matrix products: by MLX where the layout fits it, else by `matvec.metal` or through floats."""
+"""Matmuls: by MLX where the layout fits it, else by `matvec.metal` or through floats."""
 
 from collections.abc import Mapping, Sequence
 
 import mlx.core as mx
 import numpy as np
 
-from magnitude.api import Choice
-from magnitude.api import gpu as planning
+from magnitude.api import Choice, ceil_div, round_up
 
 from .layout import FLOAT32, UNIT, Layout
 from .matrices import Matrix, rows_of, sample_matrix, weight_header
@@ -14,15 +13,15 @@ from .memory import PIECE_BYTES
 from .runtime import SIMD, Pairs, Runtime, Source
 
 FEW_ROWS = 8
-"""Up to here a product is limited by reading its weights."""
+"""Up to here a matmul is limited by reading its weights."""
 SORTED_FROM = 64
-"""So many products with a stack are worth putting in order of their matrix."""
+"""So many matmuls with a stack are worth putting in order of their matrix."""
 _TOO_FEW_TO_EXPAND = 64
 _TOKEN_TILE = 4
 
 
 def parameters(runtime: Runtime, matrix: Matrix, few: bool) -> Mapping[str, Sequence[int]]:
-    """For products of few rows, or of many. Defaults come first."""
+    """For matmuls of few rows, or of many. Defaults come first."""
     layout = matrix.layout
     if not few:
         return {"expand": (0, 1)} if layout.mode and matrix.count == 1 else {}
@@ -37,7 +36,7 @@ def parameters(runtime: Runtime, matrix: Matrix, few: bool) -> Mapping[str, Sequ
     }
 
 
-def product(
+def matmul(
     runtime: Runtime,
     matrix: Matrix,
     x: mx.array,
@@ -144,8 +143,8 @@ def _launch(
 ) -> mx.array:
     inputs = [x, *matrix.parts.values(), *(() if picks is None else (picks,))]
     count = x.shape[0] if picks is None else picks.size
-    threads = planning.ceil_div(matrix.rows, launch["rows"]) * launch["lanes"]
-    grid = planning.round_up(threads, SIMD), planning.ceil_div(count, launch["tokens"]), 1
+    threads = ceil_div(matrix.rows, launch["rows"]) * launch["lanes"]
+    grid = round_up(threads, SIMD), ceil_div(count, launch["tokens"]), 1
     group = SIMD * launch["simdgroups"], 1, 1
     return runtime.launch(source, inputs, [(count, matrix.rows)], grid, group)[0]
 
@@ -163,5 +162,5 @@ def _samples(runtime: Runtime, like: Matrix, source: Source, launch: Choice) -> 
 
 
 def signature(matrix: Matrix, few: bool) -> tuple[Layout, int, int, int, bool]:
-    """Products with the same one share their tuning."""
+    """Matmuls with the same one share their tuning."""
     return matrix.layout, matrix.count, matrix.rows, matrix.columns, few

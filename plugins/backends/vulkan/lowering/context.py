@@ -5,15 +5,15 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from attrs import Factory, define, frozen
 
 from magnitude.api import Choice, State, Value, ops
-from magnitude.api import gpu as planning
+from magnitude.api.gpu import Lowering, RowInput, RowOp
 
 from ..chip import Chip
 from ..source import Code, Kernel, Launch, Number, call
 
-CHOSEN = "the tokens that the last step chose"
+SAMPLED = "the tokens that the last step sampled"
 PART, ROW = Code("part"), Code("row")
-MOST_STREAMED = 32
-"""With more rows, products are tiled."""
+MOST_GEMV_ROWS = 32
+"""With more rows, matmuls are tiled."""
 
 
 @frozen(eq=False)
@@ -24,8 +24,8 @@ class Buffer:
 
 
 @frozen(eq=False, kw_only=True)
-class Stage(planning.Stage):
-    """See kernels/stages.glsl."""
+class VulkanRowOp(RowOp):
+    """See kernels/row_ops.glsl."""
 
     code: Callable[[Kernel, Sequence[Code]], Code]
     """(kernel, [the output if there is one, *inputs, scratch if any])."""
@@ -34,7 +34,7 @@ class Stage(planning.Stage):
 
 
 @frozen(eq=False, kw_only=True)
-class Job:
+class GridOp:
     """Work with a kernel of its own."""
 
     write: Callable[[Choice], Launch]
@@ -54,23 +54,23 @@ class Job:
         return {name: values[0] for name, values in self.space.items()}
 
 
-Task = Stage | Job
+KernelOp = VulkanRowOp | GridOp
 
 
 @define(slots=False, kw_only=True)
-class Context(planning.Lowering):
+class Context(Lowering):
     chip: Chip
     rows: int
     """The most."""
     tail: bool
     made: dict[Hashable, Buffer] = Factory(dict)
-    """Operands and routes, which several products may share."""
-    postponed: dict[Value, Job] = Factory(dict)
-    """Jobs that take the place of the last step that they absorbed."""
+    """Operands and routes, which several matmuls may share."""
+    postponed: dict[Value, GridOp] = Factory(dict)
+    """Grid ops that take the place of the last step that they absorbed."""
 
     @property
-    def streams(self) -> bool:
-        return self.rows <= MOST_STREAMED
+    def uses_gemv(self) -> bool:
+        return self.rows <= MOST_GEMV_ROWS
 
     @property
     def row_count(self) -> Code:
@@ -85,6 +85,6 @@ class Context(planning.Lowering):
         return call("Pages", group.index, kernel.address(Number(group.offsets[state])))
 
 
-def source_of(value: Value, aligned: bool = True) -> planning.Input:
+def source_of(value: Value, aligned: bool = True) -> RowInput:
     constant = value.op.values if isinstance(value.op, ops.Constant) else None
-    return planning.Input(constant or value, value.width, aligned)
+    return RowInput(constant or value, value.width, aligned)

@@ -1,4 +1,4 @@
-// The steps around a streamed product that it does itself. lowering/folding.py finds them.
+// The prologue and epilogue that are fused into a GEMV. lowering/gemv_fusion.py finds them.
 #include "batch.glsl"
 #include "functions.glsl"
 #include "views.glsl"

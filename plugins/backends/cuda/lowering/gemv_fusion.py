@@ -1,14 +1,14 @@
-"""Finds the steps around a streaming product that it can do itself (kernels/folded.cuh)."""
+"""Finds the steps around a GEMV that it can do itself (kernels/gemv_fusion.cuh)."""
 
 from collections.abc import Hashable, Iterator
 
 from magnitude.api import Value, fusion, ops
-from magnitude.api import gpu as planning
+from magnitude.api.gpu import Elementwise, Epilogue
 
 from ..layout import TILE_ROWS
 from ..source import Code, KernelWriter, instance, member, struct
+from .context import Buffer, Context
 from .rows import source_of, view
-from .task import Buffer, Context
 
 MOST_MIXING_WARPS = 16
 _MOST_ROWS = 8
@@ -26,13 +26,13 @@ def takes_as_operand(
     )
 
 
-class Folds(planning.Ending):
-    """An ending, and the two halves of a norm between products."""
+class GemvFusion(Epilogue):
+    """An epilogue, and the two halves of a norm between matmuls."""
 
     def __init__(
-        self, context: Context, step: fusion.Projection, product: fusion.Product, operand: Buffer
+        self, context: Context, step: fusion.Projection, matmul: fusion.FusedMatmul, operand: Buffer
     ) -> None:
-        super().__init__(context, step, product)
+        super().__init__(context, step, matmul)
         self._context, self._step_norm = context, step.norm or step.source.op
         self._input_width = step.source.width
         self._enabled = context.mode.rows <= _MOST_ROWS
@@ -43,7 +43,7 @@ class Folds(planning.Ending):
             self.extend(MOST_MIXING_WARPS, convolves=True)
 
     def begin_norm(self) -> Buffer | None:
-        """The operand to write, if there are products that read the output through a norm."""
+        """The operand to write, if there are matmuls that read the output through a norm."""
         context, width = self._context, self.output.width
         found = next(self._norms(), None) if self._enabled else None
         if not found:
@@ -60,7 +60,7 @@ class Folds(planning.Ending):
     @property
     def shape(self) -> Code:
         return struct(
-            "Folding",
+            "Fusion",
             mixes=self.shares is not None,
             begins_norm=self.output_squares is not None,
             ends_norm=self.input_squares is not None,
@@ -70,7 +70,7 @@ class Folds(planning.Ending):
     def arguments(self, kernel: KernelWriter) -> Iterator[Code]:
         norm, convolution = self._step_norm, self.convolution
         yield struct(
-            "Folded",
+            "FusedOperands",
             shares=kernel.address(self.shares),
             gain=kernel.address(self._gain),
             output_squares=kernel.address(self.output_squares),
@@ -92,7 +92,7 @@ class Folds(planning.Ending):
         return self.convolution.taps.rows if self.convolution else 0
 
     def _norms(self) -> Iterator[tuple[Value, ops.RMSNorm | None, ops.RMSNorm]]:
-        """The source and norm that those products' steps name, and the norm itself."""
+        """The source and norm that those matmuls' steps name, and the norm itself."""
         context, output, width = self._context, self.output, self.output.width
         for step in context.readers[output]:
             match step:
@@ -107,7 +107,7 @@ class Folds(planning.Ending):
                         yield normed, None, norm
 
 
-def _elementwise(kernel: KernelWriter, step: planning.Elementwise) -> Code:
+def _elementwise(kernel: KernelWriter, step: Elementwise) -> Code:
     if not (other := step.other):
         return struct(instance("Applying", member("Function", step.function)))
     stride = 0 if isinstance(other.op, ops.Constant) else other.width

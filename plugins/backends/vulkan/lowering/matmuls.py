@@ -1,0 +1,50 @@
+"""Projections: streamed for a few tokens (kernels/gemv.glsl), or tiled for many."""
+
+from collections.abc import Hashable, Iterator
+
+from magnitude.api import fusion, ops
+from magnitude.api.gpu import RowInput
+
+from . import rows
+from .context import Context, KernelOp, source_of
+from .gemm import gemm
+from .gemv import gemv
+from .operands import operand_of, preparing, vector_cells
+
+
+def projection(context: Context, step: fusion.Projection) -> Iterator[KernelOp]:
+    for matmul in step.matmuls:
+        if context.uses_gemv:
+            yield from gemv(context, step, matmul)
+        else:
+            yield from _with_gemm(context, step, matmul)
+
+
+def _with_gemm(
+    context: Context, step: fusion.Projection, matmul: fusion.FusedMatmul
+) -> Iterator[KernelOp]:
+    """What follows a matmul joins the next chain, which has to read its result in any case."""
+    yield from preparing(context, step, None)
+    columns, width = step.weights[0].columns, matmul.output.width
+    operand = operand_of(context, step, None)
+
+    def spare() -> RowInput:
+        return RowInput(context.floats(width), width)
+
+    def linear(op: ops.Linear, output: Hashable) -> Iterator[KernelOp]:
+        raw = spare() if op.bias else RowInput(output, width)
+        yield from gemm(context, step, op, operand, vector_cells(columns), raw.source)
+        if op.bias:
+            bias = RowInput(op.bias, op.bias.columns, aligned=False)
+            yield rows.combined("add", output, raw, bias)
+
+    if matmul.gate:
+        up, gate = spare(), spare()
+        yield from linear(matmul.linear, up.source)
+        yield from linear(matmul.gate[0], gate.source)
+        yield rows.gated(matmul.gate[1], matmul.output, gate, up)
+    elif matmul.residual:
+        yield from linear(matmul.linear, (up := spare()).source)
+        yield rows.combined("add", matmul.output, up, source_of(matmul.residual))
+    else:
+        yield from linear(matmul.linear, matmul.output)
