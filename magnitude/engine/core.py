@@ -162,7 +162,7 @@ class EngineCore:
     def logits(self, ids: Sequence[int]) -> Floats:
         """The logits after each token, one row a token."""
         result: SimpleQueue[Floats | MagnitudeError] = SimpleQueue()
-        job = ScoringJob(self.model, token_ids(ids, "token_ids"), result.put)
+        job = ScoringJob(self.model, token_ids(ids), result.put)
         try:
             self.start([job])
             return receive(result)

@@ -1,18 +1,18 @@
 """What is asked of the engine, and what it streams back."""
 
 import math
-import reprlib
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Integral, Real
-from typing import Any, Literal, Protocol
+from typing import Annotated, Any, Literal, Protocol
 
 import numpy as np
-from attrs import Attribute, define, field, frozen
+from attrs import define, field, frozen
 from numpy.typing import NDArray
+from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf
 
 from magnitude.engine.sequence import RowInput
-from magnitude.errors import MagnitudeError, RequestError
+from magnitude.errors import MagnitudeError
 from magnitude.interfaces.controls import Adjust
+from magnitude.utils import validation as v
 
 FinishReason = Literal["stop", "length"]
 
@@ -21,113 +21,94 @@ MAX_STOP_STRINGS = 32
 MAX_STOP_LENGTH = 1024
 MAX_BIAS = 100
 
-_Validator = Callable[[object, "Attribute[Any]", Any], None]
+
+def _as_tuple(given: object) -> object:
+    """Any sequence will do for a tuple, but not text, nor a set, which has no order."""
+    items: Any = given.tolist() if isinstance(given, np.ndarray) else given
+    is_sequence = isinstance(items, Sequence) and not isinstance(items, str | bytes)
+    return tuple(items) if is_sequence else items
 
 
-def _is_whole(value: object) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
+def _not_empty(tokens: Sequence[int]) -> Sequence[int]:
+    if not tokens:
+        raise ValueError("must hold at least one token")
+    return tokens
 
 
-def _is_number(value: object) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool)
+_NumpyInt = Annotated[InstanceOf[np.integer], AfterValidator(int)]
+_TokenId = Annotated[int | _NumpyInt, Field(union_mode="left_to_right")]
+_TokenIds = Annotated[
+    Sequence[int],
+    v.read_as(Annotated[tuple[_TokenId, ...], Field(fail_fast=True)]),
+    BeforeValidator(_as_tuple),
+    AfterValidator(_not_empty),
+    v.must("be made of token ids", quote=True),
+]
+_StopString = Annotated[
+    str,
+    Field(min_length=1, max_length=MAX_STOP_LENGTH),
+    v.must(f"be made of strings of 1 to {MAX_STOP_LENGTH} characters", quote=True),
+]
+_StopStrings = Annotated[
+    Sequence[str],
+    v.read_as(
+        Annotated[tuple[_StopString, ...], Field(max_length=MAX_STOP_STRINGS, fail_fast=True)]
+    ),
+    BeforeValidator(lambda stop: (stop,) if isinstance(stop, str) else _as_tuple(stop)),
+    v.must(f"be a string or a list of at most {MAX_STOP_STRINGS}", quote=True),
+]
+_BiasedToken = Annotated[_TokenId, v.must("be keyed by token ids", quote=True)]
+_Ban = Annotated[v.Number, Field(le=-math.inf)]
+_Bias = Annotated[
+    Annotated[v.Number, Field(ge=-MAX_BIAS, le=MAX_BIAS)] | _Ban,
+    v.must(f"be made of numbers from -{MAX_BIAS} to {MAX_BIAS}", quote=True),
+]
+_OutputLimit = Annotated[
+    v.WholeNumber, Field(ge=1), v.must("be a whole number of at least 1", quote=True)
+]
+LogitBias = Annotated[
+    Mapping[int, float],
+    v.read_as(Annotated[dict[_BiasedToken, _Bias], Field(strict=False, fail_fast=True)]),
+    v.must("be a mapping from token ids to numbers", quote=True),
+]
+Temperature = Annotated[float, v.number(0, 100)]
+Probability = Annotated[float, v.number(0, 1)]
+RepetitionPenalty = Annotated[float, v.number(0.01, 100)]
+Penalty = Annotated[float, v.number(-2, 2)]
+Count = Annotated[int, v.whole(0)]
+Seed = Annotated[int, v.whole(-(2**63), 2**64 - 1)]
+TopLogprobs = Annotated[int, v.whole(0, MAX_LOGPROBS)]
 
-
-def _invalid(param: str, expected: str, value: object) -> RequestError:
-    # Python refuses to print integers of thousands of digits.
-    huge = isinstance(value, int) and value.bit_length() > 128
-    shown = "a number that large" if huge else reprlib.repr(value)
-    return RequestError(f"{param} must be {expected}, not {shown}", param)
-
-
-def _number(low: float, high: float) -> _Validator:
-    def check(_: object, attribute: "Attribute[Any]", value: Any) -> None:
-        if not (_is_number(value) and low <= value <= high):  # NaN fails every comparison.
-            raise _invalid(attribute.name, f"a number from {low} to {high}", value)
-
-    return check
-
-
-def _whole(low: int, high: int | None = None, *, optional: bool = False) -> _Validator:
-    def check(_: object, attribute: "Attribute[Any]", value: Any) -> None:
-        if optional and value is None:
-            return
-        if not (_is_whole(value) and low <= value and (high is None or value <= high)):
-            bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
-            raise _invalid(attribute.name, f"a whole number {bounds}", value)
-
-    return check
-
-
-def _logit_bias(biases: Mapping[int, float]) -> Mapping[int, float]:
-    if not isinstance(biases, Mapping):
-        raise _invalid("logit_bias", "a mapping from token ids to numbers", biases)
-    for token, bias in biases.items():
-        if not _is_whole(token):
-            raise _invalid("logit_bias", "keyed by token ids", token)
-        if not (_is_number(bias) and (-MAX_BIAS <= bias <= MAX_BIAS or bias == -math.inf)):
-            raise _invalid("logit_bias", f"made of numbers from -{MAX_BIAS} to {MAX_BIAS}", bias)
-    return {int(token): float(bias) for token, bias in biases.items()}
-
-
-def _stop_strings(stop: str | Sequence[str]) -> Sequence[str]:
-    strings = (stop,) if isinstance(stop, str) else stop
-    if not isinstance(strings, Sequence) or len(strings) > MAX_STOP_STRINGS:
-        raise _invalid("stop", f"a string or a list of at most {MAX_STOP_STRINGS}", stop)
-    for string in strings:
-        if not isinstance(string, str) or not 0 < len(string) <= MAX_STOP_LENGTH:
-            raise _invalid("stop", f"made of strings of 1 to {MAX_STOP_LENGTH} characters", string)
-    return tuple(strings)
-
-
-def token_ids(tokens: Sequence[int], param: str = "prompt") -> Sequence[int]:
-    """A private copy of a caller's token ids, as plain integers."""
-    given: Any = tokens.tolist() if isinstance(tokens, np.ndarray) else tokens
-    if isinstance(given, str | bytes) or not isinstance(given, Sequence):
-        raise _invalid(param, "a list of token ids", given)
-    if not given:
-        raise RequestError(f"{param} must hold at least one token", param)
-    if set(map(type, given)) == {int}:
-        return tuple(given)
-    for token in given:
-        if not _is_whole(token):
-            raise _invalid(param, "made of token ids", token)
-    return tuple(map(int, given))
+token_ids: Callable[[object], Sequence[int]] = v.checker(_TokenIds, "token_ids")
+"""Makes a private copy of a caller's token ids, as plain integers."""
 
 
 def check_vocabulary(tokens: Sequence[int], vocabulary: int, param: str) -> None:
     for token in (min(tokens, default=0), max(tokens, default=0)):
         if not 0 <= token < vocabulary:
-            raise _invalid(param, f"made of token ids from 0 to {vocabulary - 1}", token)
+            wanted = f"made of token ids from 0 to {vocabulary - 1}"
+            raise v.invalid(param, f"must be {wanted}, not {v.quoted(token)}")
 
 
-def _prompt(tokens: Sequence[int]) -> Sequence[int]:
-    return token_ids(tokens)
-
-
-def _flag(_: object, attribute: "Attribute[Any]", value: object) -> None:
-    if not isinstance(value, bool):
-        raise _invalid(attribute.name, "true or false", value)
-
-
-@frozen(kw_only=True)
+@frozen(kw_only=True, field_transformer=v.checked_fields)
 class SamplingParams:
     """How to choose tokens. A bad value raises `RequestError`, naming the field."""
 
-    temperature: float = field(default=1.0, validator=_number(0, 100))
+    temperature: Temperature = 1.0
     """0 is greedy."""
-    top_k: int = field(default=0, validator=_whole(0))
+    top_k: Count = 0
     """0 is off."""
-    top_p: float = field(default=1.0, validator=_number(0, 1))
-    min_p: float = field(default=0.0, validator=_number(0, 1))
-    repetition_penalty: float = field(default=1.0, validator=_number(0.01, 100))
+    top_p: Probability = 1.0
+    min_p: Probability = 0.0
+    repetition_penalty: RepetitionPenalty = 1.0
     """Counts the prompt and the output. The other two penalties count only the output."""
-    presence_penalty: float = field(default=0.0, validator=_number(-2, 2))
-    frequency_penalty: float = field(default=0.0, validator=_number(-2, 2))
-    repeat_last_n: int | None = field(default=None, validator=_whole(0, optional=True))
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    repeat_last_n: Count | None = None
     """How many of the latest tokens the three penalties count. None is all, and 0 is none."""
-    logit_bias: Mapping[int, float] = field(factory=dict, converter=_logit_bias)
+    logit_bias: LogitBias = field(factory=dict)
     """Minus infinity bans a token."""
-    seed: int | None = field(default=None, validator=_whole(-(2**63), 2**64 - 1, optional=True))
+    seed: Seed | None = None
 
 
 class Guide(Protocol):
@@ -155,19 +136,19 @@ class Guide(Protocol):
         """Takes a token that is kept. `last` says that there is no room for another."""
 
 
-@frozen(kw_only=True)
+@frozen(kw_only=True, field_transformer=v.checked_fields)
 class Request:
     """Checked on construction, except for what depends on the model: `EngineCore.submit` does
     that."""
 
-    prompt: Sequence[int] = field(converter=_prompt)
+    prompt: _TokenIds
     sampling: SamplingParams = SamplingParams()
-    max_tokens: int | None = field(default=None, validator=_whole(1, optional=True))
+    max_tokens: _OutputLimit | None = None
     """Clamped to the room left in the context, which is also the default."""
-    stop: Sequence[str] = field(default=(), converter=_stop_strings)
-    logprobs: int | None = field(default=None, validator=_whole(0, MAX_LOGPROBS, optional=True))
+    stop: _StopStrings = ()
+    logprobs: TopLogprobs | None = None
     """None for no log-probabilities, else how many alternatives to list for each token."""
-    ignore_eos: bool = field(default=False, validator=_flag)
+    ignore_eos: Annotated[bool, v.must("be true or false", quote=True)] = False
     guide: "Callable[[Request, int], Guide] | None" = None
     """Called once, on the thread that submits the request, with the most tokens that may come."""
     processors: Mapping[str, Adjust] = field(factory=dict)

@@ -1,21 +1,19 @@
 """GET and PUT /throttle"""
 
-import asyncio
-
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from magnitude.engine.throttle import Throttle
 from magnitude.errors import OptionError, RequestError
-from magnitude.server.http.body import parse_object, read_body
+from magnitude.server.http.body import read_json
 from magnitude.server.protocols.delivery import json_response
 
 
 def routes(throttle: Throttle) -> list[Route]:
     async def respond(request: Request) -> Response:
         if request.method == "PUT":
-            body = await asyncio.to_thread(parse_object, await read_body(request))
+            body = await read_json(request, dict)
             try:
                 throttle.set_level(body.get("level"))
             except OptionError as error:

@@ -1,8 +1,12 @@
 import pytest
 
 from magnitude.chat.conversation import Message, ToolCall
-from magnitude.chat.messages.reader import read_messages
+from magnitude.chat.messages.reader import read_conversation
 from magnitude.errors import RequestError
+
+
+def read_messages(messages):
+    return read_conversation(messages).messages
 
 
 def test_every_shape_of_content_becomes_text():

@@ -103,4 +103,4 @@ def test_opening_a_cached_model_imports_nothing_slow(tmp_path):
     )
     environment = os.environ | {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
     modules = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
-    assert not {"huggingface_hub", "gguf", "tokenizers", "rich"} & set(modules.split())
+    assert not {"huggingface_hub", "gguf", "tokenizers", "rich", "pydantic"} & set(modules.split())

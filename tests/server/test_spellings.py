@@ -4,9 +4,9 @@ import json
 import math
 
 import pytest
+from pydantic import ValidationError
 
 from magnitude.errors import RequestError
-from magnitude.server.params.fields import Fields
 from magnitude.server.protocols.anthropic.request import read_message
 from magnitude.server.protocols.openai.chat import read_chat
 from magnitude.server.protocols.openai.completions import read_completion
@@ -266,10 +266,33 @@ def test_a_value_of_any_type_is_read_or_refused_by_name(read, body):
     panels = [*map(json.loads, PANELS.values()), *SCHEMAS, NOT_NEUTRAL]
     others = ["think", "thinking", "reasoning", "options", "tool_choice", "continue_final_message"]
     values = [True, 10**400, "x", [[{}, []]], {"type": [], "schema": 1, "json": [], "effort": {}}]
-    read(Fields(body))
+    read(body)
     for name in {*others, *(name for panel in panels for name in panel)}:
         for value in values:
             try:
-                read(Fields({**body, name: value}))
+                read({**body, name: value})
             except RequestError as error:
                 assert error.param.startswith(name)
+
+
+@pytest.mark.parametrize(
+    ("read", "name", "value"),
+    [
+        (read_chat, "messages", [{"role": "user", "content": [7] * 1000}] * 1000),
+        (read_chat, "logit_bias", dict.fromkeys(map(str, range(1000)), 101)),
+        (read_chat, "stop", [7] * 1000),
+        (read_chat, "temperature", "x" * 1000),
+        (read_message, "tools", [7] * 1000),
+        (read_response, "input", [{"type": "x" * 1000}] * 1000),
+        (read_completion, "prompt", [[1, *"x" * 1000]] * 1000),
+    ],
+    ids=range(7),
+)
+def test_many_faults_cost_no_more_than_one(read, name, value, monkeypatch):
+    counts, errors = [], ValidationError.errors
+    monkeypatch.setattr(
+        ValidationError, "errors", lambda e: counts.append(e.error_count()) or errors(e)
+    )
+    with pytest.raises(RequestError, match=f"^{name}") as raised:
+        read({name: value})
+    assert len(str(raised.value)) < 150 and 0 < max(counts) <= 2

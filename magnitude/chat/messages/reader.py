@@ -1,220 +1,178 @@
-"""Checks OpenAI-style messages and tools, and reads them into a conversation's terms."""
+"""Declares OpenAI-style messages and tools, and reads them into a conversation's terms."""
 
 import json
-import reprlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import groupby
-from typing import Any
+from collections.abc import Mapping
+from typing import Annotated, Literal
+
+from pydantic import AliasChoices, BeforeValidator, Field
 
 from magnitude.chat.conversation import Conversation, Message, Role, Tool, ToolCall
-from magnitude.chat.messages.attachments import Attachment, refuse_unseen
+from magnitude.chat.messages import parts
 from magnitude.chat.messages.custom_tools import freeform_arguments, freeform_tool
-from magnitude.errors import RequestError
+from magnitude.chat.messages.parts import text_of
+from magnitude.utils import validation as v
 
-_ROLES: dict[str, Role] = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "assistant": "assistant",
-    "tool": "tool",
-    "function": "tool",
-}
-HOSTED_TOOLS = ("web_search", "image_generation")
-"""How the types begin of tools that a provider would run, and that agents send unasked."""
+ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+NO_MESSAGES = "must be a list of at least one message"
+_DECLARE = "declare the tool as a function, with a schema, and run it in the client"
+_EMPTY_IS_ABSENT = BeforeValidator(lambda value: value or None)
 
 
-def unsupported_tool(kind: str, path: str) -> RequestError:
-    return RequestError(
-        f"{path}.type is {reprlib.repr(kind)}, which is not supported: "
-        "declare the tool as a function, with a schema, and run it in the client",
-        f"{path}.type",
-    )
+class HostedTool(v.Payload, types="web_search* image_generation*"):
+    """A tool that a provider would run. Agents send these unasked, so they are left out."""
 
 
-def join_replies(messages: Iterable[Message]) -> Iterator[Message]:
-    """For protocols in which one reply may come back as its reasoning, its text and each call."""
-    for role, group in groupby(messages, lambda message: message.role):
-        if role != "assistant":
-            yield from group
-            continue
-        turn = list(group)
-        yield Message(
-            role,
-            "".join(message.content for message in turn),
-            reasoning="".join(message.reasoning or "" for message in turn) or None,
-            tool_calls=tuple(call for message in turn for call in message.tool_calls),
-        )
+class UnsupportedTool(v.Payload):
+    type: Annotated[str, v.refuse("is {}, which is not supported: " + _DECLARE)]
 
 
-def read_conversation(
-    messages: object, *, tools: object, tool_choice: Any, schema: object, thinking: object
-) -> Conversation:
-    """From the arguments of `Engine.chat`."""
-    if tool_choice not in ("auto", "none", "required"):
-        raise RequestError("tool_choice must be auto, none or required", "tool_choice")
-    if thinking is not None and not isinstance(thinking, bool):
-        raise RequestError("thinking must be True, False or None", "thinking")
-    return Conversation(
-        messages=read_messages(messages),
-        tools=read_tools(tools),
-        tool_choice=tool_choice,
-        answer_schema=None if schema is None else _object(schema, "schema"),
-        thinking=thinking,
-    )
+class Grammar(v.Payload):
+    definition: str | None = None
 
 
-def read_messages(messages: object, continues: bool = False) -> list[Message]:
-    if not isinstance(messages, list | tuple) or not messages:
-        raise RequestError("messages must be a list of at least one message", "messages")
-    read = [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
-    refuse_unseen([(message.role, attached) for message, attached in read], continues)
-    return [message for message, _ in read]
+class _Function(v.Payload):
+    name: v.Name
+    description: str = ""
+    parameters: v.Object = Field(default_factory=dict)
+    strict: object = False
 
 
-def read_tools(tools: object) -> list[Tool]:
-    read = []
-    for index, entry in enumerate(_list(tools, "tools")):
-        tool = _object(entry, path := f"tools[{index}]")
-        match _optional_text(tool, "type", path) or "function":
-            case "function":
-                read.append(_tool(tool.get("function"), f"{path}.function"))
-            case "custom":
-                read.append(_custom_tool(tool.get("custom"), f"{path}.custom"))
-            case kind if not kind.startswith(HOSTED_TOOLS):
-                raise unsupported_tool(kind, path)
-    return read
+class _FunctionTool(v.Payload, types="function", default=True):
+    function: _Function
 
 
-def _custom_tool(given: object, path: str) -> Tool:
-    custom = _object(given, path)
-    format = _object(custom.get("format") or {}, f"{path}.format")
-    grammar = _object(format.get("grammar") or format, f"{path}.format.grammar")
-    return freeform_tool(
-        _name(custom, path),
-        _optional_text(custom, "description", path) or "",
-        _optional_text(grammar, "definition", f"{path}.format.grammar"),
-    )
+class _Custom(v.Payload):
+    name: v.Name
+    description: str = ""
+    format: Annotated[Annotated[Grammar, v.inside("grammar")] | None, _EMPTY_IS_ABSENT] = None
 
 
-def _tool(given: object, path: str) -> Tool:
-    function = _object(given, path)
-    parameters = function.get("parameters")
-    return Tool(
-        _name(function, path),
-        _optional_text(function, "description", path) or "",
-        {} if parameters is None else _object(parameters, f"{path}.parameters"),
-        strict=function.get("strict") is True,
-    )
+class CustomTool(v.Payload, types="custom"):
+    custom: _Custom
 
 
-def _message(given: object, path: str) -> tuple[Message, list[Attachment]]:
-    message = _object(given, path)
-    role = message.get("role")
-    if not isinstance(role, str) or role not in _ROLES:
-        raise RequestError(f"{path}.role must be one of {', '.join(_ROLES)}", f"{path}.role")
-    calls = [
-        _call(call, f"{path}.tool_calls[{index}]")
-        for index, call in enumerate(_list(message.get("tool_calls"), f"{path}.tool_calls"))
-    ]
-    if not calls and message.get("function_call"):
-        calls = [_function("", message["function_call"], f"{path}.function_call")]
-    if message.get("tools"):
-        raise RequestError(f"{path}.tools is not supported: send them in tools", f"{path}.tools")
-    parts, thought = _content(message.get("content"), f"{path}.content")
-    if message.get("images"):  # Ollama's clients put pictures beside the content.
-        parts.append(Attachment("image", f"{path}.images"))
-    read = Message(
-        _ROLES[role],
-        _joined(parts),
-        reasoning=_optional_text(message, "reasoning_content", path)
-        or _optional_text(message, "reasoning", path)
-        or thought
-        or None,
-        tool_calls=tuple(calls),
-        call_id=_optional_text(message, "tool_call_id", path),
-        name=_optional_text(message, "name", path),
-    )
-    return read, [part for part in parts if isinstance(part, Attachment)]
-
-
-def _call(given: object, path: str) -> ToolCall:
-    call = _object(given, path)
-    call_id = _optional_text(call, "id", path) or ""
-    if call.get("type") == "custom":
-        custom = _object(call.get("custom"), path := f"{path}.custom")
-        arguments = freeform_arguments(_optional_text(custom, "input", path) or "")
-        return ToolCall(call_id, _text(custom.get("name"), f"{path}.name"), arguments)
-    return _function(call_id, call.get("function"), f"{path}.function")
-
-
-def _function(call_id: str, given: object, path: str) -> ToolCall:
-    function = _object(given, path)
-    arguments = function.get("arguments")
-    if isinstance(arguments, Mapping):
-        try:
-            arguments = json.dumps(dict(arguments), ensure_ascii=False)
-        except (TypeError, ValueError, RecursionError):
-            raise RequestError(f"{path}.arguments must be JSON", f"{path}.arguments") from None
-    text = "{}" if arguments is None else _text(arguments, f"{path}.arguments")
-    return ToolCall(call_id, _text(function.get("name"), f"{path}.name"), text)
-
-
-def _content(content: object, path: str) -> tuple[list[str | Attachment], str]:
-    """What is said or attached, and any reasoning among its parts."""
-    if content is None:
-        return [], ""
-    if isinstance(content, str):
-        return [_text(content, path)], ""
-    if not isinstance(content, list | tuple):
-        raise RequestError(f"{path} must be a string, a list of parts or null", path)
-    parts = [_part(part, f"{path}[{index}]") for index, part in enumerate(content)]
-    return [said for said, _ in parts], "".join(thought for _, thought in parts)
-
-
-def _part(given: object, path: str) -> tuple[str | Attachment, str]:
-    part = _object(given, path)
-    kind = _text(part.get("type"), f"{path}.type")
-    if kind in ("thinking", "reasoning", "redacted_thinking"):
-        key = kind if kind in part else "text"
-        return "", _joined(_content(part.get(key), f"{path}.{key}")[0])
-    if kind == "refusal":
-        return _text(part.get("refusal"), f"{path}.refusal"), ""
-    if kind in ("text", "input_text", "output_text"):
-        return _text(part.get("text"), f"{path}.text"), ""
-    return Attachment(kind, path), ""
-
-
-def _joined(parts: Iterable[str | Attachment]) -> str:
-    return "".join(part if isinstance(part, str) else part.notice for part in parts)
-
-
-def _name(function: Mapping[str, Any], path: str) -> str:
-    if name := _text(function.get("name"), f"{path}.name"):
-        return name
-    raise RequestError(f"{path}.name must not be empty", f"{path}.name")
-
-
-def _object(value: object, path: str) -> Mapping[str, Any]:
-    if not isinstance(value, Mapping):
-        raise RequestError(f"{path} must be an object", path)
-    return value
-
-
-def _list(value: object, path: str) -> Sequence[object]:
-    if value is not None and not isinstance(value, list | tuple):
-        raise RequestError(f"{path} must be a list", path)
-    return value or ()
-
-
-def _optional_text(holder: Mapping[str, Any], key: str, path: str) -> str | None:
-    return None if holder.get(key) is None else _text(holder[key], f"{path}.{key}")
-
-
-def _text(text: object, path: str) -> str:
-    if not isinstance(text, str):
-        raise RequestError(f"{path} must be a string", path)
+def _as_json(arguments: object) -> object:
+    if not isinstance(arguments, Mapping):
+        return arguments
     try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise RequestError(f"{path} is not valid Unicode text", path) from None
-    return text
+        return json.dumps(dict(arguments), ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError):
+        raise ValueError("must be JSON") from None
+
+
+class _FunctionInput(v.Payload):
+    arguments: Annotated[str, BeforeValidator(_as_json)] = "{}"
+    name: str
+
+
+class _CustomInput(v.Payload):
+    input: str = ""
+    name: str
+
+    @property
+    def arguments(self) -> str:
+        return freeform_arguments(self.input)
+
+
+class _FunctionCall(v.Payload):
+    id: str = ""
+    function: _FunctionInput
+
+
+class _CustomCall(v.Payload, types="custom"):
+    id: str = ""
+    function: _CustomInput = Field(alias="custom")
+
+
+class _ThinkingPart(v.Payload, types="thinking reasoning redacted_thinking"):
+    thought: "v.TextOr[_Part]" = Field(
+        "", validation_alias=AliasChoices("thinking", "reasoning", "text")
+    )
+
+    @property
+    def text(self) -> str:
+        return ""
+
+
+_Part = Annotated[
+    parts.TextPart | parts.RefusalPart | _ThinkingPart | parts.AttachedPart, v.BY_TYPE
+]
+_LegacyCall = Annotated[_FunctionInput | None, _EMPTY_IS_ABSENT]
+_Tool = Annotated[_FunctionTool | CustomTool | HostedTool | UnsupportedTool, v.BY_TYPE]
+
+
+class _ChatMessage(v.Payload):
+    role: Annotated[Role, v.one_of({**ROLES, "tool": "tool", "function": "tool"})]
+    tool_calls: v.Items[Annotated[_CustomCall | _FunctionCall, v.BY_TYPE]] = ()
+    function_call: Annotated[_LegacyCall, v.ignored_beside("tool_calls")] = None
+    tools: Annotated[
+        object, v.refuse("is not supported: send them in tools", unless_empty=True)
+    ] = None
+    content: v.TextOr[_Part] = ""
+    images: object = None
+    """Ollama's clients put pictures beside the content."""
+    reasoning_content: str | None = None
+    reasoning: Annotated[str | None, v.ignored_beside("reasoning_content")] = None
+    tool_call_id: str | None = None
+    name: str | None = None
+
+    def read(self, path: str) -> tuple[Message, list[parts.Attachment]]:
+        calls = [ToolCall(c.id, c.function.name, c.function.arguments) for c in self.tool_calls]
+        if legacy := self.function_call:
+            calls = [ToolCall("", legacy.name, legacy.arguments)]
+        reasoning, attached = self.reasoning_content or self.reasoning, []
+        if not isinstance(text := self.content, str):
+            thoughts = [text_of(part.thought) for part in text if isinstance(part, _ThinkingPart)]
+            reasoning = reasoning or "".join(thoughts)
+            text, attached = text_of(text), parts.attachments_of(text, f"{path}.content")
+        if self.images:
+            attached.append(parts.Attachment(parts.AttachedPart(type="image"), f"{path}.images"))
+            text += attached[-1].part.text
+        ids = self.tool_call_id, self.name
+        return Message(self.role, text, reasoning or None, tuple(calls), *ids), attached
+
+
+class ChatHistory(v.Payload):
+    """The messages and tools of a chat completion, or of `Engine.chat`."""
+
+    messages: v.Items[_ChatMessage] = ()
+    tools: v.Items[_Tool] = ()
+
+    def read_messages(self, continues: bool = False) -> list[Message]:
+        if not self.messages:
+            raise v.invalid("messages", NO_MESSAGES)
+        read = [message.read(f"messages[{n}]") for n, message in enumerate(self.messages)]
+        parts.refuse_unseen([(message.role, attached) for message, attached in read], continues)
+        return [message for message, _ in read]
+
+    def read_tools(self) -> list[Tool]:
+        return [_tool(tool) for tool in self.tools if isinstance(tool, _FunctionTool | CustomTool)]
+
+
+class _ChatArguments(ChatHistory):
+    tool_choice: Annotated[
+        Literal["auto", "none", "required"], v.must("be auto, none or required")
+    ] = "auto"
+    answer_schema: v.Object | None = Field(None, alias="schema")
+    thinking: Annotated[bool | None, v.must("be True, False or None")] = None
+
+
+def read_conversation(messages: object, **options: object) -> Conversation:
+    """Reads the arguments of `Engine.chat`: `tools`, `tool_choice`, `schema` and `thinking`."""
+    given = v.parse(_ChatArguments, {"messages": messages, **options})
+    return Conversation(
+        messages=given.read_messages(),
+        tools=given.read_tools(),
+        tool_choice=given.tool_choice,
+        answer_schema=given.answer_schema,
+        thinking=given.thinking,
+    )
+
+
+def _tool(tool: _FunctionTool | CustomTool) -> Tool:
+    if isinstance(tool, CustomTool):
+        custom = tool.custom
+        grammar = custom.format.definition if custom.format else None
+        return freeform_tool(custom.name, custom.description, grammar)
+    function = tool.function
+    return Tool(function.name, function.description, function.parameters, function.strict is True)

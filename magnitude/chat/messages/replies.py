@@ -1,6 +1,7 @@
 """Makes a reply's parts into the message that a client would send back."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 
 from magnitude.chat.conversation import (
     Answer,
@@ -12,7 +13,21 @@ from magnitude.chat.conversation import (
     Reasoning,
     ToolCall,
 )
-from magnitude.chat.messages.reader import join_replies
+
+
+def join_replies(messages: Iterable[Message]) -> Iterator[Message]:
+    """For protocols in which one reply may come back as its reasoning, its text and each call."""
+    for role, group in groupby(messages, lambda message: message.role):
+        if role != "assistant":
+            yield from group
+            continue
+        turn = list(group)
+        yield Message(
+            role,
+            "".join(message.content for message in turn),
+            reasoning="".join(message.reasoning or "" for message in turn) or None,
+            tool_calls=tuple(call for message in turn for call in message.tool_calls),
+        )
 
 
 def with_reply(conversation: Conversation, parts: Sequence[Part]) -> list[Message]:

@@ -13,14 +13,18 @@ from magnitude.server.dashboard.machine import Machine
 from magnitude.server.dashboard.page import Page
 from magnitude.server.dashboard.pulls import Pulls
 from magnitude.server.dashboard.status import status
-from magnitude.server.http.body import parse_object, read_body
+from magnitude.server.http.body import read_json
 from magnitude.server.http.errors import HTTPError
 from magnitude.server.http.guard import PAGE_API, PAGE_FILES
-from magnitude.server.params.fields import Fields
 from magnitude.server.protocols.delivery import json_response
 from magnitude.server.state import ServerState
+from magnitude.utils.validation import Payload, parse
 
 _AGENT_FACTS = ("name", "title", "install", "min_context", "roomy_context")
+
+
+class _PullBody(Payload):
+    model: str
 
 
 def routes(state: ServerState) -> list[Route]:
@@ -89,8 +93,7 @@ def _api(method: str, name: str, answer: Callable[[Request], Awaitable[object]])
 
 
 async def _model(request: Request) -> str:
-    body = await read_body(request)
-    return Fields(await asyncio.to_thread(parse_object, body)).required_text("model")
+    return await read_json(request, lambda body: parse(_PullBody, body).model)
 
 
 def _count(request: Request, name: str) -> int | None:

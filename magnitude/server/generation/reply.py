@@ -10,8 +10,7 @@ from attrs import define, frozen
 from magnitude.chat.conversation import Part
 from magnitude.engine.request import FinishReason, TokenLogprob
 from magnitude.errors import MagnitudeError
-from magnitude.server.params.fields import Fields
-from magnitude.server.params.thinking import shows_reasoning
+from magnitude.server.params.sampling import GenerationBody
 
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 """ASCII only: some clients split event streams at Unicode line separators."""
@@ -67,10 +66,10 @@ class Reply(ABC):
     token_bytes: Callable[[int], bytes]
     """Set before the first `add`."""
 
-    def __init__(self, body: Fields) -> None:
-        self.streamed = body.flag("stream")
-        self.shows_reasoning = shows_reasoning(body)
-        self.asked_model = body.text("model")
+    def __init__(self, body: GenerationBody) -> None:
+        self.streamed = body.stream
+        self.shows_reasoning = body.include_reasoning and not body.exclude_reasoning
+        self.asked_model = body.model
         self.tally = Tally(self.asked_model or "")
 
     @abstractmethod

@@ -4,14 +4,17 @@ import asyncio
 import json
 import math
 import re
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from starlette.requests import Request
 from starlette.types import Message, Receive
 
 from magnitude.errors import RequestError
 from magnitude.server.http.errors import HTTPError
+
+T = TypeVar("T")
 
 MAX_BODY_BYTES = 32 * 2**20
 """Histories carry screenshots, which are dropped only once they have arrived."""
@@ -45,7 +48,13 @@ class Incoming:
                     await self()
 
 
-async def read_body(request: Request) -> bytes:
+async def read_json(request: Request, read: Callable[[dict[str, Any]], T]) -> T:
+    """Receives the body, then parses it and applies `read`, both off the event loop."""
+    body = await _receive(request)
+    return await asyncio.to_thread(lambda: read(parse_object(body)))
+
+
+async def _receive(request: Request) -> bytes:
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise HTTPError(413, _TOO_LARGE)
     if request.headers.get("content-encoding", "").lower() not in ("", "identity"):

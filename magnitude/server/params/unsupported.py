@@ -7,8 +7,8 @@ settings. What only tunes one of these, as `mirostat_tau` does, needs no entry.
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from magnitude.server.params.fields import Fields
-from magnitude.server.params.spellings import spelled
+from magnitude.server.params.spellings import HOLDERS, spelled, spelled_alike
+from magnitude.utils.validation import invalid
 
 Neutral = Callable[[Any], bool]
 """Whether a field's value asks for nothing."""
@@ -17,7 +17,7 @@ _ORDERED = {"k": "top_k", "p": "top_p", "m": "min_p", "t": "temperature"}
 """The samplers whose order could matter here, by llama.cpp's letters."""
 
 
-def one_of(*values: object) -> Neutral:
+def equals(*values: object) -> Neutral:
     return lambda value: value in values
 
 
@@ -42,12 +42,8 @@ def _usual_order(samplers: object) -> bool:
     return not samplers or [n for n in names if n in usual] in (usual, usual[-1:] + usual[:-1])
 
 
-def _all(neutral: Neutral, names: str) -> dict[str, Neutral]:
-    return dict.fromkeys(names.split(), neutral)
-
-
 _SAMPLERS = {
-    **_all(
+    **spelled_alike(
         empty,
         """mirostat mirostat_mode dry_multiplier xtc_probability top_a dynatemp_range
         dynamic_temperature dynatemp_mode smoothing_factor skew epsilon_cutoff eta_cutoff
@@ -55,19 +51,19 @@ _SAMPLERS = {
         negative_prompt watermark watermarking logits_processors custom_logit_processor
         custom_params vllm_xargs token_healing""",
     ),
-    **_all(
-        one_of(1),
+    **spelled_alike(
+        equals(1),
         """typical_p typical typ_p tfs tfs_z num_beams length_penalty guidance_scale
         encoder_repetition_penalty""",
     ),
-    **_all(_not_positive, "top_n_sigma nsigma"),
-    **_all(_usual_order, "samplers sampler_priority"),
-    "sampler_order": one_of([], [6, 0, 1, 3, 4, 2, 5]),
+    **spelled_alike(_not_positive, "top_n_sigma nsigma"),
+    **spelled_alike(_usual_order, "samplers sampler_priority"),
+    "sampler_order": equals([], [6, 0, 1, 3, 4, 2, 5]),
     "adaptive_target": _negative,
-    "min_keep": one_of(0, 1),
-    "penalize_nl": one_of(True),
+    "min_keep": equals(0, 1),
+    "penalize_nl": equals(True),
 }
-_CONSTRAINTS = _all(
+_CONSTRAINTS = spelled_alike(
     empty,
     """grammar grammar_string ebnf regex structural_tag guided_choice guided_grammar guided_regex
     guided_whitespace_pattern structured_outputs.choice structured_outputs.regex
@@ -78,7 +74,7 @@ _CONSTRAINTS = _all(
     sequence_bias top_h""",
 )
 _ENDINGS = {
-    **_all(
+    **spelled_alike(
         empty,
         """min_tokens min_new_tokens min_length stop_token_ids stop_regex n_indent eos_token_id
         include_stop_str_in_output no_stop_trim reasoning_budget_message
@@ -87,29 +83,34 @@ _ENDINGS = {
     "t_max_predict_ms": _not_positive,
 }
 _PROMPTS = {
-    **_all(
+    **spelled_alike(
         empty,
         """suffix input_prefix input_suffix input_extra chat_template template raw documents images
         input_ids prompt_embeds system_prompt lora lora_path lora_request functions plugins
         integrations mcp_servers container compaction thread.previous_message_id task""",
     ),
-    "web_search_options": one_of(),
-    "function_call": one_of("none", "auto"),
-    "add_bos_token": one_of(True),
+    "web_search_options": equals(),
+    "function_call": equals("none", "auto"),
+    "add_bos_token": equals(True),
     "truncate_prompt_tokens": _negative,
 }
 _OUTPUTS = {
-    **_all(empty, "echo logprob_token_ids post_sampling_probs"),
-    **_all(one_of(), "audio prompt_logprobs"),
-    **_all(one_of(True), "skip_special_tokens separate_reasoning"),
-    "modalities": one_of([], ["text"]),
-    "reasoning_format": one_of("auto", "deepseek", "parsed"),
+    **spelled_alike(empty, "echo logprob_token_ids post_sampling_probs"),
+    **spelled_alike(equals(), "audio prompt_logprobs"),
+    **spelled_alike(equals(True), "skip_special_tokens separate_reasoning"),
+    "modalities": equals([], ["text"]),
+    "reasoning_format": equals("auto", "deepseek", "parsed"),
 }
 UNSUPPORTED: Mapping[str, Neutral] = _SAMPLERS | _CONSTRAINTS | _ENDINGS | _PROMPTS | _OUTPUTS
 
 
-def refuse(body: Fields, unsupported: Mapping[str, Neutral], where: str = "") -> None:
-    for name, neutral in unsupported.items():
-        for given in spelled(body, [name]):
-            if not neutral(given.value):
-                raise given.error(f"is not supported {where}".rstrip())
+def refused(unsupported: Mapping[str, Neutral], where: str = "") -> Any:
+    """A field of a `Body` that refuses each of these names, unless its value is neutral."""
+    by_path = {holder + name: test for name, test in unsupported.items() for holder in HOLDERS}
+
+    def check(given: Mapping[str, Any]) -> None:
+        for path, value in given.items():
+            if not by_path[path](value):
+                raise invalid(path, f"is not supported {where}".rstrip())
+
+    return spelled(dict.fromkeys(unsupported, Any), check)

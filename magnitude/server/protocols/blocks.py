@@ -8,7 +8,7 @@ from attrs import define, field
 
 from magnitude.chat.conversation import Answer, CallArguments, CallStart, Part, Reasoning
 from magnitude.server.generation.reply import Output, Reply
-from magnitude.server.params.fields import Fields
+from magnitude.server.params.sampling import GenerationBody
 
 Kind = Literal["reasoning", "answer", "call"]
 Ending = Literal["stop", "stop_string", "length", "calls"]
@@ -46,7 +46,7 @@ def ending_of(output: Output, has_calls: bool) -> Ending | None:
 class BlockReply(Reply):
     """For the protocols that have one choice, and open and close each of its blocks."""
 
-    def __init__(self, body: Fields) -> None:
+    def __init__(self, body: GenerationBody) -> None:
         super().__init__(body)
         self.blocks: list[Block] = []
         self.ending: Ending | None = None

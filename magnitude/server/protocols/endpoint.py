@@ -2,22 +2,19 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any
 
 from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
 from magnitude.chat.conversation import Conversation
 from magnitude.server.generation.reply import Reply
-from magnitude.server.http.body import parse_object, read_body
+from magnitude.server.http.body import read_json
 from magnitude.server.models.served import ChatRequest, ServedModel, TextRequest
-from magnitude.server.params.fields import Fields
 from magnitude.server.protocols.delivery import Delivery, json_response
 from magnitude.server.state import ServerState
 
-T = TypeVar("T")
-
-Adapter = Callable[[Fields], tuple[ChatRequest | TextRequest, Reply]]
+Adapter = Callable[[dict[str, Any]], tuple[ChatRequest | TextRequest, Reply]]
 """Reads a protocol's request body, and chooses the wording of its answer."""
 
 
@@ -28,7 +25,7 @@ class Generating:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._state.admit():
-            request, reply = await _read(Request(scope, receive), self._adapter)
+            request, reply = await read_json(Request(scope, receive), self._adapter)
             await Delivery(self._state, request, reply)(scope, receive, send)
 
 
@@ -38,7 +35,7 @@ class Rendering:
     def __init__(
         self,
         state: ServerState,
-        read: Callable[[Fields], Conversation],
+        read: Callable[[dict[str, Any]], tuple[str | None, Conversation]],
         field: str,
         find: Callable[[ServedModel, Conversation], object],
     ) -> None:
@@ -49,9 +46,7 @@ class Rendering:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._state.admit():
-            name, conversation = await _read(
-                Request(scope, receive), lambda body: (body.text("model"), self._read(body))
-            )
+            name, conversation = await read_json(Request(scope, receive), self._read)
             found = await self._state.attend(self._render(name, conversation), receive)
         await json_response({self._field: found})(scope, receive, send)
 
@@ -60,13 +55,3 @@ class Rendering:
         # A remote model's template is unknown, so its answer is the first local one's.
         async with state.lease(await state.find(None if state.remote(name) else name)) as served:
             return await loop.run_in_executor(state.counter, self._find, served, conversation)
-
-
-class Counting(Rendering):
-    def __init__(self, state: ServerState, read: Callable[[Fields], Conversation]) -> None:
-        super().__init__(state, read, "input_tokens", ServedModel.count)
-
-
-async def _read(http: Request, adapter: Callable[[Fields], T]) -> T:
-    body = await read_body(http)
-    return await asyncio.to_thread(lambda: adapter(Fields(parse_object(body))))

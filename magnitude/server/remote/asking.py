@@ -14,11 +14,11 @@ from magnitude.server.controls.remotes import Remote
 from magnitude.server.generation.reply import Output, Tally, to_json
 from magnitude.server.http.body import parse_object
 from magnitude.server.models.served import ChatRequest
-from magnitude.server.params.fields import Fields
 from magnitude.server.remote.checking import checked, promised
-from magnitude.server.remote.chunks import Chunks, Events
+from magnitude.server.remote.chunks import Chunk, Chunks, Events
 from magnitude.server.remote.refusals import failure, refusal
 from magnitude.server.remote.request import request_body
+from magnitude.utils.validation import parse
 
 CONNECT_SECONDS = 10
 SILENCE_SECONDS = 600
@@ -61,8 +61,7 @@ async def _outputs(
         if data == b"[DONE]":
             break
         try:
-            chunk = Fields(parse_object(data))
-            outputs = None if _tells_of_failure(chunk) else list(chunks.read(chunk))
+            outputs = _read(chunks, data)
         except MagnitudeError as error:
             raise failure(remote, f"sent a malformed answer: {_as_answer(error)}") from None
         if outputs is None:
@@ -84,9 +83,13 @@ async def _events(remote: Remote, response: httpx.Response) -> AsyncIterator[byt
             yield data
 
 
-def _tells_of_failure(chunk: Fields) -> bool:
-    reasons = (choice.get("finish_reason") for choice in chunk.objects("choices"))
-    return bool(chunk.get("error")) or "error" in reasons
+def _read(chunks: Chunks, data: bytes) -> list[tuple[int, Output]] | None:
+    """The outputs in one event, or None if it tells of a failure."""
+    if (event := parse_object(data)).get("error"):
+        return None
+    chunk = parse(Chunk, event)
+    failed = any(choice.finish_reason == "error" for choice in chunk.choices)
+    return None if failed else list(chunks.read(chunk))
 
 
 def _as_answer(error: MagnitudeError) -> str:

@@ -1,8 +1,9 @@
-"""Reads a remote model's stream. What is malformed raises `RequestError`, as `Fields` does."""
+"""Reads a remote model's stream. What is malformed raises `RequestError`."""
 
 import re
 import time
 from collections.abc import Iterator
+from typing import Annotated
 
 from attrs import define, field
 
@@ -10,12 +11,11 @@ from magnitude.chat.conversation import Answer, CallArguments, CallStart, Part, 
 from magnitude.chat.messages.custom_tools import finished_arguments
 from magnitude.errors import RequestError
 from magnitude.server.generation.reply import Output, Tally
-from magnitude.server.params.fields import Fields
+from magnitude.utils import validation as v
 
 MAX_EVENT_BYTES = 4 * 2**20
 MAX_REPLY_CHARACTERS = 16 * 2**20
 MAX_CALLS = 1024
-_COUNTS = range(2**40)
 _LINE_END = re.compile(rb"\r\n|\r|\n")
 
 
@@ -44,10 +44,59 @@ class Events:
             raise RequestError(f"an event is larger than {MAX_EVENT_BYTES >> 20} MiB")
 
 
+# No message may quote what a remote server sent, since it is logged.
+_Count = Annotated[int, v.whole(0, 2**40 - 1, quote=False)]
+_Index = Annotated[v.WholeNumber, v.must("be a whole number")]
+
+
+class _FunctionDelta(v.Payload):
+    name: str = ""
+    arguments: str = ""
+
+
+class _CallDelta(v.Payload):
+    index: _Index | None = None
+    id: str = ""
+    function: _FunctionDelta = _FunctionDelta()
+
+
+class _MessageDelta(v.Payload):
+    reasoning_content: str = ""
+    reasoning: Annotated[str | None, v.ignored_beside("reasoning_content")] = None
+    content: str = ""
+    refusal: str = ""
+    tool_calls: v.Items[_CallDelta] = ()
+
+
+class _ChunkChoice(v.Payload):
+    index: _Index = 0
+    delta: _MessageDelta = _MessageDelta()
+    finish_reason: str = ""
+
+
+class _TokenDetails(v.Payload):
+    cached_tokens: _Count = 0
+    reasoning_tokens: _Count = 0
+
+
+class _ChunkUsage(v.Payload):
+    prompt_tokens: _Count = 0
+    completion_tokens: _Count = 0
+    prompt_tokens_details: _TokenDetails = _TokenDetails()
+    completion_tokens_details: _TokenDetails = _TokenDetails()
+
+
+class Chunk(v.Payload):
+    """One event of a streamed chat completion."""
+
+    usage: Annotated[_ChunkUsage | None, v.replace({})] = None
+    choices: v.Items[_ChunkChoice] = ()
+
+
 @define
 class _Call:
     index: int | None
-    id: str | None
+    id: str
     name: str = ""
     arguments: list[str] = field(factory=list)
 
@@ -69,11 +118,14 @@ class Chunks:
     def finished(self) -> bool:
         return all(choice.finished for choice in self._choices)
 
-    def read(self, chunk: Fields) -> Iterator[tuple[int, Output]]:
-        if (usage := chunk.object("usage")).values:
-            self._count(usage)
-        for entry in chunk.objects("choices"):
-            index = entry.integer("index", range(len(self._choices))) or 0
+    def read(self, chunk: Chunk) -> Iterator[tuple[int, Output]]:
+        if chunk.usage:
+            self._count(chunk.usage)
+        for n, entry in enumerate(chunk.choices):
+            if not 0 <= (index := entry.index) < len(self._choices):
+                raise v.invalid(
+                    f"choices[{n}].index", f"must be from 0 to {len(self._choices) - 1}"
+                )
             if self._choices[index].finished:
                 continue
             output = self._output(self._choices[index], entry)
@@ -82,55 +134,51 @@ class Chunks:
                 self._tally.first_token_time = self._tally.first_token_time or time.monotonic()
                 yield index, output
 
-    def _output(self, choice: _Choice, entry: Fields) -> Output:
-        delta = entry.object("delta")
+    def _output(self, choice: _Choice, entry: _ChunkChoice) -> Output:
+        delta = entry.delta
         parts: list[Part] = []
-        if reasoning := self._text(delta, "reasoning_content") or self._text(delta, "reasoning"):
+        if reasoning := self._counted(delta.reasoning_content or delta.reasoning or ""):
             parts.append(Reasoning(reasoning))
-        if answer := self._text(delta, "content") + self._text(delta, "refusal"):
+        if answer := self._counted(delta.content + delta.refusal):
             parts.append(Answer(answer))
-        for piece in delta.objects("tool_calls"):
-            call, function = _call_of(choice.calls, piece), piece.object("function")
-            call.name = call.name or self._text(function, "name")
-            if arguments := self._text(function, "arguments"):
+        for piece in delta.tool_calls:
+            call = _call_of(choice.calls, piece)
+            call.name = call.name or self._counted(piece.function.name)
+            if arguments := self._counted(piece.function.arguments):
                 call.arguments.append(arguments)
-        if not (reason := entry.text("finish_reason")):
+        if not (reason := entry.finish_reason):
             return Output(parts)
         choice.finished = True
         # A filter may also end a reply, in the middle of a call.
         ended = reason in ("stop", "tool_calls", "eos", "eos_token", "end_turn", "stop_sequence")
-        whole = ended
+        complete = ended
         for call in choice.calls:
             if not call.name:
                 raise RequestError("a tool call has no name")
             arguments = "".join(call.arguments) or ("{}" if ended else "")
-            whole = whole and finished_arguments(arguments) is not None
+            complete = complete and finished_arguments(arguments) is not None
             parts += [CallStart(call.name), CallArguments(arguments)]
-        return Output(parts, finish_reason="stop" if whole else "length")
+        return Output(parts, finish_reason="stop" if complete else "length")
 
-    def _text(self, fields: Fields, name: str) -> str:
-        text = fields.text(name) or ""
+    def _counted(self, text: str) -> str:
         self._characters += len(text)
         if self._characters > MAX_REPLY_CHARACTERS:
             raise RequestError(f"the reply is longer than {MAX_REPLY_CHARACTERS} characters")
         return text
 
-    def _count(self, usage: Fields) -> None:
+    def _count(self, usage: _ChunkUsage) -> None:
         tally = self._tally
-        tally.prompt = usage.integer("prompt_tokens", _COUNTS) or 0
-        tally.generated = usage.integer("completion_tokens", _COUNTS) or 0
-        cached = usage.object("prompt_tokens_details").integer("cached_tokens", _COUNTS)
-        tally.cached = min(cached or 0, tally.prompt)
-        details = usage.object("completion_tokens_details")
-        tally.reasoning = details.integer("reasoning_tokens", _COUNTS) or 0
+        tally.prompt, tally.generated = usage.prompt_tokens, usage.completion_tokens
+        tally.cached = min(usage.prompt_tokens_details.cached_tokens, tally.prompt)
+        tally.reasoning = usage.completion_tokens_details.reasoning_tokens
 
 
-def _call_of(calls: list[_Call], piece: Fields) -> _Call:
+def _call_of(calls: list[_Call], piece: _CallDelta) -> _Call:
     """Some servers give all calls one index, or none, and tell them apart by id alone. Some give
     no id either, and send each call whole."""
-    index, id = piece.integer("index"), piece.text("id") or None
-    call = next((c for c in reversed(calls) if c.index == index and id in (None, c.id)), None)
-    if call and (id or not _starts_another(call, piece.object("function"))):
+    index, id = piece.index, piece.id
+    call = next((c for c in reversed(calls) if c.index == index and id in ("", c.id)), None)
+    if call and (id or not _starts_another(call, piece.function)):
         return call
     if len(calls) == MAX_CALLS:
         raise RequestError(f"the reply has over {MAX_CALLS} tool calls")
@@ -138,9 +186,9 @@ def _call_of(calls: list[_Call], piece: Fields) -> _Call:
     return calls[-1]
 
 
-def _starts_another(call: _Call, function: Fields) -> bool:
+def _starts_another(call: _Call, function: _FunctionDelta) -> bool:
     """A name alone does not tell, since some servers repeat it in every piece."""
-    if not (call.name and (name := function.text("name"))):
+    if not (call.name and function.name):
         return False
     ended = bool(call.arguments) and call.arguments[-1].rstrip().endswith("}")
-    return name != call.name or (ended and (function.text("arguments") or "").startswith("{"))
+    return function.name != call.name or (ended and function.arguments.startswith("{"))

@@ -6,7 +6,7 @@ from magnitude.chat.messages.custom_tools import finished_arguments
 from magnitude.errors import MagnitudeError
 from magnitude.server.generation.reply import named_event
 from magnitude.server.http.errors import code_of, status_of
-from magnitude.server.params.fields import Fields
+from magnitude.server.params.sampling import GenerationBody
 from magnitude.server.protocols.blocks import Block, BlockReply, new_id
 
 _SIGNATURE = "unsigned"
@@ -42,7 +42,7 @@ def error_body(error: MagnitudeError) -> dict[str, Any]:
 
 
 class MessageReply(BlockReply):
-    def __init__(self, body: Fields) -> None:
+    def __init__(self, body: GenerationBody) -> None:
         super().__init__(body)
         self._id = new_id("msg_")
 

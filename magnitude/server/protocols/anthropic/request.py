@@ -1,134 +1,239 @@
-"""Reads the body of POST /v1/messages."""
+"""Declares the body of POST /v1/messages, and reads it as a conversation."""
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any
 
-from magnitude.chat.conversation import Conversation, Message, Role, ToolCall
-from magnitude.chat.messages.attachments import Attachment, refuse_unseen
-from magnitude.chat.messages.reader import join_replies
+from pydantic import AliasPath, BeforeValidator, Field
+
+from magnitude.chat.conversation import Conversation, Message, Role, Tool, ToolCall
+from magnitude.chat.messages.parts import AttachedPart, Attachment, refuse_unseen, text_of
+from magnitude.chat.messages.reader import NO_MESSAGES, UnsupportedTool
+from magnitude.chat.messages.replies import join_replies
 from magnitude.server.generation.reply import Reply
 from magnitude.server.models.served import ChatRequest
-from magnitude.server.params.fields import Fields
-from magnitude.server.params.options import with_options
-from magnitude.server.params.sampling import read_decoding
-from magnitude.server.params.unsupported import empty, refuse
+from magnitude.server.params.conversation import ConversationBody
+from magnitude.server.params.sampling import SingleChoiceBody
+from magnitude.server.params.spellings import spelled_alike
+from magnitude.server.params.unsupported import empty, refused
 from magnitude.server.protocols.anthropic.reply import MessageReply
-from magnitude.server.protocols.anthropic.tools import CHANGES, changed_name, read_tools
+from magnitude.utils import validation as v
 
-_ROLES: Mapping[str, Role] = {"user": "user", "assistant": "assistant", "system": "system"}
-_ELSEWHERE = dict.fromkeys(["logprobs", "top_logprobs", "n_probs", "instructions"], empty)
-_READABLE = ("text", "content")
-"""The sources of a document that hold its text."""
 # Claude Code's first line differs between conversations, so they would share no prefix.
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
+_CLIENT_RUN = "bash_* text_editor_* computer_* browser_* memory_* wait_*"
+"""The client runs these tools, but only Anthropic's models know their schemas."""
+_PROVIDER_RUN = "code_execution_* mcp_toolset*"
+"""Anthropic would run these, and the answer would depend on it."""
+_ELSEWHERE = "logprobs top_logprobs n_probs instructions"
+_ROLES = {role: role for role in ("user", "assistant", "system")}
 
 
-def read_message(body: Fields) -> tuple[ChatRequest, Reply]:
-    refuse(body, _ELSEWHERE, "in Messages")
-    decoding, conversation = read_decoding(body, most_choices=1), read_conversation(body)
-    # Counting refuses no picture: its caller is an agent, which may be about to drop one.
-    turns = [turn for message in body.objects("messages") for turn in _turns(message)]
-    refuse_unseen(turns, conversation.continues_reply)
-    return ChatRequest(conversation, decoding), MessageReply(body)
+class _ClientTool(v.Payload, types="custom function", default=True):
+    input_schema: v.Object = Field(default_factory=dict)
+    name: v.Name
+    description: str = ""
+    strict: bool = False
 
 
-def read_conversation(body: Fields) -> Conversation:
-    messages = body.objects("messages")
-    history = [*join_replies(message for given in messages for message in _messages(given))]
-    if not history:
-        raise body.error("messages", "must be a list of at least one message")
-    changes = [block for given in messages for block in _of_type(given.blocks("content"), *CHANGES)]
-    conversation = Conversation(
-        messages=[*_system(body.blocks("system")), *history],
-        tools=read_tools(body.objects("tools"), changes),
-        thinking=False,
-        continues_reply=history[-1].role == "assistant" and not history[-1].tool_calls,
-    )
-    body.object("output_config")  # Other protocols pass over one that is not an object.
-    return with_options(conversation, body, lambda tool: tool.unwrapped("function").name())
+class _BuiltInTool(UnsupportedTool, types=f"{_CLIENT_RUN} {_PROVIDER_RUN}"):
+    """Any other type is taken for a hosted tool, since Claude Code adds those unasked."""
 
 
-def _turns(message: Fields) -> Iterator[tuple[Role, list[Attachment]]]:
-    blocks = message.blocks("content")
-    attached = [*_attachments(blocks)]
-    for read in _messages(message):
-        yield read.role, attached if read.role == "user" else []
+class _Typed(v.Payload):
+    type: str
 
 
-def _attachments(blocks: Sequence[Fields]) -> Iterator[Attachment]:
-    for block in _of_type(blocks, "image", "document", "container_upload"):
-        if (source := block.object("source")).get("type") in _READABLE:
-            yield from _attachments(source.blocks("content"))
+def _as_custom(tool: Any) -> object:
+    """A tool of any type can be offered if it brings its schema."""
+    has_schema = isinstance(tool, dict) and tool.get("input_schema") is not None
+    return {**tool, "type": "custom"} if has_schema and isinstance(tool.get("type"), str) else tool
+
+
+_Tool = Annotated[_ClientTool | _BuiltInTool | _Typed, v.BY_TYPE, BeforeValidator(_as_custom)]
+
+
+class _NamedTool(v.Payload):
+    name: v.Name
+
+
+class _ToolChange(v.Payload, types="tool_addition tool_removal"):
+    type: str
+    tool: Annotated[_NamedTool, v.inside("definition")]
+    definition: _Tool | None = Field(None, validation_alias=AliasPath("tool", "definition"))
+
+    @property
+    def text(self) -> str:
+        state = "available" if self.type == "tool_addition" else "no longer available"
+        return f"The tool {self.tool.name} is {state}."
+
+
+class _Text(v.Payload, types="text"):
+    text: str
+
+
+class _ToolMention(v.Payload, types="tool_reference"):
+    tool_name: str
+
+    @property
+    def text(self) -> str:
+        return f"The tool {self.tool_name} is available."
+
+
+class _SearchResult(v.Payload, types="search_result"):
+    content: "v.TextOr[_Block]" = ""
+
+    @property
+    def text(self) -> str:
+        return text_of(self.content, "\n\n")
+
+
+class _TextSource(_SearchResult, types="text content"):
+    data: str = ""
+
+
+class _Media(AttachedPart, types="image document container_upload"):
+    source: Annotated[_TextSource | v.Payload, v.BY_TYPE] = v.Payload()
+
+    @property
+    def text(self) -> str:
+        if self.type == "document" and isinstance(self.source, _TextSource):
+            return self.source.data or self.source.text
+        return super().text
+
+
+class _Thinking(AttachedPart, types="thinking"):
+    thinking: str = ""
+
+
+class _ToolUse(AttachedPart, types="tool_use"):
+    id: str = ""
+    name: v.Name
+    input: object = None
+
+
+class _ToolResult(AttachedPart, types="tool_result"):
+    content: "v.TextOr[_Block]" = ""
+    tool_use_id: str | None = None
+    is_error: bool = False
+
+
+_ToolBlock = _ToolUse | _ToolResult | _ToolChange | _ToolMention
+_Block = Annotated[
+    _Text | _Thinking | _ToolBlock | _SearchResult | _Media | AttachedPart, v.BY_TYPE
+]
+
+
+class _Turn(v.Payload):
+    role: Annotated[Role, v.one_of(_ROLES)]
+    content: v.TextOr[_Block] = ()
+
+    def read(self) -> Iterator[Message]:
+        blocks = _blocks(self.content)
+        if self.role == "system":
+            yield from _system(blocks)
+        elif self.role == "assistant":
+            yield _assistant(blocks)
         else:
+            yield from _user(blocks)
+
+
+class _CountBody(ConversationBody):
+    messages: v.Items[_Turn] = ()
+    system: v.TextOr[_Block] = ()
+    tools: v.Items[_Tool] = ()
+    output_config: v.Object | None = None
+    """Other protocols pass over one that is not an object."""
+
+    def conversation(self) -> Conversation:
+        history = [*join_replies(message for turn in self.messages for message in turn.read())]
+        if not history:
+            raise v.invalid("messages", NO_MESSAGES)
+        conversation = Conversation(
+            messages=[*_system(_blocks(self.system)), *history],
+            tools=self._tools(),
+            thinking=False,
+            continues_reply=history[-1].role == "assistant" and not history[-1].tool_calls,
+        )
+        return self.apply(conversation)
+
+    def _tools(self) -> list[Tool]:
+        """The declared tools, with the changes that the messages make to them."""
+        blocks = (block for turn in self.messages for block in _blocks(turn.content))
+        changes = [block for block in blocks if isinstance(block, _ToolChange)]
+        last_change = {change.tool.name: change.type for change in changes}
+        known = {
+            tool.name: Tool(tool.name, tool.description, tool.input_schema, tool.strict)
+            for tool in (*self.tools, *(change.definition for change in changes))
+            if isinstance(tool, _ClientTool)
+        }
+        return [tool for name, tool in known.items() if last_change.get(name) != "tool_removal"]
+
+
+class _MessagesBody(_CountBody, SingleChoiceBody):
+    elsewhere: None = refused(spelled_alike(empty, _ELSEWHERE), "in Messages")
+
+
+def read_count(given: object) -> tuple[str | None, Conversation]:
+    body = v.parse(_CountBody, given)
+    return body.model, body.conversation()
+
+
+def read_message(given: object) -> tuple[ChatRequest, Reply]:
+    body = v.parse(_MessagesBody, given)
+    conversation = body.conversation()
+    # Counting refuses no picture: its caller is an agent, which may be about to drop one.
+    turns: list[tuple[Role, list[Attachment]]] = []
+    for n, turn in enumerate(body.messages):
+        attached = [*_attachments(turn.content, f"messages[{n}].content")]
+        turns += [(m.role, attached if m.role == "user" else []) for m in turn.read()]
+    refuse_unseen(turns, conversation.continues_reply)
+    return ChatRequest(conversation, body.decoding()), MessageReply(body)
+
+
+def _blocks(content: v.TextOr[_Block]) -> Sequence[_Block]:
+    return [_Text(text=content)] if isinstance(content, str) else content
+
+
+def _attachments(content: v.TextOr[_Block], path: str) -> Iterator[Attachment]:
+    for n, block in enumerate(() if isinstance(content, str) else content):
+        if isinstance(block, _Media) and isinstance(block.source, _TextSource):
+            yield from _attachments(block.source.content, f"{path}[{n}].source.content")
+        elif isinstance(block, _Media):
             # Claude Code drops a block that an error names in this way. Otherwise it would join
             # the refused message to the next one, and every later turn would fail.
-            kind = block.required_text("type")
-            yield Attachment(kind, block.path_of(kind))
+            yield Attachment(block, f"{path}[{n}].{block.type}")
 
 
-def _messages(message: Fields) -> Iterator[Message]:
-    role, blocks = message.choice("role", _ROLES), message.blocks("content")
-    if role == "system":
-        yield from _system(blocks)
-    elif role == "assistant":
-        yield _assistant(blocks)
-    else:
-        results = _of_type(blocks, "tool_result")
-        yield from map(_result, results)
-        rest = [block for block in blocks if block.get("type") != "tool_result"]
-        if rest or not results:
-            yield Message("user", _text(rest))
-
-
-def _system(blocks: Sequence[Fields]) -> Iterator[Message]:
-    texts = (_BILLING_LINE.sub("", _block_text(block)) for block in blocks)
+def _system(blocks: Sequence[_Block]) -> Iterator[Message]:
+    texts = (_BILLING_LINE.sub("", block.text) for block in blocks)
     if text := "\n\n".join(filter(None, texts)):
         yield Message("system", text)
 
 
-def _assistant(blocks: Sequence[Fields]) -> Message:
+def _user(blocks: Sequence[_Block]) -> Iterator[Message]:
+    rest = []
+    for block in blocks:
+        if isinstance(block, _ToolResult):
+            text = "Error: " * block.is_error + text_of(block.content, "\n\n")
+            yield Message("tool", text, call_id=block.tool_use_id)
+        else:
+            rest.append(block)
+    if rest or not blocks:
+        yield Message("user", text_of(rest, "\n\n"))
+
+
+def _assistant(blocks: Sequence[_Block]) -> Message:
     """Signatures are not checked. Redacted thinking and hosted tools' blocks are left out."""
-    calls = [
-        ToolCall(
-            block.text("id") or "",
-            block.name(),
-            json.dumps(block.get("input") or {}, ensure_ascii=False),
-        )
-        for block in _of_type(blocks, "tool_use")
-    ]
-    thinking = "".join(block.text("thinking") or "" for block in _of_type(blocks, "thinking"))
-    text = "".join(_block_text(block) for block in _of_type(blocks, "text", "image"))
-    return Message("assistant", text, reasoning=thinking or None, tool_calls=tuple(calls))
-
-
-def _result(block: Fields) -> Message:
-    text = _text(block.blocks("content"))
-    call_id = block.text("tool_use_id")
-    return Message("tool", f"Error: {text}" if block.flag("is_error") else text, call_id=call_id)
-
-
-def _of_type(blocks: Sequence[Fields], *types: str) -> list[Fields]:
-    return [block for block in blocks if block.get("type") in types]
-
-
-def _text(blocks: Sequence[Fields]) -> str:
-    return "\n\n".join(map(_block_text, blocks))
-
-
-def _block_text(block: Fields) -> str:
-    match block.required_text("type"):
-        case "text":
-            return block.required_text("text")
-        case "tool_addition":
-            return f"The tool {changed_name(block)} is available."
-        case "tool_removal":
-            return f"The tool {changed_name(block)} is no longer available."
-        case "tool_reference":
-            return f"The tool {block.required_text('tool_name')} is available."
-        case "search_result":
-            return _text(block.blocks("content"))
-        case "document" if (source := block.object("source")).get("type") in _READABLE:
-            return source.text("data") or _text(source.blocks("content"))
-        case kind:
-            return Attachment(kind, block.path).notice
+    said, thinking, calls = [], [], []
+    for block in blocks:
+        match block:
+            case _Text() | _Media(type="image"):
+                said.append(block.text)
+            case _Thinking():
+                thinking.append(block.thinking)
+            case _ToolUse():
+                arguments = json.dumps(block.input or {}, ensure_ascii=False)
+                calls.append(ToolCall(block.id, block.name, arguments))
+    return Message("assistant", "".join(said), "".join(thinking) or None, tuple(calls))

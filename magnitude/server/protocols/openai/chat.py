@@ -4,40 +4,49 @@ from collections.abc import Container
 from typing import Any
 
 from magnitude.chat.conversation import Answer, Conversation, Reasoning
-from magnitude.chat.messages.reader import read_messages, read_tools
+from magnitude.chat.messages.reader import ChatHistory, CustomTool
+from magnitude.engine.request import TopLogprobs
 from magnitude.server.generation.reply import Output, Reply
 from magnitude.server.models.served import ChatRequest, Decoding
-from magnitude.server.params.fields import Fields
-from magnitude.server.params.options import continues_reply, with_options
-from magnitude.server.params.sampling import TOP_LOGPROBS, alternatives, read_decoding
-from magnitude.server.params.unsupported import empty, refuse
+from magnitude.server.params.conversation import ConversationBody
+from magnitude.server.params.sampling import ContinueFlag
+from magnitude.server.params.spellings import spelled_alike
+from magnitude.server.params.unsupported import empty, refused
 from magnitude.server.protocols.blocks import ending_of
 from magnitude.server.protocols.openai.calls import Calls
-from magnitude.server.protocols.openai.reply import OpenAIReply, finite
+from magnitude.server.protocols.openai.reply import OpenAIBody, OpenAIReply, finite
+from magnitude.utils.validation import invalid, parse
 
-_ELSEWHERE = dict.fromkeys(["system", "instructions", "previous_response_id"], empty)
 _FINISH_REASONS = {"stop": "stop", "stop_string": "stop", "length": "length", "calls": "tool_calls"}
 
 
-def read_chat(body: Fields) -> tuple[ChatRequest, Reply]:
-    top = body.integer("top_logprobs", TOP_LOGPROBS) or 0
-    if top and not body.flag("logprobs"):
-        raise body.error("top_logprobs", "needs logprobs to be true")
-    refuse(body, _ELSEWHERE, "in chat completions: send it all in messages")
-    logprobs = alternatives(body, top if body.flag("logprobs") else None)
-    decoding, continues = read_decoding(body, logprobs=logprobs), continues_reply(body)
-    conversation = Conversation(
-        messages=read_messages(body.get("messages"), continues),
-        tools=read_tools(body.get("tools")),
-        continues_reply=continues,
+class _ChatBody(ConversationBody, ChatHistory, OpenAIBody):
+    elsewhere: None = refused(
+        spelled_alike(empty, "system instructions previous_response_id"),
+        "in chat completions: send it all in messages",
     )
-    conversation = with_options(conversation, body, _name)
-    freeform = {_name(tool) for tool in body.objects("tools") if tool.get("type") == "custom"}
-    return ChatRequest(conversation, decoding), ChatReply(body, decoding, freeform)
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+    continue_final_message: ContinueFlag = False
+
+    def conversation(self) -> Conversation:
+        continues = self.continue_final_message
+        messages, tools = self.read_messages(continues), self.read_tools()
+        return self.apply(Conversation(messages=messages, tools=tools, continues_reply=continues))
 
 
-def _name(tool: Fields) -> str:
-    return tool.unwrapped("custom" if tool.get("type") == "custom" else "function").name()
+def read_template(given: object) -> tuple[str | None, Conversation]:
+    request, reply = read_chat(given)
+    return reply.asked_model, request.conversation
+
+
+def read_chat(given: object) -> tuple[ChatRequest, Reply]:
+    body = parse(_ChatBody, given)
+    if body.top_logprobs and not body.logprobs:
+        raise invalid("top_logprobs", "needs logprobs to be true")
+    decoding = body.decoding(body.top_logprobs or body.n_probs or (0 if body.logprobs else None))
+    freeform = {tool.custom.name for tool in body.tools if isinstance(tool, CustomTool)}
+    return ChatRequest(body.conversation(), decoding), ChatReply(body, decoding, freeform)
 
 
 class ChatReply(OpenAIReply):
@@ -45,7 +54,7 @@ class ChatReply(OpenAIReply):
     OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
 
-    def __init__(self, body: Fields, decoding: Decoding, freeform: Container[str]) -> None:
+    def __init__(self, body: OpenAIBody, decoding: Decoding, freeform: Container[str]) -> None:
         super().__init__(body)
         self._decoding = decoding
         self._calls = [Calls(freeform) for _ in range(decoding.choices)]

@@ -3,19 +3,19 @@
 import codecs
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
 
 from magnitude.chat.conversation import Answer
-from magnitude.engine.request import TokenLogprob
+from magnitude.engine.request import TokenLogprob, TopLogprobs
 from magnitude.server.generation.reply import Output, Reply
 from magnitude.server.models.served import TextRequest
-from magnitude.server.params.answer_format import schemas_asked
-from magnitude.server.params.fields import Fields
-from magnitude.server.params.sampling import TOP_LOGPROBS, alternatives, read_decoding
-from magnitude.server.params.spellings import NO_LIMIT
-from magnitude.server.params.thinking import BUDGETS
-from magnitude.server.params.unsupported import Neutral, empty, one_of, refuse
-from magnitude.server.protocols.openai.reply import OpenAIReply, finite
+from magnitude.server.params.conversation import BUDGETS, SCHEMAS
+from magnitude.server.params.spellings import NO_LIMIT, spelled, spelled_alike
+from magnitude.server.params.unsupported import Neutral, empty, equals, refused
+from magnitude.server.protocols.openai.reply import OpenAIBody, OpenAIReply, finite
+from magnitude.utils.validation import Items, invalid, must, parse
 
 DEFAULT_MAX_TOKENS = 16
 """OpenAI's default. A base model may never stop by itself."""
@@ -23,43 +23,46 @@ DEFAULT_MAX_TOKENS = 16
 _RAW = "in completions, which only continue a raw prompt"
 _CHAT_ONLY: Mapping[str, Neutral] = {
     "tools": empty,
-    "tool_choice": one_of("none", "auto"),
+    "tool_choice": equals("none", "auto"),
     "system": empty,
-    "add_special_tokens": one_of(True),
-    **dict.fromkeys(BUDGETS, one_of(NO_LIMIT)),
+    "add_special_tokens": equals(True),
+    **spelled_alike(equals(NO_LIMIT), BUDGETS),
 }
 
 
-def read_completion(body: Fields) -> tuple[TextRequest, Reply]:
-    refuse(body, _CHAT_ONLY, _RAW)
-    if schemas := schemas_asked(body):
-        raise schemas[0][0].error(f"is not supported {_RAW}")
-    asked = None if body.get("logprobs") is False else body.integer("logprobs", TOP_LOGPROBS)
-    logprobs = alternatives(body, asked)
-    decoding = read_decoding(body, logprobs=logprobs, default_limit=DEFAULT_MAX_TOKENS)
-    return TextRequest(_prompts(body), decoding), CompletionReply(body, logprobs is not None)
+def _as_batch(prompt: object) -> object:
+    is_batch = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+    return prompt if is_batch else [prompt]
 
 
-def _prompts(body: Fields) -> Sequence[str | Sequence[int]]:
-    prompt = body.get("prompt")
-    if _is_prompt(prompt):
-        return [prompt]
-    if isinstance(prompt, list) and prompt and all(map(_is_prompt, prompt)):
-        return prompt
-    raise body.error("prompt", "must be a string, a list of token ids, or a list of those")
+class _CompletionBody(OpenAIBody):
+    chat_only: None = refused(_CHAT_ONLY, _RAW)
+    schemas: list[str] = spelled(SCHEMAS, list)
+    """The paths of the fields that ask for one."""
+    logprobs: Annotated[
+        TopLogprobs | None, BeforeValidator(lambda n: None if n is False else n)
+    ] = None
+    prompt: Annotated[
+        Items[str | Annotated[Items[int], Field(min_length=1)]],
+        BeforeValidator(_as_batch),
+        must("be a string, a list of token ids, or a list of those"),
+    ]
 
 
-def _is_prompt(value: object) -> bool:
-    if isinstance(value, list):
-        return bool(value) and all(type(token) is int for token in value)
-    return isinstance(value, str)
+def read_completion(given: object) -> tuple[TextRequest, Reply]:
+    body = parse(_CompletionBody, given)
+    if body.schemas:
+        raise invalid(body.schemas[0], f"is not supported {_RAW}")
+    logprobs = body.logprobs or body.n_probs or body.logprobs
+    request = TextRequest(body.prompt, body.decoding(logprobs, DEFAULT_MAX_TOKENS))
+    return request, CompletionReply(body, logprobs is not None)
 
 
 class CompletionReply(OpenAIReply):
     ID_PREFIX = "cmpl"
     OBJECT = CHUNK_OBJECT = "text_completion"
 
-    def __init__(self, body: Fields, with_logprobs: bool) -> None:
+    def __init__(self, body: OpenAIBody, with_logprobs: bool) -> None:
         super().__init__(body)
         self._with_logprobs = with_logprobs
         self._offsets: defaultdict[int, _Offsets] = defaultdict(_Offsets)

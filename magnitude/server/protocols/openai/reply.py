@@ -6,13 +6,25 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+from magnitude.engine.request import TopLogprobs
 from magnitude.errors import MagnitudeError
 from magnitude.server.generation.reply import Output, Reply, to_json
-from magnitude.server.params.fields import Fields
+from magnitude.server.params.sampling import GenerationBody
 from magnitude.server.protocols.blocks import new_id
 from magnitude.server.protocols.openai.errors import error_body
+from magnitude.utils.validation import Payload
 
 _DONE = "data: [DONE]\n\n"
+
+
+class _StreamOptions(Payload):
+    include_usage: bool = False
+
+
+class OpenAIBody(GenerationBody):
+    stream_options: _StreamOptions = _StreamOptions()
+    n_probs: TopLogprobs = 0
+    """llama.cpp's way to ask for log-probabilities. The protocol's own fields come first."""
 
 
 class OpenAIReply(Reply):
@@ -20,9 +32,9 @@ class OpenAIReply(Reply):
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
 
-    def __init__(self, body: Fields) -> None:
+    def __init__(self, body: OpenAIBody) -> None:
         super().__init__(body)
-        self._include_usage = body.object("stream_options").flag("include_usage")
+        self._include_usage = body.stream_options.include_usage
         self._kept: defaultdict[int, list[Output]] = defaultdict(list)
         self._finished: set[int] = set()
         self._envelope = {

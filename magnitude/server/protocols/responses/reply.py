@@ -8,7 +8,7 @@ from magnitude.chat.messages.custom_tools import finished_arguments, freeform_in
 from magnitude.errors import ContextOverflowError, MagnitudeError
 from magnitude.server.generation.reply import named_event
 from magnitude.server.http.errors import code_of, status_of
-from magnitude.server.params.fields import Fields
+from magnitude.server.params.sampling import GenerationBody
 from magnitude.server.protocols.blocks import Block, BlockReply, new_id
 from magnitude.server.protocols.responses.tools import Toolbox
 
@@ -17,7 +17,7 @@ _TEXT_TYPES = {"reasoning": "reasoning_text", "answer": "output_text"}
 
 
 class ResponseReply(BlockReply):
-    def __init__(self, body: Fields, toolbox: Toolbox) -> None:
+    def __init__(self, body: GenerationBody, given: dict[str, Any], toolbox: Toolbox) -> None:
         super().__init__(body)
         self._toolbox = toolbox
         self._sequence = count()
@@ -27,9 +27,9 @@ class ResponseReply(BlockReply):
             "created_at": int(time.time()),
         }
         self._echo = {
-            "tools": body.get("tools") or [],
-            "tool_choice": body.get("tool_choice") or "auto",
-            "parallel_tool_calls": body.switch("parallel_tool_calls") is not False,
+            "tools": given.get("tools") or [],
+            "tool_choice": given.get("tool_choice") or "auto",
+            "parallel_tool_calls": given.get("parallel_tool_calls") is not False,
             "store": False,
         }
 

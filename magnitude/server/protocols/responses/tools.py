@@ -1,14 +1,16 @@
 """Shows all of a client's tools to the model as plain functions, and maps its calls back."""
 
-from collections.abc import Iterator, Sequence
-from typing import Literal
+from collections.abc import Iterator
+from typing import Annotated, Literal
 
 from attrs import frozen
+from pydantic import Field
 
 from magnitude.chat.conversation import Tool
 from magnitude.chat.messages.custom_tools import freeform_tool
-from magnitude.chat.messages.reader import HOSTED_TOOLS, unsupported_tool
-from magnitude.server.params.fields import Fields
+from magnitude.chat.messages.reader import Grammar, HostedTool, UnsupportedTool
+from magnitude.server.params.conversation import SearchReference, ToolReference
+from magnitude.utils.validation import BY_TYPE, Items, Name, Object, Payload
 
 ToolType = Literal["function", "custom", "tool_search"]
 
@@ -16,6 +18,35 @@ _Key = tuple[str | None, str]
 """A namespace and a name."""
 _SEARCH: _Key = ("", "tool_search")
 """The search tool has no name, and no other tool has this namespace."""
+
+
+class _Function(Payload, types="function", default=True):
+    name: Name
+    description: str = ""
+    parameters: Object = Field(default_factory=dict)
+    strict: bool = False
+
+
+class _Search(_Function, types="tool_search"):
+    name: Name = "tool_search"
+    execution: str = ""
+
+
+class _Custom(Payload, types="custom"):
+    name: Name
+    description: str = ""
+    format: Grammar = Grammar()
+
+
+_AnyTool = _Function | _Search | _Custom | HostedTool | UnsupportedTool
+
+
+class _Namespace(Payload, types="namespace"):
+    name: Name
+    tools: Items[Annotated[_AnyTool, BY_TYPE]] = ()
+
+
+DeclaredTools = Items[Annotated[_Namespace | _AnyTool, BY_TYPE]]
 
 
 @frozen
@@ -39,23 +70,20 @@ class Toolbox:
     def tools(self) -> list[Tool]:
         return list(self._tools.values())
 
-    def add(self, declared: Sequence[Fields]) -> list[str]:
+    def add(self, declared: DeclaredTools) -> list[str]:
         """Returns their flat names. A tool that is declared again is updated in its place."""
         return [self._add(namespace, kind, tool) for namespace, kind, tool in _callable(declared)]
 
-    def flat_name(self, reference: Fields) -> str:
-        """Of the tool that a call in the history, or `tool_choice`, refers to."""
-        if reference.get("type") in ("tool_search", "tool_search_call"):
-            key = _SEARCH
-        else:
-            key = reference.text("namespace") or None, reference.name()
+    def flat_name(self, tool: ToolReference) -> str:
+        """The model's name for a tool that a call in the history, or `tool_choice`, refers to."""
+        key = _SEARCH if isinstance(tool, SearchReference) else (tool.namespace or None, tool.name)
         return self._flat_names.get(key) or _joined(*key)
 
     def target(self, flat_name: str) -> Target:
         return self._targets.get(flat_name) or Target(flat_name)
 
-    def _add(self, namespace: str | None, kind: ToolType, tool: Fields) -> str:
-        key = _SEARCH if kind == "tool_search" else (namespace, tool.name())
+    def _add(self, namespace: str | None, kind: ToolType, tool: _Function | _Custom) -> str:
+        key = _SEARCH if kind == "tool_search" else (namespace, tool.name)
         if (flat := self._flat_names.get(key)) is None:
             flat = _joined(*key)
             if flat in self._targets:
@@ -63,30 +91,25 @@ class Toolbox:
             while flat in self._targets:
                 flat += "_"
         self._targets[flat], self._flat_names[key] = Target(key[1], namespace, kind), flat
-        about = tool.text("description") or ""
-        if kind == "custom":
-            self._tools[flat] = freeform_tool(flat, about, tool.object("format").text("definition"))
+        if isinstance(tool, _Custom):
+            self._tools[flat] = freeform_tool(flat, tool.description, tool.format.definition)
         else:
-            schema = tool.object("parameters").values
-            self._tools[flat] = Tool(flat, about, schema, tool.flag("strict"))
+            self._tools[flat] = Tool(flat, tool.description, tool.parameters, tool.strict)
         return flat
 
 
-def _callable(declared: Sequence[Fields]) -> Iterator[tuple[str | None, ToolType, Fields]]:
+def _callable(
+    declared: DeclaredTools,
+) -> Iterator[tuple[str | None, ToolType, _Function | _Custom]]:
     for entry in declared:
-        namespace = entry.name() if entry.get("type") == "namespace" else None
-        for tool in entry.objects("tools") if namespace else [entry]:
-            match tool.text("type") or "function":
-                case "function":
-                    yield namespace, "function", tool
-                case "custom":
-                    yield namespace, "custom", tool
-                case "tool_search":
-                    # The provider's own search has nothing to find: deferred tools are all shown.
-                    if tool.text("execution") == "client":
-                        yield None, "tool_search", tool
-                case kind if not kind.startswith(HOSTED_TOOLS):
-                    raise unsupported_tool(kind, tool.path)
+        namespace = entry.name if isinstance(entry, _Namespace) else None
+        for tool in entry.tools if isinstance(entry, _Namespace) else [entry]:
+            if isinstance(tool, _Search):
+                # The provider's own search has nothing to find: deferred tools are all shown.
+                if tool.execution == "client":
+                    yield None, "tool_search", tool
+            elif isinstance(tool, _Function | _Custom):
+                yield namespace, "custom" if isinstance(tool, _Custom) else "function", tool
 
 
 def _joined(namespace: str | None, name: str) -> str:
