@@ -1,4 +1,4 @@
-"""Decode speed with and without drafting on real text, as docs/drafting.md reports it.
+"""Decode speed with and without drafting on real text.
 
     python benchmarks/drafting.py MODEL.gguf BOOK.txt [--llama-server PROGRAM] [--rounds 3]
 

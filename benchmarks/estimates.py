@@ -1,4 +1,4 @@
-"""Compares the estimates of `magnitude models` with measurements, as docs/hardware.md reports.
+"""Compares the estimates of `magnitude models` with measurements.
 
     python benchmarks/estimates.py "MODEL [OPTION]..."... [--together] [--alternate] [--json FILE]
 

@@ -1,4 +1,4 @@
-"""Decoding with streamed experts, or split over devices, as docs/large-models.md reports it.
+"""Decoding with streamed experts, or split over devices, as docs/benchmarks.md reports it.
 
     python benchmarks/streaming.py MODEL --memory 12GB [--backend NAME] [--devices LIST]
     python benchmarks/streaming.py MODEL --memory 4GB --leave 4.5GB --llama-bench PROGRAM

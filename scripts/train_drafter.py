@@ -2,7 +2,7 @@
 """Train a small DSpark drafter for SmolLM2-135M on its own output: train_drafter.py FOLDER.
 
 It needs the test environment, since the layers are those of the `dflash` package, and the heads
-those of `speculators`. docs/drafters/blocks.md has the method and the result.
+those of `speculators`. docs/accuracy.md has the result.
 """
 
 import argparse

@@ -68,12 +68,14 @@ def read(checkpoint: Checkpoint) -> Settings:
     classes = [item.text("item") for item in top.items("architectures")]
     dspark = "projector_type" in config or any("DSpark" in name for name in classes)
     if "aux_hidden_state_layer_ids" in config:
+        # These count the embedding as 0, where `target_layer_ids` counts it as -1.
         taps = [i.count("item", least=0) - 1 for i in config.items("aux_hidden_state_layer_ids")]
     else:
         taps = [item.count("item", least=-1) for item in config.items("target_layer_ids")]
     width, heads = config.count("hidden_size"), config.count("num_attention_heads")
     if config.count("target_hidden_size", default=width) != width:
         refuse(checkpoint, "a target_hidden_size other than its own")
+    # speculators trains without the target's own scale of embeddings, such as Gemma's.
     scaled = speculators or "input_embedding_scale" in config
     return Settings(
         names=names.SAFETENSORS,
