@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from magnitude.api import Architecture, GraphDrafter, hookimpl
 
-from . import dspark, prediction
+from . import dspark, mtp
+from .chat_syntax import CALLS, REASONING
 from .model import LATENT_FAMILIES, V4_FAMILIES, build
 from .names import IGNORED_TENSORS
-from .syntax import CALLS, REASONING
 
 
 @hookimpl
@@ -33,5 +33,5 @@ def register_architectures(register: Callable[[Architecture], None]) -> None:
 
 @hookimpl
 def register_drafters(register: Callable[[GraphDrafter], None]) -> None:
-    for drafter in (*prediction.DRAFTERS, *dspark.DRAFTERS):
+    for drafter in (*mtp.DRAFTERS, *dspark.DRAFTERS):
         register(drafter)

@@ -20,7 +20,7 @@ from magnitude.api import (
     top_entries,
 )
 
-from .pooling import Schedules, pool
+from .compressor import Schedules, pool
 from .settings import CompressedAttention, Compression
 from .tensors import Tensors
 
@@ -50,7 +50,7 @@ def make_queries(x: Value, layer: Tensors, s: CompressedAttention) -> tuple[Valu
     """What they are made from, and the queries."""
     source = layer.norm(layer.linear(x, "attn_q_a", s.query_rank), "attn_q_a_norm")
     queries = layer.linear(source, "attn_q_b", s.heads * s.head_dim)
-    return source, rms_norm(queries, s.head_dim, layer.epsilon)
+    return source, rms_norm(queries, s.head_dim, layer.eps)
 
 
 def output(

@@ -34,9 +34,9 @@ from magnitude.api import (
 )
 
 from . import compressed, from_gguf, from_transformers
+from .hyper_connections import HyperConnections
 from .model import V4_FAMILIES, streams_layer
 from .settings import CompressedAttention, Settings, limited, unsupported
-from .streams import HyperConnections
 from .tensors import Tensors
 
 MAX_BLOCK = 32
@@ -54,9 +54,9 @@ def build(source: DraftSource) -> Draft:
     if shape.window > MAX_WINDOW:
         raise unsupported(f"DSpark with a window of more than {MAX_WINDOW} tokens")
     taps = target_taps(
-        source, families=V4_FAMILIES, width=s.width, vocabulary=s.vocabulary, tapped=tapped
+        source, families=V4_FAMILIES, width=s.hidden_size, vocabulary=s.vocab_size, tapped=tapped
     )
-    model = Tensors(checkpoint, weights, s.epsilon)
+    model = Tensors(checkpoint, weights, s.eps)
     # No setting counts the stages: num_nextn_predict_layers may say 1.
     numbered = map(model.layer if gguf else model.stage, count())
     stages = [next(numbered), *takewhile(lambda stage: "attn_norm" in stage, numbered)]
@@ -65,12 +65,12 @@ def build(source: DraftSource) -> Draft:
     weights.shape(markov)  # refuses a missing head, or last stage
 
     features = concat([taps.layers[index] for index in tapped])
-    memory = first.norm(first.linear(features, "fc", s.width), "enc.output_norm")
+    memory = first.norm(first.linear(features, "fc", s.hidden_size), "enc.output_norm")
     connections = HyperConnections(shape.streams)
     streams, earlier = connections.spread(embed(taps.embedding)), _earlier(shape.window, block)
     context: list[Value] = []
     for stage in stages:
-        own = _BlockAttention(stage, s.width, shape, earlier)
+        own = _BlockAttention(stage, s.hidden_size, shape, earlier)
         context += own.remember(memory)
         streams = streams_layer(streams, stage, s, connections, 0, own.attend)
     hidden = connections.merge(streams, last)  # the confidence head takes it before the norm
@@ -99,11 +99,11 @@ class _BlockAttention:
         self._shape, self._earlier = s, earlier
         self._rotary = compressed.at_end(s.window_rotary, size)
         self._projection = layer.weights.quantized(layer.stored("attn_kv", size, width), True)
-        self._gain, self._epsilon = layer.stored("attn_kv_a_norm", size), layer.epsilon
+        self._gain, self._eps = layer.stored("attn_kv_a_norm", size), layer.eps
         self._caches = [KVCache(1, size, size, Window(n), True) for n in (earlier.width + 1, 1)]
 
     def remember(self, x: Value) -> list[Value]:
-        entry = rms_norm(linear(x, self._projection), self._gain, self._epsilon)
+        entry = rms_norm(linear(x, self._projection), self._gain, self._eps)
         return [cache_write(rope(entry, self._rotary), None, cache) for cache in self._caches]
 
     def attend(self, x: Value, layer: Tensors) -> Value:
@@ -117,7 +117,7 @@ class _BlockAttention:
 
 
 _Options = tuple[Settings, int, int, Sequence[int]]
-"""With the block's size, the mask and the tapped layers."""
+"""The settings, the block's size, the mask and the tapped layers."""
 
 
 def _from_transformers(source: DraftSource) -> _Options:

@@ -27,11 +27,11 @@ from .settings import (
 V2_OR_V3, V32, V4 = FAMILIES = ("deepseek2", "deepseek32", "deepseek4")
 _SCORINGS: dict[int, Scoring] = {0: "softmax", 1: "softmax", 2: "sigmoid", 4: "sqrtsoftplus"}
 # Files from before llama.cpp routed by groups do not mention them. These are the full-size V2 and
-# V3: (residual width, experts, active experts) -> (groups, active groups).
+# V3: (hidden size, experts, active experts) -> (groups, active groups).
 _UNSTATED_GROUPS = {(5120, 160, 6): (8, 3), (7168, 256, 8): (8, 4)}
 
 
-def read_settings(checkpoint: Checkpoint, vocabulary: int) -> Settings:
+def read_settings(checkpoint: Checkpoint, vocab_size: int) -> Settings:
     family = checkpoint.family
     config = Config(checkpoint.config, f"{family}.")
     _refuse_unimplemented(checkpoint, config)
@@ -43,19 +43,21 @@ def read_settings(checkpoint: Checkpoint, vocabulary: int) -> Settings:
         predictions = 0
     if (layers := blocks - predictions) < 1:
         raise CheckpointError(f"nextn_predict_layers leaves none of the model's {blocks} layers")
-    mlp_widths = config.items("feed_forward_length", length=layers) or [Config({})] * layers
+    intermediate_sizes = config.items("feed_forward_length", length=layers) or [Config({})] * layers
     has_experts = config.count("expert_count", default=0, least=0) > 0
     return Settings(
-        vocabulary=vocabulary,
+        vocab_size=vocab_size,
         context=config.count("context_length", least=2),
-        width=config.count("embedding_length"),
+        hidden_size=config.count("embedding_length"),
         layers=layers,
         prediction_layers=predictions,
-        epsilon=config.positive("attention.layer_norm_rms_epsilon"),
+        eps=config.positive("attention.layer_norm_rms_epsilon"),
         attention=_compressed(checkpoint, config, layers)
         if family == V4
         else _latent(config, family),
-        mlp_widths=tuple(each.count("item", default=1, least=0) for each in mlp_widths),
+        intermediate_sizes=tuple(
+            each.count("item", default=1, least=0) for each in intermediate_sizes
+        ),
         experts=_experts(config, family, layers) if has_experts else None,
         may_tie=True,
     )
@@ -147,7 +149,7 @@ def _streams(config: Config) -> Streams:
     return Streams(
         count=limited(config, "hyper_connection.count", MAX_STREAMS),
         iterations=limited(config, "hyper_connection.sinkhorn_iterations", MAX_SINKHORN_ITERATIONS),
-        epsilon=config.positive("hyper_connection.epsilon"),
+        eps=config.positive("hyper_connection.epsilon"),
     )
 
 
@@ -157,8 +159,8 @@ def _experts(config: Config, family: str, layers: int) -> Experts:
         raise unsupported(f"the expert_gating_func {gating}")
     experts = Experts(
         count=config.count("expert_count"),
-        active=_uniform(config, "expert_used_count"),
-        width=_uniform(config, "expert_feed_forward_length"),
+        top_k=_uniform(config, "expert_used_count"),
+        intermediate_size=_uniform(config, "expert_feed_forward_length"),
         shared=config.count("expert_shared_count", default=0, least=0),
         scoring=_SCORINGS[gating],
         renormalized=config.flag("expert_weights_norm", default=False),
@@ -174,7 +176,7 @@ def _experts(config: Config, family: str, layers: int) -> Experts:
             hashed_layers=frozenset(range(min(config.count("hash_layer_count", least=0), layers))),
             limits=tuple((a.positive("item"), b.positive("item")) for a, b in limits),
         )
-    sizes = config.count("embedding_length"), experts.count, experts.active
+    sizes = config.count("embedding_length"), experts.count, experts.top_k
     groups, active_groups = _UNSTATED_GROUPS.get(sizes, (1, 1))
     return evolve(
         experts,

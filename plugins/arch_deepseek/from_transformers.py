@@ -42,14 +42,14 @@ def read_settings(checkpoint: Checkpoint) -> Settings:
     while f"model.layers.{layers + predictions}.eh_proj.weight" in checkpoint.tensors:
         predictions += 1
     return Settings(
-        vocabulary=config.count("vocab_size"),
+        vocab_size=config.count("vocab_size"),
         context=config.count("max_position_embeddings", least=2),
-        width=config.count("hidden_size"),
+        hidden_size=config.count("hidden_size"),
         layers=layers,
         prediction_layers=predictions,
-        epsilon=config.positive("rms_norm_eps", default=1e-6),
+        eps=config.positive("rms_norm_eps", default=1e-6),
         attention=_compressed(config, layers) if family == V4 else _latent(config, family),
-        mlp_widths=(config.count("intermediate_size", default=1),) * layers,
+        intermediate_sizes=(config.count("intermediate_size", default=1),) * layers,
         experts=_experts(config, family, layers) if "n_routed_experts" in config else None,
         may_tie=config.flag("tie_word_embeddings", default=False),
     )
@@ -127,7 +127,7 @@ def _compressed(config: Config, layers: int) -> CompressedAttention:
 
 
 def _rotaries(config: Config, head_dim: int) -> tuple[Rotary, Rotary]:
-    """For layers without and with a compressor. As published, YaRN is the latter's alone."""
+    """RoPE for layers without and with a compressor. As published, only the latter have YaRN."""
     rotated = config.count("qk_rope_head_dim", default=head_dim // 8)
     usual_share = config.positive("partial_rotary_factor", default=rotated / head_dim)
 
@@ -169,7 +169,7 @@ def _streams(config: Config) -> Streams:
     return Streams(
         count=limited(config, "hc_mult", MAX_STREAMS),
         iterations=limited(config, "hc_sinkhorn_iters", MAX_SINKHORN_ITERATIONS),
-        epsilon=config.positive("hc_eps"),
+        eps=config.positive("hc_eps"),
     )
 
 
@@ -186,8 +186,8 @@ def _experts(config: Config, family: str, layers: int) -> Experts:
         raise unsupported(f"a norm_topk_prob of {str(renormalized).lower()} in {family}")
     experts = Experts(
         count=config.count("n_routed_experts"),
-        active=config.count("num_experts_per_tok"),
-        width=config.count("moe_intermediate_size"),
+        top_k=config.count("num_experts_per_tok"),
+        intermediate_size=config.count("moe_intermediate_size"),
         shared=config.count("n_shared_experts", default=0, least=0),
         scoring=cast(Scoring, scoring),
         renormalized=renormalized,

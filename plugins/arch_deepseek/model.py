@@ -14,11 +14,11 @@ from magnitude.api import (
     linear,
 )
 
-from . import compressed, from_gguf, from_transformers, latent
-from .experts import feed_forward
-from .pooling import Schedules
+from . import compressed, from_gguf, from_transformers, mla
+from .compressor import Schedules
+from .hyper_connections import HyperConnections
+from .moe import feed_forward
 from .settings import MAX_CONTEXT, LatentAttention, Settings, is_companion
-from .streams import HyperConnections
 from .tensors import Tensors
 
 V4_FAMILIES = (from_transformers.V4, from_gguf.V4)
@@ -35,11 +35,11 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Graph:
             f"{checkpoint.name} is a companion file (only the prediction layer), not a model"
         )
     s = read_settings(checkpoint, weights)
-    model = Tensors(checkpoint, weights, s.epsilon)
+    model = Tensors(checkpoint, weights, s.eps)
     stored = [name for name in ("token_embd", "output") if name in model]
     tied = s.may_tie and len(stored) == 1  # A tied table may be stored under either name.
     embedding = stored[0] if tied else "token_embd"
-    table = weights.quantized(model.stored(embedding, s.vocabulary, s.width), sensitive=tied)
+    table = weights.quantized(model.stored(embedding, s.vocab_size, s.hidden_size), sensitive=tied)
     x, layers = embed(table), []
     if isinstance(s.attention, LatentAttention):
         for index in range(s.layers):
@@ -54,7 +54,11 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Graph:
             hidden = streams_layer(hidden, model.layer(index), s, connections, index, attend)
             layers.append(hidden.mean(axis=0))
         x = model.norm(connections.merge(hidden, model), "output_norm")
-    head = table if tied else weights.quantized(model.stored("output", s.vocabulary, s.width), True)
+    head = (
+        table
+        if tied
+        else weights.quantized(model.stored("output", s.vocab_size, s.hidden_size), True)
+    )
     for index in range(s.layers, s.layers + s.prediction_layers):
         weights.skip(model.layer(index).prefix)
     taps = Taps(embedding=table, layers=layers, hidden=hidden, head=head)
@@ -70,7 +74,7 @@ def read_settings(checkpoint: Checkpoint, weights: Weights) -> Settings:
 def latent_layer(
     x: Value, layer: Tensors, s: Settings, shape: LatentAttention, index: int, first: int = 0
 ) -> Value:
-    x += latent.attend(layer.norm(x, "attn_norm"), layer, shape, first)
+    x += mla.attend(layer.norm(x, "attn_norm"), layer, shape, first)
     return feed_forward(layer.norm(x, "ffn_norm"), layer, s, index, residual=x)
 
 

@@ -28,17 +28,17 @@ class Indexer:
 
 @frozen(kw_only=True)
 class LatentAttention:
-    """V2 to V3.2."""
+    """Multi-head latent attention (MLA), as in V2 to V3.2."""
 
     heads: int
     query_rank: int
-    """0 where queries come straight from the residual."""
+    """`q_lora_rank`, or 0 where queries come straight from the residual."""
     rank: int
     content_dim: int
     """The part of each query and key that is not rotated."""
     value_dim: int
     rotary: Rotary
-    """Of the rotated part alone."""
+    """The RoPE of the rotated part alone."""
     scale_gain: float
     indexer: Indexer | None
 
@@ -53,7 +53,7 @@ class LatentAttention:
 class Streams:
     count: int
     iterations: int
-    epsilon: float
+    eps: float
 
 
 @frozen
@@ -65,7 +65,7 @@ class Compression:
 
 @frozen(kw_only=True)
 class CompressedAttention:
-    """V4."""
+    """V4's attention over a window and compressed entries."""
 
     heads: int
     head_dim: int
@@ -74,9 +74,9 @@ class CompressedAttention:
     output_rank: int
     window: int
     compressions: tuple[Compression | None, ...]
-    """One for each layer."""
+    """Each layer's compression."""
     window_rotary: Rotary
-    """Of the rotated part alone, in layers that have nothing but their window."""
+    """The RoPE of the rotated part alone, in layers that have nothing but their window."""
     compressed_rotary: Rotary
     indexer: Indexer
     streams: Streams
@@ -94,8 +94,8 @@ class CompressedAttention:
 @frozen(kw_only=True)
 class Experts:
     count: int
-    active: int
-    width: int
+    top_k: int
+    intermediate_size: int
     shared: int
     scoring: Scoring
     renormalized: bool
@@ -106,7 +106,7 @@ class Experts:
     active_groups: int = 1
     hashed_layers: frozenset[int] = frozenset()
     limits: tuple[tuple[float, float], ...] = ()
-    """For each layer, where the routed and the shared experts are clamped; empty if nowhere."""
+    """Each layer's SwiGLU limits for routed and shared experts; empty if there are none."""
 
     def __attrs_post_init__(self) -> None:
         if self.count % self.groups or self.active_groups > self.groups:
@@ -114,22 +114,22 @@ class Experts:
                 f"{self.count} experts cannot form {self.groups} groups, "
                 f"of which a token uses {self.active_groups}"
             )
-        if self.active > (within_reach := self.count // self.groups * self.active_groups):
-            raise CheckpointError(f"a token cannot use {self.active} of {within_reach} experts")
+        if self.top_k > (within_reach := self.count // self.groups * self.active_groups):
+            raise CheckpointError(f"a token cannot use {self.top_k} of {within_reach} experts")
 
 
 @frozen(kw_only=True)
 class Settings:
-    vocabulary: int
+    vocab_size: int
     context: int
-    width: int
+    hidden_size: int
     layers: int
     prediction_layers: int
-    """Stored after the model's own layers, and only of use in drafting."""
-    epsilon: float
+    """The MTP layers, stored after the model's own and only of use in drafting."""
+    eps: float
     attention: LatentAttention | CompressedAttention
-    mlp_widths: tuple[int, ...]
-    """For each layer, should it be dense."""
+    intermediate_sizes: tuple[int, ...]
+    """Each layer's MLP size, should it be dense."""
     experts: Experts | None
     may_tie: bool
 
@@ -140,7 +140,12 @@ class Settings:
             attention = evolve(attention, compressions=(None,))
         if experts:
             experts = evolve(experts, hashed_layers=frozenset(), limits=experts.limits[-1:])
-        return evolve(self, attention=attention, experts=experts, mlp_widths=self.mlp_widths[-1:])
+        return evolve(
+            self,
+            attention=attention,
+            experts=experts,
+            intermediate_sizes=self.intermediate_sizes[-1:],
+        )
 
 
 def limited(config: Config, key: str, most: int, default: int | None = None, least: int = 1) -> int:

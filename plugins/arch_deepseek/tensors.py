@@ -17,11 +17,11 @@ from . import names
 
 @frozen
 class Tensors:
-    """Those of the whole model, or of one layer. A name without a suffix ends in `.weight`."""
+    """The tensors of the model, or of one layer. A name without a suffix ends in `.weight`."""
 
     checkpoint: Checkpoint
     weights: Weights
-    epsilon: float
+    eps: float
     prefix: str = ""
 
     def layer(self, index: int) -> "Tensors":
@@ -58,11 +58,11 @@ class Tensors:
         return linear(x, self.weights.quantized(self.stored(name, rows, x.width), sensitive))
 
     def exact_linear(self, x: Value, name: str, rows: int) -> Value:
-        """For the small matrices that steer a choice, which `--quantize` leaves alone."""
+        """Applies a small matrix that steers a choice, which `--quantize` leaves alone."""
         return linear(x, self.stored(name, rows, x.width))
 
-    def norm(self, x: Value, name: str, epsilon: float | None = None) -> Value:
-        return rms_norm(x, self.stored(name, x.width), epsilon or self.epsilon)
+    def norm(self, x: Value, name: str, eps: float | None = None) -> Value:
+        return rms_norm(x, self.stored(name, x.width), eps or self.eps)
 
     def _spellings(self, name: str) -> list[str]:
         name = name if name.endswith(".bias") else f"{name}.weight"

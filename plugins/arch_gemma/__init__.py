@@ -5,10 +5,10 @@ from collections.abc import Callable
 from magnitude.api import Architecture, GraphDrafter, hookimpl
 
 from . import assistant, dspark
+from .chat_syntax import CALLS, REASONING
 from .model import build
 from .names import OTHER_TOWERS
 from .settings import GEMMA4_FAMILIES
-from .syntax import CALLS, REASONING
 
 _SAMPLING = {"temperature": 1.0, "top_p": 0.95, "top_k": 64}
 

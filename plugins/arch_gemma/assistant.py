@@ -52,7 +52,10 @@ def build(source: DraftSource) -> Draft:
     vocabulary = next(iter(weights.shape(table_name)), 0)
     taps = target_taps(source, families=GEMMA4_FAMILIES, width=width, vocabulary=vocabulary)
     weights.skip(names["embedding"])  # never an input: tokens come from the target's table
-    table, tensors = weights.tensor(table_name, vocabulary, s.width), Tensors(s, names, weights)
+    table, tensors = (
+        weights.tensor(table_name, vocabulary, s.hidden_size),
+        Tensors(s, names, weights),
+    )
     ordered = config.flag("use_ordered_embeddings", default=False)
     clusters = _Clusters(config, weights, table) if ordered else None
     caches: dict[Hashable, Value] = {own.kind: _shared_cache(source, own) for own in s.layers}
@@ -60,12 +63,16 @@ def build(source: DraftSource) -> Draft:
 
     def predict(hidden: Value) -> tuple[Value, Value]:
         pair = concat([embed(taps.embedding) * taps.embedding_scale, hidden])
-        x = linear(pair, weights.matrix(f"{at}pre_projection.weight", s.width, pair.width, True))
+        x = linear(
+            pair, weights.matrix(f"{at}pre_projection.weight", s.hidden_size, pair.width, True)
+        )
         for index, own in enumerate(s.layers):
             layer = Layer(s, evolve(own, shares_cache=True), tensors.layer(index), reach="earlier")
             x = layer(x, caches)
-        x = rms_norm(x, tensors.gain("final_norm", s.width), s.epsilon)
-        hidden = linear(x, weights.matrix(f"{at}post_projection.weight", width, s.width, True))
+        x = rms_norm(x, tensors.gain("final_norm", s.hidden_size), s.eps)
+        hidden = linear(
+            x, weights.matrix(f"{at}post_projection.weight", width, s.hidden_size, True)
+        )
         return hidden, clusters.logits(x) if clusters else linear(x, weights.quantized(table, True))
 
     draft = chained_draft(taps.hidden, predict, advances=False)
@@ -73,7 +80,7 @@ def build(source: DraftSource) -> Draft:
 
 
 def _settings(checkpoint: Checkpoint, names: Names, weights: Weights) -> Settings:
-    """As those of a model whose layers have caches of their own."""
+    """The settings, read as those of a model whose layers have caches of their own."""
     config, family = dict(checkpoint.config), checkpoint.family
     if names.gguf:
         config[f"{_GGUF}.attention.shared_kv_layers"] = 0
@@ -85,7 +92,7 @@ def _settings(checkpoint: Checkpoint, names: Names, weights: Weights) -> Setting
 
 
 def _shared_cache(source: DraftSource, own: LayerSettings) -> Value:
-    """That of the target's last layer of the same kind."""
+    """The cache of the target's last layer of the same kind."""
     states = source.graph.state_groups.get(own.retention, [])
     caches = [state for state in states if isinstance(state, KVCache)]
     if not caches or caches[-1].key_dim != own.head_dim or own.heads % caches[-1].heads:

@@ -80,21 +80,23 @@ def build(source: DraftSource) -> Draft:
     taps = target_taps(
         source,
         families=GEMMA4_FAMILIES,
-        width=s.width,
+        width=s.hidden_size,
         vocabulary=next(iter(rows), 0),
         layers=config.count("num_target_layers", default=0, least=0),
         tapped=[index for index in tapped if index != -1],
     )
     tensors, head = Tensors(s, names, weights), taps.head
-    table = tensors.table("embedding", s.width) if own_table else taps.embedding
+    table = tensors.table("embedding", s.hidden_size) if own_table else taps.embedding
     if names.head in weights:
-        head = weights.matrix(names.head, head.rows, s.width, sensitive=True)
+        head = weights.matrix(names.head, head.rows, s.hidden_size, sensitive=True)
 
     embedded = embed(taps.embedding) * taps.embedding_scale
     features = concat([embedded if index == -1 else taps.layers[index] for index in tapped])
-    projection = weights.matrix(f"{prefix}fc.weight", s.width, features.width)
-    gain = weights.tensor(f"{'enc.output' if gguf else prefix + 'hidden'}_norm.weight", s.width)
-    memory = rms_norm(linear(features, projection), gain, s.epsilon)
+    projection = weights.matrix(f"{prefix}fc.weight", s.hidden_size, features.width)
+    gain = weights.tensor(
+        f"{'enc.output' if gguf else prefix + 'hidden'}_norm.weight", s.hidden_size
+    )
+    memory = rms_norm(linear(features, projection), gain, s.eps)
     layers = [Layer(s, own, tensors.layer(i), reach="span") for i, own in enumerate(s.layers)]
     context = [layer.remember(memory) for layer in layers]
 
@@ -103,7 +105,7 @@ def build(source: DraftSource) -> Draft:
         x = layer(x, {})
     return block_draft(
         weights,
-        rms_norm(x, tensors.gain("final_norm", s.width), s.epsilon),
+        rms_norm(x, tensors.gain("final_norm", s.hidden_size), s.eps),
         capped_logits(s, tensors, x, head),
         context=context,
         masks=[mask] * (min(config.count("block_size", least=2), _MAX_BLOCK) - 1),

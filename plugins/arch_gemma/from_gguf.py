@@ -38,11 +38,14 @@ def read_settings(checkpoint: Checkpoint, names: Names, weights: Weights) -> Set
     if not config.flag("attention.causal", default=True):
         raise UnsupportedError("bidirectional attention is not supported for text")
     generation = 3 if checkpoint.family == "gemma3" else 4
-    count, width = layer_count(checkpoint, config, "block_count"), config.count("embedding_length")
+    count, hidden_size = (
+        layer_count(checkpoint, config, "block_count"),
+        config.count("embedding_length"),
+    )
     first_sharing = count - config.count("attention.shared_kv_layers", default=0, least=0)
     heads = _each_layer(config, count, "attention.head_count")
     kv_heads = _each_layer(config, count, "attention.head_count_kv", "attention.head_count")
-    mlp_widths = _each_layer(config, count, "feed_forward_length")
+    intermediate_sizes = _each_layer(config, count, "feed_forward_length")
     local_rotary, global_rotary = _local_rotary(config), _global_rotary(config)
     # Only a DSpark drafter may turn every pair.
     if generation == 4 and (checkpoint.family != "dflash" or "rope_freqs.weight" in weights):
@@ -55,19 +58,19 @@ def read_settings(checkpoint: Checkpoint, names: Names, weights: Weights) -> Set
             kv_heads=kv_heads[index],
             rotary=local_rotary if local else global_rotary,
             retention=Window(config.count("attention.sliding_window")) if local else Paged(),
-            mlp_width=mlp_widths[index],
+            intermediate_size=intermediate_sizes[index],
             values_from_keys=generation == 4 and not local and not has_values,
             shares_cache=index >= first_sharing,
         )
 
     # No key holds Gemma 3's score scale, so the one model that differs is known by its depth.
-    scalar = width / heads[0] if count == _LAYERS_OF_GEMMA3_27B else global_rotary.head_dim
+    scalar = hidden_size / heads[0] if count == _LAYERS_OF_GEMMA3_27B else global_rotary.head_dim
     return Settings(
         generation=generation,
         context=config.count("context_length", least=2),
-        width=width,
+        hidden_size=hidden_size,
         layers=tuple(map(layer, range(count), _local_layers(checkpoint, config, count))),
-        epsilon=config.positive("attention.layer_norm_rms_epsilon"),
+        eps=config.positive("attention.layer_norm_rms_epsilon"),
         gain_offset=0,
         score_scale=scalar**-0.5 if generation == 3 else 1,
         softcap=softcap(config),
@@ -122,6 +125,6 @@ def _proportional(rotary: Rotary, weights: Weights) -> Rotary:
 def _experts(config: Config) -> Experts:
     return Experts(
         count=config.count("expert_count"),
-        chosen=config.count("expert_used_count"),
-        width=config.count("expert_feed_forward_length"),
+        top_k=config.count("expert_used_count"),
+        intermediate_size=config.count("expert_feed_forward_length"),
     )

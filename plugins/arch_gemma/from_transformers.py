@@ -68,12 +68,12 @@ def read_settings(checkpoint: Checkpoint, names: Names) -> Settings:
     return Settings(
         generation=generation,
         context=config.count("max_position_embeddings", least=2),
-        width=config.count("hidden_size"),
+        hidden_size=config.count("hidden_size"),
         layers=tuple(
             _layer(Config(values | _overrides(values, i, is_local)), is_local, i >= first_sharing)
             for i, is_local in enumerate(local)
         ),
-        epsilon=config.positive("rms_norm_eps", default=1e-6),
+        eps=config.positive("rms_norm_eps", default=1e-6),
         gain_offset=1 if generation == 3 else 0,
         score_scale=scalar**-0.5,
         softcap=softcap(config),
@@ -131,7 +131,7 @@ def _layer(config: Config, local: bool, shares_cache: bool) -> LayerSettings:
         kv_heads=config.count("num_key_value_heads"),
         rotary=_rotary(config, local),
         retention=Window(config.count("sliding_window")) if local else Paged(),
-        mlp_width=config.count("intermediate_size") * (2 if doubled else 1),
+        intermediate_size=config.count("intermediate_size") * (2 if doubled else 1),
         values_from_keys=not local and config.flag("attention_k_eq_v", default=False),
         shares_cache=shares_cache,
     )
@@ -160,8 +160,8 @@ def _rotary(config: Config, local: bool) -> Rotary:
 def _experts(config: Config) -> Experts:
     return Experts(
         count=config.count("num_experts"),
-        chosen=config.count("top_k_experts"),
-        width=config.count("moe_intermediate_size", "expert_intermediate_size"),
+        top_k=config.count("top_k_experts"),
+        intermediate_size=config.count("moe_intermediate_size", "expert_intermediate_size"),
     )
 
 

@@ -52,8 +52,8 @@ def read_settings(checkpoint: Checkpoint, names: Names, weights: Weights) -> Set
 
 
 def decoder(s: Settings, tensors: Tensors) -> Graph:
-    table = tensors.table("embedding", s.width, sensitive=s.tied)
-    embedding, scale = embed(table), sqrt(s.width)
+    table = tensors.table("embedding", s.hidden_size, sensitive=s.tied)
+    embedding, scale = embed(table), sqrt(s.hidden_size)
     inputs = layer_inputs(s, tensors, embedding, table.rows) if s.input_width else None
     x, layers = embedding * scale, []
     caches: dict[Hashable, Value] = {}
@@ -61,27 +61,27 @@ def decoder(s: Settings, tensors: Tensors) -> Graph:
         x = Layer(s, own, tensors.layer(index))(x, caches, inputs[index] if inputs else None)
         layers.append(x)
     head = tensors.head(table)
-    hidden = rms_norm(x, tensors.gain("final_norm", s.width), s.epsilon)
+    hidden = rms_norm(x, tensors.gain("final_norm", s.hidden_size), s.eps)
     taps = Taps(embedding=table, embedding_scale=scale, layers=layers, hidden=hidden, head=head)
     return Graph({"logits": capped_logits(s, tensors, x, head)}, s.context, taps)
 
 
 def capped_logits(s: Settings, tensors: Tensors, x: Value, head: Tensor) -> Value:
     """cap * tanh(logits / cap), with the division done by the final norm."""
-    x = rms_norm(x, tensors.gain("final_norm", s.width, 1 / (s.softcap or 1)), s.epsilon)
+    x = rms_norm(x, tensors.gain("final_norm", s.hidden_size, 1 / (s.softcap or 1)), s.eps)
     logits = linear(x, head)
     return apply("tanh", logits) * s.softcap if s.softcap else logits
 
 
-def layer_inputs(s: Settings, tensors: Tensors, embedding: Value, vocabulary: int) -> Value:
+def layer_inputs(s: Settings, tensors: Tensors, embedding: Value, vocab_size: int) -> Value:
     """[layers, input width]: (a second embedding + a projection of the first) / sqrt(2).
 
     The projection's factor of 1 / sqrt(width) cancels the embedding's, so neither is applied.
     """
     total = len(s.layers) * s.input_width
-    looked_up = embed(tensors.table("input_table", total, vocabulary))
-    projected = linear(embedding, tensors.matrix("input_projection", total, s.width, True))
-    projected = rms_norm(projected, tensors.gain("input_norm", s.input_width, sqrt(0.5)), s.epsilon)
+    looked_up = embed(tensors.table("input_table", total, vocab_size))
+    projected = linear(embedding, tensors.matrix("input_projection", total, s.hidden_size, True))
+    projected = rms_norm(projected, tensors.gain("input_norm", s.input_width, sqrt(0.5)), s.eps)
     return (looked_up * sqrt(s.input_width / 2) + projected).reshape(len(s.layers), -1)
 
 
@@ -125,26 +125,31 @@ class Layer:
         values = linear(x, value[0]) if value else keys
         keys = self.norm(keys, "key_norm", own.head_dim)
         if self.model.generation == 4:
-            values = rms_norm(values, own.head_dim, self.model.epsilon)
+            values = rms_norm(values, own.head_dim, self.model.eps)
         return cache_write(rope(keys, own.rotary), values, self.cache)
 
     def feed_forward(self, x: Value) -> Value:
-        gate, up, down = self.tensors.mlp(self.own.mlp_width)
+        gate, up, down = self.tensors.mlp(self.own.intermediate_size)
         dense = gated_mlp(self.norm(x, "mlp_norm"), gate, up, down, "gelu_tanh")
         if not (experts := self.model.experts):
             return dense
-        chosen, shares = self.route(x, experts)
+        chosen, routing_weights = self.route(x, experts)
         matrices = self.tensors.experts(experts)
-        sparse = expert_mlp(self.norm(x, "experts_norm"), chosen, shares, matrices, "gelu_tanh")
+        sparse = expert_mlp(
+            self.norm(x, "experts_norm"), chosen, routing_weights, matrices, "gelu_tanh"
+        )
         return self.norm(dense, "after_mlp") + self.norm(sparse, "after_experts")
 
     def route(self, x: Value, experts: Experts) -> tuple[Value, Value]:
         """A softmax over the chosen experts equals a renormalized one over all."""
         x = self.norm(x, "router_norm", factor=x.width**-0.5)
         scores = linear(x, self.tensors.stored("router", experts.count, x.width))
-        chosen = top_k(scores, experts.chosen)
-        shares, scales = softmax(gather(scores, chosen)), self.tensors.expert_scales(experts.count)
-        return chosen, shares * gather(scales, chosen) if scales else shares
+        chosen = top_k(scores, experts.top_k)
+        routing_weights, scales = (
+            softmax(gather(scores, chosen)),
+            self.tensors.expert_scales(experts.count),
+        )
+        return chosen, routing_weights * gather(scales, chosen) if scales else routing_weights
 
     def admit(self, x: Value, own_input: Value) -> Value:
         """The layer's own input, as far as the residual stream gates it in."""
@@ -153,4 +158,4 @@ class Layer:
         return linear(gated, self.tensors.matrix("input_output", x.width, gated.width))
 
     def norm(self, x: Value, role: str, size: int | None = None, factor: float = 1) -> Value:
-        return rms_norm(x, self.tensors.gain(role, size or x.width, factor), self.model.epsilon)
+        return rms_norm(x, self.tensors.gain(role, size or x.width, factor), self.model.eps)

@@ -11,12 +11,12 @@ MAX_HEAD_DIM = 1024
 @frozen(kw_only=True)
 class Experts:
     count: int
-    chosen: int
-    width: int
+    top_k: int
+    intermediate_size: int
 
     def __attrs_post_init__(self) -> None:
-        if self.chosen > self.count:
-            raise CheckpointError(f"a token cannot use {self.chosen} of {self.count} experts")
+        if self.top_k > self.count:
+            raise CheckpointError(f"a token cannot use {self.top_k} of {self.count} experts")
 
 
 @frozen(kw_only=True)
@@ -25,11 +25,11 @@ class LayerSettings:
     kv_heads: int
     rotary: Rotary
     retention: Paged | Window
-    mlp_width: int
+    intermediate_size: int
     values_from_keys: bool
     """The key projection serves as the value projection too."""
     shares_cache: bool
-    """It writes no cache, but reads that of the last layer of its kind that does."""
+    """Whether the layer writes no cache, but reads that of the last of its kind that does."""
 
     def __attrs_post_init__(self) -> None:
         if self.heads % self.kv_heads:
@@ -50,15 +50,15 @@ class LayerSettings:
 class Settings:
     generation: int
     context: int
-    width: int
+    hidden_size: int
     layers: tuple[LayerSettings, ...]
-    epsilon: float
+    eps: float
     gain_offset: float
     """What to add to a stored norm gain."""
     score_scale: float
     softcap: float | None
     input_width: int
-    """Of the input that each layer gets straight from the token; 0 if there is none."""
+    """The size of the input that each layer gets straight from the token; 0 if there is none."""
     experts: Experts | None
     tied: bool
 

@@ -11,7 +11,7 @@ from .settings import Experts, LayerSettings, Settings
 
 @frozen
 class Tensors:
-    """Those of the whole decoder, or of one layer."""
+    """The tensors of the whole decoder, or of one layer."""
 
     settings: Settings
     names: Names
@@ -50,7 +50,7 @@ class Tensors:
 
     def attention_inputs(self, layer: LayerSettings) -> list[Tensor]:
         """The query projection, then those of keys and values, as far as the layer uses them."""
-        roles, width = ("query", "key", "value"), self.settings.width
+        roles, width = ("query", "key", "value"), self.settings.hidden_size
         rows = [heads * layer.head_dim for heads in (layer.heads, layer.kv_heads, layer.kv_heads)]
         used = 1 if layer.shares_cache else 2 if layer.values_from_keys else 3
         if self._has("query_key_value"):
@@ -65,13 +65,13 @@ class Tensors:
         return [self.weights.quantized(p, roles[i] == "value") for i, p in enumerate(parts)]
 
     def mlp(self, inner: int) -> tuple[Tensor, Tensor, Tensor]:
-        width = self.settings.width
+        width = self.settings.hidden_size
         gate, up = self.matrix("gate", inner, width), self.matrix("up", inner, width)
         return gate, up, self.matrix("down", width, inner)
 
     def experts(self, experts: Experts) -> tuple[Tensor, Tensor, Tensor]:
         """The stacked gate, up and down."""
-        count, inner, width = experts.count, experts.width, self.settings.width
+        count, inner, width = experts.count, experts.intermediate_size, self.settings.hidden_size
         if self._has("fused_experts_gate_up"):
             fused = self.stored("fused_experts_gate_up", count, 2 * inner, width)
             rows = np.arange(fused.rows).reshape(count, 2, inner)
@@ -84,7 +84,7 @@ class Tensors:
         return quantized(gate), quantized(up), quantized(down)
 
     def expert_scales(self, count: int) -> Tensor | None:
-        """In a GGUF they share a name with the scale of NVFP4 weights, and become part of those."""
+        """Each expert's scale. A GGUF names it as the scale of NVFP4 weights, which absorb it."""
         if self.names.gguf and not self._has("expert_scales"):
             return None
         return self.stored("expert_scales", count)

@@ -30,7 +30,9 @@ DEEP = 16
 
 def build(checkpoint: Checkpoint, weights: Weights) -> Graph:
     s = read_settings(checkpoint, weights)
-    table = weights.matrix(f"{s.names.embedding}.weight", s.vocabulary, s.width, sensitive=s.tied)
+    table = weights.matrix(
+        f"{s.names.embedding}.weight", s.vocab_size, s.hidden_size, sensitive=s.tied
+    )
     x, layers, head = embed(table), [], table
     sensitive = (0, 1, len(s.layers) - 1) if len(s.layers) >= DEEP else ()
     for index, retention in enumerate(s.layers):
@@ -39,9 +41,9 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Graph:
         x = x + layer.attend(normed, retention, index not in s.nope_layers, index in sensitive)
         x = x + layer.mlp(layer.norm(x, s.names.mlp_norm))
         layers.append(x)
-    x = rms_norm(x, weights.tensor(f"{s.names.final_norm}.weight", s.width), s.epsilon)
+    x = rms_norm(x, weights.tensor(f"{s.names.final_norm}.weight", s.hidden_size), s.eps)
     if not s.tied:
-        head = weights.matrix(f"{s.names.head}.weight", s.vocabulary, s.width, sensitive=True)
+        head = weights.matrix(f"{s.names.head}.weight", s.vocab_size, s.hidden_size, sensitive=True)
     taps = Taps(embedding=table, layers=layers, hidden=x, head=head)
     return Graph({"logits": linear(x, head)}, s.context, taps)
 
@@ -58,7 +60,7 @@ class Layer:
         cache = KVCache(s.kv_heads, head_dim, head_dim, retention, sensitive=sensitive)
         written = cache_write(rope(keys, s.rotary) if rotated else keys, values, cache)
         mixed = attention(rope(queries, s.rotary) if rotated else queries, written)
-        return self.project(mixed, s.names.attention_output, s.width)
+        return self.project(mixed, s.names.attention_output, s.hidden_size)
 
     def qkv(self, x: Value, query_width: int, kv_width: int) -> list[Value]:
         names, weights = self.settings.names, self.weights
@@ -84,12 +86,14 @@ class Layer:
 
     def mlp(self, x: Value) -> Value:
         s = self.settings
-        gate = apply("silu", self.project(x, s.names.gate, s.mlp_width))
-        return self.project(gate * self.project(x, s.names.up, s.mlp_width), s.names.down, s.width)
+        gate = apply("silu", self.project(x, s.names.gate, s.intermediate_size))
+        return self.project(
+            gate * self.project(x, s.names.up, s.intermediate_size), s.names.down, s.hidden_size
+        )
 
     def norm(self, x: Value, name: str) -> Value:
         gain = self.weights.tensor(f"{self.prefix}.{name}.weight", x.width)
-        return rms_norm(x, gain, self.settings.epsilon)
+        return rms_norm(x, gain, self.settings.eps)
 
     def project(self, x: Value, name: str, width: int, sensitive: bool = False) -> Value:
         weight = self.weights.matrix(f"{self.prefix}.{name}.weight", width, x.width, sensitive)

@@ -83,17 +83,17 @@ GGUF_NAMES = Names(
 @frozen(kw_only=True)
 class Settings:
     names: Names
-    vocabulary: int
+    vocab_size: int
     context: int
     layers: tuple[Paged | Window, ...]
     """What each one's cache keeps."""
     nope_layers: frozenset[int]
     """The layers that attend without RoPE."""
-    width: int
-    mlp_width: int
+    hidden_size: int
+    intermediate_size: int
     heads: int
     kv_heads: int
-    epsilon: float
+    eps: float
     rotary: Rotary
     tied: bool
 
@@ -115,8 +115,8 @@ def _from_transformers(values: Mapping[str, Any], family: str, weights: Weights)
     config = Config({**_DEFAULTS.get(family, {}), **values})
     if (activation := config.text("hidden_act", default="silu")) not in ("silu", "swish"):
         raise UnsupportedError(f"the activation {activation!r} is not supported in a Llama")
-    width, heads = config.count("hidden_size"), config.count("num_attention_heads")
-    head_dim = _head_dim(config, "head_dim", width // heads)
+    hidden_size, heads = config.count("hidden_size"), config.count("num_attention_heads")
+    head_dim = _head_dim(config, "head_dim", hidden_size // heads)
     scaling = config.section("rope_scaling", "rope_parameters")
     # Users add `rope_scaling` by hand, even beside the `rope_parameters` that hold the base.
     holders = (scaling, config.section("rope_parameters"))
@@ -132,15 +132,15 @@ def _from_transformers(values: Mapping[str, Any], family: str, weights: Weights)
         names = evolve(names, embedding=names.head) if tied else names
     return Settings(
         names=names,
-        vocabulary=config.count("vocab_size"),
+        vocab_size=config.count("vocab_size"),
         context=config.count("max_position_embeddings", least=2),
         layers=_retentions(config, family, count, nope_layers),
         nope_layers=nope_layers,
-        width=width,
-        mlp_width=config.count("intermediate_size"),
+        hidden_size=hidden_size,
+        intermediate_size=config.count("intermediate_size"),
         heads=heads,
         kv_heads=config.count("num_key_value_heads", default=heads),
-        epsilon=config.positive("rms_norm_eps", default=1e-6),
+        eps=config.positive("rms_norm_eps", default=1e-6),
         rotary=scaled_rotary(head_dim, head_dim, base, scaling),
         tied=tied,
     )
@@ -187,22 +187,22 @@ def _from_gguf(config: Config, family: str, weights: Weights) -> Settings:
         raise UnsupportedError("a Llama without causal attention embeds text, and cannot write it")
     if config.count("expert_count", default=0, least=0):
         raise UnsupportedError("Llama models with experts (Mixtral) are not supported")
-    width, heads = config.count("embedding_length"), config.count("attention.head_count")
-    head_dim = _head_dim(config, "attention.key_length", width // heads)
+    hidden_size, heads = config.count("embedding_length"), config.count("attention.head_count")
+    head_dim = _head_dim(config, "attention.key_length", hidden_size // heads)
     window = config.count("attention.sliding_window", default=0, least=0)
     count = _layer_count(config, "block_count")
     nope_layers = _gguf_nope_layers(config, count) if family == "smollm3" else frozenset()
     return Settings(
         names=GGUF_NAMES,
-        vocabulary=next(iter(weights.shape("token_embd.weight")), 1),
+        vocab_size=next(iter(weights.shape("token_embd.weight")), 1),
         context=config.count("context_length", least=2),
         layers=_usual_retentions(Window(window) if window else Paged(), family, count, nope_layers),
         nope_layers=nope_layers,
-        width=width,
-        mlp_width=config.count("feed_forward_length"),
+        hidden_size=hidden_size,
+        intermediate_size=config.count("feed_forward_length"),
         heads=heads,
         kv_heads=config.count("attention.head_count_kv", default=heads),
-        epsilon=config.positive("attention.layer_norm_rms_epsilon"),
+        eps=config.positive("attention.layer_norm_rms_epsilon"),
         rotary=_gguf_rotary(config, head_dim, weights),
         tied="output.weight" not in weights,
     )

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 from magnitude.api import Architecture, GraphDrafter, hookimpl
 
+from .chat_syntax import CALLS
 from .model import build
+from .mtp import DRAFTERS
 from .names import IGNORED_TENSORS
-from .prediction import DRAFTERS
 from .settings import FAMILIES
-from .syntax import CALLS
 
 _ANSWERING = {"temperature": 0.7, "top_p": 0.8, "top_k": 20}
 _THINKING = {"temperature": 0.6, "top_p": 0.95, "top_k": 20}

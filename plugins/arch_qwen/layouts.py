@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from magnitude.api import Checkpoint, KVCache, Tensor, UnsupportedError, Weights
 
+from .modules import MLP, Attention, Decoder, DeltaNet, Layer, Linear, MoE, Norm, PredictionHead
 from .names import PredictionNames, names_in
-from .parts import MLP, Attention, Decoder, DeltaNet, Layer, Linear, Mixture, Norm, PredictionHead
 from .settings import AttentionSettings, DeltaSettings, ExpertSettings, Settings
 
 Rows = NDArray[np.int64]
@@ -39,15 +39,15 @@ class Reader:
         # Safetensors may hold a tied table under either name.
         tied = s.may_tie and len(stored) == 1
         embedding = stored[0] if tied and not self._gguf else names.embedding
-        table = weights.matrix(f"{embedding}.weight", s.vocabulary, s.width, sensitive=tied)
+        table = weights.matrix(f"{embedding}.weight", s.vocab_size, s.hidden_size, sensitive=tied)
         layers = tuple(
-            self._layer(f"{names.layer}.{index}.", mixer, s.mlp_widths[index])
+            self._layer(f"{names.layer}.{index}.", mixer, s.intermediate_sizes[index])
             for index, mixer in enumerate(s.mixers)
         )
         for index in range(len(layers), len(layers) + s.prediction_layers):
             weights.skip(f"{names.layer}.{index}.")
-        head = Linear(table) if tied else self._linear(names.head, s.vocabulary, sensitive=True)
-        return Decoder(table, layers, self._norm(names.final_norm, s.width), head)
+        head = Linear(table) if tied else self._linear(names.head, s.vocab_size, sensitive=True)
+        return Decoder(table, layers, self._norm(names.final_norm, s.hidden_size), head)
 
     def prediction_head(self, names: PredictionNames) -> PredictionHead:
         s = self._settings
@@ -60,25 +60,29 @@ class Reader:
         if not attention:
             raise UnsupportedError("a prediction layer needs a model with attention layers")
         return PredictionHead(
-            token_norm=self._norm(names.token_norm, s.width),
-            hidden_norm=self._norm(names.hidden_norm, s.width),
-            projection=self._linear(names.projection, s.width, 2 * s.width, sensitive=True),
-            layer=self._layer(names.layer, attention, s.mlp_widths[-1]),
-            final_norm=self._norm(names.final_norm, s.width),
+            token_norm=self._norm(names.token_norm, s.hidden_size),
+            hidden_norm=self._norm(names.hidden_norm, s.hidden_size),
+            projection=self._linear(
+                names.projection, s.hidden_size, 2 * s.hidden_size, sensitive=True
+            ),
+            layer=self._layer(names.layer, attention, s.intermediate_sizes[-1]),
+            final_norm=self._norm(names.final_norm, s.hidden_size),
         )
 
-    def _layer(self, at: str, mixer: AttentionSettings | DeltaSettings, mlp_width: int) -> Layer:
+    def _layer(
+        self, at: str, mixer: AttentionSettings | DeltaSettings, intermediate_size: int
+    ) -> Layer:
         s, names = self._settings, self._names
         dense = f"{at}{names.mlp[0]}.weight" in self._weights
         return Layer(
-            self._norm(at + names.mixer_norm, s.width),
+            self._norm(at + names.mixer_norm, s.hidden_size),
             self._delta_net(at, mixer)
             if isinstance(mixer, DeltaSettings)
             else self._attention(at, mixer),
-            self._norm(at + names.mlp_norm, s.width),
-            self._mixture(at, s.experts)
+            self._norm(at + names.mlp_norm, s.hidden_size),
+            self._moe(at, s.experts)
             if s.experts and not dense
-            else self._mlp(at, names.mlp, mlp_width),
+            else self._mlp(at, names.mlp, intermediate_size),
         )
 
     def _attention(self, at: str, shape: AttentionSettings) -> Attention:
@@ -99,7 +103,7 @@ class Reader:
             gate=self._quantized(gate) if gate else None,
             query_norm=self._norm(at + names.query_norm, head_dim) if normed else None,
             key_norm=self._norm(at + names.key_norm, head_dim) if normed else None,
-            output=self._linear(at + names.attention_output, s.width, query_width),
+            output=self._linear(at + names.attention_output, s.hidden_size, query_width),
             rotary=s.rotary,
             cache=KVCache(shape.kv_heads, head_dim, head_dim, shape.retention),
         )
@@ -109,10 +113,10 @@ class Reader:
         heads, inner = shape.value_heads, shape.value_heads * shape.value_dim
         qkv, gate = self._delta_inputs(at, shape)
         channels, taps = qkv.weight.rows, shape.taps
-        strength, time_step = (
+        beta, time_step = (
             self._fused(at, names.fused_ba, (heads, heads))
             or self._fused(at, names.interleaved_ba, (heads, heads), shape.key_heads)
-            or (self._stored(at + name, heads) for name in (names.strength, names.time_step))
+            or (self._stored(at + name, heads) for name in (names.beta, names.time_step))
         )
         decay = weights.tensor(at + names.decay, heads)
         # Alone among the hybrids' norms, this one is trained with a plain gain.
@@ -124,10 +128,10 @@ class Reader:
             ),
             time_step=evolve(time_step, bias=weights.tensor(at + names.time_step_bias, heads)),
             decay_rate=decay if self._gguf else decay.computed(lambda log: -np.exp(log)),
-            strength=strength,
+            beta=beta,
             gate=self._quantized(gate),
-            norm=Norm(gain, s.epsilon),
-            output=self._linear(at + names.delta_output, s.width, inner),
+            norm=Norm(gain, s.eps),
+            output=self._linear(at + names.delta_output, s.hidden_size, inner),
             key_heads=shape.key_heads,
             key_dim=shape.key_dim,
             tiled=s.family.tiled_in_gguf and self._gguf,
@@ -148,23 +152,23 @@ class Reader:
 
     def _mlp(self, at: str, names: Sequence[str], inner: int) -> MLP:
         gate, up, down = (at + name for name in names)
-        width = self._settings.width
+        width = self._settings.hidden_size
         return MLP(
             self._linear(gate, inner), self._linear(up, inner), self._linear(down, width, inner)
         )
 
-    def _mixture(self, at: str, shape: ExpertSettings) -> Mixture:
-        names, width = self._names, self._settings.width
+    def _moe(self, at: str, shape: ExpertSettings) -> MoE:
+        names, width = self._names, self._settings.hidden_size
         router = self._stored(at + names.router, shape.count)
         gate, up, down = map(self._weights.quantized, self._experts(at, shape))
         shared = shared_gate = None
-        if shape.shared_width:
-            shared = self._mlp(at, names.shared_expert, shape.shared_width)
+        if shape.shared_intermediate_size:
+            shared = self._mlp(at, names.shared_expert, shape.shared_intermediate_size)
             row = self._any_shape(at + names.shared_gate, (1, width), (width,))
             shared_gate = Linear(row.reshape(1, width))
-        return Mixture(
+        return MoE(
             router=router,
-            active=shape.active,
+            top_k=shape.top_k,
             renormalized=shape.renormalized,
             experts=(gate, up, down),
             shared=shared,
@@ -173,7 +177,7 @@ class Reader:
 
     def _experts(self, at: str, shape: ExpertSettings) -> Sequence[Tensor]:
         names, weights = self._names, self._weights
-        count, inner, width = shape.count, shape.width, self._settings.width
+        count, inner, width = shape.count, shape.intermediate_size, self._settings.hidden_size
         gate_up, down = (at + name for name in names.fused_experts)
         if gate_up in weights:
             fused = weights.tensor(gate_up, count, 2 * inner, width)
@@ -196,7 +200,7 @@ class Reader:
         gain = self._weights.tensor(f"{name}.weight", width)
         if self._gains_lack_one:
             gain = gain.computed(lambda w: 1 + w)
-        return Norm(gain, self._settings.epsilon)
+        return Norm(gain, self._settings.eps)
 
     def _any_shape(self, name: str, *shapes: tuple[int, ...]) -> Tensor:
         """Containers differ in where they put axes of 1."""
@@ -204,7 +208,7 @@ class Reader:
         return self._weights.tensor(f"{name}.weight", *(stored if stored in shapes else shapes[0]))
 
     def _stored(self, name: str, rows: int, columns: int | None = None) -> Linear:
-        weight = self._weights.tensor(f"{name}.weight", rows, columns or self._settings.width)
+        weight = self._weights.tensor(f"{name}.weight", rows, columns or self._settings.hidden_size)
         return Linear(weight, self._weights.optional(f"{name}.bias", rows))
 
     def _quantized(self, stored: Linear, sensitive: bool = False) -> Linear:

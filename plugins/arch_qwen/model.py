@@ -22,7 +22,7 @@ from magnitude.api import (
 )
 
 from .layouts import Reader
-from .parts import MLP, Attention, DeltaNet, Layer, Mixture
+from .modules import MLP, Attention, DeltaNet, Layer, MoE
 from .settings import is_companion, read_settings
 
 
@@ -45,9 +45,9 @@ def build(checkpoint: Checkpoint, weights: Weights) -> Graph:
 def decoder_layer(x: Value, layer: Layer, first: int = 0) -> Value:
     """Attention starts at the position `first`."""
     h, mixer = layer.mixer_norm(x), layer.mixer
-    x += attend(h, mixer, first) if isinstance(mixer, Attention) else recur(h, mixer)
+    x += attend(h, mixer, first) if isinstance(mixer, Attention) else delta_net(h, mixer)
     h = layer.mlp_norm(x)
-    return x + (swiglu(h, layer.mlp) if isinstance(layer.mlp, MLP) else mix_experts(h, layer.mlp))
+    return x + (swiglu(h, layer.mlp) if isinstance(layer.mlp, MLP) else moe(h, layer.mlp))
 
 
 def attend(x: Value, layer: Attention, first: int) -> Value:
@@ -62,11 +62,11 @@ def attend(x: Value, layer: Attention, first: int) -> Value:
     return layer.output(mixed)
 
 
-def recur(x: Value, layer: DeltaNet) -> Value:
+def delta_net(x: Value, layer: DeltaNet) -> Value:
     qkv = apply("silu", convolution(layer.qkv(x), layer.taps))
     log_decay = apply("softplus", layer.time_step(x)) * layer.decay_rate
-    strength = apply("sigmoid", layer.strength(x))
-    recalled = gated_delta(qkv, log_decay, strength, layer.key_heads, layer.key_dim, layer.tiled)
+    beta = apply("sigmoid", layer.beta(x))
+    recalled = gated_delta(qkv, log_decay, beta, layer.key_heads, layer.key_dim, layer.tiled)
     return layer.output(layer.norm(recalled).reshape(-1) * apply("silu", layer.gate(x)))
 
 
@@ -74,14 +74,14 @@ def swiglu(x: Value, layer: MLP) -> Value:
     return layer.down(apply("silu", layer.gate(x)) * layer.up(x))
 
 
-def mix_experts(x: Value, layer: Mixture) -> Value:
+def moe(x: Value, layer: MoE) -> Value:
     scores = layer.router(x)
-    chosen = top_k(scores, layer.active)
+    chosen = top_k(scores, layer.top_k)
     if layer.renormalized:
-        shares = softmax(gather(scores, chosen))
+        routing_weights = softmax(gather(scores, chosen))
     else:
-        shares = gather(softmax(scores), chosen)
-    mixed = expert_mlp(x, chosen, shares, layer.experts, "silu")
+        routing_weights = gather(softmax(scores), chosen)
+    mixed = expert_mlp(x, chosen, routing_weights, layer.experts, "silu")
     if layer.shared and layer.shared_gate:
         mixed += apply("sigmoid", layer.shared_gate(x)) * swiglu(x, layer.shared)
     return mixed

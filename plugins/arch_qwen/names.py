@@ -18,7 +18,7 @@ _DECODER_PREFIXES = ("model", "model.language_model", "language_model.model")
 
 @frozen(kw_only=True)
 class Names:
-    """Those after `layer` lie within one. An empty name is a layout that the container lacks."""
+    """Tensor names, those after `layer` within a layer. An empty one is a layout not in use."""
 
     embedding: str
     final_norm: str
@@ -37,7 +37,7 @@ class Names:
     delta_gate: str
     fused_qkvz: str = ""
     interleaved_qkvz: str
-    strength: str
+    beta: str
     time_step: str
     fused_ba: str = ""
     interleaved_ba: str
@@ -75,7 +75,7 @@ def _safetensors_names(decoder: str) -> Names:
         delta_qkv="linear_attn.in_proj_qkv",
         delta_gate="linear_attn.in_proj_z",
         interleaved_qkvz="linear_attn.in_proj_qkvz",
-        strength="linear_attn.in_proj_b",
+        beta="linear_attn.in_proj_b",
         time_step="linear_attn.in_proj_a",
         interleaved_ba="linear_attn.in_proj_ba",
         time_step_bias="linear_attn.dt_bias",
@@ -109,7 +109,7 @@ _GGUF_NAMES = Names(
     delta_gate="attn_gate",
     fused_qkvz="attn_qkv_gate",
     interleaved_qkvz="ssm_in",
-    strength="ssm_beta",
+    beta="ssm_beta",
     time_step="ssm_alpha",
     fused_ba="ssm_beta_alpha",
     interleaved_ba="ssm_ba",
@@ -146,7 +146,7 @@ class PredictionNames:
 
 
 def prediction_names(checkpoint: Checkpoint) -> PredictionNames | None:
-    """Those of the multi-token prediction head, if the checkpoint holds one."""
+    """The names of the multi-token prediction head, if the checkpoint holds one."""
     for name in checkpoint.tensors:
         if (at := name.removesuffix(".nextn.eh_proj.weight")) != name:
             parts = ("eh_proj", "enorm", "hnorm", "shared_head_norm")

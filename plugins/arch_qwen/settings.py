@@ -13,7 +13,7 @@ from magnitude.api import (
     Window,
 )
 
-from .positions import gguf_positions, transformers_positions
+from .rope import gguf_positions, transformers_positions
 
 MAX_HEAD_DIM = 1024
 MAX_COMPANION_LAYERS = 1024
@@ -23,7 +23,7 @@ MAX_COMPANION_LAYERS = 1024
 class Family:
     head_norms: bool = True
     hybrid: bool = False
-    """It has Gated DeltaNet layers, gated attention, a shared expert, and gains of 1 + w."""
+    """Whether it has Gated DeltaNet, gated attention, a shared expert, and norm weights 1 + w."""
     experts: bool = False
     tiled_in_gguf: bool = False
     """llama.cpp's converter reorders its value heads, so that head h reads key head h % count."""
@@ -78,32 +78,32 @@ class DeltaSettings:
 @frozen(kw_only=True)
 class ExpertSettings:
     count: int
-    active: int
-    width: int
-    shared_width: int
+    top_k: int
+    intermediate_size: int
+    shared_intermediate_size: int
     renormalized: bool
 
     def __attrs_post_init__(self) -> None:
-        if self.active > self.count:
-            raise CheckpointError(f"a token cannot use {self.active} of {self.count} experts")
+        if self.top_k > self.count:
+            raise CheckpointError(f"a token cannot use {self.top_k} of {self.count} experts")
 
 
 @frozen(kw_only=True)
 class Settings:
     family: Family
-    vocabulary: int
+    vocab_size: int
     context: int
-    width: int
-    epsilon: float
+    hidden_size: int
+    eps: float
     rotary: Rotary
     mixers: tuple[AttentionSettings | DeltaSettings, ...]
-    """One for each layer, as are `mlp_widths`."""
-    mlp_widths: tuple[int, ...]
+    """Each layer's attention or Gated DeltaNet."""
+    intermediate_sizes: tuple[int, ...]
     experts: ExpertSettings | None
     may_tie: bool
     """Whether the embeddings serve as the head, if none is stored."""
     prediction_layers: int = 0
-    """Stored after the model's own layers, and only of use in drafting."""
+    """The MTP layers, stored after the model's own and only of use in drafting."""
 
 
 def is_companion(checkpoint: Checkpoint) -> bool:
@@ -134,20 +134,22 @@ def _from_transformers(checkpoint: Checkpoint) -> Settings:
     if family.hybrid and not config.flag("attn_output_gate", default=True):
         raise UnsupportedError("a hybrid Qwen without attn_output_gate is not supported")
     layers = _layer_count(config, "num_hidden_layers", checkpoint)
-    width, heads = config.count("hidden_size"), config.count("num_attention_heads")
-    usual_head = 256 if family.hybrid else 128 if checkpoint.family == "qwen3" else width // heads
+    hidden_size, heads = config.count("hidden_size"), config.count("num_attention_heads")
+    usual_head = (
+        256 if family.hybrid else 128 if checkpoint.family == "qwen3" else hidden_size // heads
+    )
     head_dim = _check_head(config.count("head_dim", default=usual_head))
     rotary, context = transformers_positions(config, head_dim, 0.25 if family.hybrid else 1.0)
-    mlp_width = config.count("intermediate_size", default=1 if family.experts else None)
+    intermediate_size = config.count("intermediate_size", default=1 if family.experts else None)
     return Settings(
         family=family,
-        vocabulary=config.count("vocab_size"),
+        vocab_size=config.count("vocab_size"),
         context=context,
-        width=width,
-        epsilon=config.positive("rms_norm_eps", default=1e-6),
+        hidden_size=hidden_size,
+        eps=config.positive("rms_norm_eps", default=1e-6),
         rotary=rotary,
         mixers=tuple(_mixer(config, kind, family) for kind in _layer_types(config, layers, family)),
-        mlp_widths=(mlp_width,) * layers,
+        intermediate_sizes=(intermediate_size,) * layers,
         experts=_experts(config, family) if family.experts else None,
         may_tie=any(part.flag("tie_word_embeddings", default=False) for part in (outer, config)),
     )
@@ -186,9 +188,11 @@ def _mixer(config: Config, kind: str, family: Family) -> AttentionSettings | Del
 def _experts(config: Config, family: Family) -> ExpertSettings:
     return ExpertSettings(
         count=config.count("num_experts", "num_local_experts"),
-        active=config.count("num_experts_per_tok"),
-        width=config.count("moe_intermediate_size"),
-        shared_width=config.count("shared_expert_intermediate_size") if family.hybrid else 0,
+        top_k=config.count("num_experts_per_tok"),
+        intermediate_size=config.count("moe_intermediate_size"),
+        shared_intermediate_size=config.count("shared_expert_intermediate_size")
+        if family.hybrid
+        else 0,
         # Qwen3.5 leaves the key out, and renormalizes.
         renormalized=config.flag("norm_topk_prob", default=family.hybrid),
     )
@@ -202,21 +206,25 @@ def _from_gguf(checkpoint: Checkpoint, weights: Weights) -> Settings:
     blocks = _layer_count(config, "block_count", checkpoint)
     if (layers := blocks - prediction_layers) < 1:
         raise CheckpointError(f"nextn_predict_layers leaves none of the model's {blocks} layers")
-    width = config.count("embedding_length")
+    hidden_size = config.count("embedding_length")
     mixers = _gguf_mixers(config, layers, family)
     heads = max((m.heads for m in mixers if isinstance(m, AttentionSettings)), default=1)
-    head_dim = _check_head(config.count("attention.key_length", default=width // heads))
+    head_dim = _check_head(config.count("attention.key_length", default=hidden_size // heads))
     rotary, context = gguf_positions(config, head_dim)
-    mlp_widths = _each_layer(config, "feed_forward_length", layers, required=not family.experts)
+    intermediate_sizes = _each_layer(
+        config, "feed_forward_length", layers, required=not family.experts
+    )
     return Settings(
         family=family,
-        vocabulary=next(iter(weights.shape("token_embd.weight")), 1),
+        vocab_size=next(iter(weights.shape("token_embd.weight")), 1),
         context=context,
-        width=width,
-        epsilon=config.positive("attention.layer_norm_rms_epsilon"),
+        hidden_size=hidden_size,
+        eps=config.positive("attention.layer_norm_rms_epsilon"),
         rotary=rotary,
         mixers=mixers,
-        mlp_widths=tuple(each.count("item", default=1, least=0) for each in mlp_widths),
+        intermediate_sizes=tuple(
+            each.count("item", default=1, least=0) for each in intermediate_sizes
+        ),
         experts=_gguf_experts(config, family) if family.experts else None,
         may_tie=True,
         prediction_layers=prediction_layers,
@@ -254,9 +262,11 @@ def _gguf_delta(config: Config) -> DeltaSettings:
 def _gguf_experts(config: Config, family: Family) -> ExpertSettings:
     return ExpertSettings(
         count=config.count("expert_count"),
-        active=config.count("expert_used_count"),
-        width=config.count("expert_feed_forward_length"),
-        shared_width=config.count("expert_shared_feed_forward_length") if family.hybrid else 0,
+        top_k=config.count("expert_used_count"),
+        intermediate_size=config.count("expert_feed_forward_length"),
+        shared_intermediate_size=config.count("expert_shared_feed_forward_length")
+        if family.hybrid
+        else 0,
         renormalized=config.flag("expert_weights_norm", default=True),
     )
 

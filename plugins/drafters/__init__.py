@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 from magnitude.api import GraphDrafter, TextDrafter, hookimpl
 
-from . import blocks, small_model, suffix
+from . import dflash, small_model, suffix
 
 
 @hookimpl
 def register_drafters(register: Callable[[GraphDrafter | TextDrafter], None]) -> None:
     register(TextDrafter(name="suffix", start=suffix.start, automatic=True))
-    for drafter in blocks.DRAFTERS:
+    for drafter in dflash.DRAFTERS:
         register(drafter)
     register(
         GraphDrafter(

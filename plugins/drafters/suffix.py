@@ -16,11 +16,11 @@ from magnitude.api import Guess, Guesser
 
 LONGEST_MATCH = 32
 MOST_PLACES = 48
-"""Of those where the longest match might be, the latest that are compared in full."""
+"""How many of the latest places where the longest match might be are compared in full."""
 REMEMBERED_TOKENS = 1 << 16
 _EVEN_ODDS_MATCH = 3.5
 _GAP = -1
-"""Stands between texts, and before the first."""
+"""The token that stands between texts, and before the first."""
 _BACKWARDS = np.arange(LONGEST_MATCH)
 
 

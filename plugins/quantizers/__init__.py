@@ -1,15 +1,22 @@
-"""GGML's types, quantized safetensors, and the recipes behind `--quantize`."""
+"""The built-in weight formats. Where to add one:
+
+- a GGML block format: `ggml_formats.py`, or `ggml_codebooks.py` if a code stands for several
+  values; a new GGUF type also needs its number in `magnitude/checkpoint/gguf/header.py`;
+- a scheme whose scales are separate tensors, as in `fp8.py`, `fp4.py` and `mlx.py`:
+  `quantized_layers.py`, and its `quant_method` in `quantization_config.py`;
+- a value of `--quantize`: `encoders.py`.
+"""
 
 from collections.abc import Callable
 
 from magnitude.api import Quantizer, hookimpl
 
-from .codebooks import expand_codebooks
-from .companions import join_companions
-from .conversions import CONVERSIONS
-from .formats import FORMATS
-from .recipes import RECIPES
-from .settings import METHODS
+from .encoders import RECIPES
+from .ggml_codebooks import expand_codebooks
+from .ggml_formats import FORMATS
+from .plain_types import CONVERSIONS
+from .quantization_config import METHODS
+from .quantized_layers import join_companions
 
 
 @hookimpl

@@ -1,4 +1,4 @@
-"""Choosing scales and codes.
+"""`--quantize`: the encoders that make a format from floats, and the recipes that pick them.
 
 Groups are laid out as columns, [group, groups], so that numpy's sums and maxima run along long
 contiguous rows. A search tries a few grids, refits each by weighted least squares, and keeps the
@@ -10,9 +10,18 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from magnitude.api import BlockFormat, Bytes, CheckpointError, Factor, Field, Floats
+from magnitude.api import (
+    BlockFormat,
+    Bytes,
+    CheckpointError,
+    Encoder,
+    Factor,
+    Field,
+    Floats,
+    Recipe,
+)
 
-from .formats import Q4_K, Q5_0, Q6_K, Q8_0
+from .ggml_formats import Q4_K, Q5_0, Q6_K, Q8_0
 
 # Any larger could overflow a 16-bit scale; trained weights are far smaller.
 _LARGEST_WEIGHT = 2.0**17
@@ -178,3 +187,26 @@ def _scatter(field: Field, values: Floats | NDArray[np.int8], blocks: Bytes) -> 
             part &= (1 << run.width) - 1
             part *= 1 << run.shift
         blocks[:, run.byte : run.byte + run.count] |= part
+
+
+EIGHT_BITS = Encoder(Q8_0, encode_q8_0)
+_Q6_K = Encoder(Q6_K, encode_q6_k)
+_Q5_0 = Encoder(Q5_0, encode_q5_0)
+_Q4_K = Encoder(Q4_K, encode_q4_k)
+
+
+def _first_that_fits(columns: int, *encoders: Encoder) -> Encoder | None:
+    return next((encoder for encoder in encoders if columns % encoder.format.block == 0), None)
+
+
+def _eight_bits(columns: int, sensitive: bool) -> Encoder | None:
+    return _first_that_fits(columns, EIGHT_BITS)
+
+
+def _four_bits(columns: int, sensitive: bool) -> Encoder | None:
+    if sensitive:
+        return _first_that_fits(columns, _Q6_K, EIGHT_BITS)
+    return _first_that_fits(columns, _Q4_K, _Q5_0)
+
+
+RECIPES = (Recipe("q8_0", _eight_bits, automatic=True), Recipe("q4_k", _four_bits))

@@ -16,7 +16,7 @@ from magnitude.api import (
     StoredTensor,
 )
 
-from .formats import E2M1_DOUBLED, MXFP4, packed, stripes
+from .ggml_formats import E2M1_DOUBLED, MXFP4, packed, stripes
 from .scales import grid, interleave, misfit
 
 MX_GROUP, NV_GROUP = 32, 16

@@ -7,7 +7,7 @@ import numpy as np
 
 from magnitude.api import Bytes, Conversion, Floats, StoredTensor
 
-from .recipes import EIGHT_BITS
+from .encoders import EIGHT_BITS
 from .scales import grid
 
 TYPES = ("F8_E4M3", "F8_E5M2")
@@ -35,7 +35,7 @@ _SCALED = {type: Conversion(type, lambda raw: raw.view("<f4"), EIGHT_BITS) for t
 def scaled(
     weight: StoredTensor, scale: StoredTensor, tiles: Sequence[tuple[int, int]]
 ) -> StoredTensor:
-    """Its rows read as float32."""
+    """An FP8 weight times its scales, whose rows read as float32."""
     scales = grid(weight.name, weight.shape, scale, tiles)
     columns = weight.shape[-1]
 

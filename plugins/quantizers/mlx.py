@@ -20,8 +20,8 @@ from magnitude.api import (
 )
 
 from . import fp4, fp8
-from .formats import FLOATS, packed
-from .recipes import EIGHT_BITS
+from .encoders import EIGHT_BITS
+from .ggml_formats import FLOATS, packed
 from .scales import interleave, misfit
 
 _BLOCKS = (32, 128)

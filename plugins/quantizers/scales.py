@@ -15,7 +15,7 @@ from magnitude.api import (
     UnsupportedError,
 )
 
-from .formats import FLOATS
+from .ggml_formats import FLOATS
 
 EXPONENT_TYPES = ("F8_E8M0", "U8")
 """Files from before safetensors had a type for exponents store them as plain bytes."""

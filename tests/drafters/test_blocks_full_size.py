@@ -16,7 +16,7 @@ from magnitude.catalog.resolve import open_checkpoint
 from magnitude.checkpoint.weights import WeightLoader
 from magnitude.interfaces.registry import installed
 from magnitude.loader.drafters import join
-from magnitude_plugins.drafters import blocks
+from magnitude_plugins.drafters import dflash
 from tests.drafters.block_models import oracle, published_tensors, tiny_drafter
 from tests.support.full_size import full_size_graph
 from tests.support.resources import ROOT, shared_file
@@ -58,8 +58,8 @@ def test_it_builds(name):
     checkpoint = evolve(open_checkpoint(tiny_drafter("dflash").folder), config=config)
     checkpoint, graph = evolve(checkpoint, tensors=tensors), target_graph(target, config)
     weights = WeightLoader(checkpoint, installed().formats)
-    assert blocks.method_of(checkpoint) == name.split("-")[-1].lower()
-    draft = blocks.build(
+    assert dflash.method_of(checkpoint) == name.split("-")[-1].lower()
+    draft = dflash.build(
         DraftSource(
             checkpoint=checkpoint, weights=weights, target=checkpoint, graph=graph, as_model=None
         )

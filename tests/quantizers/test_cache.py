@@ -11,7 +11,7 @@ from magnitude.checkpoint import quantized_cache
 from magnitude.checkpoint.quantized_cache import quantize_all
 from magnitude.errors import CheckpointError
 from magnitude.weights.tensor import Tensor
-from magnitude_plugins.quantizers.recipes import RECIPES
+from magnitude_plugins.quantizers.encoders import RECIPES
 
 EIGHT, FOUR = (recipe.choose(256, False) for recipe in RECIPES)
 

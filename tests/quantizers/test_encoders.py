@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from magnitude.errors import CheckpointError
-from magnitude_plugins.quantizers.recipes import RECIPES
+from magnitude_plugins.quantizers.encoders import RECIPES
 from tests.support.resources import peer_gguf
 
 CHOOSE = {recipe.name: recipe.choose for recipe in RECIPES}

@@ -3,7 +3,7 @@ import pytest
 
 from magnitude.interfaces.registry import installed
 from magnitude.weights.formats import FLOAT_BYTES, BlockFormat
-from magnitude_plugins.quantizers.formats import FORMATS
+from magnitude_plugins.quantizers.ggml_formats import FORMATS
 
 BLOCK_FORMATS = [format for format in FORMATS if isinstance(format, BlockFormat)]
 

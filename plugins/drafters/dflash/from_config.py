@@ -72,26 +72,26 @@ def read(checkpoint: Checkpoint) -> Settings:
         taps = [i.count("item", least=0) - 1 for i in config.items("aux_hidden_state_layer_ids")]
     else:
         taps = [item.count("item", least=-1) for item in config.items("target_layer_ids")]
-    width, heads = config.count("hidden_size"), config.count("num_attention_heads")
-    if config.count("target_hidden_size", default=width) != width:
+    hidden_size, heads = config.count("hidden_size"), config.count("num_attention_heads")
+    if config.count("target_hidden_size", default=hidden_size) != hidden_size:
         refuse(checkpoint, "a target_hidden_size other than its own")
     # speculators trains without the target's own scale of embeddings, such as Gemma's.
     scaled = speculators or "input_embedding_scale" in config
     return Settings(
         names=names.SAFETENSORS,
-        width=width,
-        mlp_width=config.count("intermediate_size"),
+        hidden_size=hidden_size,
+        intermediate_size=config.count("intermediate_size"),
         heads=heads,
         kv_heads=config.count("num_key_value_heads", default=heads),
-        epsilon=config.positive("rms_norm_eps", default=1e-6),
-        rotary=_rotary(checkpoint, config, width // heads, dspark or speculators),
+        eps=config.positive("rms_norm_eps", default=1e-6),
+        rotary=_rotary(checkpoint, config, hidden_size // heads, dspark or speculators),
         layers=_layers(checkpoint, config),
         block=limited(config, "block_size", default=16, least=2),
         mask=config.count("mask_token_id", least=0),
         skips_first=not config.flag("sample_from_anchor", default=dspark and not speculators),
         taps=tuple(taps),
         target_layers=config.count("num_target_layers") if "num_target_layers" in config else None,
-        vocabulary=config.count("vocab_size"),
+        vocab_size=config.count("vocab_size"),
         embedding_scale=config.positive("input_embedding_scale", default=1) if scaled else None,
         logit_scale=config.positive("output_multiplier", default=1),
         softcap=max(config.number("final_logit_softcapping", default=0), 0),
@@ -119,7 +119,7 @@ def _refuse_options(
 
 
 def _require_tensors(checkpoint: Checkpoint, config: Config) -> None:
-    """These are used where they are found, so one that is missing would only make drafts worse."""
+    """Requires the optional tensors that the config names: one missing would just worsen drafts."""
     markov = config.count("markov_rank", default=0, least=0) > 0
     kind = config.text("markov_head_type", default="vanilla")
     vocabulary = config.count("vocab_size")

@@ -68,8 +68,10 @@ def pool(
     schedule = schedules.of(kind.ratio, lanes, channels)
 
     def projected(part: str) -> Value:
-        products = [layer.linear(x, f"{n}_{part}", lanes * size, True) for n, size in sizes.items()]
-        return concat([product.reshape(lanes, -1) for product in products])
+        projections = [
+            layer.linear(x, f"{n}_{part}", lanes * size, True) for n, size in sizes.items()
+        ]
+        return concat([projection.reshape(lanes, -1) for projection in projections])
 
     values, logits = projected("kv"), projected("gate")
     biases = _place_biases(layer, sizes, kind.ratio, lanes)

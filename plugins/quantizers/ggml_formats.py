@@ -1,4 +1,5 @@
-"""Where each format keeps its bits."""
+"""GGML's weight formats (Q4_K, Q8_0 and so on) as data: where each keeps its bits. To add one,
+describe it here and list it in `FORMATS`."""
 
 from magnitude.api import BlockFormat, Factor, Field, FloatFormat, Format, Run
 

@@ -20,10 +20,10 @@ from magnitude.api import (
 )
 
 from . import compressed
+from .compressor import Schedules
+from .hyper_connections import HyperConnections
 from .model import LATENT_FAMILIES, V4_FAMILIES, latent_layer, read_settings, streams_layer
-from .pooling import Schedules
 from .settings import CompressedAttention, LatentAttention, Settings, is_companion, unsupported
-from .streams import HyperConnections
 from .tensors import Tensors
 
 
@@ -40,9 +40,9 @@ def build(source: DraftSource) -> Draft:
     v4 = checkpoint.family in V4_FAMILIES
     families = V4_FAMILIES if v4 else LATENT_FAMILIES
     taps = target_taps(
-        source, families=families, width=s.width, vocabulary=s.vocabulary, layers=s.layers
+        source, families=families, width=s.hidden_size, vocabulary=s.vocab_size, layers=s.layers
     )
-    model = Tensors(checkpoint, source.weights, s.epsilon)
+    model = Tensors(checkpoint, source.weights, s.eps)
     staged = v4 and checkpoint.container != "gguf"
     layer, second = (model.stage(i) if staged else model.layer(s.layers + i) for i in range(2))
     if "nextn.enorm" in second:
@@ -50,9 +50,11 @@ def build(source: DraftSource) -> Draft:
 
     def predict(hidden: Value) -> tuple[Value, Value]:
         token = layer.norm(embed(taps.embedding), "nextn.enorm")
-        normed = rms_norm(hidden, layer.stored("nextn.hnorm", s.width), s.epsilon)
+        normed = rms_norm(hidden, layer.stored("nextn.hnorm", s.hidden_size), s.eps)
         if isinstance(s.attention, LatentAttention):
-            x = layer.linear(concat([token, normed]), "nextn.eh_proj", s.width, sensitive=True)
+            x = layer.linear(
+                concat([token, normed]), "nextn.eh_proj", s.hidden_size, sensitive=True
+            )
             x = latent_layer(x, layer, s, s.attention, 0, first=1)
             x = hidden = layer.norm(x, "nextn.shared_head_norm")
         else:

@@ -1,4 +1,4 @@
-"""Finds the tensors that together store one weight, and joins them under that weight's name.
+"""Joins the tensors that store one FP8, FP4 or MLX weight (codes, scales) under its name.
 
 Schemes mix within a checkpoint, so each weight's own type and companions decide.
 """
@@ -19,8 +19,8 @@ from magnitude.api import (
 )
 
 from . import fp4, fp8, mlx
+from .quantization_config import check_supported, fp8_tiles, quantization_settings
 from .scales import EXPONENT_TYPES
-from .settings import check_supported, fp8_tiles, quantization_settings
 
 # `weight_scale_inv` multiplies too: it is the inverse of what the quantizer multiplied by.
 _SCALES = (".weight_scale_inv", ".weight_scale", ".scale", "_scale_inv", "_scale", "_scales")
@@ -122,7 +122,7 @@ def _join(
 
 
 def _as_nibbles(layer: _Layer) -> StoredTensor:
-    """With a column for each 4-bit code."""
+    """The layer's codes, with a column for each 4-bit code."""
     codes = layer.codes
     if codes.type == "F4":
         return codes

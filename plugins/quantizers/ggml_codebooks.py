@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from magnitude.api import BlockFormat, Bytes, Checkpoint, Factor, Field, Run, StoredTensor
 
-from .formats import packed
+from .ggml_formats import packed
 
 Integers = NDArray[Any]
 

@@ -31,29 +31,31 @@ OUT_OF_REACH = 1e30
 def feed_forward(
     x: Value, layer: Tensors, settings: Settings, index: int, residual: Value | None = None
 ) -> Value:
-    """`residual` is added to the result, at a point where a product's kernel can do that."""
+    """`residual` is added to the result, at a point where a matmul's kernel can do that."""
     s = settings.experts
     if not s or "ffn_gate" in layer:
-        return _plus(residual, _mlp(x, layer, "", settings.mlp_widths[index], None))
+        return _plus(residual, _mlp(x, layer, "", settings.intermediate_sizes[index], None))
     routed_limit, shared_limit = s.limits[index] if s.limits else (None, None)
     logits = layer.exact_linear(x, "ffn_gate_inp", s.count)
     if s.shared:  # stored as one wide MLP
-        residual = _plus(residual, _mlp(x, layer, "_shexp", s.shared * s.width, shared_limit))
+        residual = _plus(
+            residual, _mlp(x, layer, "_shexp", s.shared * s.intermediate_size, shared_limit)
+        )
 
     scores = _scores(logits, s)
     if index in s.hashed_layers:
-        chosen = _choose_by_token(layer, s, settings.vocabulary)
+        chosen = _choose_by_token(layer, s, settings.vocab_size)
     else:
         chosen = _choose_by_score(scores, layer, s)
-    shares = gather(scores, chosen)
+    routing_weights = gather(scores, chosen)
     if s.renormalized:
-        shares /= shares.sum(keepdims=True) + 1e-20
+        routing_weights /= routing_weights.sum(keepdims=True) + 1e-20
     if s.scale != 1:
-        shares *= s.scale
+        routing_weights *= s.scale
 
     gate, up, down = map(layer.weights.quantized, _expert_matrices(layer, s, x.width))
     hidden = _swiglu(stacked_linear(x, gate, chosen), stacked_linear(x, up, chosen), routed_limit)
-    return _plus(residual, weighted_sum(shares, stacked_linear(hidden, down, chosen)))
+    return _plus(residual, weighted_sum(routing_weights, stacked_linear(hidden, down, chosen)))
 
 
 def _plus(residual: Value | None, x: Value) -> Value:
@@ -80,7 +82,7 @@ def _scores(logits: Value, s: Experts) -> Value:
 
 
 def _choose_by_score(scores: Value, layer: Tensors, s: Experts) -> Value:
-    """The bias, which balances the experts' load, affects only this choice and not their shares."""
+    """The top-k experts. The load-balancing bias affects this choice, not the routing weights."""
     biased = s.biased or "exp_probs_b.bias" in layer
     if biased:
         scores += layer.stored("exp_probs_b.bias", s.count)
@@ -93,12 +95,12 @@ def _choose_by_score(scores: Value, layer: Tensors, s: Experts) -> Value:
         lifts = Tensor.constant("lifts", np.full(s.active_groups, OUT_OF_REACH))
         penalties = scatter(lifts, top_k(merits, s.active_groups), s.groups) - OUT_OF_REACH
         scores = (grouped + penalties[:, None]).reshape(-1)
-    return top_k(scores, s.active)
+    return top_k(scores, s.top_k)
 
 
-def _choose_by_token(layer: Tensors, s: Experts, vocabulary: int) -> Value:
+def _choose_by_token(layer: Tensors, s: Experts, vocab_size: int) -> Value:
     layer.skip("exp_probs_b.bias")  # where image tokens are routed by score, it is stored here too
-    table = layer.stored("ffn_gate_tid2eid", vocabulary, s.active)
+    table = layer.stored("ffn_gate_tid2eid", vocab_size, s.top_k)
 
     def read(start: int, stop: int) -> Bytes:
         raw = table.read(start, stop)
@@ -113,11 +115,15 @@ def _choose_by_token(layer: Tensors, s: Experts, vocabulary: int) -> Value:
 def _expert_matrices(layer: Tensors, s: Experts, width: int) -> Sequence[Tensor]:
     """The stacked gate, up and down."""
     if "ffn_gate_up_exps" in layer:
-        fused = layer.stored("ffn_gate_up_exps", s.count, 2 * s.width, width)
-        rows = np.arange(fused.rows).reshape(s.count, 2, s.width)
-        down = layer.stored("ffn_down_exps", s.count, width, s.width)
+        fused = layer.stored("ffn_gate_up_exps", s.count, 2 * s.intermediate_size, width)
+        rows = np.arange(fused.rows).reshape(s.count, 2, s.intermediate_size)
+        down = layer.stored("ffn_down_exps", s.count, width, s.intermediate_size)
         return fused.take_rows(rows[:, 0]), fused.take_rows(rows[:, 1]), down
-    shapes = {"gate": (s.width, width), "up": (s.width, width), "down": (width, s.width)}
+    shapes = {
+        "gate": (s.intermediate_size, width),
+        "up": (s.intermediate_size, width),
+        "down": (width, s.intermediate_size),
+    }
     if layer.checkpoint.container == "gguf" or "ffn_gate_exps" in layer:
         return [layer.stored(f"ffn_{part}_exps", s.count, *shapes[part]) for part in shapes]
     return [layer.stack(f"ffn_{part}.{{}}", s.count, *shapes[part]) for part in shapes]

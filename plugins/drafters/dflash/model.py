@@ -43,8 +43,8 @@ def build(s: Settings, source: DraftSource) -> Draft:
     check_consistent(s, source.checkpoint)
     taps = target_taps(
         source,
-        width=s.width,
-        vocabulary=s.vocabulary,
+        width=s.hidden_size,
+        vocabulary=s.vocab_size,
         layers=s.target_layers,
         tapped=[tap for tap in s.taps if tap != -1],  # which is the embedding
         padding=_PADDING,
@@ -53,8 +53,8 @@ def build(s: Settings, source: DraftSource) -> Draft:
     top = _Parts(s, weights)
     streams = [*taps.layers, _scaled(embed(taps.embedding), taps.embedding_scale)]
     features = concat([streams[tap] for tap in s.taps])
-    features = top.projection("fc", s.width, len(s.taps) * s.width)(features)
-    features = top.norm(s.names.context_norm, s.width)(features)
+    features = top.projection("fc", s.hidden_size, len(s.taps) * s.hidden_size)(features)
+    features = top.norm(s.names.context_norm, s.hidden_size)(features)
 
     table = top.table(s.names.embedding) or taps.embedding
     x, context = _scaled(embed(table), s.embedding_scale or taps.embedding_scale), []
@@ -64,7 +64,7 @@ def build(s: Settings, source: DraftSource) -> Draft:
         context.append(write(features))
         x += layer.sublayer(x, s.names.attention_norm, attend, s.names.attention_convolution)
         x += layer.sublayer(x, s.names.mlp_norm, layer.mlp, s.names.mlp_convolution)
-    hidden = top.norm(s.names.final_norm, s.width)(x)
+    hidden = top.norm(s.names.final_norm, s.hidden_size)(x)
 
     head, ids = _head(top, taps, source)
     logits = _scaled(linear(hidden, head), s.logit_scale / (s.softcap or 1))
@@ -103,14 +103,14 @@ def _head(top: "_Parts", taps: Taps, source: DraftSource) -> tuple[Tensor, Tenso
     for name in source.checkpoint.tensors:
         if name.endswith("markov_w1.weight"):  # It takes the target's ids.
             rows = next(iter(weights.shape(name)), 0)
-            target_taps(source, width=s.width, vocabulary=rows, padding=_PADDING)
-    head = weights.matrix(f"{s.names.head}.weight", size, s.width, sensitive=True)
+            target_taps(source, width=s.hidden_size, vocabulary=rows, padding=_PADDING)
+    head = weights.matrix(f"{s.names.head}.weight", size, s.hidden_size, sensitive=True)
     return head, weights.tensor("d2t", size).computed(ids)
 
 
 @frozen
 class _Parts:
-    """Each tensor is taken once, since keys and values are computed in two graphs."""
+    """A layer's modules. Each takes its tensors once, since two graphs compute keys and values."""
 
     settings: Settings
     weights: Weights
@@ -119,10 +119,10 @@ class _Parts:
     def attention(self, kind: LayerKind) -> tuple[_Function, _Function]:
         """What writes to the layer's cache, and what does so and then attends to it."""
         s, names, head_dim = self.settings, self.settings.names, self.settings.rotary.head_dim
-        query = self.projection(names.query, s.heads * head_dim, s.width)
-        key = self.projection(names.key, s.kv_heads * head_dim, s.width)
-        value = self.projection(names.value, s.kv_heads * head_dim, s.width, sensitive=True)
-        output = self.projection(names.attention_output, s.width, s.heads * head_dim)
+        query = self.projection(names.query, s.heads * head_dim, s.hidden_size)
+        key = self.projection(names.key, s.kv_heads * head_dim, s.hidden_size)
+        value = self.projection(names.value, s.kv_heads * head_dim, s.hidden_size, sensitive=True)
+        output = self.projection(names.attention_output, s.hidden_size, s.heads * head_dim)
         query_norm, key_norm = (self.norm(n, head_dim) for n in (names.query_norm, names.key_norm))
         cache = KVCache(s.kv_heads, head_dim, head_dim, kind.retention)
 
@@ -139,12 +139,17 @@ class _Parts:
 
     def mlp(self, x: Value) -> Value:
         s = self.settings
-        gate, up = (self.projection(n, s.mlp_width, s.width) for n in (s.names.gate, s.names.up))
-        return self.projection(s.names.down, s.width, s.mlp_width)(apply("silu", gate(x)) * up(x))
+        gate, up = (
+            self.projection(n, s.intermediate_size, s.hidden_size)
+            for n in (s.names.gate, s.names.up)
+        )
+        return self.projection(s.names.down, s.hidden_size, s.intermediate_size)(
+            apply("silu", gate(x)) * up(x)
+        )
 
     def sublayer(self, x: Value, norm: str, inner: _Function, kernel: tuple[str, str]) -> Value:
         s = self.settings
-        x = self.norm(norm, s.width)(x)
+        x = self.norm(norm, s.hidden_size)(x)
         if not s.refinements:
             return inner(x)
         base, projection = (self.prefix + name for name in kernel)
@@ -153,12 +158,14 @@ class _Parts:
     def table(self, name: str) -> Tensor | None:
         if f"{name}.weight" not in self.weights:
             return None
-        rows = self.settings.vocabulary or next(iter(self.weights.shape(f"{name}.weight")), 0)
-        return self.weights.matrix(f"{name}.weight", rows, self.settings.width, sensitive=True)
+        rows = self.settings.vocab_size or next(iter(self.weights.shape(f"{name}.weight")), 0)
+        return self.weights.matrix(
+            f"{name}.weight", rows, self.settings.hidden_size, sensitive=True
+        )
 
     def norm(self, name: str, size: int) -> _Function:
         gain = self.weights.tensor(f"{self.prefix}{name}.weight", size)
-        return lambda x: rms_norm(x, gain, self.settings.epsilon)
+        return lambda x: rms_norm(x, gain, self.settings.eps)
 
     def projection(self, name: str, rows: int, columns: int, sensitive: bool = False) -> _Function:
         weight = self.weights.matrix(f"{self.prefix}{name}.weight", rows, columns, sensitive)

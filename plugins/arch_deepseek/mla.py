@@ -27,8 +27,8 @@ from magnitude.api import (
 from .settings import Indexer, LatentAttention
 from .tensors import Tensors
 
-INNER_EPSILON = 1e-6
-"""Of the norms within attention, whatever the model's other norms use."""
+INNER_EPS = 1e-6
+"""The eps of the norms within attention, whatever the model's other norms use."""
 
 
 def attend(x: Value, layer: Tensors, s: LatentAttention, first: int) -> Value:
@@ -41,13 +41,13 @@ def attend(x: Value, layer: Tensors, s: LatentAttention, first: int) -> Value:
     source = x
     if s.query_rank:
         source = layer.linear(x, "attn_q_a", s.query_rank)
-        source = layer.norm(source, "attn_q_a_norm", INNER_EPSILON)
+        source = layer.norm(source, "attn_q_a_norm", INNER_EPS)
     query = "attn_q_b" if s.query_rank else "attn_q"
     content, place = _split_linear(source, layer, query, s.heads, s.content_dim, rotated)
     latent, key = _split_linear(x, layer, "attn_kv_a_mqa", 1, s.rank, rotated, sensitive=True)
     absorbed = stacked_linear(content, to_latent)
     queries = concat([absorbed, place.reshape(s.heads, rotated)])
-    entry = concat([layer.norm(latent, "attn_kv_a_norm", INNER_EPSILON), key])
+    entry = concat([layer.norm(latent, "attn_kv_a_norm", INNER_EPS), key])
     written = cache_write(rope(entry, rotary), None, cache)
 
     chosen = _choose_tokens(x, source, layer, s, s.indexer, first) if s.indexer else None
@@ -90,7 +90,7 @@ def _choose_tokens(
     # Unlike attention, it rotates the start of each head, and in halves.
     rotary = evolve(s.rotary, head_dim=size, adjacent=False)
     gain, bias = layer.stored("indexer.k_norm", size), layer.stored("indexer.k_norm.bias", size)
-    key = layer_norm(layer.linear(x, "indexer.attn_k", size, True), gain, bias, INNER_EPSILON)
+    key = layer_norm(layer.linear(x, "indexer.attn_k", size, True), gain, bias, INNER_EPS)
     queries = rope(layer.linear(query_source, "indexer.attn_q_b", indexer.heads * size), rotary)
     written = cache_write(rope(key, rotary), None, KVCache(1, size, 0, latent=True))
     weights = layer.exact_linear(x, "indexer.proj", indexer.heads)

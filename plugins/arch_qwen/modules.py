@@ -17,10 +17,10 @@ class Linear:
 @frozen
 class Norm:
     gain: Tensor
-    epsilon: float
+    eps: float
 
     def __call__(self, x: Value) -> Value:
-        return rms_norm(x, self.gain, self.epsilon)
+        return rms_norm(x, self.gain, self.eps)
 
 
 @frozen(kw_only=True)
@@ -44,8 +44,7 @@ class DeltaNet:
     """The paper's a, with `dt_bias` as its bias."""
     decay_rate: Tensor
     """-exp(A_log)."""
-    strength: Linear
-    """The paper's b."""
+    beta: Linear
     gate: Linear
     """The paper's z."""
     norm: Norm
@@ -63,9 +62,9 @@ class MLP:
 
 
 @frozen(kw_only=True)
-class Mixture:
+class MoE:
     router: Linear
-    active: int
+    top_k: int
     renormalized: bool
     experts: tuple[Tensor, Tensor, Tensor]
     """The stacked gate, up and down matrices."""
@@ -78,7 +77,7 @@ class Layer:
     mixer_norm: Norm
     mixer: Attention | DeltaNet
     mlp_norm: Norm
-    mlp: MLP | Mixture
+    mlp: MLP | MoE
 
 
 @frozen

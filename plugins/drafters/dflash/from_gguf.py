@@ -27,8 +27,8 @@ def reads(checkpoint: Checkpoint) -> bool:
 def read(checkpoint: Checkpoint) -> Settings:
     config = Config(checkpoint.config, "dflash.")
     _refuse_options(checkpoint, config)
-    width, heads = config.count("embedding_length"), config.count("attention.head_count")
-    head_dim = limited(config, "attention.key_length", default=width // heads)
+    hidden_size, heads = config.count("embedding_length"), config.count("attention.head_count")
+    head_dim = limited(config, "attention.key_length", default=hidden_size // heads)
     dspark = "sample_from_anchor" in config or "markov_w1.weight" in checkpoint.tensors
     # DSpark's trainer copies a partial rotation from the target's settings, and ignores it.
     if not dspark and config.count("rope.dimension_count", default=head_dim) != head_dim:
@@ -38,11 +38,11 @@ def read(checkpoint: Checkpoint) -> Settings:
     listed = len(tokens) if isinstance(tokens, Sized) else 0
     return Settings(
         names=names.GGUF,
-        width=width,
-        mlp_width=config.count("feed_forward_length"),
+        hidden_size=hidden_size,
+        intermediate_size=config.count("feed_forward_length"),
         heads=heads,
         kv_heads=config.count("attention.head_count_kv", default=heads),
-        epsilon=config.positive("attention.layer_norm_rms_epsilon"),
+        eps=config.positive("attention.layer_norm_rms_epsilon"),
         rotary=gguf_rotary(head_dim, whole_heads),
         layers=_layers(config),
         block=limited(config, "block_size", least=2),
@@ -50,7 +50,7 @@ def read(checkpoint: Checkpoint) -> Settings:
         skips_first=not config.flag("sample_from_anchor", default=dspark),
         taps=tuple(item.count("item", least=0) - 1 for item in config.items("target_layers")),
         target_layers=None,
-        vocabulary=config.count("vocab_size", default=listed, least=0) or None,
+        vocab_size=config.count("vocab_size", default=listed, least=0) or None,
         embedding_scale=config.positive("embedding_scale") if "embedding_scale" in config else None,
         logit_scale=config.positive("logit_scale", default=1),
         softcap=max(config.number("final_logit_softcapping", default=0), 0),

@@ -60,10 +60,12 @@ def select(
 
     def codebook(name: str) -> Tensor:
         name = name if name in weights else f"{name}.weight"
-        return weights.matrix(name, s.vocabulary or logits.width, r.rank, sensitive=True)
+        return weights.matrix(name, s.vocab_size or logits.width, r.rank, sensitive=True)
 
     predecessors, successors = codebook(s.names.predecessors), codebook(s.names.successors)
-    projection = weights.matrix(f"{s.names.selector_projection}.weight", r.rank, s.width, True)
+    projection = weights.matrix(
+        f"{s.names.selector_projection}.weight", r.rank, s.hidden_size, True
+    )
     candidates = top_k(logits, r.candidates)
     plain = gather(logits, candidates)
     codes = concat([embed(successors, candidates[i]) for i in range(r.candidates)])

@@ -16,7 +16,7 @@ from .settings import Streams
 from .tensors import Tensors
 
 NEGLIGIBLE = 1.1e-6
-"""Beside a sum near 1, that is about ten roundings of a float32."""
+"""An eps that, beside a sum near 1, is about ten roundings of a float32."""
 
 
 @frozen
@@ -44,37 +44,37 @@ class HyperConnections:
         return self._collapse(streams, reading)
 
     def _collapse(self, streams: Value, logits: Value) -> Value:
-        return weighted_sum(apply("sigmoid", logits) + self.settings.epsilon, streams)
+        return weighted_sum(apply("sigmoid", logits) + self.settings.eps, streams)
 
     def _doubly_stochastic(self, logits: Value) -> Value:
         """Sinkhorn's iteration: rows and columns are scaled in turn to sum to 1."""
-        epsilon, last = self.settings.epsilon, 2 * self.settings.iterations - 1
-        matrix = softmax(logits, axis=0) + epsilon
+        eps, last = self.settings.eps, 2 * self.settings.iterations - 1
+        matrix = softmax(logits, axis=0) + eps
         for step in range(1, last + 1):
             sums = matrix.sum(axis=step % 2, keepdims=True)
             # Only the first sums can be tiny, and a step undoes the scaling of the one before. So
-            # a negligible epsilon is left out in between, which saves a third of the ops.
-            matrix /= sums + epsilon if step in (1, last) or epsilon > NEGLIGIBLE else sums
+            # a negligible eps is left out in between, which saves a third of the ops.
+            matrix /= sums + eps if step in (1, last) or eps > NEGLIGIBLE else sums
         return matrix
 
 
 def _logits(
     streams: Value, tensors: Tensors, name: str, parts: Sequence[NDArray[np.int64]]
 ) -> list[Value]:
-    """For each part, those rows of `scale * (fn @ normed streams) + base`, as one product."""
+    """For each part, those rows of `scale * (fn @ normed streams) + base`, as one matmul."""
     rows = sum(map(len, parts))
     matrix = tensors.stored(f"{name}_fn", rows, streams.width)
     bases, scales = (
         tensors.stored(f"{name}_base", rows),
         tensors.stored(f"{name}_scale", len(parts)),
     )
-    normed = rms_norm(streams.reshape(-1), streams.width, tensors.epsilon)
+    normed = rms_norm(streams.reshape(-1), streams.width, tensors.eps)
 
-    def product(index: int, part: NDArray[np.int64]) -> Value:
+    def matmul(index: int, part: NDArray[np.int64]) -> Value:
         def scaled(values: Floats) -> Floats:
             return values * np.float32(scales.floats()[index])
 
         bias = bases.computed(lambda values: values[part], part.shape)
         return linear(normed, matrix.take_rows(part).computed(scaled), bias)
 
-    return [product(index, part) for index, part in enumerate(parts)]
+    return [matmul(index, part) for index, part in enumerate(parts)]

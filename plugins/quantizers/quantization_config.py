@@ -23,7 +23,7 @@ def quantization_settings(checkpoint: Checkpoint) -> Config:
 
 
 def check_supported(settings: Config) -> None:
-    """One method, compressed-tensors, covers many schemes."""
+    """Refuses the schemes of compressed-tensors, one method of many schemes, that are not read."""
     if settings.text("quant_method", default="") != "compressed-tensors":
         return
     sparsity = settings.section("sparsity_config")

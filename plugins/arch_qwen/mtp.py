@@ -37,7 +37,11 @@ def build(source: DraftSource) -> Draft:
             raise UnsupportedError("mtp_use_dedicated_embeddings is not supported")
     s = read_settings(checkpoint, source.weights)
     taps = target_taps(
-        source, families=_HYBRIDS, width=s.width, vocabulary=s.vocabulary, layers=len(s.mixers)
+        source,
+        families=_HYBRIDS,
+        width=s.hidden_size,
+        vocabulary=s.vocab_size,
+        layers=len(s.mixers),
     )
     names = prediction_names(checkpoint)
     assert names

@@ -17,7 +17,7 @@ from magnitude.api import (
 from .names import Names
 
 LIMIT = 1024
-"""On counts that the size of the graph grows with, before any tensor can contradict them."""
+"""The limit on counts that the graph grows with, before any tensor can contradict them."""
 
 
 @frozen
@@ -50,11 +50,11 @@ class Refinements:
 @frozen(kw_only=True)
 class Settings:
     names: Names
-    width: int
-    mlp_width: int
+    hidden_size: int
+    intermediate_size: int
     heads: int
     kv_heads: int
-    epsilon: float
+    eps: float
     rotary: Rotary
     layers: tuple[LayerKind, ...]
     block: int
@@ -63,9 +63,9 @@ class Settings:
     taps: tuple[int, ...]
     """The target's layers whose outputs it reads, from 0; -1 is the embedding."""
     target_layers: int | None
-    vocabulary: int | None
+    vocab_size: int | None
     embedding_scale: float | None
-    """None for the target's own."""
+    """The embedding's scale, or None for the target's own."""
     logit_scale: float
     softcap: float
     refinements: Refinements | None
@@ -89,7 +89,9 @@ def check_consistent(s: Settings, checkpoint: Checkpoint) -> None:
         raise CheckpointError(
             f"{s.heads} attention heads cannot share {s.kv_heads} key-value heads"
         )
-    if s.refinements and s.width % s.refinements.group_size:
-        raise CheckpointError(f"the drafter's conv_group_size does not divide its {s.width} values")
+    if s.refinements and s.hidden_size % s.refinements.group_size:
+        raise CheckpointError(
+            f"the drafter's conv_group_size does not divide its {s.hidden_size} values"
+        )
     if not s.taps:
         raise CheckpointError(f"the drafter {checkpoint.name} names no layers of its target")

@@ -1,4 +1,4 @@
-"""Stored types that are not codes with a scale for each group."""
+"""Stored types without block scales, converted on load: integers, F64 and unscaled FP8."""
 
 from functools import partial
 
