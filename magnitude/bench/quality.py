@@ -30,7 +30,7 @@ _MOST_CHARACTERS_A_TOKEN = 16
 
 @frozen(kw_only=True)
 class Divergence:
-    """Over the text's tokens from `start` up to `end`."""
+    """KL divergence and perplexity over the text's tokens from `start` up to `end`."""
 
     start: int
     end: int
@@ -52,7 +52,7 @@ class Retrieval:
     score: float
     baseline_score: float
     standard_error: float | None
-    """Of the difference between the two, which answered the same questions."""
+    """The error of the difference between the two models, which answered the same questions."""
 
 
 def divergence(scored: Sequence[Scored], start: int, end: int) -> Divergence:
@@ -93,7 +93,7 @@ def retrieval(
 class EvalSettings:
     text: str | None
     lengths: Sequence[int]
-    """Ascending."""
+    """The context lengths, ascending."""
     tasks: Sequence[str]
     samples: int
     seed: int
@@ -112,32 +112,32 @@ class Evaluation:
 
 
 def evaluate(
-    name: str, baseline_name: str, options: EngineOptions, exam: EvalSettings
+    name: str, baseline_name: str, options: EngineOptions, settings: EvalSettings
 ) -> Evaluation:
-    if unknown := [task for task in exam.tasks if task not in TASKS]:
+    if unknown := [task for task in settings.tasks if task not in TASKS]:
         raise OptionError(f"there is no task {unknown[0]!r}: choose from {', '.join(TASKS)}")
     opened, opened_baseline = open_checkpoint(name), open_checkpoint(baseline_name)
     if is_quantized(opened_baseline, installed().formats):
         notice(f"The baseline {opened_baseline.name} has quantized weights, and a 16-bit cache.")
-    options = evolve(options, context=exam.lengths[-1], draft="none")
+    options = evolve(options, context=settings.lengths[-1], draft="none")
     with ExitStack() as running, ExitStack() as loaded:
         loaded.callback((model := load_model(opened, options)).close)
         exact = evolve(options, kv="f16", quantize="none")
         loaded.callback((baseline := load_model(opened_baseline, exact)).close)
-        text = exam.text or SAMPLE.read_text("utf-8")
-        tokenizer, tokens = _tokens(model, baseline, text, exam.lengths[-1])
-        divergences = list(_divergences(model, baseline, tokens, exam.lengths))
-        loaded.pop_all()  # From here on, the runners own them.
+        text = settings.text or SAMPLE.read_text("utf-8")
+        tokenizer, tokens = _tokens(model, baseline, text, settings.lengths[-1])
+        divergences = list(_divergences(model, baseline, tokens, settings.lengths))
+        loaded.pop_all()  # From here on, the engine cores own them.
         core, other = (running.enter_context(EngineCore(each)) for each in (model, baseline))
-        haystack = _haystack(tokenizer, exam.text or FILLER, exam.lengths[-1])
-        answers = _answers(RetrievalTest(core, other, tokenizer, haystack), exam)
+        haystack = _haystack(tokenizer, settings.text or FILLER, settings.lengths[-1])
+        answers = _answers(RetrievalTest(core, other, tokenizer, haystack), settings)
     return Evaluation(
         version=version("magnitude-engine"),
         model=model.name,
         settings=dict(model.settings),
         baseline=baseline.name,
         baseline_settings=dict(baseline.settings),
-        seed=exam.seed,
+        seed=settings.seed,
         divergence=divergences,
         retrieval=list(_retrievals(answers)),
     )
@@ -170,7 +170,7 @@ def _haystack(tokenizer: Tokenizer, text: str, length: int) -> list[int]:
 def _divergences(
     model: LoadedModel, baseline: LoadedModel, tokens: Sequence[int], lengths: Sequence[int]
 ) -> Iterator[Divergence]:
-    """Between each two lengths, and last over the whole text."""
+    """The divergence between each two lengths, and last over the whole text."""
     scored: list[Scored] = []
     with progress(f"Comparing {len(tokens)} tokens", len(tokens)) as advance:
         for step in score_steps(model.executor, baseline.executor, tokens):
@@ -181,12 +181,12 @@ def _divergences(
     yield divergence(scored, 0, len(tokens))
 
 
-def _answers(examiner: RetrievalTest, exam: EvalSettings) -> dict[tuple[str, int], list[ScorePair]]:
+def _answers(test: RetrievalTest, settings: EvalSettings) -> dict[tuple[str, int], list[ScorePair]]:
     answers: dict[tuple[str, int], list[ScorePair]] = {}
-    for task, length in product(exam.tasks, exam.lengths) if exam.samples else ():
-        with progress(f"Asking {task} at {length} tokens", exam.samples) as advance:
-            for together in questions(task, length, exam.samples, exam.seed):
-                answers.setdefault((task, length), []).extend(examiner.ask(together, length))
+    for task, length in product(settings.tasks, settings.lengths) if settings.samples else ():
+        with progress(f"Asking {task} at {length} tokens", settings.samples) as advance:
+            for together in questions(task, length, settings.samples, settings.seed):
+                answers.setdefault((task, length), []).extend(test.ask(together, length))
                 advance(len(together))
     return answers
 

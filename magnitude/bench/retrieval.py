@@ -19,7 +19,7 @@ from magnitude.errors import OptionError
 DEPTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
 NEEDLES, HOPS = 4, 4
 FILLER = "The river runs on. The hills stay put. The day is long. Night comes after. "
-"""For when the user gives no text."""
+"""The haystack's text when the user gives no text."""
 
 _ADJECTIVES = "amber brave calm dusty eager faint gentle hollow icy jolly keen lofty".split()  # noqa: SIM905
 _NOUNS = "anchor badger candle drum engine falcon garden hammer island jacket kettle".split()  # noqa: SIM905
@@ -37,7 +37,7 @@ class Question:
     reply_start: str
     answers: Sequence[str]
     depth: float | None
-    """Of the answer, if it stands in one place."""
+    """The answer's depth, if it stands in one place."""
 
     def within(self, text: str) -> str:
         sentences = _SENTENCE_END.split(text)
@@ -109,7 +109,7 @@ TASKS: Mapping[str, Callable[[Random, Iterator[float]], list[Question]]] = {
 
 
 def questions(task: str, length: int, count: int, seed: int) -> Iterator[list[Question]]:
-    """Those of one list share their text. A larger `count` keeps the questions of a smaller one."""
+    """Lists of questions, each about one text. A larger `count` keeps those of a smaller one."""
     random, depths = Random(f"{task} {length} {seed}"), cycle(DEPTHS)
     while count > 0:
         yield (together := TASKS[task](random, depths)[:count])
@@ -130,11 +130,12 @@ class RetrievalTest:
     def __init__(
         self, core: EngineCore, baseline: EngineCore, tokenizer: Tokenizer, haystack: Sequence[int]
     ) -> None:
-        self._runners, self._tokenizer, self._haystack = (core, baseline), tokenizer, haystack
+        self._cores, self._tokenizer, self._haystack = (core, baseline), tokenizer, haystack
         self._chat = ChatFormat(baseline.model) if baseline.model.chat_template else None
 
     def ask(self, questions: Sequence[Question], length: int) -> Iterator[ScorePair]:
-        """About one text. A prompt and the longest reply together have at most `length` tokens."""
+        """Scores both engines on questions about one text. A prompt and the longest reply together
+        have at most `length` tokens."""
         reply = TOKENS_FOR_AN_ANSWER * len(questions[0].answers)
         for question, prompt in zip(
             questions, self._fitted(questions, length - reply), strict=True
@@ -142,7 +143,7 @@ class RetrievalTest:
             request = Request(
                 prompt=prompt, sampling=SamplingParams(temperature=0), max_tokens=reply
             )
-            replies = ("".join(d.text for d in each.complete(request)) for each in self._runners)
+            replies = ("".join(d.text for d in each.complete(request)) for each in self._cores)
             yield ScorePair(question.depth, *map(question.score, replies))
 
     def _fitted(self, questions: Sequence[Question], length: int) -> list[Sequence[int]]:

@@ -45,15 +45,15 @@ class BenchResult:
     prefill_samples: list[float]
     decode_samples: list[float]
     peak_memory_bytes: int
-    """Of the whole process since it started, loading included."""
+    """The peak of the whole process since it started, loading included."""
     peak_device_bytes: int | None
-    """The same on a GPU, apart from what its driver takes; None on a CPU."""
+    """The peak on a GPU, apart from what its driver takes; None on a CPU."""
     bandwidth_bytes_s: float | None
     """The device's measured read bandwidth."""
     bandwidth_share: float | None
     """The weights and state that decoding read in a second, over that bandwidth."""
     expert_hit_rate: float | None
-    """The share of streamed experts that decoding found in memory."""
+    """The share of offloaded experts that decoding found in memory."""
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -232,7 +232,7 @@ def _check_fit(core: EngineCore, depth: int, added: int, parallel: int) -> None:
 
 
 def _state_bytes_read(model: LoadedModel, tokens: float) -> float:
-    """By one decode step of one sequence that has this many tokens."""
+    """The cache bytes read by one decode step of a sequence with this many tokens."""
     total = 0.0
     for pool in model.executor.pools:
         retention = pool.retention

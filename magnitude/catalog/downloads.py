@@ -82,7 +82,7 @@ def _is_remote(draft: str) -> bool:
 
 
 def _prepare(files: HubModel) -> Download | None:
-    """None if the cache holds all of it, undamaged."""
+    """The download that is needed, or None if the cache holds every file, undamaged."""
     entry = cached_entry(*files)
     if entry and _verify(files.repo, entry) and not lacks_settings(entry):
         return None
@@ -90,7 +90,8 @@ def _prepare(files: HubModel) -> Download | None:
 
 
 def _verify(repo: str, entry: Path, only_foreign: bool = False) -> bool:
-    """False if a damaged file was deleted. What Magnitude fetches is verified as it arrives."""
+    """Checks cached files against their checksums, and returns False if it deleted a damaged one.
+    What Magnitude fetches is verified as it arrives."""
     record = DownloadRecord(repo_folder(repo))
     if entry.suffix.lower() == ".gguf":
         names = layout.shard_names(entry.name)
@@ -126,9 +127,9 @@ def _verify(repo: str, entry: Path, only_foreign: bool = False) -> bool:
 class Removal:
     freed_bytes: int = 0
     removed: list[str] = field(factory=list)
-    """Each as owner/name/file."""
+    """The deleted files, each as owner/name/file."""
     kept: list[str] = field(factory=list)
-    """Those that another program fetched, changed or still links to."""
+    """The files that another program fetched, changed or still links to."""
 
 
 def remove(model: str) -> Removal:

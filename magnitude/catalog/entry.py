@@ -27,9 +27,9 @@ class WeightFiles:
     file: str | None = field(default=None, metadata=_FILE)
     """A GGUF file, or its first shard. Without one, the repository's safetensors."""
     bytes: int | None = field(default=None, metadata=POSITIVE)
-    """Of the weights on disk, all shards together."""
+    """The size of the weights on disk, all shards together."""
     weight_bytes: int | None = field(default=None, metadata=POSITIVE)
-    """In memory, with the default options."""
+    """The size of the weights in memory, with the default options."""
 
     @property
     def on_hub(self) -> HubModel:
@@ -41,13 +41,13 @@ class Variant(WeightFiles):
     step_bytes: int | None = field(default=None, metadata=POSITIVE)
     """What a step of one token reads of `weight_bytes`."""
     expert_bytes: int | None = field(default=None, metadata=POSITIVE)
-    """How much of `weight_bytes` can be streamed."""
+    """How much of `weight_bytes` is in experts that can be offloaded."""
 
 
 @frozen(kw_only=True)
 class AssignedDrafter(WeightFiles):
     shape: Shape | None = None
-    """Of the model and this drafter together."""
+    """The shape of the model and this drafter together."""
 
 
 @frozen(kw_only=True)
@@ -94,8 +94,8 @@ class CatalogEntry:
             f"one or more, each named with {NAME_RULE}",
         )
     )
-    """The first is the default."""
+    """The model's quantizations by name. The first is the default."""
     drafter: AssignedDrafter | None = None
     shape: Shape | None = None
     head: Shape | None = None
-    """Of the model together with the prediction head within its own files."""
+    """The shape of the model together with the prediction head within its own files."""

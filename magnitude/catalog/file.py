@@ -28,7 +28,7 @@ _WIDTH = 100
 class CatalogFile:
     path: Path
     entries: Mapping[str, CatalogEntry | None]
-    """None for one with a mistake."""
+    """The entries by id, with None for one that has a mistake."""
     mistakes: list[Mistake]
     lines: Mapping[Place, int]
 
@@ -39,7 +39,7 @@ class CatalogFile:
 
 
 def read_catalog(path: Path) -> CatalogFile:
-    """Never raises: whatever is wrong is among the mistakes."""
+    """Reads a catalog and never raises: whatever is wrong is among the mistakes."""
     reader = Reader()
     try:
         entries = _entries(reader, compose(_text(path)))

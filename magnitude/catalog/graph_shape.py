@@ -19,12 +19,12 @@ from magnitude.graph.value import Value
 from magnitude.weights.tensor import Tensor
 
 Counted = TypeVar("Counted", Caches, Recurrences, Reads)
-_DELTA_PRODUCTS = 4
-"""For each value of the state: decay it, read it by the key, update it, read it by the query."""
+_DELTA_MULTIPLIES = 4
+"""Multiplies for each value of the state: its decay, read by key, update and read by query."""
 
 
 def drafted_shape_of(joined: Graph) -> Shape:
-    """Only what memory depends on: a drafter's gain in speed depends on the text."""
+    """A drafted model's shape, for memory only: a drafter's gain in speed depends on the text."""
     assert joined.draft
     both, draft = shape_of(joined), shape_of(joined.draft)
     return Shape(
@@ -98,7 +98,7 @@ def _multiplies(value: Value) -> int:
         case ops.Convolution():
             return prod(op.taps.shape)
         case ops.GatedDelta():
-            return _DELTA_PRODUCTS * op.value_heads * op.key_dim * op.value_dim
+            return _DELTA_MULTIPLIES * op.value_heads * op.key_dim * op.value_dim
     return 0
 
 

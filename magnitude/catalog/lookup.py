@@ -33,7 +33,7 @@ def user_folder() -> Path:
 
 
 def catalog_paths() -> list[Path]:
-    """Where two hold the same id, the later wins."""
+    """Every catalog in use. Where two hold the same id, the later wins."""
     own = (
         path
         for path in user_folder().glob("*")
@@ -63,7 +63,7 @@ class Listed:
         return f"{self.id}:{self.asked}" if self.asked else self.id
 
     def variant(self) -> Variant:
-        """Unless one was named, one that is already downloaded comes before the default."""
+        """The variant that was named, or else one that is downloaded, or else the default."""
         if self.asked:
             return self.entry.variants[self.asked]
         variants = list(self.entry.variants.values())
@@ -75,7 +75,7 @@ class Listed:
         return evolve(opened, peek_drafter=self._peek_drafter) if download else opened
 
     def open_cached(self, entry: Path) -> Checkpoint:
-        """From the variant's file in the cache. Its drafter is not downloaded either."""
+        """Opens the variant's file in the cache. Its drafter is not downloaded either."""
 
         def opener(files: HubModel) -> Checkpoint:
             if cached := cached_entry(*files):

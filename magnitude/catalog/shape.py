@@ -61,7 +61,7 @@ class Reads:
 
     count: int = field(default=1, metadata=_COUNT)
     keys: int
-    """Numbers read that have the bits of keys."""
+    """How many of the numbers read are stored at the keys' precision."""
     values: int = 0
     multiplies: int
     every: int = field(default=1, metadata=POSITIVE)
@@ -76,27 +76,27 @@ class Reads:
 class Shape:
     vocabulary: int = 0
     width: int = 0
-    """Of the head's input."""
+    """The hidden size, as the LM head takes it."""
     layers: int = field(default=0, metadata=_FEW)
     joined_layers: int = field(default=1, metadata=POSITIVE)
     """The last ones, if they share a cache and so must share a device."""
     parameters: int = 0
     step_parameters: int = 0
-    """Read by a step of one token: not idle experts, nor tables that are only looked up."""
+    """The parameters that a one-token step reads: no idle experts or embedding tables."""
     expert_parameters: int = 0
     step_expert_parameters: int = 0
     """How many of the two above are in routed experts."""
     experts: int = 0
     expert_layers: int = 0
-    """The experts in a layer, and the layers whose experts can be streamed."""
+    """The experts in a layer, and the layers whose experts can be offloaded."""
     embedding_parameters: int = 0
-    """In tables that are looked up."""
+    """The parameters in embedding tables."""
     kernels: int = 0
     """Fused steps, apart from primitives, which backends fold into their neighbours."""
     token_multiplies: int = 0
     """Multiply-adds for each token, apart from `attention`."""
     output_multiplies: int = 0
-    """More for each token whose outputs are wanted."""
+    """Further multiply-adds for each token whose outputs are wanted."""
     token_workspace: int = 0
     """Floats in a step's buffers, for each token."""
     output_workspace: int = 0
@@ -106,7 +106,7 @@ class Shape:
 
     @property
     def state_groups(self) -> dict[Retention, list[tuple[State, int]]]:
-        """As `Graph.state_groups`, with how many there are of each state."""
+        """The states grouped as in `Graph.state_groups`, each with its count."""
         groups: dict[Retention, list[tuple[State, int]]] = defaultdict(list)
         kinds: list[Caches | Recurrences] = [*self.caches, *self.recurrences]
         for kind in kinds:

@@ -17,7 +17,7 @@ import yaml
 
 MAX_DEPTH = 16
 MAX_VALUES = 200_000
-"""Counted after aliases are expanded."""
+"""The most values in a file, counted after aliases are expanded."""
 T = TypeVar("T")
 Place = tuple[str, ...]
 _STRAYS = {
@@ -74,7 +74,7 @@ class Reader:
     def __init__(self) -> None:
         self.mistakes: list[Mistake] = []
         self.lines: dict[Place, int] = {}
-        """Where each key is."""
+        """The line of each key."""
         self._values = 0
 
     def fail(self, place: Place, cause: str, node: yaml.Node | None = None) -> None:
@@ -82,7 +82,7 @@ class Reader:
         self.mistakes.append(Mistake(line, place, cause))
 
     def read(self, node: yaml.Node, kind: type[T], place: Place) -> T | None:
-        """None if it has a mistake."""
+        """The node's value as `kind`, or None if it has a mistake."""
         before = len(self.mistakes)
         value = self._read(node, kind, place)
         return value if len(self.mistakes) == before else None
@@ -169,7 +169,7 @@ def is_empty(node: yaml.Node) -> bool:
 
 
 def plain(value: Any) -> Any:
-    """As lists and dicts, without the fields that have their default."""
+    """An attrs value as lists and dicts, without the fields that have their default."""
     if attrs.has(type(value)):
         given = ((field, getattr(value, field.name)) for field in attrs.fields(type(value)))
         return {f.name: plain(item) for f, item in given if item != f.default and item != {}}

@@ -1,4 +1,4 @@
-"""A conversation in; its prompt, and the means to steer and read the reply, out."""
+"""Chat's entry point: applies the chat template, and sets up the reply's parser and grammar."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -91,7 +91,7 @@ class ChatFormat:
         self._told = True
 
     def _budgeted(self, conversation: Conversation) -> tuple[Conversation, ReasoningBudget]:
-        """With no budget at all, the template is told not to reason."""
+        """The conversation and its reasoning budget. A budget of 0 turns thinking off."""
         stated, effort = conversation.reasoning_budget, conversation.effort
         budget = budget_of(stated, effort, self._reasoning_budget)
         return evolve(conversation, thinking=False) if not budget.tokens else conversation, budget

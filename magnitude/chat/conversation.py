@@ -34,7 +34,7 @@ class Message:
     reasoning: str | None = None
     tool_calls: Sequence[ToolCall] = ()
     call_id: str | None = None
-    """Of the call that a tool message answers."""
+    """The id of the call that a tool message answers."""
     name: str | None = None
 
 
@@ -49,16 +49,18 @@ class Tool:
 
 @frozen(kw_only=True)
 class Conversation:
+    """A chat request: its messages, its tools and what it asks of the reply."""
+
     messages: Sequence[Message]
     tools: Sequence[Tool] = ()
     tool_choice: Literal["auto", "none", "required"] = "auto"
     callable_tools: Sequence[str] | None = None
-    """If given, only these may be called. The prompt still lists all, which keeps its prefix."""
+    """The only tools that may be called. The prompt still lists all, which keeps its prefix."""
     parallel_calls: bool = True
     answer_schema: Mapping[str, Any] | None = None
     """The JSON schema of the answer. JSON mode is `{"type": "object"}`."""
     thinking: bool | None = None
-    """None leaves it to the template."""
+    """Whether the model reasons. None leaves that to the template."""
     thinking_stated: bool = True
     """False if `thinking` is only a protocol's default, which is not worth forcing on a model."""
     effort: str | None = None
@@ -107,7 +109,7 @@ class ReasoningBudget:
     """Whether the request gave that very number."""
 
     def within(self, room: int) -> int:
-        """Of a reply of at most `room` tokens, some are kept for the answer."""
+        """The budget in a reply of at most `room` tokens, of which some are kept for the answer."""
         if self.stated:
             return room if self.tokens == UNLIMITED else min(self.tokens, room - room // 8)
         kept = min(room // 4, _MOST_KEPT)

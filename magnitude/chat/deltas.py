@@ -15,11 +15,11 @@ from magnitude.engine.stream import DeltaStream
 
 @frozen(kw_only=True)
 class ChatDelta(Delta):
-    """Its `text` is the answer alone."""
+    """A delta of a chat, whose `text` is the answer alone."""
 
     reasoning: str = ""
     tool_calls: Sequence[dict[str, Any]] = ()
-    """Whole, on the last delta, and shaped as `messages` takes them back."""
+    """The whole calls, on the last delta, and shaped as `messages` takes them back."""
 
 
 class DeltaReader:

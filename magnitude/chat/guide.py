@@ -1,4 +1,4 @@
-"""Steers a chat reply and parses it, token by token, on the engine's thread."""
+"""Guided decoding and parsing of a chat reply, token by token, on the engine's thread."""
 
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 @frozen(kw_only=True)
 class ReplyDelta(Delta):
-    """Its `text` is empty: `parts` has all of it."""
+    """A parsed delta of a reply. Its `text` is empty: `parts` has all of it."""
 
     parts: Sequence[Part]
     in_reasoning: bool
@@ -40,7 +40,7 @@ class ReplyTokens:
     markers: Mapping[int, str]
     mark: Callable[[str], str]
     closing: Sequence[int]
-    """Those that end reasoning."""
+    """The tokens that end reasoning."""
 
 
 class ReplyGuide:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 @frozen
 class UnloadedModel:
-    """Its fields are those of `LoadedModel`."""
+    """Stands in for a `LoadedModel` where chat needs no weights, with the same fields."""
 
     name: str
     architecture: Architecture | None

@@ -31,7 +31,7 @@ def marker(index: int, spelling: str) -> str:
 
 
 def spelled_length(marker: str) -> int:
-    """0 if the spelling cannot stand in a JSON string as it is."""
+    """The length of a marker's spelling, or 0 if that cannot stand in a JSON string as it is."""
     return ord(marker) % _LENGTHS
 
 
@@ -81,12 +81,14 @@ class Parameter:
 
 
 class CallPhrases:
+    """A `CallSyntax` cut into its fixed phrases."""
+
     def __init__(self, syntax: CallSyntax, mark: Marking = str) -> None:
         self.syntax = syntax
         self.opening, self.closing = _phrases(syntax.group, mark)
         self.before_name, self.after_name, self.after_arguments = _phrases(syntax.call, mark)
         self.parameters = [Parameter(p, mark) for p in (syntax.argument, syntax.json_argument) if p]
-        """The first is for strings, and the last for other values."""
+        """The forms of an argument: the first for strings, and the last for other values."""
         self.markup = [Parameter(p, mark) for p in [syntax.markup_argument] if p]
         self.quote = syntax.quote and mark(syntax.quote)
         self.start = phrase(self.opening.text + self.before_name.text)
@@ -97,7 +99,7 @@ class CallPhrases:
         """Whether a call can be told from text, and so may follow some."""
 
     def write(self, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
-        """Without the white space that follows an answer."""
+        """The calls' text, without the white space that follows an answer."""
         written = self.another.text.join(
             f"{name}{self.after_name.text}{self._arguments(arguments)}{self.after_arguments.text}"
             for name, arguments in calls
@@ -144,9 +146,11 @@ GENERIC = CallSyntax(
 
 @frozen(kw_only=True)
 class Expectation:
+    """What one reply may hold, for its parser and its grammar."""
+
     thought: Section | None = None
     reasoning: Literal["open", "possible", "over"] = "over"
-    """Where the prompt left it."""
+    """The state in which the prompt left the reasoning."""
     answer: Section | None = None
     """What some families write around an answer."""
     syntaxes: Sequence[CallPhrases] = ()
@@ -154,7 +158,7 @@ class Expectation:
     after_text: CallPhrases | None = None
     """The one of `syntaxes` that the model uses after some text."""
     tools: Mapping[str, Tool] = field(factory=dict)
-    """Those that may be called."""
+    """The tools that may be called."""
     parallel: bool = True
     constrained: bool = False
     """A grammar shapes the answer."""

@@ -1,1 +1,1 @@
-"""Reads checkpoints: GGUF files, safetensors folders and hub repositories."""
+"""Reads checkpoints: GGUF files, safetensors folders and hub repositories. See `open.py`."""

@@ -1,4 +1,4 @@
-"""What every container is read into."""
+"""`Checkpoint` and `StoredTensor`: what GGUF files and safetensors folders are both read into."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -19,14 +19,14 @@ class StoredTensor:
 
     name: str
     shape: tuple[int, ...]
-    """PyTorch order."""
+    """The shape in PyTorch's order."""
     type: str
     """The container's own name for the type, upper case."""
     read: RowReader = field(repr=False)
     nbytes: int = 0
     """What it takes in its files."""
     format: Format | Conversion | None = field(default=None, repr=False)
-    """For one that a quantizer has adapted: what `read` gives, whatever `type` is."""
+    """The format that `read` gives once a quantizer has adapted the tensor, whatever `type` is."""
 
 
 @frozen(eq=False)
@@ -43,7 +43,7 @@ class Checkpoint:
     tensors: Mapping[str, StoredTensor] = field(repr=False)
     files: tuple[Path, ...]
     fingerprint: str
-    """Changes whenever the weights may have."""
+    """A digest that changes whenever the weights may have."""
     load_tokenizer: Callable[[], "Tokenizer | None"] = field(repr=False)
     chat_template: str | None = field(repr=False)
     stop_tokens: frozenset[int]
@@ -57,4 +57,4 @@ class Checkpoint:
     open_drafter: "Callable[[], Checkpoint | None] | None" = field(default=None, repr=False)
     """The drafter that a catalog assigns. It gives None, after a notice, if that is missing."""
     peek_drafter: "Callable[[], Checkpoint | None] | None" = field(default=None, repr=False)
-    """The same with its weights left on the hub, if `open_drafter` would download them."""
+    """That drafter with its weights left on the hub, if `open_drafter` would download them."""

@@ -12,8 +12,8 @@ MAX_COUNT = 2**31 - 1
 
 
 class Config:
-    """Each getter takes alternative spellings of one key, and treats null as absent. Without a
-    `default`, an absent key is an error."""
+    """A model's config.json or GGUF metadata. Each getter takes alternative spellings of one key,
+    and treats null as absent. Without a `default`, an absent key is an error."""
 
     def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
         self._values = values

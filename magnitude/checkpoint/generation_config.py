@@ -43,7 +43,7 @@ def token_ids(settings: Mapping[str, Any], key: str, source: Path) -> list[int]:
 
 
 def sampling_defaults(settings: Mapping[str, Any], source: Path) -> dict[str, float]:
-    """These are only advice, so a bad one is reported and left out."""
+    """The publisher's sampling defaults. They are advice, so a bad one is reported and left out."""
     defaults: dict[str, float] = {}
     for field, usable in _USABLE.items():
         value = settings.get(field)

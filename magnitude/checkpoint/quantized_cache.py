@@ -24,7 +24,7 @@ from magnitude.weights.formats import Bytes, Encoder
 from magnitude.weights.tensor import RowReader, Tensor
 
 CAP_BYTES = 32 * 10**9
-"""For all entries together. The least recently used go first."""
+"""The size limit of all entries together. The least recently used go first."""
 
 _VERSION = 1
 _SPARE_DISK_BYTES = 10**9
@@ -172,7 +172,7 @@ def _write(path: Path, tensors: Sequence[Tensor], threads: int) -> DataFile:
 
 
 def _read_in_order(tensors: Sequence[Tensor], threads: int) -> Generator[Bytes, None, None]:
-    """Only a few chunks are ever ahead of the consumer, which bounds memory."""
+    """The tensors' rows in chunks. Only a few are ahead of the consumer, which bounds memory."""
     # Once it has freed a block this large, glibc reuses smaller ones instead of mapping each
     # afresh. Page faults on the encoders' scratch arrays otherwise take a third of the time.
     np.empty(32 * _CHUNK_VALUES, np.uint8)

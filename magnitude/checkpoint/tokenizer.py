@@ -32,7 +32,7 @@ class Spelling:
     """How a vocabulary writes bytes."""
 
     byte_level: bool = False
-    """One letter for each byte."""
+    """Whether each byte is spelled as one letter."""
     space_mark: str | None = None
     byte_fallback: bool = False
     """`<0x0A>` is that byte."""
@@ -47,7 +47,7 @@ class Spelling:
 
 
 class Tokenizer:
-    """Safe to use from any thread."""
+    """A model's tokenizer, from either container. Safe to use from any thread."""
 
     def __init__(
         self,
@@ -114,7 +114,7 @@ class Tokenizer:
         return twin
 
     def token_bytes(self, token: int) -> bytes:
-        """Exact, so possibly part of a character. Special tokens give their spelling."""
+        """A token's exact bytes, maybe part of a character. Special tokens give their spelling."""
         piece = self._piece(token) if 0 <= token < self.size else None
         if not piece:
             return b""
@@ -126,7 +126,7 @@ class Tokenizer:
         return token in self._special
 
     def is_marker(self, token: int) -> bool:
-        """Special, or else added to the vocabulary whole, as tool-call tags often are."""
+        """Whether a token is special, or added to the vocabulary whole as tool-call tags are."""
         return token in self._added
 
     def token_id(self, text: str) -> int | None:

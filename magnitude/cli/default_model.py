@@ -1,4 +1,4 @@
-"""Which model `serve` takes when none is named."""
+"""Picks the model that `serve` takes when none is named."""
 
 import sys
 
@@ -15,8 +15,8 @@ from magnitude.utils.log import notice, size_text
 
 
 def first_model(options: EngineOptions) -> tuple[list[str], EngineOptions]:
-    """For `serve` with none named: the model, if any, and the options to load it with. It downloads
-    nothing unless someone at a terminal agrees."""
+    """The model that `serve` takes when none is named, if any, and the options to load it with. It
+    downloads nothing unless someone at a terminal agrees."""
     found = assess(options)
     best = next((each for each in found.models if each.model == found.recommended), None)
     if best is None:
@@ -45,7 +45,7 @@ def _named(estimate: Estimate) -> str:
 
 
 def _absent_drafter(estimate: Estimate, options: EngineOptions) -> AssignedDrafter | None:
-    """One that is worth downloading."""
+    """The model's drafter, if it is absent and worth downloading."""
     wanted = options.draft == "auto" and estimate.drafter != "too large"
     listed = Catalog().find(estimate.model) if wanted else None
     return listed.absent_drafter() if listed else None

@@ -83,7 +83,7 @@ def models(
 
 
 def _command(estimate: "Estimate", options: EngineOptions) -> str:
-    """With the options that its figures are for."""
+    """The `serve` command for an estimate, with the options that its figures are for."""
     usual, words = asdict(EngineOptions()), ["magnitude", "serve", estimate.model]
     for name, value in asdict(estimate.loaded_with(options)).items():
         shown = f"{value / 1e9:g}GB" if name == "memory" and value else str(value)

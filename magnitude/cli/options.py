@@ -91,7 +91,7 @@ def names(text: str) -> list[str]:
 
 
 def token_counts(text: str, option: str) -> list[int]:
-    """Ascending. `4k` is 4,096."""
+    """The counts in a typed list, ascending. `4k` is 4,096."""
     found = [_COUNT.fullmatch(item) for item in names(text)]
     counts = {int(each[1]) * (1024 if each[2] else 1) if each else 0 for each in found}
     # The lower limit also catches "4,096", which would be 4 and 96.

@@ -76,7 +76,7 @@ def check(text: str, name: str = "the prompt") -> None:
 
 
 def has_input(descriptor: int) -> bool:
-    """Whether to read it to its end, which may come at once."""
+    """Whether text, or its end, will come through: a script may have merely left a pipe open."""
     if not _is_readable(descriptor):
         return False
     if _answers(descriptor):

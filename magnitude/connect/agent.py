@@ -18,13 +18,15 @@ from magnitude.utils.log import notice
 _PLAIN_ID = re.compile(r"(?!-)[\w .,:/\\@+=~()\[\]-]{1,256}")
 PROVIDER = "magnitude"
 NO_KEY = "none"
-"""For agents that insist on a key when the server has none."""
+"""The stand-in for agents that insist on a key when the server has none."""
 
 
 @frozen
 class Connection:
+    """The server and model that an agent is pointed at."""
+
     url: str
-    """Without `/v1`."""
+    """The server's address, without `/v1`."""
     model: str
     context: int
     key: str | None = field(default=None, repr=False)
@@ -72,7 +74,7 @@ class Change:
 
     path: Path
     settings: Mapping[Key, Any]
-    """Each is undone whole or not at all. A table is merged into what is there."""
+    """The values to set, each undone whole or not at all. A table is merged into what is there."""
     required: Mapping[Key, Any] = field(factory=dict)
     """What the agent demands of any such file: written if missing, and not undone."""
     secret: bool = False
@@ -87,13 +89,13 @@ class Launch:
 @frozen(kw_only=True)
 class Agent:
     name: str
-    """Its command, too."""
+    """The agent's name, which is also its command."""
     title: str
     install: str
     min_context: int
-    """With less, it cannot do even a short task."""
+    """The context below which the agent cannot do even a short task."""
     roomy_context: int
-    """With less, it summarizes its history every few turns."""
+    """The context below which the agent summarizes its history every few turns."""
     changes: Callable[[Connection], Sequence[Change]]
     launch: Callable[[Connection, Sequence[str], Path], Launch]
     """Takes the user's arguments, and a private folder that lasts as long as the agent runs."""

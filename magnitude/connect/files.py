@@ -44,7 +44,7 @@ def check_writable(path: Path) -> None:
 
 
 def write(path: Path, text: str, permissions: int = PRIVATE) -> None:
-    """In one step. A symbolic link stays a link, and a file keeps its owner."""
+    """Replaces a file atomically. A symbolic link stays a link, and a file keeps its owner."""
     real, scratch = Path(os.path.realpath(path)), None
     try:
         real.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -35,7 +35,7 @@ class Written:
 
 @frozen(kw_only=True)
 class Saved:
-    """One file."""
+    """What was saved in one settings file."""
 
     path: str = field(validator=instance_of(str))
     original: str | None = field(validator=optional(instance_of(str)))
@@ -45,7 +45,7 @@ class Saved:
     digest: str = field(validator=instance_of(str))
     """SHA-256 of the text as last saved. While that matches, `original` can simply be put back."""
     written: Sequence[Written]
-    """By earlier saves too, since the last may have been interrupted."""
+    """The values written, by earlier saves too, since the last may have been interrupted."""
 
 
 class UndoRecord:
@@ -88,7 +88,7 @@ class UndoRecord:
             self._path.unlink(missing_ok=True)
 
     def back_up(self, path: Path, text: str) -> Path:
-        """Not beside the file, where a copy with the user's keys could get into a repository."""
+        """Copies a file elsewhere: beside it, the user's keys could get into a repository."""
         name = f"{self._agent}-{time.strftime('%Y%m%d-%H%M%S')}-{storage.digest(text)[:8]}"
         backup = self._folder / "backups" / f"{name}-{path.name}"
         files.write(backup, text)
@@ -101,7 +101,7 @@ class _Rewrite:
     old: str | None
     new: str | None
     mode: int | None
-    """None keeps the permissions."""
+    """The new permissions, or None to keep them."""
     kept: Sequence[Key] = ()
 
 

@@ -27,7 +27,7 @@ from magnitude.interfaces.backend import (
 from magnitude.loader.placement.members import open_numbered
 from magnitude.utils import storage
 from magnitude.utils.log import log, notice, progress
-from magnitude.utils.system import processor_features, usable_cores
+from magnitude.utils.system import cpu_features, usable_cores
 
 RECORD_VERSION = 1
 Fact = TypeVar("Fact")
@@ -161,7 +161,7 @@ def free_bytes(hardware: Hardware) -> int:
 def _instruction_set() -> object:
     """What it is chosen from, since asking the device would start a compiler. The name does not
     tell: virtual machines give one name to processors of many generations."""
-    return processor_features(), os.environ.get("MAGNITUDE_CPU_ISA", "")
+    return cpu_features(), os.environ.get("MAGNITUDE_CPU_ISA", "")
 
 
 def _workspace_terms(shape: Shape) -> list[int]:

@@ -13,7 +13,7 @@ from magnitude.chat.messages.reader import read_conversation
 from magnitude.chat.messages.replies import gather
 from magnitude.chat.model_info import unloaded
 from magnitude.chat.parsing.parser import ReplyParser
-from magnitude.chat.prompt.encoding import shared_length
+from magnitude.chat.prompt.encoding import common_prefix_length
 from magnitude.chat.template.dialect import SWITCHES, today
 from magnitude.interfaces.architecture import ANY
 from magnitude.interfaces.registry import installed
@@ -82,7 +82,7 @@ def _check_tool_text(ours: Callable[..., str], theirs: Callable[..., str]) -> No
     require(_DESCRIPTION in text, "the tools are not in the prompt")
     if _DESCRIPTION in theirs([_QUESTION], _TOOLS):
         expected = theirs(messages, _TOOLS)
-        start = shared_length(text, expected)
+        start = common_prefix_length(text, expected)
         rest = (
             text[len(text) - len(expected) + start :] if len(text) > len(expected) else text[start:]
         )
@@ -118,7 +118,7 @@ def _check_reply(prompt: Prompt) -> None:
 
 def _same(what: str, ours: str, theirs: str) -> None:
     if ours != theirs:
-        at = max(0, shared_length(ours, theirs) - 20)
+        at = max(0, common_prefix_length(ours, theirs) - 20)
         raise ConformanceError(
             f"{what} differs: Magnitude has {ours[at : at + 100]!r}, "
             f"and the template {theirs[at : at + 100]!r}"

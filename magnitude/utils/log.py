@@ -10,7 +10,7 @@ from contextvars import ContextVar
 log = logging.getLogger("magnitude")
 
 Watcher = Callable[[str, float, float], None]
-"""Told a task's description, how much is done and the total. What it raises ends the task."""
+"""A callback for a task's description, the amount done and the total. Raising ends the task."""
 _watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
 
 

@@ -1,4 +1,4 @@
-"""The processors and memory that this process may use."""
+"""The CPU cores and memory that this process may use."""
 
 import math
 import os
@@ -24,7 +24,7 @@ def usable_cores() -> int:
     return max(cores, 1)
 
 
-def processor_features() -> list[str]:
+def cpu_features() -> list[str]:
     """The architecture, and on Linux its extensions."""
     with suppress(OSError), _CPUINFO.open(errors="replace") as lines:
         for key, _, names in (line.partition(":") for line in lines):
@@ -34,7 +34,7 @@ def processor_features() -> list[str]:
 
 
 def total_memory() -> int:
-    """Bytes, within any container's limit."""
+    """The computer's memory in bytes, within any container's limit."""
     return min([psutil.virtual_memory().total, *(limit for limit, _ in _memory_limits())])
 
 
@@ -46,7 +46,7 @@ def available_memory() -> int:
 
 
 def _memory_limits() -> Iterator[tuple[int, int]]:
-    """Each with the bytes that are in use and cannot be reclaimed."""
+    """The cgroup's limits, each with the bytes that are in use and cannot be reclaimed."""
     for limit_file, stat_file, used_key in (
         ("memory.max", "memory.stat", "anon"),
         ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
@@ -64,7 +64,7 @@ def _words(name: str) -> list[str]:
 
 
 def _numbers(*names: str) -> list[int]:
-    """Empty where the files are absent or say `max`."""
+    """The numbers in these cgroup files; none where the files are absent or say `max`."""
     try:
         return [int(word) for name in names for word in _words(name)]
     except ValueError:

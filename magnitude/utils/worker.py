@@ -28,7 +28,7 @@ class WorkerError(Exception):
 
 
 class Worker:
-    """Safe to share between threads. Its process starts on first use, and again after a kill."""
+    """A sandboxed process, started on first use and after a kill. Safe to share between threads."""
 
     def __init__(self, program: Path, packages: Sequence[str]) -> None:
         """`program` is a Python file that answers each line of JSON with another."""

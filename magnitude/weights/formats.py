@@ -1,4 +1,4 @@
-"""Storage formats, described as data.
+"""The types that describe a weight format as data. Formats are added in `plugins/quantizers`.
 
 A quantizer plugin says where a format keeps each bit; it writes no decoder. `decode` interprets a
 description with numpy, and a backend compiles the same description into a native repacker.
@@ -63,7 +63,7 @@ class Field:
     zero: int = 0
     flip: int = 0
     table: tuple[int, ...] = ()
-    """For codes of up to 4 bits: each stands for this entry, from -128 to 127."""
+    """A lookup table for codes of up to 4 bits, with entries, from -128 to 127."""
 
     @cached_property
     def bits(self) -> int:
@@ -152,7 +152,7 @@ class Encoder:
     format: BlockFormat
     encode: Callable[[Floats], Bytes]
     version: int = 1
-    """Raise it when `encode` changes, so that cached results are made again."""
+    """The version of `encode`. Raise it on a change, so that cached results are made again."""
 
 
 @frozen
@@ -163,7 +163,7 @@ class Conversion:
     decode: Callable[[Bytes], Floats]
     """[rows, row bytes] -> [rows, columns]."""
     encoder: Encoder | None = None
-    """Without one, or for rows that are not whole blocks of its format, values stay float32."""
+    """Requantizes the values. Without one, or if a row is not whole blocks, they stay float32."""
 
 
 @frozen

@@ -25,7 +25,7 @@ class TimedReply:
     first_token_seconds: float | None = None
     seconds: float = 0.0
     text: str = ""
-    """Reasoning included."""
+    """All of the reply's text, reasoning included."""
     answer: str = ""
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -62,7 +62,7 @@ class Client:
         return reply
 
     def version(self) -> str | None:
-        """Where vLLM and Ollama tell it."""
+        """The server's version, from where vLLM and Ollama tell it."""
         root = self.server.remote.url.removesuffix("/v1")
         for path in ("version", "api/version"):
             with suppress(httpx.HTTPError, ValueError, TypeError, LookupError):

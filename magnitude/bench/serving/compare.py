@@ -33,7 +33,7 @@ class Spread:
     low: float
     high: float
     samples: Sequence[float | None]
-    """One for each round, so that servers can be compared within a round."""
+    """A sample for each round, so that servers can be compared within a round."""
 
     @classmethod
     def of(cls, samples: Sequence[float | None]) -> Self | None:
@@ -55,7 +55,7 @@ class Measured:
     task: str
     context: int
     server: str
-    """An entrant's label."""
+    """The server's label."""
     figures: Mapping[str, Spread | None]
 
 
@@ -84,25 +84,25 @@ def compare(
     options: EngineOptions,
     text: str,
     against: Sequence[str],
-    programme: ComparisonSettings,
+    plan: ComparisonSettings,
 ) -> Comparison:
     others = list(map(named_server, against))
-    _check(programme, others)
+    _check(plan, others)
     checkpoint = open_checkpoint(model)
     if not (tokenizer := checkpoint.load_tokenizer()):
         raise CheckpointError(f"{checkpoint.name} has no tokenizer, so it cannot chat")
-    workloads = Workloads(text, tokenizer, programme.sizes, programme.contexts[-1])
+    workloads = Workloads(text, tokenizer, plan.sizes, plan.contexts[-1])
     with ExitStack() as running:
         # The others come first, so that a wrong address fails before a model loads.
         clients = [running.enter_context(closing(Client(server))) for server in others]
-        entrants = {client: _warmed_up(client) for client in clients}
+        infos = {client: _warmed_up(client) for client in clients}
         drafts = {OFF: "none", ON: "auto" if options.draft == "none" else options.draft}
-        for mode in programme.speculation:
+        for mode in plan.speculation:
             server = running.enter_context(own_server(model, evolve(options, draft=drafts[mode])))
             client = running.enter_context(closing(Client(server)))
-            entrants[client] = _warmed_up(client)
-        clients = sorted(entrants, key=_place)
-        results = _rounds(clients, workloads, programme)
+            infos[client] = _warmed_up(client)
+        clients = sorted(infos, key=_place)
+        results = _rounds(clients, workloads, plan)
     return Comparison(
         model=checkpoint.name,
         date=datetime.date.today().isoformat(),
@@ -112,23 +112,23 @@ def compare(
             "memory_bytes": psutil.virtual_memory().total,
         },
         settings={
-            "rounds": programme.rounds,
-            **asdict(programme.sizes),
+            "rounds": plan.rounds,
+            **asdict(plan.sizes),
             "text_sha256": hashlib.sha256(text.encode()).hexdigest(),
         },
-        servers=[entrants[client] for client in clients],
+        servers=[infos[client] for client in clients],
         results=results,
     )
 
 
-def _check(programme: ComparisonSettings, others: Sequence[BenchServer]) -> None:
-    if not programme.tasks or not set(programme.tasks) <= set(WORKLOADS):
+def _check(plan: ComparisonSettings, others: Sequence[BenchServer]) -> None:
+    if not plan.tasks or not set(plan.tasks) <= set(WORKLOADS):
         raise OptionError(f"--tasks must be some of {', '.join(WORKLOADS)}")
-    if not programme.speculation or not set(programme.speculation) <= {ON, OFF}:
+    if not plan.speculation or not set(plan.speculation) <= {ON, OFF}:
         raise OptionError("--speculation must be off, on or off,on")
-    if programme.sizes.generate < 1:
+    if plan.sizes.generate < 1:
         raise OptionError("--generate must be at least 1 with --text")
-    own = (f"Magnitude, speculation {mode}" for mode in programme.speculation)
+    own = (f"Magnitude, speculation {mode}" for mode in plan.speculation)
     ((label, count),) = Counter([*own, *(server.label for server in others)]).most_common(1)
     if count > 1:
         raise OptionError(f"two servers are called {label}: add ,name=NAME to --against")
@@ -166,14 +166,14 @@ def _settings(server: BenchServer) -> dict[str, str | int]:
 
 
 def _rounds(
-    clients: Sequence[Client], workloads: Workloads, programme: ComparisonSettings
+    clients: Sequence[Client], workloads: Workloads, plan: ComparisonSettings
 ) -> list[Measured]:
     """A computer's speed drifts, so the servers run each workload back to back, and the order
     turns round each time."""
     runs: dict[tuple[str, int, Client], list[Figures]] = defaultdict(list)
-    cases = list(product(programme.tasks, programme.contexts))
-    for turn in range(programme.rounds):
-        with progress(f"Round {turn + 1} of {programme.rounds}", len(cases) * len(clients)) as step:
+    cases = list(product(plan.tasks, plan.contexts))
+    for turn in range(plan.rounds):
+        with progress(f"Round {turn + 1} of {plan.rounds}", len(cases) * len(clients)) as step:
             for task, context in cases:
                 run = WORKLOADS[task](workloads, context)
                 for client in reversed(clients) if turn % 2 else clients:

@@ -16,7 +16,7 @@ _PANELS = (
 
 
 def check_plot(path: Path) -> None:
-    """Before the measurements, which take minutes."""
+    """Checks `--plot` before the measurements, which take minutes."""
     if path.suffix.lower() not in (".svg", ".png", ".pdf"):
         raise OptionError("--plot must name a file that ends in .svg, .png or .pdf")
     if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):

@@ -43,7 +43,7 @@ class BenchServer:
     remote: Remote
     speculation: str
     process: psutil.Process | None
-    """If it runs on this computer."""
+    """The server's process, if it runs on this computer."""
     version: str | None = None
     settings: Mapping[str, str | int] = field(factory=dict)
 
@@ -106,7 +106,7 @@ def own_server(model: str, options: EngineOptions) -> Iterator[BenchServer]:
 
 
 def _started(lines: IO[str]) -> tuple[str, str]:
-    """Its address, and what it says that it loaded."""
+    """A starting server's address, and what it says that it loaded."""
     line = loaded = ""
     for line in map(str.rstrip, lines):
         if found := re.fullmatch(r"Serving .* at (\S+)", line):
@@ -119,7 +119,7 @@ def _started(lines: IO[str]) -> tuple[str, str]:
 
 
 def listening_process(url: str) -> psutil.Process | None:
-    """None for another computer's server, or where the system does not say."""
+    """The process behind an address. None on another computer, or if the system does not say."""
     address = urlsplit(url)
     with suppress(ValueError, psutil.Error):
         if (
@@ -137,7 +137,7 @@ def listening_process(url: str) -> psutil.Process | None:
 
 
 def held_bytes(process: psutil.Process) -> int | None:
-    """DeviceWeights, and on NVIDIA GPUs, with its child processes'."""
+    """The memory of a process and its children: resident, and on NVIDIA GPUs."""
     try:
         family = [process, *process.children(recursive=True)]
         resident: int = sum(member.memory_info().rss for member in family)

@@ -15,7 +15,7 @@ from magnitude.checkpoint.tokenizer import Tokenizer
 from magnitude.errors import OptionError
 
 TURN_TOKENS = 128
-"""Of new text in each of an agent's turns, as a tool's result would be."""
+"""The new text in each of an agent's turns, as a tool's result would be."""
 TEMPERATURE = 0.8
 _FEWEST_TIMED_TOKENS = 8
 _RUN_WORDS = 6
@@ -109,7 +109,7 @@ class Workloads:
         return run
 
     def _passage(self, count: int) -> str:
-        """From another place each time, since drafters remember what they have seen."""
+        """A passage from a new place each time, since drafters remember what they have seen."""
         last = max(len(self._text) - _MOST_CHARACTERS_A_TOKEN * count, 0)
         place = self._random.randint(0, last)
         sentence = self._text.rfind(". ", max(place - 500, 0), place)
@@ -142,7 +142,7 @@ def _of_replies(replies: Sequence[TimedReply]) -> Figures:
 
 
 def decode_rate(replies: Sequence[TimedReply]) -> float | None:
-    """Of the tokens after each reply's first."""
+    """Tokens a second, over the tokens after each reply's first."""
     tokens, seconds = 0, 0.0
     for reply in replies:
         if reply.first_token_seconds is not None and reply.output_tokens >= _FEWEST_TIMED_TOKENS:
@@ -152,7 +152,7 @@ def decode_rate(replies: Sequence[TimedReply]) -> float | None:
 
 
 def copied_share(passage: str, output: str) -> float | None:
-    """Of the output's runs of words, those that stand in the passage or earlier in the output.
+    """The share of the output's runs of words that stand in the passage or earlier in the output.
     It shows whether a model did its task, and how much a drafter had to copy."""
     words, given = f"{passage} {output}".split(), len(passage.split())
     seen: set[tuple[str, ...]] = set()

@@ -88,7 +88,7 @@ class SchemaWalker:
         return forms
 
     def _alternatives(self, schema: object) -> list[Schema]:
-        """Each has one type, or lists its values."""
+        """A schema's alternatives, each of which has one type, or lists its values."""
         found: list[Schema] = []
         pending = [schema]
         for _ in range(MAX_PROPERTIES):
@@ -112,7 +112,7 @@ class SchemaWalker:
         raise TooComplexError
 
     def _limits(self, node: Schema) -> str:
-        """Of a string that is written unescaped."""
+        """The length and pattern limits of a string that is written unescaped."""
         limits = []
         if "minLength" in node or "maxLength" in node:
             limits.append(f"/(?s:.){repeats(node, 'minLength', 'maxLength')}/")
@@ -121,7 +121,7 @@ class SchemaWalker:
         return " & ".join(limits)
 
     def _json(self, part: Schema) -> str:
-        """For a part of the schema, which must bring along what it refers to."""
+        """The JSON rule for a part of the schema, which must bring along what it refers to."""
         if '"$ref": "#' in json.dumps(part):
             text = json.dumps({**part, "$defs": {"root": self._root}})
             part = json.loads(text.replace('"$ref": "#', '"$ref": "#/$defs/root'))

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from magnitude.checkpoint.tokenizer import Tokenizer
 
 MAX_SECONDS = 5.0
-"""For compiling one grammar, and again for finding which of a request's schemas compile."""
+"""The time to compile one grammar, and again to find which of a request's schemas compile."""
 MAX_MEMORY = 300_000_000
 _LIMITS = LLParserLimits(verbose_errors=False)
 
@@ -74,13 +74,13 @@ class ReplySchemas:
     """What a request asks of its reply. Its schemas are valid."""
 
     arguments: Mapping[str, Schema]
-    """For each tool that may be called."""
+    """The arguments' schema for each tool that may be called."""
     answer: Schema | None
     must_call: bool
 
 
 class Constraints:
-    """Of one model. Safe to share between threads."""
+    """Compiles and caches one model's grammars. Safe to share between threads."""
 
     def __init__(
         self,
@@ -167,7 +167,7 @@ class _Compiler:
         self._vocabulary: LLTokenizer | None = None
 
     def vocabulary(self) -> LLTokenizer:
-        """Made on first use: most models are never constrained."""
+        """llguidance's tokenizer, made on first use: most models are never constrained."""
         with self._lock:
             if self._vocabulary is None:
                 self._vocabulary = guidance_tokenizer(*self._source)

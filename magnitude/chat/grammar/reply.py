@@ -73,7 +73,7 @@ def _trigger(calls: CallPhrases, expected: Expectation) -> Phrase:
 def _calls(
     rules: Rules, calls: CallPhrases, arguments: Mapping[str, Schema], parallel: bool
 ) -> str:
-    """From the first name on."""
+    """The rules of a reply's calls, from the first name on."""
     call = rules.rule(
         " | ".join(
             f"{rules.terminal(f'{literal(name)} {rules.fixed(calls.after_name.text)}')} "

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 MAX_GRAMMAR_CHARACTERS = 1_000_000
 ANY_SPACE = r"/[ \t\r\n]*/"
 SOME_SPACE = r"/[ \t\r\n]{1,4}/"
-"""Where nothing else is allowed, a model could write white space for ever."""
+"""Bounded space: where nothing else is allowed, a model could write white space for ever."""
 _ID = "/[A-Za-z0-9_.-]{1,64}/"
 COMMA, COLON = ", ?", ": ?"
 """The spacings that templates write. With more freedom a replayed call would have other tokens."""

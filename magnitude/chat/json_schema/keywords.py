@@ -26,7 +26,7 @@ _RANGES = (
 )
 MAX_SCHEMA_CHARACTERS = 200_000
 MAX_BOUND = 4096
-"""Of lengths and counts. The work for a token can grow with them."""
+"""The largest length or count that is enforced. The work for a token can grow with them."""
 _BOUNDS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 _STRUCTURE = (
     *("type", "enum", "const", "required", "$ref", "$defs", "definitions", "anyOf", "oneOf"),
@@ -80,7 +80,7 @@ def without(schema: Schema, keywords: Collection[Path]) -> Schema:
 
 
 def modernized(schema: Schema) -> Schema:
-    """With the spellings of older drafts and of OpenAPI changed to those of draft 2020-12."""
+    """The schema with older drafts' and OpenAPI's spellings changed to those of draft 2020-12."""
     modern = copy.deepcopy(schema)
     for _, node in subschemas(modern):
         node.pop("$schema", None)

@@ -33,7 +33,7 @@ class ValueSchema:
                 for key in ("anyOf", "oneOf", "allOf"):
                     pending += listed(node.get(key))[:_MAX_ALTERNATIVES]
         self.kinds = frozenset(kind for node in self._nodes for kind in kinds_of(node))
-        """Empty if the schema does not say. An integer counts as a number."""
+        """The JSON types allowed, if the schema says. An integer counts as a number."""
 
     @cached_property
     def keys(self) -> frozenset[str]:
@@ -76,7 +76,7 @@ class ValueSchema:
         return ValueSchema(self._root, found)
 
     def convert(self, text: str) -> str:
-        """As JSON: the value that `text` spells if the schema allows its type, or else the text."""
+        """The JSON of the value that `text` spells if its type is allowed, or else of the text."""
         spelled = _PYTHON_WORDS.get(text.strip(), text.strip())
         try:
             kind = kind_of(json.loads(spelled, parse_constant=_finite, parse_float=_finite))

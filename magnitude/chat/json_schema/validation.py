@@ -1,4 +1,4 @@
-"""Keeps a schema's promise: refuses one that is invalid, and checks finished values against it."""
+"""JSON schema validation: refuses an invalid schema, and checks finished values against one."""
 
 import json
 import pathlib
@@ -29,7 +29,7 @@ class BreachError(MagnitudeError):
 
 
 class Validator:
-    """Safe to share between threads."""
+    """Checks schemas and values in a worker process. Safe to share between threads."""
 
     def __init__(self) -> None:
         self._worker = Worker(
@@ -49,7 +49,7 @@ class Validator:
         return schema
 
     def mended(self, schema: Schema, param: str) -> Schema:
-        """Without its keywords that are at fault."""
+        """The schema without its keywords that are at fault."""
         schema = modernized(plain_json(schema, param))
         try:
             faults = self._faults(json.dumps(schema))
@@ -93,7 +93,7 @@ class ReplyContract:
     must_call: bool = False
 
     def check(self) -> "ReplyCheck | None":
-        """For one reply, unless nothing was promised."""
+        """A check for one reply, or None if there is nothing to check."""
         return ReplyCheck(self) if self.tools or self.answer is not None or self.must_call else None
 
 

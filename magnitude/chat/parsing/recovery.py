@@ -48,7 +48,7 @@ class Recovery:
         return found
 
     def _bare(self) -> Reading[list[Part]]:
-        """They must be the whole reply, unless the model forgot only the opening tag."""
+        """Untagged calls count as the whole reply, or if only the opening tag was forgotten."""
         source, ending = self._source, self._expected.syntaxes[0].after_arguments
         fenced = (yield from source.take(_JSON_FENCE, after_space=True)) or (
             yield from source.take(_FENCE, after_space=True)
@@ -65,7 +65,7 @@ class Recovery:
         return found if (yield from source.only_space_left()) and not source.cut_short else []
 
     def _json_calls(self, calls: CallPhrases | None) -> Reading[list[Part]]:
-        """One object, or several in a row or in a list."""
+        """Calls written as one JSON object, or several in a row or in a list."""
         source, found = self._source, list[Part]()
         listed = yield from source.take(phrase("["), after_space=True)
         while True:

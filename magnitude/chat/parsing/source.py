@@ -23,7 +23,7 @@ MAX_NAME = 256
 class Source:
     def __init__(self) -> None:
         self.position = 0
-        """It may be set back, to read again."""
+        """The next character to read. It may be set back, to read again."""
         self.complete = False
         self.cut_short = False
         self.stopped = False
@@ -99,7 +99,7 @@ class Source:
         return ahead
 
     def sees(self, word: str, ahead: int = 0, *, or_start: bool = False) -> Reading[bool]:
-        """With `or_start`, also if the text ends before the word does."""
+        """Whether the word comes next. With `or_start`, the text may end before the word does."""
         length = yield from self.shared(word, ahead)
         return length == len(word) or (or_start and not (yield from self.peek(ahead + length)))
 

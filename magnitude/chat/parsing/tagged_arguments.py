@@ -25,7 +25,7 @@ class _Quotes:
     """What one value has shown of the syntax itself."""
 
     possible: bool
-    """False if a grammar has left no room for that."""
+    """Whether the value may quote syntax: not if a grammar has left no room for that."""
     depth: int = 0
     """Arguments that it has opened and not closed."""
     calls: int = 0
@@ -70,7 +70,7 @@ class Parameters:
         self._quoting = quoting
         self._keys: set[str] = set()
         self._quoted_keys: set[str] = set()
-        """Those whose opening tag a value holds, which may be a forgotten closing tag's doing."""
+        """The keys whose opening tag is inside a value, perhaps after a forgotten closing tag."""
 
     def members(self) -> Reading[None]:
         """An object without its closing brace, which says that it is whole."""

@@ -266,6 +266,8 @@ class CallReader:
 
 
 class Fences:
+    """Follows Markdown's code fences and spans, since a call inside one is only quoted."""
+
     def __init__(self) -> None:
         self._fence = ""
         """The run that opened the block that the text is in."""

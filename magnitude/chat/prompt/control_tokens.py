@@ -73,7 +73,7 @@ class ControlTokens:
         self._spellings = {hidden: spelling for spelling, hidden in self._placeholders.items()}
 
     def mark(self, text: str) -> str:
-        """As a parser sees the text, if each spelling in it was written as its token."""
+        """The text as a parser sees it, if each spelling in it was written as its token."""
         return self._marked.sub(lambda match: self._marker_of[match[0]], text)
 
     def hide(self, text: str) -> str:

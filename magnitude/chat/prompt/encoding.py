@@ -22,7 +22,7 @@ PIECE = 2**17
 
 
 class PromptEncoder:
-    """Safe to share between threads."""
+    """Tokenizes a prompt piece by piece, with an LRU cache. Safe to share between threads."""
 
     def __init__(self, control: ControlTokens) -> None:
         self._control = control
@@ -45,7 +45,7 @@ class PromptEncoder:
             encoded = self._encode(piece)
             while waiting and waiting[0] < start + len(piece):
                 before = self._encode(piece[: waiting.pop(0) - start])
-                counts.append(len(tokens) + shared_length(before, encoded))
+                counts.append(len(tokens) + common_prefix_length(before, encoded))
             tokens += encoded
             start += len(piece)
         return tokens, counts + [len(tokens)] * len(waiting)
@@ -69,7 +69,7 @@ def _size(tokens: "array[int]") -> int:
     return _ENTRY_BYTES + tokens.itemsize * len(tokens)
 
 
-def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
+def common_prefix_length(one: Sequence[object], other: Sequence[object]) -> int:
     """Of the prefix that both have."""
     low, high = 0, min(len(one), len(other))
     while low < high:

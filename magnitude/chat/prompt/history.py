@@ -14,7 +14,7 @@ from magnitude.chat.conversation import Conversation, Message, ToolCall
 from magnitude.chat.json_schema.types import plain_json
 from magnitude.chat.parsing.json_arguments import stored_arguments
 from magnitude.chat.prompt.control_tokens import ControlTokens
-from magnitude.chat.prompt.encoding import shared_length
+from magnitude.chat.prompt.encoding import common_prefix_length
 from magnitude.chat.prompt.tool_text import ToolText
 from magnitude.chat.syntax import SPACE, CallPhrases, Section
 from magnitude.chat.template.dialect import ASK, SWITCHES, TOOLS, Call, Dialect, Turn, said
@@ -28,7 +28,7 @@ _ID_LENGTH = 9
 
 
 class History:
-    """Its text is hidden from the tokenizer's control tokens: see `control.py`."""
+    """A conversation as a template's turns, with quoted control tokens hidden: `ControlTokens`."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class History:
         system += filter(None, [tools.for_system])
         self._system = "\n\n".join(system) if system or leading else None
         self.turns = list(self._arrange(self._with_question(messages[len(leading) :])))
-        """Those after the system text."""
+        """The turns after the system text."""
 
     def prompt(self) -> str:
         thought, begun = self._thought, self.begun
@@ -224,7 +224,7 @@ class History:
         return [*turns, *results[len(calls) :], *notes]
 
     def _put_texts_before_calls(self, text: str) -> str:
-        """Where the model wrote them. After the results they would end its turn too early."""
+        """Puts texts back before their calls. After the results they would end the turn early."""
         start = CallPhrases(self._syntax.calls).start.text
         return re.sub(
             f"({re.escape(start)})?{_MARK}([0-9]{{{_INDEX_DIGITS}}})",
@@ -293,7 +293,8 @@ def pair(
 ) -> tuple[Sequence[ToolCall], list[Message]]:
     """The calls, with distinct ids, and the results in their order, each with its call's id.
 
-    Most templates show no ids, so only its place tells which call a result answers.
+    A client's ids may be missing, repeated or wrong. Most templates show no ids, so only its place
+    tells which call a result answers.
     """
     waiting: defaultdict[str | None, deque[int]] = defaultdict(deque)
     for place, call in enumerate(calls):
@@ -313,16 +314,17 @@ def pair(
 
 
 def boundaries_of(history: History, text: str) -> Iterator[int]:
-    """Where the system text and tools, the last user message and the last message end."""
+    """The places after which later prompts are likely to differ, for the prefix cache: the ends of
+    the system text and tools, of the last user message, and of the last message."""
     turns = history.turns
     if history.has_preamble:
-        yield shared_length(text, history.render([{"role": "user", "content": "\0"}]))
+        yield common_prefix_length(text, history.render([{"role": "user", "content": "\0"}]))
     users = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
     if not users:
         return
     user = users[-1]
     if history.begun or 2 * user < len(turns) - 1:
-        yield shared_length(text, history.render(turns[: user + 1], open_reply=False))
+        yield common_prefix_length(text, history.render(turns[: user + 1], open_reply=False))
     elif user < len(turns) - 1:
         yield from _counted_back(history, text, turns[user:], 1)
     if not history.begun:
@@ -334,6 +336,8 @@ def boundaries_of(history: History, text: str) -> Iterator[int]:
 def _counted_back(history: History, text: str, last: Sequence[Turn], count: int) -> Iterator[int]:
     """Where `count` of the last turns end. Rendering only those is quicker than rendering all."""
     whole = history.render(last, bare=True)
-    rest = whole[shared_length(history.render(last[:count], open_reply=False, bare=True), whole) :]
+    rest = whole[
+        common_prefix_length(history.render(last[:count], open_reply=False, bare=True), whole) :
+    ]
     if text.endswith(rest):
         yield len(text) - len(rest)

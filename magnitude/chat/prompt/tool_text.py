@@ -13,7 +13,7 @@ from magnitude.chat.template.dialect import Dialect
 from magnitude.chat.template.reply_syntax import ReplySyntax
 
 MAX_INLINED_CHARACTERS = 100_000
-"""Of one tool. References that double at each step would fill any prompt."""
+"""The limit for one tool, since references that double at each step would fill any prompt."""
 _MAX_DEPTH = 32
 
 
@@ -59,7 +59,7 @@ class ToolText:
         return {"type": "function", "function": function | {"parameters": parameters}}
 
     def _make_showable(self, schema: Any) -> None:
-        """For templates that read a schema themselves, and mistake parameters for its keywords."""
+        """Mends a schema for templates that read it, and mistake parameters for its keywords."""
         control, dialect = self._control, self._dialect
         for _, node in subschemas(schema):
             if node.get("type") == "object" and node.get("required") is True:

@@ -96,7 +96,7 @@ class Derivation:
         return written.rstrip(SPACE).removesuffix(self._end[1])
 
     def calls(self, text: str = "") -> CallSyntax | None:
-        """As they are written after `text`."""
+        """The syntax of calls as they are written after `text`."""
         count = 2 if self._dialect.several_calls else 1
         written = self.reply(text, count)
         if text not in written.partition(VALUES[0])[0]:
@@ -114,7 +114,7 @@ class Derivation:
         return None
 
     def _framed(self, pieces: Sequence[str], **arguments: str | None) -> CallSyntax:
-        """From the text around the arguments of one call or two."""
+        """A call syntax, from the text around the arguments of one call or two."""
         first, *between, tail = pieces
         for call_id in IDS:
             first, tail = first.replace(call_id, ANY), tail.replace(call_id, ANY)
@@ -221,7 +221,7 @@ class Derivation:
 
     @property
     def _ends_its_turns(self) -> bool:
-        """Some templates end a turn only by starting the next."""
+        """Whether a tag ends each turn. Some templates end one only by starting the next."""
         written = self._after_question([ASK, said("assistant", TEXT)]).partition(TEXT)[2]
         return bool(self._tag.search(written))
 
@@ -255,7 +255,7 @@ class Derivation:
         return self._dialect.attempt(turns, open_reply=False, thinking=thinking).partition(USER)[2]
 
     def _prefix(self, *texts: str) -> str:
-        """That all have, without cutting a tag or a word."""
+        """The prefix that all the texts have, without cutting a tag or a word."""
         return "".join(_shared(*(self._unit.findall(text) for text in texts)))
 
     def _suffix(self, *texts: str) -> str:

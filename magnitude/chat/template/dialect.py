@@ -63,7 +63,7 @@ class _CallStyle:
 
 
 class Dialect:
-    """Each question costs a small rendering or a few, the first time that it matters."""
+    """What one template can express. Each capability is probed when it first matters."""
 
     def __init__(self, template: ChatTemplate, named: Mapping[str, str]) -> None:
         self.source = template.source
@@ -98,7 +98,7 @@ class Dialect:
         thinking: bool | None = None,
         **options: Any,
     ) -> str:
-        """Empty if the template refuses or fails."""
+        """The rendered text, or nothing if the template refuses or fails."""
         if thinking is not None:
             options |= dict.fromkeys(SWITCHES, thinking)
         try:
@@ -169,7 +169,7 @@ class Dialect:
         return None
 
     def keeps_reasoning_in_text(self, pattern: str) -> bool:
-        """Others cut it out, as their models expect."""
+        """Whether past reasoning stays in a reply's text. Some models expect it to be cut out."""
         if pattern not in self._kept_in_text:
             reply = said("assistant", pattern.replace("$text", THOUGHT) + TEXT)
             self._kept_in_text[pattern] = THOUGHT in self.attempt([ASK, reply, ASK], thinking=True)
@@ -225,7 +225,7 @@ class Dialect:
 
     @cached_property
     def shows_fields_and_choices(self) -> bool:
-        """Others show only a parameter's type and description."""
+        """Whether nested fields and enums show, beyond a parameter's type and description."""
         inner = {"type": "object", "properties": {"FieldProbe": _TEXT}, "additionalProperties": {}}
         rendered = self._with_parameter(inner) + self._with_parameter(
             _TEXT | {"enum": ["ChoiceProbe"]}
@@ -289,7 +289,7 @@ class Dialect:
 
     @cached_property
     def _call_style(self) -> _CallStyle:
-        """Of those that work, the one that writes least: others add an empty text, or `None`."""
+        """The working style that writes least: others add an empty text, or `None`."""
         styles = [_CallStyle(*each) for each in product((False, True), ("", None))]
         written = {s: self.attempt([ASK, _reply("", _calls(1), s), *_results(1)]) for s in styles}
         working = [style for style in styles if VALUES[0] in written[style]]

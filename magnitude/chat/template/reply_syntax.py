@@ -25,9 +25,9 @@ class ReplySyntax:
     """Where `calls` comes from."""
     calls: CallSyntax
     after_text: CallSyntax
-    """The same, unless the template starts calls otherwise once there is an answer."""
+    """The same as `calls`, unless the template starts calls otherwise once there is an answer."""
     others: tuple[CallSyntax, ...]
-    """Those that a reply may drift into."""
+    """The syntaxes that a reply may drift into."""
     reasoning: str | None
     answer: str | None
     turn_ends: frozenset[str]
@@ -40,7 +40,7 @@ class ReplySyntax:
 
     @property
     def remark(self) -> str | None:
-        """For a user whose model may not know the format that it is asked to call tools in."""
+        """A notice for a user whose model may not know the format of calls that it is asked for."""
         if self.taught:
             return None
         return (

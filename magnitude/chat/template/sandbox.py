@@ -19,7 +19,7 @@ class TemplateError(CheckpointError):
 
 
 class ChatTemplate:
-    """Safe to share between threads."""
+    """A Jinja chat template and its worker process. Safe to share between threads."""
 
     def __init__(self, source: str) -> None:
         self.source = source

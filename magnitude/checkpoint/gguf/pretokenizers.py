@@ -8,11 +8,11 @@ from attrs import frozen
 @frozen
 class Splitting:
     patterns: tuple[str, ...]
-    """Applied in turn. Matches and the text between them all become pieces."""
+    """Regular expressions, applied in turn. Matches and the text between them all become pieces."""
     whole_words: bool = False
     """A piece that is in the vocabulary skips merging."""
     adds_bos: bool = False
-    """For files that do not say."""
+    """Whether texts start with a BOS, in files that do not say."""
 
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -111,4 +111,4 @@ _BY_NAMES = {
     ),
 }
 SPLITTINGS = {name: splitting for names, splitting in _BY_NAMES.items() for name in names}
-"""Keyed by `tokenizer.ggml.pre`."""
+"""The pre-tokenizers, keyed by `tokenizer.ggml.pre`."""

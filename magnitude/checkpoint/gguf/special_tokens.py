@@ -31,7 +31,7 @@ _FILE_ENDS = {
     "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
     "fim_sep": ("<|file_sep|>", "<|plamo:file_separator|>"),
 }
-"""These end a completion of code. Their spellings count only if the file gives no id."""
+"""The tokens that end a completion of code. Their spellings count only if the file gives no id."""
 _INFILL = (
     *(
         f"<|{use}{part}|>"

@@ -204,4 +204,4 @@ _BUILDERS: dict[str, Callable[[_Vocabulary], Tokenizer]] = {
     "llama": _scored_pieces,
     "gemma4": _merged_pieces,
 }
-"""Keyed by `tokenizer.ggml.model`."""
+"""The tokenizer builders, keyed by `tokenizer.ggml.model`."""

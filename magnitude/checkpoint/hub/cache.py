@@ -129,7 +129,7 @@ class DownloadRecord:
         (self._settled / commit).unlink(missing_ok=True)
 
     def settled(self) -> list[str]:
-        """Newest first."""
+        """The revisions that were downloaded with their settings, newest first."""
         try:
             marks = sorted(self._settled.iterdir(), key=os.path.getmtime, reverse=True)
         except OSError:

@@ -49,7 +49,7 @@ def peek(repo: str, quant: str | None) -> tuple[Path, Mapping[Path, DataFile]]:
 
 
 def remote_files(remote: Repository, names: Sequence[str]) -> Mapping[Path, DataFile]:
-    """Those that the cache lacks."""
+    """Readers on the hub for the files that the cache lacks."""
     with ThreadPoolExecutor(CONNECTIONS) as pool:
         return {file.path: file for file in pool.map(remote.file, remote.absent(names))}
 

@@ -17,7 +17,7 @@ from magnitude.errors import CheckpointError
 from magnitude.utils.storage import digest
 
 CONNECTIONS = 8
-"""For small requests: a model may have hundreds of shards."""
+"""How many small requests run at once: a model may have hundreds of shards."""
 _LISTING_SECONDS = 30
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR)
 
@@ -63,7 +63,7 @@ class Repository:
         return [name for name in names if not os.path.exists(self.snapshot / name)]
 
     def transfers(self, names: Sequence[str]) -> list[Transfer]:
-        """For those that the cache lacks."""
+        """A transfer for each of these files that the cache lacks."""
         with ThreadPoolExecutor(CONNECTIONS) as pool:
             return list(pool.map(self._transfer, self.absent(names)))
 

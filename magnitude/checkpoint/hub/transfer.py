@@ -35,7 +35,7 @@ _PARTIAL_CONTENT = 206
 @frozen
 class Transfer:
     folder: Path
-    """The repository's."""
+    """The repository's folder in the cache."""
     commit: str
     name: str
     url: str
@@ -172,7 +172,7 @@ class _Checksum:
 
 @frozen
 class HubFile(DataFile):
-    """`path` is where the file would be, once downloaded."""
+    """A file on the hub, read in ranges. `path` is where it would be, once downloaded."""
 
     fetch: Callable[[int, int], bytes] = field(repr=False)
     """(start, stop) -> those bytes."""

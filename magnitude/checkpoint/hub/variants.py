@@ -32,7 +32,7 @@ def matching(models: Sequence[str], quant: str | None) -> list[str]:
 
 
 def names_exactly(quant: str, name: str) -> bool:
-    """False where `quant` is only the end of its label, as Q4_K_M is of UD-Q4_K_M."""
+    """Whether `quant` names the file in full, and not as Q4_K_M names UD-Q4_K_M."""
     wanted, stem = model_stem(quant).upper(), model_stem(name).upper()
     return wanted == _label(name) or wanted.rpartition("/")[2] == stem
 

@@ -29,7 +29,7 @@ class Syntax(Protocol):
 
 
 class Document:
-    """Each edit is read back, and refused if it would change anything but its own key."""
+    """A settings file. Each edit is read back, and refused if it changes more than its own key."""
 
     def __init__(self, source: str, syntax: Syntax, text: str) -> None:
         self._source = source

@@ -83,7 +83,7 @@ def _is_header(text: str, line: re.Match[str]) -> bool:
 
 
 def _end_of_top_level(text: str) -> int:
-    """Before the first table, the comments that touch its header and the gap above those."""
+    """The place before the first table, the comments on its header and the gap above those."""
     first = next((line.start() for line in _HEADER.finditer(text) if _is_header(text, line)), None)
     if first is None:
         return len(text)

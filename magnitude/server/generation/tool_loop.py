@@ -21,7 +21,7 @@ from magnitude.chat.conversation import (
     ToolCall,
 )
 from magnitude.chat.messages.replies import with_reply
-from magnitude.chat.prompt.encoding import shared_length
+from magnitude.chat.prompt.encoding import common_prefix_length
 from magnitude.errors import ContextOverflowError
 from magnitude.server.controls.inline_tools import Caller
 from magnitude.server.generation.outputs import Generation
@@ -154,7 +154,7 @@ class Rounds:
         [choice] = self._served.prepare(ChatRequest(strand.conversation, decoding))
         first, request = self._generation.choices[strand.choice].request, choice.request
         # The client's next turn lacks these rounds, so it needs the snapshots from before them.
-        shared = shared_length(first.prompt, request.prompt)
+        shared = common_prefix_length(first.prompt, request.prompt)
         boundaries = {*request.boundaries, *(at for at in first.boundaries if at <= shared)}
         request = evolve(request, sampling=first.sampling, boundaries=sorted(boundaries))
         return evolve(choice, request=request)

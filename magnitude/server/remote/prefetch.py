@@ -10,7 +10,7 @@ from attrs import evolve
 
 from magnitude.chat.conversation import Conversation, Message, Part
 from magnitude.chat.messages.replies import with_reply
-from magnitude.chat.prompt.encoding import shared_length
+from magnitude.chat.prompt.encoding import common_prefix_length
 from magnitude.engine.request import Request
 from magnitude.errors import MagnitudeError
 from magnitude.server.http.errors import report_bug
@@ -123,7 +123,9 @@ def _next_start(served: ServedModel, conversation: Conversation) -> Request:
     Templates write a reply differently once it is answered, so two answers are tried.
     """
     one, other = (_answered(served, conversation, text) for text in ("a", "b"))
-    length = shared_length(one.prompt, other.prompt) - 1  # That token may merge with what follows.
+    length = (
+        common_prefix_length(one.prompt, other.prompt) - 1
+    )  # That token may merge with what follows.
     boundaries = [*(at for at in one.boundaries if at < length), length]
     return Request(prompt=one.prompt[:length], max_tokens=1, boundaries=boundaries)
 
