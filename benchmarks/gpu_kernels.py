@@ -49,7 +49,7 @@ class Bench:
         space = {**kernels[0].space, **({"resident": (16, 32)} if kind == "gemv" else {})}
         choices = (dict(zip(space, values, strict=True)) for values in product(*space.values()))
         found = [[program.write(kernel, choice) for kernel in kernels] for choice in choices]
-        self.model.library.load((each[0].source for each in found), quiet=True)
+        self.model.library.load((each[0].source for each in found), self.model.threads, quiet=True)
         return list({each[0].source: each for each in found}.values())
 
     def calls(self, rows: int, launches: Sequence[Launch]) -> list[Call]:
@@ -65,11 +65,10 @@ class Bench:
 
 @contextmanager
 def loaded(gpu: Gpu, outputs: Mapping[str, api.Value]) -> Iterator[Bench]:
-    graph, library = api.Graph(outputs, 2 * DEPTH), Library(gpu, api.usable_cores())
+    graph, library = api.Graph(outputs, 2 * DEPTH), Library(gpu)
     with ExitStack() as resources:
-        whole, weights = load_weights(graph, gpu, library, 4)
-        resources.callback(gpu.free, whole)
-        bench = Bench(CudaModel(gpu, library, weights), graph)
+        weights = load_weights(graph, gpu, library, 4, resources)
+        bench = Bench(CudaModel(gpu, library, weights, api.usable_cores()), graph)
         resources.enter_context(closing(bench.executor))
         yield bench
 

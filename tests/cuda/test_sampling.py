@@ -112,7 +112,10 @@ def test_each_span_has_its_own_inputs_and_gets_tokens_or_rows(device):
         ),
     ]
     with closing(device.load(graph).compile(K8V4, {})) as executor:
-        first, second, third = executor.start(spans)()
+        wait = executor.start(spans)
+        with pytest.raises(ValueError, match="only the later may return rows"):
+            executor.start(spans[1:])
+        first, second, third = wait()
         assert first.rows["logits"] == pytest.approx(table[2:4] + extra[1:3], abs=1e-6)
         assert (first.tokens, second.tokens, third.tokens) == ((), [9], [table[6].argmin()])
         assert not second.rows

@@ -10,6 +10,20 @@ from magnitude.testing.cases.case import Data
 from tests.gpus.graphs import K8V4, attention_layer, delta_layer, expert_layer, matrix
 
 
+def test_a_candidate_is_timed_and_checked_in_decoding_and_in_prefill(device):
+    data = Data(64)
+    rows = api.previous(api.linear(data.normal(256), matrix(data, "Q4_K", 64, 256)))
+    with closing(device.load(api.Graph({"out": rows}, 64))) as weights:
+        kernels = {kernel.workload: kernel for kernel in weights.tunables(K8V4, 1 << 20)}
+        for kernel in kernels["decode"], kernels["prefill"]:
+            last = {name: values[-1] for name, values in kernel.parameters.items()}
+            with kernel.bench() as compile_trial:
+                expected, trial = compile_trial(kernel.default).result(), compile_trial(last)
+                assert expected.std() > 0 and trial.seconds() > 0
+                error = np.abs(trial.result() - expected).max() / np.abs(expected).max()
+                assert error <= kernel.tolerance
+
+
 @pytest.mark.full
 def test_every_candidate_agrees_with_its_default(real_gpu, device):
     data = Data(500)

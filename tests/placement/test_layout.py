@@ -1,6 +1,5 @@
 """The planner, on described machines."""
 
-from functools import lru_cache
 from itertools import combinations_with_replacement
 
 import pytest
@@ -90,18 +89,15 @@ def test_no_layout_is_faster(weights, devices):
 @pytest.mark.full
 def test_22_gb_on_described_cards_with_the_backends_own_footprints():
     pytest.importorskip("cuda.bindings")
+    from magnitude.api.gpu import GpuDevice
     from magnitude_plugins.backends.cuda.chip import Chip
     from magnitude_plugins.backends.cuda.device import CudaDevice
     from magnitude_plugins.backends.cuda.program import CudaPrograms
 
     class Card(CudaDevice):
-        name, threads = "a 16 GB card", 1
-        _programs = staticmethod(
-            lru_cache(lambda g, kv: CudaPrograms(g, Chip(89, 76, 99 << 10), kv))
-        )
-
         def __init__(self):
-            pass
+            chip = Chip(89, 76, 99 << 10)
+            GpuDevice.__init__(self, "a 16 GB card", 1, lambda g, kv: CudaPrograms(g, chip, kv))
 
     class Described(Local):
         def bandwidth(self):

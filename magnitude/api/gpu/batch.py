@@ -10,7 +10,8 @@ A batch is 32-bit words. Fields that end in `_at` count words from its start.
                                has a bit for each token
     spans[MAX_SPANS]           first_row, count, start, speculative, table_at[MAX_GROUPS]
 
-`table_at` is where page 0 would be, had it not been released.
+`table_at` is where page 0 would be, had it not been released. Each backend declares this layout in
+a header, which tests/gpus/test_batch_layout.py holds to it.
 """
 
 from abc import abstractmethod
@@ -36,8 +37,8 @@ _HEADER = bytes(4 * (_SPANS_AT + MAX_SPANS * _SPAN_WORDS))
 class GpuPool(PagePool):
     @abstractmethod
     def table(self, pages: Sequence[int]) -> "array[int]":
-        """As kernels read it, with equally many words for each page. Raises `ValueError` if one is
-        not committed."""
+        """The page table as kernels read it, with equally many words for each page. Raises
+        `ValueError` if a page is not committed."""
 
 
 class BatchWriter:
@@ -49,7 +50,7 @@ class BatchWriter:
         self._token_limit = token_limit
         self._vocabulary = vocabulary
         self._tables: dict[tuple[int, int], tuple[PageTable, array[int]]] = {}
-        """Those of the last step. Most steps have the very same, and they can be long."""
+        """The page tables of the last step. Most steps have the very same, and they can be long."""
 
     def write(
         self,

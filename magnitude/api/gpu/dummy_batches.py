@@ -1,21 +1,20 @@
-"""Made-up steps on a filled cache, in which a backend can time its kernels."""
+"""Dummy batches on a filled cache, in which a backend can time its kernels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TypeVar
 
 import numpy as np
 from attrs import frozen
 
-from magnitude.api.gpu.programs import Program, Programs
+from magnitude.api.gpu.programs import GpuProgram, Programs
 from magnitude.graph.graph import Graph
 from magnitude.graph.pages import PageGroup
 from magnitude.graph.state import Paged, Recurrent, Retention, Window
 from magnitude.interfaces.executor import Executor, PageTable, Span
-from magnitude.interfaces.tuner import Choice
 from magnitude.utils.sizes import ceil_div
 
 DEPTH = 32768
-_Program = TypeVar("_Program", bound=Program)
+_Program = TypeVar("_Program", bound=GpuProgram)
 
 
 @frozen
@@ -23,18 +22,12 @@ class Workload:
     name: str
     sequences: int
     tokens: int
-    """New ones, for each sequence."""
+    """The new tokens of each sequence."""
 
     def parts(self, programs: Programs[_Program]) -> list[tuple[_Program, int]]:
-        """Its body and its tail, and the rows of each."""
+        """The step's body and its tail, and the rows of each."""
         rows, outputs = self.sequences * self.tokens, self.sequences
         return [(programs.body(rows), rows), (programs.tail(outputs), outputs)]
-
-
-def choices_near(space: Mapping[str, Sequence[int]], *bases: Choice) -> list[Choice]:
-    """What a tuner is likely to try next. Compiling takes longer than timing, so spare cores can
-    start on these."""
-    return [{**base, name: value} for base in bases for name in space for value in space[name]]
 
 
 class DummyBatches:

@@ -1,9 +1,9 @@
-"""Finds the steps after a matmul that its own threads can do, each of which saves a kernel."""
+"""Epilogue fusion: the steps after a matmul that its own threads can do, saving a kernel each."""
 
 from attrs import frozen
 
+from magnitude.api.gpu.kernel_ops import contiguous
 from magnitude.api.gpu.lowering import Lowering
-from magnitude.api.gpu.row_ops import contiguous
 from magnitude.graph import fusion, ops
 from magnitude.graph.value import Value
 
@@ -21,16 +21,16 @@ class Elementwise:
 
 
 class Epilogue:
-    """In this order: a weighted sum over slots, or a convolution; then elementwise functions.
+    """An epilogue is a weighted sum over slots or a convolution, and then elementwise functions.
     The steps that it takes are marked as absorbed."""
 
     def __init__(self, lowering: Lowering, step: fusion.Projection, matmul: fusion.FusedMatmul):
         self._lowering, self._step, self._matmul = lowering, step, matmul
         self.output = matmul.output
-        """Of the last step taken."""
+        """The result of the last step that was fused."""
         self.shares: Value | None = None
-        """With these, the matmul must take the place of the last step, where all that it reads
-        exists."""
+        """The routing weights of a sum over slots. With these, the matmul must take the place of
+        the last fused step, where all that it reads exists."""
         self.convolution: ops.Convolution | None = None
         self.elementwise: list[Elementwise] = []
 

@@ -1,7 +1,9 @@
 """The executor that GPU backends share. It keeps the step contract, and a driver does the rest."""
 
+import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -9,7 +11,7 @@ from attrs import frozen
 from numpy.typing import NDArray
 
 from magnitude.api.gpu.batch import BatchWriter, GpuPool
-from magnitude.api.gpu.programs import Program, Programs
+from magnitude.api.gpu.programs import GpuProgram, Programs
 from magnitude.api.gpu.split_kv import MAX_SPANS
 from magnitude.graph.graph import Graph
 from magnitude.graph.value import Value
@@ -27,7 +29,7 @@ from magnitude.utils.sizes import bucket
 from magnitude.weights.formats import Floats
 
 BATCH_BYTES = 8 << 20
-_Program = TypeVar("_Program", bound=Program)
+_Program = TypeVar("_Program", bound=GpuProgram)
 
 
 @frozen(kw_only=True)
@@ -48,12 +50,49 @@ class GpuStep(Generic[_Program]):
     """How many rows of each output the host needs."""
 
 
+class StepQueue:
+    """Counts an executor's unfinished steps, and refuses what `Executor.start` does not allow."""
+
+    def __init__(self) -> None:
+        self.unfinished = 0
+        self._rows_pending = False
+
+    def check_idle(self) -> None:
+        if self.unfinished:
+            raise ValueError("the steps that were started must be finished first")
+
+    def check_room(self) -> None:
+        if self.unfinished == 2 or self._rows_pending:
+            raise ValueError("two steps may be unfinished, and only the later may return rows")
+
+    def add(
+        self, spans: Sequence[Span], wait: Callable[[], Sequence[SpanOutput]]
+    ) -> Callable[[], Sequence[SpanOutput]]:
+        """Counts a launched step until the result is called, which calls `wait`."""
+        self._rows_pending = own_rows = returns_rows(spans)
+        self.unfinished += 1
+
+        def finish() -> Sequence[SpanOutput]:
+            self.unfinished -= 1
+            self._rows_pending &= not own_rows
+            return wait()
+
+        return finish
+
+
 class GpuExecutor(Executor, Generic[_Program]):
     max_outputs = MAX_SPANS
 
     def __init__(
-        self, graph: Graph, programs: Programs[_Program], pools: Sequence[GpuPool]
+        self,
+        graph: Graph,
+        programs: Programs[_Program],
+        pools: Sequence[GpuPool],
+        resources: ExitStack,
     ) -> None:
+        """Takes over `resources`, to free them when it is closed or dropped."""
+        self._free = weakref.finalize(self, resources.pop_all().close)
+        self._free.atexit = False
         self.pools, self.max_rows = pools, programs.max_rows
         self.turn = 0
         """The last step's turn, 0 or 1. A step is written while the one before it runs, so a driver
@@ -61,12 +100,7 @@ class GpuExecutor(Executor, Generic[_Program]):
         self._graph, self._programs = graph, programs
         self._vocabulary = logits.width if (logits := graph.outputs.get("logits")) else 0
         self._writer = BatchWriter(pools, self.max_rows, graph.token_limit, self._vocabulary)
-        self._sampled = self._unfinished = 0
-        self._downloading = False
-
-    @abstractmethod
-    def check_open(self) -> None:
-        """Raise `ValueError` once the executor is closed."""
+        self._steps, self._sampled = StepQueue(), 0
 
     @abstractmethod
     def launch(self, step: GpuStep[_Program]) -> Callable[[], None]:
@@ -87,40 +121,45 @@ class GpuExecutor(Executor, Generic[_Program]):
         return self._run(self._graph.draft, self._programs.draft, spans)
 
     def start(self, spans: Sequence[Span]) -> Callable[[], Sequence[SpanOutput]]:
-        if self._unfinished == 2 or self._downloading:
-            raise ValueError("two steps may be unfinished, and only the later may return rows")
+        self._steps.check_room()
         sampling, downloads = step_sampling(spans, self._vocabulary), returns_rows(spans)
         step = self._prepare(self._graph, self._programs, spans, sampling, downloads)
         wait, turn = self.launch(step), self.turn
-        self._sampled, self._downloading = len(sampling), downloads
-        self._unfinished += 1
+        self._sampled = len(sampling)
 
         def finish() -> Sequence[SpanOutput]:
-            self._unfinished -= 1
-            self._downloading &= not downloads
-            self.check_open()
+            self._check_open()
             wait()
             tokens = self.sampled_tokens(turn)[: len(sampling)].tolist()
             return span_outputs(spans, tokens, self._rows(self._graph, step) if downloads else {})
 
-        return finish
+        return self._steps.add(spans, finish)
+
+    def close(self) -> None:
+        self.pools = []
+        self._free()
 
     def write_batch(
         self, body: _Program, spans: Sequence[Span], sampling: Sequence[RowSampling] = ()
     ) -> memoryview:
         """Takes the next turn, and describes a step to its kernels in at most `BATCH_BYTES`."""
-        self.check_open()
-        batch = memoryview(self._writer.write(spans, body.kv_splits, sampling, self._sampled))
+        self._check_open()
+        batch = memoryview(
+            self._writer.write(spans, body.context.kv_splits, sampling, self._sampled)
+        )
         if batch.nbytes > BATCH_BYTES:
             raise ValueError("the step's page tables, biases and masks are too large")
         self.turn = 1 - self.turn
         return batch.cast("B")
 
+    def _check_open(self) -> None:
+        if not self._free.alive:
+            raise ValueError("the executor is closed")
+
     def _run(
         self, graph: Graph, programs: Programs[_Program], spans: Sequence[Span]
     ) -> Mapping[str, Floats]:
-        if self._unfinished:
-            raise ValueError("the steps that were started must be finished first")
+        self._steps.check_idle()
         self._sampled = 0
         self.launch(step := self._prepare(graph, programs, spans, (), download=True))()
         return self._rows(graph, step)

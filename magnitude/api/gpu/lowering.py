@@ -1,23 +1,40 @@
 """What a backend keeps track of while it turns fused steps into kernels."""
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
+from typing import Any, TypeVar
 
-from attrs import Factory, define
+from attrs import Factory, define, frozen
 
+from magnitude.api.gpu.kernel_ops import GridOp, RowOp
 from magnitude.api.gpu.split_kv import SplitKV
 from magnitude.graph import fusion
 from magnitude.graph.pages import PageGroup
+from magnitude.graph.state import State
 from magnitude.graph.value import Value
 from magnitude.interfaces.backend import KVFormat
+
+SAMPLED = "the tokens that the last step sampled"
+_Op = TypeVar("_Op", bound=GridOp | RowOp)
+
+
+@frozen(eq=False)
+class Buffer:
+    """A part of the workspace, taken from the first kernel that names it to the last."""
+
+    nbytes: int
 
 
 @define(slots=False, kw_only=True)
 class Lowering:
-    """A backend's subclass adds its chip and the size of the step."""
+    """A backend's subclass adds its chip."""
 
     steps: Sequence[fusion.Step]
+    rows: int
+    """The most rows that the program runs."""
+    tail: bool
+    """Whether the steps run only on the rows that need outputs."""
     kv: KVFormat
     groups: Sequence[PageGroup]
     kept: Collection[Value]
@@ -26,7 +43,37 @@ class Lowering:
     absorbed: set[Value] = Factory(set)
     """Values whose step was done as a part of an earlier one."""
     written: set[Hashable] = Factory(set)
-    """By the kernel ops so far."""
+    """The places that the ops lowered so far write."""
+    made: dict[Hashable, Buffer] = Factory(dict)
+    """Operands and routes, which several matmuls may share."""
+    postponed: dict[Value, Any] = Factory(dict)
+    """Grid ops that take the place of the last step that they absorbed."""
+
+    def lower(self, ops_of: Callable[[fusion.Step], Iterable[_Op]]) -> list[_Op]:
+        """The ops of all steps, in order. `ops_of` never sees a step that was absorbed."""
+        lowered = []
+        for step in self.steps:
+            match step:
+                case fusion.Single(value) if value in self.absorbed:
+                    own: Iterable[_Op] = [self.postponed[value]] if value in self.postponed else []
+                case _:
+                    own = ops_of(step)
+            for op in own:
+                lowered.append(op)
+                self.written.update(op.writes)
+        return lowered
+
+    def buffer(self, row_bytes: int) -> Buffer:
+        return Buffer(self.rows * row_bytes)
+
+    def group_of(self, state: State) -> PageGroup:
+        return next(group for group in self.groups if state in group.offsets)
+
+    def work_list(self, split_kv: SplitKV) -> int:
+        """The number of the batch's work list for this split, which equal layers share."""
+        if split_kv not in self.kv_splits:
+            self.kv_splits.append(split_kv)
+        return self.kv_splits.index(split_kv)
 
     @cached_property
     def readers(self) -> Mapping[Value, list[fusion.Step]]:
@@ -37,7 +84,7 @@ class Lowering:
         return readers
 
     def only_reader(self, value: Value) -> Value | None:
-        """The op that alone reads it, if that is a step of its own and nobody took it yet."""
+        """The value's only reader, if that is a step of its own and is not yet absorbed."""
         match self.readers[value]:
             case [fusion.Single(reader)] if value not in self.kept and reader not in self.absorbed:
                 return reader

@@ -1,27 +1,45 @@
 """Splits a graph into the programs that a step is made of."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Generic, Protocol, TypeVar
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any, Generic, TypeVar
 
 from magnitude.api.gpu.batch import MAX_GROUPS, MAX_WORK_LISTS
-from magnitude.api.gpu.split_kv import SplitKV
+from magnitude.api.gpu.lowering import Buffer, Lowering
+from magnitude.api.gpu.memory import place_buffers
 from magnitude.errors import UnsupportedError
 from magnitude.graph import fusion, ops
 from magnitude.graph.graph import Graph
 from magnitude.graph.pages import PageGroup
 from magnitude.graph.value import Value
+from magnitude.utils.sizes import round_up
 
 
-class Program(Protocol):
-    @property
-    def kv_splits(self) -> Sequence[SplitKV]: ...
+class GpuProgram(ABC):
+    """The kernels of a body or a tail, for up to some number of rows."""
 
-    @property
+    context: Lowering
+
+    @abstractmethod
+    def places(self) -> Iterable[Iterable[Hashable]]:
+        """The places that each kernel names, in order. Kernels that run at once count as one."""
+
+    @cached_property
     def workspace(self) -> tuple[int, Mapping[Any, int]]:
-        """Its bytes, and the offset of each place that is not kept."""
+        """The workspace's bytes, and the offset of each place that is not kept."""
+        uses = [
+            [p for p in places if isinstance(p, Buffer | Value) and p not in self.context.kept]
+            for places in self.places()
+        ]
+        return place_buffers(uses, self._bytes_of)
+
+    def _bytes_of(self, place: Buffer | Value) -> int:
+        nbytes = place.nbytes if isinstance(place, Buffer) else 4 * place.width * self.context.rows
+        return round_up(nbytes, 256)
 
 
-_Program = TypeVar("_Program", bound=Program)
+_Program = TypeVar("_Program", bound=GpuProgram)
 
 
 class Programs(Generic[_Program]):
@@ -32,11 +50,12 @@ class Programs(Generic[_Program]):
         self,
         graph: Graph,
         groups: Sequence[PageGroup],
-        build: Callable[[Sequence[fusion.Step], int, bool, Collection[Value]], _Program],
+        build: Callable[..., _Program],
         body_rows: Sequence[int],
         tail_rows: Sequence[int],
     ) -> None:
-        """`build` takes the steps, the most rows, whether it is a tail, and the kept values."""
+        """`build` makes a program, given the `steps`, `rows`, `tail`, `kept` and `groups` of its
+        `Lowering` by name."""
         if len(groups) > MAX_GROUPS:
             raise UnsupportedError(f"this backend holds up to {MAX_GROUPS} kinds of state")
         self.outputs, self.groups, self.max_rows = graph.outputs, groups, body_rows[-1]
@@ -50,17 +69,18 @@ class Programs(Generic[_Program]):
 
         def in_each_size(sizes: Sequence[int], tail: bool) -> dict[int, _Program]:
             own = [step for step in steps if any(v.selected for v in step.writes) == tail]
-            return {rows: build(own, rows, tail, self.kept) for rows in sizes}
+            sized = partial(build, steps=own, tail=tail, kept=self.kept, groups=groups)
+            return {rows: sized(rows=rows) for rows in sizes}
 
         self._bodies, self._tails = in_each_size(body_rows, False), in_each_size(tail_rows, True)
         draft = graph.draft
         self.draft = Programs(draft, groups, build, tail_rows, tail_rows) if draft else None
         self.all: list[_Program] = [*self._bodies.values(), *self._tails.values()]
-        """The draft's too."""
+        """Every program, the draft's too."""
         self.all += self.draft.all if self.draft else ()
         self.all_kept: Mapping[Value, int] = (self.draft.kept if self.draft else {}) | self.kept
-        """The draft's too. A value that both graphs keep has more rows in the main one."""
-        if any(len(program.kv_splits) > MAX_WORK_LISTS for program in self.all):
+        """The kept values of both graphs. One that both keep has more rows in the main one."""
+        if any(len(program.context.kv_splits) > MAX_WORK_LISTS for program in self.all):
             raise UnsupportedError(f"this backend runs up to {MAX_WORK_LISTS} kinds of attention")
         self.workspace_bytes = max(program.workspace[0] for program in self.all)
 

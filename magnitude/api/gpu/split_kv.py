@@ -1,4 +1,4 @@
-"""Divides a step's attention among blocks, by the lengths that its sequences really have."""
+"""Split-KV (flash-decoding): divides attention among blocks by the sequences' real lengths."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,7 @@ class SplitKV:
     share a work list."""
 
     share: int
-    """Query heads for each cache head."""
+    """The number of query heads for each cache head."""
     tile: int
     every: int
     window: int

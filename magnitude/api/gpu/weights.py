@@ -1,14 +1,17 @@
-"""A model's weights on a GPU: what is offered for tuning, and how choices reach an executor."""
+"""A model's weights on a GPU: their lifetime, and the tuning of their kernels."""
 
+import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from attrs import frozen
 
 from magnitude.api.gpu.dummy_batches import DummyBatches, Workload
-from magnitude.api.gpu.programs import Program, Programs
+from magnitude.api.gpu.kernel_ops import Space
+from magnitude.api.gpu.programs import GpuProgram, Programs
 from magnitude.graph.graph import Graph
 from magnitude.interfaces.backend import KVFormat
 from magnitude.interfaces.executor import Executor, Span
@@ -18,86 +21,101 @@ from magnitude.weights.formats import Floats
 
 _TOLERANCE = 0.01
 """Candidates only reorder sums, but that can change how an operand is rounded."""
-_Program = TypeVar("_Program", bound=Program)
+_Program = TypeVar("_Program", bound=GpuProgram)
 _Source = TypeVar("_Source", bound=Hashable)
 _Executor = TypeVar("_Executor", bound=Executor)
+_Model = TypeVar("_Model")
+_Calls = TypeVar("_Calls")
 
 
 @frozen
 class TunableKernel(Generic[_Source]):
-    """A kernel that has parameters."""
-
     source: _Source
-    """As it is by default."""
+    """The kernel's source with the default of each parameter."""
     text: object
-    """All of `source` that decides its speed."""
+    """The parts of `source` that decide its speed."""
     name: str
-    space: Mapping[str, Sequence[int]]
-
-
-@frozen
-class KernelTrial:
-    """A `Trial` made of two functions."""
-
-    seconds: Callable[[], float]
-    result: Callable[[], Floats]
+    space: Space
 
 
 @frozen
 class TrialStep(Generic[_Program, _Executor]):
-    """A made-up step on an executor with a filled cache."""
+    """A dummy batch on an executor with a filled cache."""
 
     executor: _Executor
     spans: Sequence[Span]
     parts: Sequence[tuple[_Program, int]]
-    """Its body and its tail, and the rows of each."""
+    """The step's body and its tail, and the rows of each."""
     decodes: bool
-    rewind: Callable[[], None]
-    """Undoes what it did to recurrent state, so that results can be compared."""
+    recordings: ExitStack
+    """Frees what was recorded for one kernel's trials, after the last of them."""
 
 
-class Kernels(Protocol[_Program, _Source, _Executor]):
-    """What a backend supplies to `GpuWeights`."""
+@frozen
+class KernelBench(Generic[_Calls]):
+    """How a backend times and checks one kernel in a `TrialStep`, which is a list of calls."""
 
-    def tunable_kernels(self, program: _Program) -> Iterable[TunableKernel[_Source]]: ...
-
-    def compile(
-        self, programs: Programs[_Program], chosen: Mapping[_Source, Choice]
-    ) -> _Executor: ...
-
-    def bench(
-        self, step: TrialStep[_Program, _Executor], program: _Program, source: _Source
-    ) -> AbstractContextManager[Callable[[Choice], Trial]]: ...
-
-    def close(self) -> None:
-        """Free the weights."""
+    defaults: _Calls
+    without: _Calls
+    """The step with every call of the kernel left out."""
+    with_choice: Callable[[Choice], _Calls]
+    step_timer: Callable[[_Calls], Callable[[], float]]
+    kernel_timer: Callable[[_Calls], Callable[[], float]]
+    """Times the kernel's first call alone, multiplied by the number of its calls."""
+    result: Callable[[_Calls], Floats]
+    """Runs the step far enough to show whether the kernel is right."""
 
 
-class GpuWeights(Generic[_Program, _Source, _Executor]):
-    """A `DeviceWeights`. From the first trial until the next executor, it holds one with a filled
-    cache."""
+@frozen
+class _KernelTrial:
+    seconds: Callable[[], float]
+    result: Callable[[], Floats]
+
+
+class GpuWeights(ABC, Generic[_Model, _Program, _Source, _Executor]):
+    """The `DeviceWeights` of a GPU. From the first trial until the next `compile`, it holds an
+    executor with a filled cache."""
 
     def __init__(
         self,
         graph: Graph,
-        kernels: Kernels[_Program, _Source, _Executor],
-        programs: Callable[[KVFormat], Programs[_Program]],
+        model: _Model,
+        resources: ExitStack,
+        programs: Callable[[Graph, KVFormat], Programs[_Program]],
         identity: str,
     ) -> None:
-        """`identity` changes with the device, and with its driver or compiler."""
-        self._graph, self._kernels, self._programs = graph, kernels, programs
-        self._identity = identity
+        """Takes over `resources`, which free the memory of `model`. `identity` changes with the
+        device, and with its driver or compiler."""
+        self.graph, self.model = graph, model
+        self._programs, self._identity = programs, identity
         self._filled: _Executor | None = None
+        # Executors hold the model too. A load that fails half way closes nothing, but drops them.
+        self._free = weakref.finalize(model, resources.pop_all().close)
+        self._free.atexit = False
+
+    @abstractmethod
+    def tunable_kernels(self, program: _Program) -> Iterable[TunableKernel[_Source]]: ...
+
+    @abstractmethod
+    def executor(
+        self, programs: Programs[_Program], choices: Mapping[_Source, Choice]
+    ) -> _Executor:
+        """`choices` is keyed by the source that a kernel has by default."""
+
+    @abstractmethod
+    def bench(
+        self, step: TrialStep[_Program, _Executor], program: _Program, source: _Source
+    ) -> KernelBench[Any]: ...
 
     def tunables(self, kv: KVFormat, memory: int) -> Sequence[Tunable]:
         self._end_trials()
-        programs = self._programs(kv)
-        batches = DummyBatches(self._graph, programs.groups, programs.max_rows, memory)
+        programs = self._programs(self.graph, kv)
+        batches = DummyBatches(self.graph, programs.groups, programs.max_rows, memory)
         found: dict[_Source, Tunable] = {}
         for workload in batches.workloads:
             for program, _ in workload.parts(programs):
-                bench = partial(self._bench, programs, batches, workload, program)
-                for kernel in self._kernels.tunable_kernels(program):
+                trials = partial(self._trials, programs, batches, workload, program)
+                for kernel in self.tunable_kernels(program):
                     if kernel.source not in found:
                         found[kernel.source] = Tunable(
                             name=f"{kernel.name} ({workload.name})",
@@ -105,29 +123,24 @@ class GpuWeights(Generic[_Program, _Source, _Executor]):
                             workload=workload.name,
                             parameters=kernel.space,
                             tolerance=_TOLERANCE,
-                            bench=partial(bench, kernel.source),
+                            bench=partial(trials, kernel.source),
                         )
         return list(found.values())
 
     def compile(self, kv: KVFormat, choices: Mapping[str, Choice]) -> Executor:
         self._end_trials()
-        programs = self._programs(kv)
-        tunable_kernels = {
-            o.source: o for program in programs.all for o in self._kernels.tunable_kernels(program)
-        }
-        keys = {
-            source: digest(self._identity, kernel.text)
-            for source, kernel in tunable_kernels.items()
-        }
+        programs = self._programs(self.graph, kv)
+        texts = {k.source: k.text for each in programs.all for k in self.tunable_kernels(each)}
+        keys = {source: digest(self._identity, text) for source, text in texts.items()}
         chosen = {source: choices[key] for source, key in keys.items() if key in choices}
-        return self._kernels.compile(programs, chosen)
+        return self.executor(programs, chosen)
 
     def close(self) -> None:
         self._end_trials()
-        self._kernels.close()
+        self._free()
 
     @contextmanager
-    def _bench(
+    def _trials(
         self,
         programs: Programs[_Program],
         batches: DummyBatches,
@@ -135,13 +148,28 @@ class GpuWeights(Generic[_Program, _Source, _Executor]):
         program: _Program,
         source: _Source,
     ) -> Iterator[Callable[[Choice], Trial]]:
+        """Decoding kernels run beside their neighbours, so a candidate is timed by what it adds to
+        a whole step. Prefill kernels are long enough to be timed alone."""
         if not (executor := self._filled):
-            executor = self._filled = self._kernels.compile(programs, {})
+            executor = self._filled = self.executor(programs, {})
             batches.fill(executor)
         spans, parts = batches.spans(workload), workload.parts(programs)
-        rewind = partial(batches.rewind, executor, workload)
-        step = TrialStep(executor, spans, parts, workload.tokens == 1, rewind)
-        with self._kernels.bench(step, program, source) as compile_trial:
+        with ExitStack() as recordings:
+            step = TrialStep(executor, spans, parts, workload.tokens == 1, recordings)
+            bench, others = self.bench(step, program, source), 0.0
+            if step.decodes:
+                whole = bench.step_timer(bench.defaults)()
+                others = min(bench.step_timer(bench.without)(), 0.97 * whole)
+
+            def result(calls: object) -> Floats:
+                batches.rewind(executor, workload)
+                return bench.result(calls)
+
+            def compile_trial(choice: Choice) -> Trial:
+                calls = bench.with_choice(choice)
+                time = (bench.step_timer if step.decodes else bench.kernel_timer)(calls)
+                return _KernelTrial(lambda: max(time() - others, 1e-7), partial(result, calls))
+
             yield compile_trial
 
     def _end_trials(self) -> None:

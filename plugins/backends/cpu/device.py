@@ -1,4 +1,4 @@
-"""This computer's CPU, as a device."""
+"""The device of this computer's CPU."""
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence

@@ -73,7 +73,7 @@ def workspace_bytes(graph: Graph) -> int:
 
 
 def _parts(graph: Graph) -> list[tuple[Graph, int]]:
-    """Each with the most rows that it runs."""
+    """The graph and its draft, each with the most rows that it runs."""
     return [(graph, MAX_ROWS), *([(graph.draft, MAX_OUTPUTS)] if graph.draft else [])]
 
 

@@ -1,4 +1,4 @@
-"""Experts that are read from their file when they are chosen (see `Device.load_offloaded`)."""
+"""Expert offloading: a cache of experts, read from their file as they are chosen."""
 
 import ctypes
 import weakref
@@ -50,7 +50,7 @@ class ExpertCache:
         self._index = {t: i for i, layer in enumerate(self._layers) for t in layer.tensors}
         self._packers = {tensor: Packer(tensor, libraries, lanes) for tensor in graph.offloaded}
         self.counts = np.zeros(3, np.int64)
-        """As in kernels/assign.c."""
+        """The counters that kernels/assign.c keeps."""
         self._slots: dict[Tensor, Bytes] = {}
         self._overflow: dict[Tensor, Bytes] = {}
         sizes = [[self._packers[t].nbytes for t in layer.tensors] for layer in self._layers]
@@ -92,7 +92,7 @@ class ExpertCache:
         ]
 
     def check(self) -> None:
-        """After a step: raises what a read raised, which native code could not."""
+        """Raises what a read raised during the last step, which native code could not."""
         failure, self._failure = self._failure, None
         if failure:
             for layer in self._layers:

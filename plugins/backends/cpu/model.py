@@ -1,4 +1,4 @@
-"""What all of a model's executors and trials share."""
+"""A model that is loaded on the CPU, which all its executors and trials share."""
 
 from collections.abc import Mapping, Sequence
 

@@ -35,7 +35,7 @@ class Launch:
     args: Mapping[str, Argument]
     link: Link = Link.NEW_PHASE
     rows: Rows | None = None
-    """Set if task i writes only row i of these, and reads no other of them."""
+    """The rows, if task i writes only row i of them, and reads no other."""
 
 
 def rows_of(value: Value) -> Rows:

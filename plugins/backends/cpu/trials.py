@@ -79,7 +79,7 @@ class _Trial:
     batch: "array[int]"
     outputs: Sequence[Floats]
     share: float
-    """Of the model's steps of this kind, how many the program runs."""
+    """The share of the model's steps of this kind that the program runs."""
     evict: Program | None
     """Reads other memory, for a decoding trial that is too small to displace itself."""
 

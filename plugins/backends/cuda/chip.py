@@ -8,10 +8,10 @@ OLDEST = 80
 @frozen
 class Chip:
     capability: int
-    """Such as 89 for compute capability 8.9."""
+    """The compute capability, such as 89 for 8.9."""
     multiprocessors: int
     shared_bytes: int
-    """The most that one block can have."""
+    """The most shared memory that one block can have."""
 
     @property
     def has_pdl(self) -> bool:

@@ -1,4 +1,8 @@
-"""Compiles kernels with NVRTC, which needs no GPU, and caches them."""
+"""Compiles kernels with NVRTC, which needs no GPU, and caches them.
+
+Kernels are CUDA C++ because Triton, and unpacking for cuBLAS, are slower on packed weights and
+would add gigabytes to the install. C++ also lets the tests run the kernels without a GPU.
+"""
 
 import hashlib
 from contextlib import suppress

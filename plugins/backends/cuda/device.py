@@ -1,19 +1,9 @@
-"""An NVIDIA GPU, as a device."""
+"""The device of an NVIDIA GPU."""
 
 from contextlib import ExitStack
-from functools import lru_cache, partial
 
-from magnitude.api import (
-    Device,
-    DeviceWeights,
-    Footprint,
-    Graph,
-    KVFormat,
-    State,
-    digest,
-    usable_cores,
-)
-from magnitude.api.gpu import GpuWeights
+from magnitude.api import DeviceWeights, Graph, KVFormat, State, digest
+from magnitude.api.gpu import GpuDevice, Programs
 
 from .bandwidth import measure_bandwidth
 from .driver import Gpu
@@ -21,36 +11,30 @@ from .executor import CudaExecutor, CudaModel, fixed_sizes
 from .expert_cache import ExpertCache, overflow_bytes, slot_bytes
 from .layout import state_bytes
 from .library import Library
-from .program import MAX_ROWS, CudaPrograms
-from .trials import Kernels
+from .program import CudaPrograms, Program
+from .trials import CudaWeights
 from .weights import load_weights, weight_sizes
 
 DRIVER_BYTES = 768 << 20
-"""Allowed for the context, kernels, recorded graphs and partly used slabs."""
+"""The memory allowed for the context, kernels, recorded graphs and partly used slabs."""
 
 
-class CudaDevice(Device):
+class CudaDevice(GpuDevice[Program]):
     capabilities = CudaExecutor.capabilities
 
     def __init__(self, gpu: Gpu, threads: int | None) -> None:
-        self.name = gpu.name
-        self.threads = threads or usable_cores()
-        self._gpu = gpu
-        self._library = Library(gpu, self.threads)
-        self._programs = lru_cache(6)(lambda graph, kv: CudaPrograms(graph, gpu.chip, kv))
+        super().__init__(gpu.name, threads, lambda graph, kv: CudaPrograms(graph, gpu.chip, kv))
+        self._gpu, self._library = gpu, Library(gpu)
 
     def available_memory(self) -> int:
         self._gpu.enter()
         return self._gpu.memory()[0]
 
-    def footprint(self, graph: Graph, kv: KVFormat) -> Footprint:
-        programs = self._programs(graph, kv)
-        return Footprint(
-            weights=sum(weight_sizes(graph).values()) + overflow_bytes(graph),
-            workspace=sum(fixed_sizes(programs).values()) + DRIVER_BYTES,
-            pages=[(group.retention, group.page_bytes) for group in programs.groups],
-            max_rows=MAX_ROWS,
-        )
+    def weight_bytes(self, graph: Graph) -> int:
+        return sum(weight_sizes(graph).values()) + overflow_bytes(graph)
+
+    def workspace_bytes(self, programs: Programs[Program]) -> int:
+        return sum(fixed_sizes(programs).values()) + DRIVER_BYTES
 
     def state_bytes(self, state: State, kv: KVFormat) -> int:
         return state_bytes(state, kv)
@@ -63,17 +47,16 @@ class CudaDevice(Device):
 
     def load_offloaded(self, graph: Graph, slots: int) -> DeviceWeights:
         gpu, library = self._gpu, self._library
+        identity = digest(gpu.name, gpu.chip, gpu.driver_version, gpu.compiler.identity)
         gpu.enter()
         with ExitStack() as resources:
             expert_cache = ExpertCache(graph, slots, gpu, resources) if graph.offloaded else None
-            whole, weights = load_weights(graph, gpu, library, min(self.threads, 8), expert_cache)
-            resources.callback(gpu.free, whole)
+            weights = load_weights(graph, gpu, library, self.threads, resources, expert_cache)
             if expert_cache:
                 resources.callback(expert_cache.forget_counts)
-            model = CudaModel(gpu, library, weights, expert_cache)
-            kernels = Kernels(graph, model, resources.pop_all())
-        identity = digest(gpu.name, gpu.chip, gpu.driver_version, gpu.compiler.identity)
-        return GpuWeights(graph, kernels, partial(self._programs, graph), identity)
+            resources.callback(gpu.enter)  # This runs first, on whichever thread frees them.
+            model = CudaModel(gpu, library, weights, self.threads, expert_cache)
+            return CudaWeights(graph, model, resources, self.programs, identity)
 
     def measure_bandwidth(self) -> float:
         self._gpu.enter()

@@ -1,6 +1,5 @@
 """Runs a graph's programs: one CUDA graph a step, recorded when a step of its size first comes."""
 
-import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -11,21 +10,12 @@ import numpy as np
 from attrs import frozen
 from numpy.typing import NDArray
 
-from magnitude.api import (
-    Bytes,
-    Capabilities,
-    Choice,
-    Floats,
-    Graph,
-    Value,
-    round_up,
-)
-from magnitude.api.gpu import BATCH_BYTES, MAX_SPANS, GpuExecutor, GpuStep, Programs
+from magnitude.api import Bytes, Capabilities, Choice, Floats, Graph, Value, round_up
+from magnitude.api.gpu import BATCH_BYTES, MAX_SPANS, SAMPLED, GpuExecutor, GpuStep, Programs
 
 from .driver import Call, Gpu, Handle
 from .expert_cache import ExpertCache
 from .library import Library
-from .lowering.context import SAMPLED
 from .pages import Pool
 from .program import Program
 from .sampling import REPORTED, SUMMARIES, sampling_launches, summaries_bytes
@@ -40,11 +30,12 @@ class CudaModel:
     gpu: Gpu
     library: Library
     weights: Mapping[Weight, int]
+    threads: int
     expert_cache: ExpertCache | None = None
 
 
 def fixed_sizes(programs: Programs[Program]) -> dict[Hashable, int]:
-    """All that an executor allocates on the GPU, apart from pages."""
+    """The bytes of everything that an executor allocates on the GPU, apart from pages."""
     sizes: dict[Hashable, int] = {
         "batch": BATCH_BYTES,
         "workspace": programs.workspace_bytes,
@@ -73,7 +64,7 @@ class CudaExecutor(GpuExecutor[Program]):
         self._launches = {program: program.launches(choices) for program in programs.all}
         self._sampling = sampling_launches(logits) if logits else []
         everything = (*self._launches.values(), self._sampling)
-        library.load(launch.source for launches in everything for launch in launches)
+        library.load((each.source for launches in everything for each in launches), model.threads)
         self._recorded: dict[tuple[Program, int, int, int | None], Handle] = {}
 
         with ExitStack() as resources:
@@ -99,9 +90,8 @@ class CudaExecutor(GpuExecutor[Program]):
             }
             self._batches = on_host(2 * BATCH_BYTES).reshape(2, -1)
             self._reported = on_host(2 * 4 * MAX_SPANS).view(np.int32).reshape(2, -1)
-            self._free = weakref.finalize(self, _free, gpu, self._recorded, resources.pop_all())
-            self._free.atexit = False
-        super().__init__(graph, programs, pools)
+            resources.callback(_discard, gpu, self._recorded)
+            super().__init__(graph, programs, pools, resources)
 
     def peak_device_bytes(self) -> int:
         return self._gpu.peak_bytes
@@ -110,12 +100,8 @@ class CudaExecutor(GpuExecutor[Program]):
         return self._model.expert_cache.counts() if self._model.expert_cache else (0, 0)
 
     def close(self) -> None:
-        self.pools, self._outputs = [], {}
-        self._free()
-
-    def check_open(self) -> None:
-        if not self._free.alive:
-            raise ValueError("the executor is closed")
+        self._outputs = {}
+        super().close()
 
     def launch(self, step: GpuStep[Program]) -> Callable[[], None]:
         gpu = self._gpu
@@ -165,9 +151,9 @@ class CudaExecutor(GpuExecutor[Program]):
         return calls
 
 
-def _free(gpu: Gpu, recorded: Mapping[Any, Handle], resources: ExitStack) -> None:
+def _discard(gpu: Gpu, recorded: Mapping[Any, Handle]) -> None:
+    """Runs before any memory is freed, and so waits for the steps that may still use it."""
     gpu.enter()
-    with resources:
-        gpu.synchronize()
-        for graph in recorded.values():
-            gpu.discard(graph)
+    gpu.synchronize()
+    for graph in recorded.values():
+        gpu.discard(graph)

@@ -1,4 +1,4 @@
-"""Memory for experts that are fetched as they are chosen, as kernels/fetch.cuh lays it out."""
+"""Expert offloading: the GPU's cache of experts and the host's copy (kernels/fetch.cuh)."""
 
 from contextlib import ExitStack
 from itertools import accumulate
@@ -40,7 +40,7 @@ def table_bytes(experts: Experts) -> int:
 
 
 def _empty_table(experts: Experts, capacity: int, reported: int) -> Bytes:
-    """A `Slots`."""
+    """The bytes of a `Slots` that holds no expert."""
     head = np.zeros(6 + experts.count, np.uint64)
     head[0], head[4] = reported, capacity
     rest = np.full(round_up(3 * experts.count, 2), -1, np.int32)
@@ -92,5 +92,5 @@ class ExpertCache:
         return needed, fetched
 
     def forget_counts(self) -> None:
-        """Before their memory is freed, since another thread may still ask."""
+        """Copies the counts out of memory that is about to be freed. Another thread may ask."""
         self._reported = self._reported.copy()

@@ -10,7 +10,7 @@ _WINDOWS = sys.platform == "win32"
 DRIVER = "nvcuda.dll" if _WINDOWS else "libcuda.so.1"
 _MONITOR = "nvml.dll" if _WINDOWS else "libnvidia-ml.so.1"
 _CONTEXT_BYTES = 512 << 20
-"""About what opening the GPU takes."""
+"""Opening the GPU takes about this much of its memory."""
 _INTEGRATED = 18
 _PCI_DOMAIN_BUS_DEVICE = 50, 33, 34
 
@@ -53,7 +53,7 @@ def _describe(cuda: ctypes.CDLL, index: int) -> Hardware:
 
 
 def _free_bytes(address: str) -> int | None:
-    """From the management library, which needs no context: making one is slow, and takes memory."""
+    """Asks the management library, which needs no context. Making one is slow, and takes memory."""
     monitor, handle, sizes = _library(_MONITOR), c_void_p(), (c_uint64 * 3)()
     if monitor is None or monitor.nvmlInit_v2():
         return None

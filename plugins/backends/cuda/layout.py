@@ -34,7 +34,7 @@ class Tile:
 
     @property
     def registers(self) -> int:
-        """About how many a lane needs to hold one."""
+        """About how many registers a lane needs to hold one tile."""
         return self.nbytes // 128 + 6
 
 
@@ -94,7 +94,7 @@ def _factor(factor: Factor) -> Code:
 
 
 def strips(weight: Tensor) -> int:
-    """In each of its matrices."""
+    """The number of strips in each of the weight's matrices."""
     return ceil_div(weight.shape[-2], TILE_ROWS)
 
 
@@ -103,7 +103,7 @@ def tiles_across(weight: Tensor) -> int:
 
 
 def packed_bytes(weight: Tensor) -> tuple[int, int]:
-    """Of its tiles, and of the peaks after them."""
+    """The bytes of the weight's tiles, and of the peaks after them."""
     count = weight.rows // weight.shape[-2] * strips(weight)
     return count * tiles_across(weight) * tile_of(weight.format).nbytes, count * TILE_ROWS * 4
 

@@ -1,25 +1,25 @@
 """A graph as lists of kernel launches. Nothing here needs a GPU."""
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Mapping, Sequence
-from functools import cached_property, partial
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 from attrs import frozen
 
-from magnitude.api import Choice, Experts, Graph, KVFormat, Value, fusion, page_groups, round_up
-from magnitude.api.gpu import MAX_SPANS, Programs, chains_of, place_buffers
+from magnitude.api import Choice, Experts, Graph, KVFormat, page_groups
+from magnitude.api.gpu import MAX_SPANS, GpuProgram, Programs, Space, chains_of, default_choice
 
 from .chains import write_chain
 from .chip import Chip
 from .layout import state_bytes
-from .lowering import lower
-from .lowering.context import LIGHT, Buffer, Context, CudaRowOp, GridOp, KernelOp, Mode, Space
+from .lowering import lower_step
+from .lowering.context import LIGHT, Context, CudaGridOp, CudaRowOp, KernelOp
 from .schedule import is_light, schedule
 from .source import KernelWriter, Launch, Source
 
 MAX_ROWS = 2048
 TOKEN_ROWS, OUTPUT_ROWS = (8, 16, 128, MAX_ROWS), (8, 16, MAX_SPANS)
-_EIGHTS = {8: 1, 16: 2, MAX_SPANS: 4, 128: 4, MAX_ROWS: 0}
 
 
 @frozen(eq=False)
@@ -30,23 +30,17 @@ class Kernel:
     space: Space
 
     @property
-    def default(self) -> Choice:
-        return {name: values[0] for name, values in self.space.items()}
-
-    @property
     def label(self) -> str:
-        return " + ".join(op.label for op in self.ops if isinstance(op, GridOp))
+        return " + ".join(op.label for op in self.ops if isinstance(op, CudaGridOp))
 
 
-class Program:
-    """The steps for all tokens, or those after them for output rows only, in one mode."""
+class Program(GpuProgram):
+    context: Context
 
-    def __init__(self, context: Context, selected: bool) -> None:
-        self.mode = context.mode
-        self._context = context
-        self._rows = "batch.outputs" if selected else "batch.rows"
-        ops = lower(context, context.steps)
-        self.kv_splits = context.kv_splits
+    def __init__(self, **fields: Any) -> None:
+        self.context = context = Context(**fields)
+        self._rows = "batch.outputs" if context.tail else "batch.rows"
+        ops = context.lower(partial(lower_step, context))
         self._readers: dict[Hashable, list[KernelOp]] = defaultdict(list)
         for op in ops:
             for place in op.reads:
@@ -61,26 +55,24 @@ class Program:
         self.defaults = [self.write(kernel) for kernel in self.kernels]
 
     def write(self, kernel: Kernel, choice: Choice | None = None) -> Launch:
-        uses_gemv, first = self._context.uses_gemv, kernel.ops[0]
-        if isinstance(first, GridOp) and not is_light(first):
+        uses_gemv, first = self.context.uses_gemv, kernel.ops[0]
+        if isinstance(first, CudaGridOp) and not is_light(first):
             writer = KernelWriter(first.kind)
         else:
             writer = KernelWriter(LIGHT, *((512, 1) if uses_gemv else (256, 2)))
-        choice = choice or kernel.default
+        choice = choice or default_choice(kernel.space)
         for grid_op in kernel.ops:
-            if isinstance(grid_op, GridOp):
+            if isinstance(grid_op, CudaGridOp):
                 grid_op.write(writer, choice, kernel.unsettled)
         for chain in chains_of([op for op in kernel.ops if isinstance(op, CudaRowOp)]):
 
             def read_elsewhere(place: Hashable, own: Sequence[CudaRowOp] = chain) -> bool:
-                return place in self._context.kept or any(
-                    r not in own for r in self._readers[place]
-                )
+                return place in self.context.kept or any(r not in own for r in self._readers[place])
 
             write_chain(writer, chain, self._rows, uses_gemv, read_elsewhere)
         # Matmuls read weights before they wait, so they must not start while those are fetched.
         follows_fetch = any(isinstance(place, Experts) for place in kernel.unsettled)
-        alone = follows_fetch or (isinstance(first, GridOp) and first.alone)
+        alone = follows_fetch or (isinstance(first, CudaGridOp) and first.alone)
         return writer.finish(pdl=uses_gemv and not alone)
 
     def launches(self, choices: Mapping[Source, Choice]) -> list[Launch]:
@@ -90,23 +82,12 @@ class Program:
             for kernel, default in zip(self.kernels, self.defaults, strict=True)
         ]
 
-    @cached_property
-    def workspace(self) -> tuple[int, dict[Buffer | Value, int]]:
-        """Its bytes, and the offset of each place that is not kept."""
-        kept = self._context.kept
-        used = [
-            [p for p in launch.addresses if isinstance(p, Buffer | Value) and p not in kept]
-            for launch in self.defaults
-        ]
-        return place_buffers(used, self._bytes_of)
-
-    def _bytes_of(self, place: Buffer | Value) -> int:
-        nbytes = place.nbytes if isinstance(place, Buffer) else 4 * place.width * self.mode.rows
-        return round_up(nbytes, 256)
+    def places(self) -> Iterator[Iterable[Hashable]]:
+        return (launch.addresses for launch in self.defaults)
 
 
 def _space(ops: Sequence[KernelOp], chip: Chip) -> Space:
-    grid_ops = [op for op in ops if isinstance(op, GridOp)]
+    grid_ops = [op for op in ops if isinstance(op, CudaGridOp)]
     if not grid_ops:
         return {}
     small = sum(grid_op.blocks for grid_op in grid_ops) <= 2 * chip.multiprocessors
@@ -114,18 +95,9 @@ def _space(ops: Sequence[KernelOp], chip: Chip) -> Space:
 
 
 class CudaPrograms(Programs[Program]):
-    """All that a graph needs, for one chip and cache format."""
+    """All the programs of a graph, for one chip and cache format."""
 
     def __init__(self, graph: Graph, chip: Chip, kv: KVFormat) -> None:
         groups = page_groups(graph, partial(state_bytes, kv=kv))
-
-        def build(
-            steps: Sequence[fusion.Step], rows: int, tail: bool, kept: Collection[Value]
-        ) -> Program:
-            mode = Mode(rows, _EIGHTS[rows])
-            context = Context(
-                steps=steps, kv=kv, groups=groups, kept=kept, graph=graph, chip=chip, mode=mode
-            )
-            return Program(context, tail)
-
+        build = partial(Program, graph=graph, chip=chip, kv=kv)
         super().__init__(graph, groups, build, TOKEN_ROWS, OUTPUT_ROWS)

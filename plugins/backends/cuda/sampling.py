@@ -1,9 +1,9 @@
 """The kernels that sample tokens on the GPU (kernels/sample.cuh)."""
 
 from magnitude.api import Value, ceil_div, round_up
-from magnitude.api.gpu import MAX_SPANS
+from magnitude.api.gpu import MAX_SPANS, SAMPLED
 
-from .lowering.context import BATCH, SAMPLED
+from .lowering.context import BATCH
 from .source import BLOCK, KernelWriter, Launch, call, instance
 
 SUMMARIES = "a summary of each chunk of logits"

@@ -7,7 +7,7 @@ If all that a grid op waits for is small and was ready earlier, it runs beside t
 
 from collections.abc import Iterable, Sequence
 
-from .lowering.context import LIGHT, CudaRowOp, GridOp, KernelOp
+from .lowering.context import LIGHT, CudaGridOp, CudaRowOp, KernelOp
 
 _LOOK_AHEAD = 8
 _WIDEST_CARRIED = 1024
@@ -36,7 +36,7 @@ def schedule(ops: Sequence[KernelOp]) -> list[list[KernelOp]]:
 
     def can_be_carried(light: Sequence[KernelOp]) -> bool:
         last = kernels[-1] if kernels else ()
-        return any(isinstance(op, GridOp) and op.carries_row_ops for op in last) and all(
+        return any(isinstance(op, CudaGridOp) and op.carries_row_ops for op in last) and all(
             isinstance(op, CudaRowOp)
             and not (op.far_reads or op.far_writes or needs[op].intersection(last))
             and max([op.width, *(each.width for each in op.inputs)]) <= _WIDEST_CARRIED
@@ -57,7 +57,7 @@ def schedule(ops: Sequence[KernelOp]) -> list[list[KernelOp]]:
             kernels[index].append(op)
             done[op] = index
 
-    heavy = [op for op in ops if isinstance(op, GridOp) and not is_light(op)]
+    heavy = [op for op in ops if isinstance(op, CudaGridOp) and not is_light(op)]
     for index, grid_op in enumerate(heavy):
         if grid_op in done:
             continue

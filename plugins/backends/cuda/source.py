@@ -18,7 +18,7 @@ class Code(str):
 
 Argument = Code | int | float | None
 Blocks = Callable[[int], int]
-"""The most rows in a step -> the blocks that a section needs."""
+"""Gives the blocks that a section needs, for the most rows in a step."""
 
 
 def literal(value: Argument) -> str:
@@ -64,8 +64,9 @@ class Source:
     threads: int
     shared_bytes: int = 0
     pdl: bool = False
-    """Whether it may start before the previous kernel ends. That hides the wait for a short one,
-    but its blocks crowd onto whichever multiprocessors are free first."""
+    """Whether it uses programmatic dependent launch, and so may start before the previous kernel
+    ends. That hides the wait for a short decoding kernel. Prefill does without, since blocks that
+    start early crowd onto whichever multiprocessors are free first."""
 
 
 @frozen(eq=False)

@@ -18,7 +18,7 @@ def _library() -> ctypes.CDLL | None:
 
 
 def temperatures() -> list[float]:
-    """Of those that answer. Every NVML call returns 0 for success."""
+    """The temperatures of the GPUs that answer. Every NVML call returns 0 for success."""
     nvml, count = _library(), ctypes.c_uint()
     if nvml is None or nvml.nvmlDeviceGetCount_v2(ctypes.byref(count)):
         return []

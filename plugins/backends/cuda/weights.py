@@ -125,21 +125,26 @@ def _field(field: Field | None, pieces: list[int]) -> Code:
 
 
 def load_weights(
-    graph: Graph, gpu: Gpu, library: Library, threads: int, expert_cache: ExpertCache | None = None
-) -> tuple[int, dict[Weight, int]]:
-    """One allocation, and each weight's address in it."""
+    graph: Graph,
+    gpu: Gpu,
+    library: Library,
+    threads: int,
+    resources: ExitStack,
+    expert_cache: ExpertCache | None = None,
+) -> dict[Weight, int]:
+    """Returns each weight's address. They share one allocation, which `resources` frees."""
     sizes = weight_sizes(graph)
     large = [weight for weight in sizes if isinstance(weight, Tiles | AsStored)]
     formats = {weight.tensor.format for weight in large if isinstance(weight, Tiles)}
     packers = {format: pack_kernel(format) for format in formats}
-    library.load(source for source, _ in packers.values())
-    with ExitStack() as on_failure, ExitStack() as scratch:
+    library.load((source for source, _ in packers.values()), threads)
+    with ExitStack() as scratch:
 
         def borrow(size: int) -> int:
             scratch.callback(gpu.free, address := gpu.allocate(size))
             return address
 
-        on_failure.callback(gpu.free, whole := gpu.allocate(sum(sizes.values())))
+        resources.callback(gpu.free, whole := gpu.allocate(sum(sizes.values())))
         addresses = dict(zip(sizes, accumulate(sizes.values(), initial=whole), strict=False))
         for weight, address in addresses.items():
             if isinstance(weight, Tensor | Rotary):
@@ -162,7 +167,7 @@ def load_weights(
         staging = borrow(max(lengths, default=0))
         scratch.callback(gpu.synchronize)
         with progress("Loading weights", sum(lengths)) as advance:
-            read = read_pieces(((w.tensor, a, b) for w, a, b in parts), threads)
+            read = read_pieces(((w.tensor, a, b) for w, a, b in parts), min(threads, 8))
             for (weight, start, stop), data in zip(parts, read, strict=True):
                 tensor, address = weight.tensor, addresses[weight]
                 if isinstance(weight, AsStored):
@@ -192,9 +197,7 @@ def load_weights(
                         size = count * tile_of(tensor.format).nbytes
                         gpu.download(host[start_byte:][:size], tiles + start_byte)
                 advance(data.nbytes)
-        scratch.close()
-        on_failure.pop_all()
-    return whole, addresses
+    return addresses
 
 
 def _place(tensor: Tensor, start: int, stop: int) -> tuple[int, int, int]:

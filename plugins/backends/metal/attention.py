@@ -55,8 +55,8 @@ class Sight:
     def blocks(
         self, part: range, floats: int, done: Sequence[mx.array]
     ) -> Iterator[tuple[mx.array, mx.array, mx.array]]:
-        """For rows of one span: keys, values and who sees them, in blocks that stay small though
-        each entry needs `floats` more. A block is not begun before the last of `done`."""
+        """Yields keys, values and who sees them for rows of one span, in blocks that stay small
+        though each entry needs `floats` more. A block is not begun before the last of `done`."""
         floats += 2 * self.heads * (self.entry.key.size + self.entry.value.size)
         step = max(PIECE_BYTES // (4 * PAGE_ENTRIES * floats), 1)
         for start in range(0, len(part), step):
@@ -126,7 +126,7 @@ def attend_fused(
 def top_entries(
     sight: Sight, part: range, queries: mx.array, weights: mx.array, count: int
 ) -> mx.array:
-    """For one span, as `ops.TopEntries`."""
+    """Computes `ops.TopEntries` for one span."""
     rows, heads, size = queries.shape
     pieces: list[mx.array] = []
     for keys, _, visible in sight.blocks(part, 2 * rows * heads, pieces):

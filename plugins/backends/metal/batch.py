@@ -28,7 +28,7 @@ class Extent:
     tables: tuple[range, ...]
     """Its part of each pool's table. Short spans get a power of two, so shapes seldom change."""
     start: int | None
-    """Only for a long span, as is the next."""
+    """The position of a long span. A short one has neither this nor the next field."""
     firsts: tuple[int, ...]
 
     @property
@@ -61,7 +61,7 @@ class BatchWriter:
     def __init__(self, pools: Sequence[Pool]) -> None:
         self._pools = pools
         self._slots: dict[tuple[int, int, int], tuple[PageTable, NDArray[np.uint32]]] = {}
-        """Of the last step's tables. Most steps have the very same, and they can be long."""
+        """The slots of the last step's tables. Most steps have the same, and they can be long."""
 
     def write(self, given: Sequence[Span], needs_order: bool) -> tuple[list[Span], Shape, Feed]:
         """Returns the spans too, in the order of their rows. A graph that takes or gives a row for

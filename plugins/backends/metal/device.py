@@ -70,7 +70,7 @@ class MetalDevice(Device):
         return MetalWeights(graph, runtime, load_weights(graph, runtime, self.threads), identity)
 
     def measure_bandwidth(self) -> float:
-        """By a float32 matmul with one vector, which does little but read."""
+        """Times a float32 matmul with one vector, which does little but read."""
         size = min(512 << 20, max(usable_memory() // 4, 16 << 20))
         with self._runtime.entered():
             matrix, vector, fastest = mx.ones((size >> 14, 4096)), mx.ones(4096), float("inf")

@@ -99,7 +99,7 @@ class Entry:
         return mx.concatenate([self.value.turned(value), self.key.turned(rest)], -1)
 
     def encoded(self, keys: mx.array, values: mx.array) -> mx.array:
-        """Of turned heads: the twin of `encode.metal`. For a latent, pass its keys twice."""
+        """Encodes rotated heads, as the twin of `encode.metal`. A latent passes its keys twice."""
         if self.latent:
             keys, values = keys[:, self.value.size :], keys[:, : self.value.size]
         (key, key_scale), (value, value_scale) = self.key.encoded(keys), self.value.encoded(values)

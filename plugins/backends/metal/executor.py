@@ -28,6 +28,7 @@ from magnitude.api import (
     step_inputs,
     step_sampling,
 )
+from magnitude.api.gpu import StepQueue
 
 from .batch import MAX_OUTPUTS, MAX_ROWS, BatchWriter
 from .pages import CachePool, Pool, RecurrentPool, new_pool
@@ -58,7 +59,7 @@ class MetalExecutor(Executor):
         self._sampled: mx.array | None = None
         self._halves: list[Sequence[mx.array]] = [(), ()]
         """Results that are ready once each half of the last step has ended."""
-        self._unfinished = 0
+        self._steps = StepQueue()
 
     def peak_device_bytes(self) -> int | None:
         return mx.get_peak_memory() if self._runtime.has_gpu else None
@@ -71,24 +72,21 @@ class MetalExecutor(Executor):
 
     def start(self, spans: Sequence[Span]) -> Callable[[], Sequence[SpanOutput]]:
         program = self._program("main")
-        if self._unfinished == 2:
-            raise ValueError("only two steps may be unfinished")
+        self._steps.check_room()
         sampling = step_sampling(spans, program.widths.get("logits", 0))
         with self._runtime.entered():
             results = self._launch(program, spans, sampling)
         sampled = self._sampled = results.pop("sampled", None)
         ended, wanted = self._halves[1], results if returns_rows(spans) else {}
-        self._unfinished += 1
 
         def finish() -> Sequence[SpanOutput]:
-            self._unfinished -= 1
             with self._runtime.entered():
                 mx.eval(ended)
                 tokens = [] if sampled is None else np.array(sampled).tolist()
                 rows = {name: np.array(each, order="C") for name, each in wanted.items()}
             return span_outputs(spans, tokens, rows)
 
-        return finish
+        return self._steps.add(spans, finish)
 
     def close(self) -> None:
         with self._runtime.entered():
@@ -106,8 +104,7 @@ class MetalExecutor(Executor):
         return self._programs[name]
 
     def _run(self, program: Program, spans: Sequence[Span]) -> Mapping[str, Floats]:
-        if self._unfinished:
-            raise ValueError("the steps that were started must be finished first")
+        self._steps.check_idle()
         self._sampled = None
         with self._runtime.entered():
             outputs = self._launch(program, spans, ())
@@ -123,7 +120,7 @@ class MetalExecutor(Executor):
     ) -> dict[str, mx.array]:
         earlier = 0 if self._sampled is None else self._sampled.size
         check_spans(spans, self.pools, MAX_ROWS, MAX_OUTPUTS, range(-earlier, self._token_limit))
-        if not (self._unfinished and earlier):  # a step without outputs holds all its caches
+        if not (self._steps.unfinished and earlier):  # a step without outputs holds all its caches
             self._runtime.settle()
         outputs, crossing = self._build(program, spans)
         if sampling:

@@ -13,7 +13,7 @@ from .memory import PIECE_BYTES
 from .runtime import SIMD, Pairs, Runtime, Source
 
 FEW_ROWS = 8
-"""Up to here a matmul is limited by reading its weights."""
+"""Up to this many rows, a matmul is limited by reading its weights."""
 SORTED_FROM = 64
 """So many matmuls with a stack are worth putting in order of their matrix."""
 _TOO_FEW_TO_EXPAND = 64
@@ -21,7 +21,7 @@ _TOKEN_TILE = 4
 
 
 def parameters(runtime: Runtime, matrix: Matrix, few: bool) -> Mapping[str, Sequence[int]]:
-    """For matmuls of few rows, or of many. Defaults come first."""
+    """The tunable parameters of a matmul of few rows, or of many. Defaults come first."""
     layout = matrix.layout
     if not few:
         return {"expand": (0, 1)} if layout.mode and matrix.count == 1 else {}
@@ -150,7 +150,7 @@ def _launch(
 
 
 def _samples(runtime: Runtime, like: Matrix, source: Source, launch: Choice) -> Pairs:
-    """Of two sizes, since MLX passes short arrays in another address space."""
+    """Sample inputs come in two sizes, since MLX passes short arrays in another address space."""
     random, slots = np.random.default_rng(0), launch["slots"]
     matrix = sample_matrix(like.layout, like.columns, 3 if slots else 1, 37)
     floats = matrix.expanded()
@@ -162,5 +162,5 @@ def _samples(runtime: Runtime, like: Matrix, source: Source, launch: Choice) -> 
 
 
 def signature(matrix: Matrix, few: bool) -> tuple[Layout, int, int, int, bool]:
-    """Matmuls with the same one share their tuning."""
+    """Matmuls with the same signature share their tuning."""
     return matrix.layout, matrix.count, matrix.rows, matrix.columns, few

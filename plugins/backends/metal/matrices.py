@@ -39,7 +39,7 @@ class Matrix:
         return evolve(self, parts={name: part[index] for name, part in self.parts.items()})
 
     def factor(self, name: str, compact: Compact, group: int) -> mx.array:
-        """In float32, for each `group` values."""
+        """The factor of each `group` values, in float32."""
         value = self.parts[name]
         if compact.kind == "e8m0":
             value = mx.power(2.0, value.astype(mx.float32) - 128) * (2 * compact.multiplier)
@@ -66,7 +66,7 @@ class Matrix:
         return scales, minima - scales * layout.zero if layout.zero else minima
 
     def expanded(self) -> mx.array:
-        """All of it in float32, by plain ops: the twin of `expand.metal`."""
+        """The whole matrix in float32, by plain ops: the twin of `expand.metal`."""
         layout, codes = self.layout, self.parts["codes"]
         if layout.floats:
             return _floats(codes, layout.floats)
@@ -180,7 +180,7 @@ class Weights:
 
 
 def _sorted_tensors(graph: Graph) -> tuple[list[Tensor], list[Tensor]]:
-    """Those that matmuls and lookups read, and the small ones that other ops do."""
+    """The tensors that matmuls and lookups read, and the small ones that other ops do."""
     matrices: dict[Tensor, None] = {}
     floats: dict[Tensor, None] = {}
     for op in (value.op for value in graph.all_values):

@@ -8,7 +8,7 @@ import mlx.core as mx
 from magnitude.api import Hardware, InsufficientMemoryError, available_memory, total_memory
 
 PIECE_BYTES = 128 << 20
-"""The most that is expanded to floats at once, from weights or from a cache."""
+"""The most bytes that are expanded to floats at once, from weights or from a cache."""
 REUSE_BYTES = 512 << 20
 """The freed buffers that MLX may keep for later steps."""
 _WIRED_LIMIT = "max_recommended_working_set_size"

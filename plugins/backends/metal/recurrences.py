@@ -15,7 +15,8 @@ Result = tuple[mx.array, list[list[mx.array]]]
 
 
 def _kept(states: Sequence[mx.array]) -> list[list[mx.array]]:
-    """From [spans, ...] for each mark. A mere slice would keep the whole step's values alive."""
+    """Copies each span's states from [spans, ...] for each mark. A mere slice would keep the whole
+    step's values alive."""
     spans = range(states[0].shape[0])
     return [[mx.contiguous(state[span]).reshape(-1) for state in states] for span in spans]
 

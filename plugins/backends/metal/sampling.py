@@ -51,7 +51,7 @@ def _lightest_kept(weights: mx.array, last: mx.array, top_p: mx.array) -> mx.arr
 
 
 def _running_sums(weights: mx.array) -> mx.array:
-    """In two levels, since a float32 total would stop growing by the lightest weights."""
+    """Sums in two levels, since a float32 total would stop growing by the lightest weights."""
     rows, width = weights.shape
     blocks = mx.pad(weights, [(0, 0), (0, -width % _BLOCK)]).reshape(rows, -1, _BLOCK)
     within = mx.cumsum(blocks, -1)

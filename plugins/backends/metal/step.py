@@ -41,7 +41,7 @@ class MetalModel:
     kv: KVFormat
     groups: Sequence[Retention]
     choices: Mapping[Hashable, Choice]
-    """By the signature of a matmul or of an attention."""
+    """The tuned choices, by the signature of a matmul or of an attention."""
 
 
 def attention_signature(step: fusion.Attend, kv: KVFormat) -> Hashable:
@@ -85,7 +85,7 @@ class StepBuilder:
                 self.known[value] = self._single(value)
 
     def rows(self, value: Value, *shape: int) -> mx.array:
-        """With all its rows, in that shape."""
+        """The value with all its rows, in that shape."""
         x = shaped(self.known[value], *shape) if shape else self.known[value]
         return mx.broadcast_to(x, (self._count(value), *x.shape[1:]))
 

@@ -46,7 +46,7 @@ class _Setup:
     x: mx.array
     calls: Sequence[Call]
     share: float
-    """Of the model's calls of this kind, how many these are."""
+    """The share of the model's calls of this kind that these are."""
 
 
 class _Trial:
@@ -73,7 +73,7 @@ class _Trial:
 def tunables(
     graph: Graph, runtime: Runtime, weights: Weights, kv: KVFormat, memory: int, identity: str
 ) -> dict[Hashable, Tunable]:
-    """By the signature under which a step looks its choice up."""
+    """The tunable kernels, by the signature under which a step looks its choice up."""
     found: dict[Hashable, Tunable] = {}
 
     def offer(

@@ -6,13 +6,7 @@ from ctypes import byref, c_void_p
 from functools import cache, cached_property
 from typing import Any, Literal
 
-from magnitude.api import (
-    Hardware,
-    OptionError,
-    UnsupportedError,
-    available_memory,
-    total_memory,
-)
+from magnitude.api import Hardware, OptionError, UnsupportedError, available_memory, total_memory
 
 from . import vk
 from .chip import Chip
@@ -101,8 +95,8 @@ class Adapter:
         return None if self.lacks else bytes(self._ask(vk.Identity()).uuid)
 
     def memory_types(self, mapped: bool) -> list[int]:
-        """In the order to try them. A GPU that shares the computer's memory may go on from the
-        part set aside for it to the rest; a discrete one would become very slow."""
+        """The memory types, in the order to try them. A GPU that shares the computer's memory may
+        go on from the part set aside for it to the rest; a discrete one would become very slow."""
         memories = self._memories()[0]
         types = memories.types[: memories.type_count]
         needed = vk.HOST_MAPPED if mapped else vk.DEVICE_LOCAL * (self.kind == "discrete")
@@ -114,7 +108,8 @@ class Adapter:
         return int(self._memories()[0].types[memory_type].heap)
 
     def free_bytes(self, taken: dict[int, int]) -> dict[int, int]:
-        """For each heap that holds weights. `taken` stands in where the driver keeps no count."""
+        """The free bytes of each heap for weights. `taken` stands in if the driver keeps no
+        count."""
         memories, budget = self._memories()
         heaps = list(dict.fromkeys(map(self.heap_of, self.memory_types(mapped=False))))
         if self.kind == "discrete":  # any other is a small window onto the same memory

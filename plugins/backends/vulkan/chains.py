@@ -9,7 +9,7 @@ from .lowering.context import ROW, Context, VulkanRowOp
 from .source import Code, Kernel, Launch, call
 
 _MOST_FLOATS = 8 << 10
-"""Of shared memory. More would leave a core with few blocks."""
+"""The most shared memory that a chain takes. More would leave a core with few blocks."""
 _NOWHERE = call("Address", 0)
 
 
@@ -48,7 +48,8 @@ def _chain(
     room: int,
     read_later: Callable[[Hashable], bool],
 ) -> tuple[list[str], int]:
-    """Its statements, and the floats of shared memory that they use. Scratch comes first."""
+    """The chain's statements, and the floats of shared memory that they use. Scratch comes
+    first."""
     scratch = max(row_op.scratch for row_op in chain)
     shared = Ranges(room - scratch)
     last_use = {each.source: row_op for row_op in chain for each in row_op.inputs}

@@ -18,7 +18,7 @@ class Chip:
 
     @property
     def fragment(self) -> tuple[int, int, int]:
-        """See kernels/fragments.glsl."""
+        """The shape of a fragment, as kernels/fragments.glsl describes it."""
         return self.matrices or (1, 4, 4)
 
     @property
@@ -27,7 +27,7 @@ class Chip:
 
     @property
     def threads(self) -> int:
-        """In a block of a kernel that has no reason to want another number."""
+        """The threads in a block, for a kernel that has no reason to want another number."""
         return min(8 * self.subgroup, 256, self.most_threads)
 
     @property

@@ -11,7 +11,7 @@ from magnitude.api import Bytes
 from . import vk
 
 PUSHED_BYTES = 128
-"""The most that every device takes: `Arguments` in kernels/common.glsl."""
+"""The most push constants that every device takes: `Arguments` in kernels/common.glsl."""
 PUSHED_ADDRESSES = 15
 STAMPS = 4096
 _MOST_BLOCKS = 65535
@@ -58,7 +58,7 @@ class Commands:
         self._downloads = False
 
     def begin(self) -> None:
-        """They will run after all earlier commands."""
+        """Starts recording commands, which will run after all earlier commands."""
         vk.call("BeginCommandBuffer", self.handle, byref(vk.BeginInfo()))
         self._downloads = False
         self.barrier()
@@ -81,7 +81,7 @@ class Commands:
         self._downloads |= target.memory._view is not None
 
     def fill(self, memory: Memory) -> None:
-        """With ones."""
+        """Fills the memory with ones."""
         whole = c_uint64(0), c_uint64(memory.nbytes)
         vk.function("CmdFillBuffer")(self.handle, memory.buffer, *whole, 1)
 

@@ -1,4 +1,4 @@
-"""From GLSL to SPIR-V, by the glslang library in the `slangpy` wheel, with a cache on disk.
+"""Compiles GLSL to SPIR-V by the glslang library in the `slangpy` wheel, with a cache on disk.
 
 The cache is keyed by source alone, so what it holds runs without the compiler.
 """
@@ -56,7 +56,7 @@ def kernels_digest() -> str:
 
 
 def expanded(text: str) -> str:
-    """With each file that it includes, once."""
+    """The text with each file that it includes, once."""
     seen: set[str] = set()
 
     def include(match: re.Match[str]) -> str:

@@ -9,13 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from magnitude.api import (
-    Bytes,
-    InsufficientMemoryError,
-    UnsupportedError,
-    round_up,
-    size_text,
-)
+from magnitude.api import Bytes, InsufficientMemoryError, UnsupportedError, round_up, size_text
 
 from . import vk
 from .adapters import MATRICES, Adapter
@@ -38,7 +32,7 @@ class Gpu:
         self.adapter, self.chip = adapter, chip
         self.peak_bytes = 0
         self.taken: Counter[int] = Counter()
-        """Bytes of each heap."""
+        """The bytes taken from each heap."""
         self._lock = threading.RLock()
         self._device = device = _create_device(adapter, chip)
         self._queue, family = c_void_p(), adapter.queue_family
@@ -87,7 +81,7 @@ class Gpu:
         return Memory(buffer, handle, heap, address, nbytes, view)
 
     def allocate_all(self, sizes: Mapping[_Key, int]) -> tuple[list[Memory], dict[_Key, Spot]]:
-        """In few allocations, since drivers limit their number as well as their size."""
+        """Makes few allocations, since drivers limit their number as well as their size."""
         limit, totals, places = min(_BLOCK_BYTES, self.adapter.largest_buffer), [0], {}
         for key, size in sizes.items():
             if totals[-1] and totals[-1] + size > limit:
@@ -121,7 +115,7 @@ class Gpu:
             self.free(memory)
 
     def pipeline(self, code: bytes, constants: Sequence[int]) -> c_void_p:
-        """It lasts as long as the process."""
+        """A pipeline lasts as long as the process."""
         device, pipeline = self._device, c_void_p()
         shader = vk.create("CreateShaderModule", device, vk.ShaderInfo(nbytes=len(code), code=code))
         entries = [vk.Constant(id=i, offset=4 * i, nbytes=4) for i in range(len(constants))]

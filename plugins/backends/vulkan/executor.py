@@ -1,6 +1,5 @@
 """Runs a graph's programs, from commands recorded when a step of their size first comes."""
 
-import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -10,20 +9,12 @@ import numpy as np
 from attrs import frozen
 from numpy.typing import NDArray
 
-from magnitude.api import (
-    Capabilities,
-    Choice,
-    Floats,
-    Graph,
-    Value,
-    bucket,
-)
-from magnitude.api.gpu import BATCH_BYTES, MAX_SPANS, GpuExecutor, GpuStep, Programs
+from magnitude.api import Capabilities, Choice, Floats, Graph, Value, bucket
+from magnitude.api.gpu import BATCH_BYTES, MAX_SPANS, SAMPLED, GpuExecutor, GpuStep, Programs
 
 from .commands import Commands, Spot
 from .driver import Gpu
 from .library import Library
-from .lowering.context import SAMPLED
 from .pages import Pool
 from .program import Program, Waves, dispatches
 from .recording import Call, record, submit
@@ -47,7 +38,7 @@ class VulkanModel:
 
 
 def fixed_sizes(programs: Programs[Program]) -> dict[Hashable, int]:
-    """All that an executor allocates on the GPU, apart from pages."""
+    """The bytes of everything that an executor allocates on the GPU, apart from pages."""
     sizes: dict[Hashable, int] = {
         BATCH: BATCH_BYTES,
         SAMPLED: _SAMPLED_BYTES,
@@ -106,20 +97,11 @@ class VulkanExecutor(GpuExecutor[Program]):
             self._batches = [on_host(BATCH_BYTES) for _ in range(2)]
             self._reported = [on_host(_SAMPLED_BYTES) for _ in range(2)]
             self._tables = self._write_tables(programs)
-            self._free = weakref.finalize(self, _free, gpu, self._recorded, resources.pop_all())
-            self._free.atexit = False
-        super().__init__(graph, programs, pools)
+            resources.callback(_discard, gpu, self._recorded)
+            super().__init__(graph, programs, pools, resources)
 
     def peak_device_bytes(self) -> int:
         return self._gpu.peak_bytes
-
-    def close(self) -> None:
-        self.pools = []
-        self._free()
-
-    def check_open(self) -> None:
-        if not self._free.alive:
-            raise ValueError("the executor is closed")
 
     def launch(self, step: GpuStep[Program]) -> Callable[[], None]:
         before = self.upload(step.batch, step.inputs)
@@ -168,10 +150,8 @@ class VulkanExecutor(GpuExecutor[Program]):
         calls = []
         for wave in waves:
             for index, dispatch in enumerate(wave):
-                launch, work = (
-                    dispatch.launch,
-                    dispatch.grid_op.work(rows, depth) if dispatch.grid_op else 0,
-                )
+                launch, op = dispatch.launch, dispatch.grid_op
+                work = op.work(rows, depth) if op else 0
                 direct = launch.addresses[:DIRECT_ADDRESSES]
                 addresses = [self._address_of(program, place) for place in direct]
                 addresses += [self._tables[launch]] if launch in self._tables else []
@@ -192,7 +172,6 @@ class VulkanExecutor(GpuExecutor[Program]):
         return tables
 
 
-def _free(gpu: Gpu, recorded: Mapping[Any, Sequence[Commands]], resources: ExitStack) -> None:
-    with resources:
-        for commands in recorded.values():
-            gpu.discard(*commands)
+def _discard(gpu: Gpu, recorded: Mapping[Any, Sequence[Commands]]) -> None:
+    for commands in recorded.values():
+        gpu.discard(*commands)

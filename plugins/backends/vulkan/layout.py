@@ -33,7 +33,7 @@ _NO_TABLE = call("uvec4", 0)
 class Layout:
     code: Code
     unit_words: int
-    """That a `Unit` must have room for."""
+    """The words that a `Unit` must have room for."""
     strip_bytes: int
 
 
@@ -42,7 +42,7 @@ def layout_of(tensor: Tensor) -> Layout:
 
 
 def strips(tensor: Tensor) -> int:
-    """In each of its matrices."""
+    """The number of strips in each of the tensor's matrices."""
     return ceil_div(tensor.shape[-2], STRIP_ROWS)
 
 

@@ -59,7 +59,7 @@ def _slices(call: Call, most_work: float, filling: int) -> Iterator[Call]:
 
 
 def seconds(gpu: Gpu, recorded: Sequence[Commands]) -> float:
-    """By the GPU's own clock."""
+    """How long the commands take, by the GPU's own clock."""
     with gpu.recording() as start:
         start.stamp(0)
     with gpu.recording() as end:

@@ -1,10 +1,9 @@
 """The kernels that sample tokens on the GPU (kernels/summarize.glsl and kernels/sample.glsl)."""
 
 from magnitude.api import Value, ceil_div, round_up
-from magnitude.api.gpu import MAX_SPANS
+from magnitude.api.gpu import MAX_SPANS, SAMPLED
 
 from .chip import Chip
-from .lowering.context import SAMPLED
 from .program import Dispatch, Waves
 from .source import Kernel
 

@@ -40,7 +40,7 @@ def literal(value: Argument) -> str:
 
 
 def call(function: str, *arguments: Argument) -> Code:
-    """Also constructs a structure."""
+    """A call of a function, or the construction of a structure."""
     return Code(f"{function}({', '.join(map(literal, arguments))})")
 
 
@@ -70,7 +70,7 @@ class Launch:
     addresses: Sequence[Hashable]
     """What each of its addresses is of."""
     blocks: Callable[[int], int]
-    """For the most rows in a step."""
+    """Gives the blocks that it needs, for the most rows in a step."""
 
 
 class Kernel:

@@ -43,7 +43,7 @@ class Struct(Structure):
 
 
 def _struct(tag: int | None, fields: str) -> Any:
-    """From `type name name[count], type name`. With a tag, the usual header comes first."""
+    """Makes a structure from `type name name[count], type name`. A tag adds the usual header."""
     members: list[tuple[str, Any]] = []
     for group in (fields if tag is None else f"u32 tag, pointer next, {fields}").split(","):
         kind, *names = group.split()
@@ -148,7 +148,7 @@ def function(name: str) -> Callable[..., int]:
 
 
 def call(name: str, *arguments: Any) -> int:
-    """For the calls that return a status."""
+    """Calls a function that returns a status, and checks it."""
     status = function(name)(*arguments)
     if status in _OUT_OF_MEMORY:
         raise InsufficientMemoryError("not enough memory: the GPU's driver refused more")

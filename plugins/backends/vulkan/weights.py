@@ -44,7 +44,7 @@ Weight = Strips | Tensor | Rotary
 
 
 def weight_sizes(graph: Graph) -> dict[Weight, int]:
-    """Those that are not packed come first."""
+    """The bytes of each weight. Those that are not packed come first."""
     floats: dict[Weight, int] = {}
     packed: dict[Weight, int] = {}
     for op in (value.op for value in graph.all_values):
@@ -57,16 +57,14 @@ def weight_sizes(graph: Graph) -> dict[Weight, int]:
 
 
 def load_weights(
-    graph: Graph, gpu: Gpu, library: Library, threads: int
-) -> tuple[list[Memory], dict[Weight, Spot]]:
+    graph: Graph, gpu: Gpu, library: Library, threads: int, resources: ExitStack
+) -> dict[Weight, Spot]:
+    """Returns where each weight is. `resources` frees them."""
     blocks, spots = gpu.allocate_all(weight_sizes(graph))
-    try:
-        _upload_floats(gpu, spots)
-        _pack(gpu, library, spots, threads)
-    except BaseException:
-        gpu.free(*blocks)
-        raise
-    return blocks, spots
+    resources.callback(gpu.free, *blocks)
+    _upload_floats(gpu, spots)
+    _pack(gpu, library, spots, threads)
+    return spots
 
 
 def _upload_floats(gpu: Gpu, spots: Mapping[Weight, Spot]) -> None:

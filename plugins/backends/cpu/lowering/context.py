@@ -12,7 +12,7 @@ from ..pages import Pool
 from ..workspace import Workspace
 
 ACTIVATIONS = (None, "silu", "gelu_tanh", "sigmoid")
-"""In the order of kernels/vector.h."""
+"""The activations, in the order of kernels/vector.h."""
 
 
 @frozen(eq=False)

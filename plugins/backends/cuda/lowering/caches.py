@@ -14,12 +14,12 @@ from magnitude.api import (
     ops,
     round_up,
 )
-from magnitude.api.gpu import SplitKV
+from magnitude.api.gpu import Buffer, SplitKV, input_of
 
 from ..layout import Entries
 from ..source import BLOCK, Code, KernelWriter, call, instance, struct
-from .context import BATCH, PART, ROW, Buffer, Context, CudaRowOp, GridOp, KernelOp
-from .rows import POSITION, rotation, source_of
+from .context import BATCH, PART, ROW, Context, CudaGridOp, CudaRowOp, KernelOp
+from .rows import POSITION, rotation
 from .wide import MOST_RANKED, RANKING_THREADS, ranking_bytes, ranking_room
 
 _DECODING_ROOM = 156 << 10
@@ -45,7 +45,7 @@ def store(context: Context, step: fusion.Store) -> CudaRowOp:
         ),
         header="heads",
         early=slot,
-        inputs=[source_of(value) for value in step.reads],
+        inputs=[input_of(value) for value in step.reads],
         far_writes=[cache],
         segments=cache.heads,
     )
@@ -69,7 +69,7 @@ def _queries(
         ),
         header="heads",
         early=lambda _: POSITION,
-        inputs=[source_of(queries)],
+        inputs=[input_of(queries)],
         far_writes=[encoded],
         segments=heads,
     )
@@ -108,11 +108,9 @@ def attend(context: Context, step: fusion.Attend) -> Iterator[KernelOp]:
     tile = 16 * query_warps
     enough = max(together * chip.multiprocessors // cache.heads, 1)
     split_kv = SplitKV(share, tile, cache.every, entries.window, chosen, enough, step.op.reach)
-    if split_kv not in context.kv_splits:
-        context.kv_splits.append(split_kv)
     tiling = struct("SplitKV", share=share, stride=split_kv.stride, tile=tile)
-    work_list = context.kv_splits.index(split_kv)
-    most = split_kv.most_items(context.mode.rows)
+    work_list = context.work_list(split_kv)
+    most = split_kv.most_items(context.rows)
     partials = Buffer(4 * most * cache.heads * tile * entries.partial_floats)
 
     def write(kernel: KernelWriter, choice: Choice, unsettled: Collection[Hashable]) -> None:
@@ -145,7 +143,7 @@ def attend(context: Context, step: fusion.Attend) -> Iterator[KernelOp]:
             ),
         )
 
-    yield GridOp(
+    yield CudaGridOp(
         kind="attend",
         write=write,
         reads=[queries, cache, *filter(None, [step.entries])],
@@ -173,7 +171,7 @@ def top_entries(context: Context, value: Value, op: ops.TopEntries) -> Iterator[
     entries = Entries(op.cache, context.kv)
     row_op, queries = _queries(context, op.cache, source, None, 1.0)
     yield row_op
-    few_tokens = context.mode.rows <= 16 and op.count <= MOST_RANKED
+    few_tokens = context.rows <= 16 and op.count <= MOST_RANKED
     parts = context.chip.multiprocessors if few_tokens else 1
     candidates = context.buffer(8 * op.count * parts) if parts > 1 else None
 
@@ -198,6 +196,6 @@ def top_entries(context: Context, value: Value, op: ops.TopEntries) -> Iterator[
         kernel.section("top_entries", lambda rows: rows, code, shared_bytes=ranking_bytes(room))
 
     reads = queries, weights, op.cache
-    yield GridOp(kind="rank_entries", write=write, reads=reads, writes=[candidates or value])
+    yield CudaGridOp(kind="rank_entries", write=write, reads=reads, writes=[candidates or value])
     if candidates:
-        yield GridOp(kind="join_ranks", write=join, reads=[candidates], writes=[value])
+        yield CudaGridOp(kind="join_ranks", write=join, reads=[candidates], writes=[value])

@@ -1,76 +1,51 @@
-"""The pieces that kernels are made of, and what they are made for."""
+"""The ops that CUDA kernels are made of, and the context in which they are lowered."""
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 
 from attrs import Factory, define, frozen
 
 from magnitude.api import Choice, Graph, State, Value
-from magnitude.api.gpu import Lowering, RowOp
+from magnitude.api.gpu import MAX_SPANS, Buffer, GridOp, Lowering, RowOp, Space
 
 from ..chip import Chip
 from ..source import Code, KernelWriter, struct
 
-Space = Mapping[str, Sequence[int]]
-"""The values of each tunable parameter, the default first."""
-SAMPLED = "the tokens that the last step sampled"
-
-
-@frozen
-class Mode:
-    """A range of step sizes that share their kernels."""
-
-    rows: int
-    """The most."""
-    eights: int
-    """GEMVs take this many times eight tokens at once; 0 means GEMMs."""
-
-
-@frozen(eq=False)
-class Buffer:
-    """A part of the workspace, taken from the first kernel that names it to the last."""
-
-    nbytes: int
-
-
+GEMV_EIGHTS = {8: 1, 16: 2, MAX_SPANS: 4, 128: 4}
+"""For each size of program that uses GEMV, how many times eight tokens a block takes at once."""
 Place = Buffer | Value
 """A value's place has a row of floats for each of its rows."""
 
 
 @frozen(eq=False, kw_only=True)
 class CudaRowOp(RowOp):
-    """Work within one row (kernels/row_ops.cuh). Row ops that feed each other share a block."""
+    """A row op, as a call of a template in the style of kernels/row_ops.cuh."""
 
     code: Callable[[KernelWriter, Sequence[Code], Code], Code]
-    """(kernel, [out if there is an output, *inputs, scratch if any], what `early` found)."""
+    """Takes the kernel, [the output if any, *inputs, scratch if any], and what `early` found."""
     header: str = "primitives"
     early: Callable[[KernelWriter], Code] | None = None
     """Looks something up in the batch, before waiting for the previous kernel."""
 
 
 @frozen(eq=False, kw_only=True)
-class GridOp:
-    """Work with blocks of its own. Independent grid ops of one kind may share a kernel."""
+class CudaGridOp(GridOp):
+    """Independent grid ops of one kind may share a kernel, each in a section of its grid."""
 
     kind: str
     write: Callable[[KernelWriter, Choice, Collection[Hashable]], None]
-    """(kernel, choice, what earlier kernels may still be writing when this one starts)."""
-    reads: Sequence[Hashable]
-    writes: Sequence[Hashable]
-    space: Space = Factory(dict)
+    """Takes the kernel, a choice, and what earlier kernels may still be writing when it starts."""
     shares_kernel: bool = False
     carries_row_ops: bool = False
     """Whether small row ops that are ready may run beside it."""
     alone: bool = False
     """Whether it may start only after the kernel before it has ended."""
     blocks: int = 0
-    """For one row, with 8 warps each, if the best defaults depend on the kernel's total."""
+    """Its blocks of 8 warps for one row, if the best defaults depend on the kernel's total."""
     one_wave: Space = Factory(dict)
     """Replaces parts of `space` if two blocks on each multiprocessor hold the whole kernel."""
-    label: str = ""
-    """Tells people which of its kind it is."""
 
 
-KernelOp = CudaRowOp | GridOp
+KernelOp = CudaRowOp | CudaGridOp
 LIGHT = "rows"
 """The kind of the grid ops that can share a kernel with row ops."""
 
@@ -79,21 +54,13 @@ LIGHT = "rows"
 class Context(Lowering):
     graph: Graph
     chip: Chip
-    mode: Mode
-    made: dict[Hashable, Buffer] = Factory(dict)
-    """Operands and routes, which several matmuls may share."""
-    postponed: dict[Value, GridOp] = Factory(dict)
-    """Grid ops that take the place of the last step that they absorbed."""
 
     @property
     def uses_gemv(self) -> bool:
-        return self.mode.eights > 0
-
-    def buffer(self, row_bytes: int) -> Buffer:
-        return Buffer(self.mode.rows * row_bytes)
+        return self.rows in GEMV_EIGHTS
 
     def pages(self, kernel: KernelWriter, state: State) -> Code:
-        group = next(group for group in self.groups if state in group.offsets)
+        group = self.group_of(state)
         return struct(
             "Pages", first=kernel.address(state), group=group.index, stride=group.page_bytes
         )

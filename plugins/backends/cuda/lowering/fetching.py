@@ -6,10 +6,10 @@ from magnitude.api import Choice, Experts, Value
 
 from ..source import BLOCK, Code, KernelWriter, call, instance
 from ..weights import Tiles
-from .context import Context, GridOp
+from .context import Context, CudaGridOp
 
 
-def fetching(context: Context, experts: Experts, indices: Value) -> Iterator[GridOp]:
+def fetching(context: Context, experts: Experts, indices: Value) -> Iterator[CudaGridOp]:
     """Matmuls that need the experts read `experts`."""
     rows, assigned = "batch.outputs" if indices.selected else "batch.rows", (experts, "assigned")
     blocks = 2 * context.chip.multiprocessors
@@ -25,5 +25,9 @@ def fetching(context: Context, experts: Experts, indices: Value) -> Iterator[Gri
         code = call(instance("fetch", experts.count), BLOCK, blocks, *places)
         kernel.section("fetch", lambda _: blocks, code)
 
-    yield GridOp(kind="assign_slots", write=assign, reads=[indices], writes=[assigned], alone=True)
-    yield GridOp(kind="fetch_experts", write=fetch, reads=[assigned], writes=[experts], alone=True)
+    yield CudaGridOp(
+        kind="assign_slots", write=assign, reads=[indices], writes=[assigned], alone=True
+    )
+    yield CudaGridOp(
+        kind="fetch_experts", write=fetch, reads=[assigned], writes=[experts], alone=True
+    )

@@ -1,18 +1,22 @@
-"""Finds the steps around a GEMV that it can do itself (kernels/gemv_fusion.cuh)."""
+"""Finds the prologue and epilogue that can be fused into a GEMV (kernels/gemv_fusion.cuh).
+
+Ranking a router's scores keeps its own kernel, since repeating it in every block of the experts is
+slower. So does a norm between a matmul and its residual, as in Gemma.
+"""
 
 from collections.abc import Hashable, Iterator
 
 from magnitude.api import Value, fusion, ops
-from magnitude.api.gpu import Elementwise, Epilogue
+from magnitude.api.gpu import Buffer, Elementwise, Epilogue, input_of
 
 from ..layout import TILE_ROWS
 from ..source import Code, KernelWriter, instance, member, struct
-from .context import Buffer, Context
-from .rows import source_of, view
+from .context import Context
+from .rows import view
 
 MOST_MIXING_WARPS = 16
 _MOST_ROWS = 8
-"""With more, the kernels that are saved cost less than the extra work of each block."""
+"""With more rows, the kernels that are saved cost less than the extra work of each block."""
 
 
 def takes_as_operand(
@@ -35,7 +39,7 @@ class GemvFusion(Epilogue):
         super().__init__(context, step, matmul)
         self._context, self._step_norm = context, step.norm or step.source.op
         self._input_width = step.source.width
-        self._enabled = context.mode.rows <= _MOST_ROWS
+        self._enabled = context.rows <= _MOST_ROWS
         self.input_squares = context.made.get(("squares", operand))
         self.output_squares: Buffer | None = None
         self._gain: Hashable = None
@@ -82,7 +86,7 @@ class GemvFusion(Epilogue):
         yield from (_elementwise(kernel, each) for each in self.elementwise)
 
     def shared_bytes(self, tokens: int, strips: int) -> int:
-        """Of `norm` and `convolving`, which have one element if unused, and for aligning them."""
+        """The bytes of `norm` and `convolving`, each one element if unused, and their alignment."""
         squares = tokens * (self._input_width // TILE_ROWS + 1) if self.input_squares else 2
         outputs = tokens * strips * TILE_ROWS if self._taps else 1
         return 4 * squares + 4 + outputs * 8 * (1 + max(self._taps, 2))
@@ -113,4 +117,4 @@ def _elementwise(kernel: KernelWriter, step: Elementwise) -> Code:
     stride = 0 if isinstance(other.op, ops.Constant) else other.width
     operation, walk = member("Operation", step.function), view(step.shape, step.strides)
     function = instance("Combining", operation, step.own_first, stride, walk)
-    return struct(function, others=kernel.address(source_of(other).source))
+    return struct(function, others=kernel.address(input_of(other).source))

@@ -3,15 +3,15 @@
 from collections.abc import Collection, Hashable, Iterator
 
 from magnitude.api import Choice, Value, ceil_div, fusion, round_up
-from magnitude.api.gpu import RowInput
+from magnitude.api.gpu import Buffer, RowInput, Space, input_of
 
 from ..layout import TILE_COLUMNS, TILE_ROWS, strips, tile_of, tiles_across
 from ..source import BLOCK, Code, KernelWriter, call, instance, member, struct
 from ..weights import Tiles
-from .context import BATCH, PART, ROW, Buffer, Context, CudaRowOp, GridOp, KernelOp, Space
+from .context import BATCH, GEMV_EIGHTS, PART, ROW, Context, CudaGridOp, CudaRowOp, KernelOp
 from .fetching import fetching
 from .gemv_fusion import MOST_MIXING_WARPS, GemvFusion, takes_as_operand
-from .rows import norm, source_of
+from .rows import norm
 
 BUNDLE = 128
 """The most tokens of one expert that a block of a GEMM takes."""
@@ -51,7 +51,7 @@ def _operand_buffer(context: Context, width: int, columns: int) -> Buffer:
 def _prepare(
     context: Context, step: fusion.Projection, columns: int, operand: Buffer
 ) -> Iterator[CudaRowOp]:
-    width, source = step.source.width, source_of(step.source)
+    width, source = step.source.width, input_of(step.source)
     if step.norm:
         source = RowInput(normed := context.buffer(4 * width), width)
         yield norm(step.norm, step.source, normed)
@@ -68,8 +68,8 @@ def _bundles(rows: int, slots: int, matrices: int) -> int:
     return rows * slots // BUNDLE + min(matrices, rows * slots)
 
 
-def _route(context: Context, indices: Value, matrices: int) -> GridOp:
-    capacity = _bundles(context.mode.rows, indices.width, matrices)
+def _route(context: Context, indices: Value, matrices: int) -> CudaGridOp:
+    capacity = _bundles(context.rows, indices.width, matrices)
     order = context.made["order", indices, matrices] = context.buffer(4 * indices.width)
     bundles = context.made["bundles", indices, matrices] = Buffer(16 * capacity)
 
@@ -80,7 +80,7 @@ def _route(context: Context, indices: Value, matrices: int) -> GridOp:
         code = call(instance("route", matrices, BUNDLE), vectors, capacity, *places)
         kernel.section("route", lambda _: 1, code, shared_bytes=12 * matrices)
 
-    return GridOp(kind="sort_by_expert", write=write, reads=[indices], writes=[order, bundles])
+    return CudaGridOp(kind="sort_by_expert", write=write, reads=[indices], writes=[order, bundles])
 
 
 class _Matmul:
@@ -121,11 +121,11 @@ class _Matmul:
             next_columns=self._next_columns,
         )
 
-    def grid_op(self) -> GridOp:
+    def grid_op(self) -> CudaGridOp:
         uses_gemv, fused = self._context.uses_gemv, self.fused
         extras = [self._indices, fused.input_squares, *fused.reads] if uses_gemv else self._routes
         gemv_kind = "mixing_gemv" if fused.shares else "gemv"
-        return GridOp(
+        return CudaGridOp(
             kind=gemv_kind if uses_gemv else "grouped_gemm" if self._indices else "gemm",
             write=self._write_gemv if uses_gemv else self._write_gemm,
             reads=[*filter(None, [self._operand, self._matmul.residual, self._fetched, *extras])],
@@ -177,7 +177,7 @@ class _Matmul:
         roomy = self._context.chip.shared_bytes >= _ROOM_FOR_STAGING
         return {
             "bypass": (0, 1),
-            "staged": (1, 0) if roomy and self._context.mode.eights == 1 else (0, 1),
+            "staged": (1, 0) if roomy and GEMV_EIGHTS[self._context.rows] == 1 else (0, 1),
             **({"split": splits} if self.fused.shares else {"warps": (8, 4), "split": (8, 4, 2)}),
             "depth": (1, 2),
             "resident": (24, 16, 20, 32),
@@ -188,7 +188,7 @@ class _Matmul:
     ) -> None:
         """`resident` warps are to fit on a multiprocessor, if the tiles leave registers for it."""
         context, fused = self._context, self.fused
-        eights = 1 if self._indices else context.mode.eights
+        eights = 1 if self._indices else GEMV_EIGHTS[context.rows]
         split = min(choice["split"], choice.get("warps", 8), 1 << (self._tiles - 1).bit_length())
         warps = split * self._slots if fused.shares else choice["warps"]
         own_strips, slots = (1, 1) if fused.shares else (warps // split, self._slots)

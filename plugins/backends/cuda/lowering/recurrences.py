@@ -4,10 +4,10 @@ from collections.abc import Collection, Hashable, Iterator
 from math import gcd
 
 from magnitude.api import Choice, Value, ceil_div, ops, round_up
-from magnitude.api.gpu import MAX_SPANS
+from magnitude.api.gpu import MAX_SPANS, Buffer
 
 from ..source import BLOCK, Code, KernelWriter, call, instance, member, struct
-from .context import BATCH, LIGHT, Buffer, Context, GridOp
+from .context import BATCH, LIGHT, Context, CudaGridOp
 
 _CHUNK = 16
 _START = "let_next_start()"
@@ -15,7 +15,7 @@ _START = "let_next_start()"
 
 def recurrence(
     context: Context, value: Value, op: ops.Convolution | ops.Scan | ops.GatedDelta
-) -> Iterator[GridOp]:
+) -> Iterator[CudaGridOp]:
     if isinstance(op, ops.Convolution):
         yield _convolution(context, value, op)
     elif isinstance(op, ops.Scan):
@@ -24,7 +24,7 @@ def recurrence(
         yield from _delta(context, value, op)
 
 
-def _convolution(context: Context, value: Value, op: ops.Convolution) -> GridOp:
+def _convolution(context: Context, value: Value, op: ops.Convolution) -> CudaGridOp:
     output, activation = value, "none"
     match context.only_reader(value):
         case Value(op=ops.Unary(name)) as activated:
@@ -41,10 +41,12 @@ def _convolution(context: Context, value: Value, op: ops.Convolution) -> GridOp:
         code = call(function, BLOCK, BATCH, context.pages(kernel, op.state), *places)
         kernel.section("recurrences", lambda rows: across * ceil_div(rows, together), _START, code)
 
-    return GridOp(kind=LIGHT, write=write, reads=value.inputs, writes=[output], shares_kernel=True)
+    return CudaGridOp(
+        kind=LIGHT, write=write, reads=value.inputs, writes=[output], shares_kernel=True
+    )
 
 
-def _scan(context: Context, value: Value, op: ops.Scan) -> GridOp:
+def _scan(context: Context, value: Value, op: ops.Scan) -> CudaGridOp:
     function = instance("scan", value.width, op.kind == "max", op.before)
 
     def write(kernel: KernelWriter, choice: Choice, unsettled: Collection[Hashable]) -> None:
@@ -57,10 +59,12 @@ def _scan(context: Context, value: Value, op: ops.Scan) -> GridOp:
     earlier = context.made.get(("scanned", op.state))
     scanned = context.made["scanned", op.state] = Buffer(0)
     reads = [*value.inputs, *filter(None, [earlier])]
-    return GridOp(kind=LIGHT, write=write, reads=reads, writes=[value, scanned], shares_kernel=True)
+    return CudaGridOp(
+        kind=LIGHT, write=write, reads=reads, writes=[value, scanned], shares_kernel=True
+    )
 
 
-def _delta(context: Context, value: Value, op: ops.GatedDelta) -> Iterator[GridOp]:
+def _delta(context: Context, value: Value, op: ops.GatedDelta) -> Iterator[CudaGridOp]:
     shape = struct(
         "Delta",
         key_heads=op.key_heads,
@@ -85,7 +89,7 @@ def _delta(context: Context, value: Value, op: ops.GatedDelta) -> Iterator[GridO
             shared_bytes=4 * staged * (2 * round_up(op.key_dim, 32) + values + 4),
         )
 
-    yield GridOp(
+    yield CudaGridOp(
         kind="delta_rule",
         write=write,
         reads=value.inputs,
@@ -97,14 +101,14 @@ def _delta(context: Context, value: Value, op: ops.GatedDelta) -> Iterator[GridO
 
 def _chunked_delta(
     context: Context, value: Value, op: ops.GatedDelta, shape: Code
-) -> Iterator[GridOp]:
-    """Both run before the grid op that finishes the output, since grid ops keep their order."""
+) -> Iterator[CudaGridOp]:
+    """Both ops run before the grid op that finishes the output, since grid ops keep their order."""
 
     def split_bytes(columns: int) -> int:
         return 2 * _CHUNK * (2 * columns + 16)
 
     keys_bytes, gates_bytes = 2 * split_bytes(op.key_dim), 2 * split_bytes(_CHUNK) + 8 * _CHUNK
-    chunks = ceil_div(context.mode.rows, _CHUNK)
+    chunks = ceil_div(context.rows, _CHUNK)
     prepared = (
         Buffer(chunks * op.key_heads * keys_bytes),
         Buffer(chunks * op.value_heads * gates_bytes),
@@ -132,5 +136,5 @@ def _chunked_delta(
             shared_bytes=3 * (keys_bytes + gates_bytes + 4 * _CHUNK * (values + 4)),
         )
 
-    yield GridOp(kind="prepare_chunks", write=prepare, reads=value.inputs, writes=prepared)
-    yield GridOp(kind="walk_chunks", write=walk, reads=prepared, writes=[])
+    yield CudaGridOp(kind="prepare_chunks", write=prepare, reads=value.inputs, writes=prepared)
+    yield CudaGridOp(kind="walk_chunks", write=walk, reads=prepared, writes=[])

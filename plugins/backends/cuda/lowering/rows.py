@@ -1,19 +1,14 @@
 """The ops that are one row op."""
 
 from magnitude.api import FloatFormat, Rotary, Value, ops
-from magnitude.api.gpu import RowInput, contiguous
+from magnitude.api.gpu import SAMPLED, RowInput, contiguous, input_of, padded_view
 
 from ..layout import tile_of
 from ..source import Argument, Code, KernelWriter, call, instance, member, struct
 from ..weights import AsStored, table_of
-from .context import BATCH, PART, ROW, SAMPLED, Context, CudaRowOp, Place
+from .context import BATCH, PART, ROW, Context, CudaRowOp, Place
 
 POSITION = Code("batch.position(row)")
-
-
-def source_of(value: Value, aligned: bool = True) -> RowInput:
-    constant = value.op.values if isinstance(value.op, ops.Constant) else None
-    return RowInput(constant or value, value.width, aligned)
 
 
 def row_op(context: Context, value: Value) -> CudaRowOp | None:
@@ -22,7 +17,7 @@ def row_op(context: Context, value: Value) -> CudaRowOp | None:
     def plain(function: Code, segments: int, *aligned: bool) -> CudaRowOp:
         return CudaRowOp(
             code=lambda _, places, __: call(function, PART, *places),
-            inputs=[source_of(*each) for each in zip(inputs or [value], aligned, strict=True)],
+            inputs=[input_of(*each) for each in zip(inputs or [value], aligned, strict=True)],
             output=value,
             width=width,
             segments=segments,
@@ -52,7 +47,7 @@ def row_op(context: Context, value: Value) -> CudaRowOp | None:
                 ),
                 header="heads",
                 early=lambda _: POSITION,
-                inputs=[source_of(inputs[0])],
+                inputs=[input_of(inputs[0])],
                 output=value,
                 width=width,
                 segments=width // rotary.head_dim,
@@ -96,7 +91,7 @@ def norm(op: ops.RMSNorm, source: Value, output: Place) -> CudaRowOp:
     function = instance("rms_norm", source.width, run)
     return CudaRowOp(
         code=lambda _, places, __: call(function, PART, *places[:3], float(op.epsilon), places[3]),
-        inputs=[source_of(source), RowInput(op.gain, run, aligned=False)],
+        inputs=[input_of(source), RowInput(op.gain, run, aligned=False)],
         output=output,
         width=source.width,
         segments=source.width // run,
@@ -138,7 +133,7 @@ def _look_up(context: Context, value: Value, op: ops.Embed) -> CudaRowOp:
         code=lambda kernel, places, _: call(
             function, PART, places[0], kernel.address(table), index(kernel, list(places[1:]))
         ),
-        inputs=[source_of(x, aligned=False) for x in value.inputs],
+        inputs=[input_of(x, aligned=False) for x in value.inputs],
         output=value,
         width=value.width,
         segments=value.width,
@@ -177,8 +172,5 @@ def _copy(width: int) -> Code:
 
 
 def view(shape: ops.Shape, strides: ops.Shape, offset: int = 0) -> Code:
-    padding = ops.MAX_AXES - len(shape)
-    sizes, steps = (1,) * padding + shape, (0,) * padding + strides
-    if contiguous(shape, strides):
-        sizes, steps = (1, 1, 1, 1), (1, 0, 0, 0)
+    sizes, steps = padded_view(shape, strides)
     return Code(f"View{{{', '.join(f'{n:d}' for n in (*sizes[1:], *steps, offset))}}}")

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Hashable
 
 from magnitude.api import Choice, Value, ceil_div, ops, round_up
+from magnitude.api.gpu import input_of
 
 from ..source import BLOCK, Code, KernelWriter, call, instance, member
-from .context import LIGHT, PART, ROW, Context, CudaRowOp, GridOp, KernelOp, Place
-from .rows import source_of
+from .context import LIGHT, PART, ROW, Context, CudaGridOp, CudaRowOp, KernelOp, Place
 
 RANKING_THREADS = 1024
 MOST_RANKED = 4096
@@ -25,7 +25,7 @@ def ranking_bytes(room: int) -> int:
 
 
 def kernel_ops(context: Context, value: Value) -> list[KernelOp]:
-    """None, if an ordinary row op will do."""
+    """The ops for a primitive on a very wide row, or none if an ordinary row op will do."""
     if not value.inputs or isinstance(value.inputs[0].op, ops.Constant):
         return []
     source = value.inputs[0]
@@ -55,14 +55,14 @@ def _arrays(value: Value, outer: int) -> Code:
 
 def _by_chunks(
     function: Code, value: Value, outer: int, chunks: int, source: Place, output: Place
-) -> GridOp:
+) -> CudaGridOp:
     def write(kernel: KernelWriter, choice: Choice, unsettled: Collection[Hashable]) -> None:
         code = call(function, BLOCK, _arrays(value, outer), *map(kernel.address, (source, output)))
         kernel.section(
             "wide", lambda rows: ceil_div(32 * rows * outer * chunks, kernel.threads), code
         )
 
-    return GridOp(kind=LIGHT, write=write, reads=[source], writes=[output], shares_kernel=True)
+    return CudaGridOp(kind=LIGHT, write=write, reads=[source], writes=[output], shares_kernel=True)
 
 
 def _top_k(context: Context, value: Value, outer: int) -> list[KernelOp]:
@@ -84,12 +84,12 @@ def _top_k(context: Context, value: Value, outer: int) -> list[KernelOp]:
 
     return [
         _by_chunks(instance("best_of_chunks", size, _CHUNK), value, outer, chunks, source, bests),
-        GridOp(kind="rank", write=write, reads=[source, bests], writes=[value]),
+        CudaGridOp(kind="rank", write=write, reads=[source, bests], writes=[value]),
     ]
 
 
 def _gather(value: Value, outer: int) -> CudaRowOp:
-    """It stays out of the chain that makes its source, which would then have one block."""
+    """The gather stays out of the chain that makes its source, which would then have one block."""
     source, indices = value.inputs
     function = instance("gather", outer, source.width // outer, value.width // outer)
     row_of = instance("row_of", source.width)
@@ -97,7 +97,7 @@ def _gather(value: Value, outer: int) -> CudaRowOp:
         code=lambda kernel, places, _: call(
             function, PART, places[0], call(row_of, kernel.address(source), ROW), places[1]
         ),
-        inputs=[source_of(indices)],
+        inputs=[input_of(indices)],
         far_reads=[source],
         output=value,
         width=value.width,

@@ -1,7 +1,7 @@
 // Repacks rows from a file's format into strips (strips.glsl). A thread makes one word.
 //
 // FILE holds whole matrices, or a part of one that starts a strip. SIZES has the number of strips,
-// and the rows of each matrix in FILE. PIECES has the tables of `planning.field_pieces`.
+// and the rows of each matrix in FILE. PIECES has the tables of `field_pieces`.
 #include "strips.glsl"
 
 struct Field {

@@ -1,6 +1,7 @@
-"""From a graph's fused steps to kernel ops, which `schedule` then sorts into waves."""
+"""Lowers a graph's fused steps to kernel ops, which `schedule` then sorts into waves."""
 
 from collections.abc import Hashable, Iterator
+from functools import partial
 
 from magnitude.api import fusion, ops
 
@@ -9,25 +10,17 @@ from .context import Context, KernelOp, VulkanRowOp
 
 
 def lower(context: Context) -> list[KernelOp]:
-    """Without the row ops that nothing reads, such as a norm that matmuls do themselves."""
-    kernel_ops = []
-    for step in context.steps:
-        for kernel_op in _kernel_ops(context, step):
-            kernel_ops.append(kernel_op)
-            context.written.update(kernel_op.writes)
+    """Leaves out the row ops that nothing reads, such as a norm that was fused into matmuls."""
     needed: set[Hashable] = set(context.kept)
     kept = []
-    for kernel_op in reversed(kernel_ops):
-        if (
-            not (isinstance(kernel_op, VulkanRowOp) and kernel_op.output)
-            or kernel_op.output in needed
-        ):
-            needed.update(kernel_op.reads)
-            kept.append(kernel_op)
+    for op in reversed(context.lower(partial(_lower_step, context))):
+        if not (isinstance(op, VulkanRowOp) and op.output) or op.output in needed:
+            needed.update(op.reads)
+            kept.append(op)
     return kept[::-1]
 
 
-def _kernel_ops(context: Context, step: fusion.Step) -> Iterator[KernelOp]:
+def _lower_step(context: Context, step: fusion.Step) -> Iterator[KernelOp]:
     match step:
         case fusion.Projection():
             yield from matmuls.projection(context, step)
@@ -35,9 +28,7 @@ def _kernel_ops(context: Context, step: fusion.Step) -> Iterator[KernelOp]:
             yield from caches.store(context, step)
         case fusion.Attend():
             yield from caches.attend(context, step)
-        case fusion.Single(value) if value in context.postponed:
-            yield context.postponed[value]
-        case fusion.Single(value) if value not in context.absorbed:
+        case fusion.Single(value):
             match value.op:
                 case ops.TopEntries() as op:
                     yield from caches.top_entries(context, value, op)

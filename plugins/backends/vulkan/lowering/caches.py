@@ -14,12 +14,12 @@ from magnitude.api import (
     fusion,
     ops,
 )
-from magnitude.api.gpu import SplitKV
+from magnitude.api.gpu import Buffer, SplitKV, input_of
 
 from ..chip import Chip
 from ..layout import Entries
 from ..source import Kernel, Launch, call
-from .context import PART, ROW, Buffer, Context, GridOp, KernelOp, VulkanRowOp, source_of
+from .context import PART, ROW, Context, KernelOp, VulkanGridOp, VulkanRowOp
 from .rows import rotation
 
 _WIDEST = 512
@@ -50,7 +50,7 @@ def store(context: Context, step: fusion.Store) -> Iterator[VulkanRowOp]:
                 rotation(kernel, rotary),
             ),
             header="heads",
-            inputs=[source_of(source)],
+            inputs=[input_of(source)],
             far_writes=[(cache, value)],
             segments=cache.heads,
             scratch=_scratch(context.chip, floats),
@@ -79,7 +79,7 @@ def _queries(
             rotation(kernel, rotary),
         ),
         header="heads",
-        inputs=[source_of(queries)],
+        inputs=[input_of(queries)],
         far_writes=[encoded],
         segments=heads,
         scratch=_scratch(context.chip, floats),
@@ -100,12 +100,7 @@ def attend(context: Context, step: fusion.Attend) -> Iterator[KernelOp]:
     tile = max(min(tile, bucket(share * (1 if chosen else context.rows))), chip.fragment[0], 4)
     enough = max(2 * chip.cores // cache.heads, 1)
     split_kv = SplitKV(share, tile, cache.every, entries.window, chosen, enough, op.reach)
-    if split_kv not in context.kv_splits:
-        context.kv_splits.append(split_kv)
-    work_list, item_floats = (
-        context.kv_splits.index(split_kv),
-        cache.heads * tile * (entries.mixed + 4),
-    )
+    work_list, item_floats = context.work_list(split_kv), cache.heads * tile * (entries.mixed + 4)
     partials = Buffer(4 * split_kv.most_items(context.rows) * item_floats)
 
     def write(choice: Choice) -> Launch:
@@ -142,7 +137,7 @@ def attend(context: Context, step: fusion.Attend) -> Iterator[KernelOp]:
 
     chunks = (64, 128, 256) if context.uses_gemv else (128, 64, 256)
     resident = _sharing(chip, entries, tile, chunks[0])["RESIDENT"]
-    yield GridOp(
+    yield VulkanGridOp(
         write=write,
         reads=[encoded, *_halves(cache), *filter(None, [step.entries])],
         writes=[partials],
@@ -198,7 +193,7 @@ def top_entries(context: Context, value: Value, op: ops.TopEntries) -> Iterator[
     kernel.point(ENCODED=encoded, WEIGHTS=weights, CANDIDATES=candidates, OUTPUT=value)
     kernel.define(CACHE=Entries(op.cache, context.kv).code, PAGES=context.pages(kernel, op.cache))
     kernel.define(HEADS=weights.width, COUNT=op.count, ROOM=room)
-    yield GridOp(
+    yield VulkanGridOp(
         write=lambda _: kernel.finish(lambda rows: rows),
         reads=[encoded, weights, *_halves(op.cache)],
         writes=[value, candidates],

@@ -1,14 +1,15 @@
-"""Matmuls for many tokens (kernels/gemm.glsl), and sorting those tokens by expert."""
+"""GEMM: matmuls for many tokens (kernels/gemm.glsl), and sorting those tokens by expert."""
 
 from collections.abc import Hashable, Iterator
 
 from magnitude.api import Choice, Tensor, Value, bucket, ceil_div, fusion, ops
+from magnitude.api.gpu import Buffer
 
 from ..chip import Chip
 from ..layout import UNIT, layout_of
 from ..source import Kernel, Launch
 from ..weights import Strips
-from .context import Buffer, Context, GridOp
+from .context import Context, VulkanGridOp
 
 ceil_div = ceil_div
 
@@ -24,7 +25,7 @@ def gemm(
     operand: Buffer,
     vector_cells: int,
     output: Hashable,
-) -> Iterator[GridOp]:
+) -> Iterator[VulkanGridOp]:
     chip, weight, slots = context.chip, op.weight, op.slots
     height, columns = weight.shape[-2:]
     matrices, bundle = weight.rows // height, 64 if chip.matrices else 32
@@ -60,7 +61,7 @@ def gemm(
     sizes = (128, 64, 256) if chip.matrices else (64, 128, 32)
     # Taller tiles read each vector less often, but leave fewer blocks.
     tall = chip.matrices and context.rows * slots * height >= 256 * 128 * chip.cores
-    yield GridOp(
+    yield VulkanGridOp(
         write=write,
         reads=[operand, *routes.values()],
         writes=[output],
@@ -103,7 +104,7 @@ def _bundles(vectors: int, matrices: int, bundle: int) -> int:
     return vectors // bundle + min(matrices, vectors)
 
 
-def _route(context: Context, indices: Value, matrices: int, bundle: int) -> GridOp:
+def _route(context: Context, indices: Value, matrices: int, bundle: int) -> VulkanGridOp:
     capacity = _bundles(context.rows * indices.width, matrices, bundle)
     order = context.made["ORDER", indices, matrices] = context.floats(indices.width)
     bundles = context.made["BUNDLES", indices, matrices] = Buffer(16 * capacity)
@@ -111,6 +112,6 @@ def _route(context: Context, indices: Value, matrices: int, bundle: int) -> Grid
     kernel.point(INDICES=indices, ORDER=order, BUNDLES=bundles)
     kernel.define(MATRICES=matrices, SLOTS=indices.width, BUNDLE=bundle, CAPACITY=capacity)
     kernel.define(ROW_COUNT=context.row_count)
-    return GridOp(
+    return VulkanGridOp(
         write=lambda _: kernel.finish(lambda _: 1), reads=[indices], writes=[order, bundles]
     )

@@ -1,4 +1,4 @@
-"""Matmuls for a few tokens (kernels/gemv.glsl)."""
+"""GEMV: matmuls for a few tokens (kernels/gemv.glsl)."""
 
 from collections.abc import Hashable, Iterator
 
@@ -7,14 +7,14 @@ from magnitude.api import Choice, FloatFormat, bucket, ceil_div, fusion
 from ..layout import STRIP_ROWS, UNIT, layout_of, strips
 from ..source import Kernel, Launch, member
 from ..weights import Strips
-from .context import Context, GridOp, KernelOp
+from .context import Context, KernelOp, VulkanGridOp
 from .gemm import label_of
 from .gemv_fusion import epilogue_of, prologue_of, scores_to_rank, write_epilogue
 from .operands import operand_of, preparing
 
 _MOST_TOKENS = 8
 _BUSY_THREADS = 1536
-"""For each core."""
+"""This many threads keep a core busy."""
 
 
 def gemv(
@@ -85,7 +85,7 @@ def gemv(
     each = bucket(ceil_div(units * height * up.slots, _BUSY_THREADS * chip.cores))
     each = min(max(each, 2 if max(words) <= 8 else 1), 8 // len(weights))
     size = len(weights) * height * columns * up.slots
-    grid_op = GridOp(
+    grid_op = VulkanGridOp(
         write=write,
         reads=[*filter(None, inputs.values()), *epilogue.reads],
         writes=[epilogue.output, *([epilogue.convolution.state] if epilogue.convolution else [])],

@@ -1,18 +1,18 @@
-"""The steps around a GEMV that it does itself (kernels/gemv_fusion.glsl), since a wave of
+"""The prologue and epilogue that are fused into a GEMV (kernels/gemv_fusion.glsl), since a wave of
 their own would take several times as long."""
 
 from attrs import frozen
 
 from magnitude.api import Value, fusion, ops
-from magnitude.api.gpu import Epilogue, contiguous
+from magnitude.api.gpu import Epilogue, contiguous, input_of
 
 from ..layout import UNIT
 from ..source import Code, Kernel, call, member
-from .context import Context, source_of
+from .context import Context
 from .rows import view
 
 _MOST_ROWS = 4
-"""With more, the waves that are saved cost less than the extra work of each block."""
+"""With more rows, the waves that are saved cost less than the extra work of each block."""
 _MOST_SLOTS, _MOST_SCORES = 16, 512
 _THREAD_COLUMNS = 8
 
@@ -27,7 +27,7 @@ class Prologue:
 
 
 def prologue_of(context: Context, step: fusion.Projection) -> Prologue:
-    """Also takes a norm that has other readers, since doing it again is quicker than a wave."""
+    """The prologue takes even a norm with other readers, since repeating it beats a wave."""
     source, columns = step.source, step.weights[0].columns
     if step.norm:
         return Prologue(source, step.norm)
@@ -55,7 +55,7 @@ def _fits_a_subgroup(context: Context, norm: ops.RMSNorm) -> bool:
 
 
 def scores_to_rank(context: Context, step: fusion.Projection) -> Value | None:
-    """A router's, if this step would otherwise wait a wave for nothing but their ranking."""
+    """A router's scores, if this step would otherwise wait a wave for nothing but their ranking."""
     match step.indices:
         case Value(op=ops.TopK(1), inputs=[scores]) as best if (
             context.rows <= _MOST_ROWS
@@ -89,7 +89,7 @@ def write_epilogue(context: Context, kernel: Kernel, epilogue: Epilogue) -> None
             result = call("unary", function, result)
             continue
         stride = 0 if isinstance(step.other.op, ops.Constant) else step.other.width
-        place = kernel.address(source_of(step.other).source), stride, view(step.shape, step.strides)
+        place = kernel.address(input_of(step.other).source), stride, view(step.shape, step.strides)
         operands = result, call("OTHER", *place)
         result = call("binary", function, *operands[:: 1 if step.own_first else -1])
     kernel.define(ELEMENTWISE=result)

@@ -1,12 +1,12 @@
-"""Projections: streamed for a few tokens (kernels/gemv.glsl), or tiled for many."""
+"""Projections: a GEMV for a few tokens, or a GEMM for many."""
 
 from collections.abc import Hashable, Iterator
 
 from magnitude.api import fusion, ops
-from magnitude.api.gpu import RowInput
+from magnitude.api.gpu import RowInput, input_of
 
 from . import rows
-from .context import Context, KernelOp, source_of
+from .context import Context, KernelOp
 from .gemm import gemm
 from .gemv import gemv
 from .operands import operand_of, preparing, vector_cells
@@ -45,6 +45,6 @@ def _with_gemm(
         yield rows.gated(matmul.gate[1], matmul.output, gate, up)
     elif matmul.residual:
         yield from linear(matmul.linear, (up := spare()).source)
-        yield rows.combined("add", matmul.output, up, source_of(matmul.residual))
+        yield rows.combined("add", matmul.output, up, input_of(matmul.residual))
     else:
         yield from linear(matmul.linear, matmul.output)

@@ -3,21 +3,21 @@
 from collections.abc import Hashable, Iterator
 
 from magnitude.api import ceil_div, fusion
-from magnitude.api.gpu import RowInput
+from magnitude.api.gpu import Buffer, RowInput, input_of
 
 from ..layout import UNIT
 from ..source import call
 from . import rows
-from .context import PART, ROW, Buffer, Context, VulkanRowOp, source_of
+from .context import PART, ROW, Context, VulkanRowOp
 
 
 def preparing(context: Context, step: fusion.Projection, bits: int | None) -> Iterator[VulkanRowOp]:
-    """The row ops that make it, unless it is made: for streaming with `bits`, or else for tiles."""
+    """The row ops that make a missing operand: a GEMV's of `bits`, or without them a GEMM's."""
     columns, width = step.weights[0].columns, step.source.width
     if (key := _key(step, bits)) in context.made:
         return
     source, vectors, units = (
-        source_of(step.source),
+        input_of(step.source),
         width // columns,
         ceil_div(columns, UNIT),
     )
@@ -41,7 +41,7 @@ def preparing(context: Context, step: fusion.Projection, bits: int | None) -> It
 
 
 def vector_cells(columns: int) -> int:
-    """Of a GEMM's operand. Its scale takes a whole line of the cache, to keep the next aligned."""
+    """The cells of a GEMM's input vector. Its scale takes a cache line, to align the next."""
     return 4 * ceil_div(columns, UNIT) + 8
 
 

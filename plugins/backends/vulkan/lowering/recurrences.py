@@ -4,12 +4,12 @@ from magnitude.api import Choice, Value, ceil_div, ops
 from magnitude.api.gpu import MAX_SPANS
 
 from ..source import Kernel, Launch, member
-from .context import Context, GridOp
+from .context import Context, VulkanGridOp
 
 ceil_div = ceil_div
 
 
-def convolution(context: Context, value: Value, op: ops.Convolution) -> GridOp:
+def convolution(context: Context, value: Value, op: ops.Convolution) -> VulkanGridOp:
     output, activation = value, "none"
     match context.only_reader(value):
         case Value(op=ops.Unary(name)) as activated:
@@ -20,27 +20,27 @@ def convolution(context: Context, value: Value, op: ops.Convolution) -> GridOp:
     kernel.define(PAGES=context.pages(kernel, op.state), ACTIVATION=member("F", activation))
     kernel.define(WIDTH=value.width, TAPS=op.taps.rows)
     across = ceil_div(value.width, kernel.threads)
-    return GridOp(
+    return VulkanGridOp(
         write=lambda _: kernel.finish(lambda rows: across * rows),
         reads=value.inputs,
         writes=[output, op.state],
     )
 
 
-def scan(context: Context, value: Value, op: ops.Scan) -> GridOp:
+def scan(context: Context, value: Value, op: ops.Scan) -> VulkanGridOp:
     kernel = Kernel("scan", context.chip)
     kernel.point(OUTPUT=value, FACTORS=value.inputs[0], TERMS=value.inputs[1])
     kernel.define(PAGES=context.pages(kernel, op.state), WIDTH=value.width)
     kernel.define(MAXIMUM=op.kind == "max", BEFORE=op.before)
     across = ceil_div(value.width, kernel.threads)
-    return GridOp(
+    return VulkanGridOp(
         write=lambda _: kernel.finish(lambda rows: across * min(rows, MAX_SPANS)),
         reads=value.inputs,
         writes=[value, op.state],
     )
 
 
-def delta(context: Context, value: Value, op: ops.GatedDelta) -> GridOp:
+def delta(context: Context, value: Value, op: ops.GatedDelta) -> VulkanGridOp:
     qkv, log_decay, strength = value.inputs
 
     def write(choice: Choice) -> Launch:
@@ -64,7 +64,7 @@ def delta(context: Context, value: Value, op: ops.GatedDelta) -> GridOp:
         across = op.value_heads * ceil_div(lanes * op.value_dim, threads)
         return kernel.finish(lambda rows: across * min(rows, MAX_SPANS))
 
-    return GridOp(
+    return VulkanGridOp(
         write=write,
         reads=value.inputs,
         writes=[value, op.state],

@@ -5,12 +5,12 @@ from collections.abc import Hashable, Iterator, Sequence
 from attrs import evolve
 
 from magnitude.api import Rotary, UnsupportedError, Value, ops
-from magnitude.api.gpu import RowInput, contiguous
+from magnitude.api.gpu import SAMPLED, RowInput, contiguous, input_of, padded_view
 
 from ..layout import UNIT, layout_of
 from ..source import Argument, Code, Kernel, call, member
 from ..weights import Strips
-from .context import PART, ROW, SAMPLED, Context, VulkanRowOp, source_of
+from .context import PART, ROW, Context, VulkanRowOp
 
 _LONGEST_RANKED, _MOST_RANKED = 1024, 2048
 _CHUNK = 4096
@@ -49,7 +49,7 @@ def gated(function: str, output: Hashable, gate: RowInput, x: RowInput) -> Vulka
 
 def norm(op: ops.RMSNorm, source: Value, output: Hashable) -> VulkanRowOp:
     width, run = source.width, op.gain.columns
-    inputs = source_of(source), RowInput(op.gain, run, aligned=False)
+    inputs = input_of(source), RowInput(op.gain, run, aligned=False)
     return plain("rms_norm", output, width, width // run, inputs, width, run, float(op.epsilon))
 
 
@@ -61,7 +61,7 @@ def rotation(kernel: Kernel, rotary: Rotary | None) -> Code:
 
 
 def row_op(value: Value) -> VulkanRowOp:
-    width, inputs = value.width, [source_of(x) for x in value.inputs]
+    width, inputs = value.width, [input_of(x) for x in value.inputs]
     whole = [evolve(each, aligned=False) for each in inputs]
     match value.op:
         case ops.Embed() as op:
@@ -86,7 +86,7 @@ def row_op(value: Value) -> VulkanRowOp:
                 segments=width // rotary.head_dim,
             )
         case ops.Constant():
-            return mapped("none", value, source_of(value))
+            return mapped("none", value, input_of(value))
         case ops.Unary(function):
             return mapped(function, value, inputs[0])
         case ops.Binary(operation, shape, both):
@@ -119,7 +119,7 @@ def row_op(value: Value) -> VulkanRowOp:
 
 def top_k(context: Context, value: Value, outer: int) -> Iterator[VulkanRowOp]:
     """A vocabulary is ranked in chunks by many blocks, and then one ranks the chunks' best."""
-    x, k = source_of(value.inputs[0]), value.width // outer
+    x, k = input_of(value.inputs[0]), value.width // outer
     size = x.width // outer
     chunks = size // _CHUNK
     if chunks < 4 or 4 * k > _CHUNK:
@@ -167,7 +167,7 @@ def _look_up(value: Value, op: ops.Embed) -> VulkanRowOp:
 
     return VulkanRowOp(
         code=code,
-        inputs=[source_of(x, aligned=False) for x in value.inputs],
+        inputs=[input_of(x, aligned=False) for x in value.inputs],
         output=value,
         width=width,
         segments=1 if width % UNIT else width // UNIT,
@@ -188,8 +188,5 @@ def _copy_row(value: Value, row: Code) -> VulkanRowOp:
 
 
 def view(shape: ops.Shape = (), strides: ops.Shape = (), offset: int = 0) -> Code:
-    padding = ops.MAX_AXES - len(shape)
-    sizes, steps = (1,) * padding + shape, (0,) * padding + strides
-    if contiguous(shape, strides):
-        sizes, steps = (1, 1, 1, 1), (1, 0, 0, 0)
+    sizes, steps = padded_view(shape, strides)
     return call("View", call("ivec3", *sizes[1:]), call("ivec4", *steps), offset)

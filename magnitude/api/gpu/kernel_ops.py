@@ -1,15 +1,37 @@
-"""Work that stays within one row. Row ops that feed each other form a chain, which one block of
-threads runs without leaving the kernel."""
+"""The two kinds of op that a backend lowers a graph to, and makes its kernels of.
 
-from collections.abc import Hashable, Sequence
+A row op stays within one row. Row ops that feed each other form a chain, which one block of threads
+runs without leaving the kernel. A grid op, such as a matmul, has a grid of blocks to itself.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
 from math import gcd, prod
 from typing import TypeVar
 
-from attrs import frozen
+from attrs import Factory, frozen
 
-from magnitude.graph.ops import Shape
+from magnitude.graph.ops import MAX_AXES, Constant, Shape
+from magnitude.graph.value import Value
+from magnitude.interfaces.tuner import Choice
 
+Space = Mapping[str, Sequence[int]]
+"""The values of each tunable parameter, the default first."""
 _MOST_PARTS = 64
+
+
+def default_choice(space: Space) -> Choice:
+    return {name: values[0] for name, values in space.items()}
+
+
+@frozen(eq=False, kw_only=True)
+class GridOp:
+    """An op with blocks of its own. A backend's subclass adds the code."""
+
+    reads: Sequence[Hashable]
+    writes: Sequence[Hashable]
+    space: Space = Factory(dict)
+    label: str = ""
+    """The label tells people which of its kind the op is."""
 
 
 @frozen
@@ -21,9 +43,14 @@ class RowInput:
     """Whether each part of the output depends on only the same part of this."""
 
 
+def input_of(value: Value, aligned: bool = True) -> RowInput:
+    constant = value.op.values if isinstance(value.op, Constant) else None
+    return RowInput(constant or value, value.width, aligned)
+
+
 @frozen(eq=False, kw_only=True)
 class RowOp:
-    """A backend's subclass adds the code."""
+    """An op within one row. A backend's subclass adds the code."""
 
     inputs: Sequence[RowInput] = ()
     output: Hashable = None
@@ -31,7 +58,7 @@ class RowOp:
     segments: int = 1
     """Any divisor of this many equal parts can be computed apart."""
     scratch: int = 0
-    """Floats of shared memory."""
+    """The floats of shared memory that it needs for itself."""
     far_reads: Sequence[Hashable] = ()
     """What it reads that is not its own row of floats, and so must come from an earlier kernel."""
     far_writes: Sequence[Hashable] = ()
@@ -73,3 +100,11 @@ def parts_of(chain: Sequence[RowOp], narrowest: int) -> int:
 
 def contiguous(shape: Shape, strides: Shape) -> bool:
     return all(size == 1 or strides[i] == prod(shape[i + 1 :]) for i, size in enumerate(shape))
+
+
+def padded_view(shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
+    """The sizes and strides of a view as kernels take them, with `MAX_AXES` axes."""
+    padding = MAX_AXES - len(shape)
+    if contiguous(shape, strides):
+        return (1, 1, 1, 1), (1, 0, 0, 0)
+    return (1,) * padding + shape, (0,) * padding + strides

@@ -1,0 +1,77 @@
+"""Python writes a batch, and each backend's header declares it. They must agree on every field."""
+
+import re
+from array import array
+from importlib.resources import files
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from magnitude import api
+from magnitude.api.gpu import MAX_SPANS, SplitKV, batch
+
+HEADERS = "cuda/kernels/batch.cuh", "vulkan/kernels/batch.glsl"
+
+
+@pytest.fixture(params=HEADERS)
+def header(request):
+    return re.sub("//.*", "", (files("magnitude_plugins.backends") / request.param).read_text())
+
+
+def constants(header):
+    return {name: int(value) for name, value in re.findall(r"\b([A-Z_]{2,}) = (\d+)", header)}
+
+
+def declared(header, name):
+    """A structure as a numpy type. Its fields end where its functions begin."""
+    body = re.search(rf"\b{name} {{(.*?)(INLINE|}})", header, re.DOTALL)[1]
+    fields = []
+    for kind, names in re.findall(r"(\w+) ([^;]+);", body):
+        own = {"int": "i4", "float": "f4"}.get(kind) or declared(header, kind)
+        for field, count in re.findall(r"(\w+)(?:\[(\w+)\])?", names):
+            fields.append((field, own, (constants(header)[count],) if count else ()))
+    return np.dtype(fields)
+
+
+def test_the_limits_are_the_same(header):
+    assert constants(header) == {
+        "MAX_SPANS": MAX_SPANS,
+        "MAX_GROUPS": batch.MAX_GROUPS,
+        "MAX_WORK_LISTS": batch.MAX_WORK_LISTS,
+        "PAGE_ENTRIES": api.PAGE_ENTRIES,
+    }
+
+
+def test_every_field_is_read_where_it_was_written(header):
+    pool = SimpleNamespace(
+        retention=api.KVCache(1, 64, 64).retention, table=lambda pages: array("i", pages)
+    )
+    spans = [
+        api.Span([11, 12], 0, 1, [api.PageTable([21]), api.PageTable([22])]),
+        api.Span([13, 14, 15, 16], 7, 2, [api.PageTable([23]), api.PageTable([24])], speculative=1),
+    ]
+    rules = {"top_k": 9, "top_p": 0.75, "min_p": 0.125, "fraction": 0.375}
+    row = api.RowSampling(temperature=4, biases={5: 2.0}, mask=np.arange(32) == 3, **rules)
+    splits = [SplitKV(share, 16, 1, 0, 0, 4) for share in (1, 8)]
+    writer = batch.BatchWriter([pool, pool], 8, 32, 32)
+    words = writer.write(spans, splits, [api.RowSampling(), row, api.RowSampling()])
+
+    layout = declared(header, "Batch")
+    (read,) = np.frombuffer(words, layout, 1)
+    assert (read["rows"], read["outputs"], read["span_count"]) == (6, 3, 2)
+    assert 4 * read["tokens_at"] == layout.itemsize
+    assert words[read["tokens_at"] :][:6].tolist() == [11, 12, 13, 14, 15, 16]
+    assert read["output_rows"][:3].tolist() == [1, 4, 5]
+    for at, split in zip(read["work_at"].tolist(), splits, strict=False):
+        assert words[at:][: len(work := split.work(spans, at))].tolist() == work
+
+    second = read["spans" if "spans" in layout.names else "sequences"][1]
+    span = second["span"] if "span" in second.dtype.names else second
+    assert [span[name] for name in ("first_row", "count", "start", "speculative")] == [2, 4, 7, 1]
+    assert [words[at] for at in second["table_at"][:2]] == [23, 24]
+
+    sampling = read["sampling"][1]
+    assert {name: sampling[name] for name in rules} == rules
+    assert (sampling["inverse_temperature"], sampling["biases"]) == (0.25, 1)
+    assert (words[sampling["biases_at"]], words[sampling["mask_at"]]) == (5, 1 << 3)
