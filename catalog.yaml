@@ -121,6 +121,7 @@ models:
     original: HuggingFaceTB/SmolLM3-3B
     license: apache-2.0
     context: 65536
+    sensitive_values: true
     checked: 2026-12-31
     note: The scores are with thinking on, which is the default.
     sampling: {temperature: 0.6, top_p: 0.95}

@@ -31,14 +31,14 @@ from magnitude.engine.core import EngineCore
 from magnitude.engine.model import LoadedModel
 from magnitude.errors import MagnitudeError
 from magnitude.estimates.estimate import TOKENIZER_BYTES_A_TOKEN, Estimator
-from magnitude.estimates.models import listed
-from magnitude.estimates.profile import forget_devices
+from magnitude.estimates.models import listed, profile_devices
+from magnitude.estimates.profile import DeviceProfile, forget_devices
 from magnitude.estimates.results import Estimate
-from magnitude.estimates.seats import Seat, seats_for
 from magnitude.estimates.timing import MEASURING
 from magnitude.loader.catalog_entry import expert_bytes, spec_of
 from magnitude.loader.load import load_model
 from magnitude.loader.options import EngineOptions
+from magnitude.loader.placement.devices import DeviceSet
 from magnitude.utils.log import watching
 
 GENERATE = 32
@@ -54,50 +54,54 @@ class Trial:
     """Depths, each with a number of agents."""
 
 
-_held: tuple[list[Seat], LoadedModel]
+Devices = DeviceSet[DeviceProfile]
+_held: tuple[Devices, LoadedModel]
 """In a trial's own process."""
 
 
 def measure_devices(trial: Trial) -> None:
-    seats = seats_for(trial.options)
-    for seat in seats:
-        seat.profile.rates(measure=True)
+    budgets = profile_devices(trial.options).budgets
+    for budget in budgets:
+        budget.device.rates(measure=True)
     if trial.options.memory:
-        seats[0].profile.fetch_seconds(measure=True)
+        budgets[0].device.fetch_seconds(measure=True)
 
 
 def entry_of(model: str) -> CatalogEntry:
     """Its `sized` variant knows only the size of its weights, like most built-in entries."""
-    graph = spec_of(open_checkpoint(model)).target
+    spec = spec_of(open_checkpoint(model))
+    graph, sensitive = spec.target, spec.architecture.sensitive_values
     size = sum(tensor.nbytes for tensor in graph.tensors)
     read = {"step_bytes": graph.active_weight_bytes, "expert_bytes": expert_bytes(graph)}
     variants = {
         "read": Variant(repo=model, weight_bytes=size, **read),
         "sized": Variant(repo=model, bytes=size),
     }
-    return CatalogEntry(context=graph.context, shape=shape_of(graph), variants=variants)
+    return CatalogEntry(
+        context=graph.context, sensitive_values=sensitive, shape=shape_of(graph), variants=variants
+    )
 
 
 def load(trial: Trial) -> None:
     global _held
-    _held = seats_for(trial.options), load_model(trial.model, trial.options)
+    _held = profile_devices(trial.options), load_model(trial.model, trial.options)
 
 
-def free_on_gpus(seats: Sequence[Seat]) -> int:
-    backends = {seat.profile.backend for seat in seats if not seat.profile.on_host}
+def free_on_gpus(devices: Devices) -> int:
+    backends = {budget.device.backend for budget in devices.budgets if not budget.on_host}
     return sum(each.available_bytes for backend in backends for each in backend.hardware())
 
 
 def free_now(trial: Trial) -> int:
-    return free_on_gpus(seats_for(trial.options))
+    return free_on_gpus(profile_devices(trial.options))
 
 
-def measured(trial: Trial, core: EngineCore, seats: Sequence[Seat], depth: int, agents: int) -> Row:
+def measured(trial: Trial, core: EngineCore, devices: Devices, depth: int, agents: int) -> Row:
     free: list[int] = []
 
     def note(task: str, done: float, total: float) -> None:
         if done == total:  # The conversations are cached, and nothing is being timed.
-            free.append(free_on_gpus(seats))
+            free.append(free_on_gpus(devices))
 
     prompt = trial.prompt if agents == 1 else 0
     sizes = {"prompt": prompt, "generate": GENERATE, "depth": depth, "parallel": agents}
@@ -107,8 +111,8 @@ def measured(trial: Trial, core: EngineCore, seats: Sequence[Seat], depth: int, 
     found = {
         "decode": result.decode_tok_s / agents,
         "prefill": result.prefill_tok_s,
-        "host_bytes": result.peak_memory_bytes * any(seat.profile.on_host for seat in seats),
-        "gpu_free": min([*free, free_on_gpus(seats)]),
+        "host_bytes": result.peak_memory_bytes * any(budget.on_host for budget in devices.budgets),
+        "gpu_free": min([*free, free_on_gpus(devices)]),
     }
     if (executor := core.model.executor).expert_counts()[0] and not depth:
         before = executor.expert_counts()
@@ -134,26 +138,30 @@ def alternated(trial: Trial, core: EngineCore, row: Row) -> None:
 
 
 def compare(trial: Trial, alternate: bool) -> list[Row]:
-    (seats, loaded), entry = _held, entry_of(trial.model)
+    (devices, loaded), entry = _held, entry_of(trial.model)
     facts = {"model": loaded.name, "settings": dict(loaded.settings), "entry": asdict(entry)}
-    if any(seat.profile.on_host for seat in seats) and not loaded.tokenizer:
+    if any(budget.on_host for budget in devices.budgets) and not loaded.tokenizer:
         facts["absent_bytes"] = TOKENIZER_BYTES_A_TOKEN * loaded.vocabulary
     # Measuring bandwidth takes a buffer, which would count in the next depth's peak.
     with EngineCore(evolve(loaded, measure_bandwidth=lambda: 1.0)) as core:
-        rows = [measured(trial, core, seats, *case) | facts for case in trial.cases]
+        rows = [measured(trial, core, devices, *case) | facts for case in trial.cases]
         for row in rows:
             if alternate:
                 alternated(trial, core, row)
-                fresh = zip(seats, seats_for(trial.options), strict=True)
-                seats = [evolve(seat, profile=new.profile) for seat, new in fresh]
-            row["estimated"] = estimated(trial, seats, entry, row)
-            row["rates"] = [asdict(rates) for s in seats if (rates := s.profile.rates(False))]
+                fresh = zip(devices.budgets, profile_devices(trial.options).budgets, strict=True)
+                devices = evolve(
+                    devices, budgets=[evolve(b, device=new.device) for b, new in fresh]
+                )
+            row["estimated"] = estimated(trial, devices, entry, row)
+            row["rates"] = [
+                asdict(rates) for b in devices.budgets if (rates := b.device.rates(False))
+            ]
     return rows
 
 
-def estimated(trial: Trial, seats: Sequence[Seat], entry: CatalogEntry, row: Row) -> Row:
+def estimated(trial: Trial, devices: Devices, entry: CatalogEntry, row: Row) -> Row:
     def at(tokens: int, name: str = "read") -> Estimate:
-        estimator = Estimator(seats, trial.options, row["agents"], measure=False)
+        estimator = Estimator(devices, trial.options, row["agents"], measure=False)
         variant = entry.variants[name]
         return estimator.complete(listed(trial.model, entry, variant, tokens), entry, variant)
 

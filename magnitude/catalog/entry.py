@@ -83,6 +83,8 @@ class CatalogEntry:
     original: str | None = field(default=None, metadata=_REPO)
     license: str | None = None
     context: int | None = field(default=None, metadata=POSITIVE)
+    sensitive_values: bool = False
+    """Its architecture's `sensitive_values`, with which `--kv auto` keeps 8-bit values."""
     checked: date | None = None
     """When its files were last compared with the hub."""
     note: str | None = None

@@ -59,13 +59,13 @@ def models(
     from magnitude.estimates.models import assess
 
     options = evolve(options, context=context)
-    seats = None
+    ranks = None
     if options.devices == TORCHRUN:
-        from magnitude.estimates.machines import gather_seats
+        from magnitude.estimates.ranks import gather_ranks
 
-        if not (seats := gather_seats(options)):
+        if not (ranks := gather_ranks(options)):
             return
-    found = assess(options, agents=agents, seats=seats)
+    found = assess(options, agents=agents, ranks=ranks)
     if as_json:
         write(json.dumps(asdict(found), indent=2) + "\n")
         return

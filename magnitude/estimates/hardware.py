@@ -6,7 +6,7 @@ from functools import cache
 from attrs import define
 
 from magnitude.errors import UnsupportedError
-from magnitude.estimates.profile import Profile, forget_devices, free_bytes
+from magnitude.estimates.profile import DeviceProfile, forget_devices, free_bytes
 from magnitude.estimates.results import PhysicalDevice
 from magnitude.interfaces.backend import Backend, Hardware
 from magnitude.interfaces.registry import installed
@@ -32,9 +32,9 @@ def list_devices(
     refusals: dict[str, str] = {}
 
     @cache
-    def profile_of(name: str) -> Profile | None:
+    def profile_of(name: str) -> DeviceProfile | None:
         try:
-            return Profile(registry.backends[name], options.threads)
+            return DeviceProfile(registry.backends[name], options.threads)
         except UnsupportedError as error:
             refusals[name] = f"{name}: {error}"
             return None
@@ -70,9 +70,9 @@ def list_devices(
     return sorted(map(described, devices), key=lambda device: not device.used)
 
 
-def _numbered(backend: Backend, index: int, threads: int | None) -> Profile | None:
+def _numbered(backend: Backend, index: int, threads: int | None) -> DeviceProfile | None:
     try:
-        return Profile(backend, threads, index)
+        return DeviceProfile(backend, threads, index)
     except UnsupportedError:
         return None
 
@@ -94,7 +94,7 @@ def _merged(backends: Iterable[Backend]) -> list[_Seen]:
 
 
 def _precedence(sighting: tuple[Backend, int, Hardware]) -> tuple[bool, int]:
-    """GPUs come first. The processor is known best by the humblest backend: others emulate one."""
+    """GPUs come first. The CPU is known best by the humblest backend: others emulate one."""
     backend, _, hardware = sighting
     is_cpu, priority = hardware.kind == "cpu", backend.priority
     return is_cpu, 2**31 if priority is None else priority if is_cpu else -priority

@@ -9,15 +9,24 @@ from magnitude.catalog.entry import CatalogEntry, Variant
 from magnitude.catalog.lookup import Catalog, is_downloaded
 from magnitude.errors import OptionError, UnsupportedError
 from magnitude.estimates.estimate import Estimator
+from magnitude.estimates.profile import DeviceProfile
 from magnitude.estimates.recommendation import common_benchmark, recommend
 from magnitude.estimates.results import Assessment, Estimate
-from magnitude.estimates.seats import Seat, all_devices, seats_for
+from magnitude.interfaces.registry import installed
 from magnitude.loader.memory_budget import USEFUL_CONTEXT
-from magnitude.loader.options import EngineOptions
+from magnitude.loader.options import TORCHRUN, EngineOptions
+from magnitude.loader.placement.devices import DeviceSet, all_devices, resolve_devices
 from magnitude.utils.log import notice
 
 MAX_AGENTS = 32
 """The fewest sequences that any built-in backend allows a step."""
+
+
+def profile_devices(options: EngineOptions) -> DeviceSet[DeviceProfile]:
+    """The devices that loading would use, without opening one that is already known."""
+    if options.devices == TORCHRUN:
+        raise OptionError("to assess other machines, start magnitude models with torchrun")
+    return resolve_devices(installed(), options, DeviceProfile)
 
 
 def assess(
@@ -26,41 +35,42 @@ def assess(
     agents: int = 1,
     limits: Sequence[int] | None = None,
     measure: bool = True,
-    seats: Sequence[Seat] | None = None,
+    ranks: DeviceSet[DeviceProfile] | None = None,
 ) -> Assessment:
     """`limits` are those of a running server's devices, and replace what is free now. Its options
     cannot change, so nothing that needs others is recommended. Without `measure`, only stored
-    speeds are used. `seats` are those of several machines."""
+    speeds are used. `ranks` are the devices of `--devices torchrun`."""
     context = EngineOptions(context=options.context if context is None else context).context
     if isinstance(agents, bool) or not isinstance(agents, int) or not 1 <= agents <= MAX_AGENTS:
         raise OptionError(f"agents must be a whole number from 1 to {MAX_AGENTS}: {agents!r}")
-    seats = seats or seats_for(options)
+    devices = ranks or profile_devices(options)
     if limits:
-        seats = [evolve(seat, limit=limit) for seat, limit in zip(seats, limits, strict=True)]
-    estimator = Estimator(seats, options, agents, measure)
+        pairs = zip(devices.budgets, limits, strict=True)
+        devices = evolve(devices, budgets=[evolve(budget, limit=limit) for budget, limit in pairs])
+    estimator, first = Estimator(devices, options, agents, measure), devices.budgets[0]
     # Whoever names devices, or a limit for one, has chosen where models run.
     chosen = options.devices != "auto" or options.memory is not None
-    devices = None if chosen else all_devices(seats[0].profile)
+    every = None if chosen else all_devices(installed(), first)
 
     @cache
-    def splitter() -> Estimator | None:
-        wider = evolve(options, backend="auto", devices=devices or "auto")
+    def pipelined(names: str) -> Estimator | None:
+        wider = evolve(options, backend="auto", devices=names)
         try:
-            others = seats_for(wider)[1:]
+            found = profile_devices(wider)
         except UnsupportedError as error:
-            notice(f"Not counting --devices {devices}: {error}")
+            notice(f"Not counting --devices {names}: {error}")
             return None
-        first = evolve(seats[0], label=wider.devices.partition(",")[0])
-        return Estimator([first, *others], wider, agents, measure)
+        budgets = [evolve(found.budgets[0], limit=first.limit), *found.budgets[1:]]
+        return Estimator(evolve(found, budgets=budgets), wider, agents, measure)
 
     def estimate(model: str, entry: CatalogEntry, variant: Variant) -> Estimate:
         known = listed(model, entry, variant, context, benchmark)
         found = estimator.complete(known, entry, variant)
         allowed = known.context <= (entry.context or 0)
-        if found.fits is False and allowed and devices and (wider := splitter()):
+        if found.fits is False and allowed and every and (wider := pipelined(every)):
             split = wider.complete(known, entry, variant)
             if split.fits:
-                return evolve(split, needs={"devices": devices, **split.needs})
+                return evolve(split, needs={"devices": every, **split.needs})
         return found
 
     catalog = Catalog()
@@ -75,9 +85,9 @@ def assess(
     if limits and (better := recommend(estimates, benchmark)[0]) and better.needs:
         reason += f" A server started with {better.flags} could run {better.model}."
     return Assessment(
-        device=" + ".join(seat.profile.name for seat in seats),
-        backend="+".join(dict.fromkeys(seat.profile.backend.name for seat in seats)),
-        usable_bytes=sum(seat.limit for seat in seats),
+        device=devices.name,
+        backend=devices.backend,
+        usable_bytes=sum(devices.limits),
         context=context or USEFUL_CONTEXT,
         agents=agents,
         benchmark=benchmark,
@@ -108,7 +118,7 @@ def listed(
 
 
 def _with_drafter(estimate: Estimate, entry: CatalogEntry, options: EngineOptions) -> Estimate:
-    """Its download, with the drafter if `pull` would fetch that."""
+    """The estimate, with the drafter in its download if `pull` would fetch that."""
     drafter, size = entry.drafter, estimate.download_bytes
     wanted = options.draft == "auto" and estimate.drafter != "too large"
     if wanted and size and drafter and drafter.bytes and not is_downloaded(drafter):

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from importlib.metadata import version
 from typing import Any, TypeVar
@@ -24,7 +24,8 @@ from magnitude.interfaces.backend import (
     Hardware,
     KVFormat,
 )
-from magnitude.loader.placement.members import open_numbered
+from magnitude.interfaces.executor import Capabilities
+from magnitude.loader.placement.devices import hardware_of, open_numbered
 from magnitude.utils import storage
 from magnitude.utils.log import log, notice, progress
 from magnitude.utils.system import cpu_features, usable_cores
@@ -33,45 +34,31 @@ RECORD_VERSION = 1
 Fact = TypeVar("Fact")
 
 
-class Profile:
-    """Making one raises `UnsupportedError` if the backend does not open, and never has."""
+class DeviceProfile:
+    """A device's stored facts. One that is missing is found by opening the device, so the first use
+    raises `UnsupportedError` if the backend does not open."""
 
     def __init__(self, backend: Backend, threads: int | None = None, index: int = 0) -> None:
         self.backend, self._threads, self._index = backend, threads, index
-        self.siblings = backend.hardware()
-        """All that its backend sees."""
-        listed = index < len(self.siblings) and (backend.open_numbered or not index)
-        self._hardware = seen = self.siblings[index] if listed else None
+        self._hardware = seen = hardware_of(backend, index)
         self.name = seen.name if seen else self._device.name
-        self.kind = seen.kind if seen else "cpu"
-        self.on_host = self.kind != "discrete"
-        """Whether it shares the computer's memory."""
-        address = seen.pci if seen else None
-        self.memory: Hashable = None if self.on_host else address or (backend.name, index)
-        """The same for all devices that draw on one memory."""
         self._cramped = False
         which = backend.name, self.name, threads or usable_cores(), version("magnitude-engine")
-        instructions = _instruction_set() if self.kind == "cpu" else None
+        instructions = None if seen and seen.kind != "cpu" else _instruction_set()
         self._path = storage.cache_folder("devices") / f"{storage.digest(which, instructions)}.json"
         record = storage.read_record(self._path, RECORD_VERSION) or {}
         intact = record.get("checksum") == _checksum(record.get("facts"))
         self.facts: dict[str, Any] = record["facts"] if intact else {}
         formats = self._fact("kv_formats", lambda: [*map(astuple, self._device.kv_formats)])
-        self.kv_formats = [KVFormat(*fields) for fields in formats]
-
-    @property
-    def streams(self) -> bool:
-        return bool(self._fact("streams", lambda: self._device.capabilities.expert_offloading))
-
-    @property
-    def runs_segments(self) -> bool:
-        return bool(self._fact("segments", lambda: self._device.capabilities.inputs))
+        self.kv_formats: Sequence[KVFormat] = [KVFormat(*fields) for fields in formats]
+        able = self._fact("capabilities", lambda: asdict(self._device.capabilities))
+        self.capabilities = Capabilities(**able)
 
     def available_memory(self) -> int:
         return free_bytes(self._hardware) if self._hardware else self._device.available_memory()
 
     def footprint(self, shape: Shape, weight_bytes: int, kv: KVFormat) -> Footprint:
-        """As `Device.footprint` would give for the graph that `shape` describes."""
+        """What `Device.footprint` would give for the graph that `shape` describes."""
         max_rows, *workspace = self._fact("workspace", self._workspace)
         return Footprint(
             weights=weight_bytes,
@@ -93,7 +80,7 @@ class Profile:
         return Rates(**rates) if rates else None
 
     def fetch_seconds(self, measure: bool) -> float | None:
-        """For a byte of streamed experts, from the computer's memory."""
+        """The seconds to fetch a byte of offloaded experts from the computer's memory."""
         rates = self.rates(measure)
         if rates is None:
             return None
@@ -101,7 +88,7 @@ class Profile:
 
     @cached_property
     def _device(self) -> Device:
-        return open_numbered(self.backend, self._index, self._threads)
+        return open_numbered(self.backend, self._threads, self._index)
 
     def _fact(self, name: str, find: Callable[[], Any]) -> Any:
         if name not in self.facts:
@@ -154,13 +141,13 @@ def forget_devices() -> None:
 
 
 def free_bytes(hardware: Hardware) -> int:
-    """Some drivers report nonsense."""
+    """The free memory, within bounds, since some drivers report nonsense."""
     return min(max(hardware.available_bytes, 0), hardware.total_bytes)
 
 
 def _instruction_set() -> object:
-    """What it is chosen from, since asking the device would start a compiler. The name does not
-    tell: virtual machines give one name to processors of many generations."""
+    """What the instruction set is chosen from, since asking the device would start a compiler. The
+    name does not tell: virtual machines give one name to CPUs of many generations."""
     return cpu_features(), os.environ.get("MAGNITUDE_CPU_ISA", "")
 
 

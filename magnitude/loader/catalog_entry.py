@@ -57,6 +57,7 @@ def describe(model: HubModel, drafter: HubModel | None = None) -> CatalogEntry:
         original=_original(remote) if first.file else model.repo,
         license=_license(remote),
         context=spec.target.context,
+        sensitive_values=spec.architecture.sensitive_values,
         checked=date.today(),
         sampling=_sampling(first.checkpoint),
         variants={

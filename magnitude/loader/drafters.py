@@ -44,13 +44,23 @@ def add_drafters(
     graph: Graph,
     options: EngineOptions,
     registry: Registry,
+    draft_graphs: bool,
 ) -> DraftedGraph:
+    """Without `draft_graphs`, only drafters that work on text are used."""
     wanted = options.draft
     texts = {d.name: d for d in registry.drafters if isinstance(d, TextDrafter)}
     graphs = [d for d in reversed(registry.drafters) if isinstance(d, GraphDrafter)]
     if wanted == "none" or wanted in texts:
         return DraftedGraph(graph, SpeculativeConfig([texts[wanted]] if wanted in texts else []))
     automatic = [drafter for drafter in texts.values() if drafter.automatic]
+    if not draft_graphs:
+        if wanted == "auto":
+            return DraftedGraph(graph, SpeculativeConfig(automatic))
+        choices = ", ".join(["auto", "none", *texts])
+        raise UnsupportedError(
+            f"this backend cannot run a draft model, so draft must be one of {choices}, "
+            f"not {wanted!r}"
+        )
 
     def joined(drafter: GraphDrafter, checkpoint: Checkpoint, own: WeightLoader) -> DraftedGraph:
         def as_model() -> Graph:

@@ -2,9 +2,9 @@
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 
 from magnitude.catalog.resolve import open_checkpoint
@@ -14,14 +14,16 @@ from magnitude.checkpoint.tokenizer import Tokenizer
 from magnitude.checkpoint.weights import is_quantized
 from magnitude.engine.model import LoadedModel
 from magnitude.errors import CheckpointError, InsufficientMemoryError
+from magnitude.interfaces.backend import Device, DeviceWeights
+from magnitude.interfaces.executor import Executor
 from magnitude.interfaces.registry import Registry, installed
 from magnitude.interfaces.tuner import Tunable, Tuned
 from magnitude.loader import selection
 from magnitude.loader.chat_template import read_template, with_template
-from magnitude.loader.drafters import join
-from magnitude.loader.model_spec import ModelSpec, notice_no_room, vet_drafter
+from magnitude.loader.model_spec import PlannedModel, notice_no_room, plan_model
 from magnitude.loader.options import EngineOptions
-from magnitude.loader.placement.opening import open_site
+from magnitude.loader.placement.loading import measure_bandwidth, open_planner
+from magnitude.loader.placement.planner import Planner
 from magnitude.loader.state_identity import state_identity
 from magnitude.loader.tuning.gain import TuneReport, compare
 from magnitude.loader.tuning.kernels import allowed_seconds, stored_choices, tune_kernels
@@ -52,172 +54,191 @@ def load_model(
     draft_scores: bool = False,
 ) -> LoadedModel:
     seconds = allowed_seconds() if tune else 0
-    loader = _Loader(model, options, registry or installed(), seconds, draft_scores)
-    stored = stored_choices(loader.kernels)
-    if untuned := [kernel for kernel in loader.kernels if kernel.key not in stored]:
-        loader.tune(untuned)
-        stored = stored_choices(loader.kernels)
-    # Nothing returned may refer to the loader, whose tunables would keep the weights alive.
-    resident, checkpoint, tokenizer = loader.resident, loader.checkpoint, loader.tokenizer
-    executor = resident.compile(loader.kv, stored)
-
-    def close() -> None:
-        executor.close()
-        resident.close()
-
-    settings, drafted = loader.settings, loader.drafted
-    sources = [checkpoint, *([drafted.source.checkpoint] if drafted.source else [])]
-    placement, identity = loader.placement, None
-    if placement.authors:
-        authors = filter(None, (loader.architecture.build, *placement.authors, drafted.build))
-        identity = partial(state_identity, sources, settings, list(authors))
-    log.info(
-        "Loaded %s: %s on %s, %s threads, %s cache, context %d, draft %s.",
-        *(checkpoint.name, size_text(placement.footprint(loader.kv).weights), settings["device"]),
-        *(settings["threads"], settings["kv"], loader.fit.context, settings["draft"]),
-    )
-    return LoadedModel(
-        name=checkpoint.name,
-        executor=executor,
-        vocabulary=loader.graph.outputs["logits"].width,
-        context=loader.fit.context,
-        state_budget=loader.fit.state_budget,
-        tokenizer=tokenizer,
-        chat_template=checkpoint.chat_template,
-        stop_tokens=loader.stop_tokens(),
-        sampling=checkpoint.sampling or loader.architecture.sampling,
-        settings=settings,
-        active_weight_bytes=loader.graph.active_weight_bytes,
-        measure_bandwidth=loader.site.measure_bandwidth,
-        close=close,
-        suppressed_tokens=loader.suppressed_tokens,
-        identity=identity,
-        architecture=loader.architecture,
-        drafting=drafted.drafting,
-        tool_template=checkpoint.tool_template,
-        chat_bos=starts_chats_with_bos(checkpoint, tokenizer),
-    )
+    loader = _prepare(model, options, registry or installed(), draft_scores)
+    with ExitStack() as held:
+        weights, tokenizer = loader.load_weights(held)
+        started = time.monotonic()
+        kernels = loader.choose_kernels(weights, tokenizer, seconds)
+        stored = stored_choices(kernels)
+        if untuned := [kernel for kernel in kernels if kernel.key not in stored]:
+            loader.tune(untuned, seconds, started)
+            stored = stored_choices(kernels)
+        executor = held.enter_context(closing(weights.compile(loader.kv, stored)))
+        return loader.finish(executor, tokenizer, held)
 
 
 @_memory_errors()
 def tune_model(model: Model, options: EngineOptions, seconds: float | None = None) -> TuneReport:
     """Tune every kernel again, whatever is stored."""
-    loader = _Loader(model, options, installed(), seconds or allowed_seconds())
-    with closing(loader.resident) as resident:
-        results = loader.tune(loader.kernels)
-        elapsed = time.monotonic() - loader.measuring_since
+    seconds = seconds or allowed_seconds()
+    loader = _prepare(model, options, installed())
+    with ExitStack() as held:
+        weights, tokenizer = loader.load_weights(held)
+        started = time.monotonic()
+        kernels = loader.choose_kernels(weights, tokenizer, seconds)
+        results = loader.tune(kernels, seconds, started)
+        elapsed = time.monotonic() - started
         if not results:
             return TuneReport((), (), elapsed)
-        with (
-            closing(resident.compile(loader.kv, {})) as default,
-            closing(resident.compile(loader.kv, stored_choices(loader.kernels))) as tuned,
-        ):
-            return TuneReport(results, compare(default, tuned, loader.graph.token_limit), elapsed)
+        default, tuned = (
+            held.enter_context(closing(weights.compile(loader.kv, choices)))
+            for choices in ({}, stored_choices(kernels))
+        )
+        return TuneReport(results, compare(default, tuned, loader.graph.token_limit), elapsed)
+
+
+def _prepare(
+    model: Model | Checkpoint,
+    options: EngineOptions,
+    registry: Registry,
+    draft_scores: bool = False,
+) -> "_Loader":
+    """Opens the devices and the checkpoint, and places the model. Everything that can be refused
+    from options or headers is refused here, before a weight is read."""
+    planner = open_planner(registry, options)
+    template = read_template(options.chat_template)
+    opened = model if isinstance(model, Checkpoint) else open_checkpoint(model)
+    planned = plan_model(with_template(opened, template), options, registry, planner, draft_scores)
+    loader = _Loader(planned, planner, options, registry)
+    loader.announce()
+    return loader
 
 
 class _Loader:
-    """Brings a model as far as resident weights and a chosen cache format. Everything that can be
-    refused from options or headers is refused before a weight is read."""
+    """The steps from a placed model to a loaded one, in order."""
 
     def __init__(
         self,
-        model: Model | Checkpoint,
+        planned: PlannedModel,
+        planner: Planner[Device],
         options: EngineOptions,
         registry: Registry,
-        seconds: float,
-        draft_scores: bool = False,
     ) -> None:
-        self._options, self._tuner, self._seconds = options, registry.tuner, seconds
-        selection.recipe(registry, options.quantize)  # A wrong name fails before a download.
-        self.site = site = open_site(registry, options)
-        self.kv = selection.kv_format(site, options.kv)
-        template = read_template(options.chat_template)
-        opened = model if isinstance(model, Checkpoint) else open_checkpoint(model)
-        opened = with_template(opened, template)
-        wished = ModelSpec(vet_drafter(opened, options, registry, site), options, registry)
-        spec = wished.within(site)
-        self.checkpoint, self.architecture = spec.checkpoint, spec.architecture
-        self.graph, recipe = spec.graph, spec.weights.applied_recipe
-        self.drafted = spec.drafted
-        if draft_scores and self.drafted.draft:
-            self.graph = join(spec.target, self.drafted.draft, scores=True)
-        self.suppressed_tokens = self._suppressed_tokens()
-        largest = selection.largest_kv_format(site, options.kv)
-        self.placement = site.place(self.graph, largest, options)
-        self.kv = largest if self.architecture.sensitive_values else self.kv
-        self.fit = self.placement.fit(self.kv)
-        if spec is not wished and (source := wished.drafted.source):
-            which = "the model's own head" if source.weights is wished.weights else None
-            notice_no_room(which or source.checkpoint.name)
+        self._planned, self._planner = planned, planner
+        self._options, self._registry = options, registry
+        self._spec, self._checkpoint = planned.spec, planned.spec.checkpoint
+        self.graph = planned.costs.graph
+        self._vocabulary = self.graph.outputs["logits"].width
+        self._suppressed = self._in_vocabulary(self._checkpoint.suppressed_tokens)
+        if len(self._suppressed) == self._vocabulary:
+            raise CheckpointError(f"suppress_tokens of {self._checkpoint.name} lists every token")
+        recipe, sensitive = (
+            self._spec.weights.applied_recipe,
+            self._spec.architecture.sensitive_values,
+        )
+        self._quantized = recipe.name if recipe else "none"
+        self._threads = max(budget.device.threads for budget in planner.devices.budgets)
+        self.kv = selection.kv_format(planner.devices, options.kv, sensitive)
+        self._fit = planner.fit(planned.placement, self.kv)
 
-        quantized = recipe.name if recipe else "none"
-        if quantized != "none" and options.quantize == "auto":
+    def announce(self) -> None:
+        """Tells the user what was decided for them."""
+        asked, quantized = self._options.quantize, self._quantized
+        if self._planned.dropped_drafter:
+            notice_no_room(self._planned.dropped_drafter)
+        if quantized != "none" and asked == "auto":
             notice(
                 f"Quantizing the weights to {quantized}; --quantize none keeps them as they are."
             )
-        elif quantized == "none" and options.quantize not in ("auto", "none"):
-            as_is = is_quantized(self.checkpoint, registry.formats)
+        elif quantized == "none" and asked not in ("auto", "none"):
+            as_is = is_quantized(self._checkpoint, self._registry.formats)
             reason = "is already quantized" if as_is else "has no matrix that fits it"
-            notice(f"--quantize {options.quantize} changes nothing: this model {reason}.")
-        for arrangement in self.placement.settings.values():
+            notice(f"--quantize {asked} changes nothing: this model {reason}.")
+        for arrangement in self._planner.describe(self._planned.placement).values():
             notice(f"Running with {arrangement}.")
-        spec.encode_weights(site.threads)
+
+    def load_weights(self, held: ExitStack) -> tuple[DeviceWeights, Tokenizer | None]:
+        """Loads the weights, for `held` to free, and reads the tokenizer meanwhile."""
+        self._spec.encode_weights(self._threads)
         with ThreadPoolExecutor(1) as beside:
-            tokenizer = beside.submit(chat_tokenizer, self.checkpoint, self.architecture)
-            self.resident = self.placement.load()
-        self.tokenizer = tokenizer.result()
+            tokenizer = beside.submit(chat_tokenizer, self._checkpoint, self._spec.architecture)
+            weights = held.enter_context(closing(self._planned.costs.load(self._planned.placement)))
+        return weights, tokenizer.result()
 
-        self.measuring_since = time.monotonic()
-        if self.kv != largest and self.tokenizer:
-            self._check_cache_format(self.tokenizer, (site.backend, quantized))
-        if not options.context and self.fit.context < self.graph.context:
-            notice(f"Memory holds {self.fit.context} of the model's {self.graph.context} tokens.")
-        self.kernels = self.resident.tunables(self.kv, self.fit.state_budget)
-        self.settings: dict[str, str | int] = {
-            "backend": site.backend,
-            "device": site.name,
-            "kv": self.kv.name,
-            "quantize": quantized,
-            "draft": self.drafted.name,
-            "threads": site.threads,
-            **self.placement.settings,
-        }
+    def choose_kernels(
+        self, weights: DeviceWeights, tokenizer: Tokenizer | None, seconds: float
+    ) -> Sequence[Tunable]:
+        """Settles the cache format, and with it the context and the kernels."""
+        if self.kv != self._planner.kv and tokenizer:
+            self.kv = choose_format(
+                self._planner.devices.kv_formats,
+                lambda format: weights.compile(format, {}),
+                partial(self._encode, tokenizer),
+                (self._checkpoint.fingerprint, (self._planner.devices.backend, self._quantized)),
+                seconds * _CACHE_CHECK_SHARE,
+            )
+            self._fit = self._planner.fit(self._planned.placement, self.kv)
+        if not self._options.context and self._fit.context < self.graph.context:
+            notice(f"Memory holds {self._fit.context} of the model's {self.graph.context} tokens.")
+        return weights.tunables(self.kv, self._fit.state_budget)
 
-    def tune(self, kernels: Sequence[Tunable]) -> Sequence[Tuned]:
-        left = self._seconds - (time.monotonic() - self.measuring_since)
-        if not (self._tuner and kernels and self._seconds):
+    def tune(self, kernels: Sequence[Tunable], seconds: float, started: float) -> Sequence[Tuned]:
+        """`seconds` are for all the measuring since `started`."""
+        if not (self._registry.tuner and kernels and seconds):
             return ()
         # On a slow computer, compiling for the cache check must not use up the tuner's time.
-        own_share = self._seconds * (1 - _CACHE_CHECK_SHARE)
-        return tune_kernels(kernels, self._tuner, max(left, own_share))
+        left = max(seconds - (time.monotonic() - started), seconds * (1 - _CACHE_CHECK_SHARE))
+        return tune_kernels(kernels, self._registry.tuner, left)
 
-    def stop_tokens(self) -> frozenset[int]:
-        stops = stop_tokens(self.checkpoint, self.architecture, self.tokenizer)
-        return frozenset(token for token in stops if token < self.graph.outputs["logits"].width)
-
-    def _suppressed_tokens(self) -> tuple[int, ...]:
-        vocabulary = self.graph.outputs["logits"].width
-        tokens = tuple(token for token in self.checkpoint.suppressed_tokens if token < vocabulary)
-        if len(tokens) == vocabulary:
-            raise CheckpointError(f"suppress_tokens of {self.checkpoint.name} lists every token")
-        return tokens
-
-    def _check_cache_format(self, tokenizer: Tokenizer, variant: object) -> None:
-        def encode(text: str) -> list[int]:
-            tokens = tokenizer.encode(text)[: self.graph.context]
-            if not tokens or max(tokens) >= self.graph.token_limit:
-                raise CheckpointError(f"the tokenizer of {self.checkpoint.name} does not fit it")
-            return tokens
-
-        start, self.kv = (
-            self.kv,
-            choose_format(
-                self.site.kv_formats,
-                lambda format: self.resident.compile(format, {}),
-                encode,
-                (self.checkpoint.fingerprint, variant),
-                self._seconds * _CACHE_CHECK_SHARE,
-            ),
+    def finish(
+        self, executor: Executor, tokenizer: Tokenizer | None, held: ExitStack
+    ) -> LoadedModel:
+        """The loaded model, which takes over freeing what is `held`."""
+        checkpoint, architecture = self._checkpoint, self._spec.architecture
+        devices, placement = self._planner.devices, self._planned.placement
+        settings: dict[str, str | int] = {
+            "backend": devices.backend,
+            "device": devices.name,
+            "kv": self.kv.name,
+            "quantize": self._quantized,
+            "draft": self._spec.drafted.name,
+            "threads": self._threads,
+            **self._planner.describe(placement),
+        }
+        log.info(
+            "Loaded %s: %s on %s, %s threads, %s cache, context %d, draft %s.",
+            *(checkpoint.name, size_text(placement.footprint(self.kv).weights), devices.name),
+            *(self._threads, self.kv.name, self._fit.context, settings["draft"]),
         )
-        if self.kv != start:
-            self.fit = self.placement.fit(self.kv)
+        # Nothing here may refer to the loader, whose graph would keep the weights alive.
+        return LoadedModel(
+            name=checkpoint.name,
+            executor=executor,
+            vocabulary=self._vocabulary,
+            context=self._fit.context,
+            state_budget=self._fit.state_budget,
+            tokenizer=tokenizer,
+            chat_template=checkpoint.chat_template,
+            stop_tokens=frozenset(
+                self._in_vocabulary(stop_tokens(checkpoint, architecture, tokenizer))
+            ),
+            sampling=checkpoint.sampling or architecture.sampling,
+            settings=settings,
+            active_weight_bytes=self.graph.active_weight_bytes,
+            measure_bandwidth=partial(measure_bandwidth, devices),
+            suppressed_tokens=self._suppressed,
+            identity=self._identity(settings),
+            architecture=architecture,
+            drafting=self._spec.drafted.drafting,
+            tool_template=checkpoint.tool_template,
+            chat_bos=starts_chats_with_bos(checkpoint, tokenizer),
+            close=held.pop_all().close,
+        )
+
+    def _identity(self, settings: Mapping[str, str | int]) -> Callable[[], str] | None:
+        """Pages on another rank are not stored, and so have no identity."""
+        drafted, budgets = self._spec.drafted, [s.budget for s in self._planned.placement.stages]
+        if any(budget.rank for budget in budgets):
+            return None
+        sources = [self._checkpoint, *([drafted.source.checkpoint] if drafted.source else [])]
+        authors = self._spec.architecture.build, *(type(b.device) for b in budgets), drafted.build
+        return partial(state_identity, sources, settings, [*filter(None, authors)])
+
+    def _in_vocabulary(self, tokens: Iterable[int]) -> tuple[int, ...]:
+        return tuple(token for token in tokens if token < self._vocabulary)
+
+    def _encode(self, tokenizer: Tokenizer, text: str) -> list[int]:
+        tokens = tokenizer.encode(text)[: self.graph.context]
+        if not tokens or max(tokens) >= self.graph.token_limit:
+            raise CheckpointError(f"the tokenizer of {self._checkpoint.name} does not fit it")
+        return tokens

@@ -4,17 +4,19 @@ from bisect import bisect_right
 
 from attrs import frozen
 
-from magnitude.errors import InsufficientMemoryError, OptionError
+from magnitude.errors import InsufficientMemoryError
 from magnitude.interfaces.backend import Footprint
 from magnitude.kvcache.state import sequence_bytes
 from magnitude.loader.options import EngineOptions
 from magnitude.utils.log import size_text
 
 DEFAULT_SHARE = 0.9
-"""Of the memory available at start-up, when `--memory` is not given."""
+"""The share of the memory available at start-up that is used when `--memory` is not given."""
 SHORTEST_CONTEXT = 256
 USEFUL_CONTEXT = 32768
 """What a coding agent needs, when `--context` is not given."""
+STATE_SHARE = 0.25
+"""The most that a default context takes of the memory that could cache offloaded experts."""
 
 
 @frozen
@@ -40,19 +42,26 @@ def longest_context(footprint: Footprint, longest: int, limit: int, sequences: i
     )
 
 
-def check_context(options: EngineOptions, longest: int) -> None:
-    if options.context and options.context > longest:
-        raise OptionError(f"context is {options.context}, but this model allows at most {longest}")
+def expert_slots(
+    whole: Footprint, bare: Footprint, slot: int, longest: int, context: int | None, limit: int
+) -> int | None:
+    """How many experts each layer caches, or None if offloading gains nothing. `bare` has no slot,
+    and `slot` is the bytes of one in every layer."""
+    fixed = bare.weights + bare.workspace
+    spared = fixed + int(STATE_SHARE * (limit - fixed))
+    affordable = longest_context(bare, min(longest, USEFUL_CONTEXT), spared)
+    context = context or max(affordable, min(SHORTEST_CONTEXT, longest))
+    if needed_bytes(whole, context) <= limit or whole.weights <= bare.weights:
+        return None
+    return max(limit - needed_bytes(bare, context), 0) // slot
 
 
-def fit(footprint: Footprint, longest: int, options: EngineOptions, available: int) -> Fit:
-    """`longest` is the model's own limit on context."""
-    check_context(options, longest)
-    limit = memory_limit(options, available)
-    source = "--memory allows" if limit == options.memory else "there is room for"
+def fit(footprint: Footprint, longest: int, context: int | None, limit: int, explicit: bool) -> Fit:
+    """`longest` is the model's own limit on context, and an `explicit` limit is the user's."""
+    source = "--memory allows" if explicit else "there is room for"
     fixed = footprint.weights + footprint.workspace
     fitting = longest_context(footprint, longest, limit)
-    wanted = options.context or min(SHORTEST_CONTEXT, longest)
+    wanted = context or min(SHORTEST_CONTEXT, longest)
     if fitting < wanted:
         state = needed_bytes(footprint, wanted) - fixed
         advice = f"--context {fitting} would fit" if fitting > 1 else "try a smaller quantization"
@@ -60,4 +69,4 @@ def fit(footprint: Footprint, longest: int, options: EngineOptions, available: i
             f"not enough memory: the model needs {size_text(fixed)} and {wanted} tokens of context "
             f"{size_text(state)} more, but {source} {size_text(limit)}; {advice}"
         )
-    return Fit(options.context or fitting, limit - fixed)
+    return Fit(context or fitting, limit - fixed)

@@ -10,13 +10,12 @@ from magnitude.engine.model import LoadedModel
 from magnitude.errors import OptionError
 from magnitude.interfaces.drafter import TextDrafter
 from magnitude.interfaces.registry import installed
-from magnitude.loader import selection
 from magnitude.loader.chat_template import read_template, with_template
 from magnitude.loader.load import load_model
 from magnitude.loader.memory_budget import needed_bytes
-from magnitude.loader.model_spec import ModelSpec, vet_drafter
+from magnitude.loader.model_spec import plan_model
 from magnitude.loader.options import TORCHRUN, EngineOptions
-from magnitude.loader.placement.opening import open_site
+from magnitude.loader.placement.loading import open_planner
 from magnitude.utils.log import notice
 
 
@@ -25,11 +24,11 @@ class MemoryEstimate:
     name: str
     context: int
     fixed_bytes: int
-    """Weights and workspace."""
+    """The bytes of weights and workspace."""
     context_bytes: int
     """The state of one sequence of `context` tokens."""
     load: Callable[[], LoadedModel]
-    """Reads the files that were surveyed, so it downloads nothing."""
+    """Loads the files that were estimated, so it downloads nothing."""
     files: tuple[Path, ...] = ()
     alone: bool = False
     """Whether it needs its devices to itself, and keeps the budget that it loads with."""
@@ -44,19 +43,18 @@ class MemoryEstimator:
 
     def __init__(self, options: EngineOptions) -> None:
         self._registry = installed()
-        selection.recipe(self._registry, options.quantize)  # A wrong name fails before a download.
         # The file is read once, so that a model that loads again keeps its template.
         self._template = read_template(options.chat_template)
         options = evolve(options, chat_template=None)
-        self._site = open_site(self._registry, options)
+        self._planner = open_planner(self._registry, options)
+        devices = self._planner.devices
         if options.devices == "auto":  # Its notices are given once.
-            options = evolve(options, backend=self._site.backend)
+            options = evolve(options, backend=devices.backend)
         self.options = self._first_options = options
         texts = (d.name for d in self._registry.drafters if isinstance(d, TextDrafter))
         if options.draft not in ("none", *texts):
             self.options = evolve(self.options, draft="auto")
-        self._kv = selection.largest_kv_format(self._site, options.kv)
-        self.budget, self.limits = self._site.limit, self._site.limits
+        self.budget, self.limits = sum(devices.limits), devices.limits
 
     def estimate(self, checkpoint: Checkpoint, *, first: bool = False) -> MemoryEstimate:
         """A chat template, or a drafter with weights of its own, suits one model. So only the
@@ -65,16 +63,17 @@ class MemoryEstimator:
             raise OptionError("the other machines hold only the model that they were started with")
         options = self._first_options if first else self.options
         checkpoint = with_template(checkpoint, self._template if first else None)
-        checkpoint = vet_drafter(checkpoint, options, self._registry, self._site)
-        spec = ModelSpec(checkpoint, options, self._registry)
-        graph = spec.within(self._site).graph
-        placement = self._site.place(graph, self._kv, options)
-        context = placement.fit(self._kv).context
-        footprint = placement.footprint(self._kv)
+        planned = plan_model(checkpoint, options, self._registry, self._planner)
+        checkpoint, longest = planned.opened, planned.costs.context
+        context = self._planner.fit(planned.placement, self._planner.kv).context
+        footprint = planned.placement.footprint(self._planner.kv)
         fixed = footprint.weights + footprint.workspace
         state = needed_bytes(footprint, context) - fixed
-        granted = self._site.granting(options, context, fixed + state)
-        longest = graph.context
+        # With these options, the model is placed again as it is now.
+        if pipelined := self._planner.devices.pipelined:
+            granted = evolve(options, context=context, limits=self.limits)
+        else:
+            granted = evolve(options, context=context, memory=fixed + state)
 
         def load() -> LoadedModel:
             if self._template and not first:
@@ -92,5 +91,5 @@ class MemoryEstimator:
             context_bytes=state,
             load=load,
             files=checkpoint.files,
-            alone=placement.alone,
+            alone=pipelined,
         )

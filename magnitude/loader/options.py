@@ -12,7 +12,7 @@ from magnitude.errors import OptionError
 
 MAX_THREADS = 256
 TORCHRUN = "torchrun"
-"""As `devices`: one device of each process that torchrun started."""
+"""The value of `devices` that means one device of each rank that torchrun started."""
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 

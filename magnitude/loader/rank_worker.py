@@ -1,4 +1,4 @@
-"""What every rank but the first does: run some layers of its own copy of the model for rank 0."""
+"""A worker, as every rank but 0 is: it runs a pipeline stage of its own copy of the model."""
 
 import signal
 from collections.abc import Sequence
@@ -19,6 +19,7 @@ from magnitude.interfaces.registry import installed
 from magnitude.interfaces.tuner import Choice
 from magnitude.loader.model_spec import ModelSpec
 from magnitude.loader.options import EngineOptions
+from magnitude.loader.placement.devices import open_numbered, rank_budget
 from magnitude.loader.placement.distributed.link import (
     NOTHING,
     SILENCE_SECONDS,
@@ -26,13 +27,27 @@ from magnitude.loader.placement.distributed.link import (
     Message,
     join,
 )
-from magnitude.loader.placement.distributed.messages import read_spans, sample, signature
-from magnitude.loader.placement.members import own_member
+from magnitude.loader.placement.distributed.messages import (
+    read_spans,
+    sample,
+    signature,
+    write_budget,
+)
 from magnitude.loader.tuning.kernels import allowed_seconds, stored_choices, tune_kernels
 from magnitude.utils.log import log
 from magnitude.weights.formats import Bytes
 
-_VERBS = "describe", "needs", "footprint", "load", "tune", "compile", "run", "close", "unload"
+_VERBS = (
+    "describe",
+    "footprint",
+    "state_bytes",
+    "load",
+    "tune",
+    "compile",
+    "run",
+    "close",
+    "unload",
+)
 
 
 def work_unless_first(models: Sequence[str], options: EngineOptions) -> bool:
@@ -43,10 +58,10 @@ def work_unless_first(models: Sequence[str], options: EngineOptions) -> bool:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if not join()[0]:
         return False
-    link, helper = Link(0), _Worker(models[0], options)
+    link, worker = Link(0), _Worker(models[0], options)
     with ThreadPoolExecutor(1) as thread:
         while (request := link.receive(patient=True))[0].get("verb") != "leave":
-            answer = thread.submit(helper.answer, *request)
+            answer = thread.submit(worker.answer, *request)
             while not wait([answer], SILENCE_SECONDS / 5).done:
                 link.send({"busy": True})
             link.send(*answer.result())
@@ -54,11 +69,11 @@ def work_unless_first(models: Sequence[str], options: EngineOptions) -> bool:
 
 
 class _Worker:
-    """It starts with the first request, so that rank 0 hears of a download or a failure."""
+    """A worker starts with the first request, so that rank 0 hears of a download or a failure."""
 
     def __init__(self, name: str, options: EngineOptions) -> None:
         self._name, self._options = name, options
-        self._executors: dict[int, _Executor] = {}
+        self._executors: dict[int, _CheckedExecutor] = {}
         self._loaded = ExitStack()
         self._resident: DeviceWeights
         self._choices: dict[str, Choice] = {}
@@ -76,34 +91,41 @@ class _Worker:
             return {"error": text, "memory": isinstance(error, InsufficientMemoryError)}, NOTHING
 
     def _describe(self) -> Message:
-        _, member = own_member(installed(), self._options, f"machine {join()[0]}")
-        self._member = member
-        self._outline = ModelSpec(open_checkpoint(self._name), self._options, installed())
-        self._model = Layers(self._outline.graph)
-        facts = {name: getattr(member, name) for name in ("name", "threads", "limit")}
-        formats = [*map(astuple, member.kv_formats)]
-        return facts | {"bandwidth": round(member.bandwidth()), "kv_formats": formats}
+        budget = rank_budget(installed(), self._options, open_numbered, join()[0])
+        self._device = device = budget.device
+        opened, draft_graphs = open_checkpoint(self._name), device.capabilities.draft_graphs
+        self._spec = ModelSpec(opened, self._options, installed(), draft_graphs)
+        self._model = Layers(self._spec.graph)
+        return write_budget(budget) | {
+            "threads": device.threads,
+            "bandwidth": round(device.measure_bandwidth()),
+            "capabilities": asdict(device.capabilities),
+            "kv_formats": [*map(astuple, device.kv_formats)],
+        }
 
-    def _needs(self, kind: str, kv: Sequence[Any]) -> Message:
-        if kind != signature(self._model.graph):
+    def _footprint(self, kind: str, layers: Sequence[int] | None, kv: Sequence[Any]) -> Message:
+        graph = self._model.stage(range(*layers)) if layers else self._model.graph
+        if kind != signature(graph):
             raise MagnitudeError(
                 "it has another model, release, --quantize or --draft than machine 0"
             )
-        return asdict(self._member.needs(self._model, KVFormat(*kv)))
-
-    def _footprint(self, start: int, stop: int, kv: Sequence[Any]) -> Message:
-        found = self._member.footprint(self._model, range(start, stop), KVFormat(*kv))
+        found = self._device.footprint(graph, KVFormat(*kv))
         return asdict(found, recurse=False) | {"pages": [size for _, size in found.pages]}
 
-    def _load(self, weights: str, start: int, stop: int) -> None:
+    def _state_bytes(self, state: str, kv: Sequence[Any]) -> Message:
+        states = {repr(s): s for group in self._model.graph.state_groups.values() for s in group}
+        return {"bytes": self._device.state_bytes(states[state], KVFormat(*kv))}
+
+    def _load(self, weights: str, layers: Sequence[int]) -> None:
         self._unload()
-        self._outline.encode_weights(self._member.threads)
-        self._segment = self._model.stage(range(start, stop))
-        if weights != sample(self._segment):
+        self._spec.encode_weights(self._device.threads)
+        start, stop = layers
+        self._stage = self._model.stage(range(start, stop))
+        if weights != sample(self._stage):
             raise MagnitudeError("it has another model's weights than machine 0")
-        self._resident = self._member.load(self._model, range(start, stop))
+        self._resident = self._device.load(self._stage)
         self._loaded.callback(self._resident.close)
-        log.info("Running layers %d-%d on %s.", start + 1, stop, self._member.name)
+        log.info("Running layers %d-%d on %s.", start + 1, stop, self._device.name)
 
     def _tune(self, kv: Sequence[Any], memory: int) -> None:
         kernels, tuner = self._resident.tunables(KVFormat(*kv), memory), installed().tuner
@@ -115,14 +137,14 @@ class _Worker:
     def _compile(self, kv: Sequence[Any]) -> Message:
         number = max(self._executors, default=0) + 1
         executor = self._resident.compile(KVFormat(*kv), self._choices)
-        self._executors[number] = _Executor(executor)
+        self._executors[number] = _CheckedExecutor(executor)
         limits = {"max_rows": executor.max_rows, "max_outputs": executor.max_outputs}
         return limits | {"executor": number, "pages": [pool.page_bytes for pool in executor.pools]}
 
     def _run(
         self, inputs: Bytes, executor: int, changes: Sequence[Any], spans: Sequence[Any]
     ) -> Bytes:
-        return self._executors[executor].run(changes, read_spans(self._segment, spans, inputs))
+        return self._executors[executor].run(changes, read_spans(self._stage, spans, inputs))
 
     def _close(self, executor: int) -> None:
         self._executors.pop(executor).executor.close()
@@ -134,7 +156,7 @@ class _Worker:
         self._choices = {}
 
 
-class _Executor:
+class _CheckedExecutor:
     """Kernels take a page's number on trust, so those in messages are checked here."""
 
     def __init__(self, executor: Executor) -> None:

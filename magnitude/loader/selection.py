@@ -77,8 +77,10 @@ def first_backend(
     )
 
 
-def kv_format(device: _HasFormats, name: str) -> KVFormat:
-    """For `auto`, the format that it starts from."""
+def kv_format(device: _HasFormats, name: str, sensitive_values: bool = False) -> KVFormat:
+    """The format of that name, or the one that `auto` starts from for such an architecture."""
+    if sensitive_values:
+        return largest_kv_format(device, name)
     formats = {format.name: format for format in device.kv_formats}
     if name != "auto" and name not in formats:
         raise _unknown("kv on this backend", name, formats)

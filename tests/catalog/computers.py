@@ -3,10 +3,10 @@
 from attrs import asdict
 
 from magnitude.api import Backend, Hardware, UnsupportedError
-from magnitude.estimates import estimate, profile
+from magnitude.estimates import profile
 from magnitude.estimates.rates import Rates
 from magnitude.interfaces.registry import installed
-from magnitude.loader.placement import members
+from magnitude.loader.placement import devices, loading
 from magnitude_plugins.backends.cpu.device import CpuDevice
 
 GB = 10**9
@@ -53,22 +53,22 @@ class Computer:
         monkeypatch.setitem(installed()._provided, "backends", self.backends)
         monkeypatch.setattr(profile, "measure_rates", self._measure)
         monkeypatch.setattr(profile, "measure_fetching", lambda *_: FETCH_SECONDS)
-        monkeypatch.setattr(estimate, "available_memory", self._host_bytes)
-        monkeypatch.setattr(members, "_bandwidths", {})
+        monkeypatch.setattr(devices, "available_memory", self._host_bytes)
+        monkeypatch.setattr(loading, "_bandwidths", {})
 
-    def add(self, name, priority, *devices, refusal=None):
+    def add(self, name, priority, *seen, refusal=None):
         def open_one(threads, index=0):
             if refusal:
                 raise UnsupportedError(refusal)
             self.opened.append(name)
-            return PretendDevice(devices[index])
+            return PretendDevice(seen[index])
 
         backend = Backend(
             name=name,
             open=open_one,
             open_numbered=open_one,
             priority=priority,
-            hardware=lambda: devices,
+            hardware=lambda: seen,
         )
         self.backends.append(backend)
         return self

@@ -82,6 +82,7 @@ def remeasured(id, entry):
     return evolve(
         entry,
         context=spec.target.context,
+        sensitive_values=spec.architecture.sensitive_values,
         shape=shape_of(spec.target),
         head=drafter_shape(spec),
         drafter=drafter,

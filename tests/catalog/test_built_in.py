@@ -3,7 +3,7 @@ import pytest
 from magnitude.api import KVFormat
 from magnitude.catalog.file import read_catalog
 from magnitude.catalog.lookup import BUILT_IN
-from magnitude.estimates.profile import Profile
+from magnitude.estimates.profile import DeviceProfile
 from magnitude.interfaces.registry import installed
 from magnitude.loader.catalog_entry import spec_of
 from magnitude.loader.memory_budget import needed_bytes
@@ -32,7 +32,7 @@ def test_the_shapes_are_those_of_the_graphs(id):
 def test_a_shape_gives_the_footprint_of_its_graph(id):
     entry, kv, cpu = ENTRIES[id], KVFormat("k8v4", 8, 4), installed().backends["cpu"]
     real = cpu.open(None).footprint(spec_of(checkpoint_of(id, entry)).graph, kv)
-    estimated = Profile(cpu).footprint(entry.head or entry.shape, real.weights, kv)
+    estimated = DeviceProfile(cpu).footprint(entry.head or entry.shape, real.weights, kv)
     assert (dict(estimated.pages), estimated.max_rows) == (dict(real.pages), real.max_rows)
     assert needed_bytes(estimated, 1) == pytest.approx(needed_bytes(real, 1), rel=0.01)
 

@@ -9,10 +9,10 @@ import pytest
 from magnitude.api import Backend, Footprint
 from magnitude.estimates.hardware import list_devices
 from magnitude.estimates.models import assess
-from magnitude.estimates.profile import Profile
+from magnitude.estimates.profile import DeviceProfile
 from magnitude.interfaces.registry import installed
 from magnitude.loader import selection
-from magnitude.loader.memory_budget import fit
+from magnitude.loader.memory_budget import fit, memory_limit
 from magnitude.loader.options import EngineOptions
 from magnitude.utils import system
 from tests.catalog.computers import GB, hardware
@@ -118,7 +118,9 @@ def test_odd_readings_and_file_cache_refuse_no_model(
     (seen,) = installed().backends["cpu"].hardware()
     assert (seen.total_bytes, seen.available_bytes) == (container.get("max", 32 * GB), usable)
     footprint = Footprint(5 * GB, 0, [], 512)
-    assert fit(footprint, 4096, AUTO, seen.available_bytes).context == 4096
+    assert (
+        fit(footprint, 4096, None, memory_limit(AUTO, seen.available_bytes), False).context == 4096
+    )
 
 
 def test_a_backends_odd_reading_is_clamped(computer):
@@ -148,7 +150,7 @@ def test_a_processors_speeds_are_kept_for_each_instruction_set(
         monkeypatch.setenv("MAGNITUDE_CPU_ISA", forced)
         computer.measured.clear()
         for backend in computer.backends:
-            Profile(backend).rates(measure=True)
+            DeviceProfile(backend).rates(measure=True)
         return computer.measured
 
     assert measured("avx2") == ["Processor", "Card"]

@@ -1,4 +1,4 @@
-"""Streamed and split models in `magnitude models`. The oracle is loading, on the whole graph."""
+"""Placement in `magnitude models`. The oracle is loading, on the whole graph."""
 
 import re
 from functools import cache
@@ -10,15 +10,14 @@ from magnitude.catalog.entry import Variant
 from magnitude.cli import default_model
 from magnitude.errors import InsufficientMemoryError
 from magnitude.estimates.estimate import DISK_BYTES_S, Estimator
-from magnitude.estimates.models import assess, listed
-from magnitude.estimates.seats import seats_for
+from magnitude.estimates.models import assess, listed, profile_devices
+from magnitude.interfaces.executor import Capabilities
 from magnitude.interfaces.registry import installed
-from magnitude.loader import selection
 from magnitude.loader.catalog_entry import expert_bytes, spec_of
 from magnitude.loader.memory_budget import needed_bytes
 from magnitude.loader.options import EngineOptions
-from magnitude.loader.placement.opening import open_site
-from tests.catalog.computers import FETCH_SECONDS, GB, faster, hardware
+from magnitude.loader.placement.loading import GraphCosts, open_planner
+from tests.catalog.computers import FETCH_SECONDS, GB, PretendDevice, faster, hardware
 from tests.catalog.published import checkpoint_of
 from tests.catalog.test_built_in import ENTRIES
 from tests.catalog.test_models import AUTO, estimates
@@ -42,21 +41,20 @@ def estimated(id, options, context=32768, agents=1):
     graph, entry = graph_of(id), ENTRIES[id]
     size = sum(tensor.nbytes for tensor in graph.tensors)
     variant = Variant(repo="a/b", weight_bytes=size, expert_bytes=expert_bytes(graph))
-    estimator = Estimator(seats_for(options), evolve(options, draft="none"), agents)
+    estimator = Estimator(profile_devices(options), evolve(options, draft="none"), agents)
     return estimator.complete(listed(id, entry, variant, context), entry, variant)
 
 
 def placed(id, options):
-    site = open_site(installed(), options)
-    kv = selection.largest_kv_format(site, options.kv)
-    placement = site.place(graph_of(id), kv, options)
-    return placement.settings, placement.footprint(kv), placement.fit(kv)
+    planner = open_planner(installed(), options)
+    placement, kv = planner.place(GraphCosts(graph_of(id)), options.context), planner.kv
+    return planner.describe(placement), placement.footprint(kv), planner.fit(placement, kv)
 
 
 @pytest.mark.parametrize(
     ("gigabytes", "context", "agents"), [(16, 32768, 1), (24, 100_000, 1), (12, 16384, 4)]
 )
-def test_streaming_is_as_loading_does_it(computer, gigabytes, context, agents):
+def test_offloading_is_as_loading_does_it(computer, gigabytes, context, agents):
     cards(computer, gigabytes)
     found = estimated(EXPERTS, AUTO, context, agents)
     assert found.placement == "streamed" and bool(found.needs) == (context * agents > 32768)
@@ -103,7 +101,38 @@ def test_what_does_not_fit_split_is_refused_by_both(computer, id, devices):
         placed(id, options)
 
 
-def test_a_gpu_streams_only_what_the_computers_memory_holds(computer):
+def test_a_default_context_moves_layers_as_it_does_in_loading(computer):
+    cards(computer, 24)
+    options = EngineOptions(devices="gpu,cpu")
+    (_, on_cpu), _ = estimated(DENSE, options).layers
+    settings, _, fit = placed(DENSE, options)
+    assert fit.context > 32768 and f"layers 1-{on_cpu} on cpu" in settings["layout"]
+
+
+def test_sensitive_values_are_estimated_in_8_bits(computer):
+    computer.with_cpu(64)
+    found = {kv: estimates(EngineOptions(kv=kv)) for kv in ("auto", "k8v4", "k8v8")}
+    for name, chosen in ("smollm3-3b:bf16", "k8v8"), (f"{DENSE}:q4", "k8v4"):
+        speeds = {kv: each[name].decode_tok_s for kv, each in found.items()}
+        assert speeds["k8v8"] < speeds["k8v4"] and speeds["auto"] == speeds[chosen]
+
+
+def test_no_drafter_is_counted_on_a_backend_without_draft_graphs(computer, monkeypatch):
+    monkeypatch.setattr(PretendDevice, "capabilities", Capabilities())
+    computer.with_cpu(64)
+    name = f"{DENSE}:q4"
+    found, alone = estimates()[name], estimates(EngineOptions(draft="none"))[name]
+    assert (found.drafter, found.memory_bytes) == (None, alone.memory_bytes)
+
+
+def test_the_cpu_is_known_by_its_hardware(computer):
+    computer.add("gpu", 20, hardware("Card", "discrete", 8))
+    computer.add("emulator", 10, hardware("Software", "cpu", 64))
+    computer.add("host", 5, hardware("Processor", "cpu", 64))
+    assert estimates()[f"{DENSE}:q4"].needs == {"devices": "gpu,host"}
+
+
+def test_a_gpu_offloads_only_what_the_computers_memory_holds(computer):
     cards(computer, 16, host=24)
     found = estimates()
     assert found["qwen3.6-35b-a3b:q4"].placement == "streamed"

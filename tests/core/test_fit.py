@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import magnitude
 from magnitude import InsufficientMemoryError, OptionError
 from magnitude.api import Footprint, Paged, Recurrent, Window
-from magnitude.loader.memory_budget import fit
+from magnitude.loader.memory_budget import fit, memory_limit
 from magnitude.loader.options import EngineOptions
 from magnitude_plugins.backends.cpu.device import CpuDevice
 from tests.core.tiny import CONTEXT
@@ -16,11 +16,12 @@ PAGE, FIXED, PLENTY = 1000, 1_000_000, 2**50
 PAGED = (Paged(),)
 
 
-def fitted(pages=None, longest=4096, available=PLENTY, kinds=PAGED, **options):
+def fitted(pages=None, longest=4096, available=PLENTY, kinds=PAGED, context=None):
     """`pages` sets --memory to the fixed cost and that many pages of 64 tokens."""
     footprint = Footprint(FIXED - 100, 100, [(kind, PAGE) for kind in kinds], max_rows=64)
     memory = None if pages is None else FIXED + pages * PAGE
-    return fit(footprint, longest, EngineOptions(memory=memory, **options), available)
+    limit = memory_limit(EngineOptions(memory=memory), available)
+    return fit(footprint, longest, context, limit, explicit=limit == memory)
 
 
 @given(st.integers(4, 100))
@@ -62,9 +63,9 @@ def test_weights_that_do_not_fit(available):
         fitted(available=available)
 
 
-def test_a_context_beyond_the_model():
-    with pytest.raises(OptionError, match="at most 4096"):
-        fitted(context=4097)
+def test_a_context_beyond_the_model(tiny):
+    with pytest.raises(OptionError, match=f"at most {CONTEXT}"):
+        magnitude.load(tiny, backend="cpu", context=CONTEXT + 1)
 
 
 def test_a_context_chosen_from_memory_is_announced_and_can_be_filled(tiny, notices):

@@ -3,7 +3,7 @@ from contextlib import ExitStack
 import pytest
 from playwright.sync_api import expect
 
-from magnitude.estimates.profile import Profile
+from magnitude.estimates.profile import DeviceProfile
 from tests.catalog.computers import FETCH_SECONDS, RATES
 from tests.catalog.conftest import listed  # noqa: F401
 from tests.checkpoint.conftest import hub  # noqa: F401
@@ -17,9 +17,9 @@ PATIENCE_MS = 60_000
 @pytest.fixture(autouse=True)
 def measured(monkeypatch):
     """Timing this computer would take most of a minute."""
-    monkeypatch.setattr(Profile, "rates", lambda self, measure: RATES)
-    monkeypatch.setattr(Profile, "fetch_seconds", lambda self, measure: FETCH_SECONDS)
-    monkeypatch.setattr(Profile, "bandwidth", lambda self, measure: RATES.bandwidth)
+    monkeypatch.setattr(DeviceProfile, "rates", lambda self, measure: RATES)
+    monkeypatch.setattr(DeviceProfile, "fetch_seconds", lambda self, measure: FETCH_SECONDS)
+    monkeypatch.setattr(DeviceProfile, "bandwidth", lambda self, measure: RATES.bandwidth)
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 
 from magnitude.catalog import downloads
 from magnitude.checkpoint.hub import transfer
-from magnitude.estimates.profile import Profile
+from magnitude.estimates.profile import DeviceProfile
 from magnitude.loader.options import EngineOptions
 from magnitude.server.models.library import Library
 from magnitude.utils import log
@@ -143,7 +143,7 @@ def test_a_request_interrupts_the_measuring(serve, monkeypatch):
             finished.append(True)
         return RATES if finished else None
 
-    monkeypatch.setattr(Profile, "rates", rates)
+    monkeypatch.setattr(DeviceProfile, "rates", rates)
     disturbed = site.http.get(f"{API}catalog").json()
     assert disturbed["provisional"] and not finished
     assert not any(model["decode_tok_s"] for model in disturbed["models"])

@@ -11,9 +11,10 @@ from magnitude.interfaces.registry import installed
 from magnitude.loader.memory_budget import needed_bytes
 from magnitude.loader.model_spec import ModelSpec
 from magnitude.loader.options import EngineOptions
-from magnitude.loader.placement.layout import Room, lay_out, speeds
-from magnitude.loader.placement.members import Local
-from magnitude.loader.placement.several import SeveralDevices
+from magnitude.loader.placement.devices import DeviceBudget, DeviceSet
+from magnitude.loader.placement.layout import LayerBudget, lay_out, speeds
+from magnitude.loader.placement.loading import GraphCosts
+from magnitude.loader.placement.planner import Planner
 from magnitude_plugins.backends.cpu.device import CpuDevice
 from tests.support.full_size import full_size_checkpoint
 
@@ -21,43 +22,43 @@ GB, LAYERS, TOKEN = 10**9, 40, 200
 WEIGHTS = [22 * GB // LAYERS] * LAYERS
 
 
-def room(size, bandwidth, weights=WEIGHTS, token=TOKEN, **limits):
+def budget(size, bandwidth, weights=WEIGHTS, token=TOKEN, **limits):
     def layer_bytes(tokens):
         return [each + token * tokens for each in weights]
 
-    return Room(bytes=int(size), bandwidth=bandwidth, layer_bytes=layer_bytes, **limits)
+    return LayerBudget(bytes=int(size), bandwidth=bandwidth, layer_bytes=layer_bytes, **limits)
 
 
-def counts(*rooms, context=None, starts=range(LAYERS)):
-    layout = lay_out(rooms, WEIGHTS, starts, 262_144, context)
+def counts(*budgets, context=None, starts=range(LAYERS)):
+    layout = lay_out(budgets, WEIGHTS, starts, 262_144, context)
     return layout and ([len(each) for each in layout.layers], layout.context)
 
 
 def test_two_16_gb_cards_hold_a_22_gb_model_and_leave_the_cpu_out():
-    cards = room(13.2 * GB, 440), room(13.2 * GB, 450)
-    assert counts(room(50 * GB, 60), *cards) == ([0, 20, 20], 262_144)
+    cards = budget(13.2 * GB, 440), budget(13.2 * GB, 450)
+    assert counts(budget(50 * GB, 60), *cards) == ([0, 20, 20], 262_144)
 
 
 def test_the_cpu_gets_only_what_the_card_cannot_hold_with_a_useful_context():
-    machine = room(50 * GB, 60), room(13.2 * GB, 450)
+    machine = budget(50 * GB, 60), budget(13.2 * GB, 450)
     assert counts(*machine, context=32_768) == ([17, 23], 32_768)
     # One layer more on the CPU takes 4% longer, and leaves 50 MB for each layer on the card.
     assert counts(*machine) == ([18, 22], 250_000)
 
 
 def test_a_faster_card_is_filled_first():
-    assert counts(room(20 * GB, 300), room(20 * GB, 1000), context=4096)[0] == [4, 36]
+    assert counts(budget(20 * GB, 300), budget(20 * GB, 1000), context=4096)[0] == [4, 36]
 
 
 def test_too_little_memory_shortens_the_context_and_then_fails():
-    assert counts(room(11.1 * GB, 9), room(11.1 * GB, 9)) == ([20, 20], 25_000)
-    assert counts(room(11.1 * GB, 9), room(11.1 * GB, 9), context=25_001) is None
-    assert counts(room(11 * GB, 9), room(11 * GB, 9)) is None
+    assert counts(budget(11.1 * GB, 9), budget(11.1 * GB, 9)) == ([20, 20], 25_000)
+    assert counts(budget(11.1 * GB, 9), budget(11.1 * GB, 9), context=25_001) is None
+    assert counts(budget(11 * GB, 9), budget(11 * GB, 9)) is None
 
 
 def test_counts_and_barred_cuts_are_kept():
-    assert counts(room(30 * GB, 1, least=5, most=5), room(30 * GB, 9))[0] == [5, 35]
-    assert counts(room(30 * GB, 9), room(30 * GB, 9), starts=range(14))[0] == [13, 27]
+    assert counts(budget(30 * GB, 1, least=5, most=5), budget(30 * GB, 9))[0] == [5, 35]
+    assert counts(budget(30 * GB, 9), budget(30 * GB, 9), starts=range(14))[0] == [13, 27]
 
 
 def test_noise_does_not_tell_equal_devices_apart():
@@ -79,8 +80,8 @@ def test_no_layout_is_faster(weights, devices):
     every = combinations_with_replacement(range(len(weights) + 1), len(devices) - 1)
     times = (seconds([*map(range, (0, *cuts), (*cuts, len(weights)))]) for cuts in every)
     best = min(filter(None, times), default=None)
-    rooms = [room(size, speed, weights, 0) for size, speed in devices]
-    layout = lay_out(rooms, weights, range(len(weights)), 10, 10)
+    budgets = [budget(size, speed, weights, 0) for size, speed in devices]
+    layout = lay_out(budgets, weights, range(len(weights)), 10, 10)
     assert (layout and seconds(layout.layers)) == (best and pytest.approx(best))
     if layout:
         assert [layer for each in layout.layers for layer in each] == [*range(len(weights))]
@@ -99,10 +100,6 @@ def test_22_gb_on_described_cards_with_the_backends_own_footprints():
             chip = Chip(89, 76, 99 << 10)
             GpuDevice.__init__(self, "a 16 GB card", 1, lambda g, kv: CudaPrograms(g, chip, kv))
 
-    class Described(Local):
-        def bandwidth(self):
-            return 60e9 if self.label == "cpu" else 450e9
-
     def larger(config):
         """At Q4_K, the published 256 experts come to 19.8 GB."""
         return config | {"text_config": config["text_config"] | {"num_experts": 288}}
@@ -111,18 +108,23 @@ def test_22_gb_on_described_cards_with_the_backends_own_footprints():
     checkpoint = full_size_checkpoint("Qwen3.5-35B-A3B.json", config=larger)
     graph = ModelSpec(checkpoint, options, installed()).graph
 
-    def placed(*labels, **more):
-        members = [
-            Described(label, CpuDevice(1), label, 30 * GB)
-            if label == "cpu"
-            else Described(label, Card(), label, int(0.9 * 16 * GB))
-            for label in labels
-        ]
-        placement = SeveralDevices("cuda", members).place(graph, kv, EngineOptions(**more))
-        footprint, fit = placement.footprint(kv), placement.fit(kv)
-        limit = sum(member.limit for member in members)
-        assert 22 * GB < footprint.weights < needed_bytes(footprint, fit.context) <= limit
-        return placement.settings["layout"], fit.context
+    def described(label):
+        if label == "cpu":
+            return DeviceBudget(
+                device=CpuDevice(1), label=label, backend="cpu", kind="cpu", limit=30 * GB
+            )
+        limit = int(0.9 * 16 * GB)
+        return DeviceBudget(
+            device=Card(), label=label, backend="cuda", kind="discrete", limit=limit
+        )
+
+    def placed(*labels):
+        devices = DeviceSet(budgets=[*map(described, labels)], pipelined=True)
+        planner = Planner(devices, kv, [60e9 if label == "cpu" else 450e9 for label in labels])
+        placement = planner.place(GraphCosts(graph), None)
+        footprint, context = placement.footprint(kv), planner.fit(placement, kv).context
+        assert 22 * GB < footprint.weights < needed_bytes(footprint, context) <= sum(devices.limits)
+        return planner.describe(placement)["layout"], context
 
     assert placed("cuda:0", "cuda:1", "cpu") == (
         "layers 1-20 on cuda:0, layers 21-40 on cuda:1",

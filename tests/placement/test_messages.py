@@ -17,7 +17,8 @@ from magnitude.loader import rank_worker
 from magnitude.loader.model_spec import ModelSpec
 from magnitude.loader.options import EngineOptions
 from magnitude.loader.placement.distributed.link import NOTHING, Link, LostError
-from magnitude.loader.placement.distributed.remote import Machine
+from magnitude.loader.placement.distributed.remote import RemoteDevice
+from magnitude_plugins.backends.cpu.device import CpuDevice
 from tests.core.tiny import WIDTH, write_tiny
 
 OPTIONS = EngineOptions(backend="cpu", threads=1, draft="none")
@@ -51,11 +52,12 @@ class Wire(Link):
 class Pair:
     def __init__(self, path):
         self.wire = Wire(rank_worker._Worker(str(path), OPTIONS))
-        self.machine = Machine(self.wire)
-        atexit.unregister(self.machine._leave)
+        self.device = RemoteDevice(self.wire)
+        self.device.connect()
+        atexit.unregister(self.device._leave)
         self.model = Layers(ModelSpec(open_checkpoint(path), OPTIONS, installed()).graph)
-        self.kv = self.machine.kv_formats[0]
-        self.executor = self.machine.load(self.model, range(1)).compile(self.kv, {})
+        self.kv = self.device.kv_formats[0]
+        self.executor = self.device.load(self.model.stage(range(1))).compile(self.kv, {})
         self.state = PageStore(self.executor.pools, 2**30).sequence()
         assert self.step().shape == (2, WIDTH)
 
@@ -98,11 +100,20 @@ def test_a_malformed_answer_ends_the_link(pair, spoil):
             pair.step()
 
 
-@pytest.mark.parametrize("change", [{"weights": "1"}, {"max_rows": -1}, {"states": []}])
+@pytest.mark.parametrize("change", [{"weights": "1"}, {"max_rows": -1}, {"pages": []}])
 def test_so_do_impossible_sizes(pair, change):
     pair.wire.spoil = lambda text, _: framed(json.dumps(json.loads(text) | change).encode())
     with pytest.raises(LostError, match="malformed"):
-        pair.machine.needs(pair.model, pair.kv)
+        pair.device.footprint(pair.model.graph, pair.kv)
+
+
+def test_a_remote_device_states_the_sizes_of_a_local_one(pair):
+    local, graph = CpuDevice(1), pair.model.graph
+    assert pair.device.capabilities == local.capabilities
+    for each in (graph, pair.model.stage(range(1))):
+        assert pair.device.footprint(each, pair.kv) == local.footprint(each, pair.kv)
+    for state in (state for group in graph.state_groups.values() for state in group):
+        assert pair.device.state_bytes(state, pair.kv) == local.state_bytes(state, pair.kv)
 
 
 def test_an_interrupted_request_leaves_its_answer_to_no_other(pair):
@@ -118,9 +129,9 @@ def test_an_interrupted_request_leaves_its_answer_to_no_other(pair):
 
 
 def test_a_malformed_request_reaches_no_kernel(pair):
-    def run(tokens=(1,), start=0, pages=(0,), changes=(), fed=NOTHING):
+    def run(tokens=(1,), start=0, pages=(0,), changes=(), inputs=NOTHING):
         spans = [[tokens, start, [[pages, 0]], 0]]
-        return pair.machine.ask("run", fed, executor=1, changes=changes, spans=spans)[1]
+        return pair.device.ask("run", inputs, executor=1, changes=changes, spans=spans)[1]
 
     expected = run()
     for wrong, said in [
@@ -128,13 +139,13 @@ def test_a_malformed_request_reaches_no_kernel(pair):
         ({"tokens": [10**6]}, "token ids"),
         ({"tokens": [0.5]}, "counts"),
         ({"start": 64}, "does not cover"),
-        ({"fed": np.zeros(8, np.uint8)}, "reshape"),
+        ({"inputs": np.zeros(8, np.uint8)}, "reshape"),
     ]:
         with pytest.raises(MagnitudeError, match=f"machine 1: .*{said}"):
             run(**wrong)
     for verb in (None, "__init__", ["run"]):
         with pytest.raises(MagnitudeError, match="the same release"):
-            pair.machine.ask(verb)
+            pair.device.ask(verb)
     assert np.array_equal(run(), expected)
     for changes in ([[0, "commit", [10**12]]], []):
         with pytest.raises(MagnitudeError, match="impossible change of pages"):

@@ -1,4 +1,4 @@
-"""Models split over devices, against transformers."""
+"""Pipeline stages on several devices, against transformers."""
 
 from contextlib import closing
 
@@ -10,7 +10,7 @@ from magnitude.engine.speculation.passes import run_passes
 from magnitude.graph.partition import Layers
 from magnitude.kvcache.state import PageStore
 from magnitude.loader.memory_budget import needed_bytes
-from magnitude.loader.placement.members import parse_devices
+from magnitude.loader.placement.devices import parse_devices
 from magnitude.server.models.library import Library
 from magnitude_plugins.backends.cpu.device import CpuDevice
 from tests.architectures import gemma_models
@@ -28,7 +28,7 @@ __all__ = ["serve"]
 
 @pytest.fixture(scope="module")
 def tiny_file(tmp_path_factory):
-    return write_tiny(tmp_path_factory.mktemp("segments") / "tiny.gguf")
+    return write_tiny(tmp_path_factory.mktemp("stages") / "tiny.gguf")
 
 
 @pytest.mark.parametrize("name", by_default(["hybrid with experts"], MODELS))
@@ -72,7 +72,7 @@ def test_a_drafter_reads_layers_on_an_earlier_device(native):
     assert split["confidence"] == pytest.approx(whole["confidence"], rel=exactness(native)[1])
 
 
-def test_a_device_that_has_every_layer_keeps_its_own_plan(tiny_file):
+def test_a_device_that_has_every_layer_keeps_its_own_executor(tiny_file):
     with loaded(tiny_file, "cpu", backend="cpu") as plain:
         for devices in ("cpu:0", "cpu=2,cpu"):
             with loaded(tiny_file, "cpu", devices=devices) as model:
@@ -134,15 +134,15 @@ def test_a_full_device_makes_room_for_a_prefix_from_the_disk(tiny_file, serve):
     assert again == first and cached >= length - 64
 
 
-def test_a_model_loads_as_it_was_surveyed_though_memory_has_shrunk(tiny_file, monkeypatch):
+def test_a_model_loads_as_it_was_estimated_though_memory_has_shrunk(tiny_file, monkeypatch):
     each = 2 * tight(tiny_file, 1000).memory
     monkeypatch.setattr(CpuDevice, "available_memory", lambda _: int(2 * each / 0.9))
     options = options_for("cpu", devices="cpu=1,cpu", context=None)
-    (survey,) = Library.open([str(tiny_file)], options).named
-    assert survey.context < CONTEXT
+    (estimate,) = Library.open([str(tiny_file)], options).named
+    assert estimate.context < CONTEXT
     each = int(0.95 * each)
-    with closing(survey.load()) as model:
-        assert model.context == survey.context
+    with closing(estimate.load()) as model:
+        assert model.context == estimate.context
 
 
 @ALLOW_COMPLETIONS
@@ -170,7 +170,7 @@ def test_split_models_take_turns(tiny_file, serve, tmp_path):
         (",".join(["cpu"] * 17), "up to 16"),
         ("cpu=0", "shares out 0 layers"),
         ("cpu=-1,cpu", "must be like"),
-        ("cpu=1MB,cpu=1MB", "do not fit in 1 MB on cpu.*its experts can be streamed"),
+        ("cpu=1MB,cpu=1MB", "do not fit in 1 MB on cpu.*its experts can be offloaded"),
         ("torchrun", "RANK is not set"),
     ],
 )
@@ -184,7 +184,7 @@ def test_a_number_of_layers_that_does_not_fit_is_blamed(tiny_file):
         loaded(tiny_file, "cpu", devices="cpu=1,cpu=1GB", memory="1kB")
 
 
-def test_a_device_that_cannot_stream_names_one_that_can():
+def test_a_device_that_cannot_offload_names_one_that_can():
     with pytest.raises(magnitude.InsufficientMemoryError, match="but --backend cpu can"):
         loaded(tiny_qwen("qwen3.5-moe").folder, "reference", devices="reference", memory="1kB")
 

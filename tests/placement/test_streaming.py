@@ -1,8 +1,7 @@
-"""Experts that are fetched as they are chosen."""
+"""Expert offloading: experts that are fetched as they are chosen."""
 
 import os
 import shutil
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,13 +12,14 @@ from magnitude.bench.speed import run_benchmark
 from magnitude.catalog.resolve import open_checkpoint
 from magnitude.engine.core import EngineCore
 from magnitude.graph.state import Paged
-from magnitude.interfaces.backend import Backend, Footprint
+from magnitude.interfaces.backend import Footprint
 from magnitude.interfaces.registry import installed
 from magnitude.kvcache.state import PageStore
-from magnitude.loader.memory_budget import needed_bytes
+from magnitude.loader.memory_budget import expert_slots, needed_bytes
 from magnitude.loader.options import EngineOptions
-from magnitude.loader.placement import one
-from magnitude.loader.placement.one import OneDevice, expert_slots
+from magnitude.loader.placement.devices import DeviceBudget, DeviceSet
+from magnitude.loader.placement.loading import GraphCosts
+from magnitude.loader.placement.planner import Planner
 from magnitude.loader.selection import kv_format, open_device
 from tests.architectures.qwen_models import tiny_qwen
 from tests.placement.models import MODELS, check_against_transformers, loaded, options_for
@@ -31,11 +31,11 @@ CANNOT_GAIN = ("shared caches", "sparse latents")
 """They have at most one layer of experts, and the overflow is as large as a layer."""
 
 
-def streaming(folder, backend, slots, quantize="none"):
+def offloading(folder, backend, slots, quantize="none"):
     """Loaded within just the memory for so many slots."""
     _, device = open_device(installed(), options_for(backend, backend=backend))
     if not device.capabilities.expert_offloading:
-        pytest.skip(f"{backend} does not stream experts")
+        pytest.skip(f"{backend} does not offload experts")
     graph = build_graph(open_checkpoint(folder), *({quantize} - {"none"})).with_offloading()
     bare = needed_bytes(device.footprint(graph, kv_format(device, "f16")), 149)
     memory = bare + slots * device.slot_bytes(graph)
@@ -59,7 +59,7 @@ def logits_of(model, tokens):
 )
 def test_under_every_schedule(name, native, tmp_path_factory):
     tiny = MODELS[name](tmp_path_factory.getbasetemp())
-    with streaming(tiny.folder, native, 1) as model:
+    with offloading(tiny.folder, native, 1) as model:
         assert model.settings["experts"].startswith("1 of each layer's")
         check_against_transformers(model, tiny, native)
 
@@ -71,7 +71,7 @@ def test_the_logits_are_those_of_the_whole_model_and_more_slots_miss_less(quanti
         assert "experts" not in whole.settings
         expected = logits_of(whole, tiny.tokens)
     for slots in (0, 3, 5):
-        with streaming(tiny.folder, native, slots, quantize) as model:
+        with offloading(tiny.folder, native, slots, quantize) as model:
             assert np.array_equal(logits_of(model, tiny.tokens), expected)
             misses.append(model.executor.expert_counts())
     (needed, none), (_, some), (_, most) = misses
@@ -82,7 +82,7 @@ def test_the_logits_are_those_of_the_whole_model_and_more_slots_miss_less(quanti
 def test_bench_reports_the_hit_rate_of_decoding_alone():
     rates = []
     for slots in (0, 5):
-        with streaming(tiny_qwen("qwen3.5-moe").folder, "cpu", slots) as model:
+        with offloading(tiny_qwen("qwen3.5-moe").folder, "cpu", slots) as model:
             logits_of(model, range(70))  # as tuning does
             with EngineCore(evolve(model, close=lambda: None)) as core:
                 assert core.stats().experts_needed == 0
@@ -94,7 +94,7 @@ def test_a_file_that_changes_fails_the_step_and_leaves_no_wrong_expert(tmp_path)
     tiny = tiny_qwen("qwen3.5-moe")
     folder = shutil.copytree(tiny.folder, tmp_path / "model")
     (file,) = folder.glob("*.safetensors")
-    with streaming(folder, "cpu", 4) as model:
+    with offloading(folder, "cpu", 4) as model:
         expected, before = logits_of(model, tiny.tokens), file.stat()
         os.utime(file, ns=(0, 0))
         with pytest.raises(magnitude.CheckpointError, match="changed or truncated while in use"):
@@ -116,21 +116,21 @@ def test_slots_take_what_a_useful_context_leaves(limit, context, slots):
 
 
 @pytest.mark.parametrize(
-    ("kind", "host", "streams"),
+    ("kind", "host", "offloads"),
     [("discrete", 64, True), ("discrete", 0, False), ("cpu", 0, True)],
 )
 def test_a_card_shortens_the_context_if_the_computer_cannot_hold_the_experts(
-    kind, host, streams, monkeypatch
+    kind, host, offloads, monkeypatch
 ):
     graph = build_graph(open_checkpoint(tiny_qwen("qwen3.5-moe").folder))
     monkeypatch.setattr(graph, "context", 262_144)
-    monkeypatch.setattr(one, "available_memory", lambda: host * GB)
     whole = Footprint(20 * GB, 0, [(Paged(), 64 * 8000)], 512)
     _, device = open_device(installed(), EngineOptions(backend="cpu"))
     device.footprint = lambda graph, kv: evolve(whole, weights=2 * GB) if graph.offloaded else whole
-    device.available_memory = lambda: 24 * GB
-    backend = Backend(name="any", open=None, hardware=lambda: [SimpleNamespace(kind=kind)])
-    options, kv = EngineOptions(memory=needed_bytes(whole, 25_600)), device.kv_formats[0]
-    placement = OneDevice(backend, device, options).place(graph, kv, options)
-    assert ("experts" in placement.settings) == streams
-    assert placement.fit(kv).context >= 32_768 if streams else placement.fit(kv).context == 25_600
+    limit, kv = needed_bytes(whole, 25_600), device.kv_formats[0]
+    budget = DeviceBudget(device=device, label="any", backend="any", kind=kind, limit=limit)
+    planner = Planner(DeviceSet(budgets=[budget], host_bytes=host * GB), kv)
+    placement = planner.place(GraphCosts(graph), None)
+    context = planner.fit(placement, kv).context
+    assert (placement.slots is not None) == offloads
+    assert context >= 32_768 if offloads else context == 25_600

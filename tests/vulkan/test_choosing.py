@@ -11,7 +11,7 @@ from magnitude import api
 from magnitude.interfaces.registry import installed
 from magnitude.loader import selection
 from magnitude.loader.options import EngineOptions
-from magnitude.loader.placement.members import open_numbered
+from magnitude.loader.placement.devices import open_numbered
 from magnitude.testing.cases.case import BYTE_OPERANDS, Data
 from magnitude_plugins.backends import vulkan
 from magnitude_plugins.backends.vulkan import adapters, compiler, vk
@@ -64,9 +64,9 @@ def test_devices_by_name_and_number(offer, monkeypatch):
     offer(first="discrete", old="discrete", second="integrated")[1].lacks = "Vulkan 1.3"
     backend = installed().backends["vulkan"]
     assert [each.name for each in backend.hardware()] == ["first", "second"]
-    assert open_numbered(backend, 1, None).name == "second"
+    assert open_numbered(backend, None, 1).name == "second"
     with pytest.raises(magnitude.OptionError, match="no vulkan:2"):
-        open_numbered(backend, 2, None)
+        open_numbered(backend, None, 2)
     for choice in ("2", "SEC"):
         monkeypatch.setenv(adapters.CHOICE, choice)
         assert backend.open(None).name == "second"

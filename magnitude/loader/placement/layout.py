@@ -16,11 +16,11 @@ CONTEXT_COST = 1.05
 
 
 @frozen(kw_only=True)
-class Room:
-    """What one device offers."""
+class LayerBudget:
+    """What one device offers to a model's layers."""
 
     bytes: int
-    """For weights and state, after its workspace."""
+    """The memory for weights and state, after the workspace."""
     bandwidth: float
     layer_bytes: Callable[[int], Sequence[int]]
     """What each layer would take there, with its state for a context of so many tokens."""
@@ -32,7 +32,7 @@ class Room:
 @frozen
 class Layout:
     layers: Sequence[range]
-    """For each room. Some may be empty."""
+    """Each device's layers. Some may have none."""
     context: int
 
 
@@ -46,53 +46,61 @@ def speeds(bandwidths: Sequence[float]) -> list[float]:
 
 
 def lay_out(
-    rooms: Sequence[Room],
+    budgets: Sequence[LayerBudget],
     read: Sequence[int],
     starts: Collection[int],
     longest: int,
     context: int | None,
 ) -> Layout | None:
-    """Layers follow the order of `rooms`. `read` is the bytes of each layer that a step reads, and
-    a device's share may begin only at one of `starts`. None if nothing fits."""
+    """Layers follow the order of `budgets`. `read` is the bytes of each layer that a step reads,
+    and a stage may begin only at one of `starts`. The result is None if nothing fits."""
 
     @cache
     def best(tokens: int) -> tuple[int, list[range]] | None:
-        return _fastest(rooms, read, starts, tokens)
-
-    def last_before(first: int, last: int, fails: Callable[[int], bool]) -> int:
-        return first - 1 + bisect_left(range(first, last + 1), True, key=fails)
+        return _fastest(budgets, read, starts, tokens)
 
     least = context or min(SHORTEST_CONTEXT, longest)
-    tokens = last_before(least, context or min(USEFUL_CONTEXT, longest), lambda n: not best(n))
+    tokens = last_that(lambda n: bool(best(n)), least, context or min(USEFUL_CONTEXT, longest))
     if tokens < least or not (found := best(tokens)):
         return None
     if not context:
         slowest = CONTEXT_COST * found[0]
-        tokens = last_before(tokens, longest, lambda n: not (b := best(n)) or b[0] > slowest)
+        tokens = last_that(
+            lambda n: (b := best(n)) is not None and b[0] <= slowest, tokens, longest
+        )
     return Layout((best(tokens) or found)[1], tokens)
 
 
+def last_that(holds: Callable[[int], bool], first: int, last: int) -> int:
+    """The highest number from `first` to `last` of which `holds` is true, or else `first - 1`."""
+    if holds(last):  # This is the usual case, and each try lays a whole model out.
+        return last
+    return first - 1 + bisect_left(range(first, last), True, key=lambda n: not holds(n))
+
+
 def _fastest(
-    rooms: Sequence[Room], read: Sequence[int], starts: Collection[int], tokens: int
+    budgets: Sequence[LayerBudget], read: Sequence[int], starts: Collection[int], tokens: int
 ) -> tuple[int, list[range]] | None:
     """The least time for a step, in arbitrary whole units so that equal devices tie exactly. Of
     such layouts, the one whose fullest device is least full."""
     ends = sorted({0, *starts, len(read)})
     reads = [*accumulate(read, initial=0)]
-    paces = speeds([room.bandwidth for room in rooms])
+    paces = speeds([budget.bandwidth for budget in budgets])
     reached: dict[int, tuple[int, float, list[range]]] = {0: (0, 0.0, [])}
-    for room, pace in zip(rooms, paces, strict=True):
-        sizes = [*accumulate(room.layer_bytes(tokens), initial=0)]
+    for number, (budget, pace) in enumerate(zip(budgets, paces, strict=True), 1):
+        sizes = [*accumulate(budget.layer_bytes(tokens), initial=0)]
         slowness = round(1000 * max(paces) / pace)
         earlier, reached = reached, {}
         for start, (time, fullness, ranges) in earlier.items():
-            for end in ends[ends.index(start) :]:
+            for end in ends[-1:] if number == len(budgets) else ends[ends.index(start) :]:
                 size, count = sizes[end] - sizes[start], end - start
-                if (count and size > room.bytes) or (room.most is not None and count > room.most):
+                if (count and size > budget.bytes) or (
+                    budget.most is not None and count > budget.most
+                ):
                     break
                 total = time + slowness * (reads[end] - reads[start])
-                cost = total, max(fullness, size / max(room.bytes, 1))
-                if count >= room.least and (end not in reached or cost < reached[end][:2]):
+                cost = total, max(fullness, size / max(budget.bytes, 1))
+                if count >= budget.least and (end not in reached or cost < reached[end][:2]):
                     reached[end] = *cost, [*ranges, range(start, end)]
     found = reached.get(len(read))
     return (found[0], found[2]) if found else None

@@ -50,11 +50,11 @@ class PipelineWeights:
             stages = []
             for stage, weights in self._loaded:
                 made.callback((executor := weights.compile(kv, choices)).close)
-                stages.append(_Running(stage, executor, self._retentions))
+                stages.append(_CompiledStage(stage, executor, self._retentions))
             return PipelineExecutor(stages, self._retentions, made.pop_all())
 
 
-class _Running:
+class _CompiledStage:
     """One stage, compiled."""
 
     def __init__(self, stage: Stage, executor: Executor, whole: Sequence[Retention]) -> None:
@@ -62,8 +62,8 @@ class _Running:
         self.inputs = stage.graph.inputs.keys()
         self._groups = [whole.index(pool.retention) for pool in executor.pools]
 
-    def own(self, spans: Sequence[Span], handed: Mapping[str, Floats], last: bool) -> list[Span]:
-        """The spans as this stage sees them, after the stage before has `handed` over its rows."""
+    def own(self, spans: Sequence[Span], received: Mapping[str, Floats], last: bool) -> list[Span]:
+        """The spans as this stage sees them, with the `received` output of the stage before."""
         return [
             evolve(
                 span,
@@ -72,13 +72,13 @@ class _Running:
                 inputs={name: span.inputs[name] for name in self.inputs & span.inputs} | rows,
                 sampling=span.sampling if last else (),
             )
-            for span, rows in zip(spans, split_inputs(spans, handed), strict=True)
+            for span, rows in zip(spans, split_inputs(spans, received), strict=True)
         ]
 
 
 class PipelineExecutor(Executor):
     def __init__(
-        self, stages: Sequence[_Running], retentions: Sequence[Retention], compiled: ExitStack
+        self, stages: Sequence[_CompiledStage], retentions: Sequence[Retention], compiled: ExitStack
     ) -> None:
         self._stages, self._last, self._compiled = stages, stages[-1], compiled
         self.pools = [_JoinedPool(retention, stages) for retention in retentions]
@@ -111,18 +111,18 @@ class PipelineExecutor(Executor):
         for name in (name for span in spans for name in span.inputs):
             if not any(name in stage.inputs for stage in self._stages):
                 raise ValueError(f"the model has no input named {name}")
-        handed: Mapping[str, Floats] = {}
+        received: Mapping[str, Floats] = {}
         for stage in self._stages[:-1]:
-            handed = stage.executor.run(stage.own(spans, handed, last=False))
-        return self._last.own(spans, handed, last=True)
+            received = stage.executor.run(stage.own(spans, received, last=False))
+        return self._last.own(spans, received, last=True)
 
 
 class _JoinedPool(PagePool):
     """A page is the page of that number on each device whose layers have such state."""
 
-    def __init__(self, retention: Retention, stages: Sequence[_Running]) -> None:
+    def __init__(self, retention: Retention, stages: Sequence[_CompiledStage]) -> None:
         self.retention = retention
-        self._pools: list[tuple[_Running, PagePool]] = [
+        self._pools: list[tuple[_CompiledStage, PagePool]] = [
             (stage, pool)
             for stage in stages
             for pool in stage.executor.pools
@@ -161,6 +161,6 @@ class _JoinedPool(PagePool):
             data = data[pool.page_bytes :]
 
 
-def _release(stage: _Running, pool: PagePool, page: int) -> None:
+def _release(stage: _CompiledStage, pool: PagePool, page: int) -> None:
     pool.release(page)
     stage.room += pool.page_bytes

@@ -1,7 +1,7 @@
 """What both ends of a link must write and read alike."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from itertools import accumulate
 from typing import Any
@@ -11,12 +11,13 @@ from attrs import evolve
 
 from magnitude.graph.graph import Graph
 from magnitude.interfaces.executor import PageTable, Span, split_inputs, step_inputs
+from magnitude.loader.placement.devices import D, DeviceBudget
 from magnitude.utils.storage import digest
 from magnitude.weights.formats import Bytes
 
 
 def signature(graph: Graph) -> str:
-    """Equal on machines with the same release, options and kind of model."""
+    """A digest that is equal on ranks with the same release, options and kind of model."""
     tensors = [(tensor.shape, tensor.format.name) for tensor in graph.tensors]
     values = [(type(value.op).__name__, value.width) for value in graph.all_values]
     return digest(version("magnitude-engine"), tensors, values)
@@ -32,6 +33,22 @@ def counts(values: Sequence[Any], length: int | None = None) -> list[int]:
     if length not in (None, len(values)) or any(type(v) is not int or v < 0 for v in values):
         raise ValueError("expected a list of counts")
     return [*values]
+
+
+def write_budget(budget: DeviceBudget[D]) -> dict[str, Any]:
+    facts = {name: getattr(budget, name) for name in ("backend", "kind", "limit")}
+    return facts | {"name": budget.device.name}
+
+
+def read_budget(said: Mapping[str, Any], device: D, rank: int) -> DeviceBudget[D]:
+    return DeviceBudget(
+        device=device,
+        label=f"machine {rank}",
+        backend=str(said["backend"]),
+        rank=rank,
+        kind=str(said["kind"]),
+        limit=counts([said["limit"]])[0],
+    )
 
 
 def write_spans(spans: Sequence[Span]) -> list[Any]:

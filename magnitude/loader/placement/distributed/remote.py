@@ -1,4 +1,4 @@
-"""Rank 0's stand-ins for another machine's device, weights, executor and pools."""
+"""Rank 0's stand-ins for a worker's device, weights, executor and pools."""
 
 import atexit
 import threading
@@ -6,62 +6,64 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 
-from attrs import astuple, evolve
+from attrs import astuple
 
 from magnitude.errors import InsufficientMemoryError, MagnitudeError, OptionError
 from magnitude.graph.graph import STAGE_OUTPUT, Graph
-from magnitude.graph.partition import Layers
-from magnitude.graph.state import Retention
-from magnitude.interfaces.backend import Footprint, KVFormat
+from magnitude.graph.state import Retention, State
+from magnitude.interfaces.backend import Device, Footprint, KVFormat
 from magnitude.interfaces.executor import Capabilities, Executor, PagePool, Span
 from magnitude.interfaces.registry import Registry
 from magnitude.interfaces.tuner import Choice, Tunable
 from magnitude.loader.options import EngineOptions
+from magnitude.loader.placement.devices import (
+    DeviceBudget,
+    DeviceSet,
+    open_numbered,
+    rank_budget,
+    rank_devices,
+)
 from magnitude.loader.placement.distributed.link import NOTHING, Link, LostError, Message, join
 from magnitude.loader.placement.distributed.messages import (
     counts,
+    read_budget,
     sample,
     signature,
     write_inputs,
     write_spans,
 )
-from magnitude.loader.placement.members import Needs, own_member
-from magnitude.loader.placement.several import SeveralDevices
 from magnitude.weights.formats import Bytes, Floats
 
-_SIZES = "weights", "workspace", "max_rows"
 
-
-def open_machines(registry: Registry, options: EngineOptions) -> SeveralDevices:
+def open_ranks(registry: Registry, options: EngineOptions) -> DeviceSet[Device]:
     if join()[0]:
         raise OptionError("only `magnitude serve` runs on the ranks after the first")
-    if options.limits:
-        options = evolve(options, memory=options.limits[-1])
-    backend, own = own_member(registry, options, "machine 0")
-    return SeveralDevices(backend, [*reversed(_machines()), own], in_order=True)
+    return rank_devices([rank_budget(registry, options, open_numbered), *_workers()])
 
 
 @cache
-def _machines() -> list["Machine"]:
-    return [Machine(Link(rank)) for rank in range(1, join()[1])]
+def _workers() -> list[DeviceBudget[Device]]:
+    return [RemoteDevice(Link(rank)).connect() for rank in range(1, join()[1])]
 
 
-class Machine:
-    """A `Member`. Any thread may use it."""
-
-    layers = author = None
+class RemoteDevice(Device):
+    """A worker's device. The worker has its own copy of the model, so a graph is sent as the
+    numbers of its layers. Any thread may use it."""
 
     def __init__(self, link: Link) -> None:
-        self.label = f"machine {link.rank}"
         self._link, self._lock, self.reading = link, threading.Lock(), link.reading
+
+    def connect(self) -> DeviceBudget[Device]:
+        """Has the worker open its device and its model. This comes before any other call."""
         atexit.register(self._leave)
         said, _ = self.ask("describe")
         with self.reading():
-            self.name = str(said["name"])
-            self.threads, self.limit, self._bandwidth = counts(
+            self.name, self.capabilities = str(said["name"]), Capabilities(**said["capabilities"])
+            self.kv_formats = [KVFormat(*each) for each in said["kv_formats"]]
+            self.threads, self._limit, self._bandwidth = counts(
                 [said["threads"], said["limit"], said["bandwidth"]]
             )
-            self.kv_formats = [KVFormat(*each) for each in said["kv_formats"]]
+            return read_budget(said, self, self._link.rank)
 
     def ask(self, verb: str, data: Bytes = NOTHING, **arguments: object) -> tuple[Message, Bytes]:
         with self._lock:
@@ -74,31 +76,32 @@ class Machine:
                 raise
         if problem := reply[0].get("error"):
             kind = InsufficientMemoryError if reply[0].get("memory") else MagnitudeError
-            raise kind(f"{self.label}: {problem}")
+            raise kind(f"machine {self._link.rank}: {problem}")
         return reply
 
-    def bandwidth(self) -> float:
+    def available_memory(self) -> int:
+        return self._limit
+
+    def measure_bandwidth(self) -> float:
         return self._bandwidth
 
-    def needs(self, model: Layers, kv: KVFormat) -> Needs:
-        said, _ = self.ask("needs", kind=signature(model.graph), kv=astuple(kv))
+    def footprint(self, graph: Graph, kv: KVFormat) -> Footprint:
+        said, _ = self.ask("footprint", kind=signature(graph), layers=_ends(graph), kv=astuple(kv))
         with self.reading():
-            weights, workspace, rows = counts([said[name] for name in _SIZES])
-            states = counts(said["states"], sum(map(len, model.graph.state_groups.values())))
-        return Needs(weights, workspace, rows, states)
-
-    def footprint(self, model: Layers, layers: range, kv: KVFormat) -> Footprint:
-        said, _ = self.ask("footprint", start=layers.start, stop=layers.stop, kv=astuple(kv))
-        groups = model.stage(layers).state_groups
-        with self.reading():
-            weights, workspace, rows = counts([said[name] for name in _SIZES])
-            pages = list(zip(groups, counts(said["pages"]), strict=True))
+            weights, workspace, rows = counts(
+                [said["weights"], said["workspace"], said["max_rows"]]
+            )
+            pages = list(zip(graph.state_groups, counts(said["pages"]), strict=True))
         return Footprint(weights, workspace, pages, rows)
 
-    def load(self, model: Layers, layers: range) -> "_Weights":
-        segment = model.stage(layers)
-        self.ask("load", weights=sample(segment), start=layers.start, stop=layers.stop)
-        return _Weights(self, segment)
+    def state_bytes(self, state: State, kv: KVFormat) -> int:
+        said, _ = self.ask("state_bytes", state=repr(state), kv=astuple(kv))
+        with self.reading():
+            return counts([said["bytes"]])[0]
+
+    def load(self, graph: Graph) -> "_RemoteWeights":
+        self.ask("load", weights=sample(graph), layers=_ends(graph))
+        return _RemoteWeights(self, graph)
 
     def _leave(self) -> None:
         with suppress(LostError):
@@ -106,53 +109,58 @@ class Machine:
                 self._link.send({"verb": "leave"})
 
 
-class _Weights:
-    def __init__(self, machine: Machine, graph: Graph) -> None:
-        self._machine, self._graph = machine, graph
+def _ends(graph: Graph) -> tuple[int, int] | None:
+    """The first layer of a pipeline stage, and the one after its last. None means a whole model."""
+    return (layers.start, layers.stop) if (layers := graph.stage_layers) else None
+
+
+class _RemoteWeights:
+    def __init__(self, device: RemoteDevice, graph: Graph) -> None:
+        self._device, self._graph = device, graph
 
     def tunables(self, kv: KVFormat, memory: int) -> Sequence[Tunable]:
-        """None: each machine tunes its own kernels, and keeps the results."""
-        self._machine.ask("tune", kv=astuple(kv), memory=memory)
+        """There are none here: each worker tunes its own kernels, and keeps the results."""
+        self._device.ask("tune", kv=astuple(kv), memory=memory)
         return ()
 
     def compile(self, kv: KVFormat, choices: Mapping[str, Choice]) -> Executor:
-        return _Executor(self._machine, self._graph, kv)
+        return _RemoteExecutor(self._device, self._graph, kv)
 
     def close(self) -> None:
         with suppress(LostError):
-            self._machine.ask("unload")
+            self._device.ask("unload")
 
 
-class _Executor(Executor):
+class _RemoteExecutor(Executor):
     capabilities = Capabilities(inputs=True)
 
-    def __init__(self, machine: Machine, graph: Graph, kv: KVFormat) -> None:
-        said, _ = machine.ask("compile", kv=astuple(kv))
-        self._machine, self._graph, self._width = machine, graph, graph.outputs[STAGE_OUTPUT].width
+    def __init__(self, device: RemoteDevice, graph: Graph, kv: KVFormat) -> None:
+        said, _ = device.ask("compile", kv=astuple(kv))
+        self._device, self._graph, self._width = device, graph, graph.outputs[STAGE_OUTPUT].width
         self._changes: list[tuple[int, str, Sequence[int]]] = []
-        with machine.reading():
+        with device.reading():
             self._number, self.max_rows, self.max_outputs = counts(
                 [said["executor"], said["max_rows"], said["max_outputs"]]
             )
             groups = enumerate(zip(graph.state_groups, counts(said["pages"]), strict=True))
-            self.pools = [_Pool(self._changes, index, *group) for index, group in groups]
+            self.pools = [_RemotePool(self._changes, index, *group) for index, group in groups]
 
     def run(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
         inputs = write_inputs(self._graph, spans)
         changes = self._changes.copy()
         self._changes.clear()
         step = {"executor": self._number, "changes": changes, "spans": write_spans(spans)}
-        _, data = self._machine.ask("run", inputs, **step)
+        _, data = self._device.ask("run", inputs, **step)
         rows = sum(len(span.tokens) for span in spans)
-        with self._machine.reading():
+        with self._device.reading():
             return {STAGE_OUTPUT: data.view("<f4").reshape(rows, self._width)}
 
     def close(self) -> None:
         with suppress(LostError):
-            self._machine.ask("close", executor=self._number)
+            self._device.ask("close", executor=self._number)
 
 
-class _Pool(PagePool):
+class _RemotePool(PagePool):
     """Its changes travel with the next step, so that a page costs no round trip."""
 
     def __init__(

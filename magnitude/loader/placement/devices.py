@@ -1,0 +1,272 @@
+"""Reads `--devices`, `--backend` and `--memory`: which devices to use, and each one's budget.
+
+The caller says what stands for a device. Loading opens it, and estimates read its stored profile.
+"""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Generic, Protocol, TypeVar
+
+from attrs import evolve, frozen
+
+from magnitude.errors import OptionError, UnsupportedError
+from magnitude.interfaces.backend import Backend, Device, Hardware, KVFormat
+from magnitude.interfaces.executor import Capabilities
+from magnitude.interfaces.registry import Registry
+from magnitude.loader import selection
+from magnitude.loader.memory_budget import memory_limit
+from magnitude.loader.options import EngineOptions, parse_size
+from magnitude.utils.system import available_memory
+
+MAX_DEVICES = 16
+_NAMED = re.compile(r"(\w[\w-]*)(?::(\d{1,3}))?(?:\s*=\s*(?:(\d{1,4})|(.*[a-z])))?", re.ASCII)
+
+
+class DeviceInfo(Protocol):
+    """What a `Device` and its stored profile can both say."""
+
+    name: str
+    kv_formats: Sequence[KVFormat]
+    capabilities: Capabilities
+
+    def available_memory(self) -> int: ...
+
+
+D = TypeVar("D", bound=DeviceInfo)
+Opener = Callable[[Backend, int | None, int], D]
+"""Takes a backend, `--threads`, and the device's index in `Backend.hardware`."""
+
+
+@frozen(kw_only=True, eq=False)
+class DeviceBudget(Generic[D]):
+    """A device, and how much of it models may take."""
+
+    device: D
+    label: str
+    """What messages call the device, such as `cuda:1`."""
+    backend: str
+    index: int = 0
+    rank: int = 0
+    kind: str
+    """The device's `Hardware.kind`."""
+    limit: int
+    """The bytes that models may take, of those that were free when it was opened."""
+    explicit: bool = False
+    """Whether the user set `limit`."""
+    layers: int | None = None
+    """The number of layers that the user gave it."""
+
+    @property
+    def on_host(self) -> bool:
+        """Whether the device shares the computer's memory."""
+        return self.kind != "discrete"
+
+
+@frozen(kw_only=True)
+class DeviceSet(Generic[D]):
+    """The devices that a model may be placed on, in the order they were named."""
+
+    budgets: Sequence[DeviceBudget[D]]
+    pipelined: bool = False
+    """Whether layers are shared out, even if to one device. Otherwise experts may be offloaded."""
+    distributed: bool = False
+    """Whether these are torchrun's ranks, each of which runs a stage, in this order."""
+    host_bytes: int = 0
+    """The computer's free memory, in which a GPU keeps offloaded experts."""
+    offloading_backend: Callable[[], str | None] = lambda: None
+    """Finds a backend to suggest when the chosen one cannot offload experts."""
+
+    @property
+    def backend(self) -> str:
+        return "+".join(dict.fromkeys(budget.backend for budget in self.budgets))
+
+    @property
+    def name(self) -> str:
+        return " + ".join(budget.device.name for budget in self.budgets)
+
+    @property
+    def limits(self) -> list[int]:
+        return [budget.limit for budget in self.budgets]
+
+    @property
+    def kv_formats(self) -> list[KVFormat]:
+        """The cache formats that every device has."""
+        offered = [budget.device.kv_formats for budget in self.budgets]
+        return [kv for kv in offered[-1] if all(kv in formats for formats in offered)]
+
+    @property
+    def draft_graphs(self) -> bool:
+        """Whether a model may have a draft graph. Any of the devices may get the last stage."""
+        return all(budget.device.capabilities.draft_graphs for budget in self.budgets)
+
+
+@frozen
+class NamedDevice:
+    """One item of `--devices`."""
+
+    label: str
+    backend: str
+    index: int
+    layers: int | None
+    memory: int | None
+
+
+def resolve_devices(registry: Registry, options: EngineOptions, opener: Opener[D]) -> DeviceSet[D]:
+    """The devices of this computer that the options name. For torchrun, see `rank_budget`."""
+
+    def first_of(backend: Backend) -> DeviceBudget[D]:
+        return _budget(backend.name, backend, 0, options, opener)
+
+    pipelined = False
+    if options.devices == "auto":
+        budgets = [selection.first_backend(registry, options, first_of)[1]]
+    elif options.backend != "auto":
+        raise OptionError("devices names the backends, so leave out backend")
+    else:
+        first, *others = named = parse_devices(options.devices)
+        # A single name, with no size or number of layers, only chooses the device.
+        pipelined = bool(others) or first.layers is not None or first.memory is not None
+        budgets = _named_budgets(registry, named, options, opener)
+    return DeviceSet(
+        budgets=[*map(_as_stage, budgets)] if pipelined else budgets,
+        pipelined=pipelined,
+        host_bytes=available_memory(),
+        offloading_backend=partial(_offloading_backend, registry, options.threads, opener),
+    )
+
+
+def rank_budget(
+    registry: Registry, options: EngineOptions, opener: Opener[D], rank: int = 0
+) -> DeviceBudget[D]:
+    """This process's device. Ranks that torchrun starts on one machine take its GPUs in turn."""
+    local, ranks = (int(os.environ.get(name) or 0) for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE"))
+    own = evolve(options, memory=options.limits[-1]) if options.limits else options
+
+    def attempt(backend: Backend) -> DeviceBudget[D]:
+        count = max(len(backend.hardware()), 1) if backend.open_numbered else 1
+        sharers = len(range(local % count, max(ranks, local + 1), count))
+        return _as_stage(_budget(f"machine {rank}", backend, local % count, own, opener, sharers))
+
+    return selection.first_backend(registry, options, attempt)[1]
+
+
+def rank_devices(budgets: Sequence[DeviceBudget[D]]) -> DeviceSet[D]:
+    """`budgets` are in order of rank. Rank 0 samples, so it runs the last stage."""
+    return DeviceSet(budgets=budgets[::-1], pipelined=True, distributed=True)
+
+
+def all_devices(registry: Registry, first: DeviceBudget[D]) -> str | None:
+    """A value of `--devices` that adds the backend's other GPUs and the CPU to this GPU."""
+    if first.on_host or not first.device.capabilities.inputs:
+        return None
+    backend = registry.backends[first.backend]
+    seen = backend.hardware() if backend.open_numbered else ()
+    cards = [f"{backend.name}:{i}" for i, each in enumerate(seen) if each.kind == "discrete"]
+    labels = cards[: MAX_DEVICES - 1] if len(cards) > 1 else [backend.name]
+    if cpu := _cpu_backend(registry):
+        labels.append(cpu.name)
+    return ",".join(labels) if len(labels) > 1 else None
+
+
+def parse_devices(text: str) -> list[NamedDevice]:
+    parts = [part.strip() for part in text.split(",")]
+    if len(parts) > MAX_DEVICES:
+        raise OptionError(f"devices may name up to {MAX_DEVICES} devices, not {len(parts)}")
+    return [_parse(part) for part in parts]
+
+
+def open_numbered(backend: Backend, threads: int | None, index: int) -> Device:
+    if not index:
+        return backend.open(threads)
+    count = len(backend.hardware()) if backend.open_numbered else 1
+    if not backend.open_numbered or index >= count:
+        raise OptionError(f"there is no {backend.name}:{index}: that backend has {count}, from 0")
+    return backend.open_numbered(threads, index)
+
+
+def hardware_of(backend: Backend, index: int) -> Hardware | None:
+    """The hardware that `open_numbered` would open, if the backend lists it."""
+    seen = backend.hardware()
+    return seen[index] if index < len(seen) and (backend.open_numbered or not index) else None
+
+
+def _parse(part: str) -> NamedDevice:
+    problem = OptionError(
+        "devices must be like cuda:0,cuda:1,cpu, where any may have a size (cuda=12GB) or a "
+        f"number of layers (cuda=20), not {part[:80]!r}"
+    )
+    if not (match := _NAMED.fullmatch(part)):
+        raise problem
+    backend, index, layers, size = match.groups()
+    try:
+        memory = parse_size(size)
+    except OptionError:
+        raise problem from None
+    label = part.partition("=")[0].strip()
+    return NamedDevice(label, backend, int(index or 0), int(layers) if layers else None, memory)
+
+
+def _named_budgets(
+    registry: Registry, named: Sequence[NamedDevice], options: EngineOptions, opener: Opener[D]
+) -> list[DeviceBudget[D]]:
+    """Devices that draw on the same memory get equal shares of it."""
+    backends = [selection.named_backend(registry, each.backend) for each in named]
+    memories = [_memory_of(b, each.index) for b, each in zip(backends, named, strict=True)]
+    sizes: Sequence[int | None] = options.limits or [each.memory for each in named]
+    sharers, budgets = Counter(memories), []
+    for each, backend, memory, size in zip(named, backends, memories, sizes, strict=True):
+        own = options if size is None else evolve(options, memory=size)
+        budget = _budget(each.label, backend, each.index, own, opener, sharers[memory])
+        budgets.append(evolve(budget, layers=each.layers))
+    return budgets
+
+
+def _budget(
+    label: str,
+    backend: Backend,
+    index: int,
+    options: EngineOptions,
+    opener: Opener[D],
+    sharers: int = 1,
+) -> DeviceBudget[D]:
+    device, hardware = opener(backend, options.threads, index), hardware_of(backend, index)
+    limit = memory_limit(options, device.available_memory() // sharers)
+    return DeviceBudget(
+        device=device,
+        label=label,
+        backend=backend.name,
+        index=index,
+        kind=hardware.kind if hardware else "cpu",
+        limit=limit,
+        explicit=limit == options.memory,
+    )
+
+
+def _as_stage(budget: DeviceBudget[D]) -> DeviceBudget[D]:
+    if not budget.device.capabilities.inputs:
+        raise UnsupportedError(f"{budget.label} cannot run a part of a model")
+    return budget
+
+
+def _memory_of(backend: Backend, index: int) -> Hashable:
+    """A key that is equal for all devices that draw on one memory. The computer's is None."""
+    seen = hardware_of(backend, index)
+    return seen.pci or (backend.name, index) if seen and seen.kind == "discrete" else None
+
+
+def _cpu_backend(registry: Registry) -> Backend | None:
+    """The least preferred backend that runs on the CPU, since a better one only emulates a GPU."""
+    automatic = [b for b in registry.backends.values() if b.priority is not None and b.present()]
+    automatic.sort(key=lambda backend: backend.priority or 0)
+    return next((b for b in automatic if (seen := hardware_of(b, 0)) and seen.kind == "cpu"), None)
+
+
+def _offloading_backend(registry: Registry, threads: int | None, opener: Opener[D]) -> str | None:
+    cpu = _cpu_backend(registry)
+    try:
+        return cpu.name if cpu and opener(cpu, threads, 0).capabilities.expert_offloading else None
+    except UnsupportedError:
+        return None
