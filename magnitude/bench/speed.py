@@ -10,10 +10,9 @@ from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
 
 import psutil
-from attrs import asdict, frozen
+from attrs import frozen
 
 from magnitude.engine.core import EngineCore, Stats
 from magnitude.engine.jobs import GenerationJob, Prefix
@@ -54,9 +53,6 @@ class BenchResult:
     """The weights and state that decoding read in a second, over that bandwidth."""
     expert_hit_rate: float | None
     """The share of offloaded experts that decoding found in memory."""
-
-    def as_json(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 def run_benchmark(

@@ -1,6 +1,5 @@
 """All catalogs together, and what an id means in them."""
 
-import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
@@ -27,9 +26,7 @@ BUILT_IN = _PACKAGED if _PACKAGED.exists() else _PACKAGED.parents[2] / _PACKAGED
 
 
 def user_folder() -> Path:
-    moved = os.environ.get("MAGNITUDE_HOME")
-    home = storage.home() if moved else platformdirs.user_config_path("magnitude", False)
-    return home / "catalogs"
+    return storage.home(platformdirs.user_config_path) / "catalogs"
 
 
 def catalog_paths() -> list[Path]:

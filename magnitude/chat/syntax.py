@@ -121,6 +121,15 @@ class CallPhrases:
         )
 
 
+def common_prefix_length(one: Sequence[object], other: Sequence[object]) -> int:
+    """How many items both start with. It compares slices, which is quick on long prompts."""
+    low, high = 0, min(len(one), len(other))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if one[low:middle] == other[low:middle] else (low, middle - 1)
+    return low
+
+
 def to_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 

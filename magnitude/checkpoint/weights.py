@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from magnitude.checkpoint.base import Checkpoint, StoredTensor
+from magnitude.checkpoint.layout import listing
 from magnitude.errors import CheckpointError, UnsupportedError
 from magnitude.utils.log import notice, size_text
 from magnitude.weights.formats import (
@@ -135,7 +136,7 @@ class WeightLoader(Weights):
     def check_all_taken(self, ignored: Sequence[str]) -> None:
         """Refuses unused tensors: leaving one out would change the answers without a sign."""
         if left := self.unused(ignored):
-            names = ", ".join(left[:3]) + (f" and {len(left) - 3} more" if len(left) > 3 else "")
+            names = listing(left, 3)
             raise UnsupportedError(
                 f"{self._checkpoint.name} has tensors that its architecture does not use: {names}"
             )

@@ -1,6 +1,5 @@
 """magnitude bench"""
 
-import json
 import signal
 from collections.abc import Callable
 from pathlib import Path
@@ -9,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 from attrs import asdict
 from typer import Context, Option
 
-from magnitude.cli.options import Model, names, token_counts
+from magnitude.cli.options import AsJson, Model, names, token_counts
 from magnitude.cli.prompt import saved
-from magnitude.cli.terminal import write, write_table
+from magnitude.cli.terminal import write, write_json, write_table
 from magnitude.errors import OptionError
 from magnitude.loader.options import EngineOptions
 from magnitude.utils.log import size_text
@@ -38,7 +37,7 @@ def bench(
     depth: Annotated[int, Option(metavar="N", min=0, help="Tokens to cache first.")] = 0,
     parallel: Annotated[int, Option(metavar="N", min=1, help="Sequences at once.")] = 1,
     repeat: Annotated[int, Option(metavar="N", min=1, help="Runs to take the median of.")] = 3,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
     text: Annotated[
         Path | None, Option(metavar="FILE", help="Time servers over HTTP, on this long text.")
     ] = None,
@@ -46,20 +45,43 @@ def bench(
         list[str] | None,
         Option(metavar="MODEL=URL[,...]", help="With --text: an OpenAI-compatible server."),
     ] = None,
-    tasks: Annotated[str, Option(metavar="LIST", help="With --text.")] = "repeat,prose,agents",
+    tasks: Annotated[
+        str, Option(metavar="LIST", help="With --text: the workloads.")
+    ] = "repeat,prose,agents",
     contexts: Annotated[
-        str, Option(metavar="LIST", help="With --text: tokens of it in each prompt.")
+        str, Option(metavar="LIST", help="With --text: tokens of it in a prompt.")
     ] = "512,2048",
-    agents: Annotated[int, Option(metavar="N", min=1, max=64, help="With --text.")] = 4,
-    turns: Annotated[int, Option(metavar="N", min=1, max=100, help="Of each agent.")] = 3,
+    agents: Annotated[
+        int, Option(metavar="N", min=1, max=64, help="With --text: agents at once.")
+    ] = 4,
+    turns: Annotated[
+        int, Option(metavar="N", min=1, max=100, help="With --text: each agent's turns.")
+    ] = 3,
     speculation: Annotated[
-        str, Option(metavar="LIST", help="With --text: how Magnitude runs.")
+        str, Option(metavar="LIST", help="With --text: speculative decoding.")
     ] = "off,on",
     plot: Annotated[
-        Path | None, Option(metavar="FILE", help="With --text: draw speed against context.")
+        Path | None,
+        Option(metavar="FILE", help="With --text: draw the speeds. Needs the extra `plot`."),
     ] = None,
 ) -> None:
-    """Measure speed on random tokens, or beside other servers on a text."""
+    """Measure speed on random tokens, or beside other servers on a text.
+
+    Prefill and decode are timed as by llama-bench, and rates are summed over --parallel.
+
+    With --text, it starts `magnitude serve` for each --speculation, and times those and every
+    --against through streamed chat completions, which must report usage. All get the same words,
+    back to back, in an order that reverses in each round. A random mark starts each prompt, so no
+    cache knows it. After --contexts tokens of the text, `repeat` repeats them greedily and `prose`
+    writes a story at temperature 0.8; `agents` share them as a system prompt, and each turn adds
+    128 tokens.
+
+    Prefill is a prompt's uncached tokens over the time to first token (TTFT), and decode is the
+    rate after it. "Copied" is the share of a reply found in the passage: a model that does not
+    repeat gives speculation nothing. Memory is the server's processes', resident and on NVIDIA
+    GPUs. An agent's share is the growth during the task, so it is near zero for a server that takes
+    its whole cache at the start: compare the peaks too.
+    """
     for name in _RANDOM_ONLY if text else _HTTP_ONLY:
         if (source := command.get_parameter_source(name)) and source.name != "DEFAULT":
             raise OptionError(f"--{name} {'does not go with' if text else 'needs'} --text FILE")
@@ -72,7 +94,7 @@ def bench(
         with EngineCore(load_model(model, options)) as core:
             result = run_benchmark(core, **counts, repeat=repeat)
         if as_json:
-            write(json.dumps(result.as_json()) + "\n")
+            write_json(asdict(result), indent=None)
         else:
             write_table(_rows(result), align="<<")
         return
@@ -93,7 +115,7 @@ def bench(
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # or its servers would outlive it
     comparison = compare(model, options, saved(text), against or (), programme)
     if as_json:
-        write(json.dumps(asdict(comparison)) + "\n")
+        write_json(asdict(comparison), indent=None)
     else:
         _write_comparison(comparison)
     if plot:

@@ -1,12 +1,12 @@
 """magnitude catalog add, magnitude catalog check"""
 
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option, Typer
 
-from magnitude.cli.terminal import write
+from magnitude.cli.options import AsJson
+from magnitude.cli.terminal import write, write_json
 from magnitude.errors import OptionError
 from magnitude.utils.log import notice
 
@@ -62,7 +62,7 @@ def check(
     online: Annotated[
         bool, Option("--online", help="Also compare file names and sizes with the hub.")
     ] = False,
-    as_json: Annotated[bool, Option("--json", help="Print a JSON list.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show the line and cause of each mistake in catalog files."""
     from magnitude.catalog.file import read_catalog
@@ -81,7 +81,7 @@ def check(
             lines = [*map(file.describe, mistakes)] or [f"{file.path}: {count}, no mistakes"]
             write("".join(f"{line}\n" for line in lines))
     if as_json:
-        write(json.dumps(reports, indent=2) + "\n")
+        write_json(reports)
     if any(report["mistakes"] for report in reports):
         raise Exit(1)
 

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Exit, Option
 
+from magnitude.cli.options import DEFAULT_URL, ServerUrl
 from magnitude.cli.terminal import write
 from magnitude.utils.log import log
 
@@ -26,9 +27,7 @@ def connect(
     arguments: Annotated[
         list[str] | None, Argument(metavar="[-- ARGUMENTS]", help="Passed to the agent.")
     ] = None,
-    url: Annotated[
-        str, Option("--url", metavar="URL", help="The server. Its key goes in MAGNITUDE_API_KEY.")
-    ] = "http://127.0.0.1:10100",
+    url: ServerUrl = DEFAULT_URL,
     model: Annotated[
         str | None, Option(metavar="ID", help="One that the server lists, instead of the first.")
     ] = None,
@@ -37,7 +36,7 @@ def connect(
     ] = False,
     undo: Annotated[bool, Option("--undo", help="Take back what --save changed.")] = False,
 ) -> None:
-    """Start a coding agent on the running server's model."""
+    """Start a coding agent on the running server's model, and exit with its status."""
     if save + undo + bool(arguments) > 1:
         raise BadParameter("choose one of --save, --undo and arguments for the agent")
     from magnitude.connect import launch, save_undo

@@ -1,6 +1,5 @@
 """magnitude eval"""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,8 +8,8 @@ from attrs import asdict
 from typer import Option
 
 from magnitude.cli import prompt
-from magnitude.cli.options import Model, names, token_counts
-from magnitude.cli.terminal import write, write_table
+from magnitude.cli.options import AsJson, Model, names, token_counts
+from magnitude.cli.terminal import write, write_json, write_table
 from magnitude.loader.options import EngineOptions
 
 if TYPE_CHECKING:
@@ -33,12 +32,16 @@ def evaluate(
         str, Option(metavar="LIST", help="Kinds of retrieval question.")
     ] = "single,multi-key,multi-value,variables",
     samples: Annotated[
-        int, Option(metavar="N", min=0, max=10_000, help="Questions for each task and length.")
+        int, Option(metavar="N", min=0, max=10_000, help="For each task and length; 0 skips.")
     ] = 10,
     seed: Annotated[int, Option(metavar="N", help="Chooses the questions.")] = 0,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
-    """Measure what a cache or weight format costs in quality, against 16 bits."""
+    """Measure what --kv and --quantize cost in quality, against 16 bits.
+
+    It prints KL divergence, top-token agreement and perplexity on the text, for each band of
+    positions. Then both models answer the same questions, with needles at several depths.
+    """
     from magnitude.bench import quality
 
     exam = quality.EvalSettings(
@@ -50,7 +53,7 @@ def evaluate(
     )
     result = quality.evaluate(model, baseline or model, options, exam)
     if as_json:
-        write(json.dumps(asdict(result)) + "\n")
+        write_json(asdict(result), indent=None)
         return
     write(f"{_described(result.model, result.settings)}\n")
     write(f"against {_described(result.baseline, result.baseline_settings)}\n\n")

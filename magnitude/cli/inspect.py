@@ -1,13 +1,11 @@
 """magnitude inspect"""
 
-import json
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 from attrs import asdict
-from typer import Option
 
-from magnitude.cli.options import Model
-from magnitude.cli.terminal import write, write_table
+from magnitude.cli.options import AsJson, Model
+from magnitude.cli.terminal import write, write_json, write_table
 from magnitude.loader.options import EngineOptions
 from magnitude.utils.log import size_text
 
@@ -18,14 +16,20 @@ if TYPE_CHECKING:
 def inspect(
     model: Model,
     options: EngineOptions,
-    as_json: Annotated[bool, Option("--json", help="Print a JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
-    """Show what a model holds and needs, without reading or downloading its weights."""
+    """Show what a model holds and needs, without reading or downloading its weights.
+
+    It gives the family, tensor types, context, tokenizer, syntax of reasoning and tool calls, and
+    the memory of the weights and of each --kv. Last comes all that would stop the model from
+    loading. Of a repository it downloads the settings, the tokenizer, and of each weight file at
+    most 1 MiB beyond its header.
+    """
     from magnitude.loader.inspection import inspect_model
 
     found = inspect_model(model, chat_template=options.chat_template)
     if as_json:
-        write(json.dumps(asdict(found), indent=2) + "\n")
+        write_json(asdict(found))
         return
     write_table(_summary(found), align="<<")
     write("\n")

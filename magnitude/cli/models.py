@@ -1,13 +1,13 @@
 """magnitude hardware, magnitude models"""
 
-import json
 import shlex
 from typing import TYPE_CHECKING, Annotated
 
 from attrs import asdict, evolve
 from typer import Option
 
-from magnitude.cli.terminal import write, write_table
+from magnitude.cli.options import AsJson
+from magnitude.cli.terminal import write, write_json, write_table
 from magnitude.loader.options import TORCHRUN, EngineOptions
 from magnitude.utils.log import size_text
 
@@ -23,14 +23,14 @@ def hardware(
     measure: Annotated[
         bool, Option("--measure", help="Forget what was measured before, and measure again.")
     ] = False,
-    as_json: Annotated[bool, Option("--json", help="Print a JSON list.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """List this computer's devices, with their usable memory and measured bandwidth."""
     from magnitude.estimates.hardware import list_devices
 
     devices = list_devices(options, again=measure)
     if as_json:
-        write(json.dumps([asdict(device) for device in devices], indent=2) + "\n")
+        write_json([asdict(device) for device in devices])
         return
     rows = [("device", "kind", "backends", "memory", "usable", "bandwidth")]
     for device in devices:
@@ -53,7 +53,7 @@ def models(
         int | None, Option(metavar="N", help="Tokens in each conversation. Default: 32768.")
     ] = None,
     agents: Annotated[int, Option(metavar="N", help="Conversations that run at once.")] = 1,
-    as_json: Annotated[bool, Option("--json", help="Print a JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show which models fit this computer and how fast they would run, and recommend one."""
     from magnitude.estimates.models import assess
@@ -67,7 +67,7 @@ def models(
             return
     found = assess(options, agents=agents, ranks=ranks)
     if as_json:
-        write(json.dumps(asdict(found), indent=2) + "\n")
+        write_json(asdict(found))
         return
     who = "one agent" if agents == 1 else f"each of {agents} agents"
     write(

@@ -18,50 +18,47 @@ Model = Annotated[
         help="A catalog id, a hub repository (owner/name[:quant]), a GGUF file or a folder.",
     ),
 ]
-MOST_ITEMS = 32
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+ServerUrl = Annotated[
+    str, Option("--url", metavar="URL", help="The server. Its key goes in MAGNITUDE_API_KEY.")
+]
+DEFAULT_URL = "http://127.0.0.1:10100"
+_MOST_ITEMS = 32
 _COUNT = re.compile(r"([0-9]{1,7})(k?)")
 
 
-def _engine_options(
+def engine_flags(
     backend: Annotated[
-        str, Option(metavar="NAME", help="Where to run; `magnitude plugins` lists the choices.")
+        str, Option(metavar="NAME", help="Where to run: cpu, cuda, vulkan, metal or a plugin's.")
     ] = "auto",
     devices: Annotated[
-        str, Option(metavar="LIST", help="Split the layers, such as over cuda:0,cuda:1,cpu.")
+        str, Option(metavar="LIST", help="Pipeline parallelism, such as cuda:0,cuda:1,cpu.")
     ] = "auto",
     kv: Annotated[
-        str, Option(metavar="FORMAT", help="How to store the KV cache, such as k8v4, k8v8 or f16.")
+        str, Option(metavar="FORMAT", help="The KV cache's format: k8v4, k8v8 or f16.")
     ] = "auto",
     quantize: Annotated[
-        str, Option(metavar="TYPE", help="What to make of 16-bit weights, such as none or q8_0.")
+        str, Option(metavar="TYPE", help="What 16-bit weights become: none, q8_0 or q4_k.")
     ] = "auto",
     draft: Annotated[
         str,
-        Option(metavar="NAME", help="How to guess tokens ahead: auto, none, suffix or a MODEL."),
+        Option(metavar="NAME", help="Speculative decoding: none, suffix or a MODEL."),
     ] = "auto",
     context: Annotated[
         int | None,
         Option(metavar="N", help="The longest sequence, in tokens. Default: the most that fits."),
     ] = None,
-    threads: Annotated[int | None, Option(metavar="N", help="Threads for the kernels.")] = None,
+    threads: Annotated[
+        int | None, Option(metavar="N", help="CPU threads. Default: the backend's choice.")
+    ] = None,
     memory: Annotated[
-        str | None, Option(metavar="SIZE", help="The most memory to use, such as 8GB.")
+        str | None, Option(metavar="SIZE", help="Each device's limit, such as 8GB or 1.5GiB.")
     ] = None,
     chat_template: Annotated[
-        str | None, Option(metavar="FILE", help="A Jinja template to use in place of the model's.")
+        str | None, Option(metavar="FILE", help="Jinja, up to 1 MiB, in place of the model's.")
     ] = None,
-) -> EngineOptions:
-    return EngineOptions(
-        backend=backend,
-        devices=devices,
-        kv=kv,
-        quantize=quantize,
-        draft=draft,
-        context=context,
-        threads=threads,
-        memory=memory,
-        chat_template=chat_template,
-    )
+) -> None:
+    """The signature declares a flag for each field of `EngineOptions`."""
 
 
 def with_engine_options(
@@ -70,7 +67,7 @@ def with_engine_options(
     """Shows the command's `options` parameter to typer as the flags above, or `only` some."""
     shared = {
         name: flag.replace(default=defaults.get(name, flag.default))
-        for name, flag in inspect.signature(_engine_options).parameters.items()
+        for name, flag in inspect.signature(engine_flags).parameters.items()
         if only is None or name in only
     }
     own = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]
@@ -78,7 +75,7 @@ def with_engine_options(
 
     @functools.wraps(command)
     def wrapper(**arguments: Any) -> None:
-        options = _engine_options(**{name: arguments.pop(name) for name in shared})
+        options = EngineOptions(**{name: arguments.pop(name) for name in shared})
         command(options=options, **arguments)
 
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -95,9 +92,9 @@ def token_counts(text: str, option: str) -> list[int]:
     found = [_COUNT.fullmatch(item) for item in names(text)]
     counts = {int(each[1]) * (1024 if each[2] else 1) if each else 0 for each in found}
     # The lower limit also catches "4,096", which would be 4 and 96.
-    if not 0 < len(counts) <= MOST_ITEMS or min(counts) < 128:
+    if not 0 < len(counts) <= _MOST_ITEMS or min(counts) < 128:
         raise OptionError(
-            f"{option} must be up to {MOST_ITEMS} counts of 128 or more, such as 1024,4k: "
+            f"{option} must be up to {_MOST_ITEMS} counts of 128 or more, such as 1024,4k: "
             f"{text[:80]!r}"
         )
     return sorted(counts)

@@ -1,15 +1,11 @@
 """magnitude plugins"""
 
-import json
-from typing import Annotated
-
-from typer import Option
-
-from magnitude.cli.terminal import write, write_table
+from magnitude.cli.options import AsJson
+from magnitude.cli.terminal import write_json, write_table
 
 
-def plugins(as_json: Annotated[bool, Option("--json", help="Print a JSON list.")] = False) -> None:
-    """List the installed plugins and what each provides."""
+def plugins(as_json: AsJson = False) -> None:
+    """List the installed plugins and what each provides, or why it failed to load."""
     from magnitude.interfaces.registry import installed
 
     found = installed().plugins
@@ -24,7 +20,7 @@ def plugins(as_json: Annotated[bool, Option("--json", help="Print a JSON list.")
             }
             for plugin in found
         ]
-        write(json.dumps(listing, indent=2) + "\n")
+        write_json(listing)
         return
     rows = [("plugin", "from", "provides")]
     for plugin in found:

@@ -1,12 +1,12 @@
 """magnitude pull, magnitude remove"""
 
-import json
 from typing import Annotated
 
 from attrs import asdict
 from typer import Argument, Option
 
-from magnitude.cli.terminal import write
+from magnitude.cli.options import AsJson
+from magnitude.cli.terminal import write, write_json
 from magnitude.errors import MagnitudeError
 from magnitude.loader.options import EngineOptions
 from magnitude.utils.log import notice, size_text
@@ -45,15 +45,13 @@ def pull(
     write(f"{model} is ready: magnitude serve {model}\n")
 
 
-def remove(
-    model: Remote, as_json: Annotated[bool, Option("--json", help="Print a JSON object.")] = False
-) -> None:
+def remove(model: Remote, as_json: AsJson = False) -> None:
     """Delete what Magnitude downloaded of a model. Other programs' files stay."""
     from magnitude.catalog import downloads
 
     removal = downloads.remove(model)
     if as_json:
-        write(json.dumps(asdict(removal), indent=2) + "\n")
+        write_json(asdict(removal))
         return
     for name in removal.removed:
         write(f"Removed {name}\n")

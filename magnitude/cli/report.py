@@ -2,6 +2,7 @@
 
 import logging
 import platform
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -34,7 +35,11 @@ def report(
         int, Option(metavar="N", min=0, help="Also measure after so many tokens; 0 skips that.")
     ] = 4096,
 ) -> None:
-    """Check this computer's backend, measure it, and print a report to send in."""
+    """Check this computer's backend, measure it, and print a report to send in.
+
+    It times the model, and on a Mac mlx-lm too, and runs the conformance cases against the
+    `reference` backend. It needs torch, sends nothing, and exits with 1 if anything failed.
+    """
     from importlib.metadata import version
 
     from magnitude.catalog.resolve import open_checkpoint
@@ -48,7 +53,7 @@ def report(
         raise OptionError("a report is on one device: name it with --backend, not --devices")
     if not find_spec("torch"):
         raise UnsupportedError("the checks compare results with PyTorch's: pip install torch")
-    with _hearing() as notices:
+    with _collected_notices() as notices:
         name, device = open_device(installed(), options)
         kv_format(device, options.kv)
         formats = [format.name for format in device.kv_formats]
@@ -61,7 +66,7 @@ def report(
         _line("device", f"{name}: {device.name}, {size_text(device.available_memory())} usable")
         # Speed first, while memory is clean and before the checks have warmed the computer.
         measured = _measure(checkpoint, options, prompt, generate, depth)
-        if name == "metal":
+        if "mlx.core" in sys.modules:  # mlx-lm is the peer of a backend that runs on MLX.
             _compare(checkpoint, prompt, generate)
         passed = _check(Backend(name=name, open=lambda threads: device), chosen)
     for notice in dict.fromkeys(notices):
@@ -79,7 +84,7 @@ def _reason(error: Exception) -> str:
 
 
 @contextmanager
-def _hearing() -> Iterator[list[str]]:
+def _collected_notices() -> Iterator[list[str]]:
     heard: list[str] = []
 
     class Listener(logging.Handler):

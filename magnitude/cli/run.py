@@ -39,7 +39,19 @@ def run(
         ),
     ] = None,
 ) -> None:
-    """Answer one prompt, or chat."""
+    """Answer one prompt, or chat.
+
+    Piped text goes before PROMPT, or is the whole prompt: up to 8 MiB of UTF-8, or of UTF-16 with a
+    byte order mark, with Windows line ends read as plain ones. Beside a PROMPT, a pipe that stays
+    silent for 5 s is skipped with a notice, though on Linux a shell's pipeline is always waited
+    for; </dev/null skips the wait. In a chat, Ctrl-C stops an answer and forgets that turn, and
+    Ctrl-D leaves.
+
+    The answer streams to standard output, and reasoning to standard error. Control characters are
+    shown as escapes, carriage returns are dropped, and what the output's encoding lacks becomes ?.
+    Sampling defaults to the publisher's. A model with no chat template continues the prompt as raw
+    text, with a notice.
+    """
     from magnitude.cli.dialogue import Dialogue
     from magnitude.engine.core import EngineCore
     from magnitude.engine.request import SamplingParams

@@ -24,13 +24,15 @@ def serve(
     host: Annotated[
         str, Option(metavar="ADDRESS", help="Where to listen. Beyond loopback needs a key.")
     ] = "127.0.0.1",
-    port: Annotated[int, Option(metavar="N", min=0, max=65535, help="0 takes a free one.")] = 10100,
+    port: Annotated[
+        int, Option(metavar="N", min=0, max=65535, help="0 takes a free port.")
+    ] = 10100,
     api_key: Annotated[
         str | None,
         Option(metavar="KEY", envvar="MAGNITUDE_API_KEY", help="The key that clients must send."),
     ] = None,
     disk_cache: Annotated[
-        str, Option(metavar="SIZE", help="Disk space for computed prompts, or off.")
+        str, Option(metavar="SIZE", help="The prefix cache on disk; off or 0 keeps none.")
     ] = "10GB",
     unload_after: Annotated[
         int, Option(metavar="SECONDS", min=0, help="When an idle model leaves memory. 0 is never.")
@@ -40,8 +42,8 @@ def serve(
         Option(
             metavar="TOKENS",
             min=-1,
-            help="The most that a reply reasons, unless its request says. -1 is all that leaves "
-            "room for an answer. Default: 16384.",
+            help="The most that a reply reasons, unless its request says. 0 is none; -1 only "
+            "leaves room for an answer. Default: 16384.",
         ),
     ] = None,
     throttle: Annotated[
@@ -63,7 +65,11 @@ def serve(
         ),
     ] = None,
 ) -> None:
-    """Serve models over the OpenAI and Anthropic APIs."""
+    """Serve models over the OpenAI and Anthropic APIs.
+
+    The first MODEL loads at once, and takes any --chat-template; others load when asked for.
+    Without a MODEL, it takes or offers the recommended one. The `Serving` line shows the port.
+    """
     disk_bytes = _disk_bytes(disk_cache)
     if options.devices == TORCHRUN:
         from magnitude.loader.rank_worker import work_unless_first

@@ -1,6 +1,7 @@
 """Plain output. Text from a model or a checkpoint must never drive the terminal."""
 
 import io
+import json
 import logging
 import os
 import sys
@@ -36,6 +37,10 @@ def set_up() -> None:
 
 def write(text: str) -> None:
     print(text.translate(_VISIBLE), end="", flush=True)
+
+
+def write_json(data: object, indent: int | None = 2) -> None:
+    write(json.dumps(data, indent=indent) + "\n")
 
 
 def write_aside(text: str) -> None:

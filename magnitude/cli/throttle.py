@@ -3,8 +3,9 @@
 import os
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
+from magnitude.cli.options import DEFAULT_URL, ServerUrl
 from magnitude.cli.terminal import write
 from magnitude.errors import MagnitudeError
 
@@ -18,11 +19,12 @@ def throttle(
             show_default=False,
         ),
     ] = None,
-    url: Annotated[
-        str, Option("--url", metavar="URL", help="The server. Its key goes in MAGNITUDE_API_KEY.")
-    ] = "http://127.0.0.1:10100",
+    url: ServerUrl = DEFAULT_URL,
 ) -> None:
-    """Set the share of the time that the running server spends computing."""
+    """Set the share of the time that the running server spends computing.
+
+    The level lasts until the server stops. It is printed, with whatever holds the share lower.
+    """
     from magnitude.engine.throttle import checked_level
     from magnitude.utils.client import KEY_VARIABLE, ask, base_url
 

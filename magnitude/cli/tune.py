@@ -6,7 +6,7 @@ from magnitude.loader.options import EngineOptions
 
 
 def tune(model: Model, options: EngineOptions) -> None:
-    """Tune a model's kernels again, and show the gain."""
+    """Tune a model's kernels again, as on first use, for up to 60 s, and show the gains."""
     from magnitude.loader.load import tune_model
 
     report = tune_model(model, options)

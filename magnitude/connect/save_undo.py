@@ -53,9 +53,7 @@ class UndoRecord:
 
     def __init__(self, agent: str) -> None:
         self._agent = agent
-        moved = os.environ.get("MAGNITUDE_HOME")
-        home = storage.home() if moved else platformdirs.user_state_path("magnitude", False)
-        self._folder = home / "connect"
+        self._folder = storage.home(platformdirs.user_state_path) / "connect"
         self._path = self._folder / f"{agent}.json"
 
     @contextmanager

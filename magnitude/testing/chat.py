@@ -13,7 +13,7 @@ from magnitude.chat.messages.reader import read_conversation
 from magnitude.chat.messages.replies import gather
 from magnitude.chat.model_info import unloaded
 from magnitude.chat.parsing.parser import ReplyParser
-from magnitude.chat.prompt.encoding import common_prefix_length
+from magnitude.chat.syntax import common_prefix_length
 from magnitude.chat.template.dialect import SWITCHES, today
 from magnitude.interfaces.architecture import ANY
 from magnitude.interfaces.registry import installed

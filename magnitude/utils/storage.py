@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,12 @@ import platformdirs
 from magnitude.errors import MagnitudeError
 
 
-def home() -> Path:
+def home(usual: Callable[..., Path] = platformdirs.user_cache_path) -> Path:
+    """MAGNITUDE_HOME, or else the system's `usual` place for a kind of files."""
     chosen = os.environ.get("MAGNITUDE_HOME")
     if chosen:
         return Path(os.path.expanduser(chosen)).absolute()
-    return platformdirs.user_cache_path("magnitude", appauthor=False)
+    return usual("magnitude", appauthor=False)
 
 
 def cache_folder(name: str) -> Path:

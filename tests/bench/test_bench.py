@@ -4,6 +4,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+from attrs import asdict
 
 from magnitude.bench import speed
 from magnitude.bench.speed import run_benchmark
@@ -48,7 +49,7 @@ def test_rates_and_bandwidth_share_on_a_clock_of_one_second_a_step(monkeypatch):
     clock = SimpleNamespace(perf_counter=lambda: float(len(model.executor.steps)))
     monkeypatch.setattr(speed, "time", clock)
     result = bench(model, prompt=32, generate=15, depth=120, parallel=2)
-    report = json.loads(json.dumps(result.as_json()))
+    report = json.loads(json.dumps(asdict(result)))
     assert (report["prefill_tok_s"], report["decode_tok_s"]) == (32, 2)
     assert (report["prefill_samples"], report["decode_samples"]) == ([32] * 3, [2] * 3)
     # The mean step sees 128 tokens: two pages, one page, a window of 70 and a recurrent page.

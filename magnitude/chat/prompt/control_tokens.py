@@ -8,10 +8,9 @@ import re
 import secrets
 from collections.abc import Collection, Mapping
 from itertools import groupby
-from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
-from magnitude.chat.syntax import MAX_MARKERS, marker
+from magnitude.chat.syntax import MAX_MARKERS, common_prefix_length, marker
 
 if TYPE_CHECKING:
     from magnitude.checkpoint.tokenizer import Tokenizer
@@ -140,7 +139,7 @@ def any_of(words: Collection[str], branchings: int = _MAX_BRANCHINGS) -> str:
         return "(?!)"
     if len(words) == 1 or not branchings:
         return "|".join(map(re.escape, sorted(words, key=len, reverse=True)))
-    prefix = commonprefix(list(words))  # noqa: RUF071 (these are not paths)
+    prefix = min(words)[: common_prefix_length(min(words), max(words))]
     tails = sorted((word[len(prefix) :] for word in words), reverse=True)
     branches = (any_of(list(group), branchings - 1) for _, group in groupby(tails, lambda t: t[:1]))
     return f"{re.escape(prefix)}(?:{'|'.join(branches)})"

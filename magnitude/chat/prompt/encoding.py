@@ -6,11 +6,12 @@ import re
 import threading
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from magnitude.chat.prompt.control_tokens import ControlTokens, any_of
+from magnitude.chat.syntax import common_prefix_length
 from magnitude.errors import ContextOverflowError
 
 if TYPE_CHECKING:
@@ -67,15 +68,6 @@ class PromptEncoder:
 
 def _size(tokens: "array[int]") -> int:
     return _ENTRY_BYTES + tokens.itemsize * len(tokens)
-
-
-def common_prefix_length(one: Sequence[object], other: Sequence[object]) -> int:
-    """Of the prefix that both have."""
-    low, high = 0, min(len(one), len(other))
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if one[low:middle] == other[low:middle] else (low, middle - 1)
-    return low
 
 
 def encode_raw(text: str, tokenizer: "Tokenizer", context: int) -> list[int]:

@@ -14,9 +14,8 @@ from magnitude.chat.conversation import Conversation, Message, ToolCall
 from magnitude.chat.json_schema.types import plain_json
 from magnitude.chat.parsing.json_arguments import stored_arguments
 from magnitude.chat.prompt.control_tokens import ControlTokens
-from magnitude.chat.prompt.encoding import common_prefix_length
 from magnitude.chat.prompt.tool_text import ToolText
-from magnitude.chat.syntax import SPACE, CallPhrases, Section
+from magnitude.chat.syntax import SPACE, CallPhrases, Section, common_prefix_length
 from magnitude.chat.template.dialect import ASK, SWITCHES, TOOLS, Call, Dialect, Turn, said
 from magnitude.chat.template.reply_syntax import ReplySyntax
 from magnitude.errors import CheckpointError, RequestError

@@ -8,12 +8,11 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import takewhile
 from typing import Any
 
 from attrs import evolve
 
-from magnitude.chat.syntax import SPACE, Section, to_json
+from magnitude.chat.syntax import SPACE, Section, common_prefix_length, to_json
 from magnitude.chat.template.dialect import (
     ARGUMENTS,
     ASK,
@@ -262,9 +261,8 @@ class Derivation:
         return "".join(_shared(*(self._unit.findall(text)[::-1] for text in texts))[::-1])
 
 
-def _shared(*units: Sequence[str]) -> list[str]:
-    columns = zip(*units, strict=False)
-    return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
+def _shared(*units: list[str]) -> list[str]:
+    return min(units)[: common_prefix_length(min(units), max(units))]
 
 
 def _paired(before: str, after: str) -> str | None:

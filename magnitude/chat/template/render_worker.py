@@ -1,4 +1,4 @@
-"""The program that renders a chat template, in a process of its own. See `template.py`.
+"""The program that renders a chat template, in a process of its own. See `sandbox.py`.
 
 It is run by path and imports nothing of Magnitude. Each line in is a JSON object of `source` and
 `variables`; each line out has one key: `text`, `refused` (by the template) or `broken`.

@@ -21,7 +21,7 @@ from magnitude.chat.conversation import (
     ToolCall,
 )
 from magnitude.chat.messages.replies import with_reply
-from magnitude.chat.prompt.encoding import common_prefix_length
+from magnitude.chat.syntax import common_prefix_length
 from magnitude.errors import ContextOverflowError
 from magnitude.server.controls.inline_tools import Caller
 from magnitude.server.generation.outputs import Generation

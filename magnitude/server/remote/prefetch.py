@@ -10,7 +10,7 @@ from attrs import evolve
 
 from magnitude.chat.conversation import Conversation, Message, Part
 from magnitude.chat.messages.replies import with_reply
-from magnitude.chat.prompt.encoding import common_prefix_length
+from magnitude.chat.syntax import common_prefix_length
 from magnitude.engine.request import Request
 from magnitude.errors import MagnitudeError
 from magnitude.server.http.errors import report_bug
