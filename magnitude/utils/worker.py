@@ -27,7 +27,7 @@ class WorkerError(Exception):
         self.past_limit = limit is not None
 
 
-class Worker:
+class WorkerProcess:
     """A sandboxed process, started on first use and after a kill. Safe to share between threads."""
 
     def __init__(self, program: Path, packages: Sequence[str]) -> None:

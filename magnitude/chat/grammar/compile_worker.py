@@ -1,4 +1,4 @@
-"""The program that tries a grammar before the serving process compiles it. See `Worker`.
+"""The `WorkerProcess` that tries a grammar before the serving process compiles it.
 
 llguidance recurses over a schema, and a stack that overflows ends its whole process. This is run by
 path and imports nothing of Magnitude. Each line in is a JSON object of `grammars`; each line out

@@ -20,7 +20,7 @@ from magnitude.chat.json_schema.types import Schema, types_of
 from magnitude.chat.syntax import Expectation
 from magnitude.errors import RequestError
 from magnitude.utils.log import notice
-from magnitude.utils.worker import Worker, WorkerError
+from magnitude.utils.worker import WorkerError, WorkerProcess
 
 if TYPE_CHECKING:
     from magnitude.checkpoint.tokenizer import Tokenizer
@@ -162,7 +162,7 @@ class _Compiler:
         self, tokenizer: "Tokenizer", stops: Collection[int], markers: Mapping[int, str]
     ) -> None:
         self._source = (tokenizer, stops, markers)
-        self._trials = Worker(Path(__file__).with_name("compile_worker.py"), ("llguidance",))
+        self._trials = WorkerProcess(Path(__file__).with_name("compile_worker.py"), ("llguidance",))
         self._lock = threading.Lock()
         self._vocabulary: LLTokenizer | None = None
 

@@ -18,7 +18,7 @@ from magnitude.chat.json_schema.keywords import (
 )
 from magnitude.chat.json_schema.types import Schema, plain_json
 from magnitude.errors import MagnitudeError, RequestError
-from magnitude.utils.worker import Worker, WorkerError
+from magnitude.utils.worker import WorkerError, WorkerProcess
 
 MAX_SECONDS = 5.0
 MAX_MEMORY = 300_000_000
@@ -32,7 +32,7 @@ class Validator:
     """Checks schemas and values in a worker process. Safe to share between threads."""
 
     def __init__(self) -> None:
-        self._worker = Worker(
+        self._worker = WorkerProcess(
             pathlib.Path(__file__).with_name("validation_worker.py"), ("jsonschema_rs",)
         )
         self._faults = lru_cache(maxsize=256)(self._find_faults)

@@ -1,4 +1,4 @@
-"""The program that checks schemas, and values against them, with jsonschema-rs. See `Worker`.
+"""The `WorkerProcess` that checks schemas, and values against them, with jsonschema-rs.
 
 A schema can take exponential time, or overflow the stack. This is run by path and imports nothing
 of Magnitude. Each line in is a JSON object of `schemas`, and perhaps a `value` as JSON text. Each

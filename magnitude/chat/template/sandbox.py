@@ -8,7 +8,7 @@ which can be killed, and which also leaves this interpreter's lock to the engine
 from pathlib import Path
 
 from magnitude.errors import CheckpointError, MagnitudeError, RequestError
-from magnitude.utils.worker import Worker, WorkerError
+from magnitude.utils.worker import WorkerError, WorkerProcess
 
 MAX_SECONDS = 10.0
 MAX_MEMORY = 500_000_000
@@ -23,7 +23,7 @@ class ChatTemplate:
 
     def __init__(self, source: str) -> None:
         self.source = source
-        self._worker = Worker(
+        self._worker = WorkerProcess(
             Path(__file__).with_name("render_worker.py"), ("jinja2", "markupsafe")
         )
 
