@@ -1,41 +1,70 @@
 """What the chat layer costs on a long agent conversation, with no model behind it.
 
-    python -m benchmarks.chat
+    python -m benchmarks.chat MODELS
 
+MODELS is the folder `models` of llama.cpp's source, for its templates and vocabularies.
 Times are processor seconds, those of the template's and the grammar's processes included.
 """
 
+import argparse
 import json
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import psutil
+from attrs import evolve, frozen
 
+from benchmarks.text import long_text
 from magnitude.catalog.resolve import open_checkpoint
 from magnitude.chat.chat_format import ChatFormat
 from magnitude.chat.conversation import Conversation
-from tests.chat.families import (
-    TEXT,
-    as_written,
-    call,
-    conversation,
-    guide_of,
-    model_of,
-    tool,
-    turn,
-    widened,
-)
-from tests.support.resources import peer, shared_file
+from magnitude.chat.messages.reader import read_conversation
+from magnitude.chat.model_info import unloaded
+from magnitude.engine.request import Request
+from magnitude.interfaces.registry import installed
 
-# The nearest vocabulary in llama.cpp's source. None is SmolLM2's, with the control tokens added.
-VOCABULARIES = {
-    "Qwen3.6": "qwen2",
-    "gemma-4-31B-it": "gemma-4",
-    "Llama-3.1": "llama-bpe",
-    "DeepSeek-V3.2": None,
-}
+
+@frozen
+class Family:
+    """`vocabulary` is the nearest that llama.cpp has, and `call` a reply that passes $text."""
+
+    architecture: str
+    template: str
+    vocabulary: str
+    call: str
+
+
+FAMILIES = [
+    Family(
+        "qwen35",
+        "Qwen3.5-4B",
+        "qwen2",
+        "<tool_call>\n<function=t1>\n<parameter=p0>\n$text\n</parameter>\n</function>\n</tool_call>",
+    ),
+    Family(
+        "gemma4",
+        "google-gemma-4-31B-it",
+        "gemma-4",
+        '<|tool_call>call:t1{p0:<|"|>$text<|"|>}<tool_call|>',
+    ),
+    Family(
+        "llama",
+        "meta-llama-Llama-3.1-8B-Instruct",
+        "llama-bpe",
+        '{"name": "t1", "parameters": {"p0": "$text"}}',
+    ),
+    Family(
+        "deepseek2",
+        "deepseek-ai-DeepSeek-V3.2",
+        "deepseek-llm",
+        '\n\n<｜DSML｜function_calls>\n<｜DSML｜invoke name="t1">\n'
+        '<｜DSML｜parameter name="p0" string="true">$text</｜DSML｜parameter>\n'
+        "</｜DSML｜invoke>\n</｜DSML｜function_calls>",
+    ),
+]
 EXCHANGES = 1500
 RESULT_CHARACTERS = 330
 
@@ -51,53 +80,63 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def task(book: str, exchanges: int, **fields: Any) -> Conversation:
-    properties = {f"p{n}": TEXT | {"description": book[n * 200 :][:200]} for n in range(6)}
-    tools = [tool(f"t{n}", properties, strict=bool(fields)) for n in range(30)]
-    messages = [turn("system", book[-40_000:])]
+    properties = {
+        f"p{n}": {"type": "string", "description": book[n * 200 :][:200]} for n in range(6)
+    }
+    function = {"parameters": {"type": "object", "properties": properties}, "strict": bool(fields)}
+    tools = [{"type": "function", "function": {"name": f"t{n}", **function}} for n in range(30)]
+    messages: list[dict[str, Any]] = [{"role": "system", "content": book[-40_000:]}]
     for n in range(exchanges):
         if n % 50 == 0:
-            messages.append(turn("user", f"Task {n}."))
-        calls = [call("t0", {"p0": f"file{n}.py"}, f"c{n}")]
+            messages.append({"role": "user", "content": f"Task {n}."})
+        called = {"name": "t0", "arguments": {"p0": f"file{n}.py"}}
+        calls = [{"id": f"c{n}", "type": "function", "function": called}]
         result = book[n * RESULT_CHARACTERS : (n + 1) * RESULT_CHARACTERS]
-        messages.append(turn("assistant", "", reasoning=f"Step {n}.", tool_calls=calls))
-        messages.append(turn("tool", result, tool_call_id=f"c{n}"))
-    return conversation(messages, tools, **fields)
+        messages.append({"role": "assistant", "reasoning": f"Step {n}.", "tool_calls": calls})
+        messages.append({"role": "tool", "content": result, "tool_call_id": f"c{n}"})
+    read = read_conversation(messages, tools=tools, tool_choice="auto", schema=None, thinking=None)
+    return evolve(read, **fields)
 
 
-def measure(name: str, book: str) -> dict[str, Any]:
-    tokenizer = widened()[1]
-    if vocabulary := VOCABULARIES[name]:
-        path = peer(f"llama.cpp/models/ggml-vocab-{vocabulary}.gguf")
-        tokenizer = open_checkpoint(path).load_tokenizer()
-    chat = ChatFormat(model_of(name, tokenizer))
+def measure(family: Family, models: Path, book: str) -> dict[str, Any]:
+    checkpoint = open_checkpoint(models / f"ggml-vocab-{family.vocabulary}.gguf")
+    template = (models / f"templates/{family.template}.jinja").read_text("utf-8")
+    architecture = installed().architectures[family.architecture]
+    model = unloaded(evolve(checkpoint, chat_template=template), architecture)
+    chat = ChatFormat(model)
     chat.prepare(task(book, 1))
     first, later = task(book, EXCHANGES), task(book, EXCHANGES + 1)
     strict = task(book, 1, thinking=False)
     row = {
-        "template": name,
+        "template": family.template,
         "new_s": seconds(partial(chat.prepare, first)),
         "next_turn_s": seconds(partial(chat.prepare, later)),
         "messages": len(later.messages),
         "tokens": chat.count(later),
         "first_grammar_s": seconds(partial(chat.prepare, strict)),
     }
-    prompt = chat.prepare(strict)
-    reply = as_written(name, [("t1", {"p0": book[50_000:54_000]})])
-    tokens = tokenizer.encode(reply, add_special=False)
-    guide = guide_of(prompt)
+    text = json.dumps(book[50_000:54_000], ensure_ascii=False)[1:-1]
+    tokens = model.tokenizer.encode(family.call.replace("$text", text), add_special=False)
 
-    def follow(masks: bool) -> None:
-        for token in tokens:
-            assert not masks or (mask := guide.mask()) is None or mask[token]
-            guide.read(token, (), last=False)
+    def milliseconds_a_token(conversation: Conversation, masks: bool) -> float:
+        prompt = chat.prepare(conversation)
+        guide = prompt.guide(Request(prompt=prompt.tokens), 10_000)
 
-    row["constrained_ms"] = 1e3 * seconds(partial(follow, True)) / len(tokens)
-    guide = guide_of(chat.prepare(task(book, 1)))
-    row["parse_ms"] = 1e3 * seconds(partial(follow, False)) / len(tokens)
+        def follow() -> None:
+            for token in tokens:
+                assert not masks or (mask := guide.mask()) is None or mask[token]
+                guide.read(token, (), last=False)
+
+        return 1e3 * seconds(follow) / len(tokens)
+
+    row["constrained_ms"] = milliseconds_a_token(strict, masks=True)
+    row["parse_ms"] = milliseconds_a_token(task(book, 1), masks=False)
     return {key: round(value, 3) if type(value) is float else value for key, value in row.items()}
 
 
 if __name__ == "__main__":
-    text = shared_file("data/moby-dick.txt").read_text(encoding="utf-8")
-    for template in VOCABULARIES:
-        print(json.dumps(measure(template, text)), flush=True)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("models", type=Path)
+    folder, book = parser.parse_args().models, long_text(600_000)
+    for each in FAMILIES:
+        print(json.dumps(measure(each, folder, book)), flush=True)

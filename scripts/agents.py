@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from environment import PYTHON, ROOT, install, run, say
+from environment import PYTHON, ROOT, get_llama_cpp, install, run, say
 
 PACKAGES = {
     "pi": ("@earendil-works/pi-coding-agent", "1.10.0"),
@@ -77,8 +77,9 @@ def main() -> int:
         folder = (options.folder or Path(scratch)).absolute()
         tools = get_tools(folder / "tools")
         agents = [get_agent(name, folder, options.latest) for name in names]
-        # Download the vocabulary while there is a network.
-        run(python, "-c", "from tests.agents.model import tokenizer; tokenizer()", cwd=ROOT)
+        # Download the template and the vocabulary while there is a network.
+        get_llama_cpp(python)
+        run(python, "-m", "tests.support.resources", cwd=ROOT)
         isolation = ONLY_LOOPBACK if output(*ONLY_LOOPBACK, "echo", "works") else []
         if not isolation:
             say("This system has no network namespaces, so the agents can reach the internet.")

@@ -6,24 +6,30 @@ Run it as `.venv/bin/python -m scripts.dashboard_screenshot`, with the test extr
 
 import sys
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import anthropic
-from playwright.sync_api import expect
+import openai
+from playwright.sync_api import Page, expect
 
-from tests.cli.commands import REAL, client_of, start
-from tests.support.browser import MISSING, chromium, find_chromium
-from tests.support.resources import ROOT
+from benchmarks.serving import serving
+from magnitude.kvcache import pages
+from scripts.browser import NEEDED, chromium, find_chromium
 
+PICTURE = Path(__file__).parents[1] / "docs/dashboard.png"
 MODEL = "smollm2-135m"
-SOURCE = (ROOT / "magnitude/engine/pages.py").read_text(encoding="utf-8")
+SOURCE = Path(pages.__file__).read_text(encoding="utf-8")
 SYSTEM = f"You help to maintain this module:\n\n{SOURCE}"
 NAMES = ["Budget.require", "PageAllocator.take", "PageAllocator.drop", "PageAllocator.share"]
 LOAD_SECONDS = 50
 TOKENS = 300
 
 
-def converse(create, names, stop):
+def converse(
+    create: Callable[[list[dict[str, str]]], object], names: list[str], stop: threading.Event
+) -> None:
     for name in names * 20:
         if stop.is_set():
             return
@@ -31,8 +37,9 @@ def converse(create, names, stop):
         create([{"role": "user", "content": question}])
 
 
-def photograph(client, page):
-    url = str(client.base_url).removesuffix("/v1/")
+def photograph(url: str, page: Page) -> None:
+    direct = openai.DefaultHttpxClient(trust_env=False)
+    client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", http_client=direct)
     http = anthropic.DefaultHttpxClient(trust_env=False)
     claude = anthropic.Anthropic(base_url=url, api_key="unused", http_client=http)
     common, system = {"model": MODEL, "max_tokens": TOKENS}, {"role": "system", "content": SYSTEM}
@@ -48,7 +55,7 @@ def photograph(client, page):
         try:
             page.wait_for_timeout(1000 * LOAD_SECONDS)
             expect(page.get_by_text("Writing")).to_have_count(len(clients), timeout=60_000)
-            page.screenshot(path=ROOT / "docs/dashboard.png", full_page=True)
+            page.screenshot(path=PICTURE, full_page=True)
         finally:
             stop.set()
     for talk in talks:
@@ -57,9 +64,10 @@ def photograph(client, page):
 
 if __name__ == "__main__":
     if not find_chromium():
-        sys.exit(f"This {MISSING}.")
+        sys.exit(f"This needs {NEEDED}.")
     with (
-        start("serve", MODEL, "--port", "0", "--disk-cache", "off", program=REAL) as server,
+        serving(MODEL, ["--disk-cache=off"]) as (port, _),
         chromium() as browser,
     ):
-        photograph(client_of(server), browser.new_page(viewport={"width": 1216, "height": 700}))
+        page = browser.new_page(viewport={"width": 1216, "height": 700})
+        photograph(f"http://127.0.0.1:{port}", page)

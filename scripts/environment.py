@@ -21,6 +21,7 @@ TOOLS = Path(
     os.environ.get("MAGNITUDE_TEST_TOOLS") or Path.home() / ".cache/magnitude-test-tools"
 ).absolute()
 """What the tests need besides Python packages. Outside the checkout, so that clones share it."""
+TORCH_CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 
 
 def install(extra: str = "") -> None:
@@ -37,13 +38,41 @@ def install(extra: str = "") -> None:
     say(f"Installing into {VENV} ...")
     if not installed:
         run(sys.executable, "-m", "venv", VENV)
+    import tomllib
+
+    settings = tomllib.loads(project.decode())
+    if extra == "test" and sys.platform == "linux":
+        requirements = settings["project"]["optional-dependencies"]["test"]
+        (torch,) = (each for each in requirements if each.startswith("torch=="))
+        install_cpu_build(PYTHON, torch, TORCH_CPU_INDEX)
     run(PYTHON, "-m", "pip", "install", "-q", "-e", f".[{extra}]" if extra else ".", cwd=ROOT)
     if extra == "test":
-        import tomllib
-
-        oracles = tomllib.loads(project.decode())["dependency-groups"]["oracles"]
+        oracles = settings["dependency-groups"]["oracles"]
         run(PYTHON, "-m", "pip", "install", "-q", "--no-deps", *oracles)
     stamp.write_text(f"{version} {extra}")
+
+
+def install_cpu_build(python: Path, requirement: str, index: str, patience: int = 10) -> None:
+    """Try an index of CPU builds, since PyPI's torch for Linux brings several GB of CUDA.
+
+    An index that is silent for `patience` seconds is given up. The package's dependencies, and the
+    package itself if this fails, are left to the install that follows.
+    """
+    command = [str(python), "-m", "pip", "install", "-q", "--no-deps", "--index-url", index]
+    command += ["--retries=0", f"--timeout={patience}", "--disable-pip-version-check", requirement]
+    try:
+        failed = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).returncode
+    except KeyboardInterrupt:
+        sys.exit(130)
+    if failed:
+        say(f"{index} did not give {requirement}, so pip's usual index will.")
+        say("That may be a CUDA build, which takes several GB.")
+
+
+def get_llama_cpp(python: str | Path, *options: str) -> None:
+    """Fetch the tests' llama.cpp, unless the user has named another."""
+    if not os.environ.get("LLAMA_CPP"):
+        run(python, ROOT / "scripts/get_llama_cpp.py", *options)
 
 
 def run(*command: str | Path, cwd: Path | None = None) -> None:

@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
-"""Fetch llama.cpp's source, whose converter writes the tests' GGUF files.
+"""Fetch llama.cpp's source, whose converter writes the tests' GGUF files, and whose chat templates
+they read.
 
-With --build, also compile the programs that tests and benchmarks compare with.
+With --build, also compile the programs that tests and benchmarks compare with, or those named.
 """
 
 import os
@@ -43,7 +44,7 @@ def keep_tile_settings() -> None:
         path.write_text(text.replace(call, barrier + call), "utf-8")
 
 
-def build() -> None:
+def build(programs: list[str]) -> None:
     say("Building llama.cpp, which takes a while ...")
     keep_tile_settings()
     unwanted = ["OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP", "USE_PREBUILT_UI"]
@@ -53,14 +54,15 @@ def build() -> None:
     settings += [f"-DCMAKE_RUNTIME_OUTPUT_DIRECTORY_RELEASE={FOLDER / 'bin'}"]
     run("cmake", "-S", SOURCE, "-B", FOLDER / "build", *settings)
     jobs = ["--config", "Release", "--parallel", str(os.cpu_count() or 1)]
-    run("cmake", "--build", FOLDER / "build", *jobs, "--target", *PROGRAMS)
+    run("cmake", "--build", FOLDER / "build", *jobs, "--target", *programs)
 
 
 if __name__ == "__main__":
     parser = ArgumentParser(description=__doc__)
-    parser.add_argument("--build", action="store_true")
-    wants_programs = parser.parse_args().build
+    parser.add_argument("--build", nargs="*", choices=PROGRAMS)
+    named = parser.parse_args().build
+    programs = [] if named is None else named or PROGRAMS
     if not SOURCE.exists():
         fetch()
-    if wants_programs and not all(any(FOLDER.glob(f"bin/{name}*")) for name in PROGRAMS):
-        build()
+    if not all(any(FOLDER.glob(f"bin/{name}*")) for name in programs):
+        build(programs)

@@ -6,7 +6,9 @@ import platform
 import shutil
 import sys
 
-from environment import PYTHON, ROOT, become, install, run, say
+from environment import PYTHON, ROOT, become, get_llama_cpp, install, run, say
+
+PEER_PROGRAMS = ["llama-perplexity", "llama-quantize", "llama-tokenize"]
 
 
 def linux_distribution() -> str:
@@ -18,13 +20,12 @@ def linux_distribution() -> str:
 
 if __name__ == "__main__":
     arguments = sys.argv[1:]
-    full = "--full" in arguments
     install("test")
-    if not os.environ.get("LLAMA_CPP"):
-        build = full and shutil.which("cmake")
-        if full and not build:
-            say("Without cmake, llama.cpp's programs are not built.")
-        run(PYTHON, ROOT / "scripts/get_llama_cpp.py", *(["--build"] if build else []))
+    build = "--full" in arguments or os.environ.get("MAGNITUDE_REQUIRE_TOOLS") == "1"
+    if build and not shutil.which("cmake"):
+        say("Without cmake, llama.cpp's programs are not built.")
+        build = False
+    get_llama_cpp(PYTHON, *(["--build", *PEER_PROGRAMS] if build else []))
     # Debian's derivatives keep their Arm packages on other servers.
     if shutil.which("qemu-aarch64") and linux_distribution() == "debian":
         run(PYTHON, ROOT / "scripts/get_arm_python.py")

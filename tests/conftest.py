@@ -6,6 +6,8 @@ from hypothesis import settings
 # Tests of tuning ask for it themselves.
 os.environ.setdefault("MAGNITUDE_TUNE_SECONDS", "0")
 
+pytest.register_assert_rewrite("tests.gpus")
+
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("quick")
 

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import magnitude
 from tests.accuracy.scoring import mean_divergence
-from tests.support.resources import hub_folder, shared_file
+from tests.support.resources import hub_folder, pinned_prose
 
 TOKENS = 1024
 SIZES = ["135M", *(pytest.param(size, marks=pytest.mark.full) for size in ("360M", "1.7B"))]
@@ -15,7 +15,7 @@ SIZES = ["135M", *(pytest.param(size, marks=pytest.mark.full) for size in ("360M
 @pytest.fixture(scope="module", params=SIZES)
 def original(request):
     """A model's folder, the tokens, and transformers' logits for them."""
-    text = shared_file("data/moby-dick.txt").read_text("utf-8")[: 16 * TOKENS]
+    text = pinned_prose()
     folder = hub_folder(f"HuggingFaceTB/SmolLM2-{request.param}-Instruct")
     # AutoTokenizer rebuilds this tokenizer without its splitting of digits.
     tokens = PreTrainedTokenizerFast.from_pretrained(folder).encode(text)[:TOKENS]

@@ -9,7 +9,7 @@ import pytest
 import magnitude
 from magnitude.utils.system import usable_cores
 from tests.accuracy.scoring import surprises
-from tests.support.resources import peer, peer_gguf, shared_file
+from tests.support.resources import peer, peer_gguf, pinned_prose
 
 CHUNKS, CHUNK_TOKENS = 4, 512
 
@@ -39,7 +39,7 @@ def peer_perplexity(model, text, saved):
 )
 def test_perplexity_is_within_one_percent_of_llama_cpp(size, quant, tmp_path):
     text = tmp_path / "text.txt"
-    text.write_text(shared_file("data/moby-dick.txt").read_text("utf-8")[:40_000], "utf-8")
+    text.write_text(pinned_prose(), "utf-8")
     model = peer_gguf(quant, f"HuggingFaceTB/SmolLM2-{size}-Instruct")
     want, chunks = peer_perplexity(model, text, tmp_path / "logits")
     got = perplexity(model, chunks, backend="cpu", kv="f16")

@@ -1,11 +1,12 @@
-"""A tiny random Qwen hybrid with a long context and a published template."""
+"""A tiny random Qwen hybrid with a long context and Qwen3.6's template."""
 
 import json
 from functools import cache
 
 from tokenizers import AddedToken, Tokenizer
 
-from tests.support.resources import hub_folder, shared_file
+from tests.chat.templates import source_of
+from tests.support.resources import hub_folder
 
 CONTEXT = 131_072
 VOCABULARY = 49_216
@@ -26,7 +27,7 @@ def write_model(folder):
     from tests.architectures.qwen_models import HYBRID, TIED
     from tests.support.parity import tiny_model
 
-    template = shared_file("data/templates/Qwen3.6.jinja").read_text("utf-8")
+    template = source_of("Qwen3.6")
     # Few heads, since agents' prompts run to tens of thousands of tokens.
     narrow = {"num_attention_heads": 2, "num_key_value_heads": 1, "linear_num_value_heads": 2}
     sizes = {"vocab_size": VOCABULARY, "max_position_embeddings": CONTEXT}

@@ -5,10 +5,10 @@ from functools import cache
 
 import pytest
 
+from benchmarks.shapes import MODELS
 from magnitude.api import ops
 from tests.architectures.deepseek_models import published_v4_name
 from tests.support.parity import full_size_graph, state_bytes
-from tests.support.resources import shared_file
 
 # Bytes a token, from the papers' sizes: 30, 69, 84 and 6.7 KiB.
 TOKEN_BYTES = {
@@ -25,7 +25,7 @@ def graph_of(name):
     def as_published(shapes):
         return {published_v4_name(key): shape for key, shape in shapes.items()}
 
-    return full_size_graph(f"{name}.json", as_published if "V4" in name else None)
+    return full_size_graph(name, as_published if "V4" in name else None)
 
 
 def ops_of(name, kind):
@@ -33,8 +33,7 @@ def ops_of(name, kind):
 
 
 def test_every_config_is_covered():
-    found = shared_file("data/configs").glob("DeepSeek*.json")
-    assert {path.stem for path in found} == set(TOKEN_BYTES)
+    assert {name for name in MODELS if name.startswith("DeepSeek")} == set(TOKEN_BYTES)
 
 
 @pytest.mark.parametrize("name", ["DeepSeek-V2-Lite", *LARGE])

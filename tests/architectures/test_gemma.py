@@ -86,7 +86,7 @@ def test_local_layers_hold_only_their_window(backend):
 @pytest.mark.parametrize("name", ["gemma-4-12B-it", "gemma-4-26B-A4B-it"])
 def test_synthetic_files_with_published_heads(name, native, tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 256, "vocab_size": 320, "num_experts": 16}
-    path = synthetic_gguf(name, tmp_path, sizes, "--quant", "q4_0", "--layers", "6")
+    path = synthetic_gguf(name, tmp_path, sizes, quant="q4_0", layers=6)
     # Its gains of 1 give scores a deviation of 16 or more, and the tolerance is derived for 2.
     for tensor in gguf.GGUFReader(path, "r+").tensors:
         if tensor.name.endswith("q_norm.weight"):

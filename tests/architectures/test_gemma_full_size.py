@@ -4,13 +4,14 @@ from functools import cache
 
 import pytest
 
+from benchmarks.shapes import MODELS
 from magnitude.api import Paged, Window, ops
 from tests.support.edits import token_bytes
 from tests.support.parity import full_size_graph, state_bytes
-from tests.support.resources import shared_file
 
 # KiB a token, and MiB a sequence.
 STATE = {
+    "gemma-4-E2B-it": (6, 6),
     "gemma-4-E4B-it": (16, 20),
     "gemma-4-12B-it": (16, 320),
     "gemma-4-26B-A4B-it": (20, 200),
@@ -21,7 +22,7 @@ STATE = {
 
 @cache
 def published(name):
-    return full_size_graph(f"{name}.json")
+    return full_size_graph(name)
 
 
 def of_kind(graph, kind):
@@ -34,7 +35,7 @@ def rotaries(graph):
 
 
 def test_every_config_is_covered():
-    assert {path.stem for path in shared_file("data/configs").glob("gemma*.json")} == set(STATE)
+    assert {name for name in MODELS if name.startswith("gemma")} == set(STATE)
 
 
 @pytest.mark.parametrize("name", STATE)
@@ -54,7 +55,7 @@ def test_gemma_3_with_the_few_settings_that_its_4b_states():
         keys += ("rope_scaling", "sliding_window")
         return config | {"text_config": {key: config["text_config"][key] for key in keys}}
 
-    graph = full_size_graph("gemma-3-4b-it.json", config=as_published)
+    graph = full_size_graph("gemma-3-4b-it", config=as_published)
     layers, (local, wide) = of_kind(graph, ops.Attention), rotaries(graph)
     assert [op.cache.retention for op in layers] == (([Window(1024)] * 5 + [Paged()]) * 6)[:34]
     assert {(op.cache.heads, op.cache.key_dim, op.scale) for op in layers} == {(4, 256, 1 / 16)}
@@ -81,20 +82,11 @@ def test_the_last_18_layers_of_the_e4b_share_two_caches():
     assert sources(published("gemma-4-E4B-it")) == [*range(24), *([22] * 5 + [23]) * 3]
 
 
-def test_the_e2b():
-    """Its config is not at hand, so these are its reported differences from the E4B."""
-
-    def smaller(config):
-        text = {"hidden_size": 1536, "intermediate_size": 6144, "num_hidden_layers": 35}
-        text |= {"num_key_value_heads": 1, "num_kv_shared_layers": 20, "use_double_wide_mlp": True}
-        text["layer_types"] = (["sliding_attention"] * 4 + ["full_attention"]) * 7
-        return config | {"text_config": config["text_config"] | text}
-
-    graph = full_size_graph("gemma-4-E4B-it.json", config=smaller)
+def test_the_e2b_widens_the_layers_that_share_caches():
+    graph = published("gemma-4-E2B-it")
     assert sources(graph) == [*range(15), *([13] * 4 + [14]) * 4]
     widths = [t.columns for t in graph.tensors if "down_proj" in t.name]
     assert widths == [6144] * 15 + [12288] * 20
-    assert state_bytes(graph) == (6 * 2**10, 6 * 2**20)
 
 
 def test_the_per_layer_table_is_only_looked_up():

@@ -2,18 +2,11 @@
 
 import pytest
 
+from benchmarks.shapes import MODELS
 from tests.support.parity import full_size_graph, state_bytes
-from tests.support.resources import SHARED, shared_file
-
-CONFIGS = sorted(path.name for path in (SHARED / "data/configs").glob("*.json"))
 
 
-def test_there_are_configs():
-    shared_file("data/configs")
-    assert CONFIGS
-
-
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", MODELS)
 def test_it_builds_and_uses_every_tensor(name):
     graph = full_size_graph(name)
     assert graph.outputs["logits"].width == graph.token_limit > 100_000

@@ -63,7 +63,7 @@ def test_quantizing_spares_only_routers_and_tiny_gates(variant):
 @pytest.mark.parametrize("name", ["Qwen3-0.6B", "Qwen3.5-0.8B", "Qwen3.5-35B-A3B"])
 def test_synthetic_files_with_published_heads(name, native, tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 256, "vocab_size": 320, "num_experts": 16}
-    check_quantized(synthetic_gguf(name, tmp_path, sizes, "--layers", "4"), native, length=70)
+    check_quantized(synthetic_gguf(name, tmp_path, sizes, layers=4), native, length=70)
 
 
 @pytest.mark.full

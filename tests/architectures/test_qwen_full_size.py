@@ -4,10 +4,10 @@ from functools import cache
 
 import pytest
 
+from benchmarks.shapes import MODELS
 from magnitude.api import ops
 from tests.support.edits import by_default, token_bytes
 from tests.support.parity import full_size_graph, state_bytes
-from tests.support.resources import shared_file
 
 # KiB a token, and MiB a sequence to the nearest.
 STATE = {
@@ -23,18 +23,19 @@ STATE = {
     "Qwen3.5-35B-A3B": (20, 63),
     "Qwen3.5-122B-A10B": (24, 149),
     "Qwen3.6-27B": (64, 150),
+    "Qwen3.6-35B-A3B": (20, 63),
     "Qwen3.6-35B-A3B-NVFP4": (20, 63),
     "Qwen3.8-27B": (64, 150),
 }
 
 
 def test_every_config_is_covered():
-    assert {path.stem for path in shared_file("data/configs").glob("Qwen*.json")} == set(STATE)
+    assert {name for name in MODELS if name.startswith("Qwen")} == set(STATE)
 
 
 @cache
 def published(name):
-    return full_size_graph(f"{name}.json")
+    return full_size_graph(name)
 
 
 @pytest.mark.parametrize("name", by_default(["Qwen3-8B", "Qwen3.5-0.8B", "Qwen3.8-27B"], STATE))

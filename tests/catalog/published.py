@@ -1,11 +1,10 @@
 """The built-in catalog's shapes, from published configs. After a change to an architecture or to
 fusion, `python -m tests.catalog.published` writes them anew."""
 
-import json
-import runpy
-
 from attrs import evolve
 
+from benchmarks.random_drafter import tensor_shapes
+from benchmarks.shapes import drafter_config
 from magnitude.catalog.file import catalog_text, read_catalog
 from magnitude.catalog.graph_shape import shape_of
 from magnitude.catalog.lookup import BUILT_IN
@@ -14,16 +13,15 @@ from magnitude.checkpoint.base import StoredTensor
 from magnitude.loader.catalog_entry import drafter_shape, spec_of
 from tests.architectures.deepseek_models import published_v4_name
 from tests.support.full_size import full_size_checkpoint
-from tests.support.resources import ROOT, shared_file
 
 CONFIGS = {
     "qwen3.5-4b": "Qwen3.5-4B",
     "qwen3.5-9b": "Qwen3.5-9B",
     "qwen3.5-122b-a10b": "Qwen3.5-122B-A10B",
     "qwen3.6-27b": "Qwen3.6-27B",
-    "qwen3.6-35b-a3b": "Qwen3.6-35B-A3B-NVFP4",
+    "qwen3.6-35b-a3b": "Qwen3.6-35B-A3B",
     "qwen3.8-27b": "Qwen3.8-27B",
-    "gemma-4-e2b": "gemma-4-E4B-it",
+    "gemma-4-e2b": "gemma-4-E2B-it",
     "gemma-4-e4b": "gemma-4-E4B-it",
     "gemma-4-12b": "gemma-4-12B-it",
     "gemma-4-26b-a4b": "gemma-4-26B-A4B-it",
@@ -46,13 +44,6 @@ def _with_qwen_head(shapes):
     return shapes | layer | {f"mtp.{name}.weight": (shape, "BF16") for name, shape in own.items()}
 
 
-def _as_e2b(config):
-    text = {"hidden_size": 1536, "intermediate_size": 6144, "num_hidden_layers": 35}
-    text |= {"num_key_value_heads": 1, "num_kv_shared_layers": 20, "use_double_wide_mlp": True}
-    text["layer_types"] = (["sliding_attention"] * 4 + ["full_attention"]) * 7
-    return config | {"text_config": config["text_config"] | text}
-
-
 def _with_v4_names(shapes):
     return {published_v4_name(name): shape for name, shape in shapes.items()}
 
@@ -61,14 +52,12 @@ def checkpoint_of(id, entry):
     if id not in CONFIGS:
         return open_checkpoint(entry.original, download=False)
     tensors = {"qwen": _with_qwen_head, "deep": _with_v4_names}.get(id[:4])
-    config = _as_e2b if id == "gemma-4-e2b" else None
-    return full_size_checkpoint(f"{CONFIGS[id]}.json", tensors, config)
+    return full_size_checkpoint(CONFIGS[id], tensors)
 
 
 def drafter_of(model, repo):
-    path = shared_file(f"data/drafter-configs/{repo.replace('/', '--')}.json")
-    config = json.loads(path.read_text())
-    shapes = runpy.run_path(str(ROOT / "scripts/random_drafter.py"))["tensor_shapes"](config)
+    config = drafter_config(repo.partition("/")[2])
+    shapes = tensor_shapes(config)
     tensors = {name: StoredTensor(name, shape, "BF16", None) for name, shape in shapes.items()}
     return evolve(model, name=repo, family=config["model_type"], config=config, tensors=tensors)
 

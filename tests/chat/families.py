@@ -1,4 +1,4 @@
-"""Every published template, over SmolLM2's tokenizer widened with all their control tokens."""
+"""Each family's templates, over SmolLM2's tokenizer widened with all their control tokens."""
 
 import json
 import re
@@ -16,8 +16,9 @@ from magnitude.chat.prompt.control_tokens import any_of
 from magnitude.checkpoint.tokenizer import Spelling, Tokenizer
 from magnitude.engine.request import Request
 from magnitude_plugins import arch_deepseek, arch_gemma, arch_llama, arch_qwen
+from tests.chat.templates import source_of
 from tests.support.fake_model import fake_model
-from tests.support.resources import hub_folder, shared_file
+from tests.support.resources import hub_folder
 
 TEMPLATES = {
     "DeepSeek-V3.1": "deepseek",
@@ -34,7 +35,7 @@ TEMPLATES = {
     "Qwen3.8": "qwen3",
     "gemma-3": "gemma3",
     "gemma-4-31B-it": "gemma4",
-    "gemma-4-edge-unsloth": "gemma4",
+    "gemma-4-E4B-it": "gemma4",
 }
 WITH_TOOLS = [name for name in TEMPLATES if name != "gemma-3"]
 ONE_OF_EACH_SYNTAX = [
@@ -70,10 +71,6 @@ TOOLS = [
     tool("edit", {"path": TEXT, "text": TEXT, "options": {"type": "object"}, "any": {}}),
 ]
 ASK = [turn("user", "Go on.")]
-
-
-def source_of(name):
-    return shared_file(f"data/templates/{name}.jinja").read_text(encoding="utf-8")
 
 
 def load_theirs():

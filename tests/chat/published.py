@@ -12,21 +12,18 @@ from attrs import evolve
 
 from magnitude.chat.chat_format import ChatFormat
 from tests.chat.families import call, conversation, ours_like, turn
+from tests.chat.templates import FOLDER
+from tests.chat.templates import published_source as source_of
 from tests.support.fake_model import fake_model
-from tests.support.resources import PEER, peer
+from tests.support.resources import peer
 
-FOLDER = "llama.cpp/models/templates"
-NAMES = sorted(path.stem for path in (PEER / FOLDER).glob("*.jinja"))
+NAMES = sorted(path.stem for path in peer(FOLDER).glob("*.jinja"))
 NO_CHAT = {"fireworks-ai-llama-3-firefunction-v2", "google-translategemma-4b-it"}
 NO_CHAT |= {name for name in NAMES if name.endswith("-tts")}
 BOS, EOS = "<bos>", "<eos>"
 _TOKEN = re.compile(r"<[^<>\s'\"=~+]+>|<\|\"\|>|\[/?[A-Z][A-Z_]+\]|\[e~\[|\]~b\]")
 _MARKUP = {f"<{end}{word}>" for end in ("", "/") for word in ("type", "description", "required")}
 """No real vocabulary has these."""
-
-
-def source_of(name):
-    return peer(f"{FOLDER}/{name}.jinja").read_text(encoding="utf-8")
 
 
 @cache

@@ -153,12 +153,12 @@ def test_an_object_marked_required_in_the_old_way_is_shown(name):
     assert "settings" in text_of(name, ASK, [old])
 
 
-@pytest.mark.parametrize("name", ["DeepSeek-V3.2", "gemma-4-31B-it", "gemma-4-edge-unsloth"])
+@pytest.mark.parametrize("name", ["DeepSeek-V3.2", "gemma-4-31B-it", "gemma-4-E4B-it"])
 def test_templates_that_search_the_history_stay_within_their_limits_on_a_long_one(name):
     assert text_of(name, TASK[1:2] + TASK[2:4] * 3000, TOOLS).count("one\ntwo") == 3000
 
 
-@pytest.mark.parametrize("name", ["gemma-4-31B-it", "gemma-4-edge-unsloth"])
+@pytest.mark.parametrize("name", ["gemma-4-31B-it", "gemma-4-E4B-it"])
 def test_text_beside_a_call_does_not_end_gemmas_turn(name):
     reply = turn("assistant", "Looking.", tool_calls=[call("read", {"path": "a"})])
     silent = their_text(name, [*ASK, reply | {"content": ""}, TASK[3]], TOOLS)
@@ -249,7 +249,7 @@ THOUGHTS = {
     "DeepSeek-V3.2": "Hm.</think>",
     "DeepSeek-V4": "Hm.</think>",
     "gemma-4-31B-it": "<|channel>thought\nHm.\n<channel|>",
-    "gemma-4-edge-unsloth": "<|channel>thought\nHm.\n<channel|>",
+    "gemma-4-E4B-it": "<|channel>thought\nHm.\n<channel|>",
 }
 
 

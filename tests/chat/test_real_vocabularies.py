@@ -12,7 +12,7 @@ pytestmark = pytest.mark.full
 
 @pytest.mark.parametrize(
     ("name", "vocabulary"),
-    [("gemma-4-edge-unsloth", "gemma-4"), ("Llama-3.1", "llama-bpe"), ("Qwen2.5", "qwen2")],
+    [("gemma-4-E4B-it", "gemma-4"), ("Llama-3.1", "llama-bpe"), ("Qwen2.5", "qwen2")],
 )
 def test_a_forced_call_is_allowed_read_and_replayed_token_for_token(name, vocabulary):
     path = peer(f"llama.cpp/models/ggml-vocab-{vocabulary}.gguf")

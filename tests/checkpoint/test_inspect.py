@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from huggingface_hub import constants, hf_hub_download
 
+from benchmarks.shapes import model_config
 from magnitude.catalog.resolve import open_checkpoint
 from magnitude.checkpoint.files import DataFile
 from magnitude.checkpoint.hub.cache import cache_root
@@ -20,7 +21,6 @@ from tests.cli.commands import REAL, finish
 from tests.core.tiny import CONTEXT, LAYERS, WIDTH, write_tiny
 from tests.quantizers.stored import write_mixed_llama
 from tests.support.full_size import meta_shapes
-from tests.support.resources import shared_file
 
 LLAMA = {
     "model_type": "llama",
@@ -247,7 +247,7 @@ def as_nvfp4(name, shape):
 def test_published_quantized_models_at_full_size(
     tmp_path, name, stored, kind, token_kib, gigabytes
 ):
-    config, tensors = json.loads(shared_file(f"data/configs/{name}.json").read_text()), {}
+    config, tensors = model_config(name), {}
     for key, (shape, plain) in meta_shapes(config).items():
         quantized = re.search(r"layers.*_proj\.weight$", key)
         tensors |= stored(key, shape) if quantized else {key: (shape, plain)}

@@ -11,11 +11,12 @@ import sentencepiece
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+from benchmarks.text import long_text
 from magnitude.catalog.resolve import open_checkpoint
 from magnitude.checkpoint.gguf.pretokenizers import SPLITTINGS
 from magnitude.errors import CheckpointError, RequestError, UnsupportedError
 from tests.checkpoint.samples import write_folder, write_gguf, write_json
-from tests.support.resources import ROOT, hub_folder, peer, peer_gguf, shared_file
+from tests.support.resources import ROOT, hub_folder, peer, peer_gguf
 
 AWKWARD = [
     "",
@@ -148,8 +149,7 @@ def test_tokenizer_config_decides_on_bos_and_eos(bpe, tmp_path):
 def test_real_ids_equal_the_original_in_both_containers():
     original = tokenizers.Tokenizer.from_file(str(hub_folder() / "tokenizer.json"))
     ours = [tokenizer_of(hub_folder()), tokenizer_of(peer_gguf("f16"))]
-    book = shared_file("data/moby-dick.txt").read_text("utf-8")
-    for text in [*AWKWARD, SPECIAL, *jumbles(300), book]:
+    for text in [*AWKWARD, SPECIAL, *jumbles(300), long_text(350_000)]:
         expected = original.encode(text).ids
         assert all(tokenizer.encode(text) == expected for tokenizer in ours)
     from_json, from_gguf = (

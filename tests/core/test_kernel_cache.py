@@ -1,5 +1,4 @@
 import shlex
-import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +13,7 @@ from magnitude_plugins.backends.cpu import compiler
 from magnitude_plugins.backends.cpu.compiler import Compiler, Source
 from magnitude_plugins.backends.cpu.library import Libraries
 from tests.cli.commands import environment, posix_only
-from tests.support.resources import ROOT
+from tests.support.resources import ROOT, require_program
 
 SOURCE = Source.of("bandwidth", STREAMS=1, NEAR=0)
 
@@ -112,9 +111,9 @@ def test_integers_reach_it_as_digits():
     assert source.definitions == ["-DA=(-3)", "-DB=(1)", "-DC=ROW(1,2) ROW(3,4)"]
 
 
-@pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
 @pytest.mark.full
 def test_gcc_builds_kernels_that_pass():
+    require_program("gcc")
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-qpno:cacheprovider", "tests/backends"],
         cwd=ROOT,

@@ -6,10 +6,7 @@ check timing, overlap between kernels, Hopper's own instructions, or the driver.
 
 import ctypes
 import mmap
-import platform
-import shutil
 import subprocess
-import sys
 import time
 from functools import cache
 from pathlib import Path
@@ -19,6 +16,7 @@ import numpy as np
 import pytest
 
 from magnitude.api import InsufficientMemoryError, cache_folder, digest, replacing
+from tests.support.resources import require_emulator
 
 pytest.importorskip("cuda.bindings")
 
@@ -71,8 +69,7 @@ class EmulatedGpu:
     driver_version = 0
 
     def __init__(self, total=4 << 30):
-        if (sys.platform, platform.machine()) != ("linux", "x86_64") or not shutil.which("g++"):
-            pytest.skip("the emulator needs g++ on x86-64 Linux")
+        require_emulator()
         self.chip = Chip(86, multiprocessors=3, shared_bytes=99 << 10)
         self.compiler = LazyCompiler()
         self.total = total

@@ -6,9 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from magnitude import api
-from magnitude.testing.cases import all_cases
-from magnitude.testing.cases.case import Data
-from tests.gpus.graphs import K8V4, attention_layer, delta_layer, expert_layer, matrix
+from tests.gpus.graphs import K8V4, every_op
 
 pytest.importorskip("cuda.bindings")
 
@@ -27,29 +25,6 @@ CHIPS = {
     90: Chip(90, 132, 227 << 10),
     120: Chip(120, 170, 99 << 10),
 }
-
-
-def every_op():
-    data = Data(64)
-    x = api.embed(matrix(data, "Q4_K", 64, 256))
-    x = x + api.linear(api.concat([x, x]), matrix(data, "Q4_K", 256, 512))
-    x = delta_layer(data, expert_layer(data, x, 4, 2, 256), 1, 4, 64)
-    x = attention_layer(data, x, 2, api.KVCache(1, 64, 64))
-    index = api.cache_write(x[:32], None, api.KVCache(1, 32, 0, latent=True))
-    cases = all_cases((), ())
-    parts = [
-        value.reshape(-1)[:1]
-        for name in ("top_k", "indexed", "concat", "strided", "reduce")
-        for value in list(cases[f"primitive/{name}"].build(data).values())[:1]
-    ]
-    rotary = api.Rotary(32, (1.0, 0.5))
-    parts += api.top_entries(x[:64], x[:2], index, 3), api.rope(x, rotary), api.position()
-    parts.append(api.previous(x[:2]))
-    parts.append(api.scatter(x[:2], x[2:4], 5))
-    wide = api.linear(x, matrix(data, "Q4_0", 20000, 256))
-    parts += api.top_k(wide, 2), wide.max(keepdims=True)
-    logits = api.scan("linear", 0.5, api.concat([part.reshape(-1) for part in parts]))
-    return api.Graph({"logits": logits}, 64)
 
 
 def sources_for(chip, kv=K8V4, tuned=False):
@@ -101,10 +76,10 @@ def test_every_kernel_compiles(capability, kv, tuned):
 
 @pytest.mark.parametrize(
     "config",
-    ["gemma-4-12B-it.json"]
+    ["gemma-4-12B-it"]
     + [
         pytest.param(name, marks=pytest.mark.full)
-        for name in ("Qwen3.5-35B-A3B.json", "DeepSeek-V3.2.json", "DeepSeek-V4-Flash.json")
+        for name in ("Qwen3.5-35B-A3B", "DeepSeek-V3.2", "DeepSeek-V4-Flash")
     ],
 )
 @pytest.mark.parametrize("kv", [K8V4, api.KVFormat("f16", 16, 16)], ids=lambda kv: kv.name)

@@ -56,7 +56,7 @@ def test_results_are_the_references(device, build, choose):
 
 @pytest.mark.parametrize(
     ("config", "layers", "each"),
-    [("Qwen3-8B.json", 36, 7), ("Qwen3.5-35B-A3B.json", 40, 8), ("DeepSeek-V2-Lite.json", 27, 11)],
+    [("Qwen3-8B", 36, 7), ("Qwen3.5-35B-A3B", 40, 8), ("DeepSeek-V2-Lite", 27, 11)],
 )
 def test_kernels_in_a_decoding_layer(config, layers, each):
     programs = CudaPrograms(full_size_graph(config), Chip(90, 132, 227 << 10), K8V4)

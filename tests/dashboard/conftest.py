@@ -4,11 +4,12 @@ import pytest
 from playwright.sync_api import expect
 
 from magnitude.estimates.profile import DeviceProfile
+from scripts.browser import NEEDED, chromium, find_chromium
 from tests.catalog.computers import FETCH_SECONDS, RATES
 from tests.catalog.conftest import listed  # noqa: F401
 from tests.checkpoint.conftest import hub  # noqa: F401
 from tests.server.conftest import serve  # noqa: F401
-from tests.support.browser import MISSING, chromium, find_chromium
+from tests.support.resources import missing_tool
 
 API = "/_dashboard/api/"
 PATIENCE_MS = 60_000
@@ -33,7 +34,7 @@ def home(tmp_path, monkeypatch):
 @pytest.fixture(scope="package")
 def browser():
     if not find_chromium():
-        pytest.skip(MISSING)
+        missing_tool(NEEDED)
     expect.set_options(timeout=PATIENCE_MS)
     with chromium() as browser:
         yield browser

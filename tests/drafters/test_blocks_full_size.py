@@ -1,8 +1,6 @@
 """Published block drafters' configs, built for their targets without weights, and the script that
 gives them random ones."""
 
-import json
-import runpy
 import subprocess
 import sys
 
@@ -11,6 +9,8 @@ import torch
 from attrs import evolve
 
 import magnitude
+from benchmarks.random_drafter import tensor_shapes
+from benchmarks.shapes import DRAFTERS, drafter_config
 from magnitude.api import DraftSource, Paged, StoredTensor, Window, ops
 from magnitude.catalog.resolve import open_checkpoint
 from magnitude.checkpoint.weights import WeightLoader
@@ -19,40 +19,39 @@ from magnitude.loader.drafters import join
 from magnitude_plugins.drafters import dflash
 from tests.drafters.block_models import oracle, published_tensors, tiny_drafter
 from tests.support.full_size import full_size_graph
-from tests.support.resources import ROOT, shared_file
+from tests.support.resources import ROOT
 
-SCRIPT = ROOT / "scripts/random_drafter.py"
 CAUSAL, SLIDING, FULL = (Window(2048), "causal"), (Window(2048), "span"), (Paged(), "span")
 PUBLISHED = {
-    "specforge-qwen3-8b-dflash": ("Qwen3-8B", 15, [FULL] * 5),
-    "specforge-qwen3.6-27b-dflash": ("Qwen3.6-27B", 15, [CAUSAL] * 4 + [FULL]),
-    "z-lab--Qwen3.8-27B-DFlash2": ("Qwen3.8-27B", 7, [SLIDING] * 5),
-    "incoai--Qwen3.6-35B-A3B-DFlash2": ("Qwen3.6-35B-A3B-NVFP4", 7, [SLIDING] * 6),
+    "Qwen3-8B-DFlash": ("Qwen3-8B", 15, [FULL] * 5),
+    "Qwen3.6-27B-DFlash": ("Qwen3.6-27B", 15, [CAUSAL] * 4 + [FULL]),
+    "Qwen3.8-27B-DFlash2": ("Qwen3.8-27B", 7, [SLIDING] * 5),
+    "Qwen3.6-35B-A3B-DFlash2": ("Qwen3.6-35B-A3B-NVFP4", 7, [SLIDING] * 6),
     # There is no config of these targets, so a Qwen3 of their size stands in.
-    "specforge-qwen3-4b-dspark": (None, 7, [FULL] * 5),
-    "z-lab--Muse-Glimmer-30B-DFlash2": (None, 15, [SLIDING] * 5),
+    "Qwen3-4B-DSpark": (None, 7, [FULL] * 5),
+    "Muse-Glimmer-30B-DFlash2": (None, 15, [SLIDING] * 5),
 }
 
 
 def target_graph(name, config):
     if name:
-        return full_size_graph(f"{name}.json")
+        return full_size_graph(name)
     sizes = {key: config[key] for key in ("hidden_size", "vocab_size")}
     sizes["num_hidden_layers"] = config["num_target_layers"]
-    return full_size_graph("Qwen3-8B.json", config=lambda settings: settings | sizes)
+    return full_size_graph("Qwen3-8B", config=lambda settings: settings | sizes)
 
 
 def test_every_published_config_is_listed():
-    assert {p.stem for p in shared_file("data/drafter-configs").glob("*.json")} == set(PUBLISHED)
+    assert set(DRAFTERS) == set(PUBLISHED)
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_it_builds(name):
     target, drafts, layers = PUBLISHED[name]
-    config = json.loads(shared_file(f"data/drafter-configs/{name}.json").read_text())
+    config = drafter_config(name)
     with torch.device("meta"):
         shapes = {key: tuple(t.shape) for key, t in published_tensors(oracle(config)).items()}
-    assert runpy.run_path(str(SCRIPT))["tensor_shapes"](config) == shapes
+    assert tensor_shapes(config) == shapes
 
     tensors = {key: StoredTensor(key, shape, "BF16", None) for key, shape in shapes.items()}
     checkpoint = evolve(open_checkpoint(tiny_drafter("dflash").folder), config=config)
@@ -72,12 +71,14 @@ def test_it_builds(name):
 
 def test_a_random_drafter_runs_quantized_and_changes_no_output(tmp_path):
     drafter = tiny_drafter("dflash2")
-    command = [sys.executable, SCRIPT, drafter.folder / "config.json", tmp_path / "random"]
-    subprocess.run(command, check=True, capture_output=True)
+    command = [sys.executable, "-m", "benchmarks.random_drafter"]
+    command += [drafter.folder / "config.json", tmp_path / "random"]
+    subprocess.run(command, check=True, capture_output=True, cwd=ROOT)
     outputs = []
     for draft in ("none", tmp_path / "random"):
         with magnitude.load(drafter.target.folder, backend="reference", draft=draft) as engine:
             prompt = drafter.target.tokens[:20]
             outputs.append(engine.generate(prompt, max_tokens=12, temperature=0).tokens)
     assert outputs[0] == outputs[1]
-    assert "already holds weights" in subprocess.run(command, capture_output=True, text=True).stderr
+    again = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    assert "already holds weights" in again.stderr

@@ -55,7 +55,7 @@ def test_qwen_adds_one_attention_layer(name):
         own = floats(norms | {"mtp.fc": (width, 2 * width)})
         return shapes | copied(shapes, 3, "mtp.layers.0.") | own
 
-    model = outline(full_size_checkpoint(f"{name}.json", with_head))
+    model = outline(full_size_checkpoint(name, with_head))
     taps = model.target.taps
     one_layer = STATE[name][0] * 1024 / (len(taps.layers) // 4)
     assert added_state(model) == (one_layer, 4 * taps.hidden.width)
@@ -69,7 +69,7 @@ def test_v3_adds_one_latent(name, entry):
         own = {at + part: (7168,) for part in ("enorm", "hnorm", "shared_head.norm")}
         return shapes | copied(shapes, 60, at) | floats(own | {f"{at}eh_proj": (7168, 2 * 7168)})
 
-    assert added_state(outline(full_size_checkpoint(f"{name}.json", with_head))) == (
+    assert added_state(outline(full_size_checkpoint(name, with_head))) == (
         2 * entry,
         4 * 7168,
     )
@@ -85,7 +85,7 @@ def v4_with(stages, own, settings):
         last = (name for name in shapes if name.startswith(("hc_head", "norm")))
         return shapes | added | {f"mtp.{stages - 1}.{name}": shapes[name] for name in last}
 
-    return outline(full_size_checkpoint("DeepSeek-V4-Flash.json", tensors, lambda c: c | settings))
+    return outline(full_size_checkpoint("DeepSeek-V4-Flash", tensors, lambda c: c | settings))
 
 
 @pytest.mark.full
@@ -122,9 +122,9 @@ def test_an_assistant_adds_no_cache(name):
             "text_config": text | layers | plain,
         }
 
-    drafter = full_size_checkpoint(f"{name}.json", config=as_assistant)
+    drafter = full_size_checkpoint(name, config=as_assistant)
     with mock.patch("magnitude.loader.drafters.open_checkpoint", return_value=drafter):
-        model = outline(full_size_checkpoint(f"{name}.json"), "assistant")
+        model = outline(full_size_checkpoint(name), "assistant")
     assert added_state(model) == (0, 4 * model.target.taps.hidden.width)
     if "E4B" in name:  # 32 of 2048 clusters
         assert model.graph.draft.active_weight_bytes < 262144 * GEMMAS[name] * 2

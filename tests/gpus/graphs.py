@@ -4,6 +4,7 @@ import numpy as np
 
 from magnitude import api
 from magnitude.interfaces.registry import installed
+from magnitude.testing.cases import all_cases
 from magnitude.testing.cases.case import Data
 
 K8V4 = api.KVFormat("k8v4", 8, 4)
@@ -52,3 +53,26 @@ def small_model(vocabulary=300, context=4096):
     x += attention_layer(data, x, 4, api.KVCache(2, 64, 64))
     logits = api.linear(api.rms_norm(x, 256, 1e-6), matrix(data, "Q8_0", vocabulary, 256))
     return api.Graph({"logits": logits}, context)
+
+
+def every_op():
+    data = Data(64)
+    x = api.embed(matrix(data, "Q4_K", 64, 256))
+    x = x + api.linear(api.concat([x, x]), matrix(data, "Q4_K", 256, 512))
+    x = delta_layer(data, expert_layer(data, x, 4, 2, 256), 1, 4, 64)
+    x = attention_layer(data, x, 2, api.KVCache(1, 64, 64))
+    index = api.cache_write(x[:32], None, api.KVCache(1, 32, 0, latent=True))
+    cases = all_cases((), ())
+    parts = [
+        value.reshape(-1)[:1]
+        for name in ("top_k", "indexed", "concat", "strided", "reduce")
+        for value in list(cases[f"primitive/{name}"].build(data).values())[:1]
+    ]
+    rotary = api.Rotary(32, (1.0, 0.5))
+    parts += api.top_entries(x[:64], x[:2], index, 3), api.rope(x, rotary), api.position()
+    parts.append(api.previous(x[:2]))
+    parts.append(api.scatter(x[:2], x[2:4], 5))
+    wide = api.linear(x, matrix(data, "Q4_0", 20000, 256))
+    parts += api.top_k(wide, 2), wide.max(keepdims=True)
+    logits = api.scan("linear", 0.5, api.concat([part.reshape(-1) for part in parts]))
+    return api.Graph({"logits": logits}, 64)

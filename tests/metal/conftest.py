@@ -7,6 +7,7 @@ from magnitude.api import Backend
 from magnitude.testing import schedules
 from magnitude.testing.schedules import Feed
 from tests.core.conftest import notices  # noqa: F401
+from tests.support.resources import require_emulator
 
 mx = pytest.importorskip("mlx.core")
 
@@ -28,7 +29,7 @@ def device():
 def build():
     if mx.metal.is_available():
         return mx.fast.metal_kernel
-    emulator.require_compiler()
+    require_emulator()
     return emulator.emulated_kernel
 
 

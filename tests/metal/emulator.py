@@ -7,16 +7,12 @@ compiler accepts the source, nor any timing.
 
 import ctypes
 import mmap
-import platform
-import shutil
 import subprocess
-import sys
 from functools import cache
 from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
-import pytest
 
 from magnitude.api import cache_folder, digest, replacing
 
@@ -32,11 +28,6 @@ TYPES = {
     "int16": "int16_t",
     "int8": "int8_t",
 }
-
-
-def require_compiler():
-    if (sys.platform, platform.machine()) != ("linux", "x86_64") or not shutil.which("g++"):
-        pytest.skip("the emulator needs g++ on x86-64 Linux")
 
 
 def guarded(values):

@@ -1,7 +1,6 @@
 """The conformance cases: on plain ops, on the kernels' own source, and in compiled steps."""
 
 import re
-import shutil
 
 import mlx.core as mx
 import pytest
@@ -11,6 +10,7 @@ from magnitude_plugins.backends.metal import attention, matmuls
 from magnitude_plugins.backends.metal.device import MetalDevice
 from magnitude_plugins.backends.metal.runtime import Runtime
 from tests.metal.conftest import backend_of
+from tests.support.resources import require_program
 
 pytest.importorskip("torch")
 
@@ -49,8 +49,8 @@ def test_kernels(case, kernel_device, briefly):
     "case", ["attention/windows/k8v4", "experts/codes", "recurrent/gated_delta_odd"]
 )
 def test_compiled_steps(case, briefly):
-    if not (mx.metal.is_available() or shutil.which("g++")):
-        pytest.skip("MLX needs g++ to compile for a CPU")
+    if not mx.metal.is_available():
+        require_program("g++")  # MLX compiles for a CPU with it.
     check_backend(backend_of(MetalDevice(Runtime(None, compiles=True), 1)), case)
 
 

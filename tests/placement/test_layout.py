@@ -105,7 +105,7 @@ def test_22_gb_on_described_cards_with_the_backends_own_footprints():
         return config | {"text_config": config["text_config"] | {"num_experts": 288}}
 
     options, kv = EngineOptions(quantize="q4_k", draft="none"), CudaDevice.kv_formats[0]
-    checkpoint = full_size_checkpoint("Qwen3.5-35B-A3B.json", config=larger)
+    checkpoint = full_size_checkpoint("Qwen3.5-35B-A3B", config=larger)
     graph = ModelSpec(checkpoint, options, installed()).graph
 
     def described(label):

@@ -14,7 +14,7 @@ import magnitude
 from magnitude.testing import backend_cases
 from tests.portability import replay
 from tests.portability.zig import zig_cc
-from tests.support.resources import ROOT, TOOLS, hub_folder
+from tests.support.resources import ROOT, TOOLS, hub_folder, missing_tool
 
 SYSTEM = TOOLS / "arm64"
 SAMPLE = "each_instruction_set and neon and (Q4_K or k8v4)"
@@ -39,7 +39,7 @@ def installation(tmp_path):
 def emulate(installation, processor, *arguments, **variables):
     """What an arm64 Python prints, given these arguments."""
     if not shutil.which("qemu-aarch64") or not (SYSTEM / "requirements.txt").exists():
-        pytest.skip("needs qemu-user and an arm64 Python: scripts/get_arm_python.py")
+        missing_tool("qemu-user and an arm64 Python: scripts/get_arm_python.py")
     python = ["qemu-aarch64", "-cpu", processor, "-L", SYSTEM, SYSTEM / "usr/bin/python3"]
     variables |= {
         "MAGNITUDE_CC": shlex.join(zig_cc("aarch64-linux-gnu", processor.replace("-", "_"))),

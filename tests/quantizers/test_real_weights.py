@@ -9,7 +9,7 @@ import magnitude
 from tests.accuracy.scoring import mean_divergence
 from tests.quantizers.test_safetensors import SCHEMES
 from tests.support.parity import rewritten
-from tests.support.resources import hub_folder, shared_file
+from tests.support.resources import hub_folder, pinned_prose
 
 pytestmark = pytest.mark.full
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.full
 @pytest.mark.parametrize("scheme", ["block-fp8", "mxfp4", "nvfp4", "mlx-4"])
 def test_divergence(tmp_path, scheme, native):
     """-s prints it."""
-    text = shared_file("data/moby-dick.txt").read_text("utf-8")[30_000:32_000]
+    text = pinned_prose()
     original = load_file(hub_folder() / "model.safetensors")
     export = SCHEMES[scheme]({name: tensor.float() for name, tensor in original.items()})
     folder = rewritten(

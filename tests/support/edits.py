@@ -1,9 +1,6 @@
 """Variations on a checkpoint that is checked in full elsewhere, and quick ways to run them."""
 
-import json
 import re
-import subprocess
-import sys
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,13 +9,14 @@ import numpy as np
 import pytest
 from attrs import evolve
 
+from benchmarks.shapes import model_config
+from benchmarks.synth_gguf import write_gguf
 from magnitude.api import Paged
 from magnitude.catalog.resolve import open_checkpoint
 from magnitude.interfaces.registry import installed
 from tests.support.full_size import build_graph
 from tests.support.graphs import compiled, relative_error, run_chunks
 from tests.support.parity import exactness
-from tests.support.resources import shared_file
 
 _temporary = cache(TemporaryDirectory)
 
@@ -90,13 +88,10 @@ def token_bytes(graph, backend, kv):
     return sum(size / kind.page_tokens for kind, size in pages if isinstance(kind, Paged))
 
 
-def synthetic_gguf(name, folder, sizes, *flags):
+def synthetic_gguf(name, folder, sizes, **options):
     """A published model's heads with random weights, and with smaller `sizes` elsewhere."""
-    config = json.loads(shared_file(f"data/configs/{name}.json").read_text())
+    config = model_config(name)
     text = config.get("text_config", config)
     text |= {key: size for key, size in sizes.items() if text.get(key)}
-    source, target = folder / "config.json", folder / "synthetic.gguf"
-    source.write_text(json.dumps(config))
-    command = [sys.executable, shared_file("tools/synth_gguf.py"), source, target, *flags]
-    subprocess.run(command, check=True, capture_output=True)
-    return target
+    write_gguf(folder / "synthetic.gguf", name, config, **options)
+    return folder / "synthetic.gguf"

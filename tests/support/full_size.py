@@ -6,12 +6,12 @@ import torch
 import transformers
 from transformers.core_model_loading import revert_weight_conversion
 
+from benchmarks.shapes import model_config
 from magnitude.api import Checkpoint, Recurrent, Window
 from magnitude.checkpoint.base import StoredTensor
 from magnitude.checkpoint.weights import WeightLoader
 from magnitude.interfaces.registry import installed
 from magnitude.loader import selection
-from tests.support.resources import shared_file
 
 
 def build_graph(checkpoint, quantize="none"):
@@ -44,9 +44,9 @@ def full_size_graph(name, tensors=None, config=None):
 
 
 def full_size_checkpoint(name, tensors=None, config=None):
-    """`name` is a file of data/configs. `tensors` maps {name: (shape, type)} to its replacement,
+    """`name` is in benchmarks/shapes.py. `tensors` maps {name: (shape, type)} to its replacement,
     where real checkpoints differ from what transformers saves; `config` does so for settings."""
-    settings = (config or dict)(json.loads(shared_file(f"data/configs/{name}").read_text()))
+    settings = (config or dict)(model_config(name))
 
     def unreadable(start, stop):
         raise AssertionError("building a graph must not read weights")

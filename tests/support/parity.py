@@ -6,7 +6,7 @@
     check_parity(tiny, backend, gguf)
     check_quantized(quantize(gguf, "q4_k_m"), native)    # against reference on the same file
     check_quantized(tiny.folder, native, quantize="q8_0")
-    graph = full_size_graph("Meta-Llama-3.1-8B.json")    # allocates no weights
+    graph = full_size_graph("Meta-Llama-3.1-8B")    # allocates no weights
     assert state_bytes(graph) == (128 * 1024, 0)         # a token, a sequence
 
 `backend` and `native` are test arguments, which follow pytest's `--backend`.

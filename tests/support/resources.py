@@ -1,6 +1,12 @@
-"""Things that tests need from outside the repository."""
+"""What tests need from outside the repository.
+
+Missing data fails a test. A missing system tool skips it, except with MAGNITUDE_REQUIRE_TOOLS=1.
+Run as a program, this downloads the model that most tests use.
+"""
 
 import os
+import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -10,7 +16,6 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-SHARED = Path(os.environ.get("MAGNITUDE_SHARED", ROOT.parent / "shared"))
 TOOLS = Path(os.environ.get("MAGNITUDE_TEST_TOOLS") or Path.home() / ".cache/magnitude-test-tools")
 PEER = Path(os.environ.get("LLAMA_CPP") or TOOLS / "llama-cpp-0.3.38")
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -36,10 +41,25 @@ SMOL3_FILES = (
 )
 
 
-def shared_file(name):
-    if not (SHARED / name).exists():
-        pytest.skip(f"needs {name} in {SHARED} (set MAGNITUDE_SHARED)")
-    return SHARED / name
+def missing_tool(what):
+    """Ends a test that needs a program which this system lacks, though it could have it."""
+    __tracebackhide__ = True
+    end = pytest.fail if os.environ.get("MAGNITUDE_REQUIRE_TOOLS") == "1" else pytest.skip
+    end(f"needs {what}")
+
+
+def require_program(name):
+    __tracebackhide__ = True
+    if not shutil.which(name):
+        missing_tool(name)
+
+
+def require_emulator():
+    """The emulators of GPUs compile kernels as C++."""
+    __tracebackhide__ = True
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        pytest.skip("the emulator needs x86-64 Linux")
+    require_program("g++")
 
 
 @cache
@@ -58,10 +78,21 @@ def peer(name):
     A program that is not built there is taken from PATH."""
     if name.startswith("bin/"):
         program = shutil.which(name[4:], path=PEER / "bin") or shutil.which(name[4:])
-        return Path(program or pytest.skip(f"needs {name[4:]}: scripts/get_llama_cpp.py --build"))
+        return Path(program or missing_tool(f"{name[4:]}: scripts/get_llama_cpp.py --build"))
     if not (PEER / "llama.cpp").exists():
-        pytest.skip("needs llama.cpp's source: scripts/get_llama_cpp.py")
+        raise FileNotFoundError(
+            f"llama.cpp's source is not in {PEER}: run scripts/get_llama_cpp.py"
+        )
     return PEER / name
+
+
+def pinned_prose():
+    """About 3,000 tokens of English: the long paragraphs of one of llama.cpp's manuals.
+
+    Limits on accuracy depend on the text, and this one changes only with that pinned version.
+    """
+    manual = peer("llama.cpp/tools/completion/README.md").read_text("utf-8")
+    return "\n\n".join(re.findall(r"^[A-Z][a-z ].{120,}", manual, re.MULTILINE))
 
 
 def peer_gguf(quant="f16", repo=SMOL):
@@ -78,3 +109,7 @@ def peer_gguf(quant="f16", repo=SMOL):
         subprocess.run(command, check=True, capture_output=True)
         scratch.replace(target)
     return target
+
+
+if __name__ == "__main__":
+    hub_folder()

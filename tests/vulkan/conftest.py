@@ -1,6 +1,7 @@
 """Tests run on Mesa's software device, lavapipe, with the validation layer. With `--backend vulkan`
 they run on the device that the backend would take."""
 
+import ctypes
 import os
 from unittest import mock
 
@@ -9,8 +10,9 @@ import pytest
 from magnitude import api
 from magnitude.testing import schedules
 from magnitude.testing.schedules import Feed
-from magnitude_plugins.backends.vulkan import adapters
+from magnitude_plugins.backends.vulkan import adapters, vk
 from magnitude_plugins.backends.vulkan.device import VulkanDevice
+from tests.support.resources import missing_tool
 
 VALIDATION = {
     "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
@@ -28,6 +30,13 @@ def validated_adapters(**variables):
             return []
 
 
+def has_validation_layer():
+    """The loader silently leaves out a layer that only the environment asks for."""
+    description = ctypes.c_char * 520  # VkLayerProperties, which starts with the name
+    layers = vk.listed(vk.function("EnumerateInstanceLayerProperties"), description)
+    return VALIDATION["VK_INSTANCE_LAYERS"].encode() in [layer.value for layer in layers]
+
+
 def software_adapter():
     return next((each for each in validated_adapters() if each.kind == "cpu"), None)
 
@@ -36,7 +45,7 @@ def software_adapter():
 def adapter(request):
     if "vulkan" in (request.config.getoption("--backend") or ()):
         return adapters.find_adapters()[0]
-    return software_adapter() or pytest.skip("needs lavapipe")
+    return software_adapter() or missing_tool("lavapipe (mesa-vulkan-drivers)")
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ from magnitude_plugins.backends.vulkan.driver import Gpu
 from magnitude_plugins.backends.vulkan.library import Library
 from magnitude_plugins.backends.vulkan.program import VulkanPrograms, dispatches
 from magnitude_plugins.backends.vulkan.sampling import sampling_waves
-from tests.cuda.test_compiling import every_op
-from tests.gpus.graphs import K8V4
+from tests.gpus.graphs import K8V4, every_op
+from tests.support.resources import missing_tool
 from tests.vulkan.conftest import validated_adapters
 
 AMD = Chip(
@@ -51,7 +51,7 @@ def test_mesas_amd_driver_compiles_every_kernel(family, monkeypatch):
     """It can pretend to have a GPU, which runs nothing and has no semaphores."""
     found = [a for a in validated_adapters(RADV_FORCE_FAMILY=family) if "Null" in a.name]
     if not found:
-        pytest.skip("needs a RADV that knows RADV_FORCE_FAMILY")
+        missing_tool("a RADV that knows RADV_FORCE_FAMILY")
     create = vk.create
 
     def without_semaphores(name, *arguments):

@@ -46,7 +46,7 @@ def test_results_are_the_references(device, build, choose):
 
 
 @pytest.mark.parametrize(
-    ("config", "layers", "each"), [("Qwen3-8B.json", 36, 7), ("Qwen3.5-35B-A3B.json", 40, 6.5)]
+    ("config", "layers", "each"), [("Qwen3-8B", 36, 7), ("Qwen3.5-35B-A3B", 40, 6.5)]
 )
 def test_waves_in_a_decoding_layer(config, layers, each):
     programs = VulkanPrograms(full_size_graph(config), AMD, K8V4)

@@ -5,7 +5,7 @@ import pytest
 
 from magnitude import api
 from magnitude.testing.cases.case import BYTE_OPERANDS, Data
-from tests.cuda.test_full_width import (
+from tests.gpus.full_width import (
     DEPTH,
     LAYERS,
     VOCABULARY,

@@ -17,6 +17,8 @@ from magnitude_plugins.backends.vulkan.pages import SLAB_BYTES, SPARE_SLABS
 from magnitude_plugins.backends.vulkan.recording import Call, divided
 from magnitude_plugins.backends.vulkan.source import literal, member
 from tests.gpus.graphs import K8V4, matrix
+from tests.support.resources import missing_tool
+from tests.vulkan.conftest import has_validation_layer
 
 MIB = 1 << 20
 
@@ -32,10 +34,12 @@ def result(device, graph):
 
 
 def test_the_validation_layer_is_heard(software, adapter, capfd):
+    if not has_validation_layer():
+        missing_tool("the validation layer (vulkan-validationlayers)")
     gpu = Gpu(adapter, adapter.chip)
     with gpu.borrowed(64) as a, gpu.borrowed(64) as b, gpu.recording() as never_submitted:
         never_submitted.copy(Spot(a), Spot(b), 128)
-    assert "Validation Error" in capfd.readouterr().out, "install vulkan-validationlayers"
+    assert "Validation Error" in capfd.readouterr().out
 
 
 def test_no_submission_holds_more_work_than_allowed():

@@ -2,20 +2,21 @@
 
 import os
 import shutil
+from collections.abc import Iterator
 from contextlib import contextmanager
 
+from playwright.sync_api import Browser, sync_playwright
+
 _PROGRAMS = ("chromium", "chromium-browser", "google-chrome")
-MISSING = "needs Chromium on PATH, or its path in CHROMIUM"
+NEEDED = "Chromium on PATH, or its path in CHROMIUM"
 
 
-def find_chromium():
+def find_chromium() -> str | None:
     return os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, _PROGRAMS)), None)
 
 
 @contextmanager
-def chromium():
-    from playwright.sync_api import sync_playwright
-
+def chromium() -> Iterator[Browser]:
     # No name but this computer's resolves, so the browser reaches nothing else.
     isolated = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost"
     with sync_playwright() as playwright:

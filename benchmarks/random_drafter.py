@@ -1,8 +1,9 @@
-#!/usr/bin/env python3
-"""Write a DFlash, DFlash2 or DSpark drafter with random weights: random_drafter.py CONFIG FOLDER.
+"""Writes a DFlash, DFlash2 or DSpark drafter with random weights, to measure what drafting costs.
 
-CONFIG is a published config.json with `dflash_config`. The result is for measuring what drafting
-costs. Its drafts are noise, so its acceptance means nothing. Needs only numpy.
+    python -m benchmarks.random_drafter DRAFTER FOLDER
+
+DRAFTER is a name from `shapes.py`, such as Qwen3.8-27B-DFlash2, or a config.json that has
+`dflash_config`. The drafts are noise, so their acceptance means nothing.
 """
 
 import argparse
@@ -12,11 +13,14 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.shapes import DRAFTERS, Config
+
+Shapes = dict[str, tuple[int, ...]]
 POOL = 4_000_037
 """Values repeat after this many: a prime, so that no two rows are the same."""
 
 
-def tensor_shapes(config):
+def tensor_shapes(config: Config) -> Shapes:
     c = config | config["dflash_config"]
     width, mlp, vocabulary = c["hidden_size"], c["intermediate_size"], c["vocab_size"]
     queries, keys = (c[f"num_{kind}_heads"] * c["head_dim"] for kind in ("attention", "key_value"))
@@ -58,11 +62,11 @@ def tensor_shapes(config):
     return shapes
 
 
-def bfloat16(values):
+def bfloat16(values: np.ndarray) -> np.ndarray:
     return (values.astype("<f4").view("<u4") >> 16).astype("<u2")
 
 
-def write_weights(shapes, path):
+def write_weights(shapes: Shapes, path: Path) -> int:
     header, end = {}, 0
     for name, shape in shapes.items():
         start, end = end, end + 2 * prod(shape)
@@ -83,20 +87,20 @@ def write_weights(shapes, path):
     return end
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("config", type=Path)
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("drafter")
     parser.add_argument("folder", type=Path)
     arguments = parser.parse_args()
     if any(arguments.folder.glob("*.safetensors")):
         parser.error(f"{arguments.folder} already holds weights")
     try:
-        config = json.loads(arguments.config.read_bytes())
+        config = DRAFTERS.get(arguments.drafter) or json.loads(Path(arguments.drafter).read_bytes())
         shapes = tensor_shapes(config)
     except KeyError as error:
-        parser.error(f"{arguments.config} lacks {error}")
+        parser.error(f"{arguments.drafter} lacks {error}")
     except (OSError, TypeError, ValueError) as error:
-        parser.error(f"cannot read {arguments.config}: {error}")
+        parser.error(f"cannot read {arguments.drafter}: {error}")
     arguments.folder.mkdir(parents=True, exist_ok=True)
     (arguments.folder / "config.json").write_text(json.dumps(config, indent=2))
     size = write_weights(shapes, arguments.folder / "model.safetensors")

@@ -1,6 +1,6 @@
-"""The same demands as on CUDA: both must choose what the engine's sampler would."""
+"""The tests that hold for any GPU, with this folder's `device`."""
 
-from tests.cuda.test_sampling import (  # noqa: F401
+from tests.gpus.sampling import (  # noqa: F401
     test_a_logit_that_is_no_number_chooses_nothing,
     test_a_mask_limits_only_its_own_row,
     test_a_step_can_read_the_choices_of_one_that_is_still_running,
