@@ -255,7 +255,11 @@ class Tagged(SchemaWalker):
     """A string ends only at its closing tag together with what follows that, as for the parser."""
 
     def arguments(self) -> str:
-        return self._rules.rule(" | ".join(map(self._form, self._forms())))
+        ways = [self._form(node) for node in self._forms()]
+        if not all(Keys(node).required for node in self._forms()):
+            # DeepSeek V4 writes a blank line where a call has no arguments.
+            ways.append(self._rules.fixed(f"\n{self._calls.after_arguments.text}"))
+        return self._rules.rule(" | ".join(ways))
 
     def _form(self, node: Schema) -> str:
         rules, keys, text = self._rules, Keys(node), self._calls.parameters[0]
