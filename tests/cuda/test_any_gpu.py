@@ -1,7 +1,5 @@
 """The tests that hold for any GPU, with this folder's `device`."""
 
-import pytest
-
 from tests.gpus.sampling import (  # noqa: F401
     test_a_logit_that_is_no_number_chooses_nothing,
     test_a_mask_limits_only_its_own_row,
@@ -17,5 +15,3 @@ from tests.gpus.wide import (  # noqa: F401
     test_the_probabilities_of_the_best_tokens,
     test_top_k_puts_the_earliest_of_equals_first,
 )
-
-
