@@ -226,7 +226,7 @@ def test_smollm3_keeps_8_bit_values_unless_told_otherwise(name, asked, kv, tiny)
 
 
 def test_llama_3_1_8b_holds_128_kib_a_token():
-    graph = full_size_graph("Meta-Llama-3.1-8B.json")
+    graph = full_size_graph("Meta-Llama-3.1-8B")
     assert state_bytes(graph) == (128 * 1024, 0)
     assert sum(tensor.rows * tensor.columns for tensor in graph.tensors) == 8_030_261_248
     assert graph.context == 131072

@@ -15,9 +15,10 @@ from tests.chat.families import call, conversation, ours_like, turn
 from tests.chat.templates import FOLDER
 from tests.chat.templates import published_source as source_of
 from tests.support.fake_model import fake_model
-from tests.support.resources import peer
+from tests.support.resources import PEER
 
-NAMES = sorted(path.stem for path in peer(FOLDER).glob("*.jinja"))
+# Without the source, each test fails once on reading it, and other tests are still collected.
+NAMES = sorted(path.stem for path in (PEER / FOLDER).glob("*.jinja")) or ["missing"]
 NO_CHAT = {"fireworks-ai-llama-3-firefunction-v2", "google-translategemma-4b-it"}
 NO_CHAT |= {name for name in NAMES if name.endswith("-tts")}
 BOS, EOS = "<bos>", "<eos>"
