@@ -20,23 +20,23 @@ class _Seen:
     hardware: Hardware
     backends: list[Backend]
     opened_by: list[Backend]
-    numbered: tuple[Backend, int] | None = None
-    """How to open it, if it is no backend's first."""
+    numbered: tuple[str, int] | None = None
+    """The backend and index that open the device, if it is no backend's first."""
 
 
 def list_devices(
     options: EngineOptions, measure: bool = True, again: bool = False
 ) -> list[PhysicalDevice]:
-    """Without `measure`, only stored figures are given. `again` discards those first."""
+    """The devices, with only stored figures unless `measure`. `again` discards those first."""
     registry = installed()
-    refusals: dict[str, str] = {}
+    refusals: dict[tuple[str, int], str] = {}
 
     @cache
-    def profile_of(name: str) -> DeviceProfile | None:
+    def profile_of(name: str, index: int = 0) -> DeviceProfile | None:
         try:
-            return DeviceProfile(registry.backends[name], options.threads)
+            return DeviceProfile(registry.backends[name], options.threads, index)
         except UnsupportedError as error:
-            refusals[name] = f"{name}: {error}"
+            refusals[name, index] = f"{name}: {error}"
             return None
 
     if again:
@@ -48,13 +48,11 @@ def list_devices(
         # Only the first backend that opens is asked, since another may be slow or emulate it.
         openers = sorted((backend.name for backend in seen.opened_by), key=lambda n: n != chosen)
         profile = next(filter(None, map(profile_of, openers)), None)
-        if not openers and seen.numbered:
-            profile = _numbered(*seen.numbered, options.threads)
-        note = None if profile else "; ".join(refusals[name] for name in openers)
+        note = None if profile else "; ".join(refusals[name, 0] for name in openers)
         if not openers:
             note = "its backend takes another device first"
-            if profile and seen.numbered:
-                note += f"; --devices names this one as {profile.backend.name}:{seen.numbered[1]}"
+            if seen.numbered and (profile := profile_of(*seen.numbered)):
+                note += f"; --devices names this one as {seen.numbered[0]}:{seen.numbered[1]}"
         return PhysicalDevice(
             name=seen.hardware.name,
             kind=seen.hardware.kind,
@@ -70,13 +68,6 @@ def list_devices(
     return sorted(map(described, devices), key=lambda device: not device.used)
 
 
-def _numbered(backend: Backend, index: int, threads: int | None) -> DeviceProfile | None:
-    try:
-        return DeviceProfile(backend, threads, index)
-    except UnsupportedError:
-        return None
-
-
 def _merged(backends: Iterable[Backend]) -> list[_Seen]:
     devices: list[_Seen] = []
     sightings = [(b, index, each) for b in backends for index, each in enumerate(b.hardware())]
@@ -89,7 +80,7 @@ def _merged(backends: Iterable[Backend]) -> list[_Seen]:
         if index == 0:
             seen.opened_by.append(backend)
         elif backend.open_numbered:
-            seen.numbered = seen.numbered or (backend, index)
+            seen.numbered = seen.numbered or (backend.name, index)
     return devices
 
 

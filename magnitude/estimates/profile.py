@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from importlib.metadata import version
 from typing import Any, TypeVar
 
@@ -13,17 +13,10 @@ from attrs import asdict, astuple
 from magnitude.catalog.graph_shape import shape_of
 from magnitude.catalog.shape import Shape
 from magnitude.errors import InsufficientMemoryError
-from magnitude.estimates.probe import NARROW, WIDE
+from magnitude.estimates.probe import NARROW, WIDE, measure_fetching, measure_rates
 from magnitude.estimates.rates import Rates
-from magnitude.estimates.timing import measure_fetching, measure_rates
 from magnitude.graph.state import State
-from magnitude.interfaces.backend import (
-    Backend,
-    Device,
-    Footprint,
-    Hardware,
-    KVFormat,
-)
+from magnitude.interfaces.backend import Backend, Device, Footprint, Hardware, KVFormat
 from magnitude.interfaces.executor import Capabilities
 from magnitude.loader.placement.devices import hardware_of, open_numbered
 from magnitude.utils import storage
@@ -84,7 +77,8 @@ class DeviceProfile:
         rates = self.rates(measure)
         if rates is None:
             return None
-        return self._timed("fetch", partial(self._measure_fetching, rates), measure)
+        kv = self.kv_formats[0]
+        return self._timed("fetch", lambda: measure_fetching(self._device, kv, rates), measure)
 
     @cached_property
     def _device(self) -> Device:
@@ -130,9 +124,6 @@ class DeviceProfile:
         rates = measure_rates(device, self.kv_formats[0], device.available_memory())
         self.facts["bandwidth"] = rates.bandwidth
         return asdict(rates)
-
-    def _measure_fetching(self, rates: Rates) -> float:
-        return measure_fetching(self._device, self.kv_formats[0], rates)
 
 
 def forget_devices() -> None:

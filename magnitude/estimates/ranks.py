@@ -14,7 +14,7 @@ from magnitude.interfaces.executor import Capabilities
 from magnitude.interfaces.registry import installed
 from magnitude.loader.options import EngineOptions
 from magnitude.loader.placement.devices import DeviceBudget, DeviceSet, rank_budget, rank_devices
-from magnitude.loader.placement.distributed.link import Link, Message, check_started, join
+from magnitude.loader.placement.distributed.link import Message, RankLink, check_started, join
 from magnitude.loader.placement.distributed.messages import read_budget, write_budget
 
 
@@ -25,9 +25,9 @@ def gather_ranks(options: EngineOptions) -> DeviceSet[DeviceProfile] | None:
     described = describe(budgets[0])  # A link does not wait as long as this takes, so it is first.
     rank, ranks = join()
     if rank:
-        Link(0).send(described)
+        RankLink(0).send(described)
         return None
-    for link in map(Link, range(1, ranks)):
+    for link in map(RankLink, range(1, ranks)):
         said, _ = link.receive()
         with link.reading():
             budgets.append(budget_from(said, link.rank))
@@ -48,7 +48,7 @@ def describe(budget: DeviceBudget[DeviceProfile]) -> Message:
 
 
 def budget_from(said: Message, rank: int) -> DeviceBudget[DeviceProfile]:
-    """Raises what `Link.reading` takes for a malformed message."""
+    """Raises what `RankLink.reading` takes for a malformed message."""
     return read_budget(said, _RemoteProfile(said, rank), rank)
 
 

@@ -32,7 +32,7 @@ class Work:
         return bits / 8 + sum(2 * 4 * each.count * each.size for each in self.shape.recurrences)
 
     def expert_share(self, tokens: int) -> float:
-        """Of all routed experts, those that a step reads, if routing is even."""
+        """The share of all routed experts that a step reads, if routing is even."""
         every, own = self.shape.expert_parameters, self.shape.step_expert_parameters
         return 1 - (1 - own / every) ** tokens if every > own else 1
 
@@ -47,18 +47,18 @@ class Work:
 
 @frozen(kw_only=True)
 class Rates:
-    """Apart from `bandwidth`, seconds that come on top of reading memory."""
+    """A device's speeds. All but `bandwidth` are seconds that come on top of reading memory."""
 
     bandwidth: float
     parameter: float
-    """To unpack a weight, and multiply by it once."""
+    """The time to unpack a weight, and multiply by it once."""
     further_multiply: float
-    """For other sequences in the same step."""
+    """A multiply for another sequence in the same step."""
     kernel: float
     attention_multiply: float
     prefill_multiply: float
     prefill_kernel: float
-    """For each token."""
+    """A kernel's overhead for each token of a prompt."""
     prefill_attention_multiply: float
 
     def decode_seconds(self, work: Work, depth: int, sequences: int = 1) -> float:
@@ -79,7 +79,7 @@ class Rates:
         return parameters * (work.bytes_of(1) / self.bandwidth + self.parameter)
 
     def prefill_seconds(self, work: Work, depth: int, rows: int) -> float:
-        """For one token of a step that has `rows`."""
+        """The time for one token of a step that has `rows`."""
         return (
             work.bytes_of(work.further_experts(rows)) / self.bandwidth / rows
             + work.shape.token_multiplies * self.prefill_multiply

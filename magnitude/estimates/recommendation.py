@@ -18,7 +18,7 @@ def common_benchmark(entries: Iterable[CatalogEntry]) -> str | None:
 
 
 def recommend(estimates: Sequence[Estimate], benchmark: str | None) -> tuple[Estimate | None, str]:
-    """And why."""
+    """The model to run, if any, and a sentence that says why."""
     fitting = [estimate for estimate in estimates if estimate.fits]
     if not fitting:
         return None, "No model of the catalog fits; try a shorter --context or fewer --agents."

@@ -14,14 +14,14 @@ class PhysicalDevice:
     kind: str
     """`cpu`, `integrated` or `discrete`. The first two share the computer's memory."""
     backends: Sequence[str]
-    """Those that see it, the preferred one first."""
+    """The backends that see it, the preferred one first."""
     used: bool
     """Whether models run on it."""
     total_bytes: int
     usable_bytes: int
     """What a model may take now."""
     bandwidth_bytes_s: float | None
-    """Measured. None if no backend opens it."""
+    """The measured read bandwidth. None if no backend opens it."""
     note: str | None = None
     """Why it cannot be used."""
 
@@ -37,27 +37,27 @@ class Estimate:
     checked: bool
     """Whether its entry was ever compared with the hub."""
     score: float | None
-    """The original model's, on `Assessment.benchmark`."""
+    """The original model's score on `Assessment.benchmark`."""
     downloaded: bool
     download_bytes: int | None
     context: int
     """The depth that the figures are for."""
     fits: bool | None = None
     placement: str | None = None
-    """If it fits: `whole` on one device, with its experts `streamed`, or `split` over several."""
+    """How it fits: `whole`, `streamed` (expert offloading) or `split` (pipeline stages)."""
     hit_rate: float | None = None
-    """If streamed: the share of chosen experts assumed to be in memory already."""
+    """The share of offloaded experts that are assumed to be in memory when chosen."""
     layers: Sequence[tuple[str, int]] | None = None
-    """If split: each device's."""
+    """Each pipeline stage's device and number of layers, if there are several."""
     needs: Mapping[str, Any] = {}
     """Engine options that it must be loaded with, beyond or instead of those that were given."""
     drafter: str | None = None
     """`fits`, `too large` or `unknown size`. None if it has none."""
     memory_bytes: int | None = None
     longest_context: int | None = None
-    """For each agent. 0 if not even the weights fit."""
+    """The longest context for each agent. 0 if not even the weights fit."""
     decode_tok_s: float | None = None
-    """For each agent while all decode, without drafting. None if it does not fit."""
+    """Each agent's speed while all decode, without drafting. None if it does not fit."""
     prefill_tok_s: float | None = None
 
     @property
@@ -66,7 +66,7 @@ class Estimate:
         return " ".join(f"--{name} {value}" for name, value in self.needs.items())
 
     def loaded_with(self, options: EngineOptions) -> EngineOptions:
-        """`devices` names its own backends."""
+        """The options with `needs` applied. `devices` names its own backends."""
         backend = "auto" if "devices" in self.needs else options.backend
         return evolve(options, backend=backend, **self.needs)
 

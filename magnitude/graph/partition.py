@@ -14,8 +14,8 @@ _CHEAP = ops.Constant, ops.Position, ops.Input
 
 
 class Layers:
-    """A value belongs to the first layer that needs it. The last layer has the rest: the head, and
-    any drafter."""
+    """A graph's values by layer. A value belongs to the first layer that needs it. The last layer
+    has the rest: the head, and any drafter."""
 
     def __init__(self, graph: Graph) -> None:
         if not graph.layers:

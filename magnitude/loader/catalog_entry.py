@@ -78,7 +78,7 @@ def describe(model: HubModel, drafter: HubModel | None = None) -> CatalogEntry:
 
 
 def spec_of(model: Checkpoint, drafter: Checkpoint | None = None) -> ModelSpec:
-    """As the default options would load it: with `drafter`, or else any head of its own."""
+    """The model as the default options load it: with `drafter`, or else any head of its own."""
     spec = ModelSpec(evolve(model, open_drafter=lambda: drafter), EngineOptions(), installed())
     source = spec.drafted.source
     if drafter and (source is None or source.weights is spec.weights):
@@ -95,7 +95,7 @@ def expert_bytes(graph: Graph) -> int | None:
 
 
 def as_name(text: str) -> str:
-    """An id, or a variant's name."""
+    """The text, made fit to be an id or a variant's name."""
     return re.sub(r"[^a-z0-9._-]+", "-", text.lower())[-64:].strip("._-") or "model"
 
 

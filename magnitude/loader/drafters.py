@@ -46,7 +46,7 @@ def add_drafters(
     registry: Registry,
     draft_graphs: bool,
 ) -> DraftedGraph:
-    """Without `draft_graphs`, only drafters that work on text are used."""
+    """Adds what `--draft` asks for. Without `draft_graphs`, that can only be text drafters."""
     wanted = options.draft
     texts = {d.name: d for d in registry.drafters if isinstance(d, TextDrafter)}
     graphs = [d for d in reversed(registry.drafters) if isinstance(d, GraphDrafter)]

@@ -38,7 +38,7 @@ class TypeUse:
 class StateSize:
     bytes_per_token: float
     bytes_per_sequence: int
-    """Recurrent state and full windows."""
+    """The bytes of recurrent state and full windows."""
 
 
 @frozen
@@ -56,7 +56,7 @@ class ChatFacts:
     calls_from: str
     """`plugin`, `template` or `generic`."""
     call: str
-    """An example."""
+    """An example of a tool call."""
     reasoning: str | None
     remark: str | None
 
@@ -76,9 +76,9 @@ class Inspection:
     backend: str | None = None
     quantize: str = "none"
     weight_bytes: int | None = None
-    """In memory, with the default options."""
+    """The weights' size in memory, with the default options."""
     state: Mapping[str, StateSize] = field(factory=dict)
-    """By cache format."""
+    """The size of the state, by cache format."""
     tokenizer: TokenizerFacts | None = None
     chat: ChatFacts | None = None
     unused_tensors: Sequence[str] = ()
@@ -128,7 +128,7 @@ def _noting(found: Inspection) -> Iterator[None]:
 
 
 def _types(checkpoint: Checkpoint) -> dict[str, TypeUse]:
-    """The largest first."""
+    """The use of each tensor type, largest first."""
     uses: dict[str, TypeUse] = {}
     for tensor in checkpoint.tensors.values():
         use = uses.get(tensor.type, TypeUse(0, 0, 0))

@@ -161,7 +161,8 @@ class _Loader:
         """Settles the cache format, and with it the context and the kernels."""
         if self.kv != self._planner.kv and tokenizer:
             self.kv = choose_format(
-                self._planner.devices.kv_formats,
+                self.kv,
+                selection.larger_kv_formats(self._planner.devices, self.kv),
                 lambda format: weights.compile(format, {}),
                 partial(self._encode, tokenizer),
                 (self._checkpoint.fingerprint, (self._planner.devices.backend, self._quantized)),

@@ -58,7 +58,7 @@ class EngineOptions:
     kv: str = field(default="auto", converter=_name)
     quantize: str = field(default="auto", converter=_name)
     draft: str = field(default="auto", converter=str)
-    """Its case is kept, since it may be a path."""
+    """The drafter. Its case is kept, since it may be a path."""
     context: int | None = field(default=None, validator=_count, metadata={"range": (2, 2**30)})
     threads: int | None = field(
         default=None, validator=_count, metadata={"range": (1, MAX_THREADS)}

@@ -20,34 +20,17 @@ from magnitude.interfaces.tuner import Choice
 from magnitude.loader.model_spec import ModelSpec
 from magnitude.loader.options import EngineOptions
 from magnitude.loader.placement.devices import open_numbered, rank_budget
+from magnitude.loader.placement.distributed import messages
 from magnitude.loader.placement.distributed.link import (
     NOTHING,
     SILENCE_SECONDS,
-    Link,
     Message,
+    RankLink,
     join,
-)
-from magnitude.loader.placement.distributed.messages import (
-    read_spans,
-    sample,
-    signature,
-    write_budget,
 )
 from magnitude.loader.tuning.kernels import allowed_seconds, stored_choices, tune_kernels
 from magnitude.utils.log import log
 from magnitude.weights.formats import Bytes
-
-_VERBS = (
-    "describe",
-    "footprint",
-    "state_bytes",
-    "load",
-    "tune",
-    "compile",
-    "run",
-    "close",
-    "unload",
-)
 
 
 def work_unless_first(models: Sequence[str], options: EngineOptions) -> bool:
@@ -58,7 +41,7 @@ def work_unless_first(models: Sequence[str], options: EngineOptions) -> bool:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if not join()[0]:
         return False
-    link, worker = Link(0), _Worker(models[0], options)
+    link, worker = RankLink(0), RankWorker(models[0], options)
     with ThreadPoolExecutor(1) as thread:
         while (request := link.receive(patient=True))[0].get("verb") != "leave":
             answer = thread.submit(worker.answer, *request)
@@ -68,75 +51,77 @@ def work_unless_first(models: Sequence[str], options: EngineOptions) -> bool:
     return True
 
 
-class _Worker:
-    """A worker starts with the first request, so that rank 0 hears of a download or a failure."""
+class RankWorker:
+    """Answers each of rank 0's verbs with its `on_` method. It opens nothing before the first
+    request, so that rank 0 hears of a download or a failure."""
 
     def __init__(self, name: str, options: EngineOptions) -> None:
         self._name, self._options = name, options
         self._executors: dict[int, _CheckedExecutor] = {}
         self._loaded = ExitStack()
-        self._resident: DeviceWeights
+        self._weights: DeviceWeights
         self._choices: dict[str, Choice] = {}
 
     def answer(self, request: Message, data: Bytes) -> tuple[Message, Bytes]:
         try:
-            if (verb := request.pop("verb", None)) not in _VERBS:
-                raise MagnitudeError(f"rank 0 asked for {verb!r:.40}: is it the same release?")
+            verb = request.pop("verb", None)
             if verb == "run":
                 return {}, self._run(data, **request)
-            return getattr(self, f"_{verb}")(**request) or {}, NOTHING
+            if not (handler := getattr(self, f"on_{verb}", None)):
+                raise MagnitudeError(f"rank 0 asked for {verb!r:.40}: is it the same release?")
+            return handler(**request) or {}, NOTHING
         except Exception as error:
             text = str(error) if isinstance(error, MagnitudeError) else repr(error)
             log.error("%s", text)
             return {"error": text, "memory": isinstance(error, InsufficientMemoryError)}, NOTHING
 
-    def _describe(self) -> Message:
+    def on_describe(self) -> Message:
         budget = rank_budget(installed(), self._options, open_numbered, join()[0])
         self._device = device = budget.device
         opened, draft_graphs = open_checkpoint(self._name), device.capabilities.draft_graphs
         self._spec = ModelSpec(opened, self._options, installed(), draft_graphs)
         self._model = Layers(self._spec.graph)
-        return write_budget(budget) | {
+        return messages.write_budget(budget) | {
             "threads": device.threads,
             "bandwidth": round(device.measure_bandwidth()),
             "capabilities": asdict(device.capabilities),
             "kv_formats": [*map(astuple, device.kv_formats)],
         }
 
-    def _footprint(self, kind: str, layers: Sequence[int] | None, kv: Sequence[Any]) -> Message:
+    def on_footprint(self, kind: str, layers: Sequence[int] | None, kv: Sequence[Any]) -> Message:
         graph = self._model.stage(range(*layers)) if layers else self._model.graph
-        if kind != signature(graph):
+        if kind != messages.signature(graph):
             raise MagnitudeError(
                 "it has another model, release, --quantize or --draft than machine 0"
             )
         found = self._device.footprint(graph, KVFormat(*kv))
         return asdict(found, recurse=False) | {"pages": [size for _, size in found.pages]}
 
-    def _state_bytes(self, state: str, kv: Sequence[Any]) -> Message:
+    def on_state_bytes(self, state: str, kv: Sequence[Any]) -> Message:
         states = {repr(s): s for group in self._model.graph.state_groups.values() for s in group}
         return {"bytes": self._device.state_bytes(states[state], KVFormat(*kv))}
 
-    def _load(self, weights: str, layers: Sequence[int]) -> None:
-        self._unload()
+    def on_load(self, weights: str, layers: Sequence[int]) -> None:
+        self.on_unload()
         self._spec.encode_weights(self._device.threads)
         start, stop = layers
         self._stage = self._model.stage(range(start, stop))
-        if weights != sample(self._stage):
+        if weights != messages.sample(self._stage):
             raise MagnitudeError("it has another model's weights than machine 0")
-        self._resident = self._device.load(self._stage)
-        self._loaded.callback(self._resident.close)
+        self._weights = self._device.load(self._stage)
+        self._loaded.callback(self._weights.close)
         log.info("Running layers %d-%d on %s.", start + 1, stop, self._device.name)
 
-    def _tune(self, kv: Sequence[Any], memory: int) -> None:
-        kernels, tuner = self._resident.tunables(KVFormat(*kv), memory), installed().tuner
+    def on_tune(self, kv: Sequence[Any], memory: int) -> None:
+        kernels, tuner = self._weights.tunables(KVFormat(*kv), memory), installed().tuner
         stored = stored_choices(kernels)
         if (untuned := [k for k in kernels if k.key not in stored]) and tuner and allowed_seconds():
             tune_kernels(untuned, tuner, allowed_seconds())
         self._choices = dict(stored_choices(kernels))
 
-    def _compile(self, kv: Sequence[Any]) -> Message:
+    def on_compile(self, kv: Sequence[Any]) -> Message:
         number = max(self._executors, default=0) + 1
-        executor = self._resident.compile(KVFormat(*kv), self._choices)
+        executor = self._weights.compile(KVFormat(*kv), self._choices)
         self._executors[number] = _CheckedExecutor(executor)
         limits = {"max_rows": executor.max_rows, "max_outputs": executor.max_outputs}
         return limits | {"executor": number, "pages": [pool.page_bytes for pool in executor.pools]}
@@ -144,20 +129,23 @@ class _Worker:
     def _run(
         self, inputs: Bytes, executor: int, changes: Sequence[Any], spans: Sequence[Any]
     ) -> Bytes:
-        return self._executors[executor].run(changes, read_spans(self._stage, spans, inputs))
+        return self._executors[executor].run(
+            changes, messages.read_spans(self._stage, spans, inputs)
+        )
 
-    def _close(self, executor: int) -> None:
+    def on_close(self, executor: int) -> None:
         self._executors.pop(executor).executor.close()
 
-    def _unload(self) -> None:
+    def on_unload(self) -> None:
         for number in [*self._executors]:
-            self._close(number)
+            self.on_close(number)
         self._loaded.close()
         self._choices = {}
 
 
 class _CheckedExecutor:
-    """Kernels take a page's number on trust, so those in messages are checked here."""
+    """An executor for rank 0's steps. Kernels take a page's number on trust, so those in
+    messages are checked here."""
 
     def __init__(self, executor: Executor) -> None:
         self.executor = executor

@@ -24,7 +24,7 @@ class _HasFormats(Protocol):
 
 def open_device(registry: Registry, options: EngineOptions) -> tuple[str, Device]:
     """The backend's name, and its device."""
-    return first_backend(registry, options, lambda backend: backend.open(options.threads))
+    return first_backend(registry, options, lambda b: (b.name, b.open(options.threads)))
 
 
 def named_backend(registry: Registry, name: str) -> Backend:
@@ -34,7 +34,7 @@ def named_backend(registry: Registry, name: str) -> Backend:
 
 
 def candidates(registry: Registry, options: EngineOptions) -> Iterator[Backend]:
-    """In the order that they are tried."""
+    """The backends that the options allow, in the order that they are tried."""
     if options.backend != "auto":
         yield named_backend(registry, options.backend)
         return
@@ -58,20 +58,19 @@ def candidates(registry: Registry, options: EngineOptions) -> Iterator[Backend]:
 
 def first_backend(
     registry: Registry, options: EngineOptions, attempt: Callable[[Backend], Opened]
-) -> tuple[str, Opened]:
+) -> Opened:
     refusals: list[str] = []
     for backend in candidates(registry, options):
-        name = backend.name
         try:
-            device = attempt(backend)
+            opened = attempt(backend)
         except UnsupportedError as error:
             if options.backend != "auto":
                 raise
-            refusals.append(f"{name}: {error}")
+            refusals.append(f"{backend.name}: {error}")
             continue
         for refusal in refusals:
             notice(f"Not using the backend {refusal}")
-        return name, device
+        return opened
     raise UnsupportedError(
         f"no backend can run here ({'; '.join(refusals) or 'none is installed'})"
     )
@@ -88,12 +87,15 @@ def kv_format(device: _HasFormats, name: str, sensitive_values: bool = False) ->
 
 
 def largest_kv_format(device: _HasFormats, name: str) -> KVFormat:
-    """`auto` may move one format up while loading, and a context must hold even so."""
+    """The format to plan memory for, since `auto` may move one format up while loading."""
     start = kv_format(device, name)
-    if name != "auto" or start.value_bits >= 16:
-        return start
-    larger = (f for f in device.kv_formats if f.value_bits > start.value_bits)
-    return min(larger, key=lambda format: format.key_bits + format.value_bits, default=start)
+    return next(iter(larger_kv_formats(device, start)), start) if name == "auto" else start
+
+
+def larger_kv_formats(device: _HasFormats, start: KVFormat) -> list[KVFormat]:
+    """The formats that `auto` could move up to, smallest first. It never leaves floats."""
+    larger = (f for f in device.kv_formats if start.value_bits < min(f.value_bits, 16))
+    return sorted(larger, key=lambda format: format.key_bits + format.value_bits)
 
 
 def recipe(registry: Registry, name: str) -> Recipe | None:

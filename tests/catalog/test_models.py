@@ -16,11 +16,10 @@ from magnitude.catalog.resolve import open_checkpoint
 from magnitude.catalog.shape import Reads, Recurrences, Shape
 from magnitude.checkpoint.open import HubModel
 from magnitude.cli.default_model import first_model
-from magnitude.estimates import profile, timing
+from magnitude.estimates import probe, profile
 from magnitude.estimates.models import assess
-from magnitude.estimates.probe import NARROW, WIDE
+from magnitude.estimates.probe import NARROW, SEQUENCES, WIDE, Timings, rates_from, work_of
 from magnitude.estimates.rates import Rates, Work
-from magnitude.estimates.timing import SEQUENCES, Timings, rates_from, work_of
 from magnitude.loader.catalog_entry import describe
 from magnitude.loader.memory_estimate import MemoryEstimator
 from magnitude.loader.options import EngineOptions
@@ -113,7 +112,7 @@ def test_when_nothing_fits(computer, command):
 
 def test_too_little_memory_to_measure_still_shows_what_fits(computer, monkeypatch, caplog):
     computer.add("gpu", 1, hardware("Card", "discrete", 1, available=0.5))
-    monkeypatch.setattr(profile, "measure_rates", timing.measure_rates)
+    monkeypatch.setattr(profile, "measure_rates", probe.measure_rates)
     found = assess(AUTO)
     assert found.models[0].fits and found.models[0].decode_tok_s is found.recommended is None
     assert "too little memory is free" in caplog.text

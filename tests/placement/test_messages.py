@@ -16,7 +16,7 @@ from magnitude.kvcache.state import PageStore
 from magnitude.loader import rank_worker
 from magnitude.loader.model_spec import ModelSpec
 from magnitude.loader.options import EngineOptions
-from magnitude.loader.placement.distributed.link import NOTHING, Link, LostError
+from magnitude.loader.placement.distributed.link import NOTHING, LostError, RankLink
 from magnitude.loader.placement.distributed.remote import RemoteDevice
 from magnitude_plugins.backends.cpu.device import CpuDevice
 from tests.core.tiny import WIDTH, write_tiny
@@ -28,7 +28,7 @@ def framed(text, data=b""):
     return np.array([len(text), len(data)], "<i8").tobytes() + text + data
 
 
-class Wire(Link):
+class Wire(RankLink):
     """Stands in for torch.distributed alone."""
 
     def __init__(self, far):
@@ -51,7 +51,7 @@ class Wire(Link):
 
 class Pair:
     def __init__(self, path):
-        self.wire = Wire(rank_worker._Worker(str(path), OPTIONS))
+        self.wire = Wire(rank_worker.RankWorker(str(path), OPTIONS))
         self.device = RemoteDevice(self.wire)
         self.device.connect()
         atexit.unregister(self.device._leave)

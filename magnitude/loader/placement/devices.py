@@ -122,7 +122,7 @@ def resolve_devices(registry: Registry, options: EngineOptions, opener: Opener[D
 
     pipelined = False
     if options.devices == "auto":
-        budgets = [selection.first_backend(registry, options, first_of)[1]]
+        budgets = [selection.first_backend(registry, options, first_of)]
     elif options.backend != "auto":
         raise OptionError("devices names the backends, so leave out backend")
     else:
@@ -150,7 +150,7 @@ def rank_budget(
         sharers = len(range(local % count, max(ranks, local + 1), count))
         return _as_stage(_budget(f"machine {rank}", backend, local % count, own, opener, sharers))
 
-    return selection.first_backend(registry, options, attempt)[1]
+    return selection.first_backend(registry, options, attempt)
 
 
 def rank_devices(budgets: Sequence[DeviceBudget[D]]) -> DeviceSet[D]:
@@ -259,9 +259,10 @@ def _memory_of(backend: Backend, index: int) -> Hashable:
 
 def _cpu_backend(registry: Registry) -> Backend | None:
     """The least preferred backend that runs on the CPU, since a better one only emulates a GPU."""
-    automatic = [b for b in registry.backends.values() if b.priority is not None and b.present()]
-    automatic.sort(key=lambda backend: backend.priority or 0)
-    return next((b for b in automatic if (seen := hardware_of(b, 0)) and seen.kind == "cpu"), None)
+    automatic = [b for b in registry.backends.values() if b.priority is not None]
+    # Asking a backend may load its drivers, so none is asked after the first that will do.
+    present = (b for b in sorted(automatic, key=lambda b: b.priority or 0) if b.present())
+    return next((b for b in present if (seen := hardware_of(b, 0)) and seen.kind == "cpu"), None)
 
 
 def _offloading_backend(registry: Registry, threads: int | None, opener: Opener[D]) -> str | None:

@@ -30,7 +30,7 @@ class LayerBudget:
 
 
 @frozen
-class Layout:
+class LayerSplit:
     layers: Sequence[range]
     """Each device's layers. Some may have none."""
     context: int
@@ -51,7 +51,7 @@ def lay_out(
     starts: Collection[int],
     longest: int,
     context: int | None,
-) -> Layout | None:
+) -> LayerSplit | None:
     """Layers follow the order of `budgets`. `read` is the bytes of each layer that a step reads,
     and a stage may begin only at one of `starts`. The result is None if nothing fits."""
 
@@ -68,7 +68,7 @@ def lay_out(
         tokens = last_that(
             lambda n: (b := best(n)) is not None and b[0] <= slowest, tokens, longest
         )
-    return Layout((best(tokens) or found)[1], tokens)
+    return LayerSplit((best(tokens) or found)[1], tokens)
 
 
 def last_that(holds: Callable[[int], bool], first: int, last: int) -> int:

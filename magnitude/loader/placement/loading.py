@@ -43,7 +43,7 @@ def measure_bandwidth(devices: DeviceSet[Device]) -> float:
 
 
 def _bandwidth(budget: DeviceBudget[Device]) -> float:
-    """It is measured once, so that a model is laid out in the same way each time it loads."""
+    """A device is measured once, so that a model is laid out in the same way at each load."""
     key = budget.rank, budget.backend, budget.index, budget.device.threads
     if key not in _bandwidths:
         _bandwidths[key] = budget.device.measure_bandwidth()

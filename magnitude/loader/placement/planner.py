@@ -115,7 +115,7 @@ class Placement(Generic[D]):
 
 @frozen
 class Planner(Generic[D]):
-    """In each method, `context` is the value of `--context`."""
+    """Places models on a set of devices. In each method, `context` is the value of `--context`."""
 
     devices: DeviceSet[D]
     kv: KVFormat

@@ -21,14 +21,14 @@ class Scored:
     divergence: float
     agrees: bool
     logprob: float | None
-    """Of the text's next token, if it has one."""
+    """The log-probability of the text's next token, if it has one."""
     baseline_logprob: float | None
 
 
 def score_steps(
     executor: Executor, baseline: Executor, tokens: Sequence[int]
 ) -> Generator[list[Scored]]:
-    """A few tokens at a time, so that no long text's logits are held at once."""
+    """Scores a few tokens at a time, so that no long text's logits are held at once."""
     size = min(_STEP_TOKENS, executor.max_outputs, baseline.max_outputs)
     with ExitStack() as held:
         runs = [(each, PageStore(each.pools, 2**62).sequence()) for each in (executor, baseline)]

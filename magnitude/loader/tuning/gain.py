@@ -17,7 +17,7 @@ _SECONDS = 10
 
 
 @frozen
-class Rate:
+class TuningGain:
     name: str
     default_tok_s: float
     tuned_tok_s: float
@@ -26,18 +26,18 @@ class Rate:
 @frozen
 class TuneReport:
     kernels: Sequence[Tuned]
-    rates: Sequence[Rate]
+    rates: Sequence[TuningGain]
     seconds: float
 
 
-def compare(default: Executor, tuned: Executor, token_limit: int) -> list[Rate]:
-    """Medians over alternating runs."""
+def compare(default: Executor, tuned: Executor, token_limit: int) -> list[TuningGain]:
+    """The median speeds of both executors, over alternating runs."""
     rounds: list[list[tuple[float, float]]] = []
     deadline = time.monotonic() + _SECONDS
     while not rounds or (len(rounds) < _ROUNDS and time.monotonic() < deadline):
         rounds.append([_rates(executor, token_limit) for executor in (default, tuned)])
     return [
-        Rate(name, *(median(each[side][index] for each in rounds) for side in (0, 1)))
+        TuningGain(name, *(median(each[side][index] for each in rounds) for side in (0, 1)))
         for index, name in enumerate(("prefill", "decode"))
     ]
 

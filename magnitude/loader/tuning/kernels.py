@@ -15,7 +15,7 @@ MAX_SECONDS = 60.0
 
 
 def allowed_seconds() -> float:
-    """For all the measuring on a model's first use."""
+    """The time for all the measuring on a model's first use."""
     text = os.environ.get("MAGNITUDE_TUNE_SECONDS", "").strip()
     try:
         seconds = float(text or MAX_SECONDS)

@@ -19,23 +19,21 @@ SAMPLE = Path(__file__).with_name("sample.txt")
 
 
 def choose_format(
-    formats: Sequence[KVFormat],
-    make_plan: Callable[[KVFormat], Executor],
+    small: KVFormat,
+    larger: Sequence[KVFormat],
+    compile: Callable[[KVFormat], Executor],
     encode: Callable[[str], Sequence[int]],
     identity: object,
     seconds: float,
 ) -> KVFormat:
-    """`identity` names the weights and the backend. A measurement is stored, and made only once."""
-    small = formats[0]
-    larger = sorted((f for f in formats if f.value_bits > small.value_bits), key=_bits)
-    if small.value_bits >= 16 or not larger:
-        return small
+    """Chooses `small` or the first of `larger`, judged against the last. `identity` names the
+    weights and the backend, for which the measurement is made once and stored."""
     path = storage.cache_folder("tuning") / f"cache-{storage.digest(identity, small)}.json"
     divergence = (storage.read_record(path, RECORD_VERSION) or {}).get("divergence")
     if not (isinstance(divergence, float) and math.isfinite(divergence)):
         if not seconds:
             return small
-        with closing(make_plan(small)) as executor, closing(make_plan(larger[-1])) as exact:
+        with closing(compile(small)) as executor, closing(compile(larger[-1])) as exact:
             deadline = time.monotonic() + seconds
             divergence = _divergence(executor, exact, encode(SAMPLE.read_text("utf-8")), deadline)
         storage.write_record(path, RECORD_VERSION, {"divergence": divergence})
@@ -48,14 +46,10 @@ def choose_format(
     return small
 
 
-def _bits(format: KVFormat) -> int:
-    return format.key_bits + format.value_bits
-
-
 def _divergence(
     executor: Executor, exact: Executor, tokens: Sequence[int], deadline: float
 ) -> float:
-    """Over as much of the text as time allows."""
+    """The mean divergence over as much of the text as time allows."""
     divergences: list[float] = []
     with (
         progress("Checking the cache format", len(tokens)) as advance,

@@ -1,1 +1,1 @@
-"""Segments on other machines. Rank 0 serves, and has the last layers; each other rank helps it."""
+"""Pipeline stages on other ranks. Rank 0 serves and has the last layers; the rest are workers."""

@@ -17,7 +17,7 @@ from magnitude.weights.formats import Bytes
 Message = dict[str, Any]
 NOTHING: Bytes = np.empty(0, np.uint8)
 SILENCE_SECONDS = 15.0
-"""After this long without a word, a machine counts as lost. One that is busy says so meanwhile."""
+"""After this long without a word, a rank counts as lost. One that is busy says so meanwhile."""
 _JOINING = timedelta(minutes=10)
 _EVER = timedelta(days=3650)
 _MAX_BYTES = 1 << 30
@@ -53,8 +53,8 @@ def join() -> tuple[int, int]:
     return distributed.get_rank(), distributed.get_world_size()
 
 
-class Link:
-    """For one thread at a time. Once it has failed, it always fails."""
+class RankLink:
+    """A connection to one rank, for one thread at a time. Once it has failed, it always fails."""
 
     def __init__(self, rank: int) -> None:
         self.rank = rank
@@ -75,7 +75,7 @@ class Link:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Around code that takes a message apart."""
+        """Wraps code that takes a message apart, and gives the link up if that fails."""
         try:
             yield
         except (LookupError, TypeError, ValueError, RecursionError):

@@ -23,15 +23,9 @@ from magnitude.loader.placement.devices import (
     rank_budget,
     rank_devices,
 )
-from magnitude.loader.placement.distributed.link import NOTHING, Link, LostError, Message, join
-from magnitude.loader.placement.distributed.messages import (
-    counts,
-    read_budget,
-    sample,
-    signature,
-    write_inputs,
-    write_spans,
-)
+from magnitude.loader.placement.distributed import messages
+from magnitude.loader.placement.distributed.link import NOTHING, LostError, Message, RankLink, join
+from magnitude.loader.placement.distributed.messages import counts
 from magnitude.weights.formats import Bytes, Floats
 
 
@@ -43,14 +37,14 @@ def open_ranks(registry: Registry, options: EngineOptions) -> DeviceSet[Device]:
 
 @cache
 def _workers() -> list[DeviceBudget[Device]]:
-    return [RemoteDevice(Link(rank)).connect() for rank in range(1, join()[1])]
+    return [RemoteDevice(RankLink(rank)).connect() for rank in range(1, join()[1])]
 
 
 class RemoteDevice(Device):
     """A worker's device. The worker has its own copy of the model, so a graph is sent as the
     numbers of its layers. Any thread may use it."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: RankLink) -> None:
         self._link, self._lock, self.reading = link, threading.Lock(), link.reading
 
     def connect(self) -> DeviceBudget[Device]:
@@ -63,7 +57,7 @@ class RemoteDevice(Device):
             self.threads, self._limit, self._bandwidth = counts(
                 [said["threads"], said["limit"], said["bandwidth"]]
             )
-            return read_budget(said, self, self._link.rank)
+            return messages.read_budget(said, self, self._link.rank)
 
     def ask(self, verb: str, data: Bytes = NOTHING, **arguments: object) -> tuple[Message, Bytes]:
         with self._lock:
@@ -86,7 +80,9 @@ class RemoteDevice(Device):
         return self._bandwidth
 
     def footprint(self, graph: Graph, kv: KVFormat) -> Footprint:
-        said, _ = self.ask("footprint", kind=signature(graph), layers=_ends(graph), kv=astuple(kv))
+        said, _ = self.ask(
+            "footprint", kind=messages.signature(graph), layers=_ends(graph), kv=astuple(kv)
+        )
         with self.reading():
             weights, workspace, rows = counts(
                 [said["weights"], said["workspace"], said["max_rows"]]
@@ -100,7 +96,7 @@ class RemoteDevice(Device):
             return counts([said["bytes"]])[0]
 
     def load(self, graph: Graph) -> "_RemoteWeights":
-        self.ask("load", weights=sample(graph), layers=_ends(graph))
+        self.ask("load", weights=messages.sample(graph), layers=_ends(graph))
         return _RemoteWeights(self, graph)
 
     def _leave(self) -> None:
@@ -146,10 +142,10 @@ class _RemoteExecutor(Executor):
             self.pools = [_RemotePool(self._changes, index, *group) for index, group in groups]
 
     def run(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
-        inputs = write_inputs(self._graph, spans)
+        inputs = messages.write_inputs(self._graph, spans)
         changes = self._changes.copy()
         self._changes.clear()
-        step = {"executor": self._number, "changes": changes, "spans": write_spans(spans)}
+        step = {"executor": self._number, "changes": changes, "spans": messages.write_spans(spans)}
         _, data = self._device.ask("run", inputs, **step)
         rows = sum(len(span.tokens) for span in spans)
         with self._device.reading():
@@ -161,7 +157,7 @@ class _RemoteExecutor(Executor):
 
 
 class _RemotePool(PagePool):
-    """Its changes travel with the next step, so that a page costs no round trip."""
+    """A worker's pool. Changes travel with the next step, so a page costs no round trip."""
 
     def __init__(
         self, changes: list[tuple[int, str, Sequence[int]]], index: int, kind: Retention, size: int
