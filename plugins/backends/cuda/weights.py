@@ -151,9 +151,8 @@ def load_weights(
                 values = weight.floats() if isinstance(weight, Tensor) else weight.frequencies
                 gpu.upload(address, np.ascontiguousarray(values, np.float32))
             elif isinstance(weight, Experts) and expert_cache:
-                expert_cache.describe(
-                    weight, address, [addresses[Tiles(t)] for t in weight.tensors]
-                )
+                tensors = [addresses[Tiles(tensor)] for tensor in weight.tensors]
+                expert_cache.describe(weight, address, tensors)
         tables = {format: borrow(pieces.nbytes) for format, (_, pieces) in packers.items()}
         for format, table in tables.items():
             gpu.upload(table, packers[format][1])
@@ -176,13 +175,10 @@ def load_weights(
                     source, table = packers[tensor.format][0], tables[tensor.format]
                     start_byte, peaks, count = _place(tensor, start, stop)
                     host = expert_cache.source.get(tensor) if expert_cache else None
-                    if (
-                        expert_cache and host is not None
-                    ):  # packed in the overflow, and kept on the host
-                        tiles, peaks = (
-                            expert_cache.overflow[tensor],
-                            address + FETCHED_BYTES + peaks,
-                        )
+                    if expert_cache and host is not None:
+                        # An offloaded expert is packed in the overflow, and kept on the host.
+                        tiles = expert_cache.overflow[tensor]
+                        peaks += address + FETCHED_BYTES
                     else:
                         tiles, peaks = address, address + packed_bytes(tensor)[0] + peaks
                     gpu.upload(staging, data)

@@ -48,8 +48,7 @@ def _chain(
     room: int,
     read_later: Callable[[Hashable], bool],
 ) -> tuple[list[str], int]:
-    """The chain's statements, and the floats of shared memory that they use. Scratch comes
-    first."""
+    """The chain's statements, and its floats of shared memory, in which scratch comes first."""
     scratch = max(row_op.scratch for row_op in chain)
     shared = Ranges(room - scratch)
     last_use = {each.source: row_op for row_op in chain for each in row_op.inputs}

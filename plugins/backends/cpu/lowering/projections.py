@@ -85,10 +85,8 @@ def _matmuls(
 
     def matmul(linear: ops.Linear, output: Value, link: Link, **epilogue: Argument) -> Launch:
         weight = linear.weight
-        expert_cache = model.expert_cache
-        offloaded = (
-            expert_cache.weights(weight) if expert_cache and weight in expert_cache else None
-        )
+        cache = model.expert_cache
+        offloaded = cache.weights(weight) if cache and weight in cache else None
         args = {
             **(offloaded or {"weights": model.packed[weight]}),
             "input": context.workspace.activations[takes_floats(weight)],

@@ -16,7 +16,7 @@ _LONGEST_IN_A_CHAIN = 16384
 
 
 def ranking_room(count: int) -> int:
-    """Places for `Ranking::rank`, which tunable_kernels four keys for each thread at once."""
+    """Places for `Ranking::rank`, which offers four keys for each thread at once."""
     return 1 << (count + 4 * RANKING_THREADS - 1).bit_length()
 
 

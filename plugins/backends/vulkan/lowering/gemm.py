@@ -11,8 +11,6 @@ from ..source import Kernel, Launch
 from ..weights import Strips
 from .context import Context, VulkanGridOp
 
-ceil_div = ceil_div
-
 
 def label_of(weight: Tensor) -> str:
     return f"{weight.format.name} {'x'.join(map(str, weight.shape))}"

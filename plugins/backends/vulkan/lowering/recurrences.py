@@ -6,8 +6,6 @@ from magnitude.api.gpu import MAX_SPANS
 from ..source import Kernel, Launch, member
 from .context import Context, VulkanGridOp
 
-ceil_div = ceil_div
-
 
 def convolution(context: Context, value: Value, op: ops.Convolution) -> VulkanGridOp:
     output, activation = value, "none"
