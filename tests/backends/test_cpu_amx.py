@@ -47,7 +47,7 @@ def emulate(runnable_isas, monkeypatch, tmp_path):
     return start
 
 
-def product(name, columns, rows):
+def matmul(name, columns, rows):
     inputs, weight = random_constant(rows, columns), random_matrix(name, 41, columns)
     with compiled("cpu", Graph({"y": linear(embed(inputs), weight)}, 4096)) as executor:
         return run_chunks(executor, range(rows), sizes=(12, 17, rows - 29))["y"]
@@ -64,11 +64,11 @@ def product(name, columns, rows):
         ),
     ],
 )
-def test_it_gives_the_vector_kernels_products(name, columns, emulate, monkeypatch):
+def test_it_gives_the_vector_kernels_results(name, columns, emulate, monkeypatch):
     monkeypatch.setenv("MAGNITUDE_CPU_ISA", "avx512")
-    expected = product(name, columns, 93)
+    expected = matmul(name, columns, 93)
     used = emulate()
-    assert relative_error(product(name, columns, 93), expected) < 1e-6
+    assert relative_error(matmul(name, columns, 93), expected) < 1e-6
     assert used
 
 

@@ -1,4 +1,4 @@
-"""Packing, lookups and products against numpy. Needs no torch, so it also runs under emulation."""
+"""Packing, lookups and matmuls against numpy. Needs no torch, so it also runs under emulation."""
 
 import numpy as np
 import pytest
@@ -36,11 +36,11 @@ def exact_inputs(rows, columns):
 
 def check_format(name):
     inputs, weight = exact_inputs(75, 512), random_matrix(name, 75, 512)
-    graph = Graph({"product": linear(embed(inputs), weight), "lookup": embed(weight)}, 4096)
+    graph = Graph({"matmul": linear(embed(inputs), weight), "lookup": embed(weight)}, 4096)
     with compiled("cpu", graph) as executor:
         got = run_chunks(executor, range(75), sizes=(1, 2, 3, 4, 5, 7, 53))
     want = inputs.floats().astype(np.float64) @ weight.floats().T
-    assert relative_error(got["product"], want) < 1e-5
+    assert relative_error(got["matmul"], want) < 1e-5
     np.testing.assert_allclose(got["lookup"], weight.floats(), rtol=0, atol=1e-6)
 
 

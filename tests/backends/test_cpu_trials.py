@@ -24,8 +24,8 @@ RARER = [
 def test_the_farthest_candidates_compute_the_same(name):
     case, device = CASES[name], installed().backends["cpu"].open(2)
     graph = Graph(case.build(Data(case.length)), case.length)
-    with closing(device.load(graph)) as resident:
-        kernels = resident.tunables(device.kv_formats[0], 2**28)
+    with closing(device.load(graph)) as weights:
+        kernels = weights.tunables(device.kv_formats[0], 2**28)
         assert "decode" in {kernel.workload for kernel in kernels}
         for kernel in kernels:
             last = {name: values[-1] for name, values in kernel.parameters.items()}

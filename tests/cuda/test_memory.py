@@ -31,8 +31,8 @@ def logits_of(executor, tokens):
 @pytest.fixture
 def executor(device):
     with (
-        closing(device.load(small_model())) as resident,
-        closing(resident.compile(K8V4, {})) as executor,
+        closing(device.load(small_model())) as weights,
+        closing(weights.compile(K8V4, {})) as executor,
     ):
         yield executor
 
@@ -65,7 +65,7 @@ def test_a_full_gpu_fails_one_request_and_one_load_and_then_recovers(gpu, device
 def test_the_footprint_covers_what_is_taken_and_closing_returns_it(gpu, device):
     graph, idle = small_model(vocabulary=40_000), free(gpu)
     footprint = device.footprint(graph, K8V4)
-    with closing(device.load(graph)) as resident, closing(resident.compile(K8V4, {})) as executor:
+    with closing(device.load(graph)) as weights, closing(weights.compile(K8V4, {})) as executor:
         executor.pools[0].commit(0)
         assert footprint.weights < idle - free(gpu) <= footprint.weights + footprint.workspace
     assert idle - free(gpu) <= SLACK

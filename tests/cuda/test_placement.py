@@ -1,4 +1,4 @@
-"""Streamed experts and segments give the very numbers of a whole model."""
+"""Offloaded experts and pipeline stages give the very numbers of a whole model."""
 
 from contextlib import ExitStack, closing
 
@@ -24,10 +24,10 @@ def two_layers(data):
     return api.Graph({"logits": api.linear(x, head)}, data.length, taps)
 
 
-def results(resident, data):
+def results(weights, data):
     with ExitStack() as stack:
-        stack.callback(resident.close)
-        executor = stack.enter_context(closing(resident.compile(K8V4, {})))
+        stack.callback(weights.close)
+        executor = stack.enter_context(closing(weights.compile(K8V4, {})))
         decoding_steps(run := Run(executor, data.tokens))
         run.step(Feed(run.store.sequence(), 140, outputs=3))
         counts = executor.expert_counts()
@@ -35,7 +35,7 @@ def results(resident, data):
 
 
 @pytest.mark.full
-def test_streamed_experts(device):
+def test_offloaded_experts(device):
     graph = two_layers(data := Data(150))
     expected, _ = results(device.load(graph), data)
     fetched = []
@@ -54,5 +54,5 @@ def test_two_segments(device):
     parts = [Layers(graph).stage(range(layer, layer + 1)) for layer in range(2)]
     segments = [Stage("cuda", part, lambda part=part: device.load(part), 2**30) for part in parts]
     logits, _ = results(PipelineWeights([*graph.state_groups], segments), data)
-    # The norm after the cut is a kernel of its own, where the whole model folds it into a product.
+    # The norm after the cut is a kernel of its own, where the whole model fuses it into a matmul.
     assert np.nanmax(abs(logits - expected)) < 0.01 * np.nanmax(abs(expected))

@@ -25,10 +25,10 @@ def beside_reference(device, data, outputs, steps=decoding_steps, choose=None):
     graph, results = api.Graph(outputs, data.length), []
     for each, kv in ((device, "f16"), (installed().backends["reference"].open(None), "f32")):
         format = next(format for format in each.kv_formats if format.name == kv)
-        with closing(each.load(graph)) as resident:
-            kernels = resident.tunables(format, 2**28) if choose else ()
+        with closing(each.load(graph)) as weights:
+            kernels = weights.tunables(format, 2**28) if choose else ()
             choices = {k.key: {n: choose(v) for n, v in k.parameters.items()} for k in kernels}
-            with closing(resident.compile(format, choices)) as executor:
+            with closing(weights.compile(format, choices)) as executor:
                 steps(run := Run(executor, data.tokens))
                 results.append(run.outputs)
     return results

@@ -19,7 +19,7 @@ LAYERS = {
 
 def outputs(device, graph, kv, feed):
     format = next(format for format in device.kv_formats if format.name == kv)
-    with closing(device.load(graph)) as resident, closing(resident.compile(format, {})) as executor:
+    with closing(device.load(graph)) as weights, closing(weights.compile(format, {})) as executor:
         return np.concatenate(list(feed(executor, np.random.default_rng(1))))
 
 

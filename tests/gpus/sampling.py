@@ -40,7 +40,7 @@ def sample(executor, rows, sampling):
 
 
 @pytest.mark.parametrize("width", [2500, pytest.param(248320, marks=pytest.mark.full)])
-def test_it_chooses_what_the_engine_would(device, width):
+def test_it_samples_what_the_engine_would(device, width):
     random = np.random.default_rng(0)
     flat, peaked = random.normal(size=width), 5 * random.normal(size=width)
     logits = np.array([flat, peaked, np.round(2 * flat)], np.float32)  # the last is full of ties
@@ -62,7 +62,7 @@ def test_it_chooses_what_the_engine_would(device, width):
                 assert weights[index] > 0
 
 
-def test_a_logit_that_is_no_number_chooses_nothing(device):
+def test_a_logit_that_is_no_number_samples_nothing(device):
     logits = np.zeros((4, 700), np.float32)
     logits[0, 600], logits[1, 5], logits[2], logits[3, :699] = np.nan, np.inf, -np.inf, -np.inf
     sampling = [Sampler(SamplingParams(seed=1), []).for_device(0)] * 4
@@ -70,7 +70,7 @@ def test_a_logit_that_is_no_number_chooses_nothing(device):
         assert sample(executor, range(4), sampling)() == [-1, -1, -1, 699]
 
 
-def test_a_step_can_read_the_choices_of_one_that_is_still_running(device):
+def test_a_step_can_read_the_tokens_of_one_that_is_still_running(device):
     greedy = Sampler(SamplingParams(temperature=0), []).for_device(0)
     with executor_for(device, np.roll(np.eye(50), 1, axis=1)) as executor:  # i is followed by i + 1
         first = sample(executor, [10, 20], [greedy] * 2)

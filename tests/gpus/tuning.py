@@ -32,8 +32,8 @@ def test_every_candidate_agrees_with_its_default(real_gpu, device):
     x += expert_layer(data, x, 8, 2, 512)
     x += delta_layer(data, x, 2, 4, 128)
     graph = api.Graph({"logits": api.linear(x, matrix(data, "Q6_K", 500, 1024))}, 8192)
-    with closing(device.load(graph)) as resident:
-        kernels = resident.tunables(K8V4, 1 << 30)
+    with closing(device.load(graph)) as weights:
+        kernels = weights.tunables(K8V4, 1 << 30)
         assert {kernel.workload for kernel in kernels} == {"decode", "batch", "prefill"}
         for kernel in kernels:
             with kernel.bench() as compile_trial:

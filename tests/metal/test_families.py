@@ -45,7 +45,7 @@ def test_as_the_first_a_middle_and_the_last_segment(briefly):
         check_against_transformers(split, tiny, "metal")
 
 
-def test_experts_are_not_streamed(device):
+def test_experts_are_not_offloaded(device):
     folder = tiny_qwen("qwen3.5-moe").folder
     needs = device.footprint(build_graph(open_checkpoint(folder)), device.kv_formats[-1])
     with pytest.raises(InsufficientMemoryError, match="the model needs"):

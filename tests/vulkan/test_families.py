@@ -39,7 +39,7 @@ def test_as_a_part_of_a_split(devices):
 
 
 @pytest.mark.full
-def test_experts_that_do_not_fit_are_refused_and_not_streamed(device):
+def test_experts_that_do_not_fit_are_refused_and_not_offloaded(device):
     folder = tiny_qwen("qwen3.5-moe").folder
     whole = device.footprint(build_graph(open_checkpoint(folder)), device.kv_formats[-1])
     with pytest.raises(InsufficientMemoryError, match="the model needs"):

@@ -23,13 +23,13 @@ from tests.vulkan.conftest import has_validation_layer
 MIB = 1 << 20
 
 
-def product():
+def matmul():
     data = Data(8)
     return api.Graph({"out": api.linear(data.normal(256), matrix(data, "Q4_K", 256, 256))}, 8)
 
 
 def result(device, graph):
-    with closing(device.load(graph)) as resident, closing(resident.compile(K8V4, {})) as executor:
+    with closing(device.load(graph)) as weights, closing(weights.compile(K8V4, {})) as executor:
         return executor.run([api.Span([3], 0, 1, [])])["out"]
 
 
@@ -57,7 +57,7 @@ def test_slices_fill_the_gpu_where_they_are_large_enough(filling, sizes):
 
 
 def test_cutting_submissions_and_dispatches_changes_no_result(device, monkeypatch):
-    graph, submitted, submit = product(), [], Gpu.submit
+    graph, submitted, submit = matmul(), [], Gpu.submit
     monkeypatch.setattr(Gpu, "submit", lambda *each: submitted.append(1) or submit(*each))
     expected, whole = result(device, graph), len(submitted)
     monkeypatch.setattr(commands, "_MOST_BLOCKS", 1)
@@ -69,8 +69,8 @@ def test_cutting_submissions_and_dispatches_changes_no_result(device, monkeypatc
 
 def test_a_step_is_recorded_once(device, monkeypatch):
     with (
-        closing(device.load(product())) as resident,
-        closing(resident.compile(K8V4, {})) as executor,
+        closing(device.load(matmul())) as weights,
+        closing(weights.compile(K8V4, {})) as executor,
     ):
         first = executor.run([api.Span([3], 0, 1, [])])["out"]
         monkeypatch.delattr(commands.Commands, "dispatch")
@@ -95,7 +95,7 @@ def test_pages_come_and_go_and_memory_may_run_out(adapter, device, monkeypatch):
     graph = api.Graph({"out": api.scan("linear", 0.5, data.normal(1 << 12))}, 8)
     gc.collect()
     idle = gpu.taken.total()
-    with closing(device.load(graph)) as resident, closing(resident.compile(K8V4, {})) as executor:
+    with closing(device.load(graph)) as weights, closing(weights.compile(K8V4, {})) as executor:
         (pool,), loaded = executor.pools, gpu.taken.total()
         pages = range(5 * SLAB_BYTES // pool.page_bytes)
         for page in pages:
@@ -119,7 +119,7 @@ def test_pages_come_and_go_and_memory_may_run_out(adapter, device, monkeypatch):
 def test_a_model_that_is_dropped_without_being_closed_is_freed(device):
     gc.collect()
     idle = device._gpu.taken.total()
-    executor = device.load(product()).compile(K8V4, {})
+    executor = device.load(matmul()).compile(K8V4, {})
     gc.collect()
     assert np.isfinite(executor.run([api.Span([3], 0, 1, [])])["out"]).all()
     del executor

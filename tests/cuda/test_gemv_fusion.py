@@ -1,11 +1,11 @@
-"""Decoding products do the steps around them, which must change nothing but the kernel count."""
+"""Fusing a prologue and an epilogue into a GEMV must change nothing but the kernel count."""
 
 import pytest
 
 from magnitude import api
 from magnitude.testing.cases.case import Data
 from tests.gpus.comparing import LENGTH, assert_rows_agree, beside_reference
-from tests.gpus.foldable import (
+from tests.gpus.fusible import (
     convolved,
     gated_norm,
     long_rows,

@@ -1,4 +1,4 @@
-"""Graphs with steps that a decoding product can do itself."""
+"""Graphs with steps that can be fused into a GEMV."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ def project(data, x, rows):
 
 
 def mixture(data):
-    """One norm for three products, a router, experts beside a shared one, and a second norm."""
+    """One norm for three matmuls, a router, experts beside a shared one, and a second norm."""
     x = data.normal(256) + project(data, data.normal(64), 256)
     h = api.rms_norm(x, data.constant(256), 1e-6)
     scores = project(data, h, 7)
@@ -34,7 +34,7 @@ def stacked(data):
 
 
 def recut(data):
-    """Products whose rows the next one divides among its matrices, joins, or must pad."""
+    """Matmuls whose rows the next one divides among its matrices, joins, or must pad."""
     heads = api.stacked_linear(
         project(data, data.normal(64), 384).reshape(4, 96), matrix(data, "Q8_0", 4, 128, 96)
     )
@@ -43,7 +43,7 @@ def recut(data):
 
 
 def gated_norm(data):
-    """Runs of 32 are normalized, beside a gate that a second product makes."""
+    """Runs of 32 are normalized, beside a gate that a second matmul makes."""
     x = data.normal(64)
     normed = api.rms_norm(data.normal(192).reshape(6, 32), data.constant(32), 0.25).reshape(-1)
     return {"out": project(data, normed * api.apply("silu", project(data, x, 192)), 40)}

@@ -1,4 +1,4 @@
-"""Decoding products do the steps around them, which must change nothing but the wave count."""
+"""Fusing a prologue and an epilogue into a GEMV must change nothing but the wave count."""
 
 import pytest
 
@@ -6,7 +6,7 @@ from magnitude.testing.cases.case import Data
 from magnitude.testing.schedules import Feed
 from magnitude_plugins.backends.vulkan.program import VulkanPrograms
 from tests.gpus.comparing import LENGTH, assert_rows_agree, beside_reference
-from tests.gpus.foldable import convolved, gated_norm, long_rows, many_experts, mixture, stacked
+from tests.gpus.fusible import convolved, gated_norm, long_rows, many_experts, mixture, stacked
 from tests.gpus.graphs import K8V4
 from tests.support.full_size import full_size_graph
 from tests.vulkan.test_compiling import AMD

@@ -101,15 +101,15 @@ def test_cached_kernels_run_and_tune_without_the_compiler(adapter, device, tmp_p
     monkeypatch.setenv("MAGNITUDE_HOME", str(tmp_path))
     monkeypatch.setattr(device_module, "_opened", device_module._opened.__wrapped__)
     data = Data(64)
-    product = api.linear(data.normal(256), matrix(data, "Q4_K", 64, 256))
-    graph = api.Graph({"out": api.previous(product)}, 64)  # so that every row is multiplied
+    matmul = api.linear(data.normal(256), matrix(data, "Q4_K", 64, 256))
+    graph = api.Graph({"out": api.previous(matmul)}, 64)  # so that every row is multiplied
 
     def result(pick):
-        with closing(VulkanDevice(adapter, 1).load(graph)) as resident:
-            kernels = resident.tunables(K8V4, 1 << 20)
+        with closing(VulkanDevice(adapter, 1).load(graph)) as weights:
+            kernels = weights.tunables(K8V4, 1 << 20)
             assert {kernel.workload for kernel in kernels} == {"decode", "batch", "prefill"}
             choices = {k.key: {n: v[pick] for n, v in k.parameters.items()} for k in kernels}
-            with closing(resident.compile(K8V4, choices)) as executor:
+            with closing(weights.compile(K8V4, choices)) as executor:
                 return [executor.run([api.Span(range(n), 0, 1, [])])["out"] for n in (2, 40)]
 
     expected = result(0)

@@ -79,7 +79,7 @@ def test_registering_does_not_import_mlx():
 
 @pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_the_engine_generates_what_its_logits_say(compiles, tmp_path, monkeypatch):
-    """It loads on this thread, runs on its own, and chooses tokens a step ahead."""
+    """It loads on this thread, runs on its own, and samples tokens a step ahead."""
     monkeypatch.setattr(runtime.shared_runtime(), "compiles", compiles)
     write_tiny(path := tmp_path / "tiny.gguf")
     prompt, options = list(range(3, 63)), {"kv": "f16", "draft": "none"}
