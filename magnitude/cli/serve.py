@@ -81,7 +81,7 @@ def serve(
         from magnitude.cli.default_model import first_model
         from magnitude.estimates.downloads import warn_if_too_large
         from magnitude.server.controls.options import choose_controls
-        from magnitude.server.models.library import Library
+        from magnitude.server.models.library import ModelLibrary
         from magnitude.server.serve import Server
 
         controls = choose_controls(throttle, max_temp, enable or (), remote or ())
@@ -93,7 +93,7 @@ def serve(
                 warn_if_too_large(name, options)
             if advised := not (models or remote):  # It downloads all that the user agrees to.
                 models, options = first_model(options)
-            library = Library.open(models or (), options, drafters=not advised)
+            library = ModelLibrary.open(models or (), options, drafters=not advised)
             server.run(library, disk_bytes=disk_bytes, idle_seconds=unload_after)
 
 

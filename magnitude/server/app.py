@@ -5,17 +5,24 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Match, Route, Router
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from magnitude.errors import MagnitudeError
-from magnitude.server import dashboard, throttling
-from magnitude.server.generation.reply import to_json
-from magnitude.server.http.body import Incoming
+from magnitude.errors import MagnitudeError, OptionError, RequestError
+from magnitude.server.dashboard.routes import dashboard_routes
+from magnitude.server.http.body import BodyReceiver, json_response, read_json, to_json
 from magnitude.server.http.errors import HTTPError, disconnected, report_bug, status_of
 from magnitude.server.http.guard import PROBE_PATHS, Guard
-from magnitude.server.metrics import Metrics
+from magnitude.server.models.served import ServedModel
 from magnitude.server.monitoring.access_log import record_of
-from magnitude.server.protocols import anthropic, model_list, openai, responses
+from magnitude.server.monitoring.metrics import Metrics
+from magnitude.server.protocols.anthropic.reply import anthropic_error
+from magnitude.server.protocols.anthropic.request import read_count, read_message
+from magnitude.server.protocols.endpoint import GenerateEndpoint, RenderEndpoint
+from magnitude.server.protocols.model_list import model_routes
+from magnitude.server.protocols.openai.chat import read_chat, read_template
+from magnitude.server.protocols.openai.completions import read_completion
+from magnitude.server.protocols.openai.reply import openai_error
+from magnitude.server.protocols.responses.request import read_response
 from magnitude.server.state import ServerState
 
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
@@ -25,16 +32,24 @@ class App:
     def __init__(self, state: ServerState, guard: Guard, metrics: Metrics) -> None:
         self._state = state
         self._guard = guard
+        posts: dict[str, ASGIApp] = {
+            "/v1/chat/completions": GenerateEndpoint(state, read_chat),
+            "/v1/completions": GenerateEndpoint(state, read_completion),
+            "/v1/responses": GenerateEndpoint(state, read_response),
+            "/v1/messages": GenerateEndpoint(state, read_message),
+            "/v1/messages/count_tokens": RenderEndpoint(
+                state, read_count, "input_tokens", ServedModel.count
+            ),
+            "/apply-template": RenderEndpoint(state, read_template, "prompt", ServedModel.render),
+        }
         self._routes = [
-            *openai.routes(state),
-            *responses.routes(state),
-            *anthropic.routes(state),
-            *model_list.routes(state),
-            *throttling.routes(state.controls.throttle),
+            *(Route(path, endpoint, methods=["POST"]) for path, endpoint in posts.items()),
+            *model_routes(state),
+            Route("/throttle", self._throttle, methods=["GET", "PUT"]),
             Route("/health", self._health),
             Route("/metrics", metrics.respond),
             *(Route(path, _probe, methods=["HEAD"]) for path in PROBE_PATHS),
-            *dashboard.routes(state),
+            *dashboard_routes(state),
         ]
         self._router = Router(self._routes, redirect_slashes=False)
 
@@ -44,7 +59,7 @@ class App:
         record = record_of(scope)
         matching = (route.path for route in self._routes if route.matches(scope)[0] != Match.NONE)
         record.route = next(matching, record.route)
-        incoming, asked = Incoming(receive), Headers(scope=scope)
+        incoming, asked = BodyReceiver(receive), Headers(scope=scope)
         headers = {}
         try:
             self._guard.check(scope["method"], scope["path"], asked)
@@ -63,14 +78,24 @@ class App:
             if asked.get("connection", "").lower() == "close":
                 # Closing on a client that is still writing gives it a reset instead of the error.
                 await incoming.discard()
-            protocol = anthropic if anthropic.is_spoken(scope["path"], asked) else openai
-            body, status = to_json(protocol.error_body(record.error)), status_of(record.error)
+            is_anthropic = scope["path"].startswith("/v1/messages") or "anthropic-version" in asked
+            word = anthropic_error if is_anthropic else openai_error
+            body, status = to_json(word(record.error)), status_of(record.error)
             headers |= _ERROR_HEADERS.get(status, {})
             await Response(body, status, headers, "application/json")(scope, receive, send)
 
     async def _health(self, request: Request) -> Response:
         health = self._state.health
         return JSONResponse({"status": health}, 200 if health == "ok" else 503)
+
+    async def _throttle(self, request: Request) -> Response:
+        throttle = self._state.controls.throttle
+        if request.method == "PUT":
+            try:
+                throttle.set_level(await read_json(request, lambda body: body.get("level")))
+            except OptionError as error:
+                raise RequestError(str(error), "level") from None
+        return json_response(throttle.describe())
 
 
 async def _probe(request: Request) -> Response:

@@ -12,20 +12,22 @@ from magnitude.loader.memory_estimate import MemoryEstimate
 from magnitude.server.controls.options import Controls
 from magnitude.server.controls.remotes import PREFIX, Remote
 from magnitude.server.http.errors import HTTPError, disconnected
-from magnitude.server.models.library import Library
+from magnitude.server.models.library import ModelLibrary
 from magnitude.server.models.pool import ModelPool
 from magnitude.server.models.served import ServedModel
 from magnitude.server.monitoring.traffic import Traffic
-from magnitude.server.remote.prefetch import CatchingUp
+from magnitude.server.remote.prefetch import Prefetcher
 
 T = TypeVar("T")
 
 MAX_OPEN_REQUESTS = 256
 _SCAN_SECONDS = 2
-"""Claude Code gives the model list three."""
+"""How long the model list waits for a scan. Claude Code gives the list three seconds."""
 
 
 class ServerState:
+    """What the routes share: the models, the open requests and the worker threads."""
+
     def __init__(self, controls: Controls) -> None:
         self.controls = controls
         self.pool: ModelPool | None = None
@@ -34,11 +36,11 @@ class ServerState:
         """How many requests have ever been open."""
         self.traffic = Traffic()
         # Two, so that one huge prompt holds nobody up and many cannot exhaust memory.
-        self.preparers = ThreadPoolExecutor(2, thread_name_prefix="magnitude-prepare")
+        self.prompt_threads = ThreadPoolExecutor(2, thread_name_prefix="magnitude-prepare")
         # Counting comes in bursts, which must not delay answers.
-        self.counter = ThreadPoolExecutor(1, thread_name_prefix="magnitude-count")
-        self.catching_up = CatchingUp(lambda: self.pool.loaded if self.pool else (), self.counter)
-        self.library: Library | None = None
+        self.count_thread = ThreadPoolExecutor(1, thread_name_prefix="magnitude-count")
+        self.prefetcher = Prefetcher(self.loaded, self.count_thread)
+        self.library: ModelLibrary | None = None
         self._scan: asyncio.Task[None] | None = None
         self._has_library = asyncio.Event()
         self._started = False
@@ -54,9 +56,9 @@ class ServerState:
 
     @property
     def computing(self) -> bool:
-        """Whether a model may be, for a request or to catch up. Safe on any thread."""
-        # In this order, since a request leaves its turn to be caught up on before it closes.
-        return bool(self.open_requests) or self.catching_up.pending
+        """Whether a model may be computing, for a request or a prefetch. Safe on any thread."""
+        # In this order, since a request leaves its turn to the prefetcher before it closes.
+        return bool(self.open_requests) or self.prefetcher.pending
 
     @property
     def busy(self) -> bool:
@@ -64,11 +66,14 @@ class ServerState:
         changing = self.pool is None or self.pool.changing
         return self.computing or changing or not self._started or self._stopping.is_set()
 
-    async def start(self, library: Library, pool: ModelPool) -> None:
+    def loaded(self) -> list[ServedModel]:
+        return self.pool.loaded if self.pool else []
+
+    async def start(self, library: ModelLibrary, pool: ModelPool) -> None:
         """Returns once the first named model is loaded."""
         self.library, self.pool = library, pool
         self._has_library.set()
-        pool.watch(self.catching_up.works_on)
+        pool.watch(self.prefetcher.works_on)
         if library.named:
             async with pool.lease(library.named[0]):
                 pass
@@ -112,12 +117,12 @@ class ServerState:
         return await asyncio.to_thread(library.find, name, fall_back=fall_back)
 
     @asynccontextmanager
-    async def lease(self, survey: MemoryEstimate) -> AsyncIterator[ServedModel]:
-        assert self.pool, "a survey comes from the library, which came with the pool"
-        async with self.pool.lease(survey) as served:
+    async def lease(self, estimate: MemoryEstimate) -> AsyncIterator[ServedModel]:
+        assert self.pool, "an estimate comes from the library, which came with the pool"
+        async with self.pool.lease(estimate) as served:
             yield served
 
-    async def attend(self, work: Coroutine[Any, Any, T], receive: Receive) -> T:
+    async def run_cancellable(self, work: Coroutine[Any, Any, T], receive: Receive) -> T:
         """Does the work, unless its client leaves or the server stops first."""
         task = asyncio.create_task(work)
         left = asyncio.create_task(_disconnect(receive))
@@ -132,7 +137,7 @@ class ServerState:
         await asyncio.gather(task, return_exceptions=True)
         raise disconnected() if left in done else HTTPError(503, "the server is shutting down")
 
-    async def wait_for_library(self) -> Library:
+    async def wait_for_library(self) -> ModelLibrary:
         await self._has_library.wait()
         assert self.library
         return self.library

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from magnitude.interfaces.controls import Adjust, InlineTool, LogitsProcessor, ThrottlePolicy
-from magnitude.server.controls.inline_tools import Caller
+from magnitude.server.controls.inline_tools import ToolRunner
 from magnitude.server.controls.throttle_policies import ask
 from magnitude.testing.comparison import ConformanceError, require
 from magnitude.weights.formats import Floats
@@ -77,7 +77,7 @@ def check_throttle_policy(policy: ThrottlePolicy) -> None:
 
 def _timely_result(tool: InlineTool, arguments: Mapping[str, Any]) -> str:
     started = time.monotonic()
-    result = asyncio.run(Caller(tool).call(json.dumps(arguments)))
+    result = asyncio.run(ToolRunner(tool).call(json.dumps(arguments)))
     timely = time.monotonic() - started < tool.seconds
     require(timely, f"{arguments} took over the tool's {tool.seconds:g} s")
     return result

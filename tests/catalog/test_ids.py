@@ -16,7 +16,7 @@ from magnitude.loader.memory_estimate import MemoryEstimator
 from magnitude.loader.model_spec import ModelSpec
 from magnitude.loader.options import EngineOptions
 from magnitude.server.http.errors import HTTPError
-from magnitude.server.models.library import Library
+from magnitude.server.models.library import ModelLibrary
 from tests.catalog.samples import CATALOG, CONTEXT, DRAFTER, write_gguf_model, write_model
 from tests.checkpoint.samples import refusal
 
@@ -87,7 +87,7 @@ def test_a_model_loads_without_its_drafter(listed, fault, monkeypatch, caplog):
 def test_a_request_may_name_a_downloaded_id_but_starts_no_download(listed, caplog):
     open_checkpoint("tiny")
     listed.requests.clear()
-    library = Library.open([], EngineOptions(backend="reference"))
+    library = ModelLibrary.open([], EngineOptions(backend="reference"))
     library.scan()
     assert [survey.name for survey in library.known()] == ["tiny"]
     assert library.find("tiny:q8") is library.find("tiny")
@@ -135,7 +135,7 @@ def least_memory(**options):
 def test_a_model_that_fits_only_without_its_drafter_loads_without_it(listed, served, caplog):
     def load(memory, **more):
         options = EngineOptions(backend="reference", memory=memory, **more)
-        model = Library.open(["tiny"], options).find(None).load() if served else None
+        model = ModelLibrary.open(["tiny"], options).find(None).load() if served else None
         model = model or load_model("tiny", options)
         model.close()
         return model.settings["draft"], model.context
@@ -153,7 +153,7 @@ def test_a_model_that_fits_only_without_its_drafter_loads_without_it(listed, ser
 def test_loading_downloads_a_drafter_only_if_it_will_be_kept(listed, served, caplog):
     def draft(memory):
         options = EngineOptions(backend="reference", memory=memory)
-        model = Library.open(["tiny"], options).find(None).load() if served else None
+        model = ModelLibrary.open(["tiny"], options).find(None).load() if served else None
         model = model or load_model("tiny", options)
         model.close()
         return model.settings["draft"]

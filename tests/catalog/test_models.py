@@ -23,7 +23,7 @@ from magnitude.estimates.rates import Rates, Work
 from magnitude.loader.catalog_entry import describe
 from magnitude.loader.memory_estimate import MemoryEstimator
 from magnitude.loader.options import EngineOptions
-from magnitude.server.models.library import Library
+from magnitude.server.models.library import ModelLibrary
 from magnitude.utils import storage
 from tests.catalog.computers import GB, RATES, hardware
 from tests.catalog.samples import CATALOG, DRAFTER
@@ -251,7 +251,7 @@ def test_serve_asks_before_it_downloads_a_drafter(only_tiny, monkeypatch, agreed
     screen = answering(monkeypatch, b"y\n" if agreed else b"\n")
     assert first_model(AUTO) == (["tiny:q8_0"], AUTO)
     assert f"Download its drafter {DRAFTER} (".encode() in screen.getvalue()
-    Library.open(["tiny:q8_0"], AUTO, drafters=False)
+    ModelLibrary.open(["tiny:q8_0"], AUTO, drafters=False)
     assert ("model.safetensors" in only_tiny.downloads) == agreed
 
 

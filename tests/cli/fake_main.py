@@ -38,11 +38,11 @@ def load_model(name, options):
 
 def open_library(names, options, drafters):
     from magnitude.loader.memory_estimate import MemoryEstimate
-    from magnitude.server.models.library import Library
+    from magnitude.server.models.library import ModelLibrary
 
     sizes = {"context": 1024, "fixed_bytes": 0, "context_bytes": 10**8}
     named = [MemoryEstimate(name=n, **sizes, load=partial(load_model, n, options)) for n in names]
-    return Library(named, 10**9)
+    return ModelLibrary(named, 10**9)
 
 
 def tune_model(name, options):
@@ -61,7 +61,7 @@ def tune_model(name, options):
 if __name__ == "__main__":
     load.load_model, load.tune_model = load_model, tune_model
     if "serve" in sys.argv:
-        from magnitude.server.models.library import Library
+        from magnitude.server.models.library import ModelLibrary
 
-        Library.open = open_library
+        ModelLibrary.open = open_library
     main()

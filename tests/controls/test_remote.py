@@ -11,7 +11,7 @@ from magnitude.api import InlineTool, OptionError
 from magnitude.server.controls.options import Controls
 from magnitude.server.controls.remotes import Remote, read_remotes
 from magnitude.server.models import pool
-from magnitude.server.models.library import Library
+from magnitude.server.models.library import ModelLibrary
 from tests.controls.conftest import computed, speaker
 from tests.dashboard.conftest import status_of
 from tests.server.conftest import (
@@ -146,7 +146,7 @@ def test_a_model_that_is_catching_up_is_not_idle(far, serve, logged, monkeypatch
 def test_it_catches_up_on_the_model_that_the_conversation_came_from(beside, logged):
     models = [speaker("Here.", name=name) for name in ("one", "two", "unloaded")]
     surveys = [survey_of(m.name, lambda m=m: m, 4096, 0, 10**8) for m in models]
-    site = beside(Library(surveys, 10**9))
+    site = beside(ModelLibrary(surveys, 10**9))
     talk = TALKS["chat"](site, False, system=SYSTEM, model="two").say("One")
     talk.ask()
     talk.model = FAR
@@ -182,7 +182,7 @@ def test_nothing_leaves_unless_a_request_names_the_remote_model(far, beside):
 
 
 def test_a_server_with_no_local_model_never_falls_back_on_a_remote_one(far, beside):
-    site = beside(Library([], 10**9))
+    site = beside(ModelLibrary([], 10**9))
     for name in ("big", None):
         with pytest.raises(openai.NotFoundError):
             site.chat(model=name)

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from magnitude.server.controls.options import Controls
 from magnitude.server.controls.remotes import Remote
-from magnitude.server.models.library import Library
-from magnitude.server.remote.chunks import MAX_EVENT_BYTES, Events
+from magnitude.server.models.library import ModelLibrary
+from magnitude.utils.sse import MAX_EVENT_BYTES, SSEDecoder
 from tests.controls.test_remote import FAR, KEY
 from tests.server.conftest import CHAT, HELLO, Site
 from tests.server.talks import READ, TALKS
@@ -41,7 +41,9 @@ def site():
         provider.requests = []
         threading.Thread(target=provider.serve_forever, args=[0.01], daemon=True).start()
         remote = Remote("big", f"http://127.0.0.1:{provider.server_port}/v1", KEY)
-        with Site(Library([], 0), api_key="own", controls=Controls(remotes={FAR: remote})) as site:
+        with Site(
+            ModelLibrary([], 0), api_key="own", controls=Controls(remotes={FAR: remote})
+        ) as site:
             site.provider = provider
             yield site
         provider.shutdown()
@@ -185,7 +187,7 @@ def test_a_server_that_is_down(serve):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         remote = Remote("big", f"http://127.0.0.1:{closed.getsockname()[1]}/v1", KEY)
-        site = serve(Library([], 0), controls=Controls(remotes={FAR: remote}))
+        site = serve(ModelLibrary([], 0), controls=Controls(remotes={FAR: remote}))
         with pytest.raises(openai.InternalServerError, match="remote:big cannot be reached"):
             site.chat(model=FAR)
 
@@ -197,7 +199,7 @@ def test_a_server_that_is_down(serve):
 )
 def test_events_do_not_depend_on_line_ends_or_packets(texts, end, sizes):
     lines = [line for text in texts for line in (": ping", "", "event: x", f"data: {text}", "")]
-    rest, events, found = "".join(line + end for line in lines).encode(), Events(), []
+    rest, events, found = "".join(line + end for line in lines).encode(), SSEDecoder(), []
     for size in [*sizes, len(rest)]:
         found += events.feed(rest[:size])
         rest = rest[size:]

@@ -7,9 +7,9 @@ import pytest
 
 from magnitude.api import Backend, OptionError, UnsupportedError
 from magnitude.engine.throttle import LEAST_SHARE
-from magnitude.server.controls import sensors
+from magnitude.server.controls import temperature
 from magnitude.server.controls.options import choose_controls
-from magnitude.server.controls.thermostat import Thermostat
+from magnitude.server.controls.temperature import Thermostat
 from magnitude.server.controls.throttle_policies import ASK_SECONDS
 
 
@@ -64,7 +64,7 @@ def hwmon(tmp_path, monkeypatch):
             (folder / f"temp{number}_input").write_text(f"{reading}\n")
         return folder
 
-    monkeypatch.setattr(sensors, "HWMON", tmp_path)
+    monkeypatch.setattr(temperature, "HWMON", tmp_path)
     return chip
 
 
@@ -76,7 +76,7 @@ def test_only_working_sensors_of_processors_and_gpus_count(hwmon):
         Backend(name="here", open=None, temperatures=lambda: [70.0]),
         Backend(name="absent", open=None, present=lambda: False, temperatures=lambda: [99.0]),
     ]
-    found = sensors.Sensors(backends)
+    found = temperature.Sensors(backends)
     assert sorted(found.read()) == [48, 61.25, 70]
     shutil.rmtree(gpu)
     assert sorted(found.read()) == [61.25, 70]

@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 
 from magnitude.connect.agents import AGENTS
 from magnitude.loader.options import EngineOptions
-from magnitude.server.models.library import Library
+from magnitude.server.models.library import ModelLibrary
 from tests.dashboard.conftest import API, go_to, say, status_of
 from tests.server.conftest import CHAT, THINKING_TEMPLATE, Puppet, body_for, eventually
 from tests.support.fake_model import fake_model
@@ -156,7 +156,7 @@ def test_each_agent_has_its_commands(serve, visit):
 
 
 def test_the_catalog_shows_the_assessment(serve, visit, hub):
-    site = serve(Library.open([], EngineOptions(backend="cpu")))
+    site = serve(ModelLibrary.open([], EngineOptions(backend="cpu")))
     site.server._state.library.limits = [12 * 10**9]
     page = visit(site, "models")
     fitting = []
@@ -184,7 +184,7 @@ def test_the_catalog_shows_the_assessment(serve, visit, hub):
 
 def test_a_failed_download_says_why(listed, serve, visit):
     listed.refusals["owner/name"] = (401, "GatedRepo")
-    page = visit(serve(Library.open([], EngineOptions(backend="cpu"))), "models")
+    page = visit(serve(ModelLibrary.open([], EngineOptions(backend="cpu"))), "models")
     page.get_by_role("checkbox").check()
     page.get_by_role("button", name="Download: tiny:q8").press("Enter")
     expect(page.get_by_role("alert")).to_contain_text("owner/name is gated")
@@ -202,7 +202,7 @@ def neighbour(tmp_path):
 
 
 def test_a_neighbouring_page_can_neither_act_nor_frame(listed, serve, browser, neighbour):
-    site = serve(Library.open([], EngineOptions(backend="cpu")))
+    site = serve(ModelLibrary.open([], EngineOptions(backend="cpu")))
     attempt = """([url, options]) => fetch(url, options).then(() => "sent", () => "blocked")"""
     actions = [
         ("POST", f"{API}pull", {"model": "tiny:q8"}),

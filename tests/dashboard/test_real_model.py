@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from magnitude.loader.options import EngineOptions
-from magnitude.server.models.library import Library
+from magnitude.server.models.library import ModelLibrary
 from tests.dashboard.conftest import go_to, say, status_of
 from tests.support.resources import SMOL, hub_folder
 
@@ -23,7 +23,7 @@ def weights():
 
 def test_download_then_chat(weights, hub, serve, visit):
     hub.others[SMOL] = weights
-    site = serve(Library.open([], EngineOptions(backend="cpu")))
+    site = serve(ModelLibrary.open([], EngineOptions(backend="cpu")))
     page = visit(site)
     page.get_by_role("link", name="Choose a model").click()
     row = page.get_by_role("row", name="smollm2-135m:bf16")

@@ -9,7 +9,7 @@ from magnitude.catalog import downloads
 from magnitude.checkpoint.hub import transfer
 from magnitude.estimates.profile import DeviceProfile
 from magnitude.loader.options import EngineOptions
-from magnitude.server.models.library import Library
+from magnitude.server.models.library import ModelLibrary
 from magnitude.utils import log
 from tests.catalog.computers import RATES
 from tests.catalog.samples import CATALOG
@@ -124,7 +124,7 @@ def test_a_load_shows_its_progress(serve):
             go_on.wait(30)
         return fake_model()
 
-    site = serve(Library([survey_of("slow", load)], 10**9), wait=False)
+    site = serve(ModelLibrary([survey_of("slow", load)], 10**9), wait=False)
     tuning = [{"name": "slow", "progress": {"task": "Tuning", "done": 15, "total": 60}}]
     assert eventually(lambda: status_of(site)["loading"] == tuning)
     go_on.set()
@@ -156,7 +156,7 @@ def phases(site):
 
 
 def test_only_a_catalog_s_variant_can_be_pulled(listed, serve):
-    site = serve(Library.open([], OPTIONS))
+    site = serve(ModelLibrary.open([], OPTIONS))
     for name in ("owner/name", str(listed.folder), "tiny", "tiny:absent", "", 3):
         assert site.http.post(f"{API}pull", json={"model": name}).status_code in (400, 404)
     assert not phases(site) and not listed.requests
@@ -173,7 +173,7 @@ def test_a_cancelled_pull_resumes_and_the_next_one_waits(listed, serve, monkeypa
         yield data[2000:]
 
     monkeypatch.setattr(transfer, "stream_range", stalling)
-    site = serve(Library.open([], EngineOptions(backend="cpu", draft="none")))
+    site = serve(ModelLibrary.open([], EngineOptions(backend="cpu", draft="none")))
     for name in ("tiny:q8", "tiny:q8", "tiny:f16"):
         site.http.post(f"{API}pull", json={"model": name})
     size = (listed.folder / "tiny-Q8_0.gguf").stat().st_size
@@ -199,7 +199,7 @@ def test_a_cancelled_pull_resumes_and_the_next_one_waits(listed, serve, monkeypa
 def test_a_pull_leaves_out_a_drafter_that_is_too_large(listed, home, serve):
     facts = "      bytes: 9000000000000\n    context: 9\n    shape: {parameters: 9}\n"
     (home / "mine.yaml").write_text(CATALOG.replace("0.gguf", "0.gguf\n        bytes: 9") + facts)
-    site = serve(Library.open([], OPTIONS))
+    site = serve(ModelLibrary.open([], OPTIONS))
     site.http.post(f"{API}pull", json={"model": "tiny:q8"})
     assert eventually(lambda: phases(site)[0] in ("ready", "failed"))
     assert phases(site) == ["ready"] and listed.downloads == ["tiny-Q8_0.gguf"]
@@ -207,7 +207,7 @@ def test_a_pull_leaves_out_a_drafter_that_is_too_large(listed, home, serve):
 
 def test_a_listed_id_keeps_its_variant_when_another_arrives(listed):
     downloads.pull("tiny:f16")
-    library = Library.open([], OPTIONS)
+    library = ModelLibrary.open([], OPTIONS)
     first = library.find("tiny")
     downloads.pull("tiny:q8")
     assert library.find("tiny:q8") is not first and library.find("tiny") is first

@@ -11,7 +11,7 @@ from magnitude.graph.partition import Layers
 from magnitude.kvcache.state import PageStore
 from magnitude.loader.memory_budget import needed_bytes
 from magnitude.loader.placement.devices import parse_devices
-from magnitude.server.models.library import Library
+from magnitude.server.models.library import ModelLibrary
 from magnitude_plugins.backends.cpu.device import CpuDevice
 from tests.architectures import gemma_models
 from tests.architectures.qwen_models import tiny_qwen
@@ -121,7 +121,7 @@ def tight(path, context):
 
 @ALLOW_COMPLETIONS
 def test_a_full_device_makes_room_for_a_prefix_from_the_disk(tiny_file, serve):
-    library = Library.open([str(tiny_file)], tight(tiny_file, 1000))
+    library = ModelLibrary.open([str(tiny_file)], tight(tiny_file, 1000))
     site, length = serve(library, disk_bytes=10**9), library.named[0].context - 2
 
     def ask(token):
@@ -138,7 +138,7 @@ def test_a_model_loads_as_it_was_estimated_though_memory_has_shrunk(tiny_file, m
     each = 2 * tight(tiny_file, 1000).memory
     monkeypatch.setattr(CpuDevice, "available_memory", lambda _: int(2 * each / 0.9))
     options = options_for("cpu", devices="cpu=1,cpu", context=None)
-    (estimate,) = Library.open([str(tiny_file)], options).named
+    (estimate,) = ModelLibrary.open([str(tiny_file)], options).named
     assert estimate.context < CONTEXT
     each = int(0.95 * each)
     with closing(estimate.load()) as model:
@@ -148,7 +148,7 @@ def test_a_model_loads_as_it_was_estimated_though_memory_has_shrunk(tiny_file, m
 @ALLOW_COMPLETIONS
 def test_split_models_take_turns(tiny_file, serve, tmp_path):
     paths = [str(tiny_file), str(write_tiny(tmp_path / "other.gguf"))]
-    site = serve(Library.open(paths, options_for("cpu", devices="cpu=1,cpu")))
+    site = serve(ModelLibrary.open(paths, options_for("cpu", devices="cpu=1,cpu")))
     second = site.server._state.library.named[1].name
     site.client.completions.create(model=second, prompt=[1], max_tokens=1)
     (served,) = site.server._state.pool.loaded

@@ -12,7 +12,7 @@ import openai
 import pytest
 
 from magnitude.loader.memory_estimate import MemoryEstimate
-from magnitude.server.models.library import Library
+from magnitude.server.models.library import ModelLibrary
 from magnitude.server.serve import Server
 from tests.server.talks import TALKS
 from tests.support.fake_model import fake_model
@@ -48,9 +48,11 @@ class Site(ExitStack):
     def __init__(self, model, api_key=None, wait=True, controls=None, **options):
         super().__init__()
         self.model = library = model
-        if not isinstance(model, Library):
+        if not isinstance(model, ModelLibrary):
             size = model.state_budget
-            library = Library([survey_of(model.name, lambda: model, model.context, 0, size)], size)
+            library = ModelLibrary(
+                [survey_of(model.name, lambda: model, model.context, 0, size)], size
+            )
         self.server = Server("127.0.0.1", 0, api_key, controls)
         running = self.enter_context(ThreadPoolExecutor(1)).submit(
             self.server.run, library, **options

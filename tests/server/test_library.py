@@ -7,7 +7,7 @@ from magnitude.engine.core import EngineCore
 from magnitude.errors import OptionError
 from magnitude.loader.options import EngineOptions
 from magnitude.server.http.errors import HTTPError
-from magnitude.server.models.library import Library
+from magnitude.server.models.library import ModelLibrary
 from tests.server.conftest import CHAT, MESSAGES, RESPONSES, body_for, survey_of
 from tests.support.fake_model import fake_model
 from tests.support.resources import SMOL, hub_folder
@@ -36,7 +36,7 @@ def cache(tmp_path, monkeypatch):
 
 
 def test_whole_models_in_the_cache_are_listed_without_loading(cache, serve):
-    site = serve(Library.open([], OPTIONS))
+    site = serve(ModelLibrary.open([], OPTIONS))
     site.server._state.library.scan()
     (listed,) = site.client.models.list()
     assert (listed.id, listed.max_model_len) == ("owner/whole", 8192)
@@ -48,7 +48,7 @@ def test_whole_models_in_the_cache_are_listed_without_loading(cache, serve):
 def test_a_request_cannot_name_a_path_or_start_a_download(cache, monkeypatch):
     snapshot = cache / "models--owner--whole/snapshots" / COMMIT
     monkeypatch.chdir(snapshot.parents[1])
-    library = Library.open([], OPTIONS)
+    library = ModelLibrary.open([], OPTIONS)
     paths = [str(snapshot), f"snapshots/{COMMIT}", f"owner/whole:../{COMMIT}", "../owner/whole"]
     for name in [*paths, "owner/partial", "owner/absent", "a/" + "b" * 999, "a/\0", None]:
         with pytest.raises(HTTPError, match="no such model"):
@@ -64,7 +64,7 @@ def copy_of_whole(cache, place):
 
 def test_one_model_under_two_names_is_one_model(cache):
     typed = str(cache / "models--owner--whole/snapshots" / COMMIT)
-    library = Library.open([typed, copy_of_whole(cache, "other")], OPTIONS)
+    library = ModelLibrary.open([typed, copy_of_whole(cache, "other")], OPTIONS)
     library.scan()
     assert library.find("owner/whole") is library.find(typed) is library.named[0]
     assert library.known() == library.named
@@ -90,7 +90,7 @@ def test_a_model_answers_to_all_its_names_and_to_no_other_models(typed, cache):
         (cache / "models--owner--whole").rename(cache / f"models--{SMOL.replace('/', '--')}")
     else:
         typed = copy_of_whole(cache, typed)
-    library = Library.open([typed], OPTIONS)
+    library = ModelLibrary.open([typed], OPTIONS)
     (served,) = library.named
     own = [typed, served.name.upper(), "smollm2-135m", "SmolLM2-135M:BF16", SMOL, SMOL.lower()]
     for name in own:
@@ -105,14 +105,14 @@ def test_a_model_answers_to_all_its_names_and_to_no_other_models(typed, cache):
 @pytest.mark.parametrize("name", ["Qwen_Qwen3.6-27B-IQ4_XS", "someone/Qwen3.6-27B-GGUF:Q4_0"])
 def test_a_name_tells_apart_models_of_one_size(name):
     surveys = [survey_of("mine", None), survey_of(name, None)]
-    library = Library(surveys, 0)
+    library = ModelLibrary(surveys, 0)
     assert library.find("qwen3.6-27b") is library.find("Qwen/Qwen3.6-27B") is surveys[1]
     with pytest.raises(HTTPError, match="is in the catalog"):
         library.find("qwen3.8-27b")
 
 
 def test_among_several_models_a_size_is_no_name(cache):
-    library = Library.open([copy_of_whole(cache, name) for name in ("tuned", "base")], OPTIONS)
+    library = ModelLibrary.open([copy_of_whole(cache, name) for name in ("tuned", "base")], OPTIONS)
     with pytest.raises(HTTPError, match="is in the catalog"):
         library.find("smollm2-135m")
 
@@ -130,13 +130,13 @@ def test_another_models_name_is_not_found_in_any_protocol(serve):
 
 def test_two_models_with_one_name_are_refused(cache):
     with pytest.raises(OptionError, match="two of the models are called same"):
-        Library.open([copy_of_whole(cache, "a/same"), copy_of_whole(cache, "b/same")], OPTIONS)
+        ModelLibrary.open([copy_of_whole(cache, "a/same"), copy_of_whole(cache, "b/same")], OPTIONS)
 
 
 def test_a_model_loads_with_the_context_that_was_advertised(cache):
-    roomy = Library.open(["owner/whole"], OPTIONS).named[0]
+    roomy = ModelLibrary.open(["owner/whole"], OPTIONS).named[0]
     memory = roomy.fixed_bytes + roomy.context_bytes // 2
-    library = Library.open(["owner/whole"], EngineOptions(backend="cpu", memory=memory))
+    library = ModelLibrary.open(["owner/whole"], EngineOptions(backend="cpu", memory=memory))
     (survey,) = library.named
     assert 2048 < survey.context < 8192 and survey.least_bytes <= library.budget == memory
     with EngineCore(survey.load()) as core:
@@ -146,6 +146,6 @@ def test_a_model_loads_with_the_context_that_was_advertised(cache):
 
 def test_a_separate_drafter_goes_to_the_first_model_only(cache):
     models = ["owner/whole", copy_of_whole(cache, "second")]
-    plain = Library.open(models, OPTIONS).named
-    drafted = Library.open(models, EngineOptions(backend="cpu", draft="owner/whole")).named
+    plain = ModelLibrary.open(models, OPTIONS).named
+    drafted = ModelLibrary.open(models, EngineOptions(backend="cpu", draft="owner/whole")).named
     assert drafted[0].fixed_bytes > plain[0].fixed_bytes == drafted[1].fixed_bytes

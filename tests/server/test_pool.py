@@ -14,7 +14,7 @@ from magnitude.errors import InsufficientMemoryError
 from magnitude.kvcache.disk_folder import FOLDER
 from magnitude.server.http import sse
 from magnitude.server.models import pool
-from magnitude.server.models.library import Library
+from magnitude.server.models.library import ModelLibrary
 from magnitude.server.models.served import MAX_FAILURES
 from tests.engine.test_prefixes_on_disk import plant_old_files
 from tests.server.conftest import CHAT, RESPONSES, body_for, events_of, eventually, survey_of
@@ -34,7 +34,7 @@ class Shelf:
             survey_of(name, lambda name=name: self._load(name), 1024, SIZE // 2, SIZE // 2)
             for name in names
         ]
-        self.library = Library(named, budget)
+        self.library = ModelLibrary(named, budget)
 
     @property
     def resident(self):
@@ -121,7 +121,7 @@ def test_an_idle_model_leaves_and_comes_back(serve, monkeypatch, caplog):
         tokenizers.append(weakref.ref(model.tokenizer))
         return model
 
-    site = serve(Library([survey_of("a", load)], SIZE), idle_seconds=0.05)
+    site = serve(ModelLibrary([survey_of("a", load)], SIZE), idle_seconds=0.05)
     for _ in range(2):
         assert ask(site, "a") == "a"
         caplog.clear()
@@ -192,7 +192,7 @@ def test_a_server_with_no_model_and_no_disk_cache_still_deletes_old_prefixes(
     used, unused = (tmp_path / FOLDER / f"{digit * 32}-0.page" for digit in "12")
     used.touch()
     unused.touch()
-    serve(Library([], SIZE), disk_bytes=0)
+    serve(ModelLibrary([], SIZE), disk_bytes=0)
     assert eventually(lambda: not (tmp_path / "prefixes-v1").exists())
     os.utime(unused, (0, 0))
     assert eventually(lambda: not unused.exists()) and used.exists()

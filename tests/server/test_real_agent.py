@@ -5,7 +5,7 @@ import json
 import pytest
 
 from magnitude.loader.options import EngineOptions
-from magnitude.server.models.library import Library
+from magnitude.server.models.library import ModelLibrary
 from tests.server.conftest import Site
 from tests.server.talks import TALKS
 
@@ -44,7 +44,7 @@ def read_and_edit(talk, **options):
 
 @pytest.fixture(scope="module")
 def smollm3():
-    with Site(Library.open(["smollm3-3b"], EngineOptions(context=4096)), wait=False) as site:
+    with Site(ModelLibrary.open(["smollm3-3b"], EngineOptions(context=4096)), wait=False) as site:
         site.client.timeout = site.claude.timeout = 600
         site.chat(max_tokens=1)
         yield site

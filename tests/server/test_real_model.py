@@ -5,7 +5,7 @@ import json
 import pytest
 
 from magnitude.loader.options import EngineOptions
-from magnitude.server.models.library import Library
+from magnitude.server.models.library import ModelLibrary
 from tests.server.conftest import Site
 from tests.server.talks import READ, TALKS
 from tests.support.resources import SMOL
@@ -21,7 +21,7 @@ SYSTEM = "You are a helpful assistant who knows geography, and answers in one se
 
 @pytest.fixture(scope="module")
 def smol():
-    with Site(Library.open([SMOL], EngineOptions(backend="cpu")), wait=False) as site:
+    with Site(ModelLibrary.open([SMOL], EngineOptions(backend="cpu")), wait=False) as site:
         site.chat(max_tokens=1, timeout=600)  # The first load compiles kernels.
         yield site
 

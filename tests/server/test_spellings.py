@@ -43,7 +43,7 @@ def test_spellings_of_sampling(site, route):
         ({"logit_bias": [[7, 1], [8, False], [7, 2]]}, {"logit_bias": {7: 3, 8: -math.inf}}),
         ({"logit_bias": {"8": False}}, {"logit_bias": {8: -math.inf}}),
     ]:
-        sampling = read_as(site, route, **fields).decoding.sampling
+        sampling = read_as(site, route, **fields).params.sampling
         assert {name: value for name, value in sampling.items() if value is not None} == expected
 
 

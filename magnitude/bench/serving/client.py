@@ -11,7 +11,7 @@ from attrs import define
 
 from magnitude.bench.serving.servers import BenchServer
 from magnitude.errors import MagnitudeError
-from magnitude.server.remote.chunks import MAX_REPLY_CHARACTERS, Events
+from magnitude.utils.sse import MAX_REPLY_CHARACTERS, SSEDecoder
 
 Messages = Sequence[Mapping[str, str]]
 _TIMEOUT = httpx.Timeout(3600, connect=10)
@@ -70,7 +70,7 @@ class Client:
         return None
 
     def _chunks(self, body: Mapping[str, Any]) -> Iterator[Any]:
-        url, events = f"{self.server.remote.url}/chat/completions", Events()
+        url, events = f"{self.server.remote.url}/chat/completions", SSEDecoder()
         with self._http.stream("POST", url, json=body) as response:
             if response.status_code != 200:
                 said = next(response.iter_bytes(4096), b"").decode(errors="replace")

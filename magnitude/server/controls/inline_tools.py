@@ -14,8 +14,8 @@ MAX_OVERDUE = 8
 """Python cannot stop a thread, so a tool with this many calls past their time gets no more."""
 
 
-class Caller:
-    """Of one tool. Lives on the event loop."""
+class ToolRunner:
+    """Runs the calls of one inline tool, each on its own thread. It lives on the event loop."""
 
     def __init__(self, tool: InlineTool) -> None:
         self.tool = tool

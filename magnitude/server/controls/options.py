@@ -10,8 +10,7 @@ from magnitude.errors import MagnitudeError, OptionError
 from magnitude.interfaces.controls import InlineTool, LogitsProcessor, ThrottlePolicy
 from magnitude.interfaces.registry import installed
 from magnitude.server.controls.remotes import Remote, read_remotes
-from magnitude.server.controls.sensors import Sensors
-from magnitude.server.controls.thermostat import Thermostat
+from magnitude.server.controls.temperature import Sensors, Thermostat
 from magnitude.utils.log import log
 
 
@@ -22,7 +21,7 @@ class Controls:
     processors: Sequence[LogitsProcessor] = ()
     tools: Sequence[InlineTool] = ()
     remotes: Mapping[str, Remote] = field(factory=dict)
-    """By the name that a request gives."""
+    """The remote models, by the name that a request gives."""
     reasoning_budget: int = DEFAULT_BUDGET
 
 

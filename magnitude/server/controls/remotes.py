@@ -27,9 +27,9 @@ _FORM = (
 @frozen
 class Remote:
     model: str
-    """As its own server calls it."""
+    """The model's name on its own server."""
     url: str
-    """What comes before `/chat/completions`."""
+    """The address that comes before `/chat/completions`."""
     key: str | None = field(default=None, repr=False)
 
     @property
@@ -62,7 +62,7 @@ def read_remote(option: str, refusal: str = _FORM) -> Remote:
 
 
 def _has_host(url: str) -> bool:
-    """One that the HTTP client and the resolver would take. Nothing is looked up."""
+    """Whether the HTTP client and the resolver would take its host. Nothing is looked up."""
     import httpx  # Slow to import, and most starts have no remote model.
 
     try:

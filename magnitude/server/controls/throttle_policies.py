@@ -19,8 +19,10 @@ def ask(policy: Callable[[], float]) -> float:
 
 
 @contextmanager
-def steering(throttle: Throttle, policies: Mapping[str, Callable[[], float]]) -> Iterator[None]:
-    """A thread for each, so that a plugin that hangs cannot stop the thermostat, nor the exit."""
+def running_policies(
+    throttle: Throttle, policies: Mapping[str, Callable[[], float]]
+) -> Iterator[None]:
+    """Asks each policy on its own thread, so that one that hangs blocks no other, nor the exit."""
     ended = threading.Event()
 
     def follow(name: str) -> None:

@@ -2,21 +2,23 @@
 
 import asyncio
 import re
+import time
 from collections.abc import Awaitable, Callable
+from typing import Any
 
+from attrs import asdict
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from magnitude.errors import OptionError, RequestError
-from magnitude.server.dashboard.machine import Machine
+from magnitude.loader.memory_estimate import MemoryEstimate
+from magnitude.server.dashboard.background import HardwareProbe, Pulls
 from magnitude.server.dashboard.page import Page
-from magnitude.server.dashboard.pulls import Pulls
-from magnitude.server.dashboard.status import status
-from magnitude.server.http.body import read_json
+from magnitude.server.http.body import json_response, read_json
 from magnitude.server.http.errors import HTTPError
 from magnitude.server.http.guard import PAGE_API, PAGE_FILES
-from magnitude.server.protocols.delivery import json_response
+from magnitude.server.models.served import ServedModel
 from magnitude.server.state import ServerState
 from magnitude.utils.validation import Payload, parse
 
@@ -27,23 +29,23 @@ class _PullBody(Payload):
     model: str
 
 
-def routes(state: ServerState) -> list[Route]:
-    page, pulls, machine = Page(), Pulls(state), Machine(state)
+def dashboard_routes(state: ServerState) -> list[Route]:
+    page, pulls, hardware = Page(), Pulls(state), HardwareProbe(state)
 
     async def get_status(request: Request) -> object:
-        return status(state, pulls, machine)
+        return _status(state, pulls, hardware)
 
     async def get_served(request: Request) -> object:
-        surveys = await state.attend(state.models(), request.receive)
-        return [{"name": survey.name, "context": survey.context} for survey in surveys]
+        estimates = await state.run_cancellable(state.models(), request.receive)
+        return [{"name": estimate.name, "context": estimate.context} for estimate in estimates]
 
     async def get_model(request: Request) -> object:
         """This never answers with another model."""
-        library = await state.attend(state.wait_for_library(), request.receive)
-        survey = await asyncio.to_thread(library.exactly, request.query_params.get("name", ""))
-        if survey is None:
+        library = await state.run_cancellable(state.wait_for_library(), request.receive)
+        estimate = await asyncio.to_thread(library.exactly, request.query_params.get("name", ""))
+        if estimate is None:
             raise HTTPError(404, "that model is not downloaded", "model_not_found")
-        return {"name": survey.name}
+        return {"name": estimate.name}
 
     async def get_agents(request: Request) -> object:
         from magnitude.connect.agents import AGENTS
@@ -51,18 +53,20 @@ def routes(state: ServerState) -> list[Route]:
         return [{fact: getattr(agent, fact) for fact in _AGENT_FACTS} for agent in AGENTS.values()]
 
     async def get_hardware(request: Request) -> object:
-        return await state.attend(machine.devices(), request.receive)
+        return await state.run_cancellable(hardware.devices(), request.receive)
 
     async def get_catalog(request: Request) -> object:
         context, agents = _count(request, "context"), _count(request, "agents") or 1
         try:
-            return await state.attend(machine.assessment(context, agents), request.receive)
+            return await state.run_cancellable(
+                hardware.assessment(context, agents), request.receive
+            )
         except OptionError as error:
             raise RequestError(str(error)) from None
 
     async def post_pull(request: Request) -> object:
         name = await _model(request)
-        pulls.start(await state.attend(state.wait_for_library(), request.receive), name)
+        pulls.start(await state.run_cancellable(state.wait_for_library(), request.receive), name)
         return {}
 
     async def post_cancel(request: Request) -> object:
@@ -101,3 +105,35 @@ def _count(request: Request, name: str) -> int | None:
     if text is not None and not re.fullmatch("[1-9][0-9]{0,8}", text):
         raise RequestError(f"{name} must be a whole number above 0", name)
     return None if text is None else int(text)
+
+
+def _status(state: ServerState, pulls: Pulls, hardware: HardwareProbe) -> dict[str, Any]:
+    """What the page asks for every second. It reads only what is at hand, and never waits."""
+    pool, open = state.pool, state.traffic.open()
+    resident, arriving = (pool.resident, pool.arriving) if pool else ({}, {})
+    return {
+        "time": time.monotonic(),
+        "health": state.health,
+        "busy": state.busy,
+        "throttle": state.controls.throttle.describe(),
+        "budget_bytes": pool.budget if pool else None,
+        "loaded": [_loaded(estimate, served) for estimate, served in resident.items()],
+        "loading": [{"name": s.name, "progress": asdict(p)} for s, p in arriving.items()],
+        "measuring": asdict(hardware.progress) if hardware.progress else None,
+        "pulls": [asdict(pull) for pull in pulls.by_name.values()],
+        "open": [asdict(snapshot) for snapshot in open],
+        "recent": [asdict(snapshot) for snapshot in state.traffic.recent],
+        "totals": state.traffic.totals(open),
+    }
+
+
+def _loaded(estimate: MemoryEstimate, served: ServedModel) -> dict[str, Any]:
+    stats = served.core.stats()
+    return {
+        "name": estimate.name,
+        "context": estimate.context,
+        "settings": dict(served.model.settings),
+        "fixed_bytes": estimate.fixed_bytes,
+        "state_bytes": stats.state_bytes,
+        "disk_bytes": stats.disk_bytes,
+    }

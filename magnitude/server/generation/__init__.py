@@ -1,1 +1,1 @@
-"""A request's output on its way from the engine to a protocol, in terms that belong to none."""
+"""Runs a request on a loaded model: collects its output, and answers its inline tool calls."""

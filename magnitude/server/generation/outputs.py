@@ -1,23 +1,22 @@
-"""Carries the output of one request's jobs from the engine thread to the event loop."""
+"""A request's output and its figures, and their way from the engine thread to the event loop."""
 
 import asyncio
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
-from attrs import frozen
+from attrs import define, frozen
 
-from magnitude.chat.conversation import Answer
+from magnitude.chat.conversation import Answer, Part
 from magnitude.chat.guide import ReplyDelta
 from magnitude.engine import jobs
 from magnitude.engine.logits_processors import ProcessorError
-from magnitude.engine.request import Delta
+from magnitude.engine.request import Delta, FinishReason, TokenLogprob
 from magnitude.errors import MagnitudeError
-from magnitude.server.generation.reply import Output, Tally
 from magnitude.server.http.errors import status_of
-from magnitude.server.models.served import ChatRequest, Choice, ServedModel, TextRequest
+from magnitude.server.models.served import ChatRequest, SequenceRequest, ServedModel, TextRequest
 
 REST_SECONDS = 0.06
 """The pause after a stream's write. Each waking of the loop stalls a kernel thread, and so all of
@@ -25,30 +24,71 @@ them, for about 0.3 ms: too much to spend on every token of a fast model."""
 
 
 @frozen
-class Standing:
+class ChoiceOutput:
+    """The next stretch of one choice."""
+
+    parts: Sequence[Part] = ()
+    logprobs: Sequence[TokenLogprob] = ()
+    finish_reason: FinishReason | None = None
+    stop_string: str | None = None
+
+
+@define
+class RequestStats:
+    """A request's tokens so far. A prompt counts once, however many choices it has."""
+
+    model: str
+    prompt: int = 0
+    cached: int = 0
+    generated: int = 0
+    reasoning: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    inline_calls: int = 0
+    diverged_at: int | None = None
+    submitted_time: float = 0
+    first_token_time: float | None = None
+    last_token_time: float = 0
+
+    @property
+    def new(self) -> int:
+        return self.prompt - self.cached
+
+    @property
+    def prefill_seconds(self) -> float:
+        """The time to the first token, with any time spent in the engine's queue."""
+        return 0 if self.first_token_time is None else self.first_token_time - self.submitted_time
+
+    @property
+    def decode_seconds(self) -> float:
+        return 0 if self.first_token_time is None else self.last_token_time - self.first_token_time
+
+
+@frozen
+class SequenceProgress:
     """How far a request's first sequence has come, and what all of its sequences hold."""
 
     running: bool = False
     cached: int = 0
     computed: int = 0
     state_bytes: int = 0
-    """Pages that are shared count in full."""
+    """The size of their pages, where those that are shared count in full."""
 
 
-class Generation:
-    """Made, awaited and closed on the event loop."""
+class OutputCollector:
+    """Submits a request's sequences and collects their output. It lives on the event loop."""
 
-    def __init__(self, served: ServedModel, tally: Tally, streamed: bool) -> None:
+    def __init__(self, served: ServedModel, stats: RequestStats, streamed: bool) -> None:
         self._served = served
-        self._tally = tally
+        self._stats = stats
         self._streamed = streamed
         self._wake_on_token = streamed
         self._loop = asyncio.get_running_loop()
         self._deltas: deque[tuple[int, Delta]] = deque()
         self._error: MagnitudeError | None = None
         self._ready = asyncio.Event()
-        self.choices: list[Choice] = []
-        """One for each sequence: the request's own, then those that were added."""
+        self.choices: list[SequenceRequest] = []
+        """The sequences: the request's own, then those that were added."""
         self._own = 0
         self._per_prompt = 1
         self._jobs: list[jobs.GenerationJob] = []
@@ -56,16 +96,16 @@ class Generation:
         self._closed = False
 
     def submit(self, request: ChatRequest | TextRequest) -> None:
-        """For a worker thread. The client may leave meanwhile."""
+        """Starts the sequences, on a worker thread. The client may leave meanwhile."""
         choices = self._served.prepare(request)
-        self._own, self._per_prompt = len(choices), request.decoding.choices
-        self._tally.prompt = sum(len(c.request.prompt) for c in choices[:: self._per_prompt])
-        self._tally.submitted_time = time.monotonic()
+        self._own, self._per_prompt = len(choices), request.params.choices
+        self._stats.prompt = sum(len(c.request.prompt) for c in choices[:: self._per_prompt])
+        self._stats.submitted_time = time.monotonic()
         for choice in choices:
             self.add(choice)
 
-    def add(self, choice: Choice) -> None:
-        """Start one more sequence. For a worker thread, as `submit` is."""
+    def add(self, choice: SequenceRequest) -> None:
+        """Starts one more sequence. Like `submit`, it runs on a worker thread."""
         if not self._closed:
             listener = partial(self._listen, len(self.choices))
             self.choices.append(choice)
@@ -92,26 +132,26 @@ class Generation:
         self._count_usage()
         return self._error is None and self._finished < len(self._jobs)
 
-    def take(self) -> Iterator[tuple[int, Output]]:
-        """What has arrived, by sequence. Then raises the error that ended a job, if one did."""
+    def take(self) -> Iterator[tuple[int, ChoiceOutput]]:
+        """Yields what has arrived, by sequence. Then raises the error, if one ended a job."""
         while self._deltas:
             choice, delta = self._deltas.popleft()
             yield choice, self._output(choice, delta)
         if self._error:
             raise self._error
 
-    def standing(self) -> Standing:
-        """Also updates the tally. It takes no lock, so the figures may be a step apart."""
+    def progress(self) -> SequenceProgress:
+        """The progress, with fresh stats. With no lock, the figures may be a step apart."""
         self._count_usage()
         states = [state for job in self._jobs if (state := job.sequence.state)]
         if not states:
-            return Standing()
+            return SequenceProgress()
         size = sum(
             len(table.pages) * page_bytes
             for state in states
             for table, (_, page_bytes) in zip(state.tables, state.store.groups, strict=True)
         )
-        return Standing(True, self._jobs[0].sequence.cached or 0, states[0].length, size)
+        return SequenceProgress(True, self._jobs[0].sequence.cached or 0, states[0].length, size)
 
     def close(self) -> None:
         self._closed = True
@@ -122,27 +162,27 @@ class Generation:
         for job in self._jobs:
             job.cancel()
 
-    def _output(self, choice: int, delta: Delta) -> Output:
+    def _output(self, choice: int, delta: Delta) -> ChoiceOutput:
         reason = delta.finish_reason
         if not isinstance(delta, ReplyDelta):
             stop_string = self._jobs[choice].usage.stop_string if reason else None
             parts = [Answer(delta.text)] if delta.text else []
-            return Output(parts, delta.logprobs, reason, stop_string)
-        self._tally.reasoning += delta.in_reasoning * len(delta.tokens)
+            return ChoiceOutput(parts, delta.logprobs, reason, stop_string)
+        self._stats.reasoning += delta.in_reasoning * len(delta.tokens)
         if check := self.choices[choice].check:
             check.add(delta.parts, delta.whole_calls, complete=reason == "stop")
-        return Output(delta.parts, delta.logprobs, reason, delta.stop_string)
+        return ChoiceOutput(delta.parts, delta.logprobs, reason, delta.stop_string)
 
     def _count_usage(self) -> None:
         """Of a prompt's choices, one computes what the others then find cached."""
         usages, step = [job.usage for job in self._jobs], self._per_prompt
-        self._tally.cached = sum(
+        self._stats.cached = sum(
             min(usage.cached_tokens for usage in usages[start : start + step])
             for start in range(0, min(len(usages), self._own), step)
         )
-        self._tally.drafted = sum(usage.drafted for usage in usages)
-        self._tally.accepted = sum(usage.accepted for usage in usages)
-        self._tally.diverged_at = usages[0].diverged_at if usages else None
+        self._stats.drafted = sum(usage.drafted for usage in usages)
+        self._stats.accepted = sum(usage.accepted for usage in usages)
+        self._stats.diverged_at = usages[0].diverged_at if usages else None
 
     def _end_rest(self) -> None:
         # In this order, and the reverse in `_listen`, no token can be missed by both threads.
@@ -151,17 +191,17 @@ class Generation:
             self._ready.set()
 
     def _listen(self, choice: int, event: Delta | MagnitudeError) -> None:
-        """Runs on the engine thread."""
+        """Takes one event of a sequence. It runs on the engine thread."""
         if isinstance(event, MagnitudeError):
             model_failed = status_of(event) == 500 and not isinstance(event, ProcessorError)
             if self._error is None and model_failed:
                 self._served.note_failure()
             self._error = event
         else:
-            tally = self._tally
-            tally.generated += len(event.tokens)
-            tally.last_token_time = time.monotonic()
-            tally.first_token_time = tally.first_token_time or tally.last_token_time
+            stats = self._stats
+            stats.generated += len(event.tokens)
+            stats.last_token_time = time.monotonic()
+            stats.first_token_time = stats.first_token_time or stats.last_token_time
             self._deltas.append((choice, event))
             if event.finish_reason:
                 self._served.note_success()

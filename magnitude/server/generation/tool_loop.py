@@ -23,23 +23,22 @@ from magnitude.chat.conversation import (
 from magnitude.chat.messages.replies import with_reply
 from magnitude.chat.syntax import common_prefix_length
 from magnitude.errors import ContextOverflowError
-from magnitude.server.controls.inline_tools import Caller
-from magnitude.server.generation.outputs import Generation
-from magnitude.server.generation.reply import Output, Tally
-from magnitude.server.models.served import ChatRequest, Choice, ServedModel
+from magnitude.server.controls.inline_tools import ToolRunner
+from magnitude.server.generation.outputs import ChoiceOutput, OutputCollector, RequestStats
+from magnitude.server.models.served import ChatRequest, SequenceRequest, ServedModel
 
 MAX_CALLS = 8
-"""For each choice. After them a grammar keeps the model from calling an inline tool."""
+"""The inline calls that one choice may make. After them, a grammar forbids any more."""
 
 
 @define
-class _Strand:
+class _ChoiceState:
     """One of the client's choices, through all its rounds."""
 
     choice: int
     conversation: Conversation
     parts: list[Part] = field(factory=list)
-    """Of this round, with the calls that the client does not see."""
+    """This round's parts, with the calls that the client does not see."""
     hiding: bool = False
     """Whether the latest call is one of those."""
     unbroken: set[type] = field(factory=set)
@@ -48,111 +47,115 @@ class _Strand:
     generated: int = 0
 
 
-class Rounds:
-    """Stands in for a generation's `take`, once that has been submitted."""
+class ToolLoop:
+    """Stands in for a collector's `take`: it hides inline calls, answers them and goes on."""
 
     def __init__(
-        self, served: ServedModel, request: ChatRequest, generation: Generation, tally: Tally
+        self,
+        served: ServedModel,
+        request: ChatRequest,
+        collector: OutputCollector,
+        stats: RequestStats,
     ) -> None:
         self._served = served
-        self._decoding = request.decoding
-        self._generation = generation
-        self._tally = tally
-        self._callers: Mapping[str, Caller] = served.inline_tools(request.conversation)
-        self._strands = [_Strand(n, request.conversation) for n in range(request.decoding.choices)]
-        """For each of the generation's sequences."""
-        self._calling: list[_Strand] = []
-        self._out_of_room: list[_Strand] = []
+        self._params = request.params
+        self._collector = collector
+        self._stats = stats
+        self._runners: Mapping[str, ToolRunner] = served.inline_tools(request.conversation)
+        self._states = [
+            _ChoiceState(n, request.conversation) for n in range(request.params.choices)
+        ]
+        """The choice that each of the collector's sequences belongs to."""
+        self._calling: list[_ChoiceState] = []
+        self._out_of_room: list[_ChoiceState] = []
 
-    def take(self) -> Iterator[tuple[int, Output]]:
+    def take(self) -> Iterator[tuple[int, ChoiceOutput]]:
         while self._out_of_room:
-            yield self._out_of_room.pop().choice, Output(finish_reason="length")
-        for sequence, output in self._generation.take():
-            strand = self._strands[sequence]
-            strand.parts += output.parts
-            shown = [
-                self._apart(strand, part) for part in output.parts if self._shows(strand, part)
-            ]
+            yield self._out_of_room.pop().choice, ChoiceOutput(finish_reason="length")
+        for sequence, output in self._collector.take():
+            state = self._states[sequence]
+            state.parts += output.parts
+            shown = [self._apart(state, part) for part in output.parts if self._shows(state, part)]
             output = evolve(output, parts=shown)
             if output.finish_reason:
-                strand.generated += self._generation.generated(sequence)
-            if output.finish_reason == "stop" and not output.stop_string and self._waits(strand):
-                self._calling.append(strand)
+                state.generated += self._collector.generated(sequence)
+            if output.finish_reason == "stop" and not output.stop_string and self._waits(state):
+                self._calling.append(state)
                 output = evolve(output, finish_reason=None)
-            yield strand.choice, output
+            yield state.choice, output
 
-    async def resume(self, preparers: Executor) -> bool:
-        """For when every sequence has ended. Returns whether there will be more to take."""
+    async def resume(self, prompt_threads: Executor) -> bool:
+        """Starts the next round once all sequences have ended. Returns whether there is more."""
         loop = asyncio.get_running_loop()
         calling, self._calling = self._calling, []
-        for strand in calling:
+        for state in calling:
             following = None
-            if strand.generated != self._decoding.max_tokens:
-                await self._answer(strand)
+            if state.generated != self._params.max_tokens:
+                await self._answer(state)
                 with suppress(ContextOverflowError):
-                    following = await loop.run_in_executor(preparers, self._prepare, strand)
+                    following = await loop.run_in_executor(prompt_threads, self._prepare, state)
             if following:
-                self._strands.append(strand)
-                await loop.run_in_executor(preparers, self._generation.add, following)
+                self._states.append(state)
+                await loop.run_in_executor(prompt_threads, self._collector.add, following)
             else:
-                self._out_of_room.append(strand)
+                self._out_of_room.append(state)
         return bool(calling)
 
-    def _is_inline(self, strand: _Strand, name: str) -> bool:
+    def _is_inline(self, state: _ChoiceState, name: str) -> bool:
         """A client that has no tools could not answer even a misspelt call."""
-        return name in self._callers or not strand.conversation.tools
+        return name in self._runners or not state.conversation.tools
 
-    def _shows(self, strand: _Strand, part: Part) -> bool:
+    def _shows(self, state: _ChoiceState, part: Part) -> bool:
         if isinstance(part, CallStart):
-            strand.hiding = self._is_inline(strand, part.name)
-        return isinstance(part, Answer | Reasoning) or not strand.hiding
+            state.hiding = self._is_inline(state, part.name)
+        return isinstance(part, Answer | Reasoning) or not state.hiding
 
-    def _apart(self, strand: _Strand, part: Part) -> Part:
-        if isinstance(part, Answer | Reasoning) and type(part) in strand.unbroken:
-            strand.unbroken.remove(type(part))
+    def _apart(self, state: _ChoiceState, part: Part) -> Part:
+        if isinstance(part, Answer | Reasoning) and type(part) in state.unbroken:
+            state.unbroken.remove(type(part))
             return evolve(part, text=f"\n\n{part.text}")
         return part
 
-    def _waits(self, strand: _Strand) -> bool:
+    def _waits(self, state: _ChoiceState) -> bool:
         """A reply that also calls a tool of the client's must go to the client. Its inline calls
         are dropped unrun, since their results could not reach the model."""
-        names = {part.name for part in strand.parts if isinstance(part, CallStart)}
-        inline = all(self._is_inline(strand, name) for name in names)
-        return bool(names) and inline and strand.calls < MAX_CALLS
+        names = {part.name for part in state.parts if isinstance(part, CallStart)}
+        inline = all(self._is_inline(state, name) for name in names)
+        return bool(names) and inline and state.calls < MAX_CALLS
 
-    async def _answer(self, strand: _Strand) -> None:
-        conversation = strand.conversation
-        messages = with_reply(conversation, strand.parts)
+    async def _answer(self, state: _ChoiceState) -> None:
+        conversation = state.conversation
+        messages = with_reply(conversation, state.parts)
         for call in messages[-1].tool_calls:
-            messages.append(Message("tool", await self._result(strand, call), call_id=call.id))
+            messages.append(Message("tool", await self._result(state, call), call_id=call.id))
         allowed = conversation.callable_tools
-        if strand.calls == MAX_CALLS:
+        if state.calls == MAX_CALLS:
             own = (tool.name for tool in conversation.tools)
             allowed = [name for name in own if allowed is None or name in allowed]
-        strand.conversation = evolve(
+        state.conversation = evolve(
             conversation,
             messages=messages,
             continues_reply=False,
             tool_choice="auto",
             callable_tools=allowed,
         )
-        strand.unbroken |= {type(part) for part in strand.parts}
-        strand.parts = []
+        state.unbroken |= {type(part) for part in state.parts}
+        state.parts = []
 
-    async def _result(self, strand: _Strand, call: ToolCall) -> str:
-        if strand.calls == MAX_CALLS:
+    async def _result(self, state: _ChoiceState, call: ToolCall) -> str:
+        if state.calls == MAX_CALLS:
             return f"Error: one reply may make only {MAX_CALLS} such calls."
-        strand.calls += 1
-        if call.name not in self._callers:
-            return f"Error: there is no such tool, only {', '.join(self._callers)}."
-        self._tally.inline_calls += 1
-        return await self._callers[call.name].call(call.arguments)
+        state.calls += 1
+        if call.name not in self._runners:
+            return f"Error: there is no such tool, only {', '.join(self._runners)}."
+        self._stats.inline_calls += 1
+        return await self._runners[call.name].call(call.arguments)
 
-    def _prepare(self, strand: _Strand) -> Choice:
-        limit = self._decoding.max_tokens
-        decoding = evolve(self._decoding, choices=1, max_tokens=limit and limit - strand.generated)
-        [choice] = self._served.prepare(ChatRequest(strand.conversation, decoding))
-        first, request = self._generation.choices[strand.choice].request, choice.request
+    def _prepare(self, state: _ChoiceState) -> SequenceRequest:
+        limit = self._params.max_tokens
+        params = evolve(self._params, choices=1, max_tokens=limit and limit - state.generated)
+        [choice] = self._served.prepare(ChatRequest(state.conversation, params))
+        first, request = self._collector.choices[state.choice].request, choice.request
         # The client's next turn lacks these rounds, so it needs the snapshots from before them.
         shared = common_prefix_length(first.prompt, request.prompt)
         boundaries = {*request.boundaries, *(at for at in first.boundaries if at <= shared)}

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import Message, Receive
 
 from magnitude.errors import RequestError
@@ -17,19 +18,23 @@ from magnitude.server.http.errors import HTTPError
 T = TypeVar("T")
 
 MAX_BODY_BYTES = 32 * 2**20
-"""Histories carry screenshots, which are dropped only once they have arrived."""
+"""This is large because histories carry screenshots, which are dropped only on arrival."""
 MAX_SEPARATORS = 2**21
-"""Commas and opening brackets: each can cost the parser a hundred bytes."""
+"""The most commas and opening brackets in a body: each can cost the parser a hundred bytes."""
 UPLOAD_SECONDS = 120
 MAX_NESTING = 64
 _DISCARD_SECONDS = 5
+
+to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+"""Writes only ASCII, since some clients split event streams at Unicode line separators."""
+
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _TOO_LARGE = f"the request body is larger than {MAX_BODY_BYTES >> 20} MiB"
 _TOO_DEEP = f"the request body is nested more than {MAX_NESTING} levels deep"
 
 
-class Incoming:
+class BodyReceiver:
     """A request's `receive`, which knows whether the whole body has come."""
 
     def __init__(self, receive: Receive) -> None:
@@ -104,3 +109,7 @@ def _checked(value: Any, levels: int) -> Any:
     if isinstance(value, list):
         return [_checked(item, levels - 1) for item in value]
     return {_checked(key, 0): _checked(item, levels - 1) for key, item in value.items()}
+
+
+def json_response(value: object) -> Response:
+    return Response(to_json(value), media_type="application/json")

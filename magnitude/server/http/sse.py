@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 from starlette.types import Send
 
+from magnitude.server.http.body import to_json
+
 HEARTBEAT_SECONDS = 5.0
 
 _HEADERS = [
@@ -14,8 +16,12 @@ _HEADERS = [
 ]
 
 
+def named_event(kind: str, **fields: object) -> str:
+    return f"event: {kind}\ndata: {to_json({'type': kind, **fields})}\n\n"
+
+
 class EventStream:
-    """Opens when told to, or at the first heartbeat. Until then, a refusal can have a status.
+    """A stream that opens when told to, or at its first heartbeat. Until then it can be refused.
 
     Writing never waits, so a client that stops reading cannot keep a model in memory.
     """

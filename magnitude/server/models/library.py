@@ -24,53 +24,53 @@ from magnitude.server.models.naming import meant_by, served_as
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::([\w./+-]{1,200}))?", re.ASCII)
 
 
-class Library:
-    """Safe on any thread. Without a surveyor it holds only the named models."""
+class ModelLibrary:
+    """Finds models by name, on any thread. Without an estimator it holds only the named ones."""
 
     def __init__(
         self,
         named: Sequence[MemoryEstimate],
         budget: int,
-        surveyor: MemoryEstimator | None = None,
+        estimator: MemoryEstimator | None = None,
         aliases: Mapping[str, MemoryEstimate] | None = None,
     ) -> None:
         self.named = named
         self.budget = budget
         """Bytes that all loaded models together may take."""
-        self.limits = surveyor.limits if surveyor else [budget]
-        """The same for each device."""
-        self.options = surveyor.options if surveyor else EngineOptions()
-        self._surveyor = surveyor
-        self.catalog = Catalog(None if surveyor else ())
-        self._by_name = {**(aliases or {}), **{survey.name: survey for survey in named}}
+        self.limits = estimator.limits if estimator else [budget]
+        """The bytes that they may take on each device."""
+        self.options = estimator.options if estimator else EngineOptions()
+        self._estimator = estimator
+        self.catalog = Catalog(None if estimator else ())
+        self._by_name = {**(aliases or {}), **{estimate.name: estimate for estimate in named}}
         self._by_entry: dict[Path, MemoryEstimate | str] = {}
         """What the cache has been found to hold: a model, or why it cannot be served."""
         self._lock = threading.Lock()
-        for survey in named:
-            if self._by_name[survey.name] is not survey:
-                raise OptionError(f"two of the models are called {survey.name}: rename one")
+        for estimate in named:
+            if self._by_name[estimate.name] is not estimate:
+                raise OptionError(f"two of the models are called {estimate.name}: rename one")
 
     @classmethod
     def open(cls, models: Sequence[str], options: EngineOptions, drafters: bool = True) -> Self:
         """Downloads those of `models` that need it. Without `drafters`, a catalog's drafter is
         used only if it is already downloaded."""
-        surveyor = MemoryEstimator(options)
+        estimator = MemoryEstimator(options)
         opened = open_checkpoint if drafters else _open_cached
         typed = {
-            model: surveyor.estimate(opened(model), first=model == models[0])
+            model: estimator.estimate(opened(model), first=model == models[0])
             for model in dict.fromkeys(models)
         }
-        return cls([*typed.values()], surveyor.budget, surveyor, typed)
+        return cls([*typed.values()], estimator.budget, estimator, typed)
 
     def find(self, name: str | None, *, fall_back: bool = True) -> MemoryEstimate:
         """With `fall_back`, the only named model also answers to a name that means nothing here."""
         name = name or ""
-        if name and (survey := self.exactly(name) or self._in_any_case(name)):
-            return survey
+        if name and (estimate := self.exactly(name) or self._in_any_case(name)):
+            return estimate
         if meant := meant_by(name, self._entries):
-            for survey, ids in self._catalog_ids.items():
+            for estimate, ids in self._catalog_ids.items():
                 if ids & meant:
-                    return survey
+                    return estimate
             message = (
                 f"no such model is served: {min(meant)} is in the catalog, and `magnitude pull` "
                 "downloads it. GET /v1/models lists the names that are served"
@@ -84,77 +84,77 @@ class Library:
 
     def exactly(self, name: str) -> MemoryEstimate | None:
         # A listed name keeps its meaning, though a download may change which variant an id prefers.
-        listed = (survey for survey in self.known() if survey.name == name)
+        listed = (estimate for estimate in self.known() if estimate.name == name)
         return self._by_name.get(name) or next(listed, None) or self._cached(name)
 
-    def forget(self, survey: MemoryEstimate) -> None:
-        """Its files will be read again, as they must be once its drafter has arrived."""
+    def forget(self, estimate: MemoryEstimate) -> None:
+        """Has a model's files read again, as they must be once its drafter has arrived."""
         with self._lock:
             self._by_entry = {
-                e: found for e, found in self._by_entry.items() if found is not survey
+                e: found for e, found in self._by_entry.items() if found is not estimate
             }
 
     def known(self) -> list[MemoryEstimate]:
         """The named models, then those that `scan` or a request has found. Never waits."""
         found = [
-            survey
-            for entry, survey in self._by_entry.copy().items()
-            if isinstance(survey, MemoryEstimate)
-            and survey.name not in self._by_name
+            estimate
+            for entry, estimate in self._by_entry.copy().items()
+            if isinstance(estimate, MemoryEstimate)
+            and estimate.name not in self._by_name
             and entry.exists()
         ]
-        return [*self.named, *{survey.name: survey for survey in found}.values()]
+        return [*self.named, *{estimate.name: estimate for estimate in found}.values()]
 
     def scan(self) -> None:
         for id in self.catalog.entries:  # First, since an id brings its drafter.
             with suppress(MagnitudeError):
                 self._cached(id)
-        for folder in sorted(cache_root().glob("models--*")) if self._surveyor else ():
+        for folder in sorted(cache_root().glob("models--*")) if self._estimator else ():
             with suppress(MagnitudeError):  # The cache also holds models that are not for chat.
                 self._cached(folder.name.removeprefix("models--").replace("--", "/"))
 
     @cached_property
     def _entries(self) -> Mapping[str, CatalogEntry]:
-        return (self.catalog if self._surveyor else Catalog()).entries
+        return (self.catalog if self._estimator else Catalog()).entries
 
     @cached_property
     def _catalog_ids(self) -> dict[MemoryEstimate, set[str]]:
         alone = len(self.named) == 1
-        return {survey: served_as(survey, self._entries, alone) for survey in self.named}
+        return {estimate: served_as(estimate, self._entries, alone) for estimate in self.named}
 
     def _in_any_case(self, name: str) -> MemoryEstimate | None:
-        names = {**{survey.name: survey for survey in self.known()}, **self._by_name}
+        names = {**{estimate.name: estimate for estimate in self.known()}, **self._by_name}
         return next((names[each] for each in names if each.lower() == name.lower()), None)
 
     def _cached(self, name: str) -> MemoryEstimate | None:
-        """The name only chooses among the cache's files. It is never opened as a path."""
+        """Finds a model in the cache. The name only chooses among files, and is never opened."""
         entry = listed = None
-        if self._surveyor and (match := _HUB_ID.fullmatch(name)):
+        if self._estimator and (match := _HUB_ID.fullmatch(name)):
             entry = cached_entry(match[1], match[2])
         else:
             with suppress(CheckpointError):  # no such variant
                 listed = self.catalog.find(name)
             entry = cached_entry(*listed.variant().on_hub) if listed else None
-        if not (entry and self._surveyor):
+        if not (entry and self._estimator):
             return None
         if (found := self._by_entry.get(entry)) is None:
             with self._lock:
                 if entry not in self._by_entry:
-                    self._by_entry[entry] = self._survey(self._surveyor, entry, name, listed)
+                    self._by_entry[entry] = self._estimate(self._estimator, entry, name, listed)
                 found = self._by_entry[entry]
         if isinstance(found, str):
             raise HTTPError(400, found)
         return found
 
-    def _survey(
-        self, surveyor: MemoryEstimator, entry: Path, name: str, listed: Listed | None
+    def _estimate(
+        self, estimator: MemoryEstimator, entry: Path, name: str, listed: Listed | None
     ) -> MemoryEstimate | str:
         try:
             checkpoint = (
                 listed.open_cached(entry) if listed else evolve(open_checkpoint(entry), name=name)
             )
-            same = (survey for survey in self.named if survey.files == checkpoint.files)
-            return next(same, None) or surveyor.estimate(checkpoint)
+            same = (estimate for estimate in self.named if estimate.files == checkpoint.files)
+            return next(same, None) or estimator.estimate(checkpoint)
         except MagnitudeError as error:
             return f"{name} cannot be served: {error}"
 

@@ -14,25 +14,25 @@ T = TypeVar("T")
 _WAKE_SECONDS = 0.5
 
 
-class Chores:
+class MainThreadQueue:
     def __init__(self) -> None:
         self._queue: SimpleQueue[Callable[[], object]] = SimpleQueue()
 
-    def post(self, chore: Callable[[], object]) -> None:
-        """What this chore raises, `work` raises."""
-        self._queue.put(chore)
+    def post(self, task: Callable[[], object]) -> None:
+        """Queues a task without waiting for it. What it raises, `work` raises."""
+        self._queue.put(task)
 
     async def run(self, function: Callable[[], T]) -> T:
         future: Future[T] = Future()
 
-        def chore() -> None:
+        def task() -> None:
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(function())
                 except Exception as error:
                     future.set_exception(error)
 
-        self.post(chore)
+        self.post(task)
         return await asyncio.wrap_future(future)
 
     def work(self, until: threading.Event) -> None:

@@ -16,8 +16,8 @@ from magnitude.loader.options import EngineOptions
 
 
 def meant_by(name: str, entries: Mapping[str, CatalogEntry]) -> set[str]:
-    """The ids that it spells in full, or by a repository or a file, whatever owner or variant it
-    adds. Vendors' names give none."""
+    """The ids that a name spells in full, or by a repository or a file, whatever owner or variant
+    it adds. Vendors' names give none."""
     bare = _bare(name)
     # Ollama puts a model's size where the catalog puts its variant.
     for spelling in (bare, _bare(name.replace(":", "-", 1))):
@@ -26,13 +26,15 @@ def meant_by(name: str, entries: Mapping[str, CatalogEntry]) -> set[str]:
     return {id for id, entry in entries.items() if bare in _spellings(entry)}
 
 
-def served_as(survey: MemoryEstimate, entries: Mapping[str, CatalogEntry], alone: bool) -> set[str]:
-    """The ids that it may be a copy of. Its name decides. People rename their files, so failing
-    that, its dimensions do, but only if it is served `alone`: a fine-tune has them too."""
-    name = survey.name.lower()
+def served_as(
+    estimate: MemoryEstimate, entries: Mapping[str, CatalogEntry], alone: bool
+) -> set[str]:
+    """The ids that a model may be a copy of. Its name decides. People rename their files, so
+    failing that, its dimensions do, but only if it is served `alone`: a fine-tune has them too."""
+    name = estimate.name.lower()
     within = {id for id in entries if re.search(rf"(?<![a-z0-9]){re.escape(id)}(?![a-z0-9])", name)}
     named = meant_by(name, entries) or within
-    return _of_the_same_size(survey, entries) if alone and not named else named
+    return _of_the_same_size(estimate, entries) if alone and not named else named
 
 
 def _bare(name: str) -> str:
@@ -45,16 +47,16 @@ def _spellings(entry: CatalogEntry) -> set[str]:
     return {_bare(name) for name in names if name}
 
 
-def _of_the_same_size(survey: MemoryEstimate, entries: Mapping[str, CatalogEntry]) -> set[str]:
-    if not survey.files:
+def _of_the_same_size(estimate: MemoryEstimate, entries: Mapping[str, CatalogEntry]) -> set[str]:
+    if not estimate.files:
         return set()
     try:
-        outline = ModelSpec(
-            open_checkpoint(survey.files[0]), EngineOptions(draft="none"), installed()
+        spec = ModelSpec(
+            open_checkpoint(estimate.files[0]), EngineOptions(draft="none"), installed()
         )
     except MagnitudeError:  # Its files have gone since, so only its name is left.
         return set()
-    own = _dimensions(shape_of(outline.target))
+    own = _dimensions(shape_of(spec.target))
     return {id for id, entry in entries.items() if entry.shape and _dimensions(entry.shape) == own}
 
 

@@ -16,20 +16,22 @@ from magnitude.engine.logits_processors import start_processors
 from magnitude.engine.request import Request, SamplingParams
 from magnitude.errors import ContextOverflowError, MagnitudeError, RequestError
 from magnitude.interfaces.controls import Adjust
-from magnitude.server.controls.inline_tools import Caller
+from magnitude.server.controls.inline_tools import ToolRunner
 from magnitude.server.controls.options import Controls
 from magnitude.utils.log import log
 
 MAX_CHOICES = 64
 """Sequences that one request may start: its prompts times `n`."""
 MAX_FAILURES = 3
-"""In a row. A device that has been lost fails every step, though its engine lives on."""
+"""Failures in a row that get a model reloaded. A lost device fails steps, yet its engine lives."""
 
 
 @frozen(kw_only=True)
-class Decoding:
+class GenerationParams:
+    """How to generate, whichever protocol asked."""
+
     sampling: Mapping[str, Any]
-    """Fields of `SamplingParams`. None keeps the publisher's default."""
+    """The fields of `SamplingParams`, where None keeps the publisher's default."""
     choices: int = 1
     max_tokens: int | None = None
     stop: Sequence[str] = ()
@@ -40,17 +42,17 @@ class Decoding:
 @frozen
 class ChatRequest:
     conversation: Conversation
-    decoding: Decoding
+    params: GenerationParams
 
 
 @frozen
 class TextRequest:
     prompts: Sequence[str | Sequence[int]]
-    decoding: Decoding
+    params: GenerationParams
 
 
 @frozen
-class Choice:
+class SequenceRequest:
     """One sequence to generate."""
 
     request: Request
@@ -58,13 +60,13 @@ class Choice:
 
 
 class ServedModel:
-    """`prepare`, `render` and `count` can take seconds, so keep them off the event loop."""
+    """A loaded model. `prepare`, `render` and `count` are slow, so keep them off the event loop."""
 
     def __init__(self, core: EngineCore, controls: Controls) -> None:
         self.core = core
         self.model = core.model
         self._controls = controls
-        self._callers = {tool.name: Caller(tool) for tool in controls.tools}
+        self._runners = {tool.name: ToolRunner(tool) for tool in controls.tools}
         self._failures = 0
         self._chat = ChatFormat(core.model, controls.reasoning_budget)
         # A model that cannot chat can still complete, and a chat request is told why not.
@@ -91,26 +93,26 @@ class ServedModel:
     def render(self, conversation: Conversation) -> str:
         return self._chat.render(self._with_inline_tools(conversation))
 
-    def prepare(self, request: ChatRequest | TextRequest) -> list[Choice]:
-        """Render and tokenize. The choices of a prompt come together."""
-        decoding = request.decoding
-        sampling = self.core.sampling(**decoding.sampling)
+    def prepare(self, request: ChatRequest | TextRequest) -> list[SequenceRequest]:
+        """Renders and tokenizes. The choices of a prompt come together."""
+        params = request.params
+        sampling = self.core.sampling(**params.sampling)
         if isinstance(request, ChatRequest):
             prompt = self._chat.prepare(self._with_inline_tools(request.conversation))
-            requests = self._requests(prompt.tokens, decoding, sampling)
-            return [Choice(prompt.guiding(each), prompt.check()) for each in requests]
-        if len(request.prompts) * decoding.choices > MAX_CHOICES:
+            requests = self._requests(prompt.tokens, params, sampling)
+            return [SequenceRequest(prompt.guiding(each), prompt.check()) for each in requests]
+        if len(request.prompts) * params.choices > MAX_CHOICES:
             raise RequestError(f"prompts times n must be at most {MAX_CHOICES}", "prompt")
         return [
-            Choice(each)
+            SequenceRequest(each)
             for text in request.prompts
-            for each in self._requests(self._tokens(text), decoding, sampling)
+            for each in self._requests(self._tokens(text), params, sampling)
         ]
 
-    def inline_tools(self, conversation: Conversation) -> dict[str, Caller]:
-        """A client's tool of the same name takes the place of one."""
+    def inline_tools(self, conversation: Conversation) -> dict[str, ToolRunner]:
+        """The inline tools on offer. A client's tool of the same name takes the place of one."""
         own = {tool.name for tool in conversation.tools}
-        return {name: caller for name, caller in self._callers.items() if name not in own}
+        return {name: runner for name, runner in self._runners.items() if name not in own}
 
     def token_bytes(self, token: int) -> bytes:
         """How log-probabilities name a token, even one that has no text."""
@@ -120,7 +122,7 @@ class ServedModel:
         return tokenizer.token_bytes(token)
 
     def _with_inline_tools(self, conversation: Conversation) -> Conversation:
-        inline = [caller.tool for caller in self.inline_tools(conversation).values()]
+        inline = [runner.tool for runner in self.inline_tools(conversation).values()]
         if not inline:
             return conversation
         allowed = conversation.callable_tools
@@ -134,7 +136,7 @@ class ServedModel:
         return start_processors(self._controls.processors, self.model)
 
     def _requests(
-        self, prompt: Sequence[int], decoding: Decoding, sampling: SamplingParams
+        self, prompt: Sequence[int], params: GenerationParams, sampling: SamplingParams
     ) -> list[Request]:
         # The engine would refuse it too, but only after it had been checked once for each choice.
         if len(prompt) >= self.model.context:
@@ -143,13 +145,13 @@ class ServedModel:
             Request(
                 prompt=prompt,
                 sampling=evolve(sampling, seed=_seed_of_choice(sampling.seed, choice)),
-                max_tokens=decoding.max_tokens,
-                stop=decoding.stop,
-                logprobs=decoding.logprobs,
-                ignore_eos=decoding.ignore_eos,
+                max_tokens=params.max_tokens,
+                stop=params.stop,
+                logprobs=params.logprobs,
+                ignore_eos=params.ignore_eos,
                 processors=self._processors,
             )
-            for choice in range(decoding.choices)
+            for choice in range(params.choices)
         ]
 
     def _tokens(self, prompt: str | Sequence[int]) -> Sequence[int]:

@@ -1,1 +1,1 @@
-"""The access log, and the figures of recent requests."""
+"""The access log, Prometheus metrics, and the figures of recent requests."""

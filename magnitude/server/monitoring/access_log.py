@@ -15,7 +15,7 @@ from magnitude.errors import (
     RequestError,
     UnsupportedError,
 )
-from magnitude.server.generation.reply import Tally
+from magnitude.server.generation.outputs import RequestStats
 from magnitude.server.http.errors import status_of
 from magnitude.server.http.guard import PAGE_API, PAGE_FILES
 from magnitude.utils.log import log
@@ -24,12 +24,12 @@ _KEY = "magnitude.record"
 
 
 @define
-class Record:
+class AccessRecord:
     started: float = field(factory=time.monotonic)
     route: str = "other"
-    """Its pattern, so that clients cannot make up values of a metric's label."""
+    """The route's pattern, so that clients cannot make up values of a metric's label."""
     status: int | None = None
-    tally: Tally | None = None
+    stats: RequestStats | None = None
     error: MagnitudeError | None = None
 
     @property
@@ -39,29 +39,29 @@ class Record:
 
     def describe(self) -> str:
         parts = [f"{self.outcome} in {time.monotonic() - self.started:.2f} s"]
-        if (tally := self.tally) and tally.prompt:
-            parts += self._describe_work(tally)
+        if (stats := self.stats) and stats.prompt:
+            parts += self._describe_work(stats)
         if self.error:
             parts.append(_without_text(self.error))
         return ", ".join(parts)
 
-    def _describe_work(self, tally: Tally) -> Iterator[str]:
-        yield tally.model
-        if tally.first_token_time is None:
-            yield f"{tally.prompt} prompt tokens"
+    def _describe_work(self, stats: RequestStats) -> Iterator[str]:
+        yield stats.model
+        if stats.first_token_time is None:
+            yield f"{stats.prompt} prompt tokens"
             return
-        yield f"{tally.cached} cached + {tally.new} new + {tally.generated} generated tokens"
-        yield f"first after {tally.first_token_time - self.started:.2f} s"
-        if seconds := tally.prefill_seconds:
-            yield f"prefill {tally.new / seconds:.1f} tok/s"
-        if tally.generated > 1 and (seconds := tally.decode_seconds):
-            yield f"decode {(tally.generated - 1) / seconds:.1f} tok/s"
-        if tally.drafted:
-            yield f"{tally.accepted} of {tally.drafted} drafts accepted"
-        if tally.inline_calls:
-            yield f"inline calls {tally.inline_calls}"
-        if tally.diverged_at is not None:
-            yield f"diverged at token {tally.diverged_at}"
+        yield f"{stats.cached} cached + {stats.new} new + {stats.generated} generated tokens"
+        yield f"first after {stats.first_token_time - self.started:.2f} s"
+        if seconds := stats.prefill_seconds:
+            yield f"prefill {stats.new / seconds:.1f} tok/s"
+        if stats.generated > 1 and (seconds := stats.decode_seconds):
+            yield f"decode {(stats.generated - 1) / seconds:.1f} tok/s"
+        if stats.drafted:
+            yield f"{stats.accepted} of {stats.drafted} drafts accepted"
+        if stats.inline_calls:
+            yield f"inline calls {stats.inline_calls}"
+        if stats.diverged_at is not None:
+            yield f"diverged at token {stats.diverged_at}"
 
 
 def _without_text(error: MagnitudeError) -> str:
@@ -73,18 +73,18 @@ def _without_text(error: MagnitudeError) -> str:
     return type(error).__name__ + (f" at {param}" if param else "")
 
 
-def record_of(scope: Scope) -> Record:
-    record: Record = scope[_KEY]
+def record_of(scope: Scope) -> AccessRecord:
+    record: AccessRecord = scope[_KEY]
     return record
 
 
 class AccessLog:
-    def __init__(self, app: ASGIApp, observe: Callable[[Record], None]) -> None:
+    def __init__(self, app: ASGIApp, observe: Callable[[AccessRecord], None]) -> None:
         self._app = app
         self._observe = observe
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        record = scope[_KEY] = Record()
+        record = scope[_KEY] = AccessRecord()
 
         async def send_noting_status(message: Message) -> None:
             if message["type"] == "http.response.start":

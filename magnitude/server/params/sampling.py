@@ -9,7 +9,7 @@ from attrs import fields_dict
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from magnitude.engine import request as engine
-from magnitude.server.models.served import MAX_CHOICES, Decoding
+from magnitude.server.models.served import MAX_CHOICES, GenerationParams
 from magnitude.server.params.spellings import NO_LIMIT, Body, spelled, spelled_flag, spelled_limit
 from magnitude.server.params.unsupported import UNSUPPORTED, refused
 from magnitude.utils import validation as v
@@ -96,11 +96,13 @@ class GenerationBody(Body):
     include_reasoning: bool = True
     exclude_reasoning: bool = spelled_flag("reasoning.exclude")
 
-    def decoding(self, logprobs: int | None = None, default_limit: int | None = None) -> Decoding:
+    def params(
+        self, logprobs: int | None = None, default_limit: int | None = None
+    ) -> GenerationParams:
         if self.best_of not in (1, self.n):
             raise v.invalid("best_of", "is not supported")
         sampling = {name: getattr(self, name) for name in fields_dict(engine.SamplingParams)}
-        return Decoding(
+        return GenerationParams(
             sampling=sampling | {"temperature": 0} if self.do_sample is False else sampling,
             choices=self.n or 1,
             max_tokens=None if self.max_tokens == NO_LIMIT else self.max_tokens or default_limit,
@@ -111,6 +113,6 @@ class GenerationBody(Body):
 
 
 class SingleChoiceBody(GenerationBody):
-    """For the protocols whose answer has room for only one choice."""
+    """The same fields, for the protocols whose answer has room for only one choice."""
 
     n: Annotated[int, v.whole(1, 1)] | None = spelled(_CHOICES)

@@ -8,20 +8,20 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from magnitude.server.protocols.delivery import json_response
+from magnitude.server.http.body import json_response
 from magnitude.server.state import ServerState
 
 
-def routes(state: ServerState) -> list[Route]:
+def model_routes(state: ServerState) -> list[Route]:
     created = int(time.time())
 
     def remote_context() -> int | None:
-        """The first local model's, so that a conversation stays short enough to come back."""
+        """The first local model's context, so that a conversation stays short enough to return."""
         return state.library.named[0].context if state.library and state.library.named else None
 
     async def list_models(request: Request) -> Response:
-        local = await state.attend(state.models(), request.receive)
-        models = [_describe(survey.name, survey.context, created) for survey in local]
+        local = await state.run_cancellable(state.models(), request.receive)
+        models = [_describe(estimate.name, estimate.context, created) for estimate in local]
         models += [_describe(name, remote_context(), created) for name in state.controls.remotes]
         ids = [model["id"] for model in models] or [None]
         paging = {"has_more": False, "first_id": ids[0], "last_id": ids[-1]}
@@ -31,10 +31,10 @@ def routes(state: ServerState) -> list[Route]:
     async def get_model(request: Request) -> Response:
         name = request.path_params["id"]
         if state.remote(name):
-            await state.attend(state.wait_for_library(), request.receive)
+            await state.run_cancellable(state.wait_for_library(), request.receive)
             return json_response(_describe(name, remote_context(), created))
-        survey = await state.attend(state.find(name, fall_back=False), request.receive)
-        return json_response(_describe(survey.name, survey.context, created))
+        estimate = await state.run_cancellable(state.find(name, fall_back=False), request.receive)
+        return json_response(_describe(estimate.name, estimate.context, created))
 
     return [Route("/v1/models", list_models), Route("/v1/models/{id:path}", get_model)]
 

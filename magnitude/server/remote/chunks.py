@@ -1,6 +1,5 @@
 """Reads a remote model's stream. What is malformed raises `RequestError`."""
 
-import re
 import time
 from collections.abc import Iterator
 from typing import Annotated
@@ -10,38 +9,11 @@ from attrs import define, field
 from magnitude.chat.conversation import Answer, CallArguments, CallStart, Part, Reasoning
 from magnitude.chat.messages.custom_tools import finished_arguments
 from magnitude.errors import RequestError
-from magnitude.server.generation.reply import Output, Tally
+from magnitude.server.generation.outputs import ChoiceOutput, RequestStats
 from magnitude.utils import validation as v
+from magnitude.utils.sse import MAX_REPLY_CHARACTERS
 
-MAX_EVENT_BYTES = 4 * 2**20
-MAX_REPLY_CHARACTERS = 16 * 2**20
 MAX_CALLS = 1024
-_LINE_END = re.compile(rb"\r\n|\r|\n")
-
-
-class Events:
-    """Divides bytes into the data of server-sent events."""
-
-    def __init__(self) -> None:
-        self._line = bytearray()
-        self._data = bytearray()
-        self._after_return = False
-
-    def feed(self, received: bytes) -> Iterator[bytes]:
-        new = received.removeprefix(b"\n") if self._after_return else received
-        self._after_return = received.endswith(b"\r") if received else self._after_return
-        *ended, rest = _LINE_END.split(new)
-        for end in ended:
-            line, self._line = self._line + end, bytearray()
-            name, _, value = line.partition(b":")
-            if name == b"data":
-                self._data += value + b"\n"
-            elif not line and (data := bytes(self._data.strip())):
-                self._data.clear()
-                yield data
-        self._line += rest
-        if len(self._line) + len(self._data) > MAX_EVENT_BYTES:
-            raise RequestError(f"an event is larger than {MAX_EVENT_BYTES >> 20} MiB")
 
 
 # No message may quote what a remote server sent, since it is logged.
@@ -94,7 +66,7 @@ class Chunk(v.Payload):
 
 
 @define
-class _Call:
+class _PartialCall:
     index: int | None
     id: str
     name: str = ""
@@ -102,23 +74,25 @@ class _Call:
 
 
 @define
-class _Choice:
-    calls: list[_Call] = field(factory=list)
-    """Held back until the end, since servers may interleave their pieces."""
+class _PartialChoice:
+    calls: list[_PartialCall] = field(factory=list)
+    """The calls are held back until the end, since servers may interleave their pieces."""
     finished: bool = False
 
 
-class Chunks:
-    def __init__(self, choices: int, tally: Tally) -> None:
-        self._choices = [_Choice() for _ in range(choices)]
-        self._tally = tally
+class ChunkReader:
+    """Turns a remote model's chunks into outputs, and counts their tokens."""
+
+    def __init__(self, choices: int, stats: RequestStats) -> None:
+        self._choices = [_PartialChoice() for _ in range(choices)]
+        self._stats = stats
         self._characters = 0
 
     @property
     def finished(self) -> bool:
         return all(choice.finished for choice in self._choices)
 
-    def read(self, chunk: Chunk) -> Iterator[tuple[int, Output]]:
+    def read(self, chunk: Chunk) -> Iterator[tuple[int, ChoiceOutput]]:
         if chunk.usage:
             self._count(chunk.usage)
         for n, entry in enumerate(chunk.choices):
@@ -130,11 +104,11 @@ class Chunks:
                 continue
             output = self._output(self._choices[index], entry)
             if output.parts or output.finish_reason:
-                self._tally.last_token_time = time.monotonic()
-                self._tally.first_token_time = self._tally.first_token_time or time.monotonic()
+                self._stats.last_token_time = time.monotonic()
+                self._stats.first_token_time = self._stats.first_token_time or time.monotonic()
                 yield index, output
 
-    def _output(self, choice: _Choice, entry: _ChunkChoice) -> Output:
+    def _output(self, choice: _PartialChoice, entry: _ChunkChoice) -> ChoiceOutput:
         delta = entry.delta
         parts: list[Part] = []
         if reasoning := self._counted(delta.reasoning_content or delta.reasoning or ""):
@@ -147,7 +121,7 @@ class Chunks:
             if arguments := self._counted(piece.function.arguments):
                 call.arguments.append(arguments)
         if not (reason := entry.finish_reason):
-            return Output(parts)
+            return ChoiceOutput(parts)
         choice.finished = True
         # A filter may also end a reply, in the middle of a call.
         ended = reason in ("stop", "tool_calls", "eos", "eos_token", "end_turn", "stop_sequence")
@@ -158,7 +132,7 @@ class Chunks:
             arguments = "".join(call.arguments) or ("{}" if ended else "")
             complete = complete and finished_arguments(arguments) is not None
             parts += [CallStart(call.name), CallArguments(arguments)]
-        return Output(parts, finish_reason="stop" if complete else "length")
+        return ChoiceOutput(parts, finish_reason="stop" if complete else "length")
 
     def _counted(self, text: str) -> str:
         self._characters += len(text)
@@ -167,13 +141,13 @@ class Chunks:
         return text
 
     def _count(self, usage: _ChunkUsage) -> None:
-        tally = self._tally
-        tally.prompt, tally.generated = usage.prompt_tokens, usage.completion_tokens
-        tally.cached = min(usage.prompt_tokens_details.cached_tokens, tally.prompt)
-        tally.reasoning = usage.completion_tokens_details.reasoning_tokens
+        stats = self._stats
+        stats.prompt, stats.generated = usage.prompt_tokens, usage.completion_tokens
+        stats.cached = min(usage.prompt_tokens_details.cached_tokens, stats.prompt)
+        stats.reasoning = usage.completion_tokens_details.reasoning_tokens
 
 
-def _call_of(calls: list[_Call], piece: _CallDelta) -> _Call:
+def _call_of(calls: list[_PartialCall], piece: _CallDelta) -> _PartialCall:
     """Some servers give all calls one index, or none, and tell them apart by id alone. Some give
     no id either, and send each call whole."""
     index, id = piece.index, piece.id
@@ -182,11 +156,11 @@ def _call_of(calls: list[_Call], piece: _CallDelta) -> _Call:
         return call
     if len(calls) == MAX_CALLS:
         raise RequestError(f"the reply has over {MAX_CALLS} tool calls")
-    calls.append(_Call(index, id))
+    calls.append(_PartialCall(index, id))
     return calls[-1]
 
 
-def _starts_another(call: _Call, function: _FunctionDelta) -> bool:
+def _starts_another(call: _PartialCall, function: _FunctionDelta) -> bool:
     """A name alone does not tell, since some servers repeat it in every piece."""
     if not (call.name and function.name):
         return False

@@ -14,18 +14,18 @@ from magnitude.chat.syntax import common_prefix_length
 from magnitude.engine.request import Request
 from magnitude.errors import MagnitudeError
 from magnitude.server.http.errors import report_bug
-from magnitude.server.models.served import ChatRequest, Decoding, ServedModel, TextRequest
+from magnitude.server.models.served import ChatRequest, GenerationParams, ServedModel, TextRequest
 from magnitude.utils.log import log
 
 T = TypeVar("T")
 
 MAX_WAITING = 8
-"""Conversations. The one that has waited longest gives way."""
+"""The most conversations that wait. The one that has waited longest gives way."""
 _MAX_HOMES = 1024
 
 
-class CatchingUp:
-    """Lives on the event loop. It never loads a model, nor counts as a use of one."""
+class Prefetcher:
+    """Prefills remote turns, from the event loop. It never loads a model, nor counts as a use."""
 
     def __init__(self, loaded: Callable[[], Sequence[ServedModel]], renderer: Executor) -> None:
         self._loaded = loaded
@@ -36,7 +36,7 @@ class CatchingUp:
         self._local_requests = 0
         self._task: asyncio.Task[None] | None = None
         self._working_on: list[ServedModel] = []
-        """A cancelled task may end after the next has begun."""
+        """The models in use. There can be two: a cancelled task may end after the next begins."""
 
     @property
     def pending(self) -> bool:
@@ -53,8 +53,8 @@ class CatchingUp:
         self._start()
 
     @contextmanager
-    def standing_aside(self, request: ChatRequest | TextRequest, model: str) -> Iterator[None]:
-        """For a local request. What was computed before it stays in the prefix cache."""
+    def paused_for(self, request: ChatRequest | TextRequest, model: str) -> Iterator[None]:
+        """Gives way to a local request. What was computed before it stays in the prefix cache."""
         if isinstance(request, ChatRequest):
             key = _key(request.conversation)
             self._waiting.pop(key, None)
@@ -140,12 +140,12 @@ def _answered(served: ServedModel, conversation: Conversation, text: str) -> Req
         callable_tools=None,
         answer_schema=None,
     )
-    return served.prepare(ChatRequest(unconstrained, Decoding(sampling={})))[0].request
+    return served.prepare(ChatRequest(unconstrained, GenerationParams(sampling={})))[0].request
 
 
 def _key(conversation: Conversation) -> int:
-    """Its first message after the system text, which may name the model. Two conversations that
-    start alike cost each other only this head start."""
+    """Identifies a conversation by its first message after the system text, which may name the
+    model. Two that start alike cost each other only this head start."""
     return hash(next((m.content for m in conversation.messages if m.role != "system"), ""))
 
 

@@ -13,23 +13,23 @@ from magnitude.server.models.served import ChatRequest
 
 
 def request_body(remote: Remote, request: ChatRequest) -> dict[str, Any]:
-    conversation, decoding = request.conversation, request.decoding
-    if decoding.logprobs is not None:
+    conversation, params = request.conversation, request.params
+    if params.logprobs is not None:
         raise RequestError("log-probabilities of a remote model are not supported", "logprobs")
-    biases = decoding.sampling.get("logit_bias") or {}  # JSON has no infinity to ban with.
+    biases = params.sampling.get("logit_bias") or {}  # JSON has no infinity to ban with.
     body = {
         "model": remote.model,
         "messages": [_message(message) for message in conversation.messages],
         "stream": True,
         "stream_options": {"include_usage": True},
-        **decoding.sampling,
+        **params.sampling,
         "logit_bias": {token: max(bias, -MAX_BIAS) for token, bias in biases.items()} or None,
-        "n": None if decoding.choices == 1 else decoding.choices,
-        "max_completion_tokens": decoding.max_tokens,
-        "stop": decoding.stop or None,
-        "ignore_eos": decoding.ignore_eos or None,
+        "n": None if params.choices == 1 else params.choices,
+        "max_completion_tokens": params.max_tokens,
+        "stop": params.stop or None,
+        "ignore_eos": params.ignore_eos or None,
         "reasoning_effort": conversation.effort,
-        **_budget_fields(conversation, decoding.max_tokens),
+        **_budget_fields(conversation, params.max_tokens),
         "chat_template_kwargs": conversation.template_options or None,
         "response_format": _response_format(conversation),
         **_tool_fields(conversation),

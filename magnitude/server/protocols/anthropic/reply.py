@@ -4,13 +4,13 @@ from typing import Any
 
 from magnitude.chat.messages.custom_tools import finished_arguments
 from magnitude.errors import MagnitudeError
-from magnitude.server.generation.reply import named_event
 from magnitude.server.http.errors import code_of, status_of
+from magnitude.server.http.sse import named_event
 from magnitude.server.params.sampling import GenerationBody
-from magnitude.server.protocols.blocks import Block, BlockReply, new_id
+from magnitude.server.protocols.reply import Block, BlockReply, new_id
 
 _SIGNATURE = "unsigned"
-"""Clients keep thinking only if it has one."""
+"""Clients keep a block of thinking only if it has a signature."""
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "answer": ("text_delta", "text"),
@@ -33,7 +33,7 @@ _ERROR_TYPES = {
 }
 
 
-def error_body(error: MagnitudeError) -> dict[str, Any]:
+def anthropic_error(error: MagnitudeError) -> dict[str, Any]:
     kind = _ERROR_TYPES.get(status_of(error), "invalid_request_error")
     details = {"type": kind, "message": str(error)}
     if code := code_of(error):
@@ -58,14 +58,14 @@ class MessageReply(BlockReply):
         return delta + named_event("message_stop")
 
     def failure(self, error: MagnitudeError) -> str:
-        return named_event("error", error=error_body(error)["error"])
+        return named_event("error", error=anthropic_error(error)["error"])
 
     def whole(self) -> dict[str, Any]:
         return {
             "id": self._id,
             "type": "message",
             "role": "assistant",
-            "model": self.tally.model,
+            "model": self.stats.model,
             "content": [_content(block) for block in self.blocks],
             **self._why_stopped(),
             "usage": self._usage(),
@@ -89,12 +89,12 @@ class MessageReply(BlockReply):
         return {"stop_reason": reason, "stop_sequence": self.stop_string}
 
     def _usage(self) -> dict[str, int]:
-        """The first three add up to the prompt."""
+        """The usage, whose first three counts add up to the prompt."""
         return {
-            "input_tokens": self.tally.new,
-            "cache_read_input_tokens": self.tally.cached,
+            "input_tokens": self.stats.new,
+            "cache_read_input_tokens": self.stats.cached,
             "cache_creation_input_tokens": 0,
-            "output_tokens": self.tally.generated if self.ending else 0,
+            "output_tokens": self.stats.generated if self.ending else 0,
         }
 
 

@@ -11,13 +11,13 @@ from magnitude.chat.conversation import Conversation, Message, Role, Tool, ToolC
 from magnitude.chat.messages.parts import AttachedPart, Attachment, refuse_unseen, text_of
 from magnitude.chat.messages.reader import NO_MESSAGES, UnsupportedTool
 from magnitude.chat.messages.replies import join_replies
-from magnitude.server.generation.reply import Reply
 from magnitude.server.models.served import ChatRequest
 from magnitude.server.params.conversation import ConversationBody
 from magnitude.server.params.sampling import SingleChoiceBody
 from magnitude.server.params.spellings import spelled_alike
 from magnitude.server.params.unsupported import empty, refused
 from magnitude.server.protocols.anthropic.reply import MessageReply
+from magnitude.server.protocols.reply import Reply
 from magnitude.utils import validation as v
 
 # Claude Code's first line differs between conversations, so they would share no prefix.
@@ -38,7 +38,7 @@ class _ClientTool(v.Payload, types="custom function", default=True):
 
 
 class _BuiltInTool(UnsupportedTool, types=f"{_CLIENT_RUN} {_PROVIDER_RUN}"):
-    """Any other type is taken for a hosted tool, since Claude Code adds those unasked."""
+    """A tool that is refused. Other types pass for hosted tools, which Claude Code adds unasked."""
 
 
 class _Typed(v.Payload):
@@ -69,7 +69,7 @@ class _ToolChange(v.Payload, types="tool_addition tool_removal"):
         return f"The tool {self.tool.name} is {state}."
 
 
-class _Text(v.Payload, types="text"):
+class _TextBlock(v.Payload, types="text"):
     text: str
 
 
@@ -121,7 +121,7 @@ class _ToolResult(AttachedPart, types="tool_result"):
 
 _ToolBlock = _ToolUse | _ToolResult | _ToolChange | _ToolMention
 _Block = Annotated[
-    _Text | _Thinking | _ToolBlock | _SearchResult | _Media | AttachedPart, v.BY_TYPE
+    _TextBlock | _Thinking | _ToolBlock | _SearchResult | _Media | AttachedPart, v.BY_TYPE
 ]
 
 
@@ -189,11 +189,11 @@ def read_message(given: object) -> tuple[ChatRequest, Reply]:
         attached = [*_attachments(turn.content, f"messages[{n}].content")]
         turns += [(m.role, attached if m.role == "user" else []) for m in turn.read()]
     refuse_unseen(turns, conversation.continues_reply)
-    return ChatRequest(conversation, body.decoding()), MessageReply(body)
+    return ChatRequest(conversation, body.params()), MessageReply(body)
 
 
 def _blocks(content: v.TextOr[_Block]) -> Sequence[_Block]:
-    return [_Text(text=content)] if isinstance(content, str) else content
+    return [_TextBlock(text=content)] if isinstance(content, str) else content
 
 
 def _attachments(content: v.TextOr[_Block], path: str) -> Iterator[Attachment]:
@@ -229,7 +229,7 @@ def _assistant(blocks: Sequence[_Block]) -> Message:
     said, thinking, calls = [], [], []
     for block in blocks:
         match block:
-            case _Text() | _Media(type="image"):
+            case _TextBlock() | _Media(type="image"):
                 said.append(block.text)
             case _Thinking():
                 thinking.append(block.thinking)

@@ -3,18 +3,18 @@
 from collections.abc import Container
 from typing import Any
 
-from magnitude.chat.conversation import Answer, Conversation, Reasoning
+from magnitude.chat.conversation import Answer, CallArguments, CallStart, Conversation, Reasoning
+from magnitude.chat.messages.custom_tools import freeform_input
 from magnitude.chat.messages.reader import ChatHistory, CustomTool
 from magnitude.engine.request import TopLogprobs
-from magnitude.server.generation.reply import Output, Reply
-from magnitude.server.models.served import ChatRequest, Decoding
+from magnitude.server.generation.outputs import ChoiceOutput
+from magnitude.server.models.served import ChatRequest, GenerationParams
 from magnitude.server.params.conversation import ConversationBody
 from magnitude.server.params.sampling import ContinueFlag
 from magnitude.server.params.spellings import spelled_alike
 from magnitude.server.params.unsupported import empty, refused
-from magnitude.server.protocols.blocks import ending_of
-from magnitude.server.protocols.openai.calls import Calls
 from magnitude.server.protocols.openai.reply import OpenAIBody, OpenAIReply, finite
+from magnitude.server.protocols.reply import Reply, ending_of, new_id
 from magnitude.utils.validation import invalid, parse
 
 _FINISH_REASONS = {"stop": "stop", "stop_string": "stop", "length": "length", "calls": "tool_calls"}
@@ -44,9 +44,9 @@ def read_chat(given: object) -> tuple[ChatRequest, Reply]:
     body = parse(_ChatBody, given)
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs", "needs logprobs to be true")
-    decoding = body.decoding(body.top_logprobs or body.n_probs or (0 if body.logprobs else None))
+    params = body.params(body.top_logprobs or body.n_probs or (0 if body.logprobs else None))
     freeform = {tool.custom.name for tool in body.tools if isinstance(tool, CustomTool)}
-    return ChatRequest(body.conversation(), decoding), ChatReply(body, decoding, freeform)
+    return ChatRequest(body.conversation(), params), ChatReply(body, params, freeform)
 
 
 class ChatReply(OpenAIReply):
@@ -54,19 +54,21 @@ class ChatReply(OpenAIReply):
     OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
 
-    def __init__(self, body: OpenAIBody, decoding: Decoding, freeform: Container[str]) -> None:
+    def __init__(
+        self, body: OpenAIBody, params: GenerationParams, freeform: Container[str]
+    ) -> None:
         super().__init__(body)
-        self._decoding = decoding
-        self._calls = [Calls(freeform) for _ in range(decoding.choices)]
+        self._params = params
+        self._calls = [_ToolCallDeltas(freeform) for _ in range(params.choices)]
 
     def opening(self) -> str:
         role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
         return "".join(
             self._chunk([{"index": choice, **role, "finish_reason": None}])
-            for choice in range(self._decoding.choices)
+            for choice in range(self._params.choices)
         )
 
-    def _content(self, choice: int, output: Output) -> dict[str, Any]:
+    def _content(self, choice: int, output: ChoiceOutput) -> dict[str, Any]:
         fields = self._fields(choice, output)
         ending = ending_of(output, self._calls[choice].count > 0)
         rest = {
@@ -83,7 +85,7 @@ class ChatReply(OpenAIReply):
             **rest,
         }
 
-    def _fields(self, choice: int, output: Output) -> dict[str, Any]:
+    def _fields(self, choice: int, output: ChoiceOutput) -> dict[str, Any]:
         thoughts = [part.text for part in output.parts if isinstance(part, Reasoning)]
         fields = {
             "reasoning_content": "".join(thoughts) if self.shows_reasoning else "",
@@ -92,8 +94,8 @@ class ChatReply(OpenAIReply):
         }
         return {name: value for name, value in fields.items() if value}
 
-    def _logprobs(self, output: Output) -> dict[str, Any] | None:
-        if self._decoding.logprobs is None or (self.streamed and not output.logprobs):
+    def _logprobs(self, output: ChoiceOutput) -> dict[str, Any] | None:
+        if self._params.logprobs is None or (self.streamed and not output.logprobs):
             return None
         content = [
             {
@@ -108,3 +110,43 @@ class ChatReply(OpenAIReply):
         spelling = self.token_bytes(token)
         text = spelling.decode(errors="backslashreplace")
         return {"token": text, "logprob": finite(logprob), "bytes": list(spelling)}
+
+
+class _ToolCallDeltas:
+    """A function's arguments go out as they come, and show by themselves if they were cut short.
+
+    A custom tool's text would not, so its call goes out when it is whole, or else never.
+    """
+
+    def __init__(self, freeform: Container[str]) -> None:
+        self._freeform = freeform
+        self._held: tuple[str, list[str]] | None = None
+        self.count = 0
+
+    def deltas(self, output: ChoiceOutput) -> list[dict[str, Any]]:
+        new: dict[int, dict[str, Any]] = {}
+        for part in output.parts:
+            if isinstance(part, CallStart):
+                new |= self._release()
+                if part.name in self._freeform:
+                    self._held = part.name, []
+                else:
+                    new |= self._begin("function", name=part.name, arguments="")
+            elif isinstance(part, CallArguments) and self._held:
+                self._held[1].append(part.text)
+            elif isinstance(part, CallArguments):
+                call = new.setdefault(self.count - 1, {"function": {"arguments": ""}})
+                call["function"]["arguments"] += part.text
+        if output.finish_reason:
+            new |= self._release()
+        return [{"index": index, **call} for index, call in new.items()]
+
+    def _begin(self, kind: str, **fields: str) -> dict[int, dict[str, Any]]:
+        self.count += 1
+        return {self.count - 1: {"id": new_id("call_"), "type": kind, kind: fields}}
+
+    def _release(self) -> dict[int, dict[str, Any]]:
+        held, self._held = self._held, None
+        if held is None or (text := freeform_input("".join(held[1]))) is None:
+            return {}
+        return self._begin("custom", name=held[0], input=text)

@@ -9,12 +9,13 @@ from pydantic import BeforeValidator, Field
 
 from magnitude.chat.conversation import Answer
 from magnitude.engine.request import TokenLogprob, TopLogprobs
-from magnitude.server.generation.reply import Output, Reply
+from magnitude.server.generation.outputs import ChoiceOutput
 from magnitude.server.models.served import TextRequest
 from magnitude.server.params.conversation import BUDGETS, SCHEMAS
 from magnitude.server.params.spellings import NO_LIMIT, spelled, spelled_alike
 from magnitude.server.params.unsupported import Neutral, empty, equals, refused
 from magnitude.server.protocols.openai.reply import OpenAIBody, OpenAIReply, finite
+from magnitude.server.protocols.reply import Reply
 from magnitude.utils.validation import Items, invalid, must, parse
 
 DEFAULT_MAX_TOKENS = 16
@@ -54,7 +55,7 @@ def read_completion(given: object) -> tuple[TextRequest, Reply]:
     if body.schemas:
         raise invalid(body.schemas[0], f"is not supported {_RAW}")
     logprobs = body.logprobs or body.n_probs or body.logprobs
-    request = TextRequest(body.prompt, body.decoding(logprobs, DEFAULT_MAX_TOKENS))
+    request = TextRequest(body.prompt, body.params(logprobs, DEFAULT_MAX_TOKENS))
     return request, CompletionReply(body, logprobs is not None)
 
 
@@ -67,7 +68,7 @@ class CompletionReply(OpenAIReply):
         self._with_logprobs = with_logprobs
         self._offsets: defaultdict[int, _Offsets] = defaultdict(_Offsets)
 
-    def _content(self, choice: int, output: Output) -> dict[str, Any]:
+    def _content(self, choice: int, output: ChoiceOutput) -> dict[str, Any]:
         return {
             "text": "".join(part.text for part in output.parts if isinstance(part, Answer)),
             "logprobs": self._logprobs(choice, output.logprobs) if self._with_logprobs else None,

@@ -1,4 +1,4 @@
-"""The envelope that chat completions and completions put around their choices."""
+"""The envelope that chat completions and completions put around their choices, and its errors."""
 
 import time
 from abc import abstractmethod
@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from magnitude.engine.request import TopLogprobs
-from magnitude.errors import MagnitudeError
-from magnitude.server.generation.reply import Output, Reply, to_json
+from magnitude.errors import MagnitudeError, RequestError
+from magnitude.server.generation.outputs import ChoiceOutput
+from magnitude.server.http.body import to_json
+from magnitude.server.http.errors import code_of, status_of
 from magnitude.server.params.sampling import GenerationBody
-from magnitude.server.protocols.blocks import new_id
-from magnitude.server.protocols.openai.errors import error_body
+from magnitude.server.protocols.reply import Reply, new_id
 from magnitude.utils.validation import Payload
 
 _DONE = "data: [DONE]\n\n"
@@ -35,7 +36,7 @@ class OpenAIReply(Reply):
     def __init__(self, body: OpenAIBody) -> None:
         super().__init__(body)
         self._include_usage = body.stream_options.include_usage
-        self._kept: defaultdict[int, list[Output]] = defaultdict(list)
+        self._kept: defaultdict[int, list[ChoiceOutput]] = defaultdict(list)
         self._finished: set[int] = set()
         self._envelope = {
             "id": new_id(f"{self.ID_PREFIX}-"),
@@ -44,13 +45,13 @@ class OpenAIReply(Reply):
         }
 
     @abstractmethod
-    def _content(self, choice: int, output: Output) -> dict[str, Any]:
+    def _content(self, choice: int, output: ChoiceOutput) -> dict[str, Any]:
         """A choice's text, log-probabilities and finish reason."""
 
     def opening(self) -> str:
         return ""
 
-    def add(self, choice: int, output: Output) -> str:
+    def add(self, choice: int, output: ChoiceOutput) -> str:
         if not self.streamed:
             self._kept[choice].append(output)
             return ""
@@ -62,34 +63,34 @@ class OpenAIReply(Reply):
 
     def heartbeat(self) -> str:
         unfinished = min(set(range(len(self._finished) + 1)) - self._finished)
-        return self._chunk([self._choice(unfinished, Output())])
+        return self._chunk([self._choice(unfinished, ChoiceOutput())])
 
     def closing(self) -> str:
         return self._chunk([], self._usage()) + _DONE if self._include_usage else _DONE
 
     def failure(self, error: MagnitudeError) -> str:
-        return _event(error_body(error)) + _DONE
+        return _event(openai_error(error)) + _DONE
 
     def whole(self) -> dict[str, Any]:
         choices = [self._choice(choice, _join(self._kept[choice])) for choice in sorted(self._kept)]
         usage = self._usage()
-        return {**self._envelope, "model": self.tally.model, "choices": choices, "usage": usage}
+        return {**self._envelope, "model": self.stats.model, "choices": choices, "usage": usage}
 
-    def _choice(self, choice: int, output: Output) -> dict[str, Any]:
+    def _choice(self, choice: int, output: ChoiceOutput) -> dict[str, Any]:
         return {"index": choice, **self._content(choice, output)}
 
     def _chunk(self, choices: list[dict[str, Any]], usage: dict[str, Any] | None = None) -> str:
-        chunk = {**self._envelope, "model": self.tally.model, "choices": choices}
+        chunk = {**self._envelope, "model": self.stats.model, "choices": choices}
         return _event({**chunk, "usage": usage} if self._include_usage else chunk)
 
     def _usage(self) -> dict[str, Any]:
-        tally = self.tally
+        stats = self.stats
         return {
-            "prompt_tokens": tally.prompt,
-            "completion_tokens": tally.generated,
-            "total_tokens": tally.prompt + tally.generated,
-            "prompt_tokens_details": {"cached_tokens": tally.cached},
-            "completion_tokens_details": {"reasoning_tokens": tally.reasoning},
+            "prompt_tokens": stats.prompt,
+            "completion_tokens": stats.generated,
+            "total_tokens": stats.prompt + stats.generated,
+            "prompt_tokens_details": {"cached_tokens": stats.cached},
+            "completion_tokens_details": {"reasoning_tokens": stats.reasoning},
         }
 
 
@@ -102,10 +103,21 @@ def _event(data: dict[str, Any]) -> str:
     return f"data: {to_json(data)}\n\n"
 
 
-def _join(outputs: Sequence[Output]) -> Output:
-    return Output(
+def _join(outputs: Sequence[ChoiceOutput]) -> ChoiceOutput:
+    return ChoiceOutput(
         [part for output in outputs for part in output.parts],
         [logprob for output in outputs for logprob in output.logprobs],
         outputs[-1].finish_reason,
         outputs[-1].stop_string,
     )
+
+
+def openai_error(error: MagnitudeError) -> dict[str, Any]:
+    return {
+        "error": {
+            "message": str(error),
+            "type": "server_error" if status_of(error) >= 500 else "invalid_request_error",
+            "param": error.param if isinstance(error, RequestError) else None,
+            "code": code_of(error),
+        }
+    }

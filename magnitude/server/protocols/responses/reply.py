@@ -6,10 +6,10 @@ from typing import Any
 
 from magnitude.chat.messages.custom_tools import finished_arguments, freeform_input
 from magnitude.errors import ContextOverflowError, MagnitudeError
-from magnitude.server.generation.reply import named_event
 from magnitude.server.http.errors import code_of, status_of
+from magnitude.server.http.sse import named_event
 from magnitude.server.params.sampling import GenerationBody
-from magnitude.server.protocols.blocks import Block, BlockReply, new_id
+from magnitude.server.protocols.reply import Block, BlockReply, new_id
 from magnitude.server.protocols.responses.tools import Toolbox
 
 _ID_PREFIXES = {"reasoning": "rs_", "answer": "msg_", "call": "fc_"}
@@ -57,17 +57,17 @@ class ResponseReply(BlockReply):
         return isinstance(error, ContextOverflowError)
 
     def whole(self) -> dict[str, Any]:
-        tally, cut = self.tally, self.ending == "length"
+        stats, cut = self.stats, self.ending == "length"
         return self._response(
             "incomplete" if cut else "completed",
             incomplete_details={"reason": "max_output_tokens"} if cut else None,
             output=[self._item(block, done=True) for block in self.blocks],
             usage={
-                "input_tokens": tally.prompt,
-                "input_tokens_details": {"cached_tokens": tally.cached, "cache_write_tokens": 0},
-                "output_tokens": tally.generated,
-                "output_tokens_details": {"reasoning_tokens": tally.reasoning},
-                "total_tokens": tally.prompt + tally.generated,
+                "input_tokens": stats.prompt,
+                "input_tokens_details": {"cached_tokens": stats.cached, "cache_write_tokens": 0},
+                "output_tokens": stats.generated,
+                "output_tokens_details": {"reasoning_tokens": stats.reasoning},
+                "total_tokens": stats.prompt + stats.generated,
             },
         )
 
@@ -133,7 +133,7 @@ class ResponseReply(BlockReply):
             "incomplete_details": None,
             "usage": None,
         }
-        state = {"model": self.tally.model, "status": status}
+        state = {"model": self.stats.model, "status": status}
         return {**self._envelope, **state, **self._echo, **empty, **fields}
 
     def _item_event(self, kind: str, block: Block, **fields: object) -> str:

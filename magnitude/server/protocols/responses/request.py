@@ -11,12 +11,12 @@ from magnitude.chat.messages.custom_tools import freeform_arguments
 from magnitude.chat.messages.parts import text_of
 from magnitude.chat.messages.reader import ROLES
 from magnitude.chat.messages.replies import join_replies
-from magnitude.server.generation.reply import Reply
 from magnitude.server.models.served import ChatRequest
 from magnitude.server.params.conversation import ConversationBody, SearchReference, ToolReference
 from magnitude.server.params.sampling import ContinueFlag, SingleChoiceBody
 from magnitude.server.params.spellings import spelled_alike
 from magnitude.server.params.unsupported import empty, refused
+from magnitude.server.protocols.reply import Reply
 from magnitude.server.protocols.responses.reply import ResponseReply
 from magnitude.server.protocols.responses.tools import DeclaredTools, Toolbox
 from magnitude.utils.validation import BY_TYPE, Object, Payload, TextOr, one_of, parse, refuse
@@ -60,12 +60,12 @@ class _ReasoningItem(Payload, types="reasoning"):
     summary: _Content = ""
 
 
-class _FunctionCall(ToolReference, types="function_call"):
+class _FunctionItem(ToolReference, types="function_call"):
     call_id: str = ""
     arguments: str = ""
 
 
-class _CustomCall(ToolReference, types="custom_tool_call"):
+class _CustomItem(ToolReference, types="custom_tool_call"):
     call_id: str = ""
     input: str = ""
 
@@ -102,7 +102,7 @@ class _UnknownItem(Payload):
 
 
 _Said = _MessageItem | _AgentMessage | _ReasoningItem
-_ToolItem = _FunctionCall | _CustomCall | _CallOutput | _SearchItem | _HostedCall
+_ToolItem = _FunctionItem | _CustomItem | _CallOutput | _SearchItem | _HostedCall
 _Item = Annotated[_Said | _ToolItem | _Update | _StoredItem | _UnknownItem, BY_TYPE]
 
 
@@ -128,7 +128,7 @@ def read_response(given: dict[str, Any]) -> tuple[ChatRequest, Reply]:
         continues_reply=body.continue_final_message,
     )
     options = parse(ConversationBody, _updated(given, body))
-    request = ChatRequest(options.apply(conversation, toolbox.flat_name), body.decoding())
+    request = ChatRequest(options.apply(conversation, toolbox.flat_name), body.params())
     return request, ResponseReply(body, given, toolbox)
 
 
@@ -154,9 +154,9 @@ def _message(item: _Item, toolbox: Toolbox) -> Message | None:
             return Message("user", text_of(item.content, "\n\n"))
         case _ReasoningItem() if text := text_of(item.content) or text_of(item.summary, "\n\n"):
             return Message("assistant", reasoning=text)
-        case _FunctionCall():
+        case _FunctionItem():
             return _call(item.call_id, toolbox.flat_name(item), item.arguments or "{}")
-        case _CustomCall():
+        case _CustomItem():
             return _call(item.call_id, toolbox.flat_name(item), freeform_arguments(item.input))
         case _CallOutput():
             return Message("tool", text_of(item.output, "\n\n"), call_id=item.call_id)

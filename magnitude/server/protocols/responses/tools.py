@@ -20,25 +20,25 @@ _SEARCH: _Key = ("", "tool_search")
 """The search tool has no name, and no other tool has this namespace."""
 
 
-class _Function(Payload, types="function", default=True):
+class _FlatFunction(Payload, types="function", default=True):
     name: Name
     description: str = ""
     parameters: Object = Field(default_factory=dict)
     strict: bool = False
 
 
-class _Search(_Function, types="tool_search"):
+class _Search(_FlatFunction, types="tool_search"):
     name: Name = "tool_search"
     execution: str = ""
 
 
-class _Custom(Payload, types="custom"):
+class _FlatCustom(Payload, types="custom"):
     name: Name
     description: str = ""
     format: Grammar = Grammar()
 
 
-_AnyTool = _Function | _Search | _Custom | HostedTool | UnsupportedTool
+_AnyTool = _FlatFunction | _Search | _FlatCustom | HostedTool | UnsupportedTool
 
 
 class _Namespace(Payload, types="namespace"):
@@ -50,7 +50,7 @@ DeclaredTools = Items[Annotated[_Namespace | _AnyTool, BY_TYPE]]
 
 
 @frozen
-class Target:
+class ClientTool:
     """A tool as the client knows it."""
 
     name: str
@@ -59,11 +59,11 @@ class Target:
 
 
 class Toolbox:
-    """Names can hold any separator, so a flat name is looked up and never split."""
+    """A request's tools by flat name. Names can hold any separator, so one is never split."""
 
     def __init__(self) -> None:
         self._tools: dict[str, Tool] = {}
-        self._targets: dict[str, Target] = {}
+        self._targets: dict[str, ClientTool] = {}
         self._flat_names: dict[_Key, str] = {}
 
     @property
@@ -71,7 +71,7 @@ class Toolbox:
         return list(self._tools.values())
 
     def add(self, declared: DeclaredTools) -> list[str]:
-        """Returns their flat names. A tool that is declared again is updated in its place."""
+        """Adds tools, and returns their flat names. One that is declared again keeps its place."""
         return [self._add(namespace, kind, tool) for namespace, kind, tool in _callable(declared)]
 
     def flat_name(self, tool: ToolReference) -> str:
@@ -79,10 +79,10 @@ class Toolbox:
         key = _SEARCH if isinstance(tool, SearchReference) else (tool.namespace or None, tool.name)
         return self._flat_names.get(key) or _joined(*key)
 
-    def target(self, flat_name: str) -> Target:
-        return self._targets.get(flat_name) or Target(flat_name)
+    def target(self, flat_name: str) -> ClientTool:
+        return self._targets.get(flat_name) or ClientTool(flat_name)
 
-    def _add(self, namespace: str | None, kind: ToolType, tool: _Function | _Custom) -> str:
+    def _add(self, namespace: str | None, kind: ToolType, tool: _FlatFunction | _FlatCustom) -> str:
         key = _SEARCH if kind == "tool_search" else (namespace, tool.name)
         if (flat := self._flat_names.get(key)) is None:
             flat = _joined(*key)
@@ -90,8 +90,8 @@ class Toolbox:
                 flat = f"{flat}_{len(self._tools)}"
             while flat in self._targets:
                 flat += "_"
-        self._targets[flat], self._flat_names[key] = Target(key[1], namespace, kind), flat
-        if isinstance(tool, _Custom):
+        self._targets[flat], self._flat_names[key] = ClientTool(key[1], namespace, kind), flat
+        if isinstance(tool, _FlatCustom):
             self._tools[flat] = freeform_tool(flat, tool.description, tool.format.definition)
         else:
             self._tools[flat] = Tool(flat, tool.description, tool.parameters, tool.strict)
@@ -100,7 +100,7 @@ class Toolbox:
 
 def _callable(
     declared: DeclaredTools,
-) -> Iterator[tuple[str | None, ToolType, _Function | _Custom]]:
+) -> Iterator[tuple[str | None, ToolType, _FlatFunction | _FlatCustom]]:
     for entry in declared:
         namespace = entry.name if isinstance(entry, _Namespace) else None
         for tool in entry.tools if isinstance(entry, _Namespace) else [entry]:
@@ -108,8 +108,8 @@ def _callable(
                 # The provider's own search has nothing to find: deferred tools are all shown.
                 if tool.execution == "client":
                     yield None, "tool_search", tool
-            elif isinstance(tool, _Function | _Custom):
-                yield namespace, "custom" if isinstance(tool, _Custom) else "function", tool
+            elif isinstance(tool, _FlatFunction | _FlatCustom):
+                yield namespace, "custom" if isinstance(tool, _FlatCustom) else "function", tool
 
 
 def _joined(namespace: str | None, name: str) -> str:

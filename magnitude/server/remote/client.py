@@ -3,42 +3,47 @@
 import asyncio
 import ssl
 import time
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import cache
 
 import httpx
+from attrs import evolve
 
+from magnitude.chat.conversation import Answer, CallStart, Conversation
+from magnitude.chat.json_schema.validation import ReplyContract, Validator, promise_of
 from magnitude.errors import MagnitudeError
 from magnitude.server.controls.remotes import Remote
-from magnitude.server.generation.reply import Output, Tally, to_json
-from magnitude.server.http.body import parse_object
+from magnitude.server.generation.outputs import ChoiceOutput, RequestStats
+from magnitude.server.http.body import parse_object, to_json
 from magnitude.server.models.served import ChatRequest
-from magnitude.server.remote.checking import checked, promised
-from magnitude.server.remote.chunks import Chunk, Chunks, Events
-from magnitude.server.remote.refusals import failure, refusal
+from magnitude.server.remote.chunks import Chunk, ChunkReader
+from magnitude.server.remote.errors import failure, refusal
 from magnitude.server.remote.request import request_body
+from magnitude.utils.sse import SSEDecoder
 from magnitude.utils.validation import parse
 
 CONNECT_SECONDS = 10
 SILENCE_SECONDS = 600
 _MAX_REFUSAL_BYTES = 2**16
+_VALIDATOR = Validator()
 
 
 @asynccontextmanager
-async def asking(
-    remote: Remote, request: ChatRequest, tally: Tally
-) -> AsyncIterator[AsyncIterator[tuple[int, Output]]]:
-    """Entered once the remote server has taken the request. Leaving hangs up on it."""
+async def stream_chat(
+    remote: Remote, request: ChatRequest, stats: RequestStats
+) -> AsyncIterator[AsyncIterator[tuple[int, ChoiceOutput]]]:
+    """Gives the outputs once the remote server has taken the request. Leaving hangs up on it."""
     body = await asyncio.to_thread(lambda: to_json(request_body(remote, request)).encode())
-    promise = await promised(request.conversation)
+    contract = await _contract_of(request.conversation)
     # Uncompressed, so that limits on what is received also limit memory.
     headers = {"content-type": "application/json", "accept-encoding": "identity"}
     if remote.key:
         headers["authorization"] = f"Bearer {remote.key}"
     timeout = httpx.Timeout(SILENCE_SECONDS, connect=CONNECT_SECONDS)
     certificates = await asyncio.to_thread(_certificates)
-    tally.submitted_time = time.monotonic()
+    stats.submitted_time = time.monotonic()
     url = f"{remote.url}/chat/completions"
     try:
         # The key goes to the operator's address alone: through no proxy, and after no redirect.
@@ -48,15 +53,17 @@ async def asking(
         ):
             if response.status_code != 200:
                 raise refusal(remote, response.status_code, await _start_of(response))
-            choices = request.decoding.choices
-            yield checked(_outputs(remote, response, Chunks(choices, tally)), promise, choices)
+            choices = request.params.choices
+            yield _checked(
+                _outputs(remote, response, ChunkReader(choices, stats)), contract, choices
+            )
     except (httpx.HTTPError, ssl.SSLError) as error:  # After the handshake, httpx wraps none.
         raise failure(remote, _trouble(error)) from None
 
 
 async def _outputs(
-    remote: Remote, response: httpx.Response, chunks: Chunks
-) -> AsyncIterator[tuple[int, Output]]:
+    remote: Remote, response: httpx.Response, chunks: ChunkReader
+) -> AsyncIterator[tuple[int, ChoiceOutput]]:
     async for data in _events(remote, response):
         if data == b"[DONE]":
             break
@@ -73,7 +80,7 @@ async def _outputs(
 
 
 async def _events(remote: Remote, response: httpx.Response) -> AsyncIterator[bytes]:
-    events = Events()
+    events = SSEDecoder()
     async for received in response.aiter_raw():
         try:
             found = list(events.feed(received))
@@ -83,7 +90,7 @@ async def _events(remote: Remote, response: httpx.Response) -> AsyncIterator[byt
             yield data
 
 
-def _read(chunks: Chunks, data: bytes) -> list[tuple[int, Output]] | None:
+def _read(chunks: ChunkReader, data: bytes) -> list[tuple[int, ChoiceOutput]] | None:
     """The outputs in one event, or None if it tells of a failure."""
     if (event := parse_object(data)).get("error"):
         return None
@@ -106,7 +113,7 @@ async def _start_of(response: httpx.Response) -> bytes:
 
 
 def _trouble(error: Exception) -> str:
-    """Not the error's own message, which may quote what was sent or received."""
+    """Says what went wrong, without the error's own message, which may quote the exchange."""
     if isinstance(error, httpx.ConnectTimeout):
         return f"cannot be reached: no connection in {CONNECT_SECONDS} s"
     if isinstance(error, httpx.TimeoutException):
@@ -118,8 +125,32 @@ def _trouble(error: Exception) -> str:
 
 @cache
 def _certificates() -> ssl.SSLContext:
-    """Those of `certifi`, unless `SSL_CERT_FILE` or `SSL_CERT_DIR` names others."""
+    """The certificates of `certifi`, unless `SSL_CERT_FILE` or `SSL_CERT_DIR` names others."""
     try:
         return httpx.create_ssl_context()
     except OSError as error:
         raise MagnitudeError(f"cannot read certificates; check SSL_CERT_FILE: {error}") from None
+
+
+async def _contract_of(conversation: Conversation) -> ReplyContract:
+    begun = conversation.messages[-1].content if conversation.continues_reply else ""
+    return await asyncio.to_thread(promise_of, conversation, _VALIDATOR, begun)
+
+
+async def _checked(
+    outputs: AsyncIterator[tuple[int, ChoiceOutput]], contract: ReplyContract, choices: int
+) -> AsyncIterator[tuple[int, ChoiceOutput]]:
+    """Holds the replies to what a local model's are held to. Calls come with a choice's end."""
+    checks, calls = [contract.check() for _ in range(choices)], Counter[int]()
+    answered = set(range(choices) if contract.begun else ())
+    async for choice, output in outputs:
+        calls[choice] += sum(isinstance(part, CallStart) for part in output.parts)
+        if calls[choice] or any(isinstance(p, Answer) and p.text.strip() for p in output.parts):
+            answered.add(choice)
+        if output.finish_reason and choice not in answered:
+            output = evolve(output, finish_reason="length")
+        if check := checks[choice]:
+            complete = output.finish_reason == "stop"
+            whole = calls[choice] if complete else max(0, calls[choice] - 1)
+            await asyncio.to_thread(check.add, output.parts, whole, complete)
+        yield choice, output

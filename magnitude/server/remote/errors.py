@@ -16,14 +16,14 @@ _OVERFLOW = re.compile(r"prompt is too long|maximum context length|exceeds the a
 
 
 class RemoteOverflowError(ContextOverflowError):
-    """Worded so that agents compact, though the sizes are not known."""
+    """An overflow that is worded so that agents compact, though the sizes are not known."""
 
     def __init__(self, remote: Remote) -> None:
         RequestError.__init__(self, f"prompt is too long for {remote.name}")
 
 
 def failure(remote: Remote, what: str) -> HTTPError:
-    """This is logged, so `what` must not quote the remote server."""
+    """A remote model's failure. It is logged, so `what` must not quote the remote server."""
     return HTTPError(502, f"{remote.name} {what}")
 
 

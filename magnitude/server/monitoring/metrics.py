@@ -1,15 +1,15 @@
 """GET /metrics, for Prometheus."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from starlette.requests import Request
 from starlette.responses import Response
 
-from magnitude.server.monitoring.access_log import Record
-from magnitude.server.state import ServerState
+from magnitude.server.models.served import ServedModel
+from magnitude.server.monitoring.access_log import AccessRecord
 
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _ENGINE_GAUGES = {
@@ -27,8 +27,11 @@ _ENGINE_COUNTERS = {
 
 
 class Metrics:
-    def __init__(self, state: ServerState) -> None:
-        self._state = state
+    def __init__(
+        self, loaded: Callable[[], Sequence[ServedModel]], open_requests: Callable[[], int]
+    ) -> None:
+        self._loaded = loaded
+        self._open_requests = open_requests
         self._registry = registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
         registry.register(self)
@@ -46,19 +49,17 @@ class Metrics:
             ]
         )
 
-    def observe(self, record: Record) -> None:
+    def observe(self, record: AccessRecord) -> None:
         self._requests.labels(record.route, record.outcome).inc()
-        if (tally := record.tally) and tally.first_token_time is not None:
+        if (stats := record.stats) and stats.first_token_time is not None:
             for kind in ("cached", "new", "generated", "drafted", "accepted"):
-                self._tokens.labels(tally.model, kind).inc(getattr(tally, kind))
-            self._first_token.labels(tally.model).observe(tally.first_token_time - record.started)
-            self._duration.labels(tally.model).observe(time.monotonic() - record.started)
+                self._tokens.labels(stats.model, kind).inc(getattr(stats, kind))
+            self._first_token.labels(stats.model).observe(stats.first_token_time - record.started)
+            self._duration.labels(stats.model).observe(time.monotonic() - record.started)
 
     def collect(self) -> Iterator[Metric]:
-        state = self._state
-        yield GaugeMetricFamily("magnitude_open_requests", "Open requests", state.open_requests)
-        loaded = state.pool.loaded if state.pool else []
-        stats = {served.model.name: served.core.stats() for served in loaded}
+        yield GaugeMetricFamily("magnitude_open_requests", "Open requests", self._open_requests())
+        stats = {served.model.name: served.core.stats() for served in self._loaded()}
         for field, (name, text) in _ENGINE_GAUGES.items():
             gauge = GaugeMetricFamily(f"magnitude_{name}", text, labels=["model"])
             for model, figures in stats.items():

@@ -1,19 +1,61 @@
-"""Gathers a reply's parts into blocks: reasoning, answer text and calls, in order."""
+"""The base classes by which a protocol words an answer, as one body or as a stream of events."""
 
 import secrets
-from abc import abstractmethod
-from typing import Literal
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, Literal
 
 from attrs import define, field
 
 from magnitude.chat.conversation import Answer, CallArguments, CallStart, Part, Reasoning
-from magnitude.server.generation.reply import Output, Reply
+from magnitude.errors import MagnitudeError
+from magnitude.server.generation.outputs import ChoiceOutput, RequestStats
 from magnitude.server.params.sampling import GenerationBody
 
 Kind = Literal["reasoning", "answer", "call"]
 Ending = Literal["stop", "stop_string", "length", "calls"]
 
 _KINDS: dict[type, Kind] = {Reasoning: "reasoning", Answer: "answer", CallArguments: "call"}
+
+
+class Reply(ABC):
+    """A protocol's wording of one answer. The methods that return text return server-sent events.
+
+    A stream may open before its model has loaded, when the stats have only the name asked for.
+    """
+
+    token_bytes: Callable[[int], bytes]
+    """Spells a token for log-probabilities. It is set before the first `add`."""
+
+    def __init__(self, body: GenerationBody) -> None:
+        self.streamed = body.stream
+        self.shows_reasoning = body.include_reasoning and not body.exclude_reasoning
+        self.asked_model = body.model
+        self.stats = RequestStats(self.asked_model or "")
+
+    @abstractmethod
+    def opening(self) -> str: ...
+
+    @abstractmethod
+    def add(self, choice: int, output: ChoiceOutput) -> str:
+        """Takes a choice's next output. An answer that is not streamed gets it before `whole`."""
+
+    @abstractmethod
+    def heartbeat(self) -> str:
+        """An event that says nothing. Clients that time out on silence do not count comments."""
+
+    @abstractmethod
+    def closing(self) -> str: ...
+
+    @abstractmethod
+    def failure(self, error: MagnitudeError) -> str: ...
+
+    @abstractmethod
+    def whole(self) -> dict[str, Any]: ...
+
+    def needs_stream(self, error: MagnitudeError) -> bool:
+        """Whether clients look for this error in the stream, though it could have a status."""
+        return False
 
 
 def new_id(prefix: str) -> str:
@@ -25,7 +67,7 @@ class Block:
     kind: Kind
     index: int
     name: str = ""
-    """Of the tool called."""
+    """The name of the tool that a call is to."""
     key: str = field(factory=lambda: new_id(""))
     """Protocols make their ids from this."""
     pieces: list[str] = field(factory=list)
@@ -35,7 +77,7 @@ class Block:
         return "".join(self.pieces)
 
 
-def ending_of(output: Output, has_calls: bool) -> Ending | None:
+def ending_of(output: ChoiceOutput, has_calls: bool) -> Ending | None:
     if output.finish_reason != "stop":
         return output.finish_reason
     if has_calls:
@@ -44,7 +86,7 @@ def ending_of(output: Output, has_calls: bool) -> Ending | None:
 
 
 class BlockReply(Reply):
-    """For the protocols that have one choice, and open and close each of its blocks."""
+    """A reply of one choice, gathered into blocks that are opened and closed in order."""
 
     def __init__(self, body: GenerationBody) -> None:
         super().__init__(body)
@@ -61,7 +103,7 @@ class BlockReply(Reply):
     @abstractmethod
     def _stop(self, block: Block) -> str: ...
 
-    def add(self, choice: int, output: Output) -> str:
+    def add(self, choice: int, output: ChoiceOutput) -> str:
         events = "".join(map(self._add_part, output.parts))
         if output.finish_reason:
             self.ending = ending_of(output, any(block.kind == "call" for block in self.blocks))
