@@ -36,10 +36,11 @@ def _not_empty(tokens: Sequence[int]) -> Sequence[int]:
 
 
 _NumpyInt = Annotated[InstanceOf[np.integer], AfterValidator(int)]
-_TokenId = Annotated[int | _NumpyInt, Field(union_mode="left_to_right")]
+_PlainIds = Annotated[tuple[int, ...], Field(fail_fast=True)]
+_MixedIds = Annotated[tuple[int | _NumpyInt, ...], Field(fail_fast=True)]
 _TokenIds = Annotated[
     Sequence[int],
-    v.read_as(Annotated[tuple[_TokenId, ...], Field(fail_fast=True)]),
+    v.read_as(_PlainIds | _MixedIds),  # The first is much quicker on a long prompt.
     BeforeValidator(_as_tuple),
     AfterValidator(_not_empty),
     v.must("be made of token ids", quote=True),
@@ -57,7 +58,7 @@ _StopStrings = Annotated[
     BeforeValidator(lambda stop: (stop,) if isinstance(stop, str) else _as_tuple(stop)),
     v.must(f"be a string or a list of at most {MAX_STOP_STRINGS}", quote=True),
 ]
-_BiasedToken = Annotated[_TokenId, v.must("be keyed by token ids", quote=True)]
+_BiasedToken = Annotated[int | _NumpyInt, v.must("be keyed by token ids", quote=True)]
 _Ban = Annotated[v.Number, Field(le=-math.inf)]
 _Bias = Annotated[
     Annotated[v.Number, Field(ge=-MAX_BIAS, le=MAX_BIAS)] | _Ban,

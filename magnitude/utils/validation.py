@@ -53,7 +53,10 @@ class Payload(pydantic.BaseModel):
     def _drop_nulls(cls, given: object) -> object:
         if not isinstance(given, (dict, Mapping)):  # Testing for `dict` first is much quicker.
             return given
-        return {name: value for name, value in given.items() if value is not None}
+        for value in given.values():
+            if value is None:
+                return {name: value for name, value in given.items() if value is not None}
+        return given if type(given) is dict else dict(given)  # Most objects need no copy.
 
 
 def parse(payload: type[P], given: object) -> P:
@@ -114,7 +117,7 @@ def must(wanted: str, *, quote: bool = False, subject: str | None = None) -> pyd
         try:
             return validate(value)
         except pydantic.ValidationError as error:
-            fault = error.errors()[0]
+            fault = error.errors()[-1]  # In a union, the last member is the most lenient.
         if fault["type"] == "value_error":
             raise fault["ctx"]["error"]
         complaint = f"must {wanted}, not {quoted(fault['input'])}" if quote else f"must {wanted}"
@@ -196,16 +199,18 @@ def _by_type(union: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
             return "<0>"  # Any member will say that it must be an object.
         if not isinstance(kind := value.get("type"), str):
             return labels.get("", other) if kind is None else other
-        matching = (labels[pattern] for pattern in patterns if fnmatchcase(kind, pattern))
-        return labels.get(kind) or next(matching, other)
+        if kind in labels or not patterns:
+            return labels.get(kind, other)
+        return next((labels[pattern] for pattern in patterns if fnmatchcase(kind, pattern)), other)
 
     return handler.generate_schema(Annotated[Any, switch(choose, members)])
 
 
 def _text_or_list(union: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
     def choose(value: object) -> str | None:
-        is_list = isinstance(value, (list, tuple))
-        return "<list>" if is_list else "<text>" if isinstance(value, str) else None
+        if isinstance(value, str):
+            return "<text>"
+        return "<list>" if isinstance(value, (list, tuple)) else None
 
     text, items = map(handler.generate_schema, get_args(union))
     return core_schema.tagged_union_schema({"<text>": text, "<list>": items}, choose)

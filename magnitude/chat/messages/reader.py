@@ -116,18 +116,21 @@ class _ChatMessage(v.Payload):
     tool_call_id: str | None = None
     name: str | None = None
 
-    def read(self, path: str) -> tuple[Message, list[parts.Attachment]]:
-        calls = [ToolCall(c.id, c.function.name, c.function.arguments) for c in self.tool_calls]
-        if legacy := self.function_call:
-            calls = [ToolCall("", legacy.name, legacy.arguments)]
-        reasoning, attached = self.reasoning_content or self.reasoning, []
-        if not isinstance(text := self.content, str):
-            thoughts = [text_of(part.thought) for part in text if isinstance(part, _ThinkingPart)]
+    def read(self, index: int) -> tuple[Message, list[parts.Attachment]]:
+        text, reasoning, attached = self.content, self.reasoning_content or self.reasoning, []
+        if not isinstance(text, str):
+            thoughts = [text_of(part.thought) for part in text if type(part) is _ThinkingPart]
             reasoning = reasoning or "".join(thoughts)
-            text, attached = text_of(text), parts.attachments_of(text, f"{path}.content")
+            text, attached = text_of(text), parts.attachments_of(text, f"messages[{index}].content")
         if self.images:
-            attached.append(parts.Attachment(parts.AttachedPart(type="image"), f"{path}.images"))
-            text += attached[-1].part.text
+            image = parts.AttachedPart(type="image")
+            attached.append(parts.Attachment(image, f"messages[{index}].images"))
+            text += image.text
+        calls = []
+        for call in self.tool_calls:
+            calls.append(ToolCall(call.id, call.function.name, call.function.arguments))
+        if legacy := self.function_call:
+            calls.append(ToolCall("", legacy.name, legacy.arguments))
         ids = self.tool_call_id, self.name
         return Message(self.role, text, reasoning or None, tuple(calls), *ids), attached
 
@@ -141,7 +144,7 @@ class ChatHistory(v.Payload):
     def read_messages(self, continues: bool = False) -> list[Message]:
         if not self.messages:
             raise v.invalid("messages", NO_MESSAGES)
-        read = [message.read(f"messages[{n}]") for n, message in enumerate(self.messages)]
+        read = [message.read(n) for n, message in enumerate(self.messages)]
         parts.refuse_unseen([(message.role, attached) for message, attached in read], continues)
         return [message for message, _ in read]
 

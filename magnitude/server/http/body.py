@@ -108,7 +108,10 @@ def _checked(value: Any, levels: int) -> Any:
         raise RequestError(_TOO_DEEP)
     if isinstance(value, list):
         return [_checked(item, levels - 1) for item in value]
-    return {_checked(key, 0): _checked(item, levels - 1) for key, item in value.items()}
+    return {
+        key if key.isascii() else _checked(key, 0): _checked(item, levels - 1)
+        for key, item in value.items()
+    }
 
 
 def json_response(value: object) -> Response:
