@@ -159,6 +159,11 @@ def _gemma4(
     sizes: Config, global_kv_heads: int | None, kind: str = "gemma4", **text_settings: Any
 ) -> Config:
     """A size that does not apply is null or 0, rather than absent."""
+    towers: Config = {"vision_config": {}, "audio_config": {}}
+    if not global_kv_heads:
+        towers["vision_config"] = {"use_clipped_linears": True}
+    elif kind == "gemma4":
+        towers = {"vision_config": {"standardize": True}, "audio_config": None}
     wide = {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25}
     text = {
         "model_type": f"{kind}_text",
@@ -187,9 +192,8 @@ def _gemma4(
         "model_type": kind,
         "architectures": [f"{kind.title().replace('_', '')}ForConditionalGeneration"],
         "text_config": sizes | text | text_settings,
-        "vision_config": {},
-        "audio_config": None if kind == "gemma4" and global_kv_heads else {},
         "tie_word_embeddings": True,
+        **towers,
     }
 
 
