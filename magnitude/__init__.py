@@ -45,7 +45,7 @@ def load(
     memory: int | str | None = None,
     chat_template: str | os.PathLike[str] | None = None,
 ) -> "Engine":
-    """Load a hub repository (`owner/name[:quant]`), a GGUF file or a safetensors folder.
+    """Load a catalog id, a hub repository `owner/name[:quant]`, a GGUF file or a folder.
 
     The options are those of the command line. Close the engine, or use it in a `with` block.
     """

@@ -98,8 +98,7 @@ class Engine:
         Options: `max_tokens`, `stop`, `logprobs`, `temperature`, `top_k`, `top_p`, `min_p`,
         `repetition_penalty`, `presence_penalty`, `frequency_penalty`, `repeat_last_n`, `logit_bias`
         and `seed`.
-        SamplingParams options that are left out take the values that the model's publisher
-        recommends.
+        Sampling options that are left out take the values that the model's publisher recommends.
         """
         tokens = self._encode(prompt) if isinstance(prompt, str) else prompt
         request = self._request(tokens, options)

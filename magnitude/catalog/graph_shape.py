@@ -10,7 +10,7 @@ from attrs import evolve
 from magnitude.catalog.shape import Caches, Reads, Recurrences, Shape
 from magnitude.graph import ops
 from magnitude.graph.buffers import share_buffers
-from magnitude.graph.experts import streamable
+from magnitude.graph.experts import offloadable
 from magnitude.graph.fusion import Single, Step, fuse
 from magnitude.graph.graph import Graph
 from magnitude.graph.partition import Layers
@@ -42,7 +42,7 @@ def shape_of(graph: Graph) -> Shape:
     steps = fuse(graph)
     buffers = set(share_buffers(steps, list(graph.outputs.values())).values())
     routed = [v for v in graph.values if isinstance(v.op, ops.Linear) and len(v.inputs) > 1]
-    streamed, layers = streamable(graph.values), len(graph.layers)
+    offloaded, layers = offloadable(graph.values), len(graph.layers)
     tables = {value.op.table for value in graph.values if isinstance(value.op, ops.Embed)}
     return Shape(
         vocabulary=graph.outputs["logits"].width if "logits" in graph.outputs else 0,
@@ -53,8 +53,8 @@ def shape_of(graph: Graph) -> Shape:
         step_parameters=_step_parameters(graph),
         expert_parameters=sum(prod(value.op.tensors[0].shape) for value in routed),
         step_expert_parameters=sum(map(_multiplies, routed)),
-        experts=max((each.count for each in streamed), default=0),
-        expert_layers=len(streamed),
+        experts=max((each.count for each in offloaded), default=0),
+        expert_layers=len(offloaded),
         embedding_parameters=sum(prod(table.shape) for table in tables),
         kernels=sum(map(_is_kernel, steps)),
         token_multiplies=sum(_multiplies(value) for value in graph.values if not value.selected),

@@ -30,7 +30,7 @@ def recommend(estimates: Sequence[Estimate], benchmark: str | None) -> tuple[Est
     best = max(scored or timed, key=lambda estimate: (_merit(estimate), estimate.downloaded))
     turn = f"A turn ({TURN_PROMPT:,} tokens in, {TURN_ANSWER} out) takes about {_turn(best):.0f} s."
     if best.hit_rate is not None:
-        turn += f" Its experts are streamed, assuming that {best.hit_rate:.0%} are at hand."
+        turn += f" Its experts are offloaded, assuming that {best.hit_rate:.0%} are at hand."
     elif best.layers:
         turn += " Its layers are split over devices."
     if not scored:

@@ -21,7 +21,7 @@ class Experts:
         return self.tensors[0].shape[0]
 
 
-def streamable(values: Sequence[Value], others: Sequence[Value] = ()) -> list[Experts]:
+def offloadable(values: Sequence[Value], others: Sequence[Value] = ()) -> list[Experts]:
     """The experts of `values` that `others` do not use. Each layer's last matmul comes before the
     next layer's first, so all layers can share one overflow."""
     uses = Counter(tensor for value in (*values, *others) for tensor in value.op.tensors)

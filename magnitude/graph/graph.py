@@ -8,7 +8,7 @@ from functools import cached_property
 from attrs import frozen
 
 from magnitude.graph import ops
-from magnitude.graph.experts import Experts, streamable
+from magnitude.graph.experts import Experts, offloadable
 from magnitude.graph.state import Retention, State
 from magnitude.graph.value import Value
 from magnitude.weights.tensor import Tensor
@@ -85,7 +85,7 @@ class Graph:
     def with_offloading(self) -> "Graph":
         """A copy of the graph in which every expert that can be is `offloaded`."""
         graph = copy(self)
-        found = streamable(self.values, self.draft.values if self.draft else ())
+        found = offloadable(self.values, self.draft.values if self.draft else ())
         graph.offloaded = {tensor: experts for experts in found for tensor in experts.tensors}
         return graph
 

@@ -12,7 +12,7 @@ from magnitude.testing.cases import all_cases, drafts
 from magnitude.testing.cases.case import BYTE_OPERANDS, Case, Data
 from magnitude.testing.comparison import require, row_errors
 from magnitude.testing.draft_passes import check_draft_case
-from magnitude.testing.schedules import Run, check_schedules, one_pass
+from magnitude.testing.schedules import Feeder, check_schedules, one_pass
 from magnitude.testing.strict import StrictExecutor
 from magnitude.weights.formats import Floats, Format
 
@@ -87,5 +87,5 @@ def _reference(graph: Graph, data: Data, kv: str) -> dict[str, Floats]:
         closing(device.load(graph)) as resident,
         closing(resident.compile(selection.kv_format(device, kv), {})) as executor,
     ):
-        one_pass(run := Run(executor, data.tokens))
+        one_pass(run := Feeder(executor, data.tokens))
         return run.outputs

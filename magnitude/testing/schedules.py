@@ -30,7 +30,7 @@ class Feed:
     """How many of the last tokens are replaced by others, whose outputs are not recorded."""
 
 
-class Run:
+class Feeder:
     """Feeds the tokens to any number of sequences, and records each output with its position."""
 
     def __init__(self, executor: Executor, tokens: Sequence[int]) -> None:
@@ -82,11 +82,11 @@ class Run:
         state.release()
 
 
-def one_pass(run: Run) -> None:
+def one_pass(run: Feeder) -> None:
     run.finish(run.store.sequence(), [run.executor.max_outputs])
 
 
-def few_outputs(run: Run) -> None:
+def few_outputs(run: Feeder) -> None:
     """As a prompt is read: long chunks, with outputs for no token or for the last few."""
     state, executor = run.store.sequence(), run.executor
     if first := min(len(run.tokens) // 8, executor.max_rows):
@@ -96,15 +96,15 @@ def few_outputs(run: Run) -> None:
     state.release()
 
 
-def odd_chunks(run: Run) -> None:
+def odd_chunks(run: Feeder) -> None:
     run.finish(run.store.sequence())
 
 
-def token_by_token(run: Run) -> None:
+def token_by_token(run: Feeder) -> None:
     run.finish(run.store.sequence(), [1])
 
 
-def batched(run: Run) -> None:
+def batched(run: Feeder) -> None:
     """Ragged steps of two sequences at different positions, and a third with other tokens."""
     ahead, other, behind = states = [run.store.sequence() for _ in range(3)]
     run.advance(ahead, len(run.tokens) // 3, ODD_SIZES)
@@ -122,7 +122,7 @@ def batched(run: Run) -> None:
         state.release()
 
 
-def long_batches(run: Run) -> None:
+def long_batches(run: Feeder) -> None:
     """Prompts, a decoding sequence and a draft in one step, with an output here and there."""
     executor, length = run.executor, len(run.tokens)
     states = [run.store.sequence() for _ in range(min(4, executor.max_outputs, executor.max_rows))]
@@ -141,7 +141,7 @@ def long_batches(run: Run) -> None:
         state.release()
 
 
-def forked(run: Run) -> None:
+def forked(run: Feeder) -> None:
     parent = run.store.sequence()
     run.advance(parent, len(run.tokens) // 2, ODD_SIZES)
     child, strayer = parent.fork(), parent.fork()
@@ -151,7 +151,7 @@ def forked(run: Run) -> None:
     run.finish(parent)
 
 
-def restored(run: Run) -> None:
+def restored(run: Feeder) -> None:
     state = run.store.sequence()
     run.advance(state, len(run.tokens) * 2 // 3, ODD_SIZES)
     snapshot = state.snapshot()
@@ -162,7 +162,7 @@ def restored(run: Run) -> None:
     run.finish(state)
 
 
-def rolled_back(run: Run) -> None:
+def rolled_back(run: Feeder) -> None:
     """As drafts are verified: each step keeps none, some or all of its speculative tokens."""
     state = run.store.sequence()
     for certain, accepted, rejected in cycle(
@@ -177,7 +177,7 @@ def rolled_back(run: Run) -> None:
     state.release()
 
 
-SCHEDULES: Mapping[str, Callable[[Run], None]] = {
+SCHEDULES: Mapping[str, Callable[[Feeder], None]] = {
     "in one pass": one_pass,
     "with few outputs": few_outputs,
     "in odd chunks": odd_chunks,
@@ -202,7 +202,7 @@ def check_schedules(
     """Compare each named output under every schedule. Returns the worst relative error."""
     worst = 0.0
     for label, schedule in SCHEDULES.items():
-        run = Run(executor, tokens)
+        run = Feeder(executor, tokens)
         schedule(run)
         outputs = run.outputs
         for name, rows in expected.items():

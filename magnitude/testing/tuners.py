@@ -107,12 +107,12 @@ class _Kernel:
     def _bench(self) -> Iterator[Callable[[Choice], Trial]]:
         self.open_benches.add(bench := object())
         try:
-            yield lambda choice: _Trial(self, bench, choice)
+            yield lambda choice: _PretendTrial(self, bench, choice)
         finally:
             self.open_benches.remove(bench)
 
 
-class _Trial:
+class _PretendTrial:
     def __init__(self, kernel: _Kernel, bench: object, choice: Choice) -> None:
         kernel.require_declared(choice)
         self._kernel, self._bench, self._choice, self._ran = kernel, bench, dict(choice), False

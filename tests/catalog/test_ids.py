@@ -89,7 +89,7 @@ def test_a_request_may_name_a_downloaded_id_but_starts_no_download(listed, caplo
     listed.requests.clear()
     library = ModelLibrary.open([], EngineOptions(backend="reference"))
     library.scan()
-    assert [survey.name for survey in library.known()] == ["tiny"]
+    assert [estimate.name for estimate in library.known()] == ["tiny"]
     assert library.find("tiny:q8") is library.find("tiny")
     for name in ("tiny:f16", "tiny:q1", "smollm2-135m"):
         with pytest.raises(HTTPError, match="no such model"):

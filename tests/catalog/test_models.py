@@ -51,8 +51,8 @@ def only_tiny(listed, home, computer, monkeypatch):
 def test_a_further_token_costs_what_the_engine_allocates(only_tiny, draft):
     def both(context):
         options = EngineOptions(context=context, draft=draft)
-        survey = MemoryEstimator(options).estimate(open_checkpoint("tiny"), first=True)
-        return estimates(options)["tiny:q8_0"].memory_bytes, survey.least_bytes
+        estimate = MemoryEstimator(options).estimate(open_checkpoint("tiny"), first=True)
+        return estimates(options)["tiny:q8_0"].memory_bytes, estimate.least_bytes
 
     short, long = both(64), both(512)
     assert long[0] - short[0] == long[1] - short[1] > 0

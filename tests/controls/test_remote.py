@@ -20,8 +20,8 @@ from tests.server.conftest import (
     Puppet,
     Site,
     call_text,
+    estimate_of,
     eventually,
-    survey_of,
 )
 from tests.server.talks import READ, TALKS
 
@@ -145,8 +145,8 @@ def test_a_model_that_is_catching_up_is_not_idle(far, serve, logged, monkeypatch
 
 def test_it_catches_up_on_the_model_that_the_conversation_came_from(beside, logged):
     models = [speaker("Here.", name=name) for name in ("one", "two", "unloaded")]
-    surveys = [survey_of(m.name, lambda m=m: m, 4096, 0, 10**8) for m in models]
-    site = beside(ModelLibrary(surveys, 10**9))
+    estimates = [estimate_of(m.name, lambda m=m: m, 4096, 0, 10**8) for m in models]
+    site = beside(ModelLibrary(estimates, 10**9))
     talk = TALKS["chat"](site, False, system=SYSTEM, model="two").say("One")
     talk.ask()
     talk.model = FAR

@@ -49,14 +49,14 @@ def test_a_gguf_with_no_template_and_unmarked_tags_chats_with_the_users(tmp_path
 
 
 def test_a_server_gives_it_to_its_first_model_even_once_the_file_is_gone(tiny, template, notices):
-    surveyor, checkpoint = (
+    estimator, checkpoint = (
         MemoryEstimator(EngineOptions(chat_template=template, **QUICK)),
         open_checkpoint(tiny),
     )
     template.unlink()
-    with closing(surveyor.estimate(checkpoint, first=True).load()) as first:
+    with closing(estimator.estimate(checkpoint, first=True).load()) as first:
         assert first.chat_template == TEMPLATE
-    with closing(surveyor.estimate(checkpoint).load()) as other:
+    with closing(estimator.estimate(checkpoint).load()) as other:
         assert other.chat_template == checkpoint.chat_template
     assert sum("keeps its own" in notice for notice in notices) == 1
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from magnitude.api import Span
-from magnitude.api.gpu import MAX_SPANS, SplitKV
+from magnitude_plugins.backends.gpu import MAX_SPANS, SplitKV
 
 starts = st.integers(0, 300) | st.integers(0, 300_000)
 spans = st.lists(st.tuples(st.integers(1, 70), starts), min_size=1, max_size=MAX_SPANS)

@@ -9,7 +9,7 @@ from magnitude import api
 from magnitude.graph.partition import Layers
 from magnitude.loader.placement.pipeline_executor import PipelineWeights, Stage
 from magnitude.testing.cases.case import Data
-from magnitude.testing.schedules import Feed, Run
+from magnitude.testing.schedules import Feed, Feeder
 from tests.gpus.comparing import decoding_steps
 from tests.gpus.graphs import K8V4, attention_layer, expert_layer, matrix
 
@@ -28,7 +28,7 @@ def results(weights, data):
     with ExitStack() as stack:
         stack.callback(weights.close)
         executor = stack.enter_context(closing(weights.compile(K8V4, {})))
-        decoding_steps(run := Run(executor, data.tokens))
+        decoding_steps(run := Feeder(executor, data.tokens))
         run.step(Feed(run.store.sequence(), 140, outputs=3))
         counts = executor.expert_counts()
         return run.outputs["logits"], counts

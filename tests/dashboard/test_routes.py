@@ -20,8 +20,8 @@ from tests.server.conftest import (
     COMPLETIONS,
     Site,
     body_for,
+    estimate_of,
     eventually,
-    survey_of,
 )
 from tests.support.fake_model import fake_model
 
@@ -124,7 +124,7 @@ def test_a_load_shows_its_progress(serve):
             go_on.wait(30)
         return fake_model()
 
-    site = serve(ModelLibrary([survey_of("slow", load)], 10**9), wait=False)
+    site = serve(ModelLibrary([estimate_of("slow", load)], 10**9), wait=False)
     tuning = [{"name": "slow", "progress": {"task": "Tuning", "done": 15, "total": 60}}]
     assert eventually(lambda: status_of(site)["loading"] == tuning)
     go_on.set()

@@ -5,7 +5,7 @@ from contextlib import closing
 from magnitude import api
 from magnitude.interfaces.registry import installed
 from magnitude.testing.comparison import row_errors
-from magnitude.testing.schedules import Feed, Run
+from magnitude.testing.schedules import Feed, Feeder
 
 LENGTH = 32
 
@@ -29,7 +29,7 @@ def beside_reference(device, data, outputs, steps=decoding_steps, choose=None):
             kernels = weights.tunables(format, 2**28) if choose else ()
             choices = {k.key: {n: choose(v) for n, v in k.parameters.items()} for k in kernels}
             with closing(weights.compile(format, choices)) as executor:
-                steps(run := Run(executor, data.tokens))
+                steps(run := Feeder(executor, data.tokens))
                 results.append(run.outputs)
     return results
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from magnitude import api
-from magnitude.api.gpu import MAX_SPANS, SplitKV, batch
+from magnitude_plugins.backends.gpu import MAX_SPANS, SplitKV, batch
 
 HEADERS = "cuda/kernels/batch.cuh", "vulkan/kernels/batch.glsl"
 

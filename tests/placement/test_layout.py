@@ -90,10 +90,10 @@ def test_no_layout_is_faster(weights, devices):
 @pytest.mark.full
 def test_22_gb_on_described_cards_with_the_backends_own_footprints():
     pytest.importorskip("cuda.bindings")
-    from magnitude.api.gpu import GpuDevice
     from magnitude_plugins.backends.cuda.chip import Chip
     from magnitude_plugins.backends.cuda.device import CudaDevice
     from magnitude_plugins.backends.cuda.program import CudaPrograms
+    from magnitude_plugins.backends.gpu import GpuDevice
 
     class Card(CudaDevice):
         def __init__(self):

@@ -36,7 +36,7 @@ THINKING_TEMPLATE = (
 ALLOW_COMPLETIONS = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 
-def survey_of(name, load, context=1024, fixed_bytes=0, context_bytes=10**6):
+def estimate_of(name, load, context=1024, fixed_bytes=0, context_bytes=10**6):
     return MemoryEstimate(
         name=name, context=context, fixed_bytes=fixed_bytes, context_bytes=context_bytes, load=load
     )
@@ -51,7 +51,7 @@ class Site(ExitStack):
         if not isinstance(model, ModelLibrary):
             size = model.state_budget
             library = ModelLibrary(
-                [survey_of(model.name, lambda: model, model.context, 0, size)], size
+                [estimate_of(model.name, lambda: model, model.context, 0, size)], size
             )
         self.server = Server("127.0.0.1", 0, api_key, controls)
         running = self.enter_context(ThreadPoolExecutor(1)).submit(

@@ -18,9 +18,9 @@ from tests.server.conftest import (
     RESPONSES,
     body_for,
     call_text,
+    estimate_of,
     events_of,
     eventually,
-    survey_of,
 )
 from tests.server.talks import READ, TALKS, MessagesTalk
 from tests.support.fake_model import ALL_RETENTIONS, fake_model
@@ -138,7 +138,7 @@ def test_a_disconnect_stops_the_work_within_a_step(serve, caplog, path, stream, 
 def test_heartbeats_follow_a_clock_through_loading_and_prefill(serve, monkeypatch, path):
     monkeypatch.setattr(sse, "HEARTBEAT_SECONDS", 0.01)
     model, loaded = fake_model("ok"), threading.Event()
-    library = ModelLibrary([survey_of("slow", lambda: loaded.wait(30) and model)], 10**6)
+    library = ModelLibrary([estimate_of("slow", lambda: loaded.wait(30) and model)], 10**6)
     site = serve(library, wait=False)
     site.model = model
     held, released = site.hold_engine()
@@ -169,7 +169,7 @@ def test_a_dead_engine_fails_its_requests_shows_in_health_and_recovers(serve, mo
     monkeypatch.setattr(pool, "CHECK_SECONDS", 0.01)
     dying, may_reload = fake_model("first"), threading.Event()
     loads = iter([lambda: dying, lambda: 1 / 0, lambda: may_reload.wait(30) and fake_model("new")])
-    site = serve(ModelLibrary([survey_of("m", lambda: next(loads)())], 10**6))
+    site = serve(ModelLibrary([estimate_of("m", lambda: next(loads)())], 10**6))
     doomed = threading.Event()
 
     def die(spans):
@@ -187,7 +187,7 @@ def test_a_dead_engine_fails_its_requests_shows_in_health_and_recovers(serve, mo
 
 
 def test_alternating_two_models_keeps_their_caches_apart(serve):
-    named = [survey_of(name, lambda name=name: fake_model(name, name=name)) for name in "ab"]
+    named = [estimate_of(name, lambda name=name: fake_model(name, name=name)) for name in "ab"]
     site = serve(ModelLibrary(named, 2 * 10**6))
     turns = [TALKS["chat"](site, True, model=name).say("x" * 100).ask() for name in "abab"]
     assert [turn.text for turn in turns] == list("abab")

@@ -8,7 +8,7 @@ from magnitude.errors import OptionError
 from magnitude.loader.options import EngineOptions
 from magnitude.server.http.errors import HTTPError
 from magnitude.server.models.library import ModelLibrary
-from tests.server.conftest import CHAT, MESSAGES, RESPONSES, body_for, survey_of
+from tests.server.conftest import CHAT, MESSAGES, RESPONSES, body_for, estimate_of
 from tests.support.fake_model import fake_model
 from tests.support.resources import SMOL, hub_folder
 
@@ -104,9 +104,9 @@ def test_a_model_answers_to_all_its_names_and_to_no_other_models(typed, cache):
 
 @pytest.mark.parametrize("name", ["Qwen_Qwen3.6-27B-IQ4_XS", "someone/Qwen3.6-27B-GGUF:Q4_0"])
 def test_a_name_tells_apart_models_of_one_size(name):
-    surveys = [survey_of("mine", None), survey_of(name, None)]
-    library = ModelLibrary(surveys, 0)
-    assert library.find("qwen3.6-27b") is library.find("Qwen/Qwen3.6-27B") is surveys[1]
+    estimates = [estimate_of("mine", None), estimate_of(name, None)]
+    library = ModelLibrary(estimates, 0)
+    assert library.find("qwen3.6-27b") is library.find("Qwen/Qwen3.6-27B") is estimates[1]
     with pytest.raises(HTTPError, match="is in the catalog"):
         library.find("qwen3.8-27b")
 
@@ -137,11 +137,11 @@ def test_a_model_loads_with_the_context_that_was_advertised(cache):
     roomy = ModelLibrary.open(["owner/whole"], OPTIONS).named[0]
     memory = roomy.fixed_bytes + roomy.context_bytes // 2
     library = ModelLibrary.open(["owner/whole"], EngineOptions(backend="cpu", memory=memory))
-    (survey,) = library.named
-    assert 2048 < survey.context < 8192 and survey.least_bytes <= library.budget == memory
-    with EngineCore(survey.load()) as core:
-        assert core.model.context == survey.context
-        assert core.model.state_budget == survey.context_bytes
+    (estimate,) = library.named
+    assert 2048 < estimate.context < 8192 and estimate.least_bytes <= library.budget == memory
+    with EngineCore(estimate.load()) as core:
+        assert core.model.context == estimate.context
+        assert core.model.state_budget == estimate.context_bytes
 
 
 def test_a_separate_drafter_goes_to_the_first_model_only(cache):

@@ -17,7 +17,7 @@ from magnitude.server.models import pool
 from magnitude.server.models.library import ModelLibrary
 from magnitude.server.models.served import MAX_FAILURES
 from tests.engine.test_prefixes_on_disk import plant_old_files
-from tests.server.conftest import CHAT, RESPONSES, body_for, events_of, eventually, survey_of
+from tests.server.conftest import CHAT, RESPONSES, body_for, estimate_of, events_of, eventually
 from tests.support.fake_model import fake_model
 
 SIZE = 10**6
@@ -31,7 +31,7 @@ class Shelf:
         self.loads = []
         self.before_load = lambda: None
         named = [
-            survey_of(name, lambda name=name: self._load(name), 1024, SIZE // 2, SIZE // 2)
+            estimate_of(name, lambda name=name: self._load(name), 1024, SIZE // 2, SIZE // 2)
             for name in names
         ]
         self.library = ModelLibrary(named, budget)
@@ -121,7 +121,7 @@ def test_an_idle_model_leaves_and_comes_back(serve, monkeypatch, caplog):
         tokenizers.append(weakref.ref(model.tokenizer))
         return model
 
-    site = serve(ModelLibrary([survey_of("a", load)], SIZE), idle_seconds=0.05)
+    site = serve(ModelLibrary([estimate_of("a", load)], SIZE), idle_seconds=0.05)
     for _ in range(2):
         assert ask(site, "a") == "a"
         caplog.clear()

@@ -22,7 +22,7 @@ import torch
 from magnitude.api import BlockFormat, KVFormat, Value, ops
 from magnitude.catalog.resolve import open_checkpoint
 from magnitude.testing.comparison import row_errors
-from magnitude.testing.schedules import Run, one_pass, token_by_token
+from magnitude.testing.schedules import Feeder, one_pass, token_by_token
 from magnitude_plugins.backends.reference.executor import ReferenceExecutor
 from tests.support.full_size import build_graph
 from tests.support.graphs import compiled
@@ -55,9 +55,9 @@ def check_quantized(checkpoint, backend="cpu", *, quantize="none", length=100):
     tolerance, worst = rounding_tolerance(graph), 0
     with compiled(backend, graph) as executor:
         for schedule in (one_pass, token_by_token):
-            schedule(fast := Run(executor, tokens))
+            schedule(fast := Feeder(executor, tokens))
             with closing(_Following(graph, fast.outputs, WORST_SCORE * tolerance)) as reference:
-                one_pass(exact := Run(reference, tokens))
+                one_pass(exact := Feeder(reference, tokens))
             errors = row_errors(fast.outputs["logits"], exact.outputs["logits"])
             for token in np.flatnonzero(~(errors <= tolerance)):
                 limit = WORST_TOKEN * _error_of_rounding(graph, fast, exact)[token]
@@ -72,7 +72,7 @@ def _error_of_rounding(graph, fast, exact, draws=9):
     errors = []
     with closing(_Rounding(graph, fast.outputs, float("inf"))) as reference:
         for _ in range(draws):
-            one_pass(rounded := Run(reference, exact.tokens))
+            one_pass(rounded := Feeder(reference, exact.tokens))
             errors.append(row_errors(rounded.outputs["logits"], exact.outputs["logits"]))
     return np.median(errors, axis=0)
 

@@ -21,7 +21,7 @@ _ENGINE_GAUGES = {
 }
 _ENGINE_COUNTERS = {
     "preemptions": "Sequences that lost their pages",
-    "experts_needed": "Streamed experts that steps needed",
+    "experts_needed": "Offloaded experts that steps needed",
     "experts_fetched": "Those of them that had to be fetched",
 }
 

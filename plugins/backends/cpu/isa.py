@@ -57,7 +57,7 @@ def _amx_is_granted() -> bool:
         arch_prctl, request_permission, tile_data
     ):
         return True
-    notice("This system does not grant the processor's matrix unit (AMX): prompts will be slower.")
+    notice("This system does not grant the CPU's matrix unit (AMX): prompts will be slower.")
     return False
 
 
@@ -66,12 +66,10 @@ def choose_isa(macros: Collection[str]) -> Isa:
     if wanted := os.environ.get("MAGNITUDE_CPU_ISA"):
         if wanted not in usable:
             raise OptionError(
-                f"MAGNITUDE_CPU_ISA is {wanted!r}, but this processor runs {', '.join(usable)}"
+                f"MAGNITUDE_CPU_ISA is {wanted!r}, but this CPU runs {', '.join(usable)}"
             )
         return usable[wanted]
     best = next(iter(usable.values()))
     if best is PORTABLE:
-        notice(
-            "This processor has neither AVX2 nor Arm dot products: using slow, portable kernels."
-        )
+        notice("This CPU has neither AVX2 nor Arm dot products: using slow, portable kernels.")
     return best

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Hashable, Sequence
 
 from magnitude.api import Tensor, round_up
-from magnitude.api.gpu import Ranges, RowInput, parts_of
 
+from ..gpu import Ranges, RowOperand, parts_of
 from .lowering.context import LIGHT, PART, ROW, CudaRowOp
 from .source import Code, KernelWriter, call, instance
 
@@ -95,10 +95,10 @@ def _part(whole: bool) -> Code:
 
 
 def _fetched(
-    inputs: Sequence[RowInput], outputs: Collection[Hashable], parts: int, constants: bool
-) -> list[RowInput]:
+    inputs: Sequence[RowOperand], outputs: Collection[Hashable], parts: int, constants: bool
+) -> list[RowOperand]:
     """The inputs from outside the chain that are worth copying into shared memory."""
-    outside: dict[Hashable, RowInput] = {}
+    outside: dict[Hashable, RowOperand] = {}
     for each in inputs:
         wanted = constants or not isinstance(each.source, Tensor)
         if wanted and each.source not in outputs and outside.get(each.source, each).aligned:

@@ -3,8 +3,8 @@
 from contextlib import ExitStack
 
 from magnitude.api import DeviceWeights, Graph, KVFormat, State, digest
-from magnitude.api.gpu import GpuDevice, Programs
 
+from ..gpu import GpuDevice, Programs
 from .bandwidth import measure_bandwidth
 from .driver import Gpu
 from .executor import CudaExecutor, CudaModel, fixed_sizes

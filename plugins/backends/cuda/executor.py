@@ -11,8 +11,15 @@ from attrs import frozen
 from numpy.typing import NDArray
 
 from magnitude.api import Bytes, Capabilities, Choice, Floats, Graph, Value, round_up
-from magnitude.api.gpu import BATCH_BYTES, MAX_SPANS, SAMPLED, GpuExecutor, GpuStep, Programs
 
+from ..gpu import (
+    BATCH_BYTES,
+    MAX_SPANS,
+    SAMPLED,
+    GpuExecutor,
+    GpuStep,
+    Programs,
+)
 from .driver import Call, Gpu, Handle
 from .expert_cache import ExpertCache
 from .library import Library

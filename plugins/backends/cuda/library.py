@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from magnitude.api import UnsupportedError
-from magnitude.api.gpu import KernelLibrary
 
+from ..gpu import KernelLibrary
 from .driver import Gpu, Handle
 from .source import Source
 

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from magnitude.api import InsufficientMemoryError, PageGroup, round_up
-from magnitude.api.gpu import GpuPool
 
+from ..gpu import GpuPool
 from .driver import Gpu
 
 SLAB_BYTES = 16 << 20

@@ -8,8 +8,15 @@ from typing import Any
 from attrs import frozen
 
 from magnitude.api import Choice, Experts, Graph, KVFormat, page_groups
-from magnitude.api.gpu import MAX_SPANS, GpuProgram, Programs, Space, chains_of, default_choice
 
+from ..gpu import (
+    MAX_SPANS,
+    GpuProgram,
+    Programs,
+    Space,
+    chains_of,
+    default_choice,
+)
 from .chains import write_chain
 from .chip import Chip
 from .layout import state_bytes

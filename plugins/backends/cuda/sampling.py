@@ -1,8 +1,8 @@
 """The kernels that sample tokens on the GPU (kernels/sample.cuh)."""
 
 from magnitude.api import Value, ceil_div, round_up
-from magnitude.api.gpu import MAX_SPANS, SAMPLED
 
+from ..gpu import MAX_SPANS, SAMPLED
 from .lowering.context import BATCH
 from .source import BLOCK, KernelWriter, Launch, call, instance
 

@@ -6,8 +6,14 @@ from functools import partial
 import numpy as np
 
 from magnitude.api import Choice, Floats, Value
-from magnitude.api.gpu import GpuWeights, KernelBench, Programs, TrialStep, TunableKernel
 
+from ..gpu import (
+    GpuWeights,
+    KernelBench,
+    Programs,
+    TrialStep,
+    TunableKernel,
+)
 from .driver import Call
 from .executor import CudaExecutor, CudaModel
 from .program import Program

@@ -28,8 +28,8 @@ from magnitude.api import (
     step_inputs,
     step_sampling,
 )
-from magnitude.api.gpu import StepQueue
 
+from ..gpu import StepQueue
 from .batch import MAX_OUTPUTS, MAX_ROWS, BatchWriter
 from .pages import CachePool, Pool, RecurrentPool, new_pool
 from .program import Program

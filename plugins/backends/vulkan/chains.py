@@ -3,8 +3,8 @@
 from collections.abc import Callable, Hashable, Sequence
 
 from magnitude.api import Tensor
-from magnitude.api.gpu import Ranges, chains_of, parts_of
 
+from ..gpu import Ranges, chains_of, parts_of
 from .lowering.context import ROW, Context, VulkanRowOp
 from .source import Code, Kernel, Launch, call
 

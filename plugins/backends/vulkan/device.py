@@ -4,8 +4,8 @@ from contextlib import ExitStack
 from functools import cache
 
 from magnitude.api import DeviceWeights, Graph, KVFormat, State, UnsupportedError, digest, notice
-from magnitude.api.gpu import GpuDevice, Programs
 
+from ..gpu import GpuDevice, Programs
 from .adapters import Adapter
 from .bandwidth import measure_bandwidth
 from .chip import Chip

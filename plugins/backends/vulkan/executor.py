@@ -10,8 +10,15 @@ from attrs import frozen
 from numpy.typing import NDArray
 
 from magnitude.api import Capabilities, Choice, Floats, Graph, Value, bucket
-from magnitude.api.gpu import BATCH_BYTES, MAX_SPANS, SAMPLED, GpuExecutor, GpuStep, Programs
 
+from ..gpu import (
+    BATCH_BYTES,
+    MAX_SPANS,
+    SAMPLED,
+    GpuExecutor,
+    GpuStep,
+    Programs,
+)
 from .commands import Commands, Spot
 from .driver import Gpu
 from .library import Library

@@ -2,8 +2,7 @@
 
 from ctypes import c_void_p
 
-from magnitude.api.gpu import KernelLibrary
-
+from ..gpu import KernelLibrary
 from .compiler import spirv
 from .driver import Gpu
 from .source import Source

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from magnitude.api import InsufficientMemoryError, PageGroup, ceil_div
-from magnitude.api.gpu import GpuPool
 
+from ..gpu import GpuPool
 from .commands import Memory, Spot
 from .driver import Gpu
 

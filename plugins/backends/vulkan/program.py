@@ -7,8 +7,8 @@ from typing import Any
 from attrs import frozen
 
 from magnitude.api import Choice, Graph, KVFormat, page_groups
-from magnitude.api.gpu import GpuProgram, Programs, default_choice
 
+from ..gpu import GpuProgram, Programs, default_choice
 from .chains import write_chains
 from .chip import Chip
 from .layout import state_bytes

@@ -1,8 +1,8 @@
 """The kernels that sample tokens on the GPU (kernels/summarize.glsl and kernels/sample.glsl)."""
 
 from magnitude.api import Value, ceil_div, round_up
-from magnitude.api.gpu import MAX_SPANS, SAMPLED
 
+from ..gpu import MAX_SPANS, SAMPLED
 from .chip import Chip
 from .program import Dispatch, Waves
 from .source import Kernel

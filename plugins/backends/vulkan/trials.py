@@ -8,8 +8,14 @@ import numpy as np
 from attrs import evolve
 
 from magnitude.api import Choice, Floats
-from magnitude.api.gpu import GpuWeights, KernelBench, Programs, TrialStep, TunableKernel
 
+from ..gpu import (
+    GpuWeights,
+    KernelBench,
+    Programs,
+    TrialStep,
+    TunableKernel,
+)
 from .executor import VulkanExecutor, VulkanModel
 from .program import Program, dispatches
 from .recording import Call, record, seconds

@@ -30,7 +30,7 @@ _ELSEWHERE = "logprobs top_logprobs n_probs instructions"
 _ROLES = {role: role for role in ("user", "assistant", "system")}
 
 
-class _ClientTool(v.Payload, types="custom function", default=True):
+class _AnthropicClientTool(v.Payload, types="custom function", default=True):
     input_schema: v.Object = Field(default_factory=dict)
     name: v.Name
     description: str = ""
@@ -51,7 +51,9 @@ def _as_custom(tool: Any) -> object:
     return {**tool, "type": "custom"} if has_schema and isinstance(tool.get("type"), str) else tool
 
 
-_Tool = Annotated[_ClientTool | _BuiltInTool | _Typed, v.BY_TYPE, BeforeValidator(_as_custom)]
+_Tool = Annotated[
+    _AnthropicClientTool | _BuiltInTool | _Typed, v.BY_TYPE, BeforeValidator(_as_custom)
+]
 
 
 class _NamedTool(v.Payload):
@@ -166,7 +168,7 @@ class _CountBody(ConversationBody):
         known = {
             tool.name: Tool(tool.name, tool.description, tool.input_schema, tool.strict)
             for tool in (*self.tools, *(change.definition for change in changes))
-            if isinstance(tool, _ClientTool)
+            if isinstance(tool, _AnthropicClientTool)
         }
         return [tool for name, tool in known.items() if last_change.get(name) != "tool_removal"]
 

@@ -1,4 +1,4 @@
-// A step, as magnitude/api/gpu/batch.py describes it.
+// A step, as plugins/backends/gpu/batch.py describes it.
 #pragma once
 #include "common.cuh"
 

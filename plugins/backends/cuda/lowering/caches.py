@@ -14,8 +14,8 @@ from magnitude.api import (
     ops,
     round_up,
 )
-from magnitude.api.gpu import Buffer, SplitKV, input_of
 
+from ...gpu import Buffer, SplitKV, input_of
 from ..layout import Entries
 from ..source import BLOCK, Code, KernelWriter, call, instance, struct
 from .context import BATCH, PART, ROW, Context, CudaGridOp, CudaRowOp, KernelOp

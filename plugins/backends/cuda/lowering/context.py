@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from attrs import Factory, define, frozen
 
 from magnitude.api import Choice, Graph, State, Value
-from magnitude.api.gpu import MAX_SPANS, Buffer, GridOp, Lowering, RowOp, Space
 
+from ...gpu import MAX_SPANS, Buffer, GridOp, Lowering, RowOp, Space
 from ..chip import Chip
 from ..source import Code, KernelWriter, struct
 

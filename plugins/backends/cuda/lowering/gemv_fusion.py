@@ -7,8 +7,8 @@ slower. So does a norm between a matmul and its residual, as in Gemma.
 from collections.abc import Hashable, Iterator
 
 from magnitude.api import Value, fusion, ops
-from magnitude.api.gpu import Buffer, Elementwise, Epilogue, input_of
 
+from ...gpu import Buffer, Elementwise, Epilogue, input_of
 from ..layout import TILE_ROWS
 from ..source import Code, KernelWriter, instance, member, struct
 from .context import Context

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Hashable, Iterator
 
 from magnitude.api import Choice, Value, ceil_div, fusion, round_up
-from magnitude.api.gpu import Buffer, RowInput, Space, input_of
 
+from ...gpu import Buffer, RowOperand, Space, input_of
 from ..layout import TILE_COLUMNS, TILE_ROWS, strips, tile_of, tiles_across
 from ..source import BLOCK, Code, KernelWriter, call, instance, member, struct
 from ..weights import Tiles
@@ -53,7 +53,7 @@ def _prepare(
 ) -> Iterator[CudaRowOp]:
     width, source = step.source.width, input_of(step.source)
     if step.norm:
-        source = RowInput(normed := context.buffer(4 * width), width)
+        source = RowOperand(normed := context.buffer(4 * width), width)
         yield norm(step.norm, step.source, normed)
     function = instance("prepare", width // columns, columns, context.uses_gemv)
     yield CudaRowOp(

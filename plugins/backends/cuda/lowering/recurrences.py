@@ -4,8 +4,8 @@ from collections.abc import Collection, Hashable, Iterator
 from math import gcd
 
 from magnitude.api import Choice, Value, ceil_div, ops, round_up
-from magnitude.api.gpu import MAX_SPANS, Buffer
 
+from ...gpu import MAX_SPANS, Buffer
 from ..source import BLOCK, Code, KernelWriter, call, instance, member, struct
 from .context import BATCH, LIGHT, Context, CudaGridOp
 

@@ -1,8 +1,8 @@
 """The ops that are one row op."""
 
 from magnitude.api import FloatFormat, Rotary, Value, ops
-from magnitude.api.gpu import SAMPLED, RowInput, contiguous, input_of, padded_view
 
+from ...gpu import SAMPLED, RowOperand, contiguous, input_of, padded_view
 from ..layout import tile_of
 from ..source import Argument, Code, KernelWriter, call, instance, member, struct
 from ..weights import AsStored, table_of
@@ -91,7 +91,7 @@ def norm(op: ops.RMSNorm, source: Value, output: Place) -> CudaRowOp:
     function = instance("rms_norm", source.width, run)
     return CudaRowOp(
         code=lambda _, places, __: call(function, PART, *places[:3], float(op.epsilon), places[3]),
-        inputs=[input_of(source), RowInput(op.gain, run, aligned=False)],
+        inputs=[input_of(source), RowOperand(op.gain, run, aligned=False)],
         output=output,
         width=source.width,
         segments=source.width // run,

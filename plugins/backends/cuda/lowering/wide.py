@@ -3,8 +3,8 @@
 from collections.abc import Collection, Hashable
 
 from magnitude.api import Choice, Value, ceil_div, ops, round_up
-from magnitude.api.gpu import input_of
 
+from ...gpu import input_of
 from ..source import BLOCK, Code, KernelWriter, call, instance, member
 from .context import LIGHT, PART, ROW, Context, CudaGridOp, CudaRowOp, KernelOp, Place
 

@@ -1,4 +1,4 @@
-// A step, as magnitude/api/gpu/batch.py describes it. A page table holds addresses.
+// A step, as plugins/backends/gpu/batch.py describes it. A page table holds addresses.
 #include "common.glsl"
 
 const int MAX_SPANS = 32, MAX_GROUPS = 12, MAX_WORK_LISTS = 16, PAGE_ENTRIES = 64;

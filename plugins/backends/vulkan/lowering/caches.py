@@ -14,8 +14,8 @@ from magnitude.api import (
     fusion,
     ops,
 )
-from magnitude.api.gpu import Buffer, SplitKV, input_of
 
+from ...gpu import Buffer, SplitKV, input_of
 from ..chip import Chip
 from ..layout import Entries
 from ..source import Kernel, Launch, call

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from attrs import define, frozen
 
 from magnitude.api import Choice, State
-from magnitude.api.gpu import Buffer, GridOp, Lowering, RowOp
 
+from ...gpu import Buffer, GridOp, Lowering, RowOp
 from ..chip import Chip
 from ..source import Code, Kernel, Launch, Number, call
 

@@ -3,8 +3,8 @@
 from collections.abc import Hashable, Iterator
 
 from magnitude.api import Choice, Tensor, Value, bucket, ceil_div, fusion, ops
-from magnitude.api.gpu import Buffer
 
+from ...gpu import Buffer
 from ..chip import Chip
 from ..layout import UNIT, layout_of
 from ..source import Kernel, Launch

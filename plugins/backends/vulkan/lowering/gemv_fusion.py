@@ -4,8 +4,8 @@ their own would take several times as long."""
 from attrs import frozen
 
 from magnitude.api import Value, fusion, ops
-from magnitude.api.gpu import Epilogue, contiguous, input_of
 
+from ...gpu import Epilogue, contiguous, input_of
 from ..layout import UNIT
 from ..source import Code, Kernel, call, member
 from .context import Context

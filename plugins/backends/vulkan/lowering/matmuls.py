@@ -3,8 +3,8 @@
 from collections.abc import Hashable, Iterator
 
 from magnitude.api import fusion, ops
-from magnitude.api.gpu import RowInput, input_of
 
+from ...gpu import RowOperand, input_of
 from . import rows
 from .context import Context, KernelOp
 from .gemm import gemm
@@ -28,14 +28,14 @@ def _with_gemm(
     columns, width = step.weights[0].columns, matmul.output.width
     operand = operand_of(context, step, None)
 
-    def spare() -> RowInput:
-        return RowInput(context.floats(width), width)
+    def spare() -> RowOperand:
+        return RowOperand(context.floats(width), width)
 
     def linear(op: ops.Linear, output: Hashable) -> Iterator[KernelOp]:
-        raw = spare() if op.bias else RowInput(output, width)
+        raw = spare() if op.bias else RowOperand(output, width)
         yield from gemm(context, step, op, operand, vector_cells(columns), raw.source)
         if op.bias:
-            bias = RowInput(op.bias, op.bias.columns, aligned=False)
+            bias = RowOperand(op.bias, op.bias.columns, aligned=False)
             yield rows.combined("add", output, raw, bias)
 
     if matmul.gate:

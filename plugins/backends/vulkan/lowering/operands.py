@@ -3,8 +3,8 @@
 from collections.abc import Hashable, Iterator
 
 from magnitude.api import ceil_div, fusion
-from magnitude.api.gpu import Buffer, RowInput, input_of
 
+from ...gpu import Buffer, RowOperand, input_of
 from ..layout import UNIT
 from ..source import call
 from . import rows
@@ -25,7 +25,7 @@ def preparing(context: Context, step: fusion.Projection, bits: int | None) -> It
         if (normed := ("normed", step.source, step.norm)) not in context.made:
             context.made[normed] = context.floats(width)
             yield rows.norm(step.norm, step.source, context.made[normed])
-        source = RowInput(context.made[normed], width)
+        source = RowOperand(context.made[normed], width)
     cells = units * (1 + bits // 4) if bits else vector_cells(columns)
     operand = context.made[key] = Buffer(16 * cells * vectors * context.rows)
     name = "prepare_gemv" if bits else "prepare_gemm"

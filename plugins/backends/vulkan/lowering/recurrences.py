@@ -1,8 +1,8 @@
 """The ops with recurrent state."""
 
 from magnitude.api import Choice, Value, ceil_div, ops
-from magnitude.api.gpu import MAX_SPANS
 
+from ...gpu import MAX_SPANS
 from ..source import Kernel, Launch, member
 from .context import Context, VulkanGridOp
 

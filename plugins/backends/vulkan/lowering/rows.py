@@ -5,8 +5,8 @@ from collections.abc import Hashable, Iterator, Sequence
 from attrs import evolve
 
 from magnitude.api import Rotary, UnsupportedError, Value, ops
-from magnitude.api.gpu import SAMPLED, RowInput, contiguous, input_of, padded_view
 
+from ...gpu import SAMPLED, RowOperand, contiguous, input_of, padded_view
 from ..layout import UNIT, layout_of
 from ..source import Argument, Code, Kernel, call, member
 from ..weights import Strips
@@ -21,7 +21,7 @@ def plain(
     output: Hashable,
     width: int,
     segments: int,
-    inputs: Sequence[RowInput],
+    inputs: Sequence[RowOperand],
     *more: Argument,
 ) -> VulkanRowOp:
     """A call of `name` with the part, the rows, and then `more`."""
@@ -34,22 +34,22 @@ def plain(
     )
 
 
-def mapped(function: str, output: Hashable, x: RowInput) -> VulkanRowOp:
+def mapped(function: str, output: Hashable, x: RowOperand) -> VulkanRowOp:
     return plain("map", output, x.width, x.width, [x], x.width, member("F", function), view())
 
 
-def combined(function: str, output: Hashable, x: RowInput, y: RowInput) -> VulkanRowOp:
+def combined(function: str, output: Hashable, x: RowOperand, y: RowOperand) -> VulkanRowOp:
     arguments = x.width, member("F", function), view(), view()
     return plain("combine", output, x.width, x.width, [x, y], *arguments)
 
 
-def gated(function: str, output: Hashable, gate: RowInput, x: RowInput) -> VulkanRowOp:
+def gated(function: str, output: Hashable, gate: RowOperand, x: RowOperand) -> VulkanRowOp:
     return plain("gated", output, x.width, x.width, [gate, x], x.width, member("F", function))
 
 
 def norm(op: ops.RMSNorm, source: Value, output: Hashable) -> VulkanRowOp:
     width, run = source.width, op.gain.columns
-    inputs = input_of(source), RowInput(op.gain, run, aligned=False)
+    inputs = input_of(source), RowOperand(op.gain, run, aligned=False)
     return plain("rms_norm", output, width, width // run, inputs, width, run, float(op.epsilon))
 
 
@@ -126,8 +126,8 @@ def top_k(context: Context, value: Value, outer: int) -> Iterator[VulkanRowOp]:
         yield _best(value, x, outer, k)
         return
     width = outer * chunks * k
-    places, scores = (RowInput(context.floats(width), width) for _ in range(2))
-    winners = RowInput(context.floats(value.width), value.width)
+    places, scores = (RowOperand(context.floats(width), width) for _ in range(2))
+    winners = RowOperand(context.floats(value.width), value.width)
     whole = evolve(x, aligned=False)
     first = plain(
         "select_best", places.source, width, outer * chunks, [whole], outer, size, chunks, k
@@ -140,7 +140,7 @@ def top_k(context: Context, value: Value, outer: int) -> Iterator[VulkanRowOp]:
     yield _gather(value, places, winners, outer=outer)
 
 
-def _best(output: Hashable, x: RowInput, outer: int, k: int) -> VulkanRowOp:
+def _best(output: Hashable, x: RowOperand, outer: int, k: int) -> VulkanRowOp:
     size = x.width // outer
     if size > _LONGEST_RANKED or x.width > _MOST_RANKED:
         return plain("select_best", output, outer * k, outer, [x], outer, size, 1, k)
@@ -148,7 +148,7 @@ def _best(output: Hashable, x: RowInput, outer: int, k: int) -> VulkanRowOp:
 
 
 def _gather(
-    output: Hashable, x: RowInput, at: RowInput, *, outer: int, gaps: bool = False
+    output: Hashable, x: RowOperand, at: RowOperand, *, outer: int, gaps: bool = False
 ) -> VulkanRowOp:
     sizes = outer, x.width // outer, at.width // outer
     return plain("gather", output, at.width, outer, [x, at], *sizes, gaps)

@@ -10,23 +10,24 @@ import numpy as np
 from attrs import frozen
 from numpy.typing import NDArray
 
-from magnitude.api.gpu.batch import BatchWriter, GpuPool
-from magnitude.api.gpu.programs import GpuProgram, Programs
-from magnitude.api.gpu.split_kv import MAX_SPANS
-from magnitude.graph.graph import Graph
-from magnitude.graph.value import Value
-from magnitude.interfaces.executor import (
+from magnitude.api import (
     Executor,
+    Floats,
+    Graph,
     RowSampling,
     Span,
     SpanOutput,
+    Value,
+    bucket,
     returns_rows,
     span_outputs,
     step_inputs,
     step_sampling,
 )
-from magnitude.utils.sizes import bucket
-from magnitude.weights.formats import Floats
+
+from .batch import BatchWriter, GpuPool
+from .programs import GpuProgram, Programs
+from .split_kv import MAX_SPANS
 
 BATCH_BYTES = 8 << 20
 _Program = TypeVar("_Program", bound=GpuProgram)

@@ -1,13 +1,13 @@
 """The runtime that GPU backends share. Each brings its own driver, lowering and kernels."""
 
-from magnitude.api.gpu.batch import GpuPool
-from magnitude.api.gpu.device import GpuDevice
-from magnitude.api.gpu.epilogues import Elementwise, Epilogue
-from magnitude.api.gpu.executor import BATCH_BYTES, GpuExecutor, GpuStep, StepQueue
-from magnitude.api.gpu.kernel_ops import (
+from .batch import GpuPool
+from .device import GpuDevice
+from .epilogues import Elementwise, Epilogue
+from .executor import BATCH_BYTES, GpuExecutor, GpuStep, StepQueue
+from .kernel_ops import (
     GridOp,
-    RowInput,
     RowOp,
+    RowOperand,
     Space,
     chains_of,
     contiguous,
@@ -16,12 +16,12 @@ from magnitude.api.gpu.kernel_ops import (
     padded_view,
     parts_of,
 )
-from magnitude.api.gpu.library import KernelLibrary
-from magnitude.api.gpu.lowering import SAMPLED, Buffer, Lowering
-from magnitude.api.gpu.memory import Ranges
-from magnitude.api.gpu.programs import GpuProgram, Programs
-from magnitude.api.gpu.split_kv import MAX_SPANS, SplitKV
-from magnitude.api.gpu.weights import GpuWeights, KernelBench, TrialStep, TunableKernel
+from .library import KernelLibrary
+from .lowering import SAMPLED, Buffer, Lowering
+from .memory import Ranges
+from .programs import GpuProgram, Programs
+from .split_kv import MAX_SPANS, SplitKV
+from .weights import GpuWeights, KernelBench, TrialStep, TunableKernel
 
 __all__ = [
     "BATCH_BYTES",
@@ -42,8 +42,8 @@ __all__ = [
     "Lowering",
     "Programs",
     "Ranges",
-    "RowInput",
     "RowOp",
+    "RowOperand",
     "Space",
     "SplitKV",
     "StepQueue",

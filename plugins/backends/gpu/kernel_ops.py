@@ -10,9 +10,7 @@ from typing import TypeVar
 
 from attrs import Factory, frozen
 
-from magnitude.graph.ops import MAX_AXES, Constant, Shape
-from magnitude.graph.value import Value
-from magnitude.interfaces.tuner import Choice
+from magnitude.api import Choice, Value, ops
 
 Space = Mapping[str, Sequence[int]]
 """The values of each tunable parameter, the default first."""
@@ -35,7 +33,7 @@ class GridOp:
 
 
 @frozen
-class RowInput:
+class RowOperand:
     source: Hashable
     """A place with a row of floats for each row, or a `Tensor`, which is the same for all."""
     width: int
@@ -43,16 +41,16 @@ class RowInput:
     """Whether each part of the output depends on only the same part of this."""
 
 
-def input_of(value: Value, aligned: bool = True) -> RowInput:
-    constant = value.op.values if isinstance(value.op, Constant) else None
-    return RowInput(constant or value, value.width, aligned)
+def input_of(value: Value, aligned: bool = True) -> RowOperand:
+    constant = value.op.values if isinstance(value.op, ops.Constant) else None
+    return RowOperand(constant or value, value.width, aligned)
 
 
 @frozen(eq=False, kw_only=True)
 class RowOp:
     """An op within one row. A backend's subclass adds the code."""
 
-    inputs: Sequence[RowInput] = ()
+    inputs: Sequence[RowOperand] = ()
     output: Hashable = None
     width: int = 0
     segments: int = 1
@@ -98,13 +96,13 @@ def parts_of(chain: Sequence[RowOp], narrowest: int) -> int:
     return next(parts for parts in range(most, 0, -1) if segments % parts == 0)
 
 
-def contiguous(shape: Shape, strides: Shape) -> bool:
+def contiguous(shape: ops.Shape, strides: ops.Shape) -> bool:
     return all(size == 1 or strides[i] == prod(shape[i + 1 :]) for i, size in enumerate(shape))
 
 
-def padded_view(shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
-    """The sizes and strides of a view as kernels take them, with `MAX_AXES` axes."""
-    padding = MAX_AXES - len(shape)
+def padded_view(shape: ops.Shape, strides: ops.Shape) -> tuple[ops.Shape, ops.Shape]:
+    """The sizes and strides of a view as kernels take them, with `ops.MAX_AXES` axes."""
+    padding = ops.MAX_AXES - len(shape)
     if contiguous(shape, strides):
         return (1, 1, 1, 1), (1, 0, 0, 0)
     return (1,) * padding + shape, (0,) * padding + strides

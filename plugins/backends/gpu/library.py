@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import Any, Generic, TypeVar
 
-from magnitude.api.gpu.kernel_ops import Space, default_choice
-from magnitude.interfaces.tuner import Choice
-from magnitude.utils.log import progress
+from magnitude.api import Choice, progress
+
+from .kernel_ops import Space, default_choice
 
 _Source = TypeVar("_Source", bound=Hashable)
 

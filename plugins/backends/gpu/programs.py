@@ -5,15 +5,11 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, Generic, TypeVar
 
-from magnitude.api.gpu.batch import MAX_GROUPS, MAX_WORK_LISTS
-from magnitude.api.gpu.lowering import Buffer, Lowering
-from magnitude.api.gpu.memory import place_buffers
-from magnitude.errors import UnsupportedError
-from magnitude.graph import fusion, ops
-from magnitude.graph.graph import Graph
-from magnitude.graph.pages import PageGroup
-from magnitude.graph.value import Value
-from magnitude.utils.sizes import round_up
+from magnitude.api import Graph, PageGroup, UnsupportedError, Value, fusion, ops, round_up
+
+from .batch import MAX_GROUPS, MAX_WORK_LISTS
+from .lowering import Buffer, Lowering
+from .memory import place_buffers
 
 
 class GpuProgram(ABC):

@@ -6,12 +6,20 @@ from typing import TypeVar
 import numpy as np
 from attrs import frozen
 
-from magnitude.api.gpu.programs import GpuProgram, Programs
-from magnitude.graph.graph import Graph
-from magnitude.graph.pages import PageGroup
-from magnitude.graph.state import Paged, Recurrent, Retention, Window
-from magnitude.interfaces.executor import Executor, PageTable, Span
-from magnitude.utils.sizes import ceil_div
+from magnitude.api import (
+    Executor,
+    Graph,
+    Paged,
+    PageGroup,
+    PageTable,
+    Recurrent,
+    Retention,
+    Span,
+    Window,
+    ceil_div,
+)
+
+from .programs import GpuProgram, Programs
 
 DEPTH = 32768
 _Program = TypeVar("_Program", bound=GpuProgram)

@@ -7,13 +7,10 @@ from typing import Any, TypeVar
 
 from attrs import Factory, define, frozen
 
-from magnitude.api.gpu.kernel_ops import GridOp, RowOp
-from magnitude.api.gpu.split_kv import SplitKV
-from magnitude.graph import fusion
-from magnitude.graph.pages import PageGroup
-from magnitude.graph.state import State
-from magnitude.graph.value import Value
-from magnitude.interfaces.backend import KVFormat
+from magnitude.api import KVFormat, PageGroup, State, Value, fusion
+
+from .kernel_ops import GridOp, RowOp
+from .split_kv import SplitKV
 
 SAMPLED = "the tokens that the last step sampled"
 _Op = TypeVar("_Op", bound=GridOp | RowOp)

@@ -2,10 +2,10 @@
 
 from attrs import frozen
 
-from magnitude.api.gpu.kernel_ops import contiguous
-from magnitude.api.gpu.lowering import Lowering
-from magnitude.graph import fusion, ops
-from magnitude.graph.value import Value
+from magnitude.api import Value, fusion, ops
+
+from .kernel_ops import contiguous
+from .lowering import Lowering
 
 _MOST_TAPS = 4
 

@@ -5,10 +5,9 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Generic, TypeVar
 
-from magnitude.api.gpu.programs import GpuProgram, Programs
-from magnitude.graph.graph import Graph
-from magnitude.interfaces.backend import Device, Footprint, KVFormat
-from magnitude.utils.system import usable_cores
+from magnitude.api import Device, Footprint, Graph, KVFormat, usable_cores
+
+from .programs import GpuProgram, Programs
 
 _Program = TypeVar("_Program", bound=GpuProgram)
 

@@ -9,15 +9,11 @@ from typing import Any, Generic, TypeVar
 
 from attrs import frozen
 
-from magnitude.api.gpu.dummy_batches import DummyBatches, Workload
-from magnitude.api.gpu.kernel_ops import Space
-from magnitude.api.gpu.programs import GpuProgram, Programs
-from magnitude.graph.graph import Graph
-from magnitude.interfaces.backend import KVFormat
-from magnitude.interfaces.executor import Executor, Span
-from magnitude.interfaces.tuner import Choice, Trial, Tunable
-from magnitude.utils.storage import digest
-from magnitude.weights.formats import Floats
+from magnitude.api import Choice, Executor, Floats, Graph, KVFormat, Span, Trial, Tunable, digest
+
+from .dummy_batches import DummyBatches, Workload
+from .kernel_ops import Space
+from .programs import GpuProgram, Programs
 
 _TOLERANCE = 0.01
 """Candidates only reorder sums, but that can change how an operand is rounded."""

@@ -4,10 +4,7 @@ from collections.abc import Sequence
 
 from attrs import frozen
 
-from magnitude.graph import ops
-from magnitude.graph.state import PAGE_ENTRIES
-from magnitude.interfaces.executor import Span
-from magnitude.utils.sizes import ceil_div, round_up
+from magnitude.api import PAGE_ENTRIES, Span, ceil_div, ops, round_up
 
 MAX_SPANS = 32
 

@@ -21,8 +21,9 @@ from struct import pack, pack_into
 
 import numpy as np
 
-from magnitude.api.gpu.split_kv import MAX_SPANS, SplitKV
-from magnitude.interfaces.executor import PagePool, PageTable, RowSampling, Span, check_spans
+from magnitude.api import PagePool, PageTable, RowSampling, Span, check_spans
+
+from .split_kv import MAX_SPANS, SplitKV
 
 MAX_GROUPS = 12
 MAX_WORK_LISTS = 16
