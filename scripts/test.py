@@ -21,7 +21,7 @@ def linux_distribution() -> str:
 if __name__ == "__main__":
     arguments = sys.argv[1:]
     install("test")
-    build = "--full" in arguments or os.environ.get("MAGNITUDE_REQUIRE_TOOLS") == "1"
+    build = "--full" in arguments
     if build and not shutil.which("cmake"):
         say("Without cmake, llama.cpp's programs are not built.")
         build = False
