@@ -11,7 +11,7 @@ from magnitude.catalog.shape import Caches, Reads, Recurrences, Shape
 from magnitude.graph import ops
 from magnitude.graph.buffers import share_buffers
 from magnitude.graph.experts import offloadable
-from magnitude.graph.fusion import Single, Step, fuse
+from magnitude.graph.fusion import Node, Single, fuse
 from magnitude.graph.graph import Graph
 from magnitude.graph.partition import Layers
 from magnitude.graph.state import KVCache, RecurrentState, Window
@@ -39,8 +39,8 @@ def drafted_shape_of(joined: Graph) -> Shape:
 
 def shape_of(graph: Graph) -> Shape:
     states = [state for group in graph.state_groups.values() for state in group]
-    steps = fuse(graph)
-    buffers = set(share_buffers(steps, list(graph.outputs.values())).values())
+    nodes = fuse(graph)
+    buffers = set(share_buffers(nodes, list(graph.outputs.values())).values())
     routed = [v for v in graph.values if isinstance(v.op, ops.Linear) and len(v.inputs) > 1]
     offloaded, layers = offloadable(graph.values), len(graph.layers)
     tables = {value.op.table for value in graph.values if isinstance(value.op, ops.Embed)}
@@ -56,7 +56,7 @@ def shape_of(graph: Graph) -> Shape:
         experts=max((each.count for each in offloaded), default=0),
         expert_layers=len(offloaded),
         embedding_parameters=sum(prod(table.shape) for table in tables),
-        kernels=sum(map(_is_kernel, steps)),
+        kernels=sum(map(_is_kernel, nodes)),
         token_multiplies=sum(_multiplies(value) for value in graph.values if not value.selected),
         output_multiplies=sum(_multiplies(value) for value in graph.values if value.selected),
         token_workspace=sum(value.width for value in buffers if not value.selected),
@@ -71,8 +71,8 @@ def shape_of(graph: Graph) -> Shape:
     )
 
 
-def _is_kernel(step: Step) -> bool:
-    return not (isinstance(step, Single) and isinstance(step.value.op, ops.Primitive))
+def _is_kernel(node: Node) -> bool:
+    return not (isinstance(node, Single) and isinstance(node.value.op, ops.Primitive))
 
 
 def _counted(items: Iterable[Counted]) -> tuple[Counted, ...]:

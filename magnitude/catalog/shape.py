@@ -92,7 +92,7 @@ class Shape:
     embedding_parameters: int = 0
     """The parameters in embedding tables."""
     kernels: int = 0
-    """Fused steps, apart from primitives, which backends fold into their neighbours."""
+    """Fused nodes, apart from primitives, which backends fold into their neighbours."""
     token_multiplies: int = 0
     """Multiply-adds for each token, apart from `attention`."""
     output_multiplies: int = 0

@@ -57,4 +57,5 @@ class Checkpoint:
     open_drafter: "Callable[[], Checkpoint | None] | None" = field(default=None, repr=False)
     """The drafter that a catalog assigns. It gives None, after a notice, if that is missing."""
     peek_drafter: "Callable[[], Checkpoint | None] | None" = field(default=None, repr=False)
-    """That drafter with its weights left on the hub, if `open_drafter` would download them."""
+    """The assigned drafter with its weights left on the hub, if `open_drafter` would download
+    them."""

@@ -73,11 +73,11 @@ def check(
     for file in map(read_catalog, files or catalog_paths()):
         mistakes = [*file.mistakes, *(online_mistakes(file) if online else ())]
         mistakes.sort(key=lambda mistake: mistake.line)
-        sound = [id for id, entry in file.entries.items() if entry]
+        valid = [id for id, entry in file.entries.items() if entry]
         found = [{"line": m.line, "keys": m.place, "cause": m.cause} for m in mistakes]
-        reports.append({"file": str(file.path), "models": sound, "mistakes": found})
+        reports.append({"file": str(file.path), "models": valid, "mistakes": found})
         if not as_json:
-            count = f"{len(sound)} model{'' if len(sound) == 1 else 's'}"
+            count = f"{len(valid)} model{'' if len(valid) == 1 else 's'}"
             lines = [*map(file.describe, mistakes)] or [f"{file.path}: {count}, no mistakes"]
             write("".join(f"{line}\n" for line in lines))
     if as_json:

@@ -14,7 +14,7 @@ from magnitude.utils.log import size_text
 if TYPE_CHECKING:
     from magnitude.estimates.results import Assessment, Estimate
 
-_KINDS = {"cpu": "processor", "integrated": "GPU, shared memory", "discrete": "GPU"}
+_KINDS = {"cpu": "CPU", "integrated": "GPU, shared memory", "discrete": "GPU"}
 _UNKNOWN = "-"
 
 

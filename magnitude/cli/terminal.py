@@ -52,7 +52,7 @@ def write_aside(text: str) -> None:
 
 
 def drop_unwritable_output() -> None:
-    """Or Python would try it again at exit, report that too, and change the exit status."""
+    """Discards output, which Python would otherwise retry at exit, changing the exit status."""
     try:
         if sys.stdout:
             sys.stdout.flush()

@@ -37,7 +37,8 @@ class Prefix:
 
 
 class Job(ABC):
-    """Built and checked on the caller's thread. After that, only `cancel` is for other threads."""
+    """A request inside the engine. It is built and checked on the caller's thread. After that, only
+    `cancel` is for other threads."""
 
     def __init__(self, sequence: TokenSequence, on_error: Callable[[MagnitudeError], None]) -> None:
         self.sequence = sequence
@@ -51,7 +52,7 @@ class Job(ABC):
         return False
 
     def with_sampling(self, span: Span) -> Span:
-        """Its span for a device that can sample. Left as it is, it gets its rows back."""
+        """Adds to its span how the device is to sample. Without that, its rows come back."""
         return span
 
     def cancel(self) -> None:

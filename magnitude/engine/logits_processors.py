@@ -13,7 +13,8 @@ from magnitude.weights.formats import Floats
 
 
 class ProcessorError(MagnitudeError):
-    """It costs one request, and says nothing of the model's health."""
+    """A logits processor's failure, which costs one request and says nothing of the model's
+    health."""
 
 
 def start_processors(

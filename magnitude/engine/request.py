@@ -93,7 +93,7 @@ def check_vocabulary(tokens: Sequence[int], vocabulary: int, param: str) -> None
 
 @frozen(kw_only=True, field_transformer=v.checked_fields)
 class SamplingParams:
-    """How to choose tokens. A bad value raises `RequestError`, naming the field."""
+    """How to sample tokens. A bad value raises `RequestError`, naming the field."""
 
     temperature: Temperature = 1.0
     """0 is greedy."""
@@ -139,8 +139,8 @@ class Guide(Protocol):
 
 @frozen(kw_only=True, field_transformer=v.checked_fields)
 class Request:
-    """Checked on construction, except for what depends on the model: `EngineCore.submit` does
-    that."""
+    """A prompt with its sampling parameters and limits. It is checked on construction, except for
+    what depends on the model: `EngineCore.submit` does that."""
 
     prompt: _TokenIds
     sampling: SamplingParams = SamplingParams()
@@ -148,7 +148,7 @@ class Request:
     """Clamped to the room left in the context, which is also the default."""
     stop: _StopStrings = ()
     logprobs: TopLogprobs | None = None
-    """None for no log-probabilities, else how many alternatives to list for each token."""
+    """How many alternatives to list for each token, or None for no log-probabilities."""
     ignore_eos: Annotated[bool, v.must("be true or false", quote=True)] = False
     guide: "Callable[[Request, int], Guide] | None" = None
     """Called once, on the thread that submits the request, with the most tokens that may come."""

@@ -256,7 +256,7 @@ def _inverse_cdf(weights: Floats, fraction: float) -> int:
 
 
 def _locate(weights: Floats, fraction: float) -> tuple[int, float]:
-    """Also returns how far into that index's weight the point lies. Never picks a zero weight."""
+    """The index at that point of the running sum, never of a zero weight, and how far into it."""
     ends = weights.cumsum(dtype=np.float64)
     total = float(ends[-1])
     point = min(fraction * total, math.nextafter(total, 0))

@@ -24,7 +24,8 @@ Drafts = Mapping[TokenSequence, Sequence[int]]
 
 
 class Scheduler:
-    """First come, first served. The oldest sequence is never preempted, so work always advances."""
+    """Chooses each step's spans, first come, first served. The oldest sequence is never preempted,
+    so work always advances."""
 
     def __init__(self, cache: PrefixCache, max_rows: int, max_outputs: int) -> None:
         self.store: PageStore = cache.store

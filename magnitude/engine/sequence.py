@@ -35,7 +35,7 @@ class TokenSequence:
     origin: Snapshot | None = None
     """State for a prefix of `tokens[:wanted]`. It is borrowed, and recomputed if released."""
     boundaries: Sequence[int] | None = None
-    """As in `Request`. With None, the sequence neither uses the prefix cache nor adds to it."""
+    """The request's boundaries. With None, it neither uses the prefix cache nor adds to it."""
     inputs: Sequence[RowInput] = ()
     state: SequenceState | None = field(default=None, init=False)
     """Its pages, or None while it waits."""

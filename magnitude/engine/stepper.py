@@ -29,7 +29,8 @@ class _InFlight:
 
 
 class Stepper:
-    """For the engine thread only. `on_end` is told of each job that leaves, before its listener."""
+    """Runs the engine's steps, on its thread only. `on_end` is told of each job that leaves, before
+    its listener."""
 
     def __init__(
         self,

@@ -29,7 +29,8 @@ def checked_level(level: object) -> float:
 
 
 class Throttle:
-    """Safe on any thread. Engines that share one pause together."""
+    """Limits the share of the time that engines compute, from any thread. Engines that share one
+    pause together."""
 
     def __init__(self, level: float = 1, clock: Callable[[], float] = time.perf_counter) -> None:
         self._level = self._share = checked_level(level)
@@ -80,7 +81,7 @@ class Throttle:
         return pause
 
     def pause_step(self, sleep: Callable[[float], bool]) -> None:
-        """Within `step`: sleeps through a pause, if one is due, unless `sleep` returns False."""
+        """Sleeps through a pause that is due within `step`, unless `sleep` returns False."""
         started = self._clock()
         self._note_computing(-1)
         try:

@@ -11,7 +11,8 @@ from magnitude.utils.log import notice, size_text
 
 
 def warn_if_too_large(model: str, options: EngineOptions) -> None:
-    """Only a warning: memory may be freed meanwhile, or the cache shared with a larger computer."""
+    """This only warns: memory may be freed meanwhile, or the cache shared with a larger
+    computer."""
     listed = _assessable(model, options)
     if not listed or is_downloaded(listed.variant()):
         return

@@ -20,7 +20,8 @@ from magnitude.loader.placement.planner import Placement, Planner
 
 PROGRAM_BYTES = 60_000_000
 TOKENIZER_BYTES_A_TOKEN = 700
-"""Both lie in the share of the computer's memory that loading leaves alone."""
+"""The process's and its tokenizer's memory lie in the share of the computer's memory that loading
+leaves alone."""
 DISK_BYTES_S = 2e9
 """The assumed speed of experts that the file cache cannot hold: an ordinary NVMe drive's."""
 

@@ -1,4 +1,4 @@
-"""From a model's shape to its speed, by what each kind of work costs on a device."""
+"""Predicts a model's speed from its shape, by what each kind of work costs on a device."""
 
 from attrs import frozen
 

@@ -63,7 +63,7 @@ def cache_write(keys: Value, values: Value | None, cache: KVCache) -> Value:
 
 
 def cache_read(cache: KVCache) -> Value:
-    """For a drafter to attend to one of the target's caches without writing to it."""
+    """Lets a drafter attend to one of the target's caches without writing to it."""
     return Value(ops.CacheRead(cache), (), (0,))
 
 

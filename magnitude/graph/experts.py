@@ -30,8 +30,8 @@ def offloadable(values: Sequence[Value], others: Sequence[Value] = ()) -> list[E
         if isinstance(value.op, ops.Linear) and len(value.inputs) == 2:
             routed[value.inputs[1]].append((place, value.op.weight))
     found, end = [], -1
-    for products in routed.values():
-        places, tensors = zip(*products, strict=True)
+    for matmuls in routed.values():
+        places, tensors = zip(*matmuls, strict=True)
         alike = all(uses[t] == 1 and t.shape[0] == tensors[0].shape[0] for t in tensors)
         if alike and places[0] > end:
             found.append(Experts(tensors))

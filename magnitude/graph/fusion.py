@@ -1,4 +1,4 @@
-"""Groups a graph's ops into the steps that fast backends have kernels for.
+"""Groups a graph's ops into the nodes that fast backends have kernels for.
 
 The list is short on purpose: a norm before linears; linears that share an input; an activation, a
 gate or a residual after one; RoPE on the way into the cache or into attention.
@@ -105,11 +105,11 @@ class Single:
         return (self.value,)
 
 
-Step = Projection | Store | Attend | Single
+Node = Projection | Store | Attend | Single
 
 
-def fuse(graph: Graph) -> list[Step]:
-    return _Fuser(graph).steps()
+def fuse(graph: Graph) -> list[Node]:
+    return _Fuser(graph).nodes()
 
 
 class _Fuser:
@@ -119,8 +119,8 @@ class _Fuser:
         self.place = {value: index for index, value in enumerate(graph.values)}
         self.absorbed: set[Value] = set()
 
-    def steps(self) -> list[Step]:
-        fused: dict[Value, Step] = {}
+    def nodes(self) -> list[Node]:
+        fused: dict[Value, Node] = {}
         for value in self.graph.values:
             op = value.op
             if isinstance(op, ops.Linear) and value not in self.absorbed:
@@ -199,7 +199,7 @@ class _Fuser:
         self.absorbed.add(value)
         total = self.only_user(value)
         residual = _partner(total, "add", value)
-        # The step runs where its first linear stood, so the residual must exist by then.
+        # The node runs where its first linear stood, so the residual must exist by then.
         if not total or not residual or self.place[residual] >= self.place[first]:
             return FusedMatmul(op, value)
         self.absorbed.add(total)

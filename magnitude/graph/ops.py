@@ -67,7 +67,7 @@ class Previous(Op):
 class Linear(Op):
     """x @ weight.T + bias.
 
-    A weight of three axes is a stack of matrices, and the result has one product for each *slot*.
+    A weight of three axes is a stack of matrices, and the result has one matmul for each *slot*.
     Slot i uses matrix i or, given a second input, the matrix at that input's index i. x holds one
     vector for all slots, or one for each.
     """

@@ -1,4 +1,4 @@
-"""With the operators and methods of `Value`, these build ops that the core has never heard of."""
+"""Primitive ops. With the operators and methods of `Value`, plugins build their own from these."""
 
 from collections.abc import Sequence
 from functools import reduce

@@ -46,7 +46,7 @@ def scaled_rotary(
 
 
 def gguf_rotary(head_dim: int, config: Config, adjacent: bool = False) -> Rotary:
-    """From the `rope.*` keys of GGUF metadata. `config` has the family as its prefix."""
+    """RoPE from GGUF's `rope.*` keys. `config` has the family as its prefix."""
     if config.number("rope.scaling.yarn_ext_factor", default=1) != 1:
         raise UnsupportedError("YaRN with a yarn_ext_factor other than 1 is not supported")
     scaling = {

@@ -54,7 +54,7 @@ class KVCache:
     latent: bool = False
     """Only keys are stored, and the first `value_dim` values of a key serve as its value."""
     sensitive: bool = False
-    """Its values keep as many bits as keys do."""
+    """The cache's values keep as many bits as keys do."""
 
     @property
     def entry_values(self) -> int:

@@ -80,5 +80,5 @@ class Architecture:
     """How a reply's reasoning is written, if the chat template holds its closing tag. Left as it
     is, it yields to what the template is seen to write."""
     calls: tuple[CallSyntax, ...] = ()
-    """Its syntaxes for calls. The first that the chat template writes is the model's own. Replies
-    may drift into others. If it writes none of them, its own is derived from it."""
+    """The family's syntaxes for calls. The first that the chat template writes is the model's own.
+    Replies may drift into others. If it writes none of them, its own is derived from it."""

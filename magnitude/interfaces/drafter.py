@@ -94,7 +94,7 @@ class GraphDrafter:
     """Raises `CheckpointError` for a drafter made for another target, and `UnsupportedError`,
     naming the option, for what it does not implement."""
     own_head: bool = False
-    """It is stored with the target's weights, and `--draft auto` uses it."""
+    """The drafter is stored with the target's weights, and `--draft auto` uses it."""
     fallback: bool = False
     """Asked only if no other drafter reads the checkpoint."""
     ignored_tensors: tuple[str, ...] = ()

@@ -25,7 +25,8 @@ class Capabilities:
     them. The engine asks for nothing that is not declared."""
 
     inputs: bool = False
-    """It takes `Span.inputs`, and can give an output for every token, as pipeline stages need."""
+    """The backend takes `Span.inputs`, and can give an output for every token, as pipeline stages
+    need."""
     sampling: bool = False
     """`Executor.start` takes `Span.sampling`."""
     overlap: bool = False

@@ -42,7 +42,7 @@ class Plugin:
 
 
 class Registry:
-    """Where two plugins provide the same name, the one added later wins."""
+    """What the plugins provide. Where two provide the same name, the one added later wins."""
 
     def __init__(self) -> None:
         self.plugins: list[Plugin] = []

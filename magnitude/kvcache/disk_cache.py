@@ -56,8 +56,8 @@ class DiskCache:
         return longest, best
 
     def save(self, tokens: Keys, snapshot: Snapshot, marks: Iterable[int]) -> Iterator[int]:
-        """The snapshot must stay alive meanwhile. A later prompt can resume at its end, at the end
-        of a page, or at one of the lengths in `marks`."""
+        """Writes a snapshot, which must stay alive meanwhile. A later prompt can resume at its end,
+        at the end of a page, or at one of the lengths in `marks`."""
         if self._store.bytes_held([snapshot]) > self.files.cap:
             return  # It would evict everything else, and then its own start.
         hashes = self.hashes(tokens)

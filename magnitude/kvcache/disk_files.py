@@ -36,7 +36,7 @@ RETRY_SECONDS = 60
 
 
 class FileStore:
-    """It is used by one thread. The least recently touched files go first."""
+    """A folder of files, for one thread. The least recently touched files go first."""
 
     def __init__(self, folder: Path, cap: int) -> None:
         self.cap = cap

@@ -11,7 +11,7 @@ from magnitude.utils.log import notice
 
 FOLDER = "prefixes-v2"
 OLD_FOLDER = "prefixes-v1"
-"""Its files hold the tokens of prompts."""
+"""The old format's files are deleted, since they hold the tokens of prompts."""
 MAX_AGE_SECONDS = 14 * 24 * 3600
 _OWN_NAME = re.compile(r"[0-9a-f-]{16,}\.(page|prefix|tokens|partial)")
 """The folder may be a link to one that holds other files, which must never be deleted."""

@@ -55,7 +55,8 @@ class PrefixMatch:
 
 
 class PrefixCache:
-    """Cached pages count against the store's budget, and whoever needs room calls `evict`."""
+    """Snapshots of computed prefixes. Their pages count against the store's budget, and whoever
+    needs room calls `evict`."""
 
     def __init__(
         self,

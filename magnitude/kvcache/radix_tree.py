@@ -30,7 +30,8 @@ class _Node(Generic[T]):
 
 
 class RadixTree(Generic[T]):
-    """Every node but the root has a value or at least two children."""
+    """A radix tree over cache keys. Every node but the root has a value or at least two
+    children."""
 
     def __init__(self) -> None:
         self._root: _Node[T] = _Node(as_keys(()))

@@ -31,7 +31,8 @@ class _Found:
 
 
 def describe(model: HubModel, drafter: HubModel | None = None) -> CatalogEntry:
-    """Without a quant, each of the repository's models that can be run becomes a variant."""
+    """Builds a repository's catalog entry. Without a quant, each of the repository's models that
+    can be run becomes a variant."""
     remote = Repository(model.repo)
     models = layout.gguf_models(remote.sizes)
     quants = [model.quant]

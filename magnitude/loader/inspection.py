@@ -63,7 +63,7 @@ class ChatFacts:
 
 @define
 class Inspection:
-    """What could not be worked out is None or empty, and `unsupported` says why."""
+    """What `inspect` reports. A fact that is unknown is empty, and `unsupported` says why."""
 
     name: str
     container: str

@@ -51,7 +51,7 @@ def _file(value: str | os.PathLike[str] | None) -> str | None:
 
 @frozen(kw_only=True)
 class EngineOptions:
-    """Names are checked against the installed plugins when a model loads."""
+    """The options of `magnitude.load`. Names are checked against the plugins when a model loads."""
 
     backend: str = field(default="auto", converter=_name)
     devices: str = field(default="auto", converter=_name)

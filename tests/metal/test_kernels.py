@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from magnitude import api
-from magnitude_plugins.backends.metal import attention, entries, matmuls, matrices, trials
+from magnitude_plugins.backends.metal import attention, entries, matmuls, tuning, weights
 from magnitude_plugins.backends.metal.device import MetalDevice
 from magnitude_plugins.backends.metal.runtime import Runtime
 from tests.support.graphs import new_store, random_matrix, relative_error, run_chunks
@@ -22,7 +22,7 @@ def graph():
 
 
 def logits(device):
-    with closing(device.load(graph())) as weights, closing(weights.compile(K8V4, {})) as executor:
+    with closing(device.load(graph())) as loaded, closing(loaded.compile(K8V4, {})) as executor:
         return run_chunks(executor, range(4), sizes=[1])["logits"]
 
 
@@ -60,21 +60,21 @@ def test_decoding_expands_neither_cache_nor_weights(kernel_device, monkeypatch):
         raise AssertionError("expanded")
 
     with (
-        closing(kernel_device.load(graph())) as weights,
-        closing(weights.compile(K8V4, {})) as executor,
+        closing(kernel_device.load(graph())) as loaded,
+        closing(loaded.compile(K8V4, {})) as executor,
     ):
         state = new_store(executor).sequence()
         executor.run([state.extend([1])])  # which checks the kernels against their twins
         monkeypatch.setattr(entries.Entry, "decoded", refuse)
-        monkeypatch.setattr(matrices.Matrix, "scales_and_biases", refuse)
+        monkeypatch.setattr(weights.Matrix, "scales_and_biases", refuse)
         assert np.isfinite(executor.run([state.extend([2])])["logits"]).all()
 
 
 @pytest.mark.full
 def test_every_value_of_every_parameter_gives_the_same_result(kernel_device, monkeypatch):
-    monkeypatch.setattr(trials, "DEPTH", 512)
-    with closing(kernel_device.load(graph())) as weights:
-        kernels = weights.tunables(K8V4, 2**24)
+    monkeypatch.setattr(tuning, "DEPTH", 512)
+    with closing(kernel_device.load(graph())) as loaded:
+        kernels = loaded.tunables(K8V4, 2**24)
         assert [kernel.name.split()[1] for kernel in kernels] == ["matmul", "attention"]
         for kernel in kernels:
             with kernel.bench() as compile_trial:
@@ -91,10 +91,10 @@ def test_a_choice_reaches_the_step(device, monkeypatch):
     x = api.linear(api.embed(random_matrix("F32", 20, 64)), random_matrix("Q8_0", 20, 64))
     used, original = [], matmuls._through_floats
     monkeypatch.setattr(matmuls, "_through_floats", lambda *a: used.append(1) or original(*a))
-    with closing(device.load(api.Graph({"y": api.scan("linear", 0, x)}, 64))) as weights:
-        (kernel,) = (k for k in weights.tunables(K8V4, 2**24) if k.workload == "prefill")
+    with closing(device.load(api.Graph({"y": api.scan("linear", 0, x)}, 64))) as loaded:
+        (kernel,) = (k for k in loaded.tunables(K8V4, 2**24) if k.workload == "prefill")
         for expand in (0, 1):
-            with closing(weights.compile(K8V4, {kernel.key: {"expand": expand}})) as executor:
+            with closing(loaded.compile(K8V4, {kernel.key: {"expand": expand}})) as executor:
                 run_chunks(executor, range(20))
             assert len(used) == expand
 
@@ -105,12 +105,12 @@ def test_mlx_accepts_every_launch_within_a_traced_step(monkeypatch):
     monkeypatch.setattr(runtime, "trusts", lambda *arguments: True)
     entry, seen = entries.entry_of(api.KVCache(1, 128, 128), K8V4), []
     weight = random_matrix("Q6_K", 20, 256)
-    layout = matrices.layout_of(weight.format, 256)
-    matrix = matrices.sample_matrix(layout, 256, 1, 20)
+    layout = weights.layout_of(weight.format, 256)
+    matrix = weights.sample_matrix(layout, 256, 1, 20)
     sight, _ = attention.sample_sight(entry, 1, 2, 1, 2, False)
 
     def step(token):
-        x = matrices.rows_of(runtime, matrix, token).reshape(1, 2, 128)
+        x = weights.rows_of(runtime, matrix, token).reshape(1, 2, 128)
         mixed, _ = attention.attend_stored(runtime, sight, x, 1.0, 128, {})
         words = entries.encode(runtime, entry, x[0], x[0])
         return words, matmuls.matmul(runtime, matrix, mixed.reshape(1, -1), None, {})

@@ -16,7 +16,7 @@ from magnitude.chat.conversation import (
 
 
 def join_replies(messages: Iterable[Message]) -> Iterator[Message]:
-    """For protocols in which one reply may come back as its reasoning, its text and each call."""
+    """Joins a reply's reasoning, text and calls, which some protocols send back separately."""
     for role, group in groupby(messages, lambda message: message.role):
         if role != "assistant":
             yield from group

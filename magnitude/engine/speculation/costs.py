@@ -55,7 +55,7 @@ class _KalmanFilter:
         self._outliers = 0
         """How many of the latest times were outliers; negative if they were short."""
         self._outliers_at: dict[int, int] = {}
-        """That count for each size that has been measured."""
+        """The outliers in a row at each size that has been measured."""
         self._first_errors: dict[int, float] = {}
         rows = self._sizes / sequences
         self._mean, self._low = np.log1p(row_share * rows), np.log1p(_LOW_ROW_SHARE * rows)

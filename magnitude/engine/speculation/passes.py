@@ -20,7 +20,7 @@ def most_tokens(passes: DraftPasses) -> int:
 def run_passes(
     model: LoadedModel, sequences: Sequence[tuple[SequenceState, int]], count: int
 ) -> list[Rows]:
-    """For each state and the token that follows it, the graph's outputs with a row for each
+    """Gives, for each state and the token that follows it, the graph's outputs with a row for each
     proposed token: a whole block, or else `count` of them. The states stay as they were."""
     passes = model.drafting.passes
     assert passes

@@ -11,7 +11,7 @@ from magnitude.kvcache.prefix_cache import PrefixCache
 
 
 class Speculator:
-    """It does nothing for a model without drafters. `decoding` gives the jobs to draft for."""
+    """Drafts for the jobs that `decoding` gives, if the model has drafters."""
 
     def __init__(
         self,

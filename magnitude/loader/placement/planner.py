@@ -26,7 +26,7 @@ from magnitude.loader.memory_budget import (
     needed_bytes,
 )
 from magnitude.loader.placement.devices import D, DeviceBudget, DeviceSet
-from magnitude.loader.placement.layout import LayerBudget, last_that, lay_out, speeds
+from magnitude.loader.placement.layer_split import LayerBudget, last_that, lay_out, speeds
 from magnitude.utils.log import size_text
 
 

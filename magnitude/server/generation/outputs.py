@@ -174,7 +174,7 @@ class OutputCollector:
         return ChoiceOutput(delta.parts, delta.logprobs, reason, delta.stop_string)
 
     def _count_usage(self) -> None:
-        """Of a prompt's choices, one computes what the others then find cached."""
+        """Counts a prompt once: one of its choices computes what the others then find cached."""
         usages, step = [job.usage for job in self._jobs], self._per_prompt
         self._stats.cached = sum(
             min(usage.cached_tokens for usage in usages[start : start + step])

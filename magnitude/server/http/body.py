@@ -1,4 +1,4 @@
-"""Reads a request body into JSON that the rest of the server can trust."""
+"""Reads a request body into JSON, within limits. The models in `protocols/` then validate it."""
 
 import asyncio
 import json

@@ -13,7 +13,8 @@ from magnitude.server.http.errors import HTTPError
 PROBE_PATHS = ("/", "/api/hello")
 """Claude Code sends HEAD to one of these, without its key, to see that the server is there."""
 PAGE_FILES = "/_dashboard/files/"
-"""These and `/` are the same for everyone, and must load before the page can ask for the key."""
+"""The page's files and `/` are the same for everyone, and must load before the page can ask for the
+key."""
 PAGE_API = "/_dashboard/api/"
 
 

@@ -64,7 +64,7 @@ def walk(data: Data) -> Graph:
     outputs = {
         "best": top_k(scores, 16) / wide,
         "twice before": previous(previous(data.normal(40)) * 2),
-        "product": linear(looked_up, data.matrix(FloatFormat("F16", "f16"), 48, 32)),
+        "matmul": linear(looked_up, data.matrix(FloatFormat("F16", "f16"), 48, 32)),
         "short table": embed(Tensor.constant("short", data.random.normal(size=(50, 32)))),
     }
     return _joined(data, [], outputs)

@@ -1,4 +1,4 @@
-"""Lookups and matmuls in each weight format, and the steps that backends fuse around them."""
+"""Lookups and matmuls in each weight format, and the ops that backends fuse around them."""
 
 from functools import partial
 from math import lcm
@@ -23,7 +23,7 @@ NIBBLES = BlockFormat(
 def plain(format: Format, data: Data) -> Outputs:
     columns = 3 * lcm(format.block, 32)
     weight = data.matrix(format, data.length, columns)
-    return {"product": linear(data.bytes_exact(columns), weight), "lookup": embed(weight)}
+    return {"matmul": linear(data.bytes_exact(columns), weight), "lookup": embed(weight)}
 
 
 def stacked(format: Format, data: Data) -> Outputs:

@@ -32,7 +32,7 @@ from .model import CpuModel
 from .packing import pack_matrices, sort_tensors
 from .pages import Pool, state_bytes
 from .program import POOL, ThreadPool
-from .trials import tunables
+from .tuning import tunables
 
 
 class CpuDevice(Device):

@@ -20,7 +20,7 @@ from . import lowering
 from .batch import MAX_OUTPUTS, MAX_ROWS, encode_batch
 from .model import CpuModel
 from .pages import Pool
-from .parameters import TunedStep, Workload, signature, space
+from .parameters import TunedNode, Workload, signature, space
 from .program import Launch
 from .workspace import Workspace
 
@@ -87,8 +87,8 @@ class _Compiled:
         kv: KVFormat,
         choices: Mapping[str, Choice],
     ) -> None:
-        steps = fusion.fuse(graph)
-        workspace = Workspace(steps, graph.outputs.values(), rows)
+        nodes = fusion.fuse(graph)
+        workspace = Workspace(nodes, graph.outputs.values(), rows)
         self._outputs = {n: (workspace.values[v], v.selected) for n, v in graph.outputs.items()}
         self._expert_cache = model.expert_cache
         self.pause: Callable[[], None] | None = None
@@ -97,17 +97,17 @@ class _Compiled:
         context = lowering.Context(model, workspace, pools, kv)
         chosen: dict[object, Choice] = {}
 
-        def choice(step: TunedStep, workload: Workload) -> Choice:
-            alike = signature(step), workload
+        def choice(node: TunedNode, workload: Workload) -> Choice:
+            alike = signature(node), workload
             if alike not in chosen:
-                default = {name: v[0] for name, v in space(step, workload, model.isa).items()}
-                chosen[alike] = choices.get(model.tuning_key(step, workload, kv), default)
+                default = {name: v[0] for name, v in space(node, workload, model.isa).items()}
+                chosen[alike] = choices.get(model.tuning_key(node, workload, kv), default)
             return chosen[alike]
 
         @cache
-        def lower(step: fusion.Step, workload: Workload | None) -> Sequence[Launch]:
-            tuned = choice(step, workload) if workload and isinstance(step, TunedStep) else {}
-            return lowering.lower(context, step, tuned)
+        def lower(node: fusion.Node, workload: Workload | None) -> Sequence[Launch]:
+            tuned = choice(node, workload) if workload and isinstance(node, TunedNode) else {}
+            return lowering.lower(context, node, tuned)
 
         programs = []
         for projections, attention in _MIXES:
@@ -116,8 +116,8 @@ class _Compiled:
                 fusion.Projection: projections,
                 fusion.Attend: attention,
             }
-            for step in steps:
-                launches += lower(step, workloads.get(type(step)))
+            for node in nodes:
+                launches += lower(node, workloads.get(type(node)))
             programs.append(lowering.chained(launches))
         model.libraries.load(launch.source for launches in programs for launch in launches)
         self._programs = [model.program(launches) for launches in programs]

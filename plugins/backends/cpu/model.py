@@ -9,7 +9,7 @@ from magnitude.api import Bytes, Floats, KVFormat, Tensor, digest, fusion
 from .expert_cache import ExpertCache
 from .isa import Isa
 from .library import Libraries
-from .parameters import TunedStep, Workload, signature
+from .parameters import TunedNode, Workload, signature
 from .program import Launch, Program, ThreadPool
 
 
@@ -26,12 +26,12 @@ class CpuModel:
     """All other weights, but for the experts in `expert_cache`."""
     expert_cache: ExpertCache | None = None
 
-    def offloads(self, step: fusion.Step) -> bool:
-        return isinstance(step, fusion.Projection) and step.weights[0] in (self.expert_cache or ())
+    def offloads(self, node: fusion.Node) -> bool:
+        return isinstance(node, fusion.Projection) and node.weights[0] in (self.expert_cache or ())
 
     def program(self, launches: Sequence[Launch]) -> Program:
         return Program(launches, self.libraries, self.pool)
 
-    def tuning_key(self, step: TunedStep, workload: Workload, kv: KVFormat) -> str:
-        cache_format = kv if isinstance(step, fusion.Attend) else None
-        return digest(self.identity, self.pool.threads, workload, signature(step), cache_format)
+    def tuning_key(self, node: TunedNode, workload: Workload, kv: KVFormat) -> str:
+        cache_format = kv if isinstance(node, fusion.Attend) else None
+        return digest(self.identity, self.pool.threads, workload, signature(node), cache_format)

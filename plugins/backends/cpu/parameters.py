@@ -12,15 +12,15 @@ from .layout import suits_amx
 
 Workload = Literal["decode", "prefill"]
 Space = dict[str, Sequence[int]]
-TunedStep = fusion.Projection | fusion.Attend
+TunedNode = fusion.Projection | fusion.Attend
 
 PREFETCH_BYTES = 8192
 """A core's bandwidth times memory's latency, on a server. Too few cost far more than too many."""
 
 
-def space(step: TunedStep, workload: Workload, isa: Isa) -> Space:
-    if isinstance(step, fusion.Attend):
-        return _attention(query_share(step), workload, isa)
+def space(node: TunedNode, workload: Workload, isa: Isa) -> Space:
+    if isinstance(node, fusion.Attend):
+        return _attention(query_share(node), workload, isa)
     if workload == "decode":
         return {
             "prefetch": (PREFETCH_BYTES, 4096, 2048, 16384, 1024),
@@ -28,7 +28,7 @@ def space(step: TunedStep, workload: Workload, isa: Isa) -> Space:
             "near": (1, 0),
             "strips": (1, 2, 4),
         }
-    if isa is AMX and all(map(suits_amx, step.weights)):
+    if isa is AMX and all(map(suits_amx, node.weights)):
         return {"amx_kib": (768, 384, 1536), "strips": (2, 3, 1), "tokens": (8,)}
     roomy = isa.registers > 16
     return {
@@ -38,9 +38,9 @@ def space(step: TunedStep, workload: Workload, isa: Isa) -> Space:
     }
 
 
-def query_share(step: fusion.Attend) -> int:
+def query_share(node: fusion.Attend) -> int:
     """Query heads for each cache head."""
-    return step.queries.width // (step.op.cache.heads * step.op.cache.key_dim)
+    return node.queries.width // (node.op.cache.heads * node.op.cache.key_dim)
 
 
 def _attention(share: int, workload: Workload, isa: Isa) -> Space:
@@ -58,13 +58,13 @@ def _attention(share: int, workload: Workload, isa: Isa) -> Space:
     }
 
 
-def signature(step: TunedStep) -> tuple[object, ...]:
+def signature(node: TunedNode) -> tuple[object, ...]:
     """Steps with the same signature share their tuning."""
-    widths = tuple(value.width for value in step.reads + step.writes)
-    if isinstance(step, fusion.Attend):
-        return astuple(step.op.cache, recurse=False), widths
-    weights = tuple((weight.format, weight.shape) for weight in step.weights)
-    return weights, widths, tuple(bool(matmul.gate) for matmul in step.matmuls)
+    widths = tuple(value.width for value in node.reads + node.writes)
+    if isinstance(node, fusion.Attend):
+        return astuple(node.op.cache, recurse=False), widths
+    weights = tuple((weight.format, weight.shape) for weight in node.weights)
+    return weights, widths, tuple(bool(matmul.gate) for matmul in node.matmuls)
 
 
 def _distinct(values: Iterable[int]) -> tuple[int, ...]:

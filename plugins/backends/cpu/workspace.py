@@ -13,20 +13,20 @@ class Workspace:
     """Memory is only taken as it is touched, so making one to learn its size costs nothing."""
 
     def __init__(
-        self, steps: Sequence[fusion.Step], keep: Collection[Value], rows: int = MAX_ROWS
+        self, nodes: Sequence[fusion.Node], keep: Collection[Value], rows: int = MAX_ROWS
     ) -> None:
-        owners = share_buffers(steps, keep)
+        owners = share_buffers(nodes, keep)
         buffers = {
             owner: allocate_floats(MAX_OUTPUTS if owner.selected else rows, owner.width)
             for owner in set(owners.values())
         }
         self.values = {value: buffers[owner] for value, owner in owners.items()}
-        self.turns = {r: allocate_floats(rows, 2 * len(r.frequencies)) for r in _rotaries(steps)}
-        projections = [step for step in steps if isinstance(step, fusion.Projection)]
+        self.turns = {r: allocate_floats(rows, 2 * len(r.frequencies)) for r in _rotaries(nodes)}
+        projections = [node for node in nodes if isinstance(node, fusion.Projection)]
         row_bytes: dict[bool, int] = {}
-        for step in projections:
-            for weight in step.weights:
-                size = step.source.width // weight.columns * activation_bytes(weight)
+        for node in projections:
+            for weight in node.weights:
+                size = node.source.width // weight.columns * activation_bytes(weight)
                 row_bytes[takes_floats(weight)] = max(row_bytes.get(takes_floats(weight), 0), size)
         self.activations = {floats: allocate(rows * size) for floats, size in row_bytes.items()}
         """The prepared input of a projection, by whether its weights are floats."""
@@ -45,7 +45,7 @@ class Workspace:
         return self._zeroed[layout, size]
 
 
-def _rotaries(steps: Sequence[fusion.Step]) -> set[Rotary]:
-    fused = {s.rotary for s in steps if isinstance(s, fusion.Store | fusion.Attend) and s.rotary}
-    alone = [s.value.op for s in steps if isinstance(s, fusion.Single)]
+def _rotaries(nodes: Sequence[fusion.Node]) -> set[Rotary]:
+    fused = {s.rotary for s in nodes if isinstance(s, fusion.Store | fusion.Attend) and s.rotary}
+    alone = [s.value.op for s in nodes if isinstance(s, fusion.Single)]
     return fused | {op.rotary for op in alone if isinstance(op, ops.Rope)}

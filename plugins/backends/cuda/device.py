@@ -12,7 +12,7 @@ from .expert_cache import ExpertCache, overflow_bytes, slot_bytes
 from .layout import state_bytes
 from .library import Library
 from .program import CudaPrograms, Program
-from .trials import CudaWeights
+from .tuning import CudaWeights
 from .weights import load_weights, weight_sizes
 
 DRIVER_BYTES = 768 << 20

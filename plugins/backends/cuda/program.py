@@ -20,7 +20,7 @@ from ..gpu import (
 from .chains import write_chain
 from .chip import Chip
 from .layout import state_bytes
-from .lowering import lower_step
+from .lowering import lower_node
 from .lowering.context import LIGHT, Context, CudaGridOp, CudaRowOp, KernelOp
 from .schedule import is_light, schedule
 from .source import KernelWriter, Launch, Source
@@ -47,7 +47,7 @@ class Program(GpuProgram):
     def __init__(self, **fields: Any) -> None:
         self.context = context = Context(**fields)
         self._rows = "batch.outputs" if context.tail else "batch.rows"
-        ops = context.lower(partial(lower_step, context))
+        ops = context.lower(partial(lower_node, context))
         self._readers: dict[Hashable, list[KernelOp]] = defaultdict(list)
         for op in ops:
             for place in op.reads:

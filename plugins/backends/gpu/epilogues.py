@@ -1,4 +1,4 @@
-"""Epilogue fusion: the steps after a matmul that its own threads can do, saving a kernel each."""
+"""Epilogue fusion: the nodes after a matmul that its own threads can do, saving a kernel each."""
 
 from attrs import frozen
 
@@ -22,15 +22,15 @@ class Elementwise:
 
 class Epilogue:
     """An epilogue is a weighted sum over slots or a convolution, and then elementwise functions.
-    The steps that it takes are marked as absorbed."""
+    The nodes that it takes are marked as absorbed."""
 
-    def __init__(self, lowering: Lowering, step: fusion.Projection, matmul: fusion.FusedMatmul):
-        self._lowering, self._step, self._matmul = lowering, step, matmul
+    def __init__(self, lowering: Lowering, node: fusion.Projection, matmul: fusion.FusedMatmul):
+        self._lowering, self._step, self._matmul = lowering, node, matmul
         self.output = matmul.output
-        """The result of the last step that was fused."""
-        self.shares: Value | None = None
+        """The result of the last node that was fused."""
+        self.routing_weights: Value | None = None
         """The routing weights of a sum over slots. With these, the matmul must take the place of
-        the last fused step, where all that it reads exists."""
+        the last fused node, where all that it reads exists."""
         self.convolution: ops.Convolution | None = None
         self.elementwise: list[Elementwise] = []
 
@@ -46,7 +46,7 @@ class Epilogue:
 
     @property
     def reads(self) -> list[Value]:
-        others = self.shares, *(each.other for each in self.elementwise)
+        others = self.routing_weights, *(each.other for each in self.elementwise)
         return [x for x in others if x and not isinstance(x.op, ops.Constant)]
 
     def _take(self, value: Value) -> None:
@@ -56,14 +56,14 @@ class Epilogue:
     def _mix(self) -> None:
         linear = self._matmul.linear
         match self._lowering.only_reader(self.output):
-            case Value(op=ops.Matmul(shape), inputs=[shares, parts]) as mixed if (
+            case Value(op=ops.Matmul(shape), inputs=[weights, parts]) as mixed if (
                 self._step.indices
                 and shape == (1, 1, linear.slots, linear.weight.shape[-2])
                 and parts is self.output
-                and shares is not parts
-                and not isinstance(shares.op, ops.Constant)
+                and weights is not parts
+                and not isinstance(weights.op, ops.Constant)
             ):
-                self.shares = shares
+                self.routing_weights = weights
                 self._take(mixed)
 
     def _convolve(self) -> None:
@@ -82,7 +82,7 @@ class Epilogue:
             case Value(op=ops.Binary(name, shape, strides), inputs=inputs) as result:
                 first = inputs[0] is own
                 other, constant = inputs[first], isinstance(inputs[first].op, ops.Constant)
-                ready = constant or self.shares or (other.width == 1 and other in written)
+                ready = constant or self.routing_weights or (other.width == 1 and other in written)
                 if not (ready and result.width == own.width):
                     return False
                 if not contiguous(shape, strides[not first]):

@@ -1,4 +1,4 @@
-"""What a backend keeps track of while it turns fused steps into kernels."""
+"""What a backend keeps track of while it turns fused nodes into kernels."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
@@ -27,34 +27,34 @@ class Buffer:
 class Lowering:
     """A backend's subclass adds its chip."""
 
-    steps: Sequence[fusion.Step]
+    nodes: Sequence[fusion.Node]
     rows: int
     """The most rows that the program runs."""
     tail: bool
-    """Whether the steps run only on the rows that need outputs."""
+    """Whether the nodes run only on the rows that need outputs."""
     kv: KVFormat
     groups: Sequence[PageGroup]
     kept: Collection[Value]
-    """The values that are read after these steps."""
+    """The values that are read after these nodes."""
     kv_splits: list[SplitKV] = Factory(list)
     absorbed: set[Value] = Factory(set)
-    """Values whose step was done as a part of an earlier one."""
+    """Values whose node was done as a part of an earlier one."""
     written: set[Hashable] = Factory(set)
     """The places that the ops lowered so far write."""
     made: dict[Hashable, Buffer] = Factory(dict)
     """Operands and routes, which several matmuls may share."""
     postponed: dict[Value, Any] = Factory(dict)
-    """Grid ops that take the place of the last step that they absorbed."""
+    """Grid ops that take the place of the last node that they absorbed."""
 
-    def lower(self, ops_of: Callable[[fusion.Step], Iterable[_Op]]) -> list[_Op]:
-        """The ops of all steps, in order. `ops_of` never sees a step that was absorbed."""
+    def lower(self, ops_of: Callable[[fusion.Node], Iterable[_Op]]) -> list[_Op]:
+        """The ops of all nodes, in order. `ops_of` never sees a node that was absorbed."""
         lowered = []
-        for step in self.steps:
-            match step:
+        for node in self.nodes:
+            match node:
                 case fusion.Single(value) if value in self.absorbed:
                     own: Iterable[_Op] = [self.postponed[value]] if value in self.postponed else []
                 case _:
-                    own = ops_of(step)
+                    own = ops_of(node)
             for op in own:
                 lowered.append(op)
                 self.written.update(op.writes)
@@ -73,15 +73,15 @@ class Lowering:
         return self.kv_splits.index(split_kv)
 
     @cached_property
-    def readers(self) -> Mapping[Value, list[fusion.Step]]:
-        readers: dict[Value, list[fusion.Step]] = defaultdict(list)
-        for step in self.steps:
-            for value in step.reads:
-                readers[value].append(step)
+    def readers(self) -> Mapping[Value, list[fusion.Node]]:
+        readers: dict[Value, list[fusion.Node]] = defaultdict(list)
+        for node in self.nodes:
+            for value in node.reads:
+                readers[value].append(node)
         return readers
 
     def only_reader(self, value: Value) -> Value | None:
-        """The value's only reader, if that is a step of its own and is not yet absorbed."""
+        """The value's only reader, if that is a node of its own and is not yet absorbed."""
         match self.readers[value]:
             case [fusion.Single(reader)] if value not in self.kept and reader not in self.absorbed:
                 return reader

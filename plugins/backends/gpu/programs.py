@@ -50,7 +50,7 @@ class Programs(Generic[_Program]):
         body_rows: Sequence[int],
         tail_rows: Sequence[int],
     ) -> None:
-        """`build` makes a program, given the `steps`, `rows`, `tail`, `kept` and `groups` of its
+        """`build` makes a program, given the `nodes`, `rows`, `tail`, `kept` and `groups` of its
         `Lowering` by name."""
         if len(groups) > MAX_GROUPS:
             raise UnsupportedError(f"this backend holds up to {MAX_GROUPS} kinds of state")
@@ -61,11 +61,11 @@ class Programs(Generic[_Program]):
         """The bytes of each value that outlives its program."""
         for value in graph.outputs.values():
             self.kept[value] = 4 * value.width * (tail_rows if value.selected else body_rows)[-1]
-        steps = fusion.fuse(graph)
+        nodes = fusion.fuse(graph)
 
         def in_each_size(sizes: Sequence[int], tail: bool) -> dict[int, _Program]:
-            own = [step for step in steps if any(v.selected for v in step.writes) == tail]
-            sized = partial(build, steps=own, tail=tail, kept=self.kept, groups=groups)
+            own = [node for node in nodes if any(v.selected for v in node.writes) == tail]
+            sized = partial(build, nodes=own, tail=tail, kept=self.kept, groups=groups)
             return {rows: sized(rows=rows) for rows in sizes}
 
         self._bodies, self._tails = in_each_size(body_rows, False), in_each_size(tail_rows, True)

@@ -11,29 +11,31 @@ MAX_SPANS = 32
 
 @frozen
 class SplitKV:
-    """A span's queries for one cache head are numbered token * `stride` + query head. They are cut
-    into tiles, and a tile's entries into items, one for each block. Layers with equal kv_splits
-    share a work list."""
+    """How one attention op is divided among blocks. Layers that divide alike share a work list.
 
-    share: int
-    """The number of query heads for each cache head."""
+    A span's queries for one KV head are numbered token * `stride` + query head. They are cut into
+    tiles, and a tile's entries into items, one for each block.
+    """
+
+    gqa_group: int
+    """The number of query heads for each KV head."""
     tile: int
-    every: int
+    tokens_per_entry: int
     window: int
-    chosen: int
-    """How many entries each token chose, or 0 if it sees all."""
-    enough: int
+    sparse_entries: int
+    """How many entries each token selects under sparse attention, or 0 if it sees all."""
+    target_items: int
     """How many items keep the GPU busy."""
     reach: ops.Reach = "causal"
 
     @property
     def stride(self) -> int:
-        """The queries of a tile see the same entries, so with a choice they are of one token."""
-        return round_up(self.share, self.tile) if self.chosen else self.share
+        """The queries of a tile see the same entries, so sparse attention needs one a token."""
+        return round_up(self.gqa_group, self.tile) if self.sparse_entries else self.gqa_group
 
     def most_items(self, rows: int) -> int:
         ragged = ceil_div(rows * self.stride, self.tile) + min(rows, MAX_SPANS) - 1
-        return min(ragged, rows * ceil_div(self.stride, self.tile)) - 1 + self.enough
+        return min(ragged, rows * ceil_div(self.stride, self.tile)) - 1 + self.target_items
 
     def work(self, spans: Sequence[Span], at: int) -> list[int]:
         """The work list that will stand `at` words into the batch: the number of items, and where
@@ -48,15 +50,15 @@ class SplitKV:
                 last = span.start + (min(query + self.tile, queries) - 1) // stride
                 oldest = span.start + query // stride + 1 - self.window if self.window else 0
                 begin = max(oldest, 0) // PAGE_ENTRIES * PAGE_ENTRIES
-                end = (last + 1) // self.every
+                end = (last + 1) // self.tokens_per_entry
                 if self.reach != "causal":
                     end = max(span.start + len(span.tokens) * (self.reach == "span"), begin)
-                if self.chosen:
-                    begin, end = 0, self.chosen
+                if self.sparse_entries:
+                    begin, end = 0, self.sparse_entries
                 tiles.append((index, query, begin, end))
                 total += end - begin
         # Each tile may end in a short item, so aim low enough that all still run at once.
-        items = max(self.enough + 1 - len(tiles), ceil_div(self.enough, 2))
+        items = max(self.target_items + 1 - len(tiles), ceil_div(self.target_items, 2))
         length = round_up(max(ceil_div(total, items), 1), PAGE_ENTRIES)
         first_items: list[int] = []
         words: list[int] = []

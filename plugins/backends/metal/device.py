@@ -23,12 +23,12 @@ from magnitude.api import (
 
 from .batch import MAX_OUTPUTS, MAX_ROWS
 from .executor import MetalExecutor
-from .matrices import Weights, load_weights, weight_bytes
 from .memory import PIECE_BYTES, REUSE_BYTES, usable_memory
 from .pages import SPARE_BYTES, state_bytes
 from .runtime import Runtime, kernel_texts
 from .step import MetalModel
-from .trials import tunables
+from .tuning import tunables
+from .weights import WeightArrays, load_weights, weight_bytes
 
 _LIVE_VALUES = 6
 """MLX frees a value when its last reader ends. This allows for so many of the widest at once."""
@@ -90,7 +90,9 @@ class MetalDevice(Device):
 
 
 class MetalWeights:
-    def __init__(self, graph: Graph, runtime: Runtime, weights: Weights, identity: str) -> None:
+    def __init__(
+        self, graph: Graph, runtime: Runtime, weights: WeightArrays, identity: str
+    ) -> None:
         self._graph, self._runtime = graph, runtime
         self._weights, self._identity = weights, identity
 

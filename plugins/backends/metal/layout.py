@@ -36,7 +36,7 @@ class Compact:
     group: int | None = None
     e4m3: bool = False
     wide: bool = False
-    """Its integers do not fit a signed byte."""
+    """Whether its integers do not fit a signed byte."""
 
     def parts(self, name: str) -> dict[str, tuple[int, type]]:
         parts: dict[str, tuple[int, type]] = {name: (self.block, _STORED[self.kind])}

@@ -8,9 +8,9 @@ import numpy as np
 from magnitude.api import Choice, ceil_div, round_up
 
 from .layout import FLOAT32, UNIT, Layout
-from .matrices import Matrix, rows_of, sample_matrix, weight_header
 from .memory import PIECE_BYTES
 from .runtime import SIMD, Pairs, Runtime, Source
+from .weights import Matrix, rows_of, sample_matrix, weight_header
 
 FEW_ROWS = 8
 """Up to this many rows, a matmul is limited by reading its weights."""

@@ -18,15 +18,15 @@ Built = tuple[dict[str, mx.array], list[Any], list[mx.array]]
 
 class Program:
     def __init__(self, graph: Graph, model: MetalModel) -> None:
-        steps = fusion.fuse(graph)
-        touched = [_state_of(step) for step in steps]
+        nodes = fusion.fuse(graph)
+        touched = [_state_of(node) for node in nodes]
         cut = _middle(touched)
         self.widths = {name: value.width for name, value in graph.outputs.items()}
         self.states = list(dict.fromkeys(filter(None, touched)))
         self.written = [state for states in graph.state_groups.values() for state in states]
         self.early = {state for state in touched[:cut] if state}
         """The states of the first half. The second half uses none of its caches."""
-        last = dict(zip(touched, steps, strict=True))
+        last = dict(zip(touched, nodes, strict=True))
         self.unread = [
             state
             for state in self.written
@@ -35,9 +35,9 @@ class Program:
         """The new states that evaluating the outputs would not compute."""
         self.graph = graph
         self.needs_order = bool(graph.inputs) or not all(v.selected for v in graph.outputs.values())
-        later = {value for step in steps[cut:] for value in step.reads}
-        crossing = [value for step in steps[:cut] for value in step.writes if value in later]
-        build = partial(_build, model, graph, steps, self.states, self.written, crossing)
+        later = {value for node in nodes[cut:] for value in node.reads}
+        crossing = [value for node in nodes[:cut] for value in node.writes if value in later]
+        build = partial(_build, model, graph, nodes, self.states, self.written, crossing)
         self._function = lru_cache(_COMPILED_SHAPES)(lambda shape, sizes: _Lazy(build, shape))
         self._build, self._compiles = build, model.runtime.compiles
 
@@ -69,7 +69,7 @@ class _Lazy:
 def _build(
     model: MetalModel,
     graph: Graph,
-    steps: Sequence[fusion.Step],
+    nodes: Sequence[fusion.Node],
     used: Sequence[State],
     written: Sequence[State],
     crossing: Sequence[Value],
@@ -82,9 +82,9 @@ def _build(
     builder = StepBuilder(model, shape, feed, dict(zip(used, own, strict=True)))
     for name, value in graph.inputs.items():
         builder.known[value] = feed[f"input {name}"][mx.argsort(feed["given"])]
-    for step in steps:
-        if shape.outputs or not any(value.selected for value in step.writes):
-            builder.add(step)
+    for node in nodes:
+        if shape.outputs or not any(value.selected for value in node.writes):
+            builder.add(node)
     outputs = {}
     for name, value in graph.outputs.items():
         if not value.selected:
@@ -98,12 +98,12 @@ def _build(
     )
 
 
-def _state_of(step: fusion.Step) -> State | None:
-    match step:
+def _state_of(node: fusion.Node) -> State | None:
+    match node:
         case fusion.Store():
-            return step.cache
+            return node.cache
         case fusion.Attend():
-            return step.op.cache
+            return node.op.cache
         case fusion.Single(value):
             return (
                 value.op.cache if isinstance(value.op, ops.TopEntries) else value.op.written_state

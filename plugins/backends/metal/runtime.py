@@ -135,6 +135,7 @@ def _stream() -> mx.Stream:
 
 @cache
 def shared_runtime() -> Runtime:
-    """On a CPU, compiling a step would start a C++ compiler for each fused op."""
+    """The process's one MLX runtime. On a CPU, compiling a step would start a C++ compiler for each
+    fused op."""
     gpu = mx.metal.is_available()
     return Runtime(mx.fast.metal_kernel if gpu else None, compiles=gpu)

@@ -25,9 +25,9 @@ from . import attention, matmuls, recurrences
 from .attention import Sight
 from .batch import Extent, Feed, Shape
 from .entries import encode, entry_of
-from .matrices import Weights, rows_of
 from .runtime import Runtime
 from .stateless import UNARY, indices, primitive, rms_norm, rope, shaped
+from .weights import WeightArrays, rows_of
 
 Recurrence = ops.Convolution | ops.GatedDelta | ops.Scan
 
@@ -37,16 +37,16 @@ class MetalModel:
     """All that an executor's steps have in common."""
 
     runtime: Runtime
-    weights: Weights
+    weights: WeightArrays
     kv: KVFormat
     groups: Sequence[Retention]
     choices: Mapping[Hashable, Choice]
     """The tuned choices, by the signature of a matmul or of an attention."""
 
 
-def attention_signature(step: fusion.Attend, kv: KVFormat) -> Hashable:
-    cache = step.op.cache
-    return entry_of(cache, kv), cache.heads, step.queries.width, cache.retention, bool(step.entries)
+def attention_signature(node: fusion.Attend, kv: KVFormat) -> Hashable:
+    cache = node.op.cache
+    return entry_of(cache, kv), cache.heads, node.queries.width, cache.retention, bool(node.entries)
 
 
 @cache
@@ -73,14 +73,14 @@ class StepBuilder:
         self._limits: dict[Hashable, tuple[mx.array, mx.array]] = {}
         self._orders: dict[Value, tuple[mx.array, mx.array]] = {}
 
-    def add(self, step: fusion.Step) -> None:
-        match step:
+    def add(self, node: fusion.Node) -> None:
+        match node:
             case fusion.Projection():
-                self._project(step)
+                self._project(node)
             case fusion.Store():
-                self._store(step)
+                self._store(node)
             case fusion.Attend():
-                self.known[step.output] = self._attend(step)
+                self.known[node.output] = self._attend(node)
             case fusion.Single(value):
                 self.known[value] = self._single(value)
 
@@ -124,21 +124,21 @@ class StepBuilder:
                 return self._recur(value, op)
         return primitive(value, [], 0)
 
-    def _project(self, step: fusion.Projection) -> None:
-        weights, like = self._weights, step.matmuls[0].linear
-        rows, columns = self._count(step.source), like.weight.columns
-        x = self.rows(step.source).reshape(-1, columns)
-        if step.norm:
-            x = rms_norm(x, weights.floats[step.norm.gain], step.norm.epsilon)
+    def _project(self, node: fusion.Projection) -> None:
+        weights, like = self._weights, node.matmuls[0].linear
+        rows, columns = self._count(node.source), like.weight.columns
+        x = self.rows(node.source).reshape(-1, columns)
+        if node.norm:
+            x = rms_norm(x, weights.floats[node.norm.gain], node.norm.epsilon)
         picks = back = None
         if like.stacked:
-            if step.indices:
-                picks = indices(self.rows(step.indices, -1), like.weight.shape[0])
+            if node.indices:
+                picks = indices(self.rows(node.indices, -1), like.weight.shape[0])
             else:
                 picks = mx.array(np.tile(np.arange(like.slots, dtype=np.uint32), (rows, 1)))
             picks = picks.reshape(x.shape[0], -1)
             if picks.size >= matmuls.SORTED_FROM and rows > matmuls.FEW_ROWS:
-                order, back = self._order(step.indices or step.source, picks)
+                order, back = self._order(node.indices or node.source, picks)
                 x, picks = x[order // picks.shape[1]], picks.reshape(-1, 1)[order]
 
         def linear(op: ops.Linear) -> mx.array:
@@ -148,7 +148,7 @@ class StepBuilder:
             y = matmuls.matmul(self._runtime, matrix, x, picks, choice, in_order)
             return y + weights.floats[op.bias] if op.bias else y
 
-        for matmul in step.matmuls:
+        for matmul in node.matmuls:
             y = linear(matmul.linear)
             if matmul.gate:
                 gate, function = matmul.gate
@@ -164,14 +164,14 @@ class StepBuilder:
             self._orders[source] = order, mx.argsort(order)
         return self._orders[source]
 
-    def _heads(self, value: Value, step: fusion.Store | fusion.Attend, size: int) -> mx.array:
+    def _heads(self, value: Value, node: fusion.Store | fusion.Attend, size: int) -> mx.array:
         x = self.rows(value, -1, size)
-        return rope(x, step.rotary, self._feed["positions"]) if step.rotary else x
+        return rope(x, node.rotary, self._feed["positions"]) if node.rotary else x
 
-    def _store(self, step: fusion.Store) -> None:
-        cache = step.cache
-        keys = self._heads(step.keys, step, cache.key_dim).reshape(-1, cache.key_dim)
-        values = self.rows(step.values).reshape(-1, cache.value_dim) if step.values else None
+    def _store(self, node: fusion.Store) -> None:
+        cache = node.cache
+        keys = self._heads(node.keys, node, cache.key_dim).reshape(-1, cache.key_dim)
+        values = self.rows(node.values).reshape(-1, cache.value_dim) if node.values else None
         words = encode(self._runtime, entry_of(cache, self._model.kv), keys, values)
         group = self._model.groups.index(cache.retention)
         self.states[cache][self._feed[f"targets {group} {cache.heads}"]] = words
@@ -200,23 +200,23 @@ class StepBuilder:
             self.rows(chosen, -1) if chosen else None,
         )
 
-    def _attend(self, step: fusion.Attend) -> mx.array:
-        op, cache, shape = step.op, step.op.cache, self._shape
-        sight = self._sight(cache, op.reach, op.first, step.entries)
-        queries = sight.entry.turned(self._heads(step.queries, step, cache.key_dim))
+    def _attend(self, node: fusion.Attend) -> mx.array:
+        op, cache, shape = node.op, node.op.cache, self._shape
+        sight = self._sight(cache, op.reach, op.first, node.entries)
+        queries = sight.entry.turned(self._heads(node.queries, node, cache.key_dim))
         group = self._model.groups.index(cache.retention)
         results: list[tuple[mx.array, mx.array | None]] = []
         left = shape.extents
-        if together := shape.extents if step.entries else shape.short:
+        if together := shape.extents if node.entries else shape.short:
             rows = slice(together[-1].rows.stop)
             pages = len(together[0].tables[group])
-            longest = step.entries.width if step.entries else pages * PAGE_ENTRIES
-            choice = self._model.choices.get(attention_signature(step, self._model.kv), {})
+            longest = node.entries.width if node.entries else pages * PAGE_ENTRIES
+            choice = self._model.choices.get(attention_signature(node, self._model.kv), {})
             arguments = sight.of(rows), queries[rows], op.scale, longest, choice
             if stored := attention.attend_stored(self._runtime, *arguments):
                 results, left = [stored], left[len(together) :]
         for extent in left:
-            results.append(self._attend_span(step, sight.of(extent.slice), queries, extent, group))
+            results.append(self._attend_span(node, sight.of(extent.slice), queries, extent, group))
         mixed = sight.entry.value.turned(mx.concatenate([mixed for mixed, _ in results]))
         if not op.log_total:
             return mixed
@@ -224,12 +224,12 @@ class StepBuilder:
         return mx.concatenate([mixed, logs], -1)
 
     def _attend_span(
-        self, step: fusion.Attend, sight: Sight, queries: mx.array, extent: Extent, group: int
+        self, node: fusion.Attend, sight: Sight, queries: mx.array, extent: Extent, group: int
     ) -> tuple[mx.array, mx.array | None]:
-        op, kind = step.op, step.op.cache.retention
+        op, kind = node.op, node.op.cache.retention
         arguments = sight, extent.tables[group], queries[extent.slice], op.scale
         plain = (op.reach, op.first, op.cache.every, op.log_total) == ("causal", 0, 1, False)
-        if plain and not step.entries and extent.start is not None:
+        if plain and not node.entries and extent.start is not None:
             window = kind.tokens if isinstance(kind, Window) else None
             oldest = max(extent.start - window + 1, 0) if window else 0
             skipped = extent.firsts[group] * PAGE_ENTRIES

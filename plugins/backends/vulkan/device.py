@@ -15,7 +15,7 @@ from .executor import VulkanExecutor, VulkanModel, fixed_sizes
 from .layout import state_bytes
 from .library import Library
 from .program import Program, VulkanPrograms
-from .trials import VulkanWeights
+from .tuning import VulkanWeights
 from .weights import load_weights, weight_sizes
 
 DRIVER_BYTES = 256 << 20

@@ -207,7 +207,7 @@ class Gpu:
             return staging.bytes[:nbytes].copy()
 
     def stamped_seconds(self, count: int) -> list[float]:
-        """Between each `Commands.stamp` and the next."""
+        """The seconds between each `Commands.stamp` and the next."""
         self.wait()
         ticks = (c_uint64 * count)()
         sizes = c_uint64(8 * count), ticks, c_uint64(8), _AS_64_BITS_WAITING

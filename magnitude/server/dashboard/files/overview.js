@@ -8,7 +8,7 @@ const HISTORY_SECONDS = 60;
 const ROWS = 8;
 const PHASES = { waiting: "Waiting", reading: "Reading", writing: "Writing", done: "Done", cancelled: "Cancelled", failed: "Failed" };
 const PROTOCOLS = { "/v1/chat/completions": "Chat completions", "/v1/completions": "Completions", "/v1/responses": "Responses", "/v1/messages": "Messages" };
-const KINDS = { cpu: "Processor", integrated: "Integrated GPU", discrete: "GPU" };
+const KINDS = { cpu: "CPU", integrated: "Integrated GPU", discrete: "GPU" };
 
 const hardware = new Question();
 let samples = [];

@@ -1,4 +1,4 @@
-"""Turns fused steps into kernel launches over a workspace."""
+"""Turns fused nodes into kernel launches over a workspace."""
 
 from collections.abc import Iterable, Sequence
 
@@ -14,14 +14,14 @@ from .rows import angles
 __all__ = ["Context", "angles", "chained", "lower"]
 
 
-def lower(context: Context, step: fusion.Step, choice: Choice) -> Sequence[Launch]:
-    if isinstance(step, fusion.Projection):
-        return projections.lower(context, step, choice)
-    if isinstance(step, fusion.Store):
-        return [caches.store(context, step)]
-    if isinstance(step, fusion.Attend):
-        return [caches.attend(context, step, choice)]
-    value = step.value
+def lower(context: Context, node: fusion.Node, choice: Choice) -> Sequence[Launch]:
+    if isinstance(node, fusion.Projection):
+        return projections.lower(context, node, choice)
+    if isinstance(node, fusion.Store):
+        return [caches.store(context, node)]
+    if isinstance(node, fusion.Attend):
+        return [caches.attend(context, node, choice)]
+    value = node.value
     if isinstance(value.op, ops.TopEntries):
         return [caches.top_entries(context, value, value.op)]
     if isinstance(value.op, recurrences.Recurrence):

@@ -21,31 +21,31 @@ from ..program import Launch
 from .context import Context
 
 
-def store(context: Context, step: fusion.Store) -> Launch:
+def store(context: Context, node: fusion.Store) -> Launch:
     values = context.workspace.values
-    args = context.locate(step.cache) | {
-        "keys": values[step.keys],
-        "values": values[step.values] if step.values else None,
-        "turns": _turns(context, step.rotary),
+    args = context.locate(node.cache) | {
+        "keys": values[node.keys],
+        "values": values[node.values] if node.values else None,
+        "turns": _turns(context, node.rotary),
     }
-    return Launch(_source("store", context, step.cache, step.rotary), args)
+    return Launch(_source("store", context, node.cache, node.rotary), args)
 
 
-def attend(context: Context, step: fusion.Attend, choice: Choice) -> Launch:
-    cache, values, share = step.op.cache, context.workspace.values, query_share(step)
-    rows = 1 if step.entries else max(choice.get("task_queries", 1) // share, 1)
+def attend(context: Context, node: fusion.Attend, choice: Choice) -> Launch:
+    cache, values, share = node.op.cache, context.workspace.values, query_share(node)
+    rows = 1 if node.entries else max(choice.get("task_queries", 1) // share, 1)
     threads = context.model.pool.threads
     tasks = choice.get("tasks_a_thread", 8) * threads if threads > 1 else 1
     args = _reading(context, cache) | {
-        "queries": values[step.queries],
-        "turns": _turns(context, step.rotary),
-        "entries": values[step.entries] if step.entries else None,
-        "output": values[step.output],
+        "queries": values[node.queries],
+        "turns": _turns(context, node.rotary),
+        "entries": values[node.entries] if node.entries else None,
+        "output": values[node.output],
         "merges": _merges(context, tasks, rows * share, cache.value_dim),
-        "scale": step.op.scale,
-        "log_total": step.op.log_total,
-        "reach": get_args(ops.Reach).index(step.op.reach),
-        "first": step.op.first,
+        "scale": node.op.scale,
+        "log_total": node.op.log_total,
+        "reach": get_args(ops.Reach).index(node.op.reach),
+        "first": node.op.first,
         "wanted_tasks": tasks,
         "prefetch": choice.get("prefetch", 1),
     }
@@ -53,10 +53,10 @@ def attend(context: Context, step: fusion.Attend, choice: Choice) -> Launch:
         "attention",
         context,
         cache,
-        step.rotary,
+        node.rotary,
         SHARE=share,
         ROWS=rows,
-        CHOSEN=step.entries.width if step.entries else 0,
+        CHOSEN=node.entries.width if node.entries else 0,
         QUERIES=choice["queries"],
         VECTORS=choice["vectors"],
     )

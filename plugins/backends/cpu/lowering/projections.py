@@ -14,56 +14,56 @@ from .context import ACTIVATIONS, Context
 _AMX_BAND = 16
 
 
-def lower(context: Context, step: fusion.Projection, choice: Choice) -> list[Launch]:
-    launches = list(_prepare(context, step))
-    like = step.matmuls[0].linear
-    shared = _task_sizes(context, step, choice) | {
-        "selected": step.source.selected,
+def lower(context: Context, node: fusion.Projection, choice: Choice) -> list[Launch]:
+    launches = list(_prepare(context, node))
+    like = node.matmuls[0].linear
+    shared = _task_sizes(context, node, choice) | {
+        "selected": node.source.selected,
         "matrices": like.weight.shape[0] if like.stacked else 1,
         "slots": like.slots,
-        "slots_an_input": like.slots * like.weight.columns // step.source.width,
+        "slots_an_input": like.slots * like.weight.columns // node.source.width,
     }
-    if step.indices:
+    if node.indices:
         routes, ordered, counts = context.workspace.routing
         shared |= {"routes": routes, "sorted": ordered}
         sizes = {name: shared[name] for name in ("matrices", "slots", "selected")}
         args: dict[str, Argument] = {
-            "indices": context.workspace.values[step.indices],
+            "indices": context.workspace.values[node.indices],
             "next": counts,
         }
         launches.append(
             Launch(Source("route"), sizes | args | {"routes": routes, "sorted": ordered})
         )
         if (expert_cache := context.model.expert_cache) and like.weight in expert_cache:
-            launches += expert_cache.launches(step.weights, routes, sizes)
-    return [*launches, *_matmuls(context, step, choice, shared)]
+            launches += expert_cache.launches(node.weights, routes, sizes)
+    return [*launches, *_matmuls(context, node, choice, shared)]
 
 
-def _prepare(context: Context, step: fusion.Projection) -> Iterator[Launch]:
-    columns = step.weights[0].columns
-    for floats in sorted(set(map(takes_floats, step.weights))):
+def _prepare(context: Context, node: fusion.Projection) -> Iterator[Launch]:
+    columns = node.weights[0].columns
+    for floats in sorted(set(map(takes_floats, node.weights))):
         args = {
-            "input": context.workspace.values[step.source],
-            "gain": context.model.floats[step.norm.gain] if step.norm else None,
-            "epsilon": step.norm.epsilon if step.norm else 0,
+            "input": context.workspace.values[node.source],
+            "gain": context.model.floats[node.norm.gain] if node.norm else None,
+            "epsilon": node.norm.epsilon if node.norm else 0,
             "output": context.workspace.activations[floats],
-            "parts": step.source.width // columns,
-            "selected": step.source.selected,
+            "parts": node.source.width // columns,
+            "selected": node.source.selected,
         }
         kind = {"FLOAT_KIND": 0} if floats else {}
-        yield Launch(Source.of("prepare", COLUMNS=columns, **kind), args, rows=rows_of(step.source))
+        yield Launch(Source.of("prepare", COLUMNS=columns, **kind), args, rows=rows_of(node.source))
 
 
-def _task_sizes(context: Context, step: fusion.Projection, choice: Choice) -> dict[str, Argument]:
+def _task_sizes(context: Context, node: fusion.Projection, choice: Choice) -> dict[str, Argument]:
     """A task should be large enough to hide its overhead, yet leave several for each thread."""
     panel_rows = choice["strips"] * context.model.isa.lanes
-    panel_bytes = panel_rows * max(weight.row_bytes for weight in step.weights)
-    panels = sum(fused.output.width for fused in step.matmuls) // panel_rows
+    panel_bytes = panel_rows * max(weight.row_bytes for weight in node.weights)
+    panels = sum(fused.output.width for fused in node.matmuls) // panel_rows
     wanted = choice.get("task_kib", 64) * 1024 // panel_bytes
     tasks = 8 * context.model.pool.threads
-    token_bytes = max(map(activation_bytes, step.weights))
+    token_bytes = max(map(activation_bytes, node.weights))
     block, at_once = choice.get("block_kib", 0) * 1024 // token_bytes + 1, choice.get("tokens", 1)
-    if amx_tokens := _amx_tokens(step, choice):
+    if amx_tokens := _amx_tokens(node, choice):
         # Each task gathers its tokens anew, which takes as long as half a panel.
         wanted, tasks, block, at_once = 16, tasks // 2, amx_tokens, _AMX_BAND
     return {
@@ -73,13 +73,13 @@ def _task_sizes(context: Context, step: fusion.Projection, choice: Choice) -> di
     }
 
 
-def _amx_tokens(step: fusion.Projection, choice: Choice) -> int:
-    fitting = choice.get("amx_kib", 0) * 1024 // max(map(activation_bytes, step.weights))
+def _amx_tokens(node: fusion.Projection, choice: Choice) -> int:
+    fitting = choice.get("amx_kib", 0) * 1024 // max(map(activation_bytes, node.weights))
     return min(round_up(fitting, _AMX_BAND), 8 * _AMX_BAND)
 
 
 def _matmuls(
-    context: Context, step: fusion.Projection, choice: Choice, shared: dict[str, Argument]
+    context: Context, node: fusion.Projection, choice: Choice, shared: dict[str, Argument]
 ) -> Iterator[Launch]:
     model, values = context.model, context.workspace.values
 
@@ -96,7 +96,7 @@ def _matmuls(
         }
         source = Source.of(
             "matmul",
-            AMX_TOKENS=_amx_tokens(step, choice),
+            AMX_TOKENS=_amx_tokens(node, choice),
             COLUMNS=weight.columns,
             NEAR=choice.get("near", 0),
             STRIPS=choice["strips"],
@@ -105,7 +105,7 @@ def _matmuls(
         )
         return Launch(source, {**args, **shared, **epilogue}, link)
 
-    for index, fused in enumerate(step.matmuls):
+    for index, fused in enumerate(node.matmuls):
         link, output, factor = Link.SAME_PHASE if index else Link.NEW_PHASE, fused.output, None
         if fused.gate:
             gate, function = fused.gate

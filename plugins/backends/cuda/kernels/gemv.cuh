@@ -94,7 +94,7 @@ INLINE void gemv_block(int block, const Batch &batch, int rows, Operands<P> o, c
     return Extras{o.up_start(vector_of(token), row), F.begins_norm ? f.gain[row] : 1, {steps.other(first_row + token, output_slot * P.rows + row)...}};
   };
   const Extras first_extras = extras_of(threadIdx.x);
-  const float share = F.mixes ? f.shares[first_row * P.slots + slot] : 1;
+  const float share = F.mixes ? f.routing_weights[first_row * P.slots + slot] : 1;
 
   float sums[SUMS][S.eights][4] = {};
   _Pragma("unroll 1") for (int round = 0; round < TURNS; round += DEPTH) {

@@ -6,13 +6,13 @@
 // A norm between two matmuls is shared by them. The first writes its output times the gain as
 // the operand, and each strip's sum of squares. The second scales its own results by those.
 struct Fusion {
-  bool mixes;   // the slots are added up, weighted by `shares`
+  bool mixes;   // the slots are added up, weighted by `routing_weights`
   bool begins_norm, ends_norm;
   int taps;     // of a convolution of the results; the block must have all rows of the step
 };
 
 struct FusedOperands {
-  const float *shares;
+  const float *routing_weights;
   const float *gain;
   float *output_squares;
   const float *input_squares;

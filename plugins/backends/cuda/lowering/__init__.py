@@ -1,4 +1,4 @@
-"""Lowers a graph's fused steps to kernel ops, which `schedule` then groups into kernels."""
+"""Lowers a graph's fused nodes to kernel ops, which `schedule` then groups into kernels."""
 
 from collections.abc import Iterator
 
@@ -8,14 +8,14 @@ from . import caches, matmuls, recurrences, rows, wide
 from .context import Context, KernelOp
 
 
-def lower_step(context: Context, step: fusion.Step) -> Iterator[KernelOp]:
-    match step:
+def lower_node(context: Context, node: fusion.Node) -> Iterator[KernelOp]:
+    match node:
         case fusion.Projection():
-            yield from matmuls.projection(context, step)
+            yield from matmuls.projection(context, node)
         case fusion.Store():
-            yield caches.store(context, step)
+            yield caches.store(context, node)
         case fusion.Attend():
-            yield from caches.attend(context, step)
+            yield from caches.attend(context, node)
         case fusion.Single(value):
             if isinstance(value.op, ops.TopEntries):
                 yield from caches.top_entries(context, value, value.op)

@@ -28,8 +28,8 @@ _WIDEST = 256
 """The values of a head that one warp has registers for."""
 
 
-def store(context: Context, step: fusion.Store) -> CudaRowOp:
-    cache, code = step.cache, Entries(step.cache, context.kv).code
+def store(context: Context, node: fusion.Store) -> CudaRowOp:
+    cache, code = node.cache, Entries(node.cache, context.kv).code
 
     def slot(kernel: KernelWriter) -> Code:
         return call(instance("slot_of", code), BATCH, ROW, context.pages(kernel, cache))
@@ -41,11 +41,11 @@ def store(context: Context, step: fusion.Store) -> CudaRowOp:
             slot,
             places[0],
             places[-1],
-            rotation(kernel, step.rotary, Code(f"{slot}.position")),
+            rotation(kernel, node.rotary, Code(f"{slot}.position")),
         ),
         header="heads",
         early=slot,
-        inputs=[input_of(value) for value in step.reads],
+        inputs=[input_of(value) for value in node.reads],
         far_writes=[cache],
         segments=cache.heads,
     )
@@ -76,15 +76,15 @@ def _queries(
     return row_op, encoded
 
 
-def attend(context: Context, step: fusion.Attend) -> Iterator[KernelOp]:
-    cache, chip = step.op.cache, context.chip
-    entries, share = Entries(cache, context.kv), step.queries.width // (cache.heads * cache.key_dim)
-    row_op, queries = _queries(context, cache, step.queries, step.rotary, step.op.scale * log2(e))
+def attend(context: Context, node: fusion.Attend) -> Iterator[KernelOp]:
+    cache, chip = node.op.cache, context.chip
+    entries, share = Entries(cache, context.kv), node.queries.width // (cache.heads * cache.key_dim)
+    row_op, queries = _queries(context, cache, node.queries, node.rotary, node.op.scale * log2(e))
     yield row_op
 
     value_warps = ceil_div(cache.value_dim, _WIDEST)
     staged, part_bytes = entries.entry_bytes + 16, 32 * entries.partial_floats
-    chosen = step.entries.width if step.entries else 0
+    chosen = node.entries.width if node.entries else 0
     # Eight warps fill a multiprocessor's registers. Decoding has work for four on each value.
     together = 2 if context.uses_gemv and value_warps == 1 else 1
     room = (
@@ -107,7 +107,7 @@ def attend(context: Context, step: fusion.Attend) -> Iterator[KernelOp]:
             query_warps *= 2
     tile = 16 * query_warps
     enough = max(together * chip.multiprocessors // cache.heads, 1)
-    split_kv = SplitKV(share, tile, cache.every, entries.window, chosen, enough, step.op.reach)
+    split_kv = SplitKV(share, tile, cache.every, entries.window, chosen, enough, node.op.reach)
     tiling = struct("SplitKV", share=share, stride=split_kv.stride, tile=tile)
     work_list = context.work_list(split_kv)
     most = split_kv.most_items(context.rows)
@@ -128,10 +128,10 @@ def attend(context: Context, step: fusion.Attend) -> Iterator[KernelOp]:
             entries=each,
             stages=stages,
             chosen=chosen,
-            causal=step.op.reach == "causal",
-            first=step.op.first,
+            causal=node.op.reach == "causal",
+            first=node.op.first,
         )
-        places = map(kernel.address, (queries, step.entries, partials))
+        places = map(kernel.address, (queries, node.entries, partials))
         function = instance("attention", entries.code, tiling, shape)
         kernel.section(
             "attention",
@@ -146,12 +146,12 @@ def attend(context: Context, step: fusion.Attend) -> Iterator[KernelOp]:
     yield CudaGridOp(
         kind="attend",
         write=write,
-        reads=[queries, cache, *filter(None, [step.entries])],
+        reads=[queries, cache, *filter(None, [node.entries])],
         writes=[partials],
         label=f"{cache.heads}x{cache.key_dim}",
         space={"stages": (3, 4, 2), "entries": (16,) if context.uses_gemv else (64, 32)},
     )
-    merge = instance("merge", entries.code, tiling, step.op.log_total)
+    merge = instance("merge", entries.code, tiling, node.op.log_total)
     yield CudaRowOp(
         code=lambda kernel, places, claim: call(
             merge, PART, places[0], claim, kernel.address(partials), places[1]
@@ -159,8 +159,8 @@ def attend(context: Context, step: fusion.Attend) -> Iterator[KernelOp]:
         header="heads",
         early=lambda _: call(instance("claim_of", tiling), BATCH, ROW, work_list),
         far_reads=[partials],
-        output=step.output,
-        width=step.output.width,
+        output=node.output,
+        width=node.output.width,
         segments=cache.heads * share,
         scratch=16 * entries.partial_floats,
     )

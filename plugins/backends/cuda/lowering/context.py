@@ -40,7 +40,7 @@ class CudaGridOp(GridOp):
     alone: bool = False
     """Whether it may start only after the kernel before it has ended."""
     blocks: int = 0
-    """Its blocks of 8 warps for one row, if the best defaults depend on the kernel's total."""
+    """The op's blocks of 8 warps for one row, if the best defaults depend on the kernel's total."""
     one_wave: Space = Factory(dict)
     """Replaces parts of `space` if two blocks on each multiprocessor hold the whole kernel."""
 

@@ -20,13 +20,13 @@ _MOST_ROWS = 8
 
 
 def takes_as_operand(
-    step: fusion.Step, source: Value, columns: int, norm: ops.RMSNorm | None
+    node: fusion.Node, source: Value, columns: int, norm: ops.RMSNorm | None
 ) -> bool:
     return (
-        isinstance(step, fusion.Projection)
-        and step.source is source
-        and step.reads.count(source) == 1
-        and (step.norm, step.weights[0].columns) == (norm, columns)
+        isinstance(node, fusion.Projection)
+        and node.source is source
+        and node.reads.count(source) == 1
+        and (node.norm, node.weights[0].columns) == (norm, columns)
     )
 
 
@@ -34,11 +34,11 @@ class GemvFusion(Epilogue):
     """An epilogue, and the two halves of a norm between matmuls."""
 
     def __init__(
-        self, context: Context, step: fusion.Projection, matmul: fusion.FusedMatmul, operand: Buffer
+        self, context: Context, node: fusion.Projection, matmul: fusion.FusedMatmul, operand: Buffer
     ) -> None:
-        super().__init__(context, step, matmul)
-        self._context, self._step_norm = context, step.norm or step.source.op
-        self._input_width = step.source.width
+        super().__init__(context, node, matmul)
+        self._context, self._step_norm = context, node.norm or node.source.op
+        self._input_width = node.source.width
         self._enabled = context.rows <= _MOST_ROWS
         self.input_squares = context.made.get(("squares", operand))
         self.output_squares: Buffer | None = None
@@ -65,7 +65,7 @@ class GemvFusion(Epilogue):
     def shape(self) -> Code:
         return struct(
             "Fusion",
-            mixes=self.shares is not None,
+            mixes=self.routing_weights is not None,
             begins_norm=self.output_squares is not None,
             ends_norm=self.input_squares is not None,
             taps=self._taps,
@@ -75,7 +75,7 @@ class GemvFusion(Epilogue):
         norm, convolution = self._step_norm, self.convolution
         yield struct(
             "FusedOperands",
-            shares=kernel.address(self.shares),
+            routing_weights=kernel.address(self.routing_weights),
             gain=kernel.address(self._gain),
             output_squares=kernel.address(self.output_squares),
             input_squares=kernel.address(self.input_squares),
@@ -96,12 +96,12 @@ class GemvFusion(Epilogue):
         return self.convolution.taps.rows if self.convolution else 0
 
     def _norms(self) -> Iterator[tuple[Value, ops.RMSNorm | None, ops.RMSNorm]]:
-        """The source and norm that those matmuls' steps name, and the norm itself."""
+        """The source and norm that those matmuls' nodes name, and the norm itself."""
         context, output, width = self._context, self.output, self.output.width
-        for step in context.readers[output]:
-            match step:
+        for node in context.readers[output]:
+            match node:
                 case fusion.Projection(norm=ops.RMSNorm() as norm):
-                    if takes_as_operand(step, output, width, norm):
+                    if takes_as_operand(node, output, width, norm):
                         yield output, norm, norm
                 case fusion.Single(Value(op=ops.RMSNorm() as norm) as normed):
                     readers = context.readers[normed]
@@ -111,10 +111,10 @@ class GemvFusion(Epilogue):
                         yield normed, None, norm
 
 
-def _elementwise(kernel: KernelWriter, step: Elementwise) -> Code:
-    if not (other := step.other):
-        return struct(instance("Applying", member("Function", step.function)))
+def _elementwise(kernel: KernelWriter, node: Elementwise) -> Code:
+    if not (other := node.other):
+        return struct(instance("Applying", member("Function", node.function)))
     stride = 0 if isinstance(other.op, ops.Constant) else other.width
-    operation, walk = member("Operation", step.function), view(step.shape, step.strides)
-    function = instance("Combining", operation, step.own_first, stride, walk)
+    operation, walk = member("Operation", node.function), view(node.shape, node.strides)
+    function = instance("Combining", operation, node.own_first, stride, walk)
     return struct(function, others=kernel.address(input_of(other).source))

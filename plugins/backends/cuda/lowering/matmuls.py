@@ -21,24 +21,24 @@ _ROOM_FOR_STAGING = 160 << 10
 """With less shared memory, staged inputs leave room for fewer blocks than registers do."""
 
 
-def projection(context: Context, step: fusion.Projection) -> Iterator[KernelOp]:
-    columns = step.weights[0].columns
-    key = "operand", step.source, step.norm, columns
+def projection(context: Context, node: fusion.Projection) -> Iterator[KernelOp]:
+    columns = node.weights[0].columns
+    key = "operand", node.source, node.norm, columns
     if key not in context.made:
-        context.made[key] = _operand_buffer(context, step.source.width, columns)
-        yield from _prepare(context, step, columns, context.made[key])
+        context.made[key] = _operand_buffer(context, node.source.width, columns)
+        yield from _prepare(context, node, columns, context.made[key])
     routes = None
-    if step.indices and not context.uses_gemv:
-        matrices = step.weights[0].shape[0]
-        if ("order", step.indices, matrices) not in context.made:
-            yield _route(context, step.indices, matrices)
-        routes = [context.made[part, step.indices, matrices] for part in ("order", "bundles")]
-    experts = context.graph.offloaded.get(step.weights[0])
-    if experts and step.indices and experts not in context.written:
-        yield from fetching(context, experts, step.indices)
-    for matmul in step.matmuls:
-        lowered = _Matmul(context, step, matmul, context.made[key], routes or [])
-        if lowered.fused.shares:
+    if node.indices and not context.uses_gemv:
+        matrices = node.weights[0].shape[0]
+        if ("order", node.indices, matrices) not in context.made:
+            yield _route(context, node.indices, matrices)
+        routes = [context.made[part, node.indices, matrices] for part in ("order", "bundles")]
+    experts = context.graph.offloaded.get(node.weights[0])
+    if experts and node.indices and experts not in context.written:
+        yield from fetching(context, experts, node.indices)
+    for matmul in node.matmuls:
+        lowered = _Matmul(context, node, matmul, context.made[key], routes or [])
+        if lowered.fused.routing_weights:
             context.postponed[lowered.fused.output] = lowered.grid_op()
         else:
             yield lowered.grid_op()
@@ -49,12 +49,12 @@ def _operand_buffer(context: Context, width: int, columns: int) -> Buffer:
 
 
 def _prepare(
-    context: Context, step: fusion.Projection, columns: int, operand: Buffer
+    context: Context, node: fusion.Projection, columns: int, operand: Buffer
 ) -> Iterator[CudaRowOp]:
-    width, source = step.source.width, input_of(step.source)
-    if step.norm:
+    width, source = node.source.width, input_of(node.source)
+    if node.norm:
         source = RowOperand(normed := context.buffer(4 * width), width)
-        yield norm(step.norm, step.source, normed)
+        yield norm(node.norm, node.source, normed)
     function = instance("prepare", width // columns, columns, context.uses_gemv)
     yield CudaRowOp(
         code=lambda kernel, places, _: call(function, PART, kernel.address(operand), ROW, *places),
@@ -87,12 +87,12 @@ class _Matmul:
     def __init__(
         self,
         context: Context,
-        step: fusion.Projection,
+        node: fusion.Projection,
         matmul: fusion.FusedMatmul,
         operand: Buffer,
         routes: list[Buffer],
     ) -> None:
-        self._context, self._indices, self._routes = context, step.indices, routes
+        self._context, self._indices, self._routes = context, node.indices, routes
         self._matmul, self._operand = matmul, operand
         up, gate = matmul.linear, matmul.gate[0] if matmul.gate else None
         self._up, self._gate, self._slots = up, gate, up.slots
@@ -101,7 +101,7 @@ class _Matmul:
         self._registers = sum(tile_of(op.weight.format).registers for op in (up, gate) if op)
         self._rows = Code("batch.outputs" if matmul.output.selected else "batch.rows")
         self._fetched = context.graph.offloaded.get(up.weight)
-        self.fused = GemvFusion(context, step, matmul, operand)
+        self.fused = GemvFusion(context, node, matmul, operand)
         self._output: Value | None = self.fused.output
         self._output_operand: Buffer | None = None
         self._next_columns = up.weight.shape[-2]
@@ -115,8 +115,8 @@ class _Matmul:
             columns=up.weight.columns,
             matrices=self._matrices,
             slots=up.slots,
-            routed=step.indices is not None,
-            input_each=step.source.width > up.weight.columns,
+            routed=node.indices is not None,
+            input_each=node.source.width > up.weight.columns,
             fetched=self._fetched is not None,
             next_columns=self._next_columns,
         )
@@ -124,14 +124,14 @@ class _Matmul:
     def grid_op(self) -> CudaGridOp:
         uses_gemv, fused = self._context.uses_gemv, self.fused
         extras = [self._indices, fused.input_squares, *fused.reads] if uses_gemv else self._routes
-        gemv_kind = "mixing_gemv" if fused.shares else "gemv"
+        gemv_kind = "mixing_gemv" if fused.routing_weights else "gemv"
         return CudaGridOp(
             kind=gemv_kind if uses_gemv else "grouped_gemm" if self._indices else "gemm",
             write=self._write_gemv if uses_gemv else self._write_gemm,
             reads=[*filter(None, [self._operand, self._matmul.residual, self._fetched, *extras])],
             writes=[*filter(None, [self._output, self._output_operand, fused.output_squares])],
             space=self._gemv_space() if uses_gemv else self._gemm_space(),
-            shares_kernel=not fused.shares,
+            shares_kernel=not fused.routing_weights,
             carries_row_ops=uses_gemv,
             blocks=self._slots * ceil_div(self._strips * min(self._tiles, 8), 8),
             one_wave={"depth": (2, 1), "resident": (16, 24)} if uses_gemv else {},
@@ -178,7 +178,11 @@ class _Matmul:
         return {
             "bypass": (0, 1),
             "staged": (1, 0) if roomy and GEMV_EIGHTS[self._context.rows] == 1 else (0, 1),
-            **({"split": splits} if self.fused.shares else {"warps": (8, 4), "split": (8, 4, 2)}),
+            **(
+                {"split": splits}
+                if self.fused.routing_weights
+                else {"warps": (8, 4), "split": (8, 4, 2)}
+            ),
             "depth": (1, 2),
             "resident": (24, 16, 20, 32),
         }
@@ -190,8 +194,8 @@ class _Matmul:
         context, fused = self._context, self.fused
         eights = 1 if self._indices else GEMV_EIGHTS[context.rows]
         split = min(choice["split"], choice.get("warps", 8), 1 << (self._tiles - 1).bit_length())
-        warps = split * self._slots if fused.shares else choice["warps"]
-        own_strips, slots = (1, 1) if fused.shares else (warps // split, self._slots)
+        warps = split * self._slots if fused.routing_weights else choice["warps"]
+        own_strips, slots = (1, 1) if fused.routing_weights else (warps // split, self._slots)
         other_registers = (24 if self._gate else 16) + 16 * eights
         resident = min(choice["resident"], 2048 // round_up(self._registers + other_registers, 8))
         together = max(resident // warps, 1)

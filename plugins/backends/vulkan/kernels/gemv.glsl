@@ -4,7 +4,7 @@
 // SPLIT threads share a row, and each keeps DEPTH units on their way from memory. Given a SOURCE,
 // the block quantizes its one token itself meanwhile. With a GAIN it normalizes that first: as a
 // whole, or in runs of RUN that are then multiplied by FACTORS. Otherwise it reads TOKENS of a
-// prepared OPERAND. Given SHARES, a block has all MIXED slots of its rows, and adds them up.
+// prepared OPERAND. Given ROUTING_WEIGHTS, a block has all MIXED slots of its rows, and adds them up.
 #include "gemv_fusion.glsl"
 #include "operand.glsl"
 #include "strips.glsl"
@@ -160,8 +160,8 @@ void main() {
 #ifdef SOURCE
   stage_operand();
 #endif
-#ifdef SHARES
-  const float own_share = InFloats(SHARES).at[first_token * SLOTS + slot];
+#ifdef ROUTING_WEIGHTS
+  const float own_share = InFloats(ROUTING_WEIGHTS).at[first_token * SLOTS + slot];
 #else
   const float own_share = 1;
 #endif

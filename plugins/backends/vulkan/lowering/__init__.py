@@ -1,4 +1,4 @@
-"""Lowers a graph's fused steps to kernel ops, which `schedule` then sorts into waves."""
+"""Lowers a graph's fused nodes to kernel ops, which `schedule` then sorts into waves."""
 
 from collections.abc import Hashable, Iterator
 from functools import partial
@@ -13,21 +13,21 @@ def lower(context: Context) -> list[KernelOp]:
     """Leaves out the row ops that nothing reads, such as a norm that was fused into matmuls."""
     needed: set[Hashable] = set(context.kept)
     kept = []
-    for op in reversed(context.lower(partial(_lower_step, context))):
+    for op in reversed(context.lower(partial(_lower_node, context))):
         if not (isinstance(op, VulkanRowOp) and op.output) or op.output in needed:
             needed.update(op.reads)
             kept.append(op)
     return kept[::-1]
 
 
-def _lower_step(context: Context, step: fusion.Step) -> Iterator[KernelOp]:
-    match step:
+def _lower_node(context: Context, node: fusion.Node) -> Iterator[KernelOp]:
+    match node:
         case fusion.Projection():
-            yield from matmuls.projection(context, step)
+            yield from matmuls.projection(context, node)
         case fusion.Store():
-            yield from caches.store(context, step)
+            yield from caches.store(context, node)
         case fusion.Attend():
-            yield from caches.attend(context, step)
+            yield from caches.attend(context, node)
         case fusion.Single(value):
             match value.op:
                 case ops.TopEntries() as op:

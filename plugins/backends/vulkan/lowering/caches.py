@@ -38,8 +38,8 @@ def _scratch(chip: Chip, floats: int) -> int:
     return chip.threads // chip.subgroup * floats
 
 
-def store(context: Context, step: fusion.Store) -> Iterator[VulkanRowOp]:
-    cache, entries = step.cache, Entries(step.cache, context.kv)
+def store(context: Context, node: fusion.Store) -> Iterator[VulkanRowOp]:
+    cache, entries = node.cache, Entries(node.cache, context.kv)
 
     def half(value: bool, source: Value, rotary: Rotary | None, floats: int) -> VulkanRowOp:
         return VulkanRowOp(
@@ -57,10 +57,10 @@ def store(context: Context, step: fusion.Store) -> Iterator[VulkanRowOp]:
         )
 
     if entries.own_key:
-        yield half(False, step.keys, step.rotary, entries.own_key)
+        yield half(False, node.keys, node.rotary, entries.own_key)
     if entries.mixed:
-        rotary = None if step.values else step.rotary
-        yield half(True, step.values or step.keys, rotary, entries.mixed)
+        rotary = None if node.values else node.rotary
+        yield half(True, node.values or node.keys, rotary, entries.mixed)
 
 
 def _queries(
@@ -87,13 +87,13 @@ def _queries(
     return row_op, encoded
 
 
-def attend(context: Context, step: fusion.Attend) -> Iterator[KernelOp]:
-    op, cache, chip = step.op, step.op.cache, context.chip
-    entries, heads = Entries(cache, context.kv), step.queries.width // cache.key_dim
-    row_op, encoded = _queries(context, cache, step.queries, step.rotary, op.scale * log2(e))
+def attend(context: Context, node: fusion.Attend) -> Iterator[KernelOp]:
+    op, cache, chip = node.op, node.op.cache, context.chip
+    entries, heads = Entries(cache, context.kv), node.queries.width // cache.key_dim
+    row_op, encoded = _queries(context, cache, node.queries, node.rotary, op.scale * log2(e))
     yield row_op
 
-    share, chosen = heads // cache.heads, step.entries.width if step.entries else 0
+    share, chosen = heads // cache.heads, node.entries.width if node.entries else 0
     tile = 64 if entries.mixed <= 256 else 32
     if context.uses_gemv:
         tile = 32 if share > 16 else 16
@@ -113,7 +113,7 @@ def attend(context: Context, step: fusion.Attend) -> Iterator[KernelOp]:
         )
         whole = choice["whole_page"] and page_bits <= 32 * _FETCHING_REGISTERS * threads
         kernel.specialize(**sharing, AHEAD=in_page if whole else 1, HELD=choice.get("held", 0))
-        kernel.point(ENCODED=encoded, CHOSEN=step.entries, PARTIALS=partials)
+        kernel.point(ENCODED=encoded, CHOSEN=node.entries, PARTIALS=partials)
         kernel.define(
             CACHE=entries.code,
             PAGES=context.pages(kernel, cache),
@@ -139,7 +139,7 @@ def attend(context: Context, step: fusion.Attend) -> Iterator[KernelOp]:
     resident = _sharing(chip, entries, tile, chunks[0])["RESIDENT"]
     yield VulkanGridOp(
         write=write,
-        reads=[encoded, *_halves(cache), *filter(None, [step.entries])],
+        reads=[encoded, *_halves(cache), *filter(None, [node.entries])],
         writes=[partials],
         label=f"{cache.heads}x{cache.key_dim}",
         work=work,
@@ -158,8 +158,8 @@ def attend(context: Context, step: fusion.Attend) -> Iterator[KernelOp]:
         ),
         header="heads",
         far_reads=[partials],
-        output=step.output,
-        width=step.output.width,
+        output=node.output,
+        width=node.output.width,
         segments=heads,
         scratch=_scratch(chip, entries.mixed),
     )

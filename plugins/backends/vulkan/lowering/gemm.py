@@ -18,7 +18,7 @@ def label_of(weight: Tensor) -> str:
 
 def gemm(
     context: Context,
-    step: fusion.Projection,
+    node: fusion.Projection,
     op: ops.Linear,
     operand: Buffer,
     vector_cells: int,
@@ -28,10 +28,10 @@ def gemm(
     height, columns = weight.shape[-2:]
     matrices, bundle = weight.rows // height, 64 if chip.matrices else 32
     routes: dict[str, Hashable] = {}
-    if step.indices:
-        if ("ORDER", step.indices, matrices) not in context.made:
-            yield _route(context, step.indices, matrices, bundle)
-        routes = {name: context.made[name, step.indices, matrices] for name in ("ORDER", "BUNDLES")}
+    if node.indices:
+        if ("ORDER", node.indices, matrices) not in context.made:
+            yield _route(context, node.indices, matrices, bundle)
+        routes = {name: context.made[name, node.indices, matrices] for name in ("ORDER", "BUNDLES")}
 
     def write(choice: Choice) -> Launch:
         tokens = bundle if routes else choice["tokens"]
@@ -47,7 +47,7 @@ def gemm(
             COLUMNS=columns,
             HEIGHT=height,
             SLOTS=slots,
-            VECTORS=step.source.width // columns,
+            VECTORS=node.source.width // columns,
             VECTOR_CELLS=vector_cells,
             ROW_COUNT=context.row_count,
         )

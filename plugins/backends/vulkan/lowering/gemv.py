@@ -18,24 +18,24 @@ _BUSY_THREADS = 1536
 
 
 def gemv(
-    context: Context, step: fusion.Projection, matmul: fusion.FusedMatmul
+    context: Context, node: fusion.Projection, matmul: fusion.FusedMatmul
 ) -> Iterator[KernelOp]:
     chip, up, gate = context.chip, matmul.linear, matmul.gate[0] if matmul.gate else None
     weights = [op.weight for op in (up, gate) if op]
     columns, height = up.weight.columns, up.weight.shape[-2]
     bits = 16 if any(isinstance(weight.format, FloatFormat) for weight in weights) else 8
     units, words = ceil_div(columns, UNIT), [layout_of(weight).unit_words for weight in weights]
-    tokens = 1 if step.indices else min(context.rows, _MOST_TOKENS)
-    prologue, epilogue = prologue_of(context, step), epilogue_of(context, step, matmul)
-    vectors, mixed = step.source.width // columns, up.slots if epilogue.shares else 1
+    tokens = 1 if node.indices else min(context.rows, _MOST_TOKENS)
+    prologue, epilogue = prologue_of(context, node), epilogue_of(context, node, matmul)
+    vectors, mixed = node.source.width // columns, up.slots if epilogue.routing_weights else 1
 
-    scores, norm, factors = scores_to_rank(context, step), prologue.norm, prologue.factors
-    inputs: dict[str, Hashable] = {"SCORES": scores} if scores else {"INDICES": step.indices}
+    scores, norm, factors = scores_to_rank(context, node), prologue.norm, prologue.factors
+    inputs: dict[str, Hashable] = {"SCORES": scores} if scores else {"INDICES": node.indices}
     inputs["RESIDUAL"] = matmul.residual
     staged_bytes = 16 * units * (1 + bits // 4) * min(mixed, vectors)
     if tokens > 1 or staged_bytes > chip.shared_bytes - (12 << 10) or (norm and mixed > 1):
-        yield from preparing(context, step, bits)
-        inputs["OPERAND"], staged_bytes, norm = operand_of(context, step, bits), 0, None
+        yield from preparing(context, node, bits)
+        inputs["OPERAND"], staged_bytes, norm = operand_of(context, node, bits), 0, None
     else:
         inputs |= {"SOURCE": prologue.source, "FACTORS": factors}
 
@@ -98,7 +98,7 @@ def gemv(
         },
         witness=epilogue.output.width,
     )
-    if epilogue.shares:
+    if epilogue.routing_weights:
         context.postponed[epilogue.output] = grid_op
     else:
         yield grid_op

@@ -26,11 +26,11 @@ class Prologue:
     factors: Value | None = None
 
 
-def prologue_of(context: Context, step: fusion.Projection) -> Prologue:
+def prologue_of(context: Context, node: fusion.Projection) -> Prologue:
     """The prologue takes even a norm with other readers, since repeating it beats a wave."""
-    source, columns = step.source, step.weights[0].columns
-    if step.norm:
-        return Prologue(source, step.norm)
+    source, columns = node.source, node.weights[0].columns
+    if node.norm:
+        return Prologue(source, node.norm)
     match source:
         case Value(op=ops.RMSNorm() as norm) if norm.gain.columns == columns:
             return Prologue(source.inputs[0], norm)
@@ -54,23 +54,23 @@ def _fits_a_subgroup(context: Context, norm: ops.RMSNorm) -> bool:
     return run.bit_count() == 1 and 1 <= run // _THREAD_COLUMNS <= context.chip.subgroup
 
 
-def scores_to_rank(context: Context, step: fusion.Projection) -> Value | None:
-    """A router's scores, if this step would otherwise wait a wave for nothing but their ranking."""
-    match step.indices:
+def scores_to_rank(context: Context, node: fusion.Projection) -> Value | None:
+    """A router's scores, if this node would otherwise wait a wave for nothing but their ranking."""
+    match node.indices:
         case Value(op=ops.TopK(1), inputs=[scores]) as best if (
             context.rows <= _MOST_ROWS
             and best in context.written
             and isinstance(scores.op, ops.Linear)
             and scores.width <= _MOST_SCORES
             and best.width <= _MOST_SLOTS
-            and step is next(s for s in context.readers[best] if isinstance(s, fusion.Projection))
+            and node is next(s for s in context.readers[best] if isinstance(s, fusion.Projection))
         ):
             return scores
     return None
 
 
-def epilogue_of(context: Context, step: fusion.Projection, matmul: fusion.FusedMatmul) -> Epilogue:
-    epilogue, chip = Epilogue(context, step, matmul), context.chip
+def epilogue_of(context: Context, node: fusion.Projection, matmul: fusion.FusedMatmul) -> Epilogue:
+    epilogue, chip = Epilogue(context, node, matmul), context.chip
     if context.rows <= _MOST_ROWS:
         most_slots = min(_MOST_SLOTS, chip.most_threads // max(chip.subgroup, 8))
         epilogue.extend(most_slots, convolves=context.rows == 1)
@@ -78,18 +78,18 @@ def epilogue_of(context: Context, step: fusion.Projection, matmul: fusion.FusedM
 
 
 def write_epilogue(context: Context, kernel: Kernel, epilogue: Epilogue) -> None:
-    kernel.point(SHARES=epilogue.shares)
+    kernel.point(ROUTING_WEIGHTS=epilogue.routing_weights)
     if convolution := epilogue.convolution:
         kernel.point(TAP_WEIGHTS=convolution.taps)
         kernel.define(TAPS=convolution.taps.rows, PAGES=context.pages(kernel, convolution.state))
     result = Code("x")
-    for step in epilogue.elementwise:
-        function = member("F", step.function)
-        if not step.other:
+    for node in epilogue.elementwise:
+        function = member("F", node.function)
+        if not node.other:
             result = call("unary", function, result)
             continue
-        stride = 0 if isinstance(step.other.op, ops.Constant) else step.other.width
-        place = kernel.address(input_of(step.other).source), stride, view(step.shape, step.strides)
+        stride = 0 if isinstance(node.other.op, ops.Constant) else node.other.width
+        place = kernel.address(input_of(node.other).source), stride, view(node.shape, node.strides)
         operands = result, call("OTHER", *place)
-        result = call("binary", function, *operands[:: 1 if step.own_first else -1])
+        result = call("binary", function, *operands[:: 1 if node.own_first else -1])
     kernel.define(ELEMENTWISE=result)

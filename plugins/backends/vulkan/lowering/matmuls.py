@@ -12,28 +12,28 @@ from .gemv import gemv
 from .operands import operand_of, preparing, vector_cells
 
 
-def projection(context: Context, step: fusion.Projection) -> Iterator[KernelOp]:
-    for matmul in step.matmuls:
+def projection(context: Context, node: fusion.Projection) -> Iterator[KernelOp]:
+    for matmul in node.matmuls:
         if context.uses_gemv:
-            yield from gemv(context, step, matmul)
+            yield from gemv(context, node, matmul)
         else:
-            yield from _with_gemm(context, step, matmul)
+            yield from _with_gemm(context, node, matmul)
 
 
 def _with_gemm(
-    context: Context, step: fusion.Projection, matmul: fusion.FusedMatmul
+    context: Context, node: fusion.Projection, matmul: fusion.FusedMatmul
 ) -> Iterator[KernelOp]:
     """What follows a matmul joins the next chain, which has to read its result in any case."""
-    yield from preparing(context, step, None)
-    columns, width = step.weights[0].columns, matmul.output.width
-    operand = operand_of(context, step, None)
+    yield from preparing(context, node, None)
+    columns, width = node.weights[0].columns, matmul.output.width
+    operand = operand_of(context, node, None)
 
     def spare() -> RowOperand:
         return RowOperand(context.floats(width), width)
 
     def linear(op: ops.Linear, output: Hashable) -> Iterator[KernelOp]:
         raw = spare() if op.bias else RowOperand(output, width)
-        yield from gemm(context, step, op, operand, vector_cells(columns), raw.source)
+        yield from gemm(context, node, op, operand, vector_cells(columns), raw.source)
         if op.bias:
             bias = RowOperand(op.bias, op.bias.columns, aligned=False)
             yield rows.combined("add", output, raw, bias)

@@ -11,20 +11,20 @@ from . import rows
 from .context import PART, ROW, Context, VulkanRowOp
 
 
-def preparing(context: Context, step: fusion.Projection, bits: int | None) -> Iterator[VulkanRowOp]:
+def preparing(context: Context, node: fusion.Projection, bits: int | None) -> Iterator[VulkanRowOp]:
     """The row ops that make a missing operand: a GEMV's of `bits`, or without them a GEMM's."""
-    columns, width = step.weights[0].columns, step.source.width
-    if (key := _key(step, bits)) in context.made:
+    columns, width = node.weights[0].columns, node.source.width
+    if (key := _key(node, bits)) in context.made:
         return
     source, vectors, units = (
-        input_of(step.source),
+        input_of(node.source),
         width // columns,
         ceil_div(columns, UNIT),
     )
-    if step.norm:
-        if (normed := ("normed", step.source, step.norm)) not in context.made:
+    if node.norm:
+        if (normed := ("normed", node.source, node.norm)) not in context.made:
             context.made[normed] = context.floats(width)
-            yield rows.norm(step.norm, step.source, context.made[normed])
+            yield rows.norm(node.norm, node.source, context.made[normed])
         source = RowOperand(context.made[normed], width)
     cells = units * (1 + bits // 4) if bits else vector_cells(columns)
     operand = context.made[key] = Buffer(16 * cells * vectors * context.rows)
@@ -45,9 +45,9 @@ def vector_cells(columns: int) -> int:
     return 4 * ceil_div(columns, UNIT) + 8
 
 
-def operand_of(context: Context, step: fusion.Projection, bits: int | None) -> Buffer:
-    return context.made[_key(step, bits)]
+def operand_of(context: Context, node: fusion.Projection, bits: int | None) -> Buffer:
+    return context.made[_key(node, bits)]
 
 
-def _key(step: fusion.Projection, bits: int | None) -> Hashable:
-    return "operand", step.source, step.norm, step.weights[0].columns, bits
+def _key(node: fusion.Projection, bits: int | None) -> Hashable:
+    return "operand", node.source, node.norm, node.weights[0].columns, bits

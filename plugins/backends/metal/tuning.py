@@ -27,9 +27,9 @@ from magnitude.api import (
 
 from . import attention, matmuls
 from .entries import entry_of
-from .matrices import Matrix, Weights
 from .runtime import Runtime
 from .step import attention_signature
+from .weights import Matrix, WeightArrays
 
 DECODE_BYTES = 192 << 20
 """Several times the largest Apple cache, so that a trial reads from memory as decoding does."""
@@ -71,7 +71,7 @@ class _Trial:
 
 
 def tunables(
-    graph: Graph, runtime: Runtime, weights: Weights, kv: KVFormat, memory: int, identity: str
+    graph: Graph, runtime: Runtime, weights: WeightArrays, kv: KVFormat, memory: int, identity: str
 ) -> dict[Hashable, Tunable]:
     """The tunable kernels, by the signature under which a step looks its choice up."""
     found: dict[Hashable, Tunable] = {}
@@ -109,18 +109,18 @@ def tunables(
             partial(_matmuls, runtime, matrices, first.slots * first.stacked, few),
         )
     attends: dict[Hashable, list[fusion.Attend]] = defaultdict(list)
-    for step in fusion.fuse(graph) if runtime.has_kernels else ():
-        if isinstance(step, fusion.Attend):
-            attends[attention_signature(step, kv)].append(step)
-    for signature, steps in attends.items():
-        cache = steps[0].op.cache
-        share = steps[0].queries.width // (cache.heads * cache.key_dim)
+    for node in fusion.fuse(graph) if runtime.has_kernels else ():
+        if isinstance(node, fusion.Attend):
+            attends[attention_signature(node, kv)].append(node)
+    for signature, nodes in attends.items():
+        cache = nodes[0].op.cache
+        share = nodes[0].queries.width // (cache.heads * cache.key_dim)
         offer(
             signature,
             f"attention {kv.name}, heads of {cache.key_dim}{' (sensitive)' * cache.sensitive}",
             "decode",
             attention.parameters(entry_of(cache, kv), share),
-            partial(_attention, runtime, steps, kv, memory),
+            partial(_attention, runtime, nodes, kv, memory),
         )
     return found
 
@@ -146,20 +146,20 @@ def _matmuls(runtime: Runtime, matrices: Sequence[Matrix], slots: int, few: bool
 
 
 def _attention(
-    runtime: Runtime, steps: Sequence[fusion.Attend], kv: KVFormat, memory: int
+    runtime: Runtime, nodes: Sequence[fusion.Attend], kv: KVFormat, memory: int
 ) -> _Setup:
-    step, cache = steps[0], steps[0].op.cache
+    node, cache = nodes[0], nodes[0].op.cache
     depth = min(DEPTH, cache.retention.tokens) if isinstance(cache.retention, Window) else DEPTH
-    pages, heads = ceil_div(depth, PAGE_ENTRIES), step.queries.width // cache.key_dim
-    shape = entry_of(cache, kv), cache.heads, heads, 1, pages, bool(step.entries)
+    pages, heads = ceil_div(depth, PAGE_ENTRIES), node.queries.width // cache.key_dim
+    shape = entry_of(cache, kv), cache.heads, heads, 1, pages, bool(node.entries)
     sight, queries = attention.sample_sight(*shape)
-    count = min(min(DECODE_BYTES, memory) // sight.cache.nbytes + 1, len(steps), _MOST_CALLS)
+    count = min(min(DECODE_BYTES, memory) // sight.cache.nbytes + 1, len(nodes), _MOST_CALLS)
     copies = [sight.cache + 0 for _ in range(count)]
     mx.eval(copies, queries)
 
     def call(words: mx.array, x: mx.array, choice: Choice) -> mx.array:
-        own, scale = evolve(sight, cache=words), step.op.scale
+        own, scale = evolve(sight, cache=words), node.op.scale
         stored = attention.attend_stored(runtime, own, x, scale, depth, choice)
         return (stored or attention.attend_in_blocks(own, range(pages), x, scale))[0]
 
-    return _Setup(queries, [partial(call, words) for words in copies], count / len(steps))
+    return _Setup(queries, [partial(call, words) for words in copies], count / len(nodes))

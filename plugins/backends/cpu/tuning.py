@@ -32,7 +32,7 @@ from .bandwidth import reading
 from .batch import MAX_ROWS, encode_batch
 from .model import CpuModel
 from .pages import Pool, state_bytes
-from .parameters import TunedStep, Workload, signature, space
+from .parameters import TunedNode, Workload, signature, space
 from .program import Launch, Program
 from .workspace import Workspace
 
@@ -45,32 +45,32 @@ _TABLE = PageTable(range(DEPTH // PAGE_ENTRIES))
 
 
 def tunables(graph: Graph, model: CpuModel, kv: KVFormat, memory: int) -> list[Tunable]:
-    alike: dict[tuple[Workload, object], list[TunedStep]] = defaultdict(list)
-    for step in fusion.fuse(graph):
-        if isinstance(step, TunedStep) and not model.offloads(step):
-            alike["decode", signature(step)].append(step)
-            if not step.reads[0].selected:
-                alike["prefill", signature(step)].append(step)
+    alike: dict[tuple[Workload, object], list[TunedNode]] = defaultdict(list)
+    for node in fusion.fuse(graph):
+        if isinstance(node, TunedNode) and not model.offloads(node):
+            alike["decode", signature(node)].append(node)
+            if not node.reads[0].selected:
+                alike["prefill", signature(node)].append(node)
     return [
         Tunable(
-            name=f"{workload} {_describe(steps[0], kv)}",
-            key=model.tuning_key(steps[0], workload, kv),
+            name=f"{workload} {_describe(nodes[0], kv)}",
+            key=model.tuning_key(nodes[0], workload, kv),
             workload=workload,
-            parameters=space(steps[0], workload, model.isa),
+            parameters=space(nodes[0], workload, model.isa),
             tolerance=1e-3,
-            bench=partial(_bench, steps, workload, model, kv, memory),
+            bench=partial(_bench, nodes, workload, model, kv, memory),
         )
-        for (workload, _), steps in alike.items()
+        for (workload, _), nodes in alike.items()
     ]
 
 
-def _describe(step: TunedStep, kv: KVFormat) -> str:
-    if isinstance(step, fusion.Attend):
-        note = " (sensitive layers)" * step.op.cache.sensitive
-        return f"attention {kv.name}, heads of {step.op.cache.key_dim}{note}"
-    size = sum(_rows_used(step, weight) for weight in step.weights), step.weights[0].columns
-    formats = "+".join(dict.fromkeys(weight.format.name for weight in step.weights))
-    return f"{'experts' if step.indices else 'matmul'} {formats} {size[0]}x{size[1]}"
+def _describe(node: TunedNode, kv: KVFormat) -> str:
+    if isinstance(node, fusion.Attend):
+        note = " (sensitive layers)" * node.op.cache.sensitive
+        return f"attention {kv.name}, heads of {node.op.cache.key_dim}{note}"
+    size = sum(_rows_used(node, weight) for weight in node.weights), node.weights[0].columns
+    formats = "+".join(dict.fromkeys(weight.format.name for weight in node.weights))
+    return f"{'experts' if node.indices else 'matmul'} {formats} {size[0]}x{size[1]}"
 
 
 @frozen
@@ -79,7 +79,7 @@ class _Trial:
     batch: "array[int]"
     outputs: Sequence[Floats]
     share: float
-    """The share of the model's steps of this kind that the program runs."""
+    """The share of the model's nodes of this kind that the program runs."""
     evict: Program | None
     """Reads other memory, for a decoding trial that is too small to displace itself."""
 
@@ -98,7 +98,7 @@ class _Trial:
 
 @contextmanager
 def _bench(
-    every: Sequence[TunedStep], workload: Workload, model: CpuModel, kv: KVFormat, memory: int
+    every: Sequence[TunedNode], workload: Workload, model: CpuModel, kv: KVFormat, memory: int
 ) -> Iterator[Callable[[Choice], Trial]]:
     """Runs some of `every` one after another, all on the first one's buffers."""
     first, rows = every[0], 1 if workload == "decode" else PREFILL_ROWS
@@ -111,12 +111,12 @@ def _bench(
         count = DECODE_BYTES // sum(w.row_bytes * _rows_used(first, w) for w in first.weights)
     else:
         count = PREFILL_WEIGHTS // sum(w.columns * _rows_used(first, w) for w in first.weights)
-    steps = every[: max(count, 1)]
+    nodes = every[: max(count, 1)]
     small = rows == 1 and count > len(every)
     evict = model.program([reading(model.block[:DECODE_BYTES])]) if small else None
-    caches = list(dict.fromkeys(s.op.cache for s in steps if isinstance(s, fusion.Attend)))
+    caches = list(dict.fromkeys(s.op.cache for s in nodes if isinstance(s, fusion.Attend)))
     pools = [_filled_pool(caches, model, kv)] if caches else []
-    workspace = _random_workspace(steps, first, rows)
+    workspace = _random_workspace(nodes, first, rows)
     buffers = [workspace.values[value] for value in first.reads + first.writes]
     outputs = [workspace.values[value][:rows] for value in first.writes]
     context = lowering.Context(model, workspace, pools, kv)
@@ -127,20 +127,20 @@ def _bench(
 
     def compile_trial(choice: Choice) -> Trial:
         launches: list[Launch] = []
-        for step in steps:
-            workspace.values |= zip(step.reads + step.writes, buffers, strict=True)
-            launches += lowering.lower(context, step, choice)
-        return _Trial(model.program(launches), batch, outputs, len(steps) / len(every), evict)
+        for node in nodes:
+            workspace.values |= zip(node.reads + node.writes, buffers, strict=True)
+            launches += lowering.lower(context, node, choice)
+        return _Trial(model.program(launches), batch, outputs, len(nodes) / len(every), evict)
 
     yield compile_trial
 
 
-def _rows_used(step: fusion.Projection, weight: Tensor) -> int:
-    return weight.shape[-2] * step.matmuls[0].linear.slots
+def _rows_used(node: fusion.Projection, weight: Tensor) -> int:
+    return weight.shape[-2] * node.matmuls[0].linear.slots
 
 
-def _random_workspace(steps: Sequence[fusion.Step], first: fusion.Step, rows: int) -> Workspace:
-    workspace = Workspace(steps, keep=())
+def _random_workspace(nodes: Sequence[fusion.Node], first: fusion.Node, rows: int) -> Workspace:
+    workspace = Workspace(nodes, keep=())
     random = np.random.default_rng(0)
     for value in first.reads:
         random.standard_normal(dtype=np.float32, out=workspace.values[value][:rows])
@@ -163,7 +163,7 @@ def _filled_pool(caches: Sequence[KVCache], model: CpuModel, kv: KVFormat) -> Po
     for page in _TABLE.pages:
         pool.commit(page)
     program = model.program(
-        [launch for step in stores for launch in lowering.lower(context, step, {})]
+        [launch for node in stores for launch in lowering.lower(context, node, {})]
     )
     program.run(encode_batch([Span([0] * PAGE_ENTRIES, 0, 0, [_TABLE])], [pool], token_limit=1))
     for page in _TABLE.pages[1:]:

@@ -12,7 +12,7 @@ from magnitude.loader.memory_budget import needed_bytes
 from magnitude.loader.model_spec import ModelSpec
 from magnitude.loader.options import EngineOptions
 from magnitude.loader.placement.devices import DeviceBudget, DeviceSet
-from magnitude.loader.placement.layout import LayerBudget, lay_out, speeds
+from magnitude.loader.placement.layer_split import LayerBudget, lay_out, speeds
 from magnitude.loader.placement.loading import GraphCosts
 from magnitude.loader.placement.planner import Planner
 from magnitude_plugins.backends.cpu.device import CpuDevice

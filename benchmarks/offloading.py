@@ -1,7 +1,7 @@
-"""Decoding with streamed experts, or split over devices, as docs/benchmarks.md reports it.
+"""Decoding with offloaded experts, or split over devices, as docs/benchmarks.md reports it.
 
-    python benchmarks/streaming.py MODEL --memory 12GB [--backend NAME] [--devices LIST]
-    python benchmarks/streaming.py MODEL --memory 4GB --leave 4.5GB --llama-bench PROGRAM
+    python benchmarks/offloading.py MODEL --memory 12GB [--backend NAME] [--devices LIST]
+    python benchmarks/offloading.py MODEL --memory 4GB --leave 4.5GB --llama-bench PROGRAM
 
 The first also compares the logits with those of the whole model on one device. The second takes
 all of the computer's memory but `--leave`, so that no file cache helps either engine (Linux).

@@ -1,4 +1,4 @@
-"""Weights on the device, and turning them back into floats."""
+"""WeightArrays on the device, and turning them back into floats."""
 
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -174,7 +174,7 @@ def rows_of(runtime: Runtime, matrix: Matrix, rows: mx.array) -> mx.array:
 
 
 @frozen
-class Weights:
+class WeightArrays:
     matrices: dict[Tensor, Matrix]
     floats: dict[Tensor, mx.array]
 
@@ -196,9 +196,9 @@ def weight_bytes(graph: Graph) -> int:
     return packed + sum(4 * tensor.rows * tensor.columns for tensor in floats)
 
 
-def load_weights(graph: Graph, runtime: Runtime, threads: int) -> Weights:
+def load_weights(graph: Graph, runtime: Runtime, threads: int) -> WeightArrays:
     matrices, floats = _sorted_tensors(graph)
-    weights = Weights({}, {})
+    weights = WeightArrays({}, {})
     total = sum(tensor.nbytes for tensor in matrices)
     with progress("Loading weights", total) as advance, ThreadPoolExecutor(threads) as pool:
         # Largest first: each is held twice for a moment, which matters least while memory is empty.
