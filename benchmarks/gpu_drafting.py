@@ -33,11 +33,11 @@ def step_seconds(model_path: str, draft: str, depth: int) -> tuple[float, float,
         if policy := stepper.speculator.policy:
 
             def propose(jobs, make_room):
-                trials = policy._draft(jobs, 7, make_room)
+                proposals = policy._draft(jobs, 7, make_room)
                 drafting.append(policy.drafting_seconds)
-                return {job: trial.tokens for job, trial in trials.items()}
+                return {job: proposal.tokens for job, proposal in proposals.items()}
 
-            policy.propose, policy.tempted = propose, lambda jobs: True
+            policy.propose, policy.should_draft = propose, lambda jobs: True
         prompt = random.Random(0).choices(range(model.vocabulary), k=depth + 1)
         request = Request(prompt=prompt, sampling=SamplingParams(temperature=0), ignore_eos=True)
         job = GenerationJob(model, request, id, 32 * STEPS, isolated=True)

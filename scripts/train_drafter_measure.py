@@ -11,7 +11,7 @@ from contextlib import closing
 from itertools import pairwise
 from unittest import mock
 
-from magnitude.engine import stepper
+from magnitude.engine.speculation import speculator
 from magnitude.engine.speculation.passes import run_passes
 from magnitude.engine.speculation.policy import Policy
 from magnitude.llm import Engine
@@ -37,7 +37,7 @@ PROMPTS = (
     "Suggest a name and a slogan for a bakery, and say why they work.",
     "How do vaccines train the immune system?",
     "Write a JavaScript function that counts the words in a string.",
-    "Executor a rainy Saturday for two children and a dog.",
+    "Plan a rainy Saturday for two children and a dog.",
     "Is it ever right to break a promise?",
     "How do I undo my last commit in git?",
     "Describe the surface of Mars.",
@@ -54,7 +54,7 @@ class WholeBlocks(Policy):
         super().__init__(model, store, clock)
         self.model, self.starts = model, starts
 
-    def tempted(self, jobs):
+    def should_draft(self, jobs):
         return True
 
     def propose(self, jobs, make_room):
@@ -105,7 +105,7 @@ def main():
     model, starts = load_model(arguments.model, options), []
     print(dict(model.settings))
     with (
-        mock.patch.object(stepper, "Policy", lambda *given: WholeBlocks(*given, starts)),
+        mock.patch.object(speculator, "Policy", lambda *given: WholeBlocks(*given, starts)),
         closing(Engine(model)) as engine,
     ):
         for temperature in (0, 0.7):

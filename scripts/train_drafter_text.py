@@ -25,16 +25,16 @@ def write_chats(model, taps, count):
     """`tokens` [count, LENGTH], and `states` [count, LENGTH, taps + 1, width]: each tap, and then
     the input of the head. `opening` tokens are the same in every chat."""
     options = EngineOptions(backend="cpu", kv="k8v8", threads=torch.get_num_threads(), draft="none")
-    outline = ModelSpec(open_checkpoint(model), options, installed())
-    target = outline.target
+    spec = ModelSpec(open_checkpoint(model), options, installed())
+    target = spec.target
     tapped = concat([*(target.taps.layers[tap] for tap in taps), target.taps.hidden])
     graph = Graph({"logits": target.built["logits"], "states": tapped}, target.context)
     _, device = selection.open_device(installed(), options)
-    outline.encode_weights(device.threads)
+    spec.encode_weights(device.threads)
     executor = device.load(graph).compile(selection.kv_format(device, options.kv), {})
     store = PageStore(executor.pools, 2**62)
 
-    tokenizer = outline.checkpoint.load_tokenizer()
+    tokenizer = spec.checkpoint.load_tokenizer()
     opening, turn_end = tokenizer.encode(OPENING), tokenizer.token_id("<|im_end|>")
     tokens = torch.zeros(count, LENGTH + 1, dtype=torch.long)
     tokens[:, : len(opening)] = torch.tensor(opening)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from attrs import frozen
+from attrs import field, frozen
 
 from magnitude.interfaces.executor import Executor
 
@@ -66,3 +66,5 @@ class LoadedModel:
     """Replaces `chat_template` in a request with tools."""
     chat_bos: bool = False
     """Whether a chat prompt starts with the tokenizer's BOS even if its template writes none."""
+    inputs: Mapping[str, int] = field(factory=dict)
+    """The width of each input that the graph takes besides tokens."""

@@ -1,7 +1,7 @@
 """What the scheduler knows of a request: its tokens, its other inputs, and their cache keys."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 from attrs import define, evolve, field, frozen
@@ -59,13 +59,15 @@ class TokenSequence:
             keys[own.start : own.stop] |= np.iinfo(keys.dtype).min
         return keys
 
-    def with_inputs(self, span: Span) -> Span:
+    def with_inputs(self, span: Span, widths: Mapping[str, int]) -> Span:
+        """Adds to its span the rows of its inputs, which must be among the model's `widths`."""
         start, end = span.start, span.start + len(span.tokens)
         inputs: dict[str, Floats] = {}
         for each, own in self._inputs_within(start, end):
-            rows = each.rows(own)
+            if (rows := each.rows(own)).shape != (len(own), widths.get(each.name)):
+                raise ValueError(f"the model has no input named {each.name} of that shape")
             if each.name not in inputs:
-                inputs[each.name] = np.zeros((end - start, rows.shape[1]), np.float32)
+                inputs[each.name] = np.zeros((end - start, widths[each.name]), np.float32)
             inputs[each.name][own.start - start : own.stop - start] += rows
         return evolve(span, inputs=inputs) if inputs else span
 

@@ -6,6 +6,7 @@ device does not wait for the host. Its spans then hold a `pending_token` for eac
 
 import time
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 
 from attrs import frozen
 
@@ -44,6 +45,7 @@ class Stepper:
         self.speculator = Speculator(model, cache, self._decoding, clock)
         self.drafted = self.accepted = 0
         self._executor, self._cache, self._on_end = model.executor, cache, on_end
+        self._inputs = model.inputs
         self._in_flight: _InFlight | None = None
 
     @property
@@ -68,7 +70,7 @@ class Stepper:
             self._retire(job)
         step: Step = {}
         try:
-            step = self._schedule()
+            step = self._with_inputs(self._schedule())
             started = self._start(step) if step else None
         except Exception as error:
             self._abandon(step, error)
@@ -105,17 +107,27 @@ class Stepper:
             return self.scheduler.schedule()
         return {}
 
+    def _with_inputs(self, step: Step) -> Step:
+        """A sequence whose inputs cannot be had fails alone, and leaves the step."""
+        complete = {}
+        for sequence, span in step.items():
+            try:
+                complete[sequence] = sequence.with_inputs(span, self._inputs)
+            except Exception as error:
+                self._fail([sequence], error)
+        return complete
+
     def _start(self, step: Step) -> _InFlight:
         can = self._executor.capabilities
-        step = {each: each.with_inputs(span) for each, span in step.items()}
         if can.sampling:
             step = {each: self.jobs[each].with_sampling(span) for each, span in step.items()}
         spans = list(step.values())
         # How much of a draft is accepted decides where the next step starts.
         verifies = any(span.speculative for span in spans)
         if not verifies:
-            for row, sequence in enumerate(each for each, span in step.items() if span.sampling):
-                sequence.expect_token(row)
+            for sequence, rows in zip(step, accumulate(s.outputs for s in spans), strict=True):
+                if step[sequence].sampling:
+                    sequence.expect_token(rows - 1)
         overlaps = can.overlap and not (verifies or returns_rows(spans))
         return _InFlight(step, self._executor.start(spans), overlaps)
 

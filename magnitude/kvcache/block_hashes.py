@@ -49,33 +49,33 @@ def salt() -> bytes:
 class BlockHashes:
     """The hashes of the starts of one sequence."""
 
-    def __init__(self, key: bytes, tokens: Keys) -> None:
-        self._tokens = tokens
+    def __init__(self, key: bytes, keys: Keys) -> None:
+        self._keys = keys
         running = hashlib.blake2b(key=key, digest_size=_HASH_BYTES)
         self._after_pages = [running.copy()]
-        for end in range(PAGE_ENTRIES, len(tokens) + 1, PAGE_ENTRIES):
-            running.update(tokens[end - PAGE_ENTRIES : end].tobytes())
+        for end in range(PAGE_ENTRIES, len(keys) + 1, PAGE_ENTRIES):
+            running.update(keys[end - PAGE_ENTRIES : end].tobytes())
             self._after_pages.append(running.copy())
         self.pages = b"".join(each.digest() for each in self._after_pages[1:])
         self.path: Keys = np.frombuffer(self.pages, np.int32)
         """The whole pages' hashes, as a `RadixTree` takes them."""
 
     def at(self, length: int) -> bytes | None:
-        if length > len(self._tokens):
+        if length > len(self._keys):
             return None
         running = self._after_pages[length // PAGE_ENTRIES].copy()
-        running.update(self._tokens[length - length % PAGE_ENTRIES : length].tobytes())
+        running.update(self._keys[length - length % PAGE_ENTRIES : length].tobytes())
         return running.digest()
 
     def record(self, marks: Iterable[int]) -> "SavedPrefix":
-        end = len(self._tokens)
+        end = len(self._keys)
         within_pages = sorted(at for at in {*marks, end} if at % PAGE_ENTRIES)
         return SavedPrefix(end, self.pages, {at: h for at in within_pages if (h := self.at(at))})
 
 
 @frozen(eq=False)
 class SavedPrefix:
-    """A saved prefix."""
+    """What the disk knows of a saved prefix: its length, and hashes of its starts."""
 
     length: int
     pages: bytes

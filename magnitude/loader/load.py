@@ -222,6 +222,7 @@ class _Loader:
             architecture=architecture,
             drafting=self._spec.drafted.drafting,
             tool_template=checkpoint.tool_template,
+            inputs={name: value.width for name, value in self.graph.inputs.items()},
             chat_bos=starts_chats_with_bos(checkpoint, tokenizer),
             close=held.pop_all().close,
         )

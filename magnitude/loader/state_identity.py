@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import json
+import sys
 from collections.abc import Mapping, Sequence
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
@@ -22,7 +23,10 @@ def state_identity(
 ) -> str:
     """`authors` are the functions and classes of the plugins that build and run the graph. Their
     source counts, so that a corrected kernel or a new layout never meets pages of the old one."""
-    unbound = (each.func if isinstance(each, partial) else each for each in authors)
+    unbound = [each.func if isinstance(each, partial) else each for each in authors]
+    # Base classes count too, since the shared GPU runtime fuses and divides a device's kernels.
+    bases = (base for each in unbound if isinstance(each, type) for base in each.__mro__)
+    unbound += [base for base in bases if base.__module__ not in sys.stdlib_module_names]
     modules = map(inspect.getmodule, (Checkpoint, Tensor, Graph, *unbound))
     folders = {Path(module.__file__).parent for module in modules if module and module.__file__}
     return storage.digest(

@@ -1,10 +1,12 @@
-"""Running ahead, drafts, the cache and its disk, cancellation and a moving budget, together."""
+"""Overlap, guides, drafts, the cache and its disk, cancellation and a moving budget, together."""
 
 from random import Random
 
+import numpy as np
 import pytest
 
 from magnitude.engine.jobs import GenerationJob
+from magnitude.engine.request import Delta
 from magnitude.errors import MagnitudeError
 from magnitude.graph.state import Paged, Recurrent, Window
 from magnitude.kvcache.disk_cache import DiskCache
@@ -13,10 +15,52 @@ from tests.engine.audit import audit
 from tests.engine.test_core import greedy
 from tests.engine.test_overlap import sampling_model
 from tests.engine.test_speculation import Machine, drafter, model
-from tests.support.fake_model import fake_model
+from tests.support.fake_model import VOCABULARY, fake_model
 
 KINDS = [(Paged(),), (Paged(), Recurrent()), (Paged(), Window(70))]
 LONGEST = 400
+
+
+class Fussy:
+    """A guide that masks for a while in place of an a, and forces tokens for a b and after a c."""
+
+    may_resample = True
+
+    def __init__(self, *_):
+        self.queue, self.masked = [], 0
+
+    needs_logits = property(lambda self: self.masked > 0)
+    forced = property(lambda self: self.queue[0] if self.queue else None)
+
+    def mask(self):
+        return ~np.isin(np.arange(VOCABULARY), [*b"ab"]) if self.masked else None
+
+    def rejects(self, token):
+        if self.queue:
+            return token != self.queue[0]
+        self.masked = 3 if token == ord("a") else self.masked
+        self.queue = [1, 2] if token == ord("b") else []
+        return token in [*b"ab"]
+
+    def read(self, token, logprobs, last):
+        self.queue = self.queue[1:] if self.queue else [3, 4] * (token == ord("c"))
+        self.masked = max(0, self.masked - 1)
+        return Delta(tokens=(token,), text="", finish_reason="length" if last else None)
+
+
+def expected(executor, request, count):
+    if not request.guide:
+        return executor.expected_greedy(request.prompt, count)
+    history, guide = list(request.prompt), Fussy()
+    for _ in range(count):
+        while (token := guide.forced) is None:
+            logits, mask = executor.expected_logits(history), guide.mask()
+            token = int(np.where(True if mask is None else mask, logits, -np.inf).argmax())
+            if not guide.rejects(token):
+                break
+        guide.read(token, (), False)
+        history.append(token)
+    return history[len(request.prompt) :]
 
 
 def submit(machine, request):
@@ -47,8 +91,11 @@ def test_every_request_gets_its_own_tokens(seed, make, tmp_path, monkeypatch):
             job = random.choice(served)[1] if served and chance > 0.03 else None
             start = job.sequence.tokens[: min(job.known, random.choice([100, 250]))] if job else []
             prompt = [*start, *random.choices(range(256), k=random.choice([1, 90]))]
-            request = greedy(prompt, random.choice([2, 50]), stop=random.choice([(), ("e",)]))
-            served.append((prompt, *submit(machine, request)))
+            extra = random.choice(
+                [{}, {"stop": "e"}, {"guide": Fussy}, {"guide": Fussy}, {"logprobs": 1}]
+            )
+            request = greedy(prompt, random.choice([2, 50]), **extra)
+            served.append((request, *submit(machine, request)))
         elif chance > 0.99:
             random.choice(served)[1].cancel()
         elif chance > 0.93:
@@ -56,11 +103,9 @@ def test_every_request_gets_its_own_tokens(seed, make, tmp_path, monkeypatch):
             stepper.scheduler.limit(random.choice([one, 2 * one, 10**9]))
         else:
             stepper.step()
-    for prompt, job, events in served:
+    for request, job, events in served:
         assert not any(isinstance(event, MagnitudeError) for event in events), events[-1]
-        assert [each.tokens[0] for each in events] == fake.executor.expected_greedy(
-            prompt, len(events)
-        )
+        assert [each.tokens[0] for each in events] == expected(fake.executor, request, len(events))
         assert job.cancelled or events[-1].finish_reason
     audit(store, [entry.snapshot for entry in cache.entries])
     if cache.disk:

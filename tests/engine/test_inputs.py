@@ -13,7 +13,7 @@ from magnitude.graph.partition import Layers
 from magnitude.interfaces.registry import installed
 from magnitude.loader.placement.distributed.messages import read_spans, write_inputs, write_spans
 from magnitude.loader.placement.pipeline_executor import PipelineWeights, Stage
-from tests.engine.test_core import Recorder, greedy
+from tests.engine.test_core import Recorder, greedy, start_together
 from tests.support.fake_model import VOCABULARY, fake_model
 
 TABLE = np.random.default_rng(0).standard_normal((VOCABULARY, VOCABULARY), np.float32)
@@ -67,7 +67,12 @@ def core(request, backend):
         weights = PipelineWeights([*graph.state_groups], stages)
     executor = weights.compile(device.kv_formats[0], {})
     executor.max_rows = 37  # Chunks then begin and end inside a picture.
-    model = evolve(fake_model(tokenizer=None), executor=executor, close=executor.close)
+    model = evolve(
+        fake_model(tokenizer=None),
+        executor=executor,
+        close=executor.close,
+        inputs={"picture": VOCABULARY, "shift": 1},
+    )
     with closing(weights), EngineCore(model) as core:
         yield core
 
@@ -95,10 +100,24 @@ def test_a_prefix_is_shared_only_where_its_inputs_are_the_same(core):
         assert cached <= 101 and tokens[0] == expected_token(prompt, inputs)
 
 
-def test_an_input_that_the_model_lacks_fails_its_request(core):
-    sound = evolve(picture(1, range(2)), name="sound")
-    core.submit(greedy([1, 2], 1, inputs=[sound]), recorder := Recorder())
-    assert "no input named sound" in str(recorder.outcome())
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"name": "sound"}, "no input named sound"),
+        ({"name": "shift"}, "of that shape"),
+        ({"rows": lambda own: 1 / 0}, "division by zero"),
+    ],
+)
+def test_a_bad_input_fails_only_its_own_request(core, change, cause):
+    bad = greedy([1, 2], 1, inputs=[evolve(picture(1, range(2)), **change)])
+    failed, other = start_together(core, [bad, greedy([3, 4], 1)])
+    assert cause in str(failed.outcome())
+    assert other.outcome().finish_reason and other.tokens == [expected_token([3, 4], [])]
+
+
+def test_a_draft_graph_cannot_have_inputs():
+    with pytest.raises(ValueError, match="cannot take inputs"):
+        graph_with_inputs().drafted([], graph_with_inputs())
 
 
 def test_a_key_depends_on_the_token_too_and_not_on_what_follows():

@@ -62,6 +62,8 @@ class CpuExecutor(Executor):
         return self._graphs[0].run(batch)
 
     def draft(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
+        if len(self._graphs) < 2:
+            return super().draft(spans)
         return self._graphs[1].run(encode_batch(spans, self.pools, self._token_limit, MAX_OUTPUTS))
 
     def close(self) -> None:

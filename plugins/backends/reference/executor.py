@@ -44,8 +44,7 @@ class ReferenceExecutor(Executor):
         return self._run(self._graph, spans)
 
     def draft(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
-        assert self._graph.draft
-        return self._run(self._graph.draft, spans)
+        return self._run(self._graph.draft, spans) if self._graph.draft else super().draft(spans)
 
     def close(self) -> None:
         self.pools.clear()
