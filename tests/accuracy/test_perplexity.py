@@ -32,11 +32,12 @@ def peer_perplexity(model, text, saved):
     ("size", "quant"),
     [
         ("135M", "q4_k_m"),
-        pytest.param("135M", "q8_0", marks=pytest.mark.full),
-        pytest.param("360M", "q8_0", marks=pytest.mark.full),
-        pytest.param("1.7B", "q4_k_m", marks=pytest.mark.full),
+        ("135M", "q8_0"),
+        ("360M", "q8_0"),
+        ("1.7B", "q4_k_m"),
     ],
 )
+@pytest.mark.full
 def test_perplexity_is_within_one_percent_of_llama_cpp(size, quant, tmp_path):
     text = tmp_path / "text.txt"
     text.write_text(pinned_prose(), "utf-8")

@@ -60,7 +60,8 @@ def test_v4_with_its_mxfp4_experts(container, root, native):
     check_quantized(container("v4", root), native)
 
 
-@pytest.mark.parametrize("variant", by_default(["v2-lite"], ["v2-lite", "v3", "v3.2", "v4"]))
+@pytest.mark.parametrize("variant", ["v2-lite", "v3", "v3.2", "v4"])
+@pytest.mark.full
 def test_quantized_by_llama_cpp(variant, root, native):
     # llama.cpp lets only models of 26 or 27 layers leave this key out.
     flags = ["--override-kv", "deepseek2.attention.q_lora_rank=int:0"] * (variant == "v2-lite")

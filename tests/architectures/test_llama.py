@@ -140,8 +140,9 @@ def test_a_mistral_gguf_without_its_window_agrees_within_the_window(tiny):
     check_architecture(converted, model.tokens[:WINDOW], model.logits[:WINDOW])
 
 
-@pytest.mark.parametrize("name", by_default(["llama3"], FAMILIES))
-@pytest.mark.parametrize("quant", by_default(["q4_k_m"], ["q4_k_m", "q4_0"]))
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("quant", ["q4_k_m", "q4_0"])
+@pytest.mark.full
 def test_quantized_by_llama_cpp(name, quant, native, gguf):
     check_quantized(quantize(gguf(name), quant), native)
 

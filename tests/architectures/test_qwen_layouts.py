@@ -57,6 +57,7 @@ def test_gguf_layouts(variant, flags, prepare, tensor):
     assert_same_logits(tiny_qwen(variant), checkpoint)
 
 
+@pytest.mark.full
 def test_split_matrices_stay_quantized_and_run_in_one_step():
     path = quantize(converted_qwen("qwen3.5", "--fuse-qkv"), "q8_0")
     steps = fusion.fuse(build_graph(open_checkpoint(path)))

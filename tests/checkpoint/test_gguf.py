@@ -61,6 +61,7 @@ def test_metadata_and_tensors(path):
     assert checkpoint.load_tokenizer() is None
 
 
+@pytest.mark.full
 def test_a_file_from_llama_cpp_reads_as_in_the_gguf_package():
     checkpoint = open_checkpoint(peer_gguf("q4_k_m"))
     reader = gguf.GGUFReader(peer_gguf("q4_k_m"))

@@ -49,6 +49,7 @@ def stops(path):
 @pytest.mark.parametrize(
     ("tags", "keys"), [(ENDS, {}), (INFILL, {}), (HARMONY, {}), ("<a>", {"fim_sep_token_id": 9})]
 )
+@pytest.mark.full
 def test_ids_and_stops_agree_with_llama_cpp(tags, keys, tmp_path):
     path = vocabulary(tmp_path, [*tags.split(), "<|unknown|>"], **keys)
     checkpoint, text = open_checkpoint(path), f"a{tags}<|unknown|>b"
@@ -58,11 +59,13 @@ def test_ids_and_stops_agree_with_llama_cpp(tags, keys, tmp_path):
 
 @pytest.mark.parametrize("adds", [None, False, True])
 @pytest.mark.parametrize("pre", ["llama-bpe", "smaug-bpe", "dbrx", "qwen2", "tekken"])
+@pytest.mark.full
 def test_a_bos_is_added_as_llama_cpp_adds_it(pre, adds, tmp_path):
     path = vocabulary(tmp_path, [], pre=pre, add_bos_token=adds)
     assert open_checkpoint(path).load_tokenizer().adds_bos == (llama_cpp(path, "a")[0][0] == 0)
 
 
+@pytest.mark.full
 def test_sentencepiece_has_its_usual_bos_and_eos_where_a_file_names_none(tmp_path):
     tokens = ["<unk>", "<s>", "</s>", "▁", "a", *(f"<0x{byte:02X}>" for byte in range(256))]
     keys = {"model": "llama", "tokens": tokens, "token_type": [2, 3, 3, 1, 1, *[6] * 256]}

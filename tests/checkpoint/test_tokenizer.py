@@ -246,10 +246,12 @@ def check_against_llama_cpp(path, special):
 
 
 @pytest.mark.parametrize("pre", SPLITTINGS)
+@pytest.mark.full
 def test_splitting_agrees_with_llama_cpp(pre, tmp_path, unsplit_bpe):
     check_against_llama_cpp(bpe_file(tmp_path, unsplit_bpe, pre=pre), "a</s> <thïnk>b")
 
 
+@pytest.mark.full
 def test_pieces_with_markers_and_no_space_prefix_agree_with_llama_cpp(tmp_path):
     """Gemma 3 keeps tags and runs of white space whole."""
     whole = ["<start_of_turn>", "<b>", *(letter * n for letter in "▁\n" for n in (2, 3, 4))]
@@ -260,6 +262,7 @@ def test_pieces_with_markers_and_no_space_prefix_agree_with_llama_cpp(tmp_path):
     assert tokenizer_of(path).encode("a   b<b>") == pieces.encode("a   b<b>", add_bos=True)
 
 
+@pytest.mark.full
 def test_merged_pieces_agree_with_llama_cpp_and_always_start_with_bos(tmp_path):
     backend = tokenizers.Tokenizer(models.BPE(byte_fallback=True))
     backend.normalizer = normalizers.Replace(" ", "▁")
@@ -291,9 +294,10 @@ def unsplit_bpe():
         ("deepseek-llm", "a<｜end▁of▁sentence｜> b"),
         pytest.param("deepseek-coder", "a<|EOT|> b", marks=pytest.mark.full),
         ("gemma-4", "<|turn>user\n a<turn|>\n<|tool_response></s><table>"),
-        pytest.param("gpt-2", SPECIAL, marks=pytest.mark.full),
+        ("gpt-2", SPECIAL),
     ],
 )
+@pytest.mark.full
 def test_published_vocabularies_agree_with_llama_cpp(name, special):
     path = peer(f"llama.cpp/models/ggml-vocab-{name}.gguf")
     check_against_llama_cpp(path, special)

@@ -116,6 +116,7 @@ def errors_beside_llama_cpp():
 
 
 @every_format
+@pytest.mark.full
 def test_error_on_real_weights_is_close_to_llama_cpp(name, errors_beside_llama_cpp):
     ours, theirs = np.transpose(errors_beside_llama_cpp[name])
     print(f"{name}: {np.mean(ours / theirs):.4f} of llama.cpp's error over {len(ours)} matrices")

@@ -16,15 +16,15 @@ def broken(spoil):
 
     class Device(ReferenceDevice):
         def load(self, graph):
-            resident = super().load(graph)
-            compile_plan = resident.executor
+            weights = super().load(graph)
+            compile_rightly = weights.compile
 
             def executor(kv, choices):
-                spoil(compiled := compile_plan(kv, choices))
+                spoil(compiled := compile_rightly(kv, choices))
                 return compiled
 
-            resident.executor = executor
-            return resident
+            weights.compile = executor
+            return weights
 
     return Backend(name="broken", open=Device)
 
