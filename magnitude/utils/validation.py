@@ -13,7 +13,7 @@ from typing import Annotated, Any, ClassVar, TypeVar, get_args, get_origin
 import pydantic
 from attrs import Attribute
 from pydantic import AfterValidator, BeforeValidator, Field, GetCoreSchemaHandler, GetPydanticSchema
-from pydantic_core import CoreSchema, core_schema
+from pydantic_core import CoreSchema, PydanticKnownError, core_schema
 
 from magnitude.errors import RequestError
 
@@ -222,6 +222,13 @@ def _as_int(value: Any) -> object:
     return int(value) if is_whole and not isinstance(value, bool) else value
 
 
+def _real(value: object) -> object:
+    """Left alone, pydantic takes whatever `float()` does, such as numpy's booleans."""
+    if not isinstance(value, Real):
+        raise PydanticKnownError("float_type")
+    return value
+
+
 def whole(low: int, high: int | None = None, *, quote: bool = True) -> GetPydanticSchema:
     bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
     within = Field(ge=low, le=2**64 if high is None else high)
@@ -237,8 +244,7 @@ BY_TYPE = GetPydanticSchema(_by_type)
 """Picks from a union of payloads by their `types`. A member with none takes the other types."""
 
 WholeNumber = Annotated[int, BeforeValidator(_as_int)]
-# Left alone, pydantic takes whatever `float()` does, such as numpy's booleans.
-Number = Annotated[float, BeforeValidator(lambda value: value if isinstance(value, Real) else None)]
+Number = Annotated[float, BeforeValidator(_real)]
 Name = Annotated[str, Field(min_length=1)]
 Object = Annotated[dict[Any, Any], Field(strict=False)]
 Items = Annotated[tuple[T, ...], Field(strict=False, fail_fast=True)]

@@ -64,3 +64,9 @@ def test_a_request_keeps_its_own_plain_copies():
 def test_a_whole_number_is_read_as_an_int(two):
     request = Request(prompt=[1], max_tokens=two, sampling=SamplingParams(seed=two))
     assert [repr(request.max_tokens), repr(request.sampling.seed)] == ["2", "2"]
+
+
+@pytest.mark.parametrize("given", [{"temperature": "hot"}, {"logit_bias": {1: "hot"}}])
+def test_an_error_quotes_the_value_as_it_was_given(given):
+    with pytest.raises(RequestError, match="not 'hot'"):
+        SamplingParams(**given)
