@@ -90,6 +90,26 @@ def test_a_busy_model_finishes_first_and_later_requests_wait_their_turn(serve):
     assert [model.name for model in shelf.loads] == list("aba")
 
 
+def test_a_model_stays_once_the_request_that_needed_its_room_has_left(serve):
+    shelf = Shelf("ab", SIZE)
+    site = serve(shelf.library)
+    models = site.server._state.pool
+    site.model = shelf.loads[0]
+    held, released = site.hold_engine()
+    with ThreadPoolExecutor() as threads:
+        asked = [threads.submit(ask, site, "a")]
+        assert held.wait(30)
+        with site.start_request(CHAT, body_for(CHAT, model="b")):
+            eventually(lambda: [s.name for s in models._open] == ["b"])
+            asked.append(threads.submit(ask, site, "a"))
+            eventually(lambda: len(models._open) == 2)
+        asked.append(threads.submit(ask, site, "a"))
+        eventually(lambda: models._loaded[0].users == 3)
+        released.set()
+        assert [answer.result() for answer in asked] == list("aaa")
+    assert len(shelf.loads) == 1 and ask(site, "b") == "b"
+
+
 def test_many_clients_of_too_many_models_are_all_answered(serve):
     site = serve(Shelf("abc", 2 * SIZE).library)
     names = list("abcacbba" * 2)

@@ -3,8 +3,8 @@
 import asyncio
 import gc
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
-from contextlib import ExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial
 
 from attrs import frozen
@@ -47,6 +47,23 @@ class _PoolEntry:
 
     def note(self, task: str, done: float, total: float) -> None:
         self.progress = Progress(task, done, total) if done < total else Progress("Loading")
+
+    @contextmanager
+    def used(self) -> Iterator[None]:
+        self.users += 1
+        self.vacant.clear()
+        try:
+            yield
+        finally:
+            self.users -= 1
+            self.last_used = time.monotonic()
+            if not self.users:
+                self.vacant.set()
+
+    @property
+    def wanted(self) -> bool:
+        """Whether a request is waiting for it to load."""
+        return self.users > 0 and not self.settled.is_set()
 
     @property
     def broken(self) -> bool:
@@ -106,24 +123,19 @@ class ModelPool:
     @asynccontextmanager
     async def lease(self, estimate: MemoryEstimate) -> AsyncIterator[ServedModel]:
         """Waits for the model to load, and keeps it loaded."""
-        self._replace_broken()
-        entry = self._open.get(estimate)
-        if entry is None:
-            entry = self._open[estimate] = _PoolEntry(estimate)
-            self._spawn(self._admit(entry))
-        entry.users += 1
-        entry.vacant.clear()
-        try:
-            await entry.settled.wait()
-            if entry.error:
-                raise entry.error
-            assert entry.served
-            yield entry.served
-        finally:
-            entry.users -= 1
-            entry.last_used = time.monotonic()
-            if not entry.users:
-                entry.vacant.set()
+        while True:
+            self._replace_broken()
+            entry = self._open.get(estimate)
+            if entry is None:
+                entry = self._open[estimate] = _PoolEntry(estimate)
+                self._spawn(self._admit(entry))
+            with entry.used():
+                await entry.settled.wait()
+                if entry.error:
+                    raise entry.error
+                if entry.served:  # Or the model stayed loaded after all, under its earlier entry.
+                    yield entry.served
+                    return
 
     def watch(self, working: Callable[[ServedModel], bool]) -> None:
         """Start looking out for idle models, dead engines and expired prefixes. `working` tells of
@@ -182,7 +194,7 @@ class ModelPool:
         async with self._turn:
             try:
                 await self._make_room(entry)
-                if entry.users:  # Or they all left while they waited.
+                if entry.wanted:  # Or they all left while they waited.
                     await self._divide_budget(arriving=[estimate])
                     entry.served = await self._main_thread.run(partial(self._load, entry))
                     self._loaded.append(entry)
@@ -200,12 +212,32 @@ class ModelPool:
         for broken in [other for other in self._loaded if other.broken]:
             await self._unload(broken, "its engine failed")
         while (
-            entry.users
+            entry.wanted
             and self._loaded
             and (entry.estimate.alone or self._spare([entry.estimate]) < 0)
         ):
             oldest = min(self._loaded, key=lambda other: (other.users > 0, other.last_used))
-            await self._unload(oldest, f"{entry.estimate.name} needs the room")
+            await self._drain(oldest, entry)
+            if entry.wanted and not oldest.users:
+                await self._unload(oldest, f"{entry.estimate.name} needs the room")
+            else:
+                self._reopen(oldest)
+
+    async def _drain(self, leaving: _PoolEntry, arriving: _PoolEntry) -> None:
+        """Waits until one model's requests have ended, or nobody waits for the other any more."""
+        self._retire(leaving)
+        waits = [asyncio.create_task(entry.vacant.wait()) for entry in (leaving, arriving)]
+        try:
+            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for wait in waits:
+                wait.cancel()
+
+    def _reopen(self, entry: _PoolEntry) -> None:
+        """Undoes `_retire`, also for the requests that have come since."""
+        if successor := self._open.get(entry.estimate):
+            successor.settled.set()
+        self._open[entry.estimate] = entry
 
     async def _unload(self, entry: _PoolEntry, reason: str) -> None:
         self._retire(entry)
