@@ -1,13 +1,14 @@
 """What a model will take and grant once it is loaded, known from its headers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from attrs import evolve, frozen
+from attrs import define, evolve, fields
 
 from magnitude.checkpoint.base import Checkpoint
+from magnitude.checkpoint.files import DataFile
 from magnitude.engine.model import LoadedModel
-from magnitude.errors import OptionError
+from magnitude.errors import CheckpointError, OptionError
 from magnitude.interfaces.drafter import TextDrafter
 from magnitude.interfaces.registry import installed
 from magnitude.loader.chat_template import read_template, with_template
@@ -19,7 +20,7 @@ from magnitude.loader.placement.loading import open_planner
 from magnitude.utils.log import notice
 
 
-@frozen(kw_only=True, eq=False)
+@define(kw_only=True, eq=False)
 class MemoryEstimate:
     name: str
     context: int
@@ -32,10 +33,28 @@ class MemoryEstimate:
     files: tuple[Path, ...] = ()
     alone: bool = False
     """Whether it needs its devices to itself, and keeps the budget that it loads with."""
+    stamps: Sequence[DataFile] = ()
+    """The model's files and its drafter's, as they were when they were estimated."""
+    again: "Callable[[], MemoryEstimate] | None" = None
+    """Estimates the files as they are now."""
 
     @property
     def least_bytes(self) -> int:
         return self.fixed_bytes + self.context_bytes
+
+    def outdated(self) -> bool:
+        try:
+            return any(DataFile.at(file.path) != file for file in self.stamps)
+        except CheckpointError:
+            return True
+
+    def refresh(self) -> None:
+        """Follows files that have changed. It does so in place, since a server knows a model by
+        this object, and so only while the model is not loaded."""
+        if self.again and self.outdated():
+            fresh = evolve(self.again(), name=self.name)
+            for field in fields(MemoryEstimate):
+                setattr(self, field.name, getattr(fresh, field.name))
 
 
 class MemoryEstimator:
@@ -56,14 +75,23 @@ class MemoryEstimator:
             self.options = evolve(self.options, draft="auto")
         self.budget, self.limits = sum(devices.limits), devices.limits
 
-    def estimate(self, checkpoint: Checkpoint, *, first: bool = False) -> MemoryEstimate:
+    def estimate(
+        self,
+        checkpoint: Checkpoint,
+        *,
+        first: bool = False,
+        reopen: Callable[[], Checkpoint] | None = None,
+    ) -> MemoryEstimate:
         """A chat template, or a drafter with weights of its own, suits one model. So only the
-        `first` gets them."""
+        `first` gets them. `reopen` reads the checkpoint again, once its files have changed."""
         if self.options.devices == TORCHRUN and not first:
             raise OptionError("the other machines hold only the model that they were started with")
         options = self._first_options if first else self.options
         checkpoint = with_template(checkpoint, self._template if first else None)
+        stamps = [*map(DataFile.at, checkpoint.files)]
         planned = plan_model(checkpoint, options, self._registry, self._planner)
+        if drafter := planned.spec.drafted.source:
+            stamps += map(DataFile.at, drafter.checkpoint.files)
         checkpoint, longest = planned.opened, planned.costs.context
         context = self._planner.fit(planned.placement, self._planner.kv).context
         footprint = planned.placement.footprint(self._planner.kv)
@@ -92,4 +120,6 @@ class MemoryEstimator:
             load=load,
             files=checkpoint.files,
             alone=pipelined,
+            stamps=stamps,
+            again=(lambda: self.estimate(reopen(), first=first, reopen=reopen)) if reopen else None,
         )

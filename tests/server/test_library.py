@@ -1,10 +1,13 @@
 """Which names reach which files, with real headers in a cache made for the test."""
 
+import os
+import shutil
+
 import pytest
 
 from magnitude.checkpoint.hub import download
 from magnitude.engine.core import EngineCore
-from magnitude.errors import OptionError
+from magnitude.errors import CheckpointError, OptionError
 from magnitude.loader.options import EngineOptions
 from magnitude.server.http.errors import HTTPError
 from magnitude.server.models.library import ModelLibrary
@@ -149,3 +152,35 @@ def test_a_separate_drafter_goes_to_the_first_model_only(cache):
     plain = ModelLibrary.open(models, OPTIONS).named
     drafted = ModelLibrary.open(models, EngineOptions(backend="cpu", draft="owner/whole")).named
     assert drafted[0].fixed_bytes > plain[0].fixed_bytes == drafted[1].fixed_bytes
+
+
+def own_weights(cache, name="whole"):
+    """The model's weights, as a copy that a test may change."""
+    weights = cache / f"models--owner--{name}/snapshots" / COMMIT / "model.safetensors"
+    weights.unlink(missing_ok=True)
+    return shutil.copyfile(hub_folder() / weights.name, weights)
+
+
+@pytest.mark.parametrize("named_by", ["path", "repository", "request"])
+def test_files_that_changed_are_read_again_and_never_downloaded(cache, named_by):
+    weights = own_weights(cache)
+    typed = {"path": [str(weights.parent)], "repository": ["owner/whole"], "request": []}[named_by]
+    library = ModelLibrary.open(typed, EngineOptions(backend="cpu", quantize="none"))
+    name = typed[0] if typed else "owner/whole"
+    estimate = library.find(name)
+    assert not estimate.outdated()
+    os.utime(weights, (0, 0))
+    estimate.refresh()
+    estimate.load().close()
+    assert library.find(name) is estimate and not estimate.outdated()
+    weights.unlink()
+    with pytest.raises(CheckpointError):
+        estimate.refresh()
+
+
+def test_a_model_that_could_not_be_served_is_tried_again(cache):
+    library = ModelLibrary.open([], OPTIONS)
+    with pytest.raises(HTTPError, match="cannot be served"):
+        library.find("owner/alien")
+    shutil.copy(hub_folder() / "config.json", cache / "models--owner--alien/snapshots" / COMMIT)
+    assert library.find("owner/alien").context == 8192

@@ -9,8 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+from attrs import evolve
 
-from magnitude.errors import InsufficientMemoryError
+from magnitude.checkpoint.files import DataFile
+from magnitude.errors import CheckpointError, InsufficientMemoryError
 from magnitude.kvcache.disk_folder import FOLDER
 from magnitude.server.http import sse
 from magnitude.server.models import pool
@@ -163,6 +165,31 @@ def test_a_failed_load_is_reported_and_tried_again(serve):
     assert (site.health, ask(site, "a")) == ("ok", "a")
     shelf.before_load = lambda: None
     assert ask(site, "b") == "b"
+
+
+def from_file(estimate, path):
+    """Makes the estimate follow a file, which holds the model's context."""
+
+    def again():
+        if not path.exists():
+            raise CheckpointError("its files are gone")
+        return evolve(estimate, context=int(path.read_text()), stamps=[DataFile.at(path)])
+
+    path.write_text("1024")
+    estimate.stamps, estimate.again = [DataFile.at(path)], again
+    return path
+
+
+def test_a_model_is_estimated_again_before_it_takes_anothers_room(serve, tmp_path):
+    shelf = Shelf("ab", SIZE)
+    file = from_file(shelf.library.named[1], tmp_path / "b")
+    site = serve(shelf.library)
+    file.unlink()
+    with pytest.raises(openai.InternalServerError, match="gone"):
+        ask(site, "b")
+    assert shelf.resident == "a"
+    file.write_text("512")
+    assert ask(site, "b") == "b" and site.client.models.retrieve("b").max_model_len == 512
 
 
 def test_an_engine_that_fails_every_step_is_replaced(serve):

@@ -1,10 +1,11 @@
 """Which models a request may name: the operator's, and those whole in the Hugging Face cache."""
 
+import os
 import re
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Self
 
@@ -15,6 +16,7 @@ from magnitude.catalog.lookup import Catalog, Listed
 from magnitude.catalog.resolve import open_checkpoint
 from magnitude.checkpoint.base import Checkpoint
 from magnitude.checkpoint.hub.cache import cache_root, cached_entry
+from magnitude.checkpoint.open import hub_model, open_entry
 from magnitude.errors import CheckpointError, MagnitudeError, OptionError
 from magnitude.loader.memory_estimate import MemoryEstimate, MemoryEstimator
 from magnitude.loader.options import EngineOptions
@@ -57,7 +59,9 @@ class ModelLibrary:
         estimator = MemoryEstimator(options)
         opened = open_checkpoint if drafters else _open_cached
         typed = {
-            model: estimator.estimate(opened(model), first=model == models[0])
+            model: estimator.estimate(
+                opened(model), first=model == models[0], reopen=partial(_open_downloaded, model)
+            )
             for model in dict.fromkeys(models)
         }
         return cls([*typed.values()], estimator.budget, estimator, typed)
@@ -108,10 +112,10 @@ class ModelLibrary:
     def scan(self) -> None:
         for id in self.catalog.entries:  # First, since an id brings its drafter.
             with suppress(MagnitudeError):
-                self._cached(id)
+                self._cached(id, retry=False)
         for folder in sorted(cache_root().glob("models--*")) if self._estimator else ():
             with suppress(MagnitudeError):  # The cache also holds models that are not for chat.
-                self._cached(folder.name.removeprefix("models--").replace("--", "/"))
+                self._cached(folder.name.removeprefix("models--").replace("--", "/"), retry=False)
 
     @cached_property
     def _entries(self) -> Mapping[str, CatalogEntry]:
@@ -126,8 +130,9 @@ class ModelLibrary:
         names = {**{estimate.name: estimate for estimate in self.known()}, **self._by_name}
         return next((names[each] for each in names if each.lower() == name.lower()), None)
 
-    def _cached(self, name: str) -> MemoryEstimate | None:
-        """Finds a model in the cache. The name only chooses among files, and is never opened."""
+    def _cached(self, name: str, retry: bool = True) -> MemoryEstimate | None:
+        """Finds a model in the cache. The name only chooses among files, and is never opened.
+        With `retry`, files that could not be served are read again, since they may have mended."""
         entry = listed = None
         if self._estimator and (match := _HUB_ID.fullmatch(name)):
             entry = cached_entry(match[1], match[2])
@@ -137,9 +142,9 @@ class ModelLibrary:
             entry = cached_entry(*listed.variant().on_hub) if listed else None
         if not (entry and self._estimator):
             return None
-        if (found := self._by_entry.get(entry)) is None:
+        if (found := self._by_entry.get(entry)) is None or (retry and isinstance(found, str)):
             with self._lock:
-                if entry not in self._by_entry:
+                if not isinstance(self._by_entry.get(entry), MemoryEstimate):
                     self._by_entry[entry] = self._estimate(self._estimator, entry, name, listed)
                 found = self._by_entry[entry]
         if isinstance(found, str):
@@ -149,12 +154,15 @@ class ModelLibrary:
     def _estimate(
         self, estimator: MemoryEstimator, entry: Path, name: str, listed: Listed | None
     ) -> MemoryEstimate | str:
-        try:
-            checkpoint = (
+        def read() -> Checkpoint:
+            return (
                 listed.open_cached(entry) if listed else evolve(open_checkpoint(entry), name=name)
             )
+
+        try:
+            checkpoint = read()
             same = (estimate for estimate in self.named if estimate.files == checkpoint.files)
-            return next(same, None) or estimator.estimate(checkpoint)
+            return next(same, None) or estimator.estimate(checkpoint, reopen=read)
         except MagnitudeError as error:
             return f"{name} cannot be served: {error}"
 
@@ -163,3 +171,14 @@ def _open_cached(model: str) -> Checkpoint:
     listed = Catalog().find(model)
     entry = cached_entry(*listed.variant().on_hub) if listed else None
     return listed.open_cached(entry) if listed and entry else open_checkpoint(model)
+
+
+def _open_downloaded(model: str) -> Checkpoint:
+    """Opens a MODEL of the command line again. A request leads here, so nothing is downloaded."""
+    if os.path.lexists(os.path.expanduser(model)):
+        return open_checkpoint(model)
+    if (files := hub_model(model)) and (entry := cached_entry(*files)):
+        return open_entry(entry, model, {})
+    if (listed := Catalog().find(model)) and (entry := cached_entry(*listed.variant().on_hub)):
+        return listed.open_cached(entry)
+    raise CheckpointError(f"the files of {model} are gone")

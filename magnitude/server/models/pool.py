@@ -193,6 +193,10 @@ class ModelPool:
         estimate = entry.estimate
         async with self._turn:
             try:
+                for broken in [other for other in self._loaded if other.broken]:
+                    await self._unload(broken, "its engine failed")
+                if entry.wanted:  # First, so that no model leaves for one whose files are gone.
+                    await self._main_thread.run(estimate.refresh)
                 await self._make_room(entry)
                 if entry.wanted:  # Or they all left while they waited.
                     await self._divide_budget(arriving=[estimate])
@@ -200,7 +204,7 @@ class ModelPool:
                     self._loaded.append(entry)
                     self._recovering.discard(estimate)
             except MagnitudeError as error:
-                entry.error = error
+                entry.error = MagnitudeError(str(error))  # Whatever it is, no request is at fault.
             except Exception as error:
                 entry.error = report_bug(error)
             if not entry.served:
@@ -209,8 +213,6 @@ class ModelPool:
             entry.settled.set()
 
     async def _make_room(self, entry: _PoolEntry) -> None:
-        for broken in [other for other in self._loaded if other.broken]:
-            await self._unload(broken, "its engine failed")
         while (
             entry.wanted
             and self._loaded
