@@ -52,7 +52,9 @@ class ServerState:
             return "stopping"
         if not (self._started and self.pool):
             return "loading"
-        return "ok" if self.pool.healthy else "failed"
+        if not self.pool.healthy:
+            return "failed"
+        return "ok" if self.open_requests < MAX_OPEN_REQUESTS else "busy"
 
     @property
     def computing(self) -> bool:
@@ -76,7 +78,7 @@ class ServerState:
         pool.watch(self.prefetcher.works_on)
         if library.named:
             async with pool.lease(library.named[0]):
-                pass
+                pool.default = library.named[0]
         self._started = True
 
     def stop(self) -> None:

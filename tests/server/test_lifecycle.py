@@ -60,6 +60,7 @@ def test_requests_past_the_limit_are_refused_at_once(serve, monkeypatch):
     first = site.chat(stream=True, max_tokens=1)
     with pytest.raises(anthropic.APIStatusError, match="overloaded_error"):
         site.claude.messages.create(model="m", messages=HELLO, max_tokens=1)
+    assert (site.http.get("/health").status_code, site.health) == (503, "busy")
     released.set()
     list(first)
     assert eventually(lambda: site.http.post(COMPLETIONS, json={"prompt": "a"}).is_success)

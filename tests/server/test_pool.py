@@ -192,6 +192,34 @@ def test_a_model_is_estimated_again_before_it_takes_anothers_room(serve, tmp_pat
     assert ask(site, "b") == "b" and site.client.models.retrieve("b").max_model_len == 512
 
 
+def test_health_fails_while_the_default_model_cannot_load(serve):
+    shelf = Shelf("ab", SIZE)
+    site = serve(shelf.library)
+    ask(site, "b")
+    shelf.before_load = lambda: 1 / 0
+    with pytest.raises(openai.InternalServerError):
+        ask(site, "a")
+    assert site.health == "failed"
+    shelf.before_load = lambda: None
+    assert eventually(lambda: site.health == "ok") and shelf.resident == "a"
+
+
+def test_health_follows_the_files_of_an_unloaded_default_model(serve, tmp_path, monkeypatch):
+    monkeypatch.setattr(pool, "CHECK_SECONDS", 0.01)
+    shelf = Shelf("ab", SIZE)
+    default = shelf.library.named[0]
+    file = from_file(default, tmp_path / "a")
+    site = serve(shelf.library)
+    ask(site, "b")
+    os.utime(file, (0, 0))
+    assert eventually(lambda: not default.outdated())
+    assert (site.health, shelf.resident) == ("ok", "b")
+    file.rename(tmp_path / "away")
+    assert eventually(lambda: site.health == "failed") and ask(site, "b") == "b"
+    (tmp_path / "away").rename(file)
+    assert eventually(lambda: site.health == "ok")
+
+
 def test_an_engine_that_fails_every_step_is_replaced(serve):
     shelf = Shelf("a", SIZE)
     site = serve(shelf.library)

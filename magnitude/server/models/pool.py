@@ -80,6 +80,8 @@ class ModelPool:
         controls: Controls,
     ) -> None:
         self.budget = budget
+        self.default: MemoryEstimate | None = None
+        """The model of requests that name none. The pool is not healthy while it cannot load."""
         self._main_thread = main_thread
         self._controls = controls
         self._disk_bytes = disk_bytes
@@ -159,6 +161,19 @@ class ModelPool:
             self._replace_broken()
             if not self._turn.locked() and any(map(is_idle, self._loaded)):
                 self._spawn(self._unload_idle(is_idle))
+            default = self.default
+            absent = default and not (self.holds(default) or self._recovering or self.changing)
+            if default and absent and await asyncio.to_thread(default.outdated):
+                self._spawn(self._check_files(default))
+
+    async def _check_files(self, estimate: MemoryEstimate) -> None:
+        """Finds out that a model would not load, before a request does."""
+        async with self._turn:
+            try:
+                if not self.holds(estimate):
+                    await self._main_thread.run(estimate.refresh)
+            except MagnitudeError:
+                self._start_recovery(estimate)
 
     def _is_idle(self, working: Callable[[ServedModel], bool], entry: _PoolEntry) -> bool:
         if entry.users or (entry.served and working(entry.served)):
@@ -174,9 +189,12 @@ class ModelPool:
     def _replace_broken(self) -> None:
         for entry in [entry for entry in self._open.values() if entry.broken]:
             self._retire(entry)
-            if entry.estimate not in self._recovering:
-                self._recovering.add(entry.estimate)
-                self._spawn(self._recover(entry.estimate))
+            self._start_recovery(entry.estimate)
+
+    def _start_recovery(self, estimate: MemoryEstimate) -> None:
+        if estimate not in self._recovering:
+            self._recovering.add(estimate)
+            self._spawn(self._recover(estimate))
 
     async def _recover(self, estimate: MemoryEstimate) -> None:
         pause = CHECK_SECONDS
@@ -207,6 +225,8 @@ class ModelPool:
                 entry.error = MagnitudeError(str(error))  # Whatever it is, no request is at fault.
             except Exception as error:
                 entry.error = report_bug(error)
+            if entry.error and estimate is self.default:
+                self._start_recovery(estimate)
             if not entry.served:
                 self._retire(entry)
             await self._divide_budget()

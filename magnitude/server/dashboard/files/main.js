@@ -10,7 +10,7 @@ import * as overview from "./overview.js";
 import { onChange, refreshServed, store } from "./store.js";
 
 const VIEWS = { overview, models, chat, agents };
-const HEALTH = { ok: "Running", loading: "Starting", stopping: "Stopping", failed: "Recovering" };
+const HEALTH = { ok: "Running", busy: "Busy", loading: "Starting", stopping: "Stopping", failed: "Recovering" };
 const POLL_MS = 1000;
 const PATIENCE_MS = 15_000;
 
