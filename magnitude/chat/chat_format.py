@@ -22,7 +22,7 @@ from magnitude.chat.json_schema.types import Schema
 from magnitude.chat.json_schema.validation import ReplyCheck, ReplyContract, Validator, promise_of
 from magnitude.chat.model_info import UnloadedModel
 from magnitude.chat.prompt.control_tokens import ControlTokens, added_tokens
-from magnitude.chat.prompt.encoding import PIECE, PromptEncoder, refuse_far_too_long
+from magnitude.chat.prompt.encoding import PromptEncoder
 from magnitude.chat.prompt.history import History, boundaries_of
 from magnitude.chat.syntax import SPACE, CallPhrases, Expectation, Section
 from magnitude.chat.template.dialect import Dialect
@@ -79,7 +79,7 @@ class ChatFormat:
         return self._writer(bool(conversation.tools)).render(self._budgeted(conversation)[0])
 
     def count(self, conversation: Conversation) -> int:
-        """The prompt's length, even past the context. Far past it, to one token in thousands."""
+        """The prompt's length, even past the context. Far past it, an estimate."""
         return self._writer(bool(conversation.tools)).count(self._budgeted(conversation)[0])
 
     def syntax(self, with_tools: bool) -> ReplySyntax:
@@ -114,7 +114,6 @@ class ChatFormat:
 class _Writer:
     def __init__(self, model: Model, tokenizer: "Tokenizer", template: str) -> None:
         added = added_tokens(tokenizer)
-        self._tokenizer = tokenizer
         self._context = model.context
         self._bos = (tokenizer.bos_token or "") if model.chat_bos else ""
         named = {"bos_token": tokenizer.bos_token, "eos_token": tokenizer.eos_token}
@@ -154,13 +153,15 @@ class _Writer:
 
     def count(self, conversation: Conversation) -> int:
         try:
-            return len(self._encode(self._text(self._history(conversation))[0], [])[0])
+            pieces = self._pieces(self._text(self._history(conversation))[0])
+            return len(self._encoder.encode(pieces, [])[0])
         except ContextOverflowError as error:
             return error.tokens
 
     def prepare(self, conversation: Conversation, budget: ReasoningBudget) -> Prompt:
         history = self._history(conversation)
         text, start = self._text(history)
+        pieces = self._pieces(text)
         expected = self._expect(conversation, history, text)
         begun = history.begun.content if history.begun else ""
         promise = promise_of(conversation, self._validator, begun)
@@ -168,7 +169,7 @@ class _Writer:
         # Boundaries only help the cache, so a template may refuse to show them.
         with suppress(RequestError, CheckpointError):
             places.extend(start + place for place in boundaries_of(history, text[start:]))
-        tokens, counts = self._encode(text, places)
+        tokens, counts = self._encoder.encode(pieces, places)
         constraint = None
         if expected.constrained:
             constraint = self._constrain(expected, promise)
@@ -198,11 +199,10 @@ class _Writer:
         bos = "" if text.lstrip(SPACE).startswith(self._bos) else self._bos
         return bos + text, len(bos)
 
-    def _encode(self, text: str, places: Sequence[int]) -> tuple[list[int], list[int]]:
+    def _pieces(self, text: str) -> list[str]:
         pieces = self._encoder.divide(text)
-        if any(len(piece) > PIECE for piece in pieces):
-            refuse_far_too_long(self._control.reveal(text), self._tokenizer, self._context)
-        return self._encoder.encode(pieces, places)
+        self._encoder.refuse_far_too_long(pieces, self._context)
+        return pieces
 
     def _constrain(self, expected: Expectation, promise: ReplyContract) -> Constraint:
         def arguments(tool: Tool) -> Schema:

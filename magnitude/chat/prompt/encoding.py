@@ -6,7 +6,8 @@ import re
 import threading
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence, Sized
+from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
@@ -19,7 +20,9 @@ if TYPE_CHECKING:
 
 _MAX_CACHED_BYTES = 16_000_000
 _ENTRY_BYTES = 250
-PIECE = 2**17
+_PIECE = 2**17
+_COUNTED = 8 * _PIECE
+"""The characters that are counted however short the context is, so that a refusal can be exact."""
 
 
 class PromptEncoder:
@@ -36,6 +39,10 @@ class PromptEncoder:
         """Into pieces whose tokens, joined, are those of the whole."""
         cuts = [0, *(found.start() for found in self._cut.finditer(rendered)), len(rendered)]
         return [rendered[start:end] for start, end in pairwise(cuts) if start < end]
+
+    def refuse_far_too_long(self, pieces: Sequence[str], context: int) -> None:
+        if sum(map(len, pieces)) > _COUNTED or any(len(piece) > _PIECE for piece in pieces):
+            _refuse_far_too_long(pieces, self._encode, context)
 
     def encode(self, pieces: Iterable[str], places: Iterable[int]) -> tuple[list[int], list[int]]:
         """The tokens, and how many of them come before each of these offsets in the text."""
@@ -72,20 +79,21 @@ def _size(tokens: "array[int]") -> int:
 
 def encode_raw(text: str, tokenizer: "Tokenizer", context: int) -> list[int]:
     """A prompt that goes through no chat template."""
-    refuse_far_too_long(text, tokenizer, context)
+    if len(text) > _PIECE:
+        _refuse_far_too_long([text], partial(tokenizer.encode, add_special=False), context)
     return tokenizer.encode(text)
 
 
-def refuse_far_too_long(text: str, tokenizer: "Tokenizer", context: int) -> None:
+def _refuse_far_too_long(
+    texts: Sequence[str], encode: Callable[[str], Sized], context: int
+) -> None:
     """A tokenizer takes hundreds of bytes for each character, so long text is counted in pieces.
+    Once it has filled the context twice, the rest is taken to have as many tokens a character.
 
     Each cut can add a token to the count. The engine judges anything close to the limit exactly.
     """
-    if len(text) <= PIECE:
-        return
-    count = sum(
-        len(tokenizer.encode(text[start : start + PIECE], add_special=False))
-        for start in range(0, len(text), PIECE)
-    )
-    if count > 2 * context:
-        raise ContextOverflowError(count, context - 1)
+    count, read, whole = 0, 0, sum(map(len, texts))
+    for piece in (text[at : at + _PIECE] for text in texts for at in range(0, len(text), _PIECE)):
+        count, read = count + len(encode(piece)), read + len(piece)
+        if count > 2 * context and read >= min(whole, _COUNTED):
+            raise ContextOverflowError(count * whole // read, context - 1)
