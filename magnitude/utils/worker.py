@@ -22,8 +22,8 @@ _WATCH_SECONDS = 0.02
 class WorkerError(Exception):
     """There is no answer. That may not last, so nothing should remember it."""
 
-    def __init__(self, limit: str | None) -> None:
-        super().__init__(limit or "its process ended unexpectedly")
+    def __init__(self, limit: str | None, mishap: str = "ended unexpectedly") -> None:
+        super().__init__(limit or f"its process {mishap}")
         self.past_limit = limit is not None
 
 
@@ -49,7 +49,10 @@ class WorkerProcess:
 
     def _started(self) -> "_Child":
         if self._child is None or not self._child.alive:
-            self._child = _Child([self._program, *map(_folder_holding, self._packages)])
+            try:
+                self._child = _Child([self._program, *map(_folder_holding, self._packages)])
+            except OSError as error:
+                raise WorkerError(None, f"did not start: {error.strerror}") from error
         return self._child
 
 

@@ -155,9 +155,11 @@ def test_a_hard_answer_schema_is_refused_or_kept(kind):
 def test_a_lost_child_process_leaves_no_schema_unenforced(number, monkeypatch):
     monkeypatch.setattr(constraint, "MAX_SECONDS", 2)
     prepare("Qwen2.5", answer_schema=beside_age({"const": f"warm {number}"}))
-    for child in psutil.Process().children():
-        if child.status() != psutil.STATUS_ZOMBIE and "grammar_trial" in " ".join(child.cmdline()):
-            child.send_signal(getattr(signal, number))
+    living = (c for c in psutil.Process().children() if c.status() != psutil.STATUS_ZOMBIE)
+    compilers = [child for child in living if "compile_worker" in " ".join(child.cmdline())]
+    assert compilers
+    for child in compilers:
+        child.send_signal(getattr(signal, number))
     schema = beside_age({"const": number})
     with pytest.raises((Forbidden, BreachError)):
         dictate(prepare("Qwen2.5", answer_schema=schema), '{"age": 10}')
