@@ -2,11 +2,13 @@
 
 import errno
 import re
+import threading
 
 import pytest
 
 from magnitude.utils import worker
-from tests.server.conftest import CHAT, COMPLETIONS, body_for
+from tests.server.conftest import CHAT, COMPLETIONS, THINKING_TEMPLATE, body_for, call_text
+from tests.server.talks import READ, TALKS
 from tests.support.fake_model import fake_model
 
 COUNT = "/v1/messages/count_tokens"
@@ -61,3 +63,29 @@ def test_a_renderer_that_cannot_start_is_tried_again(serve, monkeypatch):
         response = site.http.post(CHAT, json=body_for(CHAT))
     assert response.status_code == 500 and "did not start: Cannot allocate" in response.text
     assert site.chat().choices[0].message.content == "ok"
+
+
+@pytest.mark.parametrize("protocol", TALKS)
+def test_calls_repeated_in_reasoning_cost_linear_work(serve, protocol):
+    """Work is counted in calls of functions, on all of the server's threads."""
+    calls, reply = [0], [""]
+
+    def count(frame, event, argument):
+        calls[0] += event == "call" and "magnitude" in frame.f_globals.get("__name__", "")
+
+    def work(times):
+        reply[0] = f"<think>\n{call_text('read', path='a') * times}No.\n</think>\n\nDone."
+        before = calls[0]
+        talk = TALKS[protocol](site, True, tools=[READ]).say(f"{times}")
+        turn = talk.ask(limit=8000, extra_body={"enable_thinking": True})
+        assert (turn.text, turn.calls) == ("Done.", [])
+        return calls[0] - before
+
+    threading.setprofile(count)
+    try:
+        model = fake_model(lambda _: reply[0], context=8192, chat_template=THINKING_TEMPLATE)
+        site = serve(model)
+        work(1)
+        assert work(32) < 5 * work(8)
+    finally:
+        threading.setprofile(None)
