@@ -16,6 +16,7 @@ from magnitude.errors import MagnitudeError, OptionError
 from magnitude.server.app import App
 from magnitude.server.controls.options import Controls
 from magnitude.server.controls.throttle_policies import running_policies
+from magnitude.server.http.connections import IDLE_SECONDS, StallWatch
 from magnitude.server.http.guard import Guard, is_loopback
 from magnitude.server.models.library import ModelLibrary
 from magnitude.server.models.main_thread import MainThreadQueue
@@ -51,11 +52,12 @@ class Server:
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            # Longer than clients keep a connection, or a request can race with its closing.
-            timeout_keep_alive=120,
+            timeout_keep_alive=IDLE_SECONDS,
         )
         self._uvicorn = uvicorn.Server(config)
         self._loop = asyncio.new_event_loop()
+        self._stalls = StallWatch(self._uvicorn.server_state.connections)
+        self._watching = self._loop.create_task(self._stalls.run())
         self._ended = threading.Event()
         threading.Thread(target=self._serve_http, name="magnitude-http", daemon=True).start()
 

@@ -1,13 +1,25 @@
 """One request neither holds up the others nor leaves the server broken."""
 
+import asyncio
 import errno
 import re
+import socket
 import threading
+from contextlib import suppress
 
 import pytest
 
+from magnitude.server.http import connections
 from magnitude.utils import worker
-from tests.server.conftest import CHAT, COMPLETIONS, THINKING_TEMPLATE, body_for, call_text
+from tests.server.conftest import (
+    CHAT,
+    COMPLETIONS,
+    RESPONSES,
+    THINKING_TEMPLATE,
+    body_for,
+    call_text,
+    eventually,
+)
 from tests.server.talks import READ, TALKS
 from tests.support.fake_model import fake_model
 
@@ -89,3 +101,43 @@ def test_calls_repeated_in_reasoning_cost_linear_work(serve, protocol):
         assert work(32) < 5 * work(8)
     finally:
         threading.setprofile(None)
+
+
+def look_twice(site):
+    async def look():
+        site.server._stalls.look()
+        site.server._stalls.look()
+
+    asyncio.run_coroutine_threadsafe(look(), site.server._loop).result()
+
+
+def test_a_stream_that_is_never_read_gives_up_its_place(serve):
+    site = serve(fake_model("ok", context=100_000))
+    state, open = site.server._state, site.server._uvicorn.server_state.connections
+    site.server._listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    # Responses echoes the tools, which fills the socket's buffers at once.
+    tool = {"type": "function", **READ, "unread": "x" * 8_000_000}
+    with site.start_request(RESPONSES, body_for(RESPONSES, tools=[tool], stream=True)):
+        eventually(lambda: any(c.transport.get_write_buffer_size() for c in list(open)))
+        assert state.open_requests == 1
+        look_twice(site)
+        assert eventually(lambda: not state.open_requests)
+
+
+def test_a_connection_that_waits_for_the_model_is_kept(serve):
+    site = serve(fake_model("ok"))
+    held, released = site.hold_engine()
+    with site.start_request(CHAT, body_for(CHAT)) as waiting:
+        assert held.wait(30)
+        look_twice(site)
+        released.set()
+        assert waiting.recv(12) == b"HTTP/1.1 200"
+
+
+@pytest.mark.parametrize("sent", [b"", b"POST /v1/chat"])
+def test_a_connection_that_brings_no_request_is_dropped(serve, monkeypatch, sent):
+    monkeypatch.setattr(connections, "IDLE_SECONDS", 0.01)
+    with socket.create_connection(serve(fake_model(), wait=False).address, timeout=60) as silent:
+        with suppress(ConnectionError):
+            silent.sendall(sent)
+            assert silent.recv(1) == b""
