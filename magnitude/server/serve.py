@@ -16,7 +16,7 @@ from magnitude.errors import MagnitudeError, OptionError
 from magnitude.server.app import App
 from magnitude.server.controls.options import Controls
 from magnitude.server.controls.throttle_policies import running_policies
-from magnitude.server.http.connections import IDLE_SECONDS, StallWatch
+from magnitude.server.http.connections import IDLE_SECONDS, Listener, StallWatch
 from magnitude.server.http.guard import Guard, is_loopback
 from magnitude.server.models.library import ModelLibrary
 from magnitude.server.models.main_thread import MainThreadQueue
@@ -133,7 +133,7 @@ def _listen(host: str, port: int, *, has_key: bool) -> socket.socket:
     listener = None
     try:
         # asyncio turns Nagle's delay off only on sockets that name their protocol.
-        listener = socket.socket(family, kind, protocol)
+        listener = Listener(family, kind, protocol)
         if os.name == "posix":  # On Windows this option would let two servers share the port.
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)

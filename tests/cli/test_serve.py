@@ -1,13 +1,17 @@
+import json
 import signal
 import socket
+import threading
 import uuid
+from contextlib import ExitStack, contextmanager, suppress
 
 import openai
 import pytest
 from tokenizers import Tokenizer
 
 from magnitude.kvcache.disk_folder import location
-from tests.cli.commands import REAL, client_of, finish, posix_only, start
+from magnitude.server.http.connections import _raise_descriptor_limit
+from tests.cli.commands import FAKE, REAL, client_of, finish, posix_only, start
 from tests.engine.traces import traces
 from tests.support.resources import SMOL, hub_folder
 
@@ -79,3 +83,39 @@ def test_a_busy_port_fails_before_loading():
 def test_a_model_that_fails_to_load_gives_one_safe_line():
     done = finish("serve", "missing", "--port", "0")
     assert (done.returncode, done.stderr.splitlines()[1:]) == (1, ["error: no such model \\x1b[2J"])
+
+
+@contextmanager
+def serving_under(limit, model, *options, program=FAKE, **variables):
+    """A server and its client. `limit` holds the arguments of `ulimit`."""
+    limited = ["sh", "-c", f'ulimit {limit} && exec "$@"', "sh", *program]
+    with (
+        start("serve", model, "--port", "0", *options, program=limited, **variables) as server,
+        client_of(server) as client,
+    ):
+        log = threading.Thread(target=server.stderr.read)  # A full pipe would stop the server.
+        log.start()
+        try:
+            yield server, client
+        finally:
+            server.kill()
+            log.join()
+
+
+@posix_only
+@pytest.mark.parametrize(("limit", "least"), [("-Sn 256", 256), ("-n 256", 170)])
+def test_a_full_queue_as_the_first_traffic_under_a_low_descriptor_limit(limit, least):
+    body = json.dumps({"messages": QUESTION, "stream": True, "max_tokens": 1})
+    head = f"POST /v1/chat/completions HTTP/1.0\r\nContent-Length: {len(body)}\r\n\r\n"
+    with serving_under(limit, "babbling") as (_, client), ExitStack() as stack:
+        address, answers = ("127.0.0.1", client.base_url.port), []
+        _raise_descriptor_limit()
+        streams = [stack.enter_context(socket.create_connection(address)) for _ in range(256)]
+        for stream in streams:
+            with suppress(ConnectionError):
+                stream.sendall((head + body).encode())
+        for stream in streams:
+            with suppress(ConnectionError), stream.makefile("rb") as file:
+                answers += filter(None, [file.read()])
+        assert len(answers) >= least and all(b"data: [DONE]" in answer for answer in answers)
+        assert client.chat.completions.create(model="m", messages=QUESTION, max_tokens=1).choices
