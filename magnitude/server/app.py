@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from magnitude.errors import MagnitudeError, OptionError, RequestError
 from magnitude.server.dashboard.routes import dashboard_routes
-from magnitude.server.http.body import BodyReceiver, json_response, read_json, to_json
+from magnitude.server.http.body import BodyBudget, BodyReceiver, json_response, read_json, to_json
 from magnitude.server.http.errors import HTTPError, disconnected, report_bug, status_of
 from magnitude.server.http.guard import PROBE_PATHS, Guard
 from magnitude.server.models.served import ServedModel
@@ -32,6 +32,7 @@ class App:
     def __init__(self, state: ServerState, guard: Guard, metrics: Metrics) -> None:
         self._state = state
         self._guard = guard
+        self._bodies = BodyBudget()
         posts: dict[str, ASGIApp] = {
             "/v1/chat/completions": GenerateEndpoint(state, read_chat),
             "/v1/completions": GenerateEndpoint(state, read_completion),
@@ -59,7 +60,7 @@ class App:
         record = record_of(scope)
         matching = (route.path for route in self._routes if route.matches(scope)[0] != Match.NONE)
         record.route = next(matching, record.route)
-        incoming, asked = BodyReceiver(receive), Headers(scope=scope)
+        incoming, asked = BodyReceiver(receive, self._bodies), Headers(scope=scope)
         headers = {}
         try:
             self._guard.check(scope["method"], scope["path"], asked)
@@ -74,6 +75,10 @@ class App:
             record.error = disconnected()
         except Exception as error:
             record.error = report_bug(error)
+        finally:
+            incoming.release()
+            if record.error:  # Its frames hold the body, in a cycle that is collected only rarely.
+                record.error.__traceback__ = record.error.__context__ = None
         if record.status is None:
             if asked.get("connection", "").lower() == "close":
                 # Closing on a client that is still writing gives it a reset instead of the error.

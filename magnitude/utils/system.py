@@ -1,8 +1,10 @@
 """The CPU cores and memory that this process may use."""
 
+import ctypes
 import math
 import os
 import platform
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -43,6 +45,12 @@ def available_memory() -> int:
     system = psutil.virtual_memory()
     left = (limit - used for limit, used in _memory_limits())
     return max(min([system.available, system.total, *left]), 0)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed blocks of up to 32 MB for reuse. Other allocators return them unasked."""
+    if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+        library.malloc_trim(0)
 
 
 def _memory_limits() -> Iterator[tuple[int, int]]:

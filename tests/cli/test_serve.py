@@ -1,11 +1,14 @@
 import json
 import signal
 import socket
+import sys
 import threading
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 
 import openai
+import psutil
 import pytest
 from tokenizers import Tokenizer
 
@@ -13,6 +16,7 @@ from magnitude.kvcache.disk_folder import location
 from magnitude.server.http.connections import _raise_descriptor_limit
 from tests.cli.commands import FAKE, REAL, client_of, finish, posix_only, start
 from tests.engine.traces import traces
+from tests.server.conftest import eventually
 from tests.support.resources import SMOL, hub_folder
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -119,3 +123,18 @@ def test_a_full_queue_as_the_first_traffic_under_a_low_descriptor_limit(limit, l
                 answers += filter(None, [file.read()])
         assert len(answers) >= least and all(b"data: [DONE]" in answer for answer in answers)
         assert client.chat.completions.create(model="m", messages=QUESTION, max_tokens=1).choices
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems count freed pages as resident")
+def test_memory_returns_after_bursts_of_large_bodies():
+    def send(text):
+        with suppress(openai.APIStatusError):  # The prompt is too long, or the server is busy.
+            messages = [{"role": "user", "content": text}]
+            client.chat.completions.create(model="m", messages=messages, max_tokens=1)
+
+    with serving_under("-c 0", "babbling") as (server, client), ThreadPoolExecutor(8) as threads:
+        send("Hello")
+        memory = psutil.Process(server.pid).memory_info
+        before = memory().rss
+        list(threads.map(send, ["x" * 12_000_000] * 16))
+        assert eventually(lambda: memory().rss < before + 60_000_000)

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import pytest
 
-from magnitude.server.http import connections
+from magnitude.server.http import body, connections
 from magnitude.utils import worker
 from tests.server.conftest import (
     CHAT,
@@ -38,11 +38,11 @@ def test_a_huge_prompt_is_judged_by_its_start(serve, monkeypatch, path, turns):
         lambda text, **how: read.append(len(text)) or encode(text, **how),
     )
     texts = [f"{turn} ".ljust(size // turns, "x") for turn in range(turns)]
-    body = body_for(path, texts[0])
+    fields = body_for(path, texts[0])
     if turns > 1:
         roles = ["user", "assistant"] * turns
-        body["messages"] = [{"role": r, "content": t} for r, t in zip(roles, texts, strict=False)]
-    response = site.http.post(path, json=body)
+        fields["messages"] = [{"role": r, "content": t} for r, t in zip(roles, texts, strict=False)]
+    response = site.http.post(path, json=fields)
     assert response.status_code == (200 if path == COUNT else 400)
     tokens = int(re.search(r'(?:too long: |"input_tokens":)(\d+)', response.text)[1])
     assert tokens == pytest.approx(size, rel=0.01) and sum(read) < size / 4
@@ -137,7 +137,20 @@ def test_a_connection_that_waits_for_the_model_is_kept(serve):
 @pytest.mark.parametrize("sent", [b"", b"POST /v1/chat"])
 def test_a_connection_that_brings_no_request_is_dropped(serve, monkeypatch, sent):
     monkeypatch.setattr(connections, "IDLE_SECONDS", 0.01)
-    with socket.create_connection(serve(fake_model(), wait=False).address, timeout=60) as silent:
-        with suppress(ConnectionError):
-            silent.sendall(sent)
-            assert silent.recv(1) == b""
+    site = serve(fake_model(), wait=False)
+    with suppress(ConnectionError), socket.create_connection(site.address, timeout=60) as silent:
+        silent.sendall(sent)
+        assert silent.recv(1) == b""
+
+
+def test_large_bodies_are_bounded_together_and_small_ones_still_pass(serve, monkeypatch):
+    monkeypatch.setattr(body, "MAX_HELD_BYTES", 3 * 2**20)
+    site, large = serve(fake_model("ok")), body_for(CHAT, unread="x" * 3 * 2**20)
+    held, released = site.hold_engine()
+    with site.start_request(CHAT, large) as first:
+        assert held.wait(30)
+        assert site.http.post(CHAT, json=large).status_code == 503
+        assert site.http.post(COUNT, json=body_for(COUNT)).status_code == 200
+        released.set()
+        assert first.recv(12) == b"HTTP/1.1 200"
+    assert eventually(lambda: site.http.post(CHAT, json=large).status_code == 200)

@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -14,16 +15,21 @@ from starlette.types import Message, Receive
 
 from magnitude.errors import RequestError
 from magnitude.server.http.errors import HTTPError
+from magnitude.utils.system import return_freed_memory
 
 T = TypeVar("T")
 
 MAX_BODY_BYTES = 32 * 2**20
 """This is large because histories carry screenshots, which are dropped only on arrival."""
+MAX_HELD_BYTES = 256 * 2**20
+"""The limit on the bodies of all open requests, not counting `_SMALL_BYTES` of each."""
 MAX_SEPARATORS = 2**21
 """The most commas and opening brackets in a body: each can cost the parser a hundred bytes."""
 UPLOAD_SECONDS = 120
 MAX_NESTING = 64
+_SMALL_BYTES = 2**20
 _DISCARD_SECONDS = 5
+_TRIM_SECONDS = 1
 
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 """Writes only ASCII, since some clients split event streams at Unicode line separators."""
@@ -32,16 +38,52 @@ to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _TOO_LARGE = f"the request body is larger than {MAX_BODY_BYTES >> 20} MiB"
 _TOO_DEEP = f"the request body is nested more than {MAX_NESTING} levels deep"
+# Parsing takes several times a body's size, and every thread that does it keeps a heap of its own.
+_large_bodies = ThreadPoolExecutor(1, thread_name_prefix="magnitude-parse")
+
+
+class BodyBudget:
+    """Bounds the large bodies of open requests, and has their memory returned after them."""
+
+    def __init__(self) -> None:
+        self.held = 0
+        self._trimming: asyncio.TimerHandle | None = None
+
+    def release(self, size: int) -> None:
+        self.held -= size
+        if size and not self._trimming:
+            # The request's own objects are freed only after it has returned.
+            self._trimming = asyncio.get_running_loop().call_later(_TRIM_SECONDS, self._trim)
+
+    def _trim(self) -> None:
+        self._trimming = None
+        asyncio.get_running_loop().run_in_executor(None, return_freed_memory)
 
 
 class BodyReceiver:
-    """A request's `receive`, which knows whether the whole body has come."""
+    """A request's `receive`, which knows whether the whole body has come, and charges it to the
+    budget as it comes. So a client that only announces a large body takes nothing from others."""
 
-    def __init__(self, receive: Receive) -> None:
+    def __init__(self, receive: Receive, budget: BodyBudget) -> None:
         self._receive = receive
+        self._budget = budget
         self._complete = False
+        self._size = self._charged = 0
 
     async def __call__(self) -> Message:
+        message = await self._next()
+        self._size += len(message.get("body", b""))
+        if more := max(0, self._size - _SMALL_BYTES) - self._charged:
+            if self._budget.held + more > MAX_HELD_BYTES:
+                raise HTTPError(503, "the server is busy: it holds too many large requests")
+            self._budget.held += more
+            self._charged += more
+        return message
+
+    def release(self) -> None:
+        self._budget.release(self._charged)
+
+    async def _next(self) -> Message:
         message = await self._receive()
         self._complete = not message.get("more_body")
         return message
@@ -50,30 +92,33 @@ class BodyReceiver:
         with suppress(TimeoutError):
             async with asyncio.timeout(_DISCARD_SECONDS):
                 while not self._complete:
-                    await self()
+                    await self._next()
 
 
 async def read_json(request: Request, read: Callable[[dict[str, Any]], T]) -> T:
     """Receives the body, then parses it and applies `read`, both off the event loop."""
-    body = await _receive(request)
-    return await asyncio.to_thread(lambda: read(parse_object(body)))
+    chunks = await _receive(request)
+    thread = _large_bodies if sum(map(len, chunks)) > _SMALL_BYTES else None
+    return await asyncio.get_running_loop().run_in_executor(
+        thread, lambda: read(parse_object(b"".join(chunks)))
+    )
 
 
-async def _receive(request: Request) -> bytes:
+async def _receive(request: Request) -> list[bytes]:
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise HTTPError(413, _TOO_LARGE)
     if request.headers.get("content-encoding", "").lower() not in ("", "identity"):
         raise HTTPError(415, "the request body must not be compressed")
-    body = bytearray()
+    chunks, size = [], 0
     try:
         async with asyncio.timeout(UPLOAD_SECONDS):
             async for chunk in request.stream():
-                body += chunk
-                if len(body) > MAX_BODY_BYTES:
+                chunks.append(chunk)
+                if (size := size + len(chunk)) > MAX_BODY_BYTES:
                     raise HTTPError(413, _TOO_LARGE)
     except TimeoutError:
         raise HTTPError(408, f"the request body took over {UPLOAD_SECONDS} s to arrive") from None
-    return bytes(body)
+    return chunks
 
 
 def parse_object(body: bytes) -> dict[str, Any]:
