@@ -99,8 +99,8 @@ from magnitude.interfaces.quantizer import Quantizer
 from magnitude.interfaces.tuner import Choice, Trial, Tunable, Tuned, Tuner
 from magnitude.utils.log import notice, progress, size_text
 from magnitude.utils.sizes import bucket, ceil_div, round_up
-from magnitude.utils.storage import cache_folder, digest, replacing
-from magnitude.utils.system import available_memory, total_memory, usable_cores
+from magnitude.utils.storage import cache_folder, digest, replacing, save_cached
+from magnitude.utils.system import available_memory, cpu_features, total_memory, usable_cores
 from magnitude.weights.formats import (
     FLOAT_BYTES,
     BlockFormat,
@@ -206,6 +206,7 @@ __all__ = [
     "check_spans",
     "concat",
     "convolution",
+    "cpu_features",
     "digest",
     "embed",
     "expert_mlp",
@@ -236,6 +237,7 @@ __all__ = [
     "round_up",
     "row_input",
     "row_pieces",
+    "save_cached",
     "scaled_rotary",
     "scan",
     "scatter",

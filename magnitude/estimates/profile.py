@@ -38,7 +38,7 @@ class DeviceProfile:
         self._cramped = False
         which = backend.name, self.name, threads or usable_cores(), version("magnitude-engine")
         instructions = None if seen and seen.kind != "cpu" else _instruction_set()
-        self._path = storage.cache_folder("devices") / f"{storage.digest(which, instructions)}.json"
+        self._path = storage.cache_path("devices", f"{storage.digest(which, instructions)}.json")
         record = storage.read_record(self._path, RECORD_VERSION) or {}
         intact = record.get("checksum") == _checksum(record.get("facts"))
         self.facts: dict[str, Any] = record["facts"] if intact else {}
@@ -88,7 +88,7 @@ class DeviceProfile:
         if name not in self.facts:
             self.facts[name] = find()
             record = {"facts": self.facts, "checksum": _checksum(self.facts)}
-            storage.write_record(self._path, RECORD_VERSION, record)
+            storage.cache_record(self._path, RECORD_VERSION, record)
         return self.facts[name]
 
     def _timed(self, name: str, find: Callable[[], Fact], measure: bool) -> Fact | None:

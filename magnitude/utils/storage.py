@@ -6,12 +6,14 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
 from magnitude.errors import MagnitudeError
+from magnitude.utils.log import notice
 
 
 def home(usual: Callable[..., Path] = platformdirs.user_cache_path) -> Path:
@@ -20,6 +22,11 @@ def home(usual: Callable[..., Path] = platformdirs.user_cache_path) -> Path:
     if chosen:
         return Path(os.path.expanduser(chosen)).absolute()
     return usual("magnitude", appauthor=False)
+
+
+def cache_path(folder: str, name: str) -> Path:
+    """Where a rebuildable file goes. Its folder is made only when the file is saved."""
+    return home() / folder / name
 
 
 def cache_folder(name: str) -> Path:
@@ -49,9 +56,25 @@ def replacing(path: Path) -> Iterator[Path]:
         raise _unwritable(path, error) from error
 
 
+def save_cached(path: Path, data: bytes) -> None:
+    """Stores what can be made again. A full or read-only disk costs only a notice."""
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with replacing(path) as scratch:
+            scratch.write_bytes(data)
+    except (MagnitudeError, OSError) as error:
+        cause = error.__cause__ or error
+        _notice_unsaved(path.parent, getattr(cause, "strerror", None) or str(cause))
+
+
 def write_record(path: Path, version: int, data: dict[str, Any]) -> None:
     with replacing(path) as scratch:
-        scratch.write_text(json.dumps({"version": version, "data": data}, indent=1), "utf-8")
+        scratch.write_bytes(_record(version, data))
+
+
+def cache_record(path: Path, version: int, data: dict[str, Any]) -> None:
+    """Like `write_record`, for a record that can be made again."""
+    save_cached(path, _record(version, data))
 
 
 def read_record(path: Path, version: int) -> dict[str, Any] | None:
@@ -64,6 +87,18 @@ def read_record(path: Path, version: int) -> dict[str, Any] | None:
         return None
     data = record.get("data")
     return data if isinstance(data, dict) else None
+
+
+def _record(version: int, data: dict[str, Any]) -> bytes:
+    return json.dumps({"version": version, "data": data}, indent=1).encode()
+
+
+@cache
+def _notice_unsaved(folder: Path, reason: str) -> None:
+    notice(
+        f"Cannot write in {folder}, so the next start repeats some work: {reason}. "
+        "MAGNITUDE_HOME chooses another folder."
+    )
 
 
 def _unwritable(path: Path, error: OSError) -> MagnitudeError:

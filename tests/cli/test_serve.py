@@ -138,3 +138,11 @@ def test_memory_returns_after_bursts_of_large_bodies():
         before = memory().rss
         list(threads.map(send, ["x" * 12_000_000] * 16))
         assert eventually(lambda: memory().rss < before + 60_000_000)
+
+
+@posix_only
+def test_a_cached_model_is_served_when_no_file_can_be_written():
+    for limit in ("-c 0", "-f 0"):
+        with serving_under(limit, SMOL, "--backend", "cpu", program=REAL) as (_, client):
+            request = {"model": SMOL, "messages": QUESTION, "temperature": 0, "max_tokens": 20}
+            assert "Paris" in client.chat.completions.create(**request).choices[0].message.content

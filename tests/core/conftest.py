@@ -21,10 +21,12 @@ def notices():
 @pytest.fixture
 def records(tmp_path, monkeypatch):
     """An empty folder for tuning results. Compiled kernels stay shared with the other tests."""
-    folder, usual = tmp_path / "tuning", storage.cache_folder
+    folder, usual = tmp_path / "tuning", storage.cache_path
     folder.mkdir()
     monkeypatch.setattr(
-        storage, "cache_folder", lambda name: folder if name == "tuning" else usual(name)
+        storage,
+        "cache_path",
+        lambda kind, name: folder / name if kind == "tuning" else usual(kind, name),
     )
     return folder
 

@@ -9,6 +9,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from magnitude import MagnitudeError, UnsupportedError
+from magnitude.api import save_cached
 from magnitude_plugins.backends.cpu import compiler
 from magnitude_plugins.backends.cpu.compiler import Compiler, Source
 from magnitude_plugins.backends.cpu.library import Libraries
@@ -63,7 +64,10 @@ def test_other_parameters_source_or_flags_are_another_library(folder, monkeypatc
 def test_simultaneous_builds_leave_only_sound_libraries(folder):
     with ThreadPoolExecutor(4) as pool:
         built = set(pool.map(lambda _: Compiler().build(SOURCE), range(4)))
-    assert set(folder.iterdir()) == built and Compiler().cached(SOURCE) in built
+    assert (
+        set(folder.iterdir()) - set(folder.glob("macros-*")) == built
+        and Compiler().cached(SOURCE) in built
+    )
 
 
 def test_a_compiler_command_with_an_open_quote(monkeypatch):
@@ -91,10 +95,30 @@ def test_a_failing_compiler_gives_its_cause(monkeypatch, script, cause):
         Compiler()
 
 
+def test_cached_kernels_load_when_the_compiler_cannot_run(folder, monkeypatch, caplog):
+    library = Compiler().build(SOURCE)
+
+    def fail(self, arguments):
+        raise MagnitudeError("the C compiler failed: ReadOnlyFileSystem")
+
+    monkeypatch.setattr(Compiler, "_run", fail)
+    assert Compiler().cached(SOURCE) == library and "Only cached kernels" in caplog.text
+    monkeypatch.setattr(compiler, "cpu_features", lambda: ["another CPU"])
+    with pytest.raises(MagnitudeError, match="ReadOnlyFileSystem"):
+        Compiler()
+
+
+def test_a_cache_that_cannot_be_written_costs_one_notice(tmp_path, caplog):
+    (tmp_path / "file").touch()
+    for name in "ab":
+        save_cached(tmp_path / "file" / "tuning" / name, b"")
+    assert caplog.text.count("Cannot write in") == 1
+
+
 def test_a_failed_build_leaves_nothing_behind(folder):
     with pytest.raises(MagnitudeError, match="failed") as caught:
         Compiler().build(Source("matmul"))  # without its parameters
-    assert "\n" not in str(caught.value) and not any(folder.iterdir())
+    assert "\n" not in str(caught.value) and [f.suffix for f in folder.iterdir()] == [".h"]
 
 
 @given(st.text() | st.binary() | st.floats() | st.none())

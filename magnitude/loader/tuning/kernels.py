@@ -54,11 +54,11 @@ def tune_kernels(kernels: Sequence[Tunable], tuner: Tuner, seconds: float) -> Se
     earlier = stored_choices(kernels)
     for kernel in kernels:
         choice = found.get(kernel.key) or earlier.get(kernel.key) or kernel.default
-        storage.write_record(_path(kernel), RECORD_VERSION, dict(choice))
+        storage.cache_record(_path(kernel), RECORD_VERSION, dict(choice))
     elapsed = time.monotonic() - started
     log.info("Tuned %d of %d kernels in %.0f s.", len(results), len(kernels), elapsed)
     return results
 
 
 def _path(kernel: Tunable) -> Path:
-    return storage.cache_folder("tuning") / f"kernel-{storage.digest(kernel.key)}.json"
+    return storage.cache_path("tuning", f"kernel-{storage.digest(kernel.key)}.json")

@@ -28,7 +28,7 @@ def choose_format(
 ) -> KVFormat:
     """Chooses `small` or the first of `larger`, judged against the last. `identity` names the
     weights and the backend, for which the measurement is made once and stored."""
-    path = storage.cache_folder("tuning") / f"cache-{storage.digest(identity, small)}.json"
+    path = storage.cache_path("tuning", f"cache-{storage.digest(identity, small)}.json")
     divergence = (storage.read_record(path, RECORD_VERSION) or {}).get("divergence")
     if not (isinstance(divergence, float) and math.isfinite(divergence)):
         if not seconds:
@@ -36,7 +36,7 @@ def choose_format(
         with closing(compile(small)) as executor, closing(compile(larger[-1])) as exact:
             deadline = time.monotonic() + seconds
             divergence = _divergence(executor, exact, encode(SAMPLE.read_text("utf-8")), deadline)
-        storage.write_record(path, RECORD_VERSION, {"divergence": divergence})
+        storage.cache_record(path, RECORD_VERSION, {"divergence": divergence})
     if divergence > DIVERGENCE_LIMIT:
         notice(
             f"Using the {larger[0].name} cache: {small.name} changes this model's answers too much "

@@ -17,7 +17,16 @@ from tempfile import TemporaryDirectory
 
 from attrs import frozen
 
-from magnitude.api import MagnitudeError, UnsupportedError, cache_folder, digest, replacing
+from magnitude.api import (
+    MagnitudeError,
+    UnsupportedError,
+    cache_folder,
+    cpu_features,
+    digest,
+    notice,
+    replacing,
+    save_cached,
+)
 
 from .isa import choose_isa, supported
 
@@ -27,6 +36,7 @@ _WINDOWS = sys.platform == "win32"
 _SUFFIX = ".dll" if _WINDOWS else ".dylib" if sys.platform == "darwin" else ".so"
 _FLAGS = ("-O3", "-std=gnu11", "-g0", "-ffp-contract=fast", "-fno-math-errno", "-shared")
 _SYSTEM_FLAGS = () if _WINDOWS else ("-fPIC", "-pthread", "-lm")
+_notice_once = cache(notice)
 
 Parameter = int | tuple[tuple[int, ...], ...]
 """A number, or rows of numbers, which become a list of `ROW(...)`. Text never reaches a kernel."""
@@ -64,8 +74,8 @@ class Compiler:
         if not any(word.startswith(("-march=", "-mcpu=")) for word in self._command):
             x86 = platform.machine().lower() in ("x86_64", "amd64")
             self._command.append("-march=native" if x86 else "-mcpu=native")
-        # Predefined macros name the compiler's version, the system and the CPU's features.
-        listing = self._run(["-dM", "-E", "-x", "c", str(KERNELS / "kernel.h")])
+        self._folder = cache_folder(f"cpu-kernels-v{CACHE_VERSION}")
+        listing = self._list_macros()
         self.macros = frozenset(re.findall(r"^#define (\w+)", listing, re.MULTILINE))
         self.isa = choose_isa(self.macros)
         forced = self.isa.only if self.isa is not supported(self.macros)[0] else ()
@@ -73,7 +83,6 @@ class Compiler:
         self.identity = digest(
             sorted(listing.splitlines()), self._command[1:], self._flags, _text()
         )
-        self._folder = cache_folder(f"cpu-kernels-v{CACHE_VERSION}")
 
     def cached(self, source: Source) -> Path | None:
         """A library's name ends in its checksum, since loading a damaged one would crash."""
@@ -95,6 +104,24 @@ class Compiler:
             with replacing(library) as scratch:
                 scratch.write_bytes(code)
         return library
+
+    def _list_macros(self) -> str:
+        """Predefined macros name the compiler's version, the system and the CPU's features. They
+        are kept for when the compiler cannot run, as on a full disk, but its kernels are cached."""
+        key = digest(self._command, cpu_features(), _text())
+        path, kept = self._folder / f"macros-{key}.h", ""
+        with suppress(OSError, ValueError):
+            kept = path.read_bytes().decode()
+        try:
+            listing = self._run(["-dM", "-E", "-x", "c", str(KERNELS / "kernel.h")])
+        except MagnitudeError as error:
+            if not kept:
+                raise
+            _notice_once(f"Only cached kernels can be used, since {error}")
+            return kept
+        if listing != kept:
+            save_cached(path, listing.encode())
+        return listing
 
     def _stem(self, source: Source) -> str:
         return f"{source.name}-{digest(self.identity, source)}"

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from cuda.bindings import nvrtc
 
-from magnitude.api import MagnitudeError, UnsupportedError, cache_folder, digest, replacing
+from magnitude.api import MagnitudeError, UnsupportedError, cache_folder, digest, save_cached
 
 from .chip import Chip
 from .source import Source
@@ -49,8 +49,7 @@ class Compiler:
 
     def build(self, source: Source) -> bytes:
         code, _ = self.compile(source)
-        with replacing(self._path(source)) as scratch:
-            scratch.write_bytes(hashlib.sha256(code).digest() + code)
+        save_cached(self._path(source), hashlib.sha256(code).digest() + code)
         return code
 
     def compile(self, source: Source, *options: str) -> tuple[bytes, str]:

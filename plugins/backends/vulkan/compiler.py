@@ -11,7 +11,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from magnitude.api import UnsupportedError, cache_folder, digest, replacing
+from magnitude.api import UnsupportedError, cache_folder, digest, save_cached
 
 _FOLDER = "vulkan-kernels-v1"
 _KERNELS = Path(__file__).parent / "kernels"
@@ -78,8 +78,7 @@ def spirv(text: str) -> bytes:
     code = stored[:-_CHECKSUM_BYTES]
     if hashlib.sha256(code).digest() != stored[-_CHECKSUM_BYTES:]:
         code = _compile(text)
-        with replacing(path) as scratch:
-            scratch.write_bytes(code + hashlib.sha256(code).digest())
+        save_cached(path, code + hashlib.sha256(code).digest())
     return code
 
 
