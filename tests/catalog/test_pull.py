@@ -13,7 +13,7 @@ from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
 from magnitude.catalog.downloads import pull, remove
 from magnitude.catalog.resolve import open_checkpoint
-from magnitude.checkpoint.hub import transfer
+from magnitude.checkpoint.hub import retries, transfer
 from magnitude.checkpoint.hub.cache import cache_root, repo_folder
 from magnitude.checkpoint.hub.transfer import is_intact
 from magnitude.errors import CheckpointError
@@ -23,6 +23,8 @@ from tests.catalog.samples import CATALOG, DRAFTER
 from tests.checkpoint.mock_hub import REPO
 
 Q8 = "tiny-Q8_0.gguf"
+
+TRIES = 1 + len(retries.PAUSES)
 
 
 def theirs(name, **options):
@@ -69,12 +71,17 @@ def test_a_model_that_cannot_load_stays_downloaded(listed, command):
 @pytest.mark.parametrize("honours_ranges", [True, False])
 def test_a_download_resumes_within_a_file(listed, honours_ranges):
     listed.honours_ranges = honours_ranges
-    listed.cuts[Q8] = [1000, 70_000, 70_000]
+    listed.cuts[Q8] = [1000, 70_000, *[70_000] * TRIES]
     with pytest.raises(CheckpointError, match="Check the connection"):
         pull("tiny")
     assert is_whole(pull("tiny"), listed)
     if honours_ranges:
-        assert [start for _, start, _ in listed.ranges] == [1000, 70_000, 70_000]
+        assert [start for _, start, _ in listed.ranges] == [1000, *[70_000] * (TRIES + 1)]
+
+
+def test_a_reconnection_that_brings_nothing_is_made_again(listed):
+    listed.cuts[Q8] = [1000, 1000]
+    assert is_whole(pull("tiny", "none"), listed)
 
 
 def test_a_large_file_comes_in_several_answers(listed, monkeypatch):
@@ -84,7 +91,7 @@ def test_a_large_file_comes_in_several_answers(listed, monkeypatch):
 
 
 def interrupt(hub):
-    hub.cuts[Q8] = [1000, 1000]
+    hub.cuts[Q8] = [1000] * (1 + TRIES)
     with pytest.raises(CheckpointError):
         pull("tiny", "none")
     (partial,) = (repo_folder(REPO) / "magnitude/partial-v1" / Q8).iterdir()

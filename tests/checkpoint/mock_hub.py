@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -24,12 +25,15 @@ class MockHub(ThreadingHTTPServer):
         self.folder = folder
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.requests = []
+        self.counting = threading.Lock()
         self.downloads = []
         self.ranges = []
         self.honours_ranges = True
         self.lists_sizes = True
         self.refusals = {}
         """The end of a path -> (status, error code)."""
+        self.mishaps = {}
+        """The number of a request -> its status and headers, or None to hang up."""
         self.cuts = {}
         """A file's name -> the offsets at which its next downloads break off."""
         self.damaged = set()
@@ -57,7 +61,12 @@ class MockHub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
-        hub.requests.append(path)
+        with hub.counting:
+            number = len(hub.requests)
+            hub.requests.append(path)
+        if number in hub.mishaps:
+            mishap = hub.mishaps.pop(number)
+            return mishap and self.reply(mishap[0], b"{}", mishap[1])
         for ending, (status, code) in hub.refusals.items():
             if path.endswith(ending):
                 return self.reply(status, b"{}", {"X-Error-Code": code})

@@ -1,9 +1,12 @@
+import shutil
 import socket
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants, hf_hub_download
 
 from magnitude.catalog.resolve import open_checkpoint
+from magnitude.checkpoint.hub import retries
 from magnitude.checkpoint.hub.cache import cache_root, repo_folder
 from magnitude.checkpoint.hub.variants import choose
 from magnitude.errors import CheckpointError, UnsupportedError
@@ -76,7 +79,7 @@ def test_an_interrupted_download_continues(hub):
     write_folder(hub.folder, sharded=True)
     add_settings(hub)
     last = "model-00003-of-00003.safetensors"
-    hub.cuts[last] = [0]
+    hub.cuts[last] = [0] * (1 + len(retries.PAUSES))
     assert "Check the connection" in refusal(REPO)
     hub.downloads.clear()
     assert holds_the_arrays(open_checkpoint(REPO))
@@ -143,6 +146,26 @@ def test_refusals_by_the_hub(hub, ending, answer, problem):
     write_folder(hub.folder)
     hub.refusals[ending] = answer
     assert problem in refusal(REPO)
+
+
+@pytest.mark.parametrize("mishap", [(429, {}), (503, {}), None])
+@pytest.mark.parametrize("download", [True, False])
+def test_any_one_request_may_fail(hub, mishap, download):
+    write_folder(hub.folder)
+    open_checkpoint(REPO, download)
+    for number in range(len(hub.requests)):
+        shutil.rmtree(cache_root())
+        hub.requests.clear()
+        hub.mishaps[number] = mishap
+        assert holds_the_arrays(open_checkpoint(REPO, download)) and not hub.mishaps
+
+
+def test_the_hub_chooses_the_pause_within_a_limit(hub, monkeypatch):
+    write_folder(hub.folder)
+    pauses = []
+    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=pauses.append))
+    hub.mishaps = {0: (429, {"Retry-After": 7}), 1: (429, {"Retry-After": 9999})}
+    assert holds_the_arrays(open_checkpoint(REPO)) and sum(pauses) == 7 + 60
 
 
 def test_no_connection(hub, monkeypatch):

@@ -12,6 +12,7 @@ from pathlib import Path
 from magnitude.checkpoint import layout
 from magnitude.checkpoint.files import DataFile
 from magnitude.checkpoint.hub.cache import DownloadRecord, cache_root, main_commit, repo_folder
+from magnitude.checkpoint.hub.retries import retrying
 from magnitude.checkpoint.hub.transfer import HubFile, Transfer, fetch_range
 from magnitude.errors import CheckpointError
 from magnitude.utils.storage import digest
@@ -27,7 +28,10 @@ class Repository:
         from huggingface_hub import HfApi
 
         with hub_errors(repo):
-            info = HfApi().model_info(repo, files_metadata=True, timeout=_LISTING_SECONDS)
+            info = retrying(
+                lambda: HfApi().model_info(repo, files_metadata=True, timeout=_LISTING_SECONDS),
+                first=True,
+            )
         if not re.fullmatch("[0-9a-f]{1,64}", info.sha or ""):
             raise CheckpointError(f"the hub names no revision of {repo}. Try again later.")
         self.repo = repo
@@ -94,7 +98,7 @@ class Repository:
 
         timeout = max(_LISTING_SECONDS, constants.HF_HUB_DOWNLOAD_TIMEOUT)
         with hub_errors(self.repo):
-            found = get_hf_file_metadata(self._url(name), timeout=timeout)
+            found = retrying(lambda: get_hf_file_metadata(self._url(name), timeout=timeout))
         size = self.sizes[name] or found.size
         if size is None:
             raise CheckpointError(f"the hub gives no size for {name} of {self.repo}")

@@ -18,6 +18,7 @@ from attrs import field, frozen
 
 from magnitude.checkpoint.files import DataFile
 from magnitude.checkpoint.hub.cache import DownloadRecord
+from magnitude.checkpoint.hub.retries import retrying
 from magnitude.errors import CheckpointError
 from magnitude.utils.log import notice
 from magnitude.weights.formats import Bytes
@@ -124,21 +125,26 @@ class Transfer:
         with self._partial.open("ab") as file:
             held = file.truncate(self._held())
             checksum.add_file(self._partial, lambda _: advance(0))
-            while held < self.size:
+
+            def receive_some() -> None:
+                nonlocal held
                 start, stop = held, min(held + _REQUEST_BYTES, self.size)
                 chunks = stream_range(self.url, start, stop, whole=stop - start == self.size)
                 while True:
                     try:
-                        chunk = next(chunks, None)
+                        chunk = next(chunks)
+                    except StopIteration:
+                        return
                     except Exception:  # the client's transports share no base class
                         if held == start:
                             raise
-                        break  # A connection that brought something is worth making again.
-                    if chunk is None:
-                        break
+                        return  # A connection that brought something is made again at once.
                     held += file.write(chunk)
                     checksum.add(chunk)
                     advance(len(chunk))
+
+            while held < self.size:
+                retrying(receive_some, advance)
 
 
 def is_intact(path: Path, etag: str, advance: Callable[[float], None] = lambda _: None) -> bool:
@@ -192,7 +198,7 @@ class HubFile(DataFile):
 
 
 def fetch_range(url: str, start: int, stop: int) -> bytes:
-    return b"".join(stream_range(url, start, stop))
+    return retrying(lambda: b"".join(stream_range(url, start, stop)))
 
 
 def stream_range(url: str, start: int, stop: int, whole: bool = False) -> Iterator[bytes]:
