@@ -154,3 +154,10 @@ def test_large_bodies_are_bounded_together_and_small_ones_still_pass(serve, monk
         released.set()
         assert first.recv(12) == b"HTTP/1.1 200"
     assert eventually(lambda: site.http.post(CHAT, json=large).status_code == 200)
+
+
+def test_a_history_of_countless_messages_is_refused_before_it_is_rendered(site):
+    messages = [{"role": "user", "content": "a"}] * body.MAX_OBJECTS
+    response = site.http.post(CHAT, json={"messages": messages})
+    assert response.status_code == 413 and "objects" in response.text
+    assert site.http.post(COUNT, json=body_for(COUNT, "{}" * 2 * body.MAX_OBJECTS)).is_success

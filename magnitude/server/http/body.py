@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import count
 from typing import Any, TypeVar
 
 from starlette.requests import Request
@@ -25,6 +26,8 @@ MAX_HELD_BYTES = 256 * 2**20
 """The limit on the bodies of all open requests, not counting `_SMALL_BYTES` of each."""
 MAX_SEPARATORS = 2**21
 """The most commas and opening brackets in a body: each can cost the parser a hundred bytes."""
+MAX_OBJECTS = 2**16
+"""Each may be a message, which costs far more to validate and render than to parse."""
 UPLOAD_SECONDS = 120
 MAX_NESTING = 64
 _SMALL_BYTES = 2**20
@@ -125,8 +128,15 @@ def parse_object(body: bytes) -> dict[str, Any]:
     """A JSON object whose strings are all valid Unicode and whose numbers are all finite."""
     if sum(map(body.count, b",[{")) > MAX_SEPARATORS:
         raise HTTPError(413, f"the request body has over {MAX_SEPARATORS} commas and brackets")
+    objects = count(1)
+
+    def counted(each: dict[str, Any]) -> dict[str, Any]:
+        if next(objects) > MAX_OBJECTS:
+            raise HTTPError(413, f"the request body has over {MAX_OBJECTS} objects")
+        return each
+
     try:
-        value = json.loads(body.decode("utf-8-sig"))
+        value = json.loads(body.decode("utf-8-sig"), object_hook=counted)
     except UnicodeDecodeError:
         raise RequestError("the request body is not valid UTF-8") from None
     except json.JSONDecodeError as error:
