@@ -15,8 +15,7 @@ from attrs import evolve
 from magnitude.bench.speed import run_benchmark
 from magnitude.engine.core import EngineCore
 from magnitude.engine.model import LoadedModel
-from magnitude.engine.request import SamplingParams
-from magnitude.engine.sampler import Sampler
+from magnitude.interfaces.executor import RowSampling
 from magnitude.kvcache.state import PageStore
 from magnitude.loader.load import load_model
 from magnitude.loader.options import EngineOptions
@@ -25,7 +24,7 @@ PROMPT, GENERATE, VERIFIED = 2048, 128, 8
 
 
 def verification_cost(model: LoadedModel, depth: int) -> float:
-    executor, draw = model.executor, Sampler(SamplingParams(temperature=0), ()).for_device(0)
+    executor = model.executor
     assert executor.capabilities.sampling
     state = PageStore(executor.pools, model.state_budget).sequence()
     while state.length < depth:
@@ -35,7 +34,9 @@ def verification_cost(model: LoadedModel, depth: int) -> float:
         for count, samples in seconds.items():
             started = time.perf_counter()
             span = state.extend(range(count), count, count - 1)
-            executor.start([evolve(span, sampling=[draw] * count)])()
+            step = executor.start([evolve(span, samples=True)])
+            step.sample([RowSampling()] * count)
+            step.wait()
             samples.append(time.perf_counter() - started)
             state.keep(1)
     state.release()

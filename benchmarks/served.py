@@ -31,10 +31,14 @@ SAMPLING = {"temperature": 0.6, "top_p": 0.95, "top_k": 20, "min_p": 0}
 PARAMETERS = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}
 FUNCTION = {"description": "Reads a file.", "parameters": PARAMETERS}
 TOOLS = [{"type": "function", "function": {"name": f"tool_{n}", **FUNCTION}} for n in range(20)]
+STRICT_TOOLS = [{**tool, "function": {**tool["function"], "strict": True}} for tool in TOOLS]
 VARIANTS: dict[str, Json] = {
     "plain": {},
     "presence_penalty": {"presence_penalty": 1.5},
     "one_call_at_most": {"parallel_tool_calls": False},
+    "repetition_penalty": {"repetition_penalty": 1.1},
+    "strict_tools": {"tools": STRICT_TOOLS},
+    "logprobs": {"logprobs": True, "top_logprobs": 5},
     "top_p_only": {"temperature": 1.0, "top_k": 0},
 }
 
@@ -136,9 +140,8 @@ def measure(url: str, text: str, depth: int, generate: int, agents: int, agent_d
     if agents:
         chats = [history(text[agent * 1000 :], agent_depth) for agent in range(agents)]
         together(url, chats, 2, {})
-        penalty = VARIANTS["presence_penalty"]
-        record("agents_plain", lambda: together(url, chats, generate, {}))
-        record("agents_one_penalized", lambda: together(url, chats, generate, penalty))
+        for name, options in VARIANTS.items():
+            record(f"agents_{name}", lambda own=options: together(url, chats, generate, own))
     return figures
 
 

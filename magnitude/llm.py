@@ -9,9 +9,10 @@ from attrs import evolve, field, frozen
 
 from magnitude.engine.core import EngineCore
 from magnitude.engine.model import LoadedModel
-from magnitude.engine.request import Delta, FinishReason, Request, TokenLogprob
+from magnitude.engine.request import Delta, FinishReason, Request
 from magnitude.engine.stream import DeltaStream
 from magnitude.errors import RequestError
+from magnitude.interfaces.executor import TokenLogprob
 from magnitude.weights.formats import Floats
 
 if TYPE_CHECKING:

@@ -1,7 +1,7 @@
 """Guided decoding and parsing of a chat reply, token by token, on the engine's thread."""
 
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,7 +13,8 @@ from magnitude.chat.grammar.constraint import Constraint
 from magnitude.chat.parsing.parser import ReplyParser
 from magnitude.chat.syntax import Expectation
 from magnitude.engine.detokenizer import Detokenizer
-from magnitude.engine.request import Delta, FinishReason, Request, TokenLogprob
+from magnitude.engine.request import Delta, FinishReason, Request
+from magnitude.interfaces.executor import TokenLogprob
 
 if TYPE_CHECKING:
     from magnitude.checkpoint.tokenizer import Tokenizer
@@ -65,6 +66,8 @@ class ReplyGuide:
         self._constraint = constraint and constraint.copy()
         self._quoted: list[str] | None = None
         """What the grammar has not been given, while it rests."""
+        self._wakings = 0
+        """How often the grammar has caught up with text that it rested through."""
         self._insists = False
         """Whether the grammar stays awake to get the arguments that a call still lacks."""
         self._budget = budget.within(room)
@@ -74,8 +77,9 @@ class ReplyGuide:
         """Whether the model has tried to end without one."""
 
     @property
-    def needs_logits(self) -> bool:
-        return bool(self._constraint or self._awaits_answer)
+    def mode(self) -> object:
+        masking = self._constraint and (self._parser.reasoning, self._quoted is None, self._wakings)
+        return masking, self._awaits_answer and (self._parser.reasoning,)
 
     @property
     def forced(self) -> int | None:
@@ -86,8 +90,23 @@ class ReplyGuide:
         return bool(self._quoted) or not (self._parser.reasoning or self._parser.said)
 
     def mask(self) -> NDArray[np.bool_] | None:
+        return self._with_ends(self._awake.mask() if self._awake else None)
+
+    def draft_masks(self, draft: Sequence[int]) -> Iterator[NDArray[np.bool_] | None]:
+        ahead = self._awake and self._awake.copy()
+        for token in draft:
+            if ahead:
+                ahead.accept(token)
+            yield self._with_ends(ahead.mask() if ahead else None)
+
+    @property
+    def _awake(self) -> Constraint | None:
+        return self._constraint if self._quoted is None else None
+
+    def _with_ends(self, mask: NDArray[np.bool_] | None) -> NDArray[np.bool_] | None:
+        if mask is None and not self._awaits_answer:
+            return None
         columns = self._tokens.columns
-        mask = self._constraint.mask() if self._constraint and self._quoted is None else None
         ends = [token for token in self._ends if token < columns]
         if self._parser.reasoning:
             if mask is not None:
@@ -173,4 +192,5 @@ class ReplyGuide:
         if not (self._parser.quoting or self._text.pending):
             # Both end here. The grammar skips what was quoted, and what it has had already.
             constraint.accept_text(min("".join(self._quoted), self._parser.unquoted(), key=len))
+            self._wakings += 1
             self._quoted = None

@@ -2,25 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from itertools import repeat
 
 import numpy as np
-from attrs import evolve, frozen
+from attrs import frozen
 
 from magnitude.engine.detokenizer import TextStream
 from magnitude.engine.model import LoadedModel
-from magnitude.engine.request import (
-    Delta,
-    FinishReason,
-    Listener,
-    Request,
-    TokenLogprob,
-    Usage,
-    check_vocabulary,
-)
-from magnitude.engine.sampler import Sampler, log_softmax, token_logprob, unusable_logit
+from magnitude.engine.request import Delta, FinishReason, Listener, Request, Usage, check_vocabulary
+from magnitude.engine.sampler import Sampler, log_softmax, token_logprob
 from magnitude.engine.sequence import TokenSequence
 from magnitude.errors import ContextOverflowError, MagnitudeError, RequestError
-from magnitude.interfaces.executor import NO_TOKEN, Span, SpanOutput
+from magnitude.interfaces.executor import NO_TOKEN, RowSampling, SpanOutput, TokenLogprob
 from magnitude.kvcache.state import Snapshot
 from magnitude.utils.log import log
 from magnitude.weights.formats import Floats
@@ -51,9 +44,13 @@ class Job(ABC):
         """Whether its next step may start before its last token is known."""
         return False
 
-    def with_sampling(self, span: Span) -> Span:
-        """Adds to its span how the device is to sample. Without that, its rows come back."""
-        return span
+    @property
+    def samples_on_device(self) -> bool:
+        return False
+
+    def row_sampling(self) -> Sequence[RowSampling]:
+        """How the device is to sample its rows, once all of its earlier tokens are known."""
+        return ()
 
     def cancel(self) -> None:
         """Stop reporting, and free the job's pages before the next step. Harmless once done."""
@@ -124,6 +121,8 @@ class GenerationJob(Job):
         self.known = len(prompt)
         """How many of the sequence's tokens are ids. Any other is a `pending_token`."""
         self._end = len(prompt) + max_tokens
+        self._vocabulary = model.vocabulary
+        self._foreseen: object = None
         self._alternatives = request.logprobs
         self._stop_tokens = frozenset() if request.ignore_eos else model.stop_tokens
         self._sampler = Sampler(
@@ -137,9 +136,7 @@ class GenerationJob(Job):
 
     @property
     def may_overlap(self) -> bool:
-        # A token that is going to be replaced must not be read by another step.
-        forced = self._guide and self._guide.forced is not None
-        return len(self.sequence.tokens) < self._end and not (forced or self._needs_logits)
+        return len(self.sequence.tokens) < self._end and self.samples_on_device
 
     @property
     def room(self) -> int:
@@ -147,20 +144,24 @@ class GenerationJob(Job):
         return self._end - self.known
 
     @property
-    def _needs_logits(self) -> bool:
-        on_host = self._alternatives is not None or bool(self._guide and self._guide.needs_logits)
-        return on_host or not self._sampler.runs_on_device
+    def samples_on_device(self) -> bool:
+        return self._sampler.runs_on_device
 
-    def with_sampling(self, span: Span) -> Span:
-        if self._needs_logits:
-            return span
-        positions = range(first := len(self.sequence.tokens), first + span.outputs)
-        return evolve(span, sampling=[self._sampler.for_device(each) for each in positions])
+    def row_sampling(self) -> Sequence[RowSampling]:
+        guide, draft, logprobs = self._guide, self.sequence.draft, self._alternatives
+        self._foreseen = guide and guide.forced is None and (guide.mode,)
+        if guide and guide.forced is not None:
+            only = np.zeros(self._vocabulary, np.bool_)
+            only[guide.forced] = True
+            return [RowSampling(mask=only, logprobs=logprobs)] * (1 + len(draft))
+        masks = (guide.mask(), *(guide.draft_masks(draft) if draft else ())) if guide else ()
+        return self._sampler.for_device(self.known, self._vocabulary, draft, masks, logprobs)
 
     def advance(self, output: SpanOutput) -> bool:
-        if output.tokens:
-            return self._take_all(((token, ()) for token in output.tokens), unmasked=True)
-        return self._take_all(self._sample(row) for row in output.rows["logits"])
+        if not output.tokens:
+            return self._take_all(self._sample(row) for row in output.rows["logits"])
+        logprobs = zip(output.logprobs) if output.logprobs else repeat(())
+        return self._take_all(zip(output.tokens, logprobs, strict=False), on_device=True)
 
     def restart(self) -> None:
         """Replace the sequence by one without the rejected token, which a later step may have
@@ -193,7 +194,7 @@ class GenerationJob(Job):
                 break
         return token
 
-    def _take_all(self, sampled: Iterator[_Sampled], unmasked: bool = False) -> bool:
+    def _take_all(self, sampled: Iterator[_Sampled], on_device: bool = False) -> bool:
         """Each token is sampled as if there were no draft, so drafting cannot change the output.
         The next row is valid only if the draft had that very token."""
         sequence, before, finished = self.sequence, self.known, False
@@ -201,18 +202,20 @@ class GenerationJob(Job):
         for drafted in (*draft, None):
             token, logprobs = next(sampled)
             if token == NO_TOKEN:
-                raise unusable_logit("that is not a finite number")
-            if unmasked and self._guide and self._guide.rejects(token):
+                raise self._sampler.failure(
+                    self._vocabulary, self._guide.mask() if self._guide else None
+                )
+            if on_device and self._guide and self._guide.rejects(token):
                 # Once a later step has read the token, it cannot simply be replaced.
                 read = len(sequence.tokens) > self.known + 1
-                self.rejected = read or self._guide.forced is None
+                self.rejected = read or bool(logprobs) or self._guide.forced is None
                 token = token if self.rejected else self._guide.forced or 0
             sequence.tokens[self.known : self.known + 1] = [token]
             if self.rejected:
                 break
             finished = self._take(token, logprobs)
             self.usage.accepted += token == drafted
-            if finished or token != drafted:
+            if finished or token != drafted or (on_device and not self._as_foreseen()):
                 break
         self.usage.drafted += len(draft)
         if draft and sequence.state:
@@ -222,6 +225,12 @@ class GenerationJob(Job):
                 tuple(sequence.tokens[: sequence.state.length]), sequence.state.snapshot()
             )
         return finished
+
+    def _as_foreseen(self) -> bool:
+        """Whether the masks that the device was given for the rest of a draft still hold."""
+        return not (guide := self._guide) or (
+            guide.forced is None and self._foreseen == (guide.mode,)
+        )
 
     def _take(self, token: int, logprobs: Sequence[TokenLogprob]) -> bool:
         self.known += 1

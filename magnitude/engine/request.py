@@ -1,7 +1,7 @@
 """What is asked of the engine, and what it streams back."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, Protocol
 
 import numpy as np
@@ -12,11 +12,11 @@ from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf
 from magnitude.engine.sequence import RowInput
 from magnitude.errors import MagnitudeError
 from magnitude.interfaces.controls import Adjust
+from magnitude.interfaces.executor import MAX_LOGPROBS, TokenLogprob
 from magnitude.utils import validation as v
 
 FinishReason = Literal["stop", "length"]
 
-MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 32
 MAX_STOP_LENGTH = 1024
 MAX_BIAS = 100
@@ -116,10 +116,6 @@ class Guide(Protocol):
     """Steers one output and decodes it, as a chat reply needs. Used on the engine thread."""
 
     @property
-    def needs_logits(self) -> bool:
-        """Whether the next token should not be sampled without `mask`."""
-
-    @property
     def forced(self) -> int | None:
         """The only token that may come next, if there is one."""
 
@@ -129,6 +125,13 @@ class Guide(Protocol):
 
     def mask(self) -> NDArray[np.bool_] | None:
         """Which columns of the logits may come next. None allows all."""
+
+    def draft_masks(self, draft: Sequence[int]) -> Iterable[NDArray[np.bool_] | None]:
+        """What `mask` would be after each token of a draft, as long as `mode` stays the same."""
+
+    @property
+    def mode(self) -> object:
+        """A value that changes when a token takes the guide where `draft_masks` cannot foresee."""
 
     def rejects(self, token: int) -> bool:
         """Whether a sampled token must give way to `forced`, or to another under a new `mask`."""
@@ -174,16 +177,6 @@ class Usage:
     drafted: int = 0
     """How many draft tokens were verified."""
     accepted: int = 0
-
-
-@frozen
-class TokenLogprob:
-    """A token's log-probability in the model's own distribution, before bias, penalties and
-    temperature."""
-
-    token: int
-    logprob: float
-    top: Sequence[tuple[int, float]]
 
 
 @frozen(kw_only=True)

@@ -9,23 +9,25 @@ import math
 import secrets
 import struct
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 
 import numpy as np
 from numpy.typing import NDArray
 
 from magnitude.engine.logits_processors import LogitsProcessors
-from magnitude.engine.request import SamplingParams, TokenLogprob
+from magnitude.engine.request import SamplingParams
 from magnitude.errors import MagnitudeError, RequestError
 from magnitude.interfaces.controls import Adjust
-from magnitude.interfaces.executor import RowSampling
+from magnitude.interfaces.executor import MAX_BIASES, Biases, RowSampling, TokenLogprob
 from magnitude.weights.formats import Floats
 
 Ids = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 
 GREEDY_BELOW = 1e-6
-MAX_DEVICE_BIASES = 1024
+_TOKENS_IN_FLIGHT = 64
+"""More than can be added to the penalties between the start of a step and its sampling."""
 _SHORT = 1024
 """Sorting or accumulating this many values costs a few microseconds."""
 
@@ -43,7 +45,7 @@ class Sampler:
         self._sampling = sampling
         self._seed = secrets.randbits(64) if sampling.seed is None else int(sampling.seed) % 2**64
         self._greedy = sampling.temperature < GREEDY_BELOW
-        biases = self._bias_of = {**sampling.logit_bias, **dict.fromkeys(suppressed, -math.inf)}
+        biases = {**sampling.logit_bias, **dict.fromkeys(suppressed, -math.inf)}
         self._biased = np.array(list(biases), np.intp)
         self._biases = np.array(list(biases.values()), np.float32)
         self._bans = -math.inf in sampling.logit_bias.values()
@@ -56,22 +58,47 @@ class Sampler:
 
     @property
     def runs_on_device(self) -> bool:
-        """A `RowSampling` cannot depend on the tokens before it, and is sent to the device every
-        step."""
-        remembers = self._seen or self._generated or self._processing
-        return not remembers and len(self._biased) <= MAX_DEVICE_BIASES
+        listed = len(self._biased) + (len(self._generated.tokens) if self._generated else 0)
+        return not self._processing and listed <= MAX_BIASES - _TOKENS_IN_FLIGHT
 
-    def for_device(self, position: int) -> RowSampling:
-        """What `sample` does, for an executor to do."""
-        sampling = self._sampling
-        return RowSampling(
-            temperature=0 if self._greedy else sampling.temperature,
-            top_k=sampling.top_k,
-            top_p=sampling.top_p,
-            min_p=sampling.min_p,
-            fraction=0 if self._greedy else uniform(self._seed, position),
-            biases=self._bias_of,
-        )
+    def for_device(
+        self,
+        position: int,
+        vocabulary: int,
+        draft: Sequence[int] = (),
+        masks: Iterable[Mask | None] = (),
+        logprobs: int | None = None,
+    ) -> list[RowSampling]:
+        """What `sample` would do at `position`, and after each token of a draft that was kept."""
+        sampling, masks = self._sampling, iter(masks)
+        rows: list[RowSampling] = []
+        with ExitStack() as drafted:
+            for token in (*draft, None):
+                rows.append(
+                    RowSampling(
+                        temperature=0 if self._greedy else sampling.temperature,
+                        top_k=sampling.top_k,
+                        top_p=sampling.top_p,
+                        min_p=sampling.min_p,
+                        fraction=0 if self._greedy else uniform(self._seed, position + len(rows)),
+                        biases=Biases(self._biased, self._biases) if len(self._biased) else None,
+                        repetition_penalty=sampling.repetition_penalty,
+                        repeated=self._seen.flags(vocabulary) if self._seen else None,
+                        penalties=self._penalties(),
+                        mask=next(masks, None),
+                        logprobs=logprobs,
+                    )
+                )
+                for counts in filter(None, (self._seen, self._generated)):
+                    if token is not None:
+                        drafted.callback(counts.take_back, token, counts.add(token))
+        return rows
+
+    def failure(self, vocabulary: int, mask: Mask | None) -> MagnitudeError:
+        """Why a device sampled no token under this mask."""
+        allowed = np.ones(vocabulary, np.bool_) if mask is None else mask.copy()
+        allowed[self._biased[self._biases == -np.inf]] = False
+        return unusable_logit("that is not a finite number") if allowed.any() else self._no_token()
 
     def sample(self, logits: Floats, position: int, mask: Mask | None = None) -> int:
         """The token for `position`, among those that `mask` allows. Overwrites `logits`."""
@@ -127,16 +154,25 @@ class Sampler:
         if self._seen:
             values, penalty = logits[self._seen.tokens], float(sampling.repetition_penalty)
             logits[self._seen.tokens] = np.where(values > 0, values / penalty, values * penalty)
-        if self._generated:
-            frequency = self._generated.counts * float(sampling.frequency_penalty)
-            logits[self._generated.tokens] -= frequency + float(sampling.presence_penalty)
+        if penalties := self._penalties():
+            logits[penalties.tokens] += penalties.amounts
         if mask is not None:
             np.putmask(logits, ~mask, -np.inf)
         if (self._bans or mask is not None) and logits.max() == -np.inf:
-            if self._bans:
-                raise RequestError("logit_bias bans every token that may come next", "logit_bias")
-            raise MagnitudeError("the request's constraints allow no token here")
+            raise self._no_token()
         return best_token(logits)
+
+    def _penalties(self) -> Biases | None:
+        if not self._generated:
+            return None
+        frequency = self._generated.counts * float(self._sampling.frequency_penalty)
+        amounts = -(frequency + float(self._sampling.presence_penalty))
+        return Biases(self._generated.tokens.copy(), amounts)
+
+    def _no_token(self) -> MagnitudeError:
+        if self._bans:
+            return RequestError("logit_bias bans every token that may come next", "logit_bias")
+        return MagnitudeError("the request's constraints allow no token here")
 
 
 class _TokenCounts:
@@ -153,16 +189,34 @@ class _TokenCounts:
         self.tokens = np.array(list(counts), np.intp)
         self.counts = np.array(list(counts.values()), np.float32)
 
-    def add(self, token: int) -> None:
+    def flags(self, vocabulary: int) -> Mask:
+        present = np.zeros(vocabulary, np.bool_)
+        present[self.tokens] = True
+        return present
+
+    def add(self, token: int) -> int | None:
+        """Returns the token that this pushed out of the window, if any."""
+        self._count(token)
+        if self._window:
+            self._latest.append(token)
+            if len(self._latest) > self._window:
+                self._forget(oldest := self._latest.popleft())
+                return oldest
+        return None
+
+    def take_back(self, token: int, pushed_out: int | None) -> None:
+        """Undoes the last `add`."""
+        self._forget(self._latest.pop() if self._window else token)
+        if pushed_out is not None:
+            self._count(pushed_out)
+            self._latest.appendleft(pushed_out)
+
+    def _count(self, token: int) -> None:
         slot = self._slots.setdefault(token, len(self._slots))
         if slot == len(self.tokens):
             self.tokens = np.append(self.tokens, token)
             self.counts = np.append(self.counts, np.float32(0))
         self.counts[slot] += 1
-        if self._window:
-            self._latest.append(token)
-            if len(self._latest) > self._window:
-                self._forget(self._latest.popleft())
 
     def _forget(self, token: int) -> None:
         slot = self._slots[token]

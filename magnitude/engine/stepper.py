@@ -6,9 +6,10 @@ device does not wait for the host. Its spans then hold a `pending_token` for eac
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import accumulate
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from magnitude.engine.jobs import GenerationJob, Job
 from magnitude.engine.model import LoadedModel
@@ -16,7 +17,7 @@ from magnitude.engine.scheduler import Scheduler, Step
 from magnitude.engine.sequence import TokenSequence
 from magnitude.engine.speculation.speculator import Speculator
 from magnitude.errors import MagnitudeError
-from magnitude.interfaces.executor import SpanOutput, returns_rows
+from magnitude.interfaces.executor import RowSampling, SpanOutput, StartedStep, returns_rows
 from magnitude.kvcache.prefix_cache import PrefixCache
 from magnitude.utils.log import log
 
@@ -24,7 +25,7 @@ from magnitude.utils.log import log
 @frozen
 class _InFlight:
     step: Step
-    wait: Callable[[], Sequence[SpanOutput]]
+    started: StartedStep
     overlaps: bool
     """Whether the next step may start before this one is collected."""
 
@@ -84,11 +85,9 @@ class Stepper:
         if not flight:
             return
         try:
-            outputs = flight.wait()
+            outputs = flight.started.wait()
         except Exception as error:
-            # Since that step started, snapshots were taken, and others began from them.
-            self._fail([each for each in self.jobs if each in flight.step or each.state], error)
-            self._cache.clear()
+            self._spoil(flight.step, error)
             return
         for (sequence, span), output in zip(flight.step.items(), outputs, strict=True):
             # A job may have stopped, failed or been cancelled since its step started.
@@ -120,29 +119,59 @@ class Stepper:
     def _start(self, step: Step) -> _InFlight:
         can = self._executor.capabilities
         if can.sampling:
-            step = {each: self.jobs[each].with_sampling(span) for each, span in step.items()}
+            step = {
+                each: evolve(span, samples=True)
+                if span.outputs and self.jobs[each].samples_on_device
+                else span
+                for each, span in step.items()
+            }
         spans = list(step.values())
         # How much of a draft is accepted decides where the next step starts.
         verifies = any(span.speculative for span in spans)
         if not verifies:
             for sequence, rows in zip(step, accumulate(s.outputs for s in spans), strict=True):
-                if step[sequence].sampling:
+                if step[sequence].samples:
                     sequence.expect_token(rows - 1)
         overlaps = can.overlap and not (verifies or returns_rows(spans))
         return _InFlight(step, self._executor.start(spans), overlaps)
 
-    def _follow_with(self, started: _InFlight | None) -> None:
-        """The step before is collected only after its successor has started."""
+    def _follow_with(self, flight: _InFlight | None) -> None:
+        """The step before is collected while its successor's forward pass runs. Its tokens then
+        decide that one's penalties and masks."""
         overlapped = self._in_flight is not None
         self.collect()
-        if not started:
+        if not flight:
             return
-        self._in_flight = started
+        try:
+            flight.started.sample(self._row_sampling(flight.step))
+        except Exception as error:
+            with suppress(Exception):
+                flight.started.wait()
+            self._spoil(flight.step, error)
+            return
+        self._in_flight = flight
         self.speculator.learn()
-        if not started.overlaps or self.speculator.ran_draft_graph:
+        if not flight.overlaps or self.speculator.ran_draft_graph:
             self.collect()
         elif not overlapped:
             self.speculator.stop_timing()  # It would include scheduling the next step too.
+
+    def _row_sampling(self, step: Step) -> list[RowSampling]:
+        rows: list[RowSampling] = []
+        for sequence, span in step.items():
+            if span.samples:
+                try:
+                    own = self.jobs[sequence].row_sampling() if sequence in self.jobs else ()
+                except Exception as error:
+                    self._fail([sequence], error)
+                    own = ()
+                rows += own or [RowSampling()] * span.outputs  # No one reads these.
+        return rows
+
+    def _spoil(self, step: Step, error: Exception) -> None:
+        """Fails a step that had started. Snapshots were taken since, and others began from them."""
+        self._fail([each for each in self.jobs if each in step or each.state], error)
+        self._cache.clear()
 
     def _abandon(self, step: Step, error: Exception) -> None:
         """Fails the jobs of a step that could not start, whose states were extended for it."""

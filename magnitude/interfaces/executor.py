@@ -1,7 +1,7 @@
 """The step contract: how the engine runs a backend's compiled model.
 
-A step is a ragged batch of spans, one for each sequence. A span brings its own inputs and says how
-its rows are sampled, and gets its own outputs back, so one request never decides how another runs.
+A step is a ragged batch of spans, one for each sequence. A span brings its own inputs and sampling,
+and gets its own outputs back, so one request never decides how another runs.
 """
 
 from abc import ABC, abstractmethod
@@ -15,6 +15,9 @@ from magnitude.graph.graph import Graph
 from magnitude.graph.state import Recurrent, Retention, Window
 from magnitude.weights.formats import Floats
 
+MAX_LOGPROBS = 20
+MAX_BIASES = 16384
+"""The most biases and penalties together in one `RowSampling`."""
 NO_TOKEN = -1
 """What a device samples from a row whose best logit is not a finite number."""
 
@@ -28,7 +31,7 @@ class Capabilities:
     """The backend takes `Span.inputs`, and can give an output for every token, as pipeline stages
     need."""
     sampling: bool = False
-    """`Executor.start` takes `Span.sampling`."""
+    """`Executor.start` takes `Span.samples`."""
     overlap: bool = False
     """A step may start while the one before runs, and read its tokens by `pending_token`."""
     draft_graphs: bool = False
@@ -52,14 +55,25 @@ class PageTable:
     first: int = 0
 
 
+@frozen(eq=False)
+class Biases:
+    """Amounts to add to the logits of distinct tokens."""
+
+    tokens: NDArray[np.intp]
+    amounts: Floats
+
+
 @frozen(kw_only=True, eq=False)
 class RowSampling:
     """How to sample a token from a row of logits. The default is greedy.
 
-    Add `biases`, and drop the tokens that `mask` does not allow. At a `temperature` of 0, take the
-    first of the best. Otherwise keep the `top_k` best (all if 0) and their ties; of those, the
-    fewest best that hold `top_p` of the weight, and weigh at least `min_p` of the best. Take the
-    token, in order of id, at which their running weight passes `fraction` of their total.
+    Add `biases`. Divide the positive logits of `repeated` tokens by `repetition_penalty`, and
+    multiply their others. Add `penalties`, and drop the tokens that `mask` does not allow.
+
+    At a `temperature` of 0, take the first of the best. Otherwise keep the `top_k` best (all if 0)
+    and their ties; of those, the fewest best that hold `top_p` of the weight, and weigh at least
+    `min_p` of the best. Take the token, in order of id, at which their running weight passes
+    `fraction` of their total.
     """
 
     temperature: float = 0
@@ -67,8 +81,23 @@ class RowSampling:
     top_p: float = 1
     min_p: float = 0
     fraction: float = 0
-    biases: Mapping[int, float] = field(factory=dict)
+    biases: Biases | None = None
+    repetition_penalty: float = 1
+    repeated: NDArray[np.bool_] | None = None
+    penalties: Biases | None = None
     mask: NDArray[np.bool_] | None = None
+    logprobs: int | None = None
+    """How many alternatives to report beside the token's log-probability, or None for neither."""
+
+
+@frozen
+class TokenLogprob:
+    """A token's log-probability in the model's own distribution, before bias, penalties and
+    temperature."""
+
+    token: int
+    logprob: float
+    top: Sequence[tuple[int, float]]
 
 
 @frozen
@@ -86,8 +115,8 @@ class Span:
     """How many of the last tokens are a draft, which may be taken back. Never all of them."""
     inputs: Mapping[str, Floats] = field(factory=dict)
     """Values of `Graph.inputs`, with a row for each token. One that is left out is zeros."""
-    sampling: Sequence[RowSampling] = ()
-    """One for each output row, if the device is to sample them. Otherwise the rows come back."""
+    samples: bool = False
+    """Whether the device samples its output rows. Otherwise they come back."""
 
 
 @frozen
@@ -95,7 +124,20 @@ class SpanOutput:
     """What a step gives one span: sampled tokens, or else its rows of the graph's outputs."""
 
     tokens: Sequence[int] = ()
+    logprobs: Sequence[TokenLogprob] = ()
     rows: Mapping[str, Floats] = field(factory=dict)
+
+
+@frozen
+class StartedStep:
+    """A step whose forward pass is under way. How to sample it can be said as late as this, so that
+    penalties and masks may depend on the tokens of the step before."""
+
+    sample: Callable[[Sequence[RowSampling]], None]
+    """Takes a `RowSampling` for each output row of the spans that sample, and keeps none of their
+    arrays. It is called once, before `wait` and before any other step starts."""
+    wait: Callable[[], Sequence[SpanOutput]]
+    """Gives each span's output. It is called once, even if `sample` has failed."""
 
 
 def pending_token(row: int) -> int:
@@ -147,14 +189,14 @@ class Executor(ABC):
         """Run one step that samples nothing. Returns the graph's outputs, such as `logits`, with
         the spans' rows in order. The caller may use and overwrite them until the next step."""
 
-    def start(self, spans: Sequence[Span]) -> Callable[[], Sequence[SpanOutput]]:
-        """Start one step. The result waits for it, and gives each span's output.
+    def start(self, spans: Sequence[Span]) -> StartedStep:
+        """Start one step.
 
-        With `Capabilities.overlap`, one more step may start before that call, unless this one
-        `returns_rows`. Pools may be used meanwhile, and act after the steps that have started.
+        With `Capabilities.overlap`, one more step may start before it is waited for, unless this
+        one `returns_rows`. Pools may be used meanwhile, and act after the steps that have started.
         """
-        outputs = span_outputs(spans, (), self.run(spans))
-        return lambda: outputs
+        outputs = span_outputs(spans, (), {}, self.run(spans))
+        return StartedStep(lambda sampling: None, lambda: outputs)
 
     def draft(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
         """Run the draft graph on the same pools, as `run` does the main one. Every row is an
@@ -180,35 +222,46 @@ class Executor(ABC):
 
 
 def returns_rows(spans: Sequence[Span]) -> bool:
-    return any(span.outputs and not span.sampling for span in spans)
+    return any(span.outputs and not span.samples for span in spans)
 
 
-def step_sampling(spans: Sequence[Span], vocabulary: int) -> list[RowSampling]:
-    """How to sample every output row, or nothing if no span asks. Rows that come back are sampled
-    greedily, which leaves their logits as they are."""
-    if not any(span.sampling for span in spans):
-        return []
-    rows = [row for span in spans for row in span.sampling or [RowSampling()] * span.outputs]
-    if any(len(span.sampling) not in (0, span.outputs) for span in spans):
-        raise ValueError("a span samples all of its outputs, or none")
-    if any(not 0 <= token < vocabulary for row in rows for token in row.biases):
-        raise ValueError("a bias is for a token that has no logit")
-    if any(row.mask is not None and row.mask.shape != (vocabulary,) for row in rows):
-        raise ValueError("a mask needs one entry for each logit")
-    return rows
+def step_sampling(
+    spans: Sequence[Span], sampling: Sequence[RowSampling], vocabulary: int
+) -> list[RowSampling]:
+    """Checks the argument of `StartedStep.sample`. Returns how to sample every output row, with
+    those that come back as greedy, or nothing if no span samples."""
+    if len(sampling) != sum(span.outputs for span in spans if span.samples):
+        raise ValueError("each row that is sampled needs one RowSampling")
+    for row in sampling:
+        ids = [each.tokens for each in (row.biases, row.penalties) if each and len(each.tokens)]
+        if sum(map(len, ids)) > MAX_BIASES or not 0 <= (row.logprobs or 0) <= MAX_LOGPROBS:
+            raise ValueError("a row has too many biases or log-probabilities")
+        if any(each.min() < 0 or each.max() >= vocabulary for each in ids):
+            raise ValueError("a bias is for a token that has no logit")
+        if any(
+            each is not None and each.shape != (vocabulary,) for each in (row.repeated, row.mask)
+        ):
+            raise ValueError("a mask needs one entry for each logit")
+    given = iter(sampling)
+    every = (span.samples for span in spans for _ in range(span.outputs))
+    return [next(given) if samples else RowSampling() for samples in every] if sampling else []
 
 
 def span_outputs(
-    spans: Sequence[Span], tokens: Sequence[int], rows: Mapping[str, Floats]
+    spans: Sequence[Span],
+    tokens: Sequence[int],
+    logprobs: Mapping[int, TokenLogprob],
+    rows: Mapping[str, Floats],
 ) -> list[SpanOutput]:
-    """Divides a step's sampled tokens and output rows among its spans."""
+    """Divides a step's tokens, their `logprobs` by row, and its output rows among its spans."""
     outputs, end = [], 0
     for span in spans:
-        own, end = slice(end, end + span.outputs), end + span.outputs
-        if span.sampling:
-            outputs.append(SpanOutput(tokens[own]))
+        start, end = end, end + span.outputs
+        if span.samples:
+            own = [logprobs[row] for row in range(start, end) if row in logprobs]
+            outputs.append(SpanOutput(tokens[start:end], own))
         else:
-            outputs.append(SpanOutput(rows={name: each[own] for name, each in rows.items()}))
+            outputs.append(SpanOutput(rows={name: each[start:end] for name, each in rows.items()}))
     return outputs
 
 

@@ -22,7 +22,8 @@ from tests.agents.model import VOCABULARY, tokenizer
 class Dictation:
     """Stands between the engine and the request's own guide."""
 
-    needs_logits, forced, may_resample = True, None, False
+    forced, may_resample = None, False
+    mode = property(lambda self: len(self.left))
 
     def __init__(self, tokens, guide):
         self.left, self.guide = list(tokens), guide
@@ -31,6 +32,9 @@ class Dictation:
         allowed = self.guide.mask()
         assert allowed is None or allowed[self.left[0]], "the request's grammar forbids the script"
         return np.arange(VOCABULARY) == self.left[0]
+
+    def draft_masks(self, draft):
+        return ()
 
     def rejects(self, token):
         assert not self.guide.rejects(token), "the request's guide turns the script down"

@@ -273,7 +273,7 @@ def nested(depth):
 def test_nothing_is_constrained_unasked(name):
     for tools, choice in ((TOOLS, "auto"), (None, "none")):
         prompt = prepare(name, ASK, tools, tool_choice=choice, parallel_calls=False)
-        assert not guide_of(prompt).needs_logits
+        assert guide_of(prompt)._constraint is None
 
 
 @pytest.mark.parametrize(

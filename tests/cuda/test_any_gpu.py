@@ -6,6 +6,8 @@ from tests.gpus.sampling import (  # noqa: F401
     test_a_step_can_read_the_tokens_of_one_that_is_still_running,
     test_each_span_has_its_own_inputs_and_gets_tokens_or_rows,
     test_it_samples_what_the_engine_would,
+    test_logprobs_are_of_the_models_own_distribution,
+    test_penalties_are_the_engines_after_each_token_of_a_draft,
 )
 from tests.gpus.tuning import (  # noqa: F401
     test_a_candidate_is_timed_and_checked_in_decoding_and_in_prefill,

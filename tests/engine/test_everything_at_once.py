@@ -4,16 +4,17 @@ from random import Random
 
 import numpy as np
 import pytest
+from attrs import evolve
 
 from magnitude.engine.jobs import GenerationJob
-from magnitude.engine.request import Delta
+from magnitude.engine.request import Delta, Request, SamplingParams
 from magnitude.errors import MagnitudeError
 from magnitude.graph.state import Paged, Recurrent, Window
 from magnitude.kvcache.disk_cache import DiskCache
 from magnitude.kvcache.state import sequence_bytes
 from tests.engine.audit import audit
 from tests.engine.test_core import greedy
-from tests.engine.test_overlap import sampling_model
+from tests.engine.test_overlap import UNCHANGED, sampling_model
 from tests.engine.test_speculation import Machine, drafter, model
 from tests.support.fake_model import VOCABULARY, fake_model
 
@@ -29,11 +30,14 @@ class Fussy:
     def __init__(self, *_):
         self.queue, self.masked = [], 0
 
-    needs_logits = property(lambda self: self.masked > 0)
+    mode = property(lambda self: self.masked > 0)
     forced = property(lambda self: self.queue[0] if self.queue else None)
 
     def mask(self):
         return ~np.isin(np.arange(VOCABULARY), [*b"ab"]) if self.masked else None
+
+    def draft_masks(self, draft):
+        return [self.mask()] * len(draft)
 
     def rejects(self, token):
         if self.queue:
@@ -92,7 +96,14 @@ def test_every_request_gets_its_own_tokens(seed, make, tmp_path, monkeypatch):
             start = job.sequence.tokens[: min(job.known, random.choice([100, 250]))] if job else []
             prompt = [*start, *random.choices(range(256), k=random.choice([1, 90]))]
             extra = random.choice(
-                [{}, {"stop": "e"}, {"guide": Fussy}, {"guide": Fussy}, {"logprobs": 1}]
+                [
+                    {},
+                    {"stop": "e"},
+                    {"guide": Fussy},
+                    {"guide": Fussy},
+                    {"logprobs": 1},
+                    {"processors": UNCHANGED},
+                ]
             )
             request = greedy(prompt, random.choice([2, 50]), **extra)
             served.append((request, *submit(machine, request)))
@@ -119,14 +130,46 @@ def test_state_from_a_step_that_failed_late_reaches_no_one():
     start = executor.start
 
     def spoiling_the_first(spans):
-        wait = start(spans)
+        step = start(spans)
         if len(executor.steps) > 1:
-            return wait
+            return step
         executor.pools[0].pages[0][:] = 0
-        return lambda: (wait(), 1 / 0)
+        return evolve(step, wait=lambda: (step.wait(), 1 / 0))
 
     executor.start = spoiling_the_first
     requests = [greedy([*shared, last, last], 3) for last in (1, 2)]
     outputs = machine.serve(*requests)
     assert all(isinstance(events[-1], MagnitudeError) for events in outputs)
     assert machine.texts(requests[1])[0][-3:] == executor.expected_greedy(requests[1].prompt, 3)
+
+
+@pytest.mark.parametrize("window", [None, 5])
+@pytest.mark.parametrize("drafts", [False, True])
+def test_penalties_and_logprobs_on_the_device_are_the_hosts(window, drafts):
+    penalties = {"repetition_penalty": 1.05, "presence_penalty": 0.5, "frequency_penalty": 0.2}
+    sampling = SamplingParams(temperature=0, repeat_last_n=window, logit_bias={97: 1}, **penalties)
+    request = Request(prompt=[*b"penalty"], sampling=sampling, max_tokens=200, logprobs=2)
+    (on_host,) = Machine(model(fake_model)).serve(request)
+    text = [*request.prompt, *(delta.tokens[0] for delta in on_host)]
+
+    def guess(history, limit):
+        return [*text[len(history) :][:5], 0][:limit]
+
+    machine = Machine(model(sampling_model), *[drafter(guess)] * drafts)
+    assert machine.serve(request) == [on_host]
+    assert all(span.samples for step in machine.executor.steps for span in step)
+    assert (machine.stepper.accepted if drafts else machine.executor.ahead) > 100
+
+
+def test_a_step_that_cannot_be_sampled_fails_its_requests_and_no_later_one():
+    machine = Machine(model(sampling_model))
+    executor, start = machine.executor, machine.executor.start
+
+    def failing_the_third(spans):
+        step = start(spans)
+        return evolve(step, sample=lambda rows: 1 / 0) if len(executor.steps) == 3 else step
+
+    executor.start = failing_the_third
+    (events,) = machine.serve(greedy([1], 9))
+    assert len(events) == 3 and isinstance(events[-1], MagnitudeError)
+    assert machine.texts(greedy([2], 4))[0][1:] == executor.expected_greedy([2], 4)

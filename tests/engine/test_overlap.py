@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 from attrs import evolve
 
@@ -9,10 +10,12 @@ from magnitude.engine import sampler
 from magnitude.engine.core import EngineCore
 from magnitude.engine.jobs import GenerationJob
 from magnitude.engine.request import Request, SamplingParams
-from magnitude.errors import InsufficientMemoryError, MagnitudeError
+from magnitude.engine.sampler import log_softmax, token_logprob
+from magnitude.errors import InsufficientMemoryError, MagnitudeError, RequestError
 from magnitude.interfaces.executor import (
     NO_TOKEN,
     Capabilities,
+    StartedStep,
     returns_rows,
     span_outputs,
     step_sampling,
@@ -21,6 +24,8 @@ from tests.engine.audit import assert_only_the_cache_holds_pages
 from tests.engine.test_core import Recorder, greedy, start_together, tokens_of
 from tests.support.fake_model import ALL_RETENTIONS, IM_END, VOCABULARY, FakeExecutor, fake_model
 
+UNCHANGED = {"unchanged": lambda prompt, output, logits: None}
+
 
 class SamplingFake(FakeExecutor):
     """Greedy only. `ahead` counts the steps that started while another was unfinished."""
@@ -28,7 +33,7 @@ class SamplingFake(FakeExecutor):
     ahead = unfinished = 0
     chosen = ()
     spoils = None
-    rows_wanted = False
+    blocked = False
     capabilities = Capabilities(sampling=True, overlap=True)
 
     def run(self, spans):
@@ -37,29 +42,51 @@ class SamplingFake(FakeExecutor):
         return super().run(spans)
 
     def start(self, spans):
-        assert self.unfinished < 2 and not self.rows_wanted
+        assert self.unfinished < 2 and not self.blocked
         known = [
             evolve(s, tokens=[max(self.chosen[-1 - t], 0) if t < 0 else t for t in s.tokens])
             for s in spans
         ]
-        rows = super().run(known)
-        sampling = step_sampling(spans, VOCABULARY)
-        for row, rules in zip(rows["logits"], sampling, strict=False):
-            assert rules.temperature == 0
-            row[list(rules.biases)] += list(rules.biases.values())
-        self.chosen = chosen = rows["logits"].argmax(1).tolist()[: len(sampling)]
-        if len(self.steps) == self.spoils:
-            chosen[0] = NO_TOKEN
-        self.rows_wanted = returns_rows(spans)
+        rows, outputs = super().run(known), []
         self.ahead += self.unfinished
         self.unfinished += 1
+        self.blocked = True
 
-        def finish():
+        def sample(sampling):
+            rules = step_sampling(spans, sampling, VOCABULARY)
+            self.chosen = [greedy_token(*each) for each in zip(rows["logits"], rules, strict=False)]
+            if len(self.steps) == self.spoils:
+                self.chosen[0] = NO_TOKEN
+            logprobs = {
+                row: token_logprob(
+                    log_softmax(rows["logits"][row]), self.chosen[row], each.logprobs
+                )
+                for row, each in enumerate(rules)
+                if each.logprobs is not None
+            }
+            outputs.extend(span_outputs(spans, self.chosen, logprobs, rows))
+            self.blocked = returns_rows(spans)
+
+        def wait():
             self.unfinished -= 1
-            self.rows_wanted &= not returns_rows(spans)
-            return span_outputs(spans, chosen, rows)
+            self.blocked &= bool(self.unfinished)
+            return outputs
 
-        return finish
+        return StartedStep(sample, wait)
+
+
+def greedy_token(logits, rules):
+    assert rules.temperature == 0
+    x, penalty = logits.copy(), rules.repetition_penalty
+    if rules.biases:
+        x[rules.biases.tokens] += rules.biases.amounts
+    if rules.repeated is not None:
+        x = np.where(rules.repeated, np.where(x > 0, x / penalty, x * penalty), x)
+    if rules.penalties:
+        x[rules.penalties.tokens] += rules.penalties.amounts
+    if rules.mask is not None:
+        x[~rules.mask] = -np.inf
+    return int(x.argmax()) if np.isfinite(x.max()) else NO_TOKEN
 
 
 def sampling_model(*reply, **options):
@@ -83,7 +110,7 @@ def test_a_crowd_gets_the_same_tokens_through_preemption_and_requests_for_logits
         greedy(
             chance.choices(range(256), k=chance.randint(1, 150)),
             chance.randint(1, 90),
-            logprobs=chance.choice([None] * 6 + [1]),
+            processors=chance.choice([{}] * 6 + [UNCHANGED]),
         )
         for _ in range(8)
     ]
@@ -108,18 +135,10 @@ def test_a_stop_is_seen_one_step_late_and_its_prefix_stays_true():
         assert job.prefix.snapshot.length == 4
 
 
-def test_biases_reach_the_executor_and_penalties_stay_on_the_host():
-    def tokens(**sampling):
-        request = Request(
-            prompt=[1], sampling=SamplingParams(temperature=0, **sampling), max_tokens=3
-        )
-        return tokens_of(core.complete(request))
-
-    with EngineCore(sampling_model()) as core:
-        assert tokens(logit_bias={5: 100}) == [5, 5, 5]
-        ahead = core.model.executor.ahead
-        assert tokens(logit_bias={5: 100}, presence_penalty=1) == [5, 5, 5]
-        assert core.model.executor.ahead == ahead > 0
+def test_biases_that_ban_every_token_are_named_as_the_cause():
+    sampling = SamplingParams(temperature=0, logit_bias=dict.fromkeys(range(VOCABULARY), -np.inf))
+    with EngineCore(sampling_model()) as core, pytest.raises(RequestError, match="bans every"):
+        core.complete(Request(prompt=[1], sampling=sampling))
 
 
 def test_an_unusable_logit_fails_only_its_own_request():
@@ -145,7 +164,7 @@ def test_a_step_that_cannot_start_does_not_cost_the_token_before_it():
 
 
 def test_very_many_biases_stay_on_the_host(monkeypatch):
-    monkeypatch.setattr(sampler, "MAX_DEVICE_BIASES", 2)
+    monkeypatch.setattr(sampler, "MAX_BIASES", 2)
     sampling = SamplingParams(temperature=0, logit_bias={1: 1, 2: 1, 5: 100})
     with EngineCore(sampling_model()) as core:
         request = Request(prompt=[1], sampling=sampling, max_tokens=3)
@@ -165,13 +184,13 @@ def test_prefixes_kept_while_steps_overlap_are_true():
 
 
 def test_a_request_that_needs_logits_takes_no_other_off_the_device():
-    requests = [greedy([1], 20), greedy([2], 10, logprobs=1)]
+    requests = [greedy([1], 20), greedy([2], 10, processors=UNCHANGED)]
     with EngineCore(sampling_model()) as core:
         executor = core.model.executor
         for request, recorder in zip(requests, start_together(core, requests), strict=True):
             recorder.outcome()
             assert recorder.tokens == executor.expected_greedy(request.prompt, request.max_tokens)
-        on_device = [[bool(span.sampling) for span in step] for step in executor.steps]
+        on_device = [[bool(span.samples) for span in step] for step in executor.steps]
         assert on_device == [[True, False]] * 10 + [[True]] * 10
 
 
@@ -180,4 +199,4 @@ def test_a_device_that_samples_without_overlap_finishes_each_step_first():
         executor = model.executor
         executor.capabilities = Capabilities(sampling=True)
         assert tokens_of(core.complete(greedy([1], 9))) == executor.expected_greedy([1], 9)
-        assert not executor.ahead and all(step[0].sampling for step in executor.steps)
+        assert not executor.ahead and all(step[0].samples for step in executor.steps)

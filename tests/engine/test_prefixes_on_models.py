@@ -10,7 +10,8 @@ import pytest
 from attrs import evolve
 
 from magnitude.engine.core import EngineCore
-from magnitude.engine.request import MAX_LOGPROBS, Request
+from magnitude.engine.request import Request
+from magnitude.interfaces.executor import MAX_LOGPROBS
 from magnitude.kvcache import disk_folder as saving
 from magnitude.kvcache.state import sequence_bytes
 from magnitude.loader.load import load_model

@@ -9,14 +9,18 @@ import numpy as np
 import pytest
 
 from magnitude import api
-from magnitude_plugins.backends.gpu import MAX_SPANS, SplitKV, batch
+from magnitude_plugins.backends.gpu import MAX_SPANS, SplitKV, batch, sampling
 
-HEADERS = "cuda/kernels/batch.cuh", "vulkan/kernels/batch.glsl"
+HEADERS = "cuda/kernels/{}.cuh", "vulkan/kernels/{}.glsl"
 
 
 @pytest.fixture(params=HEADERS)
 def header(request):
-    return re.sub("//.*", "", (files("magnitude_plugins.backends") / request.param).read_text())
+    paths = (
+        files("magnitude_plugins.backends") / request.param.format(name)
+        for name in ("batch", "sampling")
+    )
+    return re.sub("//.*", "", "".join(path.read_text() for path in paths))
 
 
 def constants(header):
@@ -29,18 +33,22 @@ def declared(header, name):
     fields = []
     for kind, names in re.findall(r"(\w+) ([^;]+);", body):
         own = {"int": "i4", "float": "f4"}.get(kind) or declared(header, kind)
-        for field, count in re.findall(r"(\w+)(?:\[(\w+)\])?", names):
-            fields.append((field, own, (constants(header)[count],) if count else ()))
+        for field, *counts in (re.findall(r"\w+", each) for each in names.split(",")):
+            fields.append((field, own, tuple(int(constants(header).get(n, n)) for n in counts)))
     return np.dtype(fields)
 
 
 def test_the_limits_are_the_same(header):
-    assert constants(header) == {
-        "MAX_SPANS": MAX_SPANS,
-        "MAX_GROUPS": batch.MAX_GROUPS,
-        "MAX_WORK_LISTS": batch.MAX_WORK_LISTS,
-        "PAGE_ENTRIES": api.PAGE_ENTRIES,
-    }
+    assert (
+        constants(header).items()
+        >= {
+            "MAX_LOGPROBS": api.MAX_LOGPROBS,
+            "MAX_SPANS": MAX_SPANS,
+            "MAX_GROUPS": batch.MAX_GROUPS,
+            "MAX_WORK_LISTS": batch.MAX_WORK_LISTS,
+            "PAGE_ENTRIES": api.PAGE_ENTRIES,
+        }.items()
+    )
 
 
 def test_every_field_is_read_where_it_was_written(header):
@@ -51,11 +59,9 @@ def test_every_field_is_read_where_it_was_written(header):
         api.Span([11, 12], 0, 1, [api.PageTable([21]), api.PageTable([22])]),
         api.Span([13, 14, 15, 16], 7, 2, [api.PageTable([23]), api.PageTable([24])], speculative=1),
     ]
-    rules = {"top_k": 9, "top_p": 0.75, "min_p": 0.125, "fraction": 0.375}
-    row = api.RowSampling(temperature=4, biases={5: 2.0}, mask=np.arange(32) == 3, **rules)
     splits = [SplitKV(share, 16, 1, 0, 0, 4) for share in (1, 8)]
-    writer = batch.BatchWriter([pool, pool], 8, 32, 32)
-    words = writer.write(spans, splits, [api.RowSampling(), row, api.RowSampling()])
+    writer = batch.BatchWriter([pool, pool], 8, 32)
+    words = writer.write(spans, splits)
 
     layout = declared(header, "Batch")
     (read,) = np.frombuffer(words, layout, 1)
@@ -71,7 +77,25 @@ def test_every_field_is_read_where_it_was_written(header):
     assert [span[name] for name in ("first_row", "count", "start", "speculative")] == [2, 4, 7, 1]
     assert [words[at] for at in second["table_at"][:2]] == [23, 24]
 
-    sampling = read["sampling"][1]
-    assert {name: sampling[name] for name in rules} == rules
-    assert (sampling["inverse_temperature"], sampling["biases"]) == (0.25, 1)
-    assert (words[sampling["biases_at"]], words[sampling["mask_at"]]) == (5, 1 << 3)
+
+def test_so_is_every_field_of_sampling(header):
+    rules = {"top_k": 9, "top_p": 0.75, "min_p": 0.125, "fraction": 0.375}
+    rules |= {"repetition_penalty": 1.5, "logprobs": 7}
+    lists = {"biases": [5], "penalties": [6, 7]}
+    flags = {"repeated": 2, "mask": 3}
+    row = api.RowSampling(
+        temperature=4,
+        **rules,
+        **{name: api.Biases(np.array(ids), np.float32(ids) / 2) for name, ids in lists.items()},
+        **{name: np.arange(32) == token for name, token in flags.items()},
+    )
+    words = np.frombuffer(sampling.write_sampling([api.RowSampling(), row], 32), "i4")
+    (read,) = np.frombuffer(words, declared(header, "Sampling"), 1)
+    plain, own = read["rows"][:2]
+    assert (read["outputs"], plain["logprobs"], own["inverse_temperature"]) == (2, -1, 0.25)
+    assert {name: own[name] for name in rules} == rules
+    for name, ids in lists.items():
+        tokens, amounts = words[own[f"{name}_at"] :][: 2 * own[name]].reshape(2, -1)
+        assert tokens.tolist() == (2 * amounts.view("f4")).tolist() == ids
+    assert {name: words[own[f"{name}_at"]] for name in flags} == {"repeated": 4, "mask": 8}
+    assert declared(header, "Report") == sampling.REPORT

@@ -20,8 +20,9 @@ LAYERS = 4
 
 
 def start_greedily(executor, span):
-    wait = executor.start([evolve(span, sampling=[api.RowSampling()])])
-    return lambda: wait()[0].tokens
+    step = executor.start([evolve(span, samples=True)])
+    step.sample([api.RowSampling()])
+    return lambda: step.wait()[0].tokens
 
 
 def layered(heads=2):

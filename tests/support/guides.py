@@ -6,10 +6,14 @@ from magnitude.engine.request import Delta
 class Masking:
     """Subclasses give `mask`, from `count`, the number of tokens so far."""
 
-    needs_logits, forced, may_resample = True, None, False
+    forced, may_resample = None, False
+    mode = property(lambda self: self.count)
 
     def __init__(self, request=None, room=None):
         self.count = 0
+
+    def draft_masks(self, draft):
+        return ()
 
     def rejects(self, token):
         return False

@@ -57,7 +57,7 @@ class Speculator:
             load = load_of(len(spans), sum(span.start + 1 for span in spans))
         self.policy.timed(load, drafted, self._since - (since or 0))
         # After verifying drafts a GPU is idle, so learning waits until it has its next step.
-        if not (drafted and any(span.sampling for span in spans)):
+        if not (drafted and any(span.samples for span in spans)):
             self.learn()
 
     def learn(self) -> None:

@@ -1,6 +1,7 @@
 """Pipeline parallelism: several devices' executors, one for each stage, run in turn as one."""
 
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack
 
 from attrs import evolve, frozen
@@ -14,6 +15,8 @@ from magnitude.interfaces.executor import (
     PagePool,
     Span,
     SpanOutput,
+    StartedStep,
+    pending_token,
     split_inputs,
 )
 from magnitude.interfaces.tuner import Choice, Tunable
@@ -70,7 +73,7 @@ class _CompiledStage:
                 outputs=span.outputs * last,
                 tables=[span.tables[group] for group in self._groups],
                 inputs={name: span.inputs[name] for name in self.inputs & span.inputs} | rows,
-                sampling=span.sampling if last else (),
+                samples=span.samples and last,
             )
             for span, rows in zip(spans, split_inputs(spans, received), strict=True)
         ]
@@ -84,14 +87,16 @@ class PipelineExecutor(Executor):
         self.pools = [_JoinedPool(retention, stages) for retention in retentions]
         self.max_rows = min(stage.executor.max_rows for stage in stages)
         self.max_outputs = min(stage.executor.max_outputs for stage in stages)
-        # The last stage samples and drafts. The first cannot read its tokens without the host.
-        self.capabilities = evolve(self._last.executor.capabilities, overlap=False)
+        self.capabilities = self._last.executor.capabilities  # That stage samples and drafts.
+        self._wait: Callable[[], Sequence[SpanOutput]] = tuple
 
     def run(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
         return self._last.executor.run(self._run_early_stages(spans))
 
-    def start(self, spans: Sequence[Span]) -> Callable[[], Sequence[SpanOutput]]:
-        return self._last.executor.start(self._run_early_stages(spans))
+    def start(self, spans: Sequence[Span]) -> StartedStep:
+        started = self._last.executor.start(self._run_early_stages(self._resolved(spans)))
+        self._wait = _once(started.wait)
+        return StartedStep(started.sample, self._wait)
 
     def draft(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
         return self._last.executor.draft(self._last.own(spans, {}, last=True))
@@ -106,6 +111,15 @@ class PipelineExecutor(Executor):
     def close(self) -> None:
         self._compiled.close()
 
+    def _resolved(self, spans: Sequence[Span]) -> Sequence[Span]:
+        """The first stage can only get pending tokens through the host, so it waits for them. The
+        engine's own work still overlaps with the last stage."""
+        if all(span.tokens[-1] >= 0 for span in spans):
+            return spans
+        sampled = [token for output in self._wait() for token in output.tokens]
+        known = {pending_token(row): max(token, 0) for row, token in enumerate(sampled)}
+        return [evolve(span, tokens=[known.get(t, t) for t in span.tokens]) for span in spans]
+
     def _run_early_stages(self, spans: Sequence[Span]) -> list[Span]:
         """Returns the spans for the last stage."""
         for name in (name for span in spans for name in span.inputs):
@@ -115,6 +129,21 @@ class PipelineExecutor(Executor):
         for stage in self._stages[:-1]:
             received = stage.executor.run(stage.own(spans, received, last=False))
         return self._last.own(spans, received, last=True)
+
+
+def _once(wait: Callable[[], Sequence[SpanOutput]]) -> Callable[[], Sequence[SpanOutput]]:
+    """Every call gets the first one's result, or its error."""
+    outcome: Future[Sequence[SpanOutput]] = Future()
+
+    def shared() -> Sequence[SpanOutput]:
+        if not outcome.done():
+            try:
+                outcome.set_result(wait())
+            except Exception as error:
+                outcome.set_exception(error)
+        return outcome.result()
+
+    return shared
 
 
 class _JoinedPool(PagePool):

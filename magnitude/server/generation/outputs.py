@@ -13,8 +13,9 @@ from magnitude.chat.conversation import Answer, Part
 from magnitude.chat.guide import ReplyDelta
 from magnitude.engine import jobs
 from magnitude.engine.logits_processors import ProcessorError
-from magnitude.engine.request import Delta, FinishReason, TokenLogprob
+from magnitude.engine.request import Delta, FinishReason
 from magnitude.errors import MagnitudeError
+from magnitude.interfaces.executor import TokenLogprob
 from magnitude.server.http.errors import status_of
 from magnitude.server.models.served import ChatRequest, SequenceRequest, ServedModel, TextRequest
 

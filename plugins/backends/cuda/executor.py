@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 from attrs import frozen
-from numpy.typing import NDArray
 
 from magnitude.api import Bytes, Capabilities, Choice, Floats, Graph, Value, round_up
 
 from ..gpu import (
     BATCH_BYTES,
     MAX_SPANS,
+    REPORT,
     SAMPLED,
     GpuExecutor,
+    GpuSampling,
     GpuStep,
     Programs,
 )
@@ -25,7 +26,7 @@ from .expert_cache import ExpertCache
 from .library import Library
 from .pages import Pool
 from .program import Program
-from .sampling import REPORTED, SUMMARIES, sampling_launches, summaries_bytes
+from .sampling import REPORTED, SamplingKernels, sampling_sizes
 from .source import Launch, Source
 from .weights import Weight
 
@@ -47,7 +48,7 @@ def fixed_sizes(programs: Programs[Program]) -> dict[Hashable, int]:
         "batch": BATCH_BYTES,
         "workspace": programs.workspace_bytes,
         SAMPLED: 4 * MAX_SPANS,
-        SUMMARIES: summaries_bytes(logits) if (logits := programs.outputs.get("logits")) else 0,
+        **(sampling_sizes(logits) if (logits := programs.outputs.get("logits")) else {}),
     }
     return {key: round_up(size, 256) for key, size in (*sizes.items(), *programs.all_kept.items())}
 
@@ -69,10 +70,10 @@ class CudaExecutor(GpuExecutor[Program]):
         gpu.enter()
         logits = graph.outputs.get("logits")
         self._launches = {program: program.launches(choices) for program in programs.all}
-        self._sampling = sampling_launches(logits) if logits else []
-        everything = (*self._launches.values(), self._sampling)
+        self._sampling = SamplingKernels(logits) if logits else None
+        everything = (*self._launches.values(), self._sampling.all if self._sampling else ())
         library.load((each.source for launches in everything for each in launches), model.threads)
-        self._recorded: dict[tuple[Program, int, int, int | None], Handle] = {}
+        self._recorded: dict[Hashable, Handle] = {}
 
         with ExitStack() as resources:
 
@@ -95,8 +96,8 @@ class CudaExecutor(GpuExecutor[Program]):
                 for each in filter(None, (programs, programs.draft))
                 for value in each.outputs.values()
             }
-            self._batches = on_host(2 * BATCH_BYTES).reshape(2, -1)
-            self._reported = on_host(2 * 4 * MAX_SPANS).view(np.int32).reshape(2, -1)
+            self._batches, self._descriptions = on_host(4 * BATCH_BYTES).reshape(2, 2, -1)
+            self._reported = on_host(2 * REPORT.itemsize).reshape(2, -1)
             resources.callback(_discard, gpu, self._recorded)
             super().__init__(graph, programs, pools, resources)
 
@@ -110,40 +111,55 @@ class CudaExecutor(GpuExecutor[Program]):
         self._outputs = {}
         super().close()
 
-    def launch(self, step: GpuStep[Program]) -> Callable[[], None]:
+    def launch(self, step: GpuStep[Program]) -> None:
         gpu = self._gpu
         self.upload_batch(step.batch)
         for value, rows in step.inputs.items():
             gpu.upload(self._addresses[value], rows)
-        key = step.body, step.rows, step.outputs, self.turn if step.samples else None
+        key = step.body, step.rows, step.outputs
         if key not in self._recorded:
             calls = self.calls(step.body, self._launches[step.body], step.rows)
             if step.tail:
                 calls += self.calls(step.tail, self._launches[step.tail], step.outputs)
-                calls += self.calls(None, self._sampling if step.samples else (), step.outputs)
             self._recorded[key] = gpu.record(calls)
         gpu.replay(self._recorded[key])
         for value, count in step.downloads.items():
             if count:
                 gpu.download(self.downloaded(value, count), self._addresses[value])
-        return partial(gpu.wait, gpu.mark())
 
-    def sampled_tokens(self, turn: int) -> NDArray[np.int32]:
-        tokens: NDArray[np.int32] = self._reported[turn]
-        return tokens
+    def launch_sampling(self, sampling: GpuSampling) -> None:
+        assert self._sampling
+        self._upload(self._descriptions, sampling.description)
+        key = sampling.outputs, sampling.wide_nucleus, sampling.logprobs, self.turn
+        if key not in self._recorded:
+            calls = self.calls(None, self._sampling.needed_for(sampling), sampling.outputs)
+            self._recorded[key] = self._gpu.record(calls)
+        self._gpu.replay(self._recorded[key])
+
+    def mark(self) -> Callable[[], None]:
+        return partial(self._gpu.wait, self._gpu.mark())
+
+    def report(self, turn: int) -> Bytes:
+        report: Bytes = self._reported[turn]
+        return report
 
     def downloaded(self, output: Value, rows: int) -> Floats:
         return self._outputs[output][:rows]
 
     def upload_batch(self, batch: memoryview) -> None:
-        staging = self._batches[self.turn, : len(batch)]
-        staging.data[:] = batch
+        self._upload(self._batches, batch)
+
+    def _upload(self, stagings: Bytes, words: memoryview) -> None:
+        staging = stagings[self.turn, : len(words)]
+        staging.data[:] = words
         self._gpu.enter()
         self._gpu.upload(self._addresses["batch"], staging)
 
     def address_of(self, program: Program | None, place: Hashable) -> int:
         if program and place in program.workspace[1]:
             return self._addresses["workspace"] + program.workspace[1][place]
+        if isinstance(place, int):
+            return place
         if place == REPORTED:
             return int(self._reported[self.turn].ctypes.data)
         return self._addresses[place]

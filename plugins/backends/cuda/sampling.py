@@ -1,28 +1,59 @@
-"""The kernels that sample tokens on the GPU (kernels/sample.cuh)."""
+"""The kernels that sample tokens on the GPU (kernels/logits.cuh and kernels/sample.cuh)."""
+
+from collections.abc import Hashable
 
 from magnitude.api import Value, ceil_div, round_up
 
-from ..gpu import MAX_SPANS, SAMPLED
+from ..gpu import MAX_SPANS, SAMPLED, GpuSampling
 from .lowering.context import BATCH
 from .source import BLOCK, KernelWriter, Launch, call, instance
 
-SUMMARIES = "a summary of each chunk of logits"
-REPORTED = "the sampled tokens, in the host's memory"
-_CHUNK = 256
+REPORTED = "the sampled tokens and their log-probabilities, in the host's memory"
+_ADJUSTED = "the logits after biases, penalties and masks"
+_SUMMARIES = "a summary of each chunk of logits"
+_NUCLEI = "the weights by which top_p cuts a whole vocabulary"
+_CHUNK, _WARPS, _NUCLEUS_BINS_BYTES = 256, 8, 8 * 4 * 256
 
 
-def summaries_bytes(logits: Value) -> int:
-    return 16 * MAX_SPANS * ceil_div(logits.width, _CHUNK)
-
-
-def sampling_launches(logits: Value) -> list[Launch]:
+def sampling_sizes(logits: Value) -> dict[Hashable, int]:
     chunks = ceil_div(logits.width, _CHUNK)
-    first = KernelWriter("summarize_logits")
-    places = map(first.address, (logits, SUMMARIES))
-    code = call(instance("summarize", logits.width), BLOCK, BATCH, *places)
-    first.section("sample", lambda rows: rows * ceil_div(chunks, first.threads // 32), code)
-    second = KernelWriter("sample_tokens", threads=512)
-    places = map(second.address, (logits, SUMMARIES, SAMPLED, REPORTED))
-    code = call(instance("sample_token", logits.width), BLOCK, BATCH, *places)
-    second.section("sample", lambda rows: rows, code, shared_bytes=2048 + 24 * round_up(chunks, 2))
-    return [kernel.finish(pdl=True) for kernel in (first, second)]
+    row = {
+        _ADJUSTED: 4 * logits.width,
+        _SUMMARIES: 16 * chunks,
+        _NUCLEI: _NUCLEUS_BINS_BYTES + 8 * chunks,
+    }
+    return {place: MAX_SPANS * size for place, size in row.items()}
+
+
+class SamplingKernels:
+    def __init__(self, logits: Value) -> None:
+        chunks = ceil_div(logits.width, _CHUNK)
+
+        def kernel(
+            name: str, header: str, threads: int, blocks: int, shared: int, *places: Hashable
+        ) -> Launch:
+            """`blocks` is for each row. A place that is a number is passed as it is."""
+            writer = KernelWriter(f"sampling_{name}", threads=threads)
+            code = call(instance(name, logits.width), BLOCK, BATCH, *map(writer.address, places))
+            writer.section(header, lambda rows: rows * blocks, code, shared_bytes=shared)
+            return writer.finish(pdl=True)
+
+        grid = 32 * _WARPS, ceil_div(chunks, _WARPS)
+        scratch = _ADJUSTED, _SUMMARIES, _NUCLEI
+        self._summarize, raw = (
+            kernel("summarize", "logits", *grid, 4 * _CHUNK * _WARPS, logits, *scratch, raw)
+            for raw in (0, 1)
+        )
+        self._nucleus = [
+            kernel("nucleus", "sample", *grid, _NUCLEUS_BINS_BYTES + 2048, *scratch, byte)
+            for byte in range(5)
+        ]
+        shared = _NUCLEUS_BINS_BYTES + 24 * round_up(chunks, 2)
+        self._sample = kernel("sample_token", "sample", 512, 1, shared, *scratch, SAMPLED, REPORTED)
+        places = logits, _SUMMARIES, SAMPLED, REPORTED
+        self._logprobs = [raw, kernel("top_logprobs", "logits", 32, 1, 16 * chunks, *places)]
+        self.all = [self._summarize, *self._nucleus, self._sample, *self._logprobs]
+
+    def needed_for(self, sampling: GpuSampling) -> list[Launch]:
+        nucleus = self._nucleus if sampling.wide_nucleus else ()
+        return [self._summarize, *nucleus, self._sample, *self._logprobs * sampling.logprobs]

@@ -3,7 +3,7 @@
 from .batch import GpuPool
 from .device import GpuDevice
 from .epilogues import Elementwise, Epilogue
-from .executor import BATCH_BYTES, GpuExecutor, GpuStep, StepQueue
+from .executor import BATCH_BYTES, GpuExecutor, GpuSampling, GpuStep, StepQueue
 from .kernel_ops import (
     GridOp,
     RowOp,
@@ -20,12 +20,14 @@ from .library import KernelLibrary
 from .lowering import SAMPLED, Buffer, Lowering
 from .memory import Ranges
 from .programs import GpuProgram, Programs
+from .sampling import REPORT
 from .split_kv import MAX_SPANS, SplitKV
 from .weights import GpuWeights, KernelBench, TrialStep, TunableKernel
 
 __all__ = [
     "BATCH_BYTES",
     "MAX_SPANS",
+    "REPORT",
     "SAMPLED",
     "Buffer",
     "Elementwise",
@@ -34,6 +36,7 @@ __all__ = [
     "GpuExecutor",
     "GpuPool",
     "GpuProgram",
+    "GpuSampling",
     "GpuStep",
     "GpuWeights",
     "GridOp",

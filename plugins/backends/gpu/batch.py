@@ -5,9 +5,6 @@ A batch is 32-bit words. Fields that end in `_at` count words from its start.
     rows, outputs, span_count, tokens_at
     work_at[MAX_WORK_LISTS]    one for each `SplitKV`
     output_rows[MAX_SPANS]
-    sampling[MAX_SPANS]        1 / temperature or 0, top_k, top_p, min_p, fraction, biases_at,
-                               biases, mask_at or 0; a bias is a token and a float, and a mask
-                               has a bit for each token
     spans[MAX_SPANS]           first_row, count, start, speculative, table_at[MAX_GROUPS]
 
 `table_at` is where page 0 would be, had it not been released. Each backend declares this layout in
@@ -17,11 +14,9 @@ a header, which tests/gpus/test_batch_layout.py holds to it.
 from abc import abstractmethod
 from array import array
 from collections.abc import Sequence
-from struct import pack, pack_into
+from struct import pack_into
 
-import numpy as np
-
-from magnitude.api import PagePool, PageTable, RowSampling, Span, check_spans
+from magnitude.api import PagePool, PageTable, Span, check_spans
 
 from .split_kv import MAX_SPANS, SplitKV
 
@@ -30,8 +25,7 @@ MAX_WORK_LISTS = 16
 
 _WORK_AT = 4
 _OUTPUT_ROWS_AT = _WORK_AT + MAX_WORK_LISTS
-_SAMPLING_AT, _SAMPLING_WORDS = _OUTPUT_ROWS_AT + MAX_SPANS, 8
-_SPANS_AT, _SPAN_WORDS = _SAMPLING_AT + MAX_SPANS * _SAMPLING_WORDS, 4 + MAX_GROUPS
+_SPANS_AT, _SPAN_WORDS = _OUTPUT_ROWS_AT + MAX_SPANS, 4 + MAX_GROUPS
 _HEADER = bytes(4 * (_SPANS_AT + MAX_SPANS * _SPAN_WORDS))
 
 
@@ -43,13 +37,10 @@ class GpuPool(PagePool):
 
 
 class BatchWriter:
-    def __init__(
-        self, pools: Sequence[GpuPool], max_rows: int, token_limit: int, vocabulary: int
-    ) -> None:
+    def __init__(self, pools: Sequence[GpuPool], max_rows: int, token_limit: int) -> None:
         self._pools = pools
         self._max_rows = max_rows
         self._token_limit = token_limit
-        self._vocabulary = vocabulary
         self._tables: dict[tuple[int, int], tuple[PageTable, array[int]]] = {}
         """The page tables of the last step. Most steps have the very same, and they can be long."""
 
@@ -57,7 +48,6 @@ class BatchWriter:
         self,
         spans: Sequence[Span],
         kv_splits: Sequence[SplitKV],
-        sampling: Sequence[RowSampling] = (),
         pending: int = 0,
     ) -> "array[int]":
         """`pending` counts the tokens that the previous step samples."""
@@ -86,18 +76,4 @@ class BatchWriter:
         for index, split_kv in enumerate(kv_splits):
             words[_WORK_AT + index] = len(words)
             words.extend(split_kv.work(spans, len(words)))
-        for index, each in enumerate(sampling):
-            self._write_sampling(words, _SAMPLING_AT + index * _SAMPLING_WORDS, each)
         return words
-
-    def _write_sampling(self, words: "array[int]", at: int, row: RowSampling) -> None:
-        inverse = 1 / row.temperature if row.temperature else 0
-        top_k = row.top_k if row.top_k < self._vocabulary else 0
-        rules = inverse, top_k, row.top_p, row.min_p, row.fraction
-        mask_at = 0 if row.mask is None else len(words) + 2 * len(row.biases)
-        pack_into("fifffiii", words, 4 * at, *rules, len(words), len(row.biases), mask_at)
-        for token, amount in row.biases.items():
-            words.frombytes(pack("if", token, amount))
-        if row.mask is not None:
-            bits = np.packbits(row.mask, bitorder="little").tobytes()
-            words.frombytes(bits + bytes(-len(bits) % 4))

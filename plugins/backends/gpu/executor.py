@@ -4,6 +4,7 @@ import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -17,6 +18,7 @@ from magnitude.api import (
     RowSampling,
     Span,
     SpanOutput,
+    StartedStep,
     Value,
     bucket,
     returns_rows,
@@ -27,6 +29,7 @@ from magnitude.api import (
 
 from .batch import BatchWriter, GpuPool
 from .programs import GpuProgram, Programs
+from .sampling import read_report, write_sampling
 from .split_kv import MAX_SPANS
 
 BATCH_BYTES = 8 << 20
@@ -46,9 +49,23 @@ class GpuStep(Generic[_Program]):
     depth: int
     """The length of the longest sequence."""
     inputs: Mapping[Value, Floats]
-    samples: bool
     downloads: Mapping[Value, int]
     """How many rows of each output the host needs."""
+
+
+@frozen(kw_only=True)
+class GpuSampling:
+    """A step's sampling, for a driver to launch after its forward pass."""
+
+    description: memoryview
+    outputs: int
+    """The rows, rounded up by `bucket`."""
+    wide_nucleus: bool
+    """Whether a row has `top_p` without `top_k`, and so may keep most of the vocabulary."""
+    logprobs: bool
+
+
+Wait = Callable[[], Sequence[SpanOutput]]
 
 
 class StepQueue:
@@ -56,29 +73,41 @@ class StepQueue:
 
     def __init__(self) -> None:
         self.unfinished = 0
-        self._rows_pending = False
+        self._blocking: object = None
+        """The step that no other may follow yet, as it is unsampled or returns rows."""
 
     def check_idle(self) -> None:
         if self.unfinished:
             raise ValueError("the steps that were started must be finished first")
 
     def check_room(self) -> None:
-        if self.unfinished == 2 or self._rows_pending:
-            raise ValueError("two steps may be unfinished, and only the later may return rows")
+        if self.unfinished == 2 or self._blocking:
+            raise ValueError(
+                "two steps may be unfinished, and only the later may be unsampled or return rows"
+            )
 
     def add(
-        self, spans: Sequence[Span], wait: Callable[[], Sequence[SpanOutput]]
-    ) -> Callable[[], Sequence[SpanOutput]]:
-        """Counts a launched step until the result is called, which calls `wait`."""
-        self._rows_pending = own_rows = returns_rows(spans)
+        self, spans: Sequence[Span], sample: Callable[[Sequence[RowSampling]], Wait]
+    ) -> StartedStep:
+        """Counts a launched step until it is waited for. `sample` launches the rest of it."""
+        waits: list[Wait] = []
+        self._blocking = own = object()
         self.unfinished += 1
+
+        def sample_once(sampling: Sequence[RowSampling]) -> None:
+            if waits or self._blocking is not own:
+                raise ValueError("a step is sampled once, before it is waited for")
+            waits.append(sample(sampling))
+            self._blocking = own if returns_rows(spans) else None
 
         def finish() -> Sequence[SpanOutput]:
             self.unfinished -= 1
-            self._rows_pending &= not own_rows
-            return wait()
+            self._blocking = None if self._blocking is own else self._blocking
+            if not waits:
+                raise ValueError("the step was not sampled")
+            return waits[0]()
 
-        return finish
+        return StartedStep(sample_once, finish)
 
 
 class GpuExecutor(Executor, Generic[_Program]):
@@ -100,15 +129,23 @@ class GpuExecutor(Executor, Generic[_Program]):
         has two of whatever the host writes or reads for an overlapped step."""
         self._graph, self._programs = graph, programs
         self._vocabulary = logits.width if (logits := graph.outputs.get("logits")) else 0
-        self._writer = BatchWriter(pools, self.max_rows, graph.token_limit, self._vocabulary)
+        self._writer = BatchWriter(pools, self.max_rows, graph.token_limit)
         self._steps, self._sampled = StepQueue(), 0
 
     @abstractmethod
-    def launch(self, step: GpuStep[_Program]) -> Callable[[], None]:
-        """Queue the step's uploads, kernels and downloads. The result waits for them."""
+    def launch(self, step: GpuStep[_Program]) -> None:
+        """Queue the step's uploads, kernels and downloads."""
 
     @abstractmethod
-    def sampled_tokens(self, turn: int) -> NDArray[np.int32]: ...
+    def launch_sampling(self, sampling: GpuSampling) -> None:
+        """Queue the kernels that sample the last step's logits and fill its turn's `report`."""
+
+    @abstractmethod
+    def mark(self) -> Callable[[], None]:
+        """The result, which is called once, waits for all that has been queued so far."""
+
+    @abstractmethod
+    def report(self, turn: int) -> NDArray[np.uint8]: ...
 
     @abstractmethod
     def downloaded(self, output: Value, rows: int) -> Floats: ...
@@ -121,37 +158,54 @@ class GpuExecutor(Executor, Generic[_Program]):
             return super().draft(spans)
         return self._run(self._graph.draft, self._programs.draft, spans)
 
-    def start(self, spans: Sequence[Span]) -> Callable[[], Sequence[SpanOutput]]:
+    def start(self, spans: Sequence[Span]) -> StartedStep:
         self._steps.check_room()
-        sampling, downloads = step_sampling(spans, self._vocabulary), returns_rows(spans)
-        step = self._prepare(self._graph, self._programs, spans, sampling, downloads)
-        wait, turn = self.launch(step), self.turn
-        self._sampled = len(sampling)
-
-        def finish() -> Sequence[SpanOutput]:
-            self._check_open()
-            wait()
-            tokens = self.sampled_tokens(turn)[: len(sampling)].tolist()
-            return span_outputs(spans, tokens, self._rows(self._graph, step) if downloads else {})
-
-        return self._steps.add(spans, finish)
+        step = self._prepare(self._graph, self._programs, spans, returns_rows(spans))
+        self.launch(step)
+        self._sampled = 0
+        return self._steps.add(spans, partial(self._sample, spans, step))
 
     def close(self) -> None:
         self.pools = []
         self._free()
 
-    def write_batch(
-        self, body: _Program, spans: Sequence[Span], sampling: Sequence[RowSampling] = ()
-    ) -> memoryview:
+    def write_batch(self, body: _Program, spans: Sequence[Span]) -> memoryview:
         """Takes the next turn, and describes a step to its kernels in at most `BATCH_BYTES`."""
         self._check_open()
-        batch = memoryview(
-            self._writer.write(spans, body.context.kv_splits, sampling, self._sampled)
-        )
+        batch = memoryview(self._writer.write(spans, body.context.kv_splits, self._sampled))
         if batch.nbytes > BATCH_BYTES:
-            raise ValueError("the step's page tables, biases and masks are too large")
+            raise ValueError("the step's page tables are too large")
         self.turn = 1 - self.turn
         return batch.cast("B")
+
+    def _sample(
+        self, spans: Sequence[Span], step: GpuStep[_Program], sampling: Sequence[RowSampling]
+    ) -> Wait:
+        self._check_open()
+        if rows := step_sampling(spans, sampling, self._vocabulary):
+            if (description := write_sampling(rows, self._vocabulary)).nbytes > BATCH_BYTES:
+                raise ValueError("the step's biases and masks are too large")
+            wide = (
+                r.temperature and r.top_p < 1 and not 0 < r.top_k < self._vocabulary for r in rows
+            )
+            logprobs = any(row.logprobs is not None for row in rows)
+            self.launch_sampling(
+                GpuSampling(
+                    description=description,
+                    outputs=step.outputs,
+                    wide_nucleus=any(wide),
+                    logprobs=logprobs,
+                )
+            )
+        wait, turn, self._sampled = self.mark(), self.turn, len(rows)
+
+        def finish() -> Sequence[SpanOutput]:
+            self._check_open()
+            wait()
+            downloaded = self._rows(self._graph, step) if step.downloads else {}
+            return span_outputs(spans, *read_report(self.report(turn), rows), downloaded)
+
+        return finish
 
     def _check_open(self) -> None:
         if not self._free.alive:
@@ -162,7 +216,8 @@ class GpuExecutor(Executor, Generic[_Program]):
     ) -> Mapping[str, Floats]:
         self._steps.check_idle()
         self._sampled = 0
-        self.launch(step := self._prepare(graph, programs, spans, (), download=True))()
+        self.launch(step := self._prepare(graph, programs, spans, download=True))
+        self.mark()()
         return self._rows(graph, step)
 
     def _prepare(
@@ -170,21 +225,19 @@ class GpuExecutor(Executor, Generic[_Program]):
         graph: Graph,
         programs: Programs[_Program],
         spans: Sequence[Span],
-        sampling: Sequence[RowSampling],
         download: bool,
     ) -> GpuStep[_Program]:
         rows, outputs = sum(len(s.tokens) for s in spans), sum(s.outputs for s in spans)
         body, wanted = programs.body(bucket(rows)), graph.outputs.values() if download else ()
         inputs = {graph.inputs[name]: each for name, each in step_inputs(graph, spans).items()}
         return GpuStep(
-            batch=self.write_batch(body, spans, sampling),
+            batch=self.write_batch(body, spans),
             body=body,
             rows=bucket(rows),
             tail=programs.tail(outputs) if outputs else None,
             outputs=bucket(outputs),
             depth=max(span.start + len(span.tokens) for span in spans),
             inputs=inputs,
-            samples=bool(sampling),
             downloads={value: outputs if value.selected else rows for value in wanted},
         )
 

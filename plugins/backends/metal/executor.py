@@ -7,6 +7,7 @@ that it was asked for until it ends, so it is not asked for a cache that its res
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -21,6 +22,7 @@ from magnitude.api import (
     RowSampling,
     Span,
     SpanOutput,
+    StartedStep,
     State,
     check_spans,
     returns_rows,
@@ -33,7 +35,7 @@ from ..gpu import StepQueue
 from .batch import MAX_OUTPUTS, MAX_ROWS, BatchWriter
 from .pages import CachePool, Pool, RecurrentPool, new_pool
 from .program import Program
-from .sampling import sample
+from .sampling import rank, read_ranked, sample
 from .step import MetalModel
 
 
@@ -70,23 +72,13 @@ class MetalExecutor(Executor):
     def draft(self, spans: Sequence[Span]) -> Mapping[str, Floats]:
         return self._run(self._program("draft"), spans)
 
-    def start(self, spans: Sequence[Span]) -> Callable[[], Sequence[SpanOutput]]:
+    def start(self, spans: Sequence[Span]) -> StartedStep:
         program = self._program("main")
         self._steps.check_room()
-        sampling = step_sampling(spans, program.widths.get("logits", 0))
         with self._runtime.entered():
-            results = self._launch(program, spans, sampling)
-        sampled = self._sampled = results.pop("sampled", None)
-        ended, wanted = self._halves[1], results if returns_rows(spans) else {}
-
-        def finish() -> Sequence[SpanOutput]:
-            with self._runtime.entered():
-                mx.eval(ended)
-                tokens = [] if sampled is None else np.array(sampled).tolist()
-                rows = {name: np.array(each, order="C") for name, each in wanted.items()}
-            return span_outputs(spans, tokens, rows)
-
-        return self._steps.add(spans, finish)
+            outputs = self._launch(program, spans)
+        self._sampled = None
+        return self._steps.add(spans, partial(self._sample, spans, outputs, self._halves[1]))
 
     def close(self) -> None:
         with self._runtime.entered():
@@ -95,6 +87,31 @@ class MetalExecutor(Executor):
             self._sampled, self._halves = None, [(), ()]
             while self.pools:
                 self.pools.pop().close()
+
+    def _sample(
+        self,
+        spans: Sequence[Span],
+        outputs: Mapping[str, mx.array],
+        ended: Sequence[mx.array],
+        sampling: Sequence[RowSampling],
+    ) -> Callable[[], Sequence[SpanOutput]]:
+        rows = step_sampling(spans, sampling, self._program("main").widths.get("logits", 0))
+        sampled, ranked, wanted = None, {}, outputs if returns_rows(spans) else {}
+        if rows:
+            with self._runtime.entered():
+                sampled = self._sampled = sample(outputs["logits"], rows)
+                ranked = rank(outputs["logits"], sampled, rows)
+                mx.async_eval(sampled, ranked)  # type: ignore[no-untyped-call]
+
+        def finish() -> Sequence[SpanOutput]:
+            with self._runtime.entered():
+                mx.eval(ended)
+                tokens = [] if sampled is None else np.array(sampled).tolist()
+                logprobs = {row: read_ranked(*arrays) for row, arrays in ranked.items()}
+                copies = {name: np.array(each, order="C") for name, each in wanted.items()}
+            return span_outputs(spans, tokens, logprobs, copies)
+
+        return finish
 
     def _program(self, name: str) -> Program:
         if name not in self._programs:
@@ -107,7 +124,7 @@ class MetalExecutor(Executor):
         self._steps.check_idle()
         self._sampled = None
         with self._runtime.entered():
-            outputs = self._launch(program, spans, ())
+            outputs = self._launch(program, spans)
             mx.eval(self._halves)
             self._halves = [(), ()]
             return {
@@ -115,16 +132,12 @@ class MetalExecutor(Executor):
                 for name, width in program.widths.items()
             }
 
-    def _launch(
-        self, program: Program, spans: Sequence[Span], sampling: Sequence[RowSampling]
-    ) -> dict[str, mx.array]:
+    def _launch(self, program: Program, spans: Sequence[Span]) -> dict[str, mx.array]:
         earlier = 0 if self._sampled is None else self._sampled.size
         check_spans(spans, self.pools, MAX_ROWS, MAX_OUTPUTS, range(-earlier, self._token_limit))
         if not (self._steps.unfinished and earlier):  # a step without outputs holds all its caches
             self._runtime.settle()
         outputs, crossing = self._build(program, spans)
-        if sampling:
-            outputs["sampled"] = sample(outputs["logits"], sampling)
         states = program.unread if outputs else program.written
         before, self._halves = self._halves, [(), ()]
         for half, results in enumerate([crossing, list(outputs.values())]):

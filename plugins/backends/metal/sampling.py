@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 import numpy as np
+from numpy.typing import NDArray
 
-from magnitude.api import NO_TOKEN, RowSampling
+from magnitude.api import NO_TOKEN, Biases, RowSampling, TokenLogprob
 
 _BLOCK = 512
 
@@ -16,16 +17,14 @@ def sample(logits: mx.array, sampling: Sequence[RowSampling]) -> mx.array:
 
     # A sum is NaN if any term is, on every device.
     usable = ~mx.isnan(mx.maximum(logits, 0).sum(-1)) & ~mx.isposinf(logits.max(-1))
-    if biases := [
-        (row, *bias) for row, each in enumerate(sampling) for bias in each.biases.items()
-    ]:
-        rows, tokens, amounts = (mx.array(list(each)) for each in zip(*biases, strict=True))
-        logits = logits.at[rows, tokens].add(amounts)
-    if any(each.mask is not None for each in sampling):
-        allowed = np.ones(logits.shape, np.uint8)
-        for row, each in enumerate(sampling):
-            allowed[row] = 1 if each.mask is None else each.mask
-        logits = mx.where(mx.array(allowed), logits, -mx.inf)
+    logits = _biased(logits, [each.biases for each in sampling])
+    if (repeated := _stacked([each.repeated for each in sampling], False)) is not None:
+        penalty = column("repetition_penalty")
+        penalized = mx.where(logits > 0, logits / penalty, logits * penalty)
+        logits = mx.where(repeated, penalized, logits)
+    logits = _biased(logits, [each.penalties for each in sampling])
+    if (allowed := _stacked([each.mask for each in sampling], True)) is not None:
+        logits = mx.where(allowed, logits, -mx.inf)
     highest, sampled = logits.max(-1, keepdims=True), mx.argmax(logits, -1)
     if any(each.temperature for each in sampling):
         temperature, width = column("temperature"), logits.shape[1]
@@ -40,6 +39,43 @@ def sample(logits: mx.array, sampling: Sequence[RowSampling]) -> mx.array:
         drawn = passed.any(-1) & (temperature[:, 0] > 0)  # rounding may leave none passed
         sampled = mx.where(drawn, mx.argmax(passed.astype(mx.uint8), -1), sampled)
     return mx.where(usable & mx.isfinite(highest[:, 0]), sampled.astype(mx.int32), NO_TOKEN)
+
+
+def rank(
+    logits: mx.array, sampled: mx.array, sampling: Sequence[RowSampling]
+) -> dict[int, tuple[mx.array, mx.array]]:
+    """For each row that asks: its token and the likeliest, and their log-probabilities."""
+    ranked = {}
+    for row, each in enumerate(sampling):
+        if each.logprobs is not None:
+            tokens = mx.maximum(sampled[row : row + 1], 0)
+            if each.logprobs:
+                likeliest = mx.argsort(-logits[row])[: each.logprobs]
+                tokens = mx.concatenate([tokens, likeliest.astype(mx.int32)])
+            ranked[row] = tokens, logits[row][tokens] - mx.logsumexp(logits[row])
+    return ranked
+
+
+def read_ranked(tokens: mx.array, logprobs: mx.array) -> TokenLogprob:
+    (token, own), *top = zip(np.array(tokens).tolist(), np.array(logprobs).tolist(), strict=True)
+    return TokenLogprob(token, own, tuple(each for each in top if each[1] > -np.inf))
+
+
+def _biased(logits: mx.array, biases: Sequence[Biases | None]) -> mx.array:
+    for row, each in enumerate(biases):
+        if each and len(each.tokens):
+            logits = logits.at[row, mx.array(each.tokens.astype(np.int32))].add(
+                mx.array(each.amounts)
+            )
+    return logits
+
+
+def _stacked(flags: Sequence[NDArray[np.bool_] | None], absent: bool) -> mx.array | None:
+    width = next((len(each) for each in flags if each is not None), 0)
+    rows = np.empty((len(flags), width), np.uint8)
+    for row, each in enumerate(flags):
+        rows[row] = absent if each is None else each
+    return mx.array(rows) if width else None
 
 
 def _lightest_kept(weights: mx.array, last: mx.array, top_p: mx.array) -> mx.array:

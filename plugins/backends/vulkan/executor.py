@@ -13,9 +13,10 @@ from magnitude.api import Capabilities, Choice, Floats, Graph, Value, bucket
 
 from ..gpu import (
     BATCH_BYTES,
-    MAX_SPANS,
+    REPORT,
     SAMPLED,
     GpuExecutor,
+    GpuSampling,
     GpuStep,
     Programs,
 )
@@ -25,11 +26,10 @@ from .library import Library
 from .pages import Pool
 from .program import Program, Waves, dispatches
 from .recording import Call, record, submit
-from .sampling import SUMMARIES, SUMMARIES_BYTES, sampling_waves
+from .sampling import sampling_sizes, sampling_waves
 from .source import BATCH, DIRECT_ADDRESSES, Launch, Number, Source
 from .weights import Weight
 
-_SAMPLED_BYTES = 4 * MAX_SPANS
 _WORKSPACE, _TABLES = "workspace", "the addresses that do not fit in push constants"
 _SHORTEST_DEPTH = 4096
 
@@ -48,8 +48,8 @@ def fixed_sizes(programs: Programs[Program]) -> dict[Hashable, int]:
     """The bytes of everything that an executor allocates on the GPU, apart from pages."""
     sizes: dict[Hashable, int] = {
         BATCH: BATCH_BYTES,
-        SAMPLED: _SAMPLED_BYTES,
-        SUMMARIES: SUMMARIES_BYTES,
+        SAMPLED: REPORT.itemsize,
+        **(sampling_sizes(logits) if (logits := programs.outputs.get("logits")) else {}),
         _TABLES: sum(8 * len(launch.addresses) for _, launch in _overflowing(programs)),
         _WORKSPACE: programs.workspace_bytes,
     }
@@ -75,10 +75,11 @@ class VulkanExecutor(GpuExecutor[Program]):
         self._gpu = gpu = model.gpu
         logits = graph.outputs.get("logits")
         self._waves = {program: program.tuned(choices) for program in programs.all}
-        self._sampling = sampling_waves(logits, gpu.chip) if logits else []
-        everything = dispatches(*self._waves.values(), self._sampling)
+        self._sampling, self._logprobs = sampling_waves(logits, gpu.chip) if logits else ([], [])
+        everything = dispatches(*self._waves.values(), self._sampling, self._logprobs)
         model.library.load((each.launch.source for each in everything), model.threads)
         self._recorded: dict[Hashable, list[Commands]] = {}
+        self._ticket = 0
 
         with ExitStack() as resources:
 
@@ -102,7 +103,8 @@ class VulkanExecutor(GpuExecutor[Program]):
                 for _ in range(2)
             ]
             self._batches = [on_host(BATCH_BYTES) for _ in range(2)]
-            self._reported = [on_host(_SAMPLED_BYTES) for _ in range(2)]
+            self._descriptions = [on_host(BATCH_BYTES) for _ in range(2)]
+            self._reported = [on_host(REPORT.itemsize) for _ in range(2)]
             self._tables = self._write_tables(programs)
             resources.callback(_discard, gpu, self._recorded)
             super().__init__(graph, programs, pools, resources)
@@ -110,28 +112,41 @@ class VulkanExecutor(GpuExecutor[Program]):
     def peak_device_bytes(self) -> int:
         return self._gpu.peak_bytes
 
-    def launch(self, step: GpuStep[Program]) -> Callable[[], None]:
+    def launch(self, step: GpuStep[Program]) -> None:
         before = self.upload(step.batch, step.inputs)
         depth = bucket(max(_SHORTEST_DEPTH, step.depth))
         # A recording cannot be submitted again while it runs, so steps that overlap take turns.
         turn = None if step.downloads else self.turn
-        key = step.body, step.rows, step.outputs, depth, step.samples, turn
+        key = step.body, step.rows, step.outputs, depth, turn
         if key not in self._recorded:
             calls = self.calls(step.body, self._waves[step.body], step.rows, depth)
             if step.tail:
-                waves = *self._waves[step.tail], *(self._sampling if step.samples else ())
-                calls += self.calls(step.tail, waves, step.outputs, depth)
+                calls += self.calls(step.tail, self._waves[step.tail], step.outputs, depth)
             self._recorded[key] = record(self._gpu, calls)
         with self._gpu.recording() as after:
-            if step.samples:
-                after.copy(self._spots[SAMPLED], self._reported[self.turn], 4 * step.outputs)
             for value, count in step.downloads.items():
                 if count:
                     after.copy(self._spots[value], self._outputs[value], 4 * value.width * count)
-        return partial(self._gpu.wait, submit(self._gpu, before, self._recorded[key], after))
+        self._ticket = submit(self._gpu, before, self._recorded[key], after)
 
-    def sampled_tokens(self, turn: int) -> NDArray[np.int32]:
-        return self._reported[turn].memory.bytes.view(np.int32)
+    def launch_sampling(self, sampling: GpuSampling) -> None:
+        before = self._copies(
+            [(sampling.description, self._descriptions[self.turn], self._spots[BATCH])]
+        )
+        key = sampling.outputs, sampling.logprobs, self.turn
+        if key not in self._recorded:
+            waves = *self._sampling, *(self._logprobs if sampling.logprobs else ())
+            calls = self.calls(self._programs.tail(sampling.outputs), waves, sampling.outputs, 0)
+            self._recorded[key] = record(self._gpu, calls)
+        with self._gpu.recording() as after:
+            after.copy(self._spots[SAMPLED], self._reported[self.turn], REPORT.itemsize)
+        self._ticket = submit(self._gpu, before, self._recorded[key], after)
+
+    def mark(self) -> Callable[[], None]:
+        return partial(self._gpu.wait, self._ticket)
+
+    def report(self, turn: int) -> NDArray[np.uint8]:
+        return self._reported[turn].memory.bytes
 
     def downloaded(self, output: Value, rows: int) -> Floats:
         # Mapped memory ends with the executor, and may be slow to read more than once.
@@ -143,6 +158,9 @@ class VulkanExecutor(GpuExecutor[Program]):
         parts = [(batch, self._batches[self.turn], self._spots[BATCH])]
         for value, rows in inputs.items():
             parts.append((rows.data.cast("B"), self._inputs[self.turn][value], self._spots[value]))
+        return self._copies(parts)
+
+    def _copies(self, parts: Sequence[tuple[memoryview, Spot, Spot]]) -> Commands:
         with self._gpu.recording() as commands:
             for data, staging, target in parts:
                 staging.memory.bytes.data[: len(data)] = data

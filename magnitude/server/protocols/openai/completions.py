@@ -8,7 +8,8 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from magnitude.chat.conversation import Answer
-from magnitude.engine.request import TokenLogprob, TopLogprobs
+from magnitude.engine.request import TopLogprobs
+from magnitude.interfaces.executor import TokenLogprob
 from magnitude.server.generation.outputs import ChoiceOutput
 from magnitude.server.models.served import TextRequest
 from magnitude.server.params.conversation import BUDGETS, SCHEMAS

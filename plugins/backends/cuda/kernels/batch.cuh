@@ -9,19 +9,10 @@ struct alignas(16) Span {
   int table_at[MAX_GROUPS];  // for each state group; where page 0 would be, had it not been released
 };
 
-// How to sample a token from one row of logits.
-struct RowSampling {
-  float inverse_temperature;  // 0 takes the best
-  int top_k;
-  float top_p, min_p, fraction;
-  int biases_at, biases, mask_at;
-};
-
 struct Batch {
   int rows, outputs, span_count, tokens_at;
   int work_at[MAX_WORK_LISTS];
   int output_rows[MAX_SPANS];
-  RowSampling sampling[MAX_SPANS];
   Span spans[MAX_SPANS];
 
   INLINE const int *words(int at) const { return reinterpret_cast<const int *>(this) + at; }

@@ -1,57 +1,9 @@
 // Samples a token from each row of logits, by the same rules as the engine's own sampler.
 //
-// `summarize` reads all logits once, a warp for each chunk. `sample_token` then has one block for a row,
-// and looks only into the chunks whose best logit could matter.
+// `summarize` (logits.cuh) has read all logits. `sample_token` has one block for a row, and looks only
+// into the chunks whose best logit could matter. Where that could be all, `nucleus` goes first.
 #pragma once
-#include "batch.cuh"
-
-constexpr int CHUNK = 256;
-constexpr int NO_TOKEN = -1;  // the best logit is not a finite number
-
-struct alignas(16) Summary {
-  float best, weight;  // the weight of the chunk, if its best logit weighs 1
-  int token, unused;
-};
-
-struct Bias {
-  int token;
-  float amount;
-};
-
-template <int WIDTH> INLINE void load_chunk(float (&x)[CHUNK / 32], const float *logits, int chunk) {
-  UNROLL for (int j = 0; j < CHUNK / 32; j++) {
-    const int token = chunk * CHUNK + 32 * j + lane_index();
-    x[j] = token < WIDTH ? logits[token] : __uint_as_float(0xFF800000);
-  }
-}
-
-INLINE float weight_of(float logit, float best, const RowSampling &rules) {
-  return logit > NOTHING ? expf((logit - best) * rules.inverse_temperature) : 0;
-}
-
-template <int WIDTH> INLINE void summarize(int block, const Batch &batch, float *all_logits, Summary *summaries) {
-  constexpr int CHUNKS = ceil_div(WIDTH, CHUNK), BLOCKS = ceil_div(CHUNKS, WARPS);
-  const int row = block / BLOCKS, chunk = block % BLOCKS * WARPS + warp_index(), lane = lane_index();
-  const RowSampling rules = batch.sampling[row];
-  let_next_start();
-  wait_for_previous();
-  if (row >= batch.outputs || chunk >= CHUNKS) return;
-  float *logits = all_logits + u64(row) * WIDTH, x[CHUNK / 32];
-  for (int i = lane; i < rules.biases; i += 32)
-    if (const Bias bias = reinterpret_cast<const Bias *>(batch.words(rules.biases_at))[i]; bias.token / CHUNK == chunk) logits[bias.token] += bias.amount;
-  __syncwarp();
-  if (rules.mask_at)
-    for (int token = chunk * CHUNK + lane; token < min((chunk + 1) * CHUNK, WIDTH); token += 32)
-      if (!(batch.words(rules.mask_at)[token / 32] >> lane & 1)) logits[token] = __uint_as_float(0xFF800000);
-  load_chunk<WIDTH>(x, logits, chunk);
-  float best = __uint_as_float(0xFF800000), weight = 0;
-  UNROLL for (int j = 0; j < CHUNK / 32; j++) best = x[j] == x[j] ? fmaxf(best, x[j]) : __uint_as_float(0x7F800000);
-  best = warp_max(best);
-  u32 place = CHUNK;
-  UNROLL for (int j = CHUNK / 32 - 1; j >= 0; j--) place = x[j] == best ? 32 * j + lane : place, weight += weight_of(x[j], best, rules);
-  const Summary summary{best, warp_sum(weight), int(chunk * CHUNK + __reduce_min_sync(ALL_LANES, place))};
-  if (lane == 0) summaries[row * CHUNKS + chunk] = summary;
-}
+#include "sampling.cuh"
 
 // Weights are whole multiples of 2 ^ -40, so that their sums do not depend on the order of adding.
 INLINE u64 fixed(float weight) { return u64(weight * 0x1p40f); }
@@ -97,32 +49,84 @@ INLINE u32 threshold(u64 *bins, u64 point, auto visit, auto amount_of) {
   return found;
 }
 
+INLINE u64 share_of(u64 total, float share) { return min(u64(double(total) * share), total - 1); }
+
+// The first `bytes` of the least key in the nucleus, from that many rounds of `Nucleus::bins`. For a
+// whole block, with `room` for them in shared memory.
+INLINE u32 nucleus_key(const u64 (*bins)[256], int bytes, float top_p, u64 *room) {
+  for (int i = threadIdx.x; i < 256 * bytes; i += THREADS) room[i] = bins[i / 256][i % 256];
+  __syncthreads();
+  if (!bytes) return 0;
+  u64 total = 0;
+  for (int i = lane_index(); i < 256; i += 32) total += room[i];
+  u64 point = max(share_of(warp_total(total), top_p), u64(1)) - 1;
+  u32 found = 0;
+  for (int byte = 0; byte < bytes; byte++) found |= u32(255 - locate(room + 256 * byte, 256, point)) << (24 - 8 * byte);
+  return found;
+}
+
+// `threshold` over the whole grid, with a warp for each chunk. Rounds 0 to 3 each sum the weights by
+// one byte of the keys, and round 4 sums each chunk's weights that are kept.
+template <int WIDTH>
+INLINE void nucleus(int block, const Batch &batch, const float *logits, const Summary *summaries, Nucleus<WIDTH> *nuclei, Address round) {
+  constexpr int CHUNKS = ceil_div(WIDTH, CHUNK), BLOCKS = ceil_div(CHUNKS, WARPS);
+  const int row = block / BLOCKS, chunk = block % BLOCKS * WARPS + warp_index(), byte = round.value;
+  const RowSampling rules = sampling_in(batch).rows[row];
+  let_next_start();
+  wait_for_previous();
+  if (row >= sampling_in(batch).outputs || !is_wide(rules)) return;
+  float x[CHUNK / 32];
+  load_chunk<WIDTH>(x, logits + u64(row) * WIDTH, chunk);
+  const float best = best_of<CHUNKS>(summaries + row * CHUNKS).best;
+  if (!is_finite(best)) return;
+  u64 *room = reinterpret_cast<u64 *>(shared_memory());
+  // Shared memory adds 64 bits slowly, so a weight goes in two parts, whose sums fit 32 bits each.
+  u32 *parts = reinterpret_cast<u32 *>(room + 4 * 256);
+  spread<2 * 256>([&](int i) { parts[i] = 0; });
+  const u32 found = nucleus_key(nuclei[row].bins, byte, rules.top_p, room);
+  u64 kept = 0;
+  UNROLL for (int j = 0; j < CHUNK / 32; j++) {
+    const float weight = weight_of(x[j], best, rules.inverse_temperature);
+    const u32 key = sortable(x[j]);
+    if (byte == 4) kept += key >= found && weight >= rules.min_p ? fixed(weight) : 0;
+    else if (const int shift = 24 - 8 * byte; fixed(weight) && (key ^ found) >> shift < 256) {
+      u32 *bin = parts + 2 * (255 - (key >> shift & 255));
+      atomicAdd(bin, u32(fixed(weight) & 0xFFFFF)), atomicAdd(bin + 1, u32(fixed(weight) >> 20));
+    }
+  }
+  if (byte == 4) {
+    if (kept = warp_total(kept); lane_index() == 0 && chunk < CHUNKS) nuclei[row].weights[chunk] = kept;
+    return;
+  }
+  __syncthreads();
+  spread<256>([&](int i) {
+    if (const u64 sum = parts[2 * i] + (u64(parts[2 * i + 1]) << 20)) atomicAdd(&nuclei[row].bins[byte][i], sum);
+  });
+}
+
 // `sampled` stays on the device for the next step, and `reported` is in the host's memory.
 template <int WIDTH>
-INLINE void sample_token(int row, const Batch &batch, const float *all_logits, const Summary *all_summaries, int *sampled, int *reported) {
+INLINE void sample_token(int row, const Batch &batch, const float *all_logits, const Summary *all_summaries, const Nucleus<WIDTH> *nuclei, int *sampled, Report *reported) {
   constexpr int CHUNKS = ceil_div(WIDTH, CHUNK);
-  u64 *bins = reinterpret_cast<u64 *>(shared_memory()), *weights = bins + 256;
+  u64 *bins = reinterpret_cast<u64 *>(shared_memory()), *weights = bins + 4 * 256;
   Summary *summaries = reinterpret_cast<Summary *>(weights + round_up(CHUNKS, 2));
-  const RowSampling rules = batch.sampling[row];
+  const RowSampling rules = sampling_in(batch).rows[row];
   const int lane = lane_index();
   wait_for_previous();
-  if (row >= batch.outputs) return;
+  if (row >= sampling_in(batch).outputs) return;
   const float *logits = all_logits + u64(row) * WIDTH;
   const auto report = [&](int token) {
-    if (threadIdx.x == 0) sampled[row] = reported[row] = token;
+    if (threadIdx.x == 0) sampled[row] = reported->tokens[row] = token;
   };
   spread<CHUNKS>([&](int c) { summaries[c] = all_summaries[row * CHUNKS + c]; });
   __syncthreads();
-  float own_best = __uint_as_float(0xFF800000);
-  u32 own_token = 0;
-  for (int c = lane; c < CHUNKS; c += 32)
-    if (summaries[c].best > own_best) own_best = summaries[c].best, own_token = summaries[c].token;
-  const float best = warp_max(own_best);
-  if (!(fabsf(best) < 3e38f)) return report(NO_TOKEN);
-  if (rules.inverse_temperature == 0) return report(__reduce_min_sync(ALL_LANES, own_best == best ? own_token : WIDTH));
+  const Summary top = best_of<CHUNKS>(summaries);
+  const float best = top.best;
+  if (!is_finite(best)) return report(NO_TOKEN);
+  if (rules.inverse_temperature == 0) return report(top.token);
 
   u32 lowest = 0;  // the key of the least logit that is still a candidate
-  const auto weigh = [&](float logit) { return fixed(weight_of(logit, best, rules)); };
+  const auto weigh = [&](float logit) { return fixed(weight_of(logit, best, rules.inverse_temperature)); };
   const auto each_chunk = [&](auto f) {
     for (int first = 0; first < CHUNKS; first += THREADS) {
       const auto chunk_of = [&](int l) { return first + l * WARPS + warp_index(); };
@@ -147,11 +151,17 @@ INLINE void sample_token(int row, const Batch &batch, const float *all_logits, c
     lowest = max(lowest, threshold(bins, point, candidates, amount_of));
   };
   const auto kept_weight = [&](float logit, float floor) {
-    return sortable(logit) >= lowest && weight_of(logit, best, rules) >= floor ? weigh(logit) : 0;
+    return sortable(logit) >= lowest && weight_of(logit, best, rules.inverse_temperature) >= floor ? weigh(logit) : 0;
+  };
+  const auto total_weight = [&] {
+    __syncthreads();
+    u64 sum = 0;
+    for (int c = lane; c < CHUNKS; c += 32) sum += weights[c];
+    return warp_total(sum);
   };
   const auto weigh_chunks = [&](float floor) {
     __syncthreads();
-    spread<CHUNKS>([&](int c) { weights[c] = lowest ? 0 : fixed(summaries[c].weight * weight_of(summaries[c].best, best, rules)); });
+    spread<CHUNKS>([&](int c) { weights[c] = lowest ? 0 : fixed(summaries[c].weight * weight_of(summaries[c].best, best, rules.inverse_temperature)); });
     __syncthreads();
     if (lowest)
       each_chunk([&](int chunk, float (&x)[CHUNK / 32]) {
@@ -159,17 +169,18 @@ INLINE void sample_token(int row, const Batch &batch, const float *all_logits, c
         UNROLL for (int j = 0; j < CHUNK / 32; j++) sum += kept_weight(x[j], floor);
         if (sum = warp_total(sum); lane == 0) weights[chunk] = sum;
       });
-    __syncthreads();
-    u64 sum = 0;
-    for (int c = lane; c < CHUNKS; c += 32) sum += weights[c];
-    return warp_total(sum);
   };
-  const auto share_of = [](u64 total, float share) { return min(u64(double(total) * share), total - 1); };
 
-  if (rules.top_k) narrow(rules.top_k - 1, [](float) { return u64(1); });
-  if (rules.top_p < 1) narrow(max(share_of(weigh_chunks(0), rules.top_p), u64(1)) - 1, weigh);
-  if (rules.min_p > 0) lowest = max(lowest, sortable(best + (logf(rules.min_p) - 0.01f) / rules.inverse_temperature));
-  u64 point = share_of(weigh_chunks(rules.min_p), rules.fraction);
+  if (is_wide(rules)) {
+    lowest = nucleus_key(nuclei[row].bins, 4, rules.top_p, bins);
+    spread<CHUNKS>([&](int c) { weights[c] = nuclei[row].weights[c]; });
+  } else {
+    if (rules.top_k) narrow(rules.top_k - 1, [](float) { return u64(1); });
+    if (rules.top_p < 1) weigh_chunks(0), narrow(max(share_of(total_weight(), rules.top_p), u64(1)) - 1, weigh);
+    if (rules.min_p > 0) lowest = max(lowest, sortable(best + (logf(rules.min_p) - 0.01f) / rules.inverse_temperature));
+    weigh_chunks(rules.min_p);
+  }
+  u64 point = share_of(total_weight(), rules.fraction);
   const int chunk = locate(weights, CHUNKS, point);
   spread<CHUNK>([&](int i) { bins[i] = chunk * CHUNK + i < WIDTH ? kept_weight(logits[chunk * CHUNK + i], rules.min_p) : 0; });
   __syncthreads();

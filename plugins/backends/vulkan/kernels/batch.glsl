@@ -12,18 +12,10 @@ struct Sequence {
   int table_at[MAX_GROUPS];
 };
 
-struct RowSampling {
-  float inverse_temperature;
-  int top_k;
-  float top_p, min_p, fraction;
-  int biases_at, biases, mask_at;
-};
-
 POINTER(16) restrict readonly buffer Batch {
   int rows, outputs, span_count, tokens_at;
   int work_at[MAX_WORK_LISTS];
   int output_rows[MAX_SPANS];
-  RowSampling sampling[MAX_SPANS];
   Sequence sequences[MAX_SPANS];
 };
 

@@ -2,10 +2,10 @@
 // best logit (summarize.glsl) could matter.
 //
 // Weights are whole multiples of 2 ^ -40, so that their sums do not depend on the order of adding.
-#include "batch.glsl"
+#include "sampling.glsl"
 #include "reductions.glsl"
 
-const int CHUNKS = CEIL_DIV(WIDTH, CHUNK), BINS = CEIL_DIV(MOST(CHUNKS, CHUNK), 32) * 32;
+const int BINS = CEIL_DIV(MOST(CHUNKS, CHUNK), 32) * 32;
 
 shared float bests[CHUNKS];
 shared uint low_words[BINS], high_words[BINS];
@@ -15,11 +15,10 @@ RowSampling rules;
 float best;
 uint lowest = 0;  // the key of the least logit that is still a candidate
 
-#define EACH(i, n) for (int i = THREAD; i < (n); i += THREADS)
 #define EACH_OPEN_CHUNK(c) for (int c = SUBGROUP_INDEX; c < CHUNKS; c += SUBGROUPS) if (sortable(bests[c]) >= lowest)
 #define EACH_TOKEN(token, c) for (int token = c * CHUNK + LANE; token < min((c + 1) * CHUNK, WIDTH); token += SUBGROUP)
 
-float logit_of(int token) { return InFloats(advanced(LOGITS, BLOCK, 4 * WIDTH)).at[token]; }
+float logit_of(int token) { return InFloats(advanced(ADJUSTED, BLOCK, 4 * WIDTH)).at[token]; }
 uvec4 summary_of(int chunk) { return InCells(SUMMARIES).at[BLOCK * CHUNKS + chunk]; }
 float weight_of(float logit) { return logit > NOTHING ? exp((logit - best) * rules.inverse_temperature) : 0; }
 uint64_t whole(float weight) { return uint64_t(weight * 1099511627776.0); }
@@ -116,8 +115,8 @@ int sample_token() {
 }
 
 void main() {
-  if (BLOCK >= batch.outputs) return;
-  rules = batch.sampling[BLOCK];
+  if (BLOCK >= sampling.outputs) return;
+  rules = sampling.rows[BLOCK];
   // By keys, since a driver may assume that arithmetic on floats never gives an infinity.
   uint own_key = 0, own_token = ~0u;
   EACH(c, CHUNKS) {
@@ -127,9 +126,9 @@ void main() {
     if (key > own_key) own_key = key, own_token = summary.y;
   }
   const uint best_key = block_max(own_key);
-  best = uintBitsToFloat(best_key >= 0x80000000u ? best_key ^ 0x80000000u : ~best_key);
+  best = from_key(best_key);
   int token = int(block_min(own_key == best_key ? own_token : ~0u));
-  if (best_key >= sortable(0x7F800000u) || best_key <= sortable(0xFF800000u)) token = -1;
+  if (best_key >= sortable(0x7F800000u) || best_key <= sortable(MINUS_INFINITY)) token = -1;
   else if (rules.inverse_temperature != 0) token = sample_token();
-  if (THREAD == 0) OutWords(SAMPLED).at[BLOCK] = uint(token);
+  if (THREAD == 0) report.tokens[BLOCK] = token;
 }

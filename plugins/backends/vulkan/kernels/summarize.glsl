@@ -1,32 +1,52 @@
-// The first half of sampling tokens: applies the biases and mask to one CHUNK of a row of logits, and notes its
-// best logit, that logit's token, and the chunk's weight if that logit weighs 1.
-#include "batch.glsl"
+// Writes one CHUNK of a row's ADJUSTED logits, and notes its best logit, that logit's token, and the
+// chunk's weight if that logit weighs 1. With RAW, it summarizes the logits as they are.
+#include "sampling.glsl"
 #include "reductions.glsl"
 
-const int CHUNKS = CEIL_DIV(WIDTH, CHUNK);
+shared float room[CHUNK];
+
+bool has_bit(int at, int token) { return (batch_word(at + token / 32) >> token % 32 & 1) != 0; }
+
+void add_listed(int first, int at, int count) {
+  if (count == 0) return;
+  barrier();
+  EACH(i, count) {
+    const uint place = uint(batch_word(at + i) - first);
+    if (place < CHUNK) room[place] += intBitsToFloat(batch_word(at + count + i));
+  }
+  barrier();
+}
 
 void main() {
-  const int row = BLOCK / CHUNKS, first = BLOCK % CHUNKS * CHUNK, end = min(first + CHUNK, WIDTH);
-  if (row >= batch.outputs) return;
-  const RowSampling rules = batch.sampling[row];
-  BlockFloats logits = BlockFloats(advanced(LOGITS, row, 4 * WIDTH));
-  for (int i = THREAD; i < rules.biases; i += THREADS) {
-    const int token = batch_word(rules.biases_at + 2 * i);
-    if (token >= first && token < end) logits.at[token] += intBitsToFloat(batch_word(rules.biases_at + 2 * i + 1));
+  const int row = BLOCK / CHUNKS, first = BLOCK % CHUNKS * CHUNK, count = min(CHUNK, WIDTH - first);
+  if (row >= sampling.outputs) return;
+  const RowSampling rules = sampling.rows[row];
+  const bool raw = RAW != 0ul;
+  if (raw && rules.logprobs < 0) return;
+  // Nothing may hide a logit that shows the model to have failed.
+  bool failed = false;
+  EACH(i, CHUNK) {
+    const uint bits = i < count ? InWords(advanced(LOGITS, row, 4 * WIDTH)).at[first + i] : MINUS_INFINITY;
+    failed = failed || ((bits & 0x7FFFFFFFu) >= 0x7F800000u && bits != MINUS_INFINITY);
+    room[i] = uintBitsToFloat(bits);
   }
-  buffer_barrier();
-  float own[CHUNK / THREADS], best = -INFINITY, weight = 0;
-  UNROLL for (int j = 0; j < CHUNK / THREADS; j++) {
-    const int token = first + j * THREADS + THREAD;
-    if (rules.mask_at != 0 && token < end && (batch_word(rules.mask_at + token / 32) >> token % 32 & 1) == 0) logits.at[token] = -INFINITY;
-    own[j] = token < end ? logits.at[token] : -INFINITY;
-    best = magnitude_bits(own[j]) > 0x7F800000u ? INFINITY : max(best, own[j]);
+  if (!raw) {
+    add_listed(first, rules.biases_at, rules.biases);
+    if (rules.repeated_at != 0) EACH(i, count)
+      if (has_bit(rules.repeated_at, first + i)) room[i] = room[i] > 0 ? room[i] / rules.repetition_penalty : room[i] * rules.repetition_penalty;
+    add_listed(first, rules.penalties_at, rules.penalties);
+    EACH(i, count) {
+      if (rules.mask_at != 0 && !has_bit(rules.mask_at, first + i)) room[i] = -INFINITY;
+      Floats(advanced(ADJUSTED, row, 4 * WIDTH)).at[first + i] = room[i];
+    }
   }
-  best = block_max(best);
+  float best = failed ? INFINITY : -INFINITY, weight = 0;
+  EACH(i, CHUNK) best = max(best, room[i]);
+  best = block_max(failed ? INFINITY : best);
   uint token = ~0u;
-  UNROLL for (int j = CHUNK / THREADS - 1; j >= 0; j--) {
-    if (own[j] == best) token = uint(first + j * THREADS + THREAD);
-    if (own[j] > NOTHING) weight += exp((own[j] - best) * rules.inverse_temperature);
+  EACH(i, CHUNK) {
+    if (room[i] == best) token = min(token, uint(first + i));
+    if (room[i] > NOTHING) weight += exp((room[i] - best) * (raw ? 1 : rules.inverse_temperature));
   }
   const uvec4 summary = uvec4(floatBitsToUint(best), block_min(token), floatBitsToUint(block_sum(weight)), 0);
   if (THREAD == 0) OutCells(SUMMARIES).at[BLOCK] = summary;
