@@ -15,7 +15,9 @@ import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
 from statistics import median
+from threading import Event
 from typing import Any
 
 import httpx
@@ -117,6 +119,39 @@ def together(url: str, chats: list[list[Json]], tokens: int, first_options: Json
     return sum(run.output_tokens for run in runs) / seconds
 
 
+def beside_a_prompt(url: str, text: str, depth: int, generate: int) -> Json:
+    """What a stream and a long prompt each keep of their own speed, while both run."""
+    talk, moments, done = history(text, 600), [], Event()
+    rate = stream(url, talk, generate).rate
+    alone = stream(url, history(text, depth), 1).wait
+
+    def talking() -> None:
+        body = {"model": "any", "messages": talk, "stream": True, "logprobs": True}
+        body |= {"ignore_eos": True, "reasoning_budget": -1} | SAMPLING
+        address = f"{url}/v1/chat/completions"
+        with httpx.stream("POST", address, json=body, timeout=3600, trust_env=False) as reply:
+            for line in takewhile(lambda _: not done.is_set(), reply.iter_lines()):
+                if line.startswith("data: {"):
+                    # Log-probabilities are how a client can count tokens within a stream.
+                    logprobs = json.loads(line[6:])["choices"][0].get("logprobs") or {}
+                    moments.extend([time.perf_counter()] * len(logprobs.get("content") or ()))
+
+    with ThreadPoolExecutor(1) as pool:
+        talker = pool.submit(talking)
+        while not (moments or talker.done()):
+            time.sleep(0.01)
+        try:
+            prompt = stream(url, history(text, depth), 1)
+        finally:
+            done.set()
+        talker.result()
+    meanwhile = sum(prompt.start < moment < prompt.first for moment in moments) / prompt.wait
+    return {
+        "stream_keeps": round(meanwhile / rate, 3),
+        "prompt_keeps": round(alone / prompt.wait, 3),
+    }
+
+
 def measure(url: str, text: str, depth: int, generate: int, agents: int, agent_depth: int) -> Json:
     figures: Json = {}
 
@@ -131,12 +166,15 @@ def measure(url: str, text: str, depth: int, generate: int, agents: int, agent_d
         return stream(url, chat, 2).wait
 
     stream(url, history(text, 600), 16)
+    strict = VARIANTS["strict_tools"]
+    record("first_grammar_wait", lambda: stream(url, history(text, 600), 2, strict).wait, 1)
     chat = history(text, depth)
     cold = stream(url, chat, 2)
     figures |= {"prompt_tokens": cold.prompt_tokens, "cold_wait": round(cold.wait, 3)}
     for name, options in VARIANTS.items():
         record(f"decode_{name}", lambda own=options: stream(url, chat, generate, own).rate)
     record("next_turn_wait", next_turn, 5)
+    figures |= beside_a_prompt(url, text, depth, generate)
     if agents:
         chats = [history(text[agent * 1000 :], agent_depth) for agent in range(agents)]
         together(url, chats, 2, {})

@@ -85,6 +85,9 @@ class ChatFormat:
     def syntax(self, with_tools: bool) -> ReplySyntax:
         return self._writer(with_tools).syntax
 
+    def warm_up(self) -> None:
+        self._writer(with_tools=True).warm_up()
+
     def tell_if_generic(self, say: Callable[[str], None] = notice) -> None:
         if not self._told and (remark := self.syntax(with_tools=True).remark):
             say(f"{self._model.name}: {remark}")
@@ -147,6 +150,9 @@ class _Writer:
         self._constraints = Constraints(
             tokenizer, model.vocabulary, self._tokens.ends, control.markers
         )
+
+    def warm_up(self) -> None:
+        self._constraints.warm_up()
 
     def render(self, conversation: Conversation) -> str:
         return self._control.reveal(self._text(self._history(conversation))[0])

@@ -14,11 +14,6 @@ from magnitude.interfaces.executor import Span
 from magnitude.kvcache.prefix_cache import PrefixCache, PrefixMatch
 from magnitude.kvcache.state import PageStore, SequenceState, Snapshot, sequence_bytes
 
-# While others decode, prefill gets this fraction of a step's rows, so their streams keep moving.
-SHARED_PREFILL_DIVISOR = 8
-SHARED_PREFILL_MIN_ROWS = 16
-
-
 Step = dict[TokenSequence, Span]
 Drafts = Mapping[TokenSequence, Sequence[int]]
 
@@ -41,7 +36,8 @@ class Scheduler:
         self.prompt_rows = 0
         """The rows that prompts got in the last step."""
         self._sharing = PrefixSharing(cache)
-        self._shared_rows = max(SHARED_PREFILL_MIN_ROWS, max_rows // SHARED_PREFILL_DIVISOR)
+        self.contended = False
+        """Whether the last step had both prompts and streams to choose from."""
         self._crowded = False
         """While this is set, no sequence is admitted until one leaves."""
 
@@ -68,10 +64,13 @@ class Scheduler:
             pass
         self.store.budget.release_spares()
 
-    def schedule(self, propose: Callable[[], Drafts] | None = None) -> Step:
+    def schedule(
+        self, propose: Callable[[], Drafts] | None = None, beside_streams: int | None = None
+    ) -> Step:
         """Take the pages for one step. It is empty if all sequences are waiting for the disk.
 
-        `propose` is asked for drafts once it is known which sequences run.
+        `propose` is asked for drafts once it is known which sequences run. While any decode,
+        prompts get at most `beside_streams` rows.
         Raises `InsufficientMemoryError` if the only sequence still running cannot get its pages.
         """
         for sequence, state in self.running.items():
@@ -80,7 +79,7 @@ class Scheduler:
             self._sharing.stepped(sequence, state)
         self._sharing.load_more()
         self._admit()
-        self.prompt_rows = 0
+        self.prompt_rows, self.contended = 0, False
         if propose and (drafts := self._affordable(propose())):
             return self._verifying(drafts)
 
@@ -91,7 +90,9 @@ class Scheduler:
         prompts = {sequence: count for sequence, count in left.items() if count > 1}
         # Every decode has its row and its output set aside.
         decoding = len(left) - len(prompts)
-        rows = min(self.max_rows - decoding, self._shared_rows if decoding else self.max_rows)
+        rows, self.contended = self.max_rows - decoding, bool(decoding and prompts)
+        if decoding and beside_streams is not None:
+            rows = min(rows, beside_streams)
         shares = self._divide(min(rows, self.prompt_limit or rows), prompts)
         outputs = self.max_outputs - decoding
 

@@ -16,6 +16,7 @@ from magnitude.engine.model import LoadedModel
 from magnitude.engine.scheduler import Scheduler, Step
 from magnitude.engine.sequence import TokenSequence
 from magnitude.engine.speculation.speculator import Speculator
+from magnitude.engine.time_share import TimeShare
 from magnitude.errors import MagnitudeError
 from magnitude.interfaces.executor import RowSampling, SpanOutput, StartedStep, returns_rows
 from magnitude.kvcache.prefix_cache import PrefixCache
@@ -28,6 +29,8 @@ class _InFlight:
     started: StartedStep
     overlaps: bool
     """Whether the next step may start before this one is collected."""
+    prompt_rows: int | None
+    """Its rows of prompts, if those had to share the device with streams."""
 
 
 class Stepper:
@@ -46,6 +49,7 @@ class Stepper:
         self.speculator = Speculator(model, cache, self._decoding, clock)
         self.drafted = self.accepted = 0
         self._executor, self._cache, self._on_end = model.executor, cache, on_end
+        self._time_share = TimeShare(clock)
         self._inputs = model.inputs
         self._in_flight: _InFlight | None = None
 
@@ -93,6 +97,7 @@ class Stepper:
             # A job may have stopped, failed or been cancelled since its step started.
             if span.outputs and (job := self.jobs.get(sequence)):
                 self._hand_out(job, output, span.speculative, keep_state)
+        self._time_share.step_ended(flight.prompt_rows)
         self.speculator.step_ended(flight.step)
 
     def _schedule(self) -> Step:
@@ -100,10 +105,15 @@ class Stepper:
             return {}
         if not self._in_flight:
             self.speculator.start_timing()
-            return self.scheduler.schedule(self.speculator.propose)
+            self._time_share.resume()
+            return self.scheduler.schedule(
+                self.speculator.propose, self._time_share.prompt_rows(False)
+            )
         sampled = (self.jobs.get(s) for s, span in self._in_flight.step.items() if span.outputs)
         if all(job.may_overlap for job in sampled if job) and not self.speculator.should_draft():
-            return self.scheduler.schedule()
+            return self.scheduler.schedule(
+                None, self._time_share.prompt_rows(bool(self._in_flight.prompt_rows))
+            )
         return {}
 
     def _with_inputs(self, step: Step) -> Step:
@@ -133,7 +143,8 @@ class Stepper:
                 if step[sequence].samples:
                     sequence.expect_token(rows - 1)
         overlaps = can.overlap and not (verifies or returns_rows(spans))
-        return _InFlight(step, self._executor.start(spans), overlaps)
+        prompt_rows = self.scheduler.prompt_rows if self.scheduler.contended else None
+        return _InFlight(step, self._executor.start(spans), overlaps, prompt_rows)
 
     def _follow_with(self, flight: _InFlight | None) -> None:
         """The step before is collected while its successor's forward pass runs. Its tokens then

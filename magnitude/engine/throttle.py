@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 from magnitude.engine.stepper import Stepper
+from magnitude.engine.time_share import LEAST_PROMPT_ROWS, next_chunk
 from magnitude.errors import OptionError
 
 LEAST_SHARE = 0.05
@@ -12,10 +13,6 @@ LEAST_SHARE = 0.05
 CYCLE_SECONDS = 0.4
 """One run of steps and one pause. Pausing after every step would waste much of each pause on
 threads that wait for the next step before they sleep, and start every step on cold caches."""
-LONGEST_STEP_SECONDS = 0.8
-LEAST_PROMPT_ROWS = 64
-"""Other requests wait for a step and its pauses, and a GPU cannot pause within one, so prompts are
-read in smaller steps. With fewer rows than this, reading the weights would be much of the work."""
 _SLEEP_SECONDS = 0.001, 0.05
 """A pause is slept in pieces, so that a higher level ends it."""
 _CREDIT_SECONDS = 0.02
@@ -107,14 +104,12 @@ class Throttle:
             self._computing += change
 
     def _short_step(self, stepper: Stepper) -> None:
+        """A GPU cannot pause within a step, so prompts are read in smaller ones."""
         scheduler, started = stepper.scheduler, self._clock()
         rows = scheduler.prompt_limit = scheduler.prompt_limit or LEAST_PROMPT_ROWS
         stepper.step()
         seconds = self._clock() - started - self._paused.seconds
-        if seconds > LONGEST_STEP_SECONDS:
-            scheduler.prompt_limit = max(rows // 2, LEAST_PROMPT_ROWS)
-        elif 2 * seconds < LONGEST_STEP_SECONDS and scheduler.prompt_rows == rows:
-            scheduler.prompt_limit = 2 * rows
+        scheduler.prompt_limit = next_chunk(rows, scheduler.prompt_rows, seconds)
 
     def _update_share(self) -> None:
         self._count()

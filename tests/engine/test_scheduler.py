@@ -39,8 +39,8 @@ class Driver:
         self.scheduler.remove(sequence)
         del self.owed[sequence]
 
-    def step(self):
-        step = self.scheduler.schedule()
+    def step(self, beside_streams=None):
+        step = self.scheduler.schedule(None, beside_streams)
         rows = iter(self.executor.run(list(step.values()))["logits"] if step else ())
         for sequence, span in step.items():
             end = span.start + len(span.tokens)
@@ -101,11 +101,11 @@ def test_a_prompt_takes_smaller_chunks_only_while_another_decodes():
     talker = driver.add([1], generate=3)
     driver.step()
     reader = driver.add([2] * 400)
-    assert [driver.step() for _ in range(4)] == [
+    assert [driver.step(rows) for rows in (32, 0, 0, 32)] == [
         {talker: 1, reader: 32},
-        {talker: 1, reader: 32},
+        {talker: 1},
         {reader: 256},
-        {reader: 80},
+        {reader: 112},
     ]
 
 

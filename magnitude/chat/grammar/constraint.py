@@ -95,6 +95,10 @@ class Constraints:
         # A trial that is cut off raises, so only llguidance's own verdicts are remembered.
         self._trial = lru_cache(maxsize=256)(self._compiler.compiles)
 
+    def warm_up(self) -> None:
+        """Does what would keep the first constrained request waiting for a second or more."""
+        self._compiler.vocabulary()
+
     def compile(self, wanted: ReplySchemas, expected: Expectation) -> Constraint:
         for attempt in self._attempts(wanted, expected):
             grammar = _written(expected, attempt)
@@ -167,7 +171,7 @@ class _Compiler:
         self._vocabulary: LLTokenizer | None = None
 
     def vocabulary(self) -> LLTokenizer:
-        """llguidance's tokenizer, made on first use: most models are never constrained."""
+        """llguidance's tokenizer, made on first use."""
         with self._lock:
             if self._vocabulary is None:
                 self._vocabulary = guidance_tokenizer(*self._source)

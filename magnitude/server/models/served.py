@@ -72,6 +72,7 @@ class ServedModel:
         # A model that cannot chat can still complete, and a chat request is told why not.
         with suppress(MagnitudeError):
             self._chat.tell_if_generic(partial(log.info, "%s"))
+            self._chat.warm_up()
 
     @property
     def healthy(self) -> bool:
