@@ -101,19 +101,19 @@ class Stepper:
         self.speculator.step_ended(flight.step)
 
     def _schedule(self) -> Step:
+        """A step in which prompts and streams compete overlaps no other, so that it can be
+        timed."""
         if not self.jobs:
             return {}
         if not self._in_flight:
             self.speculator.start_timing()
             self._time_share.resume()
-            return self.scheduler.schedule(
-                self.speculator.propose, self._time_share.prompt_rows(False)
-            )
+            return self.scheduler.schedule(self.speculator.propose, self._time_share.prompt_rows)
+        if self.scheduler.contended and self._time_share.prompt_rows:
+            return {}
         sampled = (self.jobs.get(s) for s, span in self._in_flight.step.items() if span.outputs)
         if all(job.may_overlap for job in sampled if job) and not self.speculator.should_draft():
-            return self.scheduler.schedule(
-                None, self._time_share.prompt_rows(bool(self._in_flight.prompt_rows))
-            )
+            return self.scheduler.schedule(None, 0)
         return {}
 
     def _with_inputs(self, step: Step) -> Step:
@@ -142,8 +142,8 @@ class Stepper:
             for sequence, rows in zip(step, accumulate(s.outputs for s in spans), strict=True):
                 if step[sequence].samples:
                     sequence.expect_token(rows - 1)
-        overlaps = can.overlap and not (verifies or returns_rows(spans))
         prompt_rows = self.scheduler.prompt_rows if self.scheduler.contended else None
+        overlaps = can.overlap and not (verifies or prompt_rows or returns_rows(spans))
         return _InFlight(step, self._executor.start(spans), overlaps, prompt_rows)
 
     def _follow_with(self, flight: _InFlight | None) -> None:

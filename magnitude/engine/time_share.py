@@ -28,9 +28,10 @@ class TimeShare:
         self._owed = 0.0
         """The seconds that streams are due before prompts get another step."""
 
-    def prompt_rows(self, prompt_in_flight: bool) -> int:
-        """How many rows prompts may have beside streams. A step in flight is not yet counted."""
-        return 0 if self._owed > 0 or prompt_in_flight else self._chunk
+    @property
+    def prompt_rows(self) -> int:
+        """How many rows prompts may have beside streams in the next step."""
+        return 0 if self._owed > 0 else self._chunk
 
     def resume(self) -> None:
         """Notes that an idle device starts a step."""
