@@ -123,6 +123,7 @@ class GenerationJob(Job):
         self._end = len(prompt) + max_tokens
         self._vocabulary = model.vocabulary
         self._foreseen: object = None
+        """The guide's mode when the device was last given masks, or False if a token was forced."""
         self._alternatives = request.logprobs
         self._stop_tokens = frozenset() if request.ignore_eos else model.stop_tokens
         self._sampler = Sampler(

@@ -14,7 +14,7 @@ from magnitude_plugins.backends.cuda import bandwidth
 from magnitude_plugins.backends.cuda.chip import Chip
 from magnitude_plugins.backends.cuda.compiler import Compiler, headers
 from magnitude_plugins.backends.cuda.program import CudaPrograms
-from magnitude_plugins.backends.cuda.sampling import sampling_launches
+from magnitude_plugins.backends.cuda.sampling import SamplingKernels
 from magnitude_plugins.backends.cuda.source import KernelWriter, literal, member
 from magnitude_plugins.backends.cuda.weights import pack_kernel
 from tests.support.full_size import full_size_graph
@@ -36,7 +36,7 @@ def sources_for(chip, kv=K8V4, tuned=False):
         for program in used
         for kernel in program.kernels
     ]
-    launches += sampling_launches(graph.outputs["logits"])
+    launches += SamplingKernels(graph.outputs["logits"]).all
     formats = {tensor.format for tensor in graph.tensors}
     packers = [pack_kernel(format)[0] for format in formats]
     offloaded = CudaPrograms(graph.with_offloading(), chip, kv).body(1)

@@ -25,7 +25,7 @@ from magnitude.kvcache.prefix_cache import PrefixCache
 from magnitude.kvcache.state import PageStore
 from tests.engine.audit import audit
 from tests.engine.test_core import greedy
-from tests.engine.test_overlap import sampling_model
+from tests.engine.test_overlap import UNCHANGED, sampling_model
 from tests.support.fake_model import ALL_RETENTIONS, fake_model
 from tests.support.guides import Masking
 
@@ -144,7 +144,7 @@ def test_a_plan_that_chooses_does_not_wait_while_a_drafts_cost_is_learnt():
 
 
 def test_a_draft_that_the_host_samples_is_learnt_from_at_once():
-    request = evolve(greedy([1, 2, 3], 400), logprobs=1)
+    request = evolve(greedy([1, 2, 3], 400), processors=UNCHANGED)
     [text] = Machine(model()).texts(request)
     machine = Machine(model(sampling_model), copying([text]))
     assert machine.texts(request) == [text]

@@ -31,7 +31,7 @@ INTEL = evolve(AMD, subgroup=16, shared_bytes=32 << 10, matrices=(8, 16, 16))
 def sources_for(chip):
     programs = VulkanPrograms(graph := every_op(), chip, K8V4)
     used = programs.body(1), programs.body(32), programs.body(chip.max_rows), programs.tail(1)
-    waves = *(program.waves for program in used), sampling_waves(graph.outputs["logits"], chip)
+    waves = *(program.waves for program in used), *sampling_waves(graph.outputs["logits"], chip)
     return {each.launch.source for each in dispatches(*waves)}
 
 
