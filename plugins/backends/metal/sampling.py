@@ -52,7 +52,8 @@ def rank(
             if each.logprobs:
                 likeliest = mx.argsort(-logits[row])[: each.logprobs]
                 tokens = mx.concatenate([tokens, likeliest.astype(mx.int32)])
-            ranked[row] = tokens, logits[row][tokens] - mx.logsumexp(logits[row])
+            shifted = logits[row : row + 1] - logits[row].max()
+            ranked[row] = tokens, shifted[0][tokens] - mx.log(_running_sums(mx.exp(shifted))[0, -1])
     return ranked
 
 
