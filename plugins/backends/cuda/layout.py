@@ -117,7 +117,7 @@ class Entries:
         value_bytes = round_up(ceil_div(cache.value_dim * value_bits, 8), 32)
         key_bytes = round_up(own_key_dim * kv.key_bits // 8, 32)
         self.window = cache.retention.tokens if isinstance(cache.retention, Window) else 0
-        self.entry_bytes = value_bytes + key_bytes
+        self.value_bytes, self.entry_bytes = value_bytes, value_bytes + key_bytes
         self.head_bytes = PAGE_ENTRIES * (self.entry_bytes + (4 if kv.key_bits < 16 else 0))
         self.query_bytes = (self.entry_bytes if cache.latent else key_bytes) + 16
         self.partial_floats = value_bytes * 8 // value_bits + 4

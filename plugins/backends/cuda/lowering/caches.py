@@ -15,7 +15,8 @@ from magnitude.api import (
     round_up,
 )
 
-from ...gpu import Buffer, SplitKV, input_of
+from ...gpu import Buffer, Space, SplitKV, default_choice, input_of
+from ..chip import Chip
 from ..layout import Entries
 from ..source import BLOCK, Code, KernelWriter, call, instance, struct
 from .context import BATCH, PART, ROW, Context, CudaGridOp, CudaRowOp, KernelOp
@@ -90,15 +91,11 @@ def attend(context: Context, node: fusion.Attend) -> Iterator[KernelOp]:
     room = (
         min(chip.shared_bytes, _DECODING_ROOM) if context.uses_gemv else chip.shared_bytes
     ) // together
-    query_warps, entry_warps = 1, 1
+    query_warps = 1
     if context.uses_gemv:
-        while (
-            entry_warps < 4
-            and 2 * entry_warps * value_warps <= 8
-            and 64 * entry_warps * staged + 16 * entries.query_bytes <= room
-        ):
-            entry_warps *= 2
+        warps = _decoding_warps(chip, entries, value_warps, together, room)
     else:
+        warps = {"entry_warps": (1,), "value_warps": (value_warps,)}
         while (
             2 * query_warps * value_warps <= 8
             and 32 * (query_warps * entries.query_bytes + staged) <= room
@@ -114,7 +111,11 @@ def attend(context: Context, node: fusion.Attend) -> Iterator[KernelOp]:
     partials = Buffer(4 * most * cache.heads * tile * entries.partial_floats)
 
     def write(kernel: KernelWriter, choice: Choice, unsettled: Collection[Hashable]) -> None:
-        left = room - tile * entries.query_bytes
+        chosen_warps = {**default_choice(warps), **choice}
+        entry_warps = chosen_warps["entry_warps"]
+        value_warps = min(chosen_warps["value_warps"], 8 // entry_warps)
+        # More warps than the default take the room of the multiprocessor's other block.
+        left = room * entry_warps // warps["entry_warps"][0] - tile * entries.query_bytes
         each = min(choice["entries"], PAGE_ENTRIES // entry_warps)
         while each > 16 and 2 * each * entry_warps * staged > left:
             each //= 2
@@ -149,7 +150,11 @@ def attend(context: Context, node: fusion.Attend) -> Iterator[KernelOp]:
         reads=[queries, cache, *filter(None, [node.entries])],
         writes=[partials],
         label=f"{cache.heads}x{cache.key_dim}",
-        space={"stages": (3, 4, 2), "entries": (16,) if context.uses_gemv else (64, 32)},
+        space={
+            **{name: counts for name, counts in warps.items() if len(counts) > 1},
+            "stages": (3, 4, 2),
+            "entries": (16,) if context.uses_gemv else (64, 32),
+        },
     )
     merge = instance("merge", entries.code, tiling, node.op.log_total)
     yield CudaRowOp(
@@ -164,6 +169,31 @@ def attend(context: Context, node: fusion.Attend) -> Iterator[KernelOp]:
         segments=cache.heads * share,
         scratch=16 * entries.partial_floats,
     )
+
+
+def _decoding_warps(
+    chip: Chip, entries: Entries, value_warps: int, together: int, room: int
+) -> Space:
+    """How many warps divide the entries, and how many the values, which takes `value_warps` at
+    least. `together` blocks share a multiprocessor, each with `room` bytes of its shared memory."""
+
+    def fits(entry_warps: int, room: int) -> bool:
+        two_stages = 2 * 16 * entry_warps * (entries.entry_bytes + 16)
+        return entry_warps * value_warps <= 8 and two_stages + 16 * entries.query_bytes <= room
+
+    entry_warps = next((count for count in (4, 2) if fits(count, room)), 1)
+    if chip.shared_bytes >= _DECODING_ROOM:
+        return {"entry_warps": (entry_warps,), "value_warps": (value_warps,)}
+    # Warps that divide the values need no more room, so they make up for those that do not fit.
+    # Each repeats the scores, though, so the default only doubles them.
+    short = together * entry_warps * value_warps < 8
+    factors = (2, 1, 4) if short else (1, 2)
+    most = min(8 // entry_warps, entries.value_bytes // 32)
+    alone = together > 1 and entry_warps < 4 and fits(2 * entry_warps, together * room)
+    return {
+        "entry_warps": (entry_warps, 2 * entry_warps) if alone else (entry_warps,),
+        "value_warps": tuple(n * value_warps for n in factors if n == 1 or n * value_warps <= most),
+    }
 
 
 def top_entries(context: Context, value: Value, op: ops.TopEntries) -> Iterator[KernelOp]:
