@@ -5,13 +5,18 @@ from importlib.util import find_spec
 
 from magnitude.api import Backend, Device, UnsupportedError, hookimpl
 
-from .hardware import DRIVER, has_driver, list_gpus
+from .hardware import DRIVER, has_driver, list_gpus, too_old
 from .temperature import temperatures
 
 
 def _open(threads: int | None, index: int = 0) -> Device:
     if not has_driver():
         raise UnsupportedError(f"no NVIDIA driver is installed ({DRIVER} is missing)")
+    if reason := too_old(index):
+        raise UnsupportedError(
+            f"{reason}. The vulkan backend runs on older GPUs and drivers, and comes with "
+            'pip install ".[vulkan]" in Magnitude\'s folder.'
+        )
     if not (find_spec("cuda") and find_spec("cuda.bindings")):
         raise UnsupportedError(
             "this computer has an NVIDIA driver, but Magnitude was installed without its cuda "

@@ -36,6 +36,7 @@ class Compiler:
                 'pip install ".[cuda]" in Magnitude\'s folder.'
             ) from error
         self._options = ["-std=c++20", "-default-device", f"-arch={chip.target}"]
+        self._options += [f"-DHAS_PDL={chip.has_pdl:d}", f"-DHAS_WGMMA={chip.has_wgmma:d}"]
         self.identity = digest(self.version, self._options, headers())
         self._folder = cache_folder(f"cuda-kernels-v{CACHE_VERSION}")
 

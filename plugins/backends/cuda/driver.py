@@ -11,16 +11,13 @@ from numpy.typing import NDArray
 
 from magnitude.api import Bytes, InsufficientMemoryError, MagnitudeError, UnsupportedError
 
-from .chip import OLDEST, Chip
+from .chip import Chip, imitated
 from .compiler import Compiler
 from .source import Source
 
 Handle = Any
 Call = tuple[Handle, Source, int, Sequence[int]]
 """A loaded kernel, its source, its blocks, and its arguments as 64-bit words."""
-
-# Kernels overlap only if they divide on-chip memory alike between shared memory and L1 cache.
-PDL_SHARED_PERCENT = 72
 
 
 def _do(function: Callable[..., Any], *arguments: object) -> Any:
@@ -54,22 +51,16 @@ class Gpu:
             raise UnsupportedError(f"no NVIDIA GPU can be used: {error}") from error
         self.name: str = _do(cu.cuDeviceGetName, 256, self._device).partition(b"\0")[0].decode()
         major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{n}") for n in ("MAJOR", "MINOR"))
-        self.chip = Chip(
+        real = Chip(
             10 * major + minor,
             self._attribute("MULTIPROCESSOR_COUNT"),
             self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         )
-        if self.chip.capability < OLDEST:
-            raise UnsupportedError(
-                f"{self.name} has compute capability {major}.{minor}, and 8.0 is the least"
-            )
+        self.chip = imitated(real)
+        if self.chip.real:
+            self.name += f" as sm_{self.chip.capability}"
         self.driver_version: int = _do(cu.cuDriverGetVersion)
         self.compiler = Compiler(self.chip)
-        if self.driver_version // 1000 < self.compiler.version[0]:
-            raise UnsupportedError(
-                f"the NVIDIA driver is for CUDA {self.driver_version // 1000}, but the cuda extra "
-                f"is for CUDA {self.compiler.version[0]}: update the driver"
-            )
         self.enter()
         self._stream = _do(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
         self._modules: list[Handle] = []
@@ -154,7 +145,7 @@ class Gpu:
         self._modules.append(module)
         kernel = _do(cu.cuModuleGetFunction, module, source.name.encode())
         setting = cu.CUfunction_attribute
-        share = PDL_SHARED_PERCENT if source.pdl else -1
+        share = self.chip.carveout(source.shared_bytes, source.pdl)
         for name, value in (
             (setting.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, source.shared_bytes),
             (setting.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, share),

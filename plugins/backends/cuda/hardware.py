@@ -13,10 +13,32 @@ _CONTEXT_BYTES = 512 << 20
 """Opening the GPU takes about this much of its memory."""
 _INTEGRATED = 18
 _PCI_DOMAIN_BUS_DEVICE = 50, 33, 34
+_CAPABILITY_MAJOR_MINOR = 75, 76
+_OLDEST_CAPABILITY, _OLDEST_CUDA = 8, 13
 
 
 def has_driver() -> bool:
     return _library(DRIVER) is not None
+
+
+def too_old(index: int) -> str | None:
+    """Why no install of the cuda extra could use that GPU. One that is not there has no reason."""
+    cuda, device, version = _library(DRIVER), c_int(), c_int()
+    if cuda is None or cuda.cuInit(0) or cuda.cuDeviceGet(byref(device), index):
+        return None
+    major, minor = (_attribute(cuda, device, which) for which in _CAPABILITY_MAJOR_MINOR)
+    if major < _OLDEST_CAPABILITY:
+        return (
+            f"this NVIDIA GPU has compute capability {major}.{minor}, and cuda needs "
+            f"{_OLDEST_CAPABILITY}.0 (the RTX 30 series)"
+        )
+    cuda.cuDriverGetVersion(byref(version))
+    if version.value // 1000 < _OLDEST_CUDA:
+        return (
+            f"the NVIDIA driver is for CUDA {version.value // 1000}, and cuda needs an update to "
+            f"CUDA {_OLDEST_CUDA} (driver 580)"
+        )
+    return None
 
 
 def list_gpus() -> list[Hardware]:
@@ -33,14 +55,8 @@ def _describe(cuda: ctypes.CDLL, index: int) -> Hardware:
     cuda.cuDeviceGetName(name, len(name), device)
     cuda.cuDeviceGetUuid(uuid, device)
     cuda.cuDeviceTotalMem_v2(byref(total), device)
-
-    def attribute(which: int) -> int:
-        value = c_int()
-        cuda.cuDeviceGetAttribute(byref(value), which, device)
-        return value.value
-
-    domain, bus, slot = map(attribute, _PCI_DOMAIN_BUS_DEVICE)
-    integrated = attribute(_INTEGRATED)
+    domain, bus, slot = (_attribute(cuda, device, which) for which in _PCI_DOMAIN_BUS_DEVICE)
+    integrated = _attribute(cuda, device, _INTEGRATED)
     free = available_memory() if integrated else _free_bytes(f"{domain:08x}:{bus:02x}:{slot:02x}.0")
     return Hardware(
         name=name.value.decode(errors="replace"),
@@ -50,6 +66,12 @@ def _describe(cuda: ctypes.CDLL, index: int) -> Hardware:
         pci=(domain, bus, slot),
         uuid=uuid.raw,
     )
+
+
+def _attribute(cuda: ctypes.CDLL, device: c_int, which: int) -> int:
+    value = c_int()
+    cuda.cuDeviceGetAttribute(byref(value), which, device)
+    return value.value
 
 
 def _free_bytes(address: str) -> int | None:

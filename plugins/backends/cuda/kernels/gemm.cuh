@@ -87,7 +87,7 @@ INLINE void multiply_bundle(const Operands<P> &o, Bundle bundle, int first_strip
       }
       if (step % 4 == 0) {
         wait_for_copies<STAGES_AHEAD - 1>();
-#if __CUDA_ARCH__ == 900
+#if HAS_WGMMA
         if constexpr (T.wgmma) publish_shared();
 #endif
         __syncthreads();
@@ -95,7 +95,7 @@ INLINE void multiply_bundle(const Operands<P> &o, Bundle bundle, int first_strip
       }
       const u8 *inputs = stages + stage * STAGE_BYTES;
       if constexpr (T.wgmma) {
-#if __CUDA_ARCH__ == 900
+#if HAS_WGMMA
         UNROLL for (int i = 0; i < 8 * SUMS; i++) pin(a[i / 4 % 2][i / 8][i % 4]);
         begin_wide_group();
         UNROLL for (int k = 0; k < 2; k++)
@@ -118,7 +118,7 @@ INLINE void multiply_bundle(const Operands<P> &o, Bundle bundle, int first_strip
       if (step % 4 == 2) stage = (stage + 1) % STAGES;
     }
   }
-#if __CUDA_ARCH__ == 900
+#if HAS_WGMMA
   if constexpr (T.wgmma) {
     wait_for_wide<0>();
     UNROLL for (int i = 0; i < SUMS * TOKENS / 2; i++) pin(sums[i / (TOKENS / 2)][i / 4 % (TOKENS / 8)][i % 4]);

@@ -1,4 +1,5 @@
 // Every instruction that plain C++ cannot express. The tests' emulator replaces this file.
+// compiler.py defines HAS_PDL and HAS_WGMMA.
 //
 // Matrix fragments: with g = lane / 4 and t = lane % 4, and rows of 32 bytes,
 //   a[0..3]  bytes 4t to 4t + 3 of rows g and g + 8, then bytes 4t + 16 to 4t + 19 of both
@@ -22,13 +23,13 @@ INLINE u8 *shared_memory() {
 // A kernel may start while the one before it still runs. Until it has waited, it may read only
 // what no kernel of the step writes, and must write nothing. Every block waits before it ends.
 INLINE void let_next_start() {
-#if __CUDA_ARCH__ >= 900
+#if HAS_PDL
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
 INLINE void wait_for_previous() {
-#if __CUDA_ARCH__ >= 900
+#if HAS_PDL
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
@@ -96,7 +97,7 @@ INLINE void mma_s8(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) { MMA("m16n8k
 
 // Hopper's asynchronous matmuls, issued by four warps together. `b` is ROWS rows of 128 bytes in
 // shared memory, swizzled, and points at the 32 bytes to use in the first of them.
-#if __CUDA_ARCH__ == 900
+#if HAS_WGMMA
 #define FOUR(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
 template <int ROWS> INLINE void start_wide_mma(float (*c)[4], const u32 (&a)[4], const void *b) {
   static_assert(ROWS == 32 || ROWS == 64);
