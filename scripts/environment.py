@@ -75,6 +75,21 @@ def get_llama_cpp(python: str | Path, *options: str) -> None:
         run(python, ROOT / "scripts/get_llama_cpp.py", *options)
 
 
+def private_apt(scratch: Path, settings: dict[str, str | Path]) -> list[str]:
+    """An apt-get command that needs no root, and keeps its lists and downloads in `scratch`."""
+    scratch.chmod(0o755)  # as root, apt downloads under another user
+    for folder in ("lists/partial", "archives/partial"):
+        (scratch / folder).mkdir(parents=True)
+    (scratch / "status").touch()
+    settings = settings | {
+        "Debug::NoLocking": "true",
+        "Dir::Cache": scratch,
+        "Dir::State::Lists": scratch / "lists",
+        "Dir::State::status": scratch / "status",
+    }
+    return ["apt-get", "-qq", *(f"-o{name}={value}" for name, value in settings.items())]
+
+
 def run(*command: str | Path, cwd: Path | None = None) -> None:
     """End the script if the command fails. Its output goes to standard error."""
     words = [str(word) for word in command]

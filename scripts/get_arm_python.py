@@ -11,7 +11,7 @@ import tomllib
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from environment import ROOT, TOOLS, run, say
+from environment import ROOT, TOOLS, private_apt, run, say
 
 FOLDER = TOOLS / "arm64"  # tests/portability/test_arm.py looks here
 STAMP = FOLDER / "requirements.txt"
@@ -27,18 +27,7 @@ def requirements() -> list[str]:
 
 def unpack_python(scratch: Path) -> str:
     """Returns its version."""
-    for folder in ("lists/partial", "archives/partial"):
-        (scratch / folder).mkdir(parents=True)
-    (scratch / "status").touch()
-    settings = {
-        "APT::Architecture": "arm64",
-        "APT::Architectures": "arm64",
-        "Debug::NoLocking": "true",
-        "Dir::Cache": scratch,
-        "Dir::State::Lists": scratch / "lists",
-        "Dir::State::status": scratch / "status",
-    }
-    apt = ["apt-get", "-qq", *(f"-o{name}={value}" for name, value in settings.items())]
+    apt = private_apt(scratch, {"APT::Architecture": "arm64", "APT::Architectures": "arm64"})
     # A third party's source may have no arm64 list. If Debian's is missing, the next step says so.
     subprocess.run([*apt, "update"], check=False)
     run(*apt, "install", "--download-only", "--no-install-recommends", "python3", "libstdc++6")
@@ -62,6 +51,5 @@ if __name__ == "__main__":
         shutil.rmtree(FOLDER, ignore_errors=True)
         FOLDER.mkdir(parents=True)
         with TemporaryDirectory() as scratch:
-            Path(scratch).chmod(0o755)  # as root, apt downloads under another user
             install_wheels(names, unpack_python(Path(scratch)))
         STAMP.write_text("\n".join(names))

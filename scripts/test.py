@@ -5,17 +5,20 @@ import os
 import platform
 import shutil
 import sys
+from ctypes.util import find_library
 
 from environment import PYTHON, ROOT, become, get_llama_cpp, install, run, say
 
 PEER_PROGRAMS = ["llama-perplexity", "llama-quantize", "llama-tokenize"]
 
 
-def linux_distribution() -> str:
+def debian_release() -> str | None:
+    """Its code name, if this is Debian itself."""
     try:
-        return platform.freedesktop_os_release()["ID"]
+        system = platform.freedesktop_os_release()
     except OSError:
-        return ""
+        return None
+    return system.get("VERSION_CODENAME", "sid") if system["ID"] == "debian" else None
 
 
 if __name__ == "__main__":
@@ -27,7 +30,9 @@ if __name__ == "__main__":
         build = False
     get_llama_cpp(PYTHON, *(["--build", *PEER_PROGRAMS] if build else []))
     # Debian's derivatives keep their Arm packages on other servers.
-    if shutil.which("qemu-aarch64") and linux_distribution() == "debian":
+    if shutil.which("qemu-aarch64") and debian_release():
         run(PYTHON, ROOT / "scripts/get_arm_python.py")
+    if debian_release() == "bookworm" and find_library("vulkan"):
+        run(PYTHON, ROOT / "scripts/get_radv.py")
     os.chdir(ROOT)
     become("pytest", *arguments)
