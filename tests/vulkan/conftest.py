@@ -21,9 +21,9 @@ VALIDATION = {
 list_anew = adapters.list_adapters.__wrapped__
 
 
-def validated_adapters(**variables):
+def validated_adapters():
     """Of a new instance, since only that takes the layer."""
-    with mock.patch.dict(os.environ, VALIDATION | variables):
+    with mock.patch.dict(os.environ, VALIDATION):
         try:
             return list_anew()
         except api.UnsupportedError:

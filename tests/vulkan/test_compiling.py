@@ -1,20 +1,14 @@
 """Kernels for GPUs that are not here."""
 
-from ctypes import c_void_p
-
 import pytest
 from attrs import evolve
 
-from magnitude_plugins.backends.vulkan import vk
 from magnitude_plugins.backends.vulkan.chip import Chip
 from magnitude_plugins.backends.vulkan.compiler import spirv
-from magnitude_plugins.backends.vulkan.driver import Gpu
-from magnitude_plugins.backends.vulkan.library import Library
 from magnitude_plugins.backends.vulkan.program import VulkanPrograms, dispatches
 from magnitude_plugins.backends.vulkan.sampling import sampling_waves
 from tests.gpus.graphs import K8V4, every_op
-from tests.support.resources import missing_tool
-from tests.vulkan.conftest import validated_adapters
+from tests.vulkan import radv
 
 AMD = Chip(
     subgroup=64,
@@ -24,8 +18,9 @@ AMD = Chip(
     half_arithmetic=True,
     matrices=(16, 16, 16),
     discrete=False,
+    vendor="amd",
 )
-INTEL = evolve(AMD, subgroup=16, shared_bytes=32 << 10, matrices=(8, 16, 16))
+INTEL = evolve(AMD, subgroup=16, shared_bytes=32 << 10, matrices=(8, 16, 16), vendor="intel")
 
 
 def sources_for(chip):
@@ -46,19 +41,8 @@ def test_the_kernels_with_cooperative_matrices_become_spirv(chip):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("family", ["navi21", "vega10"])
-def test_mesas_amd_driver_compiles_every_kernel(family, monkeypatch):
-    """It can pretend to have a GPU, which runs nothing and has no semaphores."""
-    found = [a for a in validated_adapters(RADV_FORCE_FAMILY=family) if "Null" in a.name]
-    if not found:
-        missing_tool("a RADV that knows RADV_FORCE_FAMILY")
-    create = vk.create
-
-    def without_semaphores(name, *arguments):
-        return c_void_p() if name == "CreateSemaphore" else create(name, *arguments)
-
-    monkeypatch.setattr(vk, "create", without_semaphores)
-    chip = found[0].chip
-    library = Library(Gpu(found[0], chip))
-    assert chip.subgroup == 64
-    assert all(library[source].value for source in sources_for(chip))
+@pytest.mark.parametrize("family", ["navi31", "vega10"])
+def test_mesas_amd_driver_compiles_every_kernel(family):
+    with radv.radeon(family) as ask:
+        sources = sources_for(ask(radv.chip))
+        assert all(ask(radv.statistics, source)["Code size"] for source in sources)

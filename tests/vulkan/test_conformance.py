@@ -43,6 +43,16 @@ def test_with_the_least_that_vulkan_allows(case, device, adapter, briefly):
     check_backend(backend_of(VulkanDevice(adapter, 2, chip)), case)
 
 
+@pytest.mark.parametrize(
+    "case",
+    cases("", r"experts/(codes|tuned)|recurrent/gated_delta|attention/log_total/k8v4|rms_norm"),
+)
+def test_with_the_subgroup_size_as_a_specialization_constant(case, device, adapter, briefly):
+    """As on a Radeon. The other size is the same, since lavapipe has only one."""
+    chip = evolve(adapter.chip, other_subgroups=(adapter.chip.subgroup,))
+    check_backend(backend_of(VulkanDevice(adapter, 2, chip)), case)
+
+
 @pytest.mark.full
 @pytest.mark.parametrize(
     "case", ["experts/codes", "recurrent/gated_delta_odd", "attention/windows/k8v4"]

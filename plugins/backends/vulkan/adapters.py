@@ -9,16 +9,17 @@ from typing import Any, Literal
 from magnitude.api import Hardware, OptionError, UnsupportedError, available_memory, total_memory
 
 from . import vk
-from .chip import Chip
+from .chip import Chip, Vendor
 
 CHOICE = "MAGNITUDE_VULKAN_DEVICE"
+MATRICES_CHOICE = "MAGNITUDE_VULKAN_MATRICES"
 MATRICES = "VK_KHR_cooperative_matrix"
 _BUDGET = "VK_EXT_memory_budget"
 _KINDS: dict[int, Literal["discrete", "integrated"]] = {2: "discrete", 1: "integrated"}
 _BASIC_ARITHMETIC_SHUFFLE = 0x1 | 0x4 | 0x10
 _HALVES_INTO_FLOATS, _SUBGROUP_SCOPE = [0, 0, 1, 1], 3
-_COMPUTE_QUEUE = 0x2
-_INTEL = 0x8086
+_GRAPHICS_QUEUE, _COMPUTE_QUEUE = 0x1, 0x2
+_VENDORS: dict[int, Vendor] = {0x1002: "amd", 0x8086: "intel", 0x10DE: "nvidia"}
 _PLAIN_MEMORY = vk.DEVICE_LOCAL | vk.HOST_MAPPED | vk.HOST_CACHED
 
 
@@ -30,6 +31,7 @@ class Adapter:
         self.name: str = self.properties.name.decode(errors="replace")
         self.kind: Literal["cpu", "integrated", "discrete"]
         self.kind = _KINDS.get(self.properties.kind, "cpu")
+        self.vendor = _VENDORS.get(self.properties.vendor, "other")
         ask = vk.function("EnumerateDeviceExtensionProperties")
         self._extensions = {e.name.decode() for e in vk.listed(ask, vk.Extension, handle, None)}
 
@@ -53,19 +55,22 @@ class Adapter:
     def chip(self) -> Chip:
         subgroup, halves = self._ask(vk.Subgroups()).size, self._features(vk.HalfFeatures())[1]
         sizes = self._ask(vk.SubgroupSizes())
-        if self.properties.vendor == _INTEL:  # Its lanes share out a fixed set of registers.
+        if self.vendor == "intel":  # Its lanes share out a fixed set of registers.
             subgroup = sizes.least
+        others = {sizes.least, sizes.most} - {subgroup} if self.vendor == "amd" else set()
         return Chip(
             subgroup=subgroup,
+            other_subgroups=tuple(others),
             cores=max(self._cores(), 1),
             shared_bytes=self.properties.shared_bytes,
             most_threads=min(
                 self.properties.most_threads,
-                sizes.most_in_a_block * subgroup if self.pins_subgroups else 1024,
+                sizes.most_in_a_block * min({subgroup, *others}) if self.pins_subgroups else 1024,
             ),
             half_arithmetic=bool(halves.float16),
-            matrices=self._matrices() if halves.float16 else None,
+            matrices=self._matrices() if halves.float16 and self._wants_matrices() else None,
             discrete=self.kind == "discrete",
+            vendor=self.vendor,
         )
 
     @cached_property
@@ -79,9 +84,15 @@ class Adapter:
 
     @cached_property
     def queue_family(self) -> int:
+        """One without graphics, so that the desktop's frames need not wait behind a step. NVIDIA
+        keeps the first, on which its speed was measured. Tuning needs timestamps."""
         ask = vk.function("GetPhysicalDeviceQueueFamilyProperties")
         families = vk.listed(ask, vk.QueueFamily, self.handle)
-        return next(i for i, family in enumerate(families) if family.flags & _COMPUTE_QUEUE)
+        avoided = 0 if self.vendor == "nvidia" else _GRAPHICS_QUEUE
+        usable = (i for i, family in enumerate(families) if family.flags & _COMPUTE_QUEUE)
+        return min(
+            usable, key=lambda i: (not families[i].timestamp_bits, families[i].flags & avoided)
+        )
 
     @cached_property
     def pci(self) -> tuple[int, int, int] | None:
@@ -161,6 +172,19 @@ class Adapter:
             cores = self._ask(vk.AmdCores())
             return int(cores.engines * cores.arrays * cores.units)
         return {"discrete": 32, "integrated": 8, "cpu": 2}[self.kind]
+
+    def _wants_matrices(self) -> bool:
+        """Some drivers offer cooperative matrices on GPUs that are slower with them."""
+        wanted = os.environ.get(MATRICES_CHOICE, "").strip()
+        if wanted not in ("", "0", "1"):
+            raise OptionError(f"{MATRICES_CHOICE} must be 0 or 1, not {wanted[:80]!r}")
+        if wanted:
+            return wanted == "1"
+        if self.vendor == "amd":  # Matrix units came with RDNA3, as did this instruction.
+            return bool(self._ask(vk.DotProducts()).packed_mixed_signs)
+        if self.vendor == "intel":  # The Arc A-series, and all before Xe2, have subgroups of 8.
+            return bool(self._ask(vk.SubgroupSizes()).least >= 16)
+        return True
 
     def _matrices(self) -> tuple[int, int, int] | None:
         if MATRICES not in self._extensions or not self._features(vk.MatrixFeatures())[1].matrices:

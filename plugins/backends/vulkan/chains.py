@@ -10,6 +10,8 @@ from .source import Code, Kernel, Launch, call
 
 _MOST_FLOATS = 8 << 10
 """The most shared memory that a chain takes. More would leave a core with few blocks."""
+_MOST_UNROLLED = 8 << 10
+"""A compiler that unrolls the walks over more values keeps too many of them in registers."""
 _NOWHERE = call("Address", 0)
 
 
@@ -29,6 +31,9 @@ def write_chains(
             "    return;",
             "  }",
         ]
+        widest = max(row_op.width for row_op in chain) // parts
+        if widest > _MOST_UNROLLED and not context.chip.ample_registers:
+            kernel.define(ROLLED=1)
         blocks, floats = blocks + parts, max(floats, used)
     kernel.define(ROOM=floats, UNIT_WORDS=max(row_op.unit_words for row_op in row_ops))
     main = [

@@ -114,15 +114,13 @@ class Gpu:
         finally:
             self.free(memory)
 
-    def pipeline(self, code: bytes, constants: Sequence[int]) -> c_void_p:
+    def pipeline(self, code: bytes, constants: Sequence[int], subgroup: int) -> c_void_p:
         """A pipeline lasts as long as the process."""
         device, pipeline = self._device, c_void_p()
         shader = vk.create("CreateShaderModule", device, vk.ShaderInfo(nbytes=len(code), code=code))
         entries = [vk.Constant(id=i, offset=4 * i, nbytes=4) for i in range(len(constants))]
         stage = vk.StageInfo(
-            next=vk.PinnedSubgroup(size=self.chip.subgroup)
-            if self.adapter.pins_subgroups
-            else None,
+            next=vk.PinnedSubgroup(size=subgroup) if self.adapter.pins_subgroups else None,
             flags=_FULL_SUBGROUPS,
             stage=vk.COMPUTE_SHADERS,
             shader=shader,

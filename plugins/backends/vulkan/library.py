@@ -14,4 +14,4 @@ class Library(KernelLibrary[Source]):
         self._gpu = gpu
 
     def compile(self, source: Source) -> c_void_p:
-        return self._gpu.pipeline(spirv(source.text), source.constants)
+        return self._gpu.pipeline(spirv(source.text), source.constants, source.subgroup)

@@ -62,6 +62,7 @@ class Source:
     name: str
     text: str
     constants: tuple[int, ...]
+    subgroup: int
 
 
 @frozen(eq=False)
@@ -75,7 +76,7 @@ class Launch:
 
 class Kernel:
     def __init__(self, name: str, chip: Chip, threads: int | None = None) -> None:
-        self._name = name
+        self._name, self._subgroup = name, chip.subgroup
         self.threads = threads or chip.threads
         self._addresses: dict[Hashable, int] = {BATCH: 0}
         self._constants = {"THREADS": self.threads}
@@ -85,6 +86,9 @@ class Kernel:
             "COOPERATIVE": int(chip.matrices is not None),
         }
         self._defined |= zip(("FRAGMENT_M", "FRAGMENT_N", "FRAGMENT_K"), chip.fragment, strict=True)
+        if chip.other_subgroups:
+            del self._defined["SUBGROUP"]
+            self.specialize(SUBGROUP=chip.subgroup)
 
     def address(self, of: Hashable) -> Code:
         index = self._addresses.setdefault(of, len(self._addresses))
@@ -108,7 +112,7 @@ class Kernel:
         lines = [
             "#version 460",
             *(f"#define {name} {literal(value)}" for name, value in self._defined.items()),
-            # Constant 0 is the size of a block. The 64s only have to make array sizes positive.
+            # Constant 0 is the size of a block. Placeholders only have to make sizes positive.
             *(
                 f"layout(constant_id = {index}) const int {name} = {_PLACEHOLDERS.get(name, 1)};"
                 for index, name in enumerate(self._constants, 1)
@@ -117,8 +121,8 @@ class Kernel:
             *main,
         ]
         constants = self.threads, *self._constants.values()
-        source = Source(self._name, "\n".join([*lines, ""]), constants)
+        source = Source(self._name, "\n".join([*lines, ""]), constants, self._subgroup)
         return Launch(source, tuple(self._addresses), blocks)
 
 
-_PLACEHOLDERS = {"THREADS": 256, "ROWS": 1024, "TOKENS": 1024}
+_PLACEHOLDERS = {"THREADS": 256, "SUBGROUP": 32, "ROWS": 1024, "TOKENS": 1024}

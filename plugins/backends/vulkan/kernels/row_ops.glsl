@@ -40,7 +40,12 @@ void set(Row y, int i, float value) {
 // A team of threads walks over `count` things in turns, with several loads of each on their way
 // together. Past the end, `i` repeats the last thing, and `wanted` is false.
 const int TOGETHER = 8;
-#define IN_TURNS(count, threads) for (int turn = 0; turn < (count); turn += TOGETHER * (threads))
+#ifdef ROLLED
+#define TURNS_LOOP [[dont_unroll]]
+#else
+#define TURNS_LOOP
+#endif
+#define IN_TURNS(count, threads) TURNS_LOOP for (int turn = 0; turn < (count); turn += TOGETHER * (threads))
 #define OF_TURN(i, count, threads, statement)                                       \
   UNROLL for (int nth = 0; nth < TOGETHER; nth++) if (nth * (threads) < (count)) {  \
     const int place = turn + nth * (threads) + THREAD % (threads);                  \

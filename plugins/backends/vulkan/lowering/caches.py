@@ -105,7 +105,7 @@ def attend(context: Context, node: fusion.Attend) -> Iterator[KernelOp]:
 
     def write(choice: Choice) -> Launch:
         threads = max(choice["threads"], 4 * tile, 256 * (tile * entries.mixed > 8192))
-        kernel = Kernel("attention", chip, threads)
+        kernel = Kernel("attention", chip.tuned(choice), threads)
         sharing = _sharing(chip, entries, tile, choice["chunk"])
         in_page = entries.scored // sharing["KEY_CHUNK"] + entries.mixed // sharing["VALUE_CHUNK"]
         page_bits = PAGE_ENTRIES * (
@@ -148,6 +148,7 @@ def attend(context: Context, node: fusion.Attend) -> Iterator[KernelOp]:
             "threads": (256, 128),
             "whole_page": (1, 0),
             **({} if resident else {"held": (1, 0)}),
+            **chip.subgroup_space,
         },
         witness=entries.mixed + 4,
     )

@@ -26,7 +26,10 @@ def gemm(
 ) -> Iterator[VulkanGridOp]:
     chip, weight, slots = context.chip, op.weight, op.slots
     height, columns = weight.shape[-2:]
-    matrices, bundle = weight.rows // height, 64 if chip.matrices else 32
+    matrices = weight.rows // height
+    # A block computes a whole bundle, so that is about the tokens that one matrix gets.
+    each = bucket(ceil_div(context.rows * slots, matrices))
+    bundle = min(max(each, 16), 64 if chip.matrices else 32)
     routes: dict[str, Hashable] = {}
     if node.indices:
         if ("ORDER", node.indices, matrices) not in context.made:
@@ -38,7 +41,7 @@ def gemm(
         rows = min(choice["rows"], max(bucket(height), 32))
         step_units = 1 if ceil_div(columns, UNIT) % 2 else choice["step"]
         kernel, rows = _gemm_kernel(
-            chip, choice["threads"], tokens, rows, step_units, bool(choice["ahead"])
+            chip.tuned(choice), choice["threads"], tokens, rows, step_units, bool(choice["ahead"])
         )
         kernel.point(WEIGHTS=Strips(weight), OPERAND=operand, OUTPUT=output, **routes)
         kernel.define(
@@ -57,8 +60,9 @@ def gemm(
         return kernel.finish(lambda count: across * slots * ceil_div(count, tokens))
 
     sizes = (128, 64, 256) if chip.matrices else (64, 128, 32)
+    ahead = (1, 0) if chip.ample_registers else (0, 1)
     # Taller tiles read each vector less often, but leave fewer blocks.
-    tall = chip.matrices and context.rows * slots * height >= 256 * 128 * chip.cores
+    tall = _most_sums(chip) > 64 and context.rows * slots * height >= 256 * 128 * chip.cores
     yield VulkanGridOp(
         write=write,
         reads=[operand, *routes.values()],
@@ -70,10 +74,16 @@ def gemm(
             "rows": (256, 128, 64) if tall else sizes,
             **({} if routes else {"tokens": sizes}),
             "step": (2, 1),
-            "ahead": (1, 0) if chip.matrices else (0,),
+            "ahead": ahead if chip.matrices else (0,),
+            **chip.subgroup_space,
         },
         witness=slots * height,
     )
+
+
+def _most_sums(chip: Chip) -> int:
+    """How many a thread has registers for."""
+    return 128 if chip.matrices and chip.ample_registers else 64
 
 
 def _gemm_kernel(
@@ -82,7 +92,7 @@ def _gemm_kernel(
     """The nearest that fits in registers and shared memory, and the rows that it came to."""
     (m, n, k), room = chip.fragment, (chip.shared_bytes - 8 * tokens) // 16
     threads = min(threads, chip.most_threads)
-    while rows * tokens > threads * (128 if chip.matrices else 64) or (rows + tokens) * 5 > room:
+    while rows * tokens > threads * _most_sums(chip) or (rows + tokens) * 5 > room:
         rows //= 2
     step = step if (rows + tokens) * (4 * step + 1) <= room else 1
     teams = min(threads // chip.team, (tokens // m) * (rows // n))

@@ -40,6 +40,7 @@ def gemv(
         inputs |= {"SOURCE": prologue.source, "FACTORS": factors}
 
     def write(choice: Choice) -> Launch:
+        chip = context.chip.tuned(choice)
         threads = min(choice["threads"], chip.most_threads, 8 * 16 * chip.subgroup)
         near = max(chip.subgroup // STRIP_ROWS, 1)
         while 8 * tokens * threads // near > (chip.shared_bytes - staged_bytes) // 2:
@@ -95,6 +96,7 @@ def gemv(
             "units": (each, 2 * each, *([each // 2] if each > 1 else []), 4 * each),
             "threads": (512, 1024, 256) if tokens == 1 else (256, 512, 128),
             "depth": (2, 4, 1) if tokens == 1 else (1, 2),
+            **chip.subgroup_space,
         },
         witness=epilogue.output.width,
     )

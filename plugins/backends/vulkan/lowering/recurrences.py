@@ -42,9 +42,10 @@ def delta(context: Context, value: Value, op: ops.GatedDelta) -> VulkanGridOp:
     qkv, log_decay, strength = value.inputs
 
     def write(choice: Choice) -> Launch:
-        lanes = min(choice["lanes"], context.chip.subgroup)
-        threads = min(max(lanes * choice["columns"], 64), context.chip.most_threads)
-        kernel = Kernel("delta", context.chip, threads)
+        chip = context.chip.tuned(choice)
+        lanes = min(choice["lanes"], chip.subgroup)
+        threads = min(max(lanes * choice["columns"], 64), chip.most_threads)
+        kernel = Kernel("delta", chip, threads)
         kernel.specialize(LANES=lanes)
         kernel.point(OUTPUT=value, INPUT=qkv, LOG_DECAY=log_decay, STRENGTH=strength)
         kernel.define(
@@ -68,6 +69,10 @@ def delta(context: Context, value: Value, op: ops.GatedDelta) -> VulkanGridOp:
         writes=[value, op.state],
         label=f"{op.value_heads}x{op.key_dim}x{op.value_dim}",
         work=lambda rows, _: 32 * rows * op.state.size,
-        space={"lanes": (8, 4, 16), "columns": (32, 16, 64) if context.uses_gemv else (16, 32, 8)},
+        space={
+            "lanes": (8, 4, 16),
+            "columns": (32, 16, 64) if context.uses_gemv else (16, 32, 8),
+            **context.chip.subgroup_space,
+        },
         witness=value.width,
     )
