@@ -32,13 +32,13 @@ from magnitude.engine.model import LoadedModel
 from magnitude.errors import MagnitudeError
 from magnitude.estimates.estimate import TOKENIZER_BYTES_A_TOKEN, Estimator
 from magnitude.estimates.models import listed, profile_devices
-from magnitude.estimates.probe import MEASURING
-from magnitude.estimates.profile import DeviceProfile, forget_devices
 from magnitude.estimates.results import Estimate
 from magnitude.loader.catalog_entry import expert_bytes, spec_of
 from magnitude.loader.load import load_model
 from magnitude.loader.options import EngineOptions
 from magnitude.loader.placement.devices import DeviceSet
+from magnitude.loader.placement.speed.probe import MEASURING
+from magnitude.loader.placement.speed.profile import DeviceProfile, forget_devices
 from magnitude.utils.log import watching
 
 GENERATE = 32

@@ -70,8 +70,10 @@ def models(
         write_json(asdict(found))
         return
     who = "one agent" if agents == 1 else f"each of {agents} agents"
+    spares = ", ".join(f"{size_text(size)} on {name}" for name, size in found.spare_bytes.items())
     write(
-        f"{found.device} ({found.backend}), {size_text(found.usable_bytes)} usable, "
+        f"{found.device} ({found.backend}), {size_text(found.usable_bytes)} usable"
+        f"{f' (and {spares})' if spares else ''}, "
         f"{found.context:,} tokens for {who}{'' if context else ' or all that a model allows'}\n\n"
     )
     heading = ("model", "score", "download", "memory", "fits", "longest", "decode", "prefill")
@@ -132,6 +134,7 @@ def _legend(found: "Assessment") -> list[str]:
         ]
     if any(each.placement == "split" for each in found.models):
         lines.append("split: its layers are divided among devices.")
+    lines += [f"{each.model} runs with {each.layout}." for each in found.models if each.layout]
     needing: dict[str, list[str]] = {}
     for each in (each for each in found.models if each.needs):
         needing.setdefault(each.flags, []).append(each.model)

@@ -18,14 +18,12 @@ def warn_if_too_large(model: str, options: EngineOptions) -> None:
         return
     found = assess(options, measure=False)
     estimate = _estimate_of(listed, found)
-    name = estimate.model
-    if "devices" in estimate.needs:
-        notice(f"{name} fits only if it is split over devices: add {estimate.flags}.")
-    elif estimate.longest_context == 0 and estimate.memory_bytes:
+    name, usable = estimate.model, found.usable_bytes + sum(found.spare_bytes.values())
+    if estimate.longest_context == 0 and estimate.memory_bytes:
         notice(
             f"{name} will not load now: it needs about {size_text(estimate.memory_bytes)}, and "
-            f"{found.device} has {size_text(found.usable_bytes)} usable. Ctrl-C stops the "
-            "download, and `magnitude models` shows what fits."
+            f"{size_text(usable)} is usable. Ctrl-C stops the download, and "
+            "`magnitude models` shows what fits."
         )
 
 

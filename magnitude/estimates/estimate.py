@@ -2,28 +2,26 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from functools import cached_property
 
 from attrs import evolve, frozen
 
 from magnitude.catalog.entry import CatalogEntry, Variant
-from magnitude.estimates.profile import DeviceProfile
-from magnitude.estimates.rates import Work
 from magnitude.estimates.results import Estimate
 from magnitude.estimates.shape_costs import ShapeCosts, candidates, drafter_bytes
 from magnitude.interfaces.backend import Footprint
 from magnitude.loader import selection
-from magnitude.loader.memory_budget import longest_context, needed_bytes
+from magnitude.loader.memory_budget import needed_bytes
 from magnitude.loader.options import EngineOptions
+from magnitude.loader.placement.costs import Speeds
 from magnitude.loader.placement.devices import DeviceSet
-from magnitude.loader.placement.planner import Placement, Planner
+from magnitude.loader.placement.layouts import Placement, Split
+from magnitude.loader.placement.planner import Planner
+from magnitude.loader.placement.speed.profile import DeviceProfile
 
 PROGRAM_BYTES = 60_000_000
 TOKENIZER_BYTES_A_TOKEN = 700
 """The process's and its tokenizer's memory lie in the share of the computer's memory that loading
 leaves alone."""
-DISK_BYTES_S = 2e9
-"""The assumed speed of experts that the file cache cannot hold: an ordinary NVMe drive's."""
 
 
 @frozen
@@ -46,9 +44,9 @@ class Estimator:
         measure: bool = True,
     ) -> None:
         """Without `measure`, only stored speeds are used."""
-        self._devices, self._options = devices, options
-        self._agents, self._measure = agents, measure
-        self._largest_kv = selection.largest_kv_format(devices, options.kv)
+        self._devices, self._options, self._agents = devices, options, agents
+        kv = selection.largest_kv_format(devices, options.kv)
+        self._planner = Planner(devices, kv, Speeds(lambda budget: budget.device, measure))
 
     def complete(self, estimate: Estimate, entry: CatalogEntry, variant: Variant) -> Estimate:
         """The estimate with its figures, if the entry has the facts for them."""
@@ -76,36 +74,27 @@ class Estimator:
             needs["context"] = chosen.asked
         if devices.distributed and model is not models[0]:
             needs["draft"] = "none"  # Ranks cannot give a drafter up by themselves.
-        stages, slots = placement.stages, placement.slots
+        stages, kv = placement.stages, self._options.kv
         memory = sum(needed_bytes(stage.footprint, context, agents) for stage in stages)
-        estimate = evolve(
+        work = model.work(selection.kv_format(devices, kv, entry.sensitive_values))
+        pace = placement.pace(work, context, agents)
+        return evolve(
             estimate,
-            placement="split" if len(stages) > 1 else "whole" if slots is None else "streamed",
+            placement=placement.name,
+            layout=self._planner.explain(placement),
             layers=[(s.budget.label, len(s.layers)) for s in stages] if len(stages) > 1 else None,
-            hit_rate=None if slots is None else min(slots / model.experts, 1),
+            hit_rate=placement.hit_rate,
             needs=needs,
             memory_bytes=memory + program * any(stage.budget.on_host for stage in stages),
+            decode_tok_s=1 / pace.decode if pace else None,
+            prefill_tok_s=1 / pace.prefill if pace else None,
         )
-        evenly = model.weights * model.shape.step_parameters / model.shape.parameters
-        work = Work(
-            shape=model.shape,
-            weight_bytes=model.weights,
-            step_bytes=variant.step_bytes or evenly,
-            kv=selection.kv_format(devices, self._options.kv, entry.sensitive_values),
-        )
-        return self._timed(estimate, work, placement)
-
-    @cached_property
-    def _planner(self) -> Planner[DeviceProfile]:
-        budgets = self._devices.budgets if self._devices.pipelined else ()
-        known = [budget.device.bandwidth(self._measure) or 0 for budget in budgets]
-        # Until it is measured, memory that is a GPU's own is taken to be the faster.
-        guessed = [1.0 if budget.on_host else 10.0 for budget in budgets]
-        return Planner(self._devices, self._largest_kv, known if all(known) else guessed)
 
     def _whole(self, model: ShapeCosts) -> Footprint:
         """The footprint if the device that runs the last stage held the whole model."""
-        return model.footprint(self._planner.in_stage_order()[-1].device, self._largest_kv)
+        planner, devices = self._planner, self._devices
+        last = Split.in_stage_order(planner)[-1] if devices.pipelined else devices.budgets[0]
+        return model.footprint(last.device, planner.kv)
 
     def _contexts(self, alone: ShapeCosts, context: int) -> list[int | None]:
         """The values of `--context` to try. Loading keeps room for one conversation of that length,
@@ -120,44 +109,4 @@ class Estimator:
     def _attempt(self, models: Sequence[ShapeCosts], asked: int | None) -> _Attempt:
         model = next((m for m in models[:-1] if self._planner.has_room(m, asked)), models[-1])
         placement = self._planner.find(model, asked)
-        if placement is None or placement.exceeds_host:
-            return _Attempt(asked, model, None, 0)
-        holds = min(
-            longest_context(stage.footprint, model.context, stage.budget.limit, self._agents)
-            for stage in placement.stages
-        )
-        return _Attempt(asked, model, placement, holds)
-
-    def _timed(
-        self, estimate: Estimate, work: Work, placement: Placement[DeviceProfile]
-    ) -> Estimate:
-        shape, depth, agents = work.shape, estimate.context, self._agents
-        if not (shape.step_parameters and shape.token_multiplies):
-            return estimate
-        rows = min(stage.footprint.max_rows for stage in placement.stages)
-        decode = prefill = head = 0.0
-        for stage in placement.stages:
-            if (rates := stage.budget.device.rates(self._measure)) is None:
-                return estimate
-            share = len(stage.layers) / shape.layers if shape.layers else 1
-            head = rates.head_seconds(work)
-            decode += share * (rates.decode_seconds(work, depth, agents) - head)
-            prefill += share * rates.prefill_seconds(work, depth, rows)
-        decode += head
-        if estimate.hit_rate is not None:
-            expert_bytes = placement.model.expert_bytes
-            if (seconds := self._fetch_seconds(expert_bytes)) is None:
-                return estimate
-            missing = (1 - estimate.hit_rate) * expert_bytes * seconds
-            decode += missing * work.expert_share(agents)
-            prefill += missing * work.expert_share(rows) / rows
-        return evolve(estimate, decode_tok_s=1 / decode, prefill_tok_s=1 / prefill)
-
-    def _fetch_seconds(self, expert_bytes: int) -> float | None:
-        """The seconds to fetch one of so many bytes of offloaded experts."""
-        (budget,) = self._devices.budgets
-        seconds = budget.device.fetch_seconds(self._measure)
-        if seconds is None or budget.kind != "cpu":
-            return seconds
-        cached = min(max(self._devices.host_bytes - budget.limit, 0) / expert_bytes, 1)
-        return seconds + (1 - cached) / DISK_BYTES_S
+        return _Attempt(asked, model, placement, placement.holds(self._agents) if placement else 0)

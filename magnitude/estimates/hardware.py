@@ -6,13 +6,14 @@ from functools import cache
 from attrs import define
 
 from magnitude.errors import UnsupportedError
-from magnitude.estimates.profile import DeviceProfile, forget_devices, free_bytes
 from magnitude.estimates.results import PhysicalDevice
 from magnitude.interfaces.backend import Backend, Hardware
 from magnitude.interfaces.registry import installed
 from magnitude.loader import selection
 from magnitude.loader.memory_budget import memory_limit
 from magnitude.loader.options import EngineOptions
+from magnitude.loader.placement.devices import free_bytes
+from magnitude.loader.placement.speed.profile import DeviceProfile, forget_devices
 
 
 @define
@@ -52,6 +53,8 @@ def list_devices(
         if not openers:
             note = "its backend takes another device first"
             if seen.numbered and (profile := profile_of(*seen.numbered)):
+                if seen.numbered[0] == chosen and seen.hardware.kind == "discrete":
+                    note = "it is kept for models that the first cannot hold"
                 note += f"; --devices names this one as {seen.numbered[0]}:{seen.numbered[1]}"
         return PhysicalDevice(
             name=seen.hardware.name,
@@ -59,7 +62,9 @@ def list_devices(
             backends=[backend.name for backend in seen.backends],
             used=chosen in openers,
             total_bytes=seen.hardware.total_bytes,
-            usable_bytes=memory_limit(options, free_bytes(seen.hardware)),
+            usable_bytes=memory_limit(
+                options.memory, free_bytes(seen.hardware), seen.hardware.total_bytes
+            ),
             bandwidth_bytes_s=profile.bandwidth(measure) if profile else None,
             note=note,
         )

@@ -1,22 +1,25 @@
 """Every variant in the catalogs, as it would run on this computer."""
 
 from collections.abc import Sequence
-from functools import cache
 
 from attrs import evolve
 
 from magnitude.catalog.entry import CatalogEntry, Variant
 from magnitude.catalog.lookup import Catalog, is_downloaded
-from magnitude.errors import OptionError, UnsupportedError
+from magnitude.errors import OptionError
 from magnitude.estimates.estimate import Estimator
-from magnitude.estimates.profile import DeviceProfile
 from magnitude.estimates.recommendation import common_benchmark, recommend
 from magnitude.estimates.results import Assessment, Estimate
 from magnitude.interfaces.registry import installed
 from magnitude.loader.memory_budget import USEFUL_CONTEXT
 from magnitude.loader.options import TORCHRUN, EngineOptions
-from magnitude.loader.placement.devices import DeviceSet, all_devices, resolve_devices
-from magnitude.utils.log import notice
+from magnitude.loader.placement.devices import (
+    DeviceSet,
+    backend_names,
+    device_names,
+    resolve_devices,
+)
+from magnitude.loader.placement.speed.profile import DeviceProfile
 
 MAX_AGENTS = 32
 """The fewest sequences that any built-in backend allows a step."""
@@ -44,34 +47,11 @@ def assess(
     if isinstance(agents, bool) or not isinstance(agents, int) or not 1 <= agents <= MAX_AGENTS:
         raise OptionError(f"agents must be a whole number from 1 to {MAX_AGENTS}: {agents!r}")
     devices = ranks or profile_devices(options)
-    if limits:
-        pairs = zip(devices.budgets, limits, strict=True)
-        devices = evolve(devices, budgets=[evolve(budget, limit=limit) for budget, limit in pairs])
-    estimator, first = Estimator(devices, options, agents, measure), devices.budgets[0]
-    # Whoever names devices, or a limit for one, has chosen where models run.
-    chosen = options.devices != "auto" or options.memory is not None
-    every = None if chosen else all_devices(installed(), first)
-
-    @cache
-    def pipelined(names: str) -> Estimator | None:
-        wider = evolve(options, backend="auto", devices=names)
-        try:
-            found = profile_devices(wider)
-        except UnsupportedError as error:
-            notice(f"Not counting --devices {names}: {error}")
-            return None
-        budgets = [evolve(found.budgets[0], limit=first.limit), *found.budgets[1:]]
-        return Estimator(evolve(found, budgets=budgets), wider, agents, measure)
+    devices = devices.with_limits(limits) if limits else devices
+    estimator = Estimator(devices, options, agents, measure)
 
     def estimate(model: str, entry: CatalogEntry, variant: Variant) -> Estimate:
-        known = listed(model, entry, variant, context, benchmark)
-        found = estimator.complete(known, entry, variant)
-        allowed = known.context <= (entry.context or 0)
-        if found.fits is False and allowed and every and (wider := pipelined(every)):
-            split = wider.complete(known, entry, variant)
-            if split.fits:
-                return evolve(split, needs={"devices": every, **split.needs})
-        return found
+        return estimator.complete(listed(model, entry, variant, context, benchmark), entry, variant)
 
     catalog = Catalog()
     catalog.report_mistakes()
@@ -85,9 +65,10 @@ def assess(
     if limits and (better := recommend(estimates, benchmark)[0]) and better.needs:
         reason += f" A server started with {better.flags} could run {better.model}."
     return Assessment(
-        device=devices.name,
-        backend=devices.backend,
-        usable_bytes=sum(devices.limits),
+        device=device_names(devices.budgets),
+        backend=backend_names(devices.budgets),
+        usable_bytes=sum(budget.limit for budget in devices.budgets),
+        spare_bytes={budget.label: budget.limit for budget in devices.opened_spares()},
         context=context or USEFUL_CONTEXT,
         agents=agents,
         benchmark=benchmark,

@@ -7,8 +7,6 @@ from attrs import astuple
 
 from magnitude.catalog.lookup import Catalog
 from magnitude.errors import MagnitudeError
-from magnitude.estimates.profile import DeviceProfile
-from magnitude.estimates.rates import Rates
 from magnitude.interfaces.backend import KVFormat
 from magnitude.interfaces.executor import Capabilities
 from magnitude.interfaces.registry import installed
@@ -16,6 +14,8 @@ from magnitude.loader.options import EngineOptions
 from magnitude.loader.placement.devices import DeviceBudget, DeviceSet, rank_budget, rank_devices
 from magnitude.loader.placement.distributed.link import Message, RankLink, check_started, join
 from magnitude.loader.placement.distributed.messages import read_budget, write_budget
+from magnitude.loader.placement.speed.profile import DeviceProfile
+from magnitude.loader.placement.speed.rates import Rates
 
 
 def gather_ranks(options: EngineOptions) -> DeviceSet[DeviceProfile] | None:

@@ -5,9 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from magnitude.catalog.entry import CatalogEntry
 from magnitude.estimates.results import Estimate
+from magnitude.loader.placement.speed.rates import TURN_ANSWER, TURN_PROMPT, Pace
 
-TURN_PROMPT = 2000
-TURN_ANSWER = 400
 PATIENCE_SECONDS = 20
 
 
@@ -29,10 +28,8 @@ def recommend(estimates: Sequence[Estimate], benchmark: str | None) -> tuple[Est
     # Of equals, `max` takes the first: a model's default variant.
     best = max(scored or timed, key=lambda estimate: (_merit(estimate), estimate.downloaded))
     turn = f"A turn ({TURN_PROMPT:,} tokens in, {TURN_ANSWER} out) takes about {_turn(best):.0f} s."
-    if best.hit_rate is not None:
-        turn += f" Its experts are offloaded, assuming that {best.hit_rate:.0%} are at hand."
-    elif best.layers:
-        turn += " Its layers are split over devices."
+    if best.layout:
+        turn += f" It runs with {best.layout}."
     if not scored:
         return best, f"No model with a score on {benchmark} fits, so this may be weak. {turn}"
     if best.score == max(estimate.score or 0 for estimate in scored):
@@ -42,7 +39,7 @@ def recommend(estimates: Sequence[Estimate], benchmark: str | None) -> tuple[Est
 
 def _turn(estimate: Estimate) -> float:
     assert estimate.prefill_tok_s and estimate.decode_tok_s
-    return TURN_PROMPT / estimate.prefill_tok_s + TURN_ANSWER / estimate.decode_tok_s
+    return Pace(1 / estimate.decode_tok_s, 1 / estimate.prefill_tok_s).turn
 
 
 def _merit(estimate: Estimate) -> float:

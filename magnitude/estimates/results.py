@@ -45,6 +45,8 @@ class Estimate:
     fits: bool | None = None
     placement: str | None = None
     """How it fits: `whole`, `streamed` (expert offloading) or `split` (pipeline stages)."""
+    layout: str | None = None
+    """The words in which loading announces it. None for a whole model on the usual device."""
     hit_rate: float | None = None
     """The share of offloaded experts that are assumed to be in memory when chosen."""
     layers: Sequence[tuple[str, int]] | None = None
@@ -66,9 +68,7 @@ class Estimate:
         return " ".join(f"--{name} {value}" for name, value in self.needs.items())
 
     def loaded_with(self, options: EngineOptions) -> EngineOptions:
-        """The options with `needs` applied. `devices` names its own backends."""
-        backend = "auto" if "devices" in self.needs else options.backend
-        return evolve(options, backend=backend, **self.needs)
+        return evolve(options, **self.needs)
 
 
 @frozen(kw_only=True)
@@ -76,6 +76,8 @@ class Assessment:
     device: str
     backend: str
     usable_bytes: int
+    spare_bytes: Mapping[str, int]
+    """What is usable on each further device that a larger model would spread to."""
     context: int
     agents: int
     benchmark: str | None

@@ -7,12 +7,13 @@ from attrs import evolve
 
 from magnitude.catalog.entry import AssignedDrafter, CatalogEntry, Variant
 from magnitude.catalog.shape import Shape
-from magnitude.estimates.profile import DeviceProfile
 from magnitude.interfaces.backend import Footprint, KVFormat
 from magnitude.interfaces.registry import installed
 from magnitude.kvcache.state import sequence_bytes
 from magnitude.loader import selection
-from magnitude.loader.placement.planner import Boundaries, ModelCosts, stage_io_bytes
+from magnitude.loader.placement.costs import Boundaries, ModelCosts, stage_io_bytes
+from magnitude.loader.placement.speed.profile import DeviceProfile
+from magnitude.loader.placement.speed.rates import Work
 
 
 class ShapeCosts(ModelCosts[DeviceProfile]):
@@ -25,6 +26,7 @@ class ShapeCosts(ModelCosts[DeviceProfile]):
         context: int,
         weights: int,
         expert_bytes: int,
+        step_bytes: float,
         drafted: Shape | None = None,
         drafter_bytes: int = 0,
     ) -> None:
@@ -32,6 +34,7 @@ class ShapeCosts(ModelCosts[DeviceProfile]):
         self.shape, self.context, self.layer_count = shape, context, shape.layers
         self.weights, self.expert_bytes = weights, expert_bytes
         self.experts = shape.experts if expert_bytes and shape.expert_layers else 0
+        self._step_bytes = step_bytes
         self._drafted, self._drafter_bytes = drafted or shape, drafter_bytes
 
     def footprint(
@@ -60,6 +63,9 @@ class ShapeCosts(ModelCosts[DeviceProfile]):
 
         return sizes
 
+    def work(self, kv: KVFormat) -> Work:
+        return Work(shape=self.shape, weight_bytes=self.weights, step_bytes=self._step_bytes, kv=kv)
+
     @cached_property
     def boundaries(self) -> Boundaries:
         shape, head = self.shape, self.shape.vocabulary * self.shape.width
@@ -85,7 +91,8 @@ def candidates(entry: CatalogEntry, variant: Variant, drafting: bool) -> Iterato
     if not (shape and weights and entry.context):
         return
     evenly = weights * shape.expert_parameters // shape.parameters
-    alone = shape, entry.context, weights, min(variant.expert_bytes or evenly, weights)
+    step_bytes = variant.step_bytes or weights * shape.step_parameters / shape.parameters
+    alone = shape, entry.context, weights, min(variant.expert_bytes or evenly, weights), step_bytes
     if drafting and entry.drafter and (more := drafter_bytes(entry.drafter, shape)):
         yield ShapeCosts(*alone, entry.drafter.shape, more)
     if drafting and entry.head:

@@ -104,11 +104,15 @@ class Hardware:
     kind: Literal["cpu", "integrated", "discrete"]
     """Only a discrete GPU has memory of its own. A software GPU is a `cpu`."""
     total_bytes: int
+    """All that the device may ever take, and so the most that `--memory` is believed."""
     available_bytes: int
     """What `Device.available_memory` would say."""
     pci: tuple[int, int, int] | None = None
     """Domain, bus and device."""
     uuid: bytes | None = None
+    pinnable_bytes: int | None = None
+    """The most of the computer's memory that offloaded experts may take, if the system limits what
+    a GPU can pin."""
 
 
 @frozen(kw_only=True)

@@ -6,6 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
+from typing import TypeVar
+
+from attrs import evolve
 
 from magnitude.catalog.resolve import open_checkpoint
 from magnitude.chat.model_info import chat_tokenizer, starts_chats_with_bos, stop_tokens
@@ -22,6 +25,8 @@ from magnitude.loader import selection
 from magnitude.loader.chat_template import read_template, with_template
 from magnitude.loader.model_spec import PlannedModel, notice_no_room, plan_model
 from magnitude.loader.options import EngineOptions
+from magnitude.loader.placement.devices import backend_names, device_names
+from magnitude.loader.placement.layouts import Offloaded
 from magnitude.loader.placement.loading import measure_bandwidth, open_planner
 from magnitude.loader.placement.planner import Planner
 from magnitude.loader.state_identity import state_identity
@@ -29,8 +34,10 @@ from magnitude.loader.tuning.gain import TuneReport, compare
 from magnitude.loader.tuning.kernels import allowed_seconds, stored_choices, tune_kernels
 from magnitude.loader.tuning.kv_auto import choose_format
 from magnitude.utils.log import log, notice, size_text
+from magnitude.utils.system import available_memory, unused_memory
 
 Model = str | os.PathLike[str]
+_Result = TypeVar("_Result")
 _CACHE_CHECK_SHARE = 0.25
 
 
@@ -54,8 +61,8 @@ def load_model(
     draft_scores: bool = False,
 ) -> LoadedModel:
     seconds = allowed_seconds() if tune else 0
-    loader = _prepare(model, options, registry or installed(), draft_scores)
-    with ExitStack() as held:
+
+    def load(loader: _Loader, held: ExitStack) -> LoadedModel:
         weights, tokenizer = loader.load_weights(held)
         started = time.monotonic()
         kernels = loader.choose_kernels(weights, tokenizer, seconds)
@@ -66,13 +73,15 @@ def load_model(
         executor = held.enter_context(closing(weights.compile(loader.kv, stored)))
         return loader.finish(executor, tokenizer, held)
 
+    return _prepare(model, options, registry or installed(), draft_scores).carry_out(load)
+
 
 @_memory_errors()
 def tune_model(model: Model, options: EngineOptions, seconds: float | None = None) -> TuneReport:
     """Tune every kernel again, whatever is stored."""
     seconds = seconds or allowed_seconds()
-    loader = _prepare(model, options, installed())
-    with ExitStack() as held:
+
+    def tune(loader: _Loader, held: ExitStack) -> TuneReport:
         weights, tokenizer = loader.load_weights(held)
         started = time.monotonic()
         kernels = loader.choose_kernels(weights, tokenizer, seconds)
@@ -85,6 +94,8 @@ def tune_model(model: Model, options: EngineOptions, seconds: float | None = Non
             for choices in ({}, stored_choices(kernels))
         )
         return TuneReport(results, compare(default, tuned, loader.graph.token_limit), elapsed)
+
+    return _prepare(model, options, installed()).carry_out(tune)
 
 
 def _prepare(
@@ -127,9 +138,10 @@ class _Loader:
             self._spec.architecture.sensitive_values,
         )
         self._quantized = recipe.name if recipe else "none"
-        self._threads = max(budget.device.threads for budget in planner.devices.budgets)
+        self._budgets = [stage.budget for stage in planned.placement.stages]
+        self._threads = max(budget.device.threads for budget in self._budgets)
         self.kv = selection.kv_format(planner.devices, options.kv, sensitive)
-        self._fit = planner.fit(planned.placement, self.kv)
+        self._fit = planned.placement.fit(self.kv)
 
     def announce(self) -> None:
         """Tells the user what was decided for them."""
@@ -144,8 +156,39 @@ class _Loader:
             as_is = is_quantized(self._checkpoint, self._registry.formats)
             reason = "is already quantized" if as_is else "has no matrix that fits it"
             notice(f"--quantize {asked} changes nothing: this model {reason}.")
-        for arrangement in self._planner.describe(self._planned.placement).values():
+        self._announce_placement()
+
+    def carry_out(self, work: Callable[["_Loader", ExitStack], _Result]) -> _Result:
+        """Does work that loads the model, and frees whatever that leaves on the stack. Nobody can
+        tell beforehand how much memory a system will pin, so a GPU that fails to offload experts
+        shares the layers with the spare devices instead."""
+        planned, devices = self._planned, self._planner.devices
+        try:
+            with ExitStack() as held:
+                return work(self, held)
+        except InsufficientMemoryError as error:
+            if not (isinstance(planned.placement, Offloaded) and devices.spares):
+                raise
+            planner = evolve(self._planner, devices=evolve(devices, offloading=False))
+            if not (placement := planner.find(planned.costs, self._options.context)):
+                raise
+            notice(f"Not offloading experts: {error}.")
+        other = _Loader(
+            evolve(planned, placement=placement), planner, self._options, self._registry
+        )
+        other._announce_placement()
+        return other.carry_out(work)
+
+    def _announce_placement(self) -> None:
+        placement = self._planned.placement
+        if arrangement := self._planner.explain(placement):
             notice(f"Running with {arrangement}.")
+        on_host = sum(s.footprint.weights for s in placement.stages if s.budget.on_host)
+        if (unused := unused_memory()) < on_host <= available_memory():
+            notice(
+                f"The weights take {size_text(on_host)} and {size_text(unused)} of memory is "
+                "unused, so the system will compress or swap other programs."
+            )
 
     def load_weights(self, held: ExitStack) -> tuple[DeviceWeights, Tokenizer | None]:
         """Loads the weights, for `held` to free, and reads the tokenizer meanwhile."""
@@ -165,10 +208,10 @@ class _Loader:
                 selection.larger_kv_formats(self._planner.devices, self.kv),
                 lambda format: weights.compile(format, {}),
                 partial(self._encode, tokenizer),
-                (self._checkpoint.fingerprint, (self._planner.devices.backend, self._quantized)),
+                (self._checkpoint.fingerprint, (backend_names(self._budgets), self._quantized)),
                 seconds * _CACHE_CHECK_SHARE,
             )
-            self._fit = self._planner.fit(self._planned.placement, self.kv)
+            self._fit = self._planned.placement.fit(self.kv)
         if not self._options.context and self._fit.context < self.graph.context:
             notice(f"Memory holds {self._fit.context} of the model's {self.graph.context} tokens.")
         return weights.tunables(self.kv, self._fit.state_budget)
@@ -186,19 +229,19 @@ class _Loader:
     ) -> LoadedModel:
         """The loaded model, which takes over freeing what is `held`."""
         checkpoint, architecture = self._checkpoint, self._spec.architecture
-        devices, placement = self._planner.devices, self._planned.placement
+        budgets, placement = self._budgets, self._planned.placement
         settings: dict[str, str | int] = {
-            "backend": devices.backend,
-            "device": devices.name,
+            "backend": backend_names(budgets),
+            "device": device_names(budgets),
             "kv": self.kv.name,
             "quantize": self._quantized,
             "draft": self._spec.drafted.name,
             "threads": self._threads,
-            **self._planner.describe(placement),
+            **placement.describe(),
         }
         log.info(
             "Loaded %s: %s on %s, %s threads, %s cache, context %d, draft %s.",
-            *(checkpoint.name, size_text(placement.footprint(self.kv).weights), devices.name),
+            *(checkpoint.name, size_text(placement.footprint(self.kv).weights), settings["device"]),
             *(self._threads, self.kv.name, self._fit.context, settings["draft"]),
         )
         # Nothing here may refer to the loader, whose graph would keep the weights alive.
@@ -216,7 +259,7 @@ class _Loader:
             sampling=checkpoint.sampling or architecture.sampling,
             settings=settings,
             active_weight_bytes=self.graph.active_weight_bytes,
-            measure_bandwidth=partial(measure_bandwidth, devices),
+            measure_bandwidth=partial(measure_bandwidth, [budget.device for budget in budgets]),
             suppressed_tokens=self._suppressed,
             identity=self._identity(settings),
             architecture=architecture,
@@ -229,7 +272,7 @@ class _Loader:
 
     def _identity(self, settings: Mapping[str, str | int]) -> Callable[[], str] | None:
         """Pages on another rank are not stored, and so have no identity."""
-        drafted, budgets = self._spec.drafted, [s.budget for s in self._planned.placement.stages]
+        drafted, budgets = self._spec.drafted, self._budgets
         if any(budget.rank for budget in budgets):
             return None
         sources = [self._checkpoint, *([drafted.source.checkpoint] if drafted.source else [])]

@@ -7,7 +7,6 @@ from attrs import frozen
 from magnitude.errors import InsufficientMemoryError
 from magnitude.interfaces.backend import Footprint
 from magnitude.kvcache.state import sequence_bytes
-from magnitude.loader.options import EngineOptions
 from magnitude.utils.log import size_text
 
 DEFAULT_SHARE = 0.9
@@ -25,9 +24,13 @@ class Fit:
     state_budget: int
 
 
-def memory_limit(options: EngineOptions, available: int) -> int:
-    if options.memory is not None and options.memory <= available:
-        return options.memory
+def memory_limit(asked: int | None, available: int, total: int, granted: int | None = None) -> int:
+    """What the user `asked` for is believed, unless the device does not have that much at all.
+    What a server has `granted` a model holds as long as it is still available."""
+    if asked is not None and asked <= total:
+        return asked if granted is None else granted
+    if granted is not None and granted <= available:
+        return granted
     return int(available * DEFAULT_SHARE)
 
 

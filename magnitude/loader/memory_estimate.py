@@ -68,12 +68,12 @@ class MemoryEstimator:
         self._planner = open_planner(self._registry, options)
         devices = self._planner.devices
         if options.devices == "auto":  # Its notices are given once.
-            options = evolve(options, backend=devices.backend)
+            options = evolve(options, backend=devices.budgets[0].backend)
         self.options = self._first_options = options
         texts = (d.name for d in self._registry.drafters if isinstance(d, TextDrafter))
         if options.draft not in ("none", *texts):
             self.options = evolve(self.options, draft="auto")
-        self.budget, self.limits = sum(devices.limits), devices.limits
+        self.budget, self.limits = sum(b.limit for b in devices.budgets), devices.limits
 
     def estimate(
         self,
@@ -89,19 +89,22 @@ class MemoryEstimator:
         options = self._first_options if first else self.options
         checkpoint = with_template(checkpoint, self._template if first else None)
         stamps = [*map(DataFile.at, checkpoint.files)]
-        planned = plan_model(checkpoint, options, self._registry, self._planner)
+        # Later models are estimated while one is loading or running, which would spoil a timing.
+        planner = evolve(self._planner, speeds=evolve(self._planner.speeds, measure=first))
+        planned = plan_model(checkpoint, options, self._registry, planner)
         if drafter := planned.spec.drafted.source:
             stamps += map(DataFile.at, drafter.checkpoint.files)
         checkpoint, longest = planned.opened, planned.costs.context
-        context = self._planner.fit(planned.placement, self._planner.kv).context
-        footprint = planned.placement.footprint(self._planner.kv)
+        placement, devices = planned.placement, planner.devices
+        context, footprint = placement.fit(planner.kv).context, placement.footprint(planner.kv)
         fixed = footprint.weights + footprint.workspace
         state = needed_bytes(footprint, context) - fixed
+        # Models share only the first device, so one that reaches beyond it has all to itself.
+        beyond = placement.spills or any(s.budget not in devices.budgets for s in placement.stages)
+        alone = devices.pipelined or (beyond and bool(devices.spares))
         # With these options, the model is placed again as it is now.
-        if pipelined := self._planner.devices.pipelined:
-            granted = evolve(options, context=context, limits=self.limits)
-        else:
-            granted = evolve(options, context=context, memory=fixed + state)
+        limits = self.limits if alone else [fixed + state, *self.limits[1:]]
+        granted = evolve(options, context=context, limits=limits)
 
         def load() -> LoadedModel:
             if self._template and not first:
@@ -119,7 +122,7 @@ class MemoryEstimator:
             context_bytes=state,
             load=load,
             files=checkpoint.files,
-            alone=pipelined,
+            alone=alone,
             stamps=stamps,
             again=(lambda: self.estimate(reopen(), first=first, reopen=reopen)) if reopen else None,
         )

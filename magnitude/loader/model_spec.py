@@ -9,8 +9,9 @@ from magnitude.interfaces.registry import Registry
 from magnitude.loader import selection
 from magnitude.loader.drafters import add_drafters, join
 from magnitude.loader.options import EngineOptions
+from magnitude.loader.placement.layouts import Placement
 from magnitude.loader.placement.loading import GraphCosts
-from magnitude.loader.placement.planner import Placement, Planner
+from magnitude.loader.placement.planner import Planner
 from magnitude.utils.log import notice
 
 

@@ -67,4 +67,4 @@ class EngineOptions:
     chat_template: str | None = field(default=None, converter=_file)
     """The path of a Jinja file that replaces the checkpoint's templates."""
     limits: Sequence[int] = ()
-    """No flag sets it: the memory of each of `devices`, as a server found it when it started."""
+    """No flag sets it: `DeviceSet.limits`, as a server has granted them to a model."""

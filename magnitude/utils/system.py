@@ -41,16 +41,26 @@ def total_memory() -> int:
 
 
 def available_memory() -> int:
-    """Bytes that can be taken without swapping. File cache counts, since the system reclaims it."""
+    """The bytes that a model can have, as the system counts them. macOS keeps file cache and idle
+    programs in active pages, and its memory pressure counts all that it could drop or compress."""
     system = psutil.virtual_memory()
-    left = (limit - used for limit, used in _memory_limits())
-    return max(min([system.available, system.total, *left]), 0)
+    return _within_limits(system.available + (system.active if sys.platform == "darwin" else 0))
+
+
+def unused_memory() -> int:
+    """The bytes that can be taken from no other program. File cache counts, as it is reclaimed."""
+    return _within_limits(psutil.virtual_memory().available)
 
 
 def return_freed_memory() -> None:
     """glibc keeps freed blocks of up to 32 MB for reuse. Other allocators return them unasked."""
     if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
         library.malloc_trim(0)
+
+
+def _within_limits(size: int) -> int:
+    left = (limit - used for limit, used in _memory_limits())
+    return max(min([size, psutil.virtual_memory().total, *left]), 0)
 
 
 def _memory_limits() -> Iterator[tuple[int, int]]:

@@ -3,10 +3,10 @@
 from attrs import asdict
 
 from magnitude.api import Backend, Hardware, UnsupportedError
-from magnitude.estimates import profile
-from magnitude.estimates.rates import Rates
 from magnitude.interfaces.registry import installed
-from magnitude.loader.placement import devices, loading
+from magnitude.loader.placement import devices
+from magnitude.loader.placement.speed import profile
+from magnitude.loader.placement.speed.rates import Rates
 from magnitude_plugins.backends.cpu.device import CpuDevice
 
 GB = 10**9
@@ -54,7 +54,6 @@ class Computer:
         monkeypatch.setattr(profile, "measure_rates", self._measure)
         monkeypatch.setattr(profile, "measure_fetching", lambda *_: FETCH_SECONDS)
         monkeypatch.setattr(devices, "available_memory", self._host_bytes)
-        monkeypatch.setattr(loading, "_bandwidths", {})
 
     def add(self, name, priority, *seen, refusal=None):
         def open_one(threads, index=0):

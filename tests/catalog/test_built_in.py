@@ -3,10 +3,10 @@ import pytest
 from magnitude.api import KVFormat
 from magnitude.catalog.file import read_catalog
 from magnitude.catalog.lookup import BUILT_IN
-from magnitude.estimates.profile import DeviceProfile
 from magnitude.interfaces.registry import installed
 from magnitude.loader.catalog_entry import spec_of
 from magnitude.loader.memory_budget import needed_bytes
+from magnitude.loader.placement.speed.profile import DeviceProfile
 from tests.catalog.published import checkpoint_of, remeasured
 from tests.support.edits import by_default
 

@@ -9,11 +9,11 @@ import pytest
 from magnitude.api import Backend, Footprint
 from magnitude.estimates.hardware import list_devices
 from magnitude.estimates.models import assess
-from magnitude.estimates.profile import DeviceProfile
 from magnitude.interfaces.registry import installed
 from magnitude.loader import selection
 from magnitude.loader.memory_budget import fit, memory_limit
 from magnitude.loader.options import EngineOptions
+from magnitude.loader.placement.speed.profile import DeviceProfile
 from magnitude.utils import system
 from tests.catalog.computers import GB, hardware
 
@@ -88,9 +88,10 @@ def test_unified_memory_counts_only_as_far_as_the_gpu_may_use_it(computer):
     """A Mac with 48 GB lets its GPU have 36."""
     computer.with_cpu(48, available=44).add("metal", 20, hardware("Chip", "integrated", 48, 36))
     found = {each.model: each for each in assess(AUTO).models}
-    assert found["qwen3.6-27b:q6"].fits and not found["qwen3.6-27b:q8"].fits
+    assert found["qwen3.6-27b:q6"].placement == "whole"
+    assert [label for label, _ in found["qwen3.6-27b:q8"].layers] == ["cpu", "metal"]
     on_cpu = {each.model: each for each in assess(EngineOptions(backend="cpu")).models}
-    assert on_cpu["qwen3.6-27b:q8"].fits
+    assert on_cpu["qwen3.6-27b:q8"].placement == "whole"
 
 
 def test_a_small_gpu_is_not_credited_with_the_computers_memory(computer):
@@ -119,7 +120,8 @@ def test_odd_readings_and_file_cache_refuse_no_model(
     assert (seen.total_bytes, seen.available_bytes) == (container.get("max", 32 * GB), usable)
     footprint = Footprint(5 * GB, 0, [], 512)
     assert (
-        fit(footprint, 4096, None, memory_limit(AUTO, seen.available_bytes), False).context == 4096
+        fit(footprint, 4096, None, memory_limit(None, usable, seen.total_bytes), False).context
+        == 4096
     )
 
 

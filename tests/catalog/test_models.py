@@ -16,13 +16,20 @@ from magnitude.catalog.resolve import open_checkpoint
 from magnitude.catalog.shape import Reads, Recurrences, Shape
 from magnitude.checkpoint.open import HubModel
 from magnitude.cli.default_model import first_model
-from magnitude.estimates import probe, profile
 from magnitude.estimates.models import assess
-from magnitude.estimates.probe import NARROW, SEQUENCES, WIDE, Timings, rates_from, work_of
-from magnitude.estimates.rates import Rates, Work
 from magnitude.loader.catalog_entry import describe
 from magnitude.loader.memory_estimate import MemoryEstimator
 from magnitude.loader.options import EngineOptions
+from magnitude.loader.placement.speed import probe, profile
+from magnitude.loader.placement.speed.probe import (
+    NARROW,
+    SEQUENCES,
+    WIDE,
+    Timings,
+    rates_from,
+    work_of,
+)
+from magnitude.loader.placement.speed.rates import Rates, Work
 from magnitude.server.models.library import ModelLibrary
 from magnitude.utils import storage
 from tests.catalog.computers import GB, RATES, hardware

@@ -9,15 +9,17 @@ from attrs import evolve
 from magnitude.catalog.entry import Variant
 from magnitude.cli import default_model
 from magnitude.errors import InsufficientMemoryError
-from magnitude.estimates.estimate import DISK_BYTES_S, Estimator
-from magnitude.estimates.models import assess, listed, profile_devices
+from magnitude.estimates.estimate import Estimator
+from magnitude.estimates.models import listed, profile_devices
 from magnitude.interfaces.executor import Capabilities
 from magnitude.interfaces.registry import installed
 from magnitude.loader.catalog_entry import expert_bytes, spec_of
 from magnitude.loader.memory_budget import needed_bytes
 from magnitude.loader.options import EngineOptions
+from magnitude.loader.placement.layouts import DISK_BYTES_S
 from magnitude.loader.placement.loading import GraphCosts, open_planner
-from tests.catalog.computers import FETCH_SECONDS, GB, PretendDevice, faster, hardware
+from magnitude.loader.placement.speed import profile
+from tests.catalog.computers import FETCH_SECONDS, GB, RATES, PretendDevice, faster, hardware
 from tests.catalog.published import checkpoint_of
 from tests.catalog.test_built_in import ENTRIES
 from tests.catalog.test_models import AUTO, estimates
@@ -48,7 +50,7 @@ def estimated(id, options, context=32768, agents=1):
 def placed(id, options):
     planner = open_planner(installed(), options)
     placement, kv = planner.place(GraphCosts(graph_of(id)), options.context), planner.kv
-    return planner.describe(placement), placement.footprint(kv), planner.fit(placement, kv)
+    return placement.describe(), placement.footprint(kv), placement.fit(kv)
 
 
 @pytest.mark.parametrize(
@@ -56,6 +58,7 @@ def placed(id, options):
 )
 def test_offloading_is_as_loading_does_it(computer, gigabytes, context, agents):
     cards(computer, gigabytes)
+    computer.rates = evolve(RATES, prefill_multiply=10 * RATES.prefill_multiply)
     found = estimated(EXPERTS, AUTO, context, agents)
     assert found.placement == "streamed" and bool(found.needs) == (context * agents > 32768)
     settings, footprint, fit = placed(EXPERTS, found.loaded_with(AUTO))
@@ -87,6 +90,31 @@ def test_a_split_is_as_loading_makes_it(computer, id, devices):
         assert label == device and abs(layers - (int(last) - int(first) + 1)) <= 1
     on_host = 250e6 * ("cpu" in settings["layout"])
     assert found.memory_bytes == pytest.approx(needed_bytes(footprint, 32768) + on_host, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("id", "gigabytes", "bus", "expected"),
+    [
+        (DENSE, (24, 24), 20, "layers 1-# on gpu:0, layers #-64 on gpu:1"),
+        (DENSE, (24, 12), 20, "layers 1-# on gpu:0, layers #-64 on gpu:1"),
+        (DENSE, (12, 48), 20, "all layers on gpu:1"),
+        (DENSE, (12, 12), 20, "layers 1-# on cpu, layers #-# on gpu:0, layers #-64 on gpu:1"),
+        (EXPERTS, (16,), 200, "# of each layer's 128 experts on gpu"),
+        (EXPERTS, (16,), 2, "layers 1-# on cpu, layers #-30 on gpu"),
+    ],
+)
+def test_unasked_both_choose_alike_and_share_what_was_measured(
+    computer, monkeypatch, id, gigabytes, bus, expected
+):
+    cards(computer, *gigabytes)
+    monkeypatch.setattr(profile, "measure_fetching", lambda *_: 1 / (bus * GB))
+    planner = open_planner(installed(), AUTO)
+    served = planner.explain(planner.place(GraphCosts(graph_of(id)), None))
+    shown = estimated(id, AUTO).layout
+    numbers = [re.fullmatch(expected.replace("#", r"(\d+)"), line) for line in (served, shown)]
+    for one, other in zip(*(match.groups() for match in numbers), strict=True):
+        assert abs(int(one) - int(other)) <= 1  # A shape takes the layers to be alike.
+    assert computer.measured.count("Processor") <= 1
 
 
 @pytest.mark.parametrize(
@@ -129,7 +157,7 @@ def test_the_cpu_is_known_by_its_hardware(computer):
     computer.add("gpu", 20, hardware("Card", "discrete", 8))
     computer.add("emulator", 10, hardware("Software", "cpu", 64))
     computer.add("host", 5, hardware("Processor", "cpu", 64))
-    assert estimates()[f"{DENSE}:q4"].needs == {"devices": "gpu,host"}
+    assert [label for label, _ in estimates()[f"{DENSE}:q4"].layers] == ["host", "gpu"]
 
 
 def test_a_gpu_offloads_only_what_the_computers_memory_holds(computer):
@@ -163,26 +191,23 @@ def test_a_split_is_as_slow_as_its_parts_together(computer):
     assert 0.46 < (seconds[1] - seconds[0]) / (seconds[2] - seconds[0]) < 0.5
 
 
-def test_two_cards_are_offered_for_what_one_cannot_hold(computer, command, monkeypatch):
+def test_two_cards_hold_what_one_cannot_with_no_option(computer, command, monkeypatch):
     cards(computer, 16, 16).rates_of["Card"] = faster(30)
-    devices, name = "gpu:0,gpu:1,cpu", f"{DENSE}:q4"
-    output = command("models", "--kv", "k8v4")[1]
-    assert f"Recommended: magnitude serve {name} --devices {devices} --kv k8v4\n" in output
-    assert re.search(rf"{name} .* split ", output) and f"With --devices {devices}: " in output
-    assert [label for label, _ in estimates()[name].layers] == ["gpu:0", "gpu:1"]
+    output, name = command("models")[1], f"{DENSE}:q4"
+    assert output.startswith("Card (gpu), 14.4 GB usable (and 14.4 GB on gpu:1, 57.6 GB on cpu), ")
+    assert f"Recommended: magnitude serve {name}\n" in output
+    assert re.search(rf"\n{name} runs with layers 1-\d+ on gpu:0, layers \d+-64 on gpu:1\.", output)
 
     monkeypatch.setattr("magnitude.estimates.models.is_downloaded", lambda files: True)
     monkeypatch.setattr("magnitude.catalog.lookup.is_downloaded", lambda files: True)
-    served = default_model.first_model(EngineOptions(backend="gpu"))
-    assert served == ([name], EngineOptions(devices=devices))
+    assert default_model.first_model(AUTO) == ([name], AUTO)
 
 
-def test_a_running_server_is_recommended_only_what_it_can_load(computer):
-    cards(computer, 16, 16).rates_of["Card"] = faster(30)
-    found = assess(AUTO, limits=[14 * GB])
-    (best,) = (each for each in found.models if each.model == found.recommended)
-    assert not best.needs
-    assert f"started with --devices gpu:0,gpu:1,cpu could run {DENSE}:q4" in found.reason
+def test_a_running_server_is_assessed_by_what_each_device_had_at_its_start(computer):
+    cards(computer, 2, 2, host=2)
+    assert estimates()[f"{DENSE}:q4"].fits is False
+    found = estimates(limits=[14 * GB, 14 * GB, 50 * GB])[f"{DENSE}:q4"]
+    assert [label for label, _ in found.layers] == ["gpu:0", "gpu:1"]
 
 
 @pytest.mark.parametrize(

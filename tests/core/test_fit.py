@@ -1,4 +1,5 @@
 import re
+from contextlib import closing
 
 import pytest
 from hypothesis import given
@@ -7,7 +8,10 @@ from hypothesis import strategies as st
 import magnitude
 from magnitude import InsufficientMemoryError, OptionError
 from magnitude.api import Footprint, Paged, Recurrent, Window
+from magnitude.catalog.resolve import open_checkpoint
+from magnitude.loader import load
 from magnitude.loader.memory_budget import fit, memory_limit
+from magnitude.loader.memory_estimate import MemoryEstimator
 from magnitude.loader.options import EngineOptions
 from magnitude_plugins.backends.cpu.device import CpuDevice
 from tests.core.tiny import CONTEXT
@@ -20,7 +24,7 @@ def fitted(pages=None, longest=4096, available=PLENTY, kinds=PAGED, context=None
     """`pages` sets --memory to the fixed cost and that many pages of 64 tokens."""
     footprint = Footprint(FIXED - 100, 100, [(kind, PAGE) for kind in kinds], max_rows=64)
     memory = None if pages is None else FIXED + pages * PAGE
-    limit = memory_limit(EngineOptions(memory=memory), available)
+    limit = memory_limit(memory, available, total=available)
     return fit(footprint, longest, context, limit, explicit=limit == memory)
 
 
@@ -73,6 +77,31 @@ def test_a_context_chosen_from_memory_is_announced_and_can_be_filled(tiny, notic
         assert 256 <= engine.context < CONTEXT
         assert f"Memory holds {engine.context} of the model's {CONTEXT} tokens." in notices
         assert len(engine.generate([1] * (engine.context - 1)).tokens) == 1
+
+
+@pytest.mark.parametrize(
+    ("memory", "limit", "said"),
+    [
+        ("80MB", 80e6, "Allowing 80 MB on cpu, though only 50 MB is free."),
+        ("1000TB", 45e6, "so its limit is 45 MB."),
+    ],
+)
+def test_a_limit_is_believed_if_the_device_has_that_much(
+    tiny, monkeypatch, notices, memory, limit, said
+):
+    monkeypatch.setattr(CpuDevice, "available_memory", lambda self: 50 * 10**6)
+    estimator = MemoryEstimator(EngineOptions(backend="cpu", memory=memory))
+    assert estimator.budget == limit and notices[0].endswith(said)
+
+
+def test_a_server_loads_within_a_believed_limit_and_warns_of_swapping(tiny, monkeypatch, notices):
+    monkeypatch.setattr(CpuDevice, "available_memory", lambda self: 100_000)
+    monkeypatch.setattr(load, "unused_memory", lambda: 100_000)
+    estimator = MemoryEstimator(EngineOptions(backend="cpu", kv="f16", memory="80MB"))
+    with closing(estimator.estimate(open_checkpoint(tiny)).load()) as model:
+        assert model.context == CONTEXT
+    allowed, swapping = notices
+    assert allowed.startswith("Allowing") and "100 kB of memory is unused" in swapping
 
 
 def test_no_weight_is_loaded_when_the_machine_is_too_small(tiny, monkeypatch):

@@ -13,11 +13,12 @@ GB = 10**9
 
 @pytest.fixture
 def contain(tmp_path, monkeypatch):
-    memory = SimpleNamespace(total=64 * GB, available=48 * GB)
+    memory = SimpleNamespace(total=64 * GB, available=48 * GB, active=10 * GB)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
     monkeypatch.setattr(psutil, "cpu_count", lambda logical=True: 32 if logical else 16)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(32), raising=False)
     monkeypatch.setattr(system, "_CGROUP", tmp_path)
+    monkeypatch.setattr(system, "sys", SimpleNamespace(platform="linux"))
 
     def write(files):
         for name, content in files.items():
@@ -68,3 +69,8 @@ def test_cores_within_the_affinity_mask(contain, monkeypatch):
 def test_memory_within_a_limit(contain, files, gigabytes):
     contain(files)
     assert system.available_memory() == gigabytes * GB
+
+
+def test_macos_counts_what_it_could_drop_or_compress(contain):
+    system.sys.platform = "darwin"
+    assert (system.available_memory(), system.unused_memory()) == (58 * GB, 48 * GB)

@@ -67,6 +67,8 @@ class EmulatedGpu:
 
     name = "emulated GPU"
     driver_version = 0
+    integrated = False
+    pci = (0xFFFF, 0, 0)
 
     def __init__(self, total=4 << 30):
         require_emulator()

@@ -3,7 +3,7 @@ from contextlib import ExitStack
 import pytest
 from playwright.sync_api import expect
 
-from magnitude.estimates.profile import DeviceProfile
+from magnitude.loader.placement.speed.profile import DeviceProfile
 from scripts.browser import NEEDED, chromium, find_chromium
 from tests.catalog.computers import FETCH_SECONDS, RATES
 from tests.catalog.conftest import listed  # noqa: F401

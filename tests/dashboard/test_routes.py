@@ -7,8 +7,8 @@ import pytest
 
 from magnitude.catalog import downloads
 from magnitude.checkpoint.hub import transfer
-from magnitude.estimates.profile import DeviceProfile
 from magnitude.loader.options import EngineOptions
+from magnitude.loader.placement.speed.profile import DeviceProfile
 from magnitude.server.models.library import ModelLibrary
 from magnitude.utils import log
 from tests.catalog.computers import RATES

@@ -1,15 +1,19 @@
 """MLX's own counters show what is copied and what is given back."""
 
+import sys
 from contextlib import closing
+from types import SimpleNamespace
 
 import mlx.core as mx
 import numpy as np
+import psutil
 import pytest
 from attrs import evolve
 
 from magnitude import api
 from magnitude.interfaces.registry import installed
 from magnitude.testing.cases.case import Data
+from magnitude.utils import system
 from magnitude_plugins.backends.metal import memory, pages, sampling
 from magnitude_plugins.backends.metal.device import MetalDevice
 from magnitude_plugins.backends.metal.runtime import Runtime
@@ -174,6 +178,21 @@ def test_the_wired_limit_bounds_what_a_model_may_take(monkeypatch):
     (gpu,) = memory.hardware()
     assert asked == [wired, wired]
     assert (gpu.name, gpu.kind, gpu.available_bytes) == ("Apple M2", "integrated", 10**6)
+    assert gpu.total_bytes == wired
+
+
+def test_a_busy_mac_offers_what_its_memory_pressure_counts(monkeypatch):
+    """Of 16 GiB, 3 are wired and 1 is compressed. The GPU may have two thirds of it all."""
+    pages = SimpleNamespace(total=16 << 30, available=6 << 30, active=6 << 30)
+    facts = {"max_recommended_working_set_size": (32 << 30) // 3, "device_name": "Apple M2"}
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: pages)
+    monkeypatch.setattr(system, "_memory_limits", tuple)
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(mx.metal, "is_available", lambda: True)
+    monkeypatch.setattr(mx, "device_info", lambda device: facts)
+    assert memory.usable_memory() == (32 << 30) // 3 - mx.get_active_memory()
+    pages.active = 2 << 30
+    assert memory.usable_memory() == (8 << 30) + mx.get_cache_memory()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The planner, on described machines."""
 
 from itertools import combinations_with_replacement
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -120,11 +121,11 @@ def test_22_gb_on_described_cards_with_the_backends_own_footprints():
 
     def placed(*labels):
         devices = DeviceSet(budgets=[*map(described, labels)], pipelined=True)
-        planner = Planner(devices, kv, [60e9 if label == "cpu" else 450e9 for label in labels])
-        placement = planner.place(GraphCosts(graph), None)
-        footprint, context = placement.footprint(kv), planner.fit(placement, kv).context
+        speeds = SimpleNamespace(bandwidth=lambda budget: 60e9 if budget.on_host else 450e9)
+        placement = Planner(devices, kv, speeds).place(GraphCosts(graph), None)
+        footprint, context = placement.footprint(kv), placement.fit(kv).context
         assert 22 * GB < footprint.weights < needed_bytes(footprint, context) <= sum(devices.limits)
-        return planner.describe(placement)["layout"], context
+        return placement.describe()["layout"], context
 
     assert placed("cuda:0", "cuda:1", "cpu") == (
         "layers 1-20 on cuda:0, layers 21-40 on cuda:1",

@@ -129,8 +129,8 @@ def test_a_card_shortens_the_context_if_the_computer_cannot_hold_the_experts(
     device.footprint = lambda graph, kv: evolve(whole, weights=2 * GB) if graph.offloaded else whole
     limit, kv = needed_bytes(whole, 25_600), device.kv_formats[0]
     budget = DeviceBudget(device=device, label="any", backend="any", kind=kind, limit=limit)
-    planner = Planner(DeviceSet(budgets=[budget], host_bytes=host * GB), kv)
+    planner = Planner(DeviceSet(budgets=[budget], host_bytes=host * GB), kv, speeds=None)
     placement = planner.place(GraphCosts(graph), None)
-    context = planner.fit(placement, kv).context
-    assert (placement.slots is not None) == offloads
+    context = placement.fit(kv).context
+    assert (placement.name == "streamed") == offloads
     assert context >= 32_768 if offloads else context == 25_600

@@ -185,7 +185,9 @@ def test_a_number_of_layers_that_does_not_fit_is_blamed(tiny_file):
 
 
 def test_a_device_that_cannot_offload_names_one_that_can():
-    with pytest.raises(magnitude.InsufficientMemoryError, match="but --backend cpu can"):
+    with pytest.raises(
+        magnitude.InsufficientMemoryError, match="--backend cpu can read its experts"
+    ):
         loaded(tiny_qwen("qwen3.5-moe").folder, "reference", devices="reference", memory="1kB")
 
 

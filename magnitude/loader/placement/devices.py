@@ -7,7 +7,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Generic, Protocol, TypeVar
 
 from attrs import evolve, frozen
@@ -19,7 +19,8 @@ from magnitude.interfaces.registry import Registry
 from magnitude.loader import selection
 from magnitude.loader.memory_budget import memory_limit
 from magnitude.loader.options import EngineOptions, parse_size
-from magnitude.utils.system import available_memory
+from magnitude.utils.log import notice, size_text
+from magnitude.utils.system import available_memory, total_memory
 
 MAX_DEVICES = 16
 _NAMED = re.compile(r"(\w[\w-]*)(?::(\d{1,3}))?(?:\s*=\s*(?:(\d{1,4})|(.*[a-z])))?", re.ASCII)
@@ -58,6 +59,10 @@ class DeviceBudget(Generic[D]):
     """Whether the user set `limit`."""
     layers: int | None = None
     """The number of layers that the user gave it."""
+    pinnable: int | None = None
+    """Its `Hardware.pinnable_bytes`."""
+    remark: str | None = None
+    """What the user should know about the limit that they set."""
 
     @property
     def on_host(self) -> bool:
@@ -65,31 +70,56 @@ class DeviceBudget(Generic[D]):
         return self.kind != "discrete"
 
 
+@frozen
+class Spare(Generic[D]):
+    """A device that nobody named, for a model that outgrows the first. Its limit is known from the
+    start, but it is opened only when a model needs it, since that takes time and memory."""
+
+    label: str
+    kind: str
+    limit: int
+    open: Callable[[], DeviceBudget[D] | None]
+    """Gives the same budget each time, or None if the device cannot take a stage."""
+
+
 @frozen(kw_only=True)
 class DeviceSet(Generic[D]):
     """The devices that a model may be placed on, in the order they were named."""
 
     budgets: Sequence[DeviceBudget[D]]
+    spares: Sequence[Spare[D]] = ()
     pipelined: bool = False
     """Whether layers are shared out, even if to one device. Otherwise experts may be offloaded."""
     distributed: bool = False
     """Whether these are torchrun's ranks, each of which runs a stage, in this order."""
     host_bytes: int = 0
     """The computer's free memory, in which a GPU keeps offloaded experts."""
+    offloading: bool = True
+    """False once offloading experts has been tried and refused."""
     offloading_backend: Callable[[], str | None] = lambda: None
     """Finds a backend to suggest when the chosen one cannot offload experts."""
 
     @property
-    def backend(self) -> str:
-        return "+".join(dict.fromkeys(budget.backend for budget in self.budgets))
-
-    @property
-    def name(self) -> str:
-        return " + ".join(budget.device.name for budget in self.budgets)
-
-    @property
     def limits(self) -> list[int]:
-        return [budget.limit for budget in self.budgets]
+        """Those of the budgets, and then of the spares."""
+        return [each.limit for each in self.budgets] + [each.limit for each in self.spares]
+
+    def with_limits(self, limits: Sequence[int]) -> "DeviceSet[D]":
+        own, spare = limits[: len(self.budgets)], limits[len(self.budgets) :]
+        budgets = [evolve(b, limit=limit) for b, limit in zip(self.budgets, own, strict=True)]
+        spares = [_with_limit(s, limit) for s, limit in zip(self.spares, spare, strict=True)]
+        return evolve(self, budgets=budgets, spares=spares)
+
+    def opened_spares(self, kind: str | None = None) -> list[DeviceBudget[D]]:
+        wanted = (spare for spare in self.spares if spare.limit and kind in (None, spare.kind))
+        return [budget for spare in wanted if (budget := spare.open())]
+
+    def without_cpu(self) -> list[DeviceBudget[D]]:
+        """The budgets, and the spare GPUs."""
+        return [*self.budgets, *self.opened_spares("discrete")]
+
+    def spare_cpu(self) -> DeviceBudget[D] | None:
+        return next(iter(self.opened_spares("cpu")), None)
 
     @property
     def kv_formats(self) -> list[KVFormat]:
@@ -118,11 +148,13 @@ def resolve_devices(registry: Registry, options: EngineOptions, opener: Opener[D
     """The devices of this computer that the options name. For torchrun, see `rank_budget`."""
 
     def first_of(backend: Backend) -> DeviceBudget[D]:
-        return _budget(backend.name, backend, 0, options, opener)
+        label = f"{backend.name}:0" if _other_cards(backend) else backend.name
+        return _budget(label, backend, 0, options, opener, granted=next(iter(options.limits), None))
 
-    pipelined = False
+    pipelined, spares = False, []
     if options.devices == "auto":
         budgets = [selection.first_backend(registry, options, first_of)]
+        spares = _spares(registry, budgets[0], options, opener)
     elif options.backend != "auto":
         raise OptionError("devices names the backends, so leave out backend")
     else:
@@ -132,6 +164,7 @@ def resolve_devices(registry: Registry, options: EngineOptions, opener: Opener[D
         budgets = _named_budgets(registry, named, options, opener)
     return DeviceSet(
         budgets=[*map(_as_stage, budgets)] if pipelined else budgets,
+        spares=spares,
         pipelined=pipelined,
         host_bytes=available_memory(),
         offloading_backend=partial(_offloading_backend, registry, options.threads, opener),
@@ -143,12 +176,13 @@ def rank_budget(
 ) -> DeviceBudget[D]:
     """This process's device. Ranks that torchrun starts on one machine take its GPUs in turn."""
     local, ranks = (int(os.environ.get(name) or 0) for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE"))
-    own = evolve(options, memory=options.limits[-1]) if options.limits else options
+    granted = options.limits[-1] if options.limits else None
 
     def attempt(backend: Backend) -> DeviceBudget[D]:
         count = max(len(backend.hardware()), 1) if backend.open_numbered else 1
         sharers = len(range(local % count, max(ranks, local + 1), count))
-        return _as_stage(_budget(f"machine {rank}", backend, local % count, own, opener, sharers))
+        label, index = f"machine {rank}", local % count
+        return _as_stage(_budget(label, backend, index, options, opener, sharers, granted))
 
     return selection.first_backend(registry, options, attempt)
 
@@ -158,17 +192,12 @@ def rank_devices(budgets: Sequence[DeviceBudget[D]]) -> DeviceSet[D]:
     return DeviceSet(budgets=budgets[::-1], pipelined=True, distributed=True)
 
 
-def all_devices(registry: Registry, first: DeviceBudget[D]) -> str | None:
-    """A value of `--devices` that adds the backend's other GPUs and the CPU to this GPU."""
-    if first.on_host or not first.device.capabilities.inputs:
-        return None
-    backend = registry.backends[first.backend]
-    seen = backend.hardware() if backend.open_numbered else ()
-    cards = [f"{backend.name}:{i}" for i, each in enumerate(seen) if each.kind == "discrete"]
-    labels = cards[: MAX_DEVICES - 1] if len(cards) > 1 else [backend.name]
-    if cpu := _cpu_backend(registry):
-        labels.append(cpu.name)
-    return ",".join(labels) if len(labels) > 1 else None
+def backend_names(budgets: Sequence[DeviceBudget[D]]) -> str:
+    return "+".join(dict.fromkeys(budget.backend for budget in budgets))
+
+
+def device_names(budgets: Sequence[DeviceBudget[D]]) -> str:
+    return " + ".join(budget.device.name for budget in budgets)
 
 
 def parse_devices(text: str) -> list[NamedDevice]:
@@ -193,6 +222,11 @@ def hardware_of(backend: Backend, index: int) -> Hardware | None:
     return seen[index] if index < len(seen) and (backend.open_numbered or not index) else None
 
 
+def free_bytes(hardware: Hardware) -> int:
+    """The free memory, within bounds, since some drivers report nonsense."""
+    return min(max(hardware.available_bytes, 0), hardware.total_bytes)
+
+
 def _parse(part: str) -> NamedDevice:
     problem = OptionError(
         "devices must be like cuda:0,cuda:1,cpu, where any may have a size (cuda=12GB) or a "
@@ -212,14 +246,14 @@ def _parse(part: str) -> NamedDevice:
 def _named_budgets(
     registry: Registry, named: Sequence[NamedDevice], options: EngineOptions, opener: Opener[D]
 ) -> list[DeviceBudget[D]]:
-    """Devices that draw on the same memory get equal shares of it."""
+    """Devices that draw on the same memory, and have no size, get equal shares of it."""
     backends = [selection.named_backend(registry, each.backend) for each in named]
     memories = [_memory_of(b, each.index) for b, each in zip(backends, named, strict=True)]
-    sizes: Sequence[int | None] = options.limits or [each.memory for each in named]
+    limits: Sequence[int | None] = options.limits or [None] * len(named)
     sharers, budgets = Counter(memories), []
-    for each, backend, memory, size in zip(named, backends, memories, sizes, strict=True):
-        own = options if size is None else evolve(options, memory=size)
-        budget = _budget(each.label, backend, each.index, own, opener, sharers[memory])
+    for each, backend, memory, granted in zip(named, backends, memories, limits, strict=True):
+        own = options if each.memory is None else evolve(options, memory=each.memory)
+        budget = _budget(each.label, backend, each.index, own, opener, sharers[memory], granted)
         budgets.append(evolve(budget, layers=each.layers))
     return budgets
 
@@ -231,9 +265,18 @@ def _budget(
     options: EngineOptions,
     opener: Opener[D],
     sharers: int = 1,
+    granted: int | None = None,
 ) -> DeviceBudget[D]:
     device, hardware = opener(backend, options.threads, index), hardware_of(backend, index)
-    limit = memory_limit(options, device.available_memory() // sharers)
+    asked, free = options.memory, device.available_memory() // sharers
+    total = hardware.total_bytes if hardware else max(total_memory(), free)
+    limit, remark = memory_limit(asked, free, total, granted), None
+    if asked is not None and asked > free and granted is None:
+        remark = (
+            f"{label} has at most {size_text(total)}, so its limit is {size_text(limit)}."
+            if asked > total
+            else f"Allowing {size_text(asked)} on {label}, though only {size_text(free)} is free."
+        )
     return DeviceBudget(
         device=device,
         label=label,
@@ -241,8 +284,67 @@ def _budget(
         index=index,
         kind=hardware.kind if hardware else "cpu",
         limit=limit,
-        explicit=limit == options.memory,
+        explicit=limit == asked,
+        pinnable=hardware.pinnable_bytes if hardware else None,
+        remark=remark,
     )
+
+
+def _other_cards(backend: Backend) -> dict[int, Hardware]:
+    """The discrete GPUs that can join a backend's first, if that is one, by their indices."""
+    seen = backend.hardware()[: MAX_DEVICES - 1] if backend.open_numbered else ()
+    cards = {index: each for index, each in enumerate(seen) if each.kind == "discrete"}
+    return cards if cards.pop(0, None) else {}
+
+
+def _spares(
+    registry: Registry, first: DeviceBudget[D], options: EngineOptions, opener: Opener[D]
+) -> list[Spare[D]]:
+    """A GPU's fellow cards, and the CPU. `--memory` is for the GPUs: the CPU's layers, like
+    offloaded experts, may take what the computer has free."""
+    if first.kind == "cpu" or not first.device.capabilities.inputs:
+        return []
+    granted, gpus = iter(options.limits[1:]), registry.backends[first.backend]
+
+    def spare(label: str, backend: Backend, index: int, seen: Hardware, limit: int) -> Spare[D]:
+        @cache
+        def open_spare() -> DeviceBudget[D] | None:
+            try:
+                budget = _as_stage(_budget(label, backend, index, options, opener))
+            except UnsupportedError as error:
+                notice(f"Not using {label}: {error}")
+                return None
+            # The cache format and the drafter are chosen by what the first device can do.
+            own, needed = budget.device, first.device
+            alike = own.capabilities.draft_graphs >= needed.capabilities.draft_graphs
+            if not (alike and set(own.kv_formats) >= set(needed.kv_formats)):
+                return None
+            return evolve(budget, limit=limit, explicit=limit == options.memory, remark=None)
+
+        return Spare(label, seen.kind, limit, open_spare)
+
+    spares = []
+    for index, card in _other_cards(gpus).items():
+        free = free_bytes(card)
+        limit = memory_limit(options.memory, free, card.total_bytes, next(granted, None))
+        spares.append(spare(f"{gpus.name}:{index}", gpus, index, card, limit))
+    if (cpu := _cpu_backend(registry)) and (host := hardware_of(cpu, 0)):
+        kept = next(granted, None)
+        limit = memory_limit(None, free_bytes(host), host.total_bytes, kept)
+        if first.on_host and limit != kept:
+            # It gets only the memory that is out of the GPU's reach, and none beyond `--memory`.
+            limit = 0 if options.memory is not None else max(limit - first.limit, 0)
+        spares.append(spare(cpu.name, cpu, 0, host, limit))
+    return spares
+
+
+def _with_limit(spare: Spare[D], limit: int) -> Spare[D]:
+    @cache
+    def open_spare() -> DeviceBudget[D] | None:
+        budget = spare.open()
+        return budget and evolve(budget, limit=limit)
+
+    return evolve(spare, limit=limit, open=open_spare)
 
 
 def _as_stage(budget: DeviceBudget[D]) -> DeviceBudget[D]:

@@ -51,6 +51,7 @@ def lay_out(
     starts: Collection[int],
     longest: int,
     context: int | None,
+    context_cost: float = CONTEXT_COST,
 ) -> LayerSplit | None:
     """Layers follow the order of `budgets`. `read` is the bytes of each layer that a step reads,
     and a stage may begin only at one of `starts`. The result is None if nothing fits."""
@@ -64,7 +65,7 @@ def lay_out(
     if tokens < least or not (found := best(tokens)):
         return None
     if not context:
-        slowest = CONTEXT_COST * found[0]
+        slowest = context_cost * found[0]
         tokens = last_that(
             lambda n: (b := best(n)) is not None and b[0] <= slowest, tokens, longest
         )

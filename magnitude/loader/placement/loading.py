@@ -1,9 +1,10 @@
 """The loader's side of placement: opens devices, costs a graph on them, and loads a placement."""
 
-from collections.abc import Callable, Hashable
-from functools import cached_property, partial
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache, cached_property, partial
 from math import ceil
 
+from magnitude.catalog.graph_shape import shape_of
 from magnitude.graph.graph import Graph, bytes_read
 from magnitude.graph.partition import Layers
 from magnitude.interfaces.backend import Device, DeviceWeights, Footprint, KVFormat
@@ -11,17 +12,19 @@ from magnitude.interfaces.registry import Registry
 from magnitude.kvcache.state import sequence_bytes
 from magnitude.loader import selection
 from magnitude.loader.options import TORCHRUN, EngineOptions
+from magnitude.loader.placement.costs import Boundaries, ModelCosts, Speeds
 from magnitude.loader.placement.devices import (
     DeviceBudget,
-    DeviceSet,
     open_numbered,
     resolve_devices,
 )
 from magnitude.loader.placement.distributed.remote import open_ranks
+from magnitude.loader.placement.layouts import Offloaded, Placement
 from magnitude.loader.placement.pipeline_executor import PipelineWeights, Stage
-from magnitude.loader.placement.planner import Boundaries, ModelCosts, Placement, Planner
-
-_bandwidths: dict[Hashable, float] = {}
+from magnitude.loader.placement.planner import Planner
+from magnitude.loader.placement.speed.profile import DeviceProfile
+from magnitude.loader.placement.speed.rates import Work
+from magnitude.utils.log import notice
 
 
 def open_planner(registry: Registry, options: EngineOptions) -> Planner[Device]:
@@ -31,23 +34,26 @@ def open_planner(registry: Registry, options: EngineOptions) -> Planner[Device]:
         devices = open_ranks(registry, options)
     else:
         devices = resolve_devices(registry, options, open_numbered)
+    for remark in filter(None, (budget.remark for budget in devices.budgets)):
+        notice(remark)
+
+    @cache
+    def profile_of(budget: DeviceBudget[Device]) -> DeviceProfile:
+        return DeviceProfile(registry.backends[budget.backend], options.threads, budget.index)
+
     kv = selection.largest_kv_format(devices, options.kv)
-    return Planner(devices, kv, [*map(_bandwidth, devices.budgets)] if devices.pipelined else ())
+    return Planner(devices, kv, _SpeedsWithRanks(profile_of, measure=True))
 
 
-def measure_bandwidth(devices: DeviceSet[Device]) -> float:
+class _SpeedsWithRanks(Speeds[Device]):
+    def bandwidth(self, budget: DeviceBudget[Device]) -> float | None:
+        """Another rank's device has no record here, and repeats what it measured as it joined."""
+        return budget.device.measure_bandwidth() if budget.rank else super().bandwidth(budget)
+
+
+def measure_bandwidth(devices: Sequence[Device]) -> float:
     """The read bandwidth of the fastest device."""
-    if devices.pipelined:
-        return max(map(_bandwidth, devices.budgets))
-    return devices.budgets[0].device.measure_bandwidth()
-
-
-def _bandwidth(budget: DeviceBudget[Device]) -> float:
-    """A device is measured once, so that a model is laid out in the same way at each load."""
-    key = budget.rank, budget.backend, budget.index, budget.device.threads
-    if key not in _bandwidths:
-        _bandwidths[key] = budget.device.measure_bandwidth()
-    return _bandwidths[key]
+    return max(device.measure_bandwidth() for device in devices)
 
 
 class GraphCosts(ModelCosts[Device]):
@@ -80,6 +86,11 @@ class GraphCosts(ModelCosts[Device]):
             weights + sequence_bytes(pages, tokens, whole.max_rows) for weights, pages in layers
         ]
 
+    def work(self, kv: KVFormat) -> Work:
+        weights = sum(tensor.nbytes for tensor in self.graph.tensors)
+        step_bytes = self.graph.active_weight_bytes
+        return Work(shape=shape_of(self.graph), weight_bytes=weights, step_bytes=step_bytes, kv=kv)
+
     @cached_property
     def boundaries(self) -> Boundaries:
         starts = self._layers.starts()
@@ -88,8 +99,8 @@ class GraphCosts(ModelCosts[Device]):
 
     def load(self, placement: Placement[Device]) -> DeviceWeights:
         """Puts the graph's weights where the placement says."""
-        if placement.slots is not None:
-            device = placement.stages[0].budget.device
+        if isinstance(placement, Offloaded):
+            device: Device = placement.stages[0].budget.device
             return device.load_offloaded(self._offloading, placement.slots)
         stages = []
         for planned in placement.stages:

@@ -233,11 +233,7 @@ class ModelPool:
             entry.settled.set()
 
     async def _make_room(self, entry: _PoolEntry) -> None:
-        while (
-            entry.wanted
-            and self._loaded
-            and (entry.estimate.alone or self._spare([entry.estimate]) < 0)
-        ):
+        while entry.wanted and self._loaded and not self._has_room(entry.estimate):
             oldest = min(self._loaded, key=lambda other: (other.users > 0, other.last_used))
             await self._drain(oldest, entry)
             if entry.wanted and not oldest.users:
@@ -275,6 +271,10 @@ class ModelPool:
         """Closes an entry to later requests. They start a new one, which waits its turn."""
         if self._open.get(entry.estimate) is entry:
             del self._open[entry.estimate]
+
+    def _has_room(self, arriving: MemoryEstimate) -> bool:
+        alone = arriving.alone or any(entry.estimate.alone for entry in self._loaded)
+        return not alone and self._spare([arriving]) >= 0
 
     def _spare(self, arriving: Sequence[MemoryEstimate]) -> int:
         estimates = [*arriving, *(entry.estimate for entry in self._loaded)]

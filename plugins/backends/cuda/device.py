@@ -2,13 +2,14 @@
 
 from contextlib import ExitStack
 
-from magnitude.api import DeviceWeights, Graph, KVFormat, State, digest
+from magnitude.api import DeviceWeights, Graph, KVFormat, State, available_memory, digest
 
 from ..gpu import GpuDevice, Programs
 from .bandwidth import measure_bandwidth
 from .driver import Gpu
 from .executor import CudaExecutor, CudaModel, fixed_sizes
 from .expert_cache import ExpertCache, overflow_bytes, slot_bytes
+from .hardware import monitored_free_bytes
 from .layout import state_bytes
 from .library import Library
 from .program import CudaPrograms, Program
@@ -27,8 +28,14 @@ class CudaDevice(GpuDevice[Program]):
         self._gpu, self._library = gpu, Library(gpu)
 
     def available_memory(self) -> int:
-        self._gpu.enter()
-        return self._gpu.memory()[0]
+        """For an integrated GPU, CUDA counts the file cache as used. On Windows it may leave out
+        what other programs use, which the management library counts."""
+        gpu = self._gpu
+        if gpu.integrated:
+            return available_memory()
+        gpu.enter()
+        free, monitored = gpu.memory()[0], monitored_free_bytes(gpu.pci)
+        return free if monitored is None else min(free, monitored)
 
     def weight_bytes(self, graph: Graph) -> int:
         return sum(weight_sizes(graph).values()) + overflow_bytes(graph)

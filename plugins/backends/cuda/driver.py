@@ -9,7 +9,13 @@ import numpy as np
 from cuda.bindings import driver as cu
 from numpy.typing import NDArray
 
-from magnitude.api import Bytes, InsufficientMemoryError, MagnitudeError, UnsupportedError
+from magnitude.api import (
+    Bytes,
+    InsufficientMemoryError,
+    MagnitudeError,
+    UnsupportedError,
+    size_text,
+)
 
 from .chip import Chip, imitated
 from .compiler import Compiler
@@ -46,6 +52,10 @@ class Gpu:
         try:
             _do(cu.cuInit, 0)
             self._device = _do(cu.cuDeviceGet, index)
+            if not self._attribute("VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED"):
+                raise UnsupportedError(
+                    "its driver cannot map memory on demand, as in TCC mode or on some vGPUs"
+                )
             self._context = _do(cu.cuDevicePrimaryCtxRetain, self._device)
         except MagnitudeError as error:
             raise UnsupportedError(f"no NVIDIA GPU can be used: {error}") from error
@@ -59,6 +69,9 @@ class Gpu:
         self.chip = imitated(real)
         if self.chip.real:
             self.name += f" as sm_{self.chip.capability}"
+        self.integrated = bool(self._attribute("INTEGRATED"))
+        domain, bus, slot = (self._attribute(f"PCI_{n}_ID") for n in ("DOMAIN", "BUS", "DEVICE"))
+        self.pci = domain, bus, slot
         self.driver_version: int = _do(cu.cuDriverGetVersion)
         self.compiler = Compiler(self.chip)
         self.enter()
@@ -97,7 +110,12 @@ class Gpu:
 
     def allocate_host(self, size: int) -> Bytes:
         """Memory that copies are fastest with, and that kernels can write at its own address."""
-        address = int(_do(cu.cuMemHostAlloc, size, cu.CU_MEMHOSTALLOC_DEVICEMAP))
+        try:
+            address = int(_do(cu.cuMemHostAlloc, size, cu.CU_MEMHOSTALLOC_DEVICEMAP))
+        except MagnitudeError as error:  # Windows refuses with other statuses too.
+            raise InsufficientMemoryError(
+                f"the system refused to pin {size_text(size)} of the computer's memory"
+            ) from error
         return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
 
     def free_host(self, memory: Bytes) -> None:

@@ -59,11 +59,25 @@ class ExpertCache:
                 "reads them from disk instead"
             )
 
+        pinned = 0
+
         def on_host(size: int) -> Bytes:
-            resources.callback(gpu.free_host, memory := gpu.allocate_host(size))
+            nonlocal pinned
+            try:
+                resources.callback(gpu.free_host, memory := gpu.allocate_host(size))
+            except InsufficientMemoryError as error:
+                raise InsufficientMemoryError(
+                    f"the experts take {size_text(needed)} of pinned memory, and the system "
+                    f"refused to pin more than {size_text(pinned)}"
+                ) from error
+            pinned += size
             return memory
 
         self._gpu, self._layers = gpu, [*dict.fromkeys(graph.offloaded.values())]
+        # Windows pins less once the GPU's own memory is taken, so this comes first.
+        self.source = {tensor: on_host(tile_bytes(tensor)) for tensor in graph.offloaded}
+        self._reported = on_host(16 * len(self._layers)).view(np.uint64).reshape(-1, 2)
+        self._reported[:] = 0
         self._capacity = {experts: min(slots, experts.count) for experts in self._layers}
         sizes = [tile_bytes(t) // e.count * self._capacity[e] for t, e in graph.offloaded.items()]
         resources.callback(gpu.free, whole := gpu.allocate(overflow_bytes(graph) + sum(sizes)))
@@ -73,9 +87,6 @@ class ExpertCache:
         for tensors in (experts.tensors for experts in self._layers):
             places = accumulate(map(tile_bytes, tensors), initial=overflow)
             self.overflow |= zip(tensors, places, strict=False)
-        self.source = {tensor: on_host(tile_bytes(tensor)) for tensor in graph.offloaded}
-        self._reported = on_host(16 * len(self._layers)).view(np.uint64).reshape(-1, 2)
-        self._reported[:] = 0
 
     def describe(self, experts: Experts, table: int, tensors: list[int]) -> None:
         """Fills in a layer's `Slots` and each of its tensors' `Fetched`, at these addresses."""

@@ -1,16 +1,19 @@
 """Lists NVIDIA GPUs through the driver's own libraries, so even without the cuda extra."""
 
 import ctypes
+import platform
 import sys
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p, create_string_buffer
 
-from magnitude.api import Hardware, available_memory
+from magnitude.api import Hardware, available_memory, total_memory
 
 _WINDOWS = sys.platform == "win32"
 DRIVER = "nvcuda.dll" if _WINDOWS else "libcuda.so.1"
 _MONITOR = "nvml.dll" if _WINDOWS else "libnvidia-ml.so.1"
 _CONTEXT_BYTES = 512 << 20
 """Opening the GPU takes about this much of its memory."""
+_PINNABLE_SHARE = 0.4
+"""Windows' display driver model pins at most half of the computer's memory, and often less."""
 _INTEGRATED = 18
 _PCI_DOMAIN_BUS_DEVICE = 50, 33, 34
 _CAPABILITY_MAJOR_MINOR = 75, 76
@@ -57,14 +60,20 @@ def _describe(cuda: ctypes.CDLL, index: int) -> Hardware:
     cuda.cuDeviceTotalMem_v2(byref(total), device)
     domain, bus, slot = (_attribute(cuda, device, which) for which in _PCI_DOMAIN_BUS_DEVICE)
     integrated = _attribute(cuda, device, _INTEGRATED)
-    free = available_memory() if integrated else _free_bytes(f"{domain:08x}:{bus:02x}:{slot:02x}.0")
+    if integrated:
+        free = available_memory()
+    elif (monitored := monitored_free_bytes((domain, bus, slot))) is None:
+        free = _free_in_context(cuda, device)
+    else:
+        free = max(monitored - (0 if _is_open(cuda, device) else _CONTEXT_BYTES), 0)
     return Hardware(
         name=name.value.decode(errors="replace"),
         kind="integrated" if integrated else "discrete",
         total_bytes=total.value,
-        available_bytes=_free_in_context(cuda, device) if free is None else free,
+        available_bytes=free,
         pci=(domain, bus, slot),
         uuid=uuid.raw,
+        pinnable_bytes=int(_PINNABLE_SHARE * total_memory()) if _on_windows() else None,
     )
 
 
@@ -74,16 +83,28 @@ def _attribute(cuda: ctypes.CDLL, device: c_int, which: int) -> int:
     return value.value
 
 
-def _free_bytes(address: str) -> int | None:
+def _on_windows() -> bool:
+    """WSL, and Docker Desktop with it, reach the GPU through Windows' driver."""
+    return _WINDOWS or "microsoft" in platform.release().lower()
+
+
+def _is_open(cuda: ctypes.CDLL, device: c_int) -> bool:
+    flags, active = c_int(), c_int()
+    cuda.cuDevicePrimaryCtxGetState(device, byref(flags), byref(active))
+    return bool(active.value)
+
+
+def monitored_free_bytes(pci: tuple[int, int, int]) -> int | None:
     """Asks the management library, which needs no context. Making one is slow, and takes memory."""
     monitor, handle, sizes = _library(_MONITOR), c_void_p(), (c_uint64 * 3)()
     if monitor is None or monitor.nvmlInit_v2():
         return None
+    address = "{:08x}:{:02x}:{:02x}.0".format(*pci)
     absent = monitor.nvmlDeviceGetHandleByPciBusId_v2(address.encode(), byref(handle))
     failed = absent or monitor.nvmlDeviceGetMemoryInfo(handle, sizes)
     monitor.nvmlShutdown()
     _total, free, _used = sizes
-    return None if failed else max(int(free) - _CONTEXT_BYTES, 0)
+    return None if failed else int(free)
 
 
 def _free_in_context(cuda: ctypes.CDLL, device: c_int) -> int:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import mlx.core as mx
 
-from magnitude.api import Hardware, InsufficientMemoryError, available_memory, total_memory
+from magnitude.api import Hardware, InsufficientMemoryError, available_memory
 
 PIECE_BYTES = 128 << 20
 """The most bytes that are expanded to floats at once, from weights or from a cache."""
@@ -35,7 +35,7 @@ def hardware() -> Sequence[Hardware]:
     if not mx.metal.is_available():
         return ()
     name = str(mx.device_info(mx.gpu)["device_name"])
-    total, usable = total_memory(), usable_memory()
+    total, usable = int(mx.device_info(mx.gpu)[_WIRED_LIMIT]), usable_memory()
     return [Hardware(name=name, kind="integrated", total_bytes=total, available_bytes=usable)]
 
 

@@ -2,8 +2,10 @@
 
 import ctypes
 import os
+from contextlib import suppress
 from ctypes import byref, c_void_p
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Any, Literal
 
 from magnitude.api import Hardware, OptionError, UnsupportedError, available_memory, total_memory
@@ -20,6 +22,7 @@ _BASIC_ARITHMETIC_SHUFFLE = 0x1 | 0x4 | 0x10
 _HALVES_INTO_FLOATS, _SUBGROUP_SCOPE = [0, 0, 1, 1], 3
 _GRAPHICS_QUEUE, _COMPUTE_QUEUE = 0x1, 0x2
 _VENDORS: dict[int, Vendor] = {0x1002: "amd", 0x8086: "intel", 0x10DE: "nvidia"}
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
 _PLAIN_MEMORY = vk.DEVICE_LOCAL | vk.HOST_MAPPED | vk.HOST_CACHED
 
 
@@ -125,16 +128,16 @@ class Adapter:
         heaps = list(dict.fromkeys(map(self.heap_of, self.memory_types(mapped=False))))
         if self.kind == "discrete":  # any other is a small window onto the same memory
             heaps = sorted(heaps, key=lambda heap: memories.heaps[heap].nbytes)[-1:]
-        if _BUDGET in self._extensions:
-            return {heap: max(budget.allowed[heap] - budget.used[heap], 0) for heap in heaps}
+        if _BUDGET in self._extensions:  # A driver's budget may wrap around below zero.
+            allowed = {h: budget.allowed[h] * (budget.allowed[h] < 1 << 63) for h in heaps}
+            return {heap: max(allowed[heap] - budget.used[heap], 0) for heap in heaps}
         return {heap: memories.heaps[heap].nbytes - taken.get(heap, 0) for heap in heaps}
 
     def available_memory(self, taken: dict[int, int]) -> int:
         free = sum(self.free_bytes(taken).values())
-        if self.kind == "discrete":
-            return free
-        # Heaps beyond the system's own memory must have been set aside by the firmware.
-        return min(free, available_memory() + max(self._total_bytes() - total_memory(), 0))
+        return (
+            free if self.kind == "discrete" else min(free, available_memory() + self._carve_out())
+        )
 
     def hardware(self) -> Hardware:
         return Hardware(
@@ -145,6 +148,19 @@ class Adapter:
             pci=self.pci,
             uuid=self.uuid,
         )
+
+    def _carve_out(self) -> int:
+        """What is free of the memory that the firmware has set aside, and the system cannot see.
+        Heaps do not show it: RADV pools it with a share of the system's memory that may be set to
+        more than there is. So Linux's AMD driver is asked, if it is there."""
+        if self.pci:
+            folder = _PCI_DEVICES / "{:04x}:{:02x}:{:02x}.0".format(*self.pci)
+            with suppress(OSError):
+                total, used = (
+                    (folder / f"mem_info_vram_{n}").read_text() for n in ("total", "used")
+                )
+                return max(int(total) - int(used), 0)
+        return max(self._total_bytes() - total_memory(), 0)
 
     def _total_bytes(self) -> int:
         return sum(self._memories()[0].heaps[heap].nbytes for heap in self.free_bytes({}))

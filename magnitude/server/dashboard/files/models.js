@@ -153,8 +153,6 @@ function action(model, primary) {
     return [progress(loading?.progress ?? { task: "Loading" }), chat];
   }
   const error = pull?.phase === "failed" && h("p", { class: "error small", role: "alert" }, pull.error);
-  // This server has no such devices, so it could not load the model at any context.
-  if (model.needs.devices) return error;
   if (model.downloaded || (pull?.phase === "ready" && catalog.pending)) return [error, chat];
   if (model.longest_context === 0) return error;
   const download = model.download_bytes ? `Download ${size(model.download_bytes)}` : "Download";

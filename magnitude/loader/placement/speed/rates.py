@@ -5,6 +5,22 @@ from attrs import frozen
 from magnitude.catalog.shape import Shape
 from magnitude.interfaces.backend import KVFormat
 
+TURN_PROMPT = 2000
+TURN_ANSWER = 400
+
+
+@frozen
+class Pace:
+    """The seconds for a decode step, and for a token of a prompt."""
+
+    decode: float
+    prefill: float
+
+    @property
+    def turn(self) -> float:
+        """The seconds for a typical turn of an agent, by which layouts and models are compared."""
+        return TURN_PROMPT * self.prefill + TURN_ANSWER * self.decode
+
 
 @frozen(kw_only=True)
 class Work:

@@ -12,7 +12,6 @@ from attrs import evolve, frozen
 
 from magnitude.catalog.graph_shape import shape_of
 from magnitude.errors import InsufficientMemoryError, UnsupportedError
-from magnitude.estimates.rates import Rates, Work
 from magnitude.graph.blocks import expert_mlp, gated_mlp
 from magnitude.graph.builder import attention, cache_write, embed, linear, rms_norm, rope
 from magnitude.graph.graph import Graph
@@ -24,6 +23,7 @@ from magnitude.interfaces.backend import Device, KVFormat
 from magnitude.interfaces.executor import Executor, PageTable, Span
 from magnitude.interfaces.registry import installed
 from magnitude.loader.memory_budget import longest_context
+from magnitude.loader.placement.speed.rates import Rates, Work
 from magnitude.utils.log import progress
 from magnitude.weights.formats import Bytes, Encoder
 from magnitude.weights.tensor import Tensor

@@ -1,4 +1,4 @@
-"""What estimates need to know of a device. It is stored, so that they seldom open one."""
+"""What placement and estimates know of a device. It is stored, so that they seldom open one."""
 
 import json
 import os
@@ -13,12 +13,12 @@ from attrs import asdict, astuple
 from magnitude.catalog.graph_shape import shape_of
 from magnitude.catalog.shape import Shape
 from magnitude.errors import InsufficientMemoryError
-from magnitude.estimates.probe import NARROW, WIDE, measure_fetching, measure_rates
-from magnitude.estimates.rates import Rates
 from magnitude.graph.state import State
-from magnitude.interfaces.backend import Backend, Device, Footprint, Hardware, KVFormat
+from magnitude.interfaces.backend import Backend, Device, Footprint, KVFormat
 from magnitude.interfaces.executor import Capabilities
-from magnitude.loader.placement.devices import hardware_of, open_numbered
+from magnitude.loader.placement.devices import free_bytes, hardware_of, open_numbered
+from magnitude.loader.placement.speed.probe import NARROW, WIDE, measure_fetching, measure_rates
+from magnitude.loader.placement.speed.rates import Rates
 from magnitude.utils import storage
 from magnitude.utils.log import log, notice, progress
 from magnitude.utils.system import cpu_features, usable_cores
@@ -36,9 +36,11 @@ class DeviceProfile:
         self._hardware = seen = hardware_of(backend, index)
         self.name = seen.name if seen else self._device.name
         self._cramped = False
-        which = backend.name, self.name, threads or usable_cores(), version("magnitude-engine")
+        # Twin cards may sit on unlike buses, so each has its own record.
+        which = backend.name, index, self.name, threads or usable_cores()
         instructions = None if seen and seen.kind != "cpu" else _instruction_set()
-        self._path = storage.cache_path("devices", f"{storage.digest(which, instructions)}.json")
+        key = storage.digest(which, version("magnitude-engine"), instructions)
+        self._path = storage.cache_path("devices", f"{key}.json")
         record = storage.read_record(self._path, RECORD_VERSION) or {}
         intact = record.get("checksum") == _checksum(record.get("facts"))
         self.facts: dict[str, Any] = record["facts"] if intact else {}
@@ -64,9 +66,7 @@ class DeviceProfile:
         )
 
     def bandwidth(self, measure: bool) -> float | None:
-        if measure:
-            self._fact("bandwidth", self._measure_bandwidth)
-        return self.facts.get("bandwidth")
+        return self._timed("bandwidth", self._measure_bandwidth, measure)
 
     def rates(self, measure: bool) -> Rates | None:
         rates = self._timed("rates", self._measure_rates, measure)
@@ -129,11 +129,6 @@ class DeviceProfile:
 def forget_devices() -> None:
     for path in storage.cache_folder("devices").glob("*.json"):
         path.unlink(missing_ok=True)
-
-
-def free_bytes(hardware: Hardware) -> int:
-    """The free memory, within bounds, since some drivers report nonsense."""
-    return min(max(hardware.available_bytes, 0), hardware.total_bytes)
 
 
 def _instruction_set() -> object:

@@ -1,0 +1,1 @@
+"""How fast a device is: its measured rates, and their record."""
