@@ -49,7 +49,8 @@ def install(extra: str = "") -> None:
     if extra == "test":
         oracles = settings["dependency-groups"]["oracles"]
         run(PYTHON, "-m", "pip", "install", "-q", "--no-deps", *oracles)
-    stamp.write_text(f"{version} {extra}")
+    kept = installed[1:] if installed[:1] == [version] else []
+    stamp.write_text(" ".join([version, *kept, extra]))
 
 
 def install_cpu_build(python: Path, requirement: str, index: str, patience: int = 10) -> None:
