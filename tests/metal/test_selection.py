@@ -3,10 +3,12 @@
 import platform
 import subprocess
 import sys
+import tomllib
 
 import mlx.core as mx
 import numpy as np
 import pytest
+from packaging.requirements import Requirement
 
 import magnitude
 from magnitude.interfaces.registry import installed
@@ -16,6 +18,7 @@ from magnitude.loader.selection import open_device
 from magnitude_plugins.backends.metal import runtime
 from tests.core.tiny import write_tiny
 from tests.support.graphs import relative_error
+from tests.support.resources import ROOT
 
 without_gpu = pytest.mark.skipif(mx.metal.is_available(), reason="is about MLX's CPU build")
 
@@ -66,6 +69,15 @@ def test_auto_passes_over_a_gpu_that_a_sandbox_withholds(monkeypatch, notices):
     assert not metal.hardware()
     assert open_device(registry, EngineOptions())[0] == "cpu"
     assert "No Metal device" in notices[0]
+
+
+def test_a_mac_gets_the_series_of_mlx_that_is_tested():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    groups = [project["dependencies"], *project["optional-dependencies"].values()]
+    wanted = [Requirement(line) for group in groups for line in group]
+    (versions,) = {each.specifier for each in wanted if each.name == "mlx"}
+    major, minor = map(int, mx.__version__.split(".")[:2])
+    assert mx.__version__ in versions and f"{major}.{minor + 1}.0" not in versions
 
 
 def test_registering_does_not_import_mlx():
