@@ -46,7 +46,14 @@ def test_kernels(case, kernel_device, briefly):
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    "case", ["attention/windows/k8v4", "experts/codes", "recurrent/gated_delta_odd"]
+    "case",
+    [
+        "attention/windows/k8v4",
+        "experts/codes",
+        "linear/Q4_K",
+        "recurrent/convolution",
+        "recurrent/gated_delta_odd",
+    ],
 )
 def test_compiled_steps(case, briefly):
     if not mx.metal.is_available():
@@ -57,11 +64,15 @@ def test_compiled_steps(case, briefly):
 @pytest.mark.parametrize("size", [4000, 40_000])
 @pytest.mark.parametrize(
     "case",
-    ["attention/grouped/f16", "attention/sparse/f16", "top_entries", "stacked/Q6_K", "linear/BF16"],
+    cases(
+        r"attention/(grouped|sparse|log_total)/f16|top_entries|stacked/Q6_K|linear/BF16",
+        r"(attention/(?!long|tuned|wide).*|draft/.*)/f16|top_entries|stacked/Q6_K|linear/BF16",
+    ),
 )
 def test_what_is_too_large_to_expand_at_once_goes_in_pieces(
     case, size, device, briefly, monkeypatch
 ):
     for module in (attention, matmuls):
         monkeypatch.setattr(module, "PIECE_BYTES", size)
+    monkeypatch.setattr(attention, "_LEAST_BAND", 1)
     check_backend(backend_of(device), case)

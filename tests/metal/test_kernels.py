@@ -70,6 +70,56 @@ def test_decoding_expands_neither_cache_nor_weights(kernel_device, monkeypatch):
         assert np.isfinite(executor.run([state.extend([2])])["logits"]).all()
 
 
+@pytest.mark.parametrize("window", [None, 100])
+@pytest.mark.parametrize("fault", [None, "is missing", "ignores the window"])
+def test_mlxs_fused_attention_is_checked_too(fault, window, notices, monkeypatch):
+    unforced, forced = mx.fast.scaled_dot_product_attention, []
+
+    def fused(*arrays, force_fused, window_size, **options):
+        forced.append(force_fused)
+        if fault == "is missing":
+            raise ValueError("no fused kernel is available")
+        return unforced(*arrays, window_size=-1 if fault else window_size, **options)
+
+    def mixed():
+        x = api.embed(random_matrix("F32", 50, 512))
+        cache = api.KVCache(1, 256, 256, api.Window(window) if window else api.Paged())
+        y = api.attention(x, api.cache_write(x[:256], x[256:], cache), 1.0)
+        with (
+            closing(device.load(api.Graph({"y": y}, 512))) as loaded,
+            closing(loaded.compile(api.KVFormat("f16", 16, 16), {})) as executor,
+        ):
+            state = new_store(executor).sequence()
+            return executor.run([state.extend([n % 50 for n in range(170)], 64)])["y"]
+
+    def plain_encode(runtime, entry, keys, values):
+        return entry.encoded(keys, values)
+
+    device = MetalDevice(runtime := Runtime(mx.fast.metal_kernel, compiles=False), 1)
+    monkeypatch.setattr("magnitude_plugins.backends.metal.step.encode", plain_encode)
+    with monkeypatch.context() as patch:
+        patch.setattr(attention, "_FUSED_SIZES", ())
+        expected = mixed()
+    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", fused)
+    runtime.has_gpu = True
+    assert relative_error(mixed(), expected) < 2**-8  # An M5 rounds to TF32.
+    assert forced and all(forced)
+    assert ["scaled_dot_product_attention" in each for each in notices] == [True] * bool(fault)
+
+
+def test_both_ways_to_attend_to_a_prompt_can_be_tuned(monkeypatch):
+    monkeypatch.setattr(tuning, "DEPTH", 256)
+    x = api.embed(random_matrix("F32", 8, 512))
+    y = api.attention(x, api.cache_write(x[:256], x[256:], api.KVCache(1, 256, 256)))
+    device = MetalDevice(Runtime(mx.fast.metal_kernel, compiles=False), 1)
+    with closing(device.load(api.Graph({"y": y}, 64))) as loaded:
+        (kernel,) = (k for k in loaded.tunables(K8V4, 2**24) if k.workload == "prefill")
+        with kernel.bench() as compile_trial:
+            trials = [compile_trial({"fused": value}) for value in kernel.parameters["fused"]]
+            assert all(trial.seconds() > 0 for trial in trials)
+            assert 0 < relative_error(*(trial.result() for trial in trials)) < kernel.tolerance
+
+
 @pytest.mark.full
 def test_every_value_of_every_parameter_gives_the_same_result(kernel_device, monkeypatch):
     monkeypatch.setattr(tuning, "DEPTH", 512)

@@ -126,6 +126,14 @@ def test_nor_do_forks_and_pages_from_disk_even_during_a_step(executor, crowded):
     assert peak_of(actions) < layer / 4
 
 
+def test_a_recurrent_state_does_not_keep_its_steps_values(executor):
+    state = new_store(executor).sequence()
+    executor.run([state.extend([1])])
+    before = mx.get_active_memory()
+    executor.run([state.extend([7] * 190)])
+    assert mx.get_active_memory() - before < 4 * 190 * 128
+
+
 def test_released_pages_go_back_and_the_others_keep_their_contents(executor, monkeypatch):
     pool, random = executor.pools[0], np.random.default_rng(0)
     monkeypatch.setattr(pages, "SPARE_BYTES", 8 * pool.page_bytes)
@@ -204,7 +212,7 @@ def test_weights_lose_nothing_and_stay_near_their_size(name, device):
     before = mx.get_active_memory()
     with closing(device.load(graph)) as weights, closing(weights.compile(K8V4, {})) as executor:
         taken, declared = mx.get_active_memory() - before, device.footprint(graph, K8V4).weights
-        assert declared <= 1.2 * table.nbytes
+        assert declared <= 1.04 * table.nbytes
         assert taken == pytest.approx(declared, abs=5 * 2**14)  # Metal rounds arrays up to pages
         rows, exact = executor.run([api.Span(range(64), 0, 64, [])])["rows"], table.floats()[:64]
         np.testing.assert_allclose(rows, exact, rtol=0, atol=2**-22 * np.abs(exact).max())

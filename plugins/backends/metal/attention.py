@@ -1,7 +1,8 @@
 """Attention over pages: a kernel on stored entries for short spans, MLX's own for long ones."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
+from itertools import pairwise
 
 import mlx.core as mx
 import numpy as np
@@ -16,8 +17,12 @@ from .runtime import SIMD, Pairs, Runtime, Source
 NOTHING = -1e30
 _HIDDEN = 3e38
 """Finite, since a compiled step has its constants printed into Metal source."""
-_FUSED_SIZES = (64, 80, 128)
-"""Heads for which MLX's attention is known to keep no matrix of scores."""
+_FUSED_SIZES = (64, 72, 80, 96, 128, 256)
+"""Heads for which MLX has a float32 attention kernel that keeps no matrix of scores. The one for
+192 needs more threadgroup memory than there is."""
+_LEAST_BAND = 256
+_SORT_COPIES = 4
+"""MLX sorts through two arrays of values and two of indices."""
 _MOST_SPLITS = 128
 _ENOUGH_SIMDGROUPS = 4096
 _REGISTERS = 72
@@ -52,92 +57,183 @@ class Sight:
         pages = self.cache.reshape(-1, PAGE_ENTRIES, self.entry.words)[wanted]
         return mx.flatten(pages, 1, 2)
 
+    def numbers(self, part: range) -> mx.array:
+        """The number of each entry in that part of the table, for rows of one span."""
+        return (part.start - self.origins[:1]) * PAGE_ENTRIES + mx.arange(len(part) * PAGE_ENTRIES)
+
+    def visible(self, part: range) -> mx.array:
+        """[rows, entries]"""
+        numbers = self.numbers(part)
+        visible = (self.begins[:, None] <= numbers) & (numbers < self.ends[:, None])
+        if self.chosen is None:
+            return visible
+        places = mx.clip(self.chosen.astype(mx.int32) - numbers[:1] + 1, 0, numbers.size + 1)
+        marks = mx.zeros((visible.shape[0], numbers.size + 2), mx.bool_)
+        return visible & mx.put_along_axis(marks, places, mx.array(True), 1)[:, 1:-1]
+
     def blocks(
-        self, part: range, floats: int, done: Sequence[mx.array]
-    ) -> Iterator[tuple[mx.array, mx.array, mx.array]]:
-        """Yields keys, values and who sees them for rows of one span, in blocks that stay small
-        though each entry needs `floats` more. A block is not begun before the last of `done`."""
-        floats += 2 * self.heads * (self.entry.key.size + self.entry.value.size)
-        step = max(PIECE_BYTES // (4 * PAGE_ENTRIES * floats), 1)
-        for start in range(0, len(part), step):
-            block = part[start : start + step]
-            first = (block.start - self.origins[0]) * PAGE_ENTRIES
-            numbers = first + mx.arange(len(block) * PAGE_ENTRIES)
-            visible = (self.begins[:, None] <= numbers) & (numbers < self.ends[:, None])
-            if self.chosen is not None:
-                places = mx.clip(self.chosen.astype(mx.int32) - first + 1, 0, numbers.size + 1)
-                marks = mx.zeros((visible.shape[0], numbers.size + 2), mx.bool_)
-                visible &= mx.put_along_axis(marks, places, mx.array(True), 1)[:, 1:-1]
+        self, part: range, whole: range, done: Sequence[mx.array]
+    ) -> Iterator[tuple[range, mx.array, mx.array]]:
+        """Yields parts of one span's table with their keys and values. None lies across an edge of
+        `whole`, the pages that every row sees all of, or is begun before the last of `done`."""
+        floats = self.heads * (self.entry.key_size + self.entry.value.size)
+        most = PIECE_BYTES // (4 * PAGE_ENTRIES * floats)
+        edges = part.start, *((whole.start, whole.stop) if whole else ()), part.stop
+        for tile in (each for ends in pairwise(edges) for each in _tiles(range(*ends), most)):
+            block = range(tile.start, tile.stop)
             sight = evolve(self, table=mx.depends(self.table, done[-1])) if done else self
-            # Entries that were never written may hold anything, and zero times NaN is not zero.
-            words = mx.where(visible.any(0)[:, None], sight.pages(block), 0)
-            yield *self.entry.decoded(words), visible
+            words = sight.pages(block)
+            if block.start not in whole:
+                # Entries that were never written may hold anything, and zero times NaN is not zero.
+                numbers = self.numbers(block)[:, None]
+                written = (self.begins[:1] <= numbers) & (numbers < self.ends[-1:])
+                words = mx.where(written, words, 0)
+            yield block, *self.entry.decoded(words)
 
 
-def attend_in_blocks(sight: Sight, part: range, queries: mx.array, scale: float) -> Mixed:
-    """One span's attention in plain ops: the twin of `attend.metal`."""
+def _tiles(items: range, most: int) -> list[slice]:
+    step = max(most, 1)
+    return [slice(start, min(start + step, items.stop)) for start in items[::step]]
+
+
+def attend_in_blocks(
+    sight: Sight, part: range, queries: mx.array, scale: float, whole: range = range(0)
+) -> Mixed:
+    """One span's attention by matmuls and softmax: the twin of the fused kernels. Each block of
+    entries is decoded once, and scored against as many rows at a time as memory allows."""
     rows, heads, size = queries.shape
-    grouped = (queries * scale).swapaxes(0, 1).reshape(sight.heads, -1, size)
-    peak, total, sums = mx.array(NOTHING), mx.array(0.0), list[mx.array]()
-    for keys, values, visible in sight.blocks(part, 2 * rows * heads, sums):
-        scores = (grouped @ keys.swapaxes(1, 2)).reshape(heads, rows, -1)
-        scores = mx.where(visible, scores, -_HIDDEN).reshape(sight.heads, -1, visible.shape[1])
-        before, peak = peak, mx.maximum(peak, scores.max(-1, keepdims=True))
-        weights, kept = mx.exp(scores - peak), mx.exp(before - peak)
-        total = total * kept + weights.sum(-1, keepdims=True)
-        sums.append(sums[-1] * kept + weights @ values if sums else weights @ values)
-    mixed = sums[-1] / mx.maximum(total, 1e-30)
-    log_total = mx.maximum(peak + mx.log(total), NOTHING)
-    return (
-        mixed.reshape(heads, rows, -1).swapaxes(0, 1),
-        log_total.reshape(heads, rows, 1).swapaxes(0, 1),
-    )
+    grouped = (queries * scale).reshape(rows, sight.heads, -1, size).swapaxes(0, 1)
+    mixed, logs, done = mx.array(0.0), mx.array(NOTHING), list[mx.array]()
+    for block, keys, values in sight.blocks(part, whole, done):
+        outputs, totals = [], []
+        for tile in _tiles(range(rows), PIECE_BYTES // (4 * heads * keys.shape[1])):
+            own = mx.depends(grouped[:, tile], done[-1]) if done else grouped[:, tile]
+            scores = mx.flatten(own, 1, 2) @ keys.swapaxes(1, 2)
+            if block.start not in whole:
+                visible = sight.of(tile).visible(block)[:, None]
+                by_row = mx.where(visible, mx.unflatten(scores, 1, own.shape[1:3]), -_HIDDEN)
+                scores = mx.flatten(by_row, 1, 2)
+            totals.append(mx.logsumexp(scores, -1, keepdims=True))
+            outputs.append(mx.softmax(mx.depends(scores, totals[-1]), -1) @ values)
+            done.append(outputs[-1])
+        before, added = logs, mx.concatenate(totals, 1)
+        logs = mx.logaddexp(before, added)
+        mixed = mixed * mx.exp(before - logs) + mx.concatenate(outputs, 1) * mx.exp(added - logs)
+        done.append(mixed)
+
+    def by_rows(x: mx.array, width: int) -> mx.array:
+        x = mx.broadcast_to(x, (sight.heads, rows * heads // sight.heads, width))
+        return mx.unflatten(x, 1, (rows, -1)).swapaxes(0, 1).reshape(rows, heads, width)
+
+    return by_rows(mixed, sight.entry.value.size), by_rows(logs, 1)
 
 
-def attend_fused(
-    sight: Sight, part: range, queries: mx.array, scale: float, seen: range, window: int | None
-) -> mx.array | None:
-    """Causal attention by MLX, to the entries `seen` of that part of the table, a few cache heads
-    at a time. None if even one would take too much memory."""
-    (rows, heads, size), entry = queries.shape, sight.entry
-    share = heads // sight.heads
-    floats = size + entry.value.size
-    if size != entry.value.size or size not in _FUSED_SIZES:
-        floats += rows * share
-    step = 2 * PIECE_BYTES // (4 * floats * len(seen))
-    if not step:
-        return None
-    mask: str | mx.array = "causal"
-    if window and window < len(seen):
-        ago = mx.arange(len(seen) - rows, len(seen))[:, None] - mx.arange(len(seen))
-        mask = (ago >= 0) & (ago < window)
+def attend_long(
+    runtime: Runtime,
+    sight: Sight,
+    part: range,
+    queries: mx.array,
+    scale: float,
+    seen: Callable[[int], range],
+    fused: bool,
+) -> list[tuple[mx.array, mx.array | None]]:
+    """A span of a prompt, in bands of rows. `seen` gives a row's entries, counted from the start of
+    `part`. MLX's kernel may be `fused` only if each row sees up to itself, and it gives no logs."""
+    rows, entry = queries.shape[0], sight.entry
+    first, last = seen(0), seen(rows - 1)
+    window = len(last) if last.start > first.start else None
+    entries = range(first.start, last.stop)
+    if fused and _fusable(entry) and _heads_at_once(entry, entries) and _trusts_mlx(runtime, entry):
+        return [(_attend_fused(runtime, sight, part, queries, scale, entries, window), None)]
+    results: list[tuple[mx.array, mx.array | None]] = []
+    # Rows that are far apart share nothing of a window.
+    for band in _tiles(range(rows), rows if window is None else max(window, _LEAST_BAND)):
+        first, last = seen(band.start), seen(band.stop - 1)
+        some = part[first.start // PAGE_ENTRIES : ceil_div(last.stop, PAGE_ENTRIES)]
+        whole = part[ceil_div(last.start, PAGE_ENTRIES) : first.stop // PAGE_ENTRIES]
+        results.append(attend_in_blocks(sight.of(band), some, queries[band], scale, whole))
+    return results
+
+
+def _fusable(entry: Entry) -> bool:
+    return entry.key_size == entry.value.size in _FUSED_SIZES
+
+
+def _heads_at_once(entry: Entry, seen: range) -> int:
+    """The cache heads whose keys and values fit in two pieces."""
+    return PIECE_BYTES // (4 * entry.value.size * len(seen))
+
+
+def _attend_fused(
+    runtime: Runtime,
+    sight: Sight,
+    part: range,
+    queries: mx.array,
+    scale: float,
+    seen: range,
+    window: int | None,
+) -> mx.array:
+    share = queries.shape[1] // sight.heads
     results: list[mx.array] = []
-    for first in range(0, sight.heads, step):
+    for heads in _tiles(range(sight.heads), _heads_at_once(sight.entry, seen)):
         if results:
             sight = evolve(sight, table=mx.depends(sight.table, results[-1]))
-        words = sight.pages(part, slice(first, first + step))[None, :, seen.start : seen.stop]
-        own = queries[None, :, first * share : (first + step) * share].swapaxes(1, 2)
-        keys, values = entry.decoded(words)
-        mixed = mx.fast.scaled_dot_product_attention(own, keys, values, scale=scale, mask=mask)
-        results.append(mixed[0].swapaxes(0, 1))
+        words = sight.pages(part, heads)[None, :, seen.start : seen.stop]
+        mixed = mx.fast.scaled_dot_product_attention(
+            queries[None, :, heads.start * share : heads.stop * share].swapaxes(1, 2),
+            *sight.entry.decoded(words),
+            scale=scale,
+            mask="causal",
+            window_size=window or -1,
+            force_fused=runtime.has_gpu,
+        )
+        results.append(mixed.squeeze(0).swapaxes(0, 1))
     return mx.concatenate(results, 1)
+
+
+def _trusts_mlx(runtime: Runtime, entry: Entry) -> bool:
+    """MLX seldom chooses some of these kernels itself, so they are checked like our own."""
+
+    def samples() -> Pairs:
+        sight, queries = sample_sight(entry, 2, 4, 70, 4, False)
+        part, scale = range(4), entry.value.size**-0.5
+        seen = range(sample_seen(70, 4, 0).start, sample_seen(70, 4, 69).stop)
+        for window in (None, 50):
+            own = evolve(sight, begins=sight.ends - window) if window else sight
+            twin, _ = attend_in_blocks(own, part, queries, scale)
+            yield _attend_fused(runtime, own, part, queries, scale, seen, window), twin
+
+    # On M5 and later, both sides may round their inputs to TF32.
+    source = Source("scaled_dot_product_attention", str(entry.value.size), (), ())
+    return not runtime.has_gpu or runtime.trusts(source, samples, 1e-2)
 
 
 def top_entries(
     sight: Sight, part: range, queries: mx.array, weights: mx.array, count: int
 ) -> mx.array:
-    """Computes `ops.TopEntries` for one span."""
-    rows, heads, size = queries.shape
-    pieces: list[mx.array] = []
-    for keys, _, visible in sight.blocks(part, 2 * rows * heads, pieces):
-        products = (queries.reshape(-1, size) @ keys[0].T).reshape(rows, heads, -1)
-        scores = (mx.maximum(products, 0) * weights[..., None]).sum(1)
-        pieces.append(mx.where(visible, -scores, _HIDDEN))
-    best = mx.argsort(mx.concatenate(pieces, -1), -1)[:, :count].astype(mx.int32)
-    numbers = best + (part.start - sight.origins[0]) * PAGE_ENTRIES
-    visible = (sight.begins[:, None] <= numbers) & (numbers < sight.ends[:, None])
-    found = mx.where(visible, numbers, -1).astype(mx.float32)
+    """Computes `ops.TopEntries` for one span, sorting the scores of a few rows at a time."""
+    (rows, heads, size), done, results = queries.shape, list[mx.array](), []
+    keys, first = sight.entry.decoded(sight.pages(part))[0].squeeze(0), sight.numbers(part[:1])[:1]
+    scores_at_once = PIECE_BYTES // (4 * keys.shape[0])
+    for tile in _tiles(range(rows), scores_at_once // _SORT_COPIES):
+        own, pieces = sight.of(tile), []
+        for few in _tiles(range(rows)[tile], scores_at_once // heads):
+            asked = mx.depends(queries[few], done[-1]) if done else queries[few]
+            products = mx.unflatten(asked.reshape(-1, size) @ keys.T, 0, (-1, heads))
+            pieces.append((weights[few, None] @ mx.maximum(products, 0)).squeeze(1))
+            done.append(pieces[-1])
+        ranked = mx.argsort(mx.where(own.visible(part), -mx.concatenate(pieces), _HIDDEN), -1)
+        numbers = ranked[:, :count].astype(mx.int32) + first
+        visible = (own.begins[:, None] <= numbers) & (numbers < own.ends[:, None])
+        results.append(mx.where(visible, numbers, -1).astype(mx.float32))
+        done.append(results[-1])
+    found = mx.concatenate(results)
     return mx.pad(found, [(0, 0), (0, count - found.shape[1])], constant_values=-1)
+
+
+def long_parameters(entry: Entry) -> Mapping[str, Sequence[int]]:
+    """For heads of 256, MLX's own choice between its kernel and matmuls depends on the chip."""
+    return {"fused": (1, 0)} if _fusable(entry) and entry.value.size == 256 else {}
 
 
 def parameters(entry: Entry, share: int) -> Mapping[str, Sequence[int]]:
@@ -191,6 +287,11 @@ def attend_stored(
     return kernel(sight, queries, longest) if runtime.trusts(source, samples) else None
 
 
+def sample_seen(rows: int, pages: int, row: int) -> range:
+    """What a row of `sample_sight` sees, counted from its first page."""
+    return range(3, pages * PAGE_ENTRIES - rows - 2 + row)
+
+
 def sample_sight(
     entry: Entry, cache_heads: int, heads: int, rows: int, pages: int, sparse: bool
 ) -> tuple[Sight, mx.array]:
@@ -199,9 +300,10 @@ def sample_sight(
     stored = entry.encoded(*entry.sample(pages * per_page))
     cache = mx.concatenate([mx.zeros((per_page, entry.words), mx.uint32), stored])
     table = mx.array(np.resize(1 + random.permutation(pages), max(pages, 8)).astype(np.uint32))
-    ends = mx.arange(rows) + (pages + 1) * PAGE_ENTRIES - rows - 2
+    first = sample_seen(rows, pages, 0)
+    begins = mx.full(rows, PAGE_ENTRIES + first.start, mx.int32)
+    origins, ends = mx.full(rows, -1, mx.int32), mx.arange(rows) + PAGE_ENTRIES + first.stop
     picked = [random.permutation((pages + 2) * PAGE_ENTRIES)[:70] - 1 for _ in range(rows)]
     chosen = mx.array(np.array(picked, np.float32)) if sparse else None
-    origins, begins = mx.full(rows, -1, mx.int32), mx.full(rows, PAGE_ENTRIES + 3, mx.int32)
     queries = entry.sample(rows * heads, seed=1)[0].reshape(rows, heads, -1)
     return Sight(entry, cache_heads, cache, table, origins, begins, ends, chosen), queries

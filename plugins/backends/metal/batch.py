@@ -8,15 +8,21 @@ import numpy as np
 from attrs import frozen
 from numpy.typing import NDArray
 
-from magnitude.api import PAGE_ENTRIES, Paged, PageTable, Span, bucket
+from magnitude.api import PAGE_ENTRIES, Paged, PageTable, Span, bucket, total_memory
 
 from .pages import CachePool, Pool
 
-MAX_ROWS = 512
 MAX_OUTPUTS = 64
 SHORT = 16
 """The longest span that decodes, verifies or drafts, rather than reading a prompt."""
 Feed = dict[str, mx.array]
+
+
+def max_rows() -> int:
+    """The most rows in a step. Each step multiplies out the scales and decodes the caches again, so
+    longer is faster, but its values take memory that a small Mac needs for the model."""
+    gibibytes = total_memory() / 2**30
+    return 2048 if gibibytes > 32 else 1024 if gibibytes >= 16 else 512
 
 
 @frozen

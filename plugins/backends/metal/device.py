@@ -21,7 +21,7 @@ from magnitude.api import (
     usable_cores,
 )
 
-from .batch import MAX_OUTPUTS, MAX_ROWS
+from .batch import MAX_OUTPUTS, max_rows
 from .executor import MetalExecutor
 from .memory import PIECE_BYTES, REUSE_BYTES, usable_memory
 from .pages import SPARE_BYTES, state_bytes
@@ -52,7 +52,8 @@ class MetalDevice(Device):
     def footprint(self, graph: Graph, kv: KVFormat) -> Footprint:
         groups = page_groups(graph, lambda state: state_bytes(state, kv))
         pages = [(group.retention, group.page_bytes) for group in groups]
-        widest = max(v.width * (MAX_OUTPUTS if v.selected else MAX_ROWS) for v in graph.all_values)
+        rows = max_rows()
+        widest = max(v.width * (MAX_OUTPUTS if v.selected else rows) for v in graph.all_values)
         # A step makes new recurrent state before it frees the old.
         spare = sum(
             size if isinstance(kind, Recurrent) else 2 * SPARE_BYTES for kind, size in pages
@@ -61,7 +62,7 @@ class MetalDevice(Device):
             weights=weight_bytes(graph),
             workspace=4 * _LIVE_VALUES * widest + max(4 * PIECE_BYTES, REUSE_BYTES) + spare,
             pages=pages,
-            max_rows=MAX_ROWS,
+            max_rows=rows,
         )
 
     def load(self, graph: Graph) -> "MetalWeights":

@@ -4,12 +4,13 @@ A latent's value is stored once, and its "key" is only the rest of it.
 """
 
 from functools import cache
+from math import gcd
 
 import mlx.core as mx
 import numpy as np
 from attrs import frozen
 
-from magnitude.api import KVCache, KVFormat, ceil_div
+from magnitude.api import KVCache, KVFormat, ceil_div, round_up
 
 from .runtime import SIMD, Pairs, Runtime, Source, header, kernel_texts
 
@@ -50,8 +51,8 @@ class Part:
             tries = mx.clip(mx.floor(x * gains), -8, 7) + 0.5
             along = (tries * x).sum(-1, keepdims=True)
             best = mx.argmax(along * along / (tries * tries).sum(-1, keepdims=True), 0, True)
-            codes = (mx.take_along_axis(tries, best, 0)[0] + 7.5).astype(mx.uint8)
-            along = mx.maximum(mx.take_along_axis(along, best, 0)[0], _TINY)
+            codes = (mx.take_along_axis(tries, best, 0).squeeze(0) + 7.5).astype(mx.uint8)
+            along = mx.maximum(mx.take_along_axis(along, best, 0).squeeze(0), _TINY)
             exact = (x * x).sum(-1, keepdims=True) / along
             scale = (exact.view(mx.uint32) + 0x8000) >> 16 << 16
         codes = mx.pad(codes, [(0, 0), (0, -self.size % 8)]) if self.size % 8 else codes
@@ -63,13 +64,18 @@ class Part:
         if not self.size:
             return words.astype(mx.float32)
         if self.bits == 16:
-            values = words.view(mx.float16).astype(mx.float32)
-        elif self.bits == 8:
-            values = words.view(mx.int8) * scale
-        else:
-            pairs = words.view(mx.uint8)
-            values = (mx.flatten(mx.stack([pairs & 15, pairs >> 4], -1), -2) - 7.5) * scale
-        return values[..., : self.size]
+            return words.view(mx.float16).astype(mx.float32)[..., : self.size]
+        # MLX reads unsigned codes in groups of 32 or more, in one pass.
+        length = round_up(self.size, 32)
+        codes, zero = (
+            (words ^ mx.array(0x80808080, mx.uint32), 128) if self.bits == 8 else (words, 7.5)
+        )
+        if missing := length * self.bits // 32 - self.words:
+            codes = mx.pad(codes, [*[(0, 0)] * (codes.ndim - 1), (0, missing)])
+        group = gcd(length, 128)
+        shape = *codes.shape[:-1], length // group
+        factors = mx.broadcast_to(scale, shape), mx.broadcast_to(scale * -zero, shape)
+        return mx.dequantize(codes, *factors, group, self.bits)[..., : self.size]
 
 
 @frozen
@@ -81,6 +87,11 @@ class Entry:
     @property
     def words(self) -> int:
         return self.key.words + self.value.words + (self.key.bits < 16)
+
+    @property
+    def key_size(self) -> int:
+        """That of a whole key, or of a query."""
+        return self.key.size + self.latent * self.value.size
 
     def header(self, **constants: int) -> str:
         constants |= {"LATENT": self.latent, "ENTRY_WORDS": self.words}
@@ -112,12 +123,13 @@ class Entry:
         keys = self.key.decoded(words[..., :middle], (scales >> 16 << 16).view(mx.float32))
         stored = words[..., middle : middle + self.value.words]
         values = self.value.decoded(stored, (scales << 16).view(mx.float32))
-        return mx.concatenate([values, keys], -1) if self.latent else keys, values
+        if self.latent:
+            keys = mx.concatenate([part for part in (values, keys) if part.size], -1)
+        return keys, values
 
     def sample(self, count: int, seed: int = 0) -> tuple[mx.array, mx.array]:
         random = np.random.default_rng(seed)
-        whole = self.key.size + self.latent * self.value.size
-        keys = mx.array(random.standard_normal((count, whole), np.float32))
+        keys = mx.array(random.standard_normal((count, self.key_size), np.float32))
         values = mx.array(random.standard_normal((count, self.value.size), np.float32))
         return keys, keys if self.latent else values
 

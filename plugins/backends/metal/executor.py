@@ -32,7 +32,7 @@ from magnitude.api import (
 )
 
 from ..gpu import StepQueue
-from .batch import MAX_OUTPUTS, MAX_ROWS, BatchWriter
+from .batch import MAX_OUTPUTS, BatchWriter, max_rows
 from .pages import CachePool, Pool, RecurrentPool, new_pool
 from .program import Program
 from .sampling import rank, read_ranked, sample
@@ -41,10 +41,10 @@ from .step import MetalModel
 
 class MetalExecutor(Executor):
     capabilities = Capabilities(inputs=True, draft_graphs=True, sampling=True, overlap=True)
-    max_rows = MAX_ROWS
     max_outputs = MAX_OUTPUTS
 
     def __init__(self, graph: Graph, model: MetalModel) -> None:
+        self.max_rows = max_rows()
         self._runtime = runtime = model.runtime
         groups = graph.state_groups
         self.pools: list[Pool] = [
@@ -134,7 +134,8 @@ class MetalExecutor(Executor):
 
     def _launch(self, program: Program, spans: Sequence[Span]) -> dict[str, mx.array]:
         earlier = 0 if self._sampled is None else self._sampled.size
-        check_spans(spans, self.pools, MAX_ROWS, MAX_OUTPUTS, range(-earlier, self._token_limit))
+        tokens = range(-earlier, self._token_limit)
+        check_spans(spans, self.pools, self.max_rows, MAX_OUTPUTS, tokens)
         if not (self._steps.unfinished and earlier):  # a step without outputs holds all its caches
             self._runtime.settle()
         outputs, crossing = self._build(program, spans)

@@ -1,8 +1,8 @@
 """How a weight format is held: its codes in MLX's order, and its factors without loss.
 
-Codes lie end to end along a row, lowest bits first. MLX's matmuls also want a float32 scale and
-bias for each group. Those are stored if they add little; otherwise factors stay as compact as the
-file has them, and are multiplied out when needed.
+Codes lie end to end along a row, lowest bits first. Factors stay as compact as the file has them,
+since decoding reads them all for every token. MLX's matmuls want a float32 scale and bias for each
+group, which are multiplied out for a long step.
 """
 
 from collections import defaultdict
@@ -18,7 +18,6 @@ from magnitude.api import FLOAT_BYTES, BlockFormat, Bytes, Factor, Field, FloatK
 
 UNIT = 32
 """So many codes are a whole number of words."""
-READY_GROWTH = 1.2
 _MLX_BITS = (2, 3, 4, 5, 6, 8)
 _MLX_LARGEST_GROUP = 128
 _MXFP4_TABLE = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
@@ -37,11 +36,14 @@ class Compact:
     e4m3: bool = False
     wide: bool = False
     """Whether its integers do not fit a signed byte."""
+    paired: bool = False
+    """Whether they have four bits, and two share a byte."""
 
     def parts(self, name: str) -> dict[str, tuple[int, type]]:
         parts: dict[str, tuple[int, type]] = {name: (self.block, _STORED[self.kind])}
         if self.group:
-            parts[f"{name}_groups"] = self.group, np.int16 if self.wide else np.int8
+            values = self.group * (1 + self.paired)
+            parts[f"{name}_groups"] = values, np.int16 if self.wide else np.int8
         return parts
 
 
@@ -99,11 +101,8 @@ def layout_of(format: Format, columns: int) -> Layout:
     layout = Layout(codes.bits, zero=codes.zero, scale=scale, minimum=minimum)
     if codes.bits not in _MLX_BITS or layout.group % UNIT:
         return layout
-    plain = Compact("f32", layout.group)
-    ready = Layout(codes.bits, scale=plain, minimum=plain, mode="affine", ready=True)
-    if ready.row_bytes(columns) <= READY_GROWTH * (columns // format.block * format.block_bytes):
-        return ready
-    return evolve(layout, mode="affine")
+    ready = scale == minimum == Compact("f32", layout.group) and not codes.zero
+    return evolve(layout, mode="affine", ready=ready)
 
 
 def _compact(factor: Factor, format: BlockFormat) -> Compact:
@@ -111,7 +110,9 @@ def _compact(factor: Factor, format: BlockFormat) -> Compact:
     if not (groups := factor.groups):
         return compact
     wide = not groups.table and (groups.zero > 128 or 2**groups.bits - groups.zero > 128)
-    return evolve(compact, group=format.block // groups.count, e4m3=factor.e4m3_groups, wide=wide)
+    paired = groups.bits <= 4 and not (groups.zero or groups.table or groups.count % 2)
+    group = format.block // groups.count
+    return evolve(compact, group=group, e4m3=factor.e4m3_groups, wide=wide, paired=paired)
 
 
 def repacked(format: Format, layout: Layout, raw: Bytes) -> Parts:
@@ -123,21 +124,14 @@ def repacked(format: Format, layout: Layout, raw: Bytes) -> Parts:
     assert isinstance(format, BlockFormat)
     blocks = raw.reshape(-1, format.block_bytes)
     parts: Parts = {"codes": _shuffle(format.codes)(blocks).reshape(len(raw), -1).view(np.uint32)}
-    if layout.ready and layout.mode == "affine":
-        count = len(blocks) * format.block // layout.group
-        scale = format.scale.gather(blocks)
-        minimum = np.float32(-format.codes.zero) * scale
-        if format.minimum:
-            minimum = minimum + format.minimum.gather(blocks)
-        for name, values in (("scale", scale), ("minimum", minimum)):
-            parts[name] = np.repeat(values, count // values.size)
-    else:
-        for name, factor in (("scale", format.scale), ("minimum", format.minimum)):
-            if factor:
-                floats = blocks[:, factor.byte : factor.byte + FLOAT_BYTES[factor.kind]]
-                parts[name] = np.ascontiguousarray(floats).view(_STORED[factor.kind])
-                if factor.groups:
-                    parts[f"{name}_groups"] = factor.groups.gather(blocks)
+    factors = ("scale", format.scale, layout.scale), ("minimum", format.minimum, layout.minimum)
+    for name, factor, compact in factors:
+        if factor and compact:
+            floats = blocks[:, factor.byte : factor.byte + FLOAT_BYTES[factor.kind]]
+            parts[name] = np.ascontiguousarray(floats).view(_STORED[factor.kind])
+            if factor.groups:
+                own = factor.groups.gather(blocks)
+                parts[f"{name}_groups"] = own[:, ::2] | own[:, 1::2] << 4 if compact.paired else own
     return {name: part.reshape(len(raw), -1) for name, part in parts.items()}
 
 

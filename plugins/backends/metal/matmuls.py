@@ -1,6 +1,7 @@
 """Matmuls: by MLX where the layout fits it, else by `matvec.metal` or through floats."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 
 import mlx.core as mx
 import numpy as np
@@ -12,12 +13,26 @@ from .memory import PIECE_BYTES
 from .runtime import SIMD, Pairs, Runtime, Source
 from .weights import Matrix, rows_of, sample_matrix, weight_header
 
-FEW_ROWS = 8
-"""Up to this many rows, a matmul is limited by reading its weights."""
+FEW_ROWS = 16
+"""Up to this many rows, `matvec` costs less than multiplying out scales for MLX's tiled matmul."""
 SORTED_FROM = 64
 """So many matmuls with a stack are worth putting in order of their matrix."""
 _TOO_FEW_TO_EXPAND = 64
 _TOKEN_TILE = 4
+_TILED_PICKS = 4
+"""With fewer picks for each matrix of a stack, MLX too multiplies one vector at a time."""
+_EXPANDED_PICKS = 16
+"""From so many, expanding a stack costs less than unpacking a matrix again for each pick."""
+_ROW_TILE = 64
+"""The rows of weights in a tile of MLX's float matmuls."""
+
+
+def is_few(matrix: Matrix, matmuls: int, stacked: bool, in_order: bool) -> bool:
+    """Whether so many vectors are better multiplied one by one than in tiles."""
+    readable = matrix.layout.mode or matrix.layout == FLOAT32
+    if not stacked:
+        return matmuls <= (FEW_ROWS if readable else _TOO_FEW_TO_EXPAND)
+    return not in_order or matmuls < matrix.count * (_TILED_PICKS if readable else _EXPANDED_PICKS)
 
 
 def parameters(runtime: Runtime, matrix: Matrix, few: bool) -> Mapping[str, Sequence[int]]:
@@ -47,30 +62,28 @@ def matmul(
     """x [n, columns] -> [n, rows]. With `picks` [n, slots], the numbers of matrices, there is a row
     of the result for each of those."""
     layout = matrix.layout
-    many = in_order if picks is not None else x.shape[0] > FEW_ROWS
-    if layout.mode or layout == FLOAT32:
-        custom = not many and choice.get("custom", not layout.ready)
-    elif picks is None:
-        custom = x.shape[0] <= _TOO_FEW_TO_EXPAND
-    else:
-        custom = not many or _expanded_bytes(matrix) > PIECE_BYTES
-    if custom:
+    few = is_few(matrix, x.shape[0], picks is not None, in_order)
+    if few and choice.get("custom", not layout.ready):
         source, launch = _matvec(runtime, matrix, x, picks, choice)
         if runtime.trusts(source, lambda: _samples(runtime, matrix, source, launch)):
             return _launch(runtime, source, launch, matrix, x, picks)
     if layout.mode and not choice.get("expand"):
-        return _quantized(matrix, x, picks, in_order)
+        return _quantized(runtime, matrix, x, picks, in_order)
     return _through_floats(runtime, matrix, x, picks, in_order)
 
 
-def _expanded_bytes(matrix: Matrix) -> int:
-    return 4 * matrix.count * matrix.rows * matrix.columns
+@cache
+def _factors(layout: Layout) -> Callable[[dict[str, mx.array]], tuple[mx.array, mx.array | None]]:
+    return lambda parts: Matrix(layout, 0, parts).scales_and_biases()
 
 
-def _quantized(matrix: Matrix, x: mx.array, picks: mx.array | None, in_order: bool) -> mx.array:
-    layout, codes = matrix.layout, matrix.parts["codes"]
+def _quantized(
+    runtime: Runtime, matrix: Matrix, x: mx.array, picks: mx.array | None, in_order: bool
+) -> mx.array:
+    layout, parts = matrix.layout, dict(matrix.parts)
     assert layout.mode
-    scales, biases = matrix.scales_and_biases()
+    codes, factors = parts.pop("codes"), _factors(layout)
+    scales, biases = (factors if layout.ready else runtime.fused(factors, shapeless=False))(parts)
     settings = True, layout.group, layout.bits, layout.mode
     if picks is None:
         biases = None if biases is None else biases.squeeze(0)
@@ -93,7 +106,9 @@ def _through_floats(
     if picks is not None and picks.size < matrix.count and matrix.layout != FLOAT32:
         matrix = matrix.viewed(picks.reshape(-1))
         picks = mx.arange(picks.size, dtype=mx.uint32).reshape(picks.shape)
-    step = max(PIECE_BYTES * matrix.rows // _expanded_bytes(matrix), 1)
+    fitting = max(PIECE_BYTES // (4 * matrix.count * matrix.columns), 1)
+    # Part of a tile costs as much as a whole one, so the largest stacks may take four pieces.
+    step = fitting // _ROW_TILE * _ROW_TILE or min(4 * fitting, _ROW_TILE)
     results: list[mx.array] = []
     for start in range(0, matrix.rows, matrix.rows if matrix.layout == FLOAT32 else step):
         if matrix.layout == FLOAT32:

@@ -2,14 +2,19 @@
 
 Each takes a state for every span. Besides its outputs, it returns every span's states after each of
 `marks` tokens, the last of which is all of them.
+
+In MLX an integer index launches a gather, while a slice or a split is free.
 """
 
 from collections.abc import Sequence
+from functools import reduce
 from itertools import pairwise
 
 import mlx.core as mx
 
 from magnitude.api import ops
+
+from .runtime import Runtime
 
 Result = tuple[mx.array, list[list[mx.array]]]
 
@@ -18,17 +23,20 @@ def _kept(states: Sequence[mx.array]) -> list[list[mx.array]]:
     """Copies each span's states from [spans, ...] for each mark. A mere slice would keep the whole
     step's values alive."""
     spans = range(states[0].shape[0])
-    return [[mx.contiguous(state[span]).reshape(-1) for state in states] for span in spans]
+    return [[mx.contiguous(state[n : n + 1]).reshape(-1) for state in states] for n in spans]
+
+
+def _weighted_sum(values: list[mx.array], weights: list[mx.array]) -> mx.array:
+    return reduce(mx.add, map(mx.multiply, values, weights))
 
 
 def convolution(
-    taps: mx.array, states: Sequence[mx.array], marks: Sequence[int], x: mx.array
+    runtime: Runtime, taps: mx.array, states: Sequence[mx.array], marks: Sequence[int], x: mx.array
 ) -> Result:
     (spans, tokens, width), count = x.shape, taps.shape[0]
     history = mx.concatenate([mx.stack(list(states)).reshape(spans, count - 1, width), x], 1)
-    output = history[:, :tokens] * taps[0]
-    for tap in range(1, count):
-        output += history[:, tap : tap + tokens] * taps[tap]
+    shifted = [history[:, tap : tap + tokens] for tap in range(count)]
+    output = runtime.fused(_weighted_sum)(shifted, [taps[tap : tap + 1] for tap in range(count)])
     return output, _kept([history[:, mark : mark + count - 1] for mark in marks])
 
 
@@ -45,7 +53,7 @@ def scan(
         after = mx.concatenate([after[:, :reach], later], 1)
         reach, a = 2 * reach, carry(a[:, reach:], a[:, :-reach])
     output = mx.concatenate([start, after[:, :-1]], 1) if op.before else after
-    return output, _kept([after[:, mark - 1] for mark in marks])
+    return output, _kept([after[:, mark - 1 : mark] for mark in marks])
 
 
 def gated_delta(

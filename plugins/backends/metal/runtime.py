@@ -54,6 +54,7 @@ class Runtime:
         self._kernels: dict[Source, Callable[..., list[mx.array]]] = {}
         self._verdicts: dict[Hashable, bool] = {}
         self._reported: set[str] = set()
+        self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -64,6 +65,12 @@ class Runtime:
     def settle(self) -> None:
         """MLX updates an array in place only once every command that reads it has ended."""
         mx.synchronize(_stream())
+
+    def fused(self, function: Callable[..., Any], shapeless: bool = True) -> Callable[..., Any]:
+        """Makes one kernel of elementwise ops in a long step, which is not compiled as a whole."""
+        if self.compiles and function not in self._compiled:
+            self._compiled[function] = mx.compile(function, shapeless=shapeless)
+        return self._compiled.get(function, function)
 
     def launch(
         self,

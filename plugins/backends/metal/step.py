@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import mlx.core as mx
 import numpy as np
@@ -30,6 +30,7 @@ from .stateless import UNARY, indices, primitive, rms_norm, rope, shaped
 from .weights import WeightArrays, rows_of
 
 Recurrence = ops.Convolution | ops.GatedDelta | ops.Scan
+Numbers = TypeVar("Numbers", int, mx.array)
 
 
 @frozen(eq=False)
@@ -44,19 +45,30 @@ class MetalModel:
     """The tuned choices, by the signature of a matmul or of an attention."""
 
 
-def attention_signature(node: fusion.Attend, kv: KVFormat) -> Hashable:
-    cache = node.op.cache
-    return entry_of(cache, kv), cache.heads, node.queries.width, cache.retention, bool(node.entries)
+def attention_signature(node: fusion.Attend, kv: KVFormat, short: bool) -> Hashable:
+    cache, width = node.op.cache, node.queries.width
+    return entry_of(cache, kv), cache.heads, width, cache.retention, bool(node.entries), short
+
+
+def is_plain(node: fusion.Attend) -> bool:
+    """Whether it is the causal attention that MLX has a kernel for."""
+    op = node.op
+    special = op.first or op.cache.every > 1 or op.log_total or node.entries
+    return op.reach == "causal" and not special
+
+
+def _reach(
+    cache: KVCache, reach: ops.Reach, position: Numbers, start: Numbers, stop: Numbers
+) -> tuple[Numbers, Numbers]:
+    """Where the entries that a position of a span sees begin, perhaps before the first, and end."""
+    own, kind = (position + 1) // cache.every, cache.retention
+    oldest = own - kind.tokens if isinstance(kind, Window) else own * 0
+    return oldest, {"causal": own, "span": stop, "earlier": start}[reach]
 
 
 @cache
-def _gating(function: ops.Activation, compiles: bool) -> Callable[[mx.array, mx.array], mx.array]:
-    """The widest elementwise op of a long step, which is not compiled as a whole."""
-
-    def gated(gate: mx.array, up: mx.array) -> mx.array:
-        return UNARY[function](gate) * up
-
-    return mx.compile(gated, shapeless=True) if compiles else gated
+def _gating(function: ops.Activation) -> Callable[[mx.array, mx.array], mx.array]:
+    return lambda gate, up: UNARY[function](gate) * up
 
 
 class StepBuilder:
@@ -143,7 +155,7 @@ class StepBuilder:
 
         def linear(op: ops.Linear) -> mx.array:
             matrix, in_order = weights.matrices[op.weight], back is not None
-            few = not in_order if like.stacked else rows <= matmuls.FEW_ROWS
+            few = matmuls.is_few(matrix, x.shape[0], like.stacked, in_order)
             choice = self._model.choices.get(matmuls.signature(matrix, few), {})
             y = matmuls.matmul(self._runtime, matrix, x, picks, choice, in_order)
             return y + weights.floats[op.bias] if op.bias else y
@@ -152,8 +164,7 @@ class StepBuilder:
             y = linear(matmul.linear)
             if matmul.gate:
                 gate, function = matmul.gate
-                compiles = self._runtime.compiles and rows > matmuls.FEW_ROWS
-                y = _gating(function, compiles)(linear(gate), y)
+                y = self._runtime.fused(_gating(function))(linear(gate), y)
             y = (y if back is None else y[back]).reshape(rows, -1)
             self.known[matmul.output] = y + self.rows(matmul.residual, -1) if matmul.residual else y
 
@@ -185,9 +196,7 @@ class StepBuilder:
     ) -> Sight:
         feed, kind = self._feed, cache.retention
         if (key := (kind, reach, first)) not in self._limits:
-            own = (feed["positions"] + 1) // cache.every
-            oldest = own - kind.tokens if isinstance(kind, Window) else mx.zeros_like(own)
-            ends = {"causal": own, "span": feed["stops"], "earlier": feed["starts"]}[reach]
+            oldest, ends = _reach(cache, reach, feed["positions"], feed["starts"], feed["stops"])
             self._limits[key] = mx.maximum(oldest, first), ends
         group = self._model.groups.index(kind)
         return Sight(
@@ -211,12 +220,12 @@ class StepBuilder:
             rows = slice(together[-1].rows.stop)
             pages = len(together[0].tables[group])
             longest = node.entries.width if node.entries else pages * PAGE_ENTRIES
-            choice = self._model.choices.get(attention_signature(node, self._model.kv), {})
+            choice = self._model.choices.get(attention_signature(node, self._model.kv, True), {})
             arguments = sight.of(rows), queries[rows], op.scale, longest, choice
             if stored := attention.attend_stored(self._runtime, *arguments):
                 results, left = [stored], left[len(together) :]
         for extent in left:
-            results.append(self._attend_span(node, sight.of(extent.slice), queries, extent, group))
+            results += self._attend_span(node, sight.of(extent.slice), queries, extent, group)
         mixed = sight.entry.value.turned(mx.concatenate([mixed for mixed, _ in results]))
         if not op.log_total:
             return mixed
@@ -225,18 +234,20 @@ class StepBuilder:
 
     def _attend_span(
         self, node: fusion.Attend, sight: Sight, queries: mx.array, extent: Extent, group: int
-    ) -> tuple[mx.array, mx.array | None]:
-        op, kind = node.op, node.op.cache.retention
+    ) -> Sequence[tuple[mx.array, mx.array | None]]:
+        op, start = node.op, extent.start
         arguments = sight, extent.tables[group], queries[extent.slice], op.scale
-        plain = (op.reach, op.first, op.cache.every, op.log_total) == ("causal", 0, 1, False)
-        if plain and not node.entries and extent.start is not None:
-            window = kind.tokens if isinstance(kind, Window) else None
-            oldest = max(extent.start - window + 1, 0) if window else 0
-            skipped = extent.firsts[group] * PAGE_ENTRIES
-            seen = range(oldest - skipped, extent.start + len(extent.rows) - skipped)
-            if (mixed := attention.attend_fused(*arguments, seen, window)) is not None:
-                return mixed, None
-        return attention.attend_in_blocks(*arguments)
+        if start is None or node.entries:
+            return [attention.attend_in_blocks(*arguments)]
+        skipped = extent.firsts[group] * PAGE_ENTRIES
+
+        def seen(row: int) -> range:
+            oldest, end = _reach(op.cache, op.reach, start + row, start, start + len(extent.rows))
+            return range(max(oldest, op.first) - skipped, max(end - skipped, 0))
+
+        choice = self._model.choices.get(attention_signature(node, self._model.kv, False), {})
+        fused = is_plain(node) and bool(choice.get("fused", 1))
+        return attention.attend_long(self._runtime, *arguments, seen, fused)
 
     def _top_entries(self, value: Value, op: ops.TopEntries) -> mx.array:
         sight, group = self._sight(op.cache), self._model.groups.index(op.cache.retention)
@@ -258,7 +269,7 @@ class StepBuilder:
             marks = range(tokens - first.speculative, tokens + 1)
             if isinstance(op, ops.Convolution):
                 taps = self._weights.floats[op.taps]
-                output, after = recurrences.convolution(taps, before, marks, *inputs)
+                output, after = recurrences.convolution(self._runtime, taps, before, marks, *inputs)
             elif isinstance(op, ops.Scan):
                 output, after = recurrences.scan(op, before, marks, *inputs)
             else:

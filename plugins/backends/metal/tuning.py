@@ -26,9 +26,10 @@ from magnitude.api import (
 )
 
 from . import attention, matmuls
+from .attention import Sight
 from .entries import entry_of
 from .runtime import Runtime
-from .step import attention_signature
+from .step import attention_signature, is_plain
 from .weights import Matrix, WeightArrays
 
 DECODE_BYTES = 192 << 20
@@ -108,19 +109,22 @@ def tunables(
             matmuls.parameters(runtime, matrices[0], few),
             partial(_matmuls, runtime, matrices, first.slots * first.stacked, few),
         )
-    attends: dict[Hashable, list[fusion.Attend]] = defaultdict(list)
+    attends: dict[tuple[Hashable, bool], list[fusion.Attend]] = defaultdict(list)
     for node in fusion.fuse(graph) if runtime.has_kernels else ():
         if isinstance(node, fusion.Attend):
-            attends[attention_signature(node, kv)].append(node)
-    for signature, nodes in attends.items():
+            for short in (True, False) if is_plain(node) else (True,):
+                attends[attention_signature(node, kv, short), short].append(node)
+    for (signature, short), nodes in attends.items():
         cache = nodes[0].op.cache
-        share = nodes[0].queries.width // (cache.heads * cache.key_dim)
+        entry, share = entry_of(cache, kv), nodes[0].queries.width // (cache.heads * cache.key_dim)
         offer(
             signature,
             f"attention {kv.name}, heads of {cache.key_dim}{' (sensitive)' * cache.sensitive}",
-            "decode",
-            attention.parameters(entry_of(cache, kv), share),
-            partial(_attention, runtime, nodes, kv, memory),
+            "decode" if short else "prefill",
+            attention.parameters(entry, share) if short else attention.long_parameters(entry),
+            partial(_attention, runtime, nodes, kv, memory)
+            if short
+            else partial(_long_attention, runtime, nodes, kv),
         )
     return found
 
@@ -145,21 +149,39 @@ def _matmuls(runtime: Runtime, matrices: Sequence[Matrix], slots: int, few: bool
     return _Setup(x, [partial(call, matrix) for matrix in some], len(some) / len(matrices))
 
 
+def _sample(node: fusion.Attend, kv: KVFormat, rows: int) -> tuple[Sight, mx.array, int]:
+    """A cache, queries for its last rows, and its number of pages."""
+    cache = node.op.cache
+    depth = min(DEPTH, cache.retention.tokens) if isinstance(cache.retention, Window) else DEPTH
+    pages, heads = ceil_div(depth + rows - 1, PAGE_ENTRIES), node.queries.width // cache.key_dim
+    shape = entry_of(cache, kv), cache.heads, heads, rows, pages, bool(node.entries)
+    return *attention.sample_sight(*shape), pages
+
+
+def _long_attention(runtime: Runtime, nodes: Sequence[fusion.Attend], kv: KVFormat) -> _Setup:
+    sight, queries, pages = _sample(nodes[0], kv, PREFILL_ROWS)
+    seen, scale = partial(attention.sample_seen, PREFILL_ROWS, pages), queries.shape[-1] ** -0.5
+    mx.eval(sight.cache, queries)
+
+    def call(x: mx.array, choice: Choice) -> mx.array:
+        arguments = sight, range(pages), x, scale, seen, bool(choice["fused"])
+        ((mixed, _),) = attention.attend_long(runtime, *arguments)
+        return mixed
+
+    return _Setup(queries, [call], 1 / len(nodes))
+
+
 def _attention(
     runtime: Runtime, nodes: Sequence[fusion.Attend], kv: KVFormat, memory: int
 ) -> _Setup:
-    node, cache = nodes[0], nodes[0].op.cache
-    depth = min(DEPTH, cache.retention.tokens) if isinstance(cache.retention, Window) else DEPTH
-    pages, heads = ceil_div(depth, PAGE_ENTRIES), node.queries.width // cache.key_dim
-    shape = entry_of(cache, kv), cache.heads, heads, 1, pages, bool(node.entries)
-    sight, queries = attention.sample_sight(*shape)
+    sight, queries, pages = _sample(nodes[0], kv, 1)
     count = min(min(DECODE_BYTES, memory) // sight.cache.nbytes + 1, len(nodes), _MOST_CALLS)
     copies = [sight.cache + 0 for _ in range(count)]
     mx.eval(copies, queries)
 
     def call(words: mx.array, x: mx.array, choice: Choice) -> mx.array:
-        own, scale = evolve(sight, cache=words), node.op.scale
-        stored = attention.attend_stored(runtime, own, x, scale, depth, choice)
+        own, scale = evolve(sight, cache=words), nodes[0].op.scale
+        stored = attention.attend_stored(runtime, own, x, scale, pages * PAGE_ENTRIES, choice)
         return (stored or attention.attend_in_blocks(own, range(pages), x, scale))[0]
 
     return _Setup(queries, [partial(call, words) for words in copies], count / len(nodes))

@@ -1,4 +1,4 @@
-"""WeightArrays on the device, and turning them back into floats."""
+"""Weights on the device, and turning them back into floats."""
 
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -39,20 +39,24 @@ class Matrix:
         return evolve(self, parts={name: part[index] for name, part in self.parts.items()})
 
     def factor(self, name: str, compact: Compact, group: int) -> mx.array:
-        """The factor of each `group` values, in float32."""
-        value = self.parts[name]
+        """The factor of each `group` values, in float32. MLX does not fuse across a reshape, so
+        none comes among the arithmetic."""
+        value = self.parts[name][..., None, None]
         if compact.kind == "e8m0":
             value = mx.power(2.0, value.astype(mx.float32) - 128) * (2 * compact.multiplier)
         else:
             value = _floats(value, compact.kind)
             value = value if compact.multiplier == 1 else value * compact.multiplier
         if compact.group:
-            groups = mx.unflatten(self.parts[f"{name}_groups"], -1, (value.shape[-1], -1))
+            groups = mx.unflatten(self.parts[f"{name}_groups"], -1, (value.shape[-3], -1, 1))
+            if compact.paired:
+                groups = mx.concatenate([groups & 15, groups >> 4 & 15], -1)
+                groups = groups.reshape(*value.shape[:-2], -1, 1)
             if compact.e4m3:
                 groups = (groups.astype(mx.uint16) << 7).view(mx.float16).astype(mx.float32) * 256
-            value = mx.flatten(value[..., None] * groups, -2)
-        times = (compact.group or compact.block) // group
-        return mx.repeat(value, times, -1) if times > 1 else value
+            value = value * groups
+        repeats = (compact.group or compact.block) // group
+        return mx.flatten(mx.broadcast_to(value, (*value.shape[:-1], repeats)), -3)
 
     def scales_and_biases(self) -> tuple[mx.array, mx.array | None]:
         layout = self.layout
@@ -130,7 +134,10 @@ def _factor_text(name: str, compact: Compact | None, absent: str) -> str:
     terms = [f"{decode}({entry(name, compact.block)})", f"{float(multiplier)!r}f"]
     if compact.group:
         decode = "from_e4m3" if compact.e4m3 else "float"
-        terms.append(f"{decode}({entry(f'{name}_groups', compact.group)})")
+        integer = entry(f"{name}_groups", compact.group * (1 + compact.paired))
+        if compact.paired:
+            integer = f"{integer} >> ((column) / {compact.group} % 2 * 4) & 15"
+        terms.append(f"{decode}({integer})")
     return f"({' * '.join(terms)})"
 
 
@@ -179,7 +186,7 @@ class WeightArrays:
     floats: dict[Tensor, mx.array]
 
 
-def _sorted_tensors(graph: Graph) -> tuple[list[Tensor], list[Tensor]]:
+def sorted_tensors(graph: Graph) -> tuple[list[Tensor], list[Tensor]]:
     """The tensors that matmuls and lookups read, and the small ones that other ops do."""
     matrices: dict[Tensor, None] = {}
     floats: dict[Tensor, None] = {}
@@ -191,13 +198,13 @@ def _sorted_tensors(graph: Graph) -> tuple[list[Tensor], list[Tensor]]:
 
 
 def weight_bytes(graph: Graph) -> int:
-    matrices, floats = _sorted_tensors(graph)
+    matrices, floats = sorted_tensors(graph)
     packed = sum(t.rows * layout_of(t.format, t.columns).row_bytes(t.columns) for t in matrices)
     return packed + sum(4 * tensor.rows * tensor.columns for tensor in floats)
 
 
 def load_weights(graph: Graph, runtime: Runtime, threads: int) -> WeightArrays:
-    matrices, floats = _sorted_tensors(graph)
+    matrices, floats = sorted_tensors(graph)
     weights = WeightArrays({}, {})
     total = sum(tensor.nbytes for tensor in matrices)
     with progress("Loading weights", total) as advance, ThreadPoolExecutor(threads) as pool:

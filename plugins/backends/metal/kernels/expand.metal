@@ -5,6 +5,6 @@ const uint row = wanted[index];
 const auto unit = codes + (size_t(row) * (COLUMNS / 32) + first / 32) * UNIT_LENGTH;
 UNROLL for (uint i = 0; i < 8; i++) {
     const uint column = first + i;
-    const float code = code_at(unit, column % 32) - float(ZERO);
+    const float code = code_at(unit, column % 32) * step_of(column % 32) - float(ZERO);
     out[size_t(index) * COLUMNS + column] = SCALE_AT(row, column) * code + MINIMUM_AT(row, column);
 }

@@ -23,6 +23,7 @@ for (uint unit = lane; unit < COLUMNS / 32; unit += LANES) {
             UNROLL for (uint t = 0; t < TOKENS; t++) {
                 inputs[t] = (x + size_t(min(first_input + t, last_input)) * COLUMNS + column)[i];
                 totals[t] += inputs[t];
+                inputs[t] *= step_of(start + i);
             }
             UNROLL for (uint r = 0; r < ROWS; r++) {
                 const size_t row = matrix_start + min(first_row + r, height - 1);
