@@ -8,11 +8,13 @@ from attrs import evolve
 from benchmarks.shapes import MODELS
 from magnitude import api
 from magnitude.interfaces.registry import installed
+from magnitude.loader.catalog_entry import spec_of
 from magnitude.testing.cases.case import Data
 from magnitude_plugins.backends.vulkan.program import Dispatch, VulkanPrograms, dispatches
 from magnitude_plugins.backends.vulkan.sampling import sampling_waves
 from magnitude_plugins.backends.vulkan.source import Launch
 from magnitude_plugins.backends.vulkan.weights import pack_kernel
+from tests.catalog.published import checkpoint_of, drafter_of
 from tests.gpus.graphs import K8V4
 from tests.support.full_size import full_size_graph
 from tests.vulkan import radv
@@ -139,6 +141,15 @@ def test_published_shapes(radeon, model):
         kernels = kernels_of(graph, chip) + dispatches(sampling, logprobs)
         faults += radeon.faults(chip, kernels)
     assert faults == []
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("repo", [None, "incoai/Qwen3.6-35B-A3B-DFlash2"], ids=["head", "dflash"])
+def test_drafters(radeon, repo):
+    model = checkpoint_of("qwen3.6-35b-a3b", None)
+    graph = spec_of(model, repo and drafter_of(model, repo)).graph
+    assert graph.draft
+    assert [f for chip in radeon.chips for f in radeon.faults(chip, kernels_of(graph, chip))] == []
 
 
 @pytest.mark.full
