@@ -201,13 +201,16 @@ class _Cached:
         record = self._record
         paths = {path: name for path, name in self._whole().items() if chosen(name)}
         contents = {path: blob_of(path) or path for path in paths}
-        for path in paths:
-            # A link of ours is all that lets another program find a file that it fetched.
-            if record.owns(contents[path]) or not contents[path].exists():
-                removal.freed_bytes += record.delete(path)
-        in_use = {blob_of(path) for path in self._whole()}
-        for content in set(contents.values()) - in_use:
-            removal.freed_bytes += record.delete(content)
+        # A link of ours is all that lets another program find a file that it fetched.
+        doomed = {
+            path
+            for path, content in contents.items()
+            if record.owns(path) and (record.owns(content) or not content.exists())
+        }
+        in_use = {blob_of(path) or path for path in self._whole() if path not in doomed}
+        # Links go last: Windows refuses to delete an open file, which must then be found again.
+        for path in [*(set(contents.values()) - in_use), *doomed]:
+            removal.freed_bytes += record.delete(path)
         kept = {name for path, name in paths.items() if os.path.lexists(path)}
         touched = set(paths.values())
         for path, name in self._unfinished().items():

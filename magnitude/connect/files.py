@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from magnitude.errors import MagnitudeError
+from magnitude.utils.storage import replace_file
 
 MAX_BYTES = 1 << 20
 PRIVATE = 0o600
@@ -57,7 +58,7 @@ def write(path: Path, text: str, permissions: int = PRIVATE) -> None:
             with suppress(PermissionError):
                 os.chown(scratch, real.stat().st_uid, real.stat().st_gid)
         os.chmod(scratch, permissions)
-        os.replace(scratch, real)
+        replace_file(Path(scratch), real)
     except OSError as error:
         raise MagnitudeError(f"cannot write {path}: {error.strerror}") from None
     finally:

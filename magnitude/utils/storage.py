@@ -3,9 +3,11 @@
 import hashlib
 import json
 import os
+import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,8 @@ import platformdirs
 
 from magnitude.errors import MagnitudeError
 from magnitude.utils.log import notice
+
+_BUSY_PAUSES = (0.01, 0.03, 0.1, 0.3, 1, 2, 4) if sys.platform == "win32" else ()
 
 
 def home(usual: Callable[..., Path] = platformdirs.user_cache_path) -> Path:
@@ -44,6 +48,16 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
+def replace_file(source: Path, target: Path) -> None:
+    """Windows refuses while another program has either file open, as a virus scanner does for a
+    moment after each write."""
+    for pause in _BUSY_PAUSES:
+        with suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(pause)
+    os.replace(source, target)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that becomes `path` in one step if the block succeeds."""
@@ -51,7 +65,7 @@ def replacing(path: Path) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder:
             scratch = Path(folder) / path.name
             yield scratch
-            scratch.replace(path)
+            replace_file(scratch, path)
     except OSError as error:
         raise _unwritable(path, error) from error
 

@@ -4,17 +4,19 @@ import hashlib
 import json
 import os
 import shutil
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from filelock import FileLock
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir
+from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 
 from magnitude.catalog.downloads import pull, remove
 from magnitude.catalog.resolve import open_checkpoint
-from magnitude.checkpoint.hub import retries, transfer
-from magnitude.checkpoint.hub.cache import cache_root, repo_folder
+from magnitude.checkpoint.hub import ranges, retries
+from magnitude.checkpoint.hub.cache import blob_of, cache_root, repo_folder
 from magnitude.checkpoint.hub.transfer import is_intact
 from magnitude.errors import CheckpointError
 from magnitude.loader.tuning import kernels
@@ -84,18 +86,90 @@ def test_a_reconnection_that_brings_nothing_is_made_again(listed):
     assert is_whole(pull("tiny", "none"), listed)
 
 
-def test_a_large_file_comes_in_several_answers(listed, monkeypatch):
-    monkeypatch.setattr(transfer, "_REQUEST_BYTES", 100_000)
+def test_a_reconnection_that_finds_the_hub_busy_is_made_again(listed):
+    listed.cuts[Q8] = [1000]
+    listed.mishaps[3] = (503, {})  # after the listing, the file's size, and its first answer
     assert is_whole(pull("tiny", "none"), listed)
-    assert [start for _, start, _ in listed.ranges] == [0, 100_000]
+    assert not listed.mishaps and [start for _, start, _ in listed.ranges] == [1000]
+
+
+@pytest.fixture
+def pieces(listed, monkeypatch):
+    """Where the pieces of a file start, which are more than the connections."""
+    monkeypatch.setattr(ranges, "PIECE_BYTES", 10_000)
+    starts = list(range(0, (listed.folder / Q8).stat().st_size, 10_000))
+    assert len(starts) > ranges.CONNECTIONS
+    return starts
+
+
+def asked(hub):
+    """Without the one byte that shows whether the hub honours ranges."""
+    return sorted(start for _, start, stop in hub.ranges if stop > 1)
+
+
+def test_a_large_file_comes_on_several_connections_and_only_so_far_ahead(listed, pieces):
+    """The first piece is sent only once all others that may be under way have arrived."""
+    arrived, at_that_time = threading.Event(), []
+
+    def watch(description, done, total):
+        if description == f"Downloading {Q8}" and done >= pieces[ranges.CONNECTIONS - 1]:
+            arrived.set()
+
+    def hold_the_first(name, start):
+        if start == 0 and asked(listed):
+            at_that_time.append((arrived.wait(60), asked(listed)))
+
+    listed.before_range = hold_the_first
+    with watching(watch):
+        assert is_whole(pull("tiny", "none"), listed)
+    assert at_that_time == [(True, pieces[: ranges.CONNECTIONS])] and asked(listed) == pieces
+
+
+def test_a_piece_that_keeps_failing_leaves_all_before_it(listed, pieces):
+    def hang_up(name, start):
+        if start == pieces[3]:
+            raise ConnectionError
+
+    listed.before_range = hang_up
+    with pytest.raises(CheckpointError, match="Check the connection"):
+        pull("tiny", "none")
+    assert unfinished().read_bytes() == (listed.folder / Q8).read_bytes()[: pieces[3]]
+    listed.before_range = lambda name, start: None
+    assert is_whole(pull("tiny", "none"), listed) and asked(listed).count(0) == 1
+
+
+def test_a_watcher_stops_a_download_whose_connections_hang(listed, pieces):
+    ended = threading.Event()
+
+    def stop_once_all_hang(description, done, total):
+        if len(asked(listed)) == ranges.CONNECTIONS:
+            raise KeyboardInterrupt
+
+    listed.before_range = lambda name, start: asked(listed) and ended.wait(600)
+    try:
+        with watching(stop_once_all_hang), pytest.raises(KeyboardInterrupt):
+            pull("tiny", "none")
+    finally:
+        ended.set()
+    assert is_whole(pull("tiny", "none"), listed)
+
+
+def test_a_mirror_without_ranges_sends_a_large_file_once(listed, pieces):
+    listed.honours_ranges = False
+    assert is_whole(pull("tiny", "none"), listed)
+    assert listed.downloads == [Q8] * 2  # The first answer only shows that, and is dropped.
+
+
+def unfinished():
+    (partial,) = (repo_folder(REPO) / "magnitude/partial-v1" / Q8).iterdir()
+    return partial
 
 
 def interrupt(hub):
     hub.cuts[Q8] = [1000] * (1 + TRIES)
     with pytest.raises(CheckpointError):
         pull("tiny", "none")
-    (partial,) = (repo_folder(REPO) / "magnitude/partial-v1" / Q8).iterdir()
-    return partial
+    return unfinished()
 
 
 def test_a_damaged_start_is_fetched_again(listed):
@@ -206,6 +280,47 @@ def test_a_file_that_another_program_links_to_stays(listed):
     path = theirs(Q8)
     assert remove("tiny").kept == [f"{REPO}/{Q8}"]
     assert path.read_bytes() == (listed.folder / Q8).read_bytes()
+
+
+def share(path):
+    """What the client does with a file that came by Xet: its blob becomes a link into a store."""
+    blob, size = blob_of(path), path.stat().st_size
+    assert publish_blob_to_shared_store(
+        blob_path=str(blob), xet_hash="ab" * 32, cache_dir=cache_root(), expected_size=size
+    )
+    return blob.resolve()
+
+
+@pytest.mark.parametrize("ours_first", [False, True])
+def test_a_blob_that_repositories_share_is_used_and_kept(listed, ours_first):
+    if ours_first:
+        pull("tiny", "none")
+    stored = share(path := theirs(Q8, force_download=True))
+    listed.downloads.clear()
+    assert is_whole(pull("tiny", "none"), listed) and not listed.downloads
+    removal = remove("tiny")
+    assert (removal.kept, removal.freed_bytes) == ([f"{REPO}/{Q8}"], 0)
+    assert path.resolve() == stored and not scan_cache_dir(cache_root()).warnings
+
+
+def test_a_shared_blob_that_is_gone_is_fetched_again_and_is_then_ours(listed):
+    share(theirs(Q8)).unlink()
+    assert is_whole(pull("tiny", "none"), listed)
+    assert remove("tiny").freed_bytes == (listed.folder / Q8).stat().st_size
+
+
+def test_a_file_that_is_in_use_can_be_removed_later(listed, monkeypatch):
+    weights, unlink = pull("tiny", "none").files[0].resolve(), Path.unlink
+
+    def refuse_as_windows_does(path, **options):
+        if path == weights:
+            raise PermissionError
+        unlink(path, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(PermissionError):
+        patch.setattr(Path, "unlink", refuse_as_windows_does)
+        remove("tiny")
+    assert remove("tiny").freed_bytes == (listed.folder / Q8).stat().st_size and not left()
 
 
 def test_a_damaged_receipt_claims_nothing(listed):

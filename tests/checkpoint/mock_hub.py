@@ -5,12 +5,13 @@ import json
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 from huggingface_hub import constants
 
 REPO = "owner/name"
 COMMIT = "c0ffee" + "0" * 34
+PAGE_ENTRIES = 1000
 
 
 def point_client_at(url, monkeypatch):
@@ -20,6 +21,8 @@ def point_client_at(url, monkeypatch):
 
 
 class MockHub(ThreadingHTTPServer):
+    request_queue_size = 64
+
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder = folder
@@ -30,6 +33,9 @@ class MockHub(ThreadingHTTPServer):
         self.ranges = []
         self.honours_ranges = True
         self.lists_sizes = True
+        self.described_files = None
+        """How many files a model's description lists, if not all."""
+        self.before_range = lambda name, first: None
         self.refusals = {}
         """The end of a path -> (status, error code)."""
         self.mishaps = {}
@@ -55,7 +61,19 @@ class MockHub(ThreadingHTTPServer):
         ]
         if not self.lists_sizes:
             files = [{"rfilename": file["rfilename"]} for file in files]
+        files = sorted(files, key=lambda file: file["rfilename"])[: self.described_files]
         return {"id": repo, "sha": self.commit, "siblings": files, "cardData": self.card}
+
+    def tree(self, folder):
+        return [
+            {
+                "type": "file" if path.is_file() else "directory",
+                "path": path.relative_to(folder).as_posix(),
+                "size": path.stat().st_size,
+                "oid": "0" * 40,
+            }
+            for path in sorted(folder.rglob("*"))
+        ]
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -73,24 +91,34 @@ class _Handler(BaseHTTPRequestHandler):
         folders = {REPO: hub.folder, **hub.others}
         if (repo := path.removeprefix("/api/models/")) in folders:
             return self.reply(200, json.dumps(hub.listing(repo, folders[repo])).encode(), {})
+        if (repo := repo.removesuffix(f"/tree/{hub.commit}")) in folders:
+            return self.reply_with_page(path, hub.tree(folders[repo]))
         repo = path[1:].partition("/resolve/")[0]
         if repo not in folders:
             return self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
         name = path.split("/", 5)[5]
-        data = (folders[repo] / name).read_bytes()
-        tag = hashlib.sha256(data).hexdigest()
+        data = whole = (folders[repo] / name).read_bytes()
         if name in hub.damaged:
             data = data[:-1] + bytes([data[-1] ^ 1])
         cut = hub.cuts[name].pop(0) if self.command == "GET" and hub.cuts.get(name) else len(data)
         if hub.honours_ranges and (wanted := self.headers["Range"]):
             first, last = map(int, wanted.removeprefix("bytes=").split("-"))
             hub.ranges.append((name, first, last + 1))
+            hub.before_range(name, first)
             return self.reply(206, data[first : last + 1], {}, cut - first)
         if self.command == "GET":
             hub.downloads.append(name)
+        tag = hashlib.sha256(whole).hexdigest()
         return self.reply(200, data, {"X-Repo-Commit": hub.commit, "ETag": f'"{tag}"'}, cut)
 
     do_HEAD = do_GET
+
+    def reply_with_page(self, path, entries):
+        first = int(parse_qs(urlsplit(self.path).query).get("cursor", [0])[0])
+        stop = first + PAGE_ENTRIES
+        link = f'<{self.server.url}{path}?cursor={stop}>; rel="next"'
+        headers = {"Link": link} if stop < len(entries) else {}
+        self.reply(200, json.dumps(entries[first:stop]).encode(), headers)
 
     def reply(self, status, body, headers, sent=None):
         self.send_response(status)

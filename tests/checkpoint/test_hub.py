@@ -10,7 +10,7 @@ from magnitude.checkpoint.hub import retries
 from magnitude.checkpoint.hub.cache import cache_root, repo_folder
 from magnitude.checkpoint.hub.variants import choose
 from magnitude.errors import CheckpointError, UnsupportedError
-from tests.checkpoint.mock_hub import COMMIT, REPO, point_client_at
+from tests.checkpoint.mock_hub import COMMIT, PAGE_ENTRIES, REPO, point_client_at
 from tests.checkpoint.samples import (
     holds_the_arrays,
     refusal,
@@ -165,7 +165,17 @@ def test_the_hub_chooses_the_pause_within_a_limit(hub, monkeypatch):
     pauses = []
     monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=pauses.append))
     hub.mishaps = {0: (429, {"Retry-After": 7}), 1: (429, {"Retry-After": 9999})}
-    assert holds_the_arrays(open_checkpoint(REPO)) and sum(pauses) == 7 + 60
+    hub.mishaps[2] = (429, {"RateLimit": '"api";r=0;t=55'})
+    hub.mishaps[3] = (503, {"RateLimit": '"api";r=400;t=20'})
+    assert holds_the_arrays(open_checkpoint(REPO)) and sum(pauses) == 7 + 300 + 55
+
+
+@pytest.mark.parametrize("described", [0, PAGE_ENTRIES])
+def test_a_repository_that_its_description_does_not_list_in_full(hub, described):
+    hub.touch(*(f"a/{number}.txt" for number in range(described + 1)))
+    write_gguf(hub.folder / "z/name-Q8_0.gguf")
+    hub.described_files = described
+    assert holds_the_arrays(open_checkpoint(REPO))
 
 
 def test_no_connection(hub, monkeypatch):

@@ -11,6 +11,7 @@ from magnitude.checkpoint.files import read_json, read_text
 from magnitude.checkpoint.hub.variants import candidates, matching
 from magnitude.checkpoint.safetensors.reader import current_entry, weight_names
 from magnitude.errors import CheckpointError
+from magnitude.utils.storage import replace_file
 
 
 def cache_root() -> Path:
@@ -103,7 +104,7 @@ class DownloadRecord:
         for folder in (receipt.parent, path.parent):
             folder.mkdir(parents=True, exist_ok=True)
         receipt.write_bytes(_stamp(scratch))
-        scratch.replace(path)
+        replace_file(scratch, path)
 
     def owns(self, path: Path) -> bool:
         try:

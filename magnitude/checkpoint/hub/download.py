@@ -8,7 +8,8 @@ from pathlib import Path
 from magnitude.checkpoint import layout
 from magnitude.checkpoint.files import DataFile
 from magnitude.checkpoint.hub.cache import cache_root, cached_entry, lacks_settings
-from magnitude.checkpoint.hub.repository import CONNECTIONS, Repository
+from magnitude.checkpoint.hub.ranges import CONNECTIONS
+from magnitude.checkpoint.hub.repository import Repository
 from magnitude.checkpoint.hub.variants import candidates, choose, names_exactly
 from magnitude.checkpoint.safetensors.reader import current_entry, weight_names
 from magnitude.errors import CheckpointError

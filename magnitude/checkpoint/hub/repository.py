@@ -12,14 +12,15 @@ from pathlib import Path
 from magnitude.checkpoint import layout
 from magnitude.checkpoint.files import DataFile
 from magnitude.checkpoint.hub.cache import DownloadRecord, cache_root, main_commit, repo_folder
+from magnitude.checkpoint.hub.ranges import CONNECTIONS, fetch_range
 from magnitude.checkpoint.hub.retries import retrying
-from magnitude.checkpoint.hub.transfer import HubFile, Transfer, fetch_range
+from magnitude.checkpoint.hub.transfer import HubFile, Transfer
 from magnitude.errors import CheckpointError
 from magnitude.utils.storage import digest
 
-CONNECTIONS = 8
-"""How many small requests run at once: a model may have hundreds of shards."""
 _LISTING_SECONDS = 30
+_SURELY_LISTED = 1000
+"""With more files than this, a model's description may leave some out."""
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR)
 
 
@@ -40,11 +41,11 @@ class Repository:
         """The metadata at the top of its README, unvalidated."""
         self._folder = repo_folder(repo)
         self.snapshot = self._folder / "snapshots" / self.commit
-        self.sizes = {
-            file.rfilename: file.size or 0
-            for file in info.siblings or ()
-            if layout.stays_inside(file.rfilename)
-        }
+        sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+        if not 0 < len(sizes) < _SURELY_LISTED:
+            with hub_errors(repo):
+                sizes = retrying(self._paged_sizes)
+        self.sizes = {name: size for name, size in sizes.items() if layout.stays_inside(name)}
 
     def checked(self, shards: list[str]) -> list[str]:
         if absent := [name for name in shards if name not in self.sizes]:
@@ -87,6 +88,12 @@ class Repository:
                 with tempfile.TemporaryDirectory(dir=record.folder) as folder:
                     (scratch := Path(folder) / "main").write_text(self.commit, "ascii")
                     record.place(scratch, main)
+
+    def _paged_sizes(self) -> dict[str, int]:
+        from huggingface_hub.hf_api import HfApi, RepoFile
+
+        tree = HfApi().list_repo_tree(self.repo, recursive=True, revision=self.commit)
+        return {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
 
     def _url(self, name: str) -> str:
         from huggingface_hub import hf_hub_url

@@ -1,8 +1,9 @@
 """Tries a request to the hub again, after the failures that pass."""
 
+import re
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from magnitude.utils.log import notice
 
@@ -10,7 +11,8 @@ T = TypeVar("T")
 
 PAUSES = (1, 2, 4, 8)
 """The seconds before each new try, unless the hub asks for more."""
-_LONGEST_PAUSE = 60
+_LONGEST_PAUSE = 300
+"""The hub counts requests in windows of five minutes."""
 _STEP_SECONDS = 0.25
 _BUSY = (408, 429, 500, 502, 503, 504)
 # These are names, since the hub's client has changed its HTTP library between versions.
@@ -30,8 +32,7 @@ def retrying(
             kinds = {kind.__name__ for kind in type(error).__mro__}
             response = getattr(error, "response", None)
             if response is not None and response.status_code in _BUSY:
-                asked = response.headers.get("retry-after", "")
-                seconds = min(max(pause, int(asked) if asked.isdecimal() else 0), _LONGEST_PAUSE)
+                seconds = min(max(pause, _asked_pause(response)), _LONGEST_PAUSE)
                 problem = f"The hub answered HTTP {response.status_code}"
             elif kinds & _DROPPED or (kinds & _UNREACHABLE and not first):
                 seconds, problem = pause, "The connection to the hub failed"
@@ -42,3 +43,11 @@ def retrying(
             advance(0)
             time.sleep(_STEP_SECONDS)
     return request()
+
+
+def _asked_pause(response: Any) -> int:
+    """Every answer of the hub says when its window ends, which matters once nothing is left."""
+    asked = re.fullmatch(r"(\d{1,9})", response.headers.get("retry-after", "")) or re.search(
+        r"\br=0; ?t=(\d{1,9})", response.headers.get("ratelimit", "")
+    )
+    return int(asked[1]) if asked else 0

@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
@@ -18,19 +18,15 @@ from attrs import field, frozen
 
 from magnitude.checkpoint.files import DataFile
 from magnitude.checkpoint.hub.cache import DownloadRecord
-from magnitude.checkpoint.hub.retries import retrying
+from magnitude.checkpoint.hub.ranges import stream_rest
 from magnitude.errors import CheckpointError
 from magnitude.utils.log import notice
 from magnitude.weights.formats import Bytes
 
-_REQUEST_BYTES = 10_000_000_000
-"""The hub refuses to send its largest files in one answer."""
 _READ_BYTES = 1 << 22
 _WAIT_SECONDS = 0.25
 _CHECKSUM = re.compile("[0-9a-f]{40}|[0-9a-f]{64}")
 _FIRST_BYTES = 1 << 16
-_TIMEOUT_SECONDS = 30
-_PARTIAL_CONTENT = 206
 
 
 @frozen
@@ -125,26 +121,10 @@ class Transfer:
         with self._partial.open("ab") as file:
             held = file.truncate(self._held())
             checksum.add_file(self._partial, lambda _: advance(0))
-
-            def receive_some() -> None:
-                nonlocal held
-                start, stop = held, min(held + _REQUEST_BYTES, self.size)
-                chunks = stream_range(self.url, start, stop, whole=stop - start == self.size)
-                while True:
-                    try:
-                        chunk = next(chunks)
-                    except StopIteration:
-                        return
-                    except Exception:  # the client's transports share no base class
-                        if held == start:
-                            raise
-                        return  # A connection that brought something is made again at once.
-                    held += file.write(chunk)
+            with closing(stream_rest(self.url, held, self.size, advance)) as chunks:
+                for chunk in chunks:
+                    file.write(chunk)
                     checksum.add(chunk)
-                    advance(len(chunk))
-
-            while held < self.size:
-                retrying(receive_some, advance)
 
 
 def is_intact(path: Path, etag: str, advance: Callable[[float], None] = lambda _: None) -> bool:
@@ -195,31 +175,3 @@ class HubFile(DataFile):
         if stop > held:  # headers are read from the start, in many small steps
             self._start.extend(self.fetch(held, min(max(stop, _FIRST_BYTES), self.size)))
         return np.frombuffer(self._start[offset:stop], np.uint8)
-
-
-def fetch_range(url: str, start: int, stop: int) -> bytes:
-    return retrying(lambda: b"".join(stream_range(url, start, stop)))
-
-
-def stream_range(url: str, start: int, stop: int, whole: bool = False) -> Iterator[bytes]:
-    from huggingface_hub import constants, get_session, hf_raise_for_status
-    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
-
-    headers = build_hf_headers() | {"Accept-Encoding": "identity"}
-    if not whole:
-        headers["Range"] = f"bytes={start}-{stop - 1}"
-    timeout = max(_TIMEOUT_SECONDS, constants.HF_HUB_DOWNLOAD_TIMEOUT)
-    with get_session().stream(
-        "GET", url, headers=headers, follow_redirects=True, timeout=timeout
-    ) as response:
-        hf_raise_for_status(response)
-        # Some mirrors ignore ranges and send the whole file, which is dropped part of the way in.
-        skip = 0 if response.status_code == _PARTIAL_CONTENT else start
-        wanted = stop - start
-        for chunk in response.iter_bytes():
-            if part := chunk[skip : skip + wanted]:
-                yield part
-            skip, wanted = max(skip - len(chunk), 0), wanted - len(part)
-            if not wanted:
-                return
-    raise CheckpointError(f"{url} is shorter than the hub says. Try again later.")
