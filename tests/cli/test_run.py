@@ -111,6 +111,12 @@ def test_model_text_cannot_drive_the_terminal(encoding, shown):
     assert finish("run", "unruly", "Hi", PYTHONIOENCODING=encoding).stdout == shown
 
 
+def test_redirected_output_is_utf_8_in_any_locale():
+    """This locale is ASCII on Linux. Windows has its code page whatever the variables say."""
+    narrow = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONIOENCODING": ""}
+    assert finish("run", "unruly", "Hi", **narrow).stdout == "[bold]é\\x1b[2J\\x9b\n\t🌍\n"
+
+
 @pytest.mark.parametrize(
     ("arguments", "stdin", "complaint"),
     [
