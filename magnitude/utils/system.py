@@ -4,6 +4,8 @@ import ctypes
 import math
 import os
 import platform
+import re
+import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,13 +15,23 @@ import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
 _CPUINFO = Path("/proc/cpuinfo")
+_CPUS = Path("/sys/devices/system/cpu")
+_SYSCTL = ("/usr/sbin/sysctl", "hw")
+_FULL_CAPACITY = 1024
 
 
 def usable_cores() -> int:
-    """Physical cores, within the affinity mask and any container quota."""
+    """Physical cores, within the affinity mask and any container quota.
+
+    Cores of less than half the others' speed are left out. Decoding gives a thread only a few tasks
+    at a time, so all would wait for the slow core's last one.
+    """
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if sys.platform == "darwin":
+        cores -= _efficiency_cores()
     if hasattr(os, "sched_getaffinity"):
-        cores = min(cores, len(os.sched_getaffinity(0)))
+        speeds = [_capacity(number) for number in os.sched_getaffinity(0)]
+        cores = min(cores, sum(2 * speed >= max(speeds) for speed in speeds))
     quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
     if len(quota) == 2 and min(quota) > 0:
         cores = min(cores, math.floor(quota[0] / quota[1]))
@@ -61,6 +73,22 @@ def return_freed_memory() -> None:
 def _within_limits(size: int) -> int:
     left = (limit - used for limit, used in _memory_limits())
     return max(min([size, psutil.virtual_memory().total, *left]), 0)
+
+
+def _efficiency_cores() -> int:
+    """Apple's are found by name, since a chip's second kind of core may also be a fast one."""
+    listing = subprocess.run(_SYSCTL, stdin=subprocess.DEVNULL, capture_output=True).stdout.decode()
+    values = dict(re.findall(r"^hw\.(perflevel\S+): (.*?)\s*$", listing, re.MULTILINE))
+    slow = (key.removesuffix("name") for key, value in values.items() if value == "Efficiency")
+    return sum(int(values[f"{level}physicalcpu"]) for level in slow)
+
+
+def _capacity(cpu: int) -> int:
+    """Linux's measure of a processor's speed, which it gives only where they may differ."""
+    try:
+        return int((_CPUS / f"cpu{cpu}" / "cpu_capacity").read_bytes())
+    except OSError:
+        return _FULL_CAPACITY
 
 
 def _memory_limits() -> Iterator[tuple[int, int]]:

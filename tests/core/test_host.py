@@ -1,6 +1,7 @@
 """On a pretend computer with 16 cores and 48 GB free, inside pretend containers."""
 
 import os
+import sys
 from types import SimpleNamespace
 
 import psutil
@@ -18,6 +19,7 @@ def contain(tmp_path, monkeypatch):
     monkeypatch.setattr(psutil, "cpu_count", lambda logical=True: 32 if logical else 16)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(32), raising=False)
     monkeypatch.setattr(system, "_CGROUP", tmp_path)
+    monkeypatch.setattr(system, "_CPUS", tmp_path)
     monkeypatch.setattr(system, "sys", SimpleNamespace(platform="linux"))
 
     def write(files):
@@ -50,6 +52,37 @@ def test_cores_within_a_quota(contain, files, cores):
 def test_cores_within_the_affinity_mask(contain, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 2, 4})
     assert system.usable_cores() == 3
+
+
+@pytest.mark.parametrize(
+    ("capacities", "allowed", "cores"),
+    [
+        ([414] * 4 + [1024] * 4, range(8), 4),
+        ([414] * 4 + [1024] * 4, range(3), 3),
+        ([718] * 6 + [1024] * 6, range(12), 12),
+    ],
+    ids=["little cores", "only little cores", "middling cores"],
+)
+def test_much_slower_cores_are_left_out(contain, monkeypatch, capacities, allowed, cores):
+    contain({f"cpu{number}/cpu_capacity": value for number, value in enumerate(capacities)})
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: allowed)
+    assert system.usable_cores() == cores
+
+
+@pytest.mark.parametrize(
+    ("levels", "cores"),
+    [({"Performance": 12, "Efficiency": 4}, 12), ({"Super": 6, "Performance": 10}, 16), ({}, 16)],
+    ids=str,
+)
+def test_a_macs_efficiency_cores_are_left_out(contain, monkeypatch, levels, cores):
+    listing = "hw.ncpu: 16\n" + "".join(
+        f"hw.perflevel{level}.physicalcpu: {count}\nhw.perflevel{level}.name: {name}\n"
+        for level, (name, count) in enumerate(levels.items())
+    )
+    monkeypatch.setattr(system, "_SYSCTL", [sys.executable, "-c", f"print({listing!r})"])
+    monkeypatch.delattr(os, "sched_getaffinity")
+    system.sys.platform = "darwin"
+    assert system.usable_cores() == cores
 
 
 @pytest.mark.parametrize(
