@@ -5,10 +5,11 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from magnitude.connect import batch_file
 from magnitude.connect.agent import Agent, Connection
 from magnitude.errors import MagnitudeError
 
@@ -29,7 +30,7 @@ def run(agent: Agent, program: str, target: Connection, arguments: Sequence[str]
     with tempfile.TemporaryDirectory(prefix="magnitude-", ignore_cleanup_errors=True) as scratch:
         launch = agent.launch(target, arguments, Path(scratch))
         variables = {**os.environ, **_proxy_exception(target), **launch.variables}
-        child = subprocess.Popen([program, *launch.arguments], env=variables)
+        child = _start(program, launch.arguments, variables)
         for name in _TO_THE_GROUP:
             if hasattr(signal, name):
                 signal.signal(getattr(signal, name), signal.SIG_IGN)
@@ -38,6 +39,17 @@ def run(agent: Agent, program: str, target: Connection, arguments: Sequence[str]
                 signal.signal(getattr(signal, name), lambda number, _: child.send_signal(number))
         status = child.wait()
     return status if status >= 0 else 128 - status
+
+
+def _start(
+    program: str, arguments: Sequence[str], variables: Mapping[str, str]
+) -> "subprocess.Popen[bytes]":
+    if not program.lower().endswith(batch_file.SUFFIXES):
+        return subprocess.Popen([program, *arguments], env=variables)
+    # Without a whole path, Windows would first look for the shell in the user's project.
+    shell = Path(os.environ["SYSTEMROOT"], "System32", "cmd.exe")
+    line = batch_file.command_line(program, arguments)
+    return subprocess.Popen(line, executable=shell, env=variables)
 
 
 def _proxy_exception(target: Connection) -> dict[str, str]:

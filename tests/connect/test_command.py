@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import socket
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from magnitude.cli.connect import AgentName
+from magnitude.connect import batch_file
 from magnitude.connect.agent import Connection, discover
 from magnitude.connect.agents import AGENTS
 from magnitude.errors import MagnitudeError
@@ -35,8 +37,12 @@ def install(tmp_path, monkeypatch):
 
     def write(name, source):
         program = tmp_path / "PATH" / name
-        program.write_text(f"#!{sys.executable}\n{source}")
-        program.chmod(0o755)
+        if os.name == "nt":  # as npm does
+            program.with_suffix(".py").write_text(source)
+            program.with_suffix(".cmd").write_text(f'@"{sys.executable}" "%~dpn0.py" %*\n')
+        else:
+            program.write_text(f"#!{sys.executable}\n{source}")
+            program.chmod(0o755)
 
     return write
 
@@ -50,7 +56,6 @@ def test_the_command_lists_every_agent():
     assert list(AgentName) == list(AGENTS)
 
 
-@posix_only
 @pytest.mark.parametrize("agent", AGENTS)
 def test_a_launch_passes_everything_on_and_leaves_nothing(agent, server, install, home):
     if agent != "hermes":
@@ -64,8 +69,33 @@ def test_a_launch_passes_everything_on_and_leaves_nothing(agent, server, install
     assert server.url in done.stdout and "owner/model:q4" in done.stdout
     assert "100000" in done.stdout or agent == "hermes"  # It asks the server.
     assert KEYED.key not in " ".join(seen["arguments"]) + done.stderr
-    assert not any(others for _, others in seen["scratch"].values())
+    assert os.name == "nt" or not any(others for _, others in seen["scratch"].values())
     assert contents(home) == contents(Path(os.environ["TMPDIR"])) == {}
+
+
+AWKWARD = ["a&b", 'say "hi" & go', '"', "", "a|b>c<d", "^(a)", "100%", "%PATH%", "!PATH!", "a=b;c"]
+AWKWARD += ["end\\", "two words\\", 'a\\"b', "é世"]
+
+
+def test_arguments_arrive_as_they_were_given(server, install):
+    install("codex", REPORTER)
+    arguments = json.loads(connect(server, "codex", "--", *AWKWARD).stdout)["arguments"]
+    assert arguments[1] == 'model="owner/model:q4"' and arguments[-len(AWKWARD) :] == AWKWARD
+
+
+@pytest.mark.parametrize("argument", AWKWARD)
+def test_windows_shell_finds_nothing_to_act_on(argument):
+    """It drops the outer quotes and expands variables. Each quote starts or ends a quotation."""
+    line = batch_file.command_line("C:\\a & b\\pi.cmd", [argument]).partition('"')[2][:-1]
+    line = re.sub("%(PATH|cd:~,)%", lambda name: "?" * (name[1] == "PATH"), line)
+    parts = line.split('"')
+    assert len(parts) % 2 and not set("".join(parts[::2])) & set("&|<>^()=;%")
+    assert "?" not in line and line.count("%") == argument.count("%")
+
+
+def test_a_batch_file_cannot_be_given_several_lines():
+    with pytest.raises(MagnitudeError, match="cannot hold a line break"):
+        batch_file.command_line("pi.cmd", ["one\ntwo"])
 
 
 @posix_only
