@@ -1,6 +1,8 @@
 """The kernels compile and link for systems that these tests cannot run them on."""
 
+import hashlib
 import shlex
+import struct
 from unittest import mock
 
 import pytest
@@ -21,13 +23,19 @@ TARGETS = {
     "intel-mac": ("x86_64-macos", "haswell", "avx2", MACH_O),
     "windows": ("x86_64-windows-gnu", "haswell", "avx2", PE),
 }
+# A thread has 512 KiB of stack on macOS. No kernel recurses, so small frames cannot add up to that.
+SMALL_FRAMES = [
+    "-Wframe-larger-than=32768",
+    *(f"-Werror={w}" for w in ("frame-larger-than", "vla", "alloca")),
+]
+WIDEST_HEAD = {"KEY_SIZE": 1024, "VALUE_SIZE": 1024}
 
 
 @pytest.fixture
 def system(request, monkeypatch):
     """The backend's compiler as it would be set up there, and how that system's libraries begin."""
     target, processor, isa, magic = TARGETS[request.param]
-    monkeypatch.setenv("MAGNITUDE_CC", shlex.join(zig_cc(target, processor)))
+    monkeypatch.setenv("MAGNITUDE_CC", shlex.join([*zig_cc(target, processor), *SMALL_FRAMES]))
     monkeypatch.delenv("MAGNITUDE_CPU_ISA", raising=False)
     monkeypatch.setattr(compiler, "_SUFFIX", ".dll" if magic == PE else ".dylib")
     if magic == PE:
@@ -64,11 +72,36 @@ def one_source_of_each_kernel():
     return found.values()
 
 
+def widened(source):
+    """The arrays on a kernel's stack grow with a head's size."""
+    return Source.of(source.name, **{k: WIDEST_HEAD.get(k, v) for k, v in source.parameters})
+
+
 def check(system, sources):
     tool, magic = system
     for source in sources:
         code = tool.build(source).read_bytes()
         assert code.startswith(magic), source.name
+        if magic == MACH_O and tool.isa.name == "neon":
+            check_signature(code)
+
+
+def check_signature(code):
+    """Apple silicon runs only signed code. An ad hoc signature will do, which is a hash of each
+    page. The layouts are those of Apple's `mach-o/loader.h` and `kern/cs_blobs.h`."""
+    commands, at = {}, 32
+    for _ in range(struct.unpack_from("<I", code, 16)[0]):
+        kind, size = struct.unpack_from("<II", code, at)
+        commands[kind], at = at, at + size
+    (signature,) = struct.unpack_from("<I", code, commands[0x1D] + 8)  # LC_CODE_SIGNATURE
+    directory = signature + struct.unpack_from(">I", code, signature + 16)[0]
+    magic, flags, hashes, count, signed, kind, shift = struct.unpack_from(
+        ">I8xII8xIIxBxB", code, directory
+    )
+    assert (magic, flags & 2, kind, signed) == (0xFADE0C02, 2, 2, signature)  # ad hoc, SHA-256
+    pages = [code[at : min(at + (1 << shift), signed)] for at in range(0, signed, 1 << shift)]
+    stored = code[directory + hashes :][: 32 * count]
+    assert stored == b"".join(hashlib.sha256(page).digest() for page in pages)
 
 
 @pytest.mark.parametrize("system", ["apple-silicon"], indirect=True)
@@ -79,4 +112,4 @@ def test_the_thread_pool(system):
 @pytest.mark.full
 @pytest.mark.parametrize("system", TARGETS, indirect=True)
 def test_every_kernel(system):
-    check(system, one_source_of_each_kernel())
+    check(system, map(widened, one_source_of_each_kernel()))
