@@ -1,3 +1,4 @@
+import ctypes
 import json
 import os
 import re
@@ -73,17 +74,22 @@ def test_a_launch_passes_everything_on_and_leaves_nothing(agent, server, install
     assert contents(home) == contents(Path(os.environ["TMPDIR"])) == {}
 
 
-AWKWARD = ["a&b", 'say "hi" & go', '"', "", "a|b>c<d", "^(a)", "100%", "%PATH%", "!PATH!", "a=b;c"]
-AWKWARD += ["end\\", "two words\\", 'a\\"b', "é世"]
+AWKWARD = ["a&b", 'say "hi" & go', '"', "", "a|b>c<d", "^(a)", "!PATH!", "a=b;c", "é世"]
+AWKWARD += ["end\\", "two words\\", 'a\\"b']
+PERCENTS = ["100%", "%PATH%"]
+WINE = os.name == "nt" and hasattr(ctypes.windll.ntdll, "wine_get_version")
 
 
-def test_arguments_arrive_as_they_were_given(server, install):
+@pytest.mark.parametrize("given", [AWKWARD, PERCENTS], ids=["punctuation", "percent signs"])
+def test_arguments_arrive_as_they_were_given(server, install, given):
+    if WINE and given is PERCENTS:
+        pytest.skip("Wine's cmd.exe has its own rules for percent signs")
     install("codex", REPORTER)
-    arguments = json.loads(connect(server, "codex", "--", *AWKWARD).stdout)["arguments"]
-    assert arguments[1] == 'model="owner/model:q4"' and arguments[-len(AWKWARD) :] == AWKWARD
+    arguments = json.loads(connect(server, "codex", "--", *given).stdout)["arguments"]
+    assert arguments[1] == 'model="owner/model:q4"' and arguments[-len(given) :] == given
 
 
-@pytest.mark.parametrize("argument", AWKWARD)
+@pytest.mark.parametrize("argument", AWKWARD + PERCENTS)
 def test_windows_shell_finds_nothing_to_act_on(argument):
     """It drops the outer quotes and expands variables. Each quote starts or ends a quotation."""
     line = batch_file.command_line("C:\\a & b\\pi.cmd", [argument]).partition('"')[2][:-1]
