@@ -1,5 +1,6 @@
 """Runs the command line in a process of its own, as a user does."""
 
+import ctypes
 import os
 import re
 import signal
@@ -15,6 +16,14 @@ from tests.support.resources import ROOT
 FAKE = [sys.executable, "-m", "tests.cli.fake_main"]
 REAL = [sys.executable, "-m", "magnitude"]
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals or terminals")
+# Only a process that shares a console can press its Ctrl-C.
+_CTRL_C = """
+import ctypes, sys
+system = ctypes.windll.kernel32
+system.FreeConsole()
+assert system.AttachConsole(int(sys.argv[1])) and system.SetConsoleCtrlHandler(None, True)
+assert system.GenerateConsoleCtrlEvent(0, 0)
+"""
 
 
 def environment(**more):
@@ -41,6 +50,8 @@ def finish(*arguments, program=FAKE, stdin=b"", **variables):
 def start(*arguments, program=FAKE, stdin=subprocess.DEVNULL, **variables):
     # In a background job SIGINT is ignored, and a child would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if os.name == "nt":
+        ctypes.windll.kernel32.SetConsoleCtrlHandler(None, False)
     with subprocess.Popen(
         [*program, *arguments],
         stdin=stdin,
@@ -49,11 +60,20 @@ def start(*arguments, program=FAKE, stdin=subprocess.DEVNULL, **variables):
         cwd=ROOT,
         env=environment(**variables),
         encoding="utf-8",
+        # On Windows it gets a hidden console, whose Ctrl-C reaches nothing else.
+        creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
     ) as process:
         try:
             yield process
         finally:
             process.kill()
+
+
+def press_ctrl_c(process):
+    if os.name == "nt":
+        subprocess.run([sys.executable, "-c", _CTRL_C, str(process.pid)], check=True)
+    else:
+        process.send_signal(signal.SIGINT)
 
 
 def client_of(server, api_key="unused"):
