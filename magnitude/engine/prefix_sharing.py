@@ -1,6 +1,6 @@
 """Prefix sharing: where each sequence starts from, and where it leaves snapshots for others."""
 
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum, auto
 from itertools import pairwise
 
@@ -9,11 +9,10 @@ from attrs import define, field
 from magnitude.engine.sequence import TokenSequence
 from magnitude.errors import InsufficientMemoryError
 from magnitude.kvcache.block_hashes import BlockHashes
+from magnitude.kvcache.disk_threads import Turns
 from magnitude.kvcache.prefix_cache import MIN_TOKENS, SPARE_SPACING, PrefixCache, PrefixMatch
 from magnitude.kvcache.radix_tree import Keys, common_length
 from magnitude.kvcache.state import SequenceState, Snapshot
-
-_LOADED_PER_STEP = 16 << 20
 
 
 class _Stop(Enum):
@@ -41,12 +40,13 @@ class _Tracking:
 class PrefixSharing:
     """The scheduler's way to the prefix cache. Call it only between steps."""
 
-    def __init__(self, cache: PrefixCache) -> None:
+    def __init__(self, cache: PrefixCache, max_rows: int) -> None:
         self.cache = cache
         self._store = cache.store
         self._tracked: dict[TokenSequence, _Tracking] = {}
-        self._loading: tuple[TokenSequence, Generator[int, None, Snapshot | None]] | None = None
-        self._next_page_bytes = 0
+        self._loading: tuple[TokenSequence, Turns[Snapshot | None]] | None = None
+        self._least_spared = max(MIN_TOKENS, max_rows // 8)
+        """A spare costs a step of its own, which takes about as long as this many more rows."""
 
     def arrive(self, sequence: TokenSequence) -> None:
         if sequence.boundaries is not None:
@@ -93,21 +93,17 @@ class PrefixSharing:
         if not self._loading:
             tracking.tried_disk = True
             donor = match.nearest.snapshot if match.nearest else None
-            self._loading = sequence, disk.load(saved, length, donor, match.common)
-            self._next_page_bytes = 0
+            turns = disk.load(saved, length, donor, match.common, self.cache.make_room)
+            self._loading = sequence, turns
             self.load_more()  # At once, while the donor is sure to be alive.
         return True
 
     def load_more(self) -> None:
         if not self._loading:
             return
-        (sequence, pages), loaded = self._loading, 0
+        sequence, turns = self._loading
         try:
-            while loaded < _LOADED_PER_STEP:
-                while self._store.free_bytes < self._next_page_bytes and self.cache.evict():
-                    pass
-                self._next_page_bytes = next(pages)
-                loaded += self._next_page_bytes
+            next(turns)
         except InsufficientMemoryError:
             self._loading = None
         except StopIteration as done:
@@ -121,9 +117,11 @@ class PrefixSharing:
                 self._tracked[sequence].tried_disk = False
 
     def free_some(self) -> bool:
-        """Give up pages that no running sequence needs, unless there are none."""
+        """Give up pages that no running sequence needs, unless there are none yet."""
         if self.cache.evict():
             return True
+        if self.cache.saving:
+            return False
         loading, self._loading = self._loading, None
         if loading:
             loading[1].close()
@@ -213,7 +211,9 @@ class PrefixSharing:
         # Text tends to change near the end of a part, as a system text's folder and date do.
         for previous, boundary in pairwise([0, *sorted(self._boundaries(sequence, tracking))]):
             distance = MIN_TOKENS
-            while (at := boundary - distance) >= max(start, previous) + MIN_TOKENS:
+            while (at := boundary - distance) >= max(
+                start + self._least_spared, previous + MIN_TOKENS
+            ):
                 if not any(0 <= at - stop < distance // 2 for stop in tracking.stops):
                     tracking.stops[at] = _Stop.SPARE
                 distance *= SPARE_SPACING

@@ -35,7 +35,7 @@ class Scheduler:
         """The most rows that prompts may get in a step, if fewer than the executor takes."""
         self.prompt_rows = 0
         """The rows that prompts got in the last step."""
-        self._sharing = PrefixSharing(cache)
+        self._cache, self._sharing = cache, PrefixSharing(cache, max_rows)
         self.contended = False
         """Whether the last step had both prompts and streams to choose from."""
         self._crowded = False
@@ -60,8 +60,11 @@ class Scheduler:
         """Change the budget, and evict and preempt until it holds."""
         self.store.budget.limit = size
         self._crowded = False
-        while self.store.free_bytes < 0 and self._make_room():
-            pass
+        while self.store.free_bytes < 0:
+            if not self._make_room():
+                if not self._cache.saving:
+                    break
+                self._cache.wait()
         self.store.budget.release_spares()
 
     def schedule(
@@ -90,7 +93,10 @@ class Scheduler:
         prompts = {sequence: count for sequence, count in left.items() if count > 1}
         # Every decode has its row and its output set aside.
         decoding = len(left) - len(prompts)
-        rows, self.contended = self.max_rows - decoding, bool(decoding and prompts)
+        # Prompts wait for an eviction, so that streams keep the pages that are left.
+        needs = (self.running[s].bytes_needed(min(n, self.max_rows), 0) for s, n in prompts.items())
+        rows = self.max_rows - decoding if self._cache.make_room(sum(needs)) else 0
+        self.contended = bool(decoding and prompts and rows)
         if decoding and beside_streams is not None:
             rows = min(rows, beside_streams)
         shares = self._divide(min(rows, self.prompt_limit or rows), prompts)
@@ -103,6 +109,8 @@ class Scheduler:
             elif span := self._extend(step, sequence, state, shares[sequence], outputs):
                 outputs -= span.outputs
                 self.prompt_rows += len(span.tokens)
+        if not step:
+            self._cache.wait()
         return step
 
     def _affordable(self, drafts: Drafts) -> Drafts:
@@ -111,7 +119,7 @@ class Scheduler:
             state.bytes_needed(1 + len(drafts.get(sequence, ())), len(drafts.get(sequence, ())))
             for sequence, state in self.running.items()
         ):
-            if not self._sharing.cache.evict():
+            if not self._cache.evict():
                 drafts = {
                     sequence: d[: len(d) // 2] for sequence, d in drafts.items() if len(d) > 1
                 }
@@ -200,13 +208,15 @@ class Scheduler:
                 return span
             except InsufficientMemoryError:
                 if not self._make_room():
-                    raise
+                    if not self._cache.saving:
+                        raise
+                    break
         return None
 
     def _make_room(self) -> bool:
-        if self.store.budget.release_spares() or self._sharing.free_some():
+        if self._sharing.free_some():
             return True
-        if len(self.running) < 2:
+        if self._cache.saving or len(self.running) < 2:
             return False
         youngest = next(reversed(self.running))
         self._stop(youngest)

@@ -44,6 +44,11 @@ class TokenSequence:
     cached: int | None = field(default=None, init=False)
     """How many tokens its state held when it first ran."""
     diverged_at: int | None = field(default=None, init=False)
+    _certain: Keys = field(init=False)
+    """The ids that no job changes. They are converted once, since that takes milliseconds."""
+
+    def __attrs_post_init__(self) -> None:
+        self._certain = as_keys(self.tokens)[: self.wanted + 1]
 
     def expect_token(self, row: int) -> None:
         """Append the token that the step in flight is sampling from that output row."""
@@ -52,7 +57,8 @@ class TokenSequence:
     def keys(self, length: int) -> Keys:
         """What the prefix cache knows the first positions by. A key is the token's id, unless the
         position has inputs: then it is a negative number that also stands for their content."""
-        keys = as_keys(self.tokens[:length])
+        later = as_keys(self.tokens[len(self._certain) : length])
+        keys = np.concatenate([self._certain[:length], later])
         for each, own in self._inputs_within(0, length):
             stream = hashlib.shake_128(each.name.encode() + b"\0" + each.digest)
             keys[own.start : own.stop] += np.frombuffer(stream.digest(8 * len(own)), keys.dtype)

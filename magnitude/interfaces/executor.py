@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from magnitude.graph.graph import Graph
 from magnitude.graph.state import Recurrent, Retention, Window
-from magnitude.weights.formats import Floats
+from magnitude.weights.formats import Bytes, Floats
 
 MAX_LOGPROBS = 20
 MAX_BIASES = 16384
@@ -167,6 +167,20 @@ class PagePool(ABC):
 
     @abstractmethod
     def write(self, page: int, data: bytes) -> None: ...
+
+    def start_read(self, pages: Sequence[int], rows: Bytes) -> Callable[[], None]:
+        """Starts to copy each page into one of `rows`. The result finishes that, and is called
+        once, on any thread, while later steps run. Until it returns, the pages are neither written
+        nor released, and no other such result is called. By default, all is done at once."""
+        for page, row in zip(pages, rows, strict=True):
+            row.data[:] = self.read(page)
+        return lambda: None
+
+    def start_write(self, pages: Sequence[int], rows: Bytes) -> Callable[[], None]:
+        """The reverse of `start_read`. No later step uses the pages until it has finished."""
+        for page, row in zip(pages, rows, strict=True):
+            self.write(page, row.tobytes())
+        return lambda: None
 
     def room(self) -> int | None:
         """The bytes that still fit, for a pool that may fill before the engine's budget does."""

@@ -9,6 +9,7 @@ even a page of one token cannot be guessed without all the text that precedes it
 import hashlib
 import secrets
 import struct
+from collections import deque
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Self
@@ -18,11 +19,12 @@ from attrs import frozen
 
 from magnitude.errors import MagnitudeError
 from magnitude.graph.state import PAGE_ENTRIES
-from magnitude.kvcache.radix_tree import Keys
+from magnitude.kvcache.radix_tree import Keys, common_length
 from magnitude.utils import storage
 from magnitude.utils.log import notice
 
 SALT_FILE = "prefixes.salt"
+RECENT_SEQUENCES = 16
 _SALT_BYTES = 32
 _HASH_BYTES = 16
 _WORDS = _HASH_BYTES // np.dtype(np.int32).itemsize
@@ -46,29 +48,49 @@ def salt() -> bytes:
     return fresh
 
 
+class Hasher:
+    """Goes on from a recent sequence's hashes, so that a next turn costs only what is new."""
+
+    def __init__(self, key: bytes) -> None:
+        self._empty = hashlib.blake2b(key=key, digest_size=_HASH_BYTES)
+        self._recent: deque[BlockHashes] = deque(maxlen=RECENT_SEQUENCES)
+
+    def hashes(self, keys: Keys) -> "BlockHashes":
+        alike = ((common_length(keys, each.keys) // PAGE_ENTRIES, each) for each in self._recent)
+        shared, best = max(alike, key=lambda each: each[0], default=(0, None))
+        after, pages = [self._empty], b""
+        if best and shared:
+            after, pages = best.after_pages[: 1 + shared], best.pages[: shared * _HASH_BYTES]
+            if 2 * shared >= len(best.after_pages):  # It is the same conversation.
+                self._recent.remove(best)
+        for end in range((shared + 1) * PAGE_ENTRIES, len(keys) + 1, PAGE_ENTRIES):
+            after.append(after[-1].copy())
+            after[-1].update(keys[end - PAGE_ENTRIES : end].tobytes())
+        pages += b"".join(each.digest() for each in after[1 + shared :])
+        self._recent.append(BlockHashes(keys, after, pages))
+        return self._recent[-1]
+
+
 class BlockHashes:
     """The hashes of the starts of one sequence."""
 
-    def __init__(self, key: bytes, keys: Keys) -> None:
-        self._keys = keys
-        running = hashlib.blake2b(key=key, digest_size=_HASH_BYTES)
-        self._after_pages = [running.copy()]
-        for end in range(PAGE_ENTRIES, len(keys) + 1, PAGE_ENTRIES):
-            running.update(keys[end - PAGE_ENTRIES : end].tobytes())
-            self._after_pages.append(running.copy())
-        self.pages = b"".join(each.digest() for each in self._after_pages[1:])
+    def __init__(self, keys: Keys, after_pages: "list[hashlib.blake2b]", pages: bytes) -> None:
+        self.keys = keys
+        self.after_pages = after_pages
+        """The hash function's state at the start, and after each whole page."""
+        self.pages = pages
         self.path: Keys = np.frombuffer(self.pages, np.int32)
         """The whole pages' hashes, as a `RadixTree` takes them."""
 
     def at(self, length: int) -> bytes | None:
-        if length > len(self._keys):
+        if length > len(self.keys):
             return None
-        running = self._after_pages[length // PAGE_ENTRIES].copy()
-        running.update(self._keys[length - length % PAGE_ENTRIES : length].tobytes())
+        running = self.after_pages[length // PAGE_ENTRIES].copy()
+        running.update(self.keys[length - length % PAGE_ENTRIES : length].tobytes())
         return running.digest()
 
     def record(self, marks: Iterable[int]) -> "SavedPrefix":
-        end = len(self._keys)
+        end = len(self.keys)
         within_pages = sorted(at for at in {*marks, end} if at % PAGE_ENTRIES)
         return SavedPrefix(end, self.pages, {at: h for at in within_pages if (h := self.at(at))})
 

@@ -2,23 +2,34 @@
 
 `IDENTITY-HASH.prefix` is a prefix's `SavedPrefix`, which holds hashes and no tokens. Each of its
 pages is a file `HASH-GROUP.page`, named after the hash at the page's end and the state group, so
-prefixes share pages on disk as they do in memory. Saving and loading are generators that yield the
-bytes moved after each page, so that the engine can run steps in between.
+prefixes share pages on disk as they do in memory. Saving and loading only hand batches of pages to
+other threads, so that the engine can run steps meanwhile.
 """
 
 import hmac
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from itertools import takewhile
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, wait
+from functools import partial
+from itertools import islice
+from typing import TypeVar
+
+import numpy as np
 
 from magnitude.graph.state import PAGE_ENTRIES, Paged, Recurrent
 from magnitude.interfaces.executor import PageTable
 from magnitude.kvcache import disk_folder
-from magnitude.kvcache.block_hashes import BlockHashes, SavedPrefix, page_start, salt
-from magnitude.kvcache.disk_files import FileStore
+from magnitude.kvcache.block_hashes import BlockHashes, Hasher, SavedPrefix, page_start, salt
+from magnitude.kvcache.disk_files import READERS, FileStore
+from magnitude.kvcache.disk_threads import Turns, result_of
+from magnitude.kvcache.pages import PageAllocator
 from magnitude.kvcache.radix_tree import Keys, RadixTree
 from magnitude.kvcache.state import PageStore, Snapshot, pages_held
 from magnitude.utils import storage
 
+T = TypeVar("T")
+BATCH_BYTES = 8 << 20
 MAX_LISTED = 4096
 """The most prefixes of one model that are known at a time. Files of older ones only wait to be
 evicted."""
@@ -31,8 +42,10 @@ class DiskCache:
         disk_folder.expire()
         self.files = FileStore(disk_folder.location(), cap)
         self._store = store
-        self._key = hmac.digest(salt(), storage.digest(identity, store.groups).encode(), "sha256")
-        self._identity = storage.digest(self._key)
+        key = hmac.digest(salt(), storage.digest(identity, store.groups).encode(), "sha256")
+        self.hashes = Hasher(key).hashes
+        self._identity = storage.digest(key)
+        self._copying = threading.Lock()
         self._tree: RadixTree[SavedPrefix] = RadixTree()
         self._listed: dict[str, SavedPrefix] = {}
         """The saved prefixes, the oldest first."""
@@ -40,9 +53,6 @@ class DiskCache:
         for name in reversed(self.files.names(f"{self._identity}-*.prefix")[:MAX_LISTED]):
             if data := self.files.read(name):
                 self._list(SavedPrefix.decode(data))
-
-    def hashes(self, tokens: Keys) -> BlockHashes:
-        return BlockHashes(self._key, tokens)
 
     def find(self, prompt: BlockHashes) -> tuple[int, SavedPrefix | None]:
         """How much of the prompt can be loaded, and from which saved prefix."""
@@ -55,7 +65,7 @@ class DiskCache:
                 longest, best = length, record
         return longest, best
 
-    def save(self, tokens: Keys, snapshot: Snapshot, marks: Iterable[int]) -> Iterator[int]:
+    def save(self, tokens: Keys, snapshot: Snapshot, marks: Iterable[int]) -> Turns[None]:
         """Writes a snapshot, which must stay alive meanwhile. A later prompt can resume at its end,
         at the end of a page, or at one of the lengths in `marks`."""
         if self._store.bytes_held([snapshot]) > self.files.cap:
@@ -64,16 +74,15 @@ class DiskCache:
         record = hashes.record(marks)
         names = self._page_names(record, record.length)
         in_order = [self._name(record), *_by_position(names)]
-        self.files.touch(in_order)  # Or making room for new pages could evict the old ones.
+        # Making room for the new pages must not evict the old ones.
+        missing = yield from result_of(self.files.touch(in_order))
         for allocator, table, group in zip(
             self._store.allocators, snapshot.tables, names, strict=True
         ):
-            for page, name in zip(table.pages, group.values(), strict=True):
-                if self.files.refusing:
-                    return
-                if not self.files.has(name):
-                    self.files.write(name, allocator.pool.read(page))
-                    yield allocator.page_bytes
+            pages = zip(table.pages, group.values(), strict=True)
+            yield from self._write(allocator, [each for each in pages if each[1] in missing])
+        if self.files.refusing:
+            return
         self.files.write(in_order[0], record.encode())
         self.files.touch(in_order)
         shortest = self._store.shortest_cut(len(tokens))
@@ -86,14 +95,18 @@ class DiskCache:
         self._list(record)
 
     def load(
-        self, record: SavedPrefix, length: int, donor: Snapshot | None, donated: int
-    ) -> Generator[int, None, Snapshot | None]:
+        self,
+        record: SavedPrefix,
+        length: int,
+        donor: Snapshot | None,
+        donated: int,
+        make_room: Callable[[int], bool],
+    ) -> Turns[Snapshot | None]:
         """The state after `length` of a saved prefix's tokens; after fewer, or None, if pages are
         lost. Pages within the first `donated` tokens of `donor` are shared instead of read.
 
-        Yields before it takes each page, whose size the caller must then have free.
+        `make_room` is asked for the bytes of each batch of pages, until it says to go on.
         """
-        self.files.flush()
         store, names = self._store, self._page_names(record, length)
         taken: list[list[int]] = [[] for _ in names]
         groups = list(zip(store.allocators, names, taken, strict=True))
@@ -106,17 +119,12 @@ class DiskCache:
             # Look first: reading evicts from memory, and without its end a snapshot is useless.
             present = []
             for allocator, group, pages in groups:
-                needed = (group[n] for n in pages_held(allocator.retention, length)[len(pages) :])
-                present.append(len(pages) + len(list(takewhile(self.files.has, needed))))
+                needed = [group[n] for n in pages_held(allocator.retention, length)[len(pages) :]]
+                present.append(len(pages) + (yield from result_of(self.files.count(needed))))
             readable = self._usable(length, present)
             for allocator, group, pages in groups:
-                for number in pages_held(allocator.retention, readable)[len(pages) :]:
-                    yield allocator.page_bytes
-                    data = self.files.read(group[number])
-                    if data is None or len(data) != allocator.page_bytes:
-                        break
-                    pages.append(allocator.take())
-                    allocator.pool.write(pages[-1], data)
+                needed = [group[n] for n in pages_held(allocator.retention, readable)[len(pages) :]]
+                yield from self._read(allocator, needed, pages, make_room)
             usable = self._usable(readable, [len(pages) for pages in taken])
             if usable < length:
                 self._forget(record)
@@ -134,6 +142,63 @@ class DiskCache:
         finally:
             for allocator, _, pages in groups:
                 allocator.drop(pages)
+
+    def _write(self, allocator: PageAllocator, named: Sequence[tuple[int, str]]) -> Turns[None]:
+        """Writes each page to its file. One batch waits behind another, so the disk never idles."""
+        writes: deque[Future[None]] = deque()
+        try:
+            for batch in _batches(named, allocator):
+                if self.files.refusing:
+                    break
+                pages, names = zip(*batch, strict=True)
+                rows = np.empty((len(batch), allocator.page_bytes), np.uint8)
+                fill = partial(self._finish, allocator.pool.start_read(pages, rows))
+                writes.append(self.files.write_rows(names, rows, fill))
+                yield
+                if len(writes) > 1:
+                    yield from result_of(writes[0])
+                    writes.popleft()
+            if writes:
+                yield from result_of(writes[-1])
+        finally:
+            wait(writes)  # The pages may be released next.
+
+    def _read(
+        self,
+        allocator: PageAllocator,
+        names: Sequence[str],
+        pages: list[int],
+        make_room: Callable[[int], bool],
+    ) -> Turns[None]:
+        """Appends to `pages` a page for each file, up to the first that is lost."""
+        batches, size = _batches(names, allocator), allocator.page_bytes
+        reads = (self.files.read_rows(batch, size) for batch in batches)
+        ahead = deque(islice(reads, READERS))
+        uploads: deque[Future[None]] = deque(maxlen=1)
+        try:
+            for batch in batches:
+                rows = yield from result_of(ahead.popleft())
+                for upload in uploads:
+                    yield from result_of(upload)
+                while not make_room(rows.nbytes):
+                    yield
+                first = len(pages)
+                for _ in rows:
+                    pages.append(allocator.take())
+                finish = allocator.pool.start_write(pages[first:], rows)
+                uploads.append(self.files.readers.submit(partial(self._finish, finish)))
+                if len(rows) < len(batch):
+                    break
+                ahead.extend(islice(reads, 1))
+                yield
+            for upload in uploads:
+                yield from result_of(upload)
+        finally:
+            wait(uploads)  # The pages may be released next.
+
+    def _finish(self, copy: Callable[[], None]) -> None:
+        with self._copying:
+            copy()
 
     def _usable(self, length: int, counts: Sequence[int]) -> int:
         """How many tokens' state is whole, given how many of each group's first pages are."""
@@ -174,6 +239,11 @@ class DiskCache:
             self._listed_tokens -= record.length
             self._tree.remove(record.path)
             self.files.delete(name)
+
+
+def _batches(items: Sequence[T], allocator: PageAllocator) -> list[Sequence[T]]:
+    size = max(1, BATCH_BYTES // allocator.page_bytes)
+    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 def _by_position(names: list[dict[int, str]]) -> list[str]:

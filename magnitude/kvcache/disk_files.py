@@ -1,4 +1,4 @@
-"""A size-capped folder of checksummed files, written in the background.
+"""A size-capped folder of checksummed files, written and read in the background.
 
 A file is a CRC-32 of its name and content, then the content. It appears by a rename, and is never
 synced: whatever a kill or a power cut leaves fails its checksum, and is deleted when read. Any file
@@ -12,16 +12,22 @@ import threading
 import time
 import zlib
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
-from queue import Queue
 from shutil import disk_usage
 
-from magnitude.kvcache.disk_folder import listing
-from magnitude.utils.log import log, notice
+import numpy as np
 
-_QUEUED = 4
+from magnitude.kvcache.disk_folder import listing
+from magnitude.kvcache.disk_threads import DiskThreads
+from magnitude.utils.log import log, notice
+from magnitude.weights.formats import Bytes
+
+READERS = 2
+_WAIT_SECONDS = 0.01
 _CHECKSUM_BYTES = 4
 _BLOCK_BYTES = 4096
 _PARTIAL = ".partial"
@@ -45,15 +51,10 @@ class FileStore:
         self._room = 0
         """Bytes that may be written before the folder is measured again."""
         self._failed_at: float | None = None
-        self._work: Queue[Callable[[], object] | None] = Queue(_QUEUED)
-        self._work.put(partial(self._make_room, 0))
-        self._thread = threading.Thread(target=self._serve, name="magnitude-disk", daemon=True)
-        self._thread.start()
-
-    @property
-    def busy(self) -> bool:
-        """Whether the next write would have to wait."""
-        return self._work.full()
+        self._finished = threading.Event()
+        self._writer = DiskThreads(1, self._finished)
+        self.readers = DiskThreads(READERS, self._finished)
+        self._change(partial(self._make_room, 0))
 
     @property
     def refusing(self) -> bool:
@@ -64,47 +65,87 @@ class FileStore:
         """The names of the files, the newest first."""
         return [file.path.name for file in reversed(listing(self._folder, pattern))]
 
-    def has(self, name: str) -> bool:
-        return os.path.exists(self._folder / name)
-
     def read(self, name: str) -> bytes | None:
         try:
             with open(self._folder / name, "rb") as file:
                 checksum, data = file.read(_CHECKSUM_BYTES), file.read()
         except OSError:
             return None
-        if checksum == _checksum(name, data):
-            return data
-        self._delete(name)
-        return None
+        return data if self._intact(name, data, checksum) else None
+
+    def count(self, names: Sequence[str]) -> Future[int]:
+        """How many of the first of these files exist."""
+        paths = (self._folder / name for name in names)
+        return self.readers.submit(lambda: len([*takewhile(os.path.exists, paths)]))
+
+    def read_rows(self, names: Sequence[str], size: int) -> Future[Bytes]:
+        """A row for each file, up to the first that does not hold so many bytes intact."""
+        return self.readers.submit(partial(self._read_rows, names, size))
 
     def write(self, name: str, data: bytes) -> None:
-        self._work.put(partial(self._write, name, data))
+        self._change(partial(self._write, name, data))
 
-    def touch(self, names: Sequence[str]) -> None:
-        """Marks files as used. The first becomes the last to be evicted."""
-        self._work.put(partial(self._touch, names))
+    def write_rows(
+        self, names: Sequence[str], rows: Bytes, fill: Callable[[], None]
+    ) -> Future[None]:
+        """Calls `fill`, and then writes each row to its file."""
+
+        def write() -> None:
+            fill()
+            for name, row in zip(names, rows, strict=True):
+                self._write(name, row.data)
+
+        return self._change(write)
+
+    def touch(self, names: Sequence[str]) -> Future[set[str]]:
+        """Marks files as used, and gives those that are missing. The first becomes the last to be
+        evicted."""
+        return self._writer.submit(partial(self._touch, names))
 
     def delete(self, name: str) -> None:
-        self._work.put(partial(self._delete, name))
+        self._change(partial(self._delete, name))
+
+    def wait(self) -> None:
+        """Sleeps until some work has finished since the last call, or for a short while."""
+        self._finished.wait(_WAIT_SECONDS)
+        self._finished.clear()
 
     def flush(self) -> None:
-        self._work.join()
+        self._change(lambda: None).result()
 
     def close(self) -> None:
-        self._work.put(None)
-        self._thread.join()
+        self.readers.close()
+        self._writer.close()
 
-    def _serve(self) -> None:
-        while work := self._work.get():
+    def _change(self, work: Callable[[], object]) -> Future[None]:
+        """Changes are made in order, and one that fails costs only a notice."""
+
+        def attempt() -> None:
             try:
                 work()
             except Exception as error:
                 log.debug("writing a prefix failed", exc_info=True)
                 self._complain(getattr(error, "strerror", None) or repr(error))
-            self._work.task_done()
 
-    def _write(self, name: str, data: bytes) -> None:
+        return self._writer.submit(attempt)
+
+    def _read_rows(self, names: Sequence[str], size: int) -> Bytes:
+        rows, count = np.empty((len(names), size), np.uint8), 0
+        with suppress(OSError):
+            for name, row in zip(names, rows, strict=True):
+                with open(self._folder / name, "rb") as file:
+                    checksum, filled = file.read(_CHECKSUM_BYTES), file.readinto(row.data)
+                if not self._intact(name, row.data[:filled], checksum) or filled < size:
+                    break
+                count += 1
+        return rows[:count]
+
+    def _intact(self, name: str, data: bytes | memoryview, checksum: bytes) -> bool:
+        if not (intact := checksum == _checksum(name, data)):
+            self._delete(name)
+        return intact
+
+    def _write(self, name: str, data: bytes | memoryview) -> None:
         size = _on_disk(_CHECKSUM_BYTES + len(data))
         if self.refusing or (size > self._room and not self._make_room(size)):
             return
@@ -121,11 +162,14 @@ class FileStore:
         self._room -= size
         self.used += size
 
-    def _touch(self, names: Sequence[str]) -> None:
-        now = time.time_ns()
+    def _touch(self, names: Sequence[str]) -> set[str]:
+        now, missing = time.time_ns(), set()
         for age, name in enumerate(names):
-            with suppress(OSError):
+            try:
                 os.utime(self._folder / name, ns=(now - 1000 * age,) * 2)
+            except OSError:
+                missing.add(name)
+        return missing
 
     def _delete(self, name: str) -> None:
         with suppress(OSError):
@@ -161,7 +205,7 @@ class FileStore:
         self._failed_at = time.monotonic()
 
 
-def _checksum(name: str, data: bytes) -> bytes:
+def _checksum(name: str, data: bytes | memoryview) -> bytes:
     return zlib.crc32(data, zlib.crc32(name.encode())).to_bytes(_CHECKSUM_BYTES, "little")
 
 

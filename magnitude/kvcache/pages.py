@@ -16,14 +16,18 @@ class PageBudget:
         self.used = 0
         self.allocators: list[PageAllocator] = []
 
-    def release_spares(self, wanted: int | None = None) -> bool:
-        """Releases all spare pages; given `wanted` bytes, only if they stand in the way."""
-        spare = sum(len(each.spares) * each.page_bytes for each in self.allocators)
-        if not spare or (wanted is not None and self.used + spare + wanted <= self.limit):
-            return False
+    @property
+    def spare_bytes(self) -> int:
+        return sum(len(each.spares) * each.page_bytes for each in self.allocators)
+
+    def release_spares(self, kept: int = 0) -> bool:
+        """Releases spare pages until they take at most `kept` bytes, and says if it had to."""
+        excess = had_more = self.spare_bytes - kept
         for allocator in self.allocators:
-            allocator.release_spares()
-        return True
+            while excess > 0 and allocator.spares:
+                allocator.release(allocator.spares.pop())
+                excess -= allocator.page_bytes
+        return had_more > 0
 
     def require(self, count: int) -> None:
         if self.used + count > self.limit:
@@ -42,7 +46,8 @@ class PageAllocator:
         self.page_bytes = pool.page_bytes
         self.references: list[int] = []
         self.spares: list[int] = []
-        """Free pages that keep their memory, since drafts need large ones for a step at a time."""
+        """A heap of free pages that keep their memory, since they are likely to be taken again soon
+        and a GPU is slow to map and unmap it."""
         self._budget = budget
         budget.allocators.append(self)
         self._free: list[int] = []
@@ -50,7 +55,7 @@ class PageAllocator:
     def take(self) -> int:
         """The lowest free page, which keeps the pages in use dense and mostly in runs."""
         self._budget.require(self.page_bytes)
-        page = self.spares.pop() if self.spares else self._commit()
+        page = heapq.heappop(self.spares) if self.spares else self._commit()
         self.references[page] = 1
         self._budget.used += self.page_bytes
         return page
@@ -64,22 +69,28 @@ class PageAllocator:
             self.references[page] -= 1
             if not self.references[page]:
                 self._budget.used -= self.page_bytes
-                (self.spares.append if spare else self._release)(page)
+                if spare:
+                    heapq.heappush(self.spares, page)
+                else:
+                    self.release(page)
         if not self._budget.used:
             self._budget.release_spares()
 
-    def release_spares(self) -> None:
-        while self.spares:
-            self._release(self.spares.pop())
+    def release(self, page: int) -> None:
+        """Gives back the memory of a page that is free."""
+        heapq.heappush(self._free, page)
+        self.pool.release(page)
 
     def _commit(self) -> int:
-        self._budget.release_spares(self.page_bytes)
+        budget = self._budget
+        budget.release_spares(budget.limit - budget.used - self.page_bytes)
         if not self._free:
             self._free.append(len(self.references))
             self.references.append(0)
-        self.pool.commit(self._free[0])
+        try:
+            self.pool.commit(self._free[0])
+        except InsufficientMemoryError:  # A device may fill before the budget does.
+            if not budget.release_spares():
+                raise
+            self.pool.commit(self._free[0])
         return heapq.heappop(self._free)
-
-    def _release(self, page: int) -> None:
-        heapq.heappush(self._free, page)
-        self.pool.release(page)

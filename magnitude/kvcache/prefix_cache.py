@@ -1,12 +1,13 @@
 """The prefix cache: matches a prompt with snapshots of computed prefixes, and evicts them."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from attrs import define, frozen
 
 from magnitude.graph.state import PAGE_ENTRIES
 from magnitude.kvcache.disk_cache import DiskCache
+from magnitude.kvcache.disk_threads import Turns
 from magnitude.kvcache.radix_tree import Keys, RadixTree
 from magnitude.kvcache.state import PageStore, SequenceState, Snapshot
 
@@ -23,7 +24,10 @@ RENEW_AFTER_SECONDS = 3600
 """A snapshot that stays in use in memory is saved again, so that its files do not expire."""
 IDLE_SECONDS = 600
 IDLE_SECONDS_WITHOUT_DISK = 3600
-_SAVED_PER_TURN = 4 << 20
+WATERMARK = 1 / 32
+"""The share of the budget that eviction keeps free, so that streams have pages to go on with while
+the next prefix to be evicted is saved."""
+_RELEASED_PER_TURN = 16 << 20
 _CUT_TOKENS = 4 * PAGE_ENTRIES
 
 
@@ -54,9 +58,17 @@ class PrefixMatch:
     """How much of the prompt is the start of `nearest`. Never less than `length`."""
 
 
+@frozen
+class _Saving:
+    entry: CachedPrefix
+    snapshot: Snapshot
+    """It holds the pages, since the entry may be replaced meanwhile."""
+    turns: Turns[None]
+
+
 class PrefixCache:
     """Snapshots of computed prefixes. Their pages count against the store's budget, and whoever
-    needs room calls `evict`."""
+    needs room calls `make_room` or `evict`."""
 
     def __init__(
         self,
@@ -73,7 +85,9 @@ class PrefixCache:
         self._clock = clock
         self._tree: RadixTree[CachedPrefix] = RadixTree()
         self._idle_seconds = IDLE_SECONDS if disk else IDLE_SECONDS_WITHOUT_DISK
-        self._saving: tuple[CachedPrefix, Iterator[int]] | None = None
+        self.saving: _Saving | None = None
+        self._releasing = False
+        """Whether the memory of prefixes that were long idle is still to be given back."""
 
     def match(self, prompt: Keys) -> PrefixMatch:
         nearest, common = None, 0
@@ -121,7 +135,7 @@ class PrefixCache:
         for outdated in [each for each in self.entries if each.spare][:-MAX_SPARES]:
             self.forget(outdated)
         if len(self.entries) > MAX_ENTRIES:
-            self._spill(next(iter(self.entries)))
+            self.forget(next(iter(self.entries)))
 
     def thin(self, keys: Keys, boundaries: Sequence[int], resumed_at: int) -> None:
         """A conversation has reached `keys`. Of its earlier snapshots, keep those at its present
@@ -143,55 +157,66 @@ class PrefixCache:
                 spares[band] = entry
         self._wake_at(self._clock() + SAVE_AFTER_SECONDS)
 
-    def forget(self, entry: CachedPrefix) -> None:
-        if self._saving and self._saving[0] is entry:
-            self._saving = None
+    def forget(self, entry: CachedPrefix, spare: bool = False) -> None:
         del self.entries[entry]
         self._tree.remove(entry.keys)
-        entry.snapshot.release()
+        entry.snapshot.release(spare)
 
-    def evict(self) -> bool:
-        """Give up a little, unless nothing is left."""
-        if not self.entries:
-            return False
-        candidates = sorted(self.entries, key=lambda entry: not entry.spare)
-        victim = next(filter(self._frees_memory, candidates), candidates[0])
-        kept = (len(victim.keys) - 1) // _CUT_TOKENS * _CUT_TOKENS
-        if kept and self.store.cuts_anywhere:
-            self._cut(victim, kept)
-        else:
-            self._spill(victim)
+    def make_room(self, size: int) -> bool:
+        """Evicts until so many bytes are free. If False, ask again later: a prefix that is being
+        saved will free more."""
+        size += int(WATERMARK * self.store.budget.limit) if self.disk else 0
+        while self.store.free_bytes < size:
+            if not self._evict(self._next_victim()):
+                return not self.saving
         return True
 
+    def evict(self) -> bool:
+        """Gives up a little, unless nothing is left or `saving` must end first."""
+        return self._evict(self._next_victim() or next(iter(self._by_worth()), None))
+
+    def wait(self) -> None:
+        """Sleeps briefly, when there is nothing to do until the disk has done more."""
+        if self.disk:
+            self.disk.files.wait()
+
     def tidy(self) -> None:
-        """Do a small part of saving what has rested, and free what has long been idle."""
-        now = self._clock()
+        """Do a small part of saving what has rested, and of freeing what has long been idle."""
+        now, budget = self._clock(), self.store.budget
         if self.next_upkeep is None or now < self.next_upkeep:
             return
-        if self._saving:
+        if self.saving:
             self._continue_saving()
+            return
+        if self._releasing:
+            budget.release_spares(budget.spare_bytes - _RELEASED_PER_TURN)
+            self._releasing = bool(budget.spare_bytes)
             return
         self.next_upkeep = None
         for entry in list(self.entries):
-            if self.disk and entry.unsaved_since is not None and not entry.spare:
-                due = entry.unsaved_since + SAVE_AFTER_SECONDS
-                self._wake_at(due)
+            if self._unsaved(entry) and entry.unsaved_since is not None:
+                self._wake_at(due := entry.unsaved_since + SAVE_AFTER_SECONDS)
                 if due <= now:
-                    self._saving = entry, self.disk.save(entry.keys, entry.snapshot, entry.marks)
+                    self._start_saving(entry)
                     return
-            if entry.used + self._idle_seconds <= now:
-                self.forget(entry)
-            else:
-                self._wake_at(entry.used + self._idle_seconds)
+            self._wake_at(expiry := entry.used + self._idle_seconds)
+            if expiry <= now:
+                self.forget(entry, spare=True)
+                self._releasing = True
 
     def clear(self) -> None:
+        self._stop_saving()
         for entry in list(self.entries):
             self.forget(entry)
 
     def close(self) -> None:
         """Save all that is worth it. If the disk cannot hold it all, the most recent stays."""
+        self._finish_saving()
         for entry in list(self.entries):
-            self._spill(entry)
+            if self._unsaved(entry):
+                self._start_saving(entry)
+                self._finish_saving()
+            self.forget(entry)
 
     def _add(self, entry: CachedPrefix) -> None:
         self.entries[entry] = None
@@ -211,50 +236,78 @@ class PrefixCache:
     def _shortest(self, entry: CachedPrefix) -> int:
         return self.store.shortest_cut(len(entry.keys))
 
+    def _unsaved(self, entry: CachedPrefix) -> bool:
+        return bool(self.disk) and entry.unsaved_since is not None and not entry.spare
+
+    def _by_worth(self) -> list[CachedPrefix]:
+        return sorted(self.entries, key=lambda entry: not entry.spare)
+
+    def _next_victim(self) -> CachedPrefix | None:
+        return next(filter(self._frees_memory, self._by_worth()), None)
+
+    def _evict(self, victim: CachedPrefix | None) -> bool:
+        if victim and not self.saving and self._unsaved(victim):
+            self._start_saving(victim)
+        if self.saving and (not victim or victim is self.saving.entry or self._unsaved(victim)):
+            self._continue_saving()
+            return not self.saving
+        if not victim:
+            return False
+        kept = (len(victim.keys) - 1) // _CUT_TOKENS * _CUT_TOKENS
+        if kept and self.store.cuts_anywhere:
+            self._cut(victim, kept)
+        else:
+            self.forget(victim, spare=True)
+        return True
+
     def _frees_memory(self, entry: CachedPrefix) -> bool:
+        holders = 2 if self.saving and self.saving.entry is entry else 1
         groups = zip(self.store.allocators, entry.snapshot.tables, strict=True)
         return any(
-            allocator.references[page] == 1
+            allocator.references[page] == holders
             for allocator, table in groups
             for page in (*table.pages[:1], *table.pages[-1:])
         )
 
     def _cut(self, entry: CachedPrefix, length: int) -> None:
         """A short request must not cost a long conversation more than its end."""
-        self._save(entry)
         shorter = entry.keys[:length]
         others = (other for shared, other in self._tree.nearest(shorter) if shared == length)
         if any(other is not entry for other in others):
-            self.forget(entry)
+            self.forget(entry, spare=True)
             return
         state = self.store.restore(entry.snapshot, length)
         self._tree.remove(entry.keys)
-        entry.snapshot.release()
+        entry.snapshot.release(spare=True)
         entry.keys, entry.snapshot = shorter, state.snapshot()
         self._tree.put(shorter, entry)
         state.release()
 
-    def _spill(self, entry: CachedPrefix) -> None:
-        self._save(entry)
-        self.forget(entry)
-
-    def _save(self, entry: CachedPrefix) -> None:
-        if self._saving and self._saving[0] is entry:
-            self._saving = None
-        if self.disk and entry.unsaved_since is not None and not entry.spare:
-            for _ in self.disk.save(entry.keys, entry.snapshot, entry.marks):
-                pass
+    def _start_saving(self, entry: CachedPrefix) -> None:
+        assert self.disk
+        held = Snapshot(self.store, entry.snapshot.length, entry.snapshot.tables)
+        self.saving = _Saving(entry, held, self.disk.save(entry.keys, held, entry.marks))
         entry.unsaved_since = None
+        self._wake_at(self._clock())
 
     def _continue_saving(self) -> None:
-        assert self._saving and self.disk
-        (entry, pages), written = self._saving, 0
-        while written < _SAVED_PER_TURN and not self.disk.files.busy:
-            size = next(pages, None)
-            if size is None:
-                entry.unsaved_since = self._saving = None
-                return
-            written += size
+        assert self.saving
+        try:
+            next(self.saving.turns)
+        except StopIteration:
+            self._stop_saving()
+
+    def _finish_saving(self) -> None:
+        while self.saving:
+            self._continue_saving()
+            if self.saving:
+                self.wait()
+
+    def _stop_saving(self) -> None:
+        saving, self.saving = self.saving, None
+        if saving:
+            saving.turns.close()
+            saving.snapshot.release()
 
 
 def _band(distance: int) -> int:

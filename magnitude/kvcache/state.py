@@ -71,7 +71,8 @@ class PageStore:
 
     @property
     def free_bytes(self) -> int:
-        return min([self.budget.limit - self.budget.used, *(p.room() or 0 for p in self._bounded)])
+        rooms = ((pool.room() or 0) + self.budget.spare_bytes for pool in self._bounded)
+        return min([self.budget.limit - self.budget.used, *rooms])
 
     def shortest_cut(self, length: int) -> int:
         """The fewest tokens that the state after `length` can be cut back to."""
@@ -122,11 +123,12 @@ class _Holder:
         for allocator, table in zip(store.allocators, tables, strict=True):
             allocator.share(table.pages)
 
-    def release(self) -> None:
+    def release(self, spare: bool = False) -> None:
+        """With `spare`, pages that become free keep their memory for now."""
         if not self.released:
             self.released = True
             for allocator, table in zip(self.store.allocators, self.tables, strict=True):
-                allocator.drop(table.pages)
+                allocator.drop(table.pages, spare)
 
     def require_live(self) -> None:
         if self.released:

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from magnitude.interfaces.executor import Executor, PagePool, Span
 from magnitude.testing.comparison import require
 from magnitude.weights.formats import Floats
@@ -45,9 +47,13 @@ class _StrictPool(PagePool):
         self.write(page, b"\xff" * self.page_bytes)
 
     def copy(self, source: int, target: int) -> None:
-        """Also sends the copy through `read` and `write`, as saving it to disk would."""
+        """Also sends the copy through the host in both ways, as saving it to disk would."""
         self._pool.copy(source, target)
         data = self.read(target)
         require(len(data) == self.page_bytes, f"read {len(data)} of {self.page_bytes} page bytes")
         self.write(target, b"\xff" * self.page_bytes)
         self.write(target, data)
+        self._pool.start_read([target], rows := np.empty((1, self.page_bytes), np.uint8))()
+        require(rows.tobytes() == data, "start_read and read gave different bytes")
+        self.write(target, b"\xff" * self.page_bytes)
+        self._pool.start_write([target], rows)()

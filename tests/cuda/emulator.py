@@ -123,6 +123,8 @@ class EmulatedGpu:
     def copy(self, target, source, size):
         ctypes.memmove(target, source, size)
 
+    copy_aside = copy
+
     def load(self, source, code):
         return cache(lambda: self.compiler.function(source))
 
@@ -143,7 +145,7 @@ class EmulatedGpu:
         work()
         return time.perf_counter() - start
 
-    def _nothing(self, *_):
+    def _nothing(self, *_, **__):
         """Work is done as soon as it is asked for."""
 
     synchronize = mark = wait = discard = free_host = _nothing

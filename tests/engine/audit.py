@@ -13,6 +13,10 @@ def audit(store, holders):
     assert sum(len(a.pool.pages) * a.page_bytes for a in store.allocators) <= store.budget.limit
 
 
+def snapshots_of(cache):
+    return [each.snapshot for each in (*cache.entries, *filter(None, [cache.saving]))]
+
+
 def assert_only_the_cache_holds_pages(core):
     assert core.stats().running == 0
     core.limit_state(0)

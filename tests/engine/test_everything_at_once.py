@@ -12,7 +12,7 @@ from magnitude.errors import MagnitudeError
 from magnitude.graph.state import Paged, Recurrent, Window
 from magnitude.kvcache.disk_cache import DiskCache
 from magnitude.kvcache.state import sequence_bytes
-from tests.engine.audit import audit
+from tests.engine.audit import audit, snapshots_of
 from tests.engine.test_core import greedy
 from tests.engine.test_overlap import UNCHANGED, sampling_model
 from tests.engine.test_speculation import Machine, drafter, model
@@ -118,7 +118,7 @@ def test_every_request_gets_its_own_tokens(seed, make, tmp_path, monkeypatch):
         assert not any(isinstance(event, MagnitudeError) for event in events), events[-1]
         assert [each.tokens[0] for each in events] == expected(fake.executor, request, len(events))
         assert job.cancelled or events[-1].finish_reason
-    audit(store, [entry.snapshot for entry in cache.entries])
+    audit(store, snapshots_of(cache))
     if cache.disk:
         cache.disk.files.close()
 

@@ -17,7 +17,7 @@ from magnitude.kvcache.disk_cache import DiskCache
 from magnitude.kvcache.disk_folder import FOLDER
 from magnitude.kvcache.radix_tree import RadixTree, as_keys
 from magnitude.kvcache.state import sequence_bytes
-from tests.engine.audit import audit
+from tests.engine.audit import audit, snapshots_of
 from tests.engine.test_scheduler import Driver
 from tests.support.fake_model import ALL_RETENTIONS, PLAIN
 
@@ -66,6 +66,8 @@ class Agents(Driver):
         self.now += seconds
         while self.cache.next_upkeep is not None and self.cache.next_upkeep <= self.now:
             self.cache.tidy()
+            if self.cache.saving:
+                self.cache.wait()
         if self.disk:
             self.disk.files.flush()
 
@@ -307,8 +309,7 @@ def test_any_traffic_gets_the_right_outputs_within_the_budget(kind, fits, disk, 
         else:
             agents.step()
         if not agents.scheduler._sharing._loading:
-            snapshots = [entry.snapshot for entry in agents.cache.entries]
-            audit(agents.store, [*agents.scheduler.running.values(), *snapshots])
+            audit(agents.store, [*agents.scheduler.running.values(), *snapshots_of(agents.cache)])
     agents.close()
 
 

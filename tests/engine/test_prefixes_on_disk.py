@@ -1,13 +1,17 @@
 """What saved prefixes give away, how long they stay, and where a prompt can resume from hashes."""
 
+import hashlib
 import os
 import shutil
 import stat
+import threading
 from random import Random
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from magnitude.kvcache import block_hashes
+from magnitude.kvcache import block_hashes, disk_cache
 from magnitude.kvcache import prefix_cache as caching
 from magnitude.kvcache.disk_folder import FOLDER
 from magnitude.kvcache.radix_tree import as_keys
@@ -150,3 +154,104 @@ def test_both_folders_may_be_links_to_one_that_holds_other_files(home):
     in_one_run(PLAIN, text(500, 0))
     assert in_one_run(PLAIN, text(500, 0)) == 1
     assert not old & names(elsewhere) and "grammar.tokens" in names(elsewhere)
+
+
+@given(st.lists(st.tuples(st.integers(0, 400), st.integers(0, 300), st.integers(0, 3)), max_size=8))
+def test_hashes_that_go_on_from_earlier_ones_are_those_of_the_whole(turns):
+    hasher, tokens = block_hashes.Hasher(b"key"), []
+    for kept, added, seed in turns:
+        tokens = tokens[:kept] + text(added, seed)
+        hashes, keys = hasher.hashes(as_keys(tokens)), as_keys(tokens)
+        whole = [
+            hashlib.blake2b(keys[:end].tobytes(), key=b"key", digest_size=16).digest()
+            for end in range(len(tokens) + 1)
+        ]
+        assert hashes.pages == b"".join(whole[64::64])
+        assert [hashes.at(end) for end in range(len(whole))] == whole
+
+
+def slow_copies(agents, monkeypatch):
+    """Pages move only on other threads, a few at a time, and only once the result is set."""
+    monkeypatch.setattr(disk_cache, "BATCH_BYTES", 3000)
+    allowed, engine = threading.Event(), threading.current_thread()
+
+    def later(copy):
+        def finish(pages, rows):
+            assert threading.current_thread() is not engine and allowed.wait(60)
+            copy(pages, rows)()
+
+        return lambda pages, rows: lambda: finish(pages, rows)
+
+    for pool in agents.executor.pools:
+        pool.start_read, pool.start_write = later(pool.start_read), later(pool.start_write)
+    return allowed
+
+
+def assert_decodes(agents, stream, steps):
+    for _ in range(steps):
+        assert agents.step()[stream] == 1
+        agents.cache.tidy()
+
+
+@kinds
+def test_a_stream_decodes_in_every_step_while_a_prefix_is_saved(kind, monkeypatch):
+    agents = Agents(kind, disk=DISK)
+    allowed = slow_copies(agents, monkeypatch)
+    agents.computed(text(2000, 0))
+    stream = agents.ask(text(10, 1), generate=200)
+    agents.step()
+    agents.now += caching.SAVE_AFTER_SECONDS
+    assert_decodes(agents, stream, 150)
+    assert agents.cache.saving
+    allowed.set()
+    agents.finish()
+    agents.close()
+    assert in_one_run(kind, text(2000, 0)) <= len(OPENING)
+
+
+@kinds
+def test_only_the_prompt_that_needs_the_room_waits_for_an_eviction(kind, monkeypatch):
+    agents = Agents(kind, fits=8000, disk=DISK)
+    allowed = slow_copies(agents, monkeypatch)
+    agents.computed(text(5000, 0))
+    stream = agents.ask(text(10, 1), generate=200)
+    agents.step()
+    prompt = agents.ask(text(5000, 2))
+    assert_decodes(agents, stream, 150)
+    assert prompt.state.length < 5000
+    assert not agents.scheduler.contended, "or the stream's steps would not overlap"
+    allowed.set()
+    agents.finish()
+    assert agents.scheduler.preemptions == 0
+    assert agents.computed(text(5000, 0))[0] <= len(OPENING)
+
+
+@kinds
+@pytest.mark.parametrize("leaves", [False, True])
+def test_a_stream_decodes_in_every_step_while_a_prefix_is_restored(kind, leaves, monkeypatch):
+    in_one_run(kind, text(2000, 0))
+    agents = Agents(kind, disk=DISK)
+    allowed = slow_copies(agents, monkeypatch)
+    stream = agents.ask(text(10, 1), generate=200)
+    agents.step()
+    prompt = agents.ask(text(2000, 0))
+    assert_decodes(agents, stream, 150)
+    assert not prompt.state
+    allowed.set()
+    if leaves:
+        agents.remove(prompt)
+    agents.finish()
+    assert leaves or prompt.cached >= 2000
+    agents.close()
+
+
+def test_evicted_pages_are_taken_again_without_going_back_to_the_system():
+    agents, released = Agents(HYBRID, fits=4000), []
+    agents.computed(text(3000, 0))
+    pool = agents.executor.pools[0]
+    pool.release = lambda page, release=pool.release: released.append(release(page))
+    agents.ask(text(3000, 1), generate=50)
+    for _ in range(30):
+        agents.step()
+    assert agents.cache.match(as_keys(text(3000, 0))).length == 0
+    assert len(released) < 10

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
+from itertools import accumulate
 
+import numpy as np
 from attrs import evolve, frozen
 
 from magnitude.errors import InsufficientMemoryError
@@ -20,7 +22,7 @@ from magnitude.interfaces.executor import (
     split_inputs,
 )
 from magnitude.interfaces.tuner import Choice, Tunable
-from magnitude.weights.formats import Floats
+from magnitude.weights.formats import Bytes, Floats
 
 
 @frozen
@@ -122,9 +124,6 @@ class PipelineExecutor(Executor):
 
     def _run_early_stages(self, spans: Sequence[Span]) -> list[Span]:
         """Returns the spans for the last stage."""
-        for name in (name for span in spans for name in span.inputs):
-            if not any(name in stage.inputs for stage in self._stages):
-                raise ValueError(f"the model has no input named {name}")
         received: Mapping[str, Floats] = {}
         for stage in self._stages[:-1]:
             received = stage.executor.run(stage.own(spans, received, last=False))
@@ -188,6 +187,25 @@ class _JoinedPool(PagePool):
         for _, pool in self._pools:
             pool.write(page, data[: pool.page_bytes])
             data = data[pool.page_bytes :]
+
+    def start_read(self, pages: Sequence[int], rows: Bytes) -> Callable[[], None]:
+        return _each([pool.start_read(pages, own) for pool, own in self._columns(rows)])
+
+    def start_write(self, pages: Sequence[int], rows: Bytes) -> Callable[[], None]:
+        return _each([pool.start_write(pages, own) for pool, own in self._columns(rows)])
+
+    def _columns(self, rows: Bytes) -> list[tuple[PagePool, Bytes]]:
+        pools = [pool for _, pool in self._pools]
+        ends = [*accumulate(pool.page_bytes for pool in pools)]
+        return list(zip(pools, np.hsplit(rows, ends[:-1]), strict=True))
+
+
+def _each(finishers: Sequence[Callable[[], None]]) -> Callable[[], None]:
+    def finish() -> None:
+        for finisher in finishers:
+            finisher()
+
+    return finish
 
 
 def _release(stage: _CompiledStage, pool: PagePool, page: int) -> None:

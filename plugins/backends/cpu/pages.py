@@ -1,6 +1,7 @@
 """Cache pages in host memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -65,6 +66,17 @@ class Pool(PagePool):
     def write(self, page: int, data: bytes) -> None:
         self._bytes(page)[:] = np.frombuffer(data, np.uint8)
 
+    def start_read(self, pages: Sequence[int], rows: Bytes) -> Callable[[], None]:
+        return partial(_copy_each, rows, [*map(self._bytes, pages)])
+
+    def start_write(self, pages: Sequence[int], rows: Bytes) -> Callable[[], None]:
+        return partial(_copy_each, [*map(self._bytes, pages)], rows)
+
     def _bytes(self, page: int) -> Bytes:
         slab, index = divmod(page, self._slab_pages)
         return self._slabs[slab][index * self.page_bytes : (index + 1) * self.page_bytes]
+
+
+def _copy_each(targets: Iterable[Bytes], sources: Iterable[Bytes]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target[:] = source

@@ -1,4 +1,4 @@
-"""All that this backend asks of the CUDA driver. Work runs in order, on one stream."""
+"""All that this backend asks of the CUDA driver. Steps run in order, on one stream."""
 
 import ctypes
 import weakref
@@ -35,10 +35,13 @@ def _do(function: Callable[..., Any], *arguments: object) -> Any:
     return results[0] if len(results) == 1 else results
 
 
-def _let_go(device: Handle, context: Handle, stream: Handle, modules: Iterable[Handle]) -> None:
+def _let_go(
+    device: Handle, context: Handle, streams: Iterable[Handle], modules: Iterable[Handle]
+) -> None:
     """It may run on any thread, so it leaves that thread's context as it was."""
     cu.cuCtxPushCurrent(context)
-    cu.cuStreamDestroy(stream)
+    for stream in streams:
+        cu.cuStreamDestroy(stream)
     for module in modules:
         cu.cuModuleUnload(module)
     cu.cuCtxPopCurrent()
@@ -75,13 +78,16 @@ class Gpu:
         self.driver_version: int = _do(cu.cuDriverGetVersion)
         self.compiler = Compiler(self.chip)
         self.enter()
-        self._stream = _do(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        streams = [
+            _do(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING) for _ in range(2)
+        ]
+        self._stream, self._side_stream = streams
         self._modules: list[Handle] = []
         self._taken: dict[int, int] = {}
         self._taken_bytes = 0
         self.peak_bytes = 0
         """Allocated and mapped at once. What the driver takes for itself is not counted."""
-        held = self._device, self._context, self._stream, self._modules
+        held = self._device, self._context, streams, self._modules
         weakref.finalize(self, _let_go, *held).atexit = False
         self._backing = cu.CUmemAllocationProp()
         self._backing.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
@@ -155,6 +161,11 @@ class Gpu:
     def copy(self, target: int, source: int, size: int) -> None:
         _do(cu.cuMemcpyDtoDAsync, target, source, size, self._stream)
 
+    def copy_aside(self, target: int, source: int, size: int) -> None:
+        """Copies to or from memory of `allocate_host`, without regard to other work, and waits."""
+        _do(cu.cuMemcpyAsync, target, source, size, self._side_stream)
+        _do(cu.cuStreamSynchronize, self._side_stream)
+
     def synchronize(self) -> None:
         _do(cu.cuStreamSynchronize, self._stream)
 
@@ -213,9 +224,12 @@ class Gpu:
     def discard(self, graph: Handle) -> None:
         _do(cu.cuGraphExecDestroy, graph)
 
-    def mark(self) -> Handle:
-        """The point after all work so far. It must be passed to `wait` once."""
-        event = _do(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+    def mark(self, sleeps: bool = False) -> Handle:
+        """The point after all work so far. It must be passed to `wait` once, which spins on a core
+        unless the mark `sleeps`."""
+        flags = cu.CUevent_flags
+        blocking = int(flags.CU_EVENT_BLOCKING_SYNC) if sleeps else 0
+        event = _do(cu.cuEventCreate, int(flags.CU_EVENT_DISABLE_TIMING) | blocking)
         _do(cu.cuEventRecord, event, self._stream)
         return event
 

@@ -6,11 +6,9 @@ memory behind them a slab at a time.
 
 from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-import numpy as np
-
-from magnitude.api import InsufficientMemoryError, PageGroup, round_up
+from magnitude.api import Bytes, InsufficientMemoryError, PageGroup, round_up
 
 from ..gpu import GpuPool
 from .driver import Gpu
@@ -18,6 +16,7 @@ from .driver import Gpu
 SLAB_BYTES = 16 << 20
 SPARE_SLABS = 8
 """Empty slabs kept while a pool is in use, since a window frees pages as fast as it takes them."""
+STAGING_BYTES = 1 << 20
 
 
 class Pool(GpuPool):
@@ -33,6 +32,7 @@ class Pool(GpuPool):
         self._users: Counter[int] = Counter()
         """How many pages touch each mapped slab."""
         self._spare: set[int] = set()
+        self._staging = gpu.allocate_host(STAGING_BYTES)
 
     def commit(self, page: int) -> None:
         if (page + 1) * self.page_bytes > self._reserved:
@@ -59,18 +59,19 @@ class Pool(GpuPool):
         self._gpu.enter()
         self._gpu.copy(self._at(target), self._at(source), self.page_bytes)
 
-    def read(self, page: int) -> bytes:
-        data = np.empty(self.page_bytes, np.uint8)
-        self._gpu.enter()
-        self._gpu.download(data, self._at(page))
-        self._gpu.synchronize()
-        return data.tobytes()
+    def start_read(self, pages: Sequence[int], rows: Bytes) -> Callable[[], None]:
+        def download(part: Bytes, address: int, staging: Bytes) -> None:
+            self._gpu.copy_aside(staging.ctypes.data, address, len(part))
+            part[:] = staging
 
-    def write(self, page: int, data: bytes) -> None:
-        if len(data) != self.page_bytes:
-            raise ValueError(f"a page has {self.page_bytes} bytes, not {len(data)}")
-        self._gpu.enter()
-        self._gpu.upload(self._at(page), np.frombuffer(data, np.uint8))
+        return self._start(pages, rows, download)
+
+    def start_write(self, pages: Sequence[int], rows: Bytes) -> Callable[[], None]:
+        def upload(part: Bytes, address: int, staging: Bytes) -> None:
+            staging[:] = part
+            self._gpu.copy_aside(address, staging.ctypes.data, len(part))
+
+        return self._start(pages, rows, upload)
 
     def table(self, pages: Sequence[int]) -> "array[int]":
         if not self.committed.issuperset(pages):
@@ -82,6 +83,25 @@ class Pool(GpuPool):
         self._spare = set(self._users)
         self._unmap_spare(0)
         self._gpu.unreserve(self.address, self._reserved)
+        self._gpu.free_host(self._staging)
+
+    def _start(
+        self, pages: Sequence[int], rows: Bytes, move: Callable[[Bytes, int, Bytes], None]
+    ) -> Callable[[], None]:
+        """The copies wait for the steps so far, and then run beside later ones."""
+        gpu, addresses = self._gpu, [*map(self._at, pages)]
+        gpu.enter()
+        so_far = gpu.mark(sleeps=True)
+
+        def finish() -> None:
+            gpu.enter()
+            gpu.wait(so_far)
+            for row, address in zip(rows, addresses, strict=True):
+                for at in range(0, self.page_bytes, STAGING_BYTES):
+                    part = row[at : at + STAGING_BYTES]
+                    move(part, address + at, self._staging[: len(part)])
+
+        return finish
 
     def _at(self, page: int) -> int:
         if page not in self.committed:

@@ -13,10 +13,12 @@ a header, which tests/gpus/test_batch_layout.py holds to it.
 
 from abc import abstractmethod
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from struct import pack_into
 
-from magnitude.api import PagePool, PageTable, Span, check_spans
+import numpy as np
+
+from magnitude.api import Bytes, PagePool, PageTable, Span, check_spans
 
 from .split_kv import MAX_SPANS, SplitKV
 
@@ -34,6 +36,21 @@ class GpuPool(PagePool):
     def table(self, pages: Sequence[int]) -> "array[int]":
         """The page table as kernels read it, with equally many words for each page. Raises
         `ValueError` if a page is not committed."""
+
+    @abstractmethod
+    def start_read(self, pages: Sequence[int], rows: Bytes) -> Callable[[], None]: ...
+
+    @abstractmethod
+    def start_write(self, pages: Sequence[int], rows: Bytes) -> Callable[[], None]: ...
+
+    def read(self, page: int) -> bytes:
+        self.start_read([page], rows := np.empty((1, self.page_bytes), np.uint8))()
+        return rows.tobytes()
+
+    def write(self, page: int, data: bytes) -> None:
+        if len(data) != self.page_bytes:
+            raise ValueError(f"a page has {self.page_bytes} bytes, not {len(data)}")
+        self.start_write([page], np.frombuffer(data, np.uint8)[None])()
 
 
 class BatchWriter:

@@ -5,11 +5,9 @@ Page tables hold addresses, so recorded commands stay valid as slabs of pages co
 
 from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-import numpy as np
-
-from magnitude.api import InsufficientMemoryError, PageGroup, ceil_div
+from magnitude.api import Bytes, InsufficientMemoryError, PageGroup, ceil_div
 
 from ..gpu import GpuPool
 from .commands import Memory, Spot
@@ -19,6 +17,7 @@ SLAB_BYTES = 32 << 20
 """Some drivers allow only 4,096 allocations."""
 SPARE_SLABS = 2
 """Empty slabs kept while a pool is in use, since a window frees pages as fast as it takes them."""
+STAGING_BYTES = 8 << 20
 
 
 class Pool(GpuPool):
@@ -32,7 +31,6 @@ class Pool(GpuPool):
         self._users: Counter[int] = Counter()
         self._addresses: dict[int, int] = {}
         self._staging: Memory | None = None
-        self._staging_busy = False
 
     def commit(self, page: int) -> None:
         slab, index = divmod(page, self._slab_pages)
@@ -57,20 +55,31 @@ class Pool(GpuPool):
         with self._gpu.once() as commands:
             commands.copy(*spots, self.page_bytes)
 
-    def read(self, page: int) -> bytes:
-        spot, staging = self._spot(page), self._idle_staging()
-        with self._gpu.once(wait=True) as commands:
-            commands.copy(spot, Spot(staging), self.page_bytes)
-        return staging.bytes.tobytes()
+    def start_read(self, pages: Sequence[int], rows: Bytes) -> Callable[[], None]:
+        spots = [*map(self._spot, pages)]
 
-    def write(self, page: int, data: bytes) -> None:
-        if len(data) != self.page_bytes:
-            raise ValueError(f"a page has {self.page_bytes} bytes, not {len(data)}")
-        spot, staging = self._spot(page), self._idle_staging()
-        staging.bytes[:] = np.frombuffer(data, np.uint8)
-        self._staging_busy = True
-        with self._gpu.once() as commands:
-            commands.copy(Spot(staging), spot, self.page_bytes)
+        def finish() -> None:
+            for staged in self._staged(spots, rows):
+                with self._gpu.once(wait=True) as commands:
+                    for spot, staging, _ in staged:
+                        commands.copy(spot, staging, self.page_bytes)
+                for _, staging, row in staged:
+                    row[:] = staging.memory.bytes[staging.offset :][: len(row)]
+
+        return finish
+
+    def start_write(self, pages: Sequence[int], rows: Bytes) -> Callable[[], None]:
+        spots = [*map(self._spot, pages)]
+
+        def finish() -> None:
+            for staged in self._staged(spots, rows):
+                for _, staging, row in staged:
+                    staging.memory.bytes[staging.offset :][: len(row)] = row
+                with self._gpu.once(wait=True) as commands:
+                    for spot, staging, _ in staged:
+                        commands.copy(staging, spot, self.page_bytes)
+
+        return finish
 
     def table(self, pages: Sequence[int]) -> "array[int]":
         try:
@@ -92,12 +101,14 @@ class Pool(GpuPool):
         slab, index = divmod(page, self._slab_pages)
         return Spot(self._slabs[slab], index * self.page_bytes)
 
-    def _idle_staging(self) -> Memory:
-        self._staging = self._staging or self._gpu.allocate(self.page_bytes, mapped=True)
-        if self._staging_busy:
-            self._gpu.wait()
-            self._staging_busy = False
-        return self._staging
+    def _staged(self, spots: list[Spot], rows: Bytes) -> Iterator[list[tuple[Spot, Spot, Bytes]]]:
+        """Each page's spot, staging memory and row, as many at a time as can be staged. Every
+        submission waits behind the steps in the queue, so there should be few."""
+        size, count = self.page_bytes, max(1, STAGING_BYTES // self.page_bytes)
+        self._staging = self._staging or self._gpu.allocate(count * size, mapped=True)
+        places = [Spot(self._staging, index * size) for index in range(min(count, len(spots)))]
+        for first in range(0, len(spots), count):
+            yield list(zip(spots[first:], places, rows[first:], strict=False))
 
     def _free_spare(self, kept: int) -> None:
         if spare := sorted(slab for slab in self._slabs if not self._users[slab])[kept:]:
