@@ -24,8 +24,9 @@ from magnitude.chat.model_info import UnloadedModel
 from magnitude.chat.prompt.control_tokens import ControlTokens, added_tokens
 from magnitude.chat.prompt.encoding import PromptEncoder
 from magnitude.chat.prompt.history import History, boundaries_of
+from magnitude.chat.prompt.lru import SizedLru
 from magnitude.chat.syntax import SPACE, CallPhrases, Expectation, Section
-from magnitude.chat.template.dialect import Dialect
+from magnitude.chat.template.dialect import Dialect, Turn
 from magnitude.chat.template.reply_syntax import ReplySyntax, reply_syntax
 from magnitude.chat.template.sandbox import ChatTemplate
 from magnitude.engine.model import LoadedModel
@@ -128,6 +129,7 @@ class _Writer:
         )
         self._control = control = ControlTokens(tokenizer, added, template, syntax.fixed_text)
         self._encoder = PromptEncoder(control)
+        self._exchanges: SizedLru[list[Turn]] = SizedLru()
         calls = {each: CallPhrases(each, control.mark) for each in syntax.all_calls}
         self._expected = Expectation(
             thought=Section(syntax.reasoning, control.mark) if syntax.reasoning else None,
@@ -197,7 +199,7 @@ class _Writer:
         return Prompt(tokens, boundaries, expected, guide, promise)
 
     def _history(self, conversation: Conversation) -> History:
-        return History(conversation, self._dialect, self.syntax, self._control)
+        return History(conversation, self._dialect, self.syntax, self._control, self._exchanges)
 
     def _text(self, history: History) -> tuple[str, int]:
         """The prompt, and where in it the template's own text starts."""

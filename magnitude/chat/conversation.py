@@ -32,7 +32,7 @@ class Message:
     role: Role
     content: str = ""
     reasoning: str | None = None
-    tool_calls: Sequence[ToolCall] = ()
+    tool_calls: tuple[ToolCall, ...] = ()
     call_id: str | None = None
     """The id of the call that a tool message answers."""
     name: str | None = None

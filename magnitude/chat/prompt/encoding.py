@@ -3,22 +3,20 @@ too long before tokenizing it whole."""
 
 import hashlib
 import re
-import threading
 from array import array
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence, Sized
 from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from magnitude.chat.prompt.control_tokens import ControlTokens, any_of
+from magnitude.chat.prompt.lru import SizedLru
 from magnitude.chat.syntax import common_prefix_length
 from magnitude.errors import ContextOverflowError
 
 if TYPE_CHECKING:
     from magnitude.checkpoint.tokenizer import Tokenizer
 
-_MAX_CACHED_BYTES = 16_000_000
 _ENTRY_BYTES = 250
 _PIECE = 2**17
 _COUNTED = 8 * _PIECE
@@ -31,9 +29,7 @@ class PromptEncoder:
     def __init__(self, control: ControlTokens) -> None:
         self._control = control
         self._cut = re.compile(any_of(control.dividers))
-        self._lock = threading.Lock()
-        self._cache: OrderedDict[bytes, array[int]] = OrderedDict()
-        self._cached_bytes = 0
+        self._cache: SizedLru[array[int]] = SizedLru()
 
     def divide(self, rendered: str) -> list[str]:
         """Into pieces whose tokens, joined, are those of the whole."""
@@ -60,21 +56,10 @@ class PromptEncoder:
 
     def _encode(self, piece: str) -> "array[int]":
         key = hashlib.blake2b(piece.encode(errors="surrogatepass"), digest_size=16).digest()
-        with self._lock:
-            if key in self._cache:
-                self._cache.move_to_end(key)
-                return self._cache[key]
-        tokens = array("i", self._control.encode(piece))
-        with self._lock:
-            if self._cache.setdefault(key, tokens) is tokens:
-                self._cached_bytes += _size(tokens)
-            while self._cached_bytes > _MAX_CACHED_BYTES:
-                self._cached_bytes -= _size(self._cache.popitem(last=False)[1])
+        if (tokens := self._cache.get(key)) is None:
+            tokens = array("i", self._control.encode(piece))
+            self._cache.put(key, tokens, _ENTRY_BYTES + tokens.itemsize * len(tokens))
         return tokens
-
-
-def _size(tokens: "array[int]") -> int:
-    return _ENTRY_BYTES + tokens.itemsize * len(tokens)
 
 
 def encode_raw(text: str, tokenizer: "Tokenizer", context: int) -> list[int]:

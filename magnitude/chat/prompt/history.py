@@ -1,6 +1,7 @@
 """Arranges any conversation into messages that one template accepts, and renders them."""
 
 import hashlib
+import pickle
 import re
 import secrets
 from collections import defaultdict, deque
@@ -14,6 +15,7 @@ from magnitude.chat.conversation import Conversation, Message, ToolCall
 from magnitude.chat.json_schema.types import plain_json
 from magnitude.chat.parsing.json_arguments import stored_arguments
 from magnitude.chat.prompt.control_tokens import ControlTokens
+from magnitude.chat.prompt.lru import SizedLru
 from magnitude.chat.prompt.tool_text import ToolText
 from magnitude.chat.syntax import SPACE, CallPhrases, Section, common_prefix_length
 from magnitude.chat.template.dialect import ASK, SWITCHES, TOOLS, Call, Dialect, Turn, said
@@ -24,6 +26,7 @@ from magnitude.errors import CheckpointError, RequestError
 _MARK = f"8{secrets.randbelow(10**20):020d}"
 _INDEX_DIGITS = 7
 _ID_LENGTH = 9
+_MESSAGE_BYTES = 1000
 
 
 class History:
@@ -35,7 +38,10 @@ class History:
         dialect: Dialect,
         syntax: ReplySyntax,
         control: ControlTokens,
+        exchanges: SizedLru[list[Turn]],
     ) -> None:
+        """`exchanges` has the turns of earlier conversations' calls and results."""
+        self._exchanges = exchanges
         self._dialect = dialect
         self._syntax = syntax
         self._thought = Section(syntax.reasoning) if syntax.reasoning else None
@@ -154,7 +160,7 @@ class History:
                 start = at
                 while at < len(messages) and messages[at].role in ("tool", "system"):
                     at += 1
-                yield from self._exchange(message, messages[start:at])
+                yield from self._cached_exchange(message, messages[start:at])
             elif message.role == "tool":
                 yield said("user", _as_user_text(self._control.hide(message.content)))
             elif message.role != "system":
@@ -162,6 +168,14 @@ class History:
             elif message.content:
                 role = "system" if self._dialect.late_system else "user"
                 yield said(role, self._control.hide(message.content))
+
+    def _cached_exchange(self, reply: Message, following: Sequence[Message]) -> list[Turn]:
+        key, moved = (self.thinking_off, reply, *following), len(self._texts_before_calls)
+        if (turns := self._exchanges.get(key)) is None:
+            turns = self._exchange(reply, following)
+            if len(self._texts_before_calls) == moved:  # Or they refer to this history's texts.
+                self._exchanges.put(key, turns, _size(key[1:], turns))
+        return turns
 
     def _exchange(self, reply: Message, following: Sequence[Message]) -> list[Turn]:
         """A reply that calls tools, their results, and the system messages among those."""
@@ -248,6 +262,10 @@ class History:
         if self._dialect.takes_any_id or (len(call_id) == _ID_LENGTH and call_id.isalnum()):
             return self._control.hide_name(call_id)
         return hashlib.sha256(call_id.encode()).hexdigest()[:_ID_LENGTH]
+
+
+def _size(messages: Sequence[object], turns: Sequence[Turn]) -> int:
+    return _MESSAGE_BYTES * len(messages) + len(pickle.dumps((messages, turns)))
 
 
 def _continued(turn: Turn, more: str) -> Turn:

@@ -219,6 +219,8 @@ class ModelPool:
                 if entry.wanted:  # Or they all left while they waited.
                     await self._divide_budget(arriving=[estimate])
                     entry.served = await self._main_thread.run(partial(self._load, entry))
+                    # Looking through a model's objects for garbage would pause every stream.
+                    gc.freeze()
                     self._loaded.append(entry)
                     self._recovering.discard(estimate)
             except MagnitudeError as error:
@@ -264,6 +266,7 @@ class ModelPool:
         await self._main_thread.run(partial(self._close, entry.served.core))
         self._loaded.remove(entry)
         entry.served = None
+        gc.unfreeze()
         await self._main_thread.run(gc.collect)  # A tokenizer and a template process go only now.
         log.info("Unloaded %s: %s.", entry.estimate.name, reason)
 
