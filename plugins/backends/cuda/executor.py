@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
@@ -116,13 +116,13 @@ class CudaExecutor(GpuExecutor[Program]):
         self.upload_batch(step.batch)
         for value, rows in step.inputs.items():
             gpu.upload(self._addresses[value], rows)
-        key = step.body, step.rows, step.outputs
-        if key not in self._recorded:
-            calls = self.calls(step.body, self._launches[step.body], step.rows)
-            if step.tail:
-                calls += self.calls(step.tail, self._launches[step.tail], step.outputs)
-            self._recorded[key] = gpu.record(calls)
-        gpu.replay(self._recorded[key])
+        parts = [(step.body, step.rows), *([(step.tail, step.outputs)] if step.tail else [])]
+        # Decoding gets one graph. A graph for every other pair of sizes would take much memory.
+        for key in [tuple(parts)] if step.rows == step.outputs else zip(parts):
+            if key not in self._recorded:
+                calls = (self.calls(each, self._launches[each], rows) for each, rows in key)
+                self._recorded[key] = gpu.record(chain.from_iterable(calls))
+            gpu.replay(self._recorded[key])
         for value, count in step.downloads.items():
             if count:
                 gpu.download(self.downloaded(value, count), self._addresses[value])
