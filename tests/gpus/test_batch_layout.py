@@ -94,6 +94,9 @@ def test_so_is_every_field_of_sampling(header):
     plain, own = read["rows"][:2]
     assert (read["outputs"], plain["logprobs"], own["inverse_temperature"]) == (2, -1, 0.25)
     assert {name: own[name] for name in rules} == rules
+    wide = sampling.write_sampling([api.RowSampling(temperature=1, top_p=0.5)], 32)
+    (other,) = np.frombuffer(wide, declared(header, "Sampling"), 1)
+    assert (own["wide_nucleus"], other["rows"][0]["wide_nucleus"]) == (0, 1)
     for name, ids in lists.items():
         tokens, amounts = words[own[f"{name}_at"] :][: 2 * own[name]].reshape(2, -1)
         assert tokens.tolist() == (2 * amounts.view("f4")).tolist() == ids

@@ -29,7 +29,7 @@ from magnitude.api import (
 
 from .batch import BatchWriter, GpuPool
 from .programs import GpuProgram, Programs
-from .sampling import read_report, write_sampling
+from .sampling import has_wide_nucleus, read_report, write_sampling
 from .split_kv import MAX_SPANS
 
 BATCH_BYTES = 8 << 20
@@ -61,7 +61,7 @@ class GpuSampling:
     outputs: int
     """The rows, rounded up by `bucket`."""
     wide_nucleus: bool
-    """Whether a row has `top_p` without `top_k`, and so may keep most of the vocabulary."""
+    """Whether any row has one."""
     logprobs: bool
 
 
@@ -185,15 +185,12 @@ class GpuExecutor(Executor, Generic[_Program]):
         if rows := step_sampling(spans, sampling, self._vocabulary):
             if (description := write_sampling(rows, self._vocabulary)).nbytes > BATCH_BYTES:
                 raise ValueError("the step's biases and masks are too large")
-            wide = (
-                r.temperature and r.top_p < 1 and not 0 < r.top_k < self._vocabulary for r in rows
-            )
             logprobs = any(row.logprobs is not None for row in rows)
             self.launch_sampling(
                 GpuSampling(
                     description=description,
                     outputs=step.outputs,
-                    wide_nucleus=any(wide),
+                    wide_nucleus=any(has_wide_nucleus(row, self._vocabulary) for row in rows),
                     logprobs=logprobs,
                 )
             )

@@ -6,7 +6,7 @@ that end in `_at` count words from its start, and are 0 for what a row does not 
     outputs, unused[3]
     rows[MAX_SPANS]    1 / temperature or 0, top_k, top_p, min_p, fraction, repetition_penalty,
                        logprobs or -1, biases, biases_at, penalties, penalties_at, repeated_at,
-                       mask_at
+                       mask_at, wide_nucleus
 
 Biases and penalties are so many tokens, then as many floats. `repeated` and `mask` have a bit for
 each token. Each backend declares this layout in a header, which tests/gpus/test_batch_layout.py
@@ -33,7 +33,12 @@ REPORT = np.dtype(
     ]
 )
 """What the kernels write. A top token is `NO_TOKEN` once no finite logit is left."""
-_ROWS_AT, _ROW = 16, Struct("fiffff7i")
+_ROWS_AT, _ROW = 16, Struct("fiffff8i")
+
+
+def has_wide_nucleus(row: RowSampling, vocabulary: int) -> bool:
+    """With `top_p` and no `top_k`, a row may keep most tokens, which is too many for one block."""
+    return bool(row.temperature) and row.top_p < 1 and not 0 < row.top_k < vocabulary
 
 
 def write_sampling(rows: Sequence[RowSampling], vocabulary: int) -> memoryview:
@@ -62,6 +67,7 @@ def write_sampling(rows: Sequence[RowSampling], vocabulary: int) -> memoryview:
             *(row.top_p, row.min_p, row.fraction, row.repetition_penalty),
             -1 if row.logprobs is None else row.logprobs,
             *(*listed(row.biases), *listed(row.penalties), bits(row.repeated), bits(row.mask)),
+            has_wide_nucleus(row, vocabulary),
         )
         _ROW.pack_into(data, _ROWS_AT + index * _ROW.size, *fields)
     return memoryview(data)

@@ -26,7 +26,7 @@ from .library import Library
 from .pages import Pool
 from .program import Program, Waves, dispatches
 from .recording import Call, record, submit
-from .sampling import sampling_sizes, sampling_waves
+from .sampling import SamplingWaves, sampling_sizes, sampling_waves
 from .source import BATCH, DIRECT_ADDRESSES, Launch, Number, Source
 from .weights import Weight
 
@@ -75,8 +75,8 @@ class VulkanExecutor(GpuExecutor[Program]):
         self._gpu = gpu = model.gpu
         logits = graph.outputs.get("logits")
         self._waves = {program: program.tuned(choices) for program in programs.all}
-        self._sampling, self._logprobs = sampling_waves(logits, gpu.chip) if logits else ([], [])
-        everything = dispatches(*self._waves.values(), self._sampling, self._logprobs)
+        self._sampling = sampling_waves(logits, gpu.chip) if logits else SamplingWaves()
+        everything = dispatches(*self._waves.values(), *self._sampling)
         model.library.load((each.launch.source for each in everything), model.threads)
         self._recorded: dict[Hashable, list[Commands]] = {}
         self._ticket = 0
@@ -133,9 +133,9 @@ class VulkanExecutor(GpuExecutor[Program]):
         before = self._copies(
             [(sampling.description, self._descriptions[self.turn], self._spots[BATCH])]
         )
-        key = sampling.outputs, sampling.logprobs, self.turn
+        key = sampling.outputs, sampling.wide_nucleus, sampling.logprobs, self.turn
         if key not in self._recorded:
-            waves = *self._sampling, *(self._logprobs if sampling.logprobs else ())
+            waves = self._sampling.needed_for(sampling)
             calls = self.calls(self._programs.tail(sampling.outputs), waves, sampling.outputs, 0)
             self._recorded[key] = record(self._gpu, calls)
         with self._gpu.recording() as after:

@@ -1,35 +1,57 @@
-"""The kernels that sample tokens on the GPU: summarize.glsl, sample.glsl and top_logprobs.glsl."""
+"""The kernels that sample tokens on the GPU: summarize, nucleus, sample and top_logprobs."""
 
 from collections.abc import Hashable
+from typing import NamedTuple
 
 from magnitude.api import Value, ceil_div, round_up
 
-from ..gpu import MAX_SPANS, SAMPLED
+from ..gpu import MAX_SPANS, SAMPLED, GpuSampling
 from .chip import Chip
 from .program import Dispatch, Waves
 from .source import Kernel, Number
 
 _ADJUSTED = "the logits after biases, penalties and masks"
 _SUMMARIES = "a summary of each chunk of logits"
-_MOST_CHUNKS = 1024
+_NUCLEI = "the weights by which top_p cuts a whole vocabulary"
+_MOST_CHUNKS, _BLOCK_CHUNKS = 1024, 8
+
+
+class SamplingWaves(NamedTuple):
+    summarize: Waves = ()
+    nucleus: Waves = ()
+    sample: Waves = ()
+    logprobs: Waves = ()
+
+    def needed_for(self, sampling: GpuSampling) -> Waves:
+        nucleus = self.nucleus if sampling.wide_nucleus else ()
+        logprobs = self.logprobs if sampling.logprobs else ()
+        return [*self.summarize, *nucleus, *self.sample, *logprobs]
 
 
 def sampling_sizes(logits: Value) -> dict[Hashable, int]:
-    return {_ADJUSTED: 4 * logits.width * MAX_SPANS, _SUMMARIES: 16 * _MOST_CHUNKS * MAX_SPANS}
+    row = {
+        _ADJUSTED: 4 * logits.width,
+        _SUMMARIES: 16 * _MOST_CHUNKS,
+        _NUCLEI: 8 * (4 * 256 + _MOST_CHUNKS),
+    }
+    return {place: MAX_SPANS * size for place, size in row.items()}
 
 
-def sampling_waves(logits: Value, chip: Chip) -> tuple[Waves, Waves]:
-    """The waves that sample, and those that then report log-probabilities."""
+def sampling_waves(logits: Value, chip: Chip) -> SamplingWaves:
     chunk = round_up(ceil_div(logits.width, _MOST_CHUNKS), 256)
     chunks = ceil_div(logits.width, chunk)
 
     def wave(name: str, threads: int, blocks: int, **places: Hashable) -> list[Dispatch]:
         kernel = Kernel(name, chip, threads)
         kernel.point(LOGITS=logits, ADJUSTED=_ADJUSTED, SUMMARIES=_SUMMARIES, SAMPLED=SAMPLED)
-        kernel.point(**places)
-        kernel.define(WIDTH=logits.width, CHUNK=chunk)
+        kernel.point(NUCLEI=_NUCLEI, **places)
+        kernel.define(WIDTH=logits.width, CHUNK=chunk, BLOCKS=blocks, BLOCK_CHUNKS=_BLOCK_CHUNKS)
         return [Dispatch(kernel.finish(lambda rows: rows * blocks))]
 
     adjusted, raw = (wave("summarize", 64, chunks, RAW=Number(raw)) for raw in (0, 1))
     sample = wave("sample", min(2 * chip.threads, chip.most_threads), 1)
-    return [adjusted, sample], [raw, wave("top_logprobs", chip.threads, 1)]
+    blocks = ceil_div(chunks, _BLOCK_CHUNKS)
+    nucleus = [wave("nucleus", chip.threads, blocks, ROUND=Number(n)) for n in range(5)]
+    return SamplingWaves(
+        [adjusted], nucleus, [sample], [raw, wave("top_logprobs", chip.threads, 1)]
+    )

@@ -40,7 +40,7 @@ INLINE void summarize(int block, const Batch &batch, const float *logits, float 
         if (rules.mask_at && !sampling.bit(rules.mask_at, token)) x[j] = -infinity();
         adjusted[u64(row) * WIDTH + token] = x[j] = failed ? infinity() : x[j];
       }
-    if (chunk == 0 && is_wide(rules))
+    if (chunk == 0 && rules.wide_nucleus)
       for (int i = lane_index(); i < 4 * 256; i += 32) nuclei[row].bins[i / 256][i % 256] = 0;
   }
   Summary summary = best_of(x, chunk);

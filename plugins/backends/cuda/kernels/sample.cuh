@@ -74,7 +74,7 @@ INLINE void nucleus(int block, const Batch &batch, const float *logits, const Su
   const RowSampling rules = sampling_in(batch).rows[row];
   let_next_start();
   wait_for_previous();
-  if (row >= sampling_in(batch).outputs || !is_wide(rules)) return;
+  if (row >= sampling_in(batch).outputs || !rules.wide_nucleus) return;
   float x[CHUNK / 32];
   load_chunk<WIDTH>(x, logits + u64(row) * WIDTH, chunk);
   const float best = best_of<CHUNKS>(summaries + row * CHUNKS).best;
@@ -171,7 +171,7 @@ INLINE void sample_token(int row, const Batch &batch, const float *all_logits, c
       });
   };
 
-  if (is_wide(rules)) {
+  if (rules.wide_nucleus) {
     lowest = nucleus_key(nuclei[row].bins, 4, rules.top_p, bins);
     spread<CHUNKS>([&](int c) { weights[c] = nuclei[row].weights[c]; });
   } else {

@@ -8,7 +8,7 @@ struct RowSampling {
   float inverse_temperature;  // 0 takes the best
   int top_k;
   float top_p, min_p, fraction, repetition_penalty;
-  int logprobs, biases, biases_at, penalties, penalties_at, repeated_at, mask_at;
+  int logprobs, biases, biases_at, penalties, penalties_at, repeated_at, mask_at, wide_nucleus;
 };
 
 struct Sampling {
@@ -41,9 +41,6 @@ template <int WIDTH> struct Nucleus {
 
 INLINE const Sampling &sampling_in(const Batch &batch) { return reinterpret_cast<const Sampling &>(batch); }
 INLINE float infinity() { return __uint_as_float(0x7F800000); }
-
-// Without top_k, the nucleus may hold most of the vocabulary, which is too much for one block.
-INLINE bool is_wide(const RowSampling &rules) { return rules.inverse_temperature != 0 && !rules.top_k && rules.top_p < 1; }
 
 INLINE int token_at(int chunk, int j) { return chunk * CHUNK + 32 * j + lane_index(); }
 

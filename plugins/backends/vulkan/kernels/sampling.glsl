@@ -7,7 +7,7 @@ struct RowSampling {
   float inverse_temperature;
   int top_k;
   float top_p, min_p, fraction, repetition_penalty;
-  int logprobs, biases, biases_at, penalties, penalties_at, repeated_at, mask_at;
+  int logprobs, biases, biases_at, penalties, penalties_at, repeated_at, mask_at, wide_nucleus;
 };
 
 POINTER(16) restrict readonly buffer Sampling {
@@ -27,6 +27,12 @@ POINTER(16) restrict buffer Report {
 
 const int CHUNKS = CEIL_DIV(WIDTH, CHUNK);
 const uint MINUS_INFINITY = 0xFF800000u;
+
+// What nucleus.glsl finds for a row: 256 weights for each byte of the logits' keys, then one for each chunk.
+// A weight is two words.
+POINTER(4) buffer Nucleus { uint words[]; };
+const int CHUNK_WEIGHTS_AT = 4 * 256;
+Nucleus nucleus_of(int row) { return Nucleus(advanced(NUCLEI, row, 8 * (CHUNK_WEIGHTS_AT + CHUNKS))); }
 
 #define EACH(i, n) for (int i = THREAD; i < (n); i += THREADS)
 

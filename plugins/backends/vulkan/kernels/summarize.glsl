@@ -31,6 +31,7 @@ void main() {
     room[i] = uintBitsToFloat(bits);
   }
   if (!raw) {
+    if (first == 0 && rules.wide_nucleus != 0) EACH(i, 2 * CHUNK_WEIGHTS_AT) nucleus_of(row).words[i] = 0;
     add_listed(first, rules.biases_at, rules.biases);
     if (rules.repeated_at != 0) EACH(i, count)
       if (has_bit(rules.repeated_at, first + i)) room[i] = room[i] > 0 ? room[i] / rules.repetition_penalty : room[i] * rules.repetition_penalty;
@@ -42,7 +43,7 @@ void main() {
   }
   float best = failed ? INFINITY : -INFINITY, weight = 0;
   EACH(i, CHUNK) best = max(best, room[i]);
-  best = block_max(failed ? INFINITY : best);
+  best = block_max(best);
   uint token = ~0u;
   EACH(i, CHUNK) {
     if (room[i] == best) token = min(token, uint(first + i));
