@@ -5,7 +5,8 @@
 
 Every request has 20 tools, and samples as Qwen's publisher advises. Rates are tokens a second from
 the first streamed text to the last event, and waits are seconds to that text. A measurement that
-the server fails is reported as its error, and the exit status is then 1.
+the server fails is reported as its error, and the exit status is then 1. With `--agents 0`, only
+one request runs at a time.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import takewhile
 from statistics import median
 from threading import Event
@@ -34,15 +36,25 @@ PARAMETERS = {"type": "object", "properties": {"path": {"type": "string"}}, "req
 FUNCTION = {"description": "Reads a file.", "parameters": PARAMETERS}
 TOOLS = [{"type": "function", "function": {"name": f"tool_{n}", **FUNCTION}} for n in range(20)]
 STRICT_TOOLS = [{**tool, "function": {**tool["function"], "strict": True}} for tool in TOOLS]
+PLACE = {"path": {"type": "string", "maxLength": 40}, "line": {"type": "integer"}}
+PLACES = {"type": "array", "minItems": 100, "items": {"properties": PLACE, "required": [*PLACE]}}
+PLACES["items"] |= {"type": "object", "additionalProperties": False}
 VARIANTS: dict[str, Json] = {
     "plain": {},
     "presence_penalty": {"presence_penalty": 1.5},
     "one_call_at_most": {"parallel_tool_calls": False},
     "repetition_penalty": {"repetition_penalty": 1.1},
     "strict_tools": {"tools": STRICT_TOOLS},
+    "json_schema": {
+        "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": PLACES}},
+        "tool_choice": "none",
+        "chat_template_kwargs": {"enable_thinking": False},  # No grammar applies to reasoning.
+    },
     "logprobs": {"logprobs": True, "top_logprobs": 5},
     "top_p_only": {"temperature": 1.0, "top_k": 0},
 }
+CLIENT = httpx.Client(timeout=3600, trust_env=False, headers={"connection": "close"})
+"""Making a client takes tens of milliseconds, which are no part of the server's wait."""
 
 
 class StreamError(Exception):
@@ -75,7 +87,7 @@ def stream(url: str, messages: list[Json], tokens: int, options: Json | None = N
     body |= {"stream": True, "stream_options": {"include_usage": True}} | SAMPLING | (options or {})
     start, first, usage = time.perf_counter(), None, None
     address = f"{url}/v1/chat/completions"
-    with httpx.stream("POST", address, json=body, timeout=3600, trust_env=False) as reply:
+    with CLIENT.stream("POST", address, json=body) as reply:
         if reply.is_error:
             raise StreamError(f"status {reply.status_code}: {reply.read().decode()[:200]}")
         for event in (json.loads(s[6:]) for s in reply.iter_lines() if s.startswith("data: {")):
@@ -119,17 +131,19 @@ def together(url: str, chats: list[list[Json]], tokens: int, first_options: Json
     return sum(run.output_tokens for run in runs) / seconds
 
 
-def beside_a_prompt(url: str, text: str, depth: int, generate: int) -> Json:
-    """What a stream and a long prompt each keep of their own speed, while both run."""
+def beside_a_stream(
+    url: str, text: str, generate: int, ask: Callable[[], Timing]
+) -> tuple[Timing, float]:
+    """Times a request while a stream runs, and gives the share of its speed that the stream keeps
+    until that request's first text."""
     talk, moments, done = history(text, 600), [], Event()
     rate = stream(url, talk, generate).rate
-    alone = stream(url, history(text, depth), 1).wait
 
     def talking() -> None:
         body = {"model": "any", "messages": talk, "stream": True, "logprobs": True}
         body |= {"ignore_eos": True, "reasoning_budget": -1} | SAMPLING
         address = f"{url}/v1/chat/completions"
-        with httpx.stream("POST", address, json=body, timeout=3600, trust_env=False) as reply:
+        with CLIENT.stream("POST", address, json=body) as reply:
             for line in takewhile(lambda _: not done.is_set(), reply.iter_lines()):
                 if line.startswith("data: {"):
                     # Log-probabilities are how a client can count tokens within a stream.
@@ -141,15 +155,21 @@ def beside_a_prompt(url: str, text: str, depth: int, generate: int) -> Json:
         while not (moments or talker.done()):
             time.sleep(0.01)
         try:
-            prompt = stream(url, history(text, depth), 1)
+            prompt = ask()
         finally:
             done.set()
         talker.result()
     meanwhile = sum(prompt.start < moment < prompt.first for moment in moments) / prompt.wait
-    return {
-        "stream_keeps": round(meanwhile / rate, 3),
-        "prompt_keeps": round(alone / prompt.wait, 3),
-    }
+    return prompt, round(meanwhile / rate, 3)
+
+
+def beside_a_prompt(url: str, text: str, depth: int, generate: int) -> Json:
+    """What a stream and a long prompt each keep of their own speed, while both run."""
+    alone = stream(url, history(text, depth), 1).wait
+    prompt, kept = beside_a_stream(
+        url, text, generate, partial(stream, url, history(text, depth), 1)
+    )
+    return {"stream_keeps": kept, "prompt_keeps": round(alone / prompt.wait, 3)}
 
 
 def measure(url: str, text: str, depth: int, generate: int, agents: int, agent_depth: int) -> Json:
@@ -174,8 +194,8 @@ def measure(url: str, text: str, depth: int, generate: int, agents: int, agent_d
     for name, options in VARIANTS.items():
         record(f"decode_{name}", lambda own=options: stream(url, chat, generate, own).rate)
     record("next_turn_wait", next_turn, 5)
-    figures |= beside_a_prompt(url, text, depth, generate)
     if agents:
+        figures |= beside_a_prompt(url, text, depth, generate)
         chats = [history(text[agent * 1000 :], agent_depth) for agent in range(agents)]
         together(url, chats, 2, {})
         for name, options in VARIANTS.items():
