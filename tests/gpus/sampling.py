@@ -46,16 +46,19 @@ def sample(executor, rows, sampling):
 def test_it_samples_what_the_engine_would(device, width):
     random = np.random.default_rng(0)
     flat, peaked = random.normal(size=width), 5 * random.normal(size=width)
-    logits = np.array([flat, peaked, np.round(2 * flat)], np.float32)  # the last is full of ties
+    ties, masked = np.round(2 * flat), np.where(np.arange(width) % (width // 7) == 5, flat, -np.inf)
+    logits = np.array([flat, peaked, ties, masked], np.float32)
     samplers = [
         Sampler(SamplingParams(seed=seed, **each), [], suppressed=[11, int(peaked.argmax())])
         for seed, each in enumerate(SETTINGS)
     ]
-    cases = [(row, seed) for row in range(3) for seed in range(len(samplers))]
+    cases = [(row, seed) for row in range(4) for seed in range(len(samplers))]
     with executor_for(device, logits) as executor:
         for position in range(2 if width > 10**4 else 4):
             sampling = [samplers[seed].for_device(position, width)[0] for _, seed in cases]
-            chosen = sample(executor, [row for row, _ in cases], sampling)()
+            rows, half = [row for row, _ in cases], len(cases) // 2
+            chosen = sample(executor, rows[:half], sampling[:half])()
+            chosen += sample(executor, rows[half:], sampling[half:])()
             for (row, seed), token in zip(cases, chosen, strict=True):
                 ids, weights = samplers[seed].distribution(logits[row].copy())
                 index = token if ids is None else ids.tolist().index(token)

@@ -125,7 +125,9 @@ INLINE void sample_token(int row, const Batch &batch, const float *all_logits, c
   if (!is_finite(best)) return report(NO_TOKEN);
   if (rules.inverse_temperature == 0) return report(top.token);
 
-  u32 lowest = 0;  // the key of the least logit that is still a candidate
+  // A mask leaves most logits at minus infinity. Counting those, all in one bin, takes milliseconds.
+  const u32 unmasked = sortable(NOTHING) + 1;
+  u32 lowest = unmasked;  // the key of the least logit that is still a candidate
   const auto weigh = [&](float logit) { return fixed(weight_of(logit, best, rules.inverse_temperature)); };
   const auto each_chunk = [&](auto f) {
     for (int first = 0; first < CHUNKS; first += THREADS) {
@@ -138,7 +140,7 @@ INLINE void sample_token(int row, const Batch &batch, const float *all_logits, c
       }
     }
   };
-  const auto bests = [&](auto f) { spread<CHUNKS>([&](int c) { f(summaries[c].best); }); };
+  const auto bests = [&](auto f) { spread<CHUNKS>([&](int c) { if (summaries[c].best > NOTHING) f(summaries[c].best); }); };
   const auto candidates = [&](auto f) {
     each_chunk([&](int, float (&x)[CHUNK / 32]) {
       UNROLL for (int j = 0; j < CHUNK / 32; j++)
@@ -147,7 +149,7 @@ INLINE void sample_token(int row, const Batch &batch, const float *all_logits, c
   };
   // The chunks' best logits give a bound that few others pass.
   const auto narrow = [&](u64 point, auto amount_of) {
-    if (!lowest) lowest = threshold(bins, point, bests, amount_of);
+    if (lowest == unmasked) lowest = max(lowest, threshold(bins, point, bests, amount_of));
     lowest = max(lowest, threshold(bins, point, candidates, amount_of));
   };
   const auto kept_weight = [&](float logit, float floor) {
@@ -161,9 +163,9 @@ INLINE void sample_token(int row, const Batch &batch, const float *all_logits, c
   };
   const auto weigh_chunks = [&](float floor) {
     __syncthreads();
-    spread<CHUNKS>([&](int c) { weights[c] = lowest ? 0 : fixed(summaries[c].weight * weight_of(summaries[c].best, best, rules.inverse_temperature)); });
+    spread<CHUNKS>([&](int c) { weights[c] = lowest != unmasked ? 0 : fixed(summaries[c].weight * weight_of(summaries[c].best, best, rules.inverse_temperature)); });
     __syncthreads();
-    if (lowest)
+    if (lowest != unmasked)
       each_chunk([&](int chunk, float (&x)[CHUNK / 32]) {
         u64 sum = 0;
         UNROLL for (int j = 0; j < CHUNK / 32; j++) sum += kept_weight(x[j], floor);

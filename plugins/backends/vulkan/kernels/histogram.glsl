@@ -13,7 +13,9 @@ shared uint64_t sums_of_32[BINS / 32];
 int row;
 RowSampling rules;
 float best;
-uint lowest = 0;  // the key of the least logit that is still a candidate
+// A mask leaves most logits at minus infinity. Counting those, all in one bin, takes milliseconds.
+#define UNMASKED (sortable(NOTHING) + 1)
+uint lowest;  // the key of the least logit that is still a candidate
 
 #define EACH_TOKEN(token, c) for (int token = c * CHUNK + LANE; token < min((c + 1) * CHUNK, WIDTH); token += SUBGROUP)
 

@@ -8,12 +8,13 @@ void main() {
   rules = sampling.rows[row];
   if (rules.wide_nucleus == 0 || find_best() < 0) return;
   const int byte = int(ROUND), first = BLOCK % BLOCKS * BLOCK_CHUNKS, count = min(BLOCK_CHUNKS, CHUNKS - first);
-  lowest = nucleus_key(byte);
+  const uint found = nucleus_key(byte);
+  lowest = max(found, UNMASKED);
   clear_bins();
   for (int c = first + SUBGROUP_INDEX; c < first + count; c += SUBGROUPS) {
     uint64_t kept = 0;
     EACH_TOKEN(token, c) {
-      if (byte < 4) tally(logit_of(token), lowest, 24 - 8 * byte, true);
+      if (byte < 4) tally(logit_of(token), found, 24 - 8 * byte, true);
       else kept += kept_weight(token, rules.min_p);
     }
     if (byte == 4) add_to_bin(c - first, kept);

@@ -7,7 +7,7 @@
 // Raises `lowest` to the largest key from which the logits amount to more than `point`, finding it
 // a byte at a time. The chunks' best logits first give a bound that few others pass.
 void narrow(uint64_t point, bool by_weight) {
-  for (int pass = lowest == 0 ? 0 : 1; pass < 2; pass++) {
+  for (int pass = lowest == UNMASKED ? 0 : 1; pass < 2; pass++) {
     uint found = 0;
     uint64_t left = point;
     bool enough = true;
@@ -24,7 +24,7 @@ void narrow(uint64_t point, bool by_weight) {
 
 uint64_t weigh_chunks(float least) {
   clear_bins();
-  if (lowest == 0) EACH(c, CHUNKS) add_to_bin(c, whole(uintBitsToFloat(summary_of(c).z) * weight_of(bests[c])));
+  if (lowest == UNMASKED) EACH(c, CHUNKS) add_to_bin(c, whole(uintBitsToFloat(summary_of(c).z) * weight_of(bests[c])));
   else EACH_OPEN_CHUNK(c) {
     uint64_t sum = 0;
     EACH_TOKEN(token, c) sum += kept_weight(token, least);
@@ -39,6 +39,7 @@ uint64_t apply_rules() {
     lowest = nucleus_key(4);
     return load_bins(CHUNK_WEIGHTS_AT, CHUNKS);
   }
+  lowest = UNMASKED;
   for (int rule = 0; rule < 2; rule++)
     if (rule == 0 ? rules.top_k > 0 : rules.top_p < 1)
       narrow(rule == 0 ? uint64_t(rules.top_k - 1) : max(share_of(weigh_chunks(0), rules.top_p), 1ul) - 1, rule == 1);
