@@ -1,5 +1,6 @@
 """Split-KV: how attention is divided among blocks."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -29,3 +30,13 @@ def test_each_query_meets_its_entries_once_within_the_grid(sizes, share, tile, r
             assert begins[1:] == ends[:-1] and not any(begin % 64 for begin in begins)
             assert begins[0] <= (max(position + 1 - window, 0) if window else 0)
             assert (position + 1) // every <= ends[-1] <= (start + length) // every
+
+
+@pytest.mark.parametrize("tokens", [40, 290, 320, 345, 400, 540, 700])
+def test_a_short_turn_after_a_long_history_keeps_most_blocks_busy(tokens):
+    blocks = 66
+    count, at, *rest = SplitKV(8, 128, 1, 0, 0, blocks).work(
+        [Span([0] * tokens, 184_000, 0, [])], 0
+    )
+    lengths = [rest[i + 3] - rest[i + 2] for i in range(at - 2, len(rest), 4)]
+    assert sum(lengths) / blocks >= 0.75 * -(-count // blocks) * max(lengths)

@@ -1,12 +1,16 @@
 """Split-KV (flash-decoding): divides attention among blocks by the sequences' real lengths."""
 
 from collections.abc import Sequence
+from math import inf
 
 from attrs import frozen
 
 from magnitude.api import PAGE_ENTRIES, Span, ceil_div, ops, round_up
 
 MAX_SPANS = 32
+_ITEM_OVERHEAD = 1024
+"""Starting an item and merging its result are taken to cost as much as so many entries."""
+_MOST_TRIED = 8
 
 
 @frozen
@@ -60,6 +64,9 @@ class SplitKV:
         # Each tile may end in a short item, so aim low enough that all still run at once.
         items = max(self.target_items + 1 - len(tiles), ceil_div(self.target_items, 2))
         length = round_up(max(ceil_div(total, items), 1), PAGE_ENTRIES)
+        if len(tiles) > len(spans):
+            room = self.most_items(sum(len(span.tokens) for span in spans))
+            length = self._balanced([end - begin for *_, begin, end in tiles], length, room)
         first_items: list[int] = []
         words: list[int] = []
         for index, query, begin, end in tiles:
@@ -68,3 +75,18 @@ class SplitKV:
                 words += index, query, start, min(start + length, end)
         count = len(words) // 4
         return [count, at + 3 + MAX_SPANS + len(tiles), *first_tiles, *first_items, count, *words]
+
+    def _balanced(self, sizes: Sequence[int], usual: int, room: int) -> int:
+        """A short prompt has few tiles, and long ones. Cut evenly, they leave fewer blocks idle in
+        the last wave. This gives the length of an item with which the waves end soonest."""
+
+        def cost(length: int) -> float:
+            items = sum(max(ceil_div(size, length), 1) for size in sizes)
+            waves = ceil_div(items, self.target_items)
+            return inf if items > room else waves * (min(length, longest) + _ITEM_OVERHEAD)
+
+        longest, most_parts = max(*sizes, 1), room // len(sizes)
+        parts = range(max(most_parts // 2, 1), most_parts + 1)[:_MOST_TRIED]
+        once = max(self.target_items // len(sizes), 1)
+        even = (round_up(ceil_div(longest, each), PAGE_ENTRIES) for each in (once, *parts))
+        return min(usual, *even, key=cost)
