@@ -116,9 +116,7 @@ class CudaExecutor(GpuExecutor[Program]):
         self.upload_batch(step.batch)
         for value, rows in step.inputs.items():
             gpu.upload(self._addresses[value], rows)
-        parts = [(step.body, step.rows), *([(step.tail, step.outputs)] if step.tail else [])]
-        # Decoding gets one graph. A graph for every other pair of sizes would take much memory.
-        for key in [tuple(parts)] if step.rows == step.outputs else zip(parts):
+        for key in step.recordings:
             if key not in self._recorded:
                 calls = (self.calls(each, self._launches[each], rows) for each, rows in key)
                 self._recorded[key] = gpu.record(chain.from_iterable(calls))

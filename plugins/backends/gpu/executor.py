@@ -52,6 +52,13 @@ class GpuStep(Generic[_Program]):
     downloads: Mapping[Value, int]
     """How many rows of each output the host needs."""
 
+    @property
+    def recordings(self) -> list[tuple[tuple[_Program, int], ...]]:
+        """The programs to run, each with its rows, grouped as they are best recorded. Decoding gets
+        one recording. One for every other pair of sizes would take much time and memory."""
+        parts = [(self.body, self.rows), *([(self.tail, self.outputs)] if self.tail else [])]
+        return [tuple(parts)] if self.rows == self.outputs else [(part,) for part in parts]
+
 
 @frozen(kw_only=True)
 class GpuSampling:

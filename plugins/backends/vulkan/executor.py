@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -117,17 +118,17 @@ class VulkanExecutor(GpuExecutor[Program]):
         depth = bucket(max(_SHORTEST_DEPTH, step.depth))
         # A recording cannot be submitted again while it runs, so steps that overlap take turns.
         turn = None if step.downloads else self.turn
-        key = step.body, step.rows, step.outputs, depth, turn
-        if key not in self._recorded:
-            calls = self.calls(step.body, self._waves[step.body], step.rows, depth)
-            if step.tail:
-                calls += self.calls(step.tail, self._waves[step.tail], step.outputs, depth)
-            self._recorded[key] = record(self._gpu, calls)
+        recorded: list[Commands] = []
+        for parts in step.recordings:
+            if (key := (parts, depth, turn)) not in self._recorded:
+                calls = (self.calls(each, self._waves[each], rows, depth) for each, rows in parts)
+                self._recorded[key] = record(self._gpu, [*chain.from_iterable(calls)])
+            recorded += self._recorded[key]
         with self._gpu.recording() as after:
             for value, count in step.downloads.items():
                 if count:
                     after.copy(self._spots[value], self._outputs[value], 4 * value.width * count)
-        self._ticket = submit(self._gpu, before, self._recorded[key], after)
+        self._ticket = submit(self._gpu, before, recorded, after)
 
     def launch_sampling(self, sampling: GpuSampling) -> None:
         before = self._copies(
