@@ -112,8 +112,13 @@ class SavedPrefix:
         return cls(max(points), pages, {at: h for at, h in points.items() if at % PAGE_ENTRIES})
 
     def encode(self) -> bytes:
-        lengths = [*range(PAGE_ENTRIES, self.length + 1, PAGE_ENTRIES), *self.marks]
-        return b"".join(_POINT.pack(at, self.at(at)) for at in lengths)
+        points = np.empty(self.length // PAGE_ENTRIES, f"<u4, V{_HASH_BYTES}")
+        points["f0"] = np.arange(1, len(points) + 1) * PAGE_ENTRIES
+        points["f1"] = np.frombuffer(self.pages, f"V{_HASH_BYTES}")
+        return points.tobytes() + b"".join(_POINT.pack(*mark) for mark in self.marks.items())
+
+    def page_digests(self) -> list[str]:
+        return self.pages.hex(" ", _HASH_BYTES).split()
 
     @property
     def path(self) -> Keys:

@@ -12,7 +12,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
+from operator import itemgetter
 from typing import TypeVar
 
 import numpy as np
@@ -84,7 +85,6 @@ class DiskCache:
         if self.files.refusing:
             return
         self.files.write(in_order[0], record.encode())
-        self.files.touch(in_order)
         shortest = self._store.shortest_cut(len(tokens))
         for _, other in list(self._tree.nearest(record.path)):
             covered = other.length < len(tokens) and shortest <= self._store.shortest_cut(
@@ -120,7 +120,7 @@ class DiskCache:
             present = []
             for allocator, group, pages in groups:
                 needed = [group[n] for n in pages_held(allocator.retention, length)[len(pages) :]]
-                present.append(len(pages) + (yield from result_of(self.files.count(needed))))
+                present.append(len(pages) + (yield from result_of(self.files.present(needed))))
             readable = self._usable(length, present)
             for allocator, group, pages in groups:
                 needed = [group[n] for n in pages_held(allocator.retention, readable)[len(pages) :]]
@@ -214,11 +214,14 @@ class DiskCache:
     def _page_names(self, record: SavedPrefix, length: int) -> list[dict[int, str]]:
         """The pages that the first `length` tokens need: for each state group, by the page's
         number."""
-        names = []
+        names, digests = [], record.page_digests()
         for index, (retention, _) in enumerate(self._store.groups):
             size = record.length if isinstance(retention, Recurrent) else retention.page_tokens
-            ends = {n: min((n + 1) * size, record.length) for n in pages_held(retention, length)}
-            names.append({n: f"{record.at(end).hex()}-{index}.page" for n, end in ends.items()})
+            held, ending = pages_held(retention, length), f"-{index}.page"
+            step, within_page = divmod(size, PAGE_ENTRIES)
+            ends = [] if within_page else digests[step - 1 :: step]
+            ends.append(record.at(record.length).hex())
+            names.append({n: ends[n] + ending for n in held})
         return names
 
     def _name(self, record: SavedPrefix) -> str:
@@ -248,4 +251,4 @@ def _batches(items: Sequence[T], allocator: PageAllocator) -> list[Sequence[T]]:
 
 def _by_position(names: list[dict[int, str]]) -> list[str]:
     """Early pages first, since more prefixes share them."""
-    return [name for _, name in sorted(item for group in names for item in group.items())]
+    return [name for _, name in sorted(chain(*map(dict.items, names)), key=itemgetter(0))]

@@ -11,11 +11,11 @@ import stat
 import threading
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from itertools import takewhile
+from itertools import count, takewhile
 from pathlib import Path
 from shutil import disk_usage
 
@@ -26,7 +26,7 @@ from magnitude.kvcache.disk_threads import DiskThreads
 from magnitude.utils.log import log, notice
 from magnitude.weights.formats import Bytes
 
-READERS = 2
+READERS = 4
 _WAIT_SECONDS = 0.01
 _CHECKSUM_BYTES = 4
 _BLOCK_BYTES = 4096
@@ -51,6 +51,7 @@ class FileStore:
         self._room = 0
         """Bytes that may be written before the folder is measured again."""
         self._failed_at: float | None = None
+        self._used_at: Mapping[str, int] = {}
         self._finished = threading.Event()
         self._writer = DiskThreads(1, self._finished)
         self.readers = DiskThreads(READERS, self._finished)
@@ -73,9 +74,9 @@ class FileStore:
             return None
         return data if self._intact(name, data, checksum) else None
 
-    def count(self, names: Sequence[str]) -> Future[int]:
+    def present(self, names: Sequence[str]) -> Future[int]:
         """How many of the first of these files exist."""
-        paths = (self._folder / name for name in names)
+        paths = map(os.path.join(self._folder, "").__add__, names)
         return self.readers.submit(lambda: len([*takewhile(os.path.exists, paths)]))
 
     def read_rows(self, names: Sequence[str], size: int) -> Future[Bytes]:
@@ -98,9 +99,14 @@ class FileStore:
         return self._change(write)
 
     def touch(self, names: Sequence[str]) -> Future[set[str]]:
-        """Marks files as used, and gives those that are missing. The first becomes the last to be
-        evicted."""
-        return self._writer.submit(partial(self._touch, names))
+        """Marks files as used, so that the first is the last to be evicted. It gives those that
+        are missing, which take their places in that order if they are written next."""
+
+        def touch() -> set[str]:
+            self._used_at = dict(zip(names, count(time.time_ns(), -1000), strict=False))
+            return self._touch(self._used_at)
+
+        return self._writer.submit(touch)
 
     def delete(self, name: str) -> None:
         self._change(partial(self._delete, name))
@@ -130,15 +136,15 @@ class FileStore:
         return self._writer.submit(attempt)
 
     def _read_rows(self, names: Sequence[str], size: int) -> Bytes:
-        rows, count = np.empty((len(names), size), np.uint8), 0
+        rows, whole = np.empty((len(names), size), np.uint8), 0
         with suppress(OSError):
             for name, row in zip(names, rows, strict=True):
                 with open(self._folder / name, "rb") as file:
                     checksum, filled = file.read(_CHECKSUM_BYTES), file.readinto(row.data)
                 if not self._intact(name, row.data[:filled], checksum) or filled < size:
                     break
-                count += 1
-        return rows[:count]
+                whole += 1
+        return rows[:whole]
 
     def _intact(self, name: str, data: bytes | memoryview, checksum: bytes) -> bool:
         if not (intact := checksum == _checksum(name, data)):
@@ -154,6 +160,8 @@ class FileStore:
             with open(scratch, "xb", opener=partial(os.open, mode=0o600)) as file:
                 file.write(_checksum(name, data))
                 file.write(data)
+            if moment := self._used_at.get(name):
+                os.utime(scratch, ns=(moment, moment))
             scratch.replace(self._folder / name)
         except OSError:
             self._room = 0
@@ -162,11 +170,12 @@ class FileStore:
         self._room -= size
         self.used += size
 
-    def _touch(self, names: Sequence[str]) -> set[str]:
-        now, missing = time.time_ns(), set()
-        for age, name in enumerate(names):
+    def _touch(self, used: Mapping[str, int]) -> set[str]:
+        missing = set()
+        folder = os.path.join(self._folder, "")  # A `Path` for each would hold the GIL far longer.
+        for name, moment in used.items():
             try:
-                os.utime(self._folder / name, ns=(now - 1000 * age,) * 2)
+                os.utime(folder + name, ns=(moment, moment))
             except OSError:
                 missing.add(name)
         return missing
