@@ -1,6 +1,5 @@
 """Runs a program that others' input could hang, bloat or crash, in a process of its own."""
 
-import json
 import subprocess
 import sys
 import threading
@@ -14,6 +13,7 @@ from typing import Any
 
 import psutil
 
+from magnitude.utils import worker_main
 from magnitude.utils.log import size_text
 
 _WATCH_SECONDS = 0.02
@@ -31,7 +31,7 @@ class WorkerProcess:
     """A sandboxed process, started on first use and after a kill. Safe to share between threads."""
 
     def __init__(self, program: Path, packages: Sequence[str]) -> None:
-        """`program` is a Python file that answers each line of JSON with another."""
+        """`program` is a Python file with a function `answer`: see `worker_main`."""
         self._program = program
         self._packages = packages
         self._lock = threading.Lock()
@@ -61,7 +61,7 @@ class _Child:
         # On Windows a virtual environment's python is a launcher, whose memory says nothing.
         python = getattr(sys, "_base_executable", sys.executable)
         self._process = subprocess.Popen(
-            [python, "-I", "-S", *arguments],
+            [python, "-I", "-S", worker_main.__file__, *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -80,21 +80,20 @@ class _Child:
             target=self._watch, args=(answered, seconds, memory), daemon=True
         )
         watcher.start()
-        line = b""
+        reply: dict[str, Any] | None = None
         try:
-            with suppress(OSError):
-                self._process.stdin.write(json.dumps(request).encode() + b"\n")
-                self._process.stdin.flush()
-                line = self._process.stdout.readline()
+            with suppress(OSError, EOFError):
+                worker_main.send(self._process.stdin, request)
+                reply = worker_main.receive(self._process.stdout)
         finally:
             answered.set()
             watcher.join()
             # Also when interrupted, or the unread reply would answer the next request.
-            if not line.endswith(b"\n"):
+            if reply is None:
                 self._stop()
-        if not line.endswith(b"\n"):
+        if reply is None:
             raise WorkerError(self._limit)
-        return dict(json.loads(line))
+        return reply
 
     def _watch(self, answered: threading.Event, seconds: float, memory: int) -> None:
         deadline = time.monotonic() + seconds

@@ -1,16 +1,12 @@
 """The `WorkerProcess` that checks schemas, and values against them, with jsonschema-rs.
 
-A schema can take exponential time, or overflow the stack. This is run by path and imports nothing
-of Magnitude. Each line in is a JSON object of `schemas`, and perhaps a `value` as JSON text. Each
-line out has under `faults`, for each schema, null or what is wrong with it or with the value.
+A schema can take exponential time, or overflow the stack. This imports nothing of Magnitude. A
+request has `schemas`, and a `value` as JSON text or None. The reply has under `faults`, for each
+schema, None or what is wrong with it or with the value.
 """
 
-import faulthandler
 import json
-import sys
 from typing import Any, NoReturn
-
-ORPHAN_SECONDS = 60
 
 
 def fetch_nothing(address: str) -> NoReturn:
@@ -40,16 +36,5 @@ def fault(schema: Any, value: str | None) -> str | None:
     return None
 
 
-def main() -> None:
-    sys.path += sys.argv[1:]
-    for line in sys.stdin.buffer:
-        # The parent enforces the limits. This ends a runaway schema whose parent has died.
-        faulthandler.dump_traceback_later(ORPHAN_SECONDS, exit=True)
-        request = json.loads(line)
-        faults = [fault(schema, request.get("value")) for schema in request["schemas"]]
-        print(json.dumps({"faults": faults}), flush=True)
-        faulthandler.cancel_dump_traceback_later()
-
-
-if __name__ == "__main__":
-    main()
+def answer(request: dict[str, Any]) -> dict[str, list[str | None]]:
+    return {"faults": [fault(schema, request["value"]) for schema in request["schemas"]]}

@@ -1,13 +1,13 @@
 """The program that renders a chat template, in a process of its own. See `sandbox.py`.
 
-It is run by path and imports nothing of Magnitude. Each line in is a JSON object of `source` and
-`variables`; each line out has one key: `text`, `refused` (by the template) or `broken`.
+It imports nothing of Magnitude. A request has `source` and `variables`, and the reply has one key:
+`text`, `refused` (by the template) or `broken`.
 """
 
-import faulthandler
 import json
-import sys
+import marshal
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime
 from functools import cache
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -15,8 +15,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 if TYPE_CHECKING:
     from jinja2 import Template, nodes
 
-ORPHAN_SECONDS = 60
+MAX_GROWTH = 6
+"""As JSON, one byte may become so many characters."""
 MAX_ADDED_CHARACTERS = 2**20
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_VARIABLES = frozenset(["index0", "index", "first", "last", "previtem", "nextitem"])
+_SCOPES = frozenset(["_loop_vars", "_block_vars"])
+"""Jinja adds these to calls, for functions that take its context."""
 
 
 class RefusedError(Exception):
@@ -130,13 +135,22 @@ def compile_template(source: str) -> "Template":
         def getattr(self, obj: Any, attribute: str) -> Any:
             """The sandbox's checks are most of a template's time, and plain data needs none."""
             kind = type(obj)
-            if kind is dict and attribute in obj and not hasattr(dict, attribute):
-                return obj[attribute]
-            if kind is runtime.LoopContext and attribute == "index0":
-                return obj.index0
-            if kind is Namespace and not attribute.startswith("_") and hasattr(obj, attribute):
+            if kind is dict and attribute not in _DICT_ATTRIBUTES:
+                return (
+                    obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+                )
+            if kind is runtime.LoopContext and attribute in _LOOP_VARIABLES:
                 return getattr(obj, attribute)
+            if kind is Namespace and not attribute.startswith("_"):
+                with suppress(AttributeError):
+                    return getattr(obj, attribute)
             return super().getattr(obj, attribute)
+
+        def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+            """A macro is the template's own code, which is checked as it runs."""
+            if type(function) is runtime.Macro and not kwargs.keys() - _SCOPES:
+                return function(context.eval_ctx, *args)
+            return super().call(context, function, *args, **kwargs)
 
     environment = Environment(
         trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, ext.loopcontrols]
@@ -155,11 +169,11 @@ def compile_template(source: str) -> "Template":
     return environment.from_string(template)
 
 
-def answer(line: bytes) -> dict[str, str]:
-    request = json.loads(line)
+def answer(request: dict[str, Any]) -> dict[str, str]:
+    longest = MAX_GROWTH * len(marshal.dumps(request)) + MAX_ADDED_CHARACTERS
     try:
         text = compile_template(request["source"]).render(request["variables"])
-        if len(text) > 2 * len(line) + MAX_ADDED_CHARACTERS:
+        if len(text) > longest:
             return {"broken": "it writes far more text than it is given"}
         text.encode()
     except RefusedError as error:
@@ -167,17 +181,3 @@ def answer(line: bytes) -> dict[str, str]:
     except Exception as error:
         return {"broken": f"{type(error).__name__}: {error}"[:300]}
     return {"text": text}
-
-
-def main() -> None:
-    sys.path += sys.argv[1:]
-    for line in sys.stdin.buffer:
-        # The parent enforces the limits. This ends a runaway template whose parent has died.
-        faulthandler.dump_traceback_later(ORPHAN_SECONDS, exit=True)
-        sys.stdout.buffer.write(json.dumps(answer(line)).encode() + b"\n")
-        sys.stdout.buffer.flush()
-        faulthandler.cancel_dump_traceback_later()
-
-
-if __name__ == "__main__":
-    main()
