@@ -22,6 +22,8 @@ from benchmarks.text import long_text
 from magnitude.kvcache import disk_folder
 from magnitude.kvcache.prefix_cache import SAVE_AFTER_SECONDS
 
+SAVING_SECONDS = 6
+
 
 def saved_bytes(url: str) -> float:
     found = re.search(
@@ -34,10 +36,9 @@ def while_saving(url: str, chat: list[Json], generate: int) -> Json:
     cold = stream(url, chat, 2)
     rates: dict[bool, list[float]] = {False: [], True: []}
     first = before = saved_bytes(url)
-    saving = True
-    while saving or time.perf_counter() < cold.end + SAVE_AFTER_SECONDS + 2:
+    while time.perf_counter() < cold.end + SAVE_AFTER_SECONDS + SAVING_SECONDS:
         rate, now = stream(url, chat, generate).rate, saved_bytes(url)
-        rates[saving := now != before].append(rate)
+        rates[now != before].append(rate)
         before = now
     if not (rates[True] and rates[False]):
         sys.exit("there were no replies both with and without saving")
@@ -54,7 +55,7 @@ def drop_from_page_cache() -> None:
     if sys.platform == "linux":
         os.sync()
         for file in disk_folder.listing(disk_folder.location()):
-            with file.path.open("rb") as opened:
+            with (disk_folder.location() / file.name).open("rb") as opened:
                 os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 

@@ -1,7 +1,7 @@
 """Times any OpenAI-compatible server on the requests that coding agents send, and prints JSON.
 
     python -m benchmarks.served URL [--depth 65536] [--generate 384]
-                                    [--agents 8] [--agent-depth 8192]
+                                    [--agents 8] [--agent-depth 8192] [--rounds 3]
 
 Every request has 20 tools, and samples as Qwen's publisher advises. Rates are tokens a second from
 the first streamed text to the last event, and waits are seconds to that text. A measurement that
@@ -14,6 +14,7 @@ import json
 import sys
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -30,7 +31,7 @@ from benchmarks.text import long_text
 Json = dict[str, Any]
 CHARACTERS_A_TOKEN = 4.14
 """Qwen's tokens hold 4.6 characters of the text, and the calls around it take a tenth more."""
-RESULT_CHARACTERS, NEXT_RESULT_CHARACTERS = 2000, 1200
+RESULT_CHARACTERS, NEXT_RESULT_CHARACTERS = 2000, 1580
 SAMPLING = {"temperature": 0.6, "top_p": 0.95, "top_k": 20, "min_p": 0}
 PARAMETERS = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}
 FUNCTION = {"description": "Reads a file.", "parameters": PARAMETERS}
@@ -172,47 +173,56 @@ def beside_a_prompt(url: str, text: str, depth: int, generate: int) -> Json:
     return {"stream_keeps": kept, "prompt_keeps": round(alone / prompt.wait, 3)}
 
 
-def measure(url: str, text: str, depth: int, generate: int, agents: int, agent_depth: int) -> Json:
+def measure(url: str, text: str, args: argparse.Namespace) -> Json:
     figures: Json = {}
 
-    def record(name: str, once: Callable[[], float], rounds: int = 3) -> None:
-        try:
-            figures[name] = round(median(once() for _ in range(rounds)), 3)
-        except (httpx.HTTPError, StreamError) as error:
-            figures[name] = repr(error)[:120]
+    def record(trials: dict[str, Callable[[], Json]], rounds: int) -> None:
+        """The trials take turns, so that whatever else the server does affects them alike."""
+        samples: dict[str, list[float]] = defaultdict(list)
+        for name, once in [*trials.items()] * rounds:
+            try:
+                for each, value in once().items():
+                    samples[name + each].append(value)
+            except (httpx.HTTPError, StreamError) as error:
+                figures[name] = repr(error)[:120]
+        figures.update({name: round(median(own), 3) for name, own in samples.items()} | figures)
 
-    def next_turn() -> float:
+    def each_variant(prefix: str, rate: Callable[[Json], float]) -> None:
+        trials = {prefix + name: lambda own=own: {"": rate(own)} for name, own in VARIANTS.items()}
+        record(trials, args.rounds)
+
+    def next_turn() -> Json:
         chat.extend(exchange(len(chat), text[: -len(chat)][-NEXT_RESULT_CHARACTERS:]))
-        return stream(url, chat, 2).wait
+        lengths.append((turn := stream(url, chat, 2)).prompt_tokens)
+        return {"_wait": turn.wait, "_tokens": lengths[-1] - lengths[-2]}
 
     stream(url, history(text, 600), 16)
-    strict = VARIANTS["strict_tools"]
-    record("first_grammar_wait", lambda: stream(url, history(text, 600), 2, strict).wait, 1)
-    chat = history(text, depth)
-    cold = stream(url, chat, 2)
+    strict = partial(stream, url, history(text, 600), 2, VARIANTS["strict_tools"])
+    record({"first_grammar": lambda: {"_wait": strict().wait}}, 1)
+    chat = history(text, args.depth)
+    lengths = [(cold := stream(url, chat, 2)).prompt_tokens]
     figures |= {"prompt_tokens": cold.prompt_tokens, "cold_wait": round(cold.wait, 3)}
-    for name, options in VARIANTS.items():
-        record(f"decode_{name}", lambda own=options: stream(url, chat, generate, own).rate)
-    record("next_turn_wait", next_turn, 5)
-    if agents:
-        figures |= beside_a_prompt(url, text, depth, generate)
-        chats = [history(text[agent * 1000 :], agent_depth) for agent in range(agents)]
+    each_variant("decode_", lambda options: stream(url, chat, args.generate, options).rate)
+    record({"next_turn": next_turn}, 9)
+    if args.agents:
+        record({"beside_": partial(beside_a_prompt, url, text, args.depth, args.generate)}, 1)
+        chats = [history(text[agent * 1000 :], args.agent_depth) for agent in range(args.agents)]
         together(url, chats, 2, {})
-        for name, options in VARIANTS.items():
-            record(f"agents_{name}", lambda own=options: together(url, chats, generate, own))
+        each_variant("agents_", partial(together, url, chats, args.generate))
     return figures
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("url", help="without /v1")
-    for name, default in ("depth", 65536), ("generate", 384), ("agents", 8), ("agent-depth", 8192):
+    defaults = {"depth": 65536, "generate": 384, "agents": 8, "agent-depth": 8192, "rounds": 3}
+    for name, default in defaults.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args()
     deepest = max(args.depth, args.agent_depth)
     text = long_text(int(deepest * CHARACTERS_A_TOKEN) + 1000 * args.agents + 10_000)
     try:
-        figures = measure(args.url, text, args.depth, args.generate, args.agents, args.agent_depth)
+        figures = measure(args.url, text, args)
     except (httpx.HTTPError, StreamError) as error:
         sys.exit(f"failed: {error}")
     print(json.dumps(figures))

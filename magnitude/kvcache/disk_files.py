@@ -64,7 +64,7 @@ class FileStore:
 
     def names(self, pattern: str) -> list[str]:
         """The names of the files, the newest first."""
-        return [file.path.name for file in reversed(listing(self._folder, pattern))]
+        return [file.name for file in reversed(listing(self._folder, pattern))]
 
     def read(self, name: str) -> bytes | None:
         try:
@@ -190,9 +190,9 @@ class FileStore:
         if stat.S_ISDIR(mode) and mode & 0o077:
             with suppress(OSError):  # Some file systems have no modes.
                 self._folder.chmod(mode & 0o700)
-        for modified, _, path in listing(self._folder, f"*{_PARTIAL}"):
+        for modified, _, name in listing(self._folder, f"*{_PARTIAL}"):
             if time.time_ns() - modified > _ABANDONED_SECONDS * 10**9:
-                self._delete(path.name)
+                self._delete(name)
         files = listing(self._folder)
         self.used = sum(_on_disk(file.size) for file in files)
         limit = min(self.cap, self.used + disk_usage(self._folder).free - MIN_FREE_BYTES)
@@ -203,7 +203,7 @@ class FileStore:
             for file in files:
                 if self.used + size <= limit * _TRIMMED_SHARE:
                     break
-                self._delete(file.path.name)
+                self._delete(file.name)
                 self.used -= _on_disk(file.size)
         self._room = max(size, min(limit - self.used, int(limit * _RECOUNT_SHARE)))
         return True

@@ -1,5 +1,7 @@
 """The folder of saved prefixes: which files in it are the cache's, and when they expire."""
 
+import fnmatch
+import os
 import re
 import time
 from contextlib import suppress
@@ -22,7 +24,7 @@ _OLD_NAME = re.compile(r".*\.tokens|[^-]*\.page")
 class File(NamedTuple):
     used_ns: int
     size: int
-    path: Path
+    name: str
 
 
 def location() -> Path:
@@ -30,13 +32,17 @@ def location() -> Path:
 
 
 def listing(folder: Path, pattern: str = "*") -> list[File]:
-    """The cache's own files, the least recently used first."""
+    """The cache's own files, the least recently used first. There can be tens of thousands, and
+    streams wait for the GIL meanwhile, so it makes no `Path` for them."""
     found = []
-    for path in folder.glob(pattern):
-        if _OWN_NAME.fullmatch(path.name):
-            with suppress(OSError):
-                status = path.stat()
-                found.append(File(status.st_mtime_ns, status.st_size, path))
+    with suppress(OSError):
+        start = os.path.join(folder, "")
+        for name in filter(_OWN_NAME.fullmatch, fnmatch.filter(os.listdir(folder), pattern)):
+            try:
+                status = os.stat(start + name)
+            except OSError:
+                continue
+            found.append(File(status.st_mtime_ns, status.st_size, name))
     return sorted(found)
 
 
@@ -44,13 +50,14 @@ def expire() -> None:
     """Delete every model's long unused files, and all those of the old format."""
     now, old = time.time_ns(), storage.home() / OLD_FOLDER
     try:
-        for file in [*listing(old), *listing(location())]:
-            # A date in the future counts too, or a clock that was once wrong would keep a file.
-            unused = abs(now - file.used_ns) > MAX_AGE_SECONDS * 10**9
-            if unused or _OLD_NAME.fullmatch(file.path.name):
-                file.path.unlink(missing_ok=True)
+        for folder in (old, location()):
+            for file in listing(folder):
+                # A date in the future counts too, or a clock that was once wrong would keep a file.
+                unused = abs(now - file.used_ns) > MAX_AGE_SECONDS * 10**9
+                if unused or _OLD_NAME.fullmatch(file.name):
+                    (folder / file.name).unlink(missing_ok=True)
         for file in listing(old, "*.partial"):
-            file.path.unlink(missing_ok=True)
+            (old / file.name).unlink(missing_ok=True)
     except OSError as error:
         notice(f"Old prefixes were not deleted: {error}")
     with suppress(OSError):  # It is absent, is a link, or holds someone else's files.
