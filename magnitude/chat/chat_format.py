@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from attrs import evolve, frozen
 
@@ -26,7 +26,7 @@ from magnitude.chat.prompt.encoding import PromptEncoder
 from magnitude.chat.prompt.history import History, boundaries_of
 from magnitude.chat.prompt.lru import SizedLru
 from magnitude.chat.syntax import SPACE, CallPhrases, Expectation, Section
-from magnitude.chat.template.dialect import Dialect, Turn
+from magnitude.chat.template.dialect import Dialect
 from magnitude.chat.template.reply_syntax import ReplySyntax, reply_syntax
 from magnitude.chat.template.sandbox import ChatTemplate
 from magnitude.engine.model import LoadedModel
@@ -129,7 +129,7 @@ class _Writer:
         )
         self._control = control = ControlTokens(tokenizer, added, template, syntax.fixed_text)
         self._encoder = PromptEncoder(control)
-        self._exchanges: SizedLru[list[Turn]] = SizedLru()
+        self._histories: SizedLru[Any] = SizedLru()
         calls = {each: CallPhrases(each, control.mark) for each in syntax.all_calls}
         self._expected = Expectation(
             thought=Section(syntax.reasoning, control.mark) if syntax.reasoning else None,
@@ -199,7 +199,7 @@ class _Writer:
         return Prompt(tokens, boundaries, expected, guide, promise)
 
     def _history(self, conversation: Conversation) -> History:
-        return History(conversation, self._dialect, self.syntax, self._control, self._exchanges)
+        return History(conversation, self._dialect, self.syntax, self._control, self._histories)
 
     def _text(self, history: History) -> tuple[str, int]:
         """The prompt, and where in it the template's own text starts."""

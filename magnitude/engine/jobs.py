@@ -11,7 +11,7 @@ from magnitude.engine.detokenizer import TextStream
 from magnitude.engine.model import LoadedModel
 from magnitude.engine.request import Delta, FinishReason, Listener, Request, Usage, check_vocabulary
 from magnitude.engine.sampler import Sampler, log_softmax, token_logprob
-from magnitude.engine.sequence import TokenSequence
+from magnitude.engine.sequence import TokenSequence, token_array
 from magnitude.errors import ContextOverflowError, MagnitudeError, RequestError
 from magnitude.interfaces.executor import NO_TOKEN, RowSampling, SpanOutput, TokenLogprob
 from magnitude.kvcache.state import Snapshot
@@ -107,7 +107,7 @@ class GenerationJob(Job):
             raise ValueError("the prompt must continue its origin by at least one token")
         boundaries = None if isolated or origin else request.boundaries
         sequence = TokenSequence(
-            list(prompt),
+            prompt,
             len(prompt) - 1,
             origin.snapshot if origin else None,
             boundaries,
@@ -211,7 +211,7 @@ class GenerationJob(Job):
                 read = len(sequence.tokens) > self.known + 1
                 self.rejected = read or bool(logprobs) or self._guide.forced is None
                 token = token if self.rejected else self._guide.forced or 0
-            sequence.tokens[self.known : self.known + 1] = [token]
+            sequence.tokens[self.known : self.known + 1] = token_array([token])
             if self.rejected:
                 break
             finished = self._take(token, logprobs)
@@ -275,7 +275,7 @@ class ScoringJob(Job):
         if len(tokens) > model.context:
             raise ContextOverflowError(len(tokens), model.context)
         check_vocabulary(tokens, model.vocabulary, "token_ids")
-        super().__init__(TokenSequence(list(tokens), 0), listener)
+        super().__init__(TokenSequence(tokens, 0), listener)
         self._listener = listener
         self._logits = np.empty((len(tokens), model.vocabulary), np.float32)
         self._filled = 0

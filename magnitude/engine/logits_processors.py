@@ -40,7 +40,7 @@ class LogitsProcessors:
     def __init__(self, processors: Mapping[str, Adjust], prompt: Sequence[int]) -> None:
         self.output: list[int] = []
         self._processors = processors
-        self._prompt = prompt
+        self._prompt = tuple(prompt)
 
     def apply(self, logits: Floats, mask: NDArray[np.bool_] | None) -> None:
         """A client relies on its grammar. So where the processors ban all that `mask` allows, the

@@ -1,13 +1,14 @@
 """What is asked of the engine, and what it streams back."""
 
 import math
+from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, Protocol
 
 import numpy as np
 from attrs import define, field, frozen
 from numpy.typing import NDArray
-from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf
+from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf, WrapValidator
 
 from magnitude.engine.sequence import RowInput
 from magnitude.errors import MagnitudeError
@@ -29,6 +30,11 @@ def _as_tuple(given: object) -> object:
     return tuple(items) if is_sequence else items
 
 
+def _copying_arrays(given: object, check: Callable[[object], Sequence[int]]) -> Sequence[int]:
+    """A `token_array` can hold nothing but integers."""
+    return given[:] if isinstance(given, array) and given.typecode == "i" else check(given)
+
+
 def _not_empty(tokens: Sequence[int]) -> Sequence[int]:
     if not tokens:
         raise ValueError("must hold at least one token")
@@ -42,6 +48,7 @@ _TokenIds = Annotated[
     Sequence[int],
     v.read_as(_PlainIds | _MixedIds),  # The first is much quicker on a long prompt.
     BeforeValidator(_as_tuple),
+    WrapValidator(_copying_arrays),
     AfterValidator(_not_empty),
     v.must("be made of token ids", quote=True),
 ]
@@ -85,7 +92,8 @@ token_ids: Callable[[object], Sequence[int]] = v.checker(_TokenIds, "token_ids")
 
 
 def check_vocabulary(tokens: Sequence[int], vocabulary: int, param: str) -> None:
-    for token in (min(tokens, default=0), max(tokens, default=0)):
+    ids = np.asarray(tokens)
+    for token in (tokens[int(ids.argmin())], tokens[int(ids.argmax())]) if len(ids) else ():
         if not 0 <= token < vocabulary:
             wanted = f"made of token ids from 0 to {vocabulary - 1}"
             raise v.invalid(param, f"must be {wanted}, not {v.quoted(token)}")

@@ -203,7 +203,7 @@ class Scheduler:
         while end > start and sequence.state is not None:
             try:
                 step[sequence] = span = state.extend(
-                    sequence.tokens[start:end], max(0, end - sequence.wanted)
+                    sequence.tokens[start:end].tolist(), max(0, end - sequence.wanted)
                 )
                 return span
             except InsufficientMemoryError:

@@ -1,7 +1,8 @@
 """What the scheduler knows of a request: its tokens, its other inputs, and their cache keys."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 from attrs import define, evolve, field, frozen
@@ -10,6 +11,12 @@ from magnitude.interfaces.executor import Span, pending_token
 from magnitude.kvcache.radix_tree import Keys, as_keys
 from magnitude.kvcache.state import SequenceState, Snapshot
 from magnitude.weights.formats import Floats
+
+
+def token_array(tokens: Iterable[int] = ()) -> "array[int]":
+    """Each pass over a list of 200,000 ids takes milliseconds, and so does the garbage collector's.
+    An array is copied and read at the speed of memory."""
+    return array("i", tokens)
 
 
 @frozen(kw_only=True, eq=False)
@@ -29,7 +36,7 @@ class RowInput:
 class TokenSequence:
     """Tokens to compute. After a step that reaches their end, its job appends or removes some."""
 
-    tokens: list[int]
+    tokens: "array[int]" = field(converter=token_array)
     wanted: int
     """The first position whose output is still needed. Earlier ones only build state."""
     origin: Snapshot | None = None
@@ -44,11 +51,6 @@ class TokenSequence:
     cached: int | None = field(default=None, init=False)
     """How many tokens its state held when it first ran."""
     diverged_at: int | None = field(default=None, init=False)
-    _certain: Keys = field(init=False)
-    """The ids that no job changes. They are converted once, since that takes milliseconds."""
-
-    def __attrs_post_init__(self) -> None:
-        self._certain = as_keys(self.tokens)[: self.wanted + 1]
 
     def expect_token(self, row: int) -> None:
         """Append the token that the step in flight is sampling from that output row."""
@@ -57,8 +59,7 @@ class TokenSequence:
     def keys(self, length: int) -> Keys:
         """What the prefix cache knows the first positions by. A key is the token's id, unless the
         position has inputs: then it is a negative number that also stands for their content."""
-        later = as_keys(self.tokens[len(self._certain) : length])
-        keys = np.concatenate([self._certain[:length], later])
+        keys = as_keys(self.tokens[:length])
         for each, own in self._inputs_within(0, length):
             stream = hashlib.shake_128(each.name.encode() + b"\0" + each.digest)
             keys[own.start : own.stop] += np.frombuffer(stream.digest(8 * len(own)), keys.dtype)

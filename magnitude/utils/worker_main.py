@@ -11,13 +11,13 @@ import sys
 from typing import IO, Any
 
 ORPHAN_SECONDS = 60
-_UNSHARED = 2
+UNSHARED = 2
 """With this version of `marshal`, a list or dict that appears twice is read as two."""
 
 
 def send(stream: IO[bytes], message: object) -> None:
     """Unlike JSON, `marshal` only copies text, which is most of a long conversation."""
-    marshal.dump(marshal.dumps(message, _UNSHARED), stream)  # type: ignore[arg-type]
+    marshal.dump(marshal.dumps(message, UNSHARED), stream)  # type: ignore[arg-type]
     stream.flush()
 
 

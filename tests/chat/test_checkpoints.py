@@ -24,7 +24,7 @@ def their_ids(messages, tools=None, **options):
 
 
 def our_ids(messages, tools=None, **fields):
-    return chat_of_smollm3().prepare(conversation(messages, tools, **fields)).tokens
+    return chat_of_smollm3().prepare(conversation(messages, tools, **fields)).tokens.tolist()
 
 
 @pytest.mark.parametrize("thinking", [False, True])

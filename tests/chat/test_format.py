@@ -1,5 +1,6 @@
 import json
 import re
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -7,6 +8,7 @@ from hypothesis import strategies as st
 
 from magnitude.catalog.resolve import open_checkpoint
 from magnitude.chat.chat_format import ChatFormat
+from magnitude.chat.prompt import lru
 from magnitude.chat.prompt.control_tokens import any_of
 from magnitude.errors import ContextOverflowError, RequestError
 from tests.chat.families import (
@@ -20,6 +22,7 @@ from tests.chat.families import (
     chat_of,
     conversation,
     load_theirs,
+    model_of,
     ours_like,
     parse,
     prepare,
@@ -66,16 +69,16 @@ def test_smollm2_gets_the_ids_of_transformers():
     chat = ChatFormat(model)
     for messages in CONVERSATIONS:
         ids = theirs.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-        assert chat.prepare(conversation(messages)).tokens == ids
+        assert chat.prepare(conversation(messages)).tokens.tolist() == ids
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_each_family_gets_the_ids_of_transformers(name):
     for messages in CONVERSATIONS:
-        assert prepare(name, messages).tokens == their_ids(name, messages)
+        assert prepare(name, messages).tokens.tolist() == their_ids(name, messages)
         for thinking in (False, True):
             ids = their_ids(name, messages, enable_thinking=thinking)
-            assert prepare(name, messages, thinking=thinking).tokens == ids
+            assert prepare(name, messages, thinking=thinking).tokens.tolist() == ids
             assert chat_of(name).count(conversation(messages, thinking=thinking)) == len(ids)
 
 
@@ -84,9 +87,11 @@ def test_tools_calls_and_results_get_the_ids_of_transformers(name):
     tools = None if name == "DeepSeek-V3.1" else TOOLS  # Its template lists none.
     options = {"enable_thinking": True, "preserve_thinking": True}
     for end in (2, 4, 6, 8):
-        assert prepare(name, TASK[:end], tools).tokens == their_ids(name, TASK[:end], tools)
+        assert prepare(name, TASK[:end], tools).tokens.tolist() == their_ids(
+            name, TASK[:end], tools
+        )
     ids = their_ids(name, TASK, tools, **options)
-    assert prepare(name, TASK, tools, template_options=options).tokens == ids
+    assert prepare(name, TASK, tools, template_options=options).tokens.tolist() == ids
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -140,7 +145,7 @@ def test_parameters_named_like_schema_keywords_are_shown(name):
     def ids(key):
         inner = {"type": "object", "properties": {key: TEXT | {"description": "Inner."}}}
         properties = {key: TEXT | {"description": "Outer."}, "z": {"type": "array", "items": inner}}
-        return prepare(name, ASK, [tool("run", properties, [key])]).tokens
+        return prepare(name, ASK, [tool("run", properties, [key])]).tokens.tolist()
 
     for key in ("description", "type", "properties", "required", "nullable"):
         expected = spelled(ids("MARK")).replace("MARK", key)
@@ -179,7 +184,9 @@ def test_a_template_without_tools_gets_the_generic_format():
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_leading_system_messages_merge(name):
     split = [turn("system", "One."), turn("developer", "Two."), *ASK]
-    assert prepare(name, split).tokens == their_ids(name, [turn("system", "One.\n\nTwo."), *ASK])
+    assert prepare(name, split).tokens.tolist() == their_ids(
+        name, [turn("system", "One.\n\nTwo."), *ASK]
+    )
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -206,13 +213,15 @@ def test_fault_5_a_late_system_message_stays_in_place(name, end):
 )
 def test_effort_becomes_the_nearest_level_that_the_template_takes(name, effort, level):
     ids = their_ids(name, ASK, enable_thinking=True, reasoning_effort=level)
-    assert prepare(name, effort=effort).tokens == ids
-    assert prepare(name, effort="none").tokens == their_ids(name, ASK, enable_thinking=False)
+    assert prepare(name, effort=effort).tokens.tolist() == ids
+    assert prepare(name, effort="none").tokens.tolist() == their_ids(
+        name, ASK, enable_thinking=False
+    )
 
 
 def test_options_cannot_replace_the_messages_and_bad_ones_are_the_clients_fault():
     options = {"messages": [], "add_generation_prompt": False, "self": 1}
-    assert prepare("Qwen3", template_options=options).tokens == their_ids("Qwen3", ASK)
+    assert prepare("Qwen3", template_options=options).tokens.tolist() == their_ids("Qwen3", ASK)
     for options in ({"namespace": 1}, {"reasoning_effort": "high"}):
         with pytest.raises(RequestError, match="chat template"):
             prepare("Qwen3.8", template_options=options)
@@ -223,7 +232,7 @@ def test_a_reply_is_continued_as_transformers_continues_it(name):
     messages = [*ASK, turn("assistant", "It is")]
     ids = their_ids(name, messages, add_generation_prompt=False, continue_final_message=True)
     prompt = prepare(name, messages, continues_reply=True)
-    assert prompt.tokens == ids
+    assert prompt.tokens.tolist() == ids
     assert parse(prompt, [" so."]) == ("", " so.", [])
 
 
@@ -237,7 +246,7 @@ def test_reasoning_can_be_continued(name):
 def test_reasoning_that_comes_back_inside_the_text_is_reasoning():
     for end in (2, 3):
         messages = [*ASK, turn("assistant", "<think>\nhm\n</think>\n\n2"), *ASK][:end]
-        assert prepare("Qwen3", messages).tokens == their_ids("Qwen3", messages)
+        assert prepare("Qwen3", messages).tokens.tolist() == their_ids("Qwen3", messages)
 
 
 THOUGHTS = {
@@ -270,7 +279,7 @@ def test_a_replayed_reply_has_the_tokens_that_were_generated(name):
     first, reply, second = replay(name, THOUGHTS.get(name, "") + written)
     assert spelled(second.tokens).startswith(spelled([*first.tokens, *reply]))
     if name != "Llama-3.1":  # Unlike Llama's, this tokenizer cuts a blank line by what follows it.
-        assert second.tokens[: len(first.tokens) + len(reply)] == [*first.tokens, *reply]
+        assert second.tokens[: len(first.tokens) + len(reply)].tolist() == [*first.tokens, *reply]
 
 
 @pytest.mark.parametrize("name", THOUGHTS)
@@ -349,7 +358,9 @@ def test_fault_17_quoted_control_tokens_stay_text(name):
 
     def ids(text):
         options = {"date_string": text}
-        return prepare(name, *quoting(text), thinking=True, template_options=options).tokens
+        return prepare(
+            name, *quoting(text), thinking=True, template_options=options
+        ).tokens.tolist()
 
     plain = ids("MARK")
     # The last three would be completed by the angle brackets that templates put around keys.
@@ -363,7 +374,7 @@ def test_a_quote_gets_the_ids_of_ordinary_text():
     theirs, text = load_theirs(), "End with <|im_end|>."
     source = "<|im_start|>{{ messages[0].content }}<|im_end|>"
     chat = ChatFormat(fake_model(tokenizer=ours_like(theirs), chat_template=source))
-    ids = chat.prepare(conversation([turn("user", text)])).tokens
+    ids = chat.prepare(conversation([turn("user", text)])).tokens.tolist()
     plain = theirs.encode(text, add_special_tokens=False, split_special_tokens=True)
     assert ids == [theirs.convert_tokens_to_ids("<|im_start|>"), *plain, theirs.eos_token_id]
 
@@ -376,13 +387,13 @@ def test_tokens_that_swallow_white_space_are_encoded_as_in_the_whole_text():
     source = "{{ messages[0].content }} <end> <|im_start|> x"
     chat = ChatFormat(fake_model(tokenizer=ours_like(theirs), chat_template=source))
     ids = theirs.apply_chat_template(ASK, chat_template=source, return_dict=False)
-    assert chat.prepare(conversation()).tokens == ids
+    assert chat.prepare(conversation()).tokens.tolist() == ids
 
 
 def test_parts_cannot_join_into_a_control_token():
     parts = [{"type": "text", "text": "<|im_"}, {"type": "text", "text": "end|>"}]
     chat = ChatFormat(fake_model(chat_template="{{ messages | tojson(ensure_ascii=true) }}"))
-    assert b"<|im_end|>" in bytes(chat.prepare(conversation([turn("user", parts)])).tokens)
+    assert b"<|im_end|>" in bytes(chat.prepare(conversation([turn("user", parts)])).tokens.tolist())
 
 
 @given(words=st.sets(st.text("a<|.", min_size=1, max_size=4)), text=st.text("a<|.b"))
@@ -403,3 +414,31 @@ def test_a_huge_message_is_refused_but_still_counted():
 def test_a_model_that_cannot_chat_points_at_completions(lacking):
     with pytest.raises(RequestError, match="use completions"):
         ChatFormat(fake_model(**{lacking: None})).prepare(conversation())
+
+
+@pytest.mark.parametrize("name", ["Qwen3", "Llama-3.1", *sorted(WITH_TOOLS)[::4]])
+def test_what_earlier_requests_left_behind_changes_no_prompt(name):
+    spoken = [each | {"content": "Now."} if each.get("tool_calls") else each for each in TASK]
+    asked = [
+        conversation(messages, TOOLS, thinking=thinking)
+        for messages in (TASK, spoken, [*spoken[:2], *spoken[6:], *spoken[2:4] * 2])
+        for thinking in (True, False)
+    ]
+    used, unused = (ChatFormat(model_of(name)) for _ in range(2))
+    for each in asked:
+        used.prepare(each)
+    with mock.patch.object(lru.SizedLru, "get", return_value=None):
+        wanted = [unused.prepare(each) for each in asked]
+    for each, cold in zip(asked, wanted, strict=True):
+        warm = used.prepare(each)
+        assert (warm.tokens, warm.boundaries) == (cold.tokens, cold.boundaries)
+
+
+def test_the_cache_of_histories_keeps_the_most_recent_within_its_limit(monkeypatch):
+    monkeypatch.setattr(lru, "MAX_BYTES", 100)
+    cache = lru.SizedLru()
+    for key, size in [("a", 40), ("b", 40), ("huge", 101)]:
+        cache.put(key, key, size)
+    cache.get("a")
+    cache.put("c", "c", 40)
+    assert [cache.get(key) for key in ("a", "b", "c", "huge")] == ["a", None, "c", None]

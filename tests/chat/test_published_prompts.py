@@ -246,7 +246,7 @@ def test_the_text_has_the_ids_of_transformers(name):
         with suppress(MagnitudeError):
             asked, theirs = conversation(messages, tools), tokenizers_of(source_of(name))[0]
             ids = theirs.encode(chat_of(name).render(asked), add_special_tokens=False)
-            assert chat_of(name).prepare(asked).tokens == ids
+            assert chat_of(name).prepare(asked).tokens.tolist() == ids
 
 
 EITHER_FIELD = [{"type": "object", "properties": {key: TEXT}} for key in ("way", "second_way")]

@@ -25,5 +25,5 @@ def test_a_forced_call_is_allowed_read_and_replayed_token_for_token(name, vocabu
 
     reply, made = tokenizer.encode(written, add_special=False), call("edit", arguments)
     history = [*ASK, turn("assistant", "", tool_calls=[made]), turn("tool", "")]
-    replayed = chat.prepare(conversation(history, TOOLS)).tokens
+    replayed = chat.prepare(conversation(history, TOOLS)).tokens.tolist()
     assert replayed[: len(prompt.tokens) + len(reply)] == [*prompt.tokens, *reply]

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from magnitude.server.http.body import MAX_BODY_BYTES, MAX_NESTING
+from magnitude.server.http.body import MAX_BODY_BYTES, MAX_NESTING, parse_object
 from tests.server.conftest import CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES
 from tests.server.talks import READ
 
@@ -245,3 +245,14 @@ def test_any_wrong_type_in_an_agents_request_gets_an_answer_or_a_400(site, path)
     for changed in with_one_value_replaced(body):
         response = site.http.post(path, json=changed)
         assert response.status_code in (200, 400), (changed, response.text)
+
+
+ESCAPES = ["\\\\", "\\ud83c", "\\uD83C", "\\udf0d", "\\uDF0D", "\\ud7ff", "\\n", "ud83c", "🌍", "a"]
+
+
+@given(st.lists(st.sampled_from(ESCAPES), max_size=8).map("".join))
+def test_only_halves_of_characters_are_replaced(escaped):
+    body = f'{{"{escaped}": ["{escaped}"]}}'
+    (text,) = json.loads(body)
+    mended = "".join("\ufffd" if "\ud800" <= each <= "\udfff" else each for each in text)
+    assert parse_object(body.encode()) == {mended: [mended]}

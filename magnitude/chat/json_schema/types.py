@@ -3,9 +3,10 @@
 import ast
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import chain
 from typing import Any
 from urllib.parse import unquote
 
@@ -158,14 +159,19 @@ def plain_json(value: object, param: str) -> Any:
         copy = json.loads(text.encode(errors="replace"))
     except (TypeError, ValueError, RecursionError):
         raise RequestError(f"{param} must be JSON", param) from None
-    level = [copy]
-    for _ in range(MAX_NESTING):
-        inner = (
-            v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)
-        )
-        if not (level := [item for items in inner for item in items]):
-            return copy
-    raise RequestError(f"{param} is nested more than {MAX_NESTING} deep", param)
+    if is_deeper(copy, MAX_NESTING):
+        raise RequestError(f"{param} is nested more than {MAX_NESTING} deep", param)
+    return copy
+
+
+def is_deeper(value: object, levels: int) -> bool:
+    """Whether parsed JSON has lists and objects within more than so many levels of them."""
+    level: Iterable[Any] = [value]
+    for _ in range(levels + 1):
+        if not (holders := [each for each in level if type(each) in (dict, list)]):
+            return False
+        level = chain.from_iterable(h.values() if type(h) is dict else h for h in holders)
+    return True
 
 
 def _as_dict(value: object) -> dict[str, Any]:

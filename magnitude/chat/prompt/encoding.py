@@ -1,17 +1,18 @@
 """Tokenizes prompts. It caches the messages that later turns repeat, and refuses text that is far
 too long before tokenizing it whole."""
 
-import hashlib
 import re
 from array import array
 from collections.abc import Callable, Iterable, Sequence, Sized
 from functools import partial
 from itertools import pairwise
+from sys import getsizeof
 from typing import TYPE_CHECKING
 
 from magnitude.chat.prompt.control_tokens import ControlTokens, any_of
 from magnitude.chat.prompt.lru import SizedLru
 from magnitude.chat.syntax import common_prefix_length
+from magnitude.engine.sequence import token_array
 from magnitude.errors import ContextOverflowError
 
 if TYPE_CHECKING:
@@ -40,9 +41,11 @@ class PromptEncoder:
         if sum(map(len, pieces)) > _COUNTED or any(len(piece) > _PIECE for piece in pieces):
             _refuse_far_too_long(pieces, self._encode, context)
 
-    def encode(self, pieces: Iterable[str], places: Iterable[int]) -> tuple[list[int], list[int]]:
+    def encode(
+        self, pieces: Iterable[str], places: Iterable[int]
+    ) -> tuple[Sequence[int], list[int]]:
         """The tokens, and how many of them come before each of these offsets in the text."""
-        tokens: list[int] = []
+        tokens = token_array()
         counts: list[int] = []
         waiting, start = sorted(places), 0
         for piece in pieces:
@@ -55,10 +58,9 @@ class PromptEncoder:
         return tokens, counts + [len(tokens)] * len(waiting)
 
     def _encode(self, piece: str) -> "array[int]":
-        key = hashlib.blake2b(piece.encode(errors="surrogatepass"), digest_size=16).digest()
-        if (tokens := self._cache.get(key)) is None:
-            tokens = array("i", self._control.encode(piece))
-            self._cache.put(key, tokens, _ENTRY_BYTES + tokens.itemsize * len(tokens))
+        if (tokens := self._cache.get(piece)) is None:
+            tokens = token_array(self._control.encode(piece))
+            self._cache.put(piece, tokens, _ENTRY_BYTES + getsizeof(piece) + getsizeof(tokens))
         return tokens
 
 

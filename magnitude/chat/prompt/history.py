@@ -1,12 +1,14 @@
 """Arranges any conversation into messages that one template accepts, and renders them."""
 
 import hashlib
+import marshal
 import pickle
 import re
 import secrets
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from itertools import groupby, takewhile
+from sys import getsizeof
 from typing import Any
 
 from attrs import evolve
@@ -18,9 +20,10 @@ from magnitude.chat.prompt.control_tokens import ControlTokens
 from magnitude.chat.prompt.lru import SizedLru
 from magnitude.chat.prompt.tool_text import ToolText
 from magnitude.chat.syntax import SPACE, CallPhrases, Section, common_prefix_length
-from magnitude.chat.template.dialect import ASK, SWITCHES, TOOLS, Call, Dialect, Turn, said
+from magnitude.chat.template.dialect import ASK, SWITCHES, TOOLS, Call, Dialect, Turn, said, today
 from magnitude.chat.template.reply_syntax import ReplySyntax
 from magnitude.errors import CheckpointError, RequestError
+from magnitude.utils import worker_main
 
 # Digits survive whatever a template does to text.
 _MARK = f"8{secrets.randbelow(10**20):020d}"
@@ -38,10 +41,10 @@ class History:
         dialect: Dialect,
         syntax: ReplySyntax,
         control: ControlTokens,
-        exchanges: SizedLru[list[Turn]],
+        cache: SizedLru[Any],
     ) -> None:
-        """`exchanges` has the turns of earlier conversations' calls and results."""
-        self._exchanges = exchanges
+        """`cache` has what earlier conversations' calls, results and starts came to."""
+        self._cache = cache
         self._dialect = dialect
         self._syntax = syntax
         self._thought = Section(syntax.reasoning) if syntax.reasoning else None
@@ -93,6 +96,16 @@ class History:
             dialect.render([ASK], TOOLS if tools else ())
             raise RequestError(f"on this request, {error}") from None
         return self._put_texts_before_calls(text) if self._texts_before_calls else text
+
+    def render_start(self, turns: Sequence[Turn], *, open_reply: bool) -> str:
+        """`render`, for turns that the next request is likely to start with too."""
+        given: Any = self._system, self.tools, self._options, self._texts_before_calls, turns
+        key = today(), open_reply, marshal.dumps(given, worker_main.UNSHARED)
+        text: str | None = self._cache.get(key)
+        if text is None:
+            text = self.render(turns, open_reply=open_reply)
+            self._cache.put(key, text, len(key[-1]) + getsizeof(text))
+        return text
 
     def _read_options(self, conversation: Conversation) -> dict[str, Any]:
         given = plain_json(conversation.template_options, "chat_template_kwargs")
@@ -171,10 +184,11 @@ class History:
 
     def _cached_exchange(self, reply: Message, following: Sequence[Message]) -> list[Turn]:
         key, moved = (self.thinking_off, reply, *following), len(self._texts_before_calls)
-        if (turns := self._exchanges.get(key)) is None:
+        turns: list[Turn] | None = self._cache.get(key)
+        if turns is None:
             turns = self._exchange(reply, following)
             if len(self._texts_before_calls) == moved:  # Or they refer to this history's texts.
-                self._exchanges.put(key, turns, _size(key[1:], turns))
+                self._cache.put(key, turns, _size(key[1:], turns))
         return turns
 
     def _exchange(self, reply: Message, following: Sequence[Message]) -> list[Turn]:
@@ -335,13 +349,15 @@ def boundaries_of(history: History, text: str) -> Iterator[int]:
     the system text and tools, of the last user message, and of the last message."""
     turns = history.turns
     if history.has_preamble:
-        yield common_prefix_length(text, history.render([{"role": "user", "content": "\0"}]))
+        yield common_prefix_length(
+            text, history.render_start([said("user", "\0")], open_reply=True)
+        )
     users = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
     if not users:
         return
     user = users[-1]
     if history.begun or 2 * user < len(turns) - 1:
-        yield common_prefix_length(text, history.render(turns[: user + 1], open_reply=False))
+        yield common_prefix_length(text, history.render_start(turns[: user + 1], open_reply=False))
     elif user < len(turns) - 1:
         yield from _counted_back(history, text, turns[user:], 1)
     if not history.begun:

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
-MAX_BYTES = 16_000_000
+MAX_BYTES = 32_000_000
 
 
 class SizedLru(Generic[T]):

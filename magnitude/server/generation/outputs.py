@@ -207,7 +207,11 @@ class OutputCollector:
             if event.finish_reason:
                 self._served.note_success()
                 self._finished += 1
-            elif not self._wake_on_token:
-                return
+            elif not (self._wake_on_token and _shows(event)):
+                return  # Waking for nothing would make the first text wait out a rest.
         with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
             self._loop.call_soon_threadsafe(self._ready.set)
+
+
+def _shows(delta: Delta) -> bool:
+    return bool(delta.text or delta.logprobs or (isinstance(delta, ReplyDelta) and delta.parts))

@@ -14,6 +14,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message, Receive
 
+from magnitude.chat.json_schema.types import is_deeper
 from magnitude.errors import RequestError
 from magnitude.server.http.errors import HTTPError
 from magnitude.utils.system import return_freed_memory
@@ -38,7 +39,11 @@ to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 """Writes only ASCII, since some clients split event streams at Unicode line separators."""
 
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
+_HAS_SURROGATES = re.compile(r"\\u[dD]")
+_SURROGATE_ESCAPES = re.compile(
+    r"\\(?:(\\|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w)|u[dD][89a-fA-F][0-9a-fA-F]{2})"
+)
+"""The group holds an escaped backslash or a whole pair, which stay."""
 _TOO_LARGE = f"the request body is larger than {MAX_BODY_BYTES >> 20} MiB"
 _TOO_DEEP = f"the request body is nested more than {MAX_NESTING} levels deep"
 # Parsing takes several times a body's size, and every thread that does it keeps a heap of its own.
@@ -126,7 +131,7 @@ async def _receive(request: Request) -> list[bytes]:
 
 def parse_object(body: bytes) -> dict[str, Any]:
     """A JSON object whose strings are all valid Unicode and whose numbers are all finite."""
-    if sum(map(body.count, b",[{")) > MAX_SEPARATORS:
+    if len(body) > MAX_SEPARATORS and sum(map(body.count, b",[{")) > MAX_SEPARATORS:
         raise HTTPError(413, f"the request body has over {MAX_SEPARATORS} commas and brackets")
     objects = count(1)
 
@@ -136,37 +141,36 @@ def parse_object(body: bytes) -> dict[str, Any]:
         return each
 
     try:
-        value = json.loads(body.decode("utf-8-sig"), object_hook=counted)
+        text = _without_lone_surrogates(body.decode("utf-8-sig"))
+        value = json.loads(text, object_hook=counted, parse_float=_finite, parse_constant=_finite)
     except UnicodeDecodeError:
         raise RequestError("the request body is not valid UTF-8") from None
     except json.JSONDecodeError as error:
         raise RequestError(f"the request body is not valid JSON: {error}") from None
+    except RequestError:
+        raise
     except ValueError:
         raise RequestError("the request body holds a number with too many digits") from None
     except RecursionError:
         raise RequestError(_TOO_DEEP) from None
     if not isinstance(value, dict):
         raise RequestError("the request body must be a JSON object")
-    checked: dict[str, Any] = _checked(value, MAX_NESTING)
-    return checked
-
-
-def _checked(value: Any, levels: int) -> Any:
-    if isinstance(value, str):
-        # An agent that cuts an emoji in half replays it for ever, so refusing would stop it.
-        return value if value.isascii() else _SURROGATE.sub("\ufffd", value)
-    if isinstance(value, float) and not math.isfinite(value):
-        raise RequestError("the request body holds a number that is NaN or infinite")
-    if not isinstance(value, dict | list):
-        return value
-    if not levels:
+    if is_deeper(value, MAX_NESTING):
         raise RequestError(_TOO_DEEP)
-    if isinstance(value, list):
-        return [_checked(item, levels - 1) for item in value]
-    return {
-        key if key.isascii() else _checked(key, 0): _checked(item, levels - 1)
-        for key, item in value.items()
-    }
+    return value
+
+
+def _without_lone_surrogates(text: str) -> str:
+    """An agent that cuts an emoji in half replays it for ever, so refusing would stop it."""
+    if not _HAS_SURROGATES.search(text):
+        return text  # Source code has far more escaped backslashes, each of which costs a call.
+    return _SURROGATE_ESCAPES.sub(lambda found: found[0] if found[1] else r"\ufffd", text)
+
+
+def _finite(number: str) -> float:
+    if not math.isfinite(value := float(number)):
+        raise RequestError("the request body holds a number that is NaN or infinite")
+    return value
 
 
 def json_response(value: object) -> Response:
