@@ -97,17 +97,18 @@ def _verify(repo: str, entry: Path, only_foreign: bool = False) -> bool:
         names = layout.shard_names(entry.name)
     else:
         names = [*layout.SETTINGS, layout.INDEX, *weight_names(entry)]
-    blobs = {
-        path: blob
-        for path in (entry.parent / name for name in names)
-        if (blob := blob_of(path)) and blob.exists() and not (only_foreign and record.owns(blob))
-    }
-    if not blobs:
+    known = {path: record.content_of(path) for path in (entry.parent / name for name in names)}
+    contents = [
+        (path, *content)
+        for path, content in known.items()
+        if content and content[0].exists() and not (only_foreign and record.owns(content[0]))
+    ]
+    if not contents:
         return True
-    intact = True
-    with progress(f"Verifying {repo}", sum(b.stat().st_size for b in blobs.values())) as advance:
-        for path, blob in blobs.items():
-            if is_intact(blob, blob.name, advance):
+    intact, size = True, sum(blob.stat().st_size for _, blob, _ in contents)
+    with progress(f"Verifying {repo}", size) as advance:
+        for path, blob, etag in contents:
+            if is_intact(blob, etag, advance):
                 continue
             if not record.owns(blob):
                 raise CheckpointError(

@@ -23,6 +23,7 @@ from magnitude.loader.tuning import kernels
 from magnitude.utils.log import watching
 from tests.catalog.samples import CATALOG, DRAFTER
 from tests.checkpoint.mock_hub import REPO
+from tests.support.resources import require_links
 
 Q8 = "tiny-Q8_0.gguf"
 
@@ -196,13 +197,25 @@ def test_a_small_file_is_checked_by_gits_hash(tmp_path):
     assert is_intact(path, by_git) and not is_intact(path, "0" * 40)
 
 
-def test_pull_repairs_its_own_files_and_only_reports_others(listed):
+def refuse_links(*arguments):
+    raise PermissionError
+
+
+@pytest.mark.parametrize("links", [True, False])
+def test_pull_repairs_its_own_files(listed, monkeypatch, links):
+    if not links:
+        monkeypatch.setattr(Path, "symlink_to", refuse_links)
     path = pull("tiny").files[0]
     status = path.stat()
     damage(path)
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))  # as a failing disk would
     assert is_whole(pull("tiny"), listed)
     remove("tiny")
+    assert not left()
+
+
+def test_pull_only_reports_another_programs_damaged_file(listed):
+    require_links()
     damage(path := theirs(Q8))
     with pytest.raises(CheckpointError, match="does not match the hub's checksum"):
         pull("tiny")
@@ -236,6 +249,7 @@ def test_names_that_are_refused(listed, command, name):
 
 
 def test_the_drafter_goes_with_the_last_model_that_uses_it(listed, home, command):
+    require_links()
     other = CATALOG.replace("  tiny:", "  other:").replace("q8:", "unused:")
     (home / "other.yaml").write_text(other.replace(Q8, "x.gguf").replace("F16/", "x/"))
     shutil.copy(listed.folder / Q8, listed.folder / "x.gguf")
@@ -259,6 +273,7 @@ def test_what_serve_and_run_download_can_be_removed_without_magnitudes_folder(li
 
 
 def test_another_programs_files_are_used_and_kept(listed, command):
+    require_links()
     path = theirs(Q8)
     pull("tiny:q8"), pull("tiny:f16")
     assert listed.downloads.count(Q8) == 1
@@ -293,6 +308,7 @@ def share(path):
 
 @pytest.mark.parametrize("ours_first", [False, True])
 def test_a_blob_that_repositories_share_is_used_and_kept(listed, ours_first):
+    require_links()
     if ours_first:
         pull("tiny", "none")
     stored = share(path := theirs(Q8, force_download=True))
@@ -304,6 +320,7 @@ def test_a_blob_that_repositories_share_is_used_and_kept(listed, ours_first):
 
 
 def test_a_shared_blob_that_is_gone_is_fetched_again_and_is_then_ours(listed):
+    require_links()
     share(theirs(Q8)).unlink()
     assert is_whole(pull("tiny", "none"), listed)
     assert remove("tiny").freed_bytes == (listed.folder / Q8).stat().st_size
@@ -324,6 +341,7 @@ def test_a_file_that_is_in_use_can_be_removed_later(listed, monkeypatch):
 
 
 def test_a_damaged_receipt_claims_nothing(listed):
+    require_links()
     path = pull("tiny", "none").files[0]
     for receipt in (repo_folder(REPO) / "magnitude/fetched-v1/blobs").iterdir():
         receipt.write_bytes(b"\xff")
@@ -343,10 +361,7 @@ def test_a_new_revision_hides_nothing_that_was_downloaded(listed, monkeypatch):
 
 
 def test_without_symbolic_links(listed, monkeypatch):
-    def refuse(*arguments):
-        raise PermissionError
-
-    monkeypatch.setattr(Path, "symlink_to", refuse)
+    monkeypatch.setattr(Path, "symlink_to", refuse_links)
     assert is_whole(pull("tiny"), listed)
     assert remove("tiny").freed_bytes > (listed.folder / Q8).stat().st_size and not left()
 

@@ -12,6 +12,7 @@ import subprocess
 import sys
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 
@@ -52,6 +53,16 @@ def require_program(name):
     __tracebackhide__ = True
     if not shutil.which(name):
         missing_tool(name)
+
+
+def require_links():
+    """Windows allows symbolic links only to administrators, or in developer mode."""
+    __tracebackhide__ = True
+    with TemporaryDirectory() as folder:
+        try:
+            Path(folder, "link").symlink_to("target")
+        except OSError:
+            pytest.skip("needs symbolic links")
 
 
 def require_emulator():

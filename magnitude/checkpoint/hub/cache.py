@@ -95,6 +95,7 @@ class DownloadRecord:
         self.folder = repo_folder / "magnitude"
         self._receipts = self.folder / "fetched-v1"
         self._settled = self.folder / "settled-v1"
+        self._checksums = self.folder / "checksums-v1"
         self.unfinished = self.folder / "partial-v1"
         """NAME/ETAG holds the start of a file."""
 
@@ -119,7 +120,22 @@ class DownloadRecord:
         size = 0 if path.is_symlink() else path.stat().st_size
         path.unlink()
         self._receipt(path).unlink()
+        self._checksum(path).unlink(missing_ok=True)
         return size
+
+    def keep_checksum(self, path: Path, etag: str) -> None:
+        """For a file that lies in its snapshot itself, where no blob's name says this."""
+        self._checksum(path).parent.mkdir(parents=True, exist_ok=True)
+        self._checksum(path).write_text(etag, "ascii")
+
+    def content_of(self, path: Path) -> tuple[Path, str] | None:
+        """The file that holds a snapshot's bytes, and the hub's tag for them, if that is known."""
+        if blob := blob_of(path):
+            return blob, blob.name
+        try:
+            return path, self._checksum(path).read_text("ascii")
+        except (OSError, ValueError):
+            return None
 
     def settle(self, commit: str) -> None:
         """Note that a revision was downloaded, with all the settings that its weights need."""
@@ -139,6 +155,9 @@ class DownloadRecord:
 
     def _receipt(self, path: Path) -> Path:
         return self._receipts / path.relative_to(self._repo)
+
+    def _checksum(self, path: Path) -> Path:
+        return self._checksums / path.relative_to(self._repo)
 
 
 def _stamp(path: Path) -> bytes:

@@ -21,7 +21,7 @@ from magnitude.utils.storage import digest
 _LISTING_SECONDS = 30
 _SURELY_LISTED = 1000
 """With more files than this, a model's description may leave some out."""
-_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR)
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
 
 
 class Repository:

@@ -64,6 +64,7 @@ class Transfer:
             except OSError:  # Windows, unless in developer mode
                 if shared:
                     shutil.copyfile(self._blob, self._partial)
+                record.keep_checksum(path, self.etag)
                 record.place(self._partial, path)
             else:
                 if not shared:
