@@ -1,5 +1,6 @@
 """Bad models and settings, through the real command line and the real kernels."""
 
+import os
 import re
 import struct
 
@@ -17,7 +18,8 @@ TENSOR = "blk.0.ffn_up.weight"
 
 
 def refusal(model, *options, **variables):
-    done = finish("run", model, "Hi", "--max-tokens", "4", *options, program=REAL, **variables)
+    options = "--backend", "cpu", "--max-tokens", "4", *options
+    done = finish("run", model, "Hi", *options, program=REAL, **variables)
     *before, last = done.stderr.splitlines()
     assert (done.returncode, done.stdout.strip()) == (1, ""), done.stderr
     assert last.startswith("error: ")
@@ -94,6 +96,7 @@ def test_memory_that_runs_out_while_loading(tiny, monkeypatch):
         magnitude.load(tiny, backend="cpu")
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows makes up a folder for any user")
 def test_a_home_may_start_with_a_tilde_that_names_no_user(monkeypatch):
     monkeypatch.setenv("MAGNITUDE_HOME", "~no-such-user")
     assert storage.home().name == "~no-such-user"

@@ -13,7 +13,7 @@ from magnitude.server.http.errors import HTTPError
 from magnitude.server.models.library import ModelLibrary
 from tests.server.conftest import CHAT, MESSAGES, RESPONSES, body_for, estimate_of
 from tests.support.fake_model import fake_model
-from tests.support.resources import SMOL, hub_folder
+from tests.support.resources import SMOL, hub_folder, require_links
 
 OPTIONS = EngineOptions(backend="cpu")
 COMMIT = "0" * 40
@@ -22,6 +22,7 @@ COMMIT = "0" * 40
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     """Holds `owner/whole`, the same without its weights, and one that no plugin can run."""
+    require_links()
     files = list(hub_folder().iterdir())
     for name in ("whole", "partial", "alien"):
         folder = tmp_path / f"models--owner--{name}"
