@@ -13,6 +13,7 @@ from magnitude.kvcache.disk_threads import Turns
 from magnitude.kvcache.prefix_cache import MIN_TOKENS, SPARE_SPACING, PrefixCache, PrefixMatch
 from magnitude.kvcache.radix_tree import Keys, common_length
 from magnitude.kvcache.state import SequenceState, Snapshot
+from magnitude.utils.log import log
 
 
 class _Stop(Enum):
@@ -45,7 +46,7 @@ class PrefixSharing:
         self._store = cache.store
         self._tracked: dict[TokenSequence, _Tracking] = {}
         self._loading: tuple[TokenSequence, Turns[Snapshot | None]] | None = None
-        self._least_spared = max(MIN_TOKENS, max_rows // 8)
+        self._least_spared = max(MIN_TOKENS, max_rows // 4)
         """A spare costs a step of its own, which takes about as long as this many more rows."""
 
     def arrive(self, sequence: TokenSequence) -> None:
@@ -115,6 +116,9 @@ class PrefixSharing:
                 snapshot.release()
             else:  # That prefix is lost and forgotten, but a shorter one may be whole.
                 self._tracked[sequence].tried_disk = False
+        except Exception as error:
+            log.warning("a saved prefix is computed again, since loading it failed: %r", error)
+            self._loading = None
 
     def free_some(self) -> bool:
         """Give up pages that no running sequence needs, unless there are none yet."""

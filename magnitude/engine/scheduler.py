@@ -84,6 +84,7 @@ class Scheduler:
         self._admit()
         self.prompt_rows, self.contended = 0, False
         if propose and (drafts := self._affordable(propose())):
+            self._cache.make_room(0)
             return self._verifying(drafts)
 
         left = {
@@ -95,7 +96,8 @@ class Scheduler:
         decoding = len(left) - len(prompts)
         # Prompts wait for an eviction, so that streams keep the pages that are left.
         needs = (self.running[s].bytes_needed(min(n, self.max_rows), 0) for s, n in prompts.items())
-        rows = self.max_rows - decoding if self._cache.make_room(sum(needs)) else 0
+        waits = not self._cache.make_room(sum(needs)) and decoding
+        rows = 0 if waits else self.max_rows - decoding
         self.contended = bool(decoding and prompts and rows)
         if decoding and beside_streams is not None:
             rows = min(rows, beside_streams)

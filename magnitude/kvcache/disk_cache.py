@@ -8,8 +8,9 @@ other threads, so that the engine can run steps meanwhile.
 
 import hmac
 import threading
+import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
 from itertools import chain, islice
@@ -81,10 +82,11 @@ class DiskCache:
             self._store.allocators, snapshot.tables, names, strict=True
         ):
             pages = zip(table.pages, group.values(), strict=True)
-            yield from self._write(allocator, [each for each in pages if each[1] in missing])
+            unsaved = [(page, name) for page, name in pages if name in missing]
+            yield from self._write(allocator, unsaved, missing)
         if self.files.refusing:
             return
-        self.files.write(in_order[0], record.encode())
+        self.files.write(in_order[0], record.encode(), time.time_ns())
         shortest = self._store.shortest_cut(len(tokens))
         for _, other in list(self._tree.nearest(record.path)):
             covered = other.length < len(tokens) and shortest <= self._store.shortest_cut(
@@ -143,7 +145,9 @@ class DiskCache:
             for allocator, _, pages in groups:
                 allocator.drop(pages)
 
-    def _write(self, allocator: PageAllocator, named: Sequence[tuple[int, str]]) -> Turns[None]:
+    def _write(
+        self, allocator: PageAllocator, named: Sequence[tuple[int, str]], used_ns: Mapping[str, int]
+    ) -> Turns[None]:
         """Writes each page to its file. One batch waits behind another, so the disk never idles."""
         writes: deque[Future[None]] = deque()
         try:
@@ -153,7 +157,7 @@ class DiskCache:
                 pages, names = zip(*batch, strict=True)
                 rows = np.empty((len(batch), allocator.page_bytes), np.uint8)
                 fill = partial(self._finish, allocator.pool.start_read(pages, rows))
-                writes.append(self.files.write_rows(names, rows, fill))
+                writes.append(self.files.write_rows({n: used_ns[n] for n in names}, rows, fill))
                 yield
                 if len(writes) > 1:
                     yield from result_of(writes[0])

@@ -24,6 +24,7 @@ import numpy as np
 from magnitude.kvcache.disk_folder import listing
 from magnitude.kvcache.disk_threads import DiskThreads
 from magnitude.utils.log import log, notice
+from magnitude.utils.storage import replace_file
 from magnitude.weights.formats import Bytes
 
 READERS = 4
@@ -51,7 +52,6 @@ class FileStore:
         self._room = 0
         """Bytes that may be written before the folder is measured again."""
         self._failed_at: float | None = None
-        self._used_at: Mapping[str, int] = {}
         self._finished = threading.Event()
         self._writer = DiskThreads(1, self._finished)
         self.readers = DiskThreads(READERS, self._finished)
@@ -83,30 +83,25 @@ class FileStore:
         """A row for each file, up to the first that does not hold so many bytes intact."""
         return self.readers.submit(partial(self._read_rows, names, size))
 
-    def write(self, name: str, data: bytes) -> None:
-        self._change(partial(self._write, name, data))
+    def write(self, name: str, data: bytes, used_ns: int) -> None:
+        self._change(partial(self._write, name, data, used_ns))
 
     def write_rows(
-        self, names: Sequence[str], rows: Bytes, fill: Callable[[], None]
+        self, used_ns: Mapping[str, int], rows: Bytes, fill: Callable[[], None]
     ) -> Future[None]:
-        """Calls `fill`, and then writes each row to its file."""
+        """Calls `fill`, and then writes each row to the next file, as last used at that time."""
 
         def write() -> None:
             fill()
-            for name, row in zip(names, rows, strict=True):
-                self._write(name, row.data)
+            for (name, moment), row in zip(used_ns.items(), rows, strict=True):
+                self._write(name, row.data, moment)
 
         return self._change(write)
 
-    def touch(self, names: Sequence[str]) -> Future[set[str]]:
+    def touch(self, names: Sequence[str]) -> Future[dict[str, int]]:
         """Marks files as used, so that the first is the last to be evicted. It gives those that
-        are missing, which take their places in that order if they are written next."""
-
-        def touch() -> set[str]:
-            self._used_at = dict(zip(names, count(time.time_ns(), -1000), strict=False))
-            return self._touch(self._used_at)
-
-        return self._writer.submit(touch)
+        are missing, each with the time that would put it in its place."""
+        return self._writer.submit(partial(self._touch, names))
 
     def delete(self, name: str) -> None:
         self._change(partial(self._delete, name))
@@ -151,7 +146,7 @@ class FileStore:
             self._delete(name)
         return intact
 
-    def _write(self, name: str, data: bytes | memoryview) -> None:
+    def _write(self, name: str, data: bytes | memoryview, used_ns: int) -> None:
         size = _on_disk(_CHECKSUM_BYTES + len(data))
         if self.refusing or (size > self._room and not self._make_room(size)):
             return
@@ -160,9 +155,8 @@ class FileStore:
             with open(scratch, "xb", opener=partial(os.open, mode=0o600)) as file:
                 file.write(_checksum(name, data))
                 file.write(data)
-            if moment := self._used_at.get(name):
-                os.utime(scratch, ns=(moment, moment))
-            scratch.replace(self._folder / name)
+            os.utime(scratch, ns=(used_ns, used_ns))
+            replace_file(scratch, self._folder / name)
         except OSError:
             self._room = 0
             self._delete(scratch.name)
@@ -170,14 +164,14 @@ class FileStore:
         self._room -= size
         self.used += size
 
-    def _touch(self, used: Mapping[str, int]) -> set[str]:
-        missing = set()
+    def _touch(self, names: Sequence[str]) -> dict[str, int]:
+        missing = {}
         folder = os.path.join(self._folder, "")  # A `Path` for each would hold the GIL far longer.
-        for name, moment in used.items():
+        for name, moment in zip(names, count(time.time_ns(), -1000), strict=False):
             try:
                 os.utime(folder + name, ns=(moment, moment))
             except OSError:
-                missing.add(name)
+                missing[name] = moment
         return missing
 
     def _delete(self, name: str) -> None:

@@ -86,8 +86,8 @@ class PrefixCache:
         self._tree: RadixTree[CachedPrefix] = RadixTree()
         self._idle_seconds = IDLE_SECONDS if disk else IDLE_SECONDS_WITHOUT_DISK
         self.saving: _Saving | None = None
-        self._releasing = False
-        """Whether the memory of prefixes that were long idle is still to be given back."""
+        self._to_release = 0
+        """The bytes of prefixes that were long idle, which go back to the system gradually."""
 
     def match(self, prompt: Keys) -> PrefixMatch:
         nearest, common = None, 0
@@ -134,8 +134,9 @@ class PrefixCache:
         self._add(entry)
         for outdated in [each for each in self.entries if each.spare][:-MAX_SPARES]:
             self.forget(outdated)
-        if len(self.entries) > MAX_ENTRIES:
-            self.forget(next(iter(self.entries)))
+        if (excess := len(self.entries) - MAX_ENTRIES) > 0:  # The others are about to be saved.
+            for oldest in [each for each in self.entries if not self._unsaved(each)][:excess]:
+                self.forget(oldest)
 
     def thin(self, keys: Keys, boundaries: Sequence[int], resumed_at: int) -> None:
         """A conversation has reached `keys`. Of its earlier snapshots, keep those at its present
@@ -164,12 +165,11 @@ class PrefixCache:
 
     def make_room(self, size: int) -> bool:
         """Evicts until so many bytes are free. If False, ask again later: a prefix that is being
-        saved will free more."""
-        size += int(WATERMARK * self.store.budget.limit) if self.disk else 0
-        while self.store.free_bytes < size:
-            if not self._evict(self._next_victim()):
-                return not self.saving
-        return True
+        saved will free more, and the streams need what is left until then."""
+        watermark = int(WATERMARK * self.store.budget.limit) if self.disk else 0
+        while self.store.free_bytes < size + watermark and self._evict(self._next_victim()):
+            pass
+        return not self.saving or self.store.free_bytes >= size + watermark // 2
 
     def evict(self) -> bool:
         """Gives up a little, unless nothing is left or `saving` must end first."""
@@ -188,9 +188,10 @@ class PrefixCache:
         if self.saving:
             self._continue_saving()
             return
-        if self._releasing:
-            budget.release_spares(budget.spare_bytes - _RELEASED_PER_TURN)
-            self._releasing = bool(budget.spare_bytes)
+        if self._to_release > 0:
+            before = budget.spare_bytes
+            budget.release_spares(before - min(self._to_release, _RELEASED_PER_TURN))
+            self._to_release -= before - budget.spare_bytes or self._to_release
             return
         self.next_upkeep = None
         for entry in list(self.entries):
@@ -201,8 +202,9 @@ class PrefixCache:
                     return
             self._wake_at(expiry := entry.used + self._idle_seconds)
             if expiry <= now:
+                before = budget.used
                 self.forget(entry, spare=True)
-                self._releasing = True
+                self._to_release += before - budget.used
 
     def clear(self) -> None:
         self._stop_saving()

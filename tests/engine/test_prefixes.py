@@ -20,6 +20,7 @@ from magnitude.kvcache.state import sequence_bytes
 from tests.engine.audit import audit, snapshots_of
 from tests.engine.test_scheduler import Driver
 from tests.support.fake_model import ALL_RETENTIONS, PLAIN
+from tests.support.resources import require_links
 
 HYBRID = (Paged(), Recurrent())
 WINDOWED = (Paged(), Window(200))
@@ -337,6 +338,7 @@ def test_a_short_turn_does_not_wait_for_a_long_prompt_that_its_leader_waits_for(
 
 def test_only_the_caches_own_files_are_ever_deleted(folder, tmp_path):
     """The folder may be a link to one on a larger disk, which holds other things too."""
+    require_links()
     elsewhere = tmp_path / "elsewhere"
     elsewhere.mkdir()
     theirs = [elsewhere / name for name in ("thesis.pdf", "index.page", "film.partial")]
@@ -436,3 +438,11 @@ def test_system_texts_that_differ_near_their_end_share_the_rest(kind, from_its_e
     other = agents.ask([*system[:-from_its_end], *text(from_its_end, 5)], text(10, 6))
     agents.finish()
     assert other.cached >= 3000 - caching.SPARE_SPACING * from_its_end // 2
+
+
+def test_a_short_turn_on_a_gpu_takes_no_step_for_a_spare():
+    agents, history = Agents(HYBRID, rows=2048), [text(700, 0), text(900, 1)]
+    _, reply = agents.computed(*history)
+    first = len(agents.executor.steps)
+    agents.computed(*history, reply, text(500, 2), generate=1)
+    assert [len(span.tokens) for (span,) in agents.executor.steps[first:]] == [500, len(OPENING)]

@@ -17,6 +17,7 @@ from magnitude.kvcache.disk_folder import FOLDER
 from magnitude.kvcache.radix_tree import as_keys
 from tests.engine.test_prefixes import HYBRID, OPENING, Agents, kinds, text
 from tests.support.fake_model import PLAIN
+from tests.support.resources import require_links
 
 DAY = 24 * 3600
 DISK = 10**7
@@ -147,6 +148,7 @@ def test_files_of_the_old_format_are_deleted(home):
 
 
 def test_both_folders_may_be_links_to_one_that_holds_other_files(home):
+    require_links()
     old = plant_old_files(elsewhere := home / "elsewhere")
     (elsewhere / "grammar.tokens").touch()
     for name in ("prefixes-v1", FOLDER):
@@ -255,3 +257,86 @@ def test_evicted_pages_are_taken_again_without_going_back_to_the_system():
         agents.step()
     assert agents.cache.match(as_keys(text(3000, 0))).length == 0
     assert len(released) < 10
+
+
+def verify_a_draft(agents, stream):
+    step = agents.scheduler.schedule(lambda: {stream: [7, 7, 7]})
+    assert step[stream].speculative == 3
+    stream.state.keep(1)
+    stream.tokens.append(7)
+
+
+def test_a_stream_with_drafts_starts_an_eviction_long_before_its_pages_run_out(monkeypatch):
+    agents = Agents(PLAIN, fits=12800, disk=DISK)
+    allowed = slow_copies(agents, monkeypatch)
+    agents.computed(text(12000, 0))
+    stream = agents.ask(text(10, 1), generate=5000)
+    agents.step()
+    while not agents.cache.saving:
+        verify_a_draft(agents, stream)
+    for _ in range(300):
+        verify_a_draft(agents, stream)
+    allowed.set()
+
+
+def test_the_spare_pages_of_drafts_outlast_the_release_of_an_idle_prefix(monkeypatch):
+    monkeypatch.setattr(caching, "_RELEASED_PER_TURN", 300)
+    agents = Agents(HYBRID)
+    agents.computed(text(500, 0))
+    stream = agents.ask(text(10, 1), generate=5000)
+    agents.step()
+    agents.now += caching.IDLE_SECONDS_WITHOUT_DISK
+    for _ in range(40):
+        verify_a_draft(agents, stream)
+        agents.cache.tidy()
+    assert [len(pool.pages) for pool in agents.executor.pools] == [1, 4]
+    assert agents.cache.next_upkeep is None
+
+
+@pytest.mark.parametrize("beside_a_stream", [False, True])
+def test_a_short_prompt_that_fits_does_not_wait_for_a_save(beside_a_stream, monkeypatch):
+    agents = Agents(PLAIN, fits=12800, disk=DISK)
+    allowed = slow_copies(agents, monkeypatch)
+    agents.computed(text(12400, 0))
+    if beside_a_stream:
+        agents.ask(text(10, 1), generate=20)
+        agents.step()
+    prompt = agents.ask(text(20, 2))
+    assert agents.step()[prompt] == 24 and agents.cache.saving
+    allowed.set()
+
+
+def test_a_restore_during_a_save_leaves_its_last_pages_the_first_to_go(home, monkeypatch):
+    in_one_run(PLAIN, text(300, 0))
+    agents = Agents(PLAIN, disk=DISK)
+    monkeypatch.setattr(disk_cache, "BATCH_BYTES", 3000)
+    agents.computed(text(3000, 1))
+    agents.now += caching.SAVE_AFTER_SECONDS
+    for _ in range(4):
+        agents.cache.tidy()
+        agents.disk.files.flush()
+    record = agents.disk.hashes(agents.cache.saving.entry.keys).record(())
+    assert agents.computed(text(300, 0))[0] == 1
+    agents.close()
+    (pages,) = agents.disk._page_names(record, record.length)
+    used = [(home / FOLDER / name).stat().st_mtime_ns for name in pages.values()]
+    assert used == sorted(set(used), reverse=True)
+
+
+def test_too_many_snapshots_cost_none_that_is_unsaved(monkeypatch):
+    monkeypatch.setattr(caching, "MAX_ENTRIES", 2)
+    agents = Agents(PLAIN, disk=DISK)
+    for seed in range(3):
+        agents.computed(text(500, seed))
+    agents.rest(caching.SAVE_AFTER_SECONDS)
+    agents.computed(text(500, 3))
+    assert len(agents.cache.entries) == 2
+    assert agents.computed(text(500, 0))[0] == 1
+
+
+def test_a_copy_that_fails_costs_a_restore_only_time():
+    in_one_run(PLAIN, text(500, 0))
+    agents = Agents(PLAIN, disk=DISK)
+    agents.executor.pools[0].start_write = lambda pages, rows: lambda: 1 / 0
+    assert agents.computed(text(500, 0))[0] == 500 + len(OPENING)
+    agents.close()

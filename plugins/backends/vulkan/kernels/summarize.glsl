@@ -41,9 +41,9 @@ void main() {
       Floats(advanced(ADJUSTED, row, 4 * WIDTH)).at[first + i] = room[i];
     }
   }
-  float best = failed ? INFINITY : -INFINITY, weight = 0;
+  float best = -INFINITY, weight = 0;
   EACH(i, CHUNK) best = max(best, room[i]);
-  best = block_max(best);
+  best = block_max(failed ? INFINITY : best);
   uint token = ~0u;
   EACH(i, CHUNK) {
     if (room[i] == best) token = min(token, uint(first + i));
