@@ -16,6 +16,7 @@ from magnitude.kvcache.state import PageStore, SequenceState, Snapshot, sequence
 
 Step = dict[TokenSequence, Span]
 Drafts = Mapping[TokenSequence, Sequence[int]]
+Running = Mapping[TokenSequence, SequenceState]
 
 
 class Scheduler:
@@ -72,8 +73,8 @@ class Scheduler:
     ) -> Step:
         """Take the pages for one step. It is empty if all sequences are waiting for the disk.
 
-        `propose` is asked for drafts once it is known which sequences run. While any decode,
-        prompts get at most `beside_streams` rows.
+        `propose` is asked for drafts once it is known which sequences run, if no prompt gets
+        rows. While any decode, prompts get at most `beside_streams` rows.
         Raises `InsufficientMemoryError` if the only sequence still running cannot get its pages.
         """
         for sequence, state in self.running.items():
@@ -82,16 +83,19 @@ class Scheduler:
             self._sharing.stepped(sequence, state)
         self._sharing.load_more()
         self._admit()
-        self.prompt_rows, self.contended = 0, False
-        if propose and (drafts := self._affordable(propose())):
-            self._cache.make_room(0)
-            return self._verifying(drafts)
-
         left = {
             sequence: len(sequence.tokens) - state.length
             for sequence, state in self.running.items()
         }
         prompts = {sequence: count for sequence, count in left.items() if count > 1}
+        self.prompt_rows, self.contended = 0, False
+        if propose and not (prompts and beside_streams != 0):
+            streams = {s: state for s, state in self.running.items() if s not in prompts}
+            if drafts := self._affordable(propose(), streams):
+                self.contended = bool(prompts)
+                self._cache.make_room(0)
+                return self._verifying(drafts, streams)
+
         # Every decode has its row and its output set aside.
         decoding = len(left) - len(prompts)
         # Prompts wait for an eviction, so that streams keep the pages that are left.
@@ -115,11 +119,11 @@ class Scheduler:
             self._cache.wait()
         return step
 
-    def _affordable(self, drafts: Drafts) -> Drafts:
+    def _affordable(self, drafts: Drafts, streams: Running) -> Drafts:
         """Drafts may evict, but never preempt."""
         while drafts and self.store.free_bytes < sum(
             state.bytes_needed(1 + len(drafts.get(sequence, ())), len(drafts.get(sequence, ())))
-            for sequence, state in self.running.items()
+            for sequence, state in streams.items()
         ):
             if not self._cache.evict():
                 drafts = {
@@ -127,9 +131,9 @@ class Scheduler:
                 }
         return drafts
 
-    def _verifying(self, drafts: Drafts) -> Step:
+    def _verifying(self, drafts: Drafts, streams: Running) -> Step:
         step: Step = {}
-        for sequence, state in list(self.running.items()):
+        for sequence, state in streams.items():
             if sequence.state and (draft := drafts.get(sequence)):
                 with suppress(InsufficientMemoryError):  # A device may fill before the budget.
                     step[sequence] = state.extend(

@@ -211,13 +211,15 @@ class Stepper:
         job.report()
 
     def _decoding(self) -> list[GenerationJob]:
-        """The running jobs, if they all have one token to compute and state to draft from."""
+        """The running jobs that have one token to compute and state to draft from, if the next step
+        is theirs alone."""
         running = self.scheduler.running
         jobs = [
             self.jobs[s] for s, state in running.items() if 0 < state.length == len(s.tokens) - 1
         ]
         decoding = [job for job in jobs if isinstance(job, GenerationJob)]
-        return decoding if len(decoding) == len(running) else []
+        alone = len(decoding) == len(running) or not self._time_share.prompt_rows
+        return decoding if alone else []
 
     def _retire(self, job: Job, keep_state: bool = True) -> None:
         self._remove(job, keep_state)
