@@ -155,7 +155,8 @@ class FileStore:
             with open(scratch, "xb", opener=partial(os.open, mode=0o600)) as file:
                 file.write(_checksum(name, data))
                 file.write(data)
-            os.utime(scratch, ns=(used_ns, used_ns))
+            with suppress(OSError):
+                os.utime(scratch, ns=(used_ns, used_ns))
             replace_file(scratch, self._folder / name)
         except OSError:
             self._room = 0
@@ -170,8 +171,9 @@ class FileStore:
         for name, moment in zip(names, count(time.time_ns(), -1000), strict=False):
             try:
                 os.utime(folder + name, ns=(moment, moment))
-            except OSError:
-                missing[name] = moment
+            except OSError:  # Some file systems refuse to set times.
+                if not os.path.exists(folder + name):
+                    missing[name] = moment
         return missing
 
     def _delete(self, name: str) -> None:

@@ -340,3 +340,12 @@ def test_a_copy_that_fails_costs_a_restore_only_time():
     agents.executor.pools[0].start_write = lambda pages, rows: lambda: 1 / 0
     assert agents.computed(text(500, 0))[0] == 500 + len(OPENING)
     agents.close()
+
+
+def test_a_file_system_that_sets_no_times_still_keeps_prefixes(monkeypatch):
+    def refuse(*_, **__):
+        raise PermissionError
+
+    monkeypatch.setattr(os, "utime", refuse)
+    in_one_run(PLAIN, text(500, 0))
+    assert in_one_run(PLAIN, text(500, 0)) == 1
