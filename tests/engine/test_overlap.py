@@ -1,6 +1,8 @@
 """An executor that samples tokens gets its next step before the engine has seen them."""
 
 import random
+from contextlib import ExitStack
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,9 +22,17 @@ from magnitude.interfaces.executor import (
     span_outputs,
     step_sampling,
 )
+from magnitude.loader.placement import pipeline_executor as pipeline
 from tests.engine.audit import assert_only_the_cache_holds_pages
 from tests.engine.test_core import Recorder, greedy, start_together, tokens_of
-from tests.support.fake_model import ALL_RETENTIONS, IM_END, VOCABULARY, FakeExecutor, fake_model
+from tests.support.fake_model import (
+    ALL_RETENTIONS,
+    IM_END,
+    PLAIN,
+    VOCABULARY,
+    FakeExecutor,
+    fake_model,
+)
 
 UNCHANGED = {"unchanged": lambda prompt, output, logits: None}
 
@@ -200,3 +210,15 @@ def test_a_device_that_samples_without_overlap_finishes_each_step_first():
         executor.capabilities = Capabilities(sampling=True)
         assert tokens_of(core.complete(greedy([1], 9))) == executor.expected_greedy([1], 9)
         assert not executor.ahead and all(step[0].samples for step in executor.steps)
+
+
+def test_two_stages_work_on_successive_chunks_of_a_prompt_at_once():
+    first, last, beside = FakeExecutor(), SamplingFake(), []
+    first.before_step = lambda spans: beside.append(last.unfinished)
+    stage = pipeline.Stage("fake", SimpleNamespace(inputs={}), None, 10**9)
+    stages = [pipeline._CompiledStage(stage, each, PLAIN) for each in (first, last)]
+    executor = pipeline.PipelineExecutor(stages, PLAIN, ExitStack())
+    prompt = [7] * (10 * executor.max_rows)
+    with EngineCore(evolve(fake_model(), executor=executor)) as core:
+        assert tokens_of(core.complete(greedy(prompt, 3))) == last.expected_greedy(prompt, 3)
+    assert beside[:10] == [0] + [1] * 9
