@@ -4,9 +4,11 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.cli.commands import client_of
 from tests.support.resources import ROOT, SMOL, hub_folder
@@ -59,6 +61,28 @@ def test_the_wheel_holds_every_file_of_the_packages_and_nothing_else(source, whe
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == want
     assert wheel.name.endswith("-py3-none-any.whl")
+
+
+@pytest.mark.parametrize(
+    ("system", "newest"),
+    [
+        ("Darwin Kernel Version 22.6.0: Wed Jul  5 22:21:56 PDT 2023", "0.16.0"),
+        ("Darwin Kernel Version 23.6.0: Mon Jul 29 21:14:30 PDT 2024", "0.16.0"),
+        ("Darwin Kernel Version 24.0.0: Tue Sep 24 23:39:07 PDT 2024", "0.17.1"),
+        ("#45-Ubuntu SMP PREEMPT_DYNAMIC Fri Aug 30 12:02:04 UTC 2024", "0.17.1"),
+        ("10.0.22631", "0.17.1"),
+    ],
+    ids=["macOS 13", "macOS 14", "macOS 15", "Linux", "Windows"],
+)
+def test_each_system_gets_a_compiler_that_is_built_for_it(system, newest):
+    """By their Mach-O headers, ziglang 0.16.0 needs macOS 13, and 0.17.1 needs macOS 15."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    versions = ["0.16.0", "0.17.1"]
+    for each in map(Requirement, project["dependencies"]):
+        applies = not each.marker or each.marker.evaluate({"platform_version": system})
+        if each.name == "ziglang" and applies:
+            versions = [*each.specifier.filter(versions)]
+    assert versions[-1] == newest
 
 
 @pytest.mark.full
