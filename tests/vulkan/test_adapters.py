@@ -1,6 +1,7 @@
 """What is made of the answers of drivers that are not here, given in place of lavapipe's."""
 
 import ctypes
+from unittest import mock
 
 import pytest
 
@@ -92,3 +93,27 @@ def test_only_rdna_has_a_choice_of_subgroups(pretend):
 )
 def test_which_queue_is_taken(pretend, vendor, queues, expected):
     assert pretend(vendor, queues=queues).queue_family == expected
+
+
+@pytest.mark.parametrize(
+    ("sightings", "count"),
+    [
+        ([((0, 1, 0), b"a"), ((0, 1, 0), b"b")], 1),
+        ([(None, b"a"), (None, b"a")], 1),
+        ([((0, 1, 0), b"a"), (None, b"a")], 1),
+        ([((0, 1, 0), b"a"), ((0, 2, 0), b"a")], 2),
+        ([(None, b"a"), (None, b"b")], 2),
+        ([(None, None), (None, None)], 2),
+    ],
+)
+def test_a_gpu_that_two_drivers_list_is_one_card(monkeypatch, sightings, count):
+    """Or a large model would be spread over the same memory twice."""
+    hardware = api.Hardware(name="Card", kind="discrete", total_bytes=1, available_bytes=1)
+    cards = (
+        mock.Mock(pci=pci, uuid=uuid, kind="discrete", lacks=None, hardware=lambda: hardware)
+        for pci, uuid in sightings
+    )
+    monkeypatch.setattr(vk, "function", lambda name: lambda *_: 0)
+    monkeypatch.setattr(vk, "listed", lambda *_: range(len(sightings)))
+    monkeypatch.setattr(adapters, "Adapter", lambda *_: next(cards))
+    assert len(adapters.list_adapters.__wrapped__()) == count

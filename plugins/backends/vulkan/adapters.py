@@ -245,7 +245,15 @@ def list_adapters() -> list[Adapter]:
         size = 0 if adapter.lacks else adapter.hardware().total_bytes
         return adapter.kind != "cpu", not adapter.lacks, adapter.kind == "discrete", size
 
-    distinct: dict[object, Adapter] = {}
-    for adapter in sorted(adapters, key=promise, reverse=True):  # two drivers may kernel one GPU
-        distinct.setdefault(adapter.pci or adapter, adapter)
-    return list(distinct.values())
+    distinct: list[Adapter] = []
+    for adapter in sorted(adapters, key=promise, reverse=True):
+        if not any(_same_gpu(adapter, other) for other in distinct):
+            distinct.append(adapter)
+    return distinct
+
+
+def _same_gpu(one: Adapter, other: Adapter) -> bool:
+    """Two drivers may list one GPU, and not every driver gives its address."""
+    if one.pci and other.pci:
+        return one.pci == other.pci
+    return one.uuid is not None and one.uuid == other.uuid
