@@ -109,6 +109,16 @@ def test_a_named_device_gets_no_help(computer):
     assert where(DENSE, backend="gpu") and not where(DENSE, devices="gpu:1")
 
 
+@pytest.mark.parametrize(("free", "expected"), [(2, "streamed"), (14, ["gpu:0", "gpu:1"])])
+def test_a_limit_does_not_overfill_a_card_that_nobody_named(computer, free, expected):
+    pc(computer, 64, 16, 16)
+    first, second = computer.backends[-1].hardware()
+    computer.backends.pop()
+    computer.add("gpu", 20, first, evolve(second, available_bytes=free * GB))
+    assert where(EXPERTS, memory="15GB") == expected
+    assert profile_devices(EngineOptions(memory="15GB")).limits[:2] == [15 * GB, free * GB]
+
+
 def test_the_cpu_joins_in_for_a_context_only_if_the_card_holds_under_half_of_it(computer):
     pc(computer, 64, 24)
     alone = {"draft": "none", "devices": "gpu"}

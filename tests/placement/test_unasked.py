@@ -3,6 +3,7 @@
 from contextlib import closing
 
 import pytest
+from attrs import evolve
 
 import magnitude
 from magnitude.api import Backend, Hardware
@@ -123,6 +124,18 @@ def test_a_refusal_to_pin_moves_layers_to_the_cpu(tiny, cards, monkeypatch, capl
         check_one_prompt(model, tiny)
     with pytest.raises(magnitude.InsufficientMemoryError, match="nothing can be pinned"):
         loaded(tiny.folder, "cpu", devices="gpu")
+
+
+def test_a_cpu_whose_compiler_fails_does_not_stop_a_gpu(tiny, cards, caplog):
+    def fail(threads):
+        raise magnitude.MagnitudeError("the C compiler zig failed")
+
+    cards(1)
+    backends = installed()._provided["backends"]
+    backends[1] = evolve(backends[1], open=fail)
+    with loaded(tiny.folder, "cpu") as model:
+        assert "Not using cpu: the C compiler zig failed" in caplog.messages
+        assert model.settings["experts"].endswith(" experts on gpu")
 
 
 def test_a_card_too_small_for_any_layer_is_not_passed_over_in_silence(tiny, cards):

@@ -12,7 +12,7 @@ from typing import Generic, Protocol, TypeVar
 
 from attrs import evolve, frozen
 
-from magnitude.errors import OptionError, UnsupportedError
+from magnitude.errors import MagnitudeError, OptionError, UnsupportedError
 from magnitude.interfaces.backend import Backend, Device, Hardware, KVFormat
 from magnitude.interfaces.executor import Capabilities
 from magnitude.interfaces.registry import Registry
@@ -311,7 +311,7 @@ def _spares(
         def open_spare() -> DeviceBudget[D] | None:
             try:
                 budget = _as_stage(_budget(label, backend, index, options, opener))
-            except UnsupportedError as error:
+            except MagnitudeError as error:  # The model may run well enough without it.
                 notice(f"Not using {label}: {error}")
                 return None
             # The cache format and the drafter are chosen by what the first device can do.
@@ -325,8 +325,10 @@ def _spares(
 
     spares = []
     for index, card in _other_cards(gpus).items():
-        free = free_bytes(card)
-        limit = memory_limit(options.memory, free, card.total_bytes, next(granted, None))
+        free, kept = free_bytes(card), next(granted, None)
+        limit = memory_limit(options.memory, free, card.total_bytes, kept)
+        # Nobody named this card, so `--memory` makes no claim on what other programs hold there.
+        limit = limit if limit == kept else min(limit, free)
         spares.append(spare(f"{gpus.name}:{index}", gpus, index, card, limit))
     if (cpu := _cpu_backend(registry)) and (host := hardware_of(cpu, 0)):
         kept = next(granted, None)
