@@ -31,7 +31,8 @@ def test_download_then_chat(weights, hub, serve, visit):
     expect(row.get_by_role("progressbar")).to_be_visible()
     expect(row.get_by_role("button", name="Chat")).to_be_focused()
     expect(row.get_by_role("progressbar")).to_have_count(0, timeout=FIRST_LOAD_MS)
-    assert "model.safetensors" in hub.downloads and status_of(site)["loaded"]
+    fetched = sum(stop - start for name, start, stop in hub.ranges if name == "model.safetensors")
+    assert fetched >= (weights / "model.safetensors").stat().st_size and status_of(site)["loaded"]
     page.keyboard.press("Enter")
 
     expect(page.get_by_label("Message")).to_be_focused()

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from magnitude.catalog import downloads
-from magnitude.checkpoint.hub import transfer
+from magnitude.checkpoint.hub import ranges
 from magnitude.loader.options import EngineOptions
 from magnitude.loader.placement.speed.profile import DeviceProfile
 from magnitude.server.models.library import ModelLibrary
@@ -163,7 +163,7 @@ def test_only_a_catalog_s_variant_can_be_pulled(listed, serve):
 
 
 def test_a_cancelled_pull_resumes_and_the_next_one_waits(listed, serve, monkeypatch):
-    go_on, whole = threading.Event(), transfer.stream_range
+    go_on, whole = threading.Event(), ranges._stream
 
     def stalling(*arguments, **options):
         data = b"".join(whole(*arguments, **options))
@@ -172,7 +172,7 @@ def test_a_cancelled_pull_resumes_and_the_next_one_waits(listed, serve, monkeypa
         yield data[1000:2000]
         yield data[2000:]
 
-    monkeypatch.setattr(transfer, "stream_range", stalling)
+    monkeypatch.setattr(ranges, "_stream", stalling)
     site = serve(ModelLibrary.open([], EngineOptions(backend="cpu", draft="none")))
     for name in ("tiny:q8", "tiny:q8", "tiny:f16"):
         site.http.post(f"{API}pull", json={"model": name})
