@@ -15,8 +15,6 @@ from typing import TYPE_CHECKING, Any, NoReturn
 if TYPE_CHECKING:
     from jinja2 import Template, nodes
 
-MAX_GROWTH = 6
-"""As JSON, one byte may become so many characters."""
 MAX_ADDED_CHARACTERS = 2**20
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_VARIABLES = frozenset(["index0", "index", "first", "last", "previtem", "nextitem"])
@@ -170,10 +168,11 @@ def compile_template(source: str) -> "Template":
 
 
 def answer(request: dict[str, Any]) -> dict[str, str]:
-    longest = MAX_GROWTH * len(marshal.dumps(request)) + MAX_ADDED_CHARACTERS
+    given = marshal.dumps(request)  # The template may change its variables.
     try:
         text = compile_template(request["source"]).render(request["variables"])
-        if len(text) > longest:
+        added = len(text) - MAX_ADDED_CHARACTERS
+        if added > 0 and added > 2 * len(json.dumps(marshal.loads(given))):
             return {"broken": "it writes far more text than it is given"}
         text.encode()
     except RefusedError as error:
