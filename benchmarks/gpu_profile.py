@@ -3,7 +3,8 @@
     python benchmarks/gpu_profile.py MODEL decode:65536 prefill:0 [--backend vulkan] [--tune S]
 
 Each is WORK:DEPTH. The cache is made by copying pages, so a deep one takes no time to fill.
-The kernels have their default settings, or with --tune those that it chooses.
+The kernels have their default settings, or with --tune those that it chooses. On `cuda`, settings
+may follow, as in prefill:0:int8=0:tokens=64, for the kernels that offer them.
 """
 
 import argparse
@@ -13,12 +14,16 @@ from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from magnitude.interfaces.executor import Executor, PageTable, Span
+from magnitude.interfaces.tuner import Choice
 from magnitude.kvcache.state import PageStore
 from magnitude.loader.load import load_model, tune_model
 from magnitude.loader.options import EngineOptions
+from magnitude_plugins.backends.gpu import default_choice
 
 if TYPE_CHECKING:
     from magnitude_plugins.backends.cuda.executor import CudaExecutor
+    from magnitude_plugins.backends.cuda.program import Program
+    from magnitude_plugins.backends.cuda.source import Launch
     from magnitude_plugins.backends.vulkan.executor import VulkanExecutor
     from magnitude_plugins.backends.vulkan.source import Source
 
@@ -42,12 +47,25 @@ def deep_span(executor: Executor, depth: int, count: int) -> Span:
     return Span([13 * i % 1000 for i in range(count)], depth, 1, tables)
 
 
-def cuda_kernels(executor: "CudaExecutor", span: Span) -> tuple[float, Times]:
+def cuda_launches(executor: "CudaExecutor", program: "Program", settings: Choice) -> list["Launch"]:
+    launches = list(executor._launches[program])
+    for index, kernel in enumerate(program.kernels):
+        if own := {name: n for name, n in settings.items() if n in kernel.space.get(name, ())}:
+            launches[index] = program.write(kernel, {**default_choice(kernel.space), **own})
+    executor._library.load((each.source for each in launches), executor._model.threads, quiet=True)
+    return launches
+
+
+def cuda_kernels(executor: "CudaExecutor", span: Span, **settings: int) -> tuple[float, Times]:
     """Kernels overlap, so each is charged what it adds to the step before it, where it first is."""
     gpu, rows = executor._gpu, len(span.tokens)
     parts = (executor._programs.body(rows), rows), (executor._programs.tail(1), 1)
     executor.upload_batch(executor.write_batch(parts[0][0], [span]))
-    calls = [call for p, count in parts for call in executor.calls(p, executor._launches[p], count)]
+    calls = [
+        call
+        for p, count in parts
+        for call in executor.calls(p, cuda_launches(executor, p, settings), count)
+    ]
     labels = [kernel.label for program, _ in parts for kernel in program.kernels]
 
     @cache
@@ -124,10 +142,11 @@ def main() -> None:
         print(tuned.name, times, dict(tuned.choice), f"of {tuned.tried}")
     executor = load_model(args.model, options, tune=False).executor
     for measurement in args.measurements:
-        work, depth = measurement.split(":")
+        work, depth, *given = measurement.split(":")
+        settings = {name: int(value) for name, value in (each.split("=") for each in given)}
         print(measurement, end=": ")
         count = executor.max_rows if work == "prefill" else 1
-        show(*profile(executor, deep_span(executor, int(depth), count)))
+        show(*profile(executor, deep_span(executor, int(depth), count), **settings))
 
 
 if __name__ == "__main__":

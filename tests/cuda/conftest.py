@@ -33,3 +33,15 @@ def device(gpu):
 @pytest.fixture
 def cuda(device):
     return Backend(name="cuda", open=lambda threads: device)
+
+
+@pytest.fixture
+def each_matmul(gpu, monkeypatch):
+    """Makes each prefill matmul that the chip has its default in turn, and says if it is int8."""
+
+    def each():
+        for int8 in (False,) if gpu.chip.has_wgmma else (False, True):
+            monkeypatch.setattr(type(gpu.chip), "prefers_int8", int8)
+            yield int8
+
+    return each

@@ -147,6 +147,7 @@ INLINE u32 __byte_perm(u32 x, u32 y, u32 which) {
 #define fast_exp2 exp2f
 #define __builtin_assume(x)
 INLINE float __fdividef(float x, float y) { return x / y; }
+INLINE float fast_inverse(float x) { return 1 / x; }
 INLINE float __fmul_rn(float x, float y) { return x * y; }
 INLINE float rsqrtf(float x) { return 1 / sqrtf(x); }
 
@@ -197,6 +198,15 @@ INLINE float bf16_at(u32 pair, int i) { return __uint_as_float(pair >> 16 * i <<
 INLINE int s8_at(u32 four, int i) { return (signed char)(four >> 8 * i); }
 INLINE u32 fma_f16(u32 x, u32 y, u32 z) { return pair_f16(f16_at(x, 0) * f16_at(y, 0) + f16_at(z, 0), f16_at(x, 1) * f16_at(y, 1) + f16_at(z, 1)); }
 INLINE u32 multiply_f16(u32 x, u32 y) { return fma_f16(x, y, 0); }
+INLINE u32 peak_f16(u32 x, u32 y) { return max(x & 0x7FFF, y & 0x7FFF) | max(x & 0x7FFF0000, y & 0x7FFF0000); }
+INLINE u16 truncate_f16(float x) {
+  const u16 nearest = pair_f16(x, 0);
+  return nearest - (fabsf(from_f16(nearest)) > fabsf(x));
+}
+INLINE int __dp4a(int x, int y, int sum) {
+  for (int i = 0; i < 4; i++) sum += s8_at(x, i) * s8_at(y, i);
+  return sum;
+}
 INLINE u32 subtract_bf16(u32 x, u32 y) { return pair_bf16(bf16_at(x, 0) - bf16_at(y, 0), bf16_at(x, 1) - bf16_at(y, 1)); }
 INLINE u32 masked(u32 x, u32 mask, u32 bits) { return (x & mask) ^ bits; }
 INLINE u32 twice(u32 pair, bool high) { return (high ? pair >> 16 : pair & 0xFFFF) * 0x10001; }
@@ -214,3 +224,5 @@ template <int COUNT, auto AT, class T> __attribute__((noinline)) void emulated_m
 #define mma_f16 emulated_mma<2, f16_at>
 #define mma_bf16 emulated_mma<2, bf16_at>
 #define mma_s8 emulated_mma<4, s8_at>
+INLINE void fresh_mma_s8(int (&c)[4], int start, const u32 (&a)[4], u32 b0, u32 b1) { std::fill_n(c, 4, start), mma_s8(c, a, b0, b1); }
+INLINE void fresh_mma_s8(int (&c)[4], int start, u32 a0, u32 a1, u32 b) { fresh_mma_s8(c, start, {a0, a1, 0, 0}, b, 0); }

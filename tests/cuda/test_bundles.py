@@ -18,7 +18,7 @@ SHARES = 1, 32, 33, 0, 96, 97, 129
 @pytest.mark.parametrize(
     "place", [0, *(pytest.param(place, marks=pytest.mark.full) for place in (1, 2))]
 )
-def test_every_width_gives_the_references_results(device, place):
+def test_every_width_gives_the_references_results(device, each_matmul, place):
     data, experts = Data(sum(SHARES)), len(SHARES)
     routes = np.random.default_rng(0).permutation(np.repeat(range(experts), SHARES))
     chosen = data.given(routes[:, None])
@@ -33,5 +33,7 @@ def test_every_width_gives_the_references_results(device, place):
     def choose(values):
         return values[place % len(values)]
 
-    got, expected = (e["out"] for e in beside_reference(device, data, outputs, one_prompt, choose))
-    assert np.linalg.norm(got - expected) < 4e-3 * np.linalg.norm(expected)
+    for _ in each_matmul():
+        results = beside_reference(device, data, outputs, one_prompt, choose)
+        got, expected = (each["out"] for each in results)
+        assert np.linalg.norm(got - expected) < 4e-3 * np.linalg.norm(expected)

@@ -10,7 +10,7 @@ from tests.gpus.graphs import K8V4, every_op
 
 pytest.importorskip("cuda.bindings")
 
-from magnitude_plugins.backends.cuda import bandwidth
+from magnitude_plugins.backends.cuda import bandwidth, byte_exact
 from magnitude_plugins.backends.cuda.chip import Chip
 from magnitude_plugins.backends.cuda.compiler import Compiler, headers
 from magnitude_plugins.backends.cuda.program import CudaPrograms
@@ -42,7 +42,7 @@ def sources_for(chip, kv=K8V4, tuned=False):
     offloaded = CudaPrograms(graph.with_offloading(), chip, kv).body(1)
     launches += [launch for launch in offloaded.defaults if "experts" in launch.source.name]
     launches += [launch for launch in offloaded.defaults if launch.source.name == "assign_slots"]
-    return {*(launch.source for launch in launches), *packers, bandwidth.SOURCE}
+    return {*(launch.source for launch in launches), *packers, bandwidth.SOURCE, byte_exact.SOURCE}
 
 
 def test_these_kernels_use_every_template_that_others_do_not():

@@ -10,6 +10,7 @@ from magnitude.testing import backend_cases, check_backend, schedules
 pytest.importorskip("torch")
 
 QUICK = re.compile(r"linear/Q6_K|recurrent/gated_delta|attention/log_total/k8v4")
+WITH_GEMMS = re.compile("projection/mlp|experts")
 EMULATED = re.compile(
     r"primitive/.*|rms_norm|rope|recurrent/.*|top_entries|projection/(odd_floats|fused_codes)"
     r"|experts/tuned|linear/(Q[2-6]_K|Q8_0|IQ4_NL|Q1_0)|stacked/Q4_0"
@@ -21,12 +22,13 @@ EMULATED = re.compile(
     "case",
     [c if QUICK.fullmatch(c) else pytest.param(c, marks=pytest.mark.full) for c in backend_cases()],
 )
-def test_case(case, cuda, gpu, monkeypatch):
+def test_case(case, cuda, gpu, each_matmul, monkeypatch):
     if gpu.name == "emulated GPU":
         if not EMULATED.fullmatch(case):
             pytest.skip("needs a GPU, and --backend cuda")
         monkeypatch.setattr(schedules, "SCHEDULES", {"at every size": at_every_size})
-    check_backend(cuda, case)
+    for _ in each_matmul() if WITH_GEMMS.match(case) else [None]:
+        check_backend(cuda, case)
 
 
 def at_every_size(run):

@@ -36,6 +36,13 @@ class Chip:
         return self.capability == 90
 
     @property
+    def prefers_int8(self) -> bool:
+        """Whether prefill multiplies in int8 unless tuned otherwise. GeForce chips run that four
+        times as fast as 16-bit floats with 32-bit sums. The A100 and H100 run it twice as fast, and
+        have too few other units to scale the sums at that rate."""
+        return self.capability in (86, 89) or self.capability // 10 == 12
+
+    @property
     def target(self) -> str:
         return f"sm_{(self.real or self).capability}{'a' if self.has_wgmma else ''}"
 

@@ -1,5 +1,6 @@
 """Translates weight and cache formats into the terms of kernels/tile.cuh and kernels/entry.cuh."""
 
+from collections.abc import Sequence
 from functools import cache
 
 from attrs import frozen
@@ -9,6 +10,7 @@ from magnitude.api import (
     PAGE_ENTRIES,
     BlockFormat,
     Factor,
+    Field,
     FloatFormat,
     Format,
     KVCache,
@@ -31,6 +33,10 @@ class Tile:
     code: Code
     """The `Format` in tile.cuh."""
     nbytes: int
+    group: int = 0
+    """The columns that share a scale, or 0 for a matrix of floats."""
+    has_minimum: bool = False
+    """Whether its levels need one as int8."""
 
     @property
     def registers(self) -> int:
@@ -55,17 +61,20 @@ def tile_of(format: Format) -> Tile:
         )
     bits, levels = _levels(format)
     main = 1 << bits.bit_length() - 1
+    excess = _excess(format.codes)
     code = struct(
         "Format",
         main=main,
         rest=bits - main,
         **levels,
+        excess=excess,
         block=block,
         group=group,
         **dict(zip(("scale", "minimum"), map(_factor, factors), strict=False)),
     )
     floats = TILE_ROWS * TILE_COLUMNS // block * sum(FLOAT_BYTES[f.kind] for f in factors)
-    return Tile(code, 512 * bits + 64 * ceil_div(2 * 64 // group * group_bits, 16) + floats)
+    nbytes = 512 * bits + 64 * ceil_div(2 * 64 // group * group_bits, 16) + floats
+    return Tile(code, nbytes, group, bool(format.minimum or excess))
 
 
 def _levels(format: BlockFormat) -> tuple[int, dict[str, int]]:
@@ -79,6 +88,18 @@ def _levels(format: BlockFormat) -> tuple[int, dict[str, int]]:
         return bits, {"zero": -table[0], "step": step}
     packed = int.from_bytes(bytes(level + 128 for level in table), "little")
     return 4, {"step": 1, "table_low": packed % 2**64, "table_high": packed >> 64}
+
+
+def _excess(codes: Field) -> int:
+    lowest, highest = -codes.zero, 2**codes.bits - 1 - codes.zero
+    return 0 if codes.table else max(highest - 127, 0) + min(lowest + 128, 0)
+
+
+def int8_shared_bytes(tiles: Sequence[Tile], strips: int, tokens: int) -> int:
+    """The size of `Int8Sums::Shared`, for a block with so many strips in all."""
+    parts = 2 if any(tile.group == 16 for tile in tiles) else 1
+    minima = parts if any(tile.has_minimum for tile in tiles) else 0
+    return strips * (2048 + 256 * (parts + minima)) + tokens * (388 + (16 << minima))
 
 
 def _factor(factor: Factor) -> Code:

@@ -1,6 +1,6 @@
 """A graph as lists of kernel launches. Nothing here needs a GPU."""
 
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -98,7 +98,9 @@ def _space(ops: Sequence[KernelOp], chip: Chip) -> Space:
     if not grid_ops:
         return {}
     small = sum(grid_op.blocks for grid_op in grid_ops) <= 2 * chip.multiprocessors
-    return {**grid_ops[0].space, **(grid_ops[0].one_wave if small else {})}
+    # The first op's values hold, but a later one may have a parameter that it lacks.
+    space = ChainMap(*(dict(grid_op.space) for grid_op in grid_ops))
+    return {**space, **(grid_ops[0].one_wave if small else {})}
 
 
 class CudaPrograms(Programs[Program]):

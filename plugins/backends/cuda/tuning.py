@@ -14,6 +14,7 @@ from ..gpu import (
     TrialStep,
     TunableKernel,
 )
+from .byte_exact import byte_exact_calls
 from .driver import Call
 from .executor import CudaExecutor, CudaModel
 from .program import Program
@@ -43,6 +44,7 @@ class CudaWeights(GpuWeights[CudaModel, Program, Source, CudaExecutor]):
         kernel, rows = program.kernels[places[0]], dict(parts)[program]
         skipped = 0 if program is parts[0][0] else len(parts[0][0].defaults)
         defaults = [c for part, count in parts for c in executor.calls(part, part.defaults, count)]
+        roundings = list(byte_exact_calls(model.library, executor, program, kernel, rows))
 
         def source_for(choice: Choice) -> Source:
             return program.write(kernel, choice).source
@@ -73,7 +75,8 @@ class CudaWeights(GpuWeights[CudaModel, Program, Source, CudaExecutor]):
         def result(calls: Sequence[Call]) -> Floats:
             witnesses, found = _witnesses(program, places[0]), []
             for index, call in enumerate(calls[: skipped + max(witnesses) + 1]):
-                gpu.launch(call)
+                for each in (*roundings, call) if index == skipped + places[0] else (call,):
+                    gpu.launch(each)
                 for value in witnesses.get(index - skipped, ()):
                     found.append(np.empty(min(rows, 256) * value.width, np.float32))
                     gpu.download(found[-1], executor.address_of(program, value))

@@ -7,13 +7,14 @@
 // Experts get unequal numbers of tokens, so their kernel holds the loop once for every multiple of 32.
 // They gain little from loading weights earlier, or from leaving out the fence that wgmma needs.
 #pragma once
-#include "matmul.cuh"
+#include "int8_sums.cuh"
 #include "route.cuh"
 
 struct GemmConfig {
   int tokens;
   int strips;  // for each warp; a gated matmul has one of each matrix
   bool wgmma;  // use Hopper's asynchronous matmuls
+  bool int8;   // round the inputs to int8 (int8_sums.cuh)
 };
 
 constexpr int STAGES = 5, STAGES_AHEAD = 3;  // one is being read, and one may still be by wgmma
@@ -44,17 +45,37 @@ INLINE void finish_tokens(const Operands<P> &o, int first_row, const float (&sum
 template <Matmul P, GemmConfig T> constexpr int OWN_STRIPS = P.gated() ? 1 : T.strips;
 
 // The bundle has up to TOKENS vectors. Without an `order`, it is of rows, and `matrix` is their slot.
-template <Matmul P, GemmConfig T, int TOKENS>
+template <Matmul P, int TOKENS> INLINE void list_vectors(int *vectors, Bundle bundle, const int *order) {
+  spread<TOKENS>([&](int token) {
+    const int place = bundle.first + least(token, bundle.count - 1);
+    vectors[token] = P.routed ? order[place] : place * P.slots + bundle.matrix;
+  });
+}
+
+template <Matmul P, GemmConfig T, int TOKENS> requires(T.int8)
+INLINE void multiply_bundle(const Operands<P> &o, Bundle bundle, int first_strip, const int *order) {
+  constexpr int SUMS = P.gated() ? 2 : T.strips;
+  Int8Sums<P.up, P.gate, SUMS, TOKENS> product;
+  list_vectors<P, TOKENS>(product.shared.vectors, bundle, order);
+  ByteUnpacker<P.up> first;
+  ByteUnpacker<P.gate> second;
+  const u8 *first_tiles = o.open_strip(first, o.up, bundle.matrix, first_strip);
+  const u8 *second_tiles = o.open_strip(second, P.gated() ? o.gate : o.up, bundle.matrix, first_strip + OWN_STRIPS<P, T> - 1);
+  first.load(first_tiles, 0);
+  if constexpr (SUMS == 2) second.load(second_tiles, 0);
+  __syncthreads();
+  product.template add<P.tiles()>(first, first_tiles, second, second_tiles, [&](int vector) { return o.input_of(vector); });
+  finish_tokens<P>(o, first_strip * TILE_ROWS, product.sums, {{1, 1}, {1, 1}}, product.shared.vectors, bundle.count);
+}
+
+template <Matmul P, GemmConfig T, int TOKENS> requires(!T.int8)
 INLINE void multiply_bundle(const Operands<P> &o, Bundle bundle, int first_strip, const int *order) {
   constexpr int OWN = OWN_STRIPS<P, T>, SUMS = P.gated() ? 2 : T.strips;
   constexpr int STAGE_BYTES = T.tokens * 128, COPIES = TOKENS * 8 / THREADS, QUARTERS = 4 * P.tiles();
   const int lane = lane_index();
   u8 *stages = shared_memory();
   int *vectors = reinterpret_cast<int *>(stages + STAGES * STAGE_BYTES);
-  spread<TOKENS>([&](int token) {
-    const int place = bundle.first + least(token, bundle.count - 1);
-    vectors[token] = P.routed ? order[place] : place * P.slots + bundle.matrix;
-  });
+  list_vectors<P, TOKENS>(vectors, bundle, order);
 
   constexpr Format SECOND = P.gated() ? P.gate : P.up;
   Unpacker<P.up> first;

@@ -6,6 +6,7 @@
 // Operands are not int8, although that makes a GEMV alone a little faster. Their scale would depend
 // on a whole row, so a kernel would have to precede every matmul, and at one token that costs more
 // than it saves. Floats need no scale, so one matmul writes the next one's operand, and lose less.
+// A GEMM that multiplies in int8 rounds them itself (int8_sums.cuh).
 #pragma once
 #include "batch.cuh"
 #include "fetch.cuh"

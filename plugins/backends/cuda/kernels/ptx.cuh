@@ -95,6 +95,17 @@ INLINE void mma_f16(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) { MMA("m16
 INLINE void mma_bf16(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) { MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f"); }
 INLINE void mma_s8(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) { MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r"); }
 
+// Sums that all begin at `start`, for rows of 32 bytes and of 16.
+INLINE void fresh_mma_s8(int (&c)[4], int start, const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%10,%10,%10,%10};"
+      : "=r"(c[0]), "=r"(c[1]), "=r"(c[2]), "=r"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1), "r"(start));
+}
+
+INLINE void fresh_mma_s8(int (&c)[4], int start, u32 a0, u32 a1, u32 b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%7,%7,%7,%7};"
+      : "=r"(c[0]), "=r"(c[1]), "=r"(c[2]), "=r"(c[3]) : "r"(a0), "r"(a1), "r"(b), "r"(start));
+}
+
 // Hopper's asynchronous matmuls, issued by four warps together. `b` is ROWS rows of 128 bytes in
 // shared memory, swizzled, and points at the 32 bytes to use in the first of them.
 #if HAS_WGMMA
@@ -141,6 +152,7 @@ INLINE u32 masked(u32 x, u32 mask, u32 bits) {
 PAIR(pair_f16, "cvt.rn.f16x2.f32 %0, %2, %1;", "f", float x, float y)
 PAIR(pair_bf16, "cvt.rn.bf16x2.f32 %0, %2, %1;", "f", float x, float y)
 PAIR(multiply_f16, "mul.f16x2 %0, %1, %2;", "r", u32 x, u32 y)
+PAIR(peak_f16, "{.reg .b32 a, b; abs.f16x2 a, %1; abs.f16x2 b, %2; max.NaN.f16x2 %0, a, b;}", "r", u32 x, u32 y)
 PAIR(subtract_bf16, "{.reg .b32 m; mov.b32 m, 0xBF80BF80; fma.rn.bf16x2 %0, %2, m, %1;}", "r", u32 x, u32 y)
 
 INLINE u32 fma_f16(u32 x, u32 y, u32 z) {
@@ -159,6 +171,19 @@ INLINE u32 twice(u32 pair, bool high) {
 INLINE float from_f16(u16 bits) {
   float v;
   asm("cvt.f32.f16 %0, %1;" : "=f"(v) : "h"(bits));
+  return v;
+}
+
+// Rounds towards zero, so a finite value stays finite.
+INLINE u16 truncate_f16(float x) {
+  u16 v;
+  asm("cvt.rz.f16.f32 %0, %1;" : "=h"(v) : "f"(x));
+  return v;
+}
+
+INLINE float fast_inverse(float x) {
+  float v;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(v) : "f"(x));
   return v;
 }
 

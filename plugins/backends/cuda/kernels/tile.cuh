@@ -51,6 +51,7 @@ struct Format {
   int main, rest;   // bits
   int zero, step;   // a code stands for code * step - zero
   u64 table_low, table_high;  // or, if either is set, for its byte of these - 128
+  int excess;                 // taken from every level, so that all fit a signed byte
   int block, group;           // in a tile: at most 256 and 64
   Factor scale, minimum;
 

@@ -62,16 +62,21 @@ template <Format F, bool BYPASS = false> struct Unpacker {
     if (has_next) refill(step, next);
   }
 
- private:
+ protected:
   // Codes stay where they are within their byte, and so are 2 ^ place times too large.
   static constexpr int place(int pair) { return F.has_table() ? 0 : pair * F.main % 8; }
 
+  // The table's bytes for the four lowest nibbles.
+  INLINE static u32 looked_up(u32 indices) {
+    const u32 low_three = indices & 0x7777;
+    const u32 lower = __byte_perm(u32(F.table_low), u32(F.table_low >> 32), low_three);
+    const u32 upper = __byte_perm(u32(F.table_high), u32(F.table_high >> 32), low_three);
+    return __byte_perm(lower, upper, masked(indices >> 1, 0x4444, 0x3210));
+  }
+
   INLINE u32 codes(int pair) const {
     if constexpr (F.has_table()) {
-      const u32 indices = main[pair / 4] >> (pair & 2) * 8, low_three = indices & 0x7777;
-      const u32 lower = __byte_perm(u32(F.table_low), u32(F.table_low >> 32), low_three);
-      const u32 upper = __byte_perm(u32(F.table_high), u32(F.table_high >> 32), low_three);
-      return __byte_perm(__byte_perm(lower, upper, masked(indices >> 1, 0x4444, 0x3210)), 0, pair % 2 ? 0x4342 : 0x4140);
+      return __byte_perm(looked_up(main[pair / 4] >> (pair & 2) * 8), 0, pair % 2 ? 0x4342 : 0x4140);
     } else {
       const int at = place(pair);
       const u32 low = main[pair * F.main / 16] >> (pair * F.main % 16 - at) & (0x10001 << at) * ((1 << F.main) - 1);

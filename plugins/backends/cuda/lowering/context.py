@@ -43,6 +43,8 @@ class CudaGridOp(GridOp):
     """The op's blocks of 8 warps for one row, if the best defaults depend on the kernel's total."""
     one_wave: Space = Factory(dict)
     """Replaces parts of `space` if two blocks on each multiprocessor hold the whole kernel."""
+    int8_operand: Buffer | None = None
+    """The operand that some choices round to int8."""
 
 
 KernelOp = CudaRowOp | CudaGridOp

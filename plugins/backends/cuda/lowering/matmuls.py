@@ -1,11 +1,12 @@
 """Projections: a row op that makes the operand, then a grid op for each matmul."""
 
 from collections.abc import Collection, Hashable, Iterator
+from functools import partial
 
 from magnitude.api import Choice, Value, ceil_div, fusion, round_up
 
 from ...gpu import Buffer, RowOperand, Space, input_of
-from ..layout import TILE_COLUMNS, TILE_ROWS, strips, tile_of, tiles_across
+from ..layout import TILE_COLUMNS, TILE_ROWS, int8_shared_bytes, strips, tile_of, tiles_across
 from ..source import BLOCK, Code, KernelWriter, call, instance, member, struct
 from ..weights import Tiles
 from .context import BATCH, GEMV_EIGHTS, PART, ROW, Context, CudaGridOp, CudaRowOp, KernelOp
@@ -98,7 +99,11 @@ class _Matmul:
         self._up, self._gate, self._slots = up, gate, up.slots
         self._matrices = up.weight.shape[0] if up.stacked else 1
         self._strips, self._tiles = strips(up.weight), tiles_across(up.weight)
-        self._registers = sum(tile_of(op.weight.format).registers for op in (up, gate) if op)
+        self._formats = [tile_of(op.weight.format) for op in (up, gate) if op]
+        self._registers = sum(tile.registers for tile in self._formats)
+        self._offers_int8 = not (context.uses_gemv or context.chip.has_wgmma) and all(
+            tile.group for tile in self._formats
+        )
         self._rows = Code("batch.outputs" if matmul.output.selected else "batch.rows")
         self._fetched = context.graph.offloaded.get(up.weight)
         self.fused = GemvFusion(context, node, matmul, operand)
@@ -135,6 +140,7 @@ class _Matmul:
             carries_row_ops=uses_gemv,
             blocks=self._slots * ceil_div(self._strips * min(self._tiles, 8), 8),
             one_wave={"depth": (2, 1), "resident": (16, 24)} if uses_gemv else {},
+            int8_operand=self._operand if self._offers_int8 else None,
             label=f"{self._up.weight.format.name} {'x'.join(map(str, self._up.weight.shape))}",
         )
 
@@ -229,25 +235,34 @@ class _Matmul:
         )
 
     def _gemm_space(self) -> Space:
-        wgmma = {"wgmma": (1, 0)} if self._context.chip.has_wgmma else {}
+        chip = self._context.chip
+        int8 = {"int8": (1, 0) if chip.prefers_int8 else (0, 1)} if self._offers_int8 else {}
+        wgmma = {"wgmma": (1, 0)} if chip.has_wgmma else {}
         if not self._indices:
-            return {"warps": (8, 4), "strips": (2, 1), "tokens": (128, 64), **wgmma}
-        roomy = self._context.chip.shared_bytes >= _ROOM_FOR_STAGING
+            return {**int8, "warps": (8, 4), "strips": (2, 1), "tokens": (128, 64), **wgmma}
+        roomy = chip.shared_bytes >= _ROOM_FOR_STAGING
         tokens = (96, 64, 128) if roomy else (64, 96)
         warps = (8, 4) if roomy and not self._gate else (4, 8)
-        return {"warps": warps, "strips": (2, 1), "tokens": tokens, **wgmma}
+        return {**int8, "warps": warps, "strips": (2, 1), "tokens": tokens, **wgmma}
 
     def _write_gemm(
         self, kernel: KernelWriter, choice: Choice, unsettled: Collection[Hashable]
     ) -> None:
         warps, slots, matrices = choice["warps"], self._slots, self._matrices
-        heavy = self._registers > (72 if self._gate else 36)
+        int8 = self._offers_int8 and bool(choice["int8"])
+        heavy = not int8 and self._registers > (72 if self._gate else 36)
         tokens = 64 if heavy and self._gate else choice["tokens"]
         # With no loop over tiles, ptxas runs out of registers and serializes wgmma instructions.
-        crowded = heavy or (self._tiles == 1 and tokens == 128)
+        crowded = heavy or (not int8 and self._tiles == 1 and tokens == 128)
         own = 1 if crowded or self._gate or self._strips <= warps else choice["strips"]
         kernel.threads = 32 * warps
-        config = struct("GemmConfig", tokens=tokens, strips=own, wgmma=bool(choice.get("wgmma")))
+        shared_bytes = tokens * (_STAGES * 128 + 4)
+        if int8:
+            needed = partial(int8_shared_bytes, self._formats, warps * own * len(self._formats))
+            while (shared_bytes := needed(tokens)) > self._context.chip.shared_bytes:
+                tokens -= 32
+        wgmma = bool(choice.get("wgmma"))
+        config = struct("GemmConfig", tokens=tokens, strips=own, wgmma=wgmma, int8=int8)
         routes = [kernel.address(route) for route in self._routes] or [None, None]
         function = instance("gemm_block", self._shape, config)
         across, routed = ceil_div(self._strips, warps * own), self._indices is not None
@@ -258,5 +273,5 @@ class _Matmul:
                 * (_bundles(rows, slots, matrices) if routed else slots * ceil_div(rows, tokens))
             ),
             call(function, BLOCK, self._rows, self._operands(kernel), *routes),
-            shared_bytes=tokens * (_STAGES * 128 + 4),
+            shared_bytes=shared_bytes,
         )
