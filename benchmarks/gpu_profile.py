@@ -48,7 +48,7 @@ def deep_span(executor: Executor, depth: int, count: int) -> Span:
 
 
 def cuda_launches(executor: "CudaExecutor", program: "Program", settings: Choice) -> list["Launch"]:
-    launches = list(executor._launches[program])
+    launches = list(executor.launches[program])
     for index, kernel in enumerate(program.kernels):
         if own := {name: n for name, n in settings.items() if n in kernel.space.get(name, ())}:
             launches[index] = program.write(kernel, {**default_choice(kernel.space), **own})
@@ -97,7 +97,7 @@ def vulkan_waves(executor: "VulkanExecutor", span: Span) -> tuple[float, Times]:
     waves = [
         (wave, executor.calls(program, [wave], count, span.start + rows))
         for program, count in parts
-        for wave in executor._waves[program]
+        for wave in executor.waves[program]
     ]
     whole = record(gpu, [call for _, calls in waves for call in calls])
     fastest = min(seconds(gpu, whole) for _ in range(REPEATS))
@@ -137,7 +137,7 @@ def main() -> None:
     args = parser.parse_args()
     profile = cuda_kernels if args.backend == "cuda" else vulkan_waves
     options = EngineOptions(backend=args.backend, draft="none")
-    for tuned in tune_model(args.model, options, args.tune).kernels if args.tune else ():
+    for tuned in tune_model(args.model, options, args.tune).run.kernels if args.tune else ():
         times = f"{tuned.default_seconds * 1e6:.0f} -> {tuned.tuned_seconds * 1e6:.0f} us"
         print(tuned.name, times, dict(tuned.choice), f"of {tuned.tried}")
     executor = load_model(args.model, options, tune=False).executor

@@ -3,8 +3,9 @@ import os
 import pytest
 from hypothesis import settings
 
-# Tests of tuning ask for it themselves.
+# Tests of tuning and of the self-check ask for them themselves.
 os.environ.setdefault("MAGNITUDE_TUNE_SECONDS", "0")
+os.environ.setdefault("MAGNITUDE_SELF_CHECK", "0")
 
 pytest.register_assert_rewrite("tests.gpus")
 

@@ -99,6 +99,7 @@ from magnitude.interfaces.executor import (
     step_sampling,
 )
 from magnitude.interfaces.hooks import hookimpl
+from magnitude.interfaces.probe import KernelCall, Probe
 from magnitude.interfaces.quantizer import Quantizer
 from magnitude.interfaces.tuner import Choice, Trial, Tunable, Tuned, Tuner
 from magnitude.utils.log import notice, progress, size_text
@@ -167,6 +168,7 @@ __all__ = [
     "InsufficientMemoryError",
     "KVCache",
     "KVFormat",
+    "KernelCall",
     "LogitsProcessor",
     "MagnitudeError",
     "OptionError",
@@ -174,6 +176,7 @@ __all__ = [
     "PagePool",
     "PageTable",
     "Paged",
+    "Probe",
     "Quantizer",
     "Recipe",
     "Recurrent",

@@ -10,7 +10,7 @@ def tune(model: Model, options: EngineOptions) -> None:
     from magnitude.loader.load import tune_model
 
     report = tune_model(model, options)
-    if not report.kernels:
+    if not report.run.kernels:
         write("No kernels were tuned: the backend has none, or tuning is turned off.\n")
         return
     kernels = [
@@ -23,7 +23,7 @@ def tune(model: Model, options: EngineOptions) -> None:
             str(kernel.rejected),
             " ".join(f"{name}={value}" for name, value in kernel.choice.items()),
         )
-        for kernel in report.kernels
+        for kernel in report.run.kernels
     ]
     heading = ("kernel", "default ms", "tuned ms", "gain", "tried", "rejected", "choice")
     write_table([heading, *kernels], align="<>>>>><")
@@ -38,7 +38,7 @@ def tune(model: Model, options: EngineOptions) -> None:
         for rate in report.rates
     ]
     write_table([("whole model", "default tok/s", "tuned tok/s", "gain"), *rates], align="<>>>")
-    write(f"\nTuned in {report.seconds:.0f} s.\n")
+    write(f"\nTuned in {report.seconds:.0f} s, covering {report.run.describe()}.\n")
 
 
 def _gain(numerator: float, denominator: float) -> str:

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from attrs import evolve, fields_dict, frozen
 
+from magnitude.engine.idle import Idler, activity
 from magnitude.engine.jobs import GenerationJob, Job, Prefix, ScoringJob
 from magnitude.engine.model import LoadedModel
 from magnitude.engine.request import Delta, Listener, Request, SamplingParams, token_ids
@@ -57,6 +58,7 @@ class EngineCore:
         max_requests: int = MAX_REQUESTS,
         disk_bytes: int = 0,
         throttle: Throttle | None = None,
+        tunes_when_idle: bool = False,
     ) -> None:
         self.model = model
         self.max_requests = max_requests
@@ -70,7 +72,12 @@ class EngineCore:
         if throttle:
             model.executor.pause_with(partial(throttle.pause_step, self._sleep))
         self._defaults = _publisher_sampling(model)
-        self._counts_of_loading = self.model.executor.expert_counts()
+        self._other_counts: tuple[int, ...] = self.model.executor.expert_counts()
+        """The expert counts of loading and tuning."""
+        self._served_counts: tuple[int, ...] = ()
+        """Those of requests, while tuning adds to the others."""
+        work = model.idle_tuning if tunes_when_idle else None
+        self._idler = Idler(work, store, self._throttle, self._wanted)
         self._unfinished: set[Job] = set()
         """The jobs in the inbox and in the stepper. The lock guards this set."""
         self._lock = threading.Lock()
@@ -93,7 +100,7 @@ class EngineCore:
 
     def stats(self) -> Stats:
         scheduler = self._scheduler
-        needed, fetched = map(sub, self.model.executor.expert_counts(), self._counts_of_loading)
+        needed, fetched = self._served_counts or self._expert_counts()
         return Stats(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
@@ -209,8 +216,10 @@ class EngineCore:
         reason = "the engine was closed before the request finished"
         try:
             while not self._closing:
+                activity.note(self, self._stepper.busy or bool(self._cache.saving))
                 if not (self._stepper.busy and self._inbox.empty()):
-                    self._handle_message(self._until_upkeep())
+                    self._handle_message(self._until_due())
+                    self._idle()
                 elif pause := self._throttle.step(self._stepper):
                     self._handle_message(pause)
                 self._cache.tidy()
@@ -222,6 +231,7 @@ class EngineCore:
             log.error("%s", reason)
             log.debug("the engine thread's failure", exc_info=True)
         finally:
+            activity.note(self, False)
             with self._lock:
                 self._closing = True
                 unfinished, self._unfinished = self._unfinished, set()
@@ -241,8 +251,24 @@ class EngineCore:
             time.sleep(seconds)
         return not self._closing
 
-    def _until_upkeep(self) -> float | None:
-        due = self._cache.next_upkeep
+    def _idle(self) -> None:
+        if self._idler.due is None or self._wanted():
+            return
+        self._served_counts = served = self._expert_counts()
+        self._idler.run()
+        self._other_counts = tuple(map(sub, self.model.executor.expert_counts(), served))
+        self._served_counts = ()
+
+    def _wanted(self) -> bool:
+        upkeep = self._cache.next_upkeep
+        due = upkeep is not None and upkeep <= time.monotonic()
+        return due or self._closing or self._stepper.busy or not self._inbox.empty()
+
+    def _expert_counts(self) -> tuple[int, ...]:
+        return tuple(map(sub, self.model.executor.expert_counts(), self._other_counts))
+
+    def _until_due(self) -> float | None:
+        due = min(filter(None, (self._cache.next_upkeep, self._idler.due)), default=None)
         return None if due is None else max(_UPKEEP_PAUSE_SECONDS, due - time.monotonic())
 
     def _handle_message(self, seconds: float | None) -> None:

@@ -13,6 +13,10 @@ if TYPE_CHECKING:
     from magnitude.interfaces.architecture import Architecture
     from magnitude.interfaces.drafter import TextDrafter
 
+IdleWork = Callable[[int, int, Callable[[], None]], bool]
+"""(the bytes of pages, their limit, a function to call between short pieces of work) -> whether all
+is done, rather than short of memory. That function raises when the work must stop for now."""
+
 
 @frozen
 class DraftPasses:
@@ -68,3 +72,4 @@ class LoadedModel:
     """Whether a chat prompt starts with the tokenizer's BOS even if its template writes none."""
     inputs: Mapping[str, int] = field(factory=dict)
     """The width of each input that the graph takes besides tokens."""
+    idle_tuning: IdleWork | None = None

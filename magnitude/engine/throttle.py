@@ -2,7 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from magnitude.engine.stepper import Stepper
 from magnitude.engine.time_share import LEAST_PROMPT_ROWS, next_chunk
@@ -62,9 +63,8 @@ class Throttle:
 
     def step(self, stepper: Stepper) -> float:
         """Runs one step and returns 0, or else returns how long to sleep before asking again."""
-        pause, self._paused.seconds = self._pause(), 0.0
-        self._note_computing(1)
-        try:
+        pause = self._pause()
+        with self.computing():
             if pause:
                 # A step that ran ahead would use the pause, and be timed as if it had lasted it.
                 stepper.collect()
@@ -73,12 +73,19 @@ class Throttle:
                 stepper.step()
             else:
                 self._short_step(stepper)
-        finally:
-            self._note_computing(-1)
         return pause
 
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        self._paused.seconds = 0.0
+        self._note_computing(1)
+        try:
+            yield
+        finally:
+            self._note_computing(-1)
+
     def pause_step(self, sleep: Callable[[float], bool]) -> None:
-        """Sleeps through a pause that is due within `step`, unless `sleep` returns False."""
+        """Sleeps through a pause that is due within `computing`, unless `sleep` returns False."""
         started = self._clock()
         self._note_computing(-1)
         try:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from magnitude.graph.graph import Graph
 from magnitude.graph.state import Recurrent, Retention, Window
+from magnitude.interfaces.tuner import Choice
 from magnitude.weights.formats import Bytes, Floats
 
 MAX_LOGPROBS = 20
@@ -221,6 +222,10 @@ class Executor(ABC):
         """Lets the throttle act within long prefill steps, which may then call `pause` several
         times a second with the device idle. It may block, and does not use the executor. A step
         with an output for every row must not call it, since drafting goes by the times of those."""
+
+    def retune(self, choices: Mapping[str, Choice]) -> None:  # noqa: B027
+        """Between steps: change to the kernels that `compile` would make of these choices, and keep
+        all pages. An executor that cannot leaves them to the model's next load."""
 
     def expert_counts(self) -> tuple[int, int]:
         """How often a step needed an offloaded expert, and how often that had to be fetched. Any

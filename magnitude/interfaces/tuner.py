@@ -1,6 +1,6 @@
 """What backends offer for tuning, and what a tuner plugin contributes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -35,6 +35,17 @@ class Tunable:
     """The relative difference from the default's result that rounding can explain."""
     bench: Callable[[], AbstractContextManager[Callable[[Choice], Trial]]]
     """Sets up the inputs, and yields a function that compiles a candidate."""
+    compile: Callable[[Choice], Hashable] = lambda choice: None
+    """Does the slow part of compiling a candidate ahead, on any thread and without a bench.
+    Candidates that give the same result, other than None, are the same code."""
+    compilers: int = 1
+    """How many threads may `compile` at once."""
+    timed_on_cpu: bool = False
+    """Whether compiling would disturb a trial's time."""
+    release: Callable[[], None] = lambda: None
+    """Frees any memory that is kept from one bench for the next."""
+    share: float = 1.0
+    """Its part of the time of its workload's kernels, which is measured before a tuner gets it."""
 
     @property
     def default(self) -> Choice:
@@ -51,6 +62,10 @@ class Tuned:
     tried: int
     rejected: int
     """Candidates whose results were wrong."""
+    swept: bool = True
+    """Whether every value of every parameter was tried."""
+    finished: bool = True
+    """Whether more time would find nothing more. Otherwise an idle server goes on."""
 
 
 @frozen(kw_only=True)

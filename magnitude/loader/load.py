@@ -20,7 +20,7 @@ from magnitude.errors import CheckpointError, InsufficientMemoryError
 from magnitude.interfaces.backend import Device, DeviceWeights
 from magnitude.interfaces.executor import Executor
 from magnitude.interfaces.registry import Registry, installed
-from magnitude.interfaces.tuner import Tunable, Tuned
+from magnitude.interfaces.tuner import Choice, Tunable
 from magnitude.loader import selection
 from magnitude.loader.chat_template import read_template, with_template
 from magnitude.loader.model_spec import PlannedModel, notice_no_room, plan_model
@@ -31,8 +31,17 @@ from magnitude.loader.placement.loading import measure_bandwidth, open_planner
 from magnitude.loader.placement.planner import Planner
 from magnitude.loader.state_identity import state_identity
 from magnitude.loader.tuning.gain import TuneReport, compare
-from magnitude.loader.tuning.kernels import allowed_seconds, stored_choices, tune_kernels
+from magnitude.loader.tuning.idle import IdleTuning
+from magnitude.loader.tuning.kernels import (
+    TuningRun,
+    allowed_seconds,
+    read_stored,
+    starting_from,
+    stored_choices,
+    tune_kernels,
+)
 from magnitude.loader.tuning.kv_auto import choose_format
+from magnitude.loader.tuning.self_check import safe_choices
 from magnitude.utils.log import log, notice, size_text
 from magnitude.utils.system import available_memory, unused_memory
 
@@ -65,13 +74,13 @@ def load_model(
     def load(loader: _Loader, held: ExitStack) -> LoadedModel:
         weights, tokenizer = loader.load_weights(held)
         started = time.monotonic()
-        kernels = loader.choose_kernels(weights, tokenizer, seconds)
-        stored = stored_choices(kernels)
-        if untuned := [kernel for kernel in kernels if kernel.key not in stored]:
-            loader.tune(untuned, seconds, started)
-            stored = stored_choices(kernels)
-        executor = held.enter_context(closing(weights.compile(loader.kv, stored)))
-        return loader.finish(executor, tokenizer, held)
+        kernels = loader.choose_kernels(weights, tokenizer, seconds, check=tune)
+        if len(stored_choices(kernels)) < len(kernels):
+            loader.tune(weights, kernels, seconds, started)
+        choices = loader.safe | stored_choices(kernels)
+        executor = held.enter_context(closing(weights.compile(loader.kv, choices)))
+        idle = loader.idle_tuning(weights, executor, kernels, choices) if seconds else None
+        return evolve(loader.finish(executor, tokenizer, held), idle_tuning=idle)
 
     return _prepare(model, options, registry or installed(), draft_scores).carry_out(load)
 
@@ -85,15 +94,15 @@ def tune_model(model: Model, options: EngineOptions, seconds: float | None = Non
         weights, tokenizer = loader.load_weights(held)
         started = time.monotonic()
         kernels = loader.choose_kernels(weights, tokenizer, seconds)
-        results = loader.tune(kernels, seconds, started)
+        run = loader.tune(weights, kernels, seconds, started, again=True)
         elapsed = time.monotonic() - started
-        if not results:
-            return TuneReport((), (), elapsed)
+        if not run.kernels:
+            return TuneReport(run, (), elapsed)
         default, tuned = (
             held.enter_context(closing(weights.compile(loader.kv, choices)))
-            for choices in ({}, stored_choices(kernels))
+            for choices in (loader.safe, loader.safe | stored_choices(kernels))
         )
-        return TuneReport(results, compare(default, tuned, loader.graph.token_limit), elapsed)
+        return TuneReport(run, compare(default, tuned, loader.graph.token_limit), elapsed)
 
     return _prepare(model, options, installed()).carry_out(tune)
 
@@ -142,6 +151,8 @@ class _Loader:
         self._threads = max(budget.device.threads for budget in self._budgets)
         self.kv = selection.kv_format(planner.devices, options.kv, sensitive)
         self._fit = planned.placement.fit(self.kv)
+        self.safe: dict[str, Choice] = {}
+        """The variants that replace wrong default kernels."""
 
     def announce(self) -> None:
         """Tells the user what was decided for them."""
@@ -199,30 +210,68 @@ class _Loader:
         return weights, tokenizer.result()
 
     def choose_kernels(
-        self, weights: DeviceWeights, tokenizer: Tokenizer | None, seconds: float
+        self,
+        weights: DeviceWeights,
+        tokenizer: Tokenizer | None,
+        seconds: float,
+        check: bool = True,
     ) -> Sequence[Tunable]:
         """Settles the cache format, and with it the context and the kernels."""
+        self.safe, checked = safe_choices(weights, self.kv, check), self.kv
         if self.kv != self._planner.kv and tokenizer:
             self.kv = choose_format(
                 self.kv,
                 selection.larger_kv_formats(self._planner.devices, self.kv),
-                lambda format: weights.compile(format, {}),
+                lambda format: weights.compile(format, self.safe),
                 partial(self._encode, tokenizer),
                 (self._checkpoint.fingerprint, (backend_names(self._budgets), self._quantized)),
                 seconds * _CACHE_CHECK_SHARE,
             )
             self._fit = self._planned.placement.fit(self.kv)
+        if self.kv != checked:
+            self.safe = safe_choices(weights, self.kv, check)
         if not self._options.context and self._fit.context < self.graph.context:
             notice(f"Memory holds {self._fit.context} of the model's {self.graph.context} tokens.")
-        return weights.tunables(self.kv, self._fit.state_budget)
+        return starting_from(weights.tunables(self.kv, self._fit.state_budget), self.safe)
 
-    def tune(self, kernels: Sequence[Tunable], seconds: float, started: float) -> Sequence[Tuned]:
+    def tune(
+        self,
+        weights: DeviceWeights,
+        kernels: Sequence[Tunable],
+        seconds: float,
+        started: float,
+        again: bool = False,
+    ) -> TuningRun:
         """`seconds` are for all the measuring since `started`."""
         if not (self._registry.tuner and kernels and seconds):
-            return ()
-        # On a slow computer, compiling for the cache check must not use up the tuner's time.
+            return TuningRun()
+        weights.compile(self.kv, self.safe).close()  # This compiles the defaults side by side.
+        # On a slow computer, compiling them must not use up the tuner's time.
         left = max(seconds - (time.monotonic() - started), seconds * (1 - _CACHE_CHECK_SHARE))
-        return tune_kernels(kernels, self._registry.tuner, left)
+        return tune_kernels(kernels, self._registry.tuner, left, again)
+
+    def idle_tuning(
+        self,
+        weights: DeviceWeights,
+        executor: Executor,
+        kernels: Sequence[Tunable],
+        choices: Mapping[str, Choice],
+    ) -> IdleTuning | None:
+        """Other machines tune only as they load."""
+        finished = {key for key, stored in read_stored(kernels).items() if stored.finished}
+        unfinished = [kernel.key for kernel in kernels if kernel.key not in finished]
+        tuner, kv, placement = self._registry.tuner, self.kv, self._planned.placement
+        if not (tuner and unfinished) or any(budget.rank for budget in self._budgets):
+            return None
+        # Trials take an executor's workspace too. In a pipeline, any device may be the fullest.
+        workspace = max(footprint.workspace for footprint in placement.footprints(kv))
+        rooms = [stage.state_bytes for stage in placement.stages if len(placement.stages) > 1]
+
+        def offer(used: int, limit: int) -> Sequence[Tunable]:
+            memory = min([limit, *rooms]) - used - workspace
+            return weights.tunables(kv, memory) if memory > 0 else ()
+
+        return IdleTuning(offer, tuner, executor, choices, unfinished)
 
     def finish(
         self, executor: Executor, tokenizer: Tokenizer | None, held: ExitStack

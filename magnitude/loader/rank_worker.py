@@ -28,7 +28,13 @@ from magnitude.loader.placement.distributed.link import (
     RankLink,
     join,
 )
-from magnitude.loader.tuning.kernels import allowed_seconds, stored_choices, tune_kernels
+from magnitude.loader.tuning.kernels import (
+    allowed_seconds,
+    starting_from,
+    stored_choices,
+    tune_kernels,
+)
+from magnitude.loader.tuning.self_check import safe_choices
 from magnitude.utils.log import log
 from magnitude.weights.formats import Bytes
 
@@ -113,11 +119,12 @@ class RankWorker:
         log.info("Running layers %d-%d on %s.", start + 1, stop, self._device.name)
 
     def on_tune(self, kv: Sequence[Any], memory: int) -> None:
-        kernels, tuner = self._weights.tunables(KVFormat(*kv), memory), installed().tuner
-        stored = stored_choices(kernels)
-        if (untuned := [k for k in kernels if k.key not in stored]) and tuner and allowed_seconds():
-            tune_kernels(untuned, tuner, allowed_seconds())
-        self._choices = dict(stored_choices(kernels))
+        safe, tuner = safe_choices(self._weights, KVFormat(*kv)), installed().tuner
+        kernels = starting_from(self._weights.tunables(KVFormat(*kv), memory), safe)
+        if len(stored_choices(kernels)) < len(kernels) and tuner and allowed_seconds():
+            self._weights.compile(KVFormat(*kv), safe).close()
+            tune_kernels(kernels, tuner, allowed_seconds())
+        self._choices = safe | stored_choices(kernels)
 
     def on_compile(self, kv: Sequence[Any]) -> Message:
         number = max(self._executors, default=0) + 1

@@ -1,22 +1,32 @@
-"""Changes one parameter at a time, heaviest kernels first, keeping what wins a race.
+"""Sweeps each kernel's parameters one at a time, and goes on from whatever wins a race.
 
-Other programs disturb timings, so a candidate is only ever compared with the leader in alternating
-runs, and must win clearly. Like kernels mostly want the same choice, so earlier winners go first.
+The kernels that take most of a step are all swept before any is swept twice. Compiling takes longer
+than timing, so the next kernels' candidates compile meanwhile. Other programs disturb timings, so a
+candidate is only ever compared with the leader in alternating runs, and must win twice.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from itertools import combinations
 from statistics import median
 from time import monotonic
 
 import numpy as np
 
-from magnitude.api import Choice, Floats, Trial, Tunable, Tuned, notice
+from magnitude.api import Choice, Floats, MagnitudeError, Trial, Tunable, Tuned, notice
 
+COVERAGE = 0.9
+MAIN_WORKLOADS = "decode", "prefill"
 ROUNDS = 9
-WINNING_RATIO = 0.98
+WINNING_RATIO = 0.985
 # After this many rounds, give up on a candidate whose time over the leader's is above this.
 GIVE_UP = {1: 1.5, 2: 1.1, 4: 1.0}
+_NEAR_TIE = 1.1
+_MOST_PAIRS = 8
+_UNPROMISING = 0.25
+"""What another workload counts for, and so does a kernel whose last candidates all lost."""
+_Compiling = Sequence[tuple[Choice, "Future[Hashable]"]]
 
 
 class _Clock:
@@ -28,98 +38,185 @@ class _Clock:
         self._deadline = self._last + seconds
         self._longest = 0.0
 
-    def left(self) -> float:
+    def running(self) -> bool:
         now = monotonic()
         self._longest, self._last = max(self._longest, now - self._last), now
         self._tick()
-        return self._deadline - now - 2 * self._longest
-
-    def set_up(self) -> None:
-        """What took the time since the last reading will not happen again."""
-        self._last = monotonic()
+        return now + 2 * self._longest < self._deadline
 
 
 def search(kernels: Sequence[Tunable], seconds: float, tick: Callable[[], None]) -> list[Tuned]:
-    clock = _Clock(seconds, tick)
-    costs: dict[Tunable, float] = {}
-    for kernel in kernels:
-        if clock.left() <= 0:
-            break
-        with kernel.bench() as compile_trial:
-            if not costs:  # On a GPU, the first bench compiles the whole model and fills a cache.
-                clock.set_up()
-            trial = compile_trial(kernel.default)
-            costs[kernel] = min(trial.seconds(), trial.seconds())
-    totals: dict[str, float] = defaultdict(float)
-    for kernel, cost in costs.items():
-        totals[kernel.workload] += cost
-    shares = {kernel: cost / totals[kernel.workload] for kernel, cost in costs.items()}
-    results = []
-    winners: dict[object, Choice] = {}
-    for kernel in sorted(shares, key=shares.__getitem__, reverse=True):
-        if (left := clock.left()) <= 0:
-            break
-        reserved = left * (1 - shares[kernel] / sum(shares.values()))
-        kind = kernel.workload, *((name, *values) for name, values in kernel.parameters.items())
-        results.append(_descend(kernel, winners.get(kind, kernel.default), clock, reserved))
-        winners[kind] = results[-1].choice
-        del shares[kernel]
-    return results
-
-
-def _descend(kernel: Tunable, likely: Choice, clock: _Clock, reserved: float) -> Tuned:
-    with kernel.bench() as compile_trial:
-        choice = kernel.default
-        leader = default = compile_trial(choice)
-        default_seconds = min(default.seconds(), default.seconds())
-        expected = default.result()
-        tried, rejected, ratio = [choice], 0, 1.0
-        while clock.left() > reserved:
-            candidates = likely, *_neighbours(kernel, choice)
-            candidate = next((c for c in candidates if c not in tried), None)
-            if candidate is None:
+    clock, heavy = _Clock(seconds, tick), _heavy(kernels)
+    descents = [_Descent(k, k in heavy) for k in sorted(kernels, key=lambda k: -k.share)]
+    threads = max((kernel.compilers for kernel in kernels), default=1)
+    pool, queue = ThreadPoolExecutor(threads), dict[_Descent, _Compiling]()
+    try:
+        while clock.running():
+            # About half of all candidates turn out to have another's code, and take no time.
+            while sum(map(len, queue.values())) <= 4 * (threads - 1) and (
+                plans := {
+                    d: plan for d in descents if d not in queue and (plan := d.plan(descents))
+                }
+            ):
+                best = max(plans, key=lambda descent: descent.urgency(len(plans[descent])))
+                queue[best] = [(c, pool.submit(best.kernel.compile, c)) for c in plans[best]]
+            if not queue:
                 break
-            tried.append(candidate)
-            trial = compile_trial(candidate)
-            trial.seconds()
-            if not _agrees(trial.result(), expected, kernel.tolerance):
-                rejected += 1
-                notice(f"Rejected {dict(candidate)} for {kernel.name}: its results are wrong.")
-            elif _race(trial, leader, clock) < WINNING_RATIO:
-                choice, leader = candidate, trial
-        # A fresh race, because the winner of many is partly the luckiest.
-        if leader is not default and (ratio := _race(leader, default, clock)) >= 1:
-            choice, ratio = kernel.default, 1.0
-    return Tuned(
-        name=kernel.name,
-        key=kernel.key,
-        choice=choice,
-        default_seconds=default_seconds,
-        tuned_seconds=default_seconds * ratio,
-        tried=len(tried),
-        rejected=rejected,
-    )
+            first = next(iter(queue))
+            awaited = queue if first.kernel.timed_on_cpu else [first]
+            if not wait([job for each in awaited for _, job in queue[each]], 0.02).not_done:
+                first.try_out(queue.pop(first), clock)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    return [d.result(finished=not d.plan(descents)) for d in descents if d.swept or d.ratio < 1]
 
 
-def _neighbours(kernel: Tunable, choice: Choice) -> Iterator[Choice]:
-    """Each parameter's likeliest alternative comes before any parameter's second."""
-    for rank in range(max(map(len, kernel.parameters.values()), default=0)):
-        for name, values in kernel.parameters.items():
-            if rank < len(values):
-                yield {**choice, name: values[rank]}
+def _heavy(kernels: Sequence[Tunable]) -> set[Tunable]:
+    """The fewest kernels that take `COVERAGE` of each main workload."""
+    heavy, covered = set(), defaultdict[str, float](float)
+    for kernel in sorted(kernels, key=lambda kernel: -kernel.share):
+        if kernel.workload in MAIN_WORKLOADS and covered[kernel.workload] < COVERAGE:
+            heavy.add(kernel)
+            covered[kernel.workload] += kernel.share
+    return heavy
 
 
-def _race(candidate: Trial, leader: Trial, clock: _Clock) -> float:
-    """The candidate's time over the leader's."""
-    ratios: list[float] = []
-    while len(ratios) < ROUNDS:
-        ratios.append(candidate.seconds() / leader.seconds())
-        if median(ratios) > GIVE_UP.get(len(ratios), float("inf")) or clock.left() <= 0:
-            break
-    return median(ratios)
+class _Descent:
+    def __init__(self, kernel: Tunable, heavy: bool) -> None:
+        self.kernel, self._heavy = kernel, heavy
+        self.leader, self.ratio = kernel.default, 1.0
+        """`ratio` is the leader's time over the default's."""
+        self.swept = False
+        """Whether every value of every parameter has been tried."""
+        self._tried, self._rejected, self._default_seconds = [self.leader], 0, 0.0
+        self._raced: set[Hashable] = set()
+        self._combined: list[Choice] = []
+        self._gaining = True
+
+    def plan(self, others: Sequence["_Descent"]) -> list[Choice]:
+        """The next candidates. Like kernels mostly want the same choice, so their winners are
+        tried before a first sweep."""
+        hints = self._untried(
+            {n: v if v in self.kernel.parameters[n] else self.leader[n] for n, v in choice.items()}
+            for choice in [other.leader for other in others if self._learns_from(other)][:2]
+        )
+        likely = hints if len(self._tried) == 1 else self._untried(self._combined)
+        return likely or self._untried([*hints, *self._neighbours()])
+
+    def urgency(self, candidates: int) -> tuple[bool, float]:
+        worth = self.kernel.share * self.ratio / candidates
+        for promising in self._gaining or not self.swept, self.kernel.workload in MAIN_WORKLOADS:
+            worth *= 1 if promising else _UNPROMISING
+        combining = self._gaining and bool(self._untried(self._combined))
+        return self._heavy and (combining or not self.swept), worth
+
+    def try_out(self, candidates: _Compiling, clock: _Clock) -> None:
+        kernel, base = self.kernel, self.leader
+        with kernel.bench() as compile_trial:
+            default = compile_trial(kernel.default)
+            first_run = default.seconds()
+            self._default_seconds = self._default_seconds or min(first_run, default.seconds())
+            expected, own_code = default.result(), kernel.compile(base)
+            leader = default if base == kernel.default else compile_trial(base)
+            self._raced.add(own_code)
+            trials: dict[int, Trial] = {}
+            ties = []
+            for index, (choice, job) in enumerate(candidates):
+                if not clock.running():
+                    return
+                try:
+                    if (code := job.result()) is None or code not in self._raced:
+                        self._raced.add(code)
+                        trials[index] = _checked(compile_trial(choice), expected, kernel.tolerance)
+                    elif code == own_code:
+                        ties.append((1.0, choice))
+                except MagnitudeError as error:
+                    self._rejected += 1
+                    notice(f"Rejected {dict(choice)} for {kernel.name}: {error}.")
+            ratios, winner = _race(trials, leader, clock), None
+            best = min(ratios, key=ratios.__getitem__, default=None)
+            if best is not None and ratios[best] < WINNING_RATIO:
+                # A fresh race, because the winner of many is partly the luckiest.
+                winner = _race({best: trials[best]}, leader, clock).get(best)
+        self._gaining = False
+        if best is not None and winner is not None and winner < WINNING_RATIO:
+            self.leader, self.ratio, self._gaining = candidates[best][0], self.ratio * winner, True
+        if len(ratios) == len(trials):
+            sweeps = len(self._tried) == 1 or not self._untried(self._combined)
+            self._tried += [choice for choice, _ in candidates]
+            sweeps = sweeps and not self._untried(self._neighbours(base))
+            self.swept |= sweeps
+            timed = [(ratio, candidates[index][0]) for index, ratio in ratios.items()]
+            self._combined = _combine(base, timed + ties, self._gaining) if sweeps else []
+
+    def result(self, finished: bool) -> Tuned:
+        return Tuned(
+            name=self.kernel.name,
+            key=self.kernel.key,
+            choice=self.leader,
+            default_seconds=self._default_seconds,
+            tuned_seconds=self._default_seconds * self.ratio,
+            tried=len(self._tried),
+            rejected=self._rejected,
+            swept=self.swept,
+            finished=finished,
+        )
+
+    def _learns_from(self, other: "_Descent") -> bool:
+        kinds = [(each.workload, set(each.parameters)) for each in (self.kernel, other.kernel)]
+        return other is not self and other.ratio < 1 and kinds[0] == kinds[1]
+
+    def _neighbours(self, base: Choice | None = None) -> list[Choice]:
+        space = self.kernel.parameters
+        return [{**(base or self.leader), name: v} for name in space for v in space[name]]
+
+    def _untried(self, choices: Iterable[Choice]) -> list[Choice]:
+        distinct = {frozenset(choice.items()): choice for choice in choices}
+        for choice in self._tried:
+            distinct.pop(frozenset(choice.items()), None)
+        return list(distinct.values())
 
 
-def _agrees(result: Floats, expected: Floats, tolerance: float) -> bool:
-    if not np.isfinite(expected).all():  # damaged weights, which the first request will report
-        return np.array_equal(np.isfinite(result), np.isfinite(expected))
-    return bool(np.abs(result - expected).max() <= tolerance * np.abs(expected).max())
+def _combine(base: Choice, timed: Sequence[tuple[float, Choice]], gaining: bool) -> list[Choice]:
+    """After a gain, the changes that helped, together. Otherwise pairs of those that nearly tied,
+    since one parameter may pay only with another."""
+    moves = [
+        (ratio, change)
+        for ratio, choice in sorted(timed, key=lambda each: each[0])
+        if len(change := dict(choice.items() - base.items())) == 1 and ratio < _NEAR_TIE
+    ]
+    if gaining:
+        helpful = [change for ratio, change in moves if ratio < 1]
+        sets = helpful[:2], helpful
+        return [{**base, **{n: v for c in reversed(each) for n, v in c.items()}} for each in sets]
+    pairs = [(r * s, a | b) for (r, a), (s, b) in combinations(moves, 2) if a.keys() != b.keys()]
+    return [{**base, **pair} for _, pair in sorted(pairs, key=lambda each: each[0])[:_MOST_PAIRS]]
+
+
+def _race(trials: Mapping[int, Trial], leader: Trial, clock: _Clock) -> dict[int, float]:
+    """Each one's time over the leader's. If time runs out, there are none."""
+    ratios: dict[int, list[float]] = {index: [] for index in trials}
+    running = list(trials)
+    for rounds in range(1, ROUNDS + 1):
+        for place, index in enumerate(running):
+            if not clock.running():
+                return {}
+            if place % 3 == 0:
+                pace = leader.seconds()
+            ratios[index].append(trials[index].seconds() / pace)
+        # Only the fastest needs an exact time, so the others are measured against it too.
+        limit = GIVE_UP.get(rounds, np.inf) * min([1, *(1.03 * median(ratios[i]) for i in running)])
+        running = [index for index in running if median(ratios[index]) <= limit]
+    return {index: median(each) for index, each in ratios.items()}
+
+
+def _checked(trial: Trial, expected: Floats, tolerance: float) -> Trial:
+    trial.seconds()
+    result = trial.result()
+    if np.isfinite(expected).all():
+        agrees = np.abs(result - expected).max() <= tolerance * np.abs(expected).max()
+    else:  # damaged weights, which the first request will report
+        agrees = np.array_equal(np.isfinite(result), np.isfinite(expected))
+    if not agrees:
+        raise MagnitudeError("its results are wrong")
+    return trial

@@ -46,6 +46,8 @@ def open_library(names, options, drafters):
 
 
 def tune_model(name, options):
+    from magnitude.loader.tuning.kernels import TuningRun
+
     kernel = SimpleNamespace(
         name="matvec",
         default_seconds=0.003,
@@ -55,7 +57,7 @@ def tune_model(name, options):
         rejected=1,
     )
     rate = SimpleNamespace(name="decode", default_tok_s=100, tuned_tok_s=125)
-    return SimpleNamespace(kernels=[kernel], rates=[rate], seconds=12.3)
+    return SimpleNamespace(run=TuningRun([kernel], {"decode": 0.934}), rates=[rate], seconds=12.3)
 
 
 if __name__ == "__main__":

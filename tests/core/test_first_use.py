@@ -24,13 +24,18 @@ def test_tuning_keeps_the_answers_and_happens_once(tiny, records, notices, monke
     untuned = logits(tiny)
     assert not any(records.iterdir())
 
-    # The clock advances when it is read, and every candidate wins: no real timing decides anything.
-    ticks = iter(range(10**6))
-    monkeypatch.setattr(descent, "monotonic", lambda: next(ticks) * 1000)
-    monkeypatch.setattr(descent, "_race", lambda *_: 0.5)
+    # Each kernel's last candidate wins once: no real timing decides anything.
+    def race(trials, leader, clock):
+        return {index: 0.5 if index == max(trials) else 2 for index in trials}
+
+    def only_first(descent, others, plan=descent._Descent.plan):
+        return [] if descent.ratio < 1 else plan(descent, [])[-2:]
+
+    monkeypatch.setattr(descent, "_race", race)
+    monkeypatch.setattr(descent._Descent, "plan", only_first)
     monkeypatch.setenv("MAGNITUDE_TUNE_SECONDS", "40000")
     results, tune_kernels = [], load.tune_kernels
-    monkeypatch.setattr(load, "tune_kernels", lambda *a: results.extend(tune_kernels(*a)))
+    monkeypatch.setattr(load, "tune_kernels", lambda *a: results.extend(tune_kernels(*a).kernels))
     tuned = logits(tiny)
     assert any(result.tried > 1 for result in results)
     assert not any(result.rejected for result in results)
@@ -91,7 +96,7 @@ def test_slow_compiling_shortens_neither_the_check_nor_tuning(tiny, records, mon
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now[0]))
     monkeypatch.setattr(CpuWeights, "compile", slow_plan)
     monkeypatch.setattr(kv_auto, "_divergence", check)
-    monkeypatch.setattr(load, "tune_kernels", lambda _, __, seconds: allowed.append(seconds))
+    monkeypatch.setattr(load, "tune_kernels", lambda _, __, seconds, again: allowed.append(seconds))
     monkeypatch.delenv("MAGNITUDE_TUNE_SECONDS")
     load.load_model(tiny, EngineOptions(backend="cpu")).close()
     assert allowed == [15, 45]

@@ -1,15 +1,21 @@
 """The search and its stored results, on pretend kernels and a pretend clock."""
 
 import json
+import threading
 from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from attrs import evolve
 
-from magnitude.api import Tunable, Tuner
-from magnitude.loader.tuning.kernels import RECORD_VERSION, stored_choices, tune_kernels
+from magnitude.api import Tunable, Tuner, UnsupportedError
+from magnitude.loader.tuning import kernels as tuning
+from magnitude.loader.tuning.kernels import (
+    RECORD_VERSION,
+    read_stored,
+    stored_choices,
+    tune_kernels,
+)
 from magnitude_plugins.tuners import descent
 
 SPACE = {"rows": (1, 2, 4, 8), "ahead": (0, 64, 256)}
@@ -21,6 +27,7 @@ TUNER = Tuner(name="descent", search=descent.search)
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr(descent, "monotonic", lambda: clock.now)
+    monkeypatch.setattr(tuning, "time", SimpleNamespace(monotonic=lambda: clock.now))
     return clock
 
 
@@ -30,23 +37,21 @@ def bowl(choice):
 
 @pytest.fixture
 def kernel(clock):
-    def make(name="kernel", cost=bowl, value=lambda choice: 1.0, compiling=0.5):
+    def make(name="kernel", cost=bowl, value=lambda choice: 1.0, compiling=0.5, **fields):
+        compiled = [DEFAULT]
+
         def compile_trial(choice):
             def seconds():
                 clock.now += (spent := cost(choice))
                 return spent
 
-            clock.now += compiling
+            clock.now += compiling * (choice not in compiled)
+            compiled.append(choice)
             return SimpleNamespace(seconds=seconds, result=lambda: np.array([1, value(choice)]))
 
-        return Tunable(
-            name=name,
-            key=name,
-            workload="decode",
-            parameters=SPACE,
-            tolerance=1e-3,
-            bench=lambda: nullcontext(compile_trial),
-        )
+        usual = {"workload": "decode", "parameters": SPACE, "tolerance": 1e-3}
+        bench = lambda: nullcontext(compile_trial)  # noqa: E731
+        return Tunable(name=name, key=name, bench=bench, **usual | fields)
 
     return make
 
@@ -86,26 +91,99 @@ def test_it_keeps_to_its_time(kernel, clock, seconds, compiling):
     assert clock.now <= seconds
 
 
-def test_a_slow_first_bench_costs_only_its_own_time(kernel, clock):
-    quick = kernel()
+def test_a_candidate_that_does_not_compile_is_rejected(kernel, notices):
+    def compile(choice):
+        if choice["rows"] == 4:
+            raise UnsupportedError("too many registers")
 
-    def bench():
-        clock.now = max(clock.now, 21)
-        return quick.bench()
-
-    (result,) = search([evolve(quick, bench=bench)], 60)
-    assert result.choice == BEST and clock.now <= 60
+    (result,) = search([kernel(compile=compile)])
+    assert result.choice == {"rows": 2, "ahead": 256} and "too many registers" in notices[0]
 
 
-def test_the_heaviest_kernel_comes_first(kernel):
-    light = kernel("light", cost=lambda choice: bowl(choice) / 100)
-    first, *_ = search([light, kernel("heavy")], seconds=10)
-    assert (first.name, first.choice) == ("heavy", BEST)
+def test_parameters_that_pay_only_together_are_found(kernel):
+    def cost(choice):
+        changed = (choice["rows"] == 8) + (choice["ahead"] == 64)
+        return 0.02 if choice["rows"] in (2, 4) else (0.01, 0.0105, 0.005)[changed]
+
+    assert search([kernel(cost=cost)])[0].choice == {"rows": 8, "ahead": 64}
+
+
+def test_candidates_with_the_same_code_are_timed_once(kernel):
+    timed = set()
+
+    def cost(choice):
+        timed.add(tuple(choice.values()))
+        return bowl(choice | {"ahead": 0})
+
+    (result,) = search([kernel(cost=cost, compile=lambda choice: choice["rows"])])
+    assert result.finished and timed == {(rows, 0) for rows in SPACE["rows"]}
+
+
+@pytest.mark.parametrize("on_cpu", [False, True])
+def test_candidates_compile_side_by_side_and_beside_trials_only_of_another_device(kernel, on_cpu):
+    together, timed, compiling, overlaps = threading.Barrier(2), threading.Event(), set(), []
+
+    def compile_first(choice):
+        if choice in ({"rows": 2, "ahead": 0}, {"rows": 4, "ahead": 0}) and not timed.is_set():
+            together.wait(60)
+
+    def compile_second(choice):
+        if choice == {"rows": 8, "ahead": 0}:
+            compiling.add("second")
+            timed.wait(0.2 if on_cpu else 60)
+            compiling.clear()
+        started.set()
+
+    def cost(choice):
+        if not timed.is_set():
+            while not on_cpu and not compiling:
+                started.wait(0.01)
+            overlaps.append(bool(compiling))
+            timed.set()
+        return 0.01
+
+    started, shared = threading.Event(), {"compilers": 3, "timed_on_cpu": on_cpu}
+    first = kernel("first", cost, compile=compile_first, share=0.6, **shared)
+    search([first, kernel("second", compile=compile_second, share=0.4, **shared)])
+    assert overlaps == [not on_cpu]
+
+
+def model_of(kernel, workloads=("decode", "batch", "prefill"), count=17):
+    """In each workload, a kernel takes 70% of the time of the one before it."""
+    return [
+        kernel(
+            f"{workload} {rank}",
+            lambda choice, rank=rank: bowl(choice) * 0.7**rank / 100,
+            workload=workload,
+        )
+        for workload in workloads
+        for rank in reversed(range(count))
+    ]
+
+
+def test_scarce_time_goes_to_what_takes_most_of_decoding_and_of_prefill(kernel, records):
+    run = tune_kernels(model_of(kernel), TUNER, 48)  # A whole search takes twice as long.
+    heaviest = {f"{workload} {rank}" for workload in ("decode", "prefill") for rank in range(7)}
+    swept = {result.name for result in run.kernels if result.swept}
+    assert heaviest <= swept and not all(result.finished for result in run.kernels)
+    for workload, share in run.coverage.items():
+        ranks = [rank for rank in range(17) if f"{workload} {rank}" in swept]
+        negligible = [15, 16]
+        whole = sum(0.7**rank for rank in range(17))
+        assert share == pytest.approx(sum(0.7**rank for rank in ranks + negligible) / whole)
+    assert min(run.coverage["decode"], run.coverage["prefill"]) >= 0.9
+
+
+def test_no_time_goes_to_what_cannot_matter(kernel, records):
+    run = tune_kernels(kernels := model_of(kernel, ["decode"]), TUNER, 600)
+    assert {result.name for result in run.kernels} == {f"decode {rank}" for rank in range(15)}
+    assert all(stored.finished for stored in read_stored(kernels).values())
 
 
 def test_a_light_kernel_starts_from_what_won_for_its_like(kernel):
-    light = kernel("light", cost=lambda choice: 0.001 if choice == BEST else 0.002)
-    assert [result.choice for result in search([light, kernel("heavy")], 600)] == [BEST, BEST]
+    light = kernel("light", cost=lambda choice: 0.001 if choice == BEST else 0.002, share=0.05)
+    found = search([light, kernel("heavy", share=0.95)], 600)
+    assert [result.choice for result in found] == [BEST, BEST]
 
 
 def test_results_are_stored_by_key(kernel, records):
@@ -113,15 +191,16 @@ def test_results_are_stored_by_key(kernel, records):
     assert stored_choices([kernel("known"), kernel("new")]) == {"known": BEST}
 
 
-def test_a_kernel_out_of_time_keeps_what_it_had_and_counts_as_done(kernel, records):
+def test_a_kernel_out_of_time_keeps_what_it_had_and_is_left_unfinished(kernel, records):
     both = [kernel("earlier"), kernel("never")]
     tune_kernels(both[:1], TUNER, 60)
-    assert not tune_kernels(both, TUNER, 0)
+    assert not tune_kernels(both, TUNER, 0, again=True).kernels
+    assert [stored.finished for stored in read_stored(both).values()] == [True, False]
     assert stored_choices(both) == {"earlier": BEST, "never": DEFAULT}
 
 
 def record(version=RECORD_VERSION, **changes):
-    return json.dumps({"version": version, "data": BEST | changes}).encode()
+    return json.dumps({"version": version, "data": {"choice": BEST | changes}}).encode()
 
 
 @pytest.mark.parametrize(

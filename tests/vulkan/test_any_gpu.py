@@ -12,8 +12,12 @@ from tests.gpus.sampling import (  # noqa: F401
     test_penalties_are_the_engines_after_each_token_of_a_draft,
 )
 from tests.gpus.tuning import (  # noqa: F401
+    checking,
     test_a_candidate_is_timed_and_checked_in_decoding_and_in_prefill,
+    test_an_executor_changes_kernels_and_keeps_its_pages_through_trials,
     test_every_candidate_agrees_with_its_default,
+    test_the_self_check_passes_right_kernels,
+    test_the_self_check_replaces_a_default_that_skips_blocks,
 )
 from tests.gpus.wide import (  # noqa: F401
     test_the_probabilities_of_the_best_tokens,

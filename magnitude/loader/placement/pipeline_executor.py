@@ -21,6 +21,7 @@ from magnitude.interfaces.executor import (
     pending_token,
     split_inputs,
 )
+from magnitude.interfaces.probe import Probe, probes_of
 from magnitude.interfaces.tuner import Choice, Tunable
 from magnitude.weights.formats import Bytes, Floats
 
@@ -49,6 +50,9 @@ class PipelineWeights:
     def tunables(self, kv: KVFormat, memory: int) -> Sequence[Tunable]:
         offered = (weights.tunables(kv, min(memory, s.room)) for s, weights in self._loaded)
         return [*{tunable.key: tunable for each in offered for tunable in each}.values()]
+
+    def probes(self, kv: KVFormat) -> Sequence[Probe]:
+        return [probe for _, weights in self._loaded for probe in probes_of(weights, kv)]
 
     def compile(self, kv: KVFormat, choices: Mapping[str, Choice]) -> Executor:
         with ExitStack() as made:
@@ -106,6 +110,10 @@ class PipelineExecutor(Executor):
     def pause_with(self, pause: Callable[[], None]) -> None:
         for stage in self._stages:
             stage.executor.pause_with(pause)
+
+    def retune(self, choices: Mapping[str, Choice]) -> None:
+        for stage in self._stages:
+            stage.executor.retune(choices)
 
     def peak_device_bytes(self) -> int | None:
         return sum(stage.executor.peak_device_bytes() or 0 for stage in self._stages) or None

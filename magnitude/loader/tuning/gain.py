@@ -7,8 +7,8 @@ from statistics import median
 from attrs import frozen
 
 from magnitude.interfaces.executor import Executor
-from magnitude.interfaces.tuner import Tuned
 from magnitude.kvcache.state import PageStore
+from magnitude.loader.tuning.kernels import TuningRun
 
 _PROMPT_TOKENS = 256
 _DECODE_STEPS = 16
@@ -25,7 +25,7 @@ class TuningGain:
 
 @frozen
 class TuneReport:
-    kernels: Sequence[Tuned]
+    run: TuningRun
     rates: Sequence[TuningGain]
     seconds: float
 

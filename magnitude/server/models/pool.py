@@ -10,6 +10,7 @@ from functools import partial
 from attrs import frozen
 
 from magnitude.engine.core import EngineCore
+from magnitude.engine.idle import activity
 from magnitude.errors import MagnitudeError
 from magnitude.kvcache.disk_folder import expire
 from magnitude.loader.memory_estimate import MemoryEstimate
@@ -131,7 +132,7 @@ class ModelPool:
             if entry is None:
                 entry = self._open[estimate] = _PoolEntry(estimate)
                 self._spawn(self._admit(entry))
-            with entry.used():
+            with entry.used(), activity.working():
                 await entry.settled.wait()
                 if entry.error:
                     raise entry.error
@@ -294,10 +295,15 @@ class ModelPool:
 
     def _load(self, entry: _PoolEntry) -> ServedModel:
         entry.progress = Progress("Loading")
-        with ExitStack() as undo, watching(entry.note):
+        with ExitStack() as undo, watching(entry.note), activity.working():
             model = entry.estimate.load()
             undo.callback(model.close)
-            core = EngineCore(model, disk_bytes=self._disk_bytes, throttle=self._controls.throttle)
+            core = EngineCore(
+                model,
+                disk_bytes=self._disk_bytes,
+                throttle=self._controls.throttle,
+                tunes_when_idle=True,
+            )
             undo.pop_all()
         self._cores.add(core)
         return ServedModel(core, self._controls)

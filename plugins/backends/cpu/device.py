@@ -1,7 +1,9 @@
 """The device of this computer's CPU."""
 
+import platform
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -13,10 +15,12 @@ from magnitude.api import (
     Footprint,
     Graph,
     KVFormat,
+    Probe,
     State,
     Tunable,
     available_memory,
     digest,
+    fusion,
     usable_cores,
 )
 
@@ -32,7 +36,7 @@ from .model import CpuModel
 from .packing import pack_matrices, sort_tensors
 from .pages import Pool, state_bytes
 from .program import POOL, ThreadPool
-from .tuning import tunables
+from .tuning import kernel_calls, tunables
 
 
 class CpuDevice(Device):
@@ -91,6 +95,18 @@ class CpuWeights:
 
     def tunables(self, kv: KVFormat, memory: int) -> Sequence[Tunable]:
         return tunables(self._graph, self._model, kv, memory)
+
+    def probes(self, kv: KVFormat) -> Sequence[Probe]:
+        probe = Probe(
+            graph=self._graph,
+            device=cpu_name(),
+            proven=platform.machine().lower() in ("x86_64", "amd64"),
+            max_rows=MAX_ROWS,
+            calls=partial(kernel_calls, fusion.fuse(self._graph), self._model, kv),
+            compile=partial(self.compile, kv),
+            trace=CpuExecutor.trace,
+        )
+        return [probe]
 
     def compile(self, kv: KVFormat, choices: Mapping[str, Choice]) -> Executor:
         return CpuExecutor(self._graph, self._model, kv, choices)

@@ -1,7 +1,7 @@
 """A graph as programs for the thread pool."""
 
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
 
 from magnitude.api import (
@@ -12,6 +12,7 @@ from magnitude.api import (
     Graph,
     KVFormat,
     Span,
+    Value,
     fusion,
     step_inputs,
 )
@@ -20,7 +21,7 @@ from . import lowering
 from .batch import MAX_OUTPUTS, MAX_ROWS, encode_batch
 from .model import CpuModel
 from .pages import Pool
-from .parameters import TunedNode, Workload, signature, space
+from .parameters import TunedNode, Workload, signature, space, workload_of
 from .program import Launch
 from .workspace import Workspace
 
@@ -52,6 +53,14 @@ class CpuExecutor(Executor):
 
     def pause_with(self, pause: Callable[[], None]) -> None:
         self._graphs[0].pause = pause
+
+    def retune(self, choices: Mapping[str, Choice]) -> None:
+        for compiled in self._graphs:
+            compiled.choose(choices)
+
+    def trace(self, span: Span, wanted: Collection[Value]) -> dict[Value, Floats]:
+        self._graphs[0].write_inputs([span])
+        return self._graphs[0].trace(encode_batch([span], self.pools, self._token_limit), wanted)
 
     def expert_counts(self) -> tuple[int, int]:
         return (0, 0) if self._counts is None else (int(self._counts[1]), int(self._counts[2]))
@@ -89,14 +98,19 @@ class _Compiled:
         kv: KVFormat,
         choices: Mapping[str, Choice],
     ) -> None:
-        nodes = fusion.fuse(graph)
+        self._nodes = nodes = fusion.fuse(graph)
         workspace = Workspace(nodes, graph.outputs.values(), rows)
         self._outputs = {n: (workspace.values[v], v.selected) for n, v in graph.outputs.items()}
         self._expert_cache = model.expert_cache
         self.pause: Callable[[], None] | None = None
         self._graph = graph
         self._inputs = {name: workspace.values[value] for name, value in graph.inputs.items()}
-        context = lowering.Context(model, workspace, pools, kv)
+        self._context = lowering.Context(model, workspace, pools, kv)
+        self.choose(choices)
+
+    def choose(self, choices: Mapping[str, Choice]) -> None:
+        context, nodes = self._context, self._nodes
+        model, kv = context.model, context.kv
         chosen: dict[object, Choice] = {}
 
         def choice(node: TunedNode, workload: Workload) -> Choice:
@@ -111,7 +125,7 @@ class _Compiled:
             tuned = choice(node, workload) if workload and isinstance(node, TunedNode) else {}
             return lowering.lower(context, node, tuned)
 
-        programs = []
+        self._lower, programs = lower, []
         for projections, attention in _MIXES:
             launches = list(lowering.angles(context))
             workloads: dict[type, Workload] = {
@@ -123,6 +137,22 @@ class _Compiled:
             programs.append(lowering.chained(launches))
         model.libraries.load(launch.source for launches in programs for launch in launches)
         self._programs = [model.program(launches) for launches in programs]
+
+    def trace(self, batch: "array[int]", wanted: Collection[Value]) -> dict[Value, Floats]:
+        """Runs a step of one span, a node at a time."""
+        context, (rows, outputs), found = self._context, batch[:2], {}
+        launches = list(lowering.angles(context))
+        for node in self._nodes:
+            launches += self._lower(
+                node, workload_of(rows) if isinstance(node, TunedNode) else None
+            )
+            if launches:
+                context.model.program(launches).run(batch)
+            launches = []
+            for value in filter(wanted.__contains__, node.writes):
+                floats = context.workspace.values[value][: outputs if value.selected else rows]
+                found[value] = floats.copy()
+        return found
 
     def write_inputs(self, spans: Sequence[Span]) -> None:
         for name, rows in step_inputs(self._graph, spans).items():

@@ -38,6 +38,11 @@ def space(node: TunedNode, workload: Workload, isa: Isa) -> Space:
     }
 
 
+def workload_of(rows: int) -> Workload:
+    """For a step of one span."""
+    return "decode" if rows == 1 else "prefill"
+
+
 def query_share(node: fusion.Attend) -> int:
     """Query heads for each cache head."""
     return node.queries.width // (node.op.cache.heads * node.op.cache.key_dim)

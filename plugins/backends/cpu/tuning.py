@@ -15,6 +15,7 @@ from magnitude.api import (
     Choice,
     Floats,
     Graph,
+    KernelCall,
     KVCache,
     KVFormat,
     PageTable,
@@ -23,6 +24,7 @@ from magnitude.api import (
     Trial,
     Tunable,
     Value,
+    digest,
     fusion,
     ops,
 )
@@ -32,7 +34,7 @@ from .bandwidth import reading
 from .batch import MAX_ROWS, encode_batch
 from .model import CpuModel
 from .pages import Pool, state_bytes
-from .parameters import TunedNode, Workload, signature, space
+from .parameters import Space, TunedNode, Workload, signature, space, workload_of
 from .program import Launch, Program
 from .workspace import Workspace
 
@@ -59,9 +61,40 @@ def tunables(graph: Graph, model: CpuModel, kv: KVFormat, memory: int) -> list[T
             parameters=space(nodes[0], workload, model.isa),
             tolerance=1e-3,
             bench=partial(_bench, nodes, workload, model, kv, memory),
+            compile=partial(_compile, nodes[0], model, kv),
+            compilers=model.pool.threads,
+            timed_on_cpu=True,
         )
         for (workload, _), nodes in alike.items()
     ]
+
+
+def kernel_calls(
+    nodes: Sequence[fusion.Node], model: CpuModel, kv: KVFormat, rows: int, outputs: int
+) -> list[KernelCall]:
+    calls, workload = [], workload_of(rows)
+    for node in nodes:
+        results = [value for value in node.writes if value.width]
+        parameters: Space = {}
+        if isinstance(node, TunedNode):
+            name, key = f"{workload} {_describe(node, kv)}", model.tuning_key(node, workload, kv)
+            parameters = space(node, workload, model.isa)
+        else:
+            name = type(node.value.op if isinstance(node, fusion.Single) else node).__name__
+            kind = getattr(node.value.op, "function", "") if isinstance(node, fusion.Single) else ""
+            key = digest(model.identity, workload, name, kind, [v.width for v in node.reads])
+        caches = [node.op.cache] if isinstance(node, fusion.Attend) else []
+        calls.append(
+            KernelCall(
+                name=name,
+                key=key,
+                parameters=parameters,
+                reads=[*node.reads, *caches],
+                writes=[node.cache] if isinstance(node, fusion.Store) else results,
+                results=results,
+            )
+        )
+    return calls
 
 
 def _describe(node: TunedNode, kv: KVFormat) -> str:
@@ -71,6 +104,13 @@ def _describe(node: TunedNode, kv: KVFormat) -> str:
     size = sum(_rows_used(node, weight) for weight in node.weights), node.weights[0].columns
     formats = "+".join(dict.fromkeys(weight.format.name for weight in node.weights))
     return f"{'experts' if node.indices else 'matmul'} {formats} {size[0]}x{size[1]}"
+
+
+def _compile(node: TunedNode, model: CpuModel, kv: KVFormat, choice: Choice) -> None:
+    caches = [node.op.cache] if isinstance(node, fusion.Attend) else []
+    pools = [Pool(cache.retention, [cache], kv) for cache in caches]
+    context = lowering.Context(model, Workspace([node], keep=()), pools, kv)
+    model.libraries.load((each.source for each in lowering.lower(context, node, choice)), True)
 
 
 @frozen

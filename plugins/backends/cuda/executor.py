@@ -66,14 +66,12 @@ class CudaExecutor(GpuExecutor[Program]):
         choices: Mapping[Source, Choice],
     ) -> None:
         self._model = model
-        self._gpu, self._library = gpu, library = model.gpu, model.library
-        gpu.enter()
+        gpu = model.gpu
+        self._gpu, self._library, self._programs = gpu, model.library, programs
         logits = graph.outputs.get("logits")
-        self._launches = {program: program.launches(choices) for program in programs.all}
         self._sampling = SamplingKernels(logits) if logits else None
-        everything = (*self._launches.values(), self._sampling.all if self._sampling else ())
-        library.load((each.source for launches in everything for each in launches), model.threads)
         self._recorded: dict[Hashable, Handle] = {}
+        self.choose(choices)
 
         with ExitStack() as resources:
 
@@ -101,6 +99,13 @@ class CudaExecutor(GpuExecutor[Program]):
             resources.callback(_discard, gpu, self._recorded)
             super().__init__(graph, programs, pools, resources)
 
+    def choose(self, choices: Mapping[Source, Choice]) -> None:
+        _discard(self._gpu, self._recorded)
+        launches = {program: program.launches(choices) for program in self._programs.all}
+        everything = chain(*launches.values(), self._sampling.all if self._sampling else ())
+        self._library.load((each.source for each in everything), self._model.threads)
+        self.launches = launches
+
     def peak_device_bytes(self) -> int:
         return self._gpu.peak_bytes
 
@@ -113,12 +118,10 @@ class CudaExecutor(GpuExecutor[Program]):
 
     def launch(self, step: GpuStep[Program]) -> None:
         gpu = self._gpu
-        self.upload_batch(step.batch)
-        for value, rows in step.inputs.items():
-            gpu.upload(self._addresses[value], rows)
+        self.upload_step(step)
         for key in step.recordings:
             if key not in self._recorded:
-                calls = (self.calls(each, self._launches[each], rows) for each, rows in key)
+                calls = (self.calls(each, self.launches[each], rows) for each, rows in key)
                 self._recorded[key] = gpu.record(chain.from_iterable(calls))
             gpu.replay(self._recorded[key])
         for value, count in step.downloads.items():
@@ -143,6 +146,11 @@ class CudaExecutor(GpuExecutor[Program]):
 
     def downloaded(self, output: Value, rows: int) -> Floats:
         return self._outputs[output][:rows]
+
+    def upload_step(self, step: GpuStep[Program]) -> None:
+        self.upload_batch(step.batch)
+        for value, rows in step.inputs.items():
+            self._gpu.upload(self._addresses[value], rows)
 
     def upload_batch(self, batch: memoryview) -> None:
         self._upload(self._batches, batch)
@@ -172,9 +180,9 @@ class CudaExecutor(GpuExecutor[Program]):
         return calls
 
 
-def _discard(gpu: Gpu, recorded: Mapping[Any, Handle]) -> None:
+def _discard(gpu: Gpu, recorded: dict[Any, Handle]) -> None:
     """Runs before any memory is freed, and so waits for the steps that may still use it."""
     gpu.enter()
     gpu.synchronize()
-    for graph in recorded.values():
-        gpu.discard(graph)
+    while recorded:
+        gpu.discard(recorded.popitem()[1])

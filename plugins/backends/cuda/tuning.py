@@ -1,13 +1,14 @@
 """Offers a model's kernels for tuning."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 
 import numpy as np
 
-from magnitude.api import Choice, Floats, Value
+from magnitude.api import Choice, Floats, KernelCall, Value
 
 from ..gpu import (
+    GpuStep,
     GpuWeights,
     KernelBench,
     Programs,
@@ -17,8 +18,8 @@ from ..gpu import (
 from .byte_exact import byte_exact_calls
 from .driver import Call
 from .executor import CudaExecutor, CudaModel
-from .program import Program
-from .source import Source
+from .program import Kernel, Program
+from .source import Launch, Source
 
 
 class CudaWeights(GpuWeights[CudaModel, Program, Source, CudaExecutor]):
@@ -26,31 +27,54 @@ class CudaWeights(GpuWeights[CudaModel, Program, Source, CudaExecutor]):
         for kernel, launch in zip(program.kernels, program.defaults, strict=True):
             if kernel.space:
                 name = f"{launch.source.name} {kernel.label}"
-                yield TunableKernel(launch.source, launch.source.text, name, kernel.space)
+                sources = partial(_sources_for, program, kernel)
+                yield TunableKernel(launch.source, launch.source.text, name, kernel.space, sources)
 
     def executor(
         self, programs: Programs[Program], choices: Mapping[Source, Choice]
     ) -> CudaExecutor:
         return CudaExecutor(self.graph, programs, self.model, choices)
 
+    def kernel_calls(self, program: Program) -> Iterator[KernelCall]:
+        for kernel, launch in zip(program.kernels, program.defaults, strict=True):
+            yield KernelCall(
+                name=f"{launch.source.name} {kernel.label}".strip(),
+                key=self.key_of(launch.source.text),
+                parameters=kernel.space,
+                reads=[place for op in kernel.ops for place in op.reads],
+                writes=[place for op in kernel.ops for place in op.writes],
+                results=_results(kernel, launch),
+            )
+
+    def trace(
+        self, executor: CudaExecutor, step: GpuStep[Program], wanted: Collection[Value]
+    ) -> list[tuple[Value, Floats]]:
+        gpu, found = self.model.gpu, []
+        executor.upload_step(step)
+        for program, rows in step.parts:
+            calls = executor.calls(program, launches := executor.launches[program], rows)
+            for kernel, launch, call in zip(program.kernels, launches, calls, strict=True):
+                gpu.launch(call)
+                for value in filter(wanted.__contains__, _results(kernel, launch)):
+                    found.append((value, floats := np.empty((rows, value.width), np.float32)))
+                    gpu.download(floats, executor.address_of(program, value))
+        gpu.synchronize()
+        return found
+
     def bench(
         self, step: TrialStep[Program, CudaExecutor], program: Program, source: Source
     ) -> KernelBench[Sequence[Call]]:
-        executor, model, gpu, parts = step.executor, self.model, self.model.gpu, step.parts
+        executor, gpu, parts = step.executor, self.model.gpu, step.parts
         gpu.enter()
         gpu.synchronize()
         executor.upload_batch(executor.write_batch(parts[0][0], step.spans))
         places = [i for i, launch in enumerate(program.defaults) if launch.source == source]
         kernel, rows = program.kernels[places[0]], dict(parts)[program]
         skipped = 0 if program is parts[0][0] else len(parts[0][0].defaults)
-        defaults = [c for part, count in parts for c in executor.calls(part, part.defaults, count)]
-        roundings = list(byte_exact_calls(model.library, executor, program, kernel, rows))
-
-        def source_for(choice: Choice) -> Source:
-            return program.write(kernel, choice).source
+        defaults = [c for p, n in parts for c in executor.calls(p, executor.launches[p], n)]
+        roundings = list(byte_exact_calls(self.model.library, executor, program, kernel, rows))
 
         def with_choice(choice: Choice) -> list[Call]:
-            model.library.load_candidate(source_for, kernel.space, choice, model.threads)
             wanted, calls = places if step.decodes else places[:1], list(defaults)
             launches = [program.write(program.kernels[i], choice) for i in wanted]
             for index, call in zip(wanted, executor.calls(program, launches, rows), strict=True):
@@ -59,7 +83,7 @@ class CudaWeights(GpuWeights[CudaModel, Program, Source, CudaExecutor]):
 
         def step_timer(calls: Sequence[Call]) -> Callable[[], float]:
             step.recordings.callback(gpu.discard, graph := gpu.record(calls))
-            return lambda: min(gpu.seconds(partial(gpu.replay, graph)) for _ in range(3))
+            return partial(gpu.seconds, partial(gpu.replay, graph))
 
         def kernel_timer(calls: Sequence[Call]) -> Callable[[], float]:
             own = skipped + places[0]
@@ -68,7 +92,7 @@ class CudaWeights(GpuWeights[CudaModel, Program, Source, CudaExecutor]):
             def seconds() -> float:
                 for call in calls[:own]:  # These make its inputs.
                     gpu.launch(call)
-                return len(places) * time()
+                return len(places) * min(time(), time())
 
             return seconds
 
@@ -84,7 +108,16 @@ class CudaWeights(GpuWeights[CudaModel, Program, Source, CudaExecutor]):
             return np.concatenate(found)
 
         without = [call for i, call in enumerate(defaults) if i - skipped not in places]
-        return KernelBench(defaults, without, with_choice, step_timer, kernel_timer, result)
+        return KernelBench(without, with_choice, step_timer, kernel_timer, result)
+
+
+def _results(kernel: Kernel, launch: Launch) -> list[Value]:
+    written = (place for op in kernel.ops for place in op.writes)
+    return [place for place in written if isinstance(place, Value) and place in launch.addresses]
+
+
+def _sources_for(program: Program, kernel: Kernel, choice: Choice) -> list[Source]:
+    return [program.write(kernel, choice).source]
 
 
 def _witnesses(program: Program, first: int) -> dict[int, list[Value]]:

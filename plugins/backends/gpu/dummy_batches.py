@@ -22,6 +22,8 @@ from magnitude.api import (
 from .programs import GpuProgram, Programs
 
 DEPTH = 32768
+_FILLED_ROWS = 256
+"""A longer step would keep a request waiting that comes while an idle server tunes."""
 _Program = TypeVar("_Program", bound=GpuProgram)
 
 
@@ -58,7 +60,7 @@ class DummyBatches:
 
     def fill(self, executor: Executor) -> None:
         """One step is really run, and its pages are copied to make the cache longer."""
-        rows = self._max_rows
+        rows = self._max_rows if self._inputs else min(self._max_rows, _FILLED_ROWS)
         for pool, count in zip(executor.pools, self._pages, strict=True):
             for page in range(count):
                 pool.commit(page)

@@ -2,16 +2,17 @@
 
 import weakref
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from attrs import frozen
 from numpy.typing import NDArray
 
 from magnitude.api import (
+    Choice,
     Executor,
     Floats,
     Graph,
@@ -53,11 +54,14 @@ class GpuStep(Generic[_Program]):
     """How many rows of each output the host needs."""
 
     @property
+    def parts(self) -> list[tuple[_Program, int]]:
+        return [(self.body, self.rows), *([(self.tail, self.outputs)] if self.tail else [])]
+
+    @property
     def recordings(self) -> list[tuple[tuple[_Program, int], ...]]:
         """The programs to run, each with its rows, grouped as they are best recorded. Decoding gets
         one recording. One for every other pair of sizes would take much time and memory."""
-        parts = [(self.body, self.rows), *([(self.tail, self.outputs)] if self.tail else [])]
-        return [tuple(parts)] if self.rows == self.outputs else [(part,) for part in parts]
+        return [tuple(self.parts)] if self.rows == self.outputs else [(p,) for p in self.parts]
 
 
 @frozen(kw_only=True)
@@ -119,6 +123,8 @@ class StepQueue:
 
 class GpuExecutor(Executor, Generic[_Program]):
     max_outputs = MAX_SPANS
+    tunable_sources: Mapping[str, Hashable] = {}
+    """The default source of each `Tunable.key`."""
 
     def __init__(
         self,
@@ -138,6 +144,10 @@ class GpuExecutor(Executor, Generic[_Program]):
         self._vocabulary = logits.width if (logits := graph.outputs.get("logits")) else 0
         self._writer = BatchWriter(pools, self.max_rows, graph.token_limit)
         self._steps, self._sampled = StepQueue(), 0
+
+    @abstractmethod
+    def choose(self, choices: Mapping[Any, Choice]) -> None:
+        """Load the kernels, and forget all recordings. `choices` is keyed by default source."""
 
     @abstractmethod
     def launch(self, step: GpuStep[_Program]) -> None:
@@ -167,10 +177,14 @@ class GpuExecutor(Executor, Generic[_Program]):
 
     def start(self, spans: Sequence[Span]) -> StartedStep:
         self._steps.check_room()
-        step = self._prepare(self._graph, self._programs, spans, returns_rows(spans))
+        step = self.prepare(self._graph, self._programs, spans, returns_rows(spans))
         self.launch(step)
         self._sampled = 0
         return self._steps.add(spans, partial(self._sample, spans, step))
+
+    def retune(self, choices: Mapping[str, Choice]) -> None:
+        self._steps.check_idle()
+        self.choose({s: choices[key] for key, s in self.tunable_sources.items() if key in choices})
 
     def close(self) -> None:
         self.pools = []
@@ -220,11 +234,11 @@ class GpuExecutor(Executor, Generic[_Program]):
     ) -> Mapping[str, Floats]:
         self._steps.check_idle()
         self._sampled = 0
-        self.launch(step := self._prepare(graph, programs, spans, download=True))
+        self.launch(step := self.prepare(graph, programs, spans, download=True))
         self.mark()()
         return self._rows(graph, step)
 
-    def _prepare(
+    def prepare(
         self,
         graph: Graph,
         programs: Programs[_Program],

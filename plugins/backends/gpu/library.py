@@ -1,14 +1,13 @@
 """The kernels that are loaded on a GPU."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from threading import Lock
 from typing import Any, Generic, TypeVar
 
-from magnitude.api import Choice, progress
-
-from .kernel_ops import Space, default_choice
+from magnitude.api import progress
 
 _Source = TypeVar("_Source", bound=Hashable)
 
@@ -18,6 +17,8 @@ class KernelLibrary(ABC, Generic[_Source]):
 
     def __init__(self) -> None:
         self._loaded: dict[_Source, Any] = {}
+        self._compiled: dict[_Source, Any] = {}
+        self._locks: dict[_Source, Lock] = {}
 
     @abstractmethod
     def compile(self, source: _Source) -> Any:
@@ -38,27 +39,28 @@ class KernelLibrary(ABC, Generic[_Source]):
 
     def load(self, sources: Iterable[_Source], threads: int, quiet: bool = False) -> None:
         missing = []
-        for source in self._lacking(sources):
-            if code := self.cached(source):
+        for source in [each for each in dict.fromkeys(sources) if each not in self._loaded]:
+            if code := self._compiled.get(source) or self.cached(source):
                 self._loaded[source] = self.install(source, code)
             else:
                 missing.append(source)
         bar = progress("Compiling kernels", len(missing)) if missing and not quiet else None
         with bar or nullcontext(None) as advance, ThreadPoolExecutor(threads) as pool:
-            for source, code in zip(missing, pool.map(self.compile, missing), strict=True):
+            for source, code in zip(missing, pool.map(self._code, missing), strict=True):
                 self._loaded[source] = self.install(source, code)
                 if advance:
                     advance(1)
 
-    def load_candidate(
-        self, source_for: Callable[[Choice], _Source], space: Space, choice: Choice, threads: int
-    ) -> None:
-        """Compiling takes longer than timing, so spare threads compile the candidates that a tuner
-        is likely to try after `choice`."""
-        if source_for(choice) not in self._loaded:
-            bases = default_choice(space), choice
-            near = [{**base, name: v} for base in bases for name in space for v in space[name]]
-            self.load(self._lacking(map(source_for, [choice, *near]))[:threads], threads, True)
+    def prepare(self, source: _Source) -> None:
+        """Compile ahead, on any thread, unless another one is doing so."""
+        if source not in self._loaded and not self._lock(source).locked():
+            self._code(source)
 
-    def _lacking(self, sources: Iterable[_Source]) -> list[_Source]:
-        return [source for source in dict.fromkeys(sources) if source not in self._loaded]
+    def _code(self, source: _Source) -> Any:
+        with self._lock(source):
+            if source not in self._compiled:
+                self._compiled[source] = self.cached(source) or self.compile(source)
+            return self._compiled[source]
+
+    def _lock(self, source: _Source) -> Lock:
+        return self._locks.setdefault(source, Lock())

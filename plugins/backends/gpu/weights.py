@@ -1,27 +1,65 @@
 """A model's weights on a GPU: their lifetime, and the tuning of their kernels."""
 
+import re
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from attrs import frozen
 
-from magnitude.api import Choice, Executor, Floats, Graph, KVFormat, Span, Trial, Tunable, digest
+from magnitude.api import (
+    Choice,
+    Floats,
+    Graph,
+    KernelCall,
+    KVFormat,
+    Probe,
+    Span,
+    Trial,
+    Tunable,
+    Value,
+    bucket,
+    digest,
+)
 
 from .dummy_batches import DummyBatches, Workload
+from .executor import GpuExecutor, GpuStep
 from .kernel_ops import Space
+from .library import KernelLibrary
 from .programs import GpuProgram, Programs
 
+PROVEN = re.compile(r"NVIDIA H[12]00( [A-Z0-9]\S*)*|llvmpipe .*")
+"""The devices that the tests have passed on. One that imitates another chip is not."""
 _TOLERANCE = 0.01
 """Candidates only reorder sums, but that can change how an operand is rounded."""
+_LEAST_SHARE = 0.001
+"""What a kernel adds to a step can be measured as nothing, or less."""
+_REPEATED_SECONDS = 0.003
 _Program = TypeVar("_Program", bound=GpuProgram)
 _Source = TypeVar("_Source", bound=Hashable)
-_Executor = TypeVar("_Executor", bound=Executor)
-_Model = TypeVar("_Model")
+_Executor = TypeVar("_Executor", bound=GpuExecutor[Any])
 _Calls = TypeVar("_Calls")
+
+
+class _Named(Protocol):
+    name: str
+
+
+class _OnGpu(Protocol):
+    @property
+    def gpu(self) -> _Named: ...
+
+    @property
+    def library(self) -> KernelLibrary[Any]: ...
+
+    @property
+    def threads(self) -> int: ...
+
+
+_Model = TypeVar("_Model", bound=_OnGpu)
 
 
 @frozen
@@ -32,6 +70,8 @@ class TunableKernel(Generic[_Source]):
     """The parts of `source` that decide its speed."""
     name: str
     space: Space
+    sources_for: Callable[[Choice], Sequence[_Source]]
+    """All that a candidate has to compile."""
 
 
 @frozen
@@ -51,7 +91,6 @@ class TrialStep(Generic[_Program, _Executor]):
 class KernelBench(Generic[_Calls]):
     """How a backend times and checks one kernel in a `TrialStep`, which is a list of calls."""
 
-    defaults: _Calls
     without: _Calls
     """The step with every call of the kernel left out."""
     with_choice: Callable[[Choice], _Calls]
@@ -68,9 +107,27 @@ class _KernelTrial:
     result: Callable[[], Floats]
 
 
+def _fastest(time: Callable[[], float]) -> Callable[[], float]:
+    """A short step is easily disturbed, and cheap to repeat."""
+    return lambda: min(first, time(), time()) if (first := time()) < _REPEATED_SECONDS else first
+
+
+class _Others:
+    """The time of a step without one of its kernels."""
+
+    def __init__(self, time: Callable[[], float]) -> None:
+        self._time, self._seconds = time, min(time(), time())
+
+    def added_by(self, time_step: Callable[[], float]) -> float:
+        if (whole := time_step()) < self._seconds:  # The GPU's clock has risen since.
+            self._seconds = min(self._seconds, self._time())
+            whole = time_step()
+        return max(whole - self._seconds, _LEAST_SHARE * whole)
+
+
 class GpuWeights(ABC, Generic[_Model, _Program, _Source, _Executor]):
-    """The `DeviceWeights` of a GPU. From the first trial until the next `compile`, it holds an
-    executor with a filled cache."""
+    """The `DeviceWeights` of a GPU. From the first trial until they are released, it holds an
+    executor with a filled cache. A candidate runs among the kernels that were last compiled."""
 
     def __init__(
         self,
@@ -85,6 +142,7 @@ class GpuWeights(ABC, Generic[_Model, _Program, _Source, _Executor]):
         self.graph, self.model = graph, model
         self._programs, self._identity = programs, identity
         self._filled: _Executor | None = None
+        self._chosen: Mapping[_Source, Choice] = {}
         # Executors hold the model too. A load that fails half way closes nothing, but drops them.
         self._free = weakref.finalize(model, resources.pop_all().close)
         self._free.atexit = False
@@ -103,6 +161,44 @@ class GpuWeights(ABC, Generic[_Model, _Program, _Source, _Executor]):
         self, step: TrialStep[_Program, _Executor], program: _Program, source: _Source
     ) -> KernelBench[Any]: ...
 
+    @abstractmethod
+    def kernel_calls(self, program: _Program) -> Iterable[KernelCall]:
+        """Each one's key comes from `key_of`."""
+
+    @abstractmethod
+    def trace(
+        self, executor: _Executor, step: GpuStep[_Program], wanted: Collection[Value]
+    ) -> Iterable[tuple[Value, Floats]]:
+        """Runs the step, and reads each wanted result before its memory is used again."""
+
+    def key_of(self, text: object) -> str:
+        return digest(self._identity, text)
+
+    def probes(self, kv: KVFormat) -> Sequence[Probe]:
+        programs, name = self._programs(self.graph, kv), self.model.gpu.name
+
+        def calls(rows: int, outputs: int) -> list[KernelCall]:
+            parts = programs.body(bucket(rows)), programs.tail(outputs)
+            return [call for program in parts for call in self.kernel_calls(program)]
+
+        def trace(
+            executor: _Executor, span: Span, wanted: Collection[Value]
+        ) -> dict[Value, Floats]:
+            step = executor.prepare(self.graph, programs, [span], download=False)
+            rows = {False: len(span.tokens), True: span.outputs}
+            return {v: got[: rows[v.selected]] for v, got in self.trace(executor, step, wanted)}
+
+        probe = Probe(
+            graph=self.graph,
+            device=name,
+            proven=bool(PROVEN.fullmatch(name)),
+            max_rows=programs.max_rows,
+            calls=calls,
+            compile=partial(self.compile, kv),
+            trace=trace,
+        )
+        return [probe]
+
     def tunables(self, kv: KVFormat, memory: int) -> Sequence[Tunable]:
         self._end_trials()
         programs = self._programs(self.graph, kv)
@@ -115,25 +211,35 @@ class GpuWeights(ABC, Generic[_Model, _Program, _Source, _Executor]):
                     if kernel.source not in found:
                         found[kernel.source] = Tunable(
                             name=f"{kernel.name} ({workload.name})",
-                            key=digest(self._identity, kernel.text),
+                            key=self.key_of(kernel.text),
                             workload=workload.name,
                             parameters=kernel.space,
                             tolerance=_TOLERANCE,
                             bench=partial(trials, kernel.source),
+                            compile=partial(self._prepare, kernel),
+                            compilers=self.model.threads,
+                            release=self._end_trials,
                         )
         return list(found.values())
 
-    def compile(self, kv: KVFormat, choices: Mapping[str, Choice]) -> Executor:
+    def compile(self, kv: KVFormat, choices: Mapping[str, Choice]) -> _Executor:
         self._end_trials()
         programs = self._programs(self.graph, kv)
         texts = {k.source: k.text for each in programs.all for k in self.tunable_kernels(each)}
-        keys = {source: digest(self._identity, text) for source, text in texts.items()}
-        chosen = {source: choices[key] for source, key in keys.items() if key in choices}
-        return self.executor(programs, chosen)
+        sources = {self.key_of(text): source for source, text in texts.items()}
+        self._chosen = {source: choices[key] for key, source in sources.items() if key in choices}
+        executor = self.executor(programs, self._chosen)
+        executor.tunable_sources = sources
+        return executor
 
     def close(self) -> None:
         self._end_trials()
         self._free()
+
+    def _prepare(self, kernel: TunableKernel[_Source], choice: Choice) -> Hashable:
+        for source in (sources := tuple(kernel.sources_for(choice))):
+            self.model.library.prepare(source)
+        return sources
 
     @contextmanager
     def _trials(
@@ -147,15 +253,13 @@ class GpuWeights(ABC, Generic[_Model, _Program, _Source, _Executor]):
         """Decoding kernels run beside their neighbours, so a candidate is timed by what it adds to
         a whole step. Prefill kernels are long enough to be timed alone."""
         if not (executor := self._filled):
-            executor = self._filled = self.executor(programs, {})
+            executor = self._filled = self.executor(programs, self._chosen)
             batches.fill(executor)
         spans, parts = batches.spans(workload), workload.parts(programs)
         with ExitStack() as recordings:
             step = TrialStep(executor, spans, parts, workload.tokens == 1, recordings)
-            bench, others = self.bench(step, program, source), 0.0
-            if step.decodes:
-                whole = bench.step_timer(bench.defaults)()
-                others = min(bench.step_timer(bench.without)(), 0.97 * whole)
+            bench = self.bench(step, program, source)
+            others = _Others(_fastest(bench.step_timer(bench.without))) if step.decodes else None
 
             def result(calls: object) -> Floats:
                 batches.rewind(executor, workload)
@@ -163,8 +267,10 @@ class GpuWeights(ABC, Generic[_Model, _Program, _Source, _Executor]):
 
             def compile_trial(choice: Choice) -> Trial:
                 calls = bench.with_choice(choice)
-                time = (bench.step_timer if step.decodes else bench.kernel_timer)(calls)
-                return _KernelTrial(lambda: max(time() - others, 1e-7), partial(result, calls))
+                if others:
+                    time = partial(others.added_by, _fastest(bench.step_timer(calls)))
+                    return _KernelTrial(time, partial(result, calls))
+                return _KernelTrial(bench.kernel_timer(calls), partial(result, calls))
 
             yield compile_trial
 

@@ -29,7 +29,7 @@ class Gpu:
     """Any thread may use it. Submissions run in order, each after all the work of the last."""
 
     def __init__(self, adapter: Adapter, chip: Chip) -> None:
-        self.adapter, self.chip = adapter, chip
+        self.adapter, self.chip, self.name = adapter, chip, adapter.name
         self.peak_bytes = 0
         self.taken: Counter[int] = Counter()
         """The bytes taken from each heap."""

@@ -75,12 +75,11 @@ class VulkanExecutor(GpuExecutor[Program]):
         self._model = model
         self._gpu = gpu = model.gpu
         logits = graph.outputs.get("logits")
-        self._waves = {program: program.tuned(choices) for program in programs.all}
+        self._programs = programs
         self._sampling = sampling_waves(logits, gpu.chip) if logits else SamplingWaves()
-        everything = dispatches(*self._waves.values(), *self._sampling)
-        model.library.load((each.launch.source for each in everything), model.threads)
         self._recorded: dict[Hashable, list[Commands]] = {}
         self._ticket = 0
+        self.choose(choices)
 
         with ExitStack() as resources:
 
@@ -110,6 +109,13 @@ class VulkanExecutor(GpuExecutor[Program]):
             resources.callback(_discard, gpu, self._recorded)
             super().__init__(graph, programs, pools, resources)
 
+    def choose(self, choices: Mapping[Source, Choice]) -> None:
+        _discard(self._gpu, self._recorded)
+        waves = {program: program.tuned(choices) for program in self._programs.all}
+        everything = dispatches(*waves.values(), *self._sampling)
+        self._model.library.load((each.launch.source for each in everything), self._model.threads)
+        self.waves = waves
+
     def peak_device_bytes(self) -> int:
         return self._gpu.peak_bytes
 
@@ -121,7 +127,7 @@ class VulkanExecutor(GpuExecutor[Program]):
         recorded: list[Commands] = []
         for parts in step.recordings:
             if (key := (parts, depth, turn)) not in self._recorded:
-                calls = (self.calls(each, self._waves[each], rows, depth) for each, rows in parts)
+                calls = (self.calls(each, self.waves[each], rows, depth) for each, rows in parts)
                 self._recorded[key] = record(self._gpu, [*chain.from_iterable(calls)])
             recorded += self._recorded[key]
         with self._gpu.recording() as after:
@@ -198,6 +204,6 @@ class VulkanExecutor(GpuExecutor[Program]):
         return tables
 
 
-def _discard(gpu: Gpu, recorded: Mapping[Any, Sequence[Commands]]) -> None:
-    for commands in recorded.values():
-        gpu.discard(*commands)
+def _discard(gpu: Gpu, recorded: dict[Any, list[Commands]]) -> None:
+    while recorded:
+        gpu.discard(*recorded.popitem()[1])

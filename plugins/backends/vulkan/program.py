@@ -25,6 +25,7 @@ class Dispatch:
     launch: Launch
     grid_op: VulkanGridOp | None = None
     """The kernel of a wave's row ops has none."""
+    row_ops: Sequence[VulkanRowOp] = ()
 
 
 Waves = Sequence[Sequence[Dispatch]]
@@ -47,7 +48,7 @@ class Program(GpuProgram):
             self.waves.append([Dispatch(op.write(default_choice(op.space)), op) for op in grid_ops])
             if row_ops := [op for op in wave if isinstance(op, VulkanRowOp)]:
                 launch = write_chains(context, row_ops, partial(read_after, index))
-                self.waves[-1].insert(0, Dispatch(launch))
+                self.waves[-1].insert(0, Dispatch(launch, row_ops=row_ops))
 
     def tuned(self, choices: Mapping[Source, Choice]) -> Waves:
         """`choices` is keyed by the source that a kernel has by default."""

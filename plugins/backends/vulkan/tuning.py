@@ -1,15 +1,16 @@
 """Offers a model's kernels for tuning."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 from attrs import evolve
 
-from magnitude.api import Choice, Floats
+from magnitude.api import Choice, Floats, KernelCall, Value
 
 from ..gpu import (
+    GpuStep,
     GpuWeights,
     KernelBench,
     Programs,
@@ -17,7 +18,8 @@ from ..gpu import (
     TunableKernel,
 )
 from .executor import VulkanExecutor, VulkanModel
-from .program import Program, dispatches
+from .lowering.context import KernelOp, VulkanGridOp
+from .program import Dispatch, Program, dispatches
 from .recording import Call, record, seconds
 from .source import Source
 
@@ -29,13 +31,41 @@ class VulkanWeights(GpuWeights[VulkanModel, Program, Source, VulkanExecutor]):
         for dispatch in dispatches(program.waves):
             if (op := dispatch.grid_op) and op.space:
                 source = dispatch.launch.source
-                text = source.text, source.constants
-                yield TunableKernel(source, text, f"{source.name} {op.label}", op.space)
+                text, name = (source.text, source.constants), f"{source.name} {op.label}"
+                yield TunableKernel(source, text, name, op.space, partial(_sources_for, op))
 
     def executor(
         self, programs: Programs[Program], choices: Mapping[Source, Choice]
     ) -> VulkanExecutor:
         return VulkanExecutor(self.graph, programs, self.model, choices)
+
+    def kernel_calls(self, program: Program) -> Iterator[KernelCall]:
+        for dispatch in dispatches(program.waves):
+            source, grid_op = dispatch.launch.source, dispatch.grid_op
+            yield KernelCall(
+                name=f"{source.name} {grid_op.label if grid_op else ''}".strip(),
+                key=self.key_of((source.text, source.constants)),
+                parameters=grid_op.space if grid_op else {},
+                reads=[place for op in _ops(dispatch) for place in op.reads],
+                writes=[place for op in _ops(dispatch) for place in op.writes],
+                results=_results(dispatch),
+            )
+
+    def trace(
+        self, executor: VulkanExecutor, step: GpuStep[Program], wanted: Collection[Value]
+    ) -> Iterator[tuple[Value, Floats]]:
+        gpu = self.model.gpu
+        gpu.submit(upload := executor.upload(step.batch, step.inputs))
+        gpu.discard(upload)
+        for program, rows in step.parts:
+            for wave in executor.waves[program]:
+                for commands in record(gpu, executor.calls(program, [wave], rows, step.depth)):
+                    gpu.submit(commands)
+                    gpu.discard(commands)
+                for value in (v for dispatch in wave for v in _results(dispatch) if v in wanted):
+                    raw = gpu.download(executor.spot_of(program, value), 4 * rows * value.width)
+                    yield value, raw.view(np.float32).reshape(rows, -1)
+        gpu.wait()
 
     def bench(
         self, step: TrialStep[Program, VulkanExecutor], program: Program, source: Source
@@ -48,7 +78,7 @@ class VulkanWeights(GpuWeights[VulkanModel, Program, Source, VulkanExecutor]):
         gpu.wait()
         depth = step.spans[0].start + len(step.spans[0].tokens)
         everything = dispatches(*(part.waves for part, _ in parts))
-        defaults = [c for part, n in parts for c in executor.calls(part, part.waves, n, depth)]
+        defaults = [c for p, n in parts for c in executor.calls(p, executor.waves[p], n, depth)]
         places = [i for i, each in enumerate(everything) if each.launch.source == source]
         first, rows = places[0], dict(parts)[program]
 
@@ -57,16 +87,11 @@ class VulkanWeights(GpuWeights[VulkanModel, Program, Source, VulkanExecutor]):
 
         def with_choice(choice: Choice) -> list[Call]:
             library, launch = model.library, op.write(choice)
-            library.load_candidate(lambda c: op.write(c).source, op.space, choice, model.threads)
             return replaced(pipeline=library[launch.source], blocks=range(launch.blocks(rows)))
 
         def timer(calls: Sequence[Call]) -> Callable[[], float]:
             step.recordings.callback(gpu.discard, *(recorded := record(gpu, calls)))
             return partial(seconds, gpu, recorded)
-
-        def step_timer(calls: Sequence[Call]) -> Callable[[], float]:
-            time = timer(calls)
-            return lambda: min(time(), time())
 
         def kernel_timer(calls: Sequence[Call]) -> Callable[[], float]:
             time = timer([calls[first]])
@@ -83,4 +108,17 @@ class VulkanWeights(GpuWeights[VulkanModel, Program, Source, VulkanExecutor]):
             return gpu.download(executor.spot_of(program, op.writes[0]), nbytes).view(np.float32)
 
         without = replaced(blocks=range(0))
-        return KernelBench(defaults, without, with_choice, step_timer, kernel_timer, result)
+        return KernelBench(without, with_choice, timer, kernel_timer, result)
+
+
+def _ops(dispatch: Dispatch) -> Sequence[KernelOp]:
+    return [dispatch.grid_op] if dispatch.grid_op else dispatch.row_ops
+
+
+def _results(dispatch: Dispatch) -> list[Value]:
+    written = (place for op in _ops(dispatch) for place in op.writes)
+    return [p for p in written if isinstance(p, Value) and p in dispatch.launch.addresses]
+
+
+def _sources_for(op: VulkanGridOp, choice: Choice) -> list[Source]:
+    return [op.write(choice).source]
