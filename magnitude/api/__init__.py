@@ -101,7 +101,7 @@ from magnitude.interfaces.executor import (
 from magnitude.interfaces.hooks import hookimpl
 from magnitude.interfaces.probe import KernelCall, Probe
 from magnitude.interfaces.quantizer import Quantizer
-from magnitude.interfaces.tuner import Choice, Trial, Tunable, Tuned, Tuner
+from magnitude.interfaces.tuner import MAIN_WORKLOADS, Choice, Trial, Tunable, Tuned, Tuner
 from magnitude.utils.log import notice, progress, size_text
 from magnitude.utils.sizes import bucket, ceil_div, round_up
 from magnitude.utils.storage import cache_folder, digest, replacing, save_cached
@@ -129,6 +129,7 @@ API_VERSION = 0
 __all__ = [
     "API_VERSION",
     "FLOAT_BYTES",
+    "MAIN_WORKLOADS",
     "MAX_LOGPROBS",
     "NO_TOKEN",
     "PAGE_ENTRIES",

@@ -9,6 +9,8 @@ from attrs import frozen
 from magnitude.weights.formats import Floats
 
 Choice = Mapping[str, int]
+MAIN_WORKLOADS = "decode", "prefill"
+"""One user's speed depends on these, so they are tuned first."""
 
 
 class Trial(Protocol):

@@ -14,10 +14,18 @@ from time import monotonic
 
 import numpy as np
 
-from magnitude.api import Choice, Floats, MagnitudeError, Trial, Tunable, Tuned, notice
+from magnitude.api import (
+    MAIN_WORKLOADS,
+    Choice,
+    Floats,
+    MagnitudeError,
+    Trial,
+    Tunable,
+    Tuned,
+    notice,
+)
 
 COVERAGE = 0.9
-MAIN_WORKLOADS = "decode", "prefill"
 ROUNDS = 9
 WINNING_RATIO = 0.985
 # After this many rounds, give up on a candidate whose time over the leader's is above this.
@@ -205,9 +213,15 @@ def _race(trials: Mapping[int, Trial], leader: Trial, clock: _Clock) -> dict[int
                 pace = leader.seconds()
             ratios[index].append(trials[index].seconds() / pace)
         # Only the fastest needs an exact time, so the others are measured against it too.
-        limit = GIVE_UP.get(rounds, np.inf) * min([1, *(1.03 * median(ratios[i]) for i in running)])
-        running = [index for index in running if median(ratios[index]) <= limit]
+        best = min([1, *(1.03 * median(each) for each in ratios.values())])
+        limit = GIVE_UP.get(rounds, np.inf) * best
+        running = [i for i in running if median(ratios[i]) <= limit and not _settled(ratios[i])]
     return {index: median(each) for index, each in ratios.items()}
+
+
+def _settled(ratios: Sequence[float]) -> bool:
+    """Whether the rounds agree so well that more would change nothing."""
+    return len(ratios) >= 3 and max(ratios) - min(ratios) < max(0.01, (1 - median(ratios)) / 4)
 
 
 def _checked(trial: Trial, expected: Floats, tolerance: float) -> Trial:

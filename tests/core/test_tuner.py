@@ -174,6 +174,12 @@ def test_scarce_time_goes_to_what_takes_most_of_decoding_and_of_prefill(kernel, 
     assert min(run.coverage["decode"], run.coverage["prefill"]) >= 0.9
 
 
+def test_a_slow_device_measures_no_batches_at_the_cost_of_tuning(kernel, records):
+    batches = [kernel(f"batch {rank}", lambda choice: 5, workload="batch") for rank in range(9)]
+    run = tune_kernels([*batches, kernel()], TUNER, 60)
+    assert run.coverage == {"batch": 0, "decode": 1} and run.kernels[0].choice == BEST
+
+
 def test_no_time_goes_to_what_cannot_matter(kernel, records):
     run = tune_kernels(kernels := model_of(kernel, ["decode"]), TUNER, 600)
     assert {result.name for result in run.kernels} == {f"decode {rank}" for rank in range(15)}

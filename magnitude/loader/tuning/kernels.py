@@ -9,13 +9,14 @@ from pathlib import Path
 from attrs import evolve, frozen
 
 from magnitude.errors import OptionError
-from magnitude.interfaces.tuner import Choice, Tunable, Tuned, Tuner
+from magnitude.interfaces.tuner import MAIN_WORKLOADS, Choice, Tunable, Tuned, Tuner
 from magnitude.utils import storage
 from magnitude.utils.log import log, progress
 
 RECORD_VERSION = 2
 MAX_SECONDS = 60.0
 NEGLIGIBLE_SHARE = 0.002
+_MEASURING_SHARE = 0.1
 
 
 @frozen
@@ -120,7 +121,7 @@ def tune_kernels(
             previous, shown = shown, time.monotonic()
             advance(shown - previous)
 
-        costs = _measure_all(kernels, started + seconds, tick)
+        costs = _measure_all(kernels, started, seconds, tick)
         measured = with_shares(kernels, costs)
         done |= {kernel.key for kernel in measured if kernel.share < NEGLIGIBLE_SHARE}
         wanted = [kernel for kernel in measured if kernel.key not in done]
@@ -149,15 +150,19 @@ def release(kernels: Iterable[Tunable]) -> None:
 
 
 def _measure_all(
-    kernels: Sequence[Tunable], deadline: float, tick: Callable[[], None]
+    kernels: Sequence[Tunable], started: float, seconds: float, tick: Callable[[], None]
 ) -> dict[str, float]:
-    """If time runs out there are none, since shares of a part of a step would mislead."""
-    costs = {}
-    for kernel in kernels:
-        if time.monotonic() >= deadline:
-            return {}
-        costs[kernel.key] = measure(kernel)
-        tick()
+    """Only whole workloads, since shares of a part of a step would mislead. On a slow device, the
+    less important ones must leave time for tuning."""
+    costs: dict[str, float] = {}
+    for workload in dict.fromkeys([*MAIN_WORKLOADS, *(kernel.workload for kernel in kernels)]):
+        allowed, own = seconds * (1 if workload in MAIN_WORKLOADS else _MEASURING_SHARE), {}
+        for kernel in (kernel for kernel in kernels if kernel.workload == workload):
+            if time.monotonic() >= started + allowed:
+                return costs
+            own[kernel.key] = measure(kernel)
+            tick()
+        costs |= own
     return costs
 
 

@@ -73,6 +73,8 @@ class CudaWeights(GpuWeights[CudaModel, Program, Source, CudaExecutor]):
         skipped = 0 if program is parts[0][0] else len(parts[0][0].defaults)
         defaults = [c for p, n in parts for c in executor.calls(p, executor.launches[p], n)]
         roundings = list(byte_exact_calls(self.model.library, executor, program, kernel, rows))
+        has_inputs = False
+        """Whether the calls before the kernel have run, and no later one since."""
 
         def with_choice(choice: Choice) -> list[Call]:
             wanted, calls = places if step.decodes else places[:1], list(defaults)
@@ -90,14 +92,17 @@ class CudaWeights(GpuWeights[CudaModel, Program, Source, CudaExecutor]):
             time = step_timer(calls[own : own + 1])
 
             def seconds() -> float:
-                for call in calls[:own]:  # These make its inputs.
+                nonlocal has_inputs
+                for call in () if has_inputs else calls[:own]:
                     gpu.launch(call)
+                has_inputs = True
                 return len(places) * min(time(), time())
 
             return seconds
 
         def result(calls: Sequence[Call]) -> Floats:
-            witnesses, found = _witnesses(program, places[0]), []
+            nonlocal has_inputs
+            witnesses, found, has_inputs = _witnesses(program, places[0]), [], False
             for index, call in enumerate(calls[: skipped + max(witnesses) + 1]):
                 for each in (*roundings, call) if index == skipped + places[0] else (call,):
                     gpu.launch(each)
