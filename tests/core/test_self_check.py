@@ -7,6 +7,8 @@ import pytest
 
 import magnitude
 from magnitude.api import Graph, OptionError, UnsupportedError, fusion
+from magnitude.catalog.resolve import open_checkpoint
+from magnitude.graph.partition import Layers
 from magnitude.interfaces.registry import installed
 from magnitude.loader import load, selection
 from magnitude.loader.options import EngineOptions
@@ -17,6 +19,7 @@ from magnitude.testing.cases.case import Data
 from magnitude_plugins.backends.cpu import device, lowering, parameters
 from magnitude_plugins.backends.gpu.weights import PROVEN
 from tests.placement.models import MODELS, options_for
+from tests.support.full_size import build_graph
 from tests.support.graphs import relative_error
 
 CASES = all_cases((), ["k8v4"])
@@ -149,3 +152,20 @@ def test_each_kind_of_model_passes_on_each_backend(name, native, tmp_path, monke
     options = options_for(native, kv="k8v4", quantize="q8_0")
     load.load_model(MODELS[name](tmp_path).folder, options).close()
     assert max(found) < 1
+
+
+@pytest.mark.full
+def test_pipeline_stages_and_offloaded_experts_pass(monkeypatch):
+    found, excess = [], self_check.excess
+    monkeypatch.setattr(self_check, "excess", lambda *rows: found.append(excess(*rows)) or 0)
+    graph = build_graph(open_checkpoint(MODELS["hybrid with experts"](None).folder), "q8_0")
+    cpu, layers = installed().backends["cpu"].open(1), Layers(graph)
+    for load_weights in (
+        lambda: cpu.load(layers.stage(range(1))),
+        lambda: cpu.load(layers.stage(range(1, layers.count))),
+        lambda: cpu.load_offloaded(graph.with_offloading(), 1),
+    ):
+        with closing(load_weights()) as weights:
+            self_check.safe_choices(weights, cpu.kv_formats[0])
+        assert 0 < max(found) < 0.5
+        found.clear()

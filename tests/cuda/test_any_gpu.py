@@ -14,6 +14,7 @@ from tests.gpus.tuning import (  # noqa: F401
     test_a_candidate_is_timed_and_checked_in_decoding_and_in_prefill,
     test_an_executor_changes_kernels_and_keeps_its_pages_through_trials,
     test_every_candidate_agrees_with_its_default,
+    test_the_self_check_and_trials_work_with_offloaded_experts,
     test_the_self_check_passes_right_kernels,
     test_the_self_check_replaces_a_default_that_skips_blocks,
 )

@@ -9,7 +9,7 @@ from attrs import evolve
 from magnitude import api
 from magnitude.kvcache.state import PageStore
 from magnitude.loader.tuning.self_check import safe_choices
-from magnitude.testing.cases.case import Data
+from magnitude.testing.cases.case import BYTE_OPERANDS, Data
 from magnitude.utils import storage
 from magnitude_plugins.backends.gpu import KernelLibrary
 from tests.gpus.graphs import K8V4, attention_layer, delta_layer, expert_layer, matrix, small_model
@@ -93,6 +93,27 @@ def checking(monkeypatch, tmp_path):
 def test_the_self_check_passes_right_kernels(device, checking):
     with closing(device.load(small_model())) as weights:
         assert safe_choices(weights, K8V4) == {}
+
+
+@pytest.mark.full
+def test_the_self_check_and_trials_work_with_offloaded_experts(device, checking):
+    if not device.capabilities.expert_offloading:
+        pytest.skip("the backend does not offload experts")
+    data = Data(64)
+    graph = api.Graph({"out": api.previous(expert_layer(data, data.normal(256), 8, 2, 256))}, 256)
+    with closing(device.load_offloaded(graph.with_offloading(), 3)) as weights:
+        assert safe_choices(weights, K8V4) == {}
+        with closing(weights.compile(K8V4, {})) as executor:
+            span = api.Span([1, 2, 3], 0, 3, [])
+            before = executor.run([span])["out"].copy()
+            for kernel in weights.tunables(K8V4, 1 << 20):
+                if kernel.workload == "decode":
+                    with kernel.bench() as compile_trial:
+                        trial = compile_trial(kernel.default)
+                        assert trial.seconds() > 0 and trial.result().std() > 0, kernel.name
+            after = executor.run([span])["out"]
+            # Experts that were evicted meanwhile may be computed elsewhere, and rounded otherwise.
+            assert np.linalg.norm(after - before) < BYTE_OPERANDS * np.linalg.norm(before)
 
 
 @pytest.mark.full

@@ -12,6 +12,7 @@ import pytest
 from attrs import evolve
 
 from magnitude.checkpoint.files import DataFile
+from magnitude.engine import idle
 from magnitude.errors import CheckpointError, InsufficientMemoryError
 from magnitude.kvcache.disk_folder import FOLDER
 from magnitude.server.http import sse
@@ -65,6 +66,27 @@ def test_the_least_recently_used_model_makes_room(serve):
     assert shelf.resident == "a"
     assert [ask(site, name) for name in "bac"] == list("bac")
     assert shelf.resident == "ac"
+
+
+def test_a_served_model_tunes_until_a_request_comes_for_any_model(serve, monkeypatch):
+    monkeypatch.setattr(idle, "QUIET_SECONDS", 0.01)
+    began, left = threading.Event(), threading.Event()
+
+    def work(used, limit, give_way):
+        began.set()
+        try:
+            while not left.wait(0.001):
+                give_way()
+        finally:
+            left.set()
+        return True
+
+    shelf = Shelf("ab", 2 * SIZE)
+    plain = shelf._load
+    shelf._load = lambda name: evolve(plain(name), idle_tuning=work if name == "a" else None)
+    site = serve(shelf.library)
+    assert began.wait(60) and not left.is_set()
+    assert ask(site, "b") == "b" and left.is_set()
 
 
 def test_loaded_models_share_the_spare_memory(serve):

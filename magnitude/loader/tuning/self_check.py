@@ -213,16 +213,18 @@ def _first_results(
     calls: Sequence[KernelCall], seen: set[str]
 ) -> Iterator[tuple[Value, Sequence[KernelCall]]]:
     """The results that show a kernel for the first time, which then counts as `seen`. What a call
-    leaves in another form shows in the results of the calls that read it."""
+    leaves unfinished, or in another form, shows in the results of the calls that read it."""
     hidden: dict[Hashable, list[KernelCall]] = defaultdict(list)
+    last_writers = {value: call for call in calls for value in call.results}
     for call in calls:
+        results = [value for value in call.results if last_writers[value] is call]
         makers = [*dict.fromkeys(each for place in call.reads for each in hidden[place]), call]
         kind = " ".join(each.key for each in makers)
-        if call.results and kind not in seen:
+        if results and kind not in seen:
             seen.add(kind)
-            yield from ((value, makers) for value in call.results if value.width)
-        for place in set(call.writes).difference(call.results):
-            hidden[place] = [call] if call.results else makers
+            yield from ((value, makers) for value in results if value.width)
+        for place in set(call.writes).difference(results):
+            hidden[place] = [call] if results else makers
 
 
 def _variants(calls: Sequence[KernelCall]) -> Iterator[dict[str, Choice]]:
