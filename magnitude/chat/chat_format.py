@@ -24,7 +24,6 @@ from magnitude.chat.model_info import UnloadedModel
 from magnitude.chat.prompt.control_tokens import ControlTokens, added_tokens
 from magnitude.chat.prompt.encoding import PromptEncoder
 from magnitude.chat.prompt.history import History, boundaries_of
-from magnitude.chat.prompt.lru import SizedLru
 from magnitude.chat.syntax import SPACE, CallPhrases, Expectation, Section
 from magnitude.chat.template.dialect import Dialect
 from magnitude.chat.template.reply_syntax import ReplySyntax, reply_syntax
@@ -33,6 +32,7 @@ from magnitude.engine.model import LoadedModel
 from magnitude.engine.request import Request
 from magnitude.errors import CheckpointError, ContextOverflowError, RequestError
 from magnitude.utils.log import notice
+from magnitude.utils.lru import SizedLru
 
 if TYPE_CHECKING:
     from magnitude.checkpoint.tokenizer import Tokenizer

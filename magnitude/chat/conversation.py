@@ -27,7 +27,7 @@ class ToolCall:
     """JSON text as the client sent it, which a token limit may have cut short."""
 
 
-@frozen
+@frozen(cache_hash=True)
 class Message:
     role: Role
     content: str = ""

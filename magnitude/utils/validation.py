@@ -3,6 +3,7 @@
 Pydantic is slow to import, so code that only opens a model stays clear of this.
 """
 
+import marshal
 import reprlib
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
@@ -16,12 +17,17 @@ from pydantic import AfterValidator, BeforeValidator, Field, GetCoreSchemaHandle
 from pydantic_core import CoreSchema, PydanticKnownError, core_schema
 
 from magnitude.errors import RequestError
+from magnitude.utils.lru import SizedLru
+from magnitude.utils.worker_main import UNSHARED
 
 T = TypeVar("T")
 P = TypeVar("P", bound="Payload")
 
 # With a least length, pydantic looks at each string, and refuses half of a surrogate pair.
 _CONFIG = pydantic.ConfigDict(strict=True, frozen=True, str_min_length=0)
+_REMEMBERED_BYTES, _ITEM_BYTES, _COPIES = 24_000_000, 2000, 3
+_LARGEST_REMEMBERED = 2**18
+"""A few screenshots would displace all the text."""
 _COMPLAINTS = {
     "missing": "is missing",
     "bool_type": "must be true or false",
@@ -185,6 +191,21 @@ def inside(key: str) -> GetPydanticSchema:
         return core_schema.tagged_union_schema({key: nested, "<flat>": flat}, choose)
 
     return GetPydanticSchema(schema)
+
+
+def remembered() -> pydantic.WrapValidator:
+    """For the items of a request's history, which every later turn sends again. They must come
+    from parsing JSON, so that they can be written out and nobody else changes them."""
+    cache: SizedLru[object] = SizedLru(_REMEMBERED_BYTES)
+
+    def check(value: Any, validate: Callable[[object], object]) -> object:
+        if (found := cache.get(key := marshal.dumps(value, UNSHARED))) is None:
+            found = validate(value)
+            if len(key) <= _LARGEST_REMEMBERED:
+                cache.put(key, found, _ITEM_BYTES + _COPIES * len(key))
+        return found
+
+    return pydantic.WrapValidator(check)
 
 
 def _by_type(union: Any, handler: GetCoreSchemaHandler) -> CoreSchema:

@@ -8,9 +8,11 @@ from hypothesis import strategies as st
 
 from magnitude.catalog.resolve import open_checkpoint
 from magnitude.chat.chat_format import ChatFormat
-from magnitude.chat.prompt import lru
+from magnitude.chat.messages.reader import ParsedChatHistory
+from magnitude.chat.prompt import encoding
 from magnitude.chat.prompt.control_tokens import any_of
 from magnitude.errors import ContextOverflowError, RequestError
+from magnitude.utils import lru
 from tests.chat.families import (
     ASK,
     TEMPLATES,
@@ -432,6 +434,25 @@ def test_what_earlier_requests_left_behind_changes_no_prompt(name):
     for each, cold in zip(asked, wanted, strict=True):
         warm = used.prepare(each)
         assert (warm.tokens, warm.boundaries) == (cold.tokens, cold.boundaries)
+
+
+@pytest.mark.parametrize("run", [1, 40, 300])
+def test_a_growing_history_is_tokenized_as_a_whole_is(run, monkeypatch):
+    monkeypatch.setattr(encoding.PromptEncoder.divide, "__defaults__", (run,))
+    model = model_of("qwen3.5")
+    format = ChatFormat(model)
+    for times in (1, 2, 3):
+        asked = conversation([*TASK[:2], *TASK[2:6] * times], TOOLS)
+        whole = model.tokenizer.encode(format.render(asked), add_special=False)
+        assert [*format.prepare(asked).tokens] == whole
+
+
+def test_messages_that_python_finds_equal_are_not_taken_for_each_other():
+    for arguments in ({"a": 1, "b": 2}, {"b": 2, "a": 1}, {"a": True, "b": 2}, {"a": 1.0, "b": 2}):
+        call = {"id": "c", "function": {"name": "f", "arguments": arguments}}
+        body = {"messages": [{"role": "assistant", "tool_calls": [call]}]}
+        first, again = (ParsedChatHistory(**body).read_messages()[0] for _ in range(2))
+        assert first is again and first.tool_calls[0].arguments == json.dumps(arguments)
 
 
 def test_the_cache_of_histories_keeps_the_most_recent_within_its_limit(monkeypatch):

@@ -1,12 +1,12 @@
 """What a JSON schema says about a value's type. A schema may be malformed, or refer to itself."""
 
 import ast
+import gc
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import chain
 from typing import Any
 from urllib.parse import unquote
 
@@ -166,12 +166,10 @@ def plain_json(value: object, param: str) -> Any:
 
 def is_deeper(value: object, levels: int) -> bool:
     """Whether parsed JSON has lists and objects within more than so many levels of them."""
-    level: Iterable[Any] = [value]
-    for _ in range(levels + 1):
-        if not (holders := [each for each in level if type(each) in (dict, list)]):
-            return False
-        level = chain.from_iterable(h.values() if type(h) is dict else h for h in holders)
-    return True
+    level = [value]
+    for _ in range(levels):
+        level = gc.get_referents(*level)  # The items of all lists and objects, in one call.
+    return any(type(each) in (dict, list) for each in level)
 
 
 def _as_dict(value: object) -> dict[str, Any]:

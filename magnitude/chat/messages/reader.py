@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Annotated, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
@@ -97,6 +98,7 @@ class _ThinkingPart(v.Payload, types="thinking reasoning redacted_thinking"):
 _Part = Annotated[
     parts.TextPart | parts.RefusalPart | _ThinkingPart | parts.AttachedPart, v.BY_TYPE
 ]
+_IMAGE = parts.AttachedPart(type="image")
 _LegacyCall = Annotated[_FunctionInput | None, _EMPTY_IS_ABSENT]
 _Tool = Annotated[_FunctionTool | CustomTool | HostedTool | UnsupportedTool, v.BY_TYPE]
 
@@ -116,23 +118,29 @@ class _ChatMessage(v.Payload):
     tool_call_id: str | None = None
     name: str | None = None
 
-    def read(self, index: int) -> tuple[Message, list[parts.Attachment]]:
-        text, reasoning, attached = self.content, self.reasoning_content or self.reasoning, []
+    def attachments(self, index: int) -> list[parts.Attachment]:
+        attached = []
+        if not isinstance(self.content, str):
+            attached = parts.attachments_of(self.content, f"messages[{index}].content")
+        if self.images:
+            attached.append(parts.Attachment(_IMAGE, f"messages[{index}].images"))
+        return attached
+
+    @cached_property
+    def message(self) -> Message:
+        text, reasoning = self.content, self.reasoning_content or self.reasoning
         if not isinstance(text, str):
             thoughts = [text_of(part.thought) for part in text if type(part) is _ThinkingPart]
-            reasoning = reasoning or "".join(thoughts)
-            text, attached = text_of(text), parts.attachments_of(text, f"messages[{index}].content")
+            text, reasoning = text_of(text), reasoning or "".join(thoughts)
         if self.images:
-            image = parts.AttachedPart(type="image")
-            attached.append(parts.Attachment(image, f"messages[{index}].images"))
-            text += image.text
+            text += _IMAGE.text
         calls = []
         for call in self.tool_calls:
             calls.append(ToolCall(call.id, call.function.name, call.function.arguments))
         if legacy := self.function_call:
             calls.append(ToolCall("", legacy.name, legacy.arguments))
         ids = self.tool_call_id, self.name
-        return Message(self.role, text, reasoning or None, tuple(calls), *ids), attached
+        return Message(self.role, text, reasoning or None, tuple(calls), *ids)
 
 
 class ChatHistory(v.Payload):
@@ -144,12 +152,19 @@ class ChatHistory(v.Payload):
     def read_messages(self, continues: bool = False) -> list[Message]:
         if not self.messages:
             raise v.invalid("messages", NO_MESSAGES)
-        read = [message.read(n) for n, message in enumerate(self.messages)]
-        parts.refuse_unseen([(message.role, attached) for message, attached in read], continues)
-        return [message for message, _ in read]
+        attached = [(each.role, each.attachments(n)) for n, each in enumerate(self.messages)]
+        parts.refuse_unseen(attached, continues)
+        return [each.message for each in self.messages]
 
     def read_tools(self) -> list[Tool]:
         return [_tool(tool) for tool in self.tools if isinstance(tool, _FunctionTool | CustomTool)]
+
+
+class ParsedChatHistory(ChatHistory):
+    """The same from a request's body, where only what is new since an earlier one is validated."""
+
+    messages: v.Items[Annotated[_ChatMessage, v.remembered()]] = ()
+    tools: v.Items[Annotated[_Tool, v.remembered()]] = ()
 
 
 class _ChatArguments(ChatHistory):

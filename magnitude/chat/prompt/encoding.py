@@ -10,15 +10,17 @@ from sys import getsizeof
 from typing import TYPE_CHECKING
 
 from magnitude.chat.prompt.control_tokens import ControlTokens, any_of
-from magnitude.chat.prompt.lru import SizedLru
 from magnitude.chat.syntax import common_prefix_length
 from magnitude.engine.sequence import token_array
 from magnitude.errors import ContextOverflowError
+from magnitude.utils.lru import SizedLru
 
 if TYPE_CHECKING:
     from magnitude.checkpoint.tokenizer import Tokenizer
 
 _ENTRY_BYTES = 250
+_RUN = 2**14
+"""Runs of messages are cached too, so that a long history takes few lookups."""
 _PIECE = 2**17
 _COUNTED = 8 * _PIECE
 """The characters that are counted however short the context is, so that a refusal can be exact."""
@@ -32,10 +34,15 @@ class PromptEncoder:
         self._cut = re.compile(any_of(control.dividers))
         self._cache: SizedLru[array[int]] = SizedLru()
 
-    def divide(self, rendered: str) -> list[str]:
-        """Into pieces whose tokens, joined, are those of the whole."""
-        cuts = [0, *(found.start() for found in self._cut.finditer(rendered)), len(rendered)]
-        return [rendered[start:end] for start, end in pairwise(cuts) if start < end]
+    def divide(self, rendered: str, least: int = _RUN) -> list[str]:
+        """Into pieces whose tokens, joined, are those of the whole. All but the last have at
+        `least` so many characters, and stay the same when the text grows."""
+        cuts = [0]
+        while found := self._cut.search(rendered, cuts[-1] + least):
+            cuts.append(found.start())
+        return [
+            rendered[start:end] for start, end in pairwise([*cuts, len(rendered)]) if start < end
+        ]
 
     def refuse_far_too_long(self, pieces: Sequence[str], context: int) -> None:
         if sum(map(len, pieces)) > _COUNTED or any(len(piece) > _PIECE for piece in pieces):
@@ -59,7 +66,12 @@ class PromptEncoder:
 
     def _encode(self, piece: str) -> "array[int]":
         if (tokens := self._cache.get(piece)) is None:
-            tokens = token_array(self._control.encode(piece))
+            if len(messages := self.divide(piece, 1)) > 1:
+                tokens = token_array()
+                for message in messages:
+                    tokens += self._encode(message)
+            else:
+                tokens = token_array(self._control.encode(piece))
             self._cache.put(piece, tokens, _ENTRY_BYTES + getsizeof(piece) + getsizeof(tokens))
         return tokens
 

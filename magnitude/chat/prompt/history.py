@@ -17,13 +17,13 @@ from magnitude.chat.conversation import Conversation, Message, ToolCall
 from magnitude.chat.json_schema.types import plain_json
 from magnitude.chat.parsing.json_arguments import stored_arguments
 from magnitude.chat.prompt.control_tokens import ControlTokens
-from magnitude.chat.prompt.lru import SizedLru
 from magnitude.chat.prompt.tool_text import ToolText
 from magnitude.chat.syntax import SPACE, CallPhrases, Section, common_prefix_length
 from magnitude.chat.template.dialect import ASK, SWITCHES, TOOLS, Call, Dialect, Turn, said, today
 from magnitude.chat.template.reply_syntax import ReplySyntax
 from magnitude.errors import CheckpointError, RequestError
 from magnitude.utils import worker_main
+from magnitude.utils.lru import SizedLru
 
 # Digits survive whatever a template does to text.
 _MARK = f"8{secrets.randbelow(10**20):020d}"
@@ -52,7 +52,7 @@ class History:
         self._texts_before_calls: list[str] = []
         self._options = self._read_options(conversation)
         self.thinking_off = any(self._options.get(name) is False for name in SWITCHES)
-        tools = ToolText(conversation.tools, dialect, syntax, control)
+        tools = ToolText(conversation.tools, dialect, syntax, control, cache)
         self.tools = tools.for_template
         messages = list(conversation.messages)
         self.begun = self._take_begun(messages) if conversation.continues_reply else None

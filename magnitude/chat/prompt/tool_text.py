@@ -1,8 +1,9 @@
 """Shows a request's tools to a model, by its template as far as that can."""
 
 import copy
+import marshal
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from magnitude.chat.conversation import Tool
 from magnitude.chat.json_schema.keywords import subschemas
@@ -11,22 +12,30 @@ from magnitude.chat.prompt.control_tokens import ControlTokens
 from magnitude.chat.syntax import to_json
 from magnitude.chat.template.dialect import Dialect
 from magnitude.chat.template.reply_syntax import ReplySyntax
+from magnitude.utils.lru import SizedLru
+from magnitude.utils.worker_main import UNSHARED
 
 MAX_INLINED_CHARACTERS = 100_000
 """The limit for one tool, since references that double at each step would fill any prompt."""
 _MAX_DEPTH = 32
+_BYTES_A_CHARACTER = 8
 
 
 class ToolText:
     def __init__(
-        self, tools: Sequence[Tool], dialect: Dialect, syntax: ReplySyntax, control: ControlTokens
+        self,
+        tools: Sequence[Tool],
+        dialect: Dialect,
+        syntax: ReplySyntax,
+        control: ControlTokens,
+        cache: SizedLru[Any],
     ) -> None:
         self._dialect = dialect
         self._control = control
         # The template's own text would ask for calls that cannot be read.
         unreadable = bool(tools) and dialect.writes_calls and syntax.origin == "generic"
         self._listed = bool(tools) and dialect.lists_tools and not unreadable
-        definitions = [self._definition(tool) for tool in tools]
+        definitions = [self._cached_definition(tool, cache) for tool in tools]
         self.for_template = definitions if self._listed else []
         missing = []
         if tools and not self._listed:
@@ -40,6 +49,19 @@ class ToolText:
             )
         self.for_system = "\n\n".join(missing)
         """What the template does not say."""
+
+    def _cached_definition(self, tool: Tool, cache: SizedLru[Any]) -> Mapping[str, Any]:
+        try:
+            key = tool.name, tool.description, marshal.dumps(cast(Any, tool.parameters), UNSHARED)
+        except ValueError:  # A Python caller may give any mapping.
+            return self._definition(tool)
+        definition: Mapping[str, Any] | None = cache.get(key)
+        if definition is None:
+            definition = self._definition(tool)
+            cache.put(
+                key, definition, _BYTES_A_CHARACTER * (len(key[2]) + len(to_json(definition)))
+            )
+        return definition
 
     def _definition(self, tool: Tool) -> Mapping[str, Any]:
         control, dialect = self._control, self._dialect

@@ -142,7 +142,8 @@ def parse_object(body: bytes) -> dict[str, Any]:
 
     try:
         text = _without_lone_surrogates(body.decode("utf-8-sig"))
-        value = json.loads(text, object_hook=counted, parse_float=_finite, parse_constant=_finite)
+        hook = counted if text.count("{") > MAX_OBJECTS else None
+        value = json.loads(text, object_hook=hook, parse_float=_finite, parse_constant=_finite)
     except UnicodeDecodeError:
         raise RequestError("the request body is not valid UTF-8") from None
     except json.JSONDecodeError as error:

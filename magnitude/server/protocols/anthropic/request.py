@@ -142,7 +142,7 @@ class _Turn(v.Payload):
 
 
 class _CountBody(ConversationBody):
-    messages: v.Items[_Turn] = ()
+    messages: v.Items[Annotated[_Turn, v.remembered()]] = ()
     system: v.TextOr[_Block] = ()
     tools: v.Items[_Tool] = ()
     output_config: v.Object | None = None

@@ -5,7 +5,7 @@ from typing import Any
 
 from magnitude.chat.conversation import Answer, CallArguments, CallStart, Conversation, Reasoning
 from magnitude.chat.messages.custom_tools import freeform_input
-from magnitude.chat.messages.reader import ChatHistory, CustomTool
+from magnitude.chat.messages.reader import CustomTool, ParsedChatHistory
 from magnitude.engine.request import TopLogprobs
 from magnitude.server.generation.outputs import ChoiceOutput
 from magnitude.server.models.served import ChatRequest, GenerationParams
@@ -20,7 +20,7 @@ from magnitude.utils.validation import invalid, parse
 _FINISH_REASONS = {"stop": "stop", "stop_string": "stop", "length": "length", "calls": "tool_calls"}
 
 
-class _ChatBody(ConversationBody, ChatHistory, OpenAIBody):
+class _ChatBody(ConversationBody, ParsedChatHistory, OpenAIBody):
     elsewhere: None = refused(
         spelled_alike(empty, "system instructions previous_response_id"),
         "in chat completions: send it all in messages",

@@ -19,7 +19,16 @@ from magnitude.server.params.unsupported import empty, refused
 from magnitude.server.protocols.reply import Reply
 from magnitude.server.protocols.responses.reply import ResponseReply
 from magnitude.server.protocols.responses.tools import DeclaredTools, Toolbox
-from magnitude.utils.validation import BY_TYPE, Object, Payload, TextOr, one_of, parse, refuse
+from magnitude.utils.validation import (
+    BY_TYPE,
+    Object,
+    Payload,
+    TextOr,
+    one_of,
+    parse,
+    refuse,
+    remembered,
+)
 
 _NOTHING_STORED = "needs stored responses, and none are: send the whole history in input"
 _NOT_IN_UPDATE = "is not supported in a configuration_update: send additional_tools"
@@ -111,7 +120,7 @@ class _ResponsesBody(SingleChoiceBody):
     conversation: _Stored = None
     prompt: _Stored = None
     elsewhere: None = refused(spelled_alike(empty, _ELSEWHERE), "in Responses")
-    input: TextOr[_Item] = ()
+    input: TextOr[Annotated[_Item, remembered()]] = ()
     tools: DeclaredTools = ()
     instructions: str = ""
     continue_final_message: ContinueFlag = False
