@@ -64,7 +64,7 @@ class SplitKV:
         # Each tile may end in a short item, so aim low enough that all still run at once.
         items = max(self.target_items + 1 - len(tiles), ceil_div(self.target_items, 2))
         length = round_up(max(ceil_div(total, items), 1), PAGE_ENTRIES)
-        if len(tiles) > len(spans):
+        if len(tiles) > len(spans) and not any(span.speculative for span in spans):
             room = self.most_items(sum(len(span.tokens) for span in spans))
             length = self._balanced([end - begin for *_, begin, end in tiles], length, room)
         first_items: list[int] = []
