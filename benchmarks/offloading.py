@@ -1,6 +1,7 @@
 """Decoding with offloaded experts, or split over devices, as docs/benchmarks.md reports it.
 
     python benchmarks/offloading.py MODEL --memory 12GB [--backend NAME] [--devices LIST]
+                                          [--pinnable 6GB]
     python benchmarks/offloading.py MODEL --memory 4GB --leave 4.5GB --llama-bench PROGRAM
 
 The first also compares the logits with those of the whole model on one device. The second takes
@@ -22,6 +23,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing, contextmanager
 from multiprocessing import get_context
 from statistics import median
+from typing import Any
 
 import numpy as np
 import psutil
@@ -30,15 +32,20 @@ from attrs import evolve
 from magnitude.bench.speed import peak_memory_bytes
 from magnitude.kvcache.state import PageStore
 from magnitude.loader.load import load_model
-from magnitude.loader.options import EngineOptions
+from magnitude.loader.options import EngineOptions, parse_size
 from magnitude.weights.formats import Floats
+from magnitude_plugins.backends.gpu.offloading import store
 
 COMPARED = 32
 _PIECE = 64 << 20
 
 
-def measure(path: str, options: EngineOptions, prompt: int, steps: int) -> tuple[float, Floats]:
+def measure(
+    path: str, options: EngineOptions, prompt: int, steps: int, pinnable: str | None
+) -> tuple[float, Floats]:
     """Tokens a second, after as many to warm up, and the first steps' logits."""
+    if limit := parse_size(pinnable):  # Windows sets such a limit.
+        store.pinnable_bytes = lambda: limit
     with closing(load_model(path, options)) as model:
         executor, tokens = model.executor, random.Random(0)
         state = PageStore(executor.pools, model.state_budget).sequence()
@@ -70,9 +77,9 @@ def measure(path: str, options: EngineOptions, prompt: int, steps: int) -> tuple
     return rate, logits
 
 
-def apart(path: str, options: EngineOptions, prompt: int, steps: int) -> tuple[float, Floats]:
+def apart(path: str, options: EngineOptions, *work: Any) -> tuple[float, Floats]:
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        return process.submit(measure, path, options, prompt, steps).result()
+        return process.submit(measure, path, options, *work).result()
 
 
 def peer(args: argparse.Namespace) -> float:
@@ -99,7 +106,7 @@ def leaving(size: int) -> Iterator[None]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
-    for name in ("memory", "leave", "llama-bench"):
+    for name in ("memory", "leave", "pinnable", "llama-bench"):
         parser.add_argument(f"--{name}")
     for name in ("backend", "devices"):
         parser.add_argument(f"--{name}", default="auto")
@@ -110,13 +117,13 @@ def main() -> None:
     whole = EngineOptions(backend=args.backend, threads=args.threads, draft="none")
     split = {} if args.devices == "auto" else {"devices": args.devices, "backend": "auto"}
     limited = evolve(whole, memory=args.memory, **split)
-    work = args.prompt, args.steps
+    work = args.prompt, args.steps, args.pinnable
     if not args.leave:
         expected, found = (apart(args.model, options, *work)[1] for options in (whole, limited))
         error = abs(found - expected).max() / abs(expected).max()
         print(f"largest difference of a logit, over the largest logit: {error:.2g}")
         return
-    with leaving(EngineOptions(memory=args.leave).memory or 0):
+    with leaving(parse_size(args.leave) or 0):
         rounds = [(apart(args.model, limited, *work)[0], peer(args)) for _ in range(args.rounds)]
     print("Magnitude, llama.cpp:", rounds, f"ratio {median(a / b for a, b in rounds):.2f}")
 

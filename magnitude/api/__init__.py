@@ -65,6 +65,8 @@ from magnitude.interfaces.backend import (
     Backend,
     Device,
     DeviceWeights,
+    ExpertArrays,
+    ExpertWorker,
     Footprint,
     Hardware,
     KVFormat,
@@ -101,6 +103,7 @@ from magnitude.interfaces.executor import (
 from magnitude.interfaces.hooks import hookimpl
 from magnitude.interfaces.probe import KernelCall, Probe
 from magnitude.interfaces.quantizer import Quantizer
+from magnitude.interfaces.registry import open_cpu
 from magnitude.interfaces.tuner import MAIN_WORKLOADS, Choice, Trial, Tunable, Tuned, Tuner
 from magnitude.utils.log import notice, progress, size_text
 from magnitude.utils.sizes import bucket, ceil_div, round_up
@@ -152,6 +155,8 @@ __all__ = [
     "DraftSource",
     "Encoder",
     "Executor",
+    "ExpertArrays",
+    "ExpertWorker",
     "Experts",
     "Factor",
     "Field",
@@ -235,6 +240,7 @@ __all__ = [
     "maximum",
     "minimum",
     "notice",
+    "open_cpu",
     "ops",
     "page_groups",
     "pending_token",

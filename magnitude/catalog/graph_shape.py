@@ -12,7 +12,7 @@ from magnitude.graph import ops
 from magnitude.graph.buffers import share_buffers
 from magnitude.graph.experts import offloadable
 from magnitude.graph.fusion import Node, Single, fuse
-from magnitude.graph.graph import Graph
+from magnitude.graph.graph import Graph, consumers
 from magnitude.graph.partition import Layers
 from magnitude.graph.state import KVCache, RecurrentState, Window
 from magnitude.graph.value import Value
@@ -42,7 +42,7 @@ def shape_of(graph: Graph) -> Shape:
     nodes = fuse(graph)
     buffers = set(share_buffers(nodes, list(graph.outputs.values())).values())
     routed = [v for v in graph.values if isinstance(v.op, ops.Linear) and len(v.inputs) > 1]
-    offloaded, layers = offloadable(graph.values), len(graph.layers)
+    offloaded, layers = offloadable(graph.values, consumers(graph.values)), len(graph.layers)
     tables = {value.op.table for value in graph.values if isinstance(value.op, ops.Embed)}
     return Shape(
         vocabulary=graph.outputs["logits"].width if "logits" in graph.outputs else 0,

@@ -50,9 +50,10 @@ class ShapeCosts(ModelCosts[DeviceProfile]):
         return evolve(found, pages=pages, workspace=workspace)
 
     def offloaded(self, device: DeviceProfile, kv: KVFormat) -> tuple[Footprint, int]:
-        whole, overflow = self.footprint(device, kv), self.expert_bytes // self.shape.expert_layers
-        bare = evolve(whole, weights=whole.weights - self.expert_bytes + overflow)
-        return bare, max(self.expert_bytes // self.experts, 1)
+        whole, layer = self.footprint(device, kv), self.expert_bytes // self.shape.expert_layers
+        overflow, relief = device.expert_overflow
+        bare = evolve(whole, weights=whole.weights - self.expert_bytes + overflow * layer)
+        return bare, max(max(self.expert_bytes - relief * layer, layer) // self.experts, 1)
 
     def layer_bytes(self, device: DeviceProfile, kv: KVFormat) -> Callable[[int], list[int]]:
         whole = self.footprint(device, kv)

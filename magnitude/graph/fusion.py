@@ -118,6 +118,8 @@ class _Fuser:
         self.users = consumers(graph.values)
         self.place = {value: index for index, value in enumerate(graph.values)}
         self.absorbed: set[Value] = set()
+        # Another device may write some of what offloaded experts give.
+        self.kept = {*graph.outputs.values(), *(each.output for each in graph.offloaded.values())}
 
     def nodes(self) -> list[Node]:
         fused: dict[Value, Node] = {}
@@ -135,7 +137,7 @@ class _Fuser:
             elif isinstance(op, ops.CacheRead | ops.Input) or (
                 isinstance(op, ops.Constant)
                 and all(map(_is_primitive, self.users[value]))
-                and value not in self.graph.outputs.values()
+                and value not in self.kept
             ):
                 self.absorbed.add(value)
         kept = (v for v in self.graph.values if v in fused or v not in self.absorbed)
@@ -143,7 +145,7 @@ class _Fuser:
 
     def only_user(self, value: Value) -> Value | None:
         users = self.users[value]
-        return users[0] if len(users) == 1 and value not in self.graph.outputs.values() else None
+        return users[0] if len(users) == 1 and value not in self.kept else None
 
     def unrotated(self, value: Value, cache: KVCache) -> tuple[Value, Rotary | None]:
         op = value.op
@@ -175,7 +177,7 @@ class _Fuser:
             isinstance(source.op, ops.RMSNorm)
             and source.op.gain.columns == like.weight.columns
             and len(self.users[source]) == len(linears)
-            and source not in self.graph.outputs.values()
+            and source not in self.kept
         ):
             self.absorbed.add(source)
             norm, source = source.op, source.inputs[0]

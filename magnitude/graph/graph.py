@@ -86,9 +86,21 @@ class Graph:
 
     def with_offloading(self) -> "Graph":
         """A copy of the graph in which every expert that can be is `offloaded`."""
-        graph = copy(self)
-        found = offloadable(self.values, self.draft.values if self.draft else ())
+        graph, drafting = copy(self), self.draft.values if self.draft else ()
+        found = offloadable(self.values, consumers(self.values), drafting)
         graph.offloaded = {tensor: experts for experts in found for tensor in experts.tensors}
+        return graph
+
+    @classmethod
+    def of_experts(cls, experts: Experts) -> "Graph":
+        """A layer's experts alone, from the inputs `source` and `indices` to the one output."""
+        named = {"source": experts.source, "indices": experts.indices}
+        twins = {value: Value(ops.Input(name), (), value.shape) for name, value in named.items()}
+        for value in experts.values:
+            twins[value] = Value(value.op, tuple(twins[x] for x in value.inputs), value.shape)
+        graph = cls({}, 0)
+        graph.values = [*twins.values()]
+        graph.outputs = {STAGE_OUTPUT: graph.values[-1]}
         return graph
 
     @cached_property

@@ -7,10 +7,12 @@ from typing import Literal, Protocol
 from attrs import frozen
 
 from magnitude.errors import UnsupportedError
+from magnitude.graph.experts import Experts
 from magnitude.graph.graph import Graph
 from magnitude.graph.state import KVCache, Retention, State
 from magnitude.interfaces.executor import Capabilities, Executor
 from magnitude.interfaces.tuner import Choice, Tunable
+from magnitude.weights.formats import Bytes, Floats
 
 
 @frozen
@@ -52,6 +54,29 @@ class DeviceWeights(Protocol):
     def close(self) -> None: ...
 
 
+@frozen(eq=False, kw_only=True)
+class ExpertArrays:
+    """The host memory in which an `ExpertWorker` computes one layer. But for `stored`, each has a
+    row for every token."""
+
+    stored: Bytes
+    """A row for each stored expert: see `Experts.offsets`."""
+    source: Floats
+    indices: Floats
+    """A slot whose index is negative is skipped, and its output left as it was."""
+    output: Floats
+
+
+class ExpertWorker(Protocol):
+    """Computes offloaded experts for another device, while that computes the others."""
+
+    def start(self, experts: Experts, rows: int, chosen: int) -> None:
+        """`chosen` counts the different experts that the indices name. It need not wait."""
+
+    def finish(self) -> None:
+        """Ends any work that was started. The arrays must not change before that."""
+
+
 class Device(ABC):
     name: str
     """What people are shown, such as `AMD EPYC (avx512)`."""
@@ -84,15 +109,18 @@ class Device(ABC):
     def load_offloaded(self, graph: Graph, slots: int) -> DeviceWeights:
         """With `Capabilities.expert_offloading`: load all but the graph's `offloaded` experts.
 
-        Each layer caches the experts that it used last in `slots` slots. A step that needs more
-        puts the rest in the *overflow*, which holds one whole layer and is shared by all.
-        `footprint` counts the overflow, and no slot.
+        Each layer caches experts in `slots` slots. A step that needs more may put them in the
+        *overflow*, which all layers share. `footprint` counts the overflow, and no slot.
         """
         raise UnsupportedError(f"{self.name} cannot offload experts")
 
     def slot_bytes(self, graph: Graph) -> int:
-        """With `Capabilities.expert_offloading`: the size of one slot in every layer."""
+        """With `Capabilities.expert_offloading`: what one more slot in every layer takes."""
         raise UnsupportedError(f"{self.name} cannot offload experts")
+
+    def expert_worker(self, layers: Mapping[Experts, ExpertArrays]) -> ExpertWorker:
+        """Only the `cpu` backend's device is asked."""
+        raise UnsupportedError(f"{self.name} cannot compute experts for another device")
 
 
 @frozen(kw_only=True)
@@ -110,9 +138,6 @@ class Hardware:
     pci: tuple[int, int, int] | None = None
     """Domain, bus and device."""
     uuid: bytes | None = None
-    pinnable_bytes: int | None = None
-    """The most of the computer's memory that offloaded experts may take, if the system limits what
-    a GPU can pin."""
 
 
 @frozen(kw_only=True)

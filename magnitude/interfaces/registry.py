@@ -9,9 +9,10 @@ from typing import Any
 import pluggy
 from attrs import frozen
 
+from magnitude.errors import UnsupportedError
 from magnitude.interfaces import hooks
 from magnitude.interfaces.architecture import Architecture
-from magnitude.interfaces.backend import Backend
+from magnitude.interfaces.backend import Backend, Device
 from magnitude.interfaces.controls import Control, InlineTool, LogitsProcessor, ThrottlePolicy
 from magnitude.interfaces.drafter import Drafter, GraphDrafter, TextDrafter
 from magnitude.interfaces.quantizer import Quantizer
@@ -122,6 +123,13 @@ def installed() -> Registry:
         origin = (point.dist.name, point.dist.version) if point.dist else ()
         registry.add(point.name, point.load, *origin)
     return registry
+
+
+def open_cpu(threads: int | None) -> Device:
+    """The `cpu` backend's device, for another backend that needs an `expert_worker`."""
+    if not (backend := installed().backends.get("cpu")):
+        raise UnsupportedError("offloading experts from a GPU needs the cpu backend")
+    return backend.open(threads)
 
 
 def _collect(plugin: object) -> dict[str, list[Any]]:

@@ -8,8 +8,6 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import TypeVar
 
-from attrs import evolve
-
 from magnitude.catalog.resolve import open_checkpoint
 from magnitude.chat.model_info import chat_tokenizer, starts_chats_with_bos, stop_tokens
 from magnitude.checkpoint.base import Checkpoint
@@ -26,7 +24,6 @@ from magnitude.loader.chat_template import read_template, with_template
 from magnitude.loader.model_spec import PlannedModel, notice_no_room, plan_model
 from magnitude.loader.options import EngineOptions
 from magnitude.loader.placement.devices import backend_names, device_names
-from magnitude.loader.placement.layouts import Offloaded
 from magnitude.loader.placement.loading import measure_bandwidth, open_planner
 from magnitude.loader.placement.planner import Planner
 from magnitude.loader.state_identity import state_identity
@@ -170,25 +167,9 @@ class _Loader:
         self._announce_placement()
 
     def carry_out(self, work: Callable[["_Loader", ExitStack], _Result]) -> _Result:
-        """Does work that loads the model, and frees whatever that leaves on the stack. Nobody can
-        tell beforehand how much memory a system will pin, so a GPU that fails to offload experts
-        shares the layers with the spare devices instead."""
-        planned, devices = self._planned, self._planner.devices
-        try:
-            with ExitStack() as held:
-                return work(self, held)
-        except InsufficientMemoryError as error:
-            if not (isinstance(planned.placement, Offloaded) and devices.spares):
-                raise
-            planner = evolve(self._planner, devices=evolve(devices, offloading=False))
-            if not (placement := planner.find(planned.costs, self._options.context)):
-                raise
-            notice(f"Not offloading experts: {error}.")
-        other = _Loader(
-            evolve(planned, placement=placement), planner, self._options, self._registry
-        )
-        other._announce_placement()
-        return other.carry_out(work)
+        """Does work that loads the model, and frees whatever that leaves on the stack."""
+        with ExitStack() as held:
+            return work(self, held)
 
     def _announce_placement(self) -> None:
         placement = self._planned.placement

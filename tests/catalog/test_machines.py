@@ -16,11 +16,10 @@ PROCESSOR = evolve(RATES, bandwidth=60e9, prefill_multiply=3e-12)
 CARD = evolve(faster(5), prefill_multiply=3e-14)
 
 
-def pc(computer, ram, *cards, windows=False):
+def pc(computer, ram, *cards):
     """The system and the desktop take 6 GB of the computer's memory, and 1 of each card's."""
-    pinnable = int(0.4 * ram * GB) if windows else None
     seen = [
-        hardware("Card", "discrete", size, size - 1, pci=(0, slot, 0), pinnable_bytes=pinnable)
+        hardware("Card", "discrete", size, size - 1, pci=(0, slot, 0))
         for slot, size in enumerate(cards)
     ]
     computer.rates, computer.rates_of["Card"] = PROCESSOR, CARD
@@ -47,23 +46,22 @@ def where(model, **options):
 
 
 @pytest.mark.parametrize(
-    ("ram", "cards", "windows", "model", "expected"),
+    ("ram", "cards", "model", "expected"),
     [
-        (32, [24], True, DENSE, "whole"),
-        (32, [16, 16], True, EXPERTS, ["gpu:0", "gpu:1"]),
-        (32, [24, 8], True, EXPERTS, ["gpu:0", "gpu:1"]),
-        (32, [12], True, DENSE, ["cpu", "gpu"]),
-        (32, [12], False, EXPERTS, "streamed"),
-        (64, [12], True, EXPERTS, "streamed"),
-        (32, [12], True, EXPERTS, ["cpu", "gpu"]),
-        (32, [8], True, EXPERTS, ["cpu", "gpu"]),
-        (64, [24, 24], False, LARGE, ["cpu", "gpu:0", "gpu:1"]),
-        (16, [8], False, EXPERTS, None),
+        (32, [24], DENSE, "whole"),
+        (32, [16, 16], EXPERTS, ["gpu:0", "gpu:1"]),
+        (32, [24, 8], EXPERTS, ["gpu:0", "gpu:1"]),
+        (32, [12], DENSE, ["cpu", "gpu"]),
+        (32, [12], EXPERTS, "streamed"),
+        (32, [8], EXPERTS, "streamed"),
+        (64, [24, 24], LARGE, ["cpu", "gpu:0", "gpu:1"]),
+        (16, [8], EXPERTS, "streamed"),
+        (16, [8], DENSE, None),
     ],
     ids=str,
 )
-def test_a_pc(computer, ram, cards, windows, model, expected):
-    pc(computer, ram, *cards, windows=windows)
+def test_a_pc(computer, ram, cards, model, expected):
+    pc(computer, ram, *cards)
     assert where(model) == expected
 
 
@@ -89,19 +87,6 @@ def test_shared_memory_is_counted_once_and_never_offloaded_to(
 def test_a_limit_on_shared_memory_holds_for_the_whole_model(computer):
     unified(computer, 128, 128)
     assert where(EXPERTS, memory="12GB") is None
-
-
-@pytest.mark.parametrize(
-    ("ram", "windows", "cause"),
-    [
-        (32, True, "GB of pinned memory, and this system allows 12.8 GB"),
-        (24, False, "GB of the computer's memory, which has room for 16.2 GB"),
-    ],
-)
-def test_what_rules_out_offloading_is_named(computer, ram, windows, cause):
-    pc(computer, ram, 16, windows=windows)
-    layout = estimate(EXPERTS).layout
-    assert " on gpu, since offloading experts would take " in layout and layout.endswith(cause)
 
 
 def test_a_named_device_gets_no_help(computer):

@@ -160,13 +160,11 @@ def test_the_cpu_is_known_by_its_hardware(computer):
     assert [label for label, _ in estimates()[f"{DENSE}:q4"].layers] == ["host", "gpu"]
 
 
-def test_a_gpu_offloads_only_what_the_computers_memory_holds(computer):
+def test_a_gpu_reads_from_disk_what_the_computers_memory_cannot_hold(computer):
     cards(computer, 16, host=24)
-    found = estimates()
-    assert found["qwen3.6-35b-a3b:q4"].placement == "streamed"
-    assert found["qwen3.5-122b-a10b:q4"].fits is False
-    on_cpu = estimates(EngineOptions(backend="cpu"))
-    assert on_cpu["qwen3.5-122b-a10b:q4"].placement == "streamed"
+    small, large = (estimates()[f"{id}:q4"] for id in ("qwen3.6-35b-a3b", "qwen3.5-122b-a10b"))
+    assert small.placement == large.placement == "streamed"
+    assert small.decode_tok_s > 10 * large.decode_tok_s
 
 
 @pytest.mark.parametrize(("host", "from_disk"), [(1000, 0), (10, 1)])

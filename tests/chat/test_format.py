@@ -439,7 +439,7 @@ def test_what_earlier_requests_left_behind_changes_no_prompt(name):
 @pytest.mark.parametrize("run", [1, 40, 300])
 def test_a_growing_history_is_tokenized_as_a_whole_is(run, monkeypatch):
     monkeypatch.setattr(encoding.PromptEncoder.divide, "__defaults__", (run,))
-    model = model_of("qwen3.5")
+    model = model_of("Qwen3")
     format = ChatFormat(model)
     for times in (1, 2, 3):
         asked = conversation([*TASK[:2], *TASK[2:6] * times], TOOLS)

@@ -123,7 +123,11 @@ class EmulatedGpu:
     def copy(self, target, source, size):
         ctypes.memmove(target, source, size)
 
-    copy_aside = copy
+    copy_aside = upload_pinned = copy
+
+    def upload_aside(self, copies):
+        for copy in copies:
+            self.copy(*copy)
 
     def load(self, source, code):
         return cache(lambda: self.compiler.function(source))
@@ -148,4 +152,4 @@ class EmulatedGpu:
     def _nothing(self, *_, **__):
         """Work is done as soon as it is asked for."""
 
-    synchronize = mark = wait = discard = free_host = _nothing
+    synchronize = mark = wait = discard = free_host = pin = unpin = _nothing

@@ -13,6 +13,7 @@ pytest.importorskip("cuda.bindings")
 from magnitude_plugins.backends.cuda import bandwidth, byte_exact
 from magnitude_plugins.backends.cuda.chip import Chip
 from magnitude_plugins.backends.cuda.compiler import Compiler, headers
+from magnitude_plugins.backends.cuda.expert_bus import Repacker
 from magnitude_plugins.backends.cuda.program import CudaPrograms
 from magnitude_plugins.backends.cuda.sampling import SamplingKernels
 from magnitude_plugins.backends.cuda.source import KernelWriter, literal, member
@@ -39,9 +40,12 @@ def sources_for(chip, kv=K8V4, tuned=False):
     launches += SamplingKernels(graph.outputs["logits"]).all
     formats = {tensor.format for tensor in graph.tensors}
     packers = [pack_kernel(format)[0] for format in formats]
-    offloaded = CudaPrograms(graph.with_offloading(), chip, kv).body(1)
-    launches += [launch for launch in offloaded.defaults if "experts" in launch.source.name]
-    launches += [launch for launch in offloaded.defaults if launch.source.name == "assign_slots"]
+    offloaded = graph.with_offloading()
+    own = CudaPrograms(offloaded, chip, kv).body(1).defaults
+    launches += [
+        launch for launch in own if re.search("exchange|fetched = true", launch.source.text)
+    ]
+    packers += [Repacker.of(experts).source for experts in offloaded.offloaded.values()]
     return {*(launch.source for launch in launches), *packers, bandwidth.SOURCE, byte_exact.SOURCE}
 
 

@@ -1,4 +1,4 @@
-"""Offloaded experts and pipeline stages give the very numbers of a whole model."""
+"""Pipeline stages give the numbers of a whole model."""
 
 from contextlib import ExitStack, closing
 
@@ -30,29 +30,15 @@ def results(weights, data):
         executor = stack.enter_context(closing(weights.compile(K8V4, {})))
         decoding_steps(run := Feeder(executor, data.tokens))
         run.step(Feed(run.store.sequence(), 140, outputs=3))
-        counts = executor.expert_counts()
-        return run.outputs["logits"], counts
-
-
-@pytest.mark.full
-def test_offloaded_experts(device):
-    graph = two_layers(data := Data(150))
-    expected, _ = results(device.load(graph), data)
-    fetched = []
-    for slots in (0, 4, 10):
-        logits, counts = results(device.load_offloaded(graph.with_offloading(), slots), data)
-        assert np.array_equal(logits, expected, equal_nan=True)
-        fetched.append(counts[1])
-    assert counts[0] == fetched[0] > fetched[1] > fetched[2]
-    assert 0 < fetched[2] <= 2 * 10  # With a slot for each, none is fetched twice.
+        return run.outputs["logits"]
 
 
 @pytest.mark.full
 def test_two_segments(device):
     graph = two_layers(data := Data(150))
-    expected, _ = results(device.load(graph), data)
+    expected = results(device.load(graph), data)
     parts = [Layers(graph).stage(range(layer, layer + 1)) for layer in range(2)]
     segments = [Stage("cuda", part, lambda part=part: device.load(part), 2**30) for part in parts]
-    logits, _ = results(PipelineWeights([*graph.state_groups], segments), data)
+    logits = results(PipelineWeights([*graph.state_groups], segments), data)
     # The norm after the cut is a kernel of its own, where the whole model fuses it into a matmul.
     assert np.nanmax(abs(logits - expected)) < 0.01 * np.nanmax(abs(expected))

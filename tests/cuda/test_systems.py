@@ -1,6 +1,8 @@
 """Memory as each system counts it: a DGX Spark, and a GeForce under Linux, Windows and WSL."""
 
 import platform
+from contextlib import closing
+from math import inf
 from types import SimpleNamespace
 
 import psutil
@@ -12,12 +14,12 @@ from magnitude.loader.options import EngineOptions
 from magnitude.testing.cases.case import Data
 from magnitude.utils import system
 from magnitude_plugins.backends.cuda import hardware
-from tests.architectures.qwen_models import tiny_qwen
+from magnitude_plugins.backends.gpu.offloading import store
 from tests.core.tiny import CONTEXT, write_tiny
 from tests.cuda.emulator import EmulatedGpu
-from tests.cuda.test_placement import two_layers
-from tests.placement.models import loaded
-from tests.placement.test_unasked import check_one_prompt, install, nearly_enough
+from tests.gpus.offloading import LAYER_BYTES
+from tests.gpus.offloading import model as two_mixtures
+from tests.placement.test_unasked import install, nearly_enough
 
 cuda_device = pytest.importorskip("magnitude_plugins.backends.cuda.device")
 CudaDevice = cuda_device.CudaDevice
@@ -54,14 +56,13 @@ class PinsLittle(EmulatedGpu):
         super().__init__(**more)
         self.quota, self.pinned, self.taken_when_pinning = quota, 0, []
 
-    def allocate_host(self, size):
+    def pin(self, memory):
         self.taken_when_pinning.append(sum(self.used.values()))
-        if self.pinned + size > self.quota:
+        if self.pinned + memory.nbytes > self.quota:
             raise magnitude.InsufficientMemoryError("refused")
-        self.pinned += size
-        return super().allocate_host(size)
+        self.pinned += memory.nbytes
 
-    def free_host(self, memory):
+    def unpin(self, memory):
         self.pinned -= memory.nbytes
 
 
@@ -101,19 +102,22 @@ def test_a_context_is_allowed_for_only_until_it_exists(described):
     ("windows", "release", "limited"),
     [(False, "6.8.0-45", False), (True, "11", True), (False, "6.6.87-microsoft-standard", True)],
 )
-def test_windows_and_wsl_pin_under_half_of_the_memory(
-    described, monkeypatch, windows, release, limited
-):
-    monkeypatch.setattr(hardware, "_WINDOWS", windows)
+def test_windows_and_wsl_pin_under_half_of_the_memory(monkeypatch, windows, release, limited):
+    monkeypatch.setattr(store, "sys", SimpleNamespace(platform="win32" if windows else "linux"))
+    monkeypatch.setattr(store, "total_memory", lambda: 32 * GIB)
     monkeypatch.setattr(platform, "release", lambda: release)
-    assert described(GIB).pinnable_bytes == (int(12.8 * GIB) if limited else None)
+    assert store.pinnable_bytes() == (0.4 * 32 * GIB if limited else inf)
 
 
-def test_experts_are_pinned_first_and_a_refusal_is_named_and_leaves_nothing():
-    gpu, graph = PinsLittle(quota=500_000), two_layers(Data(150)).with_offloading()
-    with pytest.raises(magnitude.InsufficientMemoryError, match=r"refused to pin more than \d+ kB"):
-        CudaDevice(gpu, 1).load_offloaded(graph, 4)
-    assert len(gpu.taken_when_pinning) > 1 and not any(gpu.taken_when_pinning)
+@pytest.mark.parametrize(("layers", "reserve"), [(1, True), (0, False)])
+def test_experts_are_pinned_first_as_far_as_the_system_allows(monkeypatch, layers, reserve):
+    monkeypatch.setattr(store, "_PINNED_RESERVE", 3 * LAYER_BYTES)
+    gpu = PinsLittle(quota=(layers + 2 + reserve) * LAYER_BYTES)
+    device, graph = CudaDevice(gpu, 1), two_mixtures(Data(32)).with_offloading()
+    with closing(device.load_offloaded(graph, 4)) as weights:
+        assert len(weights.model.expert_cache.store.pinned) == layers
+        assert max(gpu.taken_when_pinning) < LAYER_BYTES / 10
+        assert gpu.peak_bytes <= device.weight_bytes(graph) + 4 * device.slot_bytes(graph) + 2**20
     assert not (gpu.pinned or gpu.used)
 
 
@@ -147,20 +151,3 @@ def test_two_emulated_cards_hold_a_model_and_sample_on_the_second(monkeypatch, t
         assert model.settings["layout"] == "layers 1-1 on cuda:0, layers 2-2 on cuda:1"
         assert model.context == CONTEXT and model.executor.capabilities.sampling
         assert engine.generate(prompt, max_tokens=3, temperature=0).tokens == expected
-
-
-@pytest.mark.full
-def test_an_emulated_card_that_pins_too_little_shares_the_layers_with_the_cpu(monkeypatch, caplog):
-    tiny = tiny_qwen("qwen3.5-moe")
-    size = nearly_enough(tiny.folder, CudaDevice(EmulatedGpu(), 1))
-
-    class RefusesOnce(PinsLittle):
-        def allocate_host(self, size):
-            self.quota = GIB if self.taken_when_pinning else 0
-            return super().allocate_host(size)
-
-    install(monkeypatch, "cuda", [size], lambda _: CudaDevice(RefusesOnce(0, total=size), 1))
-    with loaded(tiny.folder, "cuda") as model:
-        assert "refused to pin" in caplog.text and model.settings["backend"] == "cpu+cuda"
-        assert model.executor.capabilities.sampling
-        check_one_prompt(model, tiny, "cuda")

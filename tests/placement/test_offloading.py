@@ -21,10 +21,12 @@ from magnitude.loader.placement.devices import DeviceBudget, DeviceSet
 from magnitude.loader.placement.loading import GraphCosts
 from magnitude.loader.placement.planner import Planner
 from magnitude.loader.selection import kv_format, open_device
+from magnitude.testing.comparison import row_errors
 from tests.architectures.qwen_models import tiny_qwen
 from tests.placement.models import MODELS, check_against_transformers, loaded, options_for
 from tests.support.edits import by_default
 from tests.support.full_size import build_graph
+from tests.support.parity import exactness
 
 GB = 10**9
 CANNOT_GAIN = ("shared caches", "sparse latents")
@@ -72,7 +74,9 @@ def test_the_logits_are_those_of_the_whole_model_and_more_slots_miss_less(quanti
         expected = logits_of(whole, tiny.tokens)
     for slots in (0, 3, 5):
         with offloading(tiny.folder, native, slots, quantize) as model:
-            assert np.array_equal(logits_of(model, tiny.tokens), expected)
+            errors = row_errors(logits_of(model, tiny.tokens), expected)
+            # A GPU leaves some experts to the CPU, which rounds otherwise.
+            assert errors.max() < exactness("cpu")[1] if native != "cpu" else not errors.any()
             misses.append(model.executor.expert_counts())
     (needed, none), (_, some), (_, most) = misses
     assert needed == none > some > most > 0
@@ -115,13 +119,8 @@ def test_slots_take_what_a_useful_context_leaves(limit, context, slots):
     assert found == slots
 
 
-@pytest.mark.parametrize(
-    ("kind", "host", "offloads"),
-    [("discrete", 64, True), ("discrete", 0, False), ("cpu", 0, True)],
-)
-def test_a_card_shortens_the_context_if_the_computer_cannot_hold_the_experts(
-    kind, host, offloads, monkeypatch
-):
+@pytest.mark.parametrize(("kind", "host"), [("discrete", 64), ("discrete", 0), ("cpu", 0)])
+def test_a_useful_context_is_kept_even_if_experts_stay_in_their_file(kind, host, monkeypatch):
     graph = build_graph(open_checkpoint(tiny_qwen("qwen3.5-moe").folder))
     monkeypatch.setattr(graph, "context", 262_144)
     whole = Footprint(20 * GB, 0, [(Paged(), 64 * 8000)], 512)
@@ -131,6 +130,4 @@ def test_a_card_shortens_the_context_if_the_computer_cannot_hold_the_experts(
     budget = DeviceBudget(device=device, label="any", backend="any", kind=kind, limit=limit)
     planner = Planner(DeviceSet(budgets=[budget], host_bytes=host * GB), kv, speeds=None)
     placement = planner.place(GraphCosts(graph), None)
-    context = placement.fit(kv).context
-    assert (placement.name == "streamed") == offloads
-    assert context >= 32_768 if offloads else context == 25_600
+    assert placement.name == "streamed" and placement.fit(kv).context >= 32_768

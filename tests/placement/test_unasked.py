@@ -1,7 +1,5 @@
 """Models that outgrow the first GPU, with no option. The cards here run the CPU's kernels."""
 
-from contextlib import closing
-
 import pytest
 from attrs import evolve
 
@@ -104,26 +102,6 @@ def test_two_cards_share_a_model_and_one_line_says_so(tiny, cards, caplog):
         assert line == f"Running with {model.settings['layout']}."
         assert " on gpu:0, " in line and line.endswith(" on gpu:1.")
         check_one_prompt(model, tiny)
-
-
-def test_a_refusal_to_pin_moves_layers_to_the_cpu(tiny, cards, monkeypatch, caplog):
-    def load_offloaded(self, graph, slots):
-        if graph.offloaded:
-            raise magnitude.InsufficientMemoryError("nothing can be pinned")
-        return CpuDevice.load_offloaded(self, graph, slots)
-
-    cards(1)
-    monkeypatch.setattr(Card, "load_offloaded", load_offloaded)
-    (estimate,) = ModelLibrary.open([str(tiny.folder)], options_for("cpu")).named
-    with closing(estimate.load()) as model:
-        tried, refused, running = caplog.messages
-        assert tried.endswith(" experts on gpu.")
-        assert refused == "Not offloading experts: nothing can be pinned."
-        assert running.startswith("Running with layers 1-") and running.endswith(" on gpu.")
-        assert model.settings["backend"] == "cpu+gpu"
-        check_one_prompt(model, tiny)
-    with pytest.raises(magnitude.InsufficientMemoryError, match="nothing can be pinned"):
-        loaded(tiny.folder, "cpu", devices="gpu")
 
 
 def test_a_cpu_whose_compiler_fails_does_not_stop_a_gpu(tiny, cards, caplog):

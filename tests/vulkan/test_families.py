@@ -6,12 +6,10 @@ pytest.importorskip("transformers")
 
 from transformers import AutoConfig
 
-from magnitude import InsufficientMemoryError
-from magnitude.catalog.resolve import open_checkpoint
 from tests.architectures.qwen_models import tiny_qwen
 from tests.architectures.test_llama import SIZES, VARIANTS
 from tests.placement.models import MODELS, check_against_transformers, loaded
-from tests.support.full_size import build_graph
+from tests.placement.test_offloading import offloading
 from tests.support.parity import check_parity, tiny_model
 
 pytestmark = pytest.mark.usefixtures("device", "briefly")
@@ -39,8 +37,8 @@ def test_as_a_part_of_a_split(devices):
 
 
 @pytest.mark.full
-def test_experts_that_do_not_fit_are_refused_and_not_offloaded(device):
-    folder = tiny_qwen("qwen3.5-moe").folder
-    whole = device.footprint(build_graph(open_checkpoint(folder)), device.kv_formats[-1])
-    with pytest.raises(InsufficientMemoryError, match="the model needs"):
-        loaded(folder, "vulkan", backend="vulkan", memory=whole.weights + whole.workspace - 1)
+def test_experts_that_do_not_fit_are_offloaded(device, briefly):
+    tiny = tiny_qwen("qwen3.5-moe")
+    with offloading(tiny.folder, "vulkan", 1) as model:
+        assert model.settings["experts"].startswith("1 of each layer's")
+        check_against_transformers(model, tiny, "vulkan")

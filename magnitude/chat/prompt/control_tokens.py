@@ -58,8 +58,8 @@ class ControlTokens:
         self._marker_of = {text: chr(code) for code, text in self.spellings.items()}
         self._marked = re.compile(any_of(self._marker_of))
         inner = "\0".join(text[1:] for text in special.values())
-        written = (text for text in special.values() if text in template and text not in inner)
-        self.dividers = [text for text in written if self._divides(text)]
+        in_template = (text for text in special.values() if text in template and text not in inner)
+        self.dividers = [text for text in in_template if self._divides(text)]
         """The special tokens before which a text can be cut without changing its tokens."""
         spellings = ["", *sorted({*special.values(), *self._tags.values()})]
         self._control = re.compile(f"({any_of(spellings[1:])})")

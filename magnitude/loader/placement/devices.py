@@ -59,8 +59,6 @@ class DeviceBudget(Generic[D]):
     """Whether the user set `limit`."""
     layers: int | None = None
     """The number of layers that the user gave it."""
-    pinnable: int | None = None
-    """Its `Hardware.pinnable_bytes`."""
     remark: str | None = None
     """What the user should know about the limit that they set."""
 
@@ -94,8 +92,6 @@ class DeviceSet(Generic[D]):
     """Whether these are torchrun's ranks, each of which runs a stage, in this order."""
     host_bytes: int = 0
     """The computer's free memory, in which a GPU keeps offloaded experts."""
-    offloading: bool = True
-    """False once offloading experts has been tried and refused."""
     offloading_backend: Callable[[], str | None] = lambda: None
     """Finds a backend to suggest when the chosen one cannot offload experts."""
 
@@ -285,7 +281,6 @@ def _budget(
         kind=hardware.kind if hardware else "cpu",
         limit=limit,
         explicit=limit == asked,
-        pinnable=hardware.pinnable_bytes if hardware else None,
         remark=remark,
     )
 

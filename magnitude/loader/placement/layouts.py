@@ -33,7 +33,6 @@ from magnitude.loader.placement.layer_split import (
     speeds,
 )
 from magnitude.loader.placement.speed.rates import Pace, Work
-from magnitude.utils.log import size_text
 
 DISK_BYTES_S = 2e9
 """The assumed speed of experts that the file cache cannot hold: an ordinary NVMe drive's."""
@@ -190,7 +189,7 @@ class Whole(Placement[D]):
 
 @frozen
 class Offloaded(Placement[D]):
-    """One device caches some of each layer's experts, and fetches the others as they are chosen."""
+    """One device caches some of each layer's experts, and gets the others as they are chosen."""
 
     slots: int
     """The experts of each layer that stay on the device."""
@@ -201,7 +200,7 @@ class Offloaded(Placement[D]):
     def device(site: Site[D], model: ModelCosts[D]) -> DeviceBudget[D] | None:
         """The roomiest device that can offload. An integrated GPU would only hold a second copy
         of some experts in the same memory."""
-        if site.devices.pipelined or not (model.experts and site.devices.offloading):
+        if site.devices.pipelined or not model.experts:
             return None
         able = (
             budget
@@ -209,18 +208,6 @@ class Offloaded(Placement[D]):
             if budget.device.capabilities.expert_offloading and budget.kind != "integrated"
         )
         return max(able, key=lambda budget: budget.limit, default=None)
-
-    @staticmethod
-    def obstacle(budget: DeviceBudget[D], site: Site[D], model: ModelCosts[D]) -> str | None:
-        """Why the experts cannot be kept for that device. A CPU reads them from their file, and a
-        GPU from a pinned copy in the computer's memory."""
-        size, free = model.expert_bytes, int(DEFAULT_SHARE * site.devices.host_bytes)
-        needs = f"offloading experts would take {size_text(size)} of"
-        if budget.kind != "cpu" and size > free:
-            return f"{needs} the computer's memory, which has room for {size_text(free)}"
-        if budget.pinnable is not None and size > budget.pinnable:
-            return f"{needs} pinned memory, and this system allows {size_text(budget.pinnable)}"
-        return None
 
     @classmethod
     def on(
@@ -243,12 +230,12 @@ class Offloaded(Placement[D]):
     def offers(
         cls, site: Site[D], model: ModelCosts[D], context: int | None
     ) -> Iterator[Placement[D]]:
-        if (budget := cls.device(site, model)) and not cls.obstacle(budget, site, model):
+        if budget := cls.device(site, model):
             yield from filter(None, [cls.on(budget, site, model, context)])
 
     @classmethod
     def max_context(cls, site: Site[D], model: ModelCosts[D]) -> int:
-        if not (budget := cls.device(site, model)) or cls.obstacle(budget, site, model):
+        if not (budget := cls.device(site, model)):
             return 0
         bare, _ = model.offloaded(budget.device, site.kv)
         return longest_context(bare, model.context, budget.limit)
@@ -266,6 +253,18 @@ class Offloaded(Placement[D]):
     def hit_rate(self) -> float:
         return min(self.slots / self.model.experts, 1)
 
+    @property
+    def _share_on_disk(self) -> float:
+        """The share of the misses that neither memory nor the file cache holds."""
+        budget, free, size = (
+            self.stages[0].budget,
+            self.site.devices.host_bytes,
+            self.model.expert_bytes,
+        )
+        if budget.kind == "cpu":
+            return 1 - min(max(free - budget.limit, 0) / size, 1)
+        return 1 - min(DEFAULT_SHARE * free / max((1 - self.hit_rate) * size, 1), 1)
+
     def footprints(self, kv: KVFormat) -> list[Footprint]:
         return [_with_slots(*self.model.offloaded(self.stages[0].budget.device, kv), self.slots)]
 
@@ -275,9 +274,7 @@ class Offloaded(Placement[D]):
             return None
         if (seconds := self.site.speeds.fetch_seconds(stage.budget)) is None:
             return None
-        if stage.budget.kind == "cpu":
-            cached = min(max(self.site.devices.host_bytes - stage.budget.limit, 0) / size, 1)
-            seconds += (1 - cached) / DISK_BYTES_S
+        seconds += self._share_on_disk / DISK_BYTES_S
         missing, rows = (1 - self.hit_rate) * size * seconds, stage.footprint.max_rows
         return Pace(
             decode=hits.decode + missing * work.expert_share(sequences),

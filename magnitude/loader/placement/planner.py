@@ -17,7 +17,6 @@ from magnitude.loader.placement.layouts import (
     Offloaded,
     Placement,
     Site,
-    SplitWithCpu,
     Whole,
 )
 from magnitude.utils.log import size_text
@@ -67,7 +66,6 @@ class Planner(Site[D]):
             return placement
         if self.devices.pipelined or self.devices.opened_spares():
             raise self._refusal(model, context)
-        # The system may pin more than it is thought to. If not, the device says why as it loads.
         budget = Offloaded.device(self, model)
         offloaded = Offloaded.on(budget, self, model, context) if budget else None
         placement = offloaded or Whole.on(self.devices.budgets[0], self, model, context)
@@ -81,11 +79,7 @@ class Planner(Site[D]):
 
     def explain(self, placement: Placement[D]) -> str | None:
         """The line that `serve` and `models` show. A whole model on the usual device needs none."""
-        text, model = ", ".join(placement.describe().values()), placement.model
-        budget = Offloaded.device(self, model) if isinstance(placement, SplitWithCpu) else None
-        if budget and (obstacle := Offloaded.obstacle(budget, self, model)):
-            return f"{text}, since {obstacle}"
-        return text or None
+        return ", ".join(placement.describe().values()) or None
 
     def _fitting(
         self, model: ModelCosts[D], context: int | None, spills: bool

@@ -12,6 +12,9 @@ from magnitude.api import (
     Choice,
     Device,
     Executor,
+    ExpertArrays,
+    Experts,
+    ExpertWorker,
     Footprint,
     Graph,
     KVFormat,
@@ -29,6 +32,7 @@ from .batch import MAX_ROWS
 from .compiler import Compiler
 from .executor import CpuExecutor, workspace_bytes
 from .expert_cache import ExpertCache, overflow_bytes, slot_bytes
+from .expert_worker import CpuExpertWorker
 from .hardware import cpu_name
 from .layout import pack_source
 from .library import Libraries
@@ -83,6 +87,9 @@ class CpuDevice(Device):
         expert_cache = ExpertCache(graph, slots, libraries, isa.lanes) if graph.offloaded else None
         model = CpuModel(identity, isa, libraries, pool, whole, packed, floats, expert_cache)
         return CpuWeights(graph, model)
+
+    def expert_worker(self, layers: Mapping[Experts, ExpertArrays]) -> ExpertWorker:
+        return CpuExpertWorker(layers, self._compiler.isa, self._libraries, self.threads)
 
     def measure_bandwidth(self) -> float:
         return measure_bandwidth(self._libraries, self.threads, self._packed())

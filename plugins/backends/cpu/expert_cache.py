@@ -9,7 +9,6 @@ import numpy as np
 from magnitude.api import Bytes, Experts, Graph, Tensor
 
 from .compiler import Source
-from .layout import takes_floats
 from .library import Argument, Libraries
 from .memory import allocate
 from .packing import Packer
@@ -106,8 +105,6 @@ class ExpertCache:
             memory, place = (self._overflow, expert) if slot < 0 else (self._slots, slot)
             packer = self._packers[tensor]
             tiles = memory[tensor][place * packer.matrix_bytes :][: packer.matrix_bytes]
-            if takes_floats(tensor):  # Only their padding is not written.
-                tiles.fill(0)
             if not self._failure:
                 packer.pack_matrix(expert, tiles)
         except BaseException as error:

@@ -1,4 +1,4 @@
-"""Translates a weight format into the parameters of kernels/tile.h and kernels/pack.c."""
+"""Translates a weight format into the parameters of kernels/tile.h and kernels/pack.h."""
 
 from functools import cache
 
@@ -58,12 +58,16 @@ def tile_parameters(format: Format) -> dict[str, Parameter]:
 
 
 def pack_source(format: Format) -> Source:
+    return Source.of("pack", **pack_parameters(format))
+
+
+def pack_parameters(format: Format) -> dict[str, Parameter]:
     parameters = dict(tile_parameters(format))
     if isinstance(format, BlockFormat):
         parameters |= {"FILE_BLOCK_BYTES": format.block_bytes, **_field("CODE", format.codes)}
         for name, factor in _factors(format):
             parameters |= {f"{name}_BYTE": factor.byte, **_field(name, factor.groups or Field(()))}
-    return Source.of("pack", **parameters)
+    return parameters
 
 
 def tiles_across(format: Format, columns: int) -> int:

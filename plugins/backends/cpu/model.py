@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
-from attrs import frozen
+from attrs import Factory, frozen
 
 from magnitude.api import Bytes, Floats, KVFormat, Tensor, digest, fusion
 
 from .expert_cache import ExpertCache
 from .isa import Isa
-from .library import Libraries
+from .library import Argument, Libraries
 from .parameters import TunedNode, Workload, signature
 from .program import Launch, Program, ThreadPool
 
@@ -25,6 +25,8 @@ class CpuModel:
     floats: Mapping[Tensor, Floats]
     """All other weights, but for the experts in `expert_cache`."""
     expert_cache: ExpertCache | None = None
+    stored: Mapping[Tensor, Mapping[str, Argument]] = Factory(dict)
+    """For experts that are read as their file has them: the arguments that say where they are."""
 
     def offloads(self, node: fusion.Node) -> bool:
         return isinstance(node, fusion.Projection) and node.weights[0] in (self.expert_cache or ())

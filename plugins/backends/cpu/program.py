@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import addressof
 from enum import IntEnum
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -52,6 +53,8 @@ class ThreadPool:
         if not self.handle:
             raise MagnitudeError(f"the system refused to start {threads} threads")
         self.run = library.function("pool_run", 6)
+        self.start = library.function("pool_start", 6)
+        self.finish = partial(library.function("pool_finish", 1), self.handle)
         self.run_for = library.function("pool_run_for", 7)
         # Programs keep their pool alive. At exit a step may still be running, so leave it be.
         weakref.finalize(self, library.call, "pool_destroy", self.handle).atexit = False
@@ -78,6 +81,10 @@ class Program:
     def run(self, batch: "array[int]") -> None:
         """`batch` comes from `encode_batch`."""
         self._pool.run(self._pool.handle, *self._jobs, batch.buffer_info()[0], *self._scratch)
+
+    def start(self, batch: "array[int]") -> None:
+        """The pool's other threads run it until `ThreadPool.finish`, which `batch` must outlast."""
+        self._pool.start(self._pool.handle, *self._jobs, batch.buffer_info()[0], *self._scratch)
 
     def run_in_pieces(self, batch: "array[int]", pause: Callable[[], None]) -> None:
         job, left = self._jobs

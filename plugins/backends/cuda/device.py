@@ -4,17 +4,17 @@ from contextlib import ExitStack
 
 from magnitude.api import DeviceWeights, Graph, KVFormat, State, available_memory, digest
 
-from ..gpu import GpuDevice, Programs
+from ..gpu import ExpertCache, ExpertSizes, GpuDevice, Programs
 from .bandwidth import measure_bandwidth
 from .driver import Gpu
 from .executor import CudaExecutor, CudaModel, fixed_sizes
-from .expert_cache import ExpertCache, overflow_bytes, slot_bytes
+from .expert_bus import CudaBus, matrix_bytes
 from .hardware import monitored_free_bytes
 from .layout import state_bytes
 from .library import Library
-from .program import CudaPrograms, Program
+from .program import MAX_ROWS, CudaPrograms, Program
 from .tuning import CudaWeights
-from .weights import load_weights, weight_sizes
+from .weights import Tiles, load_weights, weight_sizes
 
 DRIVER_BYTES = 768 << 20
 """The memory allowed for the context, kernels, recorded graphs and partly used slabs."""
@@ -38,7 +38,7 @@ class CudaDevice(GpuDevice[Program]):
         return free if monitored is None else min(free, monitored)
 
     def weight_bytes(self, graph: Graph) -> int:
-        return sum(weight_sizes(graph).values()) + overflow_bytes(graph)
+        return sum(weight_sizes(graph).values()) + ExpertSizes(graph, matrix_bytes).without_slots
 
     def workspace_bytes(self, programs: Programs[Program]) -> int:
         return sum(fixed_sizes(programs).values()) + DRIVER_BYTES
@@ -47,7 +47,7 @@ class CudaDevice(GpuDevice[Program]):
         return state_bytes(state, kv)
 
     def slot_bytes(self, graph: Graph) -> int:
-        return slot_bytes(graph)
+        return ExpertSizes(graph, matrix_bytes).slot
 
     def load(self, graph: Graph) -> DeviceWeights:
         return self.load_offloaded(graph, 0)
@@ -57,10 +57,14 @@ class CudaDevice(GpuDevice[Program]):
         identity = digest(gpu.name, gpu.chip, gpu.driver_version, gpu.compiler.identity)
         gpu.enter()
         with ExitStack() as resources:
-            expert_cache = ExpertCache(graph, slots, gpu, resources) if graph.offloaded else None
-            weights = load_weights(graph, gpu, library, self.threads, resources, expert_cache)
+            expert_cache = None
+            if (sizes := ExpertSizes(graph, matrix_bytes)).layers:
+                bus = CudaBus(sizes.layers, gpu, library, self.threads, resources)
+                expert_cache = ExpertCache(sizes, slots, MAX_ROWS, bus, self.threads, resources)
+            weights = load_weights(graph, gpu, library, self.threads, resources)
             if expert_cache:
-                resources.callback(expert_cache.forget_counts)
+                weights |= {Tiles(tensor): at for tensor, at in expert_cache.tables.items()}
+            resources.callback(gpu.synchronize)
             resources.callback(gpu.enter)  # This runs first, on whichever thread frees them.
             model = CudaModel(gpu, library, weights, self.threads, expert_cache)
             return CudaWeights(graph, model, resources, self.programs, identity)

@@ -2,7 +2,8 @@
 
 import ctypes
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,16 @@ def _do(function: Callable[..., Any], *arguments: object) -> Any:
     if status != cu.CUresult.CUDA_SUCCESS:
         raise MagnitudeError(f"the GPU's driver reported {status.name} in {function.__name__}")
     return results[0] if len(results) == 1 else results
+
+
+@contextmanager
+def _pinning(size: int) -> Iterator[None]:
+    try:
+        yield
+    except MagnitudeError as error:  # Windows refuses with other statuses too.
+        raise InsufficientMemoryError(
+            f"the system refused to pin {size_text(size)} of the computer's memory"
+        ) from error
 
 
 def _let_go(
@@ -79,9 +90,9 @@ class Gpu:
         self.compiler = Compiler(self.chip)
         self.enter()
         streams = [
-            _do(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING) for _ in range(2)
+            _do(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING) for _ in range(3)
         ]
-        self._stream, self._side_stream = streams
+        self._stream, self._side_stream, self._expert_stream = streams
         self._modules: list[Handle] = []
         self._taken: dict[int, int] = {}
         self._taken_bytes = 0
@@ -116,16 +127,20 @@ class Gpu:
 
     def allocate_host(self, size: int) -> Bytes:
         """Memory that copies are fastest with, and that kernels can write at its own address."""
-        try:
+        with _pinning(size):
             address = int(_do(cu.cuMemHostAlloc, size, cu.CU_MEMHOSTALLOC_DEVICEMAP))
-        except MagnitudeError as error:  # Windows refuses with other statuses too.
-            raise InsufficientMemoryError(
-                f"the system refused to pin {size_text(size)} of the computer's memory"
-            ) from error
         return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
 
     def free_host(self, memory: Bytes) -> None:
         _do(cu.cuMemFreeHost, memory.ctypes.data)
+
+    def pin(self, memory: Bytes) -> None:
+        """Makes copies as fast with these whole pages as with memory of `allocate_host`."""
+        with _pinning(memory.nbytes):
+            _do(cu.cuMemHostRegister, memory.ctypes.data, memory.nbytes, 0)
+
+    def unpin(self, memory: Bytes) -> None:
+        _do(cu.cuMemHostUnregister, memory.ctypes.data)
 
     def reserve(self, size: int) -> int:
         """Addresses with no memory behind them. Sizes, here and below, are multiples of 2 MiB."""
@@ -154,6 +169,15 @@ class Gpu:
     def upload(self, address: int, data: NDArray[Any]) -> None:
         """Memory from `allocate_host` is read when the copy's turn comes, and any other at once."""
         _do(cu.cuMemcpyHtoDAsync, address, data.ctypes.data, data.nbytes, self._stream)
+
+    def upload_pinned(self, target: int, source: int, size: int) -> None:
+        _do(cu.cuMemcpyHtoDAsync, target, source, size, self._stream)
+
+    def upload_aside(self, copies: Iterable[tuple[int, int, int]]) -> Handle:
+        """Starts copies from pinned memory, without regard to other work. Returns their `mark`."""
+        for copy in copies:
+            _do(cu.cuMemcpyHtoDAsync, *copy, self._expert_stream)
+        return self.mark(stream=self._expert_stream)
 
     def download(self, data: NDArray[Any], address: int) -> None:
         _do(cu.cuMemcpyDtoHAsync, data.ctypes.data, address, data.nbytes, self._stream)
@@ -224,13 +248,13 @@ class Gpu:
     def discard(self, graph: Handle) -> None:
         _do(cu.cuGraphExecDestroy, graph)
 
-    def mark(self, sleeps: bool = False) -> Handle:
+    def mark(self, sleeps: bool = False, stream: Handle = None) -> Handle:
         """The point after all work so far. It must be passed to `wait` once, which spins on a core
         unless the mark `sleeps`."""
         flags = cu.CUevent_flags
         blocking = int(flags.CU_EVENT_BLOCKING_SYNC) if sleeps else 0
         event = _do(cu.cuEventCreate, int(flags.CU_EVENT_DISABLE_TIMING) | blocking)
-        _do(cu.cuEventRecord, event, self._stream)
+        _do(cu.cuEventRecord, event, self._stream if stream is None else stream)
         return event
 
     def wait(self, mark: Handle) -> None:

@@ -16,13 +16,15 @@ from ..gpu import (
     MAX_SPANS,
     REPORT,
     SAMPLED,
+    Exchange,
+    ExpertCache,
     GpuExecutor,
     GpuSampling,
     GpuStep,
     Programs,
+    segments,
 )
 from .driver import Call, Gpu, Handle
-from .expert_cache import ExpertCache
 from .library import Library
 from .pages import Pool
 from .program import Program
@@ -70,7 +72,7 @@ class CudaExecutor(GpuExecutor[Program]):
         self._gpu, self._library, self._programs = gpu, model.library, programs
         logits = graph.outputs.get("logits")
         self._sampling = SamplingKernels(logits) if logits else None
-        self._recorded: dict[Hashable, Handle] = {}
+        self._recorded: dict[Hashable, list[tuple[Handle, Exchange | None]]] = {}
         self.choose(choices)
 
         with ExitStack() as resources:
@@ -83,6 +85,7 @@ class CudaExecutor(GpuExecutor[Program]):
             resources.callback(gpu.free, whole := gpu.allocate(sum(sizes.values())))
             self._addresses: dict[Hashable, int] = {}
             self._addresses |= model.weights.items()
+            self._addresses |= model.expert_cache.places.items() if model.expert_cache else ()
             self._addresses |= zip(sizes, accumulate(sizes.values(), initial=whole), strict=False)
             pools: list[Pool] = []
             for group in programs.groups:
@@ -97,7 +100,7 @@ class CudaExecutor(GpuExecutor[Program]):
             self._batches, self._descriptions = on_host(4 * BATCH_BYTES).reshape(2, 2, -1)
             self._reported = on_host(2 * REPORT.itemsize).reshape(2, -1)
             resources.callback(_discard, gpu, self._recorded)
-            super().__init__(graph, programs, pools, resources)
+            super().__init__(graph, programs, pools, resources, model.expert_cache)
 
     def choose(self, choices: Mapping[Source, Choice]) -> None:
         _discard(self._gpu, self._recorded)
@@ -109,9 +112,6 @@ class CudaExecutor(GpuExecutor[Program]):
     def peak_device_bytes(self) -> int:
         return self._gpu.peak_bytes
 
-    def expert_counts(self) -> tuple[int, int]:
-        return self._model.expert_cache.counts() if self._model.expert_cache else (0, 0)
-
     def close(self) -> None:
         self._outputs = {}
         super().close()
@@ -121,9 +121,11 @@ class CudaExecutor(GpuExecutor[Program]):
         self.upload_step(step)
         for key in step.recordings:
             if key not in self._recorded:
-                calls = (self.calls(each, self.launches[each], rows) for each, rows in key)
-                self._recorded[key] = gpu.record(chain.from_iterable(calls))
-            gpu.replay(self._recorded[key])
+                parts = [(self.calls(p, self.launches[p], rows), p.cuts) for p, rows in key]
+                self._recorded[key] = [(gpu.record(calls), end) for calls, end in segments(parts)]
+            for graph, end in self._recorded[key]:
+                gpu.replay(graph)
+                self.exchange(end, step)
         for value, count in step.downloads.items():
             if count:
                 gpu.download(self.downloaded(value, count), self._addresses[value])
@@ -134,8 +136,8 @@ class CudaExecutor(GpuExecutor[Program]):
         key = sampling.outputs, sampling.wide_nucleus, sampling.logprobs, self.turn
         if key not in self._recorded:
             calls = self.calls(None, self._sampling.needed_for(sampling), sampling.outputs)
-            self._recorded[key] = self._gpu.record(calls)
-        self._gpu.replay(self._recorded[key])
+            self._recorded[key] = [(self._gpu.record(calls), None)]
+        self._gpu.replay(self._recorded[key][0][0])
 
     def mark(self) -> Callable[[], None]:
         return partial(self._gpu.wait, self._gpu.mark())
@@ -180,9 +182,10 @@ class CudaExecutor(GpuExecutor[Program]):
         return calls
 
 
-def _discard(gpu: Gpu, recorded: dict[Any, Handle]) -> None:
+def _discard(gpu: Gpu, recorded: dict[Any, list[tuple[Handle, Exchange | None]]]) -> None:
     """Runs before any memory is freed, and so waits for the steps that may still use it."""
     gpu.enter()
     gpu.synchronize()
     while recorded:
-        gpu.discard(recorded.popitem()[1])
+        for graph, _ in recorded.popitem()[1]:
+            gpu.discard(graph)

@@ -1,19 +1,16 @@
 """Lists NVIDIA GPUs through the driver's own libraries, so even without the cuda extra."""
 
 import ctypes
-import platform
 import sys
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p, create_string_buffer
 
-from magnitude.api import Hardware, available_memory, total_memory
+from magnitude.api import Hardware, available_memory
 
 _WINDOWS = sys.platform == "win32"
 DRIVER = "nvcuda.dll" if _WINDOWS else "libcuda.so.1"
 _MONITOR = "nvml.dll" if _WINDOWS else "libnvidia-ml.so.1"
 _CONTEXT_BYTES = 512 << 20
 """Opening the GPU takes about this much of its memory."""
-_PINNABLE_SHARE = 0.4
-"""Windows' display driver model pins at most half of the computer's memory, and often less."""
 _INTEGRATED = 18
 _PCI_DOMAIN_BUS_DEVICE = 50, 33, 34
 _CAPABILITY_MAJOR_MINOR = 75, 76
@@ -73,7 +70,6 @@ def _describe(cuda: ctypes.CDLL, index: int) -> Hardware:
         available_bytes=free,
         pci=(domain, bus, slot),
         uuid=uuid.raw,
-        pinnable_bytes=int(_PINNABLE_SHARE * total_memory()) if _on_windows() else None,
     )
 
 
@@ -81,11 +77,6 @@ def _attribute(cuda: ctypes.CDLL, device: c_int, which: int) -> int:
     value = c_int()
     cuda.cuDeviceGetAttribute(byref(value), which, device)
     return value.value
-
-
-def _on_windows() -> bool:
-    """WSL, and Docker Desktop with it, reach the GPU through Windows' driver."""
-    return _WINDOWS or "microsoft" in platform.release().lower()
 
 
 def _is_open(cuda: ctypes.CDLL, device: c_int) -> bool:

@@ -7,12 +7,13 @@ from typing import Any
 
 from attrs import frozen
 
-from magnitude.api import Choice, Experts, Graph, KVFormat, page_groups
+from magnitude.api import Choice, Graph, KVFormat, page_groups
 
 from ..gpu import (
     MAX_SPANS,
     GpuProgram,
     Programs,
+    Send,
     Space,
     chains_of,
     default_choice,
@@ -60,6 +61,12 @@ class Program(GpuProgram):
             earlier = unsettled if is_light(group[0]) else set()
             unsettled = earlier | {place for op in group for place in op.writes}
         self.defaults = [self.write(kernel) for kernel in self.kernels]
+        self.cuts = {
+            index + isinstance(op.exchange, Send): op.exchange
+            for index, kernel in enumerate(self.kernels)
+            for op in kernel.ops
+            if isinstance(op, CudaGridOp) and op.exchange
+        }
 
     def write(self, kernel: Kernel, choice: Choice | None = None) -> Launch:
         uses_gemv, first = self.context.uses_gemv, kernel.ops[0]
@@ -77,10 +84,7 @@ class Program(GpuProgram):
                 return place in self.context.kept or any(r not in own for r in self._readers[place])
 
             write_chain(writer, chain, self._rows, uses_gemv, read_elsewhere)
-        # Matmuls read weights before they wait, so they must not start while those are fetched.
-        follows_fetch = any(isinstance(place, Experts) for place in kernel.unsettled)
-        alone = follows_fetch or (isinstance(first, CudaGridOp) and first.alone)
-        return writer.finish(pdl=uses_gemv and not alone)
+        return writer.finish(pdl=uses_gemv)
 
     def launches(self, choices: Mapping[Source, Choice]) -> list[Launch]:
         """`choices` is keyed by the source that a kernel has by default."""

@@ -8,7 +8,6 @@ from attrs import frozen
 from numpy.typing import NDArray
 
 from magnitude.api import (
-    Experts,
     Field,
     FloatFormat,
     Format,
@@ -25,7 +24,6 @@ from magnitude.api import (
 )
 
 from .driver import Gpu
-from .expert_cache import FETCHED_BYTES, ExpertCache, table_bytes
 from .layout import TILE_ROWS, packed_bytes, strips, tile_of, tiles_across
 from .library import Library
 from .source import Code, Source, instance, member, struct
@@ -48,9 +46,8 @@ class AsStored:
     tensor: Tensor
 
 
-Weight = Tiles | AsStored | Tensor | Rotary | Experts
-"""A tensor itself stands for its values as float32, a rotary for its frequencies, and offloaded
-experts for their table of slots."""
+Weight = Tiles | AsStored | Tensor | Rotary
+"""A tensor itself stands for its values as float32, and a rotary for its frequencies."""
 
 
 def table_of(table: Tensor, graph: Graph) -> Tiles | AsStored:
@@ -62,21 +59,17 @@ def weight_sizes(graph: Graph) -> dict[Weight, int]:
     weights: list[Weight] = []
     for op in (value.op for value in graph.all_values):
         if isinstance(op, ops.Linear):
-            weights += Tiles(op.weight), *op.tensors[1:]
+            weights += () if op.weight in graph.offloaded else [Tiles(op.weight)]
+            weights += op.tensors[1:]
         elif isinstance(op, ops.Embed):
             weights.append(table_of(op.table, graph))
         else:
             weights += (op.rotary,) if isinstance(op, ops.Rope) else op.tensors
-    weights += graph.offloaded.values()
-    return {weight: round_up(_size(weight, graph), 256) for weight in weights}
+    return {weight: round_up(_size(weight), 256) for weight in weights}
 
 
-def _size(weight: Weight, graph: Graph) -> int:
+def _size(weight: Weight) -> int:
     match weight:
-        case Experts():
-            return table_bytes(weight)
-        case Tiles(tensor) if tensor in graph.offloaded:
-            return FETCHED_BYTES + packed_bytes(tensor)[1]
         case Tiles(tensor):
             return sum(packed_bytes(tensor))
         case AsStored(tensor):
@@ -86,25 +79,28 @@ def _size(weight: Weight, graph: Graph) -> int:
     return 4 * weight.rows * weight.columns
 
 
-def pack_kernel(format: Format) -> tuple[Source, NDArray[np.uint32]]:
-    """The kernel, and the `pieces` that it reads."""
-    pieces: list[int] = []
+def file_format(format: Format, pieces: list[int]) -> Code:
+    """The `FileFormat` in kernels/pack.cuh. What that reads is added to `pieces`."""
     if isinstance(format, FloatFormat):
         kind = member("Kind", format.kind)
-        file = struct("FileFormat", floats=kind, block=1, block_bytes=format.block_bytes)
-    else:
-        minimum = format.minimum
-        file = struct(
-            "FileFormat",
-            block=format.block,
-            group=format.group,
-            block_bytes=format.block_bytes,
-            scale_byte=format.scale.byte,
-            minimum_byte=minimum.byte if minimum else 0,
-            codes=_field(format.codes, pieces),
-            scale=_field(format.scale.groups, pieces),
-            minimum=_field(minimum.groups if minimum else None, pieces),
-        )
+        return struct("FileFormat", floats=kind, block=1, block_bytes=format.block_bytes)
+    minimum = format.minimum
+    return struct(
+        "FileFormat",
+        block=format.block,
+        group=format.group,
+        block_bytes=format.block_bytes,
+        scale_byte=format.scale.byte,
+        minimum_byte=minimum.byte if minimum else 0,
+        codes=_field(format.codes, pieces),
+        scale=_field(format.scale.groups, pieces),
+        minimum=_field(minimum.groups if minimum else None, pieces),
+    )
+
+
+def pack_kernel(format: Format) -> tuple[Source, NDArray[np.uint32]]:
+    """The kernel, and the `pieces` that it reads."""
+    file = file_format(format, pieces := list[int]())
     text = f"""constexpr int THREADS = {_PACK_THREADS};
 #include "pack.cuh"
 struct Arguments {{ Address tiles, peaks, file, pieces; u64 count, rows, columns; }};
@@ -125,12 +121,7 @@ def _field(field: Field | None, pieces: list[int]) -> Code:
 
 
 def load_weights(
-    graph: Graph,
-    gpu: Gpu,
-    library: Library,
-    threads: int,
-    resources: ExitStack,
-    expert_cache: ExpertCache | None = None,
+    graph: Graph, gpu: Gpu, library: Library, threads: int, resources: ExitStack
 ) -> dict[Weight, int]:
     """Returns each weight's address. They share one allocation, which `resources` frees."""
     sizes = weight_sizes(graph)
@@ -150,9 +141,6 @@ def load_weights(
             if isinstance(weight, Tensor | Rotary):
                 values = weight.floats() if isinstance(weight, Tensor) else weight.frequencies
                 gpu.upload(address, np.ascontiguousarray(values, np.float32))
-            elif isinstance(weight, Experts) and expert_cache:
-                tensors = [addresses[Tiles(tensor)] for tensor in weight.tensors]
-                expert_cache.describe(weight, address, tensors)
         tables = {format: borrow(pieces.nbytes) for format, (_, pieces) in packers.items()}
         for format, table in tables.items():
             gpu.upload(table, packers[format][1])
@@ -174,24 +162,15 @@ def load_weights(
                 else:
                     source, table = packers[tensor.format][0], tables[tensor.format]
                     start_byte, peaks, count = _place(tensor, start, stop)
-                    host = expert_cache.source.get(tensor) if expert_cache else None
-                    if expert_cache and host is not None:
-                        # An offloaded expert is packed in the overflow, and kept on the host.
-                        tiles = expert_cache.overflow[tensor]
-                        peaks += address + FETCHED_BYTES
-                    else:
-                        tiles, peaks = address, address + packed_bytes(tensor)[0] + peaks
+                    peaks += address + packed_bytes(tensor)[0]
                     gpu.upload(staging, data)
                     gpu.upload(peaks, np.zeros(count * TILE_ROWS, np.float32))
                     count *= tiles_across(tensor)
                     shape = count, min(stop - start, tensor.shape[-2]), tensor.columns
-                    words = tiles + start_byte, peaks, staging, table, *shape
+                    words = address + start_byte, peaks, staging, table, *shape
                     gpu.launch(
                         (library[source], source, ceil_div(32 * count, _PACK_THREADS), words)
                     )
-                    if host is not None:
-                        size = count * tile_of(tensor.format).nbytes
-                        gpu.download(host[start_byte:][:size], tiles + start_byte)
                 advance(data.nbytes)
     return addresses
 

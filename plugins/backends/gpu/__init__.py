@@ -19,6 +19,20 @@ from .kernel_ops import (
 from .library import KernelLibrary
 from .lowering import SAMPLED, Buffer, Lowering
 from .memory import Ranges
+from .offloading.bus import ExpertBus
+from .offloading.cache import ExpertCache
+from .offloading.exchange import (
+    HOST_INDICES,
+    HOST_OUTPUT,
+    HOST_ROWS,
+    SENT_INDICES,
+    SENT_SOURCE,
+    Exchange,
+    Merge,
+    Send,
+    segments,
+)
+from .offloading.uploads import ExpertSizes
 from .programs import GpuProgram, Programs
 from .sampling import REPORT
 from .split_kv import MAX_SPANS, SplitKV
@@ -26,12 +40,21 @@ from .weights import GpuWeights, KernelBench, TrialStep, TunableKernel
 
 __all__ = [
     "BATCH_BYTES",
+    "HOST_INDICES",
+    "HOST_OUTPUT",
+    "HOST_ROWS",
     "MAX_SPANS",
     "REPORT",
     "SAMPLED",
+    "SENT_INDICES",
+    "SENT_SOURCE",
     "Buffer",
     "Elementwise",
     "Epilogue",
+    "Exchange",
+    "ExpertBus",
+    "ExpertCache",
+    "ExpertSizes",
     "GpuDevice",
     "GpuExecutor",
     "GpuPool",
@@ -43,10 +66,12 @@ __all__ = [
     "KernelBench",
     "KernelLibrary",
     "Lowering",
+    "Merge",
     "Programs",
     "Ranges",
     "RowOp",
     "RowOperand",
+    "Send",
     "Space",
     "SplitKV",
     "StepQueue",
@@ -58,4 +83,5 @@ __all__ = [
     "input_of",
     "padded_view",
     "parts_of",
+    "segments",
 ]

@@ -29,6 +29,8 @@ from magnitude.api import (
 )
 
 from .batch import BatchWriter, GpuPool
+from .offloading.cache import ExpertCache
+from .offloading.exchange import Exchange
 from .programs import GpuProgram, Programs
 from .sampling import has_wide_nucleus, read_report, write_sampling
 from .split_kv import MAX_SPANS
@@ -47,6 +49,8 @@ class GpuStep(Generic[_Program]):
     rows: int
     tail: _Program | None
     outputs: int
+    exact: tuple[int, int]
+    """The rows and the outputs, before rounding."""
     depth: int
     """The length of the longest sequence."""
     inputs: Mapping[Value, Floats]
@@ -132,6 +136,7 @@ class GpuExecutor(Executor, Generic[_Program]):
         programs: Programs[_Program],
         pools: Sequence[GpuPool],
         resources: ExitStack,
+        expert_cache: ExpertCache | None = None,
     ) -> None:
         """Takes over `resources`, to free them when it is closed or dropped."""
         self._free = weakref.finalize(self, resources.pop_all().close)
@@ -140,7 +145,7 @@ class GpuExecutor(Executor, Generic[_Program]):
         self.turn = 0
         """The last step's turn, 0 or 1. A step is written while the one before it runs, so a driver
         has two of whatever the host writes or reads for an overlapped step."""
-        self._graph, self._programs = graph, programs
+        self._graph, self._programs, self._expert_cache = graph, programs, expert_cache
         self._vocabulary = logits.width if (logits := graph.outputs.get("logits")) else 0
         self._writer = BatchWriter(pools, self.max_rows, graph.token_limit)
         self._steps, self._sampled = StepQueue(), 0
@@ -185,6 +190,14 @@ class GpuExecutor(Executor, Generic[_Program]):
     def retune(self, choices: Mapping[str, Choice]) -> None:
         self._steps.check_idle()
         self.choose({s: choices[key] for key, s in self.tunable_sources.items() if key in choices})
+
+    def expert_counts(self) -> tuple[int, int]:
+        return (cache.needed, cache.missed) if (cache := self._expert_cache) else (0, 0)
+
+    def exchange(self, point: Exchange | None, step: GpuStep[_Program]) -> None:
+        """A driver calls this after launching each of a step's `segments`."""
+        if point and self._expert_cache:
+            self._expert_cache.exchange(point, step.exact[point.experts.indices.selected])
 
     def close(self) -> None:
         self.pools = []
@@ -254,6 +267,7 @@ class GpuExecutor(Executor, Generic[_Program]):
             rows=bucket(rows),
             tail=programs.tail(outputs) if outputs else None,
             outputs=bucket(outputs),
+            exact=(rows, outputs),
             depth=max(span.start + len(span.tokens) for span in spans),
             inputs=inputs,
             downloads={value: outputs if value.selected else rows for value in wanted},

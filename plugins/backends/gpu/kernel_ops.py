@@ -12,6 +12,8 @@ from attrs import Factory, frozen
 
 from magnitude.api import Choice, Value, ops
 
+from .offloading.exchange import Exchange
+
 Space = Mapping[str, Sequence[int]]
 """The values of each tunable parameter, the default first."""
 _MOST_PARTS = 64
@@ -30,6 +32,8 @@ class GridOp:
     space: Space = Factory(dict)
     label: str = ""
     """The label tells people which of its kind the op is."""
+    exchange: Exchange | None = None
+    """Set if the op is a `Send` or a `Merge`."""
 
 
 @frozen

@@ -7,12 +7,14 @@ from typing import Any, TypeVar
 
 from attrs import Factory, define, frozen
 
-from magnitude.api import KVFormat, PageGroup, State, Value, fusion
+from magnitude.api import Experts, KVFormat, PageGroup, State, Tensor, Value, fusion
 
 from .kernel_ops import GridOp, RowOp
+from .offloading.exchange import Exchange
 from .split_kv import SplitKV
 
 SAMPLED = "the tokens that the last step sampled"
+Node = fusion.Node | Exchange
 _Op = TypeVar("_Op", bound=GridOp | RowOp)
 
 
@@ -27,7 +29,7 @@ class Buffer:
 class Lowering:
     """A backend's subclass adds its chip."""
 
-    nodes: Sequence[fusion.Node]
+    nodes: Sequence[Node]
     rows: int
     """The most rows that the program runs."""
     tail: bool
@@ -36,6 +38,7 @@ class Lowering:
     groups: Sequence[PageGroup]
     kept: Collection[Value]
     """The values that are read after these nodes."""
+    offloaded: Mapping[Tensor, Experts]
     kv_splits: list[SplitKV] = Factory(list)
     absorbed: set[Value] = Factory(set)
     """Values whose node was done as a part of an earlier one."""
@@ -46,7 +49,7 @@ class Lowering:
     postponed: dict[Value, Any] = Factory(dict)
     """Grid ops that take the place of the last node that they absorbed."""
 
-    def lower(self, ops_of: Callable[[fusion.Node], Iterable[_Op]]) -> list[_Op]:
+    def lower(self, ops_of: Callable[[Node], Iterable[_Op]]) -> list[_Op]:
         """The ops of all nodes, in order. `ops_of` never sees a node that was absorbed."""
         lowered = []
         for node in self.nodes:
@@ -73,8 +76,8 @@ class Lowering:
         return self.kv_splits.index(split_kv)
 
     @cached_property
-    def readers(self) -> Mapping[Value, list[fusion.Node]]:
-        readers: dict[Value, list[fusion.Node]] = defaultdict(list)
+    def readers(self) -> Mapping[Value, list[Node]]:
+        readers: dict[Value, list[Node]] = defaultdict(list)
         for node in self.nodes:
             for value in node.reads:
                 readers[value].append(node)

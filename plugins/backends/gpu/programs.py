@@ -10,12 +10,15 @@ from magnitude.api import Graph, PageGroup, UnsupportedError, Value, fusion, ops
 from .batch import MAX_GROUPS, MAX_WORK_LISTS
 from .lowering import Buffer, Lowering
 from .memory import place_buffers
+from .offloading.exchange import Exchange, with_exchanges
 
 
 class GpuProgram(ABC):
     """The kernels of a body or a tail, for up to some number of rows."""
 
     context: Lowering
+    cuts: Mapping[int, Exchange] = {}
+    """Where the host takes part, by the number of the launch that comes after that."""
 
     @abstractmethod
     def places(self) -> Iterable[Iterable[Hashable]]:
@@ -50,8 +53,8 @@ class Programs(Generic[_Program]):
         body_rows: Sequence[int],
         tail_rows: Sequence[int],
     ) -> None:
-        """`build` makes a program, given the `nodes`, `rows`, `tail`, `kept` and `groups` of its
-        `Lowering` by name."""
+        """`build` makes a program, given the `nodes`, `rows`, `tail`, `kept`, `groups` and
+        `offloaded` of its `Lowering` by name."""
         if len(groups) > MAX_GROUPS:
             raise UnsupportedError(f"this backend holds up to {MAX_GROUPS} kinds of state")
         self.outputs, self.groups, self.max_rows = graph.outputs, groups, body_rows[-1]
@@ -65,7 +68,10 @@ class Programs(Generic[_Program]):
 
         def in_each_size(sizes: Sequence[int], tail: bool) -> dict[int, _Program]:
             own = [node for node in nodes if any(v.selected for v in node.writes) == tail]
-            sized = partial(build, nodes=own, tail=tail, kept=self.kept, groups=groups)
+            shared = {"kept": self.kept, "groups": groups, "offloaded": graph.offloaded}
+            sized = partial(
+                build, nodes=[*with_exchanges(own, graph.offloaded)], tail=tail, **shared
+            )
             return {rows: sized(rows=rows) for rows in sizes}
 
         self._bodies, self._tails = in_each_size(body_rows, False), in_each_size(tail_rows, True)

@@ -20,7 +20,8 @@ _BUDGET = "VK_EXT_memory_budget"
 _KINDS: dict[int, Literal["discrete", "integrated"]] = {2: "discrete", 1: "integrated"}
 _BASIC_ARITHMETIC_SHUFFLE = 0x1 | 0x4 | 0x10
 _HALVES_INTO_FLOATS, _SUBGROUP_SCOPE = [0, 0, 1, 1], 3
-_GRAPHICS_QUEUE, _COMPUTE_QUEUE = 0x1, 0x2
+_GRAPHICS_QUEUE, _COMPUTE_QUEUE, _TRANSFER_QUEUE = 0x1, 0x2, 0x4
+_SPARSE_QUEUE = 0x8
 _VENDORS: dict[int, Vendor] = {0x1002: "amd", 0x8086: "intel", 0x10DE: "nvidia"}
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _PLAIN_MEMORY = vk.DEVICE_LOCAL | vk.HOST_MAPPED | vk.HOST_CACHED
@@ -98,6 +99,15 @@ class Adapter:
         )
 
     @cached_property
+    def transfer_family(self) -> int | None:
+        """One that only copies, and so has an engine of its own."""
+        ask = vk.function("GetPhysicalDeviceQueueFamilyProperties")
+        kinds = [
+            each.flags & ~_SPARSE_QUEUE for each in vk.listed(ask, vk.QueueFamily, self.handle)
+        ]
+        return kinds.index(_TRANSFER_QUEUE) if _TRANSFER_QUEUE in kinds else None
+
+    @cached_property
     def pci(self) -> tuple[int, int, int] | None:
         if self.lacks or "VK_EXT_pci_bus_info" not in self._extensions:
             return None
@@ -108,12 +118,13 @@ class Adapter:
     def uuid(self) -> bytes | None:
         return None if self.lacks else bytes(self._ask(vk.Identity()).uuid)
 
-    def memory_types(self, mapped: bool) -> list[int]:
+    def memory_types(self, mapped: bool, cached: bool = False) -> list[int]:
         """The memory types, in the order to try them. A GPU that shares the computer's memory may
         go on from the part set aside for it to the rest; a discrete one would become very slow."""
         memories = self._memories()[0]
         types = memories.types[: memories.type_count]
         needed = vk.HOST_MAPPED if mapped else vk.DEVICE_LOCAL * (self.kind == "discrete")
+        needed |= vk.HOST_CACHED * cached
         best = vk.HOST_MAPPED | vk.HOST_CACHED if mapped else vk.DEVICE_LOCAL
         usable = [i for i, t in enumerate(types) if t.flags & (needed | ~_PLAIN_MEMORY) == needed]
         return sorted(usable, key=lambda i: (best & ~types[i].flags, types[i].flags & ~best))

@@ -21,7 +21,8 @@ _SHADER_READ, _SHADER_WRITE, _COPY_READ, _COPY_WRITE, _HOST_READ = 0x20, 0x40, 0
 _WRITES = _SHADER_WRITE | _COPY_WRITE
 _BETWEEN_KERNELS = vk.Barrier(before=_SHADER_WRITE, after=_SHADER_READ | _SHADER_WRITE)
 _BETWEEN_ANY = vk.Barrier(before=_WRITES, after=_WRITES | _SHADER_READ | _COPY_READ)
-_BEFORE_HOST = vk.Barrier(before=_COPY_WRITE, after=_HOST_READ)
+_BEFORE_HOST = vk.Barrier(before=_WRITES, after=_HOST_READ)
+_BETWEEN_COPIES = vk.Barrier(before=_COPY_WRITE, after=_COPY_WRITE | _COPY_READ)
 
 
 @frozen(eq=False)
@@ -53,19 +54,20 @@ class Spot:
 
 
 class Commands:
-    def __init__(self, handle: c_void_p, layout: c_void_p, stamps: c_void_p) -> None:
+    def __init__(self, handle: c_void_p, layout: c_void_p | None, stamps: c_void_p | None) -> None:
         self.handle, self._layout, self._stamps = handle, layout, stamps
-        self._downloads = False
+        self.for_host = False
+        """Whether the host reads what the commands write."""
 
     def begin(self) -> None:
         """Starts recording commands, which will run after all earlier commands."""
         vk.call("BeginCommandBuffer", self.handle, byref(vk.BeginInfo()))
-        self._downloads = False
-        self.barrier()
+        self.for_host = False
+        self.barrier() if self._layout else self._barrier(_COPIES, _COPIES, _BETWEEN_COPIES)
 
     def end(self) -> None:
-        if self._downloads:
-            self._barrier(_COPIES, _HOST, _BEFORE_HOST)
+        if self.for_host:
+            self._barrier(_SHADERS | _COPIES, _HOST, _BEFORE_HOST)
         vk.call("EndCommandBuffer", self.handle)
 
     def barrier(self) -> None:
@@ -78,7 +80,7 @@ class Commands:
         region = vk.array(c_uint64, [source.offset, target.offset, nbytes])
         buffers = source.memory.buffer, target.memory.buffer
         vk.function("CmdCopyBuffer")(self.handle, *buffers, 1, region)
-        self._downloads |= target.memory._view is not None
+        self.for_host |= target.memory._view is not None
 
     def fill(self, memory: Memory) -> None:
         """Fills the memory with ones."""

@@ -5,18 +5,19 @@ from functools import cache
 
 from magnitude.api import DeviceWeights, Graph, KVFormat, State, UnsupportedError, digest, notice
 
-from ..gpu import GpuDevice, Programs
+from ..gpu import ExpertCache, ExpertSizes, GpuDevice, Programs
 from .adapters import Adapter
 from .bandwidth import measure_bandwidth
 from .chip import Chip
 from .compiler import NO_COMPILER, can_provide_kernels, kernels_digest
 from .driver import Gpu
 from .executor import VulkanExecutor, VulkanModel, fixed_sizes
+from .expert_bus import VulkanBus, matrix_bytes
 from .layout import state_bytes
 from .library import Library
 from .program import Program, VulkanPrograms
 from .tuning import VulkanWeights
-from .weights import load_weights, weight_sizes
+from .weights import Strips, load_weights, weight_sizes
 
 DRIVER_BYTES = 256 << 20
 """The memory allowed for pipelines, recorded commands, staging and partly used slabs."""
@@ -47,7 +48,7 @@ class VulkanDevice(GpuDevice[Program]):
         return self._gpu.adapter.available_memory(self._gpu.taken)
 
     def weight_bytes(self, graph: Graph) -> int:
-        return sum(weight_sizes(graph).values())
+        return sum(weight_sizes(graph).values()) + ExpertSizes(graph, matrix_bytes).without_slots
 
     def workspace_bytes(self, programs: Programs[Program]) -> int:
         return sum(fixed_sizes(programs).values()) + DRIVER_BYTES
@@ -55,13 +56,25 @@ class VulkanDevice(GpuDevice[Program]):
     def state_bytes(self, state: State, kv: KVFormat) -> int:
         return state_bytes(state, kv)
 
+    def slot_bytes(self, graph: Graph) -> int:
+        return ExpertSizes(graph, matrix_bytes).slot
+
     def load(self, graph: Graph) -> DeviceWeights:
-        gpu, adapter = self._gpu, self._gpu.adapter
+        return self.load_offloaded(graph, 0)
+
+    def load_offloaded(self, graph: Graph, slots: int) -> DeviceWeights:
+        gpu, adapter, library = self._gpu, self._gpu.adapter, self._library
         identity = digest(adapter.name, adapter.properties.driver_version, kernels_digest())
         gpu.peak_bytes = 0
         with ExitStack() as resources:
-            weights = load_weights(graph, gpu, self._library, self.threads, resources)
-            model = VulkanModel(gpu, self._library, weights, self.threads)
+            expert_cache, rows = None, gpu.chip.max_rows
+            if (sizes := ExpertSizes(graph, matrix_bytes)).layers:
+                bus = VulkanBus(sizes.layers, gpu, library, self.threads, resources)
+                expert_cache = ExpertCache(sizes, slots, rows, bus, self.threads, resources)
+            weights = load_weights(graph, gpu, library, self.threads, resources)
+            if expert_cache:
+                weights |= {Strips(tensor): at for tensor, at in expert_cache.tables.items()}
+            model = VulkanModel(gpu, library, weights, self.threads, expert_cache)
             return VulkanWeights(graph, model, resources, self.programs, identity)
 
     def measure_bandwidth(self) -> float:

@@ -1,10 +1,9 @@
-"""An open device: its memory, its pipelines and its one queue."""
+"""An open device: its memory and its pipelines."""
 
-import threading
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from ctypes import byref, c_char_p, c_float, c_uint8, c_uint32, c_uint64, c_void_p
+from ctypes import addressof, byref, c_char_p, c_float, c_uint8, c_uint32, c_uint64, c_void_p
 from typing import TypeVar
 
 import numpy as np
@@ -14,45 +13,38 @@ from magnitude.api import Bytes, InsufficientMemoryError, UnsupportedError, roun
 from . import vk
 from .adapters import MATRICES, Adapter
 from .chip import Chip
-from .commands import PUSHED_BYTES, STAMPS, Commands, Memory, Spot
+from .commands import PUSHED_BYTES, STAMPS, Memory, Spot
+from .queue import Queue
 
 _BLOCK_BYTES = 1 << 30
 _COPIES_STORAGE_ADDRESS = 0x1 | 0x2 | 0x20 | 0x20000
-_WITH_ADDRESS = _FULL_SUBGROUPS = _RESETTABLE = _TIMESTAMPS = 0x2
+_WITH_ADDRESS = _FULL_SUBGROUPS = _TIMESTAMPS = 0x2
 _AS_64_BITS_WAITING = 0x1 | 0x2
-_WAKE_NANOSECONDS = 10**8
-"""A wait ends this often, so that Ctrl-C is noticed."""
+_CONCURRENT = 1
 _Key = TypeVar("_Key", bound=Hashable)
 
 
-class Gpu:
-    """Any thread may use it. Submissions run in order, each after all the work of the last."""
+class Gpu(Queue):
+    """A device, as the queue that runs its kernels."""
 
     def __init__(self, adapter: Adapter, chip: Chip) -> None:
         self.adapter, self.chip, self.name = adapter, chip, adapter.name
         self.peak_bytes = 0
         self.taken: Counter[int] = Counter()
         """The bytes taken from each heap."""
-        self._lock = threading.RLock()
-        self._device = device = _create_device(adapter, chip)
-        self._queue, family = c_void_p(), adapter.queue_family
-        vk.function("GetDeviceQueue")(device, family, 0, byref(self._queue))
+        device = _create_device(adapter, chip)
         pushed = vk.PushRange(stages=vk.COMPUTE_SHADERS, nbytes=PUSHED_BYTES)
-        self._layout = vk.create(
-            "CreatePipelineLayout", device, vk.LayoutInfo(count=1, ranges=pushed)
+        layout = vk.create("CreatePipelineLayout", device, vk.LayoutInfo(count=1, ranges=pushed))
+        stamps = vk.QueryPoolInfo(kind=_TIMESTAMPS, count=STAMPS)
+        super().__init__(
+            device, adapter.queue_family, layout, vk.create("CreateQueryPool", device, stamps)
         )
-        self._pool = vk.create(
-            "CreateCommandPool", device, vk.PoolInfo(flags=_RESETTABLE, family=family)
-        )
-        self._stamps = vk.create(
-            "CreateQueryPool", device, vk.QueryPoolInfo(kind=_TIMESTAMPS, count=STAMPS)
-        )
-        timeline = vk.SemaphoreInfo(next=vk.SemaphoreKind(timeline=1))
-        self._timeline = vk.array(c_void_p, [vk.create("CreateSemaphore", device, timeline)])
-        self._submitted = self._finished = 0
-        self._discarded: deque[tuple[int, Commands]] = deque()
+        copying = adapter.transfer_family
+        self.transfers: Queue = self if copying is None else Queue(device, copying, None, None)
+        """The queue for copies that run beside kernels, where the device can do that."""
 
-    def allocate(self, nbytes: int, mapped: bool = False) -> Memory:
+    def allocate(self, nbytes: int, mapped: bool = False, experts: bool = False) -> Memory:
+        """Memory for offloaded `experts` serves both queues. If it is mapped, the CPU caches it."""
         adapter, device = self.adapter, self._device
         if nbytes > adapter.largest_buffer:
             raise UnsupportedError(
@@ -61,9 +53,12 @@ class Gpu:
             )
         nbytes = round_up(max(nbytes, 1), 16)
         info = vk.BufferInfo(nbytes=nbytes, usage=_COPIES_STORAGE_ADDRESS)
+        if experts and adapter.transfer_family is not None:
+            families = vk.array(c_uint32, [adapter.queue_family, adapter.transfer_family])
+            info.sharing, info.count, info.families = _CONCURRENT, 2, addressof(families)
         buffer = vk.create("CreateBuffer", device, info)
         try:
-            handle, heap = self._back(buffer, mapped)
+            handle, heap = self._back(buffer, mapped, cached=mapped and experts)
         except BaseException:
             vk.function("DestroyBuffer")(device, buffer, None)
             raise
@@ -80,7 +75,9 @@ class Gpu:
             self.peak_bytes = max(self.peak_bytes, own)
         return Memory(buffer, handle, heap, address, nbytes, view)
 
-    def allocate_all(self, sizes: Mapping[_Key, int]) -> tuple[list[Memory], dict[_Key, Spot]]:
+    def allocate_all(
+        self, sizes: Mapping[_Key, int], experts: bool = False
+    ) -> tuple[list[Memory], dict[_Key, Spot]]:
         """Makes few allocations, since drivers limit their number as well as their size."""
         limit, totals, places = min(_BLOCK_BYTES, self.adapter.largest_buffer), [0], {}
         for key, size in sizes.items():
@@ -90,7 +87,7 @@ class Gpu:
             totals[-1] += round_up(size, 256)
         blocks: list[Memory] = []
         try:
-            blocks.extend(map(self.allocate, totals))
+            blocks.extend(self.allocate(total, experts=experts) for total in totals)
         except BaseException:
             self.free(*blocks)
             raise
@@ -98,7 +95,8 @@ class Gpu:
 
     def free(self, *memories: Memory) -> None:
         try:
-            self.wait(self._submitted)
+            self.wait()
+            self.transfers.wait()
         finally:
             for memory in memories:
                 vk.function("DestroyBuffer")(self._device, memory.buffer, None)
@@ -107,8 +105,10 @@ class Gpu:
                     self.taken[memory.heap] -= memory.nbytes
 
     @contextmanager
-    def borrowed(self, nbytes: int, mapped: bool = False) -> Iterator[Memory]:
-        memory = self.allocate(nbytes, mapped)
+    def borrowed(
+        self, nbytes: int, mapped: bool = False, experts: bool = False
+    ) -> Iterator[Memory]:
+        memory = self.allocate(nbytes, mapped, experts)
         try:
             yield memory
         finally:
@@ -139,59 +139,6 @@ class Gpu:
             vk.function("DestroyShaderModule")(device, shader, None)
         return pipeline
 
-    @contextmanager
-    def recording(self) -> Iterator[Commands]:
-        """The commands can be submitted any number of times, one after another, until `discard`."""
-        with self._lock:
-            if self._discarded and self._discarded[0][0] <= self._finished:
-                commands = self._discarded.popleft()[1]
-            else:
-                info, handle = vk.CommandsInfo(pool=self._pool, count=1), c_void_p()
-                vk.call("AllocateCommandBuffers", self._device, byref(info), byref(handle))
-                commands = Commands(handle, self._layout, self._stamps)
-            commands.begin()
-            try:
-                yield commands
-            finally:
-                commands.end()
-
-    def discard(self, *recorded: Commands) -> None:
-        with self._lock:
-            self._discarded.extend((self._submitted, commands) for commands in recorded)
-
-    def submit(self, *recorded: Commands) -> int:
-        """Returns what to `wait` for."""
-        with self._lock:
-            ticket = self._submitted + 1
-            submission = vk.Submission(
-                next=vk.Signal(count=1, values=vk.array(c_uint64, [ticket])),
-                count=len(recorded),
-                commands=vk.array(c_void_p, [commands.handle for commands in recorded]),
-                signal_count=1,
-                semaphores=self._timeline,
-            )
-            vk.call("QueueSubmit", self._queue, 1, byref(submission), None)
-            self._submitted = ticket
-            return ticket
-
-    @contextmanager
-    def once(self, wait: bool = False) -> Iterator[Commands]:
-        """Record and submit."""
-        with self.recording() as commands:
-            yield commands
-        ticket = self.submit(commands)
-        self.discard(commands)
-        if wait or len(self._discarded) > 256:
-            self.wait(ticket)
-
-    def wait(self, ticket: int | None = None) -> None:
-        ticket = self._submitted if ticket is None else ticket
-        info = vk.WaitInfo(count=1, semaphores=self._timeline, values=vk.array(c_uint64, [ticket]))
-        arguments = self._device, byref(info), c_uint64(_WAKE_NANOSECONDS)
-        while vk.call("WaitSemaphores", *arguments) == vk.TIMEOUT:
-            pass
-        self._finished = max(self._finished, ticket)
-
     def upload(self, target: Spot, data: Bytes) -> None:
         with self.borrowed(data.nbytes, mapped=True) as staging:
             staging.bytes[: data.nbytes] = data
@@ -213,12 +160,12 @@ class Gpu:
         seconds = self.adapter.properties.nanoseconds_a_tick / 1e9
         return [max(ticks[i + 1] - ticks[i], 1) * seconds for i in range(count - 1)]
 
-    def _back(self, buffer: c_void_p, mapped: bool) -> tuple[c_void_p, int]:
+    def _back(self, buffer: c_void_p, mapped: bool, cached: bool) -> tuple[c_void_p, int]:
         """Some drivers would go on into slower memory unasked, so heaps are held to their room."""
         needs, adapter = vk.Requirements(), self.adapter
         vk.function("GetBufferMemoryRequirements")(self._device, buffer, byref(needs))
         free = adapter.free_bytes(self.taken)
-        for kind in adapter.memory_types(mapped):
+        for kind in adapter.memory_types(mapped, cached):
             heap = adapter.heap_of(kind)
             if needs.types >> kind & 1 and (mapped or needs.nbytes <= free.get(heap, 0)):
                 flags = vk.AllocationFlags(flags=_WITH_ADDRESS)
@@ -245,10 +192,14 @@ def _create_device(adapter: Adapter, chip: Chip) -> c_void_p:
     ]
     extensions = [MATRICES.encode()] if chip.matrices else []
     priorities = vk.array(c_float, [1])
+    families = (
+        each for each in (adapter.queue_family, adapter.transfer_family) if each is not None
+    )
+    queues = [vk.QueueInfo(family=each, count=1, priorities=priorities) for each in families]
     info = vk.DeviceInfo(
         next=vk.chain(*features),
-        queue_count=1,
-        queues=vk.QueueInfo(family=adapter.queue_family, count=1, priorities=priorities),
+        queue_count=len(queues),
+        queues=vk.array(vk.QueueInfo, queues),
         count=len(extensions),
         extensions=vk.array(c_char_p, extensions),
     )

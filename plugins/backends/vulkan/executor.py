@@ -16,10 +16,13 @@ from ..gpu import (
     BATCH_BYTES,
     REPORT,
     SAMPLED,
+    Exchange,
+    ExpertCache,
     GpuExecutor,
     GpuSampling,
     GpuStep,
     Programs,
+    segments,
 )
 from .commands import Commands, Spot
 from .driver import Gpu
@@ -33,6 +36,7 @@ from .weights import Weight
 
 _WORKSPACE, _TABLES = "workspace", "the addresses that do not fit in push constants"
 _SHORTEST_DEPTH = 4096
+_Segments = list[tuple[list[Commands], Exchange | None]]
 
 
 @frozen
@@ -43,6 +47,7 @@ class VulkanModel:
     library: Library
     weights: Mapping[Weight, Spot]
     threads: int
+    expert_cache: ExpertCache | None = None
 
 
 def fixed_sizes(programs: Programs[Program]) -> dict[Hashable, int]:
@@ -63,7 +68,9 @@ def _overflowing(programs: Programs[Program]) -> list[tuple[Program, Launch]]:
 
 
 class VulkanExecutor(GpuExecutor[Program]):
-    capabilities = Capabilities(inputs=True, draft_graphs=True, sampling=True, overlap=True)
+    capabilities = Capabilities(
+        inputs=True, draft_graphs=True, sampling=True, overlap=True, expert_offloading=True
+    )
 
     def __init__(
         self,
@@ -77,7 +84,7 @@ class VulkanExecutor(GpuExecutor[Program]):
         logits = graph.outputs.get("logits")
         self._programs = programs
         self._sampling = sampling_waves(logits, gpu.chip) if logits else SamplingWaves()
-        self._recorded: dict[Hashable, list[Commands]] = {}
+        self._recorded: dict[Hashable, _Segments] = {}
         self._ticket = 0
         self.choose(choices)
 
@@ -89,6 +96,7 @@ class VulkanExecutor(GpuExecutor[Program]):
             blocks, spots = gpu.allocate_all(fixed_sizes(programs))
             resources.callback(gpu.free, *blocks)
             self._spots: dict[Hashable, Spot] = spots | dict(model.weights.items())
+            self._spots |= model.expert_cache.places.items() if model.expert_cache else ()
             pools: list[Pool] = []
             for group in programs.groups:
                 resources.callback((pool := Pool(gpu, group, pools)).close)
@@ -107,7 +115,7 @@ class VulkanExecutor(GpuExecutor[Program]):
             self._reported = [on_host(REPORT.itemsize) for _ in range(2)]
             self._tables = self._write_tables(programs)
             resources.callback(_discard, gpu, self._recorded)
-            super().__init__(graph, programs, pools, resources)
+            super().__init__(graph, programs, pools, resources, model.expert_cache)
 
     def choose(self, choices: Mapping[Source, Choice]) -> None:
         _discard(self._gpu, self._recorded)
@@ -120,21 +128,30 @@ class VulkanExecutor(GpuExecutor[Program]):
         return self._gpu.peak_bytes
 
     def launch(self, step: GpuStep[Program]) -> None:
-        before = self.upload(step.batch, step.inputs)
         depth = bucket(max(_SHORTEST_DEPTH, step.depth))
         # A recording cannot be submitted again while it runs, so steps that overlap take turns.
         turn = None if step.downloads else self.turn
-        recorded: list[Commands] = []
+        recorded: _Segments = []
         for parts in step.recordings:
             if (key := (parts, depth, turn)) not in self._recorded:
-                calls = (self.calls(each, self.waves[each], rows, depth) for each, rows in parts)
-                self._recorded[key] = record(self._gpu, [*chain.from_iterable(calls)])
+                calls = [(self.calls(p, self.waves[p], rows, depth), p.cuts) for p, rows in parts]
+                self._recorded[key] = [
+                    (record(self._gpu, own, end is not None), end) for own, end in segments(calls)
+                ]
             recorded += self._recorded[key]
+        before: Commands | None = self.upload(step.batch, step.inputs)
+        waiting: list[Commands] = []
+        for commands, end in recorded:
+            waiting += commands
+            if end:
+                submit(self._gpu, before, waiting, None)
+                before, waiting = None, []
+                self.exchange(end, step)
         with self._gpu.recording() as after:
             for value, count in step.downloads.items():
                 if count:
                     after.copy(self._spots[value], self._outputs[value], 4 * value.width * count)
-        self._ticket = submit(self._gpu, before, recorded, after)
+        self._ticket = submit(self._gpu, before, waiting, after)
 
     def launch_sampling(self, sampling: GpuSampling) -> None:
         before = self._copies(
@@ -144,10 +161,10 @@ class VulkanExecutor(GpuExecutor[Program]):
         if key not in self._recorded:
             waves = self._sampling.needed_for(sampling)
             calls = self.calls(self._programs.tail(sampling.outputs), waves, sampling.outputs, 0)
-            self._recorded[key] = record(self._gpu, calls)
+            self._recorded[key] = [(record(self._gpu, calls), None)]
         with self._gpu.recording() as after:
             after.copy(self._spots[SAMPLED], self._reported[self.turn], REPORT.itemsize)
-        self._ticket = submit(self._gpu, before, self._recorded[key], after)
+        self._ticket = submit(self._gpu, before, self._recorded[key][0][0], after)
 
     def mark(self) -> Callable[[], None]:
         return partial(self._gpu.wait, self._ticket)
@@ -204,6 +221,7 @@ class VulkanExecutor(GpuExecutor[Program]):
         return tables
 
 
-def _discard(gpu: Gpu, recorded: dict[Any, list[Commands]]) -> None:
+def _discard(gpu: Gpu, recorded: dict[Any, _Segments]) -> None:
     while recorded:
-        gpu.discard(*recorded.popitem()[1])
+        for commands, _ in recorded.popitem()[1]:
+            gpu.discard(*commands)

@@ -8,7 +8,7 @@ from attrs import frozen
 
 from magnitude.api import Choice, Graph, KVFormat, page_groups
 
-from ..gpu import GpuProgram, Programs, default_choice
+from ..gpu import Exchange, GpuProgram, Programs, Send, default_choice
 from .chains import write_chains
 from .chip import Chip
 from .layout import state_bytes
@@ -41,6 +41,8 @@ class Program(GpuProgram):
             return place in context.kept or last_read.get(place, 0) > index
 
         self.waves: list[list[Dispatch]] = []
+        cuts: dict[int, Exchange] = {}
+        launched = 0
         for index, wave in enumerate(waves):
             # Small kernels go first, so that they end in the shadow of the large ones.
             grid_ops = [op for op in wave if isinstance(op, VulkanGridOp)]
@@ -49,6 +51,10 @@ class Program(GpuProgram):
             if row_ops := [op for op in wave if isinstance(op, VulkanRowOp)]:
                 launch = write_chains(context, row_ops, partial(read_after, index))
                 self.waves[-1].insert(0, Dispatch(launch, row_ops=row_ops))
+            for exchange in filter(None, (op.exchange for op in grid_ops)):
+                cuts[launched + len(self.waves[-1]) * isinstance(exchange, Send)] = exchange
+            launched += len(self.waves[-1])
+        self.cuts = cuts
 
     def tuned(self, choices: Mapping[Source, Choice]) -> Waves:
         """`choices` is keyed by the source that a kernel has by default."""

@@ -20,7 +20,7 @@ class Call:
     """Whether it starts a wave."""
 
 
-def record(gpu: Gpu, calls: Iterable[Call]) -> list[Commands]:
+def record(gpu: Gpu, calls: Iterable[Call], for_host: bool = False) -> list[Commands]:
     recorded = []
     for submission in divided(calls, gpu.chip.work_at_once, 2 * gpu.chip.cores):
         with gpu.recording() as commands:
@@ -28,6 +28,7 @@ def record(gpu: Gpu, calls: Iterable[Call]) -> list[Commands]:
                 if call.waits and index:
                     commands.kernel_barrier()
                 commands.dispatch(call.pipeline, call.addresses, call.blocks)
+            commands.for_host = for_host
         recorded.append(commands)
     return recorded
 
@@ -68,11 +69,13 @@ def seconds(gpu: Gpu, recorded: Sequence[Commands]) -> float:
     return gpu.stamped_seconds(2)[0]
 
 
-def submit(gpu: Gpu, before: Commands, recorded: Sequence[Commands], after: Commands) -> int:
+def submit(
+    gpu: Gpu, before: Commands | None, recorded: Sequence[Commands], after: Commands | None
+) -> int:
     """`before` and `after` serve only this once."""
     submissions = [[commands] for commands in recorded]
-    submissions[0].insert(0, before)
-    submissions[-1].append(after)
+    submissions[0][:0] = filter(None, [before])
+    submissions[-1] += filter(None, [after])
     tickets = [gpu.submit(*submission) for submission in submissions]
-    gpu.discard(before, after)
+    gpu.discard(*filter(None, [before, after]))
     return tickets[-1]

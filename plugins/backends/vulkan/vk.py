@@ -90,7 +90,7 @@ DeviceInfo = _struct(
     3, "u32 _ queue_count, pointer queues, u32 _, pointer _, u32 count, pointer extensions _"
 )
 
-BufferInfo = _struct(12, "u32 _, u64 nbytes, u32 usage _[2], pointer _")
+BufferInfo = _struct(12, "u32 _, u64 nbytes, u32 usage sharing count, pointer families")
 Requirements = _struct(None, "u64 nbytes alignment, u32 types")
 AllocationFlags = _struct(1000060000, "u32 flags _")
 AllocationInfo = _struct(5, "u64 nbytes, u32 type")

@@ -49,7 +49,11 @@ def weight_sizes(graph: Graph) -> dict[Weight, int]:
     packed: dict[Weight, int] = {}
     for op in (value.op for value in graph.all_values):
         matrices = int(isinstance(op, ops.Linear | ops.Embed))
-        packed |= {Strips(tensor): packed_bytes(tensor) for tensor in op.tensors[:matrices]}
+        packed |= {
+            Strips(tensor): packed_bytes(tensor)
+            for tensor in op.tensors[:matrices]
+            if tensor not in graph.offloaded
+        }
         floats |= {tensor: 4 * tensor.rows * tensor.columns for tensor in op.tensors[matrices:]}
         if isinstance(op, ops.Rope):
             floats[op.rotary] = 4 * len(op.rotary.frequencies)
@@ -122,7 +126,13 @@ def _strip_at(tensor: Tensor, row: int) -> int:
 
 
 def pack_kernel(tensor: Tensor, chip: Chip) -> tuple[Source, Sequence[int]]:
-    """The kernel, and the tables that it reads."""
+    kernel, table = packing(tensor, chip)
+    kernel.point(STRIPS="strips", FILE="file", PIECES="pieces", SIZES="sizes")
+    return kernel.finish(lambda _: 0).source, table
+
+
+def packing(tensor: Tensor, chip: Chip) -> tuple[Kernel, Sequence[int]]:
+    """The kernel without its addresses, and the tables that it reads."""
     format, layout, table = tensor.format, layout_of(tensor), [0]
 
     def field(described: Field | None) -> Code:
@@ -131,7 +141,6 @@ def pack_kernel(tensor: Tensor, chip: Chip) -> tuple[Source, Sequence[int]]:
         return call("Field", len(table) - len(pieces), count, described.flip if described else 0)
 
     kernel = Kernel("pack", chip)
-    kernel.point(STRIPS="strips", FILE="file", PIECES="pieces", SIZES="sizes")
     coded = None if isinstance(format, FloatFormat) else format
     minimum = coded.minimum if coded else None
     kernel.define(
@@ -147,4 +156,4 @@ def pack_kernel(tensor: Tensor, chip: Chip) -> tuple[Source, Sequence[int]]:
         SCALES=field(coded.scale.groups if coded else None),
         MINIMA=field(minimum.groups if minimum else None),
     )
-    return kernel.finish(lambda _: 0).source, table
+    return kernel, table

@@ -142,7 +142,7 @@ def measure_rates(device: Device, kv: KVFormat, memory: int) -> Rates:
 
 
 def measure_fetching(device: Device, kv: KVFormat, rates: Rates) -> float:
-    """Seconds to bring in a byte of experts. With no slots, each chosen one is fetched."""
+    """The seconds that a byte of missed experts costs. With no slots, each chosen one is missed."""
     graph = _routed_graph().with_offloading()
     with (
         progress("Measuring how fast experts are fetched", 1) as advance,
@@ -154,6 +154,19 @@ def measure_fetching(device: Device, kv: KVFormat, rates: Rates) -> float:
     work = work_of(graph, kv)
     fetched = work.bytes_of(work.shape.step_expert_parameters)
     return max(seconds - rates.decode_seconds(work, 0), 0) / fetched
+
+
+def overflow_of(device: Device, kv: KVFormat) -> list[int]:
+    """See `DeviceProfile.expert_overflow`."""
+    graph = _routed_graph().with_offloading()
+    layers = {*graph.offloaded.values()}
+    expert, count = next((each.stored_bytes, each.count) for each in layers)
+    others = sum(tensor.nbytes for tensor in graph.tensors if tensor not in graph.offloaded)
+    overflow = device.footprint(graph, kv).weights - others
+    return [
+        round(overflow / expert / count),
+        len(layers) - round(device.slot_bytes(graph) / expert),
+    ]
 
 
 def work_of(graph: Graph, kv: KVFormat) -> Work:

@@ -17,7 +17,13 @@ from magnitude.graph.state import State
 from magnitude.interfaces.backend import Backend, Device, Footprint, KVFormat
 from magnitude.interfaces.executor import Capabilities
 from magnitude.loader.placement.devices import free_bytes, hardware_of, open_numbered
-from magnitude.loader.placement.speed.probe import NARROW, WIDE, measure_fetching, measure_rates
+from magnitude.loader.placement.speed.probe import (
+    NARROW,
+    WIDE,
+    measure_fetching,
+    measure_rates,
+    overflow_of,
+)
 from magnitude.loader.placement.speed.rates import Rates
 from magnitude.utils import storage
 from magnitude.utils.log import log, notice, progress
@@ -65,6 +71,14 @@ class DeviceProfile:
             max_rows=max_rows,
         )
 
+    @property
+    def expert_overflow(self) -> Sequence[int]:
+        """The whole layers that offloading needs room for, and the experts of those that each slot
+        makes needless."""
+        kv = self.kv_formats[0]
+        found: list[int] = self._fact("overflow", lambda: overflow_of(self._device, kv))
+        return found
+
     def bandwidth(self, measure: bool) -> float | None:
         return self._timed("bandwidth", self._measure_bandwidth, measure)
 
@@ -73,7 +87,7 @@ class DeviceProfile:
         return Rates(**rates) if rates else None
 
     def fetch_seconds(self, measure: bool) -> float | None:
-        """The seconds to fetch a byte of offloaded experts from the computer's memory."""
+        """The seconds that a byte of missed experts costs, if the computer's memory holds it."""
         rates = self.rates(measure)
         if rates is None:
             return None

@@ -9,10 +9,15 @@
 //
 // Parameters: those of tile.h, COLUMNS, STRIPS, TOKENS, NEAR (prefetch into the first-level cache),
 // and AMX_TOKENS: how many tokens matmul_amx.h takes at a time, or 0 to do without it.
+// With FILE_ROW_BYTES and the parameters of pack.h, the weights are as their file has them, and a
+// panel, of one strip, is packed as its first tokens are multiplied.
 #include "activations.h"
 #include "kernel.h"
 #include "routes.h"
 #include "tile.h"
+#ifdef FILE_ROW_BYTES
+#include "pack.h"
+#endif
 
 #define TILES CEIL_DIV(COLUMNS, BLOCK)
 #define CHUNKS CEIL_DIV(COLUMNS, CHUNK)
@@ -30,6 +35,8 @@ typedef struct {
   const int32_t *sorted;
   const int32_t *slot_of;  // for offloaded experts: each one's place in `weights`, or -1
   const Tile *overflow;    // where those with -1 are, each at its own place
+  const int64_t *route_count;  // if it is known before the step
+  int64_t matrix_stride;       // in bytes, for weights as their file has them
   int64_t matrices;
   int64_t slots;
   int64_t slots_an_input;  // 1, or `slots` when they share the row's input
@@ -44,7 +51,19 @@ typedef struct {
 typedef struct {
   const Tile *strips[STRIPS];
   int64_t ahead, advance;  // the offset in each strip to prefetch, and its growth with each chunk
+#ifdef FILE_ROW_BYTES
+  const uint8_t *rows;  // until they are packed
+  int lanes;
+#endif
 } Panel;
+
+#ifdef FILE_ROW_BYTES
+EXPORT int64_t scratch_bytes(void) { return STRIP_BYTES; }
+
+static __attribute__((noinline)) void pack_one(const Tile *strip, const uint8_t *rows, int lanes, int tile) {
+  pack_tile((Tile *)strip + tile, rows + tile * FILE_BLOCK_BYTES, FILE_ROW_BYTES, lanes, COLUMNS - tile * BLOCK);
+}
+#endif
 
 typedef const Activations *Inputs[TOKENS];
 
@@ -124,7 +143,12 @@ INLINE void multiply(vf results[TOKENS][STRIPS], Panel panel, const Inputs x, in
   vf sums[TOKENS][STRIPS];
   UNROLL for (int t = 0; t < tokens; t++)
     UNROLL for (int s = 0; s < STRIPS; s++) sums[t][s] = splat(0);
-  NO_UNROLL for (int tile = 0; tile < TILES; tile++) multiply_tiles(sums, &panel, tile, x, tokens);
+  NO_UNROLL for (int tile = 0; tile < TILES; tile++) {
+#ifdef FILE_ROW_BYTES
+    if (panel.rows) pack_one(panel.strips[0], panel.rows, panel.lanes, tile);
+#endif
+    multiply_tiles(sums, &panel, tile, x, tokens);
+  }
   UNROLL for (int t = 0; t < tokens; t++)
     UNROLL for (int s = 0; s < STRIPS; s++) results[t][s] = sums[t][s];
 }
@@ -175,11 +199,17 @@ INLINE Panel panel_at(const Args *a, Route route, int64_t index) {
   return panel;
 }
 
-static void run_panel(const Args *a, Route route, int64_t index) {
+static void run_panel(const Args *a, Route route, int64_t index, void *scratch) {
   const int64_t passes = CEIL_DIV(route.count, TOKENS);
   Panel panel = panel_at(a, route, index);
   // Several passes share out the prefetching of the next panel, so that memory never idles.
   panel.ahead = passes == 1 ? a->prefetch : STRIP_BYTES, panel.advance = CEIL_DIV(CHUNK_BYTES, (int)passes);
+#ifdef FILE_ROW_BYTES
+  // A tile has a part of every row, so the rows must come a whole strip ahead.
+  panel.rows = (const uint8_t *)a->weights + route.matrix * a->matrix_stride + index * LANES * FILE_ROW_BYTES;
+  panel.strips[0] = scratch, panel.lanes = MIN(LANES, a->width - index * LANES);
+  panel.ahead = (intptr_t)panel.rows + MAX(a->prefetch, LANES * FILE_ROW_BYTES) - (intptr_t)scratch;
+#endif
   for (int64_t first = 0; first < route.count; first += TOKENS) {
     const int64_t tokens = MIN(TOKENS, route.count - first);
     uint32_t slots[TOKENS];
@@ -193,6 +223,9 @@ static void run_panel(const Args *a, Route route, int64_t index) {
     vf results[TOKENS][STRIPS];
     multiply_some(results, &panel, x, tokens);
     panel.ahead += panel.advance * CHUNKS;
+#ifdef FILE_ROW_BYTES
+    panel.rows = 0;
+#endif
     for (int64_t t = 0; t < tokens; t++)
       for (int s = 0; s < STRIPS && strip_at(a, index, s) * LANES < a->width; s++)
         finish(a, results[t][s], slots[t], strip_at(a, index, s) * LANES);
@@ -216,7 +249,7 @@ static Route block_of_rows(const Args *a, int64_t rows, int64_t index) {
 EXPORT int64_t tasks(const Args *a, const Batch *batch) {
   const int64_t rows = batch->rows[a->selected];
   const int64_t routes = a->routes ? MIN(a->matrices, rows * a->slots) : a->matrices * CEIL_DIV(rows, a->task_tokens);
-  return routes * CEIL_DIV(panel_count(a), a->task_panels);
+  return (a->route_count ? *a->route_count : routes) * CEIL_DIV(panel_count(a), a->task_panels);
 }
 
 EXPORT void run(const Args *a, const Batch *batch, int64_t task, void *scratch) {
@@ -227,5 +260,5 @@ EXPORT void run(const Args *a, const Batch *batch, int64_t task, void *scratch) 
 #if AMX_TOKENS
   if (route.count >= AMX_LEAST_TOKENS) return run_on_bands(a, route, first, end, scratch);
 #endif
-  for (int64_t index = first; index < end; index++) run_panel(a, route, index);
+  for (int64_t index = first; index < end; index++) run_panel(a, route, index, scratch);
 }

@@ -41,6 +41,7 @@ struct Pool {
   Counter sleepers;
   _Atomic int closing;
   int64_t threads, steps, first_task, job_count, scratch_stride;
+  int64_t tasks, caller;  // in the step; the caller's number as a thread
   const Job *jobs;
   char *scratch;
   Batch batch;
@@ -123,7 +124,7 @@ THREAD_FUNCTION(serve, argument) {
   for (int64_t joined = 0; !pool->closing; await_step(pool, joined)) {
     pool->inside.value++;  // before looking, so that pool_run cannot return under our feet
     const int64_t step = pool->open_step.value;
-    if (step > joined) joined = step, work(pool, worker->index);
+    if (step > joined) joined = step, work(pool, worker->index - (worker->index <= pool->caller));
     pool->inside.value--;
   }
   return 0;
@@ -137,7 +138,7 @@ EXPORT void pool_destroy(Pool *pool) {
   free(pool);
 }
 
-// The caller of pool_run is thread 0. Returns null if the system refuses a thread.
+// The caller of pool_run is one of the threads. Returns null if the system refuses a thread.
 EXPORT Pool *pool_create(int64_t threads) {
   Pool *pool = calloc(1, sizeof(Pool) + threads * sizeof(Worker));
   if (!pool) return 0;
@@ -164,7 +165,7 @@ static Batch read_batch(const int64_t *words) {
   return batch;
 }
 
-EXPORT void pool_run(Pool *pool, Job *jobs, int64_t job_count, const int64_t *words, char *scratch, int64_t scratch_stride) {
+static void open_step(Pool *pool, Job *jobs, int64_t job_count, const int64_t *words, char *scratch, int64_t scratch_stride, int64_t caller) {
   pool->batch = read_batch(words);
   int64_t total = 0;
   for (Job *job = jobs; job < jobs + job_count; job++) {
@@ -172,14 +173,28 @@ EXPORT void pool_run(Pool *pool, Job *jobs, int64_t job_count, const int64_t *wo
     if (job->end != total) job->end = total;  // an unchanged job stays in the workers' caches
   }
   pool->jobs = jobs, pool->job_count = job_count, pool->first_task = pool->completed.value;
-  pool->scratch = scratch, pool->scratch_stride = scratch_stride;
+  pool->scratch = scratch, pool->scratch_stride = scratch_stride, pool->tasks = total, pool->caller = caller;
 
   pool->open_step.value = ++pool->steps;
   if (pool->sleepers.value) wake(pool);
-  work(pool, 0);
-  await_tasks(pool, pool->first_task + total);
+}
+
+EXPORT void pool_finish(Pool *pool) {
+  if (!pool->open_step.value) return;
+  work(pool, pool->caller);
+  await_tasks(pool, pool->first_task + pool->tasks);
   pool->open_step.value = 0;
   for (int turn = 0; pool->inside.value; turn++) spin(turn);
+}
+
+// The caller joins in at pool_finish. As the last thread, it is the one that no small phase needs.
+EXPORT void pool_start(Pool *pool, Job *jobs, int64_t job_count, const int64_t *words, char *scratch, int64_t scratch_stride) {
+  open_step(pool, jobs, job_count, words, scratch, scratch_stride, pool->threads - 1);
+}
+
+EXPORT void pool_run(Pool *pool, Job *jobs, int64_t job_count, const int64_t *words, char *scratch, int64_t scratch_stride) {
+  open_step(pool, jobs, job_count, words, scratch, scratch_stride, 0);
+  pool_finish(pool);
 }
 
 // Runs whole phases until the time is up, and returns how many jobs they had.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from magnitude.api import Choice, Value, fusion, ops, round_up
 
 from ..compiler import Source
-from ..layout import activation_bytes, takes_floats, tile_parameters
+from ..layout import activation_bytes, pack_parameters, takes_floats, tile_parameters
 from ..library import Argument
 from ..parameters import PREFETCH_BYTES
 from ..program import Launch, Link, rows_of
@@ -30,6 +30,7 @@ def lower(context: Context, node: fusion.Projection, choice: Choice) -> list[Lau
         args: dict[str, Argument] = {
             "indices": context.workspace.values[node.indices],
             "next": counts,
+            "skips": like.weight in context.model.stored,
         }
         launches.append(
             Launch(Source("route"), sizes | args | {"routes": routes, "sorted": ordered})
@@ -87,8 +88,11 @@ def _matmuls(
         weight = linear.weight
         cache = model.expert_cache
         offloaded = cache.weights(weight) if cache and weight in cache else None
+        parameters = tile_parameters(weight.format)
+        if stored := model.stored.get(weight):
+            parameters = pack_parameters(weight.format) | {"FILE_ROW_BYTES": weight.row_bytes}
         args = {
-            **(offloaded or {"weights": model.packed[weight]}),
+            **(offloaded or stored or {"weights": model.packed[weight]}),
             "input": context.workspace.activations[takes_floats(weight)],
             "bias": model.floats[linear.bias] if linear.bias else None,
             "output": values[output],
@@ -101,7 +105,7 @@ def _matmuls(
             NEAR=choice.get("near", 0),
             STRIPS=choice["strips"],
             TOKENS=choice.get("tokens", 1),
-            **tile_parameters(weight.format),
+            **parameters,
         )
         return Launch(source, {**args, **shared, **epilogue}, link)
 

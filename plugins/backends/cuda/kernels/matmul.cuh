@@ -9,7 +9,6 @@
 // A GEMM that multiplies in int8 rounds them itself (int8_sums.cuh).
 #pragma once
 #include "batch.cuh"
-#include "fetch.cuh"
 #include "unpack.cuh"
 
 // The GEMV kernel's lanes read 8 values at once, and the GEMM kernel's 2.
@@ -31,7 +30,7 @@ struct Matmul {
   int rows, columns, matrices, slots;
   bool routed;      // an index chooses the matrix of each slot
   bool input_each;  // each slot has its own input
-  bool fetched;     // the matrices are offloaded (fetch.cuh)
+  bool fetched;     // the matrices are offloaded, so a tensor is a table of their addresses
   int next_columns;  // of the matmul that takes the output as its operand
 
   constexpr bool gated() const { return activation != Function::none; }
@@ -51,10 +50,10 @@ template <Matmul P> struct Operands {
   // Returns the strip's first tile. A strip past the end is the last one again.
   template <Format F, bool BYPASS> INLINE static const u8 *open_strip(Unpacker<F, BYPASS> &unpacker, const u8 *tensor, int matrix, int strip) {
     constexpr u64 STRIP_BYTES = P.tiles() * F.bytes();
+    if constexpr (P.fetched) tensor = reinterpret_cast<const u8 *const *>(tensor)[matrix], matrix = 0;
     const int index = matrix * P.strips() + least(strip, P.strips() - 1);
-    const u8 *peaks = tensor + (P.fetched ? FETCHED_BYTES : P.matrices * P.strips() * STRIP_BYTES);
+    const u8 *peaks = tensor + (P.fetched ? 1 : P.matrices) * P.strips() * STRIP_BYTES;
     unpacker.begin_strip(reinterpret_cast<const float *>(peaks) + index * TILE_ROWS);
-    if constexpr (P.fetched) return reinterpret_cast<const Fetched *>(tensor)->matrix(matrix) + (index - matrix * P.strips()) * STRIP_BYTES;
     return tensor + index * STRIP_BYTES;
   }
 

@@ -25,9 +25,8 @@ template <Field X> INLINE u32 read_field(const u32 *pieces, const u8 *block, int
 
 // `file` holds whole matrices of `rows` rows, or a part of one that starts a strip. `peaks` start at 0.
 template <Format F, FileFormat S>
-INLINE void pack(u8 *tiles, u32 *peaks, const u8 *file, const u32 *pieces, int tile_count, int rows, int columns) {
-  const int index = blockIdx.x * WARPS + warp_index(), lane = lane_index(), g = lane / 4, t = lane % 4;
-  if (index >= tile_count) return;
+INLINE void pack_tile(int index, u8 *tiles, u32 *peaks, const u8 *file, const u32 *pieces, int rows, int columns) {
+  const int lane = lane_index(), g = lane / 4, t = lane % 4;
   const int across = ceil_div(columns, TILE_COLUMNS), strips = ceil_div(rows, TILE_ROWS);
   const int matrix = index / across / strips, first_row = index / across % strips * TILE_ROWS, first_column = index % across * TILE_COLUMNS;
   u8 *tile = tiles + u64(index) * F.bytes();
@@ -81,4 +80,39 @@ INLINE void pack(u8 *tiles, u32 *peaks, const u8 *file, const u32 *pieces, int t
     for (int i = 0; i < F.group_halves(); i++)
       reinterpret_cast<u16 *>(tile + F.groups_at())[group_half(F.group_halves(), i, lane)] = halves[i];
   }
+}
+
+template <Format F, FileFormat S>
+INLINE void pack(u8 *tiles, u32 *peaks, const u8 *file, const u32 *pieces, int tile_count, int rows, int columns) {
+  if (const int index = blockIdx.x * WARPS + warp_index(); index < tile_count) pack_tile<F, S>(index, tiles, peaks, file, pieces, rows, columns);
+}
+
+// An offloaded expert on its way to a slot or the overflow.
+struct Move {
+  u64 expert, target;
+};
+
+// Where one of an expert's matrices is, in a stored expert and in a packed one.
+struct ExpertMatrix {
+  int rows, columns;
+  u64 stored_at, stored_bytes, packed_at;
+};
+
+// A block makes whole strips, so that it can clear their peaks first.
+template <Format F, FileFormat S, ExpertMatrix P>
+INLINE void pack_experts(int block, const Move *moves, const u8 *stored, const u32 *pieces, u64 *table) {
+  constexpr int ACROSS = ceil_div(P.columns, TILE_COLUMNS), STRIPS = ceil_div(P.rows, TILE_ROWS);
+  constexpr int OWN = most(WARPS / ACROSS, 1), BLOCKS = ceil_div(STRIPS, OWN);
+  const int first = block % BLOCKS * OWN, end = least(first + OWN, STRIPS);
+  Move &move = *reinterpret_cast<Move *>(shared_memory());
+  if (threadIdx.x == 0) move = moves[block / BLOCKS];  // It comes across the bus.
+  __syncthreads();
+  u8 *tiles = reinterpret_cast<u8 *>(move.target + P.packed_at);
+  u32 *peaks = reinterpret_cast<u32 *>(tiles + u64(STRIPS) * ACROSS * F.bytes());
+  for (int row = first * TILE_ROWS + threadIdx.x; row < end * TILE_ROWS; row += THREADS) peaks[row] = 0;
+  if (first == 0 && threadIdx.x == 0) table[move.expert] = move.target + P.packed_at;
+  __syncthreads();
+  const u8 *file = stored + block / BLOCKS * P.stored_bytes + P.stored_at;
+  for (int index = first * ACROSS + warp_index(); index < end * ACROSS; index += WARPS)
+    pack_tile<F, S>(index, tiles, peaks, file, pieces, P.rows, P.columns);
 }

@@ -4,14 +4,19 @@ from collections.abc import Iterator
 
 from magnitude.api import UnsupportedError, fusion, ops
 
-from . import caches, matmuls, recurrences, rows, wide
+from ...gpu import Exchange, Merge, Send
+from . import caches, exchanges, matmuls, recurrences, rows, wide
 from .context import Context, KernelOp
 
 
-def lower_node(context: Context, node: fusion.Node) -> Iterator[KernelOp]:
+def lower_node(context: Context, node: fusion.Node | Exchange) -> Iterator[KernelOp]:
     match node:
         case fusion.Projection():
             yield from matmuls.projection(context, node)
+        case Send():
+            yield exchanges.send(context, node)
+        case Merge():
+            yield exchanges.merge(context, node)
         case fusion.Store():
             yield caches.store(context, node)
         case fusion.Attend():

@@ -37,8 +37,6 @@ class CudaGridOp(GridOp):
     shares_kernel: bool = False
     carries_row_ops: bool = False
     """Whether small row ops that are ready may run beside it."""
-    alone: bool = False
-    """Whether it may start only after the kernel before it has ended."""
     blocks: int = 0
     """The op's blocks of 8 warps for one row, if the best defaults depend on the kernel's total."""
     one_wave: Space = Factory(dict)

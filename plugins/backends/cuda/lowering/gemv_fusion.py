@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator
 
 from magnitude.api import Value, fusion, ops
 
-from ...gpu import Buffer, Elementwise, Epilogue, input_of
+from ...gpu import Buffer, Elementwise, Epilogue, Exchange, input_of
 from ..layout import TILE_ROWS
 from ..source import Code, KernelWriter, instance, member, struct
 from .context import Context
@@ -20,7 +20,7 @@ _MOST_ROWS = 8
 
 
 def takes_as_operand(
-    node: fusion.Node, source: Value, columns: int, norm: ops.RMSNorm | None
+    node: fusion.Node | Exchange, source: Value, columns: int, norm: ops.RMSNorm | None
 ) -> bool:
     return (
         isinstance(node, fusion.Projection)

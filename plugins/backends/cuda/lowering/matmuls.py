@@ -10,7 +10,6 @@ from ..layout import TILE_COLUMNS, TILE_ROWS, int8_shared_bytes, strips, tile_of
 from ..source import BLOCK, Code, KernelWriter, call, instance, member, struct
 from ..weights import Tiles
 from .context import BATCH, GEMV_EIGHTS, PART, ROW, Context, CudaGridOp, CudaRowOp, KernelOp
-from .fetching import fetching
 from .gemv_fusion import MOST_MIXING_WARPS, GemvFusion, takes_as_operand
 from .rows import norm
 
@@ -34,9 +33,6 @@ def projection(context: Context, node: fusion.Projection) -> Iterator[KernelOp]:
         if ("order", node.indices, matrices) not in context.made:
             yield _route(context, node.indices, matrices)
         routes = [context.made[part, node.indices, matrices] for part in ("order", "bundles")]
-    experts = context.graph.offloaded.get(node.weights[0])
-    if experts and node.indices and experts not in context.written:
-        yield from fetching(context, experts, node.indices)
     for matmul in node.matmuls:
         lowered = _Matmul(context, node, matmul, context.made[key], routes or [])
         if lowered.fused.routing_weights:
@@ -105,12 +101,14 @@ class _Matmul:
             tile.group for tile in self._formats
         )
         self._rows = Code("batch.outputs" if matmul.output.selected else "batch.rows")
-        self._fetched = context.graph.offloaded.get(up.weight)
+        self._fetched = context.offloaded.get(up.weight)
         self.fused = GemvFusion(context, node, matmul, operand)
         self._output: Value | None = self.fused.output
         self._output_operand: Buffer | None = None
         self._next_columns = up.weight.shape[-2]
-        self._feed_next_matmul()
+        self._merged = self._fetched is not None and self._fetched.output is matmul.output
+        if not self._merged:
+            self._feed_next_matmul()
         self._shape = struct(
             "Matmul",
             up=tile_of(up.weight.format).code,
@@ -129,12 +127,15 @@ class _Matmul:
     def grid_op(self) -> CudaGridOp:
         uses_gemv, fused = self._context.uses_gemv, self.fused
         extras = [self._indices, fused.input_squares, *fused.reads] if uses_gemv else self._routes
+        hits = (self._fetched, self._output) if self._merged else None
         gemv_kind = "mixing_gemv" if fused.routing_weights else "gemv"
         return CudaGridOp(
             kind=gemv_kind if uses_gemv else "grouped_gemm" if self._indices else "gemm",
             write=self._write_gemv if uses_gemv else self._write_gemm,
             reads=[*filter(None, [self._operand, self._matmul.residual, self._fetched, *extras])],
-            writes=[*filter(None, [self._output, self._output_operand, fused.output_squares])],
+            writes=[
+                *filter(None, [self._output, self._output_operand, fused.output_squares, hits])
+            ],
             space=self._gemv_space() if uses_gemv else self._gemm_space(),
             shares_kernel=not fused.routing_weights,
             carries_row_ops=uses_gemv,
@@ -219,7 +220,7 @@ class _Matmul:
             eights=eights,
             bypass=bool(choice["bypass"]),
             staged=staged,
-            early_indices=not self._fetched and self._indices not in unsettled,
+            early_indices=self._indices not in unsettled,
         )
         function = instance("gemv_block", self._shape, config, fused.shape)
         operands = self._operands(kernel), kernel.address(self._indices)

@@ -70,7 +70,7 @@ void main() {
   barrier();
   EACH(i, TOKENS * 4 * STEP, OWN_CELLS) sources[n] = uint(source_of(outputs[i / (4 * STEP)])) + i % (4 * STEP);
   EACH(i, ROWS * STEP, OWN_UNITS)
-    strips[n] = advanced(WEIGHTS, matrix * STRIPS + min((first_row + int(i % ROWS)) / STRIP_ROWS, STRIPS - 1), 4 * LAYOUT.strip_words);
+    strips[n] = strip_of(LAYOUT, WEIGHTS, matrix, STRIPS, min((first_row + int(i % ROWS)) / STRIP_ROWS, STRIPS - 1));
 
   const int token = TEAM_INDEX / TEAMS_ACROSS * DOWN * FRAGMENT_M, row = TEAM_INDEX % TEAMS_ACROSS * OWN * FRAGMENT_N;
   Sums sums[DOWN * OWN];

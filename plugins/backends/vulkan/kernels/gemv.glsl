@@ -144,11 +144,11 @@ void main() {
   const int matrix = slot;
 #endif
   const uint row = uint(THREAD) % STRIP_ROWS, share = uint(THREAD) / STRIP_ROWS % SPLIT;
-  const int strip = matrix * STRIPS + min(first_strip + THREAD / (STRIP_ROWS * SHARERS), STRIPS - 1);
-  const Address up = advanced(UP, strip, 4 * UP_LAYOUT.strip_words);
+  const int strip = min(first_strip + THREAD / (STRIP_ROWS * SHARERS), STRIPS - 1);
+  const Address up = strip_of(UP_LAYOUT, UP, matrix, STRIPS, strip);
   Unit ups[DEPTH];
 #ifdef GATE
-  const Address gate = advanced(GATE, strip, 4 * GATE_LAYOUT.strip_words);
+  const Address gate = strip_of(GATE_LAYOUT, GATE, matrix, STRIPS, strip);
   Unit gates[DEPTH];
 #define LOAD(d, unit) ups[d] = load_unit(UP_LAYOUT, up, row, unit), gates[d] = load_unit(GATE_LAYOUT, gate, row, unit)
 #else

@@ -2,6 +2,9 @@
 //
 // FILE holds whole matrices, or a part of one that starts a strip. SIZES has the number of strips,
 // and the rows of each matrix in FILE. PIECES has the tables of `field_pieces`.
+//
+// Given MOVES (gpu/offloading/bus.py), FILE holds stored experts of STORED_BYTES instead, whose
+// matrices have HEIGHT rows, and go PACKED_AT bytes into their places, which TABLE then lists.
 #include "strips.glsl"
 
 struct Field {
@@ -9,8 +12,9 @@ struct Field {
 };
 
 int first_row, rows;
+Address file;
 
-uint file_byte(int at) { return InWords(FILE).at[at / 4] >> at % 4 * 8 & 0xFFu; }
+uint file_byte(int at) { return InWords(file).at[at / 4] >> at % 4 * 8 & 0xFFu; }
 
 uint file_bytes(int at, int bits) {
   uint value = 0;
@@ -68,9 +72,26 @@ uint floats_word(int index) {
   return result;
 }
 
+#ifdef MOVES
+shared Address move[2];
+#endif
+
 void main() {
+#ifdef MOVES
+  const int arrival = BLOCK / EXPERT_BLOCKS, index = BLOCK % EXPERT_BLOCKS * THREADS + THREAD;
+  if (THREAD < 2) move[THREAD] = InAddresses(MOVES).at[2 * arrival + THREAD];  // It comes across the bus.
+  barrier();
+  const ivec2 sizes = ivec2(CEIL_DIV(HEIGHT, STRIP_ROWS), HEIGHT);
+  const Address target = move[1] + PACKED_AT;
+  if (index < 2) OutWords(TABLE).at[2 * int(move[0]) + index] = unpackUint2x32(target)[index];
+  file = advanced(FILE, arrival, STORED_BYTES);
+#else
+  const int index = BLOCK * THREADS + THREAD;
   const ivec2 sizes = ivec2(unpackUint2x32(SIZES));
-  const int index = BLOCK * THREADS + THREAD, strip = index / LAYOUT.strip_words, word = index % LAYOUT.strip_words;
+  const Address target = STRIPS;
+  file = FILE;
+#endif
+  const int strip = index / LAYOUT.strip_words, word = index % LAYOUT.strip_words;
   if (strip >= sizes.x) return;
   const int strips = CEIL_DIV(sizes.y, STRIP_ROWS), within = strip % strips * STRIP_ROWS;
   first_row = strip / strips * sizes.y + within, rows = sizes.y - within;
@@ -79,5 +100,5 @@ void main() {
   else if (word < LAYOUT.groups_at) result = plane_word(word - LAYOUT.rest_at, max(LAYOUT.rest, 1), LAYOUT.main);
   else if (word < LAYOUT.floats_at) result = groups_word(word - LAYOUT.groups_at);
   else result = floats_word(word - LAYOUT.floats_at);
-  OutWords(STRIPS).at[index] = result;
+  OutWords(target).at[index] = result;
 }

@@ -37,6 +37,15 @@ struct Unit {
   uvec2 floats[2];  // for each half of the unit
 };
 
+// An OFFLOADED tensor is a table of its matrices' addresses.
+Address strip_of(Layout f, Address tensor, int matrix, int strips, int strip) {
+#ifdef OFFLOADED
+  return advanced(InAddresses(tensor).at[matrix], strip, 4 * f.strip_words);
+#else
+  return advanced(tensor, matrix * strips + strip, 4 * f.strip_words);
+#endif
+}
+
 // Field `index` of a plane of fields of 4 to 64 bits. Higher bits may follow it.
 uvec2 read_field(Address strip, int plane, uint index, int bits) {
   if (bits == 0) return uvec2(0);

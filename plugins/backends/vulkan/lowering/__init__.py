@@ -5,7 +5,8 @@ from functools import partial
 
 from magnitude.api import fusion, ops
 
-from . import caches, matmuls, recurrences, rows
+from ...gpu import Exchange, Merge, Send
+from . import caches, exchanges, matmuls, recurrences, rows
 from .context import Context, KernelOp, VulkanRowOp
 
 
@@ -20,10 +21,14 @@ def lower(context: Context) -> list[KernelOp]:
     return kept[::-1]
 
 
-def _lower_node(context: Context, node: fusion.Node) -> Iterator[KernelOp]:
+def _lower_node(context: Context, node: fusion.Node | Exchange) -> Iterator[KernelOp]:
     match node:
         case fusion.Projection():
             yield from matmuls.projection(context, node)
+        case Send():
+            yield exchanges.send(context, node)
+        case Merge():
+            yield exchanges.merge(context, node)
         case fusion.Store():
             yield from caches.store(context, node)
         case fusion.Attend():

@@ -30,6 +30,7 @@ def gemm(
     # A block computes a whole bundle, so that is about the tokens that one matrix gets.
     each = bucket(ceil_div(context.rows * slots, matrices))
     bundle = min(max(each, 16), 64 if chip.matrices else 32)
+    experts = context.offloaded.get(weight)
     routes: dict[str, Hashable] = {}
     if node.indices:
         if ("ORDER", node.indices, matrices) not in context.made:
@@ -46,6 +47,7 @@ def gemm(
         kernel.point(WEIGHTS=Strips(weight), OPERAND=operand, OUTPUT=output, **routes)
         kernel.define(
             LAYOUT=layout_of(weight).code,
+            OFFLOADED=1 if experts else None,
             UNIT_WORDS=layout_of(weight).unit_words,
             COLUMNS=columns,
             HEIGHT=height,
@@ -65,7 +67,7 @@ def gemm(
     tall = _most_sums(chip) > 64 and context.rows * slots * height >= 256 * 128 * chip.cores
     yield VulkanGridOp(
         write=write,
-        reads=[operand, *routes.values()],
+        reads=[operand, *routes.values(), *filter(None, [experts])],
         writes=[output],
         label=label_of(weight),
         work=lambda count, _: 2 * count * slots * height * columns,

@@ -32,6 +32,7 @@ def gemv(
     scores, norm, factors = scores_to_rank(context, node), prologue.norm, prologue.factors
     inputs: dict[str, Hashable] = {"SCORES": scores} if scores else {"INDICES": node.indices}
     inputs["RESIDUAL"] = matmul.residual
+    experts = context.offloaded.get(up.weight)
     staged_bytes = 16 * units * (1 + bits // 4) * min(mixed, vectors)
     if tokens > 1 or staged_bytes > chip.shared_bytes - (12 << 10) or (norm and mixed > 1):
         yield from preparing(context, node, bits)
@@ -67,6 +68,7 @@ def gemv(
             EPSILON=float(norm.epsilon) if norm else None,
             RUN=norm.gain.columns if norm else None,
             SCORE_COUNT=scores.width if scores else None,
+            OFFLOADED=1 if experts else None,
             UNIT_WORDS=max(words),
             COLUMNS=columns,
             HEIGHT=height,
@@ -88,7 +90,7 @@ def gemv(
     size = len(weights) * height * columns * up.slots
     grid_op = VulkanGridOp(
         write=write,
-        reads=[*filter(None, inputs.values()), *epilogue.reads],
+        reads=[*filter(None, [*inputs.values(), experts]), *epilogue.reads],
         writes=[epilogue.output, *([epilogue.convolution.state] if epilogue.convolution else [])],
         label=label_of(up.weight),
         work=lambda count, _: 8 * count * size,

@@ -60,6 +60,7 @@ def scores_to_rank(context: Context, node: fusion.Projection) -> Value | None:
         case Value(op=ops.TopK(1), inputs=[scores]) as best if (
             context.rows <= _MOST_ROWS
             and best in context.written
+            and node.weights[0] not in context.offloaded
             and isinstance(scores.op, ops.Linear)
             and scores.width <= _MOST_SCORES
             and best.width <= _MOST_SLOTS

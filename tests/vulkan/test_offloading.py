@@ -1,0 +1,17 @@
+"""Expert offloading, with the CPU's help."""
+
+import pytest
+
+from magnitude_plugins.backends.vulkan.chip import Chip
+from tests.gpus import offloading
+
+
+@offloading.cases()
+def test_the_results_are_the_whole_models(device, monkeypatch, misses, memory, slots, steps):
+    monkeypatch.setattr(Chip, "max_rows", 2048)  # Only a longer step is uploaded ahead.
+    offloading.check(device, monkeypatch, misses, memory, slots, steps)
+
+
+@pytest.mark.full
+def test_a_failed_read_leaves_no_wrong_expert(device, monkeypatch):
+    offloading.check_a_failed_read(device, monkeypatch)
