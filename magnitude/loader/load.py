@@ -8,6 +8,8 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import TypeVar
 
+from attrs import evolve
+
 from magnitude.catalog.resolve import open_checkpoint
 from magnitude.chat.model_info import chat_tokenizer, starts_chats_with_bos, stop_tokens
 from magnitude.checkpoint.base import Checkpoint

@@ -13,3 +13,8 @@ def test_the_results_are_the_whole_models(device, monkeypatch, misses, memory, s
 @pytest.mark.full
 def test_a_failed_read_leaves_no_wrong_expert(device, monkeypatch):
     offloading.check_a_failed_read(device, monkeypatch)
+
+
+@pytest.mark.full
+def test_checking_and_tuning_kernels(device, monkeypatch):
+    offloading.check_tuning(device, monkeypatch)

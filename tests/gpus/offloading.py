@@ -9,6 +9,7 @@ import pytest
 
 from magnitude import api
 from magnitude.interfaces.registry import installed
+from magnitude.loader.tuning.self_check import safe_choices
 from magnitude.testing.cases.case import Data
 from magnitude.testing.comparison import row_errors
 from magnitude.testing.schedules import Feed, Feeder
@@ -99,6 +100,10 @@ def check(device, monkeypatch, misses, memory, slots, steps):
         got, (needed, missed) = outputs_of(weights, K8V4, data, steps)
     assert bool(started) == (misses != "uploaded" and slots < EXPERTS)
     assert missed == needed if not slots else (0 < missed < needed) == (slots < EXPERTS)
+    assert_as_the_whole(got, steps)
+
+
+def assert_as_the_whole(got, steps):
     expected, on_cpu = whole("reference", steps), whole("cpu", steps)
     for name, rows in expected.items():
         rounding = row_errors(on_cpu[name], rows).max()
@@ -124,6 +129,23 @@ def check_a_failed_read(device, monkeypatch):
         object.__setattr__(tensor, "read", read)
         got, _ = outputs_of(weights, K8V4, data, short_steps)
     assert all(np.array_equal(got[name], rows) for name, rows in expected.items())
+
+
+def check_tuning(device, monkeypatch):
+    """The self-check and trials see finite, repeatable results, and leave the cache right."""
+    monkeypatch.setenv("MAGNITUDE_SELF_CHECK", "1")
+    graph = model(data := Data(32)).with_offloading()
+    with closing(device.load_offloaded(graph, 4)) as weights:
+        assert safe_choices(weights, K8V4) == {}
+        kernel = next(each for each in weights.tunables(K8V4, 2**28) if "10x256x256" in each.name)
+        with kernel.bench() as trial:
+            first, other = (
+                trial({name: values[rank] for name, values in kernel.parameters.items()}).result()
+                for rank in (0, -1)
+            )
+        assert first.any() and abs(first - other).max() < 0.01 * abs(first).max()
+        got, _ = outputs_of(weights, K8V4, data, short_steps)
+    assert_as_the_whole(got, short_steps)
 
 
 def cases():

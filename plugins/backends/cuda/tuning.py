@@ -53,8 +53,9 @@ class CudaWeights(GpuWeights[CudaModel, Program, Source, CudaExecutor]):
         executor.upload_step(step)
         for program, rows in step.parts:
             calls = executor.calls(program, launches := executor.launches[program], rows)
-            for kernel, launch, call in zip(program.kernels, launches, calls, strict=True):
-                gpu.launch(call)
+            for index, (kernel, launch) in enumerate(zip(program.kernels, launches, strict=True)):
+                executor.exchange(program.cuts.get(index), step)
+                gpu.launch(calls[index])
                 for value in filter(wanted.__contains__, _results(kernel, launch)):
                     found.append((value, floats := np.empty((rows, value.width), np.float32)))
                     gpu.download(floats, executor.address_of(program, value))

@@ -4,7 +4,7 @@ import re
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -29,6 +29,7 @@ from .dummy_batches import DummyBatches, Workload
 from .executor import GpuExecutor, GpuStep
 from .kernel_ops import Space
 from .library import KernelLibrary
+from .offloading.cache import ExpertCache
 from .programs import GpuProgram, Programs
 
 PROVEN = re.compile(r"NVIDIA H[12]00( [A-Z0-9]\S*)*|llvmpipe .*")
@@ -57,6 +58,9 @@ class _OnGpu(Protocol):
 
     @property
     def threads(self) -> int: ...
+
+    @property
+    def expert_cache(self) -> ExpertCache | None: ...
 
 
 _Model = TypeVar("_Model", bound=_OnGpu)
@@ -186,7 +190,8 @@ class GpuWeights(ABC, Generic[_Model, _Program, _Source, _Executor]):
         ) -> dict[Value, Floats]:
             step = executor.prepare(self.graph, programs, [span], download=False)
             rows = {False: len(span.tokens), True: span.outputs}
-            return {v: got[: rows[v.selected]] for v, got in self.trace(executor, step, wanted)}
+            with cache.without_cpu() if (cache := self.model.expert_cache) else nullcontext():
+                return {v: got[: rows[v.selected]] for v, got in self.trace(executor, step, wanted)}
 
         probe = Probe(
             graph=self.graph,
@@ -255,6 +260,8 @@ class GpuWeights(ABC, Generic[_Model, _Program, _Source, _Executor]):
         if not (executor := self._filled):
             executor = self._filled = self.executor(programs, self._chosen)
             batches.fill(executor)
+        if self.model.expert_cache:
+            self.model.expert_cache.reset()
         spans, parts = batches.spans(workload), workload.parts(programs)
         with ExitStack() as recordings:
             step = TrialStep(executor, spans, parts, workload.tokens == 1, recordings)

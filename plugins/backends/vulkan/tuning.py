@@ -58,8 +58,12 @@ class VulkanWeights(GpuWeights[VulkanModel, Program, Source, VulkanExecutor]):
         gpu.submit(upload := executor.upload(step.batch, step.inputs))
         gpu.discard(upload)
         for program, rows in step.parts:
+            launched = 0
             for wave in executor.waves[program]:
-                for commands in record(gpu, executor.calls(program, [wave], rows, step.depth)):
+                executor.exchange(program.cuts.get(launched), step)
+                launched += len(wave)
+                calls = executor.calls(program, [wave], rows, step.depth)
+                for commands in record(gpu, calls, for_host=True):
                     gpu.submit(commands)
                     gpu.discard(commands)
                 for value in (v for dispatch in wave for v in _results(dispatch) if v in wanted):

@@ -1,8 +1,8 @@
 """The host's part in a step with offloaded experts."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
@@ -127,6 +127,15 @@ class ExpertCache:
                 self._uploader.bring(experts, sorted(uploads), slot_of)
         self._unlearned = slots, chosen, rows
         self.needed, self.missed = self.needed + len(uses), self.missed + len(missing)
+
+    @contextmanager
+    def without_cpu(self) -> Iterator[None]:
+        """Every miss is uploaded, so that all results are the GPU's own."""
+        costs, self.costs = self.costs, {}
+        try:
+            yield
+        finally:
+            self.costs = costs
 
     def reset(self) -> None:
         """Lets kernels run without the host, as they do in tuning. Each miss then gives zeros."""
