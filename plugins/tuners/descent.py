@@ -119,43 +119,49 @@ class _Descent:
         return self._heavy and (combining or not self.swept), worth
 
     def try_out(self, candidates: _Compiling, clock: _Clock) -> None:
-        kernel, base = self.kernel, self.leader
-        with kernel.bench() as compile_trial:
-            default = compile_trial(kernel.default)
-            first_run = default.seconds()
-            self._default_seconds = self._default_seconds or min(first_run, default.seconds())
-            expected, own_code = default.result(), kernel.compile(base)
-            leader = default if base == kernel.default else compile_trial(base)
-            self._raced.add(own_code)
-            trials: dict[int, Trial] = {}
-            ties = []
-            for index, (choice, job) in enumerate(candidates):
-                if not clock.running():
-                    return
-                try:
-                    if (code := job.result()) is None or code not in self._raced:
-                        self._raced.add(code)
-                        trials[index] = _checked(compile_trial(choice), expected, kernel.tolerance)
-                    elif code == own_code:
-                        ties.append((1.0, choice))
-                except MagnitudeError as error:
-                    self._rejected += 1
-                    notice(f"Rejected {dict(choice)} for {kernel.name}: {error}.")
-            ratios, winner = _race(trials, leader, clock), None
-            best = min(ratios, key=ratios.__getitem__, default=None)
-            if best is not None and ratios[best] < WINNING_RATIO:
+        base, choices = self.leader, [choice for choice, _ in candidates]
+        with self.kernel.bench() as compile_trial:
+            leader, trials, ties = self._trials(compile_trial, candidates, clock)
+            ratios, gain = _race(trials, leader, clock), 1.0
+            best = min(ratios, key=ratios.__getitem__, default=0)
+            if ratios.get(best, 1) < WINNING_RATIO:
                 # A fresh race, because the winner of many is partly the luckiest.
-                winner = _race({best: trials[best]}, leader, clock).get(best)
-        self._gaining = False
-        if best is not None and winner is not None and winner < WINNING_RATIO:
-            self.leader, self.ratio, self._gaining = candidates[best][0], self.ratio * winner, True
-        if len(ratios) == len(trials):
-            sweeps = len(self._tried) == 1 or not self._untried(self._combined)
-            self._tried += [choice for choice, _ in candidates]
-            sweeps = sweeps and not self._untried(self._neighbours(base))
-            self.swept |= sweeps
-            timed = [(ratio, candidates[index][0]) for index, ratio in ratios.items()]
-            self._combined = _combine(base, timed + ties, self._gaining) if sweeps else []
+                gain = _race({best: trials[best]}, leader, clock).get(best, 1)
+        self._gaining = gain < WINNING_RATIO
+        if self._gaining:
+            self.leader, self.ratio = choices[best], self.ratio * gain
+        if clock.running():
+            combining = bool(self._untried(self._combined))
+            self._tried += choices
+            sweeping = not (combining or self._untried(self._neighbours(base)))
+            self.swept |= sweeping
+            timed = [(ratio, choices[index]) for index, ratio in (ratios | ties).items()]
+            self._combined = _combine(base, timed, self._gaining) if sweeping else []
+
+    def _trials(
+        self, compile_trial: Callable[[Choice], Trial], candidates: _Compiling, clock: _Clock
+    ) -> tuple[Trial, dict[int, Trial], dict[int, float]]:
+        """The leader's trial, those of the new and right candidates by their places, and the ratios
+        of those that are the leader's own code."""
+        kernel, trials, ties = self.kernel, {}, {}
+        default = compile_trial(kernel.default)
+        first_run = default.seconds()
+        self._default_seconds = self._default_seconds or min(first_run, default.seconds())
+        expected = default.result()
+        self._raced.add(own_code := kernel.compile(self.leader))
+        for index, (choice, job) in enumerate(candidates):
+            if not clock.running():
+                break
+            try:
+                if (code := job.result()) is None or code not in self._raced:
+                    self._raced.add(code)
+                    trials[index] = _checked(compile_trial(choice), expected, kernel.tolerance)
+                elif code == own_code:
+                    ties[index] = 1.0
+            except MagnitudeError as error:
+                self._rejected += 1
+                notice(f"Rejected {dict(choice)} for {kernel.name}: {error}.")
+        return default if self.ratio == 1 else compile_trial(self.leader), trials, ties
 
     def result(self, finished: bool) -> Tuned:
         return Tuned(

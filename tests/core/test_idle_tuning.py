@@ -151,6 +151,13 @@ def test_it_ends_however_often_it_is_interrupted(tuning, monkeypatch):
     assert now == [idle_tuning.TOTAL_SECONDS] and not stored_choices([tuning.kernel])
 
 
+def test_a_kernel_that_runs_out_of_time_is_left_for_the_next_load(tuning, monkeypatch):
+    monkeypatch.setattr(idle_tuning, "KERNEL_SECONDS", 0)
+    with tuning.engine():
+        assert tuning.done.wait(PATIENCE)
+    assert read_stored([tuning.kernel]) == {"kernel": Stored({"rows": 1}, finished=False)}
+
+
 def test_it_waits_for_room(tuning):
     offers = count()
     tuning.offer = lambda used, limit: [tuning.kernel] * (next(offers) > 2)
@@ -202,14 +209,14 @@ def test_real_trials_keep_to_the_budget_and_leave_pages_and_answers_alone(tiny, 
                 choice = {**kernel.default, name: kernel.parameters[name][-1]}
                 with kernel.bench() as compile_trial:
                     compile_trial(choice).seconds()
-                return [SimpleNamespace(choice=choice)]
+                return [SimpleNamespace(choice=choice, finished=True)]
         return []
 
     monkeypatch.setenv("MAGNITUDE_TUNE_SECONDS", "60")
     monkeypatch.setattr(load, "tune_kernels", lambda *_: None)
     model = load.load_model(tiny, EngineOptions(backend="cpu", kv="f16"))
     work, limit, allowed, tunables = model.idle_tuning, model.state_budget, [], CpuWeights.tunables
-    work._tuner = Tuner(name="last", search=pick_last)
+    work._search = pick_last
     monkeypatch.setattr(CpuWeights, "tunables", lambda *a: allowed.append(a[-1]) or tunables(*a))
     with EngineCore(model) as core:
         before, (pool,) = core.complete(REQUEST), model.executor.pools

@@ -22,6 +22,7 @@ from magnitude.utils.log import log
 from magnitude.weights.formats import Floats
 
 KERNEL_SECONDS = 120.0
+"""A kernel that needs longer, as under the throttle, is taken up again after the next load."""
 TOTAL_SECONDS = 1800.0
 """Work that is interrupted again and again must end too. The next load goes on with it."""
 GiveWay = Callable[[], None]
@@ -39,7 +40,7 @@ class IdleTuning:
         unfinished: Sequence[str],
     ) -> None:
         """`offer` gives the kernels whose trials fit beside so many bytes of pages, of a limit."""
-        self._offer, self._tuner, self._executor = offer, tuner, executor
+        self._offer, self._search, self._executor = offer, tuner.search, executor
         self._choices, self._unfinished = dict(choices), set(unfinished)
         self._seconds: dict[str, float] = {}
         self._left = TOTAL_SECONDS
@@ -55,7 +56,7 @@ class IdleTuning:
             release(offered)
             self._left -= time.monotonic() - started
         if not self._unfinished:
-            log.info("All kernels are tuned.")
+            log.info("Tuning has ended.")
         return not self._unfinished or self._left <= 0
 
     def _tune(self, kernels: Sequence[Tunable], deadline: float, give_way: GiveWay) -> None:
@@ -64,11 +65,11 @@ class IdleTuning:
                 self._seconds[kernel.key] = measure(kernel)
         for kernel in with_shares(kernels, self._seconds):
             if kernel.key in self._unfinished and time.monotonic() < deadline:
-                matters = [kernel] if kernel.share >= NEGLIGIBLE_SHARE else []
-                results = self._tuner.search(matters, KERNEL_SECONDS, give_way)
-                choice = results[0].choice if results else kernel.default
+                choice, finished = kernel.default, kernel.share < NEGLIGIBLE_SHARE
+                for result in () if finished else self._search([kernel], KERNEL_SECONDS, give_way):
+                    choice, finished = result.choice, result.finished
                 give_way()
-                store(kernel.key, choice, finished=True)
+                store(kernel.key, choice, finished)
                 self._unfinished.remove(kernel.key)
                 if choice != kernel.default:
                     self._choices[kernel.key] = choice
