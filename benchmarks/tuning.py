@@ -5,7 +5,8 @@
 It starts in an empty MAGNITUDE_HOME, so nothing is compiled yet. The poor start has the last value
 of every parameter, which is the one thought least likely to be good. `--idle` then goes on for so
 many seconds as an idle server would. A search from the defaults follows. The best known speed is
-the best of all these and the defaults, which are timed in turns on the whole model.
+the best of all these and the defaults, which are timed in turns on the whole model. Other
+programs can only slow a step, so the fastest counts.
 """
 
 import argparse
@@ -14,7 +15,6 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
-from statistics import median
 from tempfile import TemporaryDirectory
 
 import numpy as np
@@ -47,7 +47,7 @@ def rates(executor: Executor, token_limit: int) -> tuple[float, float]:
         return count / (time.perf_counter() - began)
 
     step(executor.max_rows)
-    result = step(executor.max_rows), median(step(1) for _ in range(DECODE_STEPS))
+    result = step(executor.max_rows), max(step(1) for _ in range(DECODE_STEPS))
     state.release()
     return result
 
@@ -115,7 +115,7 @@ def measure(args: argparse.Namespace, loader: load._Loader, held: ExitStack) -> 
         for name, choices in found.items():
             executor.retune(choices)
             samples[name].append(rates(executor, loader.graph.token_limit))
-    speeds = {name: np.median(each, axis=0) for name, each in samples.items()}
+    speeds = {name: np.max(each, axis=0) for name, each in samples.items()}
     best = np.max(list(speeds.values()), axis=0)
     for name, (prefill, decode) in speeds.items():
         print(
@@ -132,7 +132,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=60, help="for the poor start")
     parser.add_argument("--idle", type=float, default=0, metavar="SECONDS")
     parser.add_argument("--from-defaults", type=float, default=60, metavar="SECONDS")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     options = EngineOptions(backend=args.backend, threads=args.threads, kv="k8v4", draft="none")
     with TemporaryDirectory(ignore_cleanup_errors=True) as home:

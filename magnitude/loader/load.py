@@ -72,10 +72,9 @@ def load_model(
 
     def load(loader: _Loader, held: ExitStack) -> LoadedModel:
         weights, tokenizer = loader.load_weights(held)
-        started = time.monotonic()
         kernels = loader.choose_kernels(weights, tokenizer, seconds, check=tune)
         if len(stored_choices(kernels)) < len(kernels):
-            loader.tune(weights, kernels, seconds, started)
+            loader.tune(weights, kernels, seconds)
         choices = loader.safe | stored_choices(kernels)
         executor = held.enter_context(closing(weights.compile(loader.kv, choices)))
         idle = loader.idle_tuning(weights, executor, kernels, choices) if seconds else None
@@ -93,7 +92,7 @@ def tune_model(model: Model, options: EngineOptions, seconds: float | None = Non
         weights, tokenizer = loader.load_weights(held)
         started = time.monotonic()
         kernels = loader.choose_kernels(weights, tokenizer, seconds)
-        run = loader.tune(weights, kernels, seconds, started, again=True)
+        run = loader.tune(weights, kernels, seconds, again=True)
         elapsed = time.monotonic() - started
         if not run.kernels:
             return TuneReport(run, (), elapsed)
@@ -152,6 +151,7 @@ class _Loader:
         self._fit = planned.placement.fit(self.kv)
         self.safe: dict[str, Choice] = {}
         """The variants that replace wrong default kernels."""
+        self._measured = 0.0
 
     def announce(self) -> None:
         """Tells the user what was decided for them."""
@@ -202,7 +202,7 @@ class _Loader:
         """Settles the cache format, and with it the context and the kernels."""
         self.safe, checked = safe_choices(weights, self.kv, check), self.kv
         if self.kv != self._planner.kv and tokenizer:
-            self.kv = choose_format(
+            self.kv, self._measured = choose_format(
                 self.kv,
                 selection.larger_kv_formats(self._planner.devices, self.kv),
                 lambda format: weights.compile(format, self.safe),
@@ -222,15 +222,14 @@ class _Loader:
         weights: DeviceWeights,
         kernels: Sequence[Tunable],
         seconds: float,
-        started: float,
         again: bool = False,
     ) -> TuningRun:
-        """`seconds` are for all the measuring since `started`."""
+        """`seconds` are for all measuring, that of the cache format too, but not for compiling
+        what the model needs anyway."""
         if not (self._registry.tuner and kernels and seconds):
             return TuningRun()
         weights.compile(self.kv, self.safe).close()  # This compiles the defaults side by side.
-        # On a slow computer, compiling them must not use up the tuner's time.
-        left = max(seconds - (time.monotonic() - started), seconds * (1 - _CACHE_CHECK_SHARE))
+        left = seconds - min(self._measured, seconds * _CACHE_CHECK_SHARE)
         return tune_kernels(kernels, self._registry.tuner, left, again)
 
     def idle_tuning(

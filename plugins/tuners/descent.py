@@ -7,8 +7,8 @@ candidate is only ever compared with the leader in alternating runs, and must wi
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from itertools import combinations
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from itertools import chain, combinations
 from statistics import median
 from time import monotonic
 
@@ -30,6 +30,7 @@ ROUNDS = 9
 WINNING_RATIO = 0.985
 # After this many rounds, give up on a candidate whose time over the leader's is above this.
 GIVE_UP = {1: 1.5, 2: 1.1, 4: 1.0}
+_FINALISTS = 3
 _NEAR_TIE = 1.1
 _MOST_PAIRS = 8
 _UNPROMISING = 0.25
@@ -58,22 +59,29 @@ def search(kernels: Sequence[Tunable], seconds: float, tick: Callable[[], None])
     descents = [_Descent(k, k in heavy) for k in sorted(kernels, key=lambda k: -k.share)]
     threads = max((kernel.compilers for kernel in kernels), default=1)
     pool, queue = ThreadPoolExecutor(threads), dict[_Descent, _Compiling]()
+    in_turns = any(kernel.timed_on_cpu for kernel in kernels)
+
+    def refill() -> None:
+        """Many candidates turn out to have another's code, so each thread gets several."""
+        while sum(map(len, queue.values())) <= 6 * (threads - 1):
+            plans = {d: plan for d in descents if d not in queue and (plan := d.plan(descents))}
+            if not plans:
+                return
+            best = max(plans, key=lambda descent: descent.urgency(len(plans[descent])))
+            queue[best] = [(c, pool.submit(best.kernel.compile, c)) for c in plans[best]]
+
     try:
         while clock.running():
-            # About half of all candidates turn out to have another's code, and take no time.
-            while sum(map(len, queue.values())) <= 4 * (threads - 1) and (
-                plans := {
-                    d: plan for d in descents if d not in queue and (plan := d.plan(descents))
-                }
-            ):
-                best = max(plans, key=lambda descent: descent.urgency(len(plans[descent])))
-                queue[best] = [(c, pool.submit(best.kernel.compile, c)) for c in plans[best]]
+            if not (in_turns and queue):
+                refill()
             if not queue:
                 break
-            first = next(iter(queue))
-            awaited = queue if first.kernel.timed_on_cpu else [first]
-            if not wait([job for each in awaited for _, job in queue[each]], 0.02).not_done:
-                first.try_out(queue.pop(first), clock)
+            compiling = {d: [j for _, j in each if not j.done()] for d, each in queue.items()}
+            jobs, ready = [*chain(*compiling.values())], [d for d in queue if not compiling[d]]
+            if ready and not (in_turns and jobs):
+                ready[0].try_out(queue.pop(ready[0]), clock)
+            else:
+                wait(jobs, 0.02, FIRST_COMPLETED)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
     return [d.result(finished=not d.plan(descents)) for d in descents if d.swept or d.ratio < 1]
@@ -122,14 +130,14 @@ class _Descent:
         base, choices = self.leader, [choice for choice, _ in candidates]
         with self.kernel.bench() as compile_trial:
             leader, trials, ties = self._trials(compile_trial, candidates, clock)
-            ratios, gain = _race(trials, leader, clock), 1.0
-            best = min(ratios, key=ratios.__getitem__, default=0)
-            if ratios.get(best, 1) < WINNING_RATIO:
-                # A fresh race, because the winner of many is partly the luckiest.
-                gain = _race({best: trials[best]}, leader, clock).get(best, 1)
-        self._gaining = gain < WINNING_RATIO
-        if self._gaining:
-            self.leader, self.ratio = choices[best], self.ratio * gain
+            ratios, self._gaining = _race(trials, leader, clock), False
+            for index in sorted(ratios, key=ratios.__getitem__)[:_FINALISTS]:
+                if ratios[index] < WINNING_RATIO and not self._gaining:
+                    # A fresh race, because the winner of many is partly the luckiest.
+                    ratios |= (final := _race({index: trials[index]}, leader, clock))
+                    if final.get(index, 1) < WINNING_RATIO:
+                        self.leader, self._gaining = choices[index], True
+                        self.ratio *= final[index]
         if clock.running():
             combining = bool(self._untried(self._combined))
             self._tried += choices
@@ -218,8 +226,8 @@ def _race(trials: Mapping[int, Trial], leader: Trial, clock: _Clock) -> dict[int
             if place % 3 == 0:
                 pace = leader.seconds()
             ratios[index].append(trials[index].seconds() / pace)
-        # Only the fastest needs an exact time, so the others are measured against it too.
-        best = min([1, *(1.03 * median(each) for each in ratios.values())])
+        # Whatever is behind even the slowest round of another needs no exact time.
+        best = min([1, *(1.03 * max(each) for each in ratios.values() if len(each) > 1)])
         limit = GIVE_UP.get(rounds, np.inf) * best
         running = [i for i in running if median(ratios[i]) <= limit and not _settled(ratios[i])]
     return {index: median(each) for index, each in ratios.items()}

@@ -90,6 +90,7 @@ def test_slow_compiling_shortens_neither_the_check_nor_tuning(tiny, records, mon
 
     def check(executor, exact, tokens, deadline):
         allowed.append(deadline - now[0])
+        now[0] += 4
         return 0.0
 
     for module in (load, kv_auto):
@@ -99,7 +100,7 @@ def test_slow_compiling_shortens_neither_the_check_nor_tuning(tiny, records, mon
     monkeypatch.setattr(load, "tune_kernels", lambda _, __, seconds, again: allowed.append(seconds))
     monkeypatch.delenv("MAGNITUDE_TUNE_SECONDS")
     load.load_model(tiny, EngineOptions(backend="cpu")).close()
-    assert allowed == [15, 45]
+    assert allowed == [15, 56]
 
 
 @pytest.mark.parametrize("divergence", ['"none"', "NaN", "null", "0.0 cut off"])

@@ -3,6 +3,7 @@
 import json
 import threading
 from contextlib import nullcontext
+from itertools import count
 from types import SimpleNamespace
 
 import numpy as np
@@ -70,6 +71,17 @@ def test_it_finds_the_best_choice_on_a_busy_machine(kernel):
     random = np.random.default_rng(0)
     noisy = kernel(cost=lambda choice: bowl(choice) * random.uniform(1, 1.2))
     assert [search([noisy])[0].choice for _ in range(20)] == [BEST] * 20
+
+
+def test_a_lucky_candidate_does_not_hide_the_true_winner(kernel):
+    lucky, runs = {"rows": 8, "ahead": 0}, count()
+
+    def cost(choice):
+        if choice == lucky:
+            return 0.001 if next(runs) < 4 else 0.02
+        return 0.008 if choice == {"rows": 2, "ahead": 0} else 0.01 if choice == DEFAULT else 0.02
+
+    assert search([kernel(cost=cost)])[0].choice == {"rows": 2, "ahead": 0}
 
 
 def test_a_negligible_gain_keeps_the_default(kernel):
@@ -148,7 +160,7 @@ def test_candidates_compile_side_by_side_and_beside_trials_only_of_another_devic
     assert overlaps == [not on_cpu]
 
 
-def model_of(kernel, workloads=("decode", "batch", "prefill"), count=17):
+def model_of(kernel, workloads=("decode", "batch", "prefill"), each=17):
     """In each workload, a kernel takes 70% of the time of the one before it."""
     return [
         kernel(
@@ -157,7 +169,7 @@ def model_of(kernel, workloads=("decode", "batch", "prefill"), count=17):
             workload=workload,
         )
         for workload in workloads
-        for rank in reversed(range(count))
+        for rank in reversed(range(each))
     ]
 
 

@@ -25,25 +25,28 @@ def choose_format(
     encode: Callable[[str], Sequence[int]],
     identity: object,
     seconds: float,
-) -> KVFormat:
+) -> tuple[KVFormat, float]:
     """Chooses `small` or the first of `larger`, judged against the last. `identity` names the
-    weights and the backend, for which the measurement is made once and stored."""
+    weights and the backend, for which the measurement is made once and stored. Also gives the
+    seconds that it took, without compiling."""
+    spent = 0.0
     path = storage.cache_path("tuning", f"cache-{storage.digest(identity, small)}.json")
     divergence = (storage.read_record(path, RECORD_VERSION) or {}).get("divergence")
     if not (isinstance(divergence, float) and math.isfinite(divergence)):
         if not seconds:
-            return small
+            return small, spent
         with closing(compile(small)) as executor, closing(compile(larger[-1])) as exact:
-            deadline = time.monotonic() + seconds
+            deadline = (started := time.monotonic()) + seconds
             divergence = _divergence(executor, exact, encode(SAMPLE.read_text("utf-8")), deadline)
+            spent = time.monotonic() - started
         storage.cache_record(path, RECORD_VERSION, {"divergence": divergence})
     if divergence > DIVERGENCE_LIMIT:
         notice(
             f"Using the {larger[0].name} cache: {small.name} changes this model's answers too much "
             f"(KL divergence {divergence:.3f}, limit {DIVERGENCE_LIMIT}). --kv overrides this."
         )
-        return larger[0]
-    return small
+        return larger[0], spent
+    return small, spent
 
 
 def _divergence(

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -58,6 +59,7 @@ class Libraries:
         self._compiler = compiler
         self._threads = threads
         self._loaded: dict[Source, Library] = {}
+        self._locks: dict[Source, Lock] = {}
 
     def __getitem__(self, source: Source) -> Library:
         if source not in self._loaded:
@@ -74,13 +76,16 @@ class Libraries:
                 nullcontext() if quiet else bar as advance,
                 ThreadPoolExecutor(self._threads) as pool,
             ):
-                for source, path in zip(
-                    missing, pool.map(self._compiler.build, missing), strict=True
-                ):
+                for source, path in zip(missing, pool.map(self._build, missing), strict=True):
                     paths[source] = path
                     if advance:
                         advance(1)
         self._loaded |= {source: Library(source, path) for source, path in paths.items() if path}
+
+    def _build(self, source: Source) -> Path:
+        """A tuner's threads may ask for the same source at once."""
+        with self._locks.setdefault(source, Lock()):
+            return self._compiler.cached(source) or self._compiler.build(source)
 
 
 def _word(value: Argument) -> int | float:

@@ -119,7 +119,7 @@ class _Trial:
     batch: "array[int]"
     outputs: Sequence[Floats]
     share: float
-    """The share of the model's nodes of this kind that the program runs."""
+    """The share that the program does of a full step's work for nodes of this kind."""
     evict: Program | None
     """Reads other memory, for a decoding trial that is too small to displace itself."""
 
@@ -170,7 +170,8 @@ def _bench(
         for node in nodes:
             workspace.values |= zip(node.reads + node.writes, buffers, strict=True)
             launches += lowering.lower(context, node, choice)
-        return _Trial(model.program(launches), batch, outputs, len(nodes) / len(every), evict)
+        share = len(nodes) / len(every) * (1 if rows == 1 else rows / MAX_ROWS)
+        return _Trial(model.program(launches), batch, outputs, share, evict)
 
     yield compile_trial
 

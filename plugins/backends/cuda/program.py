@@ -2,7 +2,7 @@
 
 from collections import ChainMap, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from attrs import frozen
@@ -61,6 +61,8 @@ class Program(GpuProgram):
             earlier = unsettled if is_light(group[0]) else set()
             unsettled = earlier | {place for op in group for place in op.writes}
         self.defaults = [self.write(kernel) for kernel in self.kernels]
+        # Writing is slow, and a request may be waiting while one kernel of many is changed.
+        self._chosen = cache(lambda kernel, /, **choice: self.write(kernel, choice))
         self.cuts = {
             index + isinstance(op.exchange, Send): op.exchange
             for index, kernel in enumerate(self.kernels)
@@ -89,7 +91,9 @@ class Program(GpuProgram):
     def launches(self, choices: Mapping[Source, Choice]) -> list[Launch]:
         """`choices` is keyed by the source that a kernel has by default."""
         return [
-            self.write(kernel, choices[default.source]) if default.source in choices else default
+            self._chosen(kernel, **choices[default.source])
+            if default.source in choices
+            else default
             for kernel, default in zip(self.kernels, self.defaults, strict=True)
         ]
 

@@ -38,7 +38,7 @@ _TOLERANCE = 0.01
 """Candidates only reorder sums, but that can change how an operand is rounded."""
 _LEAST_SHARE = 0.001
 """What a kernel adds to a step can be measured as nothing, or less."""
-_REPEATED_SECONDS = 0.003
+_REPEATED_SECONDS, _MOST_REPEATS = 0.025, 8
 _Program = TypeVar("_Program", bound=GpuProgram)
 _Source = TypeVar("_Source", bound=Hashable)
 _Executor = TypeVar("_Executor", bound=GpuExecutor[Any])
@@ -112,8 +112,18 @@ class _KernelTrial:
 
 
 def _fastest(time: Callable[[], float]) -> Callable[[], float]:
-    """A short step is easily disturbed, and cheap to repeat."""
-    return lambda: min(first, time(), time()) if (first := time()) < _REPEATED_SECONDS else first
+    """A kernel is a small part of a step, which other programs, such as the desktop, can only make
+    longer. So a short step is repeated until its two fastest runs agree."""
+
+    def seconds() -> float:
+        runs = [time()]
+        while sum(runs) < _REPEATED_SECONDS and len(runs) < _MOST_REPEATS:
+            runs = sorted([*runs, time()])
+            if runs[1] < 1.003 * runs[0]:
+                break
+        return runs[0]
+
+    return seconds
 
 
 class _Others:

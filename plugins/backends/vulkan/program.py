@@ -1,7 +1,7 @@
 """A graph as waves of kernel launches. Nothing here needs a GPU."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from attrs import frozen
@@ -40,6 +40,8 @@ class Program(GpuProgram):
         def read_after(index: int, place: Hashable) -> bool:
             return place in context.kept or last_read.get(place, 0) > index
 
+        # Writing is slow, and a request may be waiting while one kernel of many is changed.
+        self._chosen = cache(lambda op, /, **choice: Dispatch(op.write(choice), op))
         self.waves: list[list[Dispatch]] = []
         cuts: dict[int, Exchange] = {}
         launched = 0
@@ -60,7 +62,7 @@ class Program(GpuProgram):
         """`choices` is keyed by the source that a kernel has by default."""
         return [
             [
-                Dispatch(each.grid_op.write(choices[each.launch.source]), each.grid_op)
+                self._chosen(each.grid_op, **choices[each.launch.source])
                 if each.grid_op and each.launch.source in choices
                 else each
                 for each in wave
