@@ -82,25 +82,23 @@ INLINE void store_narrowed(void *p, vu v, size_t size) {
   memcpy(p, size == sizeof v ? (const void *)&v : size == sizeof halves ? (const void *)&halves : &bytes, size);
 }
 
-typedef uint32_t Quad __attribute__((vector_size(16)));
-#define SAME_LANE(lane, unused) (lane)
 // Like SSE's unpacking and NEON's zips, these stay within each four lanes.
 #define ZIP_WORDS(lane, high) ((lane) / 4 * 4 + 2 * (high) + (lane) % 4 / 2 + (lane) % 2 * LANES)
 #define ZIP_PAIRS(lane, high) ((lane) / 4 * 4 + 2 * (high) + (lane) % 2 + (lane) % 4 / 2 * LANES)
 #define ZIP(how, a, b, high) __builtin_shufflevector(a, b, EACH_LANE(how, high))
-#define JOIN_QUADS(a, b) __builtin_shufflevector(a, b, 0, 1, 2, 3, 4, 5, 6, 7)
+
+INLINE Quad load_quad(const uint8_t *from, int size) {
+  if (size == sizeof(Quad)) return *(const UnalignedQuad *)from;
+  uint64_t halves[2] = {0};
+  memcpy(halves, from, size);
+  return (Quad){halves[0], halves[1]};
+}
 
 // Up to 16 bytes from `from`, and from every fourth row after it.
 INLINE vu load_quads(const uint8_t *from, int64_t row_bytes, int size) {
-  Quad quads[LANES / 4] = {{0}};
-  UNROLL for (int i = 0; i < LANES / 4; i++) memcpy(&quads[i], from + 4 * i * row_bytes, size);
-#if LANES == 16
-  return __builtin_shufflevector(JOIN_QUADS(quads[0], quads[1]), JOIN_QUADS(quads[2], quads[3]), EACH_LANE(SAME_LANE, 0));
-#elif LANES == 8
-  return JOIN_QUADS(quads[0], quads[1]);
-#else
-  return quads[0];
-#endif
+  Quad quads[LANES / 4];
+  UNROLL for (int i = 0; i < LANES / 4; i++) quads[i] = load_quad(from + 4 * i * row_bytes, size);
+  return joined(quads);
 }
 
 INLINE void deal(vu *file, const uint8_t *block, int64_t row_bytes) {
@@ -115,18 +113,22 @@ INLINE void deal(vu *file, const uint8_t *block, int64_t row_bytes) {
   file[FILE_WORDS - 1] = (vu){0};
 }
 
-INLINE void pack_tile(Tile *tile, const uint8_t *block, int64_t row_bytes, int lanes, int64_t columns) {
-  uint8_t padded[LANES][FILE_BLOCK_BYTES];
-  if (lanes < LANES) {
-    memset(padded, 0, sizeof padded);
-    for (int lane = 0; lane < lanes; lane++) memcpy(padded[lane], block + lane * row_bytes, FILE_BLOCK_BYTES);
-    block = padded[0], row_bytes = FILE_BLOCK_BYTES;
-  }
+INLINE void pack_whole(Tile *tile, const uint8_t *block, int64_t row_bytes) {
   vu file[FILE_WORDS];
   deal(file, block, row_bytes);
   store_narrowed(tile->scale, four_bytes(file, SCALE_BYTE), sizeof tile->scale);
   store_narrowed(tile->minimum, four_bytes(file, MINIMUM_BYTE), sizeof tile->minimum);
   pack_factors(tile, file);
   pack_codes(tile, file);
+}
+
+static __attribute__((noinline)) void pack_padded(Tile *tile, const uint8_t *block, int64_t row_bytes, int lanes) {
+  uint8_t padded[LANES][FILE_BLOCK_BYTES] = {{0}};
+  for (int lane = 0; lane < lanes; lane++) memcpy(padded[lane], block + lane * row_bytes, FILE_BLOCK_BYTES);
+  pack_whole(tile, padded[0], FILE_BLOCK_BYTES);
+}
+
+INLINE void pack_tile(Tile *tile, const uint8_t *block, int64_t row_bytes, int lanes, int64_t columns) {
+  lanes < LANES ? pack_padded(tile, block, row_bytes, lanes) : pack_whole(tile, block, row_bytes);
 }
 #endif

@@ -6,6 +6,7 @@
 //   load_f16, store_f16
 //                    LANES halves as floats
 //   look_up          each byte, from 0 to 15, replaced by that entry of a table
+//   joined           LANES / 4 quads as one vector
 //   any_greater      whether any lane of a exceeds that of b
 //   Dot, dot_start, dot_add, dot_total
 //                    a running integer dot product in each lane. dot_add multiplies a lane's four
@@ -45,6 +46,8 @@ typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
 typedef uint16_t vh __attribute__((vector_size(2 * LANES)));
 typedef int8_t vb __attribute__((vector_size(LANES)));
+typedef long long Quad __attribute__((vector_size(16)));
+typedef Quad UnalignedQuad __attribute__((aligned(1), may_alias));
 
 #define LANE_XOR(lane, distance) ((lane) ^ ((distance) & (LANES - 1)))
 #define LANE_VALUE(lane, value) (value)

@@ -6,6 +6,7 @@ INLINE void store_f16(void *p, vf v) { _mm_storeu_si128(p, _mm256_cvtps_ph((__m2
 INLINE vu look_up(const uint8_t *table, vu v) {
   return (vu)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), (__m256i)v);
 }
+INLINE vu joined(const Quad *q) { return (vu)_mm256_inserti128_si256(_mm256_castsi128_si256(q[0]), q[1], 1); }
 INLINE int any_greater(vf a, vf b) { return _mm256_movemask_ps((__m256)(a > b)); }
 
 #ifdef ISA_avxvnni

@@ -6,6 +6,7 @@
 INLINE vf load_f16(const void *p) { return (vf)vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(p))); }
 INLINE void store_f16(void *p, vf v) { vst1_u8(p, vreinterpret_u8_f16(vcvt_f16_f32((float32x4_t)v))); }
 INLINE vu look_up(const uint8_t *table, vu v) { return (vu)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)v); }
+INLINE vu joined(const Quad *q) { return (vu)q[0]; }
 INLINE int any_greater(vf a, vf b) { return vmaxvq_u32((uint32x4_t)(a > b)) != 0; }
 
 typedef vi Dot;

@@ -25,6 +25,7 @@ INLINE vu look_up(const uint8_t *table, vu v) {
   return load_bits(bytes);
 }
 
+INLINE vu joined(const Quad *q) { return (vu)q[0]; }
 INLINE int any_greater(vf a, vf b) {
   const vi greater = a > b;
   return greater[0] | greater[1] | greater[2] | greater[3];
