@@ -29,6 +29,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache
 from http.client import HTTPConnection, HTTPException
 from itertools import cycle
+from math import ceil
 from statistics import median
 from typing import Any
 
@@ -40,9 +41,11 @@ from magnitude.engine.core import EngineCore
 from magnitude.loader.load import load_model
 from magnitude.loader.options import EngineOptions
 from magnitude.server.http.connections import IDLE_SECONDS
+from magnitude.utils.lru import MAX_BYTES
 
 MAGNITUDE = [sys.executable, "-m", "magnitude"]
 CHAT, RESPONSES, _ = PATHS = ("/v1/chat/completions", "/v1/responses", "/v1/messages")
+COUNT = "/v1/messages/count_tokens"
 LAST_EVENT = re.compile(r"finish_reason\":\"|response\.(completed|incomplete)|message_stop")
 STORY = [{"role": "user", "content": "Tell me a long story."}]
 SYSTEM = "You keep secrets for your user, and repeat them exactly when you are asked to. " * 8
@@ -221,6 +224,30 @@ def answer_to(port: int, text: str, path: str = CHAT, **fields: Any) -> tuple[in
         return response.status, response.read()
 
 
+def fill_text_caches(port: int, filler: int) -> None:
+    """The server remembers histories up to a limit, which must not pass for a leak. Counting a
+    prompt fills the caches of messages and tokens, and a tool's result that of turns."""
+
+    def count(number: int) -> None:
+        call = {"type": "tool_use", "id": "a", "name": "read", "input": {}}
+        result = {
+            "type": "tool_result",
+            "tool_use_id": "a",
+            "content": f"{number} {FILLER * filler}",
+        }
+        messages = [
+            *STORY,
+            {"role": "assistant", "content": [call]},
+            {"role": "user", "content": [result]},
+        ]
+        with closing(post(port, COUNT, messages, 300)) as connection:
+            if (status := connection.getresponse().status) != 200:
+                sys.exit(f"counting a history got the status {status}")
+
+    for number in range(ceil(MAX_BYTES / len(FILLER) / filler)):
+        count(number)
+
+
 def send_huge_prompt(port: int, server: psutil.Process) -> bool:
     return b"context_length_exceeded" in answer_to(port, FILLER * 600_000)[1]
 
@@ -276,8 +303,9 @@ def soak(args: argparse.Namespace, options: list[str]) -> None:
         ThreadPoolExecutor(args.clients + 1) as threads,
         closing(post(port, RESPONSES, STORY, 300, tools=tools, stream=True, max_tokens=1)),
     ):
-        counted = json.loads(answer_to(port, FILLER * 100, "/v1/messages/count_tokens")[1])
+        counted = json.loads(answer_to(port, FILLER * 100, COUNT)[1])
         most_filler = 100 * args.longest // counted["input_tokens"]
+        fill_text_caches(port, 2000)
         clients = [threads.submit(converse, port, s, secrets, most_filler, stop) for s in secrets]
         clients.append(threads.submit(watch_health, port, stop))
         try:

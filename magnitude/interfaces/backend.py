@@ -4,7 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, Protocol
 
+import numpy as np
 from attrs import frozen
+from numpy.typing import NDArray
 
 from magnitude.errors import UnsupportedError
 from magnitude.graph.experts import Experts
@@ -56,25 +58,34 @@ class DeviceWeights(Protocol):
 
 @frozen(eq=False, kw_only=True)
 class ExpertArrays:
-    """The host memory in which an `ExpertWorker` computes one layer. But for `stored`, each has a
-    row for every token."""
+    """The host memory in which an `ExpertWorker` computes one layer. The floats have a row for
+    every token."""
 
-    stored: Bytes
-    """A row for each stored expert: see `Experts.offsets`."""
+    addresses: NDArray[np.int64]
+    """Where each stored expert is: see `Experts.offsets`."""
+    chosen: NDArray[np.int32]
+    """Each slot's expert. It is negative until the other device has written it and `source`."""
     source: Floats
     indices: Floats
-    """A slot whose index is negative is skipped, and its output left as it was."""
+    """The worker repeats `chosen` here, with -1 for the slots whose `output` it leaves alone."""
     output: Floats
+    busy: NDArray[np.int32]
+    """The worker sets this as it starts, and clears it once `output` is complete."""
 
 
 class ExpertWorker(Protocol):
     """Computes offloaded experts for another device, while that computes the others."""
 
-    def start(self, experts: Experts, rows: int, chosen: int) -> None:
-        """`chosen` counts the different experts that the indices name. It need not wait."""
+    needs_finish: bool
+    """Whether work that was started gets done only in `finish`."""
+
+    def start(self, experts: Experts, rows: int, needs: Bytes, most: int) -> int | None:
+        """Waits briefly for the step's choices, starts on the chosen experts that have a 1 in
+        `needs`, and returns their number. It returns None, and starts nothing, if the choices do
+        not come, if there are more than `most` such experts, or if a chosen one has a 2."""
 
     def finish(self) -> None:
-        """Ends any work that was started. The arrays must not change before that."""
+        """Ends any work that was started. Only `chosen` may change before that."""
 
 
 class Device(ABC):

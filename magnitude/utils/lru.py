@@ -12,8 +12,8 @@ MAX_BYTES = 32_000_000
 class SizedLru(Generic[T]):
     """An LRU cache that is limited in bytes. Safe to share between threads."""
 
-    def __init__(self, limit: int | None = None) -> None:
-        self.size, self._limit = 0, limit or MAX_BYTES
+    def __init__(self) -> None:
+        self.size = 0
         self._entries: OrderedDict[Hashable, tuple[Hashable, T, int]] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -27,7 +27,7 @@ class SizedLru(Generic[T]):
     def put(self, key: Hashable, value: T, size: int) -> None:
         entry = key, value, size
         with self._lock:
-            if size <= self._limit and self._entries.setdefault(key, entry) is entry:
+            if size <= MAX_BYTES and self._entries.setdefault(key, entry) is entry:
                 self.size += size
-            while self.size > self._limit:
+            while self.size > MAX_BYTES:
                 self.size -= self._entries.popitem(last=False)[1][2]

@@ -25,7 +25,8 @@ P = TypeVar("P", bound="Payload")
 
 # With a least length, pydantic looks at each string, and refuses half of a surrogate pair.
 _CONFIG = pydantic.ConfigDict(strict=True, frozen=True, str_min_length=0)
-_REMEMBERED_BYTES, _ITEM_BYTES, _COPIES = 24_000_000, 2000, 3
+_remembered: SizedLru[object] = SizedLru()
+_ITEM_BYTES, _COPIES = 2000, 2
 _LARGEST_REMEMBERED = 2**18
 """A few screenshots would displace all the text."""
 _COMPLAINTS = {
@@ -196,13 +197,12 @@ def inside(key: str) -> GetPydanticSchema:
 def remembered() -> pydantic.WrapValidator:
     """For the items of a request's history, which every later turn sends again. They must come
     from parsing JSON, so that they can be written out and nobody else changes them."""
-    cache: SizedLru[object] = SizedLru(_REMEMBERED_BYTES)
 
     def check(value: Any, validate: Callable[[object], object]) -> object:
-        if (found := cache.get(key := marshal.dumps(value, UNSHARED))) is None:
+        if (found := _remembered.get(key := (check, marshal.dumps(value, UNSHARED)))) is None:
             found = validate(value)
-            if len(key) <= _LARGEST_REMEMBERED:
-                cache.put(key, found, _ITEM_BYTES + _COPIES * len(key))
+            if len(key[1]) <= _LARGEST_REMEMBERED:
+                _remembered.put(key, found, _ITEM_BYTES + _COPIES * len(key[1]))
         return found
 
     return pydantic.WrapValidator(check)

@@ -115,6 +115,7 @@ static void run(void (*kernel)(), int blocks, int shared_bytes, bool must_wait) 
   }
 
 INLINE void __syncthreads() { emulator::meet(emulator::block_barrier); }
+INLINE void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 INLINE void __syncwarp() { emulator::exchange(0); }
 template <class T> T __shfl_sync(u32, T x, int lane, int width = 32) { return emulator::exchange(x)((threadIdx.x % 32 & -width) | (lane & (width - 1))); }
 template <class T> T __shfl_xor_sync(u32, T x, int step) { return emulator::exchange(x)(threadIdx.x % 32 ^ step); }

@@ -15,14 +15,15 @@ from magnitude.testing.comparison import row_errors
 from magnitude.testing.schedules import Feed, Feeder
 from magnitude_plugins.backends.gpu import HOST_ROWS
 from magnitude_plugins.backends.gpu.offloading import store, uploads
-from magnitude_plugins.backends.gpu.offloading.policy import Cost
+from magnitude_plugins.backends.gpu.offloading.policy import Costs
 from tests.gpus.graphs import K8V4, matrix
 
 EXPERTS, LAYER_BYTES = 10, 1_400_000
+FREE = {"short": 1.7, "file": 1}
 COSTS = {
-    "uploaded": (Cost(0, 1), Cost(0, 100)),
-    "computed": (Cost(0, 100), Cost(0, 0.01)),
-    "divided": (Cost(0, 1), Cost(0, 1)),
+    "uploaded": Costs(0, 1, 0, 100),
+    "computed": Costs(0, 1, 0, 0.01),
+    "divided": Costs(0, 1, 0, 1),
 }
 
 
@@ -83,22 +84,23 @@ def whole(backend, steps):
 
 
 def check(device, monkeypatch, misses, memory, slots, steps):
-    """`memory` is `pinned`, `half pinned` or `file`. Pieces are of two experts."""
+    """`memory` is `pinned`, `half pinned`, `short` or `file`. Pieces are of two experts."""
     monkeypatch.setattr(uploads, "PIECE_BYTES", 2 * LAYER_BYTES // EXPERTS)
     if memory == "half pinned":
         monkeypatch.setattr(store, "pinnable_bytes", lambda: store._PINNED_RESERVE + LAYER_BYTES)
-    elif memory == "file":
-        monkeypatch.setattr(store, "available_memory", lambda: LAYER_BYTES)
+    elif memory != "pinned":
+        monkeypatch.setattr(store, "available_memory", lambda: FREE[memory] * LAYER_BYTES)
     graph = model(data := data_for(steps))
     with closing(device.load_offloaded(graph.with_offloading(), slots)) as weights:
         offloaded = weights.model.expert_cache
-        assert len(offloaded.store.pinned) == {"pinned": 2, "half pinned": 1, "file": 0}[memory]
-        assert len(offloaded.costs) == 2 and offloaded.store.in_memory == (memory != "file")
+        assert len(offloaded.store.pinned) == {"pinned": 2, "half pinned": 1}.get(memory, 0)
+        assert all(each.any() == (memory != "file") for each in offloaded.store.held.values())
+        assert len(offloaded.costs) == 2 and offloaded.store.holds_all == ("pinned" in memory)
         offloaded.costs = dict.fromkeys(offloaded.costs, COSTS[misses])
-        started, start = [], offloaded._worker.start
-        monkeypatch.setattr(offloaded._worker, "start", lambda *a: (started.append(a), start(*a)))
+        started, start = [0], offloaded._worker.start
+        offloaded._worker.start = lambda *given: started.append(start(*given)) or started[-1]
         got, (needed, missed) = outputs_of(weights, K8V4, data, steps)
-    assert bool(started) == (misses != "uploaded" and slots < EXPERTS)
+    assert any(started) == (misses != "uploaded" and slots < EXPERTS)
     assert missed == needed if not slots else (0 < missed < needed) == (slots < EXPERTS)
     assert_as_the_whole(got, steps)
 
@@ -153,6 +155,8 @@ def cases():
         ("uploaded", "pinned", 0, short_steps),
         ("computed", "pinned", 0, short_steps),
         ("divided", "file", 4, short_steps),
+        ("computed", "short", 3, short_steps),
+        ("divided", "short", 3, long_steps),
         ("divided", "pinned", EXPERTS, short_steps),
         ("divided", "half pinned", 3, long_steps),
         ("computed", "file", 3, long_steps),

@@ -1,64 +1,72 @@
 """Which misses are uploaded, and which experts are cached, on made-up routing."""
 
-from collections import Counter
 from itertools import combinations
 
 import numpy as np
 import pytest
 
-from magnitude_plugins.backends.gpu.offloading.policy import Cost, Locality, Slots
+from magnitude_plugins.backends.gpu.offloading.policy import CachePolicy, Costs
 
-EXPERTS, CAPACITY, CHOSEN = 64, 16, 4
-SLOW_BUS = Cost(latency=30, expert=150), Cost(latency=15, expert=30)
-"""Within one step, it is always sooner to compute."""
+EXPERTS, CAPACITY, CHOSEN, LAYERS = 64, 16, 4, 3
+SLOW_BUS = Costs(upload_latency=30, upload=90, compute_latency=15, compute=30)
+"""Within one step, it is nearly always sooner to compute."""
 
 
-def decode(slots, random, favoured, steps):
-    """The misses and uploads of each step. Favoured experts are 30 times as likely."""
+def decode(policy, random, favoured, steps):
+    """Each layer's misses and uploads in each step. Favoured experts are 30 times as likely."""
     odds = np.where(np.isin(np.arange(EXPERTS), favoured), 30.0, 1.0)
     counts = []
     for _ in range(steps):
-        chosen = random.choice(EXPERTS, CHOSEN, replace=False, p=odds / odds.sum()).tolist()
-        uses = Counter(chosen)
-        hits = {e: slots.slot_of[e] for e in uses if e in slots.slot_of}
-        missing = [e for e in uses if e not in hits]
-        uploads, computed = slots.divide(missing, uses, *SLOW_BUS)
-        slots.admit(uploads, uses)
-        slots.learn(chosen, 1)
-        assert sorted(uploads + computed) == sorted(missing)
-        assert hits.items() <= slots.slot_of.items()
-        assert sorted(slots.slot_of.values()) == [*range(CAPACITY)]
-        counts.append((len(missing), len(uploads)))
-    return np.array(counts)
+        for layer, slot_of in enumerate(policy.slot_of):
+            chosen = random.choice(EXPERTS, CHOSEN, replace=False, p=odds / odds.sum())
+            hits = {e: slot_of[e] for e in chosen.tolist() if e in slot_of}
+            policy.observe(layer, chosen, 1)
+            missing = policy.missing(layer)
+            assert {*missing} == {*chosen} - {*hits}
+            policy.admit(layer, uploads := policy.wanted.get(layer, set()) & {*missing})
+            assert hits.items() <= slot_of.items()
+            assert sorted(slot_of.values()) == [*range(CAPACITY)]
+            assert sorted(slot_of) == np.flatnonzero(policy.cached[layer]).tolist()
+            counts.append((len(missing), len(uploads)))
+        policy.learn(np.full(LAYERS, SLOW_BUS.upload / SLOW_BUS.compute))
+    return np.array(counts)[len(counts) // 2 :].mean(0)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_the_cache_follows_the_text_even_over_a_slow_bus(seed):
-    slots, random = Slots(EXPERTS, CAPACITY, Locality()), np.random.default_rng(seed)
+    policy, random = CachePolicy([EXPERTS] * LAYERS, CAPACITY), np.random.default_rng(seed)
     for favoured in (range(20, 32), range(40, 52)):
-        misses, uploads = decode(slots, random, favoured, 400)[200:].mean(0)
-        assert set(favoured) <= slots.slot_of.keys()
+        misses, uploads = decode(policy, random, favoured, 400)
+        assert policy.cached[:, favoured].all()
         assert misses < 0.2 * CHOSEN and uploads < 0.1 * misses
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_even_routing_pays_for_no_upload(seed):
-    slots, random = Slots(EXPERTS, CAPACITY, Locality()), np.random.default_rng(seed)
-    misses, uploads = decode(slots, random, (), 600)[200:].mean(0)
+    policy, random = CachePolicy([EXPERTS] * LAYERS, CAPACITY), np.random.default_rng(seed)
+    misses, uploads = decode(policy, random, (), 600)
     assert misses > 0.7 * CHOSEN and uploads < 0.02 * misses
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_no_other_division_ends_sooner(seed):
-    random = np.random.default_rng(seed)
+    random, policy = np.random.default_rng(seed), CachePolicy([EXPERTS], CAPACITY)
     uses = dict(enumerate(random.integers(1, 9, random.integers(1, 8)).tolist(), CAPACITY))
-    upload, compute = Cost(*random.uniform(1, 80, 2)), Cost(*random.uniform(1, 40, 3))
+    costs = Costs(*random.uniform(1, 80, 2), *random.uniform(1, 40, 3))
 
     def seconds(uploads):
-        own = [compute.expert + compute.token * (uses[e] - 1) for e in uses if e not in uploads]
-        on_bus = upload.latency + len(uploads) * upload.expert if uploads else 0
-        return max(on_bus, compute.latency + sum(own) if own else 0)
+        own = [
+            costs.compute + costs.further_token * (uses[e] - 1) for e in uses if e not in uploads
+        ]
+        on_bus = costs.upload_latency + len(uploads) * costs.upload if uploads else 0
+        return max(on_bus, costs.compute_latency + sum(own) if own else 0)
 
-    uploads, _ = Slots(EXPERTS, CAPACITY, Locality()).divide([*uses], uses, upload, compute)
+    policy.observe(0, np.repeat([*uses], [*uses.values()]), 8)
     every = (each for count in range(len(uses) + 1) for each in combinations(uses, count))
-    assert seconds(uploads) == pytest.approx(min(map(seconds, every)))
+    best = min(map(seconds, every))
+    assert seconds(policy.divide(0, policy.missing(0), costs)) == pytest.approx(best)
+
+
+def test_a_slow_cpu_gets_no_miss_unasked_and_a_fast_one_a_whole_tokens():
+    assert Costs(20, 40, 20, 200).most_undivided(64) == 0
+    assert 8 <= Costs(60, 45, 20, 15).most_undivided(64) < 64

@@ -1,5 +1,7 @@
 """The CPU computes some of a GPU's experts, from weights as their file has them."""
 
+import time
+
 import numpy as np
 import pytest
 
@@ -11,6 +13,7 @@ from tests.gpus.graphs import matrix
 from tests.support.edits import by_default
 
 EXPERTS, SLOTS, ROWS = 5, 3, 23
+FORMATS = [name for name, each in installed().formats.items() if hasattr(each, "block")]
 
 
 def experts_of(output):
@@ -19,30 +22,38 @@ def experts_of(output):
 
 
 @pytest.mark.parametrize("threads", by_default([3], [1, 3]))
-@pytest.mark.parametrize("name", by_default(["Q6_K"], installed().formats))
+@pytest.mark.parametrize("name", by_default(["Q6_K"], FORMATS))
 def test_the_slots_that_it_is_given_and_no_others(name, threads):
     data, random = Data(8), np.random.default_rng(0)
     columns = api.round_up(300, installed().formats[name].block)
     weight, x = matrix(data, name, EXPERTS, 37, columns), data.normal(columns)
     experts = experts_of(api.stacked_linear(x, weight, data.normal(SLOTS)))
+    stored = weight.read(0, weight.rows).reshape(EXPERTS, -1).copy()
+    chosen = random.integers(EXPERTS, size=(ROWS, SLOTS), dtype=np.int32)
+    chosen[0], needs = (2, 1, 4), np.array([1, 0, 1, 0, 1], np.uint8)
     arrays = api.ExpertArrays(
-        stored=np.zeros((EXPERTS, experts.stored_bytes), np.uint8),
+        addresses=np.array([row.ctypes.data for row in stored]),
+        chosen=chosen,
         source=random.normal(size=(ROWS, columns)).astype(np.float32),
-        indices=random.integers(-1, EXPERTS, (ROWS, SLOTS)).astype(np.float32),
+        indices=np.empty((ROWS, SLOTS), np.float32),
         output=np.empty((ROWS, SLOTS * 37), np.float32),
+        busy=np.zeros(1, np.int32),
     )
-    arrays.indices[0] = 2, -1, 4
-    arrays.stored[:, : weight.nbytes // EXPERTS] = weight.read(0, weight.rows).reshape(EXPERTS, -1)
-    expected = np.einsum("tsrc,tc->tsr", weight.floats()[arrays.indices.astype(int)], arrays.source)
-    worker = api.open_cpu(threads).expert_worker({experts: arrays})
+    expected = np.einsum("tsrc,tc->tsr", weight.floats()[chosen], arrays.source)
+    worker, got = api.open_cpu(threads).expert_worker({experts: arrays}), arrays.output
     for rows in (1, ROWS, 4):
-        own = (arrays.indices >= 0) & (np.arange(ROWS) < rows)[:, None]
-        arrays.output[:] = 7
-        worker.start(experts, rows, len({*arrays.indices[own]}))
-        worker.finish()
-        got = arrays.output.reshape(expected.shape)
-        assert (got[~own] == 7).all()
-        assert row_errors(got[own], expected[own]).max() < 0.03
+        own, got[:] = (needs[chosen] == 1) & (np.arange(ROWS) < rows)[:, None], 7
+        assert worker.start(experts, rows, needs, 3) == len({*chosen[own]})
+        if worker.needs_finish:
+            worker.finish()
+        while arrays.busy[0]:
+            time.sleep(0)
+        assert np.array_equal(arrays.indices[:rows], np.where(own, chosen, -1)[:rows])
+        assert (got.reshape(expected.shape)[~own] == 7).all()
+        assert row_errors(got.reshape(expected.shape)[own], expected[own]).max() < 0.03
+    assert worker.start(experts, 1, needs, 1) is worker.start(experts, 1, 2 * needs, 3) is None
+    chosen[0, -1] = -1
+    assert worker.start(experts, 1, needs, 3) is None and not arrays.busy[0]
 
 
 @pytest.mark.parametrize(

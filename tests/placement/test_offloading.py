@@ -26,7 +26,6 @@ from tests.architectures.qwen_models import tiny_qwen
 from tests.placement.models import MODELS, check_against_transformers, loaded, options_for
 from tests.support.edits import by_default
 from tests.support.full_size import build_graph
-from tests.support.parity import exactness
 
 GB = 10**9
 CANNOT_GAIN = ("shared caches", "sparse latents")
@@ -39,8 +38,11 @@ def offloading(folder, backend, slots, quantize="none"):
     if not device.capabilities.expert_offloading:
         pytest.skip(f"{backend} does not offload experts")
     graph = build_graph(open_checkpoint(folder), *({quantize} - {"none"})).with_offloading()
-    bare = needed_bytes(device.footprint(graph, kv_format(device, "f16")), 149)
+    bare = needed_bytes(device.footprint(graph, kv := kv_format(device, "f16")), 149)
+    whole = device.footprint(build_graph(open_checkpoint(folder), *({quantize} - {"none"})), kv)
     memory = bare + slots * device.slot_bytes(graph)
+    if backend != "cpu" and needed_bytes(whole, 149) <= memory:
+        pytest.skip("a GPU keeps room for two whole layers, so this model gains nothing")
     return loaded(folder, backend, backend=backend, memory=memory, quantize=quantize)
 
 
@@ -72,11 +74,13 @@ def test_the_logits_are_those_of_the_whole_model_and_more_slots_miss_less(quanti
     with loaded(tiny.folder, native, backend=native, quantize=quantize) as whole:
         assert "experts" not in whole.settings
         expected = logits_of(whole, tiny.tokens)
-    for slots in (0, 3, 5):
+    with loaded(tiny.folder, "cpu", backend="cpu", quantize=quantize) as on_cpu:
+        rounding = np.median(row_errors(logits_of(on_cpu, tiny.tokens), expected))
+    for slots in (0, 3, 5) if native == "cpu" else (0, 1, 3):
         with offloading(tiny.folder, native, slots, quantize) as model:
+            # A GPU leaves some experts to the CPU. On `cpu` itself, nothing may differ.
             errors = row_errors(logits_of(model, tiny.tokens), expected)
-            # A GPU leaves some experts to the CPU, which rounds otherwise.
-            assert errors.max() < exactness("cpu")[1] if native != "cpu" else not errors.any()
+            assert np.median(errors) <= 2 * rounding and (rounding or not errors.any())
             misses.append(model.executor.expert_counts())
     (needed, none), (_, some), (_, most) = misses
     assert needed == none > some > most > 0

@@ -1,27 +1,32 @@
 """Computes the experts that a GPU misses, from the one copy that the GPU also uploads."""
 
-from array import array
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from ctypes import addressof
+from functools import partial
 
 import numpy as np
+from attrs import evolve
 
-from magnitude.api import Device, ExpertArrays, Experts, Graph, Tensor, fusion
+from magnitude.api import Bytes, Device, ExpertArrays, Experts, Graph, Tensor, fusion
 
 from . import lowering
+from .compiler import Source
 from .isa import Isa
 from .library import Argument, Libraries
 from .memory import allocate
 from .model import CpuModel
 from .packing import sort_tensors
-from .program import Program, ThreadPool
+from .program import POOL, Launch, Link, Program, ThreadPool
 from .workspace import Workspace
+
+_HANDOFF, _ROUTE = Source("handoff"), Source("route")
 
 
 class CpuExpertWorker:
     def __init__(
         self, layers: Mapping[Experts, ExpertArrays], isa: Isa, libraries: Libraries, threads: int
     ) -> None:
-        self._chosen, self._batch = np.zeros(1, np.int64), array("q", [0, 0, 0, 0])
+        route_count, words = np.zeros(1, np.int64), np.zeros(4, np.int64)
         graphs = {experts: Graph.of_experts(experts) for experts in layers}
         nodes = {experts: fusion.fuse(graph) for experts, graph in graphs.items()}
         rows = max((len(arrays.source) for arrays in layers.values()), default=0)
@@ -34,9 +39,9 @@ class CpuExpertWorker:
             workspace.values[output] = arrays.output
             for tensor, offset in experts.offsets.items():
                 stored[tensor] = {
-                    "weights": arrays.stored[0, offset:],
-                    "matrix_stride": experts.stored_bytes,
-                    "route_count": self._chosen,
+                    "addresses": arrays.addresses,
+                    "matrix_offset": offset,
+                    "route_count": route_count,
                 }
         small = (tensor for graph in graphs.values() for tensor in sort_tensors(graph)[1])
         floats = {tensor: np.ascontiguousarray(tensor.floats()) for tensor in small}
@@ -45,18 +50,44 @@ class CpuExpertWorker:
         context = lowering.Context(model, workspace, (), Device.kv_formats[0])
         choice = {"strips": 1, "tokens": 8 if isa.registers > 16 else 6}
         launches = {
-            experts: lowering.chained(
-                launch for node in own for launch in lowering.lower(context, node, choice)
-            )
+            experts: [
+                *_routed_once(
+                    each for node in own for each in lowering.lower(context, node, choice)
+                ),
+                Launch(_HANDOFF, {"busy": layers[experts].busy}),
+            ]
             for experts, own in nodes.items()
         }
-        libraries.load(launch.source for own in launches.values() for launch in own)
-        self._programs = {
-            experts: Program(own, libraries, pool) for experts, own in launches.items()
-        }
-        self.finish = pool.finish
+        libraries.load([_HANDOFF, *(each.source for own in launches.values() for each in own)])
+        handoff = libraries[_HANDOFF]
+        self._begin: dict[Experts, Callable[[int, int, int], int]] = {}
+        self._pointed_to: list[object] = [layers, route_count, words]
+        for experts, arrays in layers.items():
+            program = Program(launches[experts], libraries, pool)
+            args = handoff.args(
+                {
+                    **program.arguments,
+                    **{name: getattr(arrays, name) for name in ("chosen", "indices", "busy")},
+                    "route_count": route_count,
+                    "words": words,
+                    "start": libraries[POOL].address("pool_start"),
+                    "matrices": experts.count,
+                    "slots": experts.indices.width,
+                }
+            )
+            self._pointed_to += program, args
+            self._begin[experts] = partial(handoff.function("begin", 4), addressof(args))
+        self.finish, self.needs_finish = pool.finish, threads == 1
 
-    def start(self, experts: Experts, rows: int, chosen: int) -> None:
+    def start(self, experts: Experts, rows: int, needs: Bytes, most: int) -> int | None:
+        address = needs.ctypes.data
         self.finish()
-        self._batch[0], self._chosen[0] = rows, chosen
-        self._programs[experts].start(self._batch)
+        return count if (count := self._begin[experts](rows, address, most)) >= 0 else None
+
+
+def _routed_once(launches: Iterable[Launch]) -> Iterator[Launch]:
+    """All matmuls have the same indices, so one sorting serves them, beside the first launch."""
+    launches = list(launches)
+    yield next(launch for launch in launches if launch.source == _ROUTE)
+    first, *others = lowering.chained(launch for launch in launches if launch.source != _ROUTE)
+    yield from (evolve(first, link=Link.SAME_PHASE), *others)

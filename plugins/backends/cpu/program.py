@@ -53,7 +53,6 @@ class ThreadPool:
         if not self.handle:
             raise MagnitudeError(f"the system refused to start {threads} threads")
         self.run = library.function("pool_run", 6)
-        self.start = library.function("pool_start", 6)
         self.finish = partial(library.function("pool_finish", 1), self.handle)
         self.run_for = library.function("pool_run_for", 7)
         # Programs keep their pool alive. At exit a step may still be running, so leave it be.
@@ -82,9 +81,11 @@ class Program:
         """`batch` comes from `encode_batch`."""
         self._pool.run(self._pool.handle, *self._jobs, batch.buffer_info()[0], *self._scratch)
 
-    def start(self, batch: "array[int]") -> None:
-        """The pool's other threads run it until `ThreadPool.finish`, which `batch` must outlast."""
-        self._pool.start(self._pool.handle, *self._jobs, batch.buffer_info()[0], *self._scratch)
+    @property
+    def arguments(self) -> dict[str, Argument]:
+        """What `pool_start` takes besides a batch, by name."""
+        names = "pool", "jobs", "job_count", "scratch", "scratch_stride"
+        return dict(zip(names, (self._pool.handle, *self._jobs, *self._scratch), strict=True))
 
     def run_in_pieces(self, batch: "array[int]", pause: Callable[[], None]) -> None:
         job, left = self._jobs

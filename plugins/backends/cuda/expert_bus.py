@@ -1,8 +1,8 @@
 """How offloaded experts reach an NVIDIA GPU, which repacks them as they arrive."""
 
 import mmap
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from itertools import accumulate
 from typing import TypeVar
@@ -67,6 +67,8 @@ KERNEL(THREADS, 1) repack_experts(const Arguments a) {{
 
 
 class CudaBus(ExpertBus):
+    watches_host = True
+
     def __init__(
         self, layers: Sequence[Experts], gpu: Gpu, library: Library, threads: int, held: ExitStack
     ) -> None:
@@ -74,33 +76,26 @@ class CudaBus(ExpertBus):
         self._repackers = {experts: Repacker.of(experts) for experts in layers}
         library.load((each.source for each in self._repackers.values()), threads)
         sizes = {each.pieces: 4 * len(each.pieces) for each in self._repackers.values()}
-        tables = held.enter_context(self.allocated(sizes))
+        tables = self.allocate(sizes, held)
         for pieces, address in tables.items():
             gpu.upload(address, np.array(pieces, np.uint32))
         self._pieces = {experts: tables[each.pieces] for experts, each in self._repackers.items()}
 
-    @contextmanager
-    def allocated(self, sizes: Mapping[_Key, int]) -> Iterator[Mapping[_Key, int]]:
+    def allocate(self, sizes: Mapping[_Key, int], held: ExitStack) -> Mapping[_Key, int]:
         *starts, total = accumulate((round_up(size, 256) for size in sizes.values()), initial=0)
-        whole = self._gpu.allocate(total)
-        try:
-            yield {key: whole + start for key, start in zip(sizes, starts, strict=True)}
-        finally:
-            self._gpu.free(whole)
+        held.callback(self._gpu.free, whole := self._gpu.allocate(total))
+        return {key: whole + start for key, start in zip(sizes, starts, strict=True)}
 
-    @contextmanager
-    def pinned(self, size: int, for_kernels: bool) -> Iterator[tuple[int, Bytes]]:
+    def pin(self, size: int, held: ExitStack, for_kernels: bool = False) -> tuple[int, Bytes]:
         """Numpy asks for huge pages, which the CPU reads faster than the driver's own memory."""
         gpu = self._gpu
         if for_kernels:
-            memory = gpu.allocate_host(size)
+            held.callback(gpu.free_host, memory := gpu.allocate_host(size))
         else:
             whole = np.empty((pages := round_up(size, mmap.PAGESIZE)) + mmap.PAGESIZE, np.uint8)
             gpu.pin(memory := whole[-whole.ctypes.data % mmap.PAGESIZE :][:pages])
-        try:
-            yield memory.ctypes.data, memory[:size]
-        finally:
-            gpu.free_host(memory) if for_kernels else gpu.unpin(memory)
+            held.callback(gpu.unpin, memory)
+        return memory.ctypes.data, memory[:size]
 
     def address(self, at: int) -> int:
         return at

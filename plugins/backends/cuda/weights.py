@@ -117,7 +117,8 @@ def _field(field: Field | None, pieces: list[int]) -> Code:
         return struct("Field")
     first, (count, own) = len(pieces), field_pieces(field)
     pieces += own
-    return struct("Field", first=first, count=count, flip=field.flip)
+    by_fours = all(run.first % 4 == run.count % 4 == 0 for run in field.runs)
+    return struct("Field", first=first, count=count, flip=field.flip, by_fours=by_fours)
 
 
 def load_weights(

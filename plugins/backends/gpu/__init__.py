@@ -22,6 +22,7 @@ from .memory import Ranges
 from .offloading.bus import ExpertBus
 from .offloading.cache import ExpertCache
 from .offloading.exchange import (
+    HOST_BUSY,
     HOST_INDICES,
     HOST_OUTPUT,
     HOST_ROWS,
@@ -40,6 +41,7 @@ from .weights import GpuWeights, KernelBench, TrialStep, TunableKernel
 
 __all__ = [
     "BATCH_BYTES",
+    "HOST_BUSY",
     "HOST_INDICES",
     "HOST_OUTPUT",
     "HOST_ROWS",

@@ -3,7 +3,7 @@
 import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -183,7 +183,7 @@ class GpuExecutor(Executor, Generic[_Program]):
     def start(self, spans: Sequence[Span]) -> StartedStep:
         self._steps.check_room()
         step = self.prepare(self._graph, self._programs, spans, returns_rows(spans))
-        self.launch(step)
+        self._launch(step)
         self._sampled = 0
         return self._steps.add(spans, partial(self._sample, spans, step))
 
@@ -238,6 +238,10 @@ class GpuExecutor(Executor, Generic[_Program]):
 
         return finish
 
+    def _launch(self, step: GpuStep[_Program]) -> None:
+        with self._expert_cache.step() if self._expert_cache else nullcontext():
+            self.launch(step)
+
     def _check_open(self) -> None:
         if not self._free.alive:
             raise ValueError("the executor is closed")
@@ -247,7 +251,7 @@ class GpuExecutor(Executor, Generic[_Program]):
     ) -> Mapping[str, Floats]:
         self._steps.check_idle()
         self._sampled = 0
-        self.launch(step := self.prepare(graph, programs, spans, download=True))
+        self._launch(step := self.prepare(graph, programs, spans, download=True))
         self.mark()()
         return self._rows(graph, step)
 

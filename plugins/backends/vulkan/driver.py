@@ -105,10 +105,8 @@ class Gpu(Queue):
                     self.taken[memory.heap] -= memory.nbytes
 
     @contextmanager
-    def borrowed(
-        self, nbytes: int, mapped: bool = False, experts: bool = False
-    ) -> Iterator[Memory]:
-        memory = self.allocate(nbytes, mapped, experts)
+    def borrowed(self, nbytes: int, mapped: bool = False) -> Iterator[Memory]:
+        memory = self.allocate(nbytes, mapped)
         try:
             yield memory
         finally:

@@ -1,7 +1,7 @@
 """How offloaded experts reach a Vulkan device, which repacks them as they arrive."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from itertools import accumulate
 from typing import TypeVar
@@ -60,7 +60,7 @@ class VulkanBus(ExpertBus):
         every = {each for own in repackers.values() for each in own}
         library.load((each.source for each in every), threads)
         sizes = {each.pieces: 4 * len(each.pieces) for each in every}
-        tables = held.enter_context(self.allocated(sizes))
+        tables = self.allocate(sizes, held)
         for pieces, spot in tables.items():
             gpu.upload(spot, np.array(pieces, np.uint32).view(np.uint8))
         self._kernels = {
@@ -68,20 +68,16 @@ class VulkanBus(ExpertBus):
             for experts, own in repackers.items()
         }
 
-    @contextmanager
-    def allocated(self, sizes: Mapping[_Key, int]) -> Iterator[Mapping[_Key, Spot]]:
+    def allocate(self, sizes: Mapping[_Key, int], held: ExitStack) -> Mapping[_Key, Spot]:
         blocks, spots = self._gpu.allocate_all(sizes, experts=True)
-        try:
-            yield spots
-        finally:
-            self._gpu.free(*blocks)
+        held.callback(self._gpu.free, *blocks)
+        return spots
 
-    @contextmanager
-    def pinned(self, size: int, for_kernels: bool) -> Iterator[tuple[Spot, Bytes]]:
+    def pin(self, size: int, held: ExitStack, for_kernels: bool = False) -> tuple[Spot, Bytes]:
         if size > self._gpu.adapter.largest_buffer:
             raise InsufficientMemoryError("the Vulkan driver cannot pin so much in one piece")
-        with self._gpu.borrowed(size, mapped=True, experts=True) as memory:
-            yield Spot(memory), memory.bytes[:size]
+        held.callback(self._gpu.free, memory := self._gpu.allocate(size, mapped=True, experts=True))
+        return Spot(memory), memory.bytes[:size]
 
     def address(self, at: Spot) -> int:
         return at.address

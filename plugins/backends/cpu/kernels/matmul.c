@@ -36,7 +36,8 @@ typedef struct {
   const int32_t *slot_of;  // for offloaded experts: each one's place in `weights`, or -1
   const Tile *overflow;    // where those with -1 are, each at its own place
   const int64_t *route_count;  // if it is known before the step
-  int64_t matrix_stride;       // in bytes, for weights as their file has them
+  const int64_t *addresses;    // of each stored expert, in place of `weights`
+  int64_t matrix_offset;       // in a stored expert
   int64_t matrices;
   int64_t slots;
   int64_t slots_an_input;  // 1, or `slots` when they share the row's input
@@ -206,7 +207,7 @@ static void run_panel(const Args *a, Route route, int64_t index, void *scratch) 
   panel.ahead = passes == 1 ? a->prefetch : STRIP_BYTES, panel.advance = CEIL_DIV(CHUNK_BYTES, (int)passes);
 #ifdef FILE_ROW_BYTES
   // A tile has a part of every row, so the rows must come a whole strip ahead.
-  panel.rows = (const uint8_t *)a->weights + route.matrix * a->matrix_stride + index * LANES * FILE_ROW_BYTES;
+  panel.rows = (const uint8_t *)(intptr_t)a->addresses[route.matrix] + a->matrix_offset + index * LANES * FILE_ROW_BYTES;
   panel.strips[0] = scratch, panel.lanes = MIN(LANES, a->width - index * LANES);
   panel.ahead = (intptr_t)panel.rows + MAX(a->prefetch, LANES * FILE_ROW_BYTES) - (intptr_t)scratch;
 #endif

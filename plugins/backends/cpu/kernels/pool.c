@@ -89,7 +89,9 @@ static void work(Pool *pool, int64_t self) {
         int64_t done = 0;
         for (int64_t task, claimed; (claimed = claim(&pool->workers[owner].next_task, from, to, &task)); done += claimed)
           for (int64_t i = 0; i < claimed; i++) run_task(pool, phase, begin, task + i - base, scratch);
-        const int64_t completed = done + atomic_fetch_add_explicit(&pool->completed.value, done, memory_order_acq_rel);
+        // Adding nothing would still take the line from every other thread.
+        const int64_t completed = done ? done + atomic_fetch_add_explicit(&pool->completed.value, done, memory_order_acq_rel)
+                                       : atomic_load_explicit(&pool->completed.value, memory_order_relaxed);
         if (completed >= first + count) break;
       }
     }

@@ -6,6 +6,7 @@
 // byte << 16 | shift << 8 | width << 4 | into, as in the `Run` of weights/formats.py.
 struct Field {
   int first, count, flip;
+  bool by_fours;  // each four integers have the same bits of four consecutive bytes
 };
 
 struct FileFormat {
@@ -23,6 +24,28 @@ template <Field X> INLINE u32 read_field(const u32 *pieces, const u8 *block, int
   return value ^ X.flip;
 }
 
+// Four integers from `index`, a byte each.
+template <Field X> INLINE u32 read_four(const u32 *pieces, const u8 *block, int index) {
+  u32 four = 0;
+  if constexpr (X.by_fours) {
+    UNROLL for (int i = 0; i < X.count; i++) {
+      const u32 piece = pieces[X.first + index * X.count + i];
+      four |= (read_bytes<4>(block + (piece >> 16)) >> (piece >> 8 & 7) & 0x01010101u * ((1 << (piece >> 4 & 15)) - 1)) << (piece & 15);
+    }
+    return four ^ 0x01010101u * X.flip;
+  }
+  UNROLL for (int i = 0; i < 4; i++) four |= read_field<X>(pieces, block, index + i) << 8 * i;
+  return four;
+}
+
+// Puts the codes of a lane's `quad`-th four columns of a row into its words of a plane.
+template <Format F, int BITS, int BELOW> INLINE void add_four(u32 *words, u32 four, int quad, int half) {
+  UNROLL for (int i = 0; BITS && i < 4; i++) {
+    const int bit = known<F>().code_bit(BITS, (2 * quad + i / 2) * 2 + half, i % 2);
+    words[bit / 32] |= (four >> (8 * i + BELOW) & ((1 << BITS) - 1)) << bit % 32;
+  }
+}
+
 // `file` holds whole matrices of `rows` rows, or a part of one that starts a strip. `peaks` start at 0.
 template <Format F, FileFormat S>
 INLINE void pack_tile(int index, u8 *tiles, u32 *peaks, const u8 *file, const u32 *pieces, int rows, int columns) {
@@ -36,24 +59,31 @@ INLINE void pack_tile(int index, u8 *tiles, u32 *peaks, const u8 *file, const u3
     if (row >= rows || first_column + column >= columns) return nullptr;
     return file + ((u64(matrix) * rows + row) * (columns / S.block) + (first_column + column) / S.block) * S.block_bytes;
   };
-  const auto code = [&](int pair, int second) -> u32 {
-    const int column = 64 * t + pair / 2 * 2 + second;
-    const u8 *block = block_of(pair % 2, column);
-    if (!block) return 0;
-    if constexpr (F.floats()) return pair_f16(HEADROOM * as_float<S.floats>(read_bytes<S.block_bytes>(block)), 0);
-    return read_field<S.codes>(pieces, block, (first_column + column) % S.block);
-  };
-  const auto write_plane = [&](int at, int bits, int below) {
-    for (int w = 0; w < 4 * bits; w++) {
-      u32 word = 0;
-      for (int value = w * 32 / bits; value < (w + 1) * 32 / bits; value++)
-        word |= (code(value / 2, value % 2) >> below & ((1 << bits) - 1)) << known<F>().code_bit(bits, value / 2, value % 2) % 32;
-      reinterpret_cast<u32 *>(tile + at)[lane_word(w, lane)] = word;
+  if constexpr (F.floats()) {
+    for (int pair = 0; pair < 64; pair++) {
+      float both[2];
+      UNROLL for (int i = 0; i < 2; i++) {
+        const u8 *value = block_of(pair % 2, 64 * t + pair / 2 * 2 + i);
+        both[i] = value ? HEADROOM * as_float<S.floats>(read_bytes<S.block_bytes>(value)) : 0;
+      }
+      reinterpret_cast<u32 *>(tile)[lane_word(pair, lane)] = pair_f16(both[0], both[1]);
     }
-  };
-  write_plane(0, F.main, 0);
-  write_plane(F.rest_at(), F.rest, F.main);
-  if constexpr (!F.floats()) {
+  } else {
+    constexpr int RUN = least(S.block, 64);
+    u32 main[4 * F.main] = {}, rest[4 * F.rest + 1] = {};
+    UNROLL for (int half = 0; half < 2; half++)
+      UNROLL for (int first = 0; first < 64; first += RUN)
+        if (const u8 *block = block_of(half, 64 * t + first)) {
+          const int index = (first_column + 64 * t + first) % S.block;
+          UNROLL for (int i = 0; i < RUN; i += 4) {
+            const u32 four = read_four<S.codes>(pieces, block, index + i);
+            add_four<F, F.main, 0>(main, four, (first + i) / 4, half);
+            add_four<F, F.rest, F.main>(rest, four, (first + i) / 4, half);
+          }
+        }
+    UNROLL for (int w = 0; w < 4 * F.main; w++) reinterpret_cast<u32 *>(tile)[lane_word(w, lane)] = main[w];
+    UNROLL for (int w = 0; w < 4 * F.rest; w++) reinterpret_cast<u32 *>(tile + F.rest_at())[lane_word(w, lane)] = rest[w];
+
     constexpr int SCALE = bytes_of(F.scale.kind), MINIMUM = bytes_of(F.minimum.kind);
     u16 halves[F.group_halves() + 1] = {};
     for (int group = 0; group < F.lane_groups(); group++)

@@ -4,7 +4,16 @@ from collections.abc import Collection, Hashable
 
 from magnitude.api import Choice
 
-from ...gpu import HOST_INDICES, HOST_OUTPUT, HOST_ROWS, SENT_INDICES, SENT_SOURCE, Merge, Send
+from ...gpu import (
+    HOST_BUSY,
+    HOST_INDICES,
+    HOST_OUTPUT,
+    HOST_ROWS,
+    SENT_INDICES,
+    SENT_SOURCE,
+    Merge,
+    Send,
+)
 from ..source import BLOCK, Code, KernelWriter, call, instance
 from .context import Context, CudaGridOp
 
@@ -34,7 +43,7 @@ def merge(context: Context, node: Merge) -> CudaGridOp:
     function = instance("merge", slots, node.output.width // slots, HOST_ROWS)
 
     def write(kernel: KernelWriter, choice: Choice, unsettled: Collection[Hashable]) -> None:
-        places = map(kernel.address, (HOST_INDICES, HOST_OUTPUT, node.output))
+        places = map(kernel.address, (HOST_INDICES, HOST_BUSY, HOST_OUTPUT, node.output))
         code = call(function, BLOCK, _rows(context), *places)
         kernel.section("exchange", lambda rows: slots * rows if rows <= HOST_ROWS else 1, code)
 

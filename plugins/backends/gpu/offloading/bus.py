@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from contextlib import ExitStack
+from typing import Any, ClassVar, TypeVar
 
 from magnitude.api import Bytes, Experts
 
@@ -17,14 +17,18 @@ _Key = TypeVar("_Key", bound=Hashable)
 
 
 class ExpertBus(ABC):
-    @abstractmethod
-    def allocated(self, sizes: Mapping[_Key, int]) -> AbstractContextManager[Mapping[_Key, At]]:
-        """Memory on the GPU."""
+    watches_host: ClassVar[bool] = False
+    """Whether kernels and the host can see each other's writes as they run. `Send` then writes its
+    indices last, and `Merge` waits while `HOST_BUSY`, so that neither side waits for a driver."""
 
     @abstractmethod
-    def pinned(self, size: int, for_kernels: bool) -> AbstractContextManager[tuple[At, Bytes]]:
+    def allocate(self, sizes: Mapping[_Key, int], held: ExitStack) -> Mapping[_Key, At]:
+        """Memory on the GPU, which `held` frees."""
+
+    @abstractmethod
+    def pin(self, size: int, held: ExitStack, for_kernels: bool = False) -> tuple[At, Bytes]:
         """Host memory that the CPU reads at full speed, and that copies can read, or kernels too.
-        Entering raises `InsufficientMemoryError` if the system refuses."""
+        Raises `InsufficientMemoryError` if the system refuses."""
 
     @abstractmethod
     def address(self, at: At) -> int: ...

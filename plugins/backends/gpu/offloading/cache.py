@@ -1,8 +1,9 @@
 """The host's part in a step with offloaded experts."""
 
-from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import cycle, islice
+from math import inf
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from magnitude.api import (
 
 from .bus import At, ExpertBus
 from .exchange import (
+    HOST_BUSY,
     HOST_INDICES,
     HOST_OUTPUT,
     HOST_ROWS,
@@ -27,10 +29,13 @@ from .exchange import (
     Exchange,
     Merge,
 )
-from .policy import Cost, Locality, Slots
+from .policy import CachePolicy, Costs
 from .store import ExpertStore
-from .timing import Timer
+from .timing import measure_costs
 from .uploads import ExpertSizes, Uploader
+
+_DECODING_ROWS = 8
+"""In a longer step, the calling thread has nothing better to do than to join the CPU's work."""
 
 
 class ExpertCache:
@@ -46,12 +51,14 @@ class ExpertCache:
         resources: ExitStack,
     ) -> None:
         self._bus, layers = bus, sizes.layers
+        self._layer_of = {experts: layer for layer, experts in enumerate(layers)}
         self.needed = self.missed = 0
         self.places: dict[str, At] = {}
         """The host memory that `Send` and `Merge` name."""
 
         def shared(name: str, words: int) -> Bytes:
-            self.places[name], memory = resources.enter_context(bus.pinned(4 * words, True))
+            self.places[name], memory = bus.pin(4 * words, resources, for_kernels=True)
+            memory[:] = 0
             return memory
 
         def rows(memory: Bytes, width: int) -> Floats:
@@ -59,22 +66,23 @@ class ExpertCache:
 
         outputs = {experts: experts.output.width for experts in layers if experts.output}
         picks = max(experts.indices.width for experts in layers)
-        self._sent = shared(SENT_INDICES, max_rows * picks).view(np.int32)
+        self._sent = shared(SENT_INDICES, max(max_rows, HOST_ROWS) * picks).view(np.int32)
         source = shared(SENT_SOURCE, HOST_ROWS * max(each.source.width for each in layers))
         indices = shared(HOST_INDICES, HOST_ROWS * picks)
         output = shared(HOST_OUTPUT, HOST_ROWS * max(outputs.values(), default=1))
-        self._indices = indices.view(np.float32)
-        source[:] = 0
+        busy, self._indices = shared(HOST_BUSY, 1).view(np.int32), indices.view(np.float32)
         # Windows pins less once the GPU's own memory is taken, so this comes first.
-        self.store = store = ExpertStore(layers, bus, threads, resources)
+        self.store = store = ExpertStore(layers, slots, bus, threads, resources)
         self._uploader = Uploader(sizes, slots, store, bus, resources)
         self.tables = self._uploader.tables
         arrays = {
             experts: ExpertArrays(
-                stored=store.rows[experts],
+                addresses=store.addresses[experts],
+                chosen=self._sent,
                 source=rows(source, experts.source.width),
                 indices=rows(indices, experts.indices.width),
                 output=rows(output, width),
+                busy=busy,
             )
             for experts, width in outputs.items()
         }
@@ -84,79 +92,145 @@ class ExpertCache:
         except MagnitudeError as error:
             notice(f"Every missed expert is uploaded, since the CPU cannot compute any: {error}")
         resources.callback(self._finish)
-        locality = Locality()
-        self._slots = {each: Slots(each.count, min(slots, each.count), locality) for each in layers}
-        self._unlearned: tuple[Slots, list[int], int] | None = None
-        for experts, own in self._slots.items():
-            for first in range(0, len(own.slot_of), room := self._uploader.room):
-                store.provide(experts, numbers := [*own.slot_of][first : first + room])
-                self._uploader.bring(experts, numbers, own.slot_of)
+        self._policy = CachePolicy([experts.count for experts in layers], slots)
+        self._needs: dict[Experts, Bytes] = {}
+        for experts, slot_of in zip(layers, self._policy.slot_of, strict=True):
+            for first in range(0, len(slot_of), room := self._uploader.room):
+                store.provide(experts, numbers := [*slot_of][first : first + room])
+                self._uploader.bring(experts, numbers, slot_of)
                 bus.mark()()
+            self._update_needs(experts)
         self.costs = self._measure([*outputs] if self._worker else [])
-        """For each layer that the CPU can share in: what uploading takes, and what computing."""
         self.reset()
+
+    @property
+    def costs(self) -> dict[Experts, Costs]:
+        """Only the layers that are listed get help from the CPU."""
+        return self._costs
+
+    @costs.setter
+    def costs(self, costs: dict[Experts, Costs]) -> None:
+        most = {each: each.most_undivided(_DECODING_ROWS**2) for each in {*costs.values()}}
+        self._costs, self._most = costs, {experts: most[each] for experts, each in costs.items()}
+        own = map(costs.get, self._layer_of)
+        self._break_even = np.array([each.upload / each.compute if each else inf for each in own])
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Encloses a step's launches. The GPU has run every earlier `Send` by then."""
+        self._sent[:] = -1
+        try:
+            yield
+        except BaseException:
+            self._finish()
+            self._bus.mark()()
+            raise
+        finally:
+            self.needed += int(np.count_nonzero(self._policy.uses))
+            self._policy.learn(self._break_even)
+        # Its threads outlive the step otherwise, and the arrays that they read may not.
+        self._finish()
 
     def exchange(self, point: Exchange, rows: int) -> None:
         """Comes between launching the segment that ends at `point`, and the next."""
+        watched = self._bus.watches_host and rows <= _DECODING_ROWS
         if isinstance(point, Merge):
-            return self._finish()
-        experts, slots = point.experts, self._slots[point.experts]
-        sent, slot_of = self._bus.mark(), slots.slot_of
-        try:
-            self._finish()  # A step that failed may have left it running.
-            if self._unlearned:  # This waited until now, when it delays nothing.
-                self._unlearned[0].learn(*self._unlearned[1:])
-                self._unlearned = None
-            if rows > HOST_ROWS:
-                absent = [number for number in range(experts.count) if number not in slot_of]
-                self.store.provide(experts, absent)
-                self._uploader.bring(experts, absent, slot_of, beside_work=True)
-        finally:
-            sent()
-        chosen: list[int] = self._sent[: rows * experts.indices.width].tolist()
-        uses = Counter(chosen)
-        missing = [number for number in uses if number not in slot_of]
-        if rows <= HOST_ROWS:
-            self.store.provide(experts, missing)
-            uploads, computed = missing, list[int]()
-            if missing and experts in self.costs:
-                uploads, computed = slots.divide(missing, uses, *self.costs[experts])
-            self._compute(experts, chosen, {*computed})
-            if uploads:
-                slots.admit(uploads, uses)
-                self._uploader.bring(experts, sorted(uploads), slot_of)
-        self._unlearned = slots, chosen, rows
-        self.needed, self.missed = self.needed + len(uses), self.missed + len(missing)
+            if self._worker and (self._worker.needs_finish or not watched):
+                self._worker.finish()
+            return
+        experts, policy = point.experts, self._policy
+        layer, started = self._layer_of[experts], None
+        if not watched:
+            self._wait_for_choices(experts, rows)
+        if self._worker and rows <= _DECODING_ROWS and experts in self._most:
+            started = self._worker.start(experts, rows, self._needs[experts], self._most[experts])
+        if watched and started is None:
+            self._wait_for_choices(experts, rows)
+        policy.observe(layer, chosen := self._sent[: rows * experts.indices.width], rows)
+        if started is None:
+            self.missed += len(missing := policy.missing(layer))
+            if rows <= HOST_ROWS:
+                self._divide(experts, missing, rows)
+        elif started:
+            self.missed += started
+            if (wanted := policy.wanted.get(layer)) and (own := wanted & {*chosen.tolist()}):
+                self._upload(experts, own, needed=False)
+        chosen[:] = -1
 
     @contextmanager
     def without_cpu(self) -> Iterator[None]:
-        """Every miss is uploaded, so that all results are the GPU's own."""
+        """A `step` in which every miss is uploaded, so that all results are the GPU's own."""
         costs, self.costs = self.costs, {}
         try:
-            yield
+            with self.step():
+                yield
         finally:
             self.costs = costs
 
     def reset(self) -> None:
         """Lets kernels run without the host, as they do in tuning. Each miss then gives zeros."""
         self._bus.mark()()
-        self._finish()
         self._indices[:] = -1
-        self._uploader.reset_tables({each: own.slot_of for each, own in self._slots.items()})
+        self._uploader.reset_tables(dict(zip(self._layer_of, self._policy.slot_of, strict=True)))
 
-    def _compute(self, experts: Experts, chosen: Sequence[int], own: Collection[int]) -> None:
-        self._indices[: len(chosen)] = [number if number in own else -1 for number in chosen]
-        if own and self._worker:
-            self._worker.start(experts, len(chosen) // experts.indices.width, len(own))
+    def _wait_for_choices(self, experts: Experts, rows: int) -> None:
+        """A long step needs nearly every expert, so all are uploaded meanwhile."""
+        sent = self._bus.mark()
+        try:
+            self._finish()
+            if rows > HOST_ROWS:
+                slot_of = self._policy.slot_of[self._layer_of[experts]]
+                absent = [number for number in range(experts.count) if number not in slot_of]
+                self._provide(experts, absent)
+                self._uploader.bring(experts, absent, slot_of, beside_work=True)
+        finally:
+            sent()
+
+    def _divide(self, experts: Experts, missing: Sequence[int], rows: int) -> None:
+        self._provide(experts, missing)
+        uploads = missing
+        if costs := self._costs.get(experts):
+            uploads = self._policy.divide(self._layer_of[experts], missing, costs)
+        self._compute(experts, [*{*missing}.difference(uploads)], rows)
+        if uploads:
+            self._upload(experts, uploads, needed=True)
+
+    def _compute(self, experts: Experts, numbers: Sequence[int], rows: int) -> None:
+        if numbers and self._worker:
+            (needs := np.zeros(experts.count, np.uint8))[numbers] = 1
+            self._worker.start(experts, rows, needs, experts.count)
+        else:
+            self._indices[: rows * experts.indices.width] = -1
+
+    def _upload(self, experts: Experts, numbers: Collection[int], needed: bool) -> None:
+        """Unless this step `needed` them on the GPU, only those that get a slot go there."""
+        self._policy.admit(layer := self._layer_of[experts], numbers)
+        self._update_needs(experts)
+        slot_of = self._policy.slot_of[layer]
+        if moved := sorted(number for number in numbers if needed or number in slot_of):
+            self._uploader.bring(experts, moved, slot_of)
+
+    def _provide(self, experts: Experts, numbers: Sequence[int]) -> None:
+        if not self.store.holds_all:
+            policy, layer = self._policy, self._layer_of[experts]
+            self.store.provide(
+                experts, numbers, np.where(policy.cached[layer], -inf, policy.scores[layer])
+            )
+            self._update_needs(experts)
+
+    def _update_needs(self, experts: Experts) -> None:
+        """The CPU can start at once on a miss, unless that is still in its file."""
+        cached = self._policy.cached[self._layer_of[experts], : experts.count]
+        self._needs[experts] = np.where(cached, 0, 2 - self.store.held[experts]).astype(np.uint8)
 
     def _finish(self) -> None:
         if self._worker:
             self._worker.finish()
 
-    def _measure(self, layers: Sequence[Experts]) -> dict[Experts, tuple[Cost, Cost]]:
+    def _measure(self, layers: Sequence[Experts]) -> dict[Experts, Costs]:
         """Times one of each kind of layer: its formats decide the CPU's speed, and pinning the
         bus's."""
-        kinds: dict[object, tuple[Cost, Cost]] = {}
+        kinds: dict[object, Costs] = {}
         costs = {}
         for experts in layers:
             kind = experts in self.store.pinned, *((t.format, t.shape) for t in experts.tensors)
@@ -165,15 +239,18 @@ class ExpertCache:
             costs[experts] = kinds[kind]
         return costs
 
-    def _costs_of(self, experts: Experts) -> tuple[Cost, Cost]:
-        width, timer = experts.indices.width, Timer(experts, self.store)
-
+    def _costs_of(self, experts: Experts) -> Costs:
         def upload(numbers: Sequence[int], rows: int) -> None:
             self._uploader.bring(experts, numbers, {})
             self._bus.mark()()
 
         def compute(numbers: Sequence[int], rows: int) -> None:
-            self._compute(experts, rows * [*numbers, *[-1] * (width - len(numbers))], {*numbers})
+            width = experts.indices.width
+            others = (number for number in range(experts.count) if number not in numbers)
+            self._sent[: rows * width] = rows * [
+                *islice(cycle([*numbers, *islice(others, width)]), width)
+            ]
+            self._compute(experts, numbers, rows)
             self._finish()
 
-        return timer.cost(upload, min(width, self._uploader.room)), timer.cost(compute, width, True)
+        return measure_costs(experts, self.store, upload, self._uploader.room, compute)

@@ -14,10 +14,11 @@ from magnitude.api import Experts, Tensor, Value, fusion
 
 HOST_ROWS = 512
 """The CPU has no part in a longer step, whose experts are all uploaded ahead."""
-SENT_INDICES = "the chosen experts, as integers in host memory"
+SENT_INDICES = "the chosen experts, as integers in host memory, which are -1 until they are sent"
 SENT_SOURCE = "the experts' input, in host memory"
 HOST_INDICES = "each slot's expert if the CPU computes it, and otherwise -1"
 HOST_OUTPUT = "the CPU's results"
+HOST_BUSY = "whether the CPU is still at work on them"
 _Call = TypeVar("_Call")
 
 

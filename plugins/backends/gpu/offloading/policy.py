@@ -1,86 +1,110 @@
 """Decides which experts a GPU caches, and which of a step's misses it uploads."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 from attrs import frozen
+from numpy.typing import NDArray
 
 HORIZON = 64
 """An expert's score counts its uses, over about this many tokens."""
-_MEMORY = 0.998
-"""How slowly `Locality` forgets, with each layer of each step."""
+_MEMORY = 0.95
+"""How slowly the slope of use on score is forgotten, with each step."""
+Counts = NDArray[np.int64]
 
 
 @frozen
-class Cost:
-    """The seconds that one way of serving misses takes, in one layer of a step."""
+class Costs:
+    """The seconds that serving misses takes, in one layer of a step."""
 
-    latency: float
-    expert: float
-    token: float = 0
-    """For each token of an expert after its first."""
+    upload_latency: float
+    upload: float
+    """For each expert."""
+    compute_latency: float
+    compute: float
+    further_token: float = 0
+    """For each token of an expert on the CPU, after its first."""
 
-
-class Locality:
-    """How well scores foretell use: the slope of the one on the other. If routing is even, one
-    expert is as good to cache as another, and no upload pays for itself later."""
-
-    def __init__(self) -> None:
-        self._covariance = self._variance = 0.0
-        self.later_uses = 0.0
-        """How many more uses to expect of an expert, for each point that it scores more."""
-
-    def observe(self, covariance: float, variance: float) -> None:
-        self._covariance = _MEMORY * self._covariance + covariance
-        self._variance = _MEMORY * self._variance + variance
-        if self._variance > 0:
-            self.later_uses = min(max(HORIZON * self._covariance / self._variance, 0), 1)
-
-
-class Slots:
-    """One layer's cache, which is always full. `uses` counts each chosen expert's tokens."""
-
-    def __init__(self, count: int, capacity: int, locality: Locality) -> None:
-        self._held = np.arange(capacity)
-        self.slot_of = {expert: expert for expert in range(capacity)}
-        self._scores = np.zeros(count)
-        self._lowest = 0.0 if capacity else np.inf
-        self._locality = locality
-
-    def divide(
-        self, missing: Sequence[int], uses: Mapping[int, int], upload: Cost, compute: Cost
-    ) -> tuple[list[int], list[int]]:
-        """The misses to upload, and those that the CPU computes meanwhile. The layer should end
-        soonest, less what the cache saves later by holding better experts."""
-        score = self._scores.item
-        order = sorted(missing, key=lambda expert: (uses[expert], score(expert)), reverse=True)
-        seconds = [compute.expert + compute.token * (uses[expert] - 1) for expert in order]
-        least = computing = compute.latency + sum(seconds)
-        uploading, worth = upload.latency, self._locality.later_uses * compute.expert
-        saved, uploads = 0.0, 0
-        for count, expert in enumerate(order, 1):
-            uploading += upload.expert
-            computing = computing - seconds[count - 1] if count < len(order) else 0
-            saved += worth * max(score(expert) + 1 - self._lowest, 0)
+    def divide(self, tokens: Sequence[int], savings: Iterable[float]) -> tuple[int, float]:
+        """How many of the first misses to upload, while the CPU computes the others, and the
+        seconds that this gains. Each has so many tokens, and its upload saves so much later."""
+        seconds = [self.compute + self.further_token * (count - 1) for count in tokens]
+        alone = least = computing = self.compute_latency + sum(seconds)
+        uploading, saved, uploads = self.upload_latency, 0.0, 0
+        for count, saving in enumerate(savings, 1):
+            uploading, saved = uploading + self.upload, saved + saving
+            computing = computing - seconds[count - 1] if count < len(tokens) else 0
             if (cost := max(uploading, computing) - saved) < least:
                 least, uploads = cost, count
-        return order[:uploads], order[uploads:]
+        return uploads, alone - least
 
-    def admit(self, uploads: Collection[int], uses: Mapping[int, int]) -> None:
+    def most_undivided(self, limit: int) -> int:
+        """Up to so many misses, the CPU starts on all at once. Dividing them first would delay it
+        by about as long as starting an upload takes."""
+        for count in range(1, limit + 1):
+            if self.divide([1] * count, [0] * count)[1] > self.upload_latency:
+                return count - 1
+        return limit
+
+
+class CachePolicy:
+    """Each layer's slots, which are always full, and how much each expert has been used of late."""
+
+    def __init__(self, counts: Sequence[int], slots: int) -> None:
+        shape = len(counts), max(counts)
+        self.slot_of = [{e: e for e in range(min(slots, count))} for count in counts]
+        self.scores = np.zeros(shape)
+        self.cached = np.arange(shape[1]) < np.minimum(counts, slots)[:, None]
+        self.uses = np.zeros(shape, np.int64)
+        """Each expert's tokens in the current step."""
+        self._rows = np.zeros((len(counts), 1))
+        self._covariance = self._variance = 0.0
+        self._later_uses = np.zeros(shape)
+        """How many more uses to expect of each expert than of the one that it would evict."""
+        self.wanted: dict[int, set[int]] = {}
+        """By layer, the experts whose upload will pay for itself."""
+
+    def observe(self, layer: int, chosen: NDArray[np.int32], rows: int) -> None:
+        self.uses[layer], self._rows[layer] = np.bincount(chosen, None, self.uses.shape[1]), rows
+
+    def missing(self, layer: int) -> list[int]:
+        found: list[int] = np.flatnonzero(self.uses[layer] * ~self.cached[layer]).tolist()
+        return found
+
+    def divide(self, layer: int, missing: Sequence[int], costs: Costs) -> list[int]:
+        """The misses to upload. The layer should end soonest, less what a better cache saves."""
+        uses, later = self.uses[layer].item, self._later_uses[layer].item
+        order = sorted(missing, key=lambda expert: (uses(expert), later(expert)), reverse=True)
+        savings = (costs.compute * later(expert) for expert in order)
+        return order[: costs.divide([*map(uses, order)], savings)[0]]
+
+    def admit(self, layer: int, uploads: Collection[int]) -> None:
         """Gives each the slot of an expert that scores less, and that this step does not use."""
-        score, held = self._scores.item, self._held
-        unused = (s for s in self._scores[held].argsort().tolist() if held.item(s) not in uses)
-        for expert, slot in zip(sorted(uploads, key=score, reverse=True), unused, strict=False):
-            if score(expert) + 1 > score(evicted := held.item(slot)):
-                del self.slot_of[evicted]
-                held[slot], self.slot_of[expert] = expert, slot
+        scores, cached, slot_of = self.scores[layer], self.cached[layer], self.slot_of[layer]
+        unused = np.flatnonzero(cached & (self.uses[layer] == 0))
+        best = sorted(uploads, key=scores.item, reverse=True)
+        for expert, evicted in zip(best, unused[scores[unused].argsort()].tolist(), strict=False):
+            if scores[expert] + 1 > scores[evicted]:
+                slot_of[expert] = slot_of.pop(evicted)
+                cached[expert], cached[evicted] = True, False
 
-    def learn(self, chosen: Sequence[int], rows: int) -> None:
-        """`chosen` has every slot of a step. A prompt counts for no more than the horizon."""
-        scores = self._scores
-        a_token = np.bincount(chosen, minlength=len(scores)) / rows
-        centred = scores - scores.mean()
-        self._locality.observe(float(centred @ a_token), float(centred @ centred))
-        forgotten = 1 - (1 - 1 / HORIZON) ** rows
-        scores += forgotten * (HORIZON * a_token - scores)
-        self._lowest = float(scores[self._held].min(initial=np.inf))
+    def learn(self, break_even: NDArray[np.float64]) -> None:
+        """Ends a step. `break_even` is the hits that pay for an upload, in each layer.
+
+        The slope of use on score says how well scores foretell. If routing is even it is 0: one
+        expert is then as good to cache as another, and no upload pays for itself.
+        """
+        scores, a_token = self.scores, self.uses / np.maximum(self._rows, 1)
+        centred = (scores - scores.mean(1, keepdims=True)) * (self._rows > 0)
+        self._covariance = _MEMORY * self._covariance + float((centred * a_token).sum())
+        self._variance = _MEMORY * self._variance + float((centred * centred).sum())
+        trust = min(max(HORIZON * self._covariance / (self._variance or np.inf), 0), 1)
+        # A prompt counts for no more than the horizon.
+        scores += (1 - (1 - 1 / HORIZON) ** self._rows) * (HORIZON * a_token - scores)
+        lowest = np.where(self.cached, scores, np.inf).min(1, keepdims=True)
+        self._later_uses = trust * np.maximum(scores + 1 - lowest, 0)
+        self.wanted = defaultdict(set)
+        for layer, expert in np.argwhere((self._later_uses > break_even[:, None]) & ~self.cached):
+            self.wanted[int(layer)].add(int(expert))
+        self.uses[:], self._rows[:] = 0, 0

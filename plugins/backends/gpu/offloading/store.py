@@ -1,15 +1,17 @@
 """Where the host keeps offloaded experts: in pinned memory as far as the system allows, and
-otherwise in ordinary memory. If that cannot hold them all, they stay in their file."""
+otherwise in ordinary memory. If that cannot hold them all, it holds the best of those that the GPU
+does not, and the others are read from their file when they are needed."""
 
 import platform
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from math import inf
 from typing import TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from magnitude.api import (
     Bytes,
@@ -23,6 +25,8 @@ from magnitude.api import (
 from .bus import At, ExpertBus
 
 _HOST_SHARE = 0.9
+_SHORT_SHARE = 0.85
+"""Reading needs some file cache, so where memory is short, less of it is taken."""
 _PINNABLE_SHARE = 0.4
 """Windows' display driver model pins at most half of the computer's memory, and often less."""
 _PINNED_RESERVE = 384 << 20
@@ -45,59 +49,82 @@ class ExpertStore:
     """Experts are kept as their file has them, so that one copy serves both the CPU and the GPU."""
 
     def __init__(
-        self, layers: Sequence[Experts], bus: ExpertBus, threads: int, resources: ExitStack
+        self, layers: Sequence[Experts], slots: int, bus: ExpertBus, threads: int, held: ExitStack
     ) -> None:
-        self._threads = resources.enter_context(ThreadPoolExecutor(min(threads, _MOST_THREADS)))
-        # Some layers in memory would leave the file cache too little for the others' misses.
-        self.in_memory = sum(map(_layer_bytes, layers)) <= _HOST_SHARE * available_memory()
+        """The GPU starts with each layer's first `slots` experts."""
+        self._threads = held.enter_context(ThreadPoolExecutor(min(threads, _MOST_THREADS)))
+        total, room = sum(map(_layer_bytes, layers)), _HOST_SHARE * available_memory()
+        self.holds_all = total <= room
+        self._passing = np.empty(0 if self.holds_all else max(map(_layer_bytes, layers)), np.uint8)
+        share = 1 if self.holds_all else max(_SHORT_SHARE * room - self._passing.nbytes, 0) / total
         self.pinned: dict[Experts, At] = {}
-        memory = self._pin(layers, bus, resources) if self.in_memory else {}
-        shared = np.empty(0 if self.in_memory else max(map(_layer_bytes, layers)), np.uint8)
-        self.rows: dict[Experts, Bytes] = {}
-        """A row for each stored expert. Unless they are `in_memory`, the layers share these."""
-        for experts in layers:
-            size = _layer_bytes(experts)
-            if experts not in memory:
-                memory[experts] = np.empty(size, np.uint8) if self.in_memory else shared
-            self.rows[experts] = memory[experts][:size].reshape(experts.count, -1)
-        if self.in_memory:
-            with progress("Loading experts", len(layers)) as advance:
-                for experts in layers:
-                    self._read(experts, range(experts.count))
-                    advance(1)
+        pinned = self._pin(layers, bus, held) if self.holds_all else {}
+        self._rows: dict[Experts, list[Bytes]] = {}
+        self.held: dict[Experts, NDArray[np.bool_]] = {}
+        """Whether each expert has memory of its own. The others pass through what layers share."""
+        self.addresses: dict[Experts, NDArray[np.int64]] = {}
+        with progress("Loading experts", len(layers)) as advance:
+            for experts in layers:
+                count, size = experts.count, experts.stored_bytes
+                kept = count if self.holds_all else min(int(share * count), max(count - slots, 0))
+                memory = pinned[experts] if experts in pinned else np.empty(kept * size, np.uint8)
+                passing = (self._passing_row(experts, number) for number in range(count - kept))
+                self._rows[experts] = rows = [*passing, *memory.reshape(kept, size)]
+                self.held[experts] = np.arange(count) >= count - kept
+                self.addresses[experts] = np.array([row.ctypes.data for row in rows], np.int64)
+                self._read(experts, range(count - kept, count))
+                advance(1)
 
-    def provide(self, experts: Experts, numbers: Sequence[int]) -> None:
-        """Makes these rows valid, until another layer's are provided."""
-        if not self.in_memory:
-            self._read(experts, numbers)
+    def provide(
+        self, experts: Experts, numbers: Sequence[int], worth: NDArray[np.float64] | None = None
+    ) -> None:
+        """Makes these experts valid, until others are provided. Given each expert's `worth`, one
+        that is read takes the memory of one that is worth less."""
+        held = self.held[experts]
+        unread = [number for number in numbers if not held[number]]
+        self._read(experts, unread)
+        if worth is None or not unread:
+            return
+        spare = np.setdiff1d(np.flatnonzero(held), numbers)
+        best, rows = sorted(unread, key=worth.item, reverse=True), self._rows[experts]
+        for number, other in zip(best, spare[worth[spare].argsort()].tolist(), strict=False):
+            if worth[number] + 1 > worth[other]:
+                rows[other][:] = rows[number]
+                rows[number], rows[other] = rows[other], self._passing_row(experts, other)
+                held[[number, other]] = True, False
+                self.addresses[experts][[number, other]] = [
+                    rows[n].ctypes.data for n in (number, other)
+                ]
 
     def gather(self, experts: Experts, numbers: Sequence[int], target: Bytes) -> None:
-        """Copies these rows, one after another."""
-        rows = self.rows[experts]
+        """Copies these experts, one after another."""
+        rows = self._rows[experts]
         gathered = target[: len(numbers) * experts.stored_bytes].reshape(len(numbers), -1)
         self._each(lambda i: np.copyto(gathered[i], rows[numbers[i]]), range(len(numbers)))
 
+    def _passing_row(self, experts: Experts, number: int) -> Bytes:
+        return self._passing[number * experts.stored_bytes :][: experts.stored_bytes]
+
     def _pin(
-        self, layers: Sequence[Experts], bus: ExpertBus, resources: ExitStack
+        self, layers: Sequence[Experts], bus: ExpertBus, held: ExitStack
     ) -> dict[Experts, Bytes]:
         """A refusal leaves the remaining layers in ordinary memory, which `pinned` shows."""
         memory, room = {}, pinnable_bytes() - _PINNED_RESERVE
-        with suppress(InsufficientMemoryError), bus.pinned(_PINNED_RESERVE, for_kernels=False):
+        with suppress(InsufficientMemoryError), ExitStack() as reserve:
+            bus.pin(_PINNED_RESERVE, reserve)
             for experts in layers:
                 if (room := room - _layer_bytes(experts)) >= 0:
-                    block = bus.pinned(_layer_bytes(experts), for_kernels=False)
-                    self.pinned[experts], memory[experts] = resources.enter_context(block)
+                    self.pinned[experts], memory[experts] = bus.pin(_layer_bytes(experts), held)
         return memory
 
-    def _read(self, experts: Experts, numbers: Iterable[int]) -> None:
-        def read(job: tuple[int, int]) -> None:
-            number, tensor = job[0], experts.tensors[job[1]]
-            height = tensor.shape[-2]
-            data = tensor.read(number * height, (number + 1) * height).ravel()
-            start, size = experts.offsets[tensor], tensor.nbytes // experts.count
-            self.rows[experts][number, start : start + size] = data
+    def _read(self, experts: Experts, numbers: Sequence[int]) -> None:
+        def read(number: int) -> None:
+            for tensor, start in experts.offsets.items():
+                height, size = tensor.shape[-2], tensor.nbytes // experts.count
+                data = tensor.read(number * height, (number + 1) * height).ravel()
+                self._rows[experts][number][start : start + size] = data
 
-        self._each(read, [(n, which) for n in numbers for which in range(len(experts.tensors))])
+        self._each(read, numbers)
 
     def _each(self, work: Callable[[_Item], None], items: Sequence[_Item]) -> None:
         """Nothing is left running, even after a failure, since the next layer uses the memory."""

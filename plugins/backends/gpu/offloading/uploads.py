@@ -75,17 +75,15 @@ class Uploader:
         stored, packed = (max(map(size, layers)) for size in (sizes.stored, sizes.packed))
         self._piece = piece = min(max(PIECE_BYTES // stored, 1), self.room)
         pieces = range(ceil_div(self.room, piece))
-        self._stagings = [
-            resources.enter_context(bus.pinned(piece * stored, for_kernels=False)) for _ in range(2)
-        ]
-        self._moves_at, moves = resources.enter_context(bus.pinned(16 * self.room, True))
+        self._stagings = [bus.pin(piece * stored, resources) for _ in range(2)]
+        self._moves_at, moves = bus.pin(16 * self.room, resources, for_kernels=True)
         self._moves = moves.view(np.uint64)
         wanted: dict[Hashable, int] = {"tables": sum(sizes.tables), "blank": packed}
         wanted |= {("arriving", i): min(piece, self.room - i * piece) * stored for i in pieces}
         wanted |= {("overflow", i): packed for i in range(self.room)}
         for each in layers:
             wanted |= {(each, slot): sizes.packed(each) for slot in range(min(slots, each.count))}
-        self._at = at = resources.enter_context(bus.allocated(wanted))
+        self._at = at = bus.allocate(wanted, resources)
         bus.write(at["blank"], np.zeros(packed, np.uint8))
         tensors, starts = (
             (t for each in layers for t in each.tensors),
