@@ -32,9 +32,10 @@ template <Field X> INLINE u32 read_four(const u32 *pieces, const u8 *block, int 
       const u32 piece = pieces[X.first + index * X.count + i];
       four |= (read_bytes<4>(block + (piece >> 16)) >> (piece >> 8 & 7) & 0x01010101u * ((1 << (piece >> 4 & 15)) - 1)) << (piece & 15);
     }
-    return four ^ 0x01010101u * X.flip;
+    four ^= 0x01010101u * X.flip;
+  } else {
+    UNROLL for (int i = 0; i < 4; i++) four |= read_field<X>(pieces, block, index + i) << 8 * i;
   }
-  UNROLL for (int i = 0; i < 4; i++) four |= read_field<X>(pieces, block, index + i) << 8 * i;
   return four;
 }
 
