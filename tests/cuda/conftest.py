@@ -36,12 +36,13 @@ def cuda(device):
 
 
 @pytest.fixture
-def each_matmul(gpu, monkeypatch):
+def each_matmul(gpu, device, monkeypatch):
     """Makes each prefill matmul that the chip has its default in turn, and says if it is int8."""
 
     def each():
         for int8 in (False,) if gpu.chip.has_wgmma else (False, True):
             monkeypatch.setattr(type(gpu.chip), "prefers_int8", int8)
+            device.programs.cache_clear()
             yield int8
 
     return each
