@@ -190,7 +190,12 @@ def exchange(port: int, messages: list[Any], sampling: str, dice: random.Random)
 
 
 def converse(
-    port: int, own: str, secrets: list[str], most_filler: int, stop: threading.Event
+    port: int,
+    own: str,
+    secrets: list[str],
+    most_filler: int,
+    turn: threading.Lock,
+    stop: threading.Event,
 ) -> Counter[str]:
     dice, counts = random.Random(own), Counter[str]()
     while not stop.is_set():
@@ -199,7 +204,9 @@ def converse(
         note = f"Note {dice.random()}. {FILLER * filler}My password is {own}. What is my password?"
         messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": note}]
         for _ in range(dice.randint(1, 4)):
-            ending, text = exchange(port, messages, dice.choice([*SAMPLINGS]), dice)
+            with turn:
+                ending, text = exchange(port, messages, dice.choice([*SAMPLINGS]), dice)
+            time.sleep(0.001)  # A lock is not fair to whoever waits for it.
             counts[ending] += 1
             counts["held their own password"] += own in text
             counts["error: another's password"] += any(s in text for s in secrets if s != own)
@@ -224,28 +231,22 @@ def answer_to(port: int, text: str, path: str = CHAT, **fields: Any) -> tuple[in
         return response.status, response.read()
 
 
-def fill_text_caches(port: int, filler: int) -> None:
-    """The server remembers histories up to a limit, which must not pass for a leak. Counting a
-    prompt fills the caches of messages and tokens, and a tool's result that of turns."""
+def fill_text_caches(port: int) -> None:
+    """The server remembers messages and their tokens up to a limit, which must not pass for a leak.
+    Each of those caches counts a text twice."""
+    for number in range(ceil(MAX_BYTES / 2 / len(text := FILLER * 2000))):
+        if (status := answer_to(port, f"{number} {text}", COUNT)[0]) != 200:
+            sys.exit(f"counting a prompt got the status {status}")
 
-    def count(number: int) -> None:
-        call = {"type": "tool_use", "id": "a", "name": "read", "input": {}}
-        result = {
-            "type": "tool_result",
-            "tool_use_id": "a",
-            "content": f"{number} {FILLER * filler}",
-        }
-        messages = [
-            *STORY,
-            {"role": "assistant", "content": [call]},
-            {"role": "user", "content": [result]},
-        ]
-        with closing(post(port, COUNT, messages, 300)) as connection:
-            if (status := connection.getresponse().status) != 200:
-                sys.exit(f"counting a history got the status {status}")
 
-    for number in range(ceil(MAX_BYTES / len(FILLER) / filler)):
-        count(number)
+def memory_at_rest(port: int, server: psutil.Process, turns: list[threading.Lock]) -> int:
+    """Requests that are under way hold memory, so the clients wait. A large body makes the server
+    return to the system what it has freed."""
+    with ExitStack() as paused, ThreadPoolExecutor(len(turns)) as threads:
+        list(threads.map(paused.enter_context, turns))
+        answer_to(port, "Hi", padding="x" * 2_000_000)
+        time.sleep(3)
+        return int(server.memory_info().rss)
 
 
 def send_huge_prompt(port: int, server: psutil.Process) -> bool:
@@ -293,7 +294,7 @@ def watch_health(port: int, stop: threading.Event) -> Counter[str]:
 def soak(args: argparse.Namespace, options: list[str]) -> None:
     secrets = [f"tulip{n}" for n in random.Random(0).sample(range(1000, 10_000), args.clients)]
     stop, counts = threading.Event(), Counter[str]()
-    resident: list[list[int]] = [[] for _ in range(5)]
+    resident: list[int] = []
     # Responses echoes its tools, so this stream fills the socket's buffers.
     tools = [{"type": "function", "name": "wait", "parameters": {}, "padding": "x" * 16_000_000}]
     # A home of its own, or the small disk cache would evict the user's prefixes.
@@ -305,16 +306,21 @@ def soak(args: argparse.Namespace, options: list[str]) -> None:
     ):
         counted = json.loads(answer_to(port, FILLER * 100, COUNT)[1])
         most_filler = 100 * args.longest // counted["input_tokens"]
-        fill_text_caches(port, 2000)
-        clients = [threads.submit(converse, port, s, secrets, most_filler, stop) for s in secrets]
+        fill_text_caches(port)
+        turns = [threading.Lock() for _ in secrets]
+        clients = [
+            threads.submit(converse, port, s, secrets, most_filler, turn, stop)
+            for s, turn in zip(secrets, turns, strict=True)
+        ]
         clients.append(threads.submit(watch_health, port, stop))
         try:
             server, started, faults = psutil.Process(pid), time.monotonic(), cycle(FAULTS)
-            while (fifth := int(5 * (time.monotonic() - started) / (60 * args.minutes))) < 5:
-                fault = next(faults)
-                counts[("" if fault(port, server) else "error: ") + fault.__name__] += 1
-                time.sleep(3)  # The memory of large bodies returns meanwhile.
-                resident[fifth].append(server.memory_info().rss)
+            for fifth in range(1, 6):
+                while time.monotonic() - started < 12 * args.minutes * fifth:
+                    fault = next(faults)
+                    counts[("" if fault(port, server) else "error: ") + fault.__name__] += 1
+                    time.sleep(3)
+                resident.append(memory_at_rest(port, server, turns))
         finally:
             stop.set()
         counts = sum((client.result() for client in clients), counts)
@@ -324,15 +330,12 @@ def soak(args: argparse.Namespace, options: list[str]) -> None:
         if not still_open or int(still_open[1]) > unread:
             counts["error: requests stayed open"] += 1
         print("\n".join(f"{count:6} {name}" for name, count in sorted(counts.items())))
-        if not all(resident):
-            sys.exit("the run was too short to measure memory in each fifth")
-        least = [*map(min, resident)]
-        print("least MB in each fifth:", *(f"{size / 1e6:.1f}" for size in least))
+        print("MB after each fifth:", *(f"{size / 1e6:.1f}" for size in resident))
     if any(name.startswith("error") for name in counts):
         sys.exit("there were errors")
     if not (counts["held their own password"] or args.random_weights):
         sys.exit("the model never repeated a password, so a leak would not have shown")
-    if max(least[2:]) > (1 + ALLOWED_GROWTH) * least[1]:
+    if max(resident[2:]) > (1 + ALLOWED_GROWTH) * resident[1]:
         sys.exit(f"memory grew by more than {ALLOWED_GROWTH:.0%} after the second fifth")
 
 
