@@ -240,7 +240,14 @@ class ExpertCache:
         return costs
 
     def _costs_of(self, experts: Experts) -> Costs:
+        rehearsal = CachePolicy([experts.count], len(self._policy.slot_of[self._layer_of[experts]]))
+
         def upload(numbers: Sequence[int], rows: int) -> None:
+            """Deciding on an upload can take longer than making it, so that is timed too."""
+            rehearsal.observe(0, np.array(numbers, np.int32), rows)
+            rehearsal.missing(0)
+            rehearsal.admit(0, rehearsal.divide(0, numbers, Costs(0, 0, 0, 1)))
+            self._update_needs(experts)
             self._uploader.bring(experts, numbers, {})
             self._bus.mark()()
 

@@ -11,7 +11,8 @@ HORIZON = 64
 """An expert's score counts its uses, over about this many tokens."""
 _MEMORY = 0.95
 """How slowly the slope of use on score is forgotten, with each step."""
-Counts = NDArray[np.int64]
+_DIVIDING = 2
+"""What dividing a decoding step's misses must gain, in latencies of an upload."""
 
 
 @frozen
@@ -40,10 +41,10 @@ class Costs:
         return uploads, alone - least
 
     def most_undivided(self, limit: int) -> int:
-        """Up to so many misses, the CPU starts on all at once. Dividing them first would delay it
-        by about as long as starting an upload takes."""
+        """Up to so many misses, the CPU starts on all at once. Dividing them first delays it,
+        and uploads start later within a step than they do when timed alone."""
         for count in range(1, limit + 1):
-            if self.divide([1] * count, [0] * count)[1] > self.upload_latency:
+            if self.divide([1] * count, [0] * count)[1] > _DIVIDING * self.upload_latency:
                 return count - 1
         return limit
 

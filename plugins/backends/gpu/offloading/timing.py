@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Sequence
 from itertools import cycle, islice
-from statistics import median
 
 from magnitude.api import Experts
 
@@ -29,7 +28,7 @@ def measure_costs(
             started = time.perf_counter()
             serve(numbers, rows)
             samples.append(time.perf_counter() - started)
-        return median(samples)
+        return min(samples)  # Other programs can only add to a time.
 
     def latency_and_each(serve: Serve, most: int) -> tuple[float, float]:
         one, several = seconds(serve, 1), seconds(serve, most)
