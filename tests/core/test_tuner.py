@@ -192,6 +192,25 @@ def test_a_slow_device_measures_no_batches_at_the_cost_of_tuning(kernel, records
     assert run.coverage == {"batch": 0, "decode": 1} and run.kernels[0].choice == BEST
 
 
+def test_a_poor_start_recovers_nearly_all_speed_through_noise(kernel, records):
+    random = np.random.default_rng(0)
+    space = dict.fromkeys("abcd", (0, 1, 2, 3))
+
+    def cost(rank, choice):
+        """Each kernel has a best choice of its own, and each step away from it costs 8%."""
+        best = {"a": 3, "b": 2, "c": 1 + rank % 3, "d": 1 + rank % 2}
+        return 0.7**rank / 1000 * 1.08 ** sum(abs(choice[n] - best[n]) for n in space)
+
+    def noisy(rank):
+        return lambda choice: cost(rank, choice) * random.uniform(1, 1.1)
+
+    kernels = [kernel(str(r), noisy(r), compiling=0.1, parameters=space) for r in range(12)]
+    tune_kernels(kernels, TUNER, 60)
+    best, found = sum(0.7**rank / 1000 for rank in range(12)), stored_choices(kernels)
+    assert best / sum(cost(int(k.key), k.default) for k in kernels) < 0.6
+    assert best / sum(cost(int(key), choice) for key, choice in found.items()) > 0.95
+
+
 def test_no_time_goes_to_what_cannot_matter(kernel, records):
     run = tune_kernels(kernels := model_of(kernel, ["decode"]), TUNER, 600)
     assert {result.name for result in run.kernels} == {f"decode {rank}" for rank in range(15)}
