@@ -3,12 +3,14 @@
 Pydantic is slow to import, so code that only opens a model stays clear of this.
 """
 
+import gc
 import marshal
 import reprlib
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from functools import partial
 from numbers import Integral, Real
+from sys import getsizeof
 from typing import Annotated, Any, ClassVar, TypeVar, get_args, get_origin
 
 import pydantic
@@ -26,7 +28,7 @@ P = TypeVar("P", bound="Payload")
 # With a least length, pydantic looks at each string, and refuses half of a surrogate pair.
 _CONFIG = pydantic.ConfigDict(strict=True, frozen=True, str_min_length=0)
 _remembered: SizedLru[object] = SizedLru()
-_ITEM_BYTES, _COPIES = 2000, 2
+_ITEM_BYTES, _PAYLOAD_BYTES = 1000, 400
 _LARGEST_REMEMBERED = 2**18
 """A few screenshots would displace all the text."""
 _COMPLAINTS = {
@@ -202,10 +204,19 @@ def remembered() -> pydantic.WrapValidator:
         if (found := _remembered.get(key := (check, marshal.dumps(value, UNSHARED)))) is None:
             found = validate(value)
             if len(key[1]) <= _LARGEST_REMEMBERED:
-                _remembered.put(key, found, _ITEM_BYTES + _COPIES * len(key[1]))
+                _remembered.put(key, found, _ITEM_BYTES + len(key[1]) + _validated_bytes(value))
         return found
 
     return pydantic.WrapValidator(check)
+
+
+def _validated_bytes(value: object) -> int:
+    """Any object in this JSON may become a `Payload`, and any text be joined to others once."""
+    level, size = [value], 0
+    while level:
+        size += 2 * sum(map(getsizeof, level)) + _PAYLOAD_BYTES * [*map(type, level)].count(dict)
+        level = gc.get_referents(*level)
+    return size
 
 
 def _by_type(union: Any, handler: GetCoreSchemaHandler) -> CoreSchema:

@@ -1,5 +1,7 @@
+import gc
 import json
 import re
+import tracemalloc
 from unittest import mock
 
 import pytest
@@ -12,7 +14,7 @@ from magnitude.chat.messages.reader import ParsedChatHistory
 from magnitude.chat.prompt import encoding
 from magnitude.chat.prompt.control_tokens import any_of
 from magnitude.errors import ContextOverflowError, RequestError
-from magnitude.utils import lru
+from magnitude.utils import lru, validation
 from tests.chat.families import (
     ASK,
     TEMPLATES,
@@ -453,6 +455,40 @@ def test_messages_that_python_finds_equal_are_not_taken_for_each_other():
         body = {"messages": [{"role": "assistant", "tool_calls": [call]}]}
         first, again = (ParsedChatHistory(**body).read_messages()[0] for _ in range(2))
         assert first is again and first.tool_calls[0].arguments == json.dumps(arguments)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        {"content": "x"},
+        {"content": "x" * 5000},
+        {"content": [{"type": "text", "text": text} for text in ("\N{GRINNING FACE}" * 5000, "x")]},
+        {"content": [{"type": "text", "text": "x"}] * 200},
+        {"tool_calls": [{"id": "c", "function": {"name": "f", "arguments": "{}"}}] * 5},
+        {"fields": {f"field{n}": {"type": "string"} for n in range(100)}},
+        {"fields": {"field": {"enum": [{}, []] * 500}}},
+    ],
+)
+def test_remembered_messages_and_tools_are_charged_what_they_take(message, monkeypatch):
+    def read(name):
+        function = {"name": name, "parameters": {"properties": message.get("fields", {})}}
+        body = {
+            "messages": [{"role": "assistant", "name": name, **message}],
+            "tools": [{"type": "function", "function": function}] * ("fields" in message),
+        }
+        ParsedChatHistory(**json.loads(json.dumps(body))).read_messages()
+
+    read("first")
+    monkeypatch.setattr(validation, "_remembered", cache := lru.SizedLru())
+    tracemalloc.start()
+    try:
+        for number in range(20):
+            read(f"name{number}")
+        gc.collect()
+        taken, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert taken <= cache.size < 10 * taken
 
 
 def test_the_cache_of_histories_keeps_the_most_recent_within_its_limit(monkeypatch):
