@@ -15,6 +15,7 @@ from magnitude.testing.cases.case import Data
 from magnitude_plugins.backends.cpu import compiler, library
 from magnitude_plugins.backends.cpu.compiler import KERNELS, Compiler, Source
 from magnitude_plugins.backends.cpu.device import CpuDevice
+from magnitude_plugins.backends.cpu.layout import pack_parameters
 from tests.portability.zig import zig_cc
 
 PE, MACH_O = b"MZ", b"\xcf\xfa\xed\xfe"
@@ -47,7 +48,10 @@ def system(request, monkeypatch):
 
 def one_source_of_each_kernel():
     """With parameters that the backend chose for a conformance case. Nothing is compiled."""
-    unplanned = Source.of("bandwidth", STREAMS=2, NEAR=1), Source("assign"), Source("fetch")
+    unplanned = (
+        Source.of("bandwidth", STREAMS=2, NEAR=1),
+        *map(Source, ("assign", "fetch", "handoff")),
+    )
     found = {source.name: source for source in unplanned}
 
     def note(source):
@@ -113,3 +117,12 @@ def test_the_thread_pool(system):
 @pytest.mark.parametrize("system", TARGETS, indirect=True)
 def test_every_kernel(system):
     check(system, map(widened, one_source_of_each_kernel()))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("system", TARGETS, indirect=True)
+def test_the_kernels_that_compute_a_gpus_experts(system):
+    sizes = {"COLUMNS": 512, "FILE_ROW_BYTES": 2048, "STRIPS": 1, "TOKENS": 6}
+    formats = (pack_parameters(installed().formats[name]) for name in ("Q4_K", "Q6_K", "BF16"))
+    matmuls = (Source.of("matmul", AMX_TOKENS=0, NEAR=0, **sizes, **each) for each in formats)
+    check(system, [Source("handoff"), *matmuls])

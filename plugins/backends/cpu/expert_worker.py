@@ -68,6 +68,7 @@ class CpuExpertWorker:
                 {
                     **program.arguments,
                     **{name: getattr(arrays, name) for name in ("chosen", "indices", "busy")},
+                    "seen": (seen := np.zeros(experts.count, np.uint8)),
                     "route_count": route_count,
                     "words": words,
                     "start": libraries[POOL].address("pool_start"),
@@ -75,7 +76,7 @@ class CpuExpertWorker:
                     "slots": experts.indices.width,
                 }
             )
-            self._pointed_to += program, args
+            self._pointed_to += program, args, seen
             self._begin[experts] = partial(handoff.function("begin", 4), addressof(args))
         self.finish, self.needs_finish = pool.finish, threads == 1
 

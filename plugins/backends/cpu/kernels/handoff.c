@@ -13,6 +13,7 @@ typedef struct {
   const int32_t *chosen;  // negative until the GPU has written them
   float *indices;
   int32_t *busy;
+  uint8_t *seen;  // [matrices], for counting
   int64_t *route_count;
   int64_t *words;  // the batch
   Start *start;
@@ -29,7 +30,7 @@ typedef struct {
 EXPORT int64_t begin(const Args *a, int64_t rows, const uint8_t *needs, int64_t most) {
   const _Atomic int32_t *chosen = (const _Atomic int32_t *)a->chosen;
   const int64_t deadline = microseconds() + PATIENCE_MICROSECONDS;
-  uint8_t seen[a->matrices];
+  uint8_t *seen = a->seen;
   for (int64_t expert = 0; expert < a->matrices; expert++) seen[expert] = 0;
   int64_t count = 0, refused = 0;
   for (int64_t slot = 0; slot < rows * a->slots; slot++) {
