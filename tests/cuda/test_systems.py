@@ -14,7 +14,7 @@ from magnitude.loader.options import EngineOptions
 from magnitude.testing.cases.case import Data
 from magnitude.utils import system
 from magnitude_plugins.backends.cuda import hardware
-from magnitude_plugins.backends.gpu.offloading import store
+from magnitude_plugins.backends.gpu.offloading import bus, store
 from tests.core.tiny import CONTEXT, write_tiny
 from tests.cuda.emulator import EmulatedGpu
 from tests.gpus.offloading import LAYER_BYTES
@@ -103,7 +103,7 @@ def test_a_context_is_allowed_for_only_until_it_exists(described):
     [(False, "6.8.0-45", False), (True, "11", True), (False, "6.6.87-microsoft-standard", True)],
 )
 def test_windows_and_wsl_pin_under_half_of_the_memory(monkeypatch, windows, release, limited):
-    monkeypatch.setattr(store, "sys", SimpleNamespace(platform="win32" if windows else "linux"))
+    monkeypatch.setattr(bus, "sys", SimpleNamespace(platform="win32" if windows else "linux"))
     monkeypatch.setattr(store, "total_memory", lambda: 32 * GIB)
     monkeypatch.setattr(platform, "release", lambda: release)
     assert store.pinnable_bytes() == (0.4 * 32 * GIB if limited else inf)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from magnitude.api import InsufficientMemoryError
 from magnitude_plugins.backends.vulkan.chip import Chip
 from tests.gpus import offloading
 
@@ -20,3 +21,10 @@ def test_a_failed_read_leaves_no_wrong_expert(device, monkeypatch):
 @pytest.mark.full
 def test_checking_and_tuning_kernels(device, monkeypatch):
     offloading.check_tuning(device, monkeypatch)
+
+
+def test_experts_are_pinned_only_within_their_heap(device, monkeypatch):
+    """A Radeon's driver grants more, and then fails a submission."""
+    monkeypatch.setattr(device._gpu.adapter, "room_in", lambda heap, taken: 1000)
+    with pytest.raises(InsufficientMemoryError, match="no room for"):
+        device._gpu.allocate(4096, mapped=True, experts=True)

@@ -12,7 +12,7 @@ from attrs import frozen
 
 from magnitude.api import Bytes, Experts, Tensor, ceil_div, round_up
 
-from ..gpu import ExpertBus
+from ..gpu import ExpertBus, under_wddm
 from .driver import Gpu
 from .layout import packed_bytes, strips, tile_of, tiles_across
 from .library import Library
@@ -67,12 +67,12 @@ KERNEL(THREADS, 1) repack_experts(const Arguments a) {{
 
 
 class CudaBus(ExpertBus):
-    watches_host = True
-
     def __init__(
         self, layers: Sequence[Experts], gpu: Gpu, library: Library, threads: int, held: ExitStack
     ) -> None:
         self._gpu, self._library = gpu, library
+        # Windows may hold a launch back until the host waits, and resets a GPU that waits too long.
+        self.watches_host = not under_wddm()
         self._repackers = {experts: Repacker.of(experts) for experts in layers}
         library.load((each.source for each in self._repackers.values()), threads)
         sizes = {each.pieces: 4 * len(each.pieces) for each in self._repackers.values()}

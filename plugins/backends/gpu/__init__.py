@@ -19,7 +19,7 @@ from .kernel_ops import (
 from .library import KernelLibrary
 from .lowering import SAMPLED, Buffer, Lowering
 from .memory import Ranges
-from .offloading.bus import ExpertBus
+from .offloading.bus import ExpertBus, under_wddm
 from .offloading.cache import ExpertCache
 from .offloading.exchange import (
     HOST_BUSY,
@@ -86,4 +86,5 @@ __all__ = [
     "padded_view",
     "parts_of",
     "segments",
+    "under_wddm",
 ]

@@ -133,16 +133,20 @@ class Adapter:
         return int(self._memories()[0].types[memory_type].heap)
 
     def free_bytes(self, taken: dict[int, int]) -> dict[int, int]:
-        """The free bytes of each heap for weights. `taken` stands in if the driver keeps no
-        count."""
-        memories, budget = self._memories()
+        """The free bytes of each heap for weights."""
+        memories = self._memories()[0]
         heaps = list(dict.fromkeys(map(self.heap_of, self.memory_types(mapped=False))))
         if self.kind == "discrete":  # any other is a small window onto the same memory
             heaps = sorted(heaps, key=lambda heap: memories.heaps[heap].nbytes)[-1:]
+        return {heap: self.room_in(heap, taken) for heap in heaps}
+
+    def room_in(self, heap: int, taken: dict[int, int]) -> int:
+        """`taken` stands in if the driver keeps no count."""
+        memories, budget = self._memories()
         if _BUDGET in self._extensions:  # A driver's budget may wrap around below zero.
-            allowed = {h: budget.allowed[h] * (budget.allowed[h] < 1 << 63) for h in heaps}
-            return {heap: max(allowed[heap] - budget.used[heap], 0) for heap in heaps}
-        return {heap: memories.heaps[heap].nbytes - taken.get(heap, 0) for heap in heaps}
+            allowed = budget.allowed[heap] * (budget.allowed[heap] < 1 << 63)
+            return max(int(allowed - budget.used[heap]), 0)
+        return int(memories.heaps[heap].nbytes) - taken.get(heap, 0)
 
     def available_memory(self, taken: dict[int, int]) -> int:
         free = sum(self.free_bytes(taken).values())

@@ -165,7 +165,8 @@ class Gpu(Queue):
         free = adapter.free_bytes(self.taken)
         for kind in adapter.memory_types(mapped, cached):
             heap = adapter.heap_of(kind)
-            if needs.types >> kind & 1 and (mapped or needs.nbytes <= free.get(heap, 0)):
+            room = adapter.room_in(heap, self.taken) if cached else free.get(heap, 0)
+            if needs.types >> kind & 1 and ((mapped and not cached) or needs.nbytes <= room):
                 flags = vk.AllocationFlags(flags=_WITH_ADDRESS)
                 info = vk.AllocationInfo(next=flags, nbytes=needs.nbytes, type=kind)
                 try:

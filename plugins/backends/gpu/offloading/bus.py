@@ -1,9 +1,11 @@
 """What offloading needs of a GPU's driver."""
 
+import platform
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 from magnitude.api import Bytes, Experts
 
@@ -16,8 +18,13 @@ Wait = Callable[[], None]
 _Key = TypeVar("_Key", bound=Hashable)
 
 
+def under_wddm() -> bool:
+    """WSL, and Docker Desktop with it, also reach the GPU through Windows' display driver model."""
+    return sys.platform == "win32" or "microsoft" in platform.release().lower()
+
+
 class ExpertBus(ABC):
-    watches_host: ClassVar[bool] = False
+    watches_host = False
     """Whether kernels and the host can see each other's writes as they run. `Send` then writes its
     indices last, and `Merge` waits while `HOST_BUSY`, so that neither side waits for a driver."""
 

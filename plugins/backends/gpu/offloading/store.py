@@ -2,8 +2,6 @@
 otherwise in ordinary memory. If that cannot hold them all, it holds the best of those that the GPU
 does not, and the others are read from their file when they are needed."""
 
-import platform
-import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -22,7 +20,7 @@ from magnitude.api import (
     total_memory,
 )
 
-from .bus import At, ExpertBus
+from .bus import At, ExpertBus, under_wddm
 
 _HOST_SHARE = 0.9
 _SHORT_SHARE = 0.85
@@ -36,9 +34,7 @@ _Item = TypeVar("_Item")
 
 
 def pinnable_bytes() -> float:
-    """WSL, and Docker Desktop with it, reach the GPU through Windows' driver."""
-    windows = sys.platform == "win32" or "microsoft" in platform.release().lower()
-    return _PINNABLE_SHARE * total_memory() if windows else inf
+    return _PINNABLE_SHARE * total_memory() if under_wddm() else inf
 
 
 def _layer_bytes(experts: Experts) -> int:
