@@ -404,7 +404,7 @@ def test_after_a_pull_nothing_is_left_to_tune(listed, command, monkeypatch, magn
     monkeypatch.setenv("MAGNITUDE_HOME", str(magnitude_home))  # which has compiled kernels
     monkeypatch.setenv("MAGNITUDE_TUNE_SECONDS", "0.2")
     options = f"{REPO}:q8_0", "--backend", "cpu", "--threads", "3"
-    monkeypatch.setattr(kernels, "_path", lambda kernel: listed.folder.parent / kernel.key)
+    monkeypatch.setattr(kernels, "_path", lambda key: listed.folder.parent / key)
     assert "Tuned " in command("pull", *options)[2]
     status, _, errors = command("bench", *options, "--prompt", "4", "--generate", "0")
     assert status == 0 and "Tun" not in errors and "Compiling" not in errors
