@@ -144,6 +144,15 @@ def test_published_shapes(radeon, model):
 
 
 @pytest.mark.full
+def test_offloaded_experts(radeon):
+    graph = full_size_graph("Qwen3.6-35B-A3B", quantized).with_offloading()
+    for chip in radeon.chips:
+        every = kernels_of(graph, chip)
+        own = [d for d in every if re.search("OFFLOADED|HOST_ROWS", d.launch.source.text)]
+        assert own and radeon.faults(chip, own) == []
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("repo", [None, "incoai/Qwen3.6-35B-A3B-DFlash2"], ids=["head", "dflash"])
 def test_drafters(radeon, repo):
     model = checkpoint_of("qwen3.6-35b-a3b", None)
