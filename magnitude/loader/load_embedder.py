@@ -89,7 +89,7 @@ class EmbedderPlan:
             # The check continues a sequence over several steps, which an encoder cannot do.
             safe = safe_choices(weights, kv, check=not spec.architecture.encoder)
             offered = starting_from(weights.tunables(kv, self.state_bytes), safe)
-            kernels = [kernel for kernel in offered if kernel.workload != "decode"]
+            kernels = [kernel for kernel in offered if kernel.workload not in ("decode", "verify")]
             tuner, seconds = self._registry.tuner, allowed_seconds() if tune else 0
             if tuner and seconds and len(stored_choices(kernels)) < len(kernels):
                 weights.compile(kv, safe).close()  # This compiles the defaults side by side.

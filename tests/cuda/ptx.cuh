@@ -9,6 +9,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <functional>
 #include <vector>
 
 #define INLINE inline
@@ -28,7 +29,8 @@ static struct { u32 x; } threadIdx, blockIdx;
 namespace emulator {
 constexpr int STACK_BYTES = 64 << 10;
 struct Copy { void *to; const void *from; int bytes, group; };
-struct Thread { void *stack; bool done, waited; int groups, meetings; std::vector<Copy> copies; };
+struct Wide { std::function<void()> run; int group; };
+struct Thread { void *stack; bool done, waited; int groups, wide_groups, meetings; std::vector<Copy> copies; std::vector<Wide> wides; };
 struct Barrier { int expected, arrived; volatile int round; };
 static Thread threads[THREADS];
 static Barrier block_barrier, warp_barriers[THREADS / 32];
@@ -119,6 +121,7 @@ INLINE void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 INLINE void __syncwarp() { emulator::exchange(0); }
 template <class T> T __shfl_sync(u32, T x, int lane, int width = 32) { return emulator::exchange(x)((threadIdx.x % 32 & -width) | (lane & (width - 1))); }
 template <class T> T __shfl_xor_sync(u32, T x, int step) { return emulator::exchange(x)(threadIdx.x % 32 ^ step); }
+template <class T> T __shfl_up_sync(u32, T x, int step) { return emulator::exchange(x)(threadIdx.x % 32 - (threadIdx.x % 32 >= step) * step); }
 template <class F> u32 fold_lanes(u32 x, F f) {
   const auto of = emulator::exchange(x);
   for (int lane = 0; lane < 32; lane++) x = f(x, of(lane));
@@ -139,6 +142,12 @@ INLINE u32 __byte_perm(u32 x, u32 y, u32 which) {
   for (int i = 0; i < 4; i++) result |= u32((u64(y) << 32 | x) >> (which >> 4 * i & 7) * 8 & 255) << 8 * i;
   return result;
 }
+INLINE u32 permute(u32 x, u32 y, u32 which) {
+  u32 result = __byte_perm(x, y, which);
+  for (int i = 0; i < 4; i++)
+    if (which >> 4 * i & 8) result = result >> 8 * i & 128 ? result | 255u << 8 * i : result & ~(255u << 8 * i);
+  return result;
+}
 #define __popc __builtin_popcount
 #define __ffs __builtin_ffs
 #define __expf expf
@@ -146,7 +155,6 @@ INLINE u32 __byte_perm(u32 x, u32 y, u32 which) {
 #define __sinf sinf
 #define __cosf cosf
 #define fast_exp2 exp2f
-#define __builtin_assume(x)
 INLINE float __fdividef(float x, float y) { return x / y; }
 INLINE float fast_inverse(float x) { return 1 / x; }
 INLINE float __fmul_rn(float x, float y) { return x * y; }
@@ -155,7 +163,7 @@ INLINE float rsqrtf(float x) { return 1 / sqrtf(x); }
 INLINE u8 *shared_memory() { return emulator::shared; }
 INLINE void let_next_start() {}
 INLINE void wait_for_previous() { emulator::self().waited = true; }
-template <bool BYPASS = false, class T> T load_once(const T *from) { return emulator::aligned(from, sizeof(T)), *from; }
+template <class T> T load_once(const T *from) { return emulator::aligned(from, sizeof(T)), *from; }
 
 template <int BYTES, bool CACHED = false> void start_copy(void *to, const void *from, bool wanted = true) {
   emulator::aligned(to, BYTES), emulator::aligned(from, BYTES);
@@ -169,6 +177,33 @@ template <int PENDING> void wait_for_copies() {
     return c.from ? memcpy(c.to, c.from, c.bytes) : memset(c.to, 0, c.bytes), true;
   });
 }
+
+struct alignas(8) Arrivals {
+  volatile int rounds, expected;
+  static inline std::vector<std::pair<Arrivals *, emulator::Copy>> started;
+
+  void open() { rounds = 0, expected = -1; }
+  void expect(u32 bytes) {
+    if (expected != -1 || rounds < 0) emulator::fail("an mbarrier is not ready");
+    expected = bytes, emulator::progress++;
+  }
+  void start_copy(void *to, const void *from, u32 bytes) {
+    emulator::aligned((void *)(u64(to) | u64(from) | bytes), 16);
+    memset(to, 0xFF, bytes), started.push_back({this, {to, from, int(bytes)}}), emulator::progress++;
+  }
+  void wait(u32 round) {
+    while (rounds % 2 == round % 2) {
+      int bytes = 0;
+      for (const auto &[barrier, copy] : started) bytes += (barrier == this) * copy.bytes;
+      if (bytes != expected) {
+        emulator::switch_stack(&emulator::self().stack, emulator::scheduler);
+        continue;
+      }
+      std::erase_if(started, [&](const auto &each) { return each.first == this && memcpy(each.second.to, each.second.from, each.second.bytes); });
+      rounds = rounds + 1, expected = -1, emulator::progress++;
+    }
+  }
+};
 
 INLINE void load_matrices(u32 (&m)[4], const void *row) {
   emulator::aligned(row, 16);
@@ -197,6 +232,7 @@ INLINE u32 pair_bf16(float x, float y) {
 INLINE float f16_at(u32 pair, int i) { return from_f16(pair >> 16 * i); }
 INLINE float bf16_at(u32 pair, int i) { return __uint_as_float(pair >> 16 * i << 16); }
 INLINE int s8_at(u32 four, int i) { return (signed char)(four >> 8 * i); }
+INLINE int u8_at(u32 four, int i) { return u8(four >> 8 * i); }
 INLINE u32 fma_f16(u32 x, u32 y, u32 z) { return pair_f16(f16_at(x, 0) * f16_at(y, 0) + f16_at(z, 0), f16_at(x, 1) * f16_at(y, 1) + f16_at(z, 1)); }
 INLINE u32 multiply_f16(u32 x, u32 y) { return fma_f16(x, y, 0); }
 INLINE u32 peak_f16(u32 x, u32 y) { return max(x & 0x7FFF, y & 0x7FFF) | max(x & 0x7FFF0000, y & 0x7FFF0000); }
@@ -212,18 +248,74 @@ INLINE u32 subtract_bf16(u32 x, u32 y) { return pair_bf16(bf16_at(x, 0) - bf16_a
 INLINE u32 masked(u32 x, u32 mask, u32 bits) { return (x & mask) ^ bits; }
 INLINE u32 twice(u32 pair, bool high) { return (high ? pair >> 16 : pair & 0xFFFF) * 0x10001; }
 
-template <int COUNT, auto AT, class T> __attribute__((noinline)) void emulated_mma(T (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+template <int COUNT, auto AT, auto B_AT = AT, class T> __attribute__((noinline)) void emulated_mma(T (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   struct Offer { u32 a[4], b[2]; };
   const auto of = emulator::exchange(Offer{{a[0], a[1], a[2], a[3]}, {b0, b1}});
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   for (int quarter = 0; quarter < 4; quarter++) {
     const Offer rows = of(4 * g + quarter), columns[2] = {of(8 * t + quarter), of(8 * t + 4 + quarter)};
     for (int k = 0; k < 2 * COUNT; k++)
-      for (int i = 0; i < 4; i++) c[i] += AT(rows.a[k / COUNT * 2 + i / 2], k % COUNT) * AT(columns[i % 2].b[k / COUNT], k % COUNT);
+      for (int i = 0; i < 4; i++) c[i] += AT(rows.a[k / COUNT * 2 + i / 2], k % COUNT) * B_AT(columns[i % 2].b[k / COUNT], k % COUNT);
   }
 }
 #define mma_f16 emulated_mma<2, f16_at>
 #define mma_bf16 emulated_mma<2, bf16_at>
 #define mma_s8 emulated_mma<4, s8_at>
+#define mma_u8_s8 emulated_mma<4, u8_at, s8_at>
 INLINE void fresh_mma_s8(int (&c)[4], int start, const u32 (&a)[4], u32 b0, u32 b1) { std::fill_n(c, 4, start), mma_s8(c, a, b0, b1); }
 INLINE void fresh_mma_s8(int (&c)[4], int start, u32 a0, u32 a1, u32 b) { fresh_mma_s8(c, start, {a0, a1, 0, 0}, b, 0); }
+
+// Hopper's matmuls read shared memory and write their sums as late as they are allowed to.
+#define HAS_WGMMA 1
+INLINE void publish_shared() {}
+INLINE void begin_wide_group() {}
+INLINE void end_wide_group() { emulator::self().wide_groups++; }
+template <class T> void pin(T &) {}
+template <int PENDING> void wait_for_wide() {
+  std::erase_if(emulator::self().wides, [](const emulator::Wide &w) { return w.group < emulator::self().wide_groups - PENDING && (w.run(), true); });
+}
+INLINE u64 describe(const void *start, u32 along, u32 across) { return emulator::aligned(start, 16), u64(across) << 40 | u64(along) << 20 | (const u8 *)start - emulator::shared; }
+INLINE u64 advanced(u64 description, u32 bytes) { return description + bytes; }
+
+namespace emulator {
+template <class T> T described(u64 matrix, int along, int across, int row, int byte) {
+  return *(const T *)(shared + (matrix & 0xFFFFF) + along * (matrix >> 20 & 0xFFFFF) + across * (matrix >> 40) + 16 * row + byte);
+}
+static u32 word_of(u64 matrix, int row, int word) { return described<u32>(matrix, word / 4, row / 8, row % 8, word % 4 * 4); }
+
+// a(half, word) and b(column, word) give the operands' rows of 32 bytes.
+template <int COUNT, auto AT, class T> void start_wide(T (*c)[4], int columns, bool adds, auto a, auto b) {
+  const int t = threadIdx.x % 4;
+  self().wides.push_back({[=] {
+    for (int i = 0; i < columns / 2; i++) {
+      T sum = adds ? c[i / 4][i % 4] : 0;
+      for (int word = 0; word < 8; word++)
+        for (u32 k = 0, x = a(i / 2 % 2, word), y = b(i / 4 * 8 + 2 * t + i % 2, word); k < COUNT; k++) sum += AT(x, k) * AT(y, k);
+      c[i / 4][i % 4] = sum;
+    }
+  }, self().wide_groups});
+}
+
+static auto rows_of(const u32 (&a)[4]) {
+  const auto of = exchange(uint4{a[0], a[1], a[2], a[3]});
+  struct alignas(16) { u32 quarters[4][4]; } own;
+  for (int quarter = 0; quarter < 4; quarter++) *(uint4 *)own.quarters[quarter] = of(threadIdx.x % 32 / 4 * 4 + quarter);
+  return [own](int half, int word) { return own.quarters[word % 4][word / 4 * 2 + half]; };
+}
+}  // namespace emulator
+
+template <int ROWS> void start_wide_mma(float (*c)[4], const u32 (&a)[4], const void *b) {
+  emulator::start_wide<2, f16_at>(c, ROWS, true, emulator::rows_of(a), [b](int row, int word) { return *(const u32 *)(u64(b) + 128 * row + 4 * word ^ row % 8 * 16); });
+}
+template <class T> __attribute__((noinline)) void start_wide_product(T (&c)[8][4], u64 a, u64 b, bool adds) {
+  const auto rows = [a, first = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4](int half, int word) { return emulator::word_of(a, first + 8 * half, word); };
+  const auto columns = [b](int row, int word) { return emulator::word_of(b, row, word); };
+  if constexpr (std::is_same_v<T, int>) emulator::start_wide<4, s8_at>(c, 64, adds, rows, columns);
+  else emulator::start_wide<2, f16_at>(c, 64, adds, rows, columns);
+}
+template <bool BF16> __attribute__((noinline)) void start_wide_transposed(float (&c)[8][4], const u32 (&a)[4], u64 b) {
+  emulator::start_wide<2, BF16 ? bf16_at : f16_at>(c, 64, true, emulator::rows_of(a), [b](int column, int word) {
+    const auto at = [&](int k) { return emulator::described<u16>(b, k / 8, column / 8, k % 8, column % 8 * 2); };
+    return at(2 * word) | u32(at(2 * word + 1)) << 16;
+  });
+}

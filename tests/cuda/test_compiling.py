@@ -13,12 +13,13 @@ pytest.importorskip("cuda.bindings")
 from magnitude_plugins.backends.cuda import bandwidth, byte_exact
 from magnitude_plugins.backends.cuda.chip import Chip
 from magnitude_plugins.backends.cuda.compiler import Compiler, headers
+from magnitude_plugins.backends.cuda.division import divide
 from magnitude_plugins.backends.cuda.expert_bus import Repacker
 from magnitude_plugins.backends.cuda.program import CudaPrograms
 from magnitude_plugins.backends.cuda.sampling import SamplingKernels
 from magnitude_plugins.backends.cuda.source import KernelWriter, literal, member
 from magnitude_plugins.backends.cuda.weights import pack_kernel
-from magnitude_plugins.backends.gpu import RowOp, chains_of, parts_of
+from magnitude_plugins.backends.gpu import RowOp, chains_of, default_choice
 from tests.support.edits import by_default
 from tests.support.full_size import full_size_graph
 
@@ -39,6 +40,9 @@ def sources_for(chip, kv=K8V4, tuned=False):
         for program in used
         for kernel in program.kernels
     ]
+    # GEMVs as small as these do not stream by default.
+    for kernel in [each for each in used[0].kernels if "streaming" in each.space][:2]:
+        launches.append(used[0].write(kernel, {**default_choice(kernel.space), "streaming": 1}))
     launches += SamplingKernels(graph.outputs["logits"]).all
     formats = {tensor.format for tensor in graph.tensors}
     packers = [pack_kernel(format)[0] for format in formats]
@@ -77,6 +81,7 @@ def test_every_kernel_compiles(capability, kv, tuned):
         for code, log in pool.map(compiler.compile, sources_for(CHIPS[capability], kv, tuned)):
             assert code.startswith(b"\x7fELF")
             assert not re.search("warning|serialized", log), log
+            assert b"__cuda_syscall" not in code, "the driver emulates an instruction"
             assert b"_ZTA" not in code, "it reads a template's parameter from memory: see `known`"
 
 
@@ -109,7 +114,7 @@ def test_a_drafters_noise_is_added_by_many_blocks(vocabulary):
     kernels = CudaPrograms(graph, CHIPS[90], K8V4).tail(8).kernels
     row_ops = ([op for op in kernel.ops if isinstance(op, RowOp)] for kernel in kernels)
     wide = [chain for own in row_ops for chain in chains_of(own) if chain[-1].width >= vocabulary]
-    assert wide and all(parts_of(chain, 128) > 8 for chain in wide)
+    assert wide and all(divide(chain, 8, 128).parts > 8 for chain in wide)
 
 
 def test_a_damaged_cached_kernel_is_not_loaded(tmp_path, monkeypatch):

@@ -57,7 +57,7 @@ def test_every_candidate_agrees_with_its_default(real_gpu, device):
     graph = api.Graph({"logits": api.linear(x, matrix(data, "Q6_K", 500, 1024))}, 8192)
     with closing(device.load(graph)) as weights:
         kernels = weights.tunables(K8V4, 1 << 30)
-        assert {kernel.workload for kernel in kernels} == {"decode", "batch", "prefill"}
+        assert {kernel.workload for kernel in kernels} >= {"decode", "batch", "prefill"}
         for kernel in kernels:
             with kernel.bench() as compile_trial:
                 expected = compile_trial(kernel.default).result()

@@ -1,11 +1,12 @@
 """Writes the row ops of one kernel as chains (kernels/row_ops.cuh), each with blocks of its own."""
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from magnitude.api import Tensor, round_up
 
-from ..gpu import Ranges, RowOperand, parts_of
-from .lowering.context import LIGHT, PART, ROW, CudaRowOp
+from ..gpu import Ranges
+from .division import Division, divide
+from .lowering.context import FEW_ROWS, LIGHT, PART, ROW, Context, CudaRowOp
 from .source import Code, KernelWriter, call, instance
 
 _SHARED_FLOATS = 24 << 10
@@ -15,19 +16,18 @@ _LARGEST_FETCH = 8 << 10
 def write_chain(
     kernel: KernelWriter,
     chain: Sequence[CudaRowOp],
-    rows: str,
-    decoding: bool,
+    context: Context,
     read_elsewhere: Callable[[Hashable], bool],
 ) -> None:
-    """When `decoding`, a chain is spread thin and fetches its constants early, to end soonest."""
-    outputs = {row_op.output for row_op in chain}
-    inputs = [each for row_op in chain for each in row_op.inputs]
-    parts = parts_of(chain, narrowest=128 if decoding else 2048)
+    """In decoding, a chain is spread thin and fetches its constants early, to end soonest."""
+    narrowest = 128 if context.rows <= FEW_ROWS else 512 if context.uses_gemv else 2048
+    division = divide(chain, context.rows, narrowest)
+    parts = division.parts
     last_use = {each.source: row_op for row_op in chain for each in row_op.inputs}
     shared = Ranges(_SHARED_FLOATS)
     held: dict[Hashable, tuple[int, Code]] = {}
 
-    def hold(source: Hashable, width: int, whole: bool = False) -> Code | None:
+    def hold(source: Hashable, width: int, whole: bool) -> Code | None:
         offset = shared.take(round_up(width if whole else width // parts, 4))
         if offset is None:
             return None
@@ -40,15 +40,14 @@ def write_chain(
 
     early: list[str] = []
     fetches: list[str] = []
-    for each in _fetched(inputs, outputs, parts, decoding):
-        if room := hold(each.source, each.width, whole=not each.aligned):
-            fetch = instance("fetch", each.width)
-            code = call(fetch, _part(not each.aligned), room, in_memory(each.source, each.width))
-            (early if isinstance(each.source, Tensor) else fetches).append(code)
+    for source, width, whole in _fetched(chain, division, constants=context.uses_gemv):
+        if room := hold(source, width, whole):
+            code = call(instance("fetch", width), _part(whole), room, in_memory(source, width))
+            (early if isinstance(source, Tensor) else fetches).append(code)
 
     body: list[str] = []
     for index, row_op in enumerate(chain):
-        found = Code(f"found{index}")
+        found, whole = Code(f"found{index}"), row_op in division.whole
         if row_op.early:
             early.append(f"const auto {found} = {row_op.early(kernel)}")
         places = [
@@ -59,14 +58,15 @@ def write_chain(
         if scratch is not None:
             places.append(call("Part<1>{0}.room<1>", scratch))
         if (output := row_op.output) is not None:
-            kept = hold(output, row_op.width) if output in last_use else None
+            kept = hold(output, row_op.width, whole) if output in last_use else None
             written = (
                 in_memory(output, row_op.width) if read_elsewhere(output) or not kept else None
             )
             out = instance("Out", kept is not None, written is not None)
             places.insert(0, Code(f"{out}{{{kept or 'nullptr'}, {written or 'nullptr'}}}"))
         body += ["__syncthreads()"] if index else []
-        body.append(row_op.code(kernel, places, found))
+        code = row_op.code(kernel, places, found)
+        body.append(f"{{ const Part<1> {PART}{{0}}; {code}; }}" if whole else code)
         for each in row_op.inputs:
             if last_use[each.source] is row_op and each.source in held:
                 shared.give_back(held.pop(each.source)[0])
@@ -79,7 +79,7 @@ def write_chain(
         f"const int row = block / {parts}",
         f"const Part<{parts}> part{{block % {parts}}}",
         "let_next_start()",
-        f"if (row >= {rows}) return wait_for_previous()",
+        f"if (row >= {context.row_count}) return wait_for_previous()",
         *early,
         "wait_for_previous()",
         *fetches,
@@ -95,16 +95,16 @@ def _part(whole: bool) -> Code:
 
 
 def _fetched(
-    inputs: Sequence[RowOperand], outputs: Collection[Hashable], parts: int, constants: bool
-) -> list[RowOperand]:
-    """The inputs from outside the chain that are worth copying into shared memory."""
-    outside: dict[Hashable, RowOperand] = {}
-    for each in inputs:
-        wanted = constants or not isinstance(each.source, Tensor)
-        if wanted and each.source not in outputs and outside.get(each.source, each).aligned:
-            outside[each.source] = each
-    return [
-        each
-        for each in outside.values()
-        if (each.width // parts if each.aligned else each.width * min(parts, 8)) <= _LARGEST_FETCH
-    ]
+    chain: Sequence[CudaRowOp], division: Division, constants: bool
+) -> Iterator[tuple[Hashable, int, bool]]:
+    """The inputs from outside the chain that are worth copying into shared memory, each with its
+    width and whether a block needs all of it."""
+    outputs, parts = {row_op.output for row_op in chain}, division.parts
+    uses = [(each, division.needs_all(op, each)) for op in chain for each in op.inputs]
+    wholes = {each.source for each, whole in uses if whole}
+    for source, width in {each.source: each.width for each, _ in uses}.items():
+        constant, whole = isinstance(source, Tensor), source in wholes
+        # A constant is copied while the block waits anyway. Other copies hold up all its parts.
+        copied = width // parts if not whole else width if constant else width * min(parts, 8)
+        if source not in outputs and (constants or not constant) and copied <= _LARGEST_FETCH:
+            yield source, width, whole

@@ -27,8 +27,13 @@ class Chip:
 
     @property
     def has_pdl(self) -> bool:
-        """Whether it has programmatic dependent launch."""
+        """Whether it has programmatic dependent launch, and with it bulk copies (TMA)."""
         return self.capability >= 90
+
+    @property
+    def streams(self) -> bool:
+        """Whether it has the bulk copies and the shared memory for kernels/streaming_gemv.cuh."""
+        return self.has_pdl and self.shared_bytes >= 200 << 10
 
     @property
     def has_wgmma(self) -> bool:

@@ -37,6 +37,7 @@ class Tile:
     """The columns that share a scale, or 0 for a matrix of floats."""
     has_minimum: bool = False
     """Whether its levels need one as int8."""
+    has_table: bool = False
 
     @property
     def registers(self) -> int:
@@ -74,7 +75,7 @@ def tile_of(format: Format) -> Tile:
     )
     floats = TILE_ROWS * TILE_COLUMNS // block * sum(FLOAT_BYTES[f.kind] for f in factors)
     nbytes = 512 * bits + 64 * ceil_div(2 * 64 // group * group_bits, 16) + floats
-    return Tile(code, nbytes, group, bool(format.minimum or excess))
+    return Tile(code, nbytes, group, bool(format.minimum or excess), "table_low" in levels)
 
 
 def _levels(format: BlockFormat) -> tuple[int, dict[str, int]]:
@@ -138,8 +139,9 @@ class Entries:
         value_bytes = round_up(ceil_div(cache.value_dim * value_bits, 8), 32)
         key_bytes = round_up(own_key_dim * kv.key_bits // 8, 32)
         self.window = cache.retention.tokens if isinstance(cache.retention, Window) else 0
+        self.quantized = kv.key_bits < 16
         self.value_bytes, self.entry_bytes = value_bytes, value_bytes + key_bytes
-        self.head_bytes = PAGE_ENTRIES * (self.entry_bytes + (4 if kv.key_bits < 16 else 0))
+        self.head_bytes = PAGE_ENTRIES * (self.entry_bytes + 4 * self.quantized)
         self.query_bytes = (self.entry_bytes if cache.latent else key_bytes) + 16
         self.partial_floats = value_bytes * 8 // value_bits + 4
         self.code = struct(

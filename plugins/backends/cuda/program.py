@@ -23,6 +23,7 @@ from .chip import Chip
 from .layout import state_bytes
 from .lowering import lower_node
 from .lowering.context import LIGHT, Context, CudaGridOp, CudaRowOp, KernelOp
+from .lowering.gemv import GemvOp, gemv_space
 from .schedule import is_light, schedule
 from .source import KernelWriter, Launch, Source
 from .triton_ops.op import TritonOp
@@ -56,7 +57,7 @@ class Program(GpuProgram):
         self.kernels: list[Kernel] = []
         unsettled: set[Hashable] = set()
         for group in schedule(ops):
-            self.kernels.append(Kernel(group, unsettled, _space(group, context.chip)))
+            self.kernels.append(Kernel(group, unsettled, _space(group)))
             # A light kernel lets the next one start at once; the others, only after they waited.
             earlier = unsettled if is_light(group[0]) else set()
             unsettled = earlier | {place for op in group for place in op.writes}
@@ -85,7 +86,7 @@ class Program(GpuProgram):
             def read_elsewhere(place: Hashable, own: Sequence[CudaRowOp] = chain) -> bool:
                 return place in self.context.kept or any(r not in own for r in self._readers[place])
 
-            write_chain(writer, chain, self.context.row_count, uses_gemv, read_elsewhere)
+            write_chain(writer, chain, self.context, read_elsewhere)
         return writer.finish(pdl=uses_gemv)
 
     def launches(self, choices: Mapping[Source, Choice]) -> list[Launch]:
@@ -101,14 +102,12 @@ class Program(GpuProgram):
         return (launch.addresses for launch in self.defaults)
 
 
-def _space(ops: Sequence[KernelOp], chip: Chip) -> Space:
+def _space(ops: Sequence[KernelOp]) -> Space:
     grid_ops = [op for op in ops if isinstance(op, CudaGridOp)]
-    if not grid_ops:
-        return {}
-    small = sum(grid_op.blocks for grid_op in grid_ops) <= 2 * chip.multiprocessors
+    if gemvs := [op.gemv for op in grid_ops if isinstance(op, GemvOp)]:
+        return gemv_space(gemvs)
     # The first op's values hold, but a later one may have a parameter that it lacks.
-    space = ChainMap(*(dict(grid_op.space) for grid_op in grid_ops))
-    return {**space, **(grid_ops[0].one_wave if small else {})}
+    return dict(ChainMap(*(dict(grid_op.space) for grid_op in grid_ops)))
 
 
 class CudaPrograms(Programs[Program]):
@@ -119,4 +118,6 @@ class CudaPrograms(Programs[Program]):
     ) -> None:
         groups = page_groups(graph, partial(state_bytes, kv=kv))
         build = partial(Program, graph=graph, chip=chip, kv=kv, triton_ops=triton_ops)
-        super().__init__(graph, groups, build, TOKEN_ROWS, OUTPUT_ROWS, triton_ops)
+        # Streaming GEMVs take one token, so a step of one gets programs of its own.
+        one = (1,) if chip.streams else ()
+        super().__init__(graph, groups, build, one + TOKEN_ROWS, one + OUTPUT_ROWS, triton_ops)

@@ -54,7 +54,8 @@ def call(function: str, *arguments: Argument) -> Code:
     return Code(f"{function}({', '.join(map(literal, arguments))})")
 
 
-BLOCK = Code("block")
+BLOCK, BLOCKS = Code("block"), Code("blocks")
+"""A block's number within its section, and how many the section has."""
 
 
 @frozen
@@ -126,8 +127,9 @@ class KernelWriter:
         for index, (_, body) in enumerate(self._sections):
             lines += [
                 f"  if (blockIdx.x < u32(arguments.first_blocks[{index + 1}])) {{",
-                "    [[maybe_unused]] const int block =",
-                f"        blockIdx.x - arguments.first_blocks[{index}];",
+                f"    const u64 *range = arguments.first_blocks + {index};",
+                "    [[maybe_unused]] const int block = blockIdx.x - range[0];",
+                "    [[maybe_unused]] const int blocks = range[1] - range[0];",
                 *(f"    {line};" for line in body),
                 "    return;",
                 "  }",

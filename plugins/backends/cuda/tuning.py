@@ -5,9 +5,10 @@ from functools import partial
 
 import numpy as np
 
-from magnitude.api import Choice, Floats, KernelCall, Value
+from magnitude.api import Choice, Floats, KernelCall, Recurrent, Span, Value
 
 from ..gpu import (
+    WITNESS_ROWS,
     Buffer,
     GpuStep,
     GpuWeights,
@@ -83,8 +84,9 @@ class CudaWeights(GpuWeights[CudaModel, Program, Source, CudaExecutor]):
         skipped = 0 if program is parts[0][0] else len(parts[0][0].defaults)
         defaults = [c for p, n in parts for c in executor.calls(p, executor.launches[p], n)]
         roundings = list(byte_exact_calls(self.model.library, executor, program, kernel, rows))
+        compared = min(rows, WITNESS_ROWS)
         written = [
-            (place, place.nbytes if isinstance(place, Buffer) else 4 * min(rows, 256) * place.width)
+            (place, place.nbytes if isinstance(place, Buffer) else 4 * compared * place.width)
             for op in kernel.ops
             for place in op.writes
             if isinstance(place, Buffer | Value) and place in program.defaults[places[0]].addresses
@@ -116,7 +118,7 @@ class CudaWeights(GpuWeights[CudaModel, Program, Source, CudaExecutor]):
 
             return seconds
 
-        def result(calls: Sequence[Call]) -> Floats:
+        def output(calls: Sequence[Call]) -> Floats:
             nonlocal has_inputs
             witnesses, found, has_inputs = _witnesses(program, places[0]), [], False
             for place, nbytes in written:
@@ -125,13 +127,29 @@ class CudaWeights(GpuWeights[CudaModel, Program, Source, CudaExecutor]):
                 for each in (*roundings, call) if index == skipped + places[0] else (call,):
                     gpu.launch(each)
                 for value in witnesses.get(index - skipped, ()):
-                    found.append(np.empty(min(rows, 256) * value.width, np.float32))
+                    found.append(np.empty(compared * value.width, np.float32))
                     gpu.download(found[-1], executor.address_of(program, value))
             gpu.synchronize()
             return np.concatenate(found)
 
+        def result(calls: Sequence[Call]) -> Floats:
+            """A body with recurrences runs twice, since only a later step shows their state."""
+            first = output(calls)
+            if skipped or not any(isinstance(pool.retention, Recurrent) for pool in executor.pools):
+                return first
+            _accept_drafts(executor, step.spans)
+            return np.concatenate([first, output(calls)])
+
         without = [call for i, call in enumerate(defaults) if i - skipped not in places]
         return KernelBench(without, with_choice, step_timer, kernel_timer, result)
+
+
+def _accept_drafts(executor: CudaExecutor, spans: Sequence[Span]) -> None:
+    """The next step then starts from the state after each span's last token."""
+    for span in spans:
+        for pool, table in zip(executor.pools, span.tables, strict=True):
+            if span.speculative and isinstance(pool.retention, Recurrent):
+                pool.copy(table.pages[span.speculative], table.pages[0])
 
 
 def _results(kernel: Kernel, launch: Launch) -> list[Value]:

@@ -15,6 +15,7 @@ from .kernel_ops import (
     input_of,
     padded_view,
     parts_of,
+    slices_of,
 )
 from .library import KernelLibrary
 from .lowering import SAMPLED, Buffer, Lowering
@@ -37,7 +38,7 @@ from .offloading.uploads import ExpertSizes
 from .programs import GpuProgram, Programs
 from .sampling import REPORT, column_blocks
 from .split_kv import MAX_SPANS, SplitKV
-from .weights import GpuWeights, KernelBench, TrialStep, TunableKernel
+from .weights import WITNESS_ROWS, GpuWeights, KernelBench, TrialStep, TunableKernel
 
 __all__ = [
     "BATCH_BYTES",
@@ -50,6 +51,7 @@ __all__ = [
     "SAMPLED",
     "SENT_INDICES",
     "SENT_SOURCE",
+    "WITNESS_ROWS",
     "Buffer",
     "Elementwise",
     "Epilogue",
@@ -87,5 +89,6 @@ __all__ = [
     "padded_view",
     "parts_of",
     "segments",
+    "slices_of",
     "under_wddm",
 ]

@@ -33,10 +33,20 @@ class Workload:
     sequences: int
     tokens: int
     """The new tokens of each sequence."""
+    speculative: int = 0
+
+    @property
+    def outputs(self) -> int:
+        """The rows that need logits, each of which leaves a recurrent state."""
+        return self.sequences * (1 + self.speculative)
+
+    @property
+    def decodes(self) -> bool:
+        return self.tokens == 1 + self.speculative
 
     def parts(self, programs: Programs[_Program]) -> list[tuple[_Program, int]]:
         """The step's body and its tail, and the rows of each."""
-        rows, outputs = self.sequences * self.tokens, self.sequences
+        rows, outputs = self.sequences * self.tokens, self.outputs
         return [(programs.body(rows), rows), (programs.tail(outputs), outputs)]
 
 
@@ -48,9 +58,10 @@ class DummyBatches:
         self._token_limit, self._groups, self._max_rows = graph.token_limit, groups, max_rows
         self._inputs = graph.inputs
         prefill = Workload("prefill", 1, min(max_rows, graph.context))
-        wanted = Workload("decode", 1, 1), Workload("batch", 16, 1), prefill
-        self.workloads = [w for w in wanted if self._bytes(max_rows, w.sequences) <= memory]
-        most = max((workload.sequences for workload in self.workloads), default=1)
+        verify = Workload("verify", 1, 8, speculative=7)
+        wanted = Workload("decode", 1, 1), Workload("batch", 16, 1), verify, prefill
+        self.workloads = [w for w in wanted if self._bytes(max_rows, w.outputs) <= memory]
+        most = max((workload.outputs for workload in self.workloads), default=1)
         self._depth = DEPTH
         while self._depth > max_rows and (
             self._depth >= graph.context or self._bytes(self._depth, most) > memory
@@ -82,14 +93,14 @@ class DummyBatches:
 
     def spans(self, workload: Workload) -> list[Span]:
         """Sequences divide the cache, and each ends in a page of its own."""
-        count, depth = workload.tokens, self._depth
-        start = depth // workload.sequences if count == 1 else min(depth, 2 * self._max_rows)
+        count, drafted, depth = workload.tokens, workload.speculative, self._depth
+        start = depth // workload.sequences if workload.decodes else min(depth, 2 * self._max_rows)
         random, spans = np.random.default_rng(1), []
         for index in range(workload.sequences):
             tables = []
             for group, pages in zip(self._groups, self._pages, strict=True):
                 if isinstance(kind := group.retention, Recurrent):
-                    tables.append(PageTable([index + 1]))
+                    tables.append(PageTable(range(index + 1, index + 2 + drafted)))
                     continue
                 oldest = max(start + 1 - kind.tokens, 0) if isinstance(kind, Window) else 0
                 first = oldest // kind.page_tokens
@@ -98,7 +109,7 @@ class DummyBatches:
                     PageTable([(index * length + i) % pages for i in range(length)], first)
                 )
             tokens = random.integers(self._token_limit, size=count).tolist()
-            spans.append(Span(tokens, start, 1, tables))
+            spans.append(Span(tokens, start, 1 + drafted, tables, drafted))
         return spans
 
     def rewind(self, executor: Executor, workload: Workload) -> None:
@@ -107,14 +118,14 @@ class DummyBatches:
             for index in range(workload.sequences * isinstance(pool.retention, Recurrent)):
                 pool.copy(0, index + 1)
 
-    def _bytes(self, depth: int, sequences: int) -> int:
+    def _bytes(self, depth: int, outputs: int) -> int:
         return sum(
-            group.page_bytes * self._page_count(group.retention, depth, sequences)
+            group.page_bytes * self._page_count(group.retention, depth, outputs)
             for group in self._groups
         )
 
-    def _page_count(self, kind: Retention, depth: int, sequences: int) -> int:
+    def _page_count(self, kind: Retention, depth: int, outputs: int) -> int:
         if isinstance(kind, Recurrent):
-            return 1 + sequences
+            return 1 + outputs
         kept = (min(depth, kind.tokens) if isinstance(kind, Window) else depth) + self._max_rows
-        return ceil_div(kept, kind.page_tokens) + sequences
+        return ceil_div(kept, kind.page_tokens) + outputs

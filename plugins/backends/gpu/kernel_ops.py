@@ -43,11 +43,16 @@ class RowOperand:
     width: int
     aligned: bool = True
     """Whether each part of the output depends on only the same part of this."""
+    slices: int = 1
+    """If not, that still holds for any number of parts that divides this."""
+
+    def aligned_in(self, parts: int) -> bool:
+        return self.aligned or self.slices % parts == 0
 
 
-def input_of(value: Value, aligned: bool = True) -> RowOperand:
+def input_of(value: Value, aligned: bool = True, slices: int = 1) -> RowOperand:
     constant = value.op.values if isinstance(value.op, ops.Constant) else None
-    return RowOperand(constant or value, value.width, aligned)
+    return RowOperand(constant or value, value.width, aligned, slices)
 
 
 @frozen(eq=False, kw_only=True)
@@ -102,6 +107,15 @@ def parts_of(chain: Sequence[RowOp], narrowest: int) -> int:
 
 def contiguous(shape: ops.Shape, strides: ops.Shape) -> bool:
     return all(size == 1 or strides[i] == prod(shape[i + 1 :]) for i, size in enumerate(shape))
+
+
+def slices_of(width: int, shape: ops.Shape, strides: ops.Shape, offset: int = 0) -> int:
+    """The `RowOperand.slices` of a row that is read through this view."""
+    axes = [(size, stride) for size, stride in zip(shape, strides, strict=True) if size > 1]
+    (count, step), *inner = axes or [(1, width)]
+    reach = [(size - 1) * stride for size, stride in inner]
+    within = min([0, *reach]) >= 0 and offset + sum(reach) < step
+    return count if within and count * step == width else 1
 
 
 def padded_view(shape: ops.Shape, strides: ops.Shape) -> tuple[ops.Shape, ops.Shape]:

@@ -33,6 +33,8 @@ from .programs import GpuProgram, Programs
 
 PROVEN = re.compile(r"NVIDIA H[12]00( [A-Z0-9]\S*)*|llvmpipe .*")
 """The devices that the tests have passed on. One that imitates another chip is not."""
+WITNESS_ROWS = 256
+"""So many of a candidate's rows are compared with the default's."""
 _TOLERANCE = 0.01
 """Candidates only reorder sums, but that can change how an operand is rounded."""
 _LEAST_SHARE = 0.001
@@ -274,7 +276,7 @@ class GpuWeights(ABC, Generic[_Model, _Program, _Source, _Executor]):
             self.model.expert_cache.reset()
         spans, parts = batches.spans(workload), workload.parts(programs)
         with ExitStack() as recordings:
-            step = TrialStep(executor, spans, parts, workload.tokens == 1, recordings)
+            step = TrialStep(executor, spans, parts, workload.decodes, recordings)
             bench = self.bench(step, program, source)
             others = _Others(_fastest(bench.step_timer(bench.without))) if step.decodes else None
 

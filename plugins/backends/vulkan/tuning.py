@@ -10,6 +10,7 @@ from attrs import evolve
 from magnitude.api import Choice, Floats, KernelCall, RecurrentState, Value
 
 from ..gpu import (
+    WITNESS_ROWS,
     GpuStep,
     GpuWeights,
     KernelBench,
@@ -22,8 +23,6 @@ from .lowering.context import KernelOp, VulkanGridOp
 from .program import Dispatch, Program, dispatches
 from .recording import Call, record, seconds
 from .source import Source
-
-_WITNESS_ROWS = 256
 
 
 class VulkanWeights(GpuWeights[VulkanModel, Program, Source, VulkanExecutor]):
@@ -109,7 +108,7 @@ class VulkanWeights(GpuWeights[VulkanModel, Program, Source, VulkanExecutor]):
             make_inputs()
 
         witness = executor.spot_of(program, op.writes[0])
-        nbytes = 4 * op.witness * min(rows, _WITNESS_ROWS)
+        nbytes = 4 * op.witness * min(rows, WITNESS_ROWS)
 
         def output(call: Call) -> Floats:
             timer([call])()

@@ -26,11 +26,21 @@ struct Address {
 INLINE int lane_index() { return threadIdx.x % 32; }
 INLINE int warp_index() { return threadIdx.x / 32; }
 
-// Calls f(i) for i < COUNT, spread over the block.
-template <int COUNT, class F> INLINE void spread(F f) {
-  _Pragma("unroll 8") for (int first = 0; first < COUNT; first += THREADS)
-    if (const int i = first + threadIdx.x; COUNT % THREADS == 0 || i < COUNT) f(i);
+// Calls f(i) for i < COUNT, from `first` in steps of STRIDE. Short loops are unrolled by name,
+// since NVRTC 13.0 does not unroll one that is shorter than the factor asked for.
+template <int COUNT, int STRIDE, class F> INLINE void strided_loop(int first, F f) {
+  constexpr int FULL = COUNT / STRIDE;
+  if constexpr (FULL <= 16) {
+    UNROLL for (int n = 0; n < FULL; n++) f(n * STRIDE + first);
+  } else {
+    _Pragma("unroll 8") for (int n = 0; n < FULL; n++) f(n * STRIDE + first);
+  }
+  if (COUNT % STRIDE && first < COUNT % STRIDE) f(FULL * STRIDE + first);
 }
+
+template <int COUNT, class F> INLINE void repeat(F f) { strided_loop<COUNT, 1>(0, f); }
+template <int COUNT, class F> INLINE void spread(F f) { strided_loop<COUNT, THREADS>(threadIdx.x, f); }
+template <int COUNT, class F> INLINE void spread_over_warp(F f) { strided_loop<COUNT, 32>(lane_index(), f); }
 
 // Over runs of LANES lanes; each of them gets the result.
 template <int LANES = 32> INLINE float warp_sum(float x) {
@@ -56,6 +66,8 @@ INLINE float block_sum(float x, float *scratch) {
 
 // Unlike fmaxf, it does not hide a NaN.
 INLINE float maximum(float x, float y) { return x > y || x != x ? x : y; }
+
+INLINE void add_scaled(float4 &sum, float by, float4 v) { sum.x += by * v.x, sum.y += by * v.y, sum.z += by * v.z, sum.w += by * v.w; }
 
 INLINE float from_bf16(u32 bits) { return __uint_as_float(bits << 16); }
 

@@ -26,6 +26,7 @@ INLINE void gated_delta(int block, const Batch &batch, Pages pages, const float 
   constexpr int KEYS = D.key_heads * D.key_dim, WIDTH = D.width();
   struct alignas(16) Token {
     float query[32 * RUNS], key[32 * RUNS], value[VALUES], decay, strength;
+    int page;  // of the state after it, if that is kept
   };
   Token *tokens = reinterpret_cast<Token *>(shared_memory());
   const int lane = lane_index(), span = block / SLICES / D.value_heads, head = block / SLICES % D.value_heads;
@@ -68,6 +69,7 @@ INLINE void gated_delta(int block, const Batch &batch, Pages pages, const float 
       for (int v = lane; v < VALUES; v += 32) start_copy<4>(&tokens[i].value[v], x + 2 * KEYS + head * D.value_dim + least(first_value + v, D.value_dim - 1));
       if (lane == 0) {
         start_copy<4>(&tokens[i].decay, log_decay + row * D.value_heads + head);
+        if (history.keeps(first + i)) start_copy<4>(&tokens[i].page, history.page_after(first + i));
         start_copy<4>(&tokens[i].strength, strength + row * D.value_heads + head);
       }
     }
@@ -115,7 +117,7 @@ INLINE void gated_delta(int block, const Batch &batch, Pages pages, const float 
         if (const int value = first_value + own + c; lane % 8 == c && value < D.value_dim)
           out[(u64(history.first_row + first + i) * D.value_heads + head) * D.value_dim + value] = results[c];
       if (history.keeps(first + i))
-        each_run(history.after(first + i), [](float (&s)[4], float4 &v) { v = {s[0], s[1], s[2], s[3]}; }, [](float s, float &v) { v = s; });
+        each_run(reinterpret_cast<float *>(pages[token.page]), [](float (&s)[4], float4 &v) { v = {s[0], s[1], s[2], s[3]}; }, [](float s, float &v) { v = s; });
     }
   }
 }

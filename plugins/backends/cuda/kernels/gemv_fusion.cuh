@@ -1,4 +1,4 @@
-// The prologue and epilogue that are fused into a GEMV (gemv.cuh), to save the kernels around it.
+// The prologue and epilogue that are fused into a GEMV (gemv_outputs.cuh), to save the kernels around it.
 #pragma once
 #include "primitives.cuh"
 #include "recurrences.cuh"

@@ -34,7 +34,7 @@ template <Rotary R> struct Rotation {
 };
 
 template <int WIDTH, int DIM> INLINE void rope(auto part, auto out, const float *x, auto rotation) {
-  part.template each<WIDTH>([&](int i) { out.set(i, rotation(x + i / DIM * DIM, i % DIM)); });
+  part.template fill<WIDTH>(out, [&](int i) { return rotation(x + i / DIM * DIM, i % DIM); });
 }
 
 template <int DIM> struct Head {
@@ -157,47 +157,65 @@ template <SplitKV D> INLINE Claim claim_of(const Batch &batch, int row, int list
   return {work.first_item + work.first_tile[span], first_query};
 }
 
-// With few heads in a part, several warps share one. `scratch` then holds a partial for each warp.
+// With few heads in a part, a team of warps shares one. Each leaves a partial in `scratch`, and then
+// joins some values of all of them. A warp asks for several items at once, to wait for memory less often.
 template <Cache C, SplitKV D, bool LOG_TOTAL, int PARTS>
 INLINE void merge(Part<PARTS> part, auto out, Claim claim, const float *partials, float *scratch) {
-  constexpr int HEADS = C.heads * D.share / PARTS, TEAM = most(1, WARPS / HEADS), FLOATS = C.partial_floats();
-  const int member = warp_index() % TEAM;
-  for (int first = 0; first < HEADS; first += WARPS / TEAM) {
+  constexpr int HEADS = C.heads * D.share / PARTS, TEAM = most(1, WARPS / HEADS), DIM = C.padded_dim(), FLOATS = C.partial_floats();
+  constexpr int QUADS = ceil_div(DIM, 128), TOGETHER = TEAM == 1 ? 2 : least(most(18 / QUADS, 1), 9);
+  const int lane = lane_index(), member = warp_index() % TEAM;
+  float *own_partial = scratch + warp_index() * FLOATS, *team = own_partial - member * FLOATS;
+  const auto meet = [] { TEAM > 1 ? __syncthreads() : __syncwarp(); };
+  _Pragma("unroll 1") for (int first = 0; first < HEADS; first += WARPS / TEAM) {
     const int own = first + warp_index() / TEAM, head = part.index * HEADS + own, query = claim.first_query + head % D.share;
-    Head<C.value_dim> mixed = {};
+    const bool works = own < HEADS && warp_index() < WARPS / TEAM * TEAM;
+    const int begin = works ? claim.first_item[query / D.tile] : 0, end = works ? claim.first_item[query / D.tile + 1] : 0;
     float peak = NOTHING, total = 0;
-    const auto add = [&](const float *partial) {
-      const float log_weight = partial[C.padded_dim()], higher = fmaxf(peak, log_weight);
-      const float kept = fast_exp2(peak - higher), weight = fast_exp2(log_weight - higher);
-      mixed.each([&](int i, float &x) { x = x * kept + (i < C.value_dim ? partial[i] * weight : 0); });
-      peak = higher, total = total * kept + weight;
-    };
-    const auto normalize = [&] {
-      const float inverse = total > 0 ? 1 / total : total;
-      mixed.each([&](int, float &x) { x *= inverse; });
-      return total > 0 ? peak + __log2f(total) : NOTHING;
-    };
-    if (own < HEADS) {
-      const int begin = claim.first_item[query / D.tile], end = claim.first_item[query / D.tile + 1];
-      _Pragma("unroll 4") for (int item = begin + member; item < end; item += TEAM)
-        add(partials + ((u64(item) * C.heads + head / D.share) * D.tile + query % D.tile) * FLOATS);
+    float4 mixed[QUADS] = {};
+    _Pragma("unroll 1") for (int item = begin + member; item < end; item += TOGETHER * TEAM) {
+      float log_weights[TOGETHER], higher = peak;
+      float4 values[TOGETHER][QUADS];
+      UNROLL for (int n = 0; n < TOGETHER; n++) {
+        const bool exists = item + n * TEAM < end;
+        const float *partial = partials + ((u64(item + n * TEAM) * C.heads + head / D.share) * D.tile + query % D.tile) * FLOATS;
+        log_weights[n] = exists ? partial[DIM] : 2 * NOTHING;
+        UNROLL for (int q = 0; q < QUADS; q++) values[n][q] = exists ? reinterpret_cast<const float4 *>(partial)[least(32 * q + lane, DIM / 4 - 1)] : float4{};
+      }
+      UNROLL for (int n = 0; n < TOGETHER; n++) higher = fmaxf(higher, log_weights[n]);
+      const float kept = fast_exp2(peak - higher);
+      peak = higher, total *= kept;
+      UNROLL for (int q = 0; q < QUADS; q++) mixed[q] = {mixed[q].x * kept, mixed[q].y * kept, mixed[q].z * kept, mixed[q].w * kept};
+      UNROLL for (int n = 0; n < TOGETHER; n++) {
+        const float weight = fast_exp2(log_weights[n] - peak);
+        total += weight;
+        UNROLL for (int q = 0; q < QUADS; q++) add_scaled(mixed[q], weight, values[n][q]);
+      }
     }
+    if (first) meet();
+    UNROLL for (int q = 0; q < QUADS; q++)
+      if (32 * q + lane < DIM / 4) reinterpret_cast<float4 *>(own_partial)[32 * q + lane] = mixed[q];
+    if (lane == 0) own_partial[DIM] = peak, own_partial[DIM + 1] = total;
+    meet();
     if constexpr (TEAM > 1) {
-      float *shared = scratch + warp_index() * FLOATS;
-      __syncthreads();
-      if (member) {
-        shared[C.padded_dim()] = normalize();
-        mixed.each([&](int i, float &x) { if (i < C.value_dim) shared[i] = x; });
+      if (works) {
+        const float *other = team + least(lane, TEAM - 1) * FLOATS;
+        peak = warp_max(other[DIM]);
+        const float weight = lane < TEAM ? fast_exp2(other[DIM] - peak) : 0;
+        total = warp_sum(weight * other[DIM + 1]);
+        for (int done = 32 * member; done < DIM; done += 32 * TEAM) {
+          float sum = 0;
+          UNROLL for (int m = 0; m < TEAM; m++) sum += __shfl_sync(ALL_LANES, weight, m) * team[m * FLOATS + least(done + lane, DIM - 1)];
+          if (done + lane < DIM) team[done + lane] = sum;
+        }
       }
-      __syncthreads();
-      if (member == 0 && own < HEADS) {
-        UNROLL for (int other = 1; other < TEAM; other++) add(shared + other * FLOATS);
-      }
+      meet();
     }
-    if (member || own >= HEADS) continue;
-    const float log_total = normalize();
-    if constexpr (C.quantized()) mixed.hadamard();
-    mixed.each([&](int i, float &x) { if (i < C.value_dim) out.set(head * (C.value_dim + LOG_TOTAL) + i, x); });
-    if (LOG_TOTAL && lane_index() == 0) out.set(head * (C.value_dim + 1) + C.value_dim, log_total > NOTHING ? log_total * 0.69314718056f : NOTHING);
+    if (member || !works) continue;
+    const float inverse = total > 0 ? fast_inverse(total) : total, log_total = total > 0 ? peak + __log2f(total) : NOTHING;
+    Head<C.value_dim> joined;
+    joined.fill([&](int i) { return team[i] * inverse; });
+    if constexpr (C.quantized()) joined.hadamard();
+    joined.each([&](int i, float &x) { if (i < C.value_dim) out.set(head * (C.value_dim + LOG_TOTAL) + i, x); });
+    if (LOG_TOTAL && lane == 0) out.set(head * (C.value_dim + 1) + C.value_dim, log_total > NOTHING ? log_total * 0.69314718056f : NOTHING);
   }
 }

@@ -28,15 +28,17 @@ template <Format F> struct ByteUnpacker : Unpacker<F> {
     load_plane<F.rest>(this->rest, tile + F.rest_at(), round % 2);
   }
 
+  // Unsigned codes, or a table's bytes.
+  INLINE u32 code_bytes(int step, int half) const {
+    if constexpr (F.has_table()) return this->looked_up(this->main[step] >> 16 * half);
+    else return plane<F.rest, F.main>(this->rest, step, half, plane<F.main, 0>(this->main, step, half, 0));
+  }
+
   INLINE u32 levels(int step, int half) const {
-    if constexpr (F.has_table()) {
-      const u32 indices = this->main[step];
-      return __byte_perm(this->looked_up(indices), this->looked_up(indices >> 16), half ? 0x7362 : 0x5140) ^ 0x80808080;
-    } else {
-      const u32 codes = plane<F.rest, F.main>(this->rest, step, half, plane<F.main, 0>(this->main, step, half, 0));
-      if constexpr (F.step == 1 && F.zero + F.excess == 0) return codes;
-      return (codes * F.step + u32(128 - F.zero - F.excess) * 0x01010101) ^ 0x80808080;
-    }
+    const u32 codes = code_bytes(step, half);
+    if constexpr (F.has_table()) return codes ^ 0x80808080;
+    if constexpr (F.step == 1 && F.zero + F.excess == 0) return codes;
+    return (codes * F.step + u32(128 - F.zero - F.excess) * 0x01010101) ^ 0x80808080;
   }
 
   // The scale and the minimum at one of the lane's 64 columns.

@@ -6,7 +6,7 @@
 // Operands are not int8, although that makes a GEMV alone a little faster. Their scale would depend
 // on a whole row, so a kernel would have to precede every matmul, and at one token that costs more
 // than it saves. Floats need no scale, so one matmul writes the next one's operand, and lose less.
-// A GEMM that multiplies in int8 rounds them itself (int8_sums.cuh).
+// Kernels that multiply integers round them themselves (int8_sums.cuh, fixed_point.cuh).
 #pragma once
 #include "batch.cuh"
 #include "unpack.cuh"
@@ -38,6 +38,11 @@ struct Matmul {
   constexpr int tiles() const { return ceil_div(columns, TILE_COLUMNS); }
 };
 
+struct Strip {
+  const u8 *tiles;
+  const float *peaks;
+};
+
 // Only `up`, `input` and one of the outputs are always there. An output vector is row * slots + slot.
 template <Matmul P> struct Operands {
   const u8 *up, *gate;
@@ -47,14 +52,20 @@ template <Matmul P> struct Operands {
   float *output;
   u16 *output_operand;
 
-  // Returns the strip's first tile. A strip past the end is the last one again.
-  template <Format F, bool BYPASS> INLINE static const u8 *open_strip(Unpacker<F, BYPASS> &unpacker, const u8 *tensor, int matrix, int strip) {
+  // A strip past the end is the last one again.
+  template <Format F> INLINE static Strip strip_of(const u8 *tensor, int matrix, int strip) {
     constexpr u64 STRIP_BYTES = P.tiles() * F.bytes();
     if constexpr (P.fetched) tensor = reinterpret_cast<const u8 *const *>(tensor)[matrix], matrix = 0;
     const int index = matrix * P.strips() + least(strip, P.strips() - 1);
     const u8 *peaks = tensor + (P.fetched ? 1 : P.matrices) * P.strips() * STRIP_BYTES;
-    unpacker.begin_strip(reinterpret_cast<const float *>(peaks) + index * TILE_ROWS);
-    return tensor + index * STRIP_BYTES;
+    return {tensor + index * STRIP_BYTES, reinterpret_cast<const float *>(peaks) + index * TILE_ROWS};
+  }
+
+  // Returns the strip's first tile.
+  template <Format F> INLINE static const u8 *open_strip(Unpacker<F> &unpacker, const u8 *tensor, int matrix, int index) {
+    const Strip strip = strip_of<F>(tensor, matrix, index);
+    unpacker.begin_strip(strip.peaks);
+    return strip.tiles;
   }
 
   INLINE const u16 *input_of(int vector) const {

@@ -28,21 +28,21 @@ template <Operation O> INLINE float combine(float x, float y) {
 template <Operation O> INLINE float identity() { return O == Operation::add ? 0 : __uint_as_float(0xFF800000); }
 
 template <int WIDTH, Function F> INLINE void unary(auto part, auto out, const float *x) {
-  part.template each<WIDTH>([&](int i) { out.set(i, apply<F>(x[i])); });
+  part.template fill<WIDTH>(out, [&](int i) { return apply<F>(x[i]); });
 }
 
 template <int WIDTH, Operation O, View X, View Y> INLINE void binary(auto part, auto out, const float *x, const float *y) {
-  part.template each<WIDTH>([&](int i) { out.set(i, combine<O>(x[known<X>().at(i)], y[known<Y>().at(i)])); });
+  part.template fill<WIDTH>(out, [&](int i) { return combine<O>(x[known<X>().at(i)], y[known<Y>().at(i)]); });
 }
 
 template <int WIDTH, View X> INLINE void strided(auto part, auto out, const float *x) {
-  part.template each<WIDTH>([&](int i) { out.set(i, x[known<X>().at(i)]); });
+  part.template fill<WIDTH>(out, [&](int i) { return x[known<X>().at(i)]; });
 }
 
 template <int OUTER, int M, int N> INLINE void concat(auto part, auto out, const float *x, const float *y) {
-  part.template each<OUTER * (M + N)>([&](int i) {
+  part.template fill<OUTER * (M + N)>(out, [&](int i) {
     const int outer = i / (M + N), inner = i % (M + N);
-    out.set(i, inner < M ? x[outer * M + inner] : y[outer * N + inner - M]);
+    return inner < M ? x[outer * M + inner] : y[outer * N + inner - M];
   });
 }
 
@@ -51,15 +51,15 @@ template <Operation O, int OUTER, int SIZE, int INNER> INLINE void reduce(auto p
   if constexpr (INNER == 1 && SIZE > 16) {
     part.template each_by_warp<OUTER>([&](int outer) {
       float result = none;
-      for (int i = lane_index(); i < SIZE; i += 32) result = combine<O>(result, x[outer * SIZE + i]);
+      spread_over_warp<SIZE>([&](int i) { result = combine<O>(result, x[outer * SIZE + i]); });
       UNROLL for (int step = 1; step < 32; step *= 2) result = combine<O>(result, __shfl_xor_sync(ALL_LANES, result, step));
       if (lane_index() == 0) out.set(outer, result);
     });
   } else {
-    part.template each<OUTER * INNER>([&](int i) {
+    part.template fill<OUTER * INNER>(out, [&](int i) {
       float result = none;
-      _Pragma("unroll 16") for (int s = 0; s < SIZE; s++) result = combine<O>(result, x[(i / INNER * SIZE + s) * INNER + i % INNER]);
-      out.set(i, result);
+      repeat<SIZE>([&](int s) { result = combine<O>(result, x[(i / INNER * SIZE + s) * INNER + i % INNER]); });
+      return result;
     });
   }
 }
@@ -83,7 +83,7 @@ template <int OUTER, int SIZE, int K> INLINE void top_k(auto part, auto out, con
 }
 
 template <int OUTER, int SIZE, int K> INLINE void gather(auto part, auto out, const float *x, const float *at) {
-  part.template each<OUTER * K>([&](int i) { out.set(i, x[i / K * SIZE + as_index(at[i], SIZE)]); });
+  part.template fill<OUTER * K>(out, [&](int i) { return x[i / K * SIZE + as_index(at[i], SIZE)]; });
 }
 
 template <int OUTER, int SIZE, int K> INLINE void scatter(auto part, auto out, const float *x, const float *at) {
@@ -95,9 +95,9 @@ template <int OUTER, int SIZE, int K> INLINE void scatter(auto part, auto out, c
 }
 
 template <int BATCH, int M, int K, int N> INLINE void matmul(auto part, auto out, const float *x, const float *y) {
-  part.template each<BATCH * M * N>([&](int i) {
+  part.template fill<BATCH * M * N>(out, [&](int i) {
     float total = 0;
-    _Pragma("unroll 16") for (int k = 0; k < K; k++) total += x[i / N * K + k] * y[(i / (M * N) * K + k) * N + i % N];
-    out.set(i, total);
+    repeat<K>([&](int k) { total += x[i / N * K + k] * y[(i / (M * N) * K + k) * N + i % N]; });
+    return total;
   });
 }

@@ -35,17 +35,9 @@ INLINE void wait_for_previous() {
 }
 
 // Loads of data that is used once, and so should be the first to leave the caches.
-// With BYPASS, they leave nothing in the L1 cache.
-template <bool BYPASS = false> INLINE uint4 load_once(const uint4 *from) {
+INLINE uint4 load_once(const uint4 *from) {
   uint4 v;
-  if constexpr (BYPASS) {
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.v4.u32 {%0,%1,%2,%3}, [%4], %5;"
-                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from), "l"(policy));
-  } else {
-    asm volatile("ld.global.cs.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
-  }
+  asm volatile("ld.global.cs.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
   return v;
 }
 
@@ -75,6 +67,33 @@ template <int BYTES, bool CACHED = BYTES == 4> INLINE void start_copy(void *to, 
 INLINE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> INLINE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
+// Bulk copies (TMA) into shared memory, which chips with dependent launch have. They pass by the L1
+// cache, where other loads would queue behind them. Each round of an mbarrier has one `expect`, and
+// ends when so many bytes have come.
+struct Arrivals {
+  u64 word;
+
+  INLINE void open() {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.proxy.async.shared::cta;" ::"r"(shared_address(this)) : "memory");
+  }
+
+  INLINE void expect(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+  }
+
+  // A multiple of 16 bytes, which are used once. With `shared::cluster`, sm_120 would call the driver.
+  INLINE void start_copy(void *to, const void *from, u32 bytes) {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+                 ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(this)), "l"(policy) : "memory");
+  }
+
+  INLINE void wait(u32 round) {
+    asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}" ::"r"(shared_address(this)), "r"(round % 2) : "memory");
+  }
+};
+
 // Four matrices of 8 rows of 16 bytes. Lane i points at row i % 8 of matrix i / 8.
 INLINE void load_matrices(u32 (&m)[4], const void *row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
@@ -94,6 +113,7 @@ INLINE void load_transposed(u32 (&m)[4], const void *row) {
 INLINE void mma_f16(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) { MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f"); }
 INLINE void mma_bf16(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) { MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f"); }
 INLINE void mma_s8(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) { MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r"); }
+INLINE void mma_u8_s8(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) { MMA("m16n8k32.row.col.s32.u8.s8.s32", "+r"); }
 
 // Sums that all begin at `start`, for rows of 32 bytes and of 16.
 INLINE void fresh_mma_s8(int (&c)[4], int start, const u32 (&a)[4], u32 b0, u32 b1) {
@@ -126,12 +146,41 @@ template <int ROWS> INLINE void start_wide_mma(float (*c)[4], const u32 (&a)[4],
                  : FOUR(0), FOUR(1), FOUR(2), FOUR(3), FOUR(4), FOUR(5), FOUR(6), FOUR(7)
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(description));
 }
+
+// A matrix in shared memory that is not swizzled, and so is made of blocks of 8 rows of 16 bytes. They lie
+// `along` bytes apart in the direction that is summed over, and `across` in the other.
+INLINE u64 describe(const void *start, u32 along, u32 across) { return u64(across / 16) << 32 | along / 16 << 16 | (shared_address(start) & 0x3FFFF) >> 4; }
+INLINE u64 advanced(u64 description, u32 bytes) { return description >> 32 << 32 | u32(description) + bytes / 16; }
+
+#define SUMS_64 "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, "
+#define OF_KIND(kind, i) kind(c[i][0]), kind(c[i][1]), kind(c[i][2]), kind(c[i][3])
+#define ALL_64(kind) OF_KIND(kind, 0), OF_KIND(kind, 1), OF_KIND(kind, 2), OF_KIND(kind, 3), OF_KIND(kind, 4), OF_KIND(kind, 5), OF_KIND(kind, 6), OF_KIND(kind, 7)
+// Multiplies 64 rows of 32 bytes by 64 others: signed bytes into integers, or 16-bit floats into floats.
+INLINE void start_wide_product(int (&c)[8][4], u64 a, u64 b, bool adds) {
+  if (adds) asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.s32.s8.s8 " SUMS_64 "%32, %33, 1;" : ALL_64("+r") : "l"(a), "l"(b));
+  else asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.s32.s8.s8 " SUMS_64 "%32, %33, 0;" : ALL_64("=r") : "l"(a), "l"(b));
+}
+INLINE void start_wide_product(float (&c)[8][4], u64 a, u64 b, bool adds) {
+  if (adds) asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 " SUMS_64 "%32, %33, 1, 1, 1, 0, 0;" : ALL_64("+f") : "l"(a), "l"(b));
+  else asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 " SUMS_64 "%32, %33, 0, 1, 1, 0, 0;" : ALL_64("=f") : "l"(a), "l"(b));
+}
+
+// Here `b` is 16 rows of 64 values, and its rows are summed over.
+template <bool BF16> INLINE void start_wide_transposed(float (&c)[8][4], const u32 (&a)[4], u64 b) {
+#define TRANSPOSED(type)                                                                                                          \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " " SUMS_64 "{%32,%33,%34,%35}, %36, 1, 1, 1, 1;" \
+               : ALL_64("+f") : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+  if constexpr (BF16) TRANSPOSED("bf16");
+  else TRANSPOSED("f16");
+}
+
 INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 INLINE void begin_wide_group() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void end_wide_group() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> INLINE void wait_for_wide() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
 // Keeps the compiler from moving a register's computation or use across this point.
 INLINE void pin(float &x) { asm volatile("" : "+f"(x)::"memory"); }
+INLINE void pin(int &x) { asm volatile("" : "+r"(x)::"memory"); }
 INLINE void pin(u32 &x) { asm volatile("" : "+r"(x)::"memory"); }
 #endif
 
@@ -139,6 +188,13 @@ INLINE void pin(u32 &x) { asm volatile("" : "+r"(x)::"memory"); }
 INLINE u32 masked(u32 x, u32 mask, u32 bits) {
   u32 v;
   asm("lop3.b32 %0, %1, %2, %3, 0x6A;" : "=r"(v) : "r"(x), "r"(mask), "r"(bits));
+  return v;
+}
+
+// As __byte_perm, but a nibble with its highest bit set fills its byte with the chosen byte's sign.
+INLINE u32 permute(u32 x, u32 y, u32 which) {
+  u32 v;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(v) : "r"(x), "r"(y), "r"(which));
   return v;
 }
 

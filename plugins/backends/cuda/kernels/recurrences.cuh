@@ -15,7 +15,8 @@ struct History {
         certain(span.count - span.speculative), fresh(span.start == 0) {}
 
   INLINE bool keeps(int token) const { return token + 1 >= certain; }
-  INLINE float *after(int token) const { return reinterpret_cast<float *>(pages[table[token + 1 - certain]]); }
+  INLINE const int *page_after(int token) const { return table + token + 1 - certain; }
+  INLINE float *after(int token) const { return reinterpret_cast<float *>(pages[*page_after(token)]); }
   INLINE float *before() const { return after(certain - 1); }
 };
 

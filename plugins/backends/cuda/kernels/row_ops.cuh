@@ -13,7 +13,22 @@ template <int PARTS> struct Part {
     spread<COUNT / PARTS>([&](int i) { f(index * (COUNT / PARTS) + i); });
   }
 
-  // The same, with a warp for each.
+  // Sets this part's share of WIDTH outputs. A thread has several values before it writes any, since
+  // the compiler would not move a read above a write.
+  template <int WIDTH, class F> INLINE void fill(auto out, F value_at) const {
+    constexpr int OWN = WIDTH / PARTS, TOGETHER = least(ceil_div(OWN, THREADS), 8);
+    _Pragma("unroll 1") for (int done = 0; done < OWN; done += TOGETHER * THREADS) {
+      float values[TOGETHER];
+      const auto each_own = [&](auto f) {
+        UNROLL for (int n = 0; n < TOGETHER; n++)
+          if (const int i = done + n * THREADS + threadIdx.x % THREADS; OWN % (TOGETHER * THREADS) == 0 || i < OWN) f(values[n], index * OWN + i);
+      };
+      each_own([&](float &value, int i) { value = value_at(i); });
+      each_own([&](float &value, int i) { out.set(i, value); });
+    }
+  }
+
+  // As `each`, with a warp for each.
   template <int COUNT, class F> INLINE void each_by_warp(F f) const {
     for (int i = warp_index(); i < COUNT / PARTS; i += WARPS) f(index * (COUNT / PARTS) + i);
   }
@@ -54,17 +69,17 @@ INLINE int token_of(const Batch &batch, int row, const int *sampled, int table_r
 }
 
 template <int WIDTH> INLINE void previous(auto part, auto out, const float *rows, int row, int first_of_span) {
-  part.template each<WIDTH>([&](int i) { out.set(i, row > first_of_span ? rows[u64(row - 1) * WIDTH + i] : 0); });
+  part.template fill<WIDTH>(out, [&](int i) { return row > first_of_span ? rows[u64(row - 1) * WIDTH + i] : 0; });
 }
 
 template <int WIDTH, Format F> INLINE void look_up(auto part, auto out, const u8 *tiles, int index) {
   const u8 *strip = tiles + u64(index / TILE_ROWS) * ceil_div(WIDTH, TILE_COLUMNS) * F.bytes();
-  part.template each<WIDTH>([&](int i) { out.set(i, tile_value<F>(strip + i / TILE_COLUMNS * F.bytes(), index % TILE_ROWS, i % TILE_COLUMNS)); });
+  part.template fill<WIDTH>(out, [&](int i) { return tile_value<F>(strip + i / TILE_COLUMNS * F.bytes(), index % TILE_ROWS, i % TILE_COLUMNS); });
 }
 
 template <int WIDTH, Kind K> INLINE void look_up_floats(auto part, auto out, const u8 *table, int index) {
   constexpr int BYTES = bytes_of(K);
-  part.template each<WIDTH>([&](int i) { out.set(i, as_float<K>(read_bytes<BYTES>(table + (u64(index) * WIDTH + i) * BYTES))); });
+  part.template fill<WIDTH>(out, [&](int i) { return as_float<K>(read_bytes<BYTES>(table + (u64(index) * WIDTH + i) * BYTES)); });
 }
 
 INLINE void scalar(auto, auto out, float value) {
@@ -79,24 +94,31 @@ INLINE void rms_norm(Part<PARTS> part, auto out, const float *x, const float *ga
       float squares = 0;
       spread<RUN>([&](int i) { squares += x[first + i] * x[first + i]; });
       const float scale = rsqrtf(block_sum(squares, scratch) / RUN + epsilon);
-      spread<RUN>([&](int i) { out.set(first + i, x[first + i] * scale * gain[i]); });
+      Part<RUNS * PARTS>{first / RUN}.template fill<WIDTH>(out, [&](int i) { return x[i] * scale * gain[i - first]; });
     }
   } else {
     part.template each_by_warp<WIDTH / RUN>([&](int run) {
       float squares = 0;
-      _Pragma("unroll 8") for (int i = lane_index(); i < RUN; i += 32) squares += x[run * RUN + i] * x[run * RUN + i];
+      spread_over_warp<RUN>([&](int i) { squares += x[run * RUN + i] * x[run * RUN + i]; });
       const float scale = rsqrtf(warp_sum(squares) / RUN + epsilon);
-      _Pragma("unroll 8") for (int i = lane_index(); i < RUN; i += 32) out.set(run * RUN + i, x[run * RUN + i] * scale * gain[i]);
+      spread_over_warp<RUN>([&](int i) { out.set(run * RUN + i, x[run * RUN + i] * scale * gain[i]); });
     });
   }
 }
 
-// Makes VECTORS operands (matmul.cuh) of COLUMNS values each.
+// Makes VECTORS operands (matmul.cuh) of COLUMNS values each. For a GEMV it goes in the order of the
+// input, so that any part of that will do. For a GEMM it goes in that of the output, to write whole sectors.
 template <int VECTORS, int COLUMNS, bool GEMV> INLINE void prepare(auto part, u32 *operands, int row, const float *x) {
-  constexpr int PAIRS = round_up(COLUMNS, TILE_COLUMNS) / 2;
-  part.template each<VECTORS * PAIRS>([&](int pair) {
-    const int column = operand_column<GEMV>(pair % PAIRS * 2), i = pair / PAIRS * COLUMNS + column;
-    operands[u64(row) * VECTORS * PAIRS + pair] =
-        pair_f16(column < COLUMNS ? x[i] / HEADROOM : 0, column + 1 < COLUMNS ? x[i + 1] / HEADROOM : 0);
-  });
+  constexpr int PADDED = round_up(COLUMNS, TILE_COLUMNS), PAIRS = PADDED / 2;
+  operands += u64(row) * VECTORS * PAIRS;
+  if constexpr (GEMV) {
+    const auto set = [&](u32 vector, u32 column, float value) { reinterpret_cast<u16 *>(operands)[vector * PADDED + operand_place<true>(column)] = pair_f16(value / HEADROOM, 0); };
+    part.template each<VECTORS * COLUMNS>([&](u32 i) { set(i / COLUMNS, i % COLUMNS, x[i]); });
+    if (PADDED > COLUMNS && part.index == 0) spread<VECTORS * (PADDED - COLUMNS)>([&](u32 i) { set(i % VECTORS, COLUMNS + i / VECTORS, 0); });
+  } else {
+    part.template each<VECTORS * PAIRS>([&](int pair) {
+      const int column = operand_column<false>(pair % PAIRS * 2), i = pair / PAIRS * COLUMNS + column;
+      operands[pair] = pair_f16(column < COLUMNS ? x[i] / HEADROOM : 0, column + 1 < COLUMNS ? x[i + 1] / HEADROOM : 0);
+    });
+  }
 }

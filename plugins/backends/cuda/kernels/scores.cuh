@@ -1,29 +1,64 @@
-// Products of 16 queries with entries, both in shared memory in the forms of entry.cuh. There, an
-// entry is followed by 16 bytes: its scales, and whether a sparse query chose it. That also puts
-// neighbouring rows in different banks.
+// Products of 16 queries with entries, both in shared memory in the forms of entry.cuh.
 #pragma once
 #include "entry.cuh"
 
-template <Cache C> constexpr int STAGED_BYTES = C.entry_bytes() + 16;
+// How COUNT entries lie in shared memory: in eight runs, 16 bytes apart, and then their scales. Tensor
+// cores read one entry of each run at once, from different banks. So their n-th eight is not
+// neighbouring entries, but a run can come by one bulk copy.
+template <Cache C, int COUNT> struct InRuns {
+  static constexpr int RUN = COUNT / 8, RUN_BYTES = RUN * C.entry_bytes() + 16, BYTES = 8 * RUN_BYTES + 4 * COUNT;
+  static constexpr bool ACROSS_ENTRIES = false;
+  static constexpr int entry(int eight, int member) { return member * RUN + eight; }
+  static constexpr int piece(u32 entry, int index) { return entry * C.entry_bytes() + entry / RUN * 16 + 16 * index; }
+  static constexpr int row(int eight, int member) { return member * RUN_BYTES + eight * C.entry_bytes(); }
+  static constexpr int scales(int entry) { return 8 * RUN_BYTES + 4 * entry; }
+};
 
-template <Cache C> INLINE uint2 tail_of(const u8 *entries, int entry) {
-  return *reinterpret_cast<const uint2 *>(entries + entry * STAGED_BYTES<C> + C.entry_bytes());
+// Or each entry is followed by 16 bytes that start with its scales.
+template <Cache C, int COUNT> struct InOrder {
+  static constexpr int ENTRY_BYTES = C.entry_bytes() + 16, BYTES = COUNT * ENTRY_BYTES;
+  static constexpr bool ACROSS_ENTRIES = false;
+  static constexpr int entry(int eight, int member) { return 8 * eight + member; }
+  static constexpr int piece(int entry, int index) { return entry * ENTRY_BYTES + 16 * index; }
+  static constexpr int row(int eight, int member) { return piece(entry(eight, member), 0); }
+  static constexpr int scales(int entry) { return entry * ENTRY_BYTES + C.entry_bytes(); }
+};
+
+// The scale of the entry that element `i` of the `c` fragment for an eight is of.
+template <class Layout> INLINE float entry_scale(const u8 *stage, int eight, int i, bool of_value) {
+  const u32 both = *reinterpret_cast<const u32 *>(stage + Layout::scales(Layout::entry(eight, lane_index() % 4 * 2 + i % 2)));
+  return __uint_as_float(of_value ? both & 0xFFFF0000 : both << 16);
 }
 
-// Starts copying COUNT entries. `page_of(i)` is the head's page that holds entry i, or null for
-// zeros, and `place_of(i)` its place there. `anywhere` is any valid address.
-template <Cache C, int COUNT> INLINE void stage_entries(u8 *to, const u8 *anywhere, auto page_of, auto place_of) {
-  constexpr int PIECES = C.entry_bytes() / 16, LANES = least(PIECES & -PIECES, 8);
-  spread<COUNT * LANES>([&](unsigned i) {
-    const int entry = i / LANES, at = i % LANES * 16;
-    const u8 *page = page_of(entry), *from = page ? page + place_of(entry) * C.entry_bytes() + at : anywhere;
-    UNROLL for (int more = 0; more < C.entry_bytes(); more += 16 * LANES)
-      start_copy<16>(to + entry * STAGED_BYTES<C> + at + more, page ? from + more : from, page);
+// What the tensor cores add a score up in.
+template <Cache C> INLINE auto score_type() {
+  if constexpr (C.quantized()) return 0;
+  else return 0.f;
+}
+
+// Where an entry is: a head's page, and a place in it. One that is not `wanted` becomes zeros.
+// A null page would say as much, but NVRTC 13.0 can test such a pointer before it is cleared.
+struct Located {
+  const u8 *page;
+  u32 place;
+  bool wanted;
+};
+
+// Starts copying COUNT entries. `anywhere` is any valid address. Eight neighbouring lanes write
+// neighbouring pieces of the layout.
+template <Cache C, int COUNT, class Layout> INLINE void stage_entries(u8 *to, const u8 *anywhere, auto locate) {
+  constexpr int PIECES = C.entry_bytes() / 16, LANES = Layout::ACROSS_ENTRIES ? 4 : 8, APART = Layout::ACROSS_ENTRIES ? 8 : 1;
+  spread<COUNT * LANES>([&](u32 i) {
+    const int entry = i / (APART * LANES) * APART + i % APART, own = i / APART % LANES;
+    const Located at = locate(entry);
+    const u8 *from = at.page + at.place * C.entry_bytes() + 16 * own;
+    UNROLL for (int done = 0; done < PIECES; done += LANES)
+      if (done + LANES <= PIECES || done + own < PIECES) start_copy<16>(to + Layout::piece(entry, own + done), at.wanted ? from + 16 * done : anywhere, at.wanted);
   });
   if constexpr (C.quantized())
     spread<COUNT>([&](int entry) {
-      const u8 *page = page_of(entry);
-      start_copy<4>(to + entry * STAGED_BYTES<C> + C.entry_bytes(), page ? page + C.scales_at() + 4 * place_of(entry) : anywhere, page);
+      const Located at = locate(entry);
+      start_copy<4>(to + Layout::scales(entry), at.wanted ? at.page + C.scales_at() + 4 * at.place : anywhere, at.wanted);
     });
 }
 
@@ -42,18 +77,18 @@ template <Cache C> struct Queries {
       scales[half] = *reinterpret_cast<const float2 *>(queries + (lane_index() / 4 + 8 * half) * C.query_bytes() + C.scored_bytes());
   }
 
-  // scores[n] is the `c` fragment for entries 8n to 8n + 7.
-  template <int EIGHTS> INLINE void score(float (&scores)[EIGHTS][4], const u8 *entries) {
+  // scores[n] is the `c` fragment for the stage's eight `first` + n.
+  template <class Layout, int EIGHTS> INLINE void score(float (&scores)[EIGHTS][4], const u8 *stage, int first) {
     UNROLL for (int i = 0; i < 4 * EIGHTS; i++) scores[i / 4][i % 4] = 0;
-    add<0, VALUE_STEPS, true>(scores, entries);
-    add<VALUE_STEPS, STEPS, false>(scores, entries);
+    add<Layout, 0, VALUE_STEPS, true>(scores, stage, first);
+    add<Layout, VALUE_STEPS, STEPS, false>(scores, stage, first);
   }
 
  private:
-  template <int BEGIN, int END, bool VALUE, int EIGHTS> INLINE void add(float (&scores)[EIGHTS][4], const u8 *entries) {
+  template <class Layout, int BEGIN, int END, bool VALUE, int EIGHTS> INLINE void add(float (&scores)[EIGHTS][4], const u8 *stage, int first) {
     if constexpr (BEGIN < END) {
       const int lane = lane_index();
-      const u8 *own_entry = entries + (lane % 8 + lane / 16 * 8) * STAGED_BYTES<C> + C.entry_bytes() - C.scored_bytes() + lane / 8 % 2 * 16;
+      const u8 *own_entry = stage + Layout::row(first + lane / 16, lane % 8) + C.entry_bytes() - C.scored_bytes() + lane / 8 % 2 * 16;
       int whole[EIGHTS][4] = {};
       float sums[EIGHTS][4] = {};
       UNROLL for (int step = BEGIN; step < END; step++) {
@@ -61,7 +96,7 @@ template <Cache C> struct Queries {
         if constexpr (!IN_REGISTERS) load_matrices(a, own_row + 32 * step);
         UNROLL for (int n = 0; n < EIGHTS; n += 2) {
           u32 b[4];
-          load_matrices(b, own_entry + 8 * n * STAGED_BYTES<C> + 32 * step);
+          load_matrices(b, own_entry + Layout::row(n, 0) + 32 * step);
           UNROLL for (int k = 0; k < 2; k++) {
             if constexpr (C.quantized()) mma_s8(whole[n + k], a, b[2 * k], b[2 * k + 1]);
             else mma_f16(sums[n + k], a, b[2 * k], b[2 * k + 1]);
@@ -72,8 +107,7 @@ template <Cache C> struct Queries {
         UNROLL for (int i = 0; i < 4; i++) {
           const float query_scale = VALUE ? scales[i / 2].y : scales[i / 2].x;
           if constexpr (C.quantized()) {
-            const u32 both = tail_of<C>(entries, 8 * n + lane % 4 * 2 + i % 2).x;
-            scores[n][i] += whole[n][i] * from_bf16(VALUE ? both >> 16 : both) * query_scale;
+            scores[n][i] += whole[n][i] * entry_scale<Layout>(stage, first + n, i, VALUE) * query_scale;
           } else {
             scores[n][i] += sums[n][i] * query_scale;
           }

@@ -12,8 +12,8 @@
 //   scales   [g][block][2]   the floats of rows g and g + 8
 //   minima   [g][block][2]
 //
-// Codes that index a table are consecutive nibbles instead. After a tensor's tiles comes a float for
-// each row, its *peak*: about its largest scale. Matrices of floats are 16-bit floats, times HEADROOM.
+// Codes that index a table have one row in each half of a word instead, as columns 0, 2, 1 and 3. After a tensor's
+// tiles comes a float for each row, its *peak*: about its largest scale. Matrices of floats are 16-bit floats, times HEADROOM.
 #pragma once
 #include "common.cuh"
 
@@ -72,7 +72,7 @@ struct Format {
 
   // Where value `second` of a pair begins, counting bits through a lane's words of one plane.
   constexpr int code_bit(int bits, int pair, int second) const {
-    return has_table() ? 8 * pair + 4 * second : pair * bits / 16 * 32 + pair * bits % 16 + 16 * second;
+    return has_table() ? pair / 4 * 32 + pair % 2 * 16 + pair / 2 % 2 * 4 + 8 * second : pair * bits / 16 * 32 + pair * bits % 16 + 16 * second;
   }
 };
 

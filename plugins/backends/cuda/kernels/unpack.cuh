@@ -15,8 +15,16 @@ template <int BITS, int WORDS> INLINE u32 bit_field(const u32 (&words)[WORDS], i
 
 constexpr u32 power_pair(int exponent) { return (exponent + 15) * 0x04000400; }
 
+// A tile that has been copied into shared memory.
+struct Staged {
+  const u8 *tile;
+};
+
+template <class T> INLINE auto read_tile(const u8 *tile, int at) { return load_once(reinterpret_cast<const T *>(tile + at)); }
+template <class T> INLINE T read_tile(Staged staged, int at) { return *reinterpret_cast<const T *>(staged.tile + at); }
+
 // A lane's share of one tile. Registers are refilled from a later tile as soon as they are used.
-template <Format F, bool BYPASS = false> struct Unpacker {
+template <Format F> struct Unpacker {
   static constexpr int GROUPS = F.lane_groups(), BLOCKS = F.lane_blocks(), HALVES = F.group_halves();
   static constexpr int SCALE = bytes_of(F.scale.kind), MINIMUM = bytes_of(F.minimum.kind);
 
@@ -39,7 +47,7 @@ template <Format F, bool BYPASS = false> struct Unpacker {
   // What turns a row's sum of products into its result.
   INLINE float to_result(int half) const { return HEADROOM * __int_as_float((254 << 23) - __float_as_uint(boost[half])); }
 
-  INLINE void load(const u8 *tile) {
+  INLINE void load(auto tile) {
     load_factors(tile);
     UNROLL for (int step = 0; step < 16; step++) refill(step, tile);
   }
@@ -68,15 +76,19 @@ template <Format F, bool BYPASS = false> struct Unpacker {
 
   // The table's bytes for the four lowest nibbles.
   INLINE static u32 looked_up(u32 indices) {
+    // In a table such as FP4's, the highest bit is a sign. It makes a permutation give zero instead.
+    constexpr u64 MIDDLE = 0x8080808080808080, SIZES = F.table_low ^ MIDDLE;
+    if constexpr (!(SIZES & MIDDLE) && F.table_high == MIDDLE - SIZES)
+      return u32(MIDDLE) + permute(u32(SIZES), u32(SIZES >> 32), indices) - permute(u32(SIZES), u32(SIZES >> 32), indices ^ 0x8888);
     const u32 low_three = indices & 0x7777;
-    const u32 lower = __byte_perm(u32(F.table_low), u32(F.table_low >> 32), low_three);
-    const u32 upper = __byte_perm(u32(F.table_high), u32(F.table_high >> 32), low_three);
-    return __byte_perm(lower, upper, masked(indices >> 1, 0x4444, 0x3210));
+    const u32 lower = permute(u32(F.table_low), u32(F.table_low >> 32), low_three);
+    const u32 upper = permute(u32(F.table_high), u32(F.table_high >> 32), low_three);
+    return permute(lower, upper, masked(indices >> 1, 0x4444, 0x3210));
   }
 
   INLINE u32 codes(int pair) const {
     if constexpr (F.has_table()) {
-      return __byte_perm(looked_up(main[pair / 4] >> (pair & 2) * 8), 0, pair % 2 ? 0x4342 : 0x4140);
+      return __byte_perm(looked_up(main[pair / 4] >> pair % 2 * 16), 0, pair & 2 ? 0x4341 : 0x4240);
     } else {
       const int at = place(pair);
       const u32 low = main[pair * F.main / 16] >> (pair * F.main % 16 - at) & (0x10001 << at) * ((1 << F.main) - 1);
@@ -87,32 +99,31 @@ template <Format F, bool BYPASS = false> struct Unpacker {
     }
   }
 
-  template <int BITS, int WORDS> INLINE static void refill_plane(u32 (&words)[WORDS], int step, const u8 *plane) {
+  template <int BITS, int WORDS> INLINE static void refill_plane(u32 (&words)[WORDS], int step, auto tile, int plane) {
     if constexpr (BITS > 0) {
       if ((step + 1) * BITS % 16) return;
       const int vector = step * BITS / 16;
-      const uint4 v = load_once<BYPASS>(reinterpret_cast<const uint4 *>(plane) + vector * 32 + lane_index());
+      const uint4 v = read_tile<uint4>(tile, plane + 16 * (vector * 32 + lane_index()));
       words[4 * vector] = v.x, words[4 * vector + 1] = v.y, words[4 * vector + 2] = v.z, words[4 * vector + 3] = v.w;
     }
   }
 
-  INLINE void refill(int step, const u8 *tile) {
-    refill_plane<F.main>(main, step, tile);
-    refill_plane<F.rest>(rest, step, tile + F.rest_at());
+  INLINE void refill(int step, auto tile) {
+    refill_plane<F.main>(main, step, tile, 0);
+    refill_plane<F.rest>(rest, step, tile, F.rest_at());
   }
 
-  template <int BYTES, int WORDS> INLINE static void load_floats(u32 (&words)[WORDS], const u8 *floats) {
-    const u8 *own = floats + u32(lane_index()) * 64 / F.block * 2 * BYTES;
-    if constexpr (BLOCKS * BYTES == 1) words[0] = load_once(reinterpret_cast<const u16 *>(own));
-    UNROLL for (int w = 0; w < BLOCKS * BYTES / 2; w++) words[w] = load_once(reinterpret_cast<const u32 *>(own) + w);
+  template <int BYTES, int WORDS> INLINE static void load_floats(u32 (&words)[WORDS], auto tile, int floats) {
+    const int own = floats + u32(lane_index()) * 64 / F.block * 2 * BYTES;
+    if constexpr (BLOCKS * BYTES == 1) words[0] = read_tile<u16>(tile, own);
+    UNROLL for (int w = 0; w < BLOCKS * BYTES / 2; w++) words[w] = read_tile<u32>(tile, own + 4 * w);
   }
 
-  INLINE void load_factors(const u8 *tile) {
-    const u8 *groups = tile + F.groups_at();
-    UNROLL for (int w = 0; w < HALVES / 2; w++) integers[w] = load_once(reinterpret_cast<const u32 *>(groups) + 32 * w + lane_index());
-    if constexpr (HALVES % 2) integers[HALVES / 2] = load_once(reinterpret_cast<const u16 *>(groups) + HALVES / 2 * 64 + lane_index());
-    load_floats<SCALE>(raw_scales, tile + F.scales_at());
-    load_floats<MINIMUM>(raw_minima, tile + F.minima_at());
+  INLINE void load_factors(auto tile) {
+    UNROLL for (int w = 0; w < HALVES / 2; w++) integers[w] = read_tile<u32>(tile, F.groups_at() + 4 * (32 * w + lane_index()));
+    if constexpr (HALVES % 2) integers[HALVES / 2] = read_tile<u16>(tile, F.groups_at() + 2 * (HALVES / 2 * 64 + lane_index()));
+    load_floats<SCALE>(raw_scales, tile, F.scales_at());
+    load_floats<MINIMUM>(raw_minima, tile, F.minima_at());
   }
 
   template <Factor X, int WORDS> INLINE float factor(const u32 (&floats)[WORDS], int group, int half, int skipped_bits, float times) const {

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from magnitude.api import UnsupportedError, fusion, ops
 
 from ...gpu import Exchange, Merge, Send
-from . import caches, custom, exchanges, matmuls, recurrences, rows, wide
+from . import attention, caches, custom, exchanges, matmuls, recurrences, rows, wide
 from .context import Context, KernelOp
 
 
@@ -20,7 +20,7 @@ def lower_node(context: Context, node: fusion.Node | Exchange) -> Iterator[Kerne
         case fusion.Store():
             yield caches.store(context, node)
         case fusion.Attend():
-            yield from caches.attend(context, node)
+            yield from attention.attend(context, node)
         case fusion.Custom():
             yield custom.launch(context, node)
         case fusion.Single(value):
@@ -31,6 +31,6 @@ def lower_node(context: Context, node: fusion.Node | Exchange) -> Iterator[Kerne
             elif kernel_ops := wide.kernel_ops(context, value):
                 yield from kernel_ops
             elif row_op := rows.row_op(context, value):
-                yield wide.divisible(row_op, value)
+                yield row_op
             else:
                 raise UnsupportedError(f"the cuda backend has no op {type(value.op).__name__}")

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 
-from attrs import Factory, define, frozen
+from attrs import define, frozen
 
 from magnitude.api import Choice, Graph, State, Value
 
-from ...gpu import MAX_SPANS, Buffer, GridOp, Lowering, RowOp, Space
+from ...gpu import MAX_SPANS, Buffer, GridOp, Lowering, RowOp
 from ..chip import Chip
 from ..source import Code, KernelWriter, struct
 from ..triton_ops.op import TritonOp
 
-GEMV_EIGHTS = {8: 1, 16: 2, MAX_SPANS: 4, 128: 4}
+FEW_ROWS = 8
+"""Up to so many rows, a step mostly waits for one kernel after another."""
+GEMV_EIGHTS = {1: 1, FEW_ROWS: 1, 16: 2, MAX_SPANS: 4, 128: 4}
 """For each size of program that uses GEMV, how many times eight tokens a block takes at once."""
 Place = Buffer | Value
 """A value's place has a row of floats for each of its rows."""
@@ -38,10 +40,6 @@ class CudaGridOp(GridOp):
     shares_kernel: bool = False
     carries_row_ops: bool = False
     """Whether small row ops that are ready may run beside it."""
-    blocks: int = 0
-    """The op's blocks of 8 warps for one row, if the best defaults depend on the kernel's total."""
-    one_wave: Space = Factory(dict)
-    """Replaces parts of `space` if two blocks on each multiprocessor hold the whole kernel."""
     int8_operand: Buffer | None = None
     """The operand that some choices round to int8."""
 

@@ -9,12 +9,12 @@ from collections.abc import Collection, Hashable
 from magnitude.api import Choice, fusion
 
 from ..source import KernelWriter, Launch
-from .context import GEMV_EIGHTS, Context, CudaGridOp
+from .context import FEW_ROWS, Context, CudaGridOp
 
 
 def launch(context: Context, node: fusion.Custom) -> CudaGridOp:
     op = context.triton_ops[node.output]
-    size = "decode" if context.rows == min(GEMV_EIGHTS) else "batch"
+    size = "decode" if context.rows <= FEW_ROWS else "batch"
 
     def write(kernel: KernelWriter, choice: Choice, unsettled: Collection[Hashable]) -> None:
         source = op.source(choice, size if context.uses_gemv else "prefill")

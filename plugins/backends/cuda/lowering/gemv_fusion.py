@@ -11,12 +11,10 @@ from magnitude.api import Value, fusion, ops, round_up
 from ...gpu import Buffer, Elementwise, Epilogue, Exchange, input_of
 from ..layout import TILE_COLUMNS, TILE_ROWS
 from ..source import Code, KernelWriter, instance, member, struct
-from .context import Context
+from .context import FEW_ROWS, Context
 from .rows import view
 
 MOST_MIXING_WARPS = 16
-_MOST_ROWS = 8
-"""With more rows, the kernels that are saved cost less than the extra work of each block."""
 
 
 def takes_as_operand(
@@ -39,7 +37,8 @@ class GemvFusion(Epilogue):
         super().__init__(context, node, matmul)
         self._context, self._step_norm = context, node.norm or node.source.op
         self._input_width = node.source.width
-        self._enabled = context.rows <= _MOST_ROWS
+        # With more rows, the kernels that are saved cost less than the extra work of each block.
+        self._enabled = context.rows <= FEW_ROWS
         self.input_squares = context.made.get(("squares", operand))
         self.output_squares: Buffer | None = None
         self._gain: Hashable = None

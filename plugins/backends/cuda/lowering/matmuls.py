@@ -7,18 +7,16 @@ from magnitude.api import Choice, Value, ceil_div, fusion, round_up
 
 from ...gpu import Buffer, RowOperand, Space, input_of
 from ..layout import TILE_COLUMNS, TILE_ROWS, int8_shared_bytes, strips, tile_of, tiles_across
-from ..source import BLOCK, Code, KernelWriter, call, instance, member, struct
+from ..source import BLOCK, BLOCKS, Code, KernelWriter, call, instance, member, struct
 from ..weights import Tiles
-from .context import BATCH, GEMV_EIGHTS, PART, ROW, Context, CudaGridOp, CudaRowOp, KernelOp
-from .gemv_fusion import MOST_MIXING_WARPS, GemvFusion, takes_as_operand
+from .context import BATCH, PART, ROW, Context, CudaGridOp, CudaRowOp, KernelOp
+from .gemv import ROOM_FOR_STAGING, Gemv, GemvOp
+from .gemv_fusion import GemvFusion, takes_as_operand
 from .rows import norm
 
 BUNDLE = 128
 """The most tokens of one expert that a block of a GEMM takes."""
 _STAGES = 5
-_STAGED_TOKEN_BYTES = 2 * TILE_COLUMNS + 64
-_ROOM_FOR_STAGING = 160 << 10
-"""With less shared memory, staged inputs leave room for fewer blocks than registers do."""
 
 
 def projection(context: Context, node: fusion.Projection) -> Iterator[KernelOp]:
@@ -52,12 +50,13 @@ def _prepare(
     if node.norm:
         source = RowOperand(normed := context.buffer(4 * width), width)
         yield norm(node.norm, node.source, normed)
+    whole_tiles = columns if columns % TILE_COLUMNS else TILE_COLUMNS
     function = instance("prepare", width // columns, columns, context.uses_gemv)
     yield CudaRowOp(
         code=lambda kernel, places, _: call(function, PART, kernel.address(operand), ROW, *places),
         inputs=[source],
         far_writes=[operand],
-        segments=width // (columns if columns % TILE_COLUMNS else TILE_COLUMNS),
+        segments=width if context.uses_gemv else width // whole_tiles,
     )
 
 
@@ -103,6 +102,15 @@ class _Matmul:
         self._rows = Code("batch.outputs" if matmul.output.selected else "batch.rows")
         self._fetched = context.offloaded.get(up.weight)
         self.fused = GemvFusion(context, node, matmul, operand)
+        self._gemv = Gemv(
+            context=context,
+            fused=self.fused,
+            formats=self._formats,
+            strips=self._strips,
+            tiles=self._tiles,
+            slots=up.slots,
+            routed=node.indices is not None,
+        )
         self._output: Value | None = self.fused.output
         self._output_operand: Buffer | None = None
         self._next_columns = up.weight.shape[-2]
@@ -129,18 +137,17 @@ class _Matmul:
         extras = [self._indices, fused.input_squares, *fused.reads] if uses_gemv else self._routes
         hits = (self._fetched, self._output) if self._merged else None
         gemv_kind = "mixing_gemv" if fused.routing_weights else "gemv"
-        return CudaGridOp(
+        op = partial(GemvOp, gemv=self._gemv) if uses_gemv else CudaGridOp
+        return op(
             kind=gemv_kind if uses_gemv else "grouped_gemm" if self._indices else "gemm",
             write=self._write_gemv if uses_gemv else self._write_gemm,
             reads=[*filter(None, [self._operand, self._matmul.residual, self._fetched, *extras])],
             writes=[
                 *filter(None, [self._output, self._output_operand, fused.output_squares, hits])
             ],
-            space=self._gemv_space() if uses_gemv else self._gemm_space(),
+            space={} if uses_gemv else self._gemm_space(),
             shares_kernel=not fused.routing_weights,
             carries_row_ops=uses_gemv,
-            blocks=self._slots * ceil_div(self._strips * min(self._tiles, 8), 8),
-            one_wave={"depth": (2, 1), "resident": (16, 24)} if uses_gemv else {},
             int8_operand=self._operand if self._offers_int8 else None,
             label=f"{self._up.weight.format.name} {'x'.join(map(str, self._up.weight.shape))}",
         )
@@ -178,62 +185,16 @@ class _Matmul:
             output_operand=kernel.address(self._output_operand),
         )
 
-    def _gemv_space(self) -> Space:
-        """A block that mixes has `split` warps for each slot."""
-        splits = [n for n in (2, 1, 4) if n * self._slots <= MOST_MIXING_WARPS]
-        roomy = self._context.chip.shared_bytes >= _ROOM_FOR_STAGING
-        return {
-            "bypass": (0, 1),
-            "staged": (1, 0) if roomy and GEMV_EIGHTS[self._context.rows] == 1 else (0, 1),
-            **(
-                {"split": splits}
-                if self.fused.routing_weights
-                else {"warps": (8, 4), "split": (8, 4, 2)}
-            ),
-            "depth": (1, 2),
-            "resident": (24, 16, 20, 32),
-        }
-
     def _write_gemv(
         self, kernel: KernelWriter, choice: Choice, unsettled: Collection[Hashable]
     ) -> None:
-        """`resident` warps are to fit on a multiprocessor, if the tiles leave registers for it."""
-        context, fused = self._context, self.fused
-        eights = 1 if self._indices else GEMV_EIGHTS[context.rows]
-        split = min(choice["split"], choice.get("warps", 8), 1 << (self._tiles - 1).bit_length())
-        warps = split * self._slots if fused.routing_weights else choice["warps"]
-        own_strips, slots = (1, 1) if fused.routing_weights else (warps // split, self._slots)
-        other_registers = (24 if self._gate else 16) + 16 * eights
-        resident = min(choice["resident"], 2048 // round_up(self._registers + other_registers, 8))
-        together = max(resident // warps, 1)
-        room = min(2048 // (together * warps), 255) - other_registers
-        depth = max(min(choice["depth"], room // self._registers), 1)
-        refills = self._tiles > split * depth
-        staged = bool(choice["staged"]) and refills and eights <= 2 and not self._indices
-        first = kernel.empty
-        kernel.threads = 32 * warps
-        kernel.blocks_together = together if first else min(kernel.blocks_together, together)
-        config = struct(
-            "GemvConfig",
-            split=split,
-            depth=depth,
-            eights=eights,
-            bypass=bool(choice["bypass"]),
-            staged=staged,
-            early_indices=self._indices not in unsettled,
-        )
-        function = instance("gemv_block", self._shape, config, fused.shape)
+        section = self._gemv.section(kernel, choice, early_indices=self._indices not in unsettled)
         operands = self._operands(kernel), kernel.address(self._indices)
-        code = call(function, BLOCK, BATCH, self._rows, *operands, *fused.arguments(kernel))
-        across, tokens = ceil_div(self._strips, own_strips), 1 if self._indices else 8 * eights
-        parts = 4 * (2 if self._gate else 1) * tokens * TILE_ROWS
-        each_warp = max(parts, (tokens if staged else 1) * _STAGED_TOKEN_BYTES)
-        kernel.section(
-            "gemv",
-            lambda rows: across * slots * ceil_div(rows, tokens),
-            code,
-            shared_bytes=warps * each_warp + fused.shared_bytes(tokens, own_strips),
+        arguments = BLOCK, BLOCKS, BATCH, self._rows, *operands, *self.fused.arguments(kernel)
+        code = call(
+            instance(section.name, self._shape, section.config, self.fused.shape), *arguments
         )
+        kernel.section(section.name, section.blocks, code, shared_bytes=section.shared_bytes)
 
     def _gemm_space(self) -> Space:
         chip = self._context.chip
@@ -241,7 +202,7 @@ class _Matmul:
         wgmma = {"wgmma": (1, 0)} if chip.has_wgmma else {}
         if not self._indices:
             return {**int8, "warps": (8, 4), "strips": (2, 1), "tokens": (128, 64), **wgmma}
-        roomy = chip.shared_bytes >= _ROOM_FOR_STAGING
+        roomy = chip.shared_bytes >= ROOM_FOR_STAGING
         tokens = (96, 64, 128) if roomy else (64, 96)
         warps = (8, 4) if roomy and not self._gate else (4, 8)
         return {**int8, "warps": warps, "strips": (2, 1), "tokens": tokens, **wgmma}

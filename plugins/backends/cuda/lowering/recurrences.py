@@ -7,7 +7,7 @@ from magnitude.api import Choice, Value, ceil_div, ops, round_up
 
 from ...gpu import MAX_SPANS, Buffer
 from ..source import BLOCK, Code, KernelWriter, call, instance, member, struct
-from .context import BATCH, LIGHT, Context, CudaGridOp
+from .context import BATCH, FEW_ROWS, LIGHT, Context, CudaGridOp
 
 _CHUNK = 16
 _START = "let_next_start()"
@@ -90,12 +90,18 @@ def _delta(context: Context, value: Value, op: ops.GatedDelta) -> Iterator[CudaG
             shared_bytes=4 * staged * (2 * round_up(op.key_dim, 32) + values + 4),
         )
 
+    # A draft's tokens come one after another, so more threads share the state.
+    verifies = context.chip.streams and context.rows == FEW_ROWS
     yield CudaGridOp(
         kind="mamba2" if op.additive else "delta_rule",
         write=write,
         reads=value.inputs,
         writes=[value],
-        space={"warps": (4, 8, 2), "columns": (2, 1, 4)},
+        space=(
+            {"warps": (8, 4, 2), "columns": (1, 2, 4)}
+            if verifies
+            else {"warps": (4, 8, 2), "columns": (2, 1, 4)}
+        ),
         label=f"{op.value_heads}x{op.key_dim}x{op.value_dim}",
     )
 

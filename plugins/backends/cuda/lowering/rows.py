@@ -2,7 +2,7 @@
 
 from magnitude.api import POSITION_AXES, FloatFormat, Rotary, Value, fusion, ops
 
-from ...gpu import SAMPLED, RowOperand, contiguous, input_of, padded_view
+from ...gpu import SAMPLED, RowOperand, contiguous, input_of, padded_view, slices_of
 from ..layout import tile_of
 from ..source import Argument, Code, KernelWriter, call, instance, member, struct
 from ..weights import AsStored, table_of
@@ -14,10 +14,12 @@ POSITION = Code("batch.position(row)")
 def row_op(context: Context, value: Value) -> CudaRowOp | None:
     width, inputs = value.width, value.inputs
 
-    def plain(function: Code, segments: int, *aligned: bool) -> CudaRowOp:
+    def plain(function: Code, *slices: int, segments: int = width) -> CudaRowOp:
+        """Each input has its `RowOperand.slices`, or 0 if it is aligned."""
+        sliced = zip(inputs or [value], slices, strict=True)
         return CudaRowOp(
             code=lambda _, places, __: call(function, PART, *places),
-            inputs=[input_of(*each) for each in zip(inputs or [value], aligned, strict=True)],
+            inputs=[input_of(x, aligned=not count, slices=count or 1) for x, count in sliced],
             output=value,
             width=width,
             segments=segments,
@@ -53,36 +55,36 @@ def row_op(context: Context, value: Value) -> CudaRowOp | None:
                 segments=width // rotary.head_dim,
             )
         case ops.Constant():
-            return plain(_copy(width), width, True)
+            return plain(_copy(width), 0)
         case ops.Unary(name):
-            return plain(instance("unary", width, member("Function", name)), width, True)
+            return plain(instance("unary", width, member("Function", name)), 0)
         case ops.Binary(operation, shape, both):
             views = [view(shape, strides) for strides in both]
-            aligned = [
-                x.width == width and contiguous(shape, strides)
-                for x, strides in zip(inputs, both, strict=True)
+            slices = [
+                0 if x.width == width and contiguous(shape, by) else slices_of(x.width, shape, by)
+                for x, by in zip(inputs, both, strict=True)
             ]
-            function = instance("binary", width, member("Operation", operation), *views)
-            return plain(function, width, *aligned)
+            return plain(instance("binary", width, member("Operation", operation), *views), *slices)
         case ops.Strided(shape, strides, offset):
-            return plain(instance("strided", width, view(shape, strides, offset)), width, False)
+            function = instance("strided", width, view(shape, strides, offset))
+            return plain(function, slices_of(inputs[0].width, shape, strides, offset))
         case ops.Concat(outer):
             sizes = (x.width // outer for x in inputs)
-            return plain(instance("concat", outer, *sizes), outer, True, True)
+            return plain(instance("concat", outer, *sizes), outer, outer)
         case ops.Reduce(reduction, shape):
             which = member("Operation", "add" if reduction == "sum" else "maximum")
-            return plain(instance("reduce", which, *shape), shape[0], True)
+            return plain(instance("reduce", which, *shape), shape[0] if shape[2] > 1 else 0)
         case ops.TopK(outer):
             function = instance("top_k", outer, inputs[0].width // outer, width // outer)
-            return plain(function, outer, True)
+            return plain(function, 0, segments=outer)
         case ops.Gather(outer):
             function = instance("gather", outer, inputs[0].width // outer, width // outer)
-            return plain(function, outer, True, True)
+            return plain(function, outer, 0)
         case ops.Scatter(outer):
             function = instance("scatter", outer, width // outer, inputs[0].width // outer)
-            return plain(function, outer, True, True)
+            return plain(function, outer, outer)
         case ops.Matmul(shape):
-            return plain(instance("matmul", *shape), shape[0], True, True)
+            return plain(instance("matmul", *shape), shape[0] * shape[1], shape[0])
     return None
 
 

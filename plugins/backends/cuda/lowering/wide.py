@@ -2,8 +2,6 @@
 
 from collections.abc import Collection, Hashable
 
-from attrs import evolve
-
 from magnitude.api import Choice, Value, ceil_div, ops, round_up
 
 from ...gpu import input_of
@@ -15,7 +13,6 @@ MOST_RANKED = 4096
 _CHUNK = 256
 _LONGEST_RANKED_BY_A_WARP = 1024
 _LONGEST_IN_A_CHAIN = 16384
-_LONGEST_UNDIVIDED = 32768
 
 
 def ranking_room(count: int) -> int:
@@ -50,15 +47,6 @@ def kernel_ops(context: Context, value: Value) -> list[KernelOp]:
         case ops.Gather(outer) if source.width > outer * _LONGEST_IN_A_CHAIN:
             return [_gather(value, outer)]
     return []
-
-
-def divisible(row_op: CudaRowOp, value: Value) -> CudaRowOp:
-    """A broadcast over a vocabulary stays out of the chain that makes its source, such as a
-    drafter's noise. One block would have to run that whole chain."""
-    if value.width <= _LONGEST_UNDIVIDED or not isinstance(value.op, ops.Binary | ops.Strided):
-        return row_op
-    spread = (each.source for each in row_op.inputs if not each.aligned)
-    return evolve(row_op, far_reads=[source for source in spread if isinstance(source, Value)])
 
 
 def _arrays(value: Value, outer: int) -> Code:
@@ -101,7 +89,7 @@ def _top_k(context: Context, value: Value, outer: int) -> list[KernelOp]:
 
 
 def _gather(value: Value, outer: int) -> CudaRowOp:
-    """The gather stays out of the chain that makes its source, which would then have one block."""
+    """The gather stays out of the chain that makes its source, or each block would repeat it."""
     source, indices = value.inputs
     function = instance("gather", outer, source.width // outer, value.width // outer)
     row_of = instance("row_of", source.width)
