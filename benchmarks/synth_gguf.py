@@ -30,6 +30,7 @@ from benchmarks.synth_families import (
     v41_sample,
 )
 
+VISION_TAGS = "<|vision_start|>", "<|vision_end|>", "<|image_pad|>"
 POOL_BLOCKS = 1 << 20
 """Matrices draw their blocks from a pool of this many, which is faster than making each anew."""
 
@@ -128,8 +129,10 @@ def add_qwen_tokenizer(writer: gguf.GGUFWriter, vocab: Path, template: Path, siz
     kinds = fields["tokenizer.ggml.token_type"].contents()[: len(tokens)]
     writer.add_eos_token_id(len(tokens) - 1)
     tags = [f"<{end}{tag}>" for tag in ("think", "tool_call", "tool_response") for end in ("", "/")]
+    kinds += [gguf.TokenType.USER_DEFINED] * len(tags) + [gguf.TokenType.CONTROL] * len(VISION_TAGS)
+    tags += VISION_TAGS
     words = [f"\u0120w{number}" for number in range(size - len(tokens) - len(tags))]
-    kinds += [gguf.TokenType.USER_DEFINED] * len(tags) + [gguf.TokenType.NORMAL] * len(words)
+    kinds += [gguf.TokenType.NORMAL] * len(words)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("qwen35")
     writer.add_token_list(tokens + tags + words)
