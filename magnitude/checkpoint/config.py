@@ -22,12 +22,16 @@ class Config:
     def __contains__(self, key: str) -> bool:
         return self._values.get(self._prefix + key) is not None
 
-    def count(self, *keys: str, default: int | None = None, least: int = 1) -> int:
+    def count(
+        self, *keys: str, default: int | None = None, least: int = 1, most: int = MAX_COUNT
+    ) -> int:
         key, value = self._find(keys, default)
         if isinstance(value, float) and value.is_integer():
             value = int(value)
         if not _is(value, Integral) or not least <= value <= MAX_COUNT:
             raise _wrong(key, value, f"a whole number from {least} to {MAX_COUNT}")
+        if value > most:
+            raise CheckpointError(f"the model's {key} of {value} exceeds the limit of {most}")
         return int(value)
 
     def number(self, *keys: str, default: float | None = None) -> float:

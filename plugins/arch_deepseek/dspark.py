@@ -37,7 +37,7 @@ from magnitude.api import (
 from . import compressed, from_gguf, from_transformers
 from .hyper_connections import HyperConnections
 from .model import V4_FAMILIES, V41_FAMILIES, streams_layer
-from .settings import CompressedAttention, Settings, limited, unsupported
+from .settings import CompressedAttention, Settings, unsupported
 from .tensors import Tensors
 
 MAX_BLOCK = 32
@@ -134,7 +134,7 @@ def _from_transformers(source: DraftSource) -> _Options:
     back = int(source.checkpoint.family == from_transformers.V41)
     return (
         s,
-        limited(config, "dspark_block_size", MAX_BLOCK, least=2),
+        config.count("dspark_block_size", least=2, most=MAX_BLOCK),
         config.count("dspark_noise_token_id", least=0),
         [each.count("item", least=back) - back for each in config.items("dspark_target_layer_ids")],
     )
@@ -154,7 +154,7 @@ def _from_gguf(source: DraftSource) -> _Options:
     vocabulary = next(iter(sized.shape), 0)
     return (
         from_gguf.read_settings(evolve(checkpoint, family=family, config=renamed), vocabulary),
-        limited(config, "block_size", MAX_BLOCK, least=2),
+        config.count("block_size", least=2, most=MAX_BLOCK),
         Config(checkpoint.config).count("tokenizer.ggml.mask_token_id", least=0),
         [each.count("item") - 1 for each in config.items("target_layers")],
     )

@@ -20,7 +20,6 @@ from .settings import (
     compression,
     each_layer,
     layer_count,
-    limited,
     scale_gain,
     unsupported,
 )
@@ -88,7 +87,7 @@ def _latent(config: Config, family: str) -> LatentAttention:
 
     def head_size(key: str) -> int:
         """Newer files give the latent's size under the plain key."""
-        return limited(config, f"{key}_mla" if f"{key}_mla" in config else key, MAX_HEAD_DIM)
+        return config.count(f"{key}_mla" if f"{key}_mla" in config else key, most=MAX_HEAD_DIM)
 
     key_dim, rotated = head_size("attention.key_length"), _rotated(config)
     if key_dim <= rotated:
@@ -101,7 +100,7 @@ def _latent(config: Config, family: str) -> LatentAttention:
     return LatentAttention(
         heads=_uniform(config, "attention.head_count"),
         query_rank=config.count("attention.q_lora_rank", default=0, least=0),
-        rank=limited(config, "attention.kv_lora_rank", MAX_HEAD_DIM),
+        rank=config.count("attention.kv_lora_rank", most=MAX_HEAD_DIM),
         content_dim=key_dim - rotated,
         value_dim=head_size("attention.value_length"),
         rotary=rotary,
@@ -111,7 +110,7 @@ def _latent(config: Config, family: str) -> LatentAttention:
 
 
 def _rotated(config: Config) -> int:
-    return limited(config, "rope.dimension_count", MAX_HEAD_DIM)
+    return config.count("rope.dimension_count", most=MAX_HEAD_DIM)
 
 
 def _stated_magnitude(config: Config) -> float:
@@ -121,8 +120,8 @@ def _stated_magnitude(config: Config) -> float:
 def _indexer(config: Config) -> Indexer:
     return Indexer(
         heads=config.count("attention.indexer.head_count"),
-        head_dim=limited(config, "attention.indexer.key_length", MAX_HEAD_DIM),
-        chosen=limited(config, "attention.indexer.top_k", MAX_CHOSEN_ENTRIES),
+        head_dim=config.count("attention.indexer.key_length", most=MAX_HEAD_DIM),
+        chosen=config.count("attention.indexer.top_k", most=MAX_CHOSEN_ENTRIES),
     )
 
 
@@ -137,7 +136,7 @@ def _compressed(checkpoint: Checkpoint, config: Config, layers: int) -> Compress
     stretched = gguf_rotary(rotated, rebased, adjacent=True)
     return CompressedAttention(
         heads=_uniform(config, "attention.head_count"),
-        head_dim=limited(config, "attention.key_length", MAX_HEAD_DIM),
+        head_dim=config.count("attention.key_length", most=MAX_HEAD_DIM),
         query_rank=config.count("attention.q_lora_rank"),
         output_groups=config.count("attention.output_group_count"),
         output_rank=config.count("attention.output_lora_rank"),
@@ -153,8 +152,10 @@ def _compressed(checkpoint: Checkpoint, config: Config, layers: int) -> Compress
 
 def _streams(config: Config, single_pass: bool) -> Streams:
     return Streams(
-        count=limited(config, "hyper_connection.count", MAX_STREAMS),
-        iterations=limited(config, "hyper_connection.sinkhorn_iterations", MAX_SINKHORN_ITERATIONS),
+        count=config.count("hyper_connection.count", most=MAX_STREAMS),
+        iterations=config.count(
+            "hyper_connection.sinkhorn_iterations", most=MAX_SINKHORN_ITERATIONS
+        ),
         eps=config.positive("hyper_connection.epsilon"),
         single_pass=single_pass,
     )

@@ -24,7 +24,6 @@ from .settings import (
     compression,
     each_layer,
     layer_count,
-    limited,
     scale_gain,
     unsupported,
 )
@@ -86,7 +85,7 @@ def _refuse_unimplemented(config: Config) -> None:
 def _latent(config: Config, family: str) -> LatentAttention:
     if "sliding_window" in config:
         raise unsupported("a sliding_window over latent attention")
-    scaling, rotated = _scaling(config), limited(config, "qk_rope_head_dim", MAX_HEAD_DIM)
+    scaling, rotated = _scaling(config), config.count("qk_rope_head_dim", most=MAX_HEAD_DIM)
     sources = scaling, config.section("rope_parameters")
     if any(each.number("partial_rotary_factor", default=1) != 1 for each in (config, *sources)):
         raise unsupported("a partial_rotary_factor over latent attention")
@@ -97,9 +96,9 @@ def _latent(config: Config, family: str) -> LatentAttention:
     return LatentAttention(
         heads=config.count("num_attention_heads"),
         query_rank=config.count("q_lora_rank", default=0, least=0),
-        rank=limited(config, "kv_lora_rank", MAX_HEAD_DIM),
-        content_dim=limited(config, "qk_nope_head_dim", MAX_HEAD_DIM),
-        value_dim=limited(config, "v_head_dim", MAX_HEAD_DIM),
+        rank=config.count("kv_lora_rank", most=MAX_HEAD_DIM),
+        content_dim=config.count("qk_nope_head_dim", most=MAX_HEAD_DIM),
+        value_dim=config.count("v_head_dim", most=MAX_HEAD_DIM),
         rotary=scaled_rotary(
             rotated, rotated, base.positive("rope_theta", default=1e4), scaling, adjacent
         ),
@@ -115,15 +114,15 @@ def _scaling(config: Config) -> Config:
 def _indexer(config: Config) -> Indexer:
     return Indexer(
         heads=config.count("index_n_heads"),
-        head_dim=limited(config, "index_head_dim", MAX_HEAD_DIM),
-        chosen=limited(config, "index_topk", MAX_CHOSEN_ENTRIES),
+        head_dim=config.count("index_head_dim", most=MAX_HEAD_DIM),
+        chosen=config.count("index_topk", most=MAX_CHOSEN_ENTRIES),
     )
 
 
 def _compressed(config: Config, family: str, layers: int) -> CompressedAttention:
     if config.count("num_key_value_heads", default=1) != 1:
         raise unsupported("a num_key_value_heads other than 1")
-    head_dim = limited(config, "head_dim", MAX_HEAD_DIM)
+    head_dim = config.count("head_dim", most=MAX_HEAD_DIM)
     window_rotary, compressed_rotary = _rotaries(config, head_dim)
     if family == V41:
         ratios = each_layer(config, "compress_ratios", layers)
@@ -177,7 +176,7 @@ def _compressions(config: Config, layers: int) -> tuple[Compression | None, ...]
 
     def at_stated_ratio(usual: Compression) -> Compression:
         rates, key = config.section("compress_rates"), _INDEXED if usual.indexed else _DENSE
-        return evolve(usual, ratio=limited(rates, key, MAX_RATIO, usual.ratio, least=2))
+        return evolve(usual, ratio=rates.count(key, default=usual.ratio, least=2, most=MAX_RATIO))
 
     kinds = [kind_of(each.text("item")) for each in config.items("layer_types", length=layers)]
     # The published list goes on past the model's own layers, for those that predict further tokens.
@@ -189,8 +188,8 @@ def _compressions(config: Config, layers: int) -> tuple[Compression | None, ...]
 
 def _streams(config: Config, single_pass: bool) -> Streams:
     return Streams(
-        count=limited(config, "hc_mult", MAX_STREAMS),
-        iterations=limited(config, "hc_sinkhorn_iters", MAX_SINKHORN_ITERATIONS),
+        count=config.count("hc_mult", most=MAX_STREAMS),
+        iterations=config.count("hc_sinkhorn_iters", most=MAX_SINKHORN_ITERATIONS),
         eps=config.positive("hc_eps"),
         single_pass=single_pass,
     )

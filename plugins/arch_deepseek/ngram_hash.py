@@ -12,7 +12,6 @@ from attrs import frozen
 from magnitude.api import Checkpoint, CheckpointError, Config, Indices, ops
 
 from .from_transformers import text_config
-from .settings import limited
 from .token_classes import token_classes
 
 MAX_HEADS = 64
@@ -77,8 +76,8 @@ def _stored(
             raise CheckpointError(f"{key} must be {size} whole numbers from {least} to {most}")
         return np.array(values, np.int64).reshape(shape)
 
-    ngram = limited(config, "ple.ngram_size", ops.MAX_NGRAM, least=2)
-    heads = (ngram - 1) * limited(config, "ple.heads_per_ngram", MAX_HEADS)
+    ngram = config.count("ple.ngram_size", least=2, most=ops.MAX_NGRAM)
+    heads = (ngram - 1) * config.count("ple.heads_per_ngram", most=MAX_HEADS)
     classes = numbers("engram.token_map", vocabulary)
     multipliers = numbers("ple.layer_multipliers", len(layers), ngram, most=_LARGEST)
     primes = numbers("ple.head_vocab_sizes", len(layers), heads, least=1)
@@ -88,7 +87,7 @@ def _stored(
             table="per_layer_token_embd.weight",
             head_dim=config.count("embedding_length_per_layer_input"),
             classes=lambda: classes,
-            padding=limited(config, "engram.pad_token_id", vocabulary - 1, least=0),
+            padding=config.count("engram.pad_token_id", least=0, most=vocabulary - 1),
             multipliers=multipliers[index],
             primes=primes[index],
             offsets=offsets[index],
@@ -100,8 +99,8 @@ def _stored(
 def _derived(
     checkpoint: Checkpoint, config: Config, layers: list[int], vocabulary: int
 ) -> dict[int, NgramHash]:
-    ngram = limited(config, "engram_max_ngram_size", ops.MAX_NGRAM, least=2)
-    heads = (ngram - 1) * limited(config, "engram_n_heads", MAX_HEADS)
+    ngram = config.count("engram_max_ngram_size", least=2, most=ops.MAX_NGRAM)
+    heads = (ngram - 1) * config.count("engram_n_heads", most=MAX_HEADS)
     distinct = config.count("engram_compressed_vocab_size")
     # Not until the model loads, since its graph may be built without its tokenizer.
     classes = cache(partial(token_classes, checkpoint, vocabulary, distinct))
@@ -123,7 +122,7 @@ def _derived(
             table=table,
             head_dim=config.count("engram_head_dim"),
             classes=classes,
-            padding=limited(config, "engram_pad_token_id", vocabulary - 1, least=0),
+            padding=config.count("engram_pad_token_id", least=0, most=vocabulary - 1),
             # They are odd, and no product with a class leaves 63 bits.
             multipliers=2 * random.integers(_LARGEST // distinct // 2, size=ngram) + 1,
             primes=primes,

@@ -167,12 +167,6 @@ class Settings:
         )
 
 
-def limited(config: Config, key: str, most: int, default: int | None = None, least: int = 1) -> int:
-    if (value := config.count(key, default=default, least=least)) > most:
-        raise CheckpointError(f"the model's {key} of {value} exceeds the limit of {most}")
-    return value
-
-
 def layer_count(config: Config, key: str, checkpoint: Checkpoint) -> int:
     most = MAX_COMPANION_LAYERS if is_mtp_file(checkpoint) else len(checkpoint.tensors)
     if (layers := config.count(key)) > most:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from magnitude.api import CheckpointError, Config, ops
 
-from .settings import MAX_CHOSEN_ENTRIES, Candidates, Compression, Sharing, limited, unsupported
+from .settings import MAX_CHOSEN_ENTRIES, Candidates, Compression, Sharing, unsupported
 
 
 class Keys(NamedTuple):
@@ -71,7 +71,7 @@ def _candidates(
             f"layer {min(odd)} searches the blocks of layer {layer}, so their compress_ratios "
             "must be equal"
         )
-    blocks = limited(config, keys.candidate_blocks, MAX_CHOSEN_ENTRIES)
+    blocks = config.count(keys.candidate_blocks, most=MAX_CHOSEN_ENTRIES)
     size = config.count(keys.block_size)
     if size not in ops.BLOCK_SIZES:
         raise unsupported(f"a {keys.block_size} of {size}")

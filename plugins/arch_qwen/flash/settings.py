@@ -66,8 +66,6 @@ def read_flash_settings(base: Hybrid) -> FlashSettings:
         raise CheckpointError(
             f"the indexer's heads must have {rotated} to {MAX_HEAD_DIM} values, not {size}"
         )
-    if found.streams > MAX_STREAMS:
-        raise CheckpointError(f"{found.streams} residual streams exceed the limit of {MAX_STREAMS}")
     if found.ngrams and (last := max(found.ngrams.layers)) >= base.layers:
         raise CheckpointError(f"n-grams are added to layer {last + 1} of {base.layers}")
     return found
@@ -88,7 +86,7 @@ def _from_transformers(config: Config) -> FlashSettings:
             eos=ends[0].count("item", least=0),
         )
     return FlashSettings(
-        streams=config.count("hc_count", default=4, least=2),
+        streams=config.count("hc_count", default=4, least=2, most=MAX_STREAMS),
         rank=config.count("hc_lowrank", default=320),
         index=IndexSettings(
             heads=config.count("indexer_n_heads"),
@@ -122,7 +120,7 @@ def _from_gguf(config: Config, base: Hybrid) -> FlashSettings:
             eos=config.count("ple.eos_token_id", least=0),
         )
     return FlashSettings(
-        streams=config.count("hyper_connection.count", least=2),
+        streams=config.count("hyper_connection.count", least=2, most=MAX_STREAMS),
         rank=config.count("hyper_connection.low_rank"),
         index=IndexSettings(
             heads=config.count("attention.indexer.head_count"),

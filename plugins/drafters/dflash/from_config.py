@@ -16,7 +16,7 @@ from magnitude.api import (
 )
 
 from . import names
-from .settings import LayerKind, Refinements, Settings, limited, refuse
+from .settings import LIMIT, LayerKind, Refinements, Settings, refuse
 
 _CLASSES = ("DFlashDraftModel", "DFlash2DraftModel", "DSparkDraftModel", "Qwen3DSparkModel")
 _OTHER_BACKBONES = ("gemma", "deepseek")
@@ -86,7 +86,7 @@ def read(checkpoint: Checkpoint) -> Settings:
         eps=config.positive("rms_norm_eps", default=1e-6),
         rotary=_rotary(checkpoint, config, hidden_size // heads, dspark or speculators),
         layers=_layers(checkpoint, config),
-        block=limited(config, "block_size", default=16, least=2),
+        block=config.count("block_size", default=16, least=2, most=LIMIT),
         mask=config.count("mask_token_id", least=0),
         skips_first=not config.flag("sample_from_anchor", default=dspark and not speculators),
         taps=tuple(taps),
@@ -131,7 +131,7 @@ def _require_tensors(checkpoint: Checkpoint, config: Config) -> None:
         "d2t": config.count("draft_vocab_size", default=vocabulary) < vocabulary,
     }
     if config.flag("attention_bias", default=False):
-        layers = range(limited(config, "num_hidden_layers"))
+        layers = range(config.count("num_hidden_layers", most=LIMIT))
         needed |= {f"layers.{i}.self_attn.{x}_proj.bias": True for i in layers for x in "qkvo"}
     for name in needed:
         if needed[name] and name not in checkpoint.tensors:
@@ -140,7 +140,7 @@ def _require_tensors(checkpoint: Checkpoint, config: Config) -> None:
 
 def _rotary(checkpoint: Checkpoint, config: Config, head_dim: int, inherited: bool) -> Rotary:
     """With `inherited`, the trainer copied the target's settings, and ignored a partial factor."""
-    head_dim = limited(config, "head_dim", default=head_dim)
+    head_dim = config.count("head_dim", default=head_dim, most=LIMIT)
     scaling = config.section("rope_scaling", "rope_parameters")
     if scaling.sections():
         refuse(checkpoint, "rope_parameters for each type of layer")
@@ -153,7 +153,7 @@ def _rotary(checkpoint: Checkpoint, config: Config, head_dim: int, inherited: bo
 
 
 def _layers(checkpoint: Checkpoint, config: Config) -> tuple[LayerKind, ...]:
-    count = limited(config, "num_hidden_layers")
+    count = config.count("num_hidden_layers", most=LIMIT)
     windowed = "sliding_window" in config and config.flag("use_sliding_window", default=True)
     second = config.text("speculators_model_type", default="") == "dflash2"
     causal = not config.flag("sliding_window_non_causal", default=second)

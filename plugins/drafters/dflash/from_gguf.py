@@ -5,7 +5,7 @@ from collections.abc import Sized
 from magnitude.api import Checkpoint, Config, Paged, Window, gguf_rotary
 
 from . import names
-from .settings import LayerKind, Refinements, Settings, limited, refuse
+from .settings import LIMIT, LayerKind, Refinements, Settings, refuse
 
 _UNSUPPORTED = (
     "attention.kv_lora_rank",
@@ -28,7 +28,7 @@ def read(checkpoint: Checkpoint) -> Settings:
     config = Config(checkpoint.config, "dflash.")
     _refuse_options(checkpoint, config)
     hidden_size, heads = config.count("embedding_length"), config.count("attention.head_count")
-    head_dim = limited(config, "attention.key_length", default=hidden_size // heads)
+    head_dim = config.count("attention.key_length", default=hidden_size // heads, most=LIMIT)
     dspark = "sample_from_anchor" in config or "markov_w1.weight" in checkpoint.tensors
     # DSpark's trainer copies a partial rotation from the target's settings, and ignores it.
     if not dspark and config.count("rope.dimension_count", default=head_dim) != head_dim:
@@ -45,7 +45,7 @@ def read(checkpoint: Checkpoint) -> Settings:
         eps=config.positive("attention.layer_norm_rms_epsilon"),
         rotary=gguf_rotary(head_dim, whole_heads),
         layers=_layers(config),
-        block=limited(config, "block_size", least=2),
+        block=config.count("block_size", least=2, most=LIMIT),
         mask=Config(checkpoint.config).count("tokenizer.ggml.mask_token_id", least=0),
         skips_first=not config.flag("sample_from_anchor", default=dspark),
         taps=tuple(item.count("item", least=0) - 1 for item in config.items("target_layers")),
@@ -69,7 +69,7 @@ def _refuse_options(checkpoint: Checkpoint, config: Config) -> None:
 
 
 def _layers(config: Config) -> tuple[LayerKind, ...]:
-    count = limited(config, "block_count")
+    count = config.count("block_count", most=LIMIT)
     full = LayerKind(Paged(), config.flag("attention.causal", default=False))
     if not (window := config.count("attention.sliding_window", default=0, least=0)):
         return (full,) * count

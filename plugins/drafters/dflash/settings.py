@@ -40,10 +40,10 @@ class Refinements:
         if "conv_kernel_size" not in config and "selector_rank" not in config:
             return None
         return cls(
-            kernel_size=limited(config, "conv_kernel_size"),
+            kernel_size=config.count("conv_kernel_size", most=LIMIT),
             group_size=config.count("conv_group_size"),
             rank=config.count("selector_rank"),
-            candidates=limited(config, "selector_top_k"),
+            candidates=config.count("selector_top_k", most=LIMIT),
         )
 
 
@@ -69,12 +69,6 @@ class Settings:
     logit_scale: float
     softcap: float
     refinements: Refinements | None
-
-
-def limited(config: Config, key: str, default: int | None = None, least: int = 1) -> int:
-    if (count := config.count(key, default=default, least=least)) > LIMIT:
-        raise CheckpointError(f"the drafter's {key} of {count} exceeds the limit of {LIMIT}")
-    return count
 
 
 def refuse(checkpoint: Checkpoint, option: str) -> NoReturn:
