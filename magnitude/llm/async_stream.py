@@ -17,31 +17,40 @@ D = TypeVar("D", bound=Delta, covariant=True)
 _Events = deque[Delta | MagnitudeError]
 
 
+class _Submission:
+    """All that other threads know of a stream, which could not be dropped while they held it."""
+
+    call: Call
+
+    def __init__(self) -> None:
+        self.events, self.woken, self.closed = _Events(), LoopEvent(), False
+        self._job: Job | None = None
+
+    def submit(self, core: EngineCore, prepare: Callable[[], Call]) -> None:
+        self.call = prepare()
+        if not self.closed:
+            self._job = core.submit(self.call.request, partial(_listen, self.events, self.woken))
+        if self.closed:
+            self.cancel()
+
+    def cancel(self) -> None:
+        self.closed = True
+        if self._job:
+            self._job.cancel()
+
+
 class AsyncStream(Generic[D]):
     """Leaving a loop over it, cancelling its reader, closing or dropping it cancels the request."""
 
-    _job: Job | None = None
-    _call: Call
-
     def __init__(self, owner: object) -> None:
         """`owner` must not be collected while the stream is in use."""
-        self._owner, self._closed = owner, False
-        self._events, self._woken = _Events(), LoopEvent()
+        self._owner, self._submission = owner, _Submission()
 
     async def open(self, core: EngineCore, prepare: Callable[[], Call]) -> Self:
-        def submit() -> None:
-            self._call = prepare()
-            if not self._closed:
-                # The engine must hold no reference to this stream, or it could not be dropped.
-                listener = partial(_listen, self._events, self._woken)
-                self._job = core.submit(self._call.request, listener)
-            if self._closed:
-                self._cancel()
-
         try:
-            await asyncio.to_thread(submit)
+            await asyncio.to_thread(self._submission.submit, core, prepare)
         except BaseException:
-            self._cancel()
+            self._submission.cancel()
             raise
         return self
 
@@ -49,31 +58,28 @@ class AsyncStream(Generic[D]):
         return _Iteration(self)
 
     async def __anext__(self) -> D:
+        submission = self._submission
         try:
-            while not (self._events or self._closed):
-                await self._woken.wait()
-            if self._closed:
+            while not (submission.events or submission.closed):
+                await submission.woken.wait()
+            if submission.closed:
                 raise StopAsyncIteration
-            if isinstance(event := self._events.popleft(), MagnitudeError):
+            if isinstance(event := submission.events.popleft(), MagnitudeError):
                 raise event
-            self._closed, read = event.finish_reason is not None, self._call.read
-            delta = await asyncio.to_thread(read, event) if self._call.read_blocks else read(event)
+            submission.closed, call = event.finish_reason is not None, submission.call
+            read = partial(call.read, event)
+            delta = await asyncio.to_thread(read) if call.read_blocks else read()
         except BaseException:
-            self._cancel()
+            submission.cancel()
             raise
         return cast(D, delta)
 
     async def aclose(self) -> None:
-        self._cancel()
-        self._woken.set()  # Another task may be waiting for a delta.
+        self._submission.cancel()
+        self._submission.woken.set()  # Another task may be waiting for a delta.
 
     def __del__(self) -> None:
-        self._cancel()
-
-    def _cancel(self) -> None:
-        self._closed = True
-        if self._job:
-            self._job.cancel()
+        self._submission.cancel()
 
 
 class _Iteration(AsyncIterator[D]):
@@ -87,7 +93,7 @@ class _Iteration(AsyncIterator[D]):
         return await anext(self._stream)
 
     def __del__(self) -> None:
-        self._stream._cancel()
+        self._stream._submission.cancel()
 
 
 def _listen(events: _Events, woken: LoopEvent, event: Delta | MagnitudeError) -> None:

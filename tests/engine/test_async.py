@@ -47,6 +47,18 @@ class Gate:
         assert not engine._core.busy
 
 
+class Lingering(ThreadPoolExecutor):
+    """Keeps what it has run, as a worker does for a moment after it has given its result."""
+
+    def __init__(self):
+        super().__init__()
+        self._kept = []
+
+    def submit(self, *work):
+        self._kept.append(work)
+        return super().submit(*work)
+
+
 @pytest.mark.parametrize(("method", "prompt"), [("generate", "Say"), ("chat", HI)])
 def test_async_answers_are_those_of_threads(method, prompt):
     async def streamed(engine):
@@ -90,6 +102,7 @@ def test_leaving_a_stream_stops_its_generation(way):
                 await asyncio.Event().wait()
 
     async def main():
+        asyncio.get_running_loop().set_default_executor(Lingering())
         stream = await engine.agenerate([1], stream=True)
         if way == "drop":
             await gate.reached()
