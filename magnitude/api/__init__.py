@@ -136,6 +136,7 @@ from magnitude.interfaces.vision import (
     VisionTower,
     patches_of,
     position_offsets,
+    resized,
     with_images,
 )
 from magnitude.loader.memory_budget import room_for_experts
@@ -313,6 +314,7 @@ __all__ = [
     "projector_type",
     "read_pieces",
     "replacing",
+    "resized",
     "returns_rows",
     "rms_norm",
     "room_for_experts",

@@ -222,6 +222,7 @@ class PrefixSharing:
             while (at := boundary - distance) >= max(
                 start + self._least_spared, previous + MIN_TOKENS
             ):
+                at = min(sequence.past_content(at), boundary)
                 if not any(0 <= at - stop < distance // 2 for stop in tracking.stops):
                     tracking.stops[at] = _Stop.SPARE
                 distance *= SPARE_SPACING

@@ -21,7 +21,7 @@ Drafts = Mapping[TokenSequence, Sequence[int]]
 Lengths = dict[TokenSequence, int]
 Running = Mapping[TokenSequence, SequenceState]
 _INPUT_WAIT_SECONDS = 0.005
-"""New requests and cancellations are noticed this often while every sequence awaits an input."""
+"""New requests, cancellations and the disk are noticed this often while inputs are awaited."""
 
 
 class Scheduler:
@@ -138,9 +138,10 @@ class Scheduler:
             elif span := self._extend(step, sequence, state, shares[sequence], outputs):
                 outputs -= span.outputs
                 self.prompt_rows += len(span.tokens)
-        if not step:
-            self._cache.wait()
+        if awaited and not step:
             wait(awaited, _INPUT_WAIT_SECONDS, FIRST_COMPLETED)
+        elif not step:
+            self._cache.wait()
         return step
 
     def _ready(self) -> "tuple[Lengths, list[Future[Any]]]":

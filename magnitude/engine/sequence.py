@@ -120,6 +120,12 @@ class TokenSequence:
         within = self._inputs_within(start, end)
         return min((own.start for each, own in within if each.bidirectional), default=end)
 
+    def past_content(self, at: int) -> int:
+        """`at`, or the end of the image around it, since no other prompt parts from this within
+        an input that has a digest."""
+        around = (each.positions for each in self.inputs if each.digest)
+        return next((own.stop for own in around if own.start < at < own.stop), at)
+
     def with_inputs(self, span: Span, widths: Mapping[str, int]) -> Span:
         """Adds to its span the rows of its inputs, which must be among the model's `widths`."""
         start, end = span.start, span.start + len(span.tokens)

@@ -148,7 +148,8 @@ class ImageEncoder:
                     self._free()
                     self._spilled = spilled
                 self._runners = self._runners or self._load(spilled)
-                encoded = np.concatenate([*self._encode(image, *self._runners)])
+                tiles = [*self._encode(image, *self._runners)]
+                encoded = np.concatenate(tiles) if len(tiles) > 1 else tiles[0]
             except Exception as error:
                 del self._under_way[digest]
                 job.set_exception(error)
@@ -199,8 +200,10 @@ class _Embeddings:
             raise ValueError("a tower must give an embedding for each placeholder")
         if positions.stop > self._places[-1]:
             self._job = None
-        rows = np.zeros((len(positions), encoded.shape[1]), np.float32)
         own = slice(*self._places.searchsorted([positions.start, positions.stop]))
+        if own.stop - own.start == len(positions):
+            return encoded[own]
+        rows = np.zeros((len(positions), encoded.shape[1]), np.float32)
         rows[self._places[own] - positions.start] = encoded[own]
         return rows
 

@@ -1,6 +1,9 @@
 """What an architecture contributes so that its models can see."""
 
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,10 +16,11 @@ from magnitude.graph.value import Value
 from magnitude.weights.formats import Floats
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
+    from PIL.Image import Image, Resampling
 
 EMBEDDINGS, IS_IMAGE, POSITION_OFFSETS = "image embeddings", "is image", "position offsets"
 """The inputs of a language model that can see."""
+_BANDS = 4
 
 
 @frozen
@@ -55,6 +59,30 @@ def position_offsets() -> Value:
     """The offsets for `rope`, by Qwen2-VL's rule. In an image that starts at position p, the axes
     hold p, p + row and p + column, and the text goes on from p + its longer side."""
     return row_input(POSITION_OFFSETS, POSITION_AXES)
+
+
+def resized(image: "Image", size: tuple[int, int], resample: "Resampling") -> "Image":
+    """Pillow's `resize` on several threads, since on one it rivals a GPU's whole tower. The width
+    changes first, as in torchvision, where Pillow's order depends on its version. Each pass is
+    divided along the side that it keeps, so the bands leave no seams."""
+    from PIL.Image import new
+
+    def band(source: "Image", target: "Image", ends: tuple[int, int]) -> None:
+        first, last = ends
+        if target.height == source.height:
+            box, shape = (0, first, source.width, last), (target.width, last - first)
+        else:
+            box, shape = (first, 0, last, source.height), (last - first, target.height)
+        target.paste(source.crop(box).resize(shape, resample), box[:2])
+
+    with ThreadPoolExecutor(_BANDS, "magnitude-resize") as threads:
+        for step, kept in ((size[0], image.height), image.height), (size, size[0]):
+            if step != image.size:
+                target = new(image.mode, step, None)
+                ends = sorted({kept * index // _BANDS for index in range(_BANDS + 1)})
+                list(threads.map(partial(band, image, target), pairwise(ends)))
+                image = target
+    return image
 
 
 def patches_of(image: "Image", size: int, merge: int) -> tuple[Floats, Floats]:

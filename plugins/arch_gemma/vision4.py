@@ -34,6 +34,7 @@ from magnitude.api import (
     minimum,
     patches_of,
     projector_type,
+    resized,
     rms_norm,
     rope,
     round_up,
@@ -253,7 +254,7 @@ class _Patching:
 
         width, height = (count * self.merge * self.size for count in self._grid(*image.size))
         pixels, places = patches_of(
-            image.resize((width, height), Resampling.BICUBIC), self.size, self.merge
+            resized(image, (width, height), Resampling.BICUBIC), self.size, self.merge
         )
         if self.channels_first:
             pixels = pixels.reshape(len(pixels), -1, 3).swapaxes(1, 2).reshape(pixels.shape)

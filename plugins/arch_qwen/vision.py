@@ -26,6 +26,7 @@ from magnitude.api import (
     embed,
     patches_of,
     projector_type,
+    resized,
     rope,
     row_input,
 )
@@ -136,7 +137,8 @@ class _Patching:
 
         rows, columns = (_MERGE * count for count in self._grid(*image.size))
         size = columns * self.patch_size, rows * self.patch_size
-        pixels, places = patches_of(image.resize(size, Resampling.BICUBIC), self.patch_size, _MERGE)
+        image = resized(image, size, Resampling.BICUBIC)
+        pixels, places = patches_of(image, self.patch_size, _MERGE)
         # The table is interpolated bilinearly, with its corners at the image's.
         within = places * (self.side - 1) / np.array([rows - 1, columns - 1])
         first, steps = np.floor(within)[:, None], np.array([[0, 0], [0, 1], [1, 0], [1, 1]])

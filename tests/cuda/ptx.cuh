@@ -313,8 +313,8 @@ template <class T> __attribute__((noinline)) void start_wide_product(T (&c)[8][4
   if constexpr (std::is_same_v<T, int>) emulator::start_wide<4, s8_at>(c, 64, adds, rows, columns);
   else emulator::start_wide<2, f16_at>(c, 64, adds, rows, columns);
 }
-template <bool BF16> __attribute__((noinline)) void start_wide_transposed(float (&c)[8][4], const u32 (&a)[4], u64 b) {
-  emulator::start_wide<2, BF16 ? bf16_at : f16_at>(c, 64, true, emulator::rows_of(a), [b](int column, int word) {
+template <bool BF16, int VALUES> __attribute__((noinline)) void start_wide_transposed(float (*c)[4], const u32 (&a)[4], u64 b) {
+  emulator::start_wide<2, BF16 ? bf16_at : f16_at>(c, VALUES, true, emulator::rows_of(a), [b](int column, int word) {
     const auto at = [&](int k) { return emulator::described<u16>(b, k / 8, column / 8, k % 8, column % 8 * 2); };
     return at(2 * word) | u32(at(2 * word + 1)) << 16;
   });

@@ -84,7 +84,6 @@ def test_the_reply_is_transformers_and_text_loads_no_tower(seer):
 
 @pytest.mark.parametrize("family", [gemma3, gemma4_12b])
 def test_bidirectional_images_are_batched_and_cached_like_any(family, monkeypatch):
-    """The snapshots that are planned before a message's end fall within these images."""
     chats = [[user(LONG, picture(330, 190, seed), picture(90, 80), "What?")] for seed in range(3)]
     with closing(Seer(monkeypatch, family)) as seer, ThreadPoolExecutor(3) as threads:
         replies = [reply for reply, _ in threads.map(lambda chat: seer.ask(chat, 1), chats)]
@@ -108,6 +107,14 @@ def test_another_image_of_the_same_size_shares_nothing(seer, monkeypatch):
     with closing(Seer(monkeypatch)) as fresh:
         assert first != second == fresh.ask(about(1))[0]
     assert cached <= seer.request(about(1)).inputs[0].positions.start
+
+
+def test_another_question_resumes_at_the_end_of_the_same_image(seer):
+    asked, other = ([user(LONG * 3, picture(160, 120), text)] for text in ("What is it?", "Why?"))
+    seer.ask(asked)
+    reply, cached = seer.ask(other, 1)
+    assert cached == seer.request(other).inputs[0].positions.stop
+    assert reply == [qwen().expected(other)[1][-1].argmax()]
 
 
 def test_the_disk_cache_spares_encoding_after_a_restart(monkeypatch):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+from magnitude.api import resized
 from magnitude.checkpoint.layout import mmproj_for
 from magnitude.engine import images
 from magnitude.engine.images import EncodedImage, UnreadableImage
@@ -77,6 +78,14 @@ def test_faulty_metadata_does_not_cost_the_picture(format):
         cut = block[: random.integers(6, 4 * len(block))].tobytes()
         sizes.add(EncodedImage(saved(image, format, exif=cut)).pixels().size)
     assert sizes == {(16, 8), (8, 16)}
+
+
+@pytest.mark.parametrize("size", [(90, 60), (90, 64), (96, 60), (211, 33), (2, 1), (3, 170)])
+def test_resizing_in_bands_gives_pillows_pixels(size):
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (60, 90, 3), np.uint8))
+    bicubic = Image.Resampling.BICUBIC
+    expected = image.resize((size[0], image.height), bicubic).resize(size, bicubic)
+    assert np.array_equal(resized(image, size, bicubic), expected)
 
 
 def test_base64_given_as_bytes_does_not_spoil_the_same_as_text():

@@ -165,13 +165,18 @@ INLINE void start_wide_product(float (&c)[8][4], u64 a, u64 b, bool adds) {
   else asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 " SUMS_64 "%32, %33, 0, 1, 1, 0, 0;" : ALL_64("=f") : "l"(a), "l"(b));
 }
 
-// Here `b` is 16 rows of 64 values, and its rows are summed over.
-template <bool BF16> INLINE void start_wide_transposed(float (&c)[8][4], const u32 (&a)[4], u64 b) {
-#define TRANSPOSED(type)                                                                                                          \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " " SUMS_64 "{%32,%33,%34,%35}, %36, 1, 1, 1, 1;" \
-               : ALL_64("+f") : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
-  if constexpr (BF16) TRANSPOSED("bf16");
-  else TRANSPOSED("f16");
+// Here `b` is 16 rows of 64 or 16 values, and its rows are summed over.
+template <bool BF16, int VALUES> INLINE void start_wide_transposed(float (*c)[4], const u32 (&a)[4], u64 b) {
+  static_assert(VALUES == 64 || VALUES == 16);
+#define TRANSPOSED(type)                                                                                                               \
+  if constexpr (VALUES == 64)                                                                                                          \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " " SUMS_64 "{%32,%33,%34,%35}, %36, 1, 1, 1, 1;"         \
+                 : ALL_64("+f") : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                                                 \
+  else                                                                                                                                 \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n16k16.f32." type "." type " {%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9,%10,%11}, %12, 1, 1, 1, 1;" \
+                 : FOUR(0), FOUR(1) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+  if constexpr (BF16) { TRANSPOSED("bf16"); }
+  else { TRANSPOSED("f16"); }
 }
 
 INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -21,17 +21,17 @@ INLINE void wgmma_attention(int block, const Batch &batch, int list, Pages pages
   using Layout = ByPieces<C>;
   constexpr int STRIDE = Layout::PIECE_STRIDE, QUERY_STRIDE = 16 * D.tile, FIELDS = 16 / C.value_bits;
   constexpr int STEPS = C.scored_bytes() / 32, VALUE_STEPS = STEPS - C.key_bytes() / 32, FIRST_SCORED = (C.entry_bytes() - C.scored_bytes()) / 16;
-  constexpr int RUNS = ceil_div(C.padded_dim(), 64 * A.value_warps), AHEAD = A.stages - (C.quantized() ? 1 : 2);
+  constexpr int EIGHTS = ceil_div(C.padded_dim(), 16 * A.value_warps) * 2, AHEAD = A.stages - (C.quantized() ? 1 : 2);
   static_assert(THREADS == 256 && A.entry_warps * A.entries == PAGE_ENTRIES && D.tile * A.value_warps == 128 && AHEAD > 0);
   const int g = lane_index() / 4, t = lane_index() % 4, group = __shfl_sync(ALL_LANES, warp_index() / 4, 0);
-  const int groups_query = group / A.value_warps * 64, first_query = groups_query + warp_index() % 4 * 16, first_run = group % A.value_warps * RUNS;
+  const int groups_query = group / A.value_warps * 64, first_query = groups_query + warp_index() % 4 * 16, first_eight = group % A.value_warps * EIGHTS;
   u8 *staged_queries = shared_memory(), *stages = staged_queries + D.tile * C.query_bytes(), *converted = stages + A.stages * C.head_bytes();
   const auto stage_of = [&](u32 round) { return stages + round % A.stages * C.head_bytes(); };
 
   wait_for_previous();
   AttentionItem<C, D, A, Layout> item;
   if (!item.open(block, batch, list, pages, first_query)) return;
-  item.locate(chosen, converted + A.value_warps * RUNS * 8 * STRIDE * C.quantized());
+  item.locate(chosen, converted + A.value_warps * EIGHTS * STRIDE * C.quantized());
   item.fetch_queries(queries, [&](int query, int piece) { return staged_queries + piece * QUERY_STRIDE + 16 * query; });
   _Pragma("unroll 1") for (int round = 0; round < AHEAD; round++) item.fetch(round, stage_of(round));
   wait_for_copies<AHEAD>();
@@ -56,17 +56,20 @@ INLINE void wgmma_attention(int block, const Batch &batch, int list, Pages pages
     }
   };
 
-  float mixed[RUNS][8][4] = {};
+  float mixed[EIGHTS][4] = {};
   u32 weights[4][4] = {};
   const auto pin_mixing = [&] {
-    UNROLL for (int i = 0; i < 32 * RUNS; i++) pin(mixed[i / 32][i / 4 % 8][i % 4]);
+    UNROLL for (int i = 0; i < 4 * EIGHTS; i++) pin(mixed[i / 4][i % 4]);
     UNROLL for (int i = 0; i < 16; i++) pin(weights[i / 4][i % 4]);
   };
   const auto start_mixing = [&](const u8 *stage) {
-    const u64 values = describe((C.quantized() ? converted : stage) + first_run * 8 * STRIDE, 128, STRIDE);
+    const u64 values = describe((C.quantized() ? converted : stage) + first_eight * STRIDE, 128, STRIDE);
     begin_wide_group();
-    UNROLL for (int k = 0; k < 4; k++)
-      UNROLL for (int run = 0; run < RUNS; run++) start_wide_transposed<C.quantized()>(mixed[run], weights[k], advanced(values, Layout::piece(16 * k, 8 * run)));
+    UNROLL for (int k = 0; k < 4; k++) {
+      const auto at = [&](int eight) { return advanced(values, Layout::piece(16 * k, eight)); };
+      UNROLL for (int n = 0; n + 8 <= EIGHTS; n += 8) start_wide_transposed<C.quantized(), 64>(mixed + n, weights[k], at(n));
+      UNROLL for (int n = EIGHTS / 8 * 8; n < EIGHTS; n += 2) start_wide_transposed<C.quantized(), 16>(mixed + n, weights[k], at(n));
+    }
     end_wide_group();
   };
 
@@ -109,7 +112,7 @@ INLINE void wgmma_attention(int block, const Batch &batch, int list, Pages pages
     wait_for_wide<0>();
     pin_mixing();
     if (rises) {
-      UNROLL for (int i = 0; i < 32 * RUNS; i++) mixed[i / 32][i / 4 % 8][i % 4] *= softmax.kept[i / 2 % 2];
+      UNROLL for (int i = 0; i < 4 * EIGHTS; i++) mixed[i / 4][i % 4] *= softmax.kept[i / 2 % 2];
     }
     UNROLL for (int k = 0; k < 4; k++) pack_weights<C>(weights[k], scores + 2 * k);
   }
@@ -127,10 +130,10 @@ INLINE void wgmma_attention(int block, const Batch &batch, int list, Pages pages
     const int query = first_query + g + 8 * half;
     if (!item.exists(query)) continue;
     float *to = item.results(partials) + query * C.partial_floats();
-    if (t == 0 && first_run == 0) to[C.padded_dim()] = log_total;
-    UNROLL for (int i = 0; i < 16 * RUNS; i++) {
-      const int value = 64 * first_run + i / 2 * 8 + t / FIELDS * 2 * FIELDS + t % FIELDS + i % 2 * FIELDS;
-      if (C.padded_dim() % (64 * A.value_warps) == 0 || value < C.padded_dim()) to[value] = mixed[i / 16][i / 2 % 8][2 * half + i % 2] * inverse;
+    if (t == 0 && first_eight == 0) to[C.padded_dim()] = log_total;
+    UNROLL for (int i = 0; i < 2 * EIGHTS; i++) {
+      const int value = 8 * first_eight + i / 2 * 8 + t / FIELDS * 2 * FIELDS + t % FIELDS + i % 2 * FIELDS;
+      if (C.padded_dim() % (16 * A.value_warps) == 0 || value < C.padded_dim()) to[value] = mixed[i / 2][2 * half + i % 2] * inverse;
     }
   }
 }

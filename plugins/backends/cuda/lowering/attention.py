@@ -20,6 +20,8 @@ _MBARRIER_BYTES = 32
 """For four stages."""
 _WIDEST = 256
 """The values of a head that one warp has registers for."""
+_WIDEST_IN_PAIRS = 80
+"""Those with which two blocks of wgmma attention share a multiprocessor's registers."""
 
 
 @frozen(kw_only=True)
@@ -169,10 +171,8 @@ def _with_wgmma(plain: _Tiling, chip: Chip, entries: Entries, listed_bytes: int)
     """Adds kernels/wgmma_attention.cuh as the default, if it takes such tiles and has room."""
     values = entries.partial_floats - 4
     value_warps = ceil_div(values, _WIDEST)
-    together = 2 if values <= 64 else 1
-    # Values are multiplied 64 at a time, so unconverted ones may be read past their stage.
-    read = 2 * PAGE_ENTRIES * round_up(values, 64 * value_warps)
-    extra = read if entries.quantized else max(read - entries.head_bytes, 0)
+    together = 2 if values <= _WIDEST_IN_PAIRS else 1
+    extra = 2 * PAGE_ENTRIES * round_up(values, 16 * value_warps) * entries.quantized
     fixed = plain.tile * entries.query_bytes + extra + listed_bytes
     most_stages = (chip.shared_bytes // together - 1024 - fixed) // entries.head_bytes
     least_stages = 2 if entries.quantized else 3
