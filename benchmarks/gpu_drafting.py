@@ -1,75 +1,55 @@
-"""The cost of a whole round of drafting, in plain steps, through the real scheduler.
+"""The cost of a whole round of drafting, in plain steps, through two servers of one model.
 
-    python benchmarks/gpu_drafting.py MODEL DRAFTER [--depth 0] [--temperature 0]
+    python -m benchmarks.random_drafter Qwen3.8-27B-DFlash2 DRAFTER --flat
+    magnitude serve MODEL --draft none --port 8001 &
+    magnitude serve MODEL --draft DRAFTER --port 8002 &
+    python -m benchmarks.gpu_drafting http://127.0.0.1:8001 http://127.0.0.1:8002
 
-A round runs the drafter, verifies all that it proposed, and rolls back what was rejected. The
-policy is overruled, since it would soon stop using a drafter with random weights.
+The server chooses what to draft, and would soon stop using a drafter with random weights. So the
+requests allow only the 16 tokens that a flat drafter offers, and sample hot enough that the noise,
+which it shares, mostly decides among them. The cost of a round is real; its gain is not.
 """
 
 import argparse
-import random
-import time
-from contextlib import closing
+import re
 from statistics import median
 
-from magnitude.engine.jobs import GenerationJob
-from magnitude.engine.request import Request, SamplingParams
-from magnitude.engine.stepper import Stepper
-from magnitude.kvcache.prefix_cache import PrefixCache
-from magnitude.kvcache.state import PageStore
-from magnitude.loader.load import load_model
-from magnitude.loader.options import EngineOptions
+from benchmarks.served import CLIENT, stream
 
-STEPS, WARM_UP = 128, 16
+OPTIONS = {"tools": [], "temperature": 2, "top_k": 20, "top_p": 1}
+OPTIONS |= {"logit_bias": dict.fromkeys(range(16), 100)}
+MESSAGES = [{"role": "user", "content": "Go on."}]
 
 
-def step_seconds(
-    model_path: str, draft: str, depth: int, temperature: float
-) -> tuple[float, float, float]:
-    """Of a step and of its drafting, and the tokens that it verifies."""
-    with closing(load_model(model_path, EngineOptions(draft=draft))) as model:
-        stepper = Stepper(
-            model, PrefixCache(PageStore(model.executor.pools, model.state_budget)), id
-        )
-        drafting = [0.0]
-        if policy := stepper.speculator.policy:
+def counted(url: str, kind: str) -> float:
+    metrics = CLIENT.get(f"{url}/metrics").raise_for_status().text
+    return sum(map(float, re.findall(rf'_total{{.*kind="{kind}".*}} (\S+)', metrics)))
 
-            def propose(jobs, make_room):
-                proposals = policy._draft(jobs, 7, make_room)
-                drafting.append(policy.drafting_seconds)
-                return {job: proposal.tokens for job, proposal in proposals.items()}
 
-            policy.propose, policy.should_draft = propose, lambda jobs: True
-        prompt = random.Random(0).choices(range(model.vocabulary), k=depth + 1)
-        sampling = SamplingParams(temperature=temperature, top_k=20, top_p=0.95, seed=0)
-        request = Request(prompt=prompt, sampling=sampling, ignore_eos=True)
-        job = GenerationJob(model, request, id, 32 * STEPS, isolated=True)
-        stepper.enter([job])
-        while stepper.busy and job.generated < WARM_UP:
-            stepper.step()
-        drafted, started = stepper.drafted, time.perf_counter()
-        for _ in range(STEPS):
-            stepper.step()
-        seconds = (time.perf_counter() - started) / STEPS
-        if not stepper.jobs:
-            raise SystemExit("the request ended early")
-        stepper.collect()
-        return seconds, median(drafting), 1 + (stepper.drafted - drafted) / STEPS
+def one_request(url: str, tokens: int, seed: int) -> tuple[float, float, float]:
+    """A round's milliseconds, and the draft tokens that it verifies and keeps."""
+    kinds = "drafted", "accepted"
+    before = [counted(url, kind) for kind in kinds]
+    timing = stream(url, MESSAGES, tokens, OPTIONS | {"seed": seed})
+    drafted, kept = (counted(url, kind) - was for kind, was in zip(kinds, before, strict=True))
+    rounds = (timed := timing.output_tokens - 1) - kept
+    return 1e3 * timed / timing.rate / rounds, drafted / rounds, kept / rounds
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("model")
-    parser.add_argument("drafter")
-    parser.add_argument("--depth", type=int, default=0)
-    parser.add_argument("--temperature", type=float, default=0)
+    parser.add_argument("plain", metavar="URL", help="the server without drafts")
+    parser.add_argument("drafting", metavar="URL")
+    parser.add_argument("--generate", type=int, default=512)
+    parser.add_argument("--rounds", type=int, default=3, help="after one that is not counted")
     args = parser.parse_args()
-    plain, _, _ = step_seconds(args.model, "none", args.depth, args.temperature)
-    whole, drafting, rows = step_seconds(args.model, args.drafter, args.depth, args.temperature)
-    print(
-        f"plain step {1e3 * plain:.2f} ms; round of {rows:.1f} tokens {1e3 * whole:.2f} ms", end=""
+    _, *runs = (
+        [*one_request(args.plain, args.generate, n), *one_request(args.drafting, args.generate, n)]
+        for n in range(1 + args.rounds)
     )
-    print(f", of which drafting {1e3 * drafting:.2f} ms: {whole / plain:.3f} plain steps")
+    plain, _, _, whole, drafted, kept = map(median, zip(*runs, strict=True))
+    print(f"A plain step takes {plain:.2f} ms, and a round {whole:.2f}: {whole / plain:.3f} steps.")
+    print(f"It verifies {drafted:.1f} draft tokens, and keeps {kept:.1f}.")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
 """Writes a DFlash, DFlash2 or DSpark drafter with random weights, to measure what drafting costs.
 
-    python -m benchmarks.random_drafter DRAFTER FOLDER
+    python -m benchmarks.random_drafter DRAFTER FOLDER [--flat]
 
 DRAFTER is a name from `shapes.py`, such as Qwen3.8-27B-DFlash2, or a config.json that has
-`dflash_config`. The drafts are noise, so their acceptance means nothing.
+`dflash_config`. The drafts are noise, so their acceptance means nothing. With `--flat`, the last
+norm is zero: all tokens score alike, and the sampler's noise alone chooses the draft.
 """
 
 import argparse
@@ -66,7 +67,7 @@ def bfloat16(values: np.ndarray) -> np.ndarray:
     return (values.astype("<f4").view("<u4") >> 16).astype("<u2")
 
 
-def write_weights(shapes: Shapes, path: Path) -> int:
+def write_weights(shapes: Shapes, path: Path, flat: bool) -> int:
     header, end = {}, 0
     for name, shape in shapes.items():
         start, end = end, end + 2 * prod(shape)
@@ -79,7 +80,7 @@ def write_weights(shapes: Shapes, path: Path) -> int:
         file.write(len(text).to_bytes(8, "little") + text)
         for name, shape in shapes.items():
             if name.endswith("norm.weight"):
-                pool = bfloat16(np.ones(shape))
+                pool = bfloat16(np.full(shape, not (flat and name == "norm.weight")))
             else:
                 pool = bfloat16(np.roll(noise, random.integers(POOL)) * shape[-1] ** -0.5)
             for done in range(0, prod(shape), POOL):
@@ -91,6 +92,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("drafter")
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--flat", action="store_true")
     arguments = parser.parse_args()
     if any(arguments.folder.glob("*.safetensors")):
         parser.error(f"{arguments.folder} already holds weights")
@@ -103,7 +105,7 @@ def main() -> None:
         parser.error(f"cannot read {arguments.drafter}: {error}")
     arguments.folder.mkdir(parents=True, exist_ok=True)
     (arguments.folder / "config.json").write_text(json.dumps(config, indent=2))
-    size = write_weights(shapes, arguments.folder / "model.safetensors")
+    size = write_weights(shapes, arguments.folder / "model.safetensors", arguments.flat)
     print(f"Wrote {size / 1e9:.2f} GB to {arguments.folder}")
 
 

@@ -163,6 +163,7 @@ class Stepper:
             return
         try:
             flight.started.sample(self._row_sampling(flight.step))
+            self.speculator.queue_draft(flight.step, flight.started)
         except Exception as error:
             with suppress(Exception):
                 flight.started.wait()

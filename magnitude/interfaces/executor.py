@@ -150,6 +150,10 @@ class StartedStep:
     arrays. It is called once, before `wait` and before any other step starts."""
     wait: Callable[[], Sequence[SpanOutput]]
     """Gives each span's output. It is called once, even if `sample` has failed."""
+    draft_next: Callable[[Sequence[Span]], Callable[[], Mapping[str, Floats]]] | None = None
+    """A step of one span that samples may offer this, to be called between `sample` and `wait`. It
+    queues `Executor.draft` for span n of those given, if the sampled tokens confirm n speculative
+    ones. The result waits for that draft, and may be called until the next step starts."""
 
 
 def pending_token(row: int) -> int:

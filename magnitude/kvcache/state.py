@@ -184,21 +184,25 @@ class SequenceState(_Holder):
         self.settle()
         return self._bytes(self._needs(count, speculative))
 
+    def look_ahead(self, count: int) -> None:
+        """Take the pages for `count` entries past the end, and leave the last step open. They are
+        given back when it closes."""
+        recurrent = (isinstance(each.retention, Recurrent) for each in self.store.allocators)
+        needs = zip(recurrent, self._needs(count, 0), strict=True)
+        self._grow([(0, 0) if skipped else need for skipped, need in needs])
+
     @contextmanager
     def sketch(self, count: int, written: Collection[Retention]) -> Iterator[Sequence[PageTable]]:
         """Tables for `count` more tokens, which may be written to the groups in `written` and are
         then forgotten. Entries past a sequence's end are hidden, so only recurrent state is copied.
         """
         self.settle()
-        allocators = self.store.allocators
-        recurrent = [isinstance(each.retention, Recurrent) for each in allocators]
-        needs = zip(recurrent, self._needs(count, 0), strict=True)
-        self._grow([(0, 0) if skipped else need for skipped, need in needs])
+        self.look_ahead(count)
         with ExitStack() as undo:
             undo.callback(self._trim, 0)
             tables = list(self.tables)
-            for index, allocator in enumerate(allocators):
-                if recurrent[index] and allocator.retention in written:
+            for index, allocator in enumerate(self.store.allocators):
+                if isinstance(allocator.retention, Recurrent) and allocator.retention in written:
                     undo.callback(allocator.drop, [copy := allocator.take()], spare=True)
                     allocator.pool.copy(tables[index].pages[0], copy)
                     tables[index] = PageTable((copy,))

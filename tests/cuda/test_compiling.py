@@ -15,6 +15,7 @@ from magnitude_plugins.backends.cuda.chip import Chip
 from magnitude_plugins.backends.cuda.compiler import Compiler, headers
 from magnitude_plugins.backends.cuda.division import divide
 from magnitude_plugins.backends.cuda.expert_bus import Repacker
+from magnitude_plugins.backends.cuda.outcomes import CHOOSING
 from magnitude_plugins.backends.cuda.program import CudaPrograms
 from magnitude_plugins.backends.cuda.sampling import SamplingKernels
 from magnitude_plugins.backends.cuda.source import KernelWriter, literal, member
@@ -43,7 +44,7 @@ def sources_for(chip, kv=K8V4, tuned=False):
     # GEMVs as small as these do not stream by default.
     for kernel in [each for each in used[0].kernels if "streaming" in each.space][:2]:
         launches.append(used[0].write(kernel, {**default_choice(kernel.space), "streaming": 1}))
-    launches += SamplingKernels(graph.outputs["logits"]).all
+    launches += [*SamplingKernels(graph.outputs["logits"]).all, CHOOSING]
     formats = {tensor.format for tensor in graph.tensors}
     packers = [pack_kernel(format)[0] for format in formats]
     offloaded = graph.with_offloading()

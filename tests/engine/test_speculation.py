@@ -1,9 +1,10 @@
 """Verification, and the choice of what to verify, on a device whose clock is simulated."""
 
 from collections import Counter
-from functools import cache
+from functools import cache, partial
 from itertools import count
 from math import sin
+from operator import eq
 from random import Random
 from statistics import harmonic_mean
 
@@ -21,6 +22,7 @@ from magnitude.engine.stepper import Stepper
 from magnitude.errors import MagnitudeError
 from magnitude.graph.state import Paged, Recurrent, Window
 from magnitude.interfaces.drafter import DRAFT_NOISE, Guess, TextDrafter
+from magnitude.interfaces.executor import check_spans
 from magnitude.kvcache.prefix_cache import PrefixCache
 from magnitude.kvcache.state import PageStore
 from tests.engine.audit import audit
@@ -356,6 +358,51 @@ def test_a_graph_drafter_rests_while_useless_and_returns_when_it_pays(masks):
     assert machine.texts(request) == [text]
     assert 0.1 * sum(wasted) < 0.02 * useful_from
     assert machine.seconds < useful_from + 2500 / 2
+
+
+def queueing(text, right):
+    """A device that accepts drafts itself. Its drafter errs after `right(position)` tokens."""
+    passes = DraftPasses("graph", (9,) * 7, True, 1, True, frozenset([Paged()]))
+    own = model(sampling_model, retentions=[Paged(), Window(9), Recurrent()])
+    machine = Machine(own, passes=passes, row_cost=0.05)
+    executor, start, asked = own.executor, own.executor.start, Counter()
+
+    def draft(spans, way="by the host"):
+        [span] = spans
+        check_spans(spans, executor.pools, 8, 8, range(264))
+        assert span.tokens[0] == text[span.start]
+        machine.seconds += 0.1 * (way != "queued")
+        asked[way] += 1
+        rows = np.array([*text, *[WRONG] * 8][span.start :][:8], np.float32)
+        rows[1 + right(span.start) :] = WRONG
+        return {"tokens": rows[:, None]}
+
+    def draft_next(verified, spans):
+        chosen = executor.chosen
+        kept = [*map(eq, chosen, verified.tokens[1:]), False].index(False)
+        first, *masks = spans[kept].tokens
+        rows = draft([evolve(spans[kept], tokens=[chosen[-1 - first], *masks])], "queued")
+
+        def wait():
+            machine.seconds += 0.1
+            asked["used"] += 1
+            return rows
+
+        return wait
+
+    executor.draft = draft
+    executor.start = lambda spans: evolve(start(spans), draft_next=partial(draft_next, spans[0]))
+    return machine, asked
+
+
+def test_the_device_goes_from_each_verification_to_the_next_draft_while_drafts_pay():
+    request = greedy([1], 900)
+    [text] = Machine(model(retentions=[Paged(), Window(9), Recurrent()])).texts(request)
+    machine, asked = queueing(text, lambda at: 2 + at % 6 if at < 600 else 0)
+    assert machine.texts(request) == [text]
+    audit(machine.cache.store, [entry.snapshot for entry in machine.cache.entries])
+    assert asked["queued"] - 1 <= asked["used"] > 4 * asked["by the host"]
+    assert asked["queued"] < machine.steps - 150 and len(machine.rejections()) > 3
 
 
 @pytest.mark.parametrize(

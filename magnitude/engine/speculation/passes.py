@@ -6,8 +6,9 @@ from contextlib import ExitStack
 import numpy as np
 
 from magnitude.engine.model import DraftPasses, LoadedModel
+from magnitude.graph.state import Recurrent
 from magnitude.interfaces.drafter import DRAFT_NOISE
-from magnitude.interfaces.executor import Span
+from magnitude.interfaces.executor import Span, StartedStep, pending_token
 from magnitude.kvcache.state import SequenceState
 from magnitude.weights.formats import Floats
 
@@ -41,6 +42,34 @@ def run_passes(
     ]
 
 
+def queue_block(
+    model: LoadedModel, state: SequenceState, verified: Span, started: StartedStep, noise: Noise
+) -> Callable[[], Rows] | None:
+    """Has the device draft a block as soon as it has sampled the state's open step, from wherever
+    that leaves the sequence. `noise` starts at the step's first sampled token. The result waits for
+    what `run_passes` would then give. None where the device or the drafter cannot."""
+    passes = model.drafting.passes
+    assert passes
+    # Recurrent state would need a copy for each outcome.
+    carries = any(isinstance(group, Recurrent) for group in passes.written)
+    if not (started.draft_next and passes.masks) or carries:
+        return None
+    state.look_ahead(block := 1 + len(passes.masks))
+    drawn = noise(verified.outputs + most_tokens(passes)) if passes.takes_noise else None
+    spans = [
+        Span(
+            [pending_token(kept), *passes.masks],
+            state.length - verified.speculative + kept,
+            block,
+            state.tables,
+            inputs={} if drawn is None else _block_noise(passes, drawn[kept + 1 :]),
+        )
+        for kept in range(verified.outputs)
+    ]
+    wait = started.draft_next(spans)
+    return lambda: {name: rows[0] for name, rows in _by_span(model, passes, wait()).items()}
+
+
 def _greedy(count: int) -> None:
     return None
 
@@ -52,7 +81,20 @@ def _inputs(passes: DraftPasses, noise: Noise, count: int) -> Sequence[Rows]:
         return [{}] * count
     if not passes.masks:
         return [{DRAFT_NOISE: row[None]} for row in rows]
-    return [{DRAFT_NOISE: np.concatenate([rows[: passes.skips_first], rows])}]
+    return [_block_noise(passes, rows)]
+
+
+def _block_noise(passes: DraftPasses, rows: Floats) -> Rows:
+    return {DRAFT_NOISE: np.concatenate([rows[: passes.skips_first], rows[: most_tokens(passes)]])}
+
+
+def _by_span(model: LoadedModel, passes: DraftPasses, outputs: Rows) -> Rows:
+    """One pass's outputs, each as [spans, proposed tokens, width]."""
+    block, skipped = 1 + len(passes.masks), passes.skips_first
+    own = {n: x.reshape(-1, block, x.shape[-1])[:, skipped:].copy() for n, x in outputs.items()}
+    # A drafter's vocabulary may be padded, and `fmax` also replaces NaN.
+    np.fmin(np.fmax(own["tokens"], 0), model.vocabulary - 1, out=own["tokens"])
+    return own
 
 
 def _run_together(
@@ -84,14 +126,8 @@ def _run_together(
                     sequences, tokens, tables, inputs, strict=True
                 )
             ]
-            outputs = {
-                name: rows.reshape(len(spans), block, -1)[:, passes.skips_first :].copy()
-                for name, rows in executor.draft(spans).items()
-            }
-            # A drafter's vocabulary may be padded, and `fmax` also replaces NaN.
-            ids = outputs["tokens"]
-            np.fmin(np.fmax(ids, 0), model.vocabulary - 1, out=ids)
-            tokens = ids[:, -1, 0].astype(int).tolist()
+            outputs = _by_span(model, passes, executor.draft(spans))
+            tokens = outputs["tokens"][:, -1, 0].astype(int).tolist()
             results.append(outputs)
     return [
         {name: np.concatenate([each[name][index] for each in results]) for name in results[0]}

@@ -3,18 +3,21 @@
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from statistics import median_low
 
 import numpy as np
 
 from magnitude.engine.jobs import GenerationJob
 from magnitude.engine.model import LoadedModel
+from magnitude.engine.scheduler import Step
 from magnitude.engine.speculation.acceptance import Acceptance, Proposal
 from magnitude.engine.speculation.costs import Curve, Load, StepCosts, load_of
-from magnitude.engine.speculation.passes import most_tokens, run_passes
+from magnitude.engine.speculation.passes import Rows, most_tokens, queue_block, run_passes
 from magnitude.errors import InsufficientMemoryError
 from magnitude.graph.state import Recurrent
 from magnitude.interfaces.drafter import Guess, Guesser
+from magnitude.interfaces.executor import StartedStep
 from magnitude.kvcache.state import PageStore
 from magnitude.utils.log import log
 
@@ -70,7 +73,9 @@ class Policy:
         self._costs = StepCosts(MAX_DRAFT, model.drafting.costs_path)
         self._pass_seconds: dict[int, deque[float]] = defaultdict(lambda: deque([0.0], KEPT_PASSES))
         """A pass's times, by the number of sequences. The zero makes the drafter run at first."""
-        self._probing_credit = 0.0
+        self._probing_credit, self._passes_pay = 0.0, False
+        self._queued: dict[GenerationJob, Callable[[], Rows]] = {}
+        """The draft that the device goes on to after the last step."""
         self._unlearnt: tuple[Load, int, float] | None = None
         self._recurrent_bytes = sum(
             size for retention, size in store.groups if isinstance(retention, Recurrent)
@@ -98,7 +103,7 @@ class Policy:
             return {}
         proposals = self._text_proposals(jobs, curve)
         lengths, rate = _best_lengths(_chances(proposals), curve, len(jobs))
-        if count := self._passes_to_run(jobs, curve, rate):
+        if count := self._passes_to_run(jobs, curve, rate) or int([*self._queued] == [*jobs]):
             for job, proposal in self._draft(jobs, count, make_room).items():
                 if job not in proposals or sum(proposal.chances) > sum(proposals[job].chances):
                     proposals[job] = proposal
@@ -108,6 +113,18 @@ class Policy:
         if lengths:
             self._costs.expect(_load(jobs), sum(lengths.values()), rate * curve[0] / len(jobs))
         return {job: proposals[job].tokens[:length] for job, length in lengths.items()}
+
+    def queue_draft(self, step: Step, started: StartedStep) -> None:
+        """Follows a step that has been sampled with the next draft, while drafting pays."""
+        self._queued = {}
+        if not (started.draft_next and self.drafting_seconds and self._passes_pay):
+            return
+        for job in self._proposers:
+            span, state = step.get(job.sequence), job.sequence.state
+            if span and state and self._curve([job]) is not None:
+                with suppress(InsufficientMemoryError):  # `propose` then makes room.
+                    if wait := queue_block(self._model, state, span, started, job.draft_noise):
+                        self._queued[job] = wait
 
     def timed(self, load: Load | None, drafted: int, seconds: float) -> None:
         """Notes a step's time, drafting included. `load` is None unless every request decoded.
@@ -128,6 +145,7 @@ class Policy:
         self._costs.save()
 
     def leave(self, job: GenerationJob) -> None:
+        self._queued.pop(job, None)
         if proposers := self._proposers.pop(job, None):
             try:
                 self._tell(proposers, job.sequence.tokens[proposers.told : job.known])
@@ -210,6 +228,7 @@ class Policy:
     def _passes_to_run(
         self, jobs: Sequence[GenerationJob], curve: Curve, rate_without: float
     ) -> int:
+        self._passes_pay = False
         if not self._passes or all(job.room < 2 for job in jobs):
             return 0
         count = len(jobs)
@@ -221,6 +240,7 @@ class Policy:
         tokens = count * (1 + np.cumsum(self._record.usual(len(lengths))))
         rates = tokens / (curve[lengths * count] + passes * one_pass)
         if rates.max() > LEAST_GAIN * rate_without:
+            self._passes_pay = True
             return int(passes[rates.argmax()])
         probe = int(passes[min(rates.argmax() + 1, len(passes) - 1)])
         return probe if self._probing_credit >= probe * one_pass else 0
@@ -231,10 +251,14 @@ class Policy:
         sequences = [
             (job.sequence.state, job.sequence.tokens[-1]) for job in jobs if job.sequence.state
         ]
+        noises, queued = [job.draft_noise for job in jobs], self._queued
         while True:
             started = self._clock()
             try:
-                results = run_passes(self._model, sequences, count, [j.draft_noise for j in jobs])
+                if [*queued] == [*jobs]:
+                    results = [wait() for wait in queued.values()]
+                else:
+                    results = run_passes(self._model, sequences, count, noises)
                 break
             except InsufficientMemoryError:
                 if not make_room():

@@ -7,6 +7,7 @@ from magnitude.engine.model import LoadedModel
 from magnitude.engine.scheduler import Drafts, Step
 from magnitude.engine.speculation.costs import load_of
 from magnitude.engine.speculation.policy import Policy
+from magnitude.interfaces.executor import StartedStep
 from magnitude.kvcache.prefix_cache import PrefixCache
 
 
@@ -39,6 +40,10 @@ class Speculator:
             return {}
         drafts = self.policy.propose(jobs, self._evict)
         return {job.sequence: draft for job, draft in drafts.items()}
+
+    def queue_draft(self, step: Step, started: StartedStep) -> None:
+        if self.policy:
+            self.policy.queue_draft(step, started)
 
     def start_timing(self) -> None:
         self._since = self._clock()

@@ -1,6 +1,6 @@
 """Runs a graph's programs: one CUDA graph a step, recorded when a step of its size first comes."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import accumulate, chain
@@ -21,11 +21,13 @@ from ..gpu import (
     GpuExecutor,
     GpuSampling,
     GpuStep,
+    Outcomes,
     Programs,
     segments,
 )
 from .driver import Call, Gpu, Handle
 from .library import Library
+from .outcomes import CHOOSING, stage_outcomes
 from .pages import Pool
 from .program import Program
 from .sampling import REPORTED, SamplingKernels, sampling_sizes
@@ -60,6 +62,7 @@ class CudaExecutor(GpuExecutor[Program]):
     capabilities = Capabilities(
         inputs=True, draft_graphs=True, sampling=True, overlap=True, expert_offloading=True
     )
+    chooses_outcomes = True
 
     def __init__(
         self,
@@ -106,7 +109,8 @@ class CudaExecutor(GpuExecutor[Program]):
     def choose(self, choices: Mapping[Source, Choice]) -> None:
         _discard(self._gpu, self._recorded)
         launches = {program: program.launches(choices) for program in self._programs.all}
-        everything = chain(*launches.values(), self._sampling.all if self._sampling else ())
+        sampling = self._sampling.all if self._sampling else ()
+        everything = chain(*launches.values(), sampling, [CHOOSING] if self._programs.draft else ())
         self._library.load((each.source for each in everything), self._model.threads)
         self.launches = launches
 
@@ -119,7 +123,10 @@ class CudaExecutor(GpuExecutor[Program]):
 
     def launch(self, step: GpuStep[Program]) -> None:
         gpu = self._gpu
-        self.upload_step(step)
+        if step.outcomes:
+            self._choose_among(step.outcomes)
+        else:
+            self.upload_step(step)
         for key in step.recordings:
             if key not in self._recorded:
                 parts = [(self.calls(p, self.launches[p], rows), p.cuts) for p, rows in key]
@@ -157,6 +164,16 @@ class CudaExecutor(GpuExecutor[Program]):
 
     def upload_batch(self, batch: memoryview) -> None:
         self._upload(self._batches, batch)
+
+    def _choose_among(self, outcomes: Outcomes) -> None:
+        parts: dict[Hashable, Sequence[memoryview]] = {"batch": outcomes.batches}
+        for value, each in outcomes.inputs.items():
+            parts[value] = [rows.data.cast("B") for rows in each]
+        staging = self._batches[self.turn]
+        self._gpu.enter()
+        for place, own in parts.items():
+            launch, staging = stage_outcomes(staging, outcomes.drafted, own, self._addresses[place])
+            self._gpu.launch(*self.calls(None, [launch], 1))
 
     def _upload(self, stagings: Bytes, words: memoryview) -> None:
         staging = stagings[self.turn, : len(words)]

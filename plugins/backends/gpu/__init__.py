@@ -3,7 +3,7 @@
 from .batch import GpuPool
 from .device import GpuDevice
 from .epilogues import Elementwise, Epilogue
-from .executor import BATCH_BYTES, GpuExecutor, GpuSampling, GpuStep, StepQueue
+from .executor import BATCH_BYTES, GpuExecutor, GpuSampling, GpuStep, Outcomes, StepQueue
 from .kernel_ops import (
     GridOp,
     RowOp,
@@ -71,6 +71,7 @@ __all__ = [
     "KernelLibrary",
     "Lowering",
     "Merge",
+    "Outcomes",
     "Programs",
     "Ranges",
     "RowOp",

@@ -4,11 +4,11 @@ import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any, Generic, TypeVar
 
 import numpy as np
-from attrs import frozen
+from attrs import evolve, frozen
 from numpy.typing import NDArray
 
 from magnitude.api import (
@@ -39,6 +39,15 @@ BATCH_BYTES = 8 << 20
 _Program = TypeVar("_Program", bound=GpuProgram)
 
 
+@frozen
+class Outcomes:
+    """A batch and inputs for each number of `drafted` tokens that the step before may accept."""
+
+    drafted: Sequence[int]
+    batches: Sequence[memoryview]
+    inputs: Mapping[Value, Sequence[Floats]]
+
+
 @frozen(kw_only=True)
 class GpuStep(Generic[_Program]):
     """A checked step, for a driver to launch. Counts of rows are rounded up by `bucket`, so that
@@ -56,6 +65,8 @@ class GpuStep(Generic[_Program]):
     inputs: Mapping[Value, Floats]
     downloads: Mapping[Value, int]
     """How many rows of each output the host needs."""
+    outcomes: Outcomes | None = None
+    """It takes the place of `batch` and `inputs`, in a driver that `chooses_outcomes`."""
 
     @property
     def parts(self) -> list[tuple[_Program, int]]:
@@ -134,6 +145,7 @@ class StepQueue:
 
 class GpuExecutor(Executor, Generic[_Program]):
     max_outputs = MAX_SPANS
+    chooses_outcomes = False
     tunable_sources: Mapping[str, Hashable] = {}
     """The default source of each `Tunable.key`."""
 
@@ -157,6 +169,7 @@ class GpuExecutor(Executor, Generic[_Program]):
         self._writer = BatchWriter(pools, self.max_rows, graph.token_limit)
         self._steps, self._sampled = StepQueue(), 0
         self._zero_rows: dict[str, int] = {}
+        self._finish_draft: Callable[[], None] = lambda: None
 
     @abstractmethod
     def choose(self, choices: Mapping[Any, Choice]) -> None:
@@ -193,14 +206,17 @@ class GpuExecutor(Executor, Generic[_Program]):
         step = self.prepare(self._graph, self._programs, spans, returns_rows(spans))
         self._launch(step)
         self._sampled = 0
-        return self._steps.add(spans, partial(self._sample, spans, step))
+        started = self._steps.add(spans, partial(self._sample, spans, step))
+        if self.chooses_outcomes and self._graph.draft and len(spans) == 1 and spans[0].samples:
+            return evolve(started, draft_next=partial(self._draft_next, spans[0]))
+        return started
 
     def retune(self, choices: Mapping[str, Choice]) -> None:
         self._steps.check_idle()
         self.choose({s: choices[key] for key, s in self.tunable_sources.items() if key in choices})
 
     def expert_counts(self) -> tuple[int, int]:
-        return (cache.needed, cache.missed) if (cache := self._expert_cache) else (0, 0)
+        return (own.needed, own.missed) if (own := self._expert_cache) else (0, 0)
 
     def exchange(self, point: Exchange | None, step: GpuStep[_Program]) -> None:
         """A driver calls this after launching each of a step's `segments`."""
@@ -214,11 +230,40 @@ class GpuExecutor(Executor, Generic[_Program]):
     def write_batch(self, body: _Program, spans: Sequence[Span]) -> memoryview:
         """Takes the next turn, and describes a step to its kernels in at most `BATCH_BYTES`."""
         self._check_open()
+        self._finish_draft()  # One that nobody waited for still has its turn.
+        batch = self._batch(body, spans)
+        self.turn = 1 - self.turn
+        return batch
+
+    def _batch(self, body: _Program, spans: Sequence[Span]) -> memoryview:
         batch = memoryview(self._writer.write(spans, body.context.kv_splits, self._sampled))
         if batch.nbytes > BATCH_BYTES:
             raise ValueError("the step's page tables are too large")
-        self.turn = 1 - self.turn
         return batch.cast("B")
+
+    def _draft_next(self, last: Span, spans: Sequence[Span]) -> Callable[[], Mapping[str, Floats]]:
+        graph, programs = self._graph.draft, self._programs.draft
+        assert graph and programs
+        alike = {(len(span.tokens), span.outputs, *span.inputs) for span in spans}
+        if not len(spans) == self._sampled == 1 + last.speculative or len(alike) > 1:
+            raise ValueError("each row that a step sampled needs a span, all of one shape")
+        step = self.prepare(graph, programs, spans[:1], download=True)
+        names = {name: value for name, value in graph.inputs.items() if value in step.inputs}
+        inputs = [step_inputs(graph, [span], names) for span in spans]
+        outcomes = Outcomes(
+            last.tokens[len(last.tokens) - last.speculative :],
+            [step.batch, *(self._batch(step.body, [span]) for span in spans[1:])],
+            {value: [each[name] for each in inputs] for name, value in names.items()},
+        )
+        self._launch(evolve(step, outcomes=outcomes))
+        self._finish_draft = finish = cache(self.mark())
+
+        def rows() -> Mapping[str, Floats]:
+            self._check_open()
+            finish()
+            return self._rows(graph, step)
+
+        return rows
 
     def _sample(
         self, spans: Sequence[Span], step: GpuStep[_Program], sampling: Sequence[RowSampling]
