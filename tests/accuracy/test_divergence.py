@@ -28,7 +28,7 @@ def original(request):
 @pytest.mark.parametrize(
     ("quantize", "kv", "limit"),
     [
-        ("none", "f16", 0.002),
+        pytest.param("none", "f16", 0.002, marks=pytest.mark.full),
         pytest.param("none", "k8v4", 0.005, marks=pytest.mark.full),
         pytest.param("none", "k8v8", 0.001, marks=pytest.mark.full),
         pytest.param("q8_0", "f16", 0.005, marks=pytest.mark.full),

@@ -273,6 +273,7 @@ AGENTS_SCHEMA = {
 }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", sorted(set(NAMES) - NO_CHAT))
 def test_tools_as_agents_write_them_are_shown_with_their_fields_and_choices(name):
     tools = [

@@ -16,6 +16,7 @@ from tests.chat.published import (
     their_reply,
     tokenizers_of,
 )
+from tests.support.edits import by_default
 
 PROPERTIES = {
     "path": TEXT,
@@ -63,7 +64,7 @@ def written(name, calls, **more):
 @pytest.mark.parametrize(
     "with_tags", [True, pytest.param(False, marks=pytest.mark.full)], ids=["tokens", "spelled"]
 )
-@pytest.mark.parametrize("name", DERIVED)
+@pytest.mark.parametrize("name", by_default(DERIVED[::3], DERIVED))
 def test_awkward_arguments_come_back_however_the_stream_is_cut(name, with_tags):
     prompt = prepare(name, ASK, TOOLS, with_tags, thinking=False)
     awkward = AWKWARD | ({"text": "a < b\n\t'é🌍' \"c\" d"} if name in UNESCAPED else {})

@@ -15,9 +15,8 @@ pytest.importorskip("cuda.bindings")
 SHARES = 1, 32, 33, 0, 96, 97, 129
 
 
-@pytest.mark.parametrize(
-    "place", [0, *(pytest.param(place, marks=pytest.mark.full) for place in (1, 2))]
-)
+@pytest.mark.full
+@pytest.mark.parametrize("place", range(3))
 def test_every_width_gives_the_references_results(device, each_matmul, place):
     data, experts = Data(sum(SHARES)), len(SHARES)
     routes = np.random.default_rng(0).permutation(np.repeat(range(experts), SHARES))

@@ -9,6 +9,7 @@ from magnitude_plugins.backends.gpu import HOST_BUSY, ExpertCache, Merge
 from tests.gpus import offloading
 
 
+@pytest.mark.full  # By default, vulkan runs the code that they share.
 @offloading.cases()
 def test_the_results_are_the_whole_models(device, monkeypatch, misses, memory, slots, steps):
     offloading.check(device, monkeypatch, misses, memory, slots, steps)

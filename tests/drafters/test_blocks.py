@@ -13,7 +13,7 @@ CONVERTIBLE = [n for n in VARIANTS if not n.endswith(("gated", "rnn", "dflash2-s
 SWAPPED = ["full_attention", "sliding_attention"]
 
 
-@pytest.mark.parametrize("name", by_default(EVERY_OP, VARIANTS, pytest.mark.full_if_native))
+@pytest.mark.parametrize("name", by_default(EVERY_OP, VARIANTS))
 def test_safetensors(name, backend):
     tiny_drafter(name).check(backend)
 

@@ -38,6 +38,7 @@ def test_logits_are_right_after_a_rejection_at_every_place(kind, backend, tmp_pa
     assert machine.rejections() == set(range(MAX_DRAFT + 1))
 
 
+@pytest.mark.full_if_native
 @pytest.mark.parametrize("variant", ["qwen3", "qwen3.5-text-yarn"])
 def test_a_prefix_hit_restores_the_drafters_state_and_no_rejected_draft(variant, backend):
     """A model drafts for itself, so it errs only where its own state is wrong."""

@@ -64,13 +64,15 @@ def check(family, path, messages=MESSAGES, **options):
         assert row_errors(logits, expected[positions, : logits.shape[1]]).max() < tolerance
 
 
-@pytest.mark.parametrize("family", [qwen, smol, *GEMMAS])
+@pytest.mark.parametrize(
+    "family", by_default([qwen, GEMMAS[0]], [qwen, smol, *GEMMAS], pytest.mark.full_if_native)
+)
 def test_two_images_of_different_shapes(family, backend):
     check(family, family().folder, backend=backend)
 
 
 @pytest.mark.full_if_native
-@pytest.mark.parametrize("family", by_default([qwen, smol, GEMMAS[1]], [qwen, smol, *GEMMAS]))
+@pytest.mark.parametrize("family", by_default([qwen, smol], [qwen, smol, *GEMMAS]))
 def test_the_same_from_an_mmproj_file(family, backend):
     check(family, converted(family), backend=backend)
 

@@ -243,13 +243,6 @@ INLINE Extent stored_panels(const Args *a, Route route, int64_t first, int64_t e
   const char *matrix = (const char *)(intptr_t)a->addresses[route.matrix] + a->matrix_offset;
   return (Extent){matrix + first * LANES * FILE_ROW_BYTES, (MIN(end * LANES, a->width) - first * LANES) * FILE_ROW_BYTES};
 }
-
-EXPORT Extent weights(const Args *a, const Batch *batch, int64_t task) {
-  const int64_t down = CEIL_DIV(panel_count(a), a->task_panels), first = task % down * a->task_panels;
-  return stored_panels(a, a->routes[task / down], first, first + a->task_panels);
-}
-
-EXPORT int64_t looks_ahead(void) { return 1; }
 #endif
 
 static void run_panel(const Args *a, Route route, int64_t index, int64_t first_panel, int64_t end, void *scratch) {
@@ -305,13 +298,26 @@ static Route block_of_rows(const Args *a, int64_t rows, int64_t index) {
   return (Route){index / blocks, first, end - first};
 }
 
-#ifndef FILE_ROW_BYTES
+typedef struct { Route route; int64_t first, end; } Task;  // a range of panels, for one route
+
+INLINE Task task_at(const Args *a, const Batch *batch, int64_t task) {
+  const int64_t panels = panel_count(a), down = CEIL_DIV(panels, a->task_panels), first = task % down * a->task_panels;
+  return (Task){a->routes ? a->routes[task / down] : block_of_rows(a, batch->rows[a->selected], task / down), first, MIN(first + a->task_panels, panels)};
+}
+
+#ifdef FILE_ROW_BYTES
+EXPORT Extent weights(const Args *a, const Batch *batch, int64_t task) {
+  const Task own = task_at(a, batch, task);
+  return stored_panels(a, own.route, own.first, own.end);
+}
+
+EXPORT int64_t looks_ahead(void) { return 1; }
+#else
 // Of its panels' first strips. Routes are not ready in time, but an expert's second matmul has those of its first.
 EXPORT Extent weights(const Args *a, const Batch *batch, int64_t task) {
   if (a->slot_of || (a->routes && a->slots_an_input > 1)) return (Extent){0};
-  const int64_t panels = panel_count(a), down = CEIL_DIV(panels, a->task_panels), first = task % down * a->task_panels;
-  const Route route = a->routes ? a->routes[task / down] : block_of_rows(a, batch->rows[a->selected], task / down);
-  return (Extent){(const char *)panel_at(a, route, first).strips[0], route.count ? MIN(a->task_panels, panels - first) * STRIP_BYTES : 0};
+  const Task own = task_at(a, batch, task);
+  return (Extent){(const char *)panel_at(a, own.route, own.first).strips[0], own.route.count ? (own.end - own.first) * STRIP_BYTES : 0};
 }
 #endif
 
@@ -322,12 +328,10 @@ EXPORT int64_t tasks(const Args *a, const Batch *batch) {
 }
 
 EXPORT void run(const Args *a, const Batch *batch, int64_t task, void *scratch) {
-  const int64_t panels = panel_count(a), down = CEIL_DIV(panels, a->task_panels), first = task % down * a->task_panels;
-  const Route route = a->routes ? a->routes[task / down] : block_of_rows(a, batch->rows[a->selected], task / down);
-  const int64_t end = MIN(first + a->task_panels, panels);
-  if (!route.count) return;
+  const Task own = task_at(a, batch, task);
+  if (!own.route.count) return;
 #if AMX_TOKENS
-  if (route.count >= AMX_LEAST_TOKENS) return run_on_bands(a, route, first, end, scratch);
+  if (own.route.count >= AMX_LEAST_TOKENS) return run_on_bands(a, own.route, own.first, own.end, scratch);
 #endif
-  for (int64_t index = first; index < end; index++) run_panel(a, route, index, first, end, scratch);
+  for (int64_t index = own.first; index < own.end; index++) run_panel(a, own.route, index, own.first, own.end, scratch);
 }
