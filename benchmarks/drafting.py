@@ -20,6 +20,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from itertools import product
 from pathlib import Path
 from statistics import median
@@ -150,7 +151,8 @@ def race(
     """Each engine's tokens a second, and the share that it copied.
 
     Where drafting makes little difference, a computer's drift would hide it. So sampled text is
-    written in short pieces, the engines taking turns.
+    written in short pieces, the engines taking turns. Each request is timed to its own end: the
+    last to finish is one whose drafts failed, and it would show their cost and never their gain.
     """
     piece = PIECE if temperature else GENERATE
     texts = {name: [list(prompt) for prompt in prompts] for name in engines}
@@ -160,17 +162,22 @@ def race(
     with ThreadPoolExecutor(len(prompts)) as pool:
         for turn in range(GENERATE // piece):
             for name in list(engines)[:: -1 if (seed + turn) % 2 else 1]:
-                complete, started = engines[name].complete, time.perf_counter()
+                complete = partial(timed, engines[name].complete, time.perf_counter())
                 work = [
                     pool.submit(complete, text, temperature, 999 * seed + 9 * turn + at, piece)
                     for at, text in enumerate(texts[name])
                 ]
                 for text, output in zip(texts[name], work, strict=True):
-                    text += output.result()
-                seconds[name] += time.perf_counter() - started
+                    tokens, took = output.result()
+                    text += tokens
+                    seconds[name] += took / len(prompts)
     for name, written in texts.items():
         outputs = [text[len(prompt) :] for prompt, text in zip(prompts, written, strict=True)]
         yield name, sum(map(len, outputs)) / seconds[name], median(map(copied, prompts, outputs))
+
+
+def timed(complete: Callable[..., Tokens], since: float, *request: object) -> tuple[Tokens, float]:
+    return complete(*request), time.perf_counter() - since
 
 
 def copied(prompt: Tokens, output: Tokens) -> float:

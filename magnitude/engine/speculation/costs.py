@@ -32,6 +32,8 @@ _SIGNIFICANT_DEVIATIONS = 1.5
 
 _MEMORY_STEPS = 8192
 """Surcharges fade to a low guess, so that a size that once looked slow gets another chance."""
+_FADING_STEPS = 32
+"""That is too slow to be worth its time at every step."""
 _BORROWED_STEPS = 256
 """Surcharges from another run or depth count as this much older, and yield to new times."""
 _BUSY_SLOWDOWN = 1.5
@@ -61,8 +63,9 @@ class _KalmanFilter:
     def __init__(self, sequences: int, longest: int, row_share: float, step: int) -> None:
         larger = np.geomspace(8, max(longest * sequences, 15), 8)
         self._sizes: Curve = np.append(np.arange(8), larger).astype(np.float64)
+        self._plain = self._weights(0)
         self.wants_plain = True
-        self._step = step
+        self._step = self._faded_at = step
         self._outliers = 0
         """How many of the latest times were outliers; negative if they were short."""
         self._outliers_at: dict[int, int] = {}
@@ -100,8 +103,8 @@ class _KalmanFilter:
 
     def observe(self, drafted: int, seconds: float, step: int) -> None:
         self._age(step)
-        weights = self._weights(drafted)
-        place, weights[0] = int(weights.argmax()), 1
+        weights = self._weights(drafted) if drafted else self._plain
+        place, weights[0] = int(weights.argmax()) if drafted else 0, 1
         error = math.log(seconds) - float(weights @ self._mean)
         # A size starts with the better of two times, as its first step may compile or allocate.
         if place not in self._outliers_at:
@@ -114,7 +117,7 @@ class _KalmanFilter:
             shared = self._covariance @ weights
             gain = shared / (weights @ shared + _JITTER**2)
             self._mean += gain * error
-            self._covariance -= np.outer(gain, shared)
+            self._covariance -= gain[:, None] * shared
             if drafted:
                 self._drafting_pace, self.from_another_run = float(self._mean[0]), False
             elif self.from_another_run:
@@ -166,7 +169,9 @@ class _KalmanFilter:
 
     def _age(self, step: int) -> None:
         steps, self._step = step - self._step, step
-        self._fade(steps)
+        if (unfaded := step - self._faded_at) >= _FADING_STEPS:
+            self._fade(unfaded)
+            self._faded_at = step
         self._covariance[0, 0] += steps * _PACE_CHANGE**2
 
     def _fade(self, steps: int) -> None:

@@ -20,6 +20,7 @@ from magnitude.interfaces.drafter import Guess, Guesser
 from magnitude.interfaces.executor import StartedStep
 from magnitude.kvcache.state import PageStore
 from magnitude.utils.log import log
+from magnitude.utils.sizes import round_up
 
 MAX_DRAFT = 15
 """With the token before it, a draft then has 16 rows, the most that GEMV kernels take."""
@@ -27,10 +28,9 @@ LEAST_GAIN = 1.05
 """A draft must promise this much over a plain step, since both figures are estimates."""
 PROBING_SHARE = 0.005
 """The share of the time spent on learning whether a drafter that has not been paying does now."""
-LONGEST_REST = 6
-"""Guessing takes time too. So text drafters skip up to this many tokens, the more the further their
+LONGEST_REST = 7
+"""Guessing takes time too. So text drafters skip up to this many steps, the more the further their
 last guess fell short of paying, or the more guesses in a row did."""
-MISSES_A_TOKEN_OF_REST = 2
 TYPICAL_DRAFT = 4
 SPECULATIVE_MEMORY_SHARE = 0.25
 """Recurrent state is kept after each draft token, in pages that cached prefixes must give up."""
@@ -52,12 +52,12 @@ class _Proposers:
         self.rests_until = 0
         self._misses = 0
 
-    def rest(self, known: int, shortfall: float) -> None:
-        """`shortfall` is how far the chance of `best` is below one that pays."""
+    def rest(self, step: int, shortfall: float) -> None:
+        """`shortfall` is how far the chance of `best` is below one that pays. Requests wake in the
+        same steps, since the first guess after one, on cold caches, costs as much as several."""
         self._misses = self._misses + 1 if shortfall > 0 else 0
-        tokens = max(int(LONGEST_REST * shortfall), (self._misses - 1) // MISSES_A_TOKEN_OF_REST)
-        if tokens > 0:
-            self.rests_until = known + 1 + min(tokens, LONGEST_REST)
+        if (steps := max(int(LONGEST_REST * shortfall), self._misses - 1)) > 0:
+            self.rests_until = round_up(step + 2, 1 << min(steps, LONGEST_REST).bit_length())
 
 
 class Policy:
@@ -76,6 +76,7 @@ class Policy:
         self._probing_credit, self._passes_pay = 0.0, False
         self._queued: dict[GenerationJob, Callable[[], Rows]] = {}
         """The draft that the device goes on to after the last step."""
+        self._steps = 0
         self._unlearnt: tuple[Load, int, float] | None = None
         self._recurrent_bytes = sum(
             size for retention, size in store.groups if isinstance(retention, Recurrent)
@@ -130,6 +131,7 @@ class Policy:
         """Notes a step's time, drafting included. `load` is None unless every request decoded.
         The time counts from the next `learn`."""
         self.learn()
+        self._steps += 1
         if load:
             self._unlearnt = load, drafted, seconds - self.drafting_seconds
             self._probing_credit += PROBING_SHARE * seconds
@@ -167,7 +169,7 @@ class Policy:
         return self._costs.curve(_load(jobs), most) if most > 0 else None
 
     def _rests(self, job: GenerationJob) -> bool:
-        return job in self._proposers and job.known < self._proposers[job].rests_until
+        return job in self._proposers and self._steps < self._proposers[job].rests_until
 
     def _proposers_of(self, job: GenerationJob) -> _Proposers:
         if job not in self._proposers:
@@ -208,7 +210,7 @@ class Policy:
                 chance = (
                     proposers.best.chances[0] if proposers.best and proposers.best.tokens else 0
                 )
-                proposers.rest(job.known, paying - chance)
+                proposers.rest(self._steps, paying - chance)
             if proposers.best and proposers.best.tokens:
                 proposals[job] = proposers.best
         return proposals
