@@ -141,10 +141,16 @@ class EngineCore:
         given = {name: value for name, value in overrides.items() if value is not None}
         return evolve(self._defaults, **given)
 
-    def submit(self, request: Request, listener: Listener) -> GenerationJob:
-        """Queue a request, or raise `RequestError`, `ContextOverflowError` or `BusyError`."""
+    def submit(
+        self,
+        request: Request,
+        listener: Listener,
+        keep: Callable[[GenerationJob], None] = lambda job: None,
+    ) -> GenerationJob:
+        """Queue a request, or raise `RequestError`, `ContextOverflowError` or `BusyError`. `keep`
+        gets the job before it can run, so that no interruption leaves it without an owner."""
         job = self._generation(request, listener)
-        self.start([job])
+        self.start([job], partial(keep, job))
         return job
 
     def stream(self, request: Request) -> DeltaStream:
@@ -180,7 +186,7 @@ class EngineCore:
         finally:
             job.cancel()
 
-    def start(self, jobs: Sequence[Job]) -> None:
+    def start(self, jobs: Sequence[Job], admitted: Callable[[], object] = lambda: None) -> None:
         """Queue all of the jobs before one step, or none of them."""
         with self._lock:
             if not self.alive:
@@ -189,6 +195,7 @@ class EngineCore:
                 raise BusyError(
                     f"the engine is busy: it takes {self.max_requests} requests at a time"
                 )
+            admitted()
             self._unfinished.update(jobs)
             self._inbox.put(partial(self._stepper.enter, tuple(jobs)))
 

@@ -1,6 +1,7 @@
 """Waiting for the engine thread from another."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
@@ -33,9 +34,13 @@ class DeltaStream(Iterator[Delta]):
     """Something that must not be collected while the stream is in use."""
     _job: Job | None = None
 
-    def __init__(self, submit: Callable[[Listener], Job]) -> None:
+    def __init__(self, submit: Callable[[Listener, Callable[[Job], None]], Job]) -> None:
         self._events: SimpleQueue[Delta | MagnitudeError] = SimpleQueue()
-        self._job = submit(self._events.put)
+        try:
+            submit(self._events.put, partial(setattr, self, "_job"))
+        except BaseException:
+            self.close()
+            raise
 
     def __next__(self) -> Delta:
         if self._job is None:

@@ -29,7 +29,8 @@ class _Submission:
     def submit(self, core: EngineCore, prepare: Callable[[], Call]) -> None:
         self.call = prepare()
         if not self.closed:
-            self._job = core.submit(self.call.request, partial(_listen, self.events, self.woken))
+            listener = partial(_listen, self.events, self.woken)
+            core.submit(self.call.request, listener, partial(setattr, self, "_job"))
         if self.closed:
             self.cancel()
 

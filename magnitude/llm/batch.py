@@ -86,17 +86,20 @@ class Batch:
         most = max(1, self._core.max_requests // 2)
         while self._waiting and len(self._running) < most and not self._cancelled:
             index, call = self._waiting[0]
+            listener = partial(self._listen, index, [], wake)
             try:
-                job = self._core.submit(call.request, partial(self._listen, index, [], wake))
+                job = self._core.submit(call.request, listener, partial(self._keep, index, call))
             except BusyError:
                 if self._is_list:
                     break
                 raise
-            self._running[index] = call, job
             self._waiting.popleft()
             if self._cancelled:  # The loop's thread may have come too early to see this job.
                 job.cancel()
         return bool(self._waiting or self._running)
+
+    def _keep(self, index: int, call: Call, job: Job) -> None:
+        self._running[index] = call, job
 
     def _listen(
         self,

@@ -46,7 +46,7 @@ class Dictation:
 
 
 def dictate(journal, submit=EngineCore.submit):
-    def scripted(core, request, listener):
+    def scripted(core, request, listener, *keep):
         prompt = tokenizer().decode(list(request.prompt), skip_special_tokens=False)
         step, reply = script.reply(prompt)
         tokens = tokenizer().encode(reply + "<|im_end|>").ids
@@ -62,7 +62,7 @@ def dictate(journal, submit=EngineCore.submit):
                     print(json.dumps(entry), file=file)
             listener(event)
 
-        job = submit(core, evolve(request, guide=guide), listen)
+        job = submit(core, evolve(request, guide=guide), listen, *keep)
         return job
 
     EngineCore.submit = scripted

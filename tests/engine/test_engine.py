@@ -2,7 +2,9 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from attrs import evolve
 import magnitude
 from magnitude import ContextOverflowError, Engine, RequestError
 from magnitude.catalog.resolve import open_checkpoint
+from magnitude.engine.core import EngineCore
 from tests.support.fake_model import ALL_RETENTIONS, IM_END, fake_model
 from tests.support.resources import ROOT, hub_folder
 
@@ -150,20 +153,36 @@ def test_threads_get_their_own_answers():
     ],
     ids=["generate", "stream", "logits"],
 )
-def test_ctrl_c_cancels_a_blocking_call(call):
+@pytest.mark.parametrize("early", [False, True], ids=["waiting", "still submitting"])
+def test_ctrl_c_cancels_a_blocking_call(call, early, monkeypatch):
     model = fake_model()
-    interrupted = threading.Event()
+    interrupted, waiting, start = threading.Event(), threading.Event(), EngineCore.start
+
+    def linger(*arguments):
+        start(*arguments)
+        while early and not interrupted.is_set():
+            waiting.set()
+            time.sleep(0.001)
+
+    class Watched(SimpleQueue):
+        def get(self, **options):
+            waiting.set()
+            return super().get(timeout=0.01)
 
     def interrupt(spans):
         if not interrupted.is_set():
+            assert waiting.wait(30)
             signal.raise_signal(signal.SIGINT)
             assert interrupted.wait(30)
 
+    monkeypatch.setattr(EngineCore, "start", linger)
     model.executor.before_step = interrupt
     # A process started in the background inherits SIGINT as ignored.
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with Engine(model) as engine:
+            for module in ("engine.core", "engine.stream", "llm.batch"):
+                monkeypatch.setattr(f"magnitude.{module}.SimpleQueue", Watched)
             with pytest.raises(KeyboardInterrupt):
                 call(engine)
             interrupted.set()

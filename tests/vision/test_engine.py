@@ -60,7 +60,7 @@ class Seer:
     def ask(self, messages, tokens=6):
         """The reply's tokens, and how many of the prompt's were cached."""
         jobs, request = [], self.request(messages, tokens)
-        deltas = DeltaStream(lambda to: jobs.append(self.core.submit(request, to)) or jobs[0])
+        deltas = DeltaStream(lambda *to: jobs.append(self.core.submit(request, *to)))
         return [token for delta in deltas for token in delta.tokens], jobs[0].usage.cached_tokens
 
 

@@ -124,7 +124,7 @@ class OutputCollector:
         if not self._closed:
             listener = partial(self._listen, len(self.choices))
             self.choices.append(choice)
-            self._jobs.append(self._served.core.submit(choice.request, listener))
+            self._served.core.submit(choice.request, listener, self._jobs.append)
         if self._closed:
             self._cancel()
 
