@@ -52,7 +52,7 @@ def section(name: str, command: Any, engine: dict[str, Any]) -> list[str]:
                 defaults.append(f"`{each.opts[0]} {each.default}`")
         else:
             rows.append(row(each))
-    text = inspect.cleandoc(command.help).partition("\n")[0]
+    text = " ".join(inspect.cleandoc(command.help).partition("\n\n")[0].split())
     if shared:
         text += f" Engine options: {'all' if len(shared) == len(engine) else ', '.join(shared)}"
         text += f", by default with {' and '.join(defaults)}." if defaults else "."

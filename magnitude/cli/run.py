@@ -27,7 +27,7 @@ def run(
     ] = None,
     image: Annotated[
         list[Path] | None,
-        Option(metavar="FILE", help="An image to show with the first prompt. It can be repeated."),
+        Option(metavar="FILE", help="An image to show with the first prompt."),
     ] = None,
     system: Annotated[str | None, Option(metavar="TEXT", help="The system message.")] = None,
     max_tokens: Annotated[

@@ -227,6 +227,7 @@ class GenerationJob(Job):
                 raise self._sampler.failure(
                     self._vocabulary, self._guide.mask() if self._guide else None
                 )
+            as_sampled = token
             if on_device and self._guide and self._guide.rejects(token):
                 # Once a later step has read the token, it cannot simply be replaced.
                 read = len(sequence.tokens) > self.known + 1
@@ -237,7 +238,9 @@ class GenerationJob(Job):
                 break
             finished = self._take(token, logprobs)
             self.usage.accepted += token == drafted
-            if finished or token != drafted or (on_device and not self._as_foreseen()):
+            # A device that accepts drafts itself has gone on from the token that it sampled.
+            agrees = token == drafted == as_sampled
+            if finished or not agrees or (on_device and not self._as_foreseen()):
                 break
         self.usage.drafted += len(draft)
         if draft and sequence.state:

@@ -31,7 +31,7 @@ from tests.engine.test_overlap import UNCHANGED, sampling_model
 from tests.support.fake_model import ALL_RETENTIONS, fake_model
 from tests.support.guides import Masking
 
-WRONG = 0
+WRONG, FORBIDDEN = 0, 263
 
 
 def drafter(guess, name="test"):
@@ -370,7 +370,7 @@ def queueing(text, right):
     def draft(spans, way="by the host"):
         [span] = spans
         check_spans(spans, executor.pools, 8, 8, range(264))
-        assert span.tokens[0] == text[span.start]
+        assert span.tokens[0] in (text[span.start], FORBIDDEN)
         machine.seconds += 0.1 * (way != "queued")
         asked[way] += 1
         rows = np.array([*text, *[WRONG] * 8][span.start :][:8], np.float32)
@@ -386,6 +386,7 @@ def queueing(text, right):
         def wait():
             machine.seconds += 0.1
             asked["used"] += 1
+            asked["from elsewhere"] += spans[kept].start != machine.jobs[0].known - 1
             return rows
 
         return wait
@@ -403,6 +404,33 @@ def test_the_device_goes_from_each_verification_to_the_next_draft_while_drafts_p
     audit(machine.cache.store, [entry.snapshot for entry in machine.cache.entries])
     assert asked["queued"] - 1 <= asked["used"] > 4 * asked["by the host"]
     assert asked["queued"] < machine.steps - 150 and len(machine.rejections()) > 3
+
+
+@pytest.mark.parametrize("way", ["changes its mode", "replaces a token"])
+def test_a_queued_draft_is_not_used_after_a_guide(way):
+    class Guide(Masking):
+        mode = property(lambda self: way == "changes its mode" and self.count // 20)
+
+        def mask(self, ahead=0):
+            is_due = way == "replaces a token" and (self.count + ahead) % 25 == 24
+            return np.arange(264) == FORBIDDEN if is_due else None
+
+        def draft_masks(self, draft):
+            return [self.mask(1 + ahead) for ahead in range(len(draft))]
+
+        def rejects(self, token):
+            self.forced = text[1 + self.count] if token == FORBIDDEN else None
+            return token == FORBIDDEN
+
+        def read(self, *token, **more):
+            self.forced = None
+            return super().read(*token, **more)
+
+    request = greedy([1], 250)
+    [text] = Machine(model(retentions=[Paged(), Window(9), Recurrent()])).texts(request)
+    machine, asked = queueing(text, lambda at: 7)
+    assert machine.texts(evolve(request, guide=Guide)) == [text]
+    assert asked["used"] > 15 and not asked["from elsewhere"]
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from magnitude.engine.speculation.passes import Rows, most_tokens, queue_block, 
 from magnitude.errors import InsufficientMemoryError
 from magnitude.graph.state import Recurrent
 from magnitude.interfaces.drafter import Guess, Guesser
-from magnitude.interfaces.executor import StartedStep
+from magnitude.interfaces.executor import Span, StartedStep
 from magnitude.kvcache.state import PageStore
 from magnitude.utils.log import log
 from magnitude.utils.sizes import round_up
@@ -29,8 +29,8 @@ LEAST_GAIN = 1.05
 PROBING_SHARE = 0.005
 """The share of the time spent on learning whether a drafter that has not been paying does now."""
 LONGEST_REST = 7
-"""Guessing takes time too. So text drafters skip up to this many steps, the more the further their
-last guess fell short of paying, or the more guesses in a row did."""
+"""Guessing takes time too. So text drafters skip up to about this many steps, the more the further
+their last guess fell short of paying, or the more guesses in a row did."""
 TYPICAL_DRAFT = 4
 SPECULATIVE_MEMORY_SHARE = 0.25
 """Recurrent state is kept after each draft token, in pages that cached prefixes must give up."""
@@ -74,8 +74,8 @@ class Policy:
         self._pass_seconds: dict[int, deque[float]] = defaultdict(lambda: deque([0.0], KEPT_PASSES))
         """A pass's times, by the number of sequences. The zero makes the drafter run at first."""
         self._probing_credit, self._passes_pay = 0.0, False
-        self._queued: dict[GenerationJob, Callable[[], Rows]] = {}
-        """The draft that the device goes on to after the last step."""
+        self._queued: dict[GenerationJob, tuple[Span, Callable[[], Rows]]] = {}
+        """The last step's span, and the draft that the device goes on to after it."""
         self._steps = 0
         self._unlearnt: tuple[Load, int, float] | None = None
         self._recurrent_bytes = sum(
@@ -104,7 +104,7 @@ class Policy:
             return {}
         proposals = self._text_proposals(jobs, curve)
         lengths, rate = _best_lengths(_chances(proposals), curve, len(jobs))
-        if count := self._passes_to_run(jobs, curve, rate) or int([*self._queued] == [*jobs]):
+        if count := self._passes_to_run(jobs, curve, rate) or bool(self._queued_for(jobs)):
             for job, proposal in self._draft(jobs, count, make_room).items():
                 if job not in proposals or sum(proposal.chances) > sum(proposals[job].chances):
                     proposals[job] = proposal
@@ -125,7 +125,7 @@ class Policy:
             if span and state and self._curve([job]) is not None:
                 with suppress(InsufficientMemoryError):  # `propose` then makes room.
                     if wait := queue_block(self._model, state, span, started, job.draft_noise):
-                        self._queued[job] = wait
+                        self._queued[job] = span, wait
 
     def timed(self, load: Load | None, drafted: int, seconds: float) -> None:
         """Notes a step's time, drafting included. `load` is None unless every request decoded.
@@ -247,20 +247,27 @@ class Policy:
         probe = int(passes[min(rates.argmax() + 1, len(passes) - 1)])
         return probe if self._probing_credit >= probe * one_pass else 0
 
+    def _queued_for(self, jobs: Sequence[GenerationJob]) -> Callable[[], Rows] | None:
+        """None too if the job's guide stopped at a token that the device accepted."""
+        if [*self._queued] != [*jobs]:
+            return None
+        ((job, (span, wait)),) = self._queued.items()
+        kept, last = job.known - 1 - span.start, job.sequence.tokens[-1]
+        return None if last in span.tokens[kept : kept + 1] else wait
+
     def _draft(
         self, jobs: Sequence[GenerationJob], count: int, make_room: Callable[[], bool]
     ) -> dict[GenerationJob, Proposal]:
         sequences = [
             (job.sequence.state, job.sequence.tokens[-1]) for job in jobs if job.sequence.state
         ]
-        noises, queued = [job.draft_noise for job in jobs], self._queued
+        noises, queued = [job.draft_noise for job in jobs], self._queued_for(jobs)
         while True:
             started = self._clock()
             try:
-                if [*queued] == [*jobs]:
-                    results = [wait() for wait in queued.values()]
-                else:
-                    results = run_passes(self._model, sequences, count, noises)
+                results = (
+                    [queued()] if queued else run_passes(self._model, sequences, count, noises)
+                )
                 break
             except InsufficientMemoryError:
                 if not make_room():

@@ -4,7 +4,7 @@ import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
-from functools import cache, partial
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -169,7 +169,7 @@ class GpuExecutor(Executor, Generic[_Program]):
         self._writer = BatchWriter(pools, self.max_rows, graph.token_limit)
         self._steps, self._sampled = StepQueue(), 0
         self._zero_rows: dict[str, int] = {}
-        self._finish_draft: Callable[[], None] = lambda: None
+        self._queued_draft: Callable[[], None] | None = None
 
     @abstractmethod
     def choose(self, choices: Mapping[Any, Choice]) -> None:
@@ -216,7 +216,7 @@ class GpuExecutor(Executor, Generic[_Program]):
         self.choose({s: choices[key] for key, s in self.tunable_sources.items() if key in choices})
 
     def expert_counts(self) -> tuple[int, int]:
-        return (own.needed, own.missed) if (own := self._expert_cache) else (0, 0)
+        return (cache.needed, cache.missed) if (cache := self._expert_cache) else (0, 0)
 
     def exchange(self, point: Exchange | None, step: GpuStep[_Program]) -> None:
         """A driver calls this after launching each of a step's `segments`."""
@@ -256,14 +256,19 @@ class GpuExecutor(Executor, Generic[_Program]):
             {value: [each[name] for each in inputs] for name, value in names.items()},
         )
         self._launch(evolve(step, outcomes=outcomes))
-        self._finish_draft = finish = cache(self.mark())
+        self._queued_draft = self.mark()
 
         def rows() -> Mapping[str, Floats]:
             self._check_open()
-            finish()
+            self._finish_draft()
             return self._rows(graph, step)
 
         return rows
+
+    def _finish_draft(self) -> None:
+        wait, self._queued_draft = self._queued_draft, None
+        if wait:
+            wait()
 
     def _sample(
         self, spans: Sequence[Span], step: GpuStep[_Program], sampling: Sequence[RowSampling]

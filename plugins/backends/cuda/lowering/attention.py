@@ -172,7 +172,9 @@ def _with_wgmma(plain: _Tiling, chip: Chip, entries: Entries, listed_bytes: int)
     values = entries.partial_floats - 4
     value_warps = ceil_div(values, _WIDEST)
     together = 2 if values <= _WIDEST_IN_PAIRS else 1
-    extra = 2 * PAGE_ENTRIES * round_up(values, 16 * value_warps) * entries.quantized
+    # Each warpgroup takes values 16 at a time, so unconverted ones may be read past their stage.
+    read = 2 * PAGE_ENTRIES * round_up(values, 16 * value_warps)
+    extra = read if entries.quantized else max(read - entries.head_bytes, 0)
     fixed = plain.tile * entries.query_bytes + extra + listed_bytes
     most_stages = (chip.shared_bytes // together - 1024 - fixed) // entries.head_bytes
     least_stages = 2 if entries.quantized else 3
