@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 from pathlib import Path
@@ -38,6 +39,18 @@ def pytest_generate_tests(metafunc):
             metafunc.parametrize(name, values)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """With torch, transformers and every test in memory, each full pass of the garbage collector
+    would take a second, and all of them a sixth of the run."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
         config.hook.pytest_deselected(items=[item for item in items if _needs_full(item)])
@@ -62,10 +75,20 @@ def _needs_full(item):
     )
 
 
+def _fresh_home(tmp_path_factory):
+    """The processes of a parallel run compile each kernel once between them."""
+    home = tmp_path_factory.mktemp("home")
+    if "PYTEST_XDIST_WORKER" in os.environ and os.name == "posix":
+        for name in ("cpu-kernels-v1", "vulkan-kernels-v1", "emulated-kernels", "zig"):
+            (shared := tmp_path_factory.getbasetemp().parent / name).mkdir(exist_ok=True)
+            (home / name).symlink_to(shared)
+    return home
+
+
 @pytest.fixture(scope="session", autouse=True)
 def magnitude_home(tmp_path_factory):
     """Keep tests out of the user's folder. MAGNITUDE_TEST_HOME keeps kernels between runs."""
-    home = os.environ.get("MAGNITUDE_TEST_HOME") or tmp_path_factory.mktemp("home")
+    home = os.environ.get("MAGNITUDE_TEST_HOME") or _fresh_home(tmp_path_factory)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MAGNITUDE_HOME", str(home))
         for variable in ("OLLAMA_MODELS", "LLAMA_CACHE"):
