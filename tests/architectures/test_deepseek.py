@@ -20,6 +20,7 @@ def root(tmp_path_factory):
     return tmp_path_factory.getbasetemp()
 
 
+@pytest.mark.full_if_native
 @pytest.mark.parametrize("variant", by_default(["v3.2", "v4"], NARROW))
 def test_safetensors(variant, root, backend):
     check_parity(tiny_deepseek(variant, root), backend)

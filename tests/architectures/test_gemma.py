@@ -27,6 +27,7 @@ def test_gguf_in_one_pass(name):
     assert_same_logits(gemma.tiny(name), gemma.gguf(name))
 
 
+@pytest.mark.full_if_native
 @pytest.mark.parametrize("name", by_default(["4-E2B"], gemma.CONFIGS))
 def test_safetensors_under_every_schedule(name, backend):
     check_parity(gemma.tiny(name), backend)

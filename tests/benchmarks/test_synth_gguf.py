@@ -10,7 +10,7 @@ from benchmarks.synth_gguf import can_write, write_gguf
 from magnitude.api import ops
 from magnitude.catalog.resolve import open_checkpoint
 from tests.architectures.deepseek_models import published_v4_name
-from tests.support.edits import by_default, one_pass_logits
+from tests.support.edits import one_pass_logits
 from tests.support.full_size import build_graph, full_size_graph, state_bytes
 from tests.support.resources import peer
 
@@ -30,7 +30,8 @@ def as_published(shapes):
     return {published_v4_name(key): shape for key, shape in shapes.items()}
 
 
-@pytest.mark.parametrize("name", by_default(["Qwen3.6-35B-A3B", "DeepSeek-V2-Lite"], NAMES))
+@pytest.mark.full
+@pytest.mark.parametrize("name", NAMES)
 def test_a_file_holds_the_state_of_the_model_that_transformers_builds(name, tmp_path):
     write_gguf(tmp_path / "random.gguf", name, narrowed(model_config(name)))
     graph = build_graph(open_checkpoint(tmp_path / "random.gguf"))

@@ -12,6 +12,7 @@ import pytest
 from magnitude.errors import MagnitudeError
 from tests.chat.families import TEXT, call, conversation, tool, turn
 from tests.chat.published import NAMES, NO_CHAT, chat_of, source_of, their_text, tokenizers_of
+from tests.support.edits import by_default
 
 DESCRIBED = TEXT | {"description": "Some text."}
 TOOLS = [
@@ -195,7 +196,7 @@ def is_whole(text, messages, tools):
     return shown == said and (not tools or "Does edit." in text)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", by_default(sorted(NAMES)[::3], NAMES))
 def test_every_difference_from_transformers_is_a_documented_rule(name):
     if name in NO_CHAT:
         # It is for speech or translation, or needs variables of its own.

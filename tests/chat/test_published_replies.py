@@ -93,7 +93,7 @@ def test_awkward_arguments_come_back_however_the_stream_is_cut(name, with_tags):
         assert ([(n, json.loads(a)) for n, a in found], reason) == (plain, "stop")
 
 
-@pytest.mark.parametrize("name", DERIVED)
+@pytest.mark.parametrize("name", by_default(DERIVED[1::3], DERIVED))
 def test_reasoning_and_an_answer_lose_their_frames(name):
     reply = their_reply(name, ASK, TOOLS, text="It is 4.", reasoning="Two and two.")
     reasoning, text, calls = read(prepare(name, ASK, TOOLS, effort="high"), reply)

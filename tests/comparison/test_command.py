@@ -18,6 +18,7 @@ def bench(tmp_path):
     assert not any(str(model) in command for command in running)
 
 
+@pytest.mark.full
 def test_a_whole_comparison(bench, other, tmp_path):
     flags = "--contexts=200,400 --repeat=2 --generate=16 --agents=2 --turns=2 --backend=cpu --json"
     against = f"--against=m={other.url},name=Other,speculation=off"

@@ -9,7 +9,7 @@ from magnitude.testing import backend_cases, check_backend, schedules
 
 pytest.importorskip("torch")
 
-QUICK = re.compile(r"linear/Q6_K|recurrent/gated_delta|attention/log_total/k8v4")
+QUICK = re.compile(r"linear/Q6_K|attention/log_total/k8v4")
 WITH_GEMMS = re.compile("projection/mlp|experts")
 EMULATED = re.compile(
     r"primitive/.*|rms_norm|rope|recurrent/.*|top_entries|projection/(odd_floats|fused_codes)"

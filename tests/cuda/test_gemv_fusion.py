@@ -34,9 +34,8 @@ def scaled(size):
     return pytest.param(build, id=f"norm of {size}", marks=pytest.mark.full)
 
 
-@pytest.mark.parametrize(
-    "choose", [None, pytest.param(lambda v: v[-1], id="tuned", marks=pytest.mark.full)]
-)
+@pytest.mark.full
+@pytest.mark.parametrize("choose", [None, pytest.param(lambda v: v[-1], id="tuned")])
 @pytest.mark.parametrize(
     "build",
     [

@@ -21,6 +21,7 @@ def weights():
     return hub_folder()
 
 
+@pytest.mark.full
 def test_download_then_chat(weights, hub, serve, visit):
     hub.others[SMOL] = weights
     site = serve(ModelLibrary.open([], EngineOptions(backend="cpu")))

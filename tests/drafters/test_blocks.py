@@ -59,10 +59,10 @@ TRAPS = {
     "no softcap": ("dflash-scaled", {"final_logit_softcapping": 0}),
     "a candidate too few": ("dflash2", {"selector_top_k": 3}),
 }
-MAIN_TRAPS = [trap for trap in TRAPS if trap.startswith(("taps", "layout", "sliding"))]
 
 
-@pytest.mark.parametrize("trap", by_default(MAIN_TRAPS, TRAPS))
+@pytest.mark.full
+@pytest.mark.parametrize("trap", TRAPS)
 def test_the_check_notices(trap, tmp_path):
     """Each mistake is put into the settings, and must show even at the loosest tolerance."""
     name, changes = TRAPS[trap]

@@ -144,6 +144,7 @@ def test_saved_pages_serve_only_the_same_weights_settings_and_format(tmp_path):
     assert not cached()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", ["plain", "hybrid", "windowed"])
 def test_eight_agents_on_seven_thousand_tokens(kind, native, tmp_path):
     longer = {"max_position_embeddings": 8192}

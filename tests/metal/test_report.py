@@ -26,6 +26,7 @@ def report(model, cases="rms_norm", *more):
     return done, {line[:12].strip(): line[13:] for line in done.stdout.splitlines()}
 
 
+@pytest.mark.full
 def test_it_checks_measures_and_says_why_there_is_no_comparison(gguf):
     done, lines = report(gguf)
     assert done.exit_code == 0, done.stdout

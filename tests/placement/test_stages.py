@@ -20,7 +20,6 @@ from tests.core.tiny import CONTEXT, write_tiny
 from tests.drafters.block_models import tiny_drafter
 from tests.placement.models import MODELS, check_against_transformers, loaded, options_for
 from tests.server.conftest import ALLOW_COMPLETIONS, serve
-from tests.support.edits import by_default
 from tests.support.full_size import build_graph
 from tests.support.parity import exactness
 
@@ -32,7 +31,8 @@ def tiny_file(tmp_path_factory):
     return write_tiny(tmp_path_factory.mktemp("stages") / "tiny.gguf")
 
 
-@pytest.mark.parametrize("name", by_default(["hybrid with experts"], MODELS))
+@pytest.mark.full
+@pytest.mark.parametrize("name", MODELS)
 def test_a_cut_at_every_place_changes_no_logit(name, backend, tmp_path_factory):
     tiny = MODELS[name](tmp_path_factory.getbasetemp())
     model = Layers(build_graph(open_checkpoint(tiny.folder)))

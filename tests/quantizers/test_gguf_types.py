@@ -97,6 +97,7 @@ def test_a_model_of_every_type_equals_its_floats_and_says_what_grew(tmp_path, ca
     assert notice.startswith(f"{', '.join(sorted(UNPACKED))} weights are unpacked without loss")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "types",
     [
