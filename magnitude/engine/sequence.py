@@ -2,6 +2,7 @@
 
 import hashlib
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from operator import itemgetter
@@ -130,9 +131,14 @@ class TokenSequence:
         """Adds to its span the rows of its inputs, which must be among the model's `widths`."""
         start, end = span.start, span.start + len(span.tokens)
         inputs: dict[str, Floats] = {}
-        for each, own in self._inputs_within(start, end):
+        within = [*self._inputs_within(start, end)]
+        counts = Counter(each.name for each, _ in within)
+        for each, own in within:
             if (rows := each.rows(own)).shape != (len(own), widths.get(each.name)):
                 raise ValueError(f"the model has no input named {each.name} of that shape")
+            if counts[each.name] == 1 and len(own) == end - start:  # An image's are megabytes.
+                inputs[each.name] = np.ascontiguousarray(rows, np.float32)
+                continue
             if each.name not in inputs:
                 inputs[each.name] = np.zeros((end - start, widths[each.name]), np.float32)
             inputs[each.name][own.start - start : own.stop - start] += rows

@@ -89,8 +89,18 @@ def patches_of(image: "Image", size: int, merge: int) -> tuple[Floats, Floats]:
     """Each patch's pixels from 0 to 255, by row, column and channel; and its row and column. The
     patches of each `merge` x `merge` block are consecutive, and the blocks go row by row."""
     rows, columns = image.height // size // merge, image.width // size // merge
-    blocks = np.asarray(image).reshape(rows, merge, size, columns, merge, 3 * size)
-    pixels = blocks.transpose(0, 3, 1, 4, 2, 5).astype(np.float32, order="C")
+    pixels, height = (
+        np.empty((rows, columns, merge, merge, size, 3 * size), np.float32),
+        size * merge,
+    )
+
+    def fill(row: int) -> None:
+        band = np.asarray(image.crop((0, row * height, image.width, (row + 1) * height)))
+        pixels[row] = band.reshape(merge, size, columns, merge, 3 * size).transpose(2, 0, 3, 1, 4)
+
+    image.load()
+    with ThreadPoolExecutor(_BANDS, "magnitude-patches") as threads:
+        list(threads.map(fill, range(rows)))
     places = np.indices((rows * merge, columns * merge)).reshape(2, rows, merge, columns, merge)
     ordered = places.transpose(1, 3, 2, 4, 0).astype(np.float32, order="C")
     return pixels.reshape(-1, 3 * size * size), ordered.reshape(-1, 2)
