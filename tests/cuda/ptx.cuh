@@ -274,14 +274,16 @@ template <class T> void pin(T &) {}
 template <int PENDING> void wait_for_wide() {
   std::erase_if(emulator::self().wides, [](const emulator::Wide &w) { return w.group < emulator::self().wide_groups - PENDING && (w.run(), true); });
 }
-INLINE u64 describe(const void *start, u32 along, u32 across) { return emulator::aligned(start, 16), u64(across) << 40 | u64(along) << 20 | (const u8 *)start - emulator::shared; }
+INLINE u64 describe(const void *start, u32 apart) { return u64(apart) << 20 | (const u8 *)start - emulator::shared; }
 INLINE u64 advanced(u64 description, u32 bytes) { return description + bytes; }
 
 namespace emulator {
-template <class T> T described(u64 matrix, int along, int across, int row, int byte) {
-  return *(const T *)(shared + (matrix & 0xFFFFF) + along * (matrix >> 20 & 0xFFFFF) + across * (matrix >> 40) + 16 * row + byte);
+template <class T> T described(u64 matrix, int row, int byte) {
+  const u8 *start = shared + (matrix & 0xFFFFF), *at = start + byte / 32 * (matrix >> 20) + 32 * row + byte % 32;
+  aligned(start, 256);
+  return *(const T *)(u64(at) ^ u64(at) >> 3 & 16);
 }
-static u32 word_of(u64 matrix, int row, int word) { return described<u32>(matrix, word / 4, row / 8, row % 8, word % 4 * 4); }
+static u32 word_of(u64 matrix, int row, int word) { return described<u32>(matrix, row, 4 * word); }
 
 // a(half, word) and b(column, word) give the operands' rows of 32 bytes.
 template <int COUNT, auto AT, class T> void start_wide(T (*c)[4], int columns, bool adds, auto a, auto b) {
@@ -315,7 +317,7 @@ template <class T> __attribute__((noinline)) void start_wide_product(T (&c)[8][4
 }
 template <bool BF16, int VALUES> __attribute__((noinline)) void start_wide_transposed(float (*c)[4], const u32 (&a)[4], u64 b) {
   emulator::start_wide<2, BF16 ? bf16_at : f16_at>(c, VALUES, true, emulator::rows_of(a), [b](int column, int word) {
-    const auto at = [&](int k) { return emulator::described<u16>(b, k / 8, column / 8, k % 8, column % 8 * 2); };
+    const auto at = [&](int k) { return emulator::described<u16>(b, k, 2 * column); };
     return at(2 * word) | u32(at(2 * word + 1)) << 16;
   });
 }

@@ -147,9 +147,12 @@ template <int ROWS> INLINE void start_wide_mma(float (*c)[4], const u32 (&a)[4],
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(description));
 }
 
-// A matrix in shared memory that is not swizzled, and so is made of blocks of 8 rows of 16 bytes. They lie
-// `along` bytes apart in the direction that is summed over, and `across` in the other.
-INLINE u64 describe(const void *start, u32 along, u32 across) { return u64(across / 16) << 32 | along / 16 << 16 | (shared_address(start) & 0x3FFFF) >> 4; }
+// A matrix in shared memory, as slabs that are `apart` and have 32 bytes of each row. It has the 32-byte
+// swizzle: the last four of every eight rows swap their halves. `start` is aligned to eight rows.
+INLINE u64 describe(const void *start, u32 apart) {
+  constexpr u64 SWIZZLED = 3ull << 62, EIGHT_ROWS = 256 / 16;
+  return SWIZZLED | EIGHT_ROWS << 32 | apart / 16 << 16 | (shared_address(start) & 0x3FFFF) >> 4;
+}
 INLINE u64 advanced(u64 description, u32 bytes) { return description >> 32 << 32 | u32(description) + bytes / 16; }
 
 #define SUMS_64 "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, "

@@ -7,7 +7,7 @@
 // neighbouring entries, but a run can come by one bulk copy.
 template <Cache C, int COUNT> struct InRuns {
   static constexpr int RUN = COUNT / 8, RUN_BYTES = RUN * C.entry_bytes() + 16, BYTES = 8 * RUN_BYTES + 4 * COUNT;
-  static constexpr bool ACROSS_ENTRIES = false;
+  static constexpr int COPYING_LANES = 8;
   static constexpr int entry(int eight, int member) { return member * RUN + eight; }
   static constexpr int piece(u32 entry, int index) { return entry * C.entry_bytes() + entry / RUN * 16 + 16 * index; }
   static constexpr int row(int eight, int member) { return member * RUN_BYTES + eight * C.entry_bytes(); }
@@ -17,7 +17,7 @@ template <Cache C, int COUNT> struct InRuns {
 // Or each entry is followed by 16 bytes that start with its scales.
 template <Cache C, int COUNT> struct InOrder {
   static constexpr int ENTRY_BYTES = C.entry_bytes() + 16, BYTES = COUNT * ENTRY_BYTES;
-  static constexpr bool ACROSS_ENTRIES = false;
+  static constexpr int COPYING_LANES = 8;
   static constexpr int entry(int eight, int member) { return 8 * eight + member; }
   static constexpr int piece(int entry, int index) { return entry * ENTRY_BYTES + 16 * index; }
   static constexpr int row(int eight, int member) { return piece(entry(eight, member), 0); }
@@ -44,12 +44,11 @@ struct Located {
   bool wanted;
 };
 
-// Starts copying COUNT entries. `anywhere` is any valid address. Eight neighbouring lanes write
-// neighbouring pieces of the layout.
+// Starts copying COUNT entries. `anywhere` is any valid address. An entry has COPYING_LANES lanes.
 template <Cache C, int COUNT, class Layout> INLINE void stage_entries(u8 *to, const u8 *anywhere, auto locate) {
-  constexpr int PIECES = C.entry_bytes() / 16, LANES = Layout::ACROSS_ENTRIES ? 4 : 8, APART = Layout::ACROSS_ENTRIES ? 8 : 1;
+  constexpr int PIECES = C.entry_bytes() / 16, LANES = Layout::COPYING_LANES;
   spread<COUNT * LANES>([&](u32 i) {
-    const int entry = i / (APART * LANES) * APART + i % APART, own = i / APART % LANES;
+    const int entry = i / LANES, own = i % LANES;
     const Located at = locate(entry);
     const u8 *from = at.page + at.place * C.entry_bytes() + 16 * own;
     UNROLL for (int done = 0; done < PIECES; done += LANES)

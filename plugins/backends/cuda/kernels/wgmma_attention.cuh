@@ -7,20 +7,21 @@
 #pragma once
 #include "attention_item.cuh"
 
-// The layout that wgmma reads unswizzled. The same 16 bytes of neighbouring rows are neighbours.
-template <Cache C> struct ByPieces {
-  static constexpr int PIECE_STRIDE = 16 * PAGE_ENTRIES;
+// The layout of `describe` (ptx.cuh). Unswizzled, wgmma would want the halves of a 32-byte sector far
+// apart, and cp.async would then read each sector twice.
+template <Cache C, int ROWS = PAGE_ENTRIES> struct InSlabs {
+  static constexpr int SLAB_BYTES = 32 * ROWS, COPYING_LANES = 4;
   static constexpr int entry(int eight, int member) { return 8 * eight + member; }
-  static constexpr int piece(int entry, int index) { return index * PIECE_STRIDE + 16 * entry; }
+  static constexpr int piece(u32 entry, u32 index) { return index / 2 * SLAB_BYTES + 32 * entry + 16 * ((index ^ entry / 4) % 2); }
   static constexpr int scales(int entry) { return C.scales_at() + 4 * entry; }
-  static constexpr bool ACROSS_ENTRIES = true;
 };
 
 template <Cache C, SplitKV D, Attending A>
 INLINE void wgmma_attention(int block, const Batch &batch, int list, Pages pages, const u8 *queries, const float *chosen, float *partials) {
-  using Layout = ByPieces<C>;
-  constexpr int STRIDE = Layout::PIECE_STRIDE, QUERY_STRIDE = 16 * D.tile, FIELDS = 16 / C.value_bits;
-  constexpr int STEPS = C.scored_bytes() / 32, VALUE_STEPS = STEPS - C.key_bytes() / 32, FIRST_SCORED = (C.entry_bytes() - C.scored_bytes()) / 16;
+  using Layout = InSlabs<C>;
+  using QueryLayout = InSlabs<C, D.tile>;
+  constexpr int SLAB = Layout::SLAB_BYTES, QUERY_SLAB = QueryLayout::SLAB_BYTES, FIELDS = 16 / C.value_bits;
+  constexpr int STEPS = C.scored_bytes() / 32, VALUE_STEPS = STEPS - C.key_bytes() / 32, FIRST_SCORED = (C.entry_bytes() - C.scored_bytes()) / 32;
   constexpr int EIGHTS = ceil_div(C.padded_dim(), 16 * A.value_warps) * 2, AHEAD = A.stages - (C.quantized() ? 1 : 2);
   static_assert(THREADS == 256 && A.entry_warps * A.entries == PAGE_ENTRIES && D.tile * A.value_warps == 128 && AHEAD > 0);
   const int g = lane_index() / 4, t = lane_index() % 4, group = __shfl_sync(ALL_LANES, warp_index() / 4, 0);
@@ -31,20 +32,21 @@ INLINE void wgmma_attention(int block, const Batch &batch, int list, Pages pages
   wait_for_previous();
   AttentionItem<C, D, A, Layout> item;
   if (!item.open(block, batch, list, pages, first_query)) return;
-  item.locate(chosen, converted + A.value_warps * EIGHTS * STRIDE * C.quantized());
-  item.fetch_queries(queries, [&](int query, int piece) { return staged_queries + piece * QUERY_STRIDE + 16 * query; });
+  item.locate(chosen, converted + A.value_warps * EIGHTS / 2 * SLAB * C.quantized());
+  const auto scales_of = [&](int query) { return staged_queries + STEPS * QUERY_SLAB + 16 * query; };
+  item.fetch_queries(queries, [&](int query, int piece) { return piece == 2 * STEPS ? scales_of(query) : staged_queries + QueryLayout::piece(query, piece); });
   _Pragma("unroll 1") for (int round = 0; round < AHEAD; round++) item.fetch(round, stage_of(round));
   wait_for_copies<AHEAD>();
   __syncthreads();
   float2 scales[2];
   UNROLL for (int half = 0; half < 2; half++)
-    scales[half] = *reinterpret_cast<const float2 *>(staged_queries + 2 * STEPS * QUERY_STRIDE + 16 * (first_query + g + 8 * half));
+    scales[half] = *reinterpret_cast<const float2 *>(scales_of(first_query + g + 8 * half));
 
   // Each word becomes FIELDS pairs, which leaves the values in another order.
   const auto convert = [&](const u8 *stage) {
     if constexpr (C.quantized()) {
       spread<C.value_bytes() / 16 * PAGE_ENTRIES>([&](u32 i) {
-        const uint4 piece = reinterpret_cast<const uint4 *>(stage)[i];
+        const uint4 piece = *reinterpret_cast<const uint4 *>(stage + Layout::piece(i % PAGE_ENTRIES, i / PAGE_ENTRIES));
         const u32 words[4] = {piece.x, piece.y, piece.z, piece.w};
         UNROLL for (int f = 0; f < FIELDS; f++) {
           const auto pair = [&](int n) { return value_levels<C.value_bits>(words[(4 * f + n) / FIELDS], n % FIELDS); };
@@ -63,7 +65,7 @@ INLINE void wgmma_attention(int block, const Batch &batch, int list, Pages pages
     UNROLL for (int i = 0; i < 16; i++) pin(weights[i / 4][i % 4]);
   };
   const auto start_mixing = [&](const u8 *stage) {
-    const u64 values = describe((C.quantized() ? converted : stage) + first_eight * STRIDE, 128, STRIDE);
+    const u64 values = describe((C.quantized() ? converted : stage) + first_eight / 2 * SLAB, SLAB);
     begin_wide_group();
     UNROLL for (int k = 0; k < 4; k++) {
       const auto at = [&](int eight) { return advanced(values, Layout::piece(16 * k, eight)); };
@@ -83,11 +85,11 @@ INLINE void wgmma_attention(int block, const Batch &batch, int list, Pages pages
     // A latent's value and the rest of its key have their own scales, unless they are floats.
     constexpr bool TWO = C.quantized() && 0 < VALUE_STEPS && VALUE_STEPS < STEPS, BY_VALUE = VALUE_STEPS > 0;
     decltype(score_type<C>()) products[1 + TWO][8][4];
-    const u64 rows = describe(staged_queries + 16 * groups_query, QUERY_STRIDE, 128), keys = describe(stage + FIRST_SCORED * STRIDE, STRIDE, 128);
+    const u64 rows = describe(staged_queries + 32 * groups_query, QUERY_SLAB), keys = describe(stage + FIRST_SCORED * SLAB, SLAB);
     pin_mixing();
     begin_wide_group();
     UNROLL for (int step = 0; step < STEPS; step++)
-      start_wide_product(products[TWO && step >= VALUE_STEPS], advanced(rows, 2 * step * QUERY_STRIDE), advanced(keys, 2 * step * STRIDE), step > 0 && !(TWO && step == VALUE_STEPS));
+      start_wide_product(products[TWO && step >= VALUE_STEPS], advanced(rows, step * QUERY_SLAB), advanced(keys, step * SLAB), step > 0 && !(TWO && step == VALUE_STEPS));
     end_wide_group();
     convert(earlier);
     start_mixing(earlier);
