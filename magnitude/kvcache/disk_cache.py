@@ -32,6 +32,8 @@ from magnitude.utils import storage
 
 T = TypeVar("T")
 BATCH_BYTES = 8 << 20
+_QUEUED_UPLOADS = 4
+"""Each first waits for a step of the device, and should do so while the others are copied."""
 MAX_LISTED = 4096
 """The most prefixes of one model that are known at a time. Files of older ones only wait to be
 evicted."""
@@ -178,19 +180,20 @@ class DiskCache:
         batches, size = _batches(names, allocator), allocator.page_bytes
         reads = (self.files.read_rows(batch, size) for batch in batches)
         ahead = deque(islice(reads, READERS))
-        uploads: deque[Future[None]] = deque(maxlen=1)
+        uploads: deque[Future[None]] = deque()
         try:
             for batch in batches:
                 rows = yield from result_of(ahead.popleft())
-                for upload in uploads:
-                    yield from result_of(upload)
+                if len(uploads) == _QUEUED_UPLOADS:
+                    yield from result_of(uploads[0])
+                    uploads.popleft()
                 while not make_room(rows.nbytes):
                     yield
                 first = len(pages)
                 for _ in rows:
                     pages.append(allocator.take())
                 finish = allocator.pool.start_write(pages[first:], rows)
-                uploads.append(self.files.readers.submit(partial(self._finish, finish)))
+                uploads.append(self.files.uploader.submit(partial(self._finish, finish)))
                 if len(rows) < len(batch):
                     break
                 ahead.extend(islice(reads, 1))

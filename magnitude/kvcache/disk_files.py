@@ -54,7 +54,9 @@ class FileStore:
         self._failed_at: float | None = None
         self._finished = threading.Event()
         self._writer = DiskThreads(1, self._finished)
-        self.readers = DiskThreads(READERS, self._finished)
+        self._readers = DiskThreads(READERS, self._finished)
+        self.uploader = DiskThreads(1, self._finished)
+        """For what is to be done with the rows that were read, so that it holds up no reader."""
         self._change(partial(self._make_room, 0))
 
     @property
@@ -77,11 +79,11 @@ class FileStore:
     def present(self, names: Sequence[str]) -> Future[int]:
         """How many of the first of these files exist."""
         paths = map(os.path.join(self._folder, "").__add__, names)
-        return self.readers.submit(lambda: len([*takewhile(os.path.exists, paths)]))
+        return self._readers.submit(lambda: len([*takewhile(os.path.exists, paths)]))
 
     def read_rows(self, names: Sequence[str], size: int) -> Future[Bytes]:
         """A row for each file, up to the first that does not hold so many bytes intact."""
-        return self.readers.submit(partial(self._read_rows, names, size))
+        return self._readers.submit(partial(self._read_rows, names, size))
 
     def write(self, name: str, data: bytes, used_ns: int) -> None:
         self._change(partial(self._write, name, data, used_ns))
@@ -115,7 +117,8 @@ class FileStore:
         self._change(lambda: None).result()
 
     def close(self) -> None:
-        self.readers.close()
+        self.uploader.close()
+        self._readers.close()
         self._writer.close()
 
     def _change(self, work: Callable[[], object]) -> Future[None]:
@@ -131,15 +134,17 @@ class FileStore:
         return self._writer.submit(attempt)
 
     def _read_rows(self, names: Sequence[str], size: int) -> Bytes:
-        rows, whole = np.empty((len(names), size), np.uint8), 0
+        """Each file takes one read. After a short one for its checksum, Linux reads far slower."""
+        files, whole = np.empty((len(names), _CHECKSUM_BYTES + size), np.uint8), 0
         with suppress(OSError):
-            for name, row in zip(names, rows, strict=True):
+            for name, row in zip(names, files, strict=True):
                 with open(self._folder / name, "rb") as file:
-                    checksum, filled = file.read(_CHECKSUM_BYTES), file.readinto(row.data)
-                if not self._intact(name, row.data[:filled], checksum) or filled < size:
+                    read = row.data[: file.readinto(row.data)]
+                checksum, data = bytes(read[:_CHECKSUM_BYTES]), read[_CHECKSUM_BYTES:]
+                if not self._intact(name, data, checksum) or len(data) < size:
                     break
                 whole += 1
-        return rows[:whole]
+        return files[:whole, _CHECKSUM_BYTES:]
 
     def _intact(self, name: str, data: bytes | memoryview, checksum: bytes) -> bool:
         if not (intact := checksum == _checksum(name, data)):

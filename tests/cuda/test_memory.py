@@ -8,6 +8,7 @@ import pytest
 
 from magnitude import api
 from magnitude.kvcache.state import PageStore
+from magnitude_plugins.backends.cuda import pages
 from tests.cuda.filling import filled
 from tests.gpus.graphs import K8V4, small_model
 
@@ -95,6 +96,22 @@ def test_a_model_that_is_dropped_without_being_closed_is_freed(gpu, device):
     del executor
     gc.collect()
     assert idle - free(gpu) <= SLACK
+
+
+@pytest.mark.parametrize("staged_pages", [0.4, 1, 2.5])
+def test_pages_that_share_copies_keep_their_own_bytes(executor, monkeypatch, staged_pages):
+    """The rows are columns of a wider array, as they are for the disk and in a pipeline."""
+    pool = executor.pools[0]
+    monkeypatch.setattr(pages, "STAGING_BYTES", int(staged_pages * pool.page_bytes))
+    for page in range(8):
+        pool.commit(page)
+    wide = np.random.default_rng(0).integers(256, size=(7, pool.page_bytes + 4), dtype=np.uint8)
+    order, rows, back = [5, 0, 1, 2, 3, 7, 6], wide[:, 4:], np.zeros_like(wide)[:, 4:]
+    pool.start_write(order, rows)()
+    pool.start_write([], rows[:0])()
+    assert [pool.read(page) for page in order] == [row.tobytes() for row in rows]
+    pool.start_read(order, back)()
+    assert np.array_equal(back, rows)
 
 
 def test_a_page_without_memory_never_reaches_a_kernel(executor):

@@ -7,6 +7,7 @@ memory behind them a slab at a time.
 from array import array
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 from magnitude.api import Bytes, InsufficientMemoryError, PageGroup, round_up
 
@@ -16,7 +17,7 @@ from .driver import Gpu
 SLAB_BYTES = 16 << 20
 SPARE_SLABS = 8
 """Empty slabs kept while a pool is in use, since a window frees pages as fast as it takes them."""
-STAGING_BYTES = 1 << 20
+STAGING_BYTES = 4 << 20
 
 
 class Pool(GpuPool):
@@ -61,7 +62,7 @@ class Pool(GpuPool):
 
     def start_read(self, pages: Sequence[int], rows: Bytes) -> Callable[[], None]:
         def download(part: Bytes, address: int, staging: Bytes) -> None:
-            self._gpu.copy_aside(staging.ctypes.data, address, len(part))
+            self._gpu.copy_aside(staging.ctypes.data, address, part.size)
             part[:] = staging
 
         return self._start(pages, rows, download)
@@ -69,7 +70,7 @@ class Pool(GpuPool):
     def start_write(self, pages: Sequence[int], rows: Bytes) -> Callable[[], None]:
         def upload(part: Bytes, address: int, staging: Bytes) -> None:
             staging[:] = part
-            self._gpu.copy_aside(address, staging.ctypes.data, len(part))
+            self._gpu.copy_aside(address, staging.ctypes.data, part.size)
 
         return self._start(pages, rows, upload)
 
@@ -88,18 +89,24 @@ class Pool(GpuPool):
     def _start(
         self, pages: Sequence[int], rows: Bytes, move: Callable[[Bytes, int, Bytes], None]
     ) -> Callable[[], None]:
-        """The copies wait for the steps so far, and then run beside later ones."""
+        """The copies wait for the steps so far, and then run beside later ones. Neighbouring pages
+        share a copy, since after each this thread must win the GIL back from the engine."""
         gpu, addresses = self._gpu, [*map(self._at, pages)]
         gpu.enter()
         so_far = gpu.mark(sleeps=True)
+        most, firsts = STAGING_BYTES // self.page_bytes, [0]
+        for index in range(1, len(pages)):
+            if pages[index] != pages[index - 1] + 1 or index - firsts[-1] >= most:
+                firsts.append(index)
 
         def finish() -> None:
             gpu.enter()
             gpu.wait(so_far)
-            for row, address in zip(rows, addresses, strict=True):
+            for first, end in pairwise([*firsts, len(pages)] if pages else ()):
                 for at in range(0, self.page_bytes, STAGING_BYTES):
-                    part = row[at : at + STAGING_BYTES]
-                    move(part, address + at, self._staging[: len(part)])
+                    part = rows[first:end, at : at + STAGING_BYTES]
+                    staging = self._staging[: part.size].reshape(part.shape)
+                    move(part, addresses[first] + at, staging)
 
         return finish
 
