@@ -100,7 +100,7 @@ def _decode(file: bytes) -> "Image":
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
-        return image if image.mode == "RGB" else image.convert("RGB")
+        return image.convert("RGB")  # This copy also lets go of the file, and of its decoder.
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise too_large from None
     except UnidentifiedImageError:

@@ -187,7 +187,10 @@ class PagePool(ABC):
     def start_read(self, pages: Sequence[int], rows: Bytes) -> Callable[[], None]:
         """Starts to copy each page into one of `rows`. The result finishes that, and is called
         once, on any thread, while later steps run. Until it returns, the pages are neither written
-        nor released, and no other such result is called. By default, all is done at once."""
+        nor released, and no other such result is called. By default, all is done at once.
+
+        Each row is contiguous, but `rows` as a whole need not be, nor aligned. Several copies may
+        be started before the first is finished."""
         for page, row in zip(pages, rows, strict=True):
             row.data[:] = self.read(page)
         return lambda: None

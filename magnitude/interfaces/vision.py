@@ -88,11 +88,11 @@ def resized(image: "Image", size: tuple[int, int], resample: "Resampling") -> "I
 def patches_of(image: "Image", size: int, merge: int) -> tuple[Floats, Floats]:
     """Each patch's pixels from 0 to 255, by row, column and channel; and its row and column. The
     patches of each `merge` x `merge` block are consecutive, and the blocks go row by row."""
-    rows, columns = image.height // size // merge, image.width // size // merge
-    pixels, height = (
-        np.empty((rows, columns, merge, merge, size, 3 * size), np.float32),
-        size * merge,
-    )
+    height = size * merge
+    if image.height % height or image.width % height:
+        raise ValueError(f"the sides of an image must be multiples of {height}, not {image.size}")
+    rows, columns = image.height // height, image.width // height
+    pixels = np.empty((rows, columns, merge, merge, size, 3 * size), np.float32)
 
     def fill(row: int) -> None:
         band = np.asarray(image.crop((0, row * height, image.width, (row + 1) * height)))

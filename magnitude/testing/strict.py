@@ -53,7 +53,8 @@ class _StrictPool(PagePool):
         require(len(data) == self.page_bytes, f"read {len(data)} of {self.page_bytes} page bytes")
         self.write(target, b"\xff" * self.page_bytes)
         self.write(target, data)
-        self._pool.start_read([target], rows := np.empty((1, self.page_bytes), np.uint8))()
-        require(rows.tobytes() == data, "start_read and read gave different bytes")
+        rows = np.empty((2, 4 + self.page_bytes), np.uint8)[:, 4:]
+        self._pool.start_read([target, target], rows)()
+        require(rows.tobytes() == 2 * data, "start_read and read gave different bytes")
         self.write(target, b"\xff" * self.page_bytes)
-        self._pool.start_write([target], rows)()
+        self._pool.start_write([target], rows[1:])()

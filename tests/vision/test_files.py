@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from magnitude.api import resized
+from magnitude.api import patches_of, resized
 from magnitude.checkpoint.layout import mmproj_for
 from magnitude.engine import images
 from magnitude.engine.images import EncodedImage, UnreadableImage
@@ -86,6 +86,18 @@ def test_resizing_in_bands_gives_pillows_pixels(size):
     bicubic = Image.Resampling.BICUBIC
     expected = image.resize((size[0], image.height), bicubic).resize(size, bicubic)
     assert np.array_equal(resized(image, size, bicubic), expected)
+
+
+@pytest.mark.parametrize("size", [(64, 80), (80, 64), (64, 16)])
+def test_no_part_of_an_image_is_left_out_of_its_patches(size):
+    with pytest.raises(ValueError, match="multiples of 32"):
+        patches_of(Image.new("RGB", size), 16, 2)
+
+
+@pytest.mark.parametrize("format", ["PNG", "WEBP", "JPEG"])
+def test_decoded_pixels_do_not_keep_their_file(format):
+    """Their cache counts only the pixels."""
+    assert type(EncodedImage(saved(plain(), format)).pixels()) is Image.Image
 
 
 def test_base64_given_as_bytes_does_not_spoil_the_same_as_text():
