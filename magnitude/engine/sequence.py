@@ -130,8 +130,9 @@ class TokenSequence:
     def with_inputs(self, span: Span, widths: Mapping[str, int]) -> Span:
         """Adds to its span the rows of its inputs, which must be among the model's `widths`."""
         start, end = span.start, span.start + len(span.tokens)
+        if not (within := [*self._inputs_within(start, end)]):
+            return span
         inputs: dict[str, Floats] = {}
-        within = [*self._inputs_within(start, end)]
         counts = Counter(each.name for each, _ in within)
         for each, own in within:
             if (rows := each.rows(own)).shape != (len(own), widths.get(each.name)):
@@ -142,8 +143,6 @@ class TokenSequence:
             if each.name not in inputs:
                 inputs[each.name] = np.zeros((end - start, widths[each.name]), np.float32)
             inputs[each.name][own.start - start : own.stop - start] += rows
-        if not inputs:
-            return span
         whole = self.whole_span(start)
         if end != (start + whole if whole else self.causal_end(start, end)):
             raise ValueError("tokens that see each other need a span of their own")
